@@ -1,0 +1,119 @@
+"""What every backend does. A new one says how to launch a worker, in `plan`."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, Self, TypeVar
+
+from cerebro.backend.pool import Plan, Pool
+from cerebro.checks import positive_number, whole_number
+from cerebro.data.arrow_source import ArrowSource
+from cerebro.data.prepared import PreparedData, RowCounts
+from cerebro.data.source import Recipe, Source, check_validation
+from cerebro.data.tables import kind_of
+from cerebro.storage.store import LocalStore, as_store
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Backend(ABC):
+    shares_slots = False
+    """Whether workers take the slots in which data is prepared, and so must start after it."""
+
+    def __init__(
+        self, num_workers: int | None, start_timeout: float, heartbeat_timeout: float, verbose: int
+    ) -> None:
+        self._asked = None if num_workers is None else whole_number("num_workers", num_workers)
+        self.start_timeout = positive_number("start_timeout", start_timeout)
+        self.heartbeat_timeout = positive_number("heartbeat_timeout", heartbeat_timeout)
+        self.verbose = int(verbose)
+        self._in_use = threading.RLock()
+        self._pool: Pool | None = None
+        self._kept_warm = 0
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """How many workers there will be, and how to launch one."""
+
+    def prepare_data(
+        self,
+        store: LocalStore,
+        dataset: Any,
+        validation: float | str,
+        num_partitions: int | None = None,
+        parquet_row_group_size_mb: float = 8,
+        *,
+        seed: int = 0,
+    ) -> RowCounts:
+        """Split and shuffle a table into the store, for `fit_on_prepared_data`.
+
+        Args:
+            store: Its training and validation folders get one Parquet file for each partition.
+            dataset: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet.
+            validation: The fraction of rows to hold out, or a boolean or 0/1 column marking them.
+            num_partitions: One for each worker by default.
+            parquet_row_group_size_mb: The size of the unit in which files are read.
+            seed: Decides the split and the shuffle.
+
+        >>> train_rows, val_rows = backend.prepare_data(store, df, validation=0.25)
+        """
+        store, validation = as_store(store), check_validation(validation)
+        if num_partitions is None:
+            num_partitions = self.plan().workers
+        megabytes = positive_number("parquet_row_group_size_mb", parquet_row_group_size_mb)
+        recipe = Recipe(
+            validation,
+            whole_number("seed", seed, 0),
+            whole_number("num_partitions", num_partitions),
+            max(1, int(megabytes * 2**20)),
+        )
+        prepared = PreparedData(store, store.train_path, store.val_path)
+        required = [validation] if isinstance(validation, str) else []
+        with closing(self.source(store, dataset, required, everything=True)) as source:
+            prepared.write(source, recipe)
+        return RowCounts(*(split.rows for split in prepared.splits(1)))
+
+    def source(
+        self, store: LocalStore, data: Any, required: Sequence[str], everything: bool
+    ) -> Source:
+        """A table is prepared by the engine that holds it."""
+        if kind_of(data) == "spark":
+            from cerebro.backend.spark_source import SparkSource
+
+            return SparkSource(store, data, required, everything)
+        return ArrowSource(store, data, required, everything)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply `function`, which reads the store, where the workers will run."""
+        return [function(item) for item in items]
+
+    @contextmanager
+    def workers(self, plan: Plan) -> Iterator[Pool]:
+        """A pool for one search. A second search on this backend waits for the first."""
+        with self._in_use:
+            if self._pool is not None and not self._pool.whole:
+                self._stop()
+            self._pool = self._pool or Pool(plan)
+            try:
+                yield self._pool
+            finally:
+                if not self._kept_warm:
+                    self._stop()
+
+    def _stop(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
+
+    def __enter__(self) -> Self:
+        """Keep the workers warm between searches, unless they would hold an engine's slots."""
+        self._kept_warm += not self.shares_slots
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._kept_warm -= not self.shares_slots
+        if not self._kept_warm:
+            with self._in_use:
+                self._stop()

@@ -1,0 +1,219 @@
+"""Keeping a worker alive in each place: starting it, listening to it, and replacing it."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
+
+import cerebro
+from cerebro.backend.gate import Arrivals, Gate
+from cerebro.events import Place
+from cerebro.worker import devices
+from cerebro.worker.channel import Channel
+from cerebro.worker.messages import Heartbeat, Hello, Ticket
+
+MAX_FAILED_STARTS = 3
+
+
+class Launch(Protocol):
+    """One attempt to run a worker, on whatever engine."""
+
+    def ending(self, wait_s: float | None) -> str | None: ...
+    def stop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a backend tells the pool."""
+
+    workers: int
+    launch: Callable[[Ticket], Launch]
+    start_timeout: float
+    heartbeat_timeout: float
+    granted_cores: int | None = None
+    listen_on: str = "127.0.0.1"
+    dial: str = "127.0.0.1"
+
+
+class Link:
+    """The way to one worker. Sending never blocks, even if the worker is frozen."""
+
+    def __init__(self, channel: Channel, place: Place) -> None:
+        self.place = place
+        self._channel = channel
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._forward, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        self._outbox.put(message)
+
+    def hang_up(self) -> None:
+        self._channel.hang_up()
+        self._outbox.put(None)
+
+    def _forward(self) -> None:
+        with suppress(OSError):  # the listening thread reports the loss
+            while (message := self._outbox.get()) is not None:
+                self._channel.send(message)
+
+
+@dataclass(frozen=True)
+class Joined:
+    link: Link
+
+
+@dataclass(frozen=True)
+class Lost:
+    """`final` when the pool has given up replacing the worker."""
+
+    worker: int
+    reason: str
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class Heard:
+    message: Any
+
+
+News = Joined | Lost | Heard
+
+
+class Pool:
+    """One thread looks after each worker, so the news of a worker always comes in order."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._gate = Gate(plan.listen_on)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._news: SimpleQueue[News] | None = None
+        self._latest: dict[int, Joined | Lost] = {}
+        self._channels: dict[int, Channel] = {}
+        self._ranks: dict[int, tuple[str, int]] = {}
+        self._threads = [
+            threading.Thread(target=self._keep, args=(n,), name=f"cerebro-worker-{n}", daemon=True)
+            for n in range(plan.workers)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def whole(self) -> bool:
+        """Whether it still tries to keep every worker."""
+        return all(thread.is_alive() for thread in self._threads)
+
+    def subscribe(self) -> SimpleQueue[News]:
+        """All news from now on, after a `Joined` for each worker that is already here."""
+        with self._lock:
+            self._news = SimpleQueue()
+            for news in self._latest.values():
+                if isinstance(news, Joined) or news.final:
+                    self._news.put(news)
+            return self._news
+
+    def unsubscribe(self, busy: list[Link]) -> None:
+        """Workers that are `busy` with a hop that nobody wants now are replaced."""
+        with self._lock:
+            self._news = None
+            for link in busy:
+                if self._latest.get(link.place.worker) == Joined(link):
+                    del self._latest[link.place.worker]
+                link.hang_up()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._gate.close()
+        with self._lock:
+            for channel in self._channels.values():
+                channel.hang_up()
+        for thread in self._threads:
+            thread.join(30)
+
+    def _tell(self, worker: int, news: News) -> None:
+        with self._lock:
+            dismissed = worker not in self._latest
+            if isinstance(news, Heard) and dismissed:
+                return
+            if not isinstance(news, Heard):
+                self._latest[worker] = news
+            if self._news is not None:
+                self._news.put(news)
+
+    def _keep(self, worker: int) -> None:
+        failed_starts = 0
+        while not self._closed.is_set() and failed_starts < MAX_FAILED_STARTS:
+            number, arrivals = self._gate.expect()
+            plan, gate = self.plan, self._gate
+            ticket = Ticket(plan.dial, gate.port, gate.secret.hex(), number, plan.heartbeat_timeout)
+            launch = None
+            try:
+                launch = plan.launch(ticket)
+                joined, reason = self._follow(worker, launch, arrivals)
+            except Exception as error:
+                joined, reason = False, f"could not be started: {error!r}"
+            failed_starts = 0 if joined else failed_starts + 1
+            self._tell(worker, Lost(worker, reason, failed_starts == MAX_FAILED_STARTS))
+            self._gate.withdraw(number)
+            while not arrivals.empty():
+                arrivals.get()[0].close()
+            if launch is not None:
+                launch.stop()
+            with self._lock:  # only now is its device free
+                self._ranks.pop(worker, None)
+            self._closed.wait(failed_starts / 2)
+
+    def _follow(self, worker: int, launch: Launch, arrivals: Arrivals) -> tuple[bool, str]:
+        """Returns when the worker is gone: whether it had joined, and what became of it."""
+        while True:
+            try:
+                channel, hello = arrivals.get(timeout=0.1)
+                break
+            except Empty:
+                if (ending := launch.ending(0)) or self._closed.is_set():
+                    return False, ending or "was not needed."
+        link, patience = None, self.plan.start_timeout
+        try:
+            if hello.version != cerebro.__version__:
+                return (
+                    False,
+                    f"has Cerebro {hello.version}, not the driver's {cerebro.__version__}.",
+                )
+            place = self._settle(worker, channel, hello)
+            while not self._closed.is_set():
+                message = channel.receive(patience)
+                if link is None:
+                    link, patience = Link(channel, place), self.plan.heartbeat_timeout
+                    self._tell(worker, Joined(link))
+                if not isinstance(message, Heartbeat):
+                    self._tell(worker, Heard(message))
+        except TimeoutError:
+            return link is not None, f"sent no heartbeat for {patience:g} s."
+        except OSError:
+            pass
+        finally:
+            if link is not None:
+                link.hang_up()
+            channel.close()
+        ending = launch.ending(3)
+        dropped = ending is None or ending.startswith("exited with status 0")
+        return link is not None, "dropped its connection." if dropped else str(ending)
+
+    def _settle(self, worker: int, channel: Channel, hello: Hello) -> Place:
+        """A worker takes the lowest free rank on its host, and with it that rank's device."""
+        with self._lock:
+            self._channels[worker] = channel
+            taken = set(self._ranks.values())
+            ranks = itertools.chain([worker] if self._on_one_host else [], itertools.count())
+            rank = next(rank for rank in ranks if (hello.host, rank) not in taken)
+            self._ranks[worker] = hello.host, rank
+        placement = devices.place(hello, rank, self.plan.workers, self.plan.granted_cores)
+        channel.send(placement)
+        return Place(worker, hello.host, placement.device, hello.pid)
+
+    @property
+    def _on_one_host(self) -> bool:
+        return self.plan.dial == "127.0.0.1"

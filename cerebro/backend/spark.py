@@ -1,0 +1,123 @@
+"""Workers as long-lived Spark tasks."""
+
+import socket
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import psutil
+
+from cerebro.backend.base import Backend
+from cerebro.backend.pool import Plan, Pool
+from cerebro.checks import listed
+from cerebro.data.source import Source
+from cerebro.data.tables import kind_of
+from cerebro.errors import ConfigError
+from cerebro.storage.store import LocalStore
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class SparkBackend(Backend):
+    """Runs each worker in a Spark task, and frees the tasks when `fit` returns.
+
+    Args:
+        spark_context: A `SparkContext` or `SparkSession`; the active one by default.
+        num_workers: One for each task slot by default. With fewer slots, there are fewer workers.
+        start_timeout: Seconds to wait while there is no worker.
+        disk_cache_size_gb: Has no effect, like the next two; a value draws a warning.
+        data_readers_pool_type: See above.
+        num_data_readers: See above.
+        nics: Network interfaces, on the first of which the driver listens for remote workers.
+            By default it listens where Spark's own driver does.
+        verbose: 0 hides what builders and callbacks print.
+        heartbeat_timeout: Seconds of silence after which a worker is replaced.
+
+    >>> backend = SparkBackend(spark, num_workers=4)
+    """
+
+    shares_slots = True
+
+    def __init__(
+        self,
+        spark_context: Any = None,
+        num_workers: int | None = None,
+        start_timeout: float = 600,
+        disk_cache_size_gb: float = 10,
+        data_readers_pool_type: str = "thread",
+        num_data_readers: int = 10,
+        nics: str | Sequence[str] | None = None,
+        verbose: int = 1,
+        *,
+        heartbeat_timeout: float = 30,
+    ) -> None:
+        super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose)
+        if (disk_cache_size_gb, data_readers_pool_type, num_data_readers) != (10, "thread", 10):
+            warnings.warn(
+                "disk_cache_size_gb, data_readers_pool_type and num_data_readers have no effect: "
+                "each worker reads its partitions once, and keeps them in memory.",
+                stacklevel=2,
+            )
+        self._address = None if nics is None else _address_of(nics)
+        try:
+            from cerebro.backend.spark_cluster import Cluster
+        except ImportError as error:
+            raise ConfigError(
+                "SparkBackend needs pyspark: install Cerebro with its spark extra, or use "
+                f"LocalBackend. ({error})"
+            ) from error
+        self._cluster = Cluster(spark_context)
+
+    def plan(self) -> Plan:
+        from cerebro.backend.spark_task import WorkerTask
+
+        cluster = self._cluster
+        slots = cluster.wait_for_slots(self._asked, self.start_timeout)
+        workers = self._asked or slots
+        if workers > slots and not cluster.grows:
+            warnings.warn(
+                f"num_workers is {workers}, but Spark has {slots} task slot(s); going on with "
+                f"{slots} worker(s).",
+                stacklevel=2,
+            )
+            workers = slots
+        listen_on, dial = (self._address,) * 2 if self._address else cluster.driver_addresses()
+        return Plan(
+            workers,
+            partial(WorkerTask, cluster),
+            self.start_timeout,
+            self.heartbeat_timeout,
+            cluster.cores_for_each(workers),
+            listen_on,
+            dial,
+        )
+
+    def source(
+        self, store: LocalStore, data: Any, required: Sequence[str], everything: bool
+    ) -> Source:
+        if kind_of(data) == "path":
+            data = self._cluster.read_parquet(data)
+        return super().source(store, data, required, everything)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self._cluster.map(function, items, self.start_timeout)
+
+    @contextmanager
+    def workers(self, plan: Plan) -> Iterator[Pool]:
+        with self._cluster.without_progress_bar(), super().workers(plan) as pool:
+            yield pool
+
+
+def _address_of(nics: str | Sequence[str]) -> str:
+    interfaces = psutil.net_if_addrs()
+    for name in [nics] if isinstance(nics, str) else nics:
+        for address in interfaces.get(name, ()):
+            if address.family == socket.AF_INET:
+                return str(address.address)
+    raise ConfigError(
+        f"nics is {nics!r}, but no such interface has an IPv4 address. This machine has "
+        f"{listed(interfaces)}."
+    )

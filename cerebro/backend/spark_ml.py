@@ -1,0 +1,96 @@
+"""A trained model as a stage of a Spark ML pipeline."""
+
+import pickle
+from typing import Any
+
+import pyarrow as pa
+from pyspark.ml import Transformer
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWritable,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWriter,
+)
+
+from cerebro.backend.spark_transform import transform
+from cerebro.errors import StoreError
+from cerebro.keras.bundle import Bundle
+from cerebro.keras.card import Card
+from cerebro.keras.predictions import predictions_of
+
+FORMAT = 1
+_CHUNK = 8 << 20
+
+
+class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"]):
+    """It holds the whole model, so a saved pipeline does not need the store.
+
+    Saved pipelines name this class and its module: neither may move.
+    """
+
+    def __init__(self, bundle: Bundle, output_columns: list[str] | None) -> None:
+        super().__init__()
+        self.bundle = bundle
+        self.output_columns = output_columns
+
+    def _transform(self, dataset: Any) -> Any:
+        predictions = predictions_of(self.bundle.card.signature, self.output_columns)
+        return transform(dataset, self.bundle, predictions)
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> "_Reader":
+        return _Reader()
+
+
+class _Writer(MLWriter):
+    def __init__(self, stage: CerebroModel) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def saveImpl(self, path: str) -> None:
+        stage, bundle = self._stage, self._stage.bundle
+        details = {"format": FORMAT, "trial": bundle.trial, "outputs": stage.output_columns}
+        DefaultParamsWriter.saveMetadata(stage, path, self.sc, {"cerebro": details})
+        parts = {
+            "card": bundle.card.dumps(),
+            "archive": bundle.archive,
+            "probe": bundle.probe,
+            "variables": bundle.variables,
+            "rebuild": bundle.rebuild and pickle.dumps(bundle.rebuild),
+        }
+        rows = [
+            {"part": name, "start": start, "content": content[start : start + _CHUNK]}
+            for name, content in parts.items()
+            if content
+            for start in range(0, len(content), _CHUNK)
+        ]
+        table = pa.Table.from_pylist(rows)  # through Arrow, it needs no Python on the executors
+        self.sparkSession.createDataFrame(table).write.parquet(f"{path}/data")
+
+
+class _Reader(MLReader[CerebroModel]):
+    def load(self, path: str) -> CerebroModel:
+        metadata = DefaultParamsReader.loadMetadata(path, self.sc)
+        details = metadata["cerebro"]
+        if details["format"] != FORMAT:
+            raise StoreError(f"{path} was saved by a newer release. Upgrade cerebro-hopper.")
+        parts: dict[str, bytes] = {}
+        for name, _, content in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
+            parts[name] = parts.get(name, b"") + bytes(content)
+        bundle = Bundle(
+            details["trial"],
+            Card.loads(parts["card"]),
+            parts.get("archive"),
+            parts.get("probe"),
+            parts["variables"],
+            pickle.loads(parts["rebuild"]) if "rebuild" in parts else None,
+            "Save the pipeline again, from a result that has its builder.",
+        )
+        stage = CerebroModel(bundle, details["outputs"])
+        stage._resetUid(metadata["uid"])
+        return stage

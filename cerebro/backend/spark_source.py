@@ -1,0 +1,156 @@
+"""Splitting and shuffling a Spark DataFrame. No row comes to the driver."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from pyspark.sql import Window, types
+from pyspark.sql import functions as F
+
+from cerebro.data import source
+from cerebro.data.partitions import data_files
+from cerebro.data.tables import require_columns
+from cerebro.errors import DataError
+from cerebro.seeds import derive_seed
+from cerebro.storage.store import LocalStore
+
+_BUCKET_BITS = 9
+_FILE, _RANK = "cerebro_file_", "cerebro_rank_"
+
+
+class SparkSource(source.Source):
+    """A row's place depends on the seed and on its values, not on how Spark partitioned it."""
+
+    def __init__(
+        self, store: LocalStore, frame: Any, required: Sequence[str], everything: bool
+    ) -> None:
+        self._store = store
+        names, folded = frame.columns, [name.lower() for name in frame.columns]
+        require_columns(required, names)
+        self._fields = {
+            f"c{number}": field
+            for number, field in enumerate(frame.schema)
+            if field.name in required
+            or (everything and folded.count(folded[number]) == 1 and _storable(field.dataType))
+        }
+        for field in self._fields.values():
+            if not _storable(field.dataType):
+                raise DataError(
+                    f'Column "{field.name}" has type {field.dataType.simpleString()}, which '
+                    "Parquet cannot hold. Cast it, or leave it out."
+                )
+        numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
+        hashed = [
+            part
+            for name, field in self._fields.items()
+            if _hashable(field.dataType)
+            for part in (F.col(name), F.isnull(name))  # a hash passes over nulls
+        ]
+        # Cached, because a query with rand() or limit() may give other rows on each pass.
+        self._frame = numbered.select(*self._fields, F.xxhash64(F.lit(0), *hashed).alias("content"))
+        self._frame.persist()
+
+    @cached_property
+    def _totals(self) -> tuple[int, int]:
+        rows, total = self._frame.agg(
+            F.count("*"), F.sum(F.col("content").cast("decimal(38)"))
+        ).first()
+        source.require_rows(rows)
+        return rows, total
+
+    def digest(self) -> str:
+        schema = [(field.name, field.dataType.simpleString()) for field in self._fields.values()]
+        return hashlib.sha256(repr((schema, self._totals)).encode()).hexdigest()[:16]
+
+    def write(self, recipe: source.Recipe, train_folder: str, val_folder: str) -> None:
+        rows = self._totals[0]
+        if isinstance(recipe.validation, str):
+            held_out, val_rows = self._flags(recipe.validation, rows)
+        else:
+            held_out, val_rows = F.lit(True), source.validation_rows(rows, recipe.validation)
+        val_files, train_files = (min(recipe.partitions, n) for n in (val_rows, rows - val_rows))
+        rank = F.col(_RANK)
+        file = F.when(rank < val_rows, _part(rank, val_rows, val_files)).otherwise(
+            val_files + _part(rank - val_rows, rows - val_rows, train_files)
+        )
+        written = f"{train_folder}/_spark"
+        (
+            self._ranked(held_out, recipe.seed)
+            .select(
+                *(F.col(c).alias(f.name) for c, f in self._fields.items()), rank, file.alias(_FILE)
+            )
+            .repartition(4 * (val_files + train_files), _FILE)
+            .sortWithinPartitions(_FILE, _RANK)
+            .drop(_RANK)
+            .write.partitionBy(_FILE)
+            .options(**{"parquet.block.size": recipe.row_group_bytes, "maxRecordsPerFile": 0})
+            .parquet(self._store.uri(written))
+        )
+        targets = [f"{val_folder}/{source.part_name(n)}" for n in range(val_files)]
+        targets += [f"{train_folder}/{source.part_name(n)}" for n in range(train_files)]
+        self._store.make_folder(val_folder)
+        for number, target in enumerate(targets):
+            folder = f"{written}/{_FILE}={number}"
+            files = data_files(self._store, folder)
+            if len(files) != 1:
+                raise DataError(
+                    f"Spark wrote {len(files)} files to {folder}, not one. On a cluster, the "
+                    "driver and every executor must see the store at the same path."
+                )
+            self._store.move(f"{folder}/{files[0]}", target)
+
+    def close(self) -> None:
+        self._frame.unpersist()
+
+    def _ranked(self, first: Any, seed: int) -> Any:
+        """Numbers the rows from 0 in a random order, with those that `first` marks ahead.
+
+        Rows are numbered within buckets, in parallel, and only the buckets' sizes are collected.
+        """
+        twin = F.row_number().over(Window.partitionBy("content").orderBy("content"))
+        key = F.xxhash64(F.lit(derive_seed(seed, "split")), "content", twin)
+        bucket = F.shiftrightunsigned("key", 64 - _BUCKET_BITS).cast("int")
+        keyed = self._frame.withColumn("key", key).withColumn(
+            "bucket", bucket + F.when(first, 0).otherwise(2**_BUCKET_BITS)
+        )
+        sizes = dict(keyed.groupBy("bucket").count().collect())
+        starts = accumulate((sizes.get(n, 0) for n in range(2 * 2**_BUCKET_BITS)), initial=0)
+        start = F.expr(f"array({','.join(f'{n}L' for n in starts)})[bucket]")
+        within = F.row_number().over(Window.partitionBy("bucket").orderBy("key"))
+        return keyed.withColumn(_RANK, start + within - 1)
+
+    def _flags(self, name: str, rows: int) -> tuple[Any, int]:
+        column, field = next((c, f) for c, f in self._fields.items() if f.name == name)
+        usable = isinstance(field.dataType, types.BooleanType | types.NumericType)
+        flag = (F.col(column) if usable else F.lit(None)).cast("double")
+        ones, zeros = self._frame.agg(*(F.count(F.when(flag == n, 1)) for n in (1, 0))).first()
+        source.check_flags(name, rows, ones, zeros)
+        return flag == 1, ones
+
+
+def _part(rank: Any, rows: int, parts: int) -> Any:
+    """The run of `even_cuts(rows, parts)` in which `rank` lies."""
+    size, longer = divmod(rows, parts)
+    among_longer = rank < longer * (size + 1)
+    part = F.when(among_longer, rank / (size + 1)).otherwise((rank - longer) / size)
+    return F.floor(part)
+
+
+def _kinds(kind: Any) -> set[str]:
+    """The names of a type and of all types inside it."""
+    if isinstance(kind, types.UserDefinedType):
+        return _kinds(kind.sqlType())
+    inner = [getattr(kind, name, None) for name in ("elementType", "keyType", "valueType")]
+    if isinstance(kind, types.StructType):
+        inner = [field.dataType for field in kind] or [types.NullType()]
+    return {type(kind).__name__}.union(*(_kinds(each) for each in inner if each is not None))
+
+
+def _storable(kind: Any) -> bool:
+    return not _kinds(kind) & {"NullType", "CalendarIntervalType"}
+
+
+def _hashable(kind: Any) -> bool:
+    return not _kinds(kind) & {"MapType", "VariantType", "GeometryType", "GeographyType"}

@@ -1,0 +1,74 @@
+"""Predicting a Spark DataFrame's rows on the executors."""
+
+import os
+import pickle
+import sys
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyspark.ml.functions import vector_to_array
+from pyspark.sql import functions as F
+from pyspark.sql import types
+from pyspark.sql.pandas.types import from_arrow_type
+
+from cerebro.backend.spark_cluster import drivers_python, package_root
+from cerebro.data.tables import require_columns
+from cerebro.keras.bundle import Bundle
+from cerebro.keras.predictions import Prediction
+from cerebro.keras.quiet import quiet_import
+
+_RESULT = "cerebro_predictions_"
+_loaded: dict[str, Any] = {}  # on an executor: the predictor that it used last
+
+
+def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
+    """Only the feature columns pass through Python, so the others may have any type."""
+    names = bundle.card.signature.input_columns
+    require_columns(names, frame.columns)
+    context, root, key = frame.sparkSession.sparkContext, package_root(), uuid.uuid4().hex
+    job = context.broadcast(pickle.dumps((bundle, predictions)))
+
+    def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        if root not in sys.path:
+            sys.path.append(root)
+        from cerebro.backend.spark_transform import predict_on_executor
+
+        return predict_on_executor(key, job, batches)
+
+    schema = types.StructType(
+        [
+            types.StructField(f"p{n}", from_arrow_type(p.arrow_type))
+            for n, p in enumerate(predictions)
+        ]
+    )
+    features = F.struct(*(_plain(frame, name).alias(f"c{n}") for n, name in enumerate(names)))
+    with drivers_python(context):
+        result = F.arrow_udf(predict, schema)(features)  # type: ignore[attr-defined]
+    columns = {p.name: F.col(f"{_RESULT}.p{n}") for n, p in enumerate(predictions)}
+    return frame.withColumn(_RESULT, result).withColumns(columns).drop(_RESULT)
+
+
+def predict_on_executor(key: str, job: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    if key not in _loaded:
+        threads = os.environ.get("OMP_NUM_THREADS", "1")  # Spark sets it to the task's cores
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        with quiet_import():
+            from cerebro.keras.predictor import Predictor
+
+        bundle, predictions = pickle.loads(job.value)
+        _loaded.clear()
+        _loaded[key] = Predictor(bundle), bundle.card.signature.input_columns, predictions
+    predictor, names, predictions = _loaded[key]
+    for batch in batches:
+        predicted = predictor.predict(pa.table(batch.flatten(), names), predictions)
+        columns = [column.combine_chunks() for column in predicted.columns]
+        yield pa.StructArray.from_arrays(columns, [f"p{n}" for n in range(len(columns))])
+
+
+def _plain(frame: Any, name: str) -> Any:
+    column = F.col(f"`{name.replace('`', '``')}`")
+    is_vector = type(frame.schema[name].dataType).__name__ == "VectorUDT"
+    return vector_to_array(column) if is_vector else column

@@ -1,0 +1,51 @@
+"""Checks of arguments, worded alike everywhere."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from cerebro.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    return int(value)
+
+
+def finite_number(name: str, value: Any) -> float:
+    """`value` as a Python number; an integer stays one."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ConfigError(f"{name} must be a finite number; got {value!r}.")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    number = finite_number(name, value)
+    if number <= 0:
+        raise ConfigError(f"{name} must be above 0; got {value!r}.")
+    return number
+
+
+def one_of(name: str, value: Any, allowed: Sequence[T]) -> T:
+    if value not in allowed:
+        raise ConfigError(f"{name} must be one of {listed(allowed)}; got {value!r}.")
+    return allowed[allowed.index(value)]
+
+
+def listed(values: Iterable[object], most: int = 30) -> str:
+    """The values as a user would type them, cut short after `most`."""
+    texts = [f'"{value}"' if isinstance(value, str) else repr(value) for value in values]
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return (", ".join(texts[:most]) or "none") + more
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    folded = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(wrong.lower(), folded, n=1)
+    return f' Did you mean "{folded[near[0]]}"?' if near else ""

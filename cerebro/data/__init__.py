@@ -1,0 +1,1 @@
+"""Tables on disk and in memory: preparing them, partitioning them, and reading them as arrays."""

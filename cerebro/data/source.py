@@ -1,0 +1,72 @@
+"""A user's table, as something to split and shuffle into Parquet."""
+
+import numbers
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from cerebro.errors import ConfigError, DataError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    validation: float | str
+    seed: int
+    partitions: int
+    row_group_bytes: int = 8 << 20
+
+
+class Source(ABC):
+    """Each engine that can hold a table has one of these."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Changes when the rows do."""
+
+    @abstractmethod
+    def write(self, recipe: Recipe, train_folder: str, val_folder: str) -> None:
+        """Write one Parquet file a partition, with `even_cuts` rows, under `part_name`s."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the engine has cached."""
+
+
+def part_name(partition: int) -> str:
+    return f"part-{partition:05d}.parquet"
+
+
+def check_validation(validation: Any) -> float | str:
+    if isinstance(validation, str):
+        return validation
+    if not isinstance(validation, numbers.Real) or not 0 < float(validation) < 1:
+        raise ConfigError(
+            "validation must be a fraction above 0 and below 1, or the name of a boolean or 0/1 "
+            f"column; got {validation!r}. Trials are compared on the validation rows."
+        )
+    return float(validation)
+
+
+def require_rows(rows: int) -> None:
+    if rows < 2:
+        raise DataError(
+            f"The table {'has only 1 row' if rows else 'is empty'}; a search needs at least one "
+            "row to train on and one to validate on. Check the filter or path that made it."
+        )
+
+
+def validation_rows(rows: int, fraction: float) -> int:
+    return min(max(round(rows * fraction), 1), rows - 1)
+
+
+def check_flags(name: str, rows: int, ones: int, zeros: int) -> None:
+    """`ones` and `zeros` count the rows that a validation column marks each way."""
+    if ones + zeros < rows:
+        raise DataError(
+            f'The validation column "{name}" must be true or 1 for validation rows and false or 0 '
+            f"for the rest, but {rows - ones - zeros:,} of {rows:,} rows hold something else."
+        )
+    if not ones or not zeros:
+        raise DataError(
+            f'The validation column "{name}" marks {ones:,} of {rows:,} rows, which leaves no '
+            f"{'training' if ones else 'validation'} rows. Mark some rows, but not all."
+        )

@@ -1,0 +1,93 @@
+"""The kinds of table that users pass."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from cerebro.checks import listed, suggestion
+from cerebro.errors import DataError
+
+Kind = Literal["spark", "pandas", "arrow", "path"]
+
+
+def kind_of(data: Any) -> Kind:
+    if isinstance(data, str | os.PathLike):
+        return "path"
+    if isinstance(data, pa.Table):
+        return "arrow"
+    for kind, module in (("pandas", "pandas"), ("spark", "pyspark.sql")):
+        if module in sys.modules and isinstance(data, sys.modules[module].DataFrame):
+            return "pandas" if kind == "pandas" else "spark"
+    raise DataError(
+        "The data must be a Spark or pandas DataFrame, an Arrow table, or the path of Parquet; "
+        f"got {type(data).__name__}. Arrays fit in a table: "
+        'pandas.DataFrame({"features": list(x), "label": y}).'
+    )
+
+
+def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in present:
+            raise DataError(
+                f'The table has no column "{name}".{suggestion(name, present)} Its columns are '
+                f"{listed(present)}. Name those in feature_columns, label_columns and validation."
+            )
+        if present.count(name) > 1:
+            raise DataError(f'The table has several columns named "{name}". Rename all but one.')
+
+
+def to_arrow(data: Any, required: Sequence[str], everything: bool = False) -> pa.Table:
+    """The `required` columns; with `everything`, also all others that Arrow can hold."""
+    kind = kind_of(data)
+    if kind == "path":
+        data = open_parquet(data)
+    names = [str(name) for name in data.columns] if kind == "pandas" else data.schema.names
+    require_columns(required, names)
+    chosen = [name for name in names if name in required or (everything and names.count(name) == 1)]
+    if kind == "path":
+        return data.to_table(columns=chosen)
+    if kind == "arrow":
+        return data.select(chosen).replace_schema_metadata()
+    columns = {}
+    for name in chosen:
+        try:
+            columns[name] = from_series(data.iloc[:, names.index(name)])
+        except (pa.ArrowException, OverflowError) as error:
+            if name in required:
+                raise DataError(
+                    f'Column "{name}" cannot be read: {error}. Give it one type in every row.'
+                ) from error
+    return pa.table(columns)
+
+
+def from_series(series: Any) -> pa.Array:
+    """A pandas column, whose cells may be arrays of any rank or Spark ML vectors."""
+    if series.dtype == object:
+        cells = series.tolist()
+        if any(hasattr(cell, "toArray") for cell in cells):
+            return pa.array([c.toArray() if hasattr(c, "toArray") else c for c in cells])
+        if any(getattr(cell, "ndim", 0) > 1 for cell in cells):
+            return pa.array([_rows(cell) for cell in cells])
+    return pa.array(series, from_pandas=True)
+
+
+def _rows(cell: Any) -> Any:
+    return [_rows(row) for row in cell] if getattr(cell, "ndim", 0) > 1 else cell
+
+
+def open_parquet(path: str | os.PathLike[str]) -> Any:
+    local = Path(os.fspath(path).removeprefix("file://")).expanduser()
+    if not local.exists():
+        raise DataError(f"There is no file or folder at {path}. Give the path of Parquet data.")
+    try:
+        dataset = ds.dataset(local, format="parquet", partitioning="hive")
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{path} cannot be read as Parquet: {error}") from error
+    if not dataset.files:
+        raise DataError(f"{path} holds no Parquet files, so the table is empty.")
+    return dataset

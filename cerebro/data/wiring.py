@@ -1,0 +1,153 @@
+"""Which columns feed which of a model's inputs and outputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from cerebro.checks import listed
+from cerebro.data.decoding import Array, flat_rows
+from cerebro.errors import ConfigError, DataError
+from cerebro.layout import Column, Selection
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a model. None stands for whatever the model leaves open."""
+
+    name: str
+    shape: tuple[int | None, ...] | None = None
+    dtype: str | None = None
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wire:
+    """Columns, side by side, as one tensor with rows of this shape."""
+
+    columns: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    def assemble(self, arrays: Mapping[str, Array]) -> Array:
+        parts = [flat_rows(arrays[name]) for name in self.columns]
+        joined = np.concatenate(parts, axis=1, dtype=self.dtype, casting="unsafe")
+        return joined.reshape(len(joined), *self.shape)
+
+
+def as_selection(name: str, value: Any, may_be_empty: bool = False) -> Selection:
+    def names(group: Any) -> tuple[str, ...]:
+        if isinstance(group, str):
+            return (group,)
+        items = tuple(group) if hasattr(group, "__getitem__") else None
+        if items is None or not all(isinstance(item, str) for item in items):
+            raise ConfigError(f"{name} must be a list of column names; got {value!r}.")
+        if not items and (not may_be_empty or isinstance(value, Mapping)):
+            raise ConfigError(f"{name} must name at least one column; got {value!r}.")
+        return tuple(map(str, items))
+
+    if isinstance(value, Mapping) and value:
+        return {key: names(group) for key, group in value.items()}
+    return names(value)
+
+
+def route(
+    selection: Selection,
+    ports: Sequence[Port],
+    columns: Mapping[str, Column],
+    side: Literal["input", "output"],
+) -> list[tuple[str, ...]]:
+    """The columns of each port: as spelled out, else by name, else all in one, else by position."""
+    given = list(selection)
+    matches = [next((n for n in (p.name, *p.aliases) if n in given), None) for p in ports]
+    by_name = [name for name in matches if name is not None]
+    if len(set(by_name)) == len(ports) == len(given):
+        return [selection[n] if isinstance(selection, dict) else (n,) for n in by_name]
+    if not isinstance(selection, dict):
+        if len(ports) == 1:
+            return [selection]
+        if len(ports) == len(given) and not by_name:
+            return [(name,) for name in selection]
+    argument = "feature_columns" if side == "input" else "label_columns"
+    ours = f"the keys {listed(given)}" if isinstance(selection, dict) else _show(given, columns)
+    theirs = ", ".join(f'"{port.name}" {port.shape or ""}'.strip() for port in ports)
+    example = ", ".join(f'"{port.name}": [...]' for port in ports)
+    raise DataError(
+        f"{argument} has {ours}, which cannot be matched with the model's {side}s {theirs}. "
+        f"Name the {side}s after the columns, or spell it out: {argument}={{{example}}}."
+    )
+
+
+def natural_shape(names: Sequence[str], columns: Mapping[str, Column]) -> tuple[int, ...]:
+    if len(names) == 1:
+        return columns[names[0]].shape
+    return (sum(math.prod(columns[name].shape) for name in names),)
+
+
+def fitted_shape(have: tuple[int, ...], want: tuple[int | None, ...]) -> tuple[int, ...] | None:
+    """`want`, with its open sizes settled, if rows of shape `have` can take it in their order.
+
+    A flat row folds into any shape of its size. Other rows only gain or lose axes of length 1,
+    or are flattened: reshaping (3, 32, 32) to (32, 32, 3) would scramble an image.
+    """
+    if len(have) == len(want) and all(w in (None, h) for h, w in zip(have, want, strict=True)):
+        return have
+    size, known = math.prod(have), math.prod(w for w in want if w is not None)
+    if want.count(None) > 1:
+        return fitted_shape((*have, 1), want) if len(have) + 1 == len(want) else None
+    shape = tuple(size // known if w is None else w for w in want)
+    axes = [[length for length in each if length != 1] for each in (have, shape)]
+    fits = math.prod(shape) == size and (axes[0] == axes[1] or min(map(len, axes)) <= 1)
+    return shape if fits else None
+
+
+def wire_input(
+    names: tuple[str, ...], port: Port, columns: Mapping[str, Column], strict: bool
+) -> Wire:
+    """Without `strict`, columns that do not fit go as they are, for a function to mend."""
+    chosen = [columns[name] for name in names]
+    natural = natural_shape(names, columns)
+    shape = (natural or (1,)) if port.shape is None else fitted_shape(natural, port.shape)
+    if shape is None:
+        if strict:
+            raise DataError(
+                f'The model\'s input "{port.name}" takes rows of shape {port.shape}, but it is fed '
+                f"{_show(names, columns)}, which gives {natural or (1,)}. Use "
+                f"keras.Input({natural or (1,)}), or change feature_columns."
+            )
+        shape = natural
+    too_large = max(max(-c.low, c.high) for c in chosen) > 2**24  # for float32 to hold exactly
+    integers = all(np.dtype(column.dtype).kind in "iu" for column in chosen)
+    dtype = port.dtype or ("int64" if integers and too_large else "float32")
+    for column in chosen:
+        if not _holds(dtype, column):
+            if not strict:
+                return Wire(names, shape, natural_dtype(chosen))
+            raise DataError(
+                f'The model\'s input "{port.name}" takes {dtype}, which cannot hold column '
+                f'"{column.name}" ({column.dtype}, from {column.low:g} to {column.high:g}). '
+                "Give keras.Input another dtype, or convert the column."
+            )
+    return Wire(names, shape, dtype)
+
+
+def natural_dtype(chosen: Sequence[Column]) -> str:
+    dtype = np.result_type(*(column.dtype for column in chosen))
+    return "int64" if dtype.kind in "iub" else "float32"
+
+
+def _holds(dtype: str, column: Column) -> bool:
+    if dtype == "bool":
+        return column.whole and column.low >= 0 and column.high <= 1
+    if dtype.startswith(("int", "uint")):
+        limits = np.iinfo(dtype)
+        return column.whole and limits.min <= column.low and column.high <= limits.max
+    if dtype.startswith("float"):
+        return max(-column.low, column.high) <= float(np.finfo(dtype).max)
+    return dtype == "bfloat16"
+
+
+def _show(names: Sequence[str], columns: Mapping[str, Column]) -> str:
+    return ", ".join(f'"{name}" {columns[name].shape or ""}'.strip() for name in names)

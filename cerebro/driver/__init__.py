@@ -1,0 +1,1 @@
+"""The one loop that does I/O: hear from the workers, journal, and carry out the instructions."""

@@ -1,0 +1,98 @@
+"""Taking up a search in a store: a new one, or a stored one that may be resumed."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cerebro.errors import ConfigError, StoreError
+from cerebro.events import Limits, SearchCreated
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.search_folder import SearchFolder, search_names
+from cerebro.storage.store import LocalStore
+
+_DIGESTS = {
+    "space": "the search space",
+    "data": "the data",
+    "builder": "the builder's code, or a value that it uses",
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`stored` is None for a new search."""
+
+    folder: SearchFolder
+    stored: SearchState | None
+
+
+@contextmanager
+def claim(
+    store: LocalStore, name: str | None, fingerprint: dict[str, str], limits: Limits
+) -> Iterator[Claim]:
+    """Holds the search's name against other drivers."""
+    if name is None:
+        for folder in _with_fingerprint(store, fingerprint):
+            with folder.lock() as holder:
+                stored = None if holder else SearchState.fold(folder.journal().read())
+                if stored and stored.status == "running" and not _lowered(stored.limits, limits):
+                    yield Claim(folder, stored)
+                    return
+        method = fingerprint["searcher"].partition("(")[0].removesuffix("Search").lower()
+        name = f"{method}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    folder = SearchFolder(store, name)
+    with folder.lock() as holder:
+        if holder:
+            raise ConfigError(
+                f'The search "{name}" is already running, in {holder}. Wait for it to end, or use '
+                "another name."
+            )
+        stored = SearchState.fold(folder.journal().read())
+        if stored and stored.status == "failed":  # it has no model to lose
+            stored = None
+        if stored:
+            _check(stored, fingerprint, limits)
+        yield Claim(folder, stored)
+
+
+def is_finished(stored: SearchState, limits: Limits) -> bool:
+    """Whether a run with these limits would have nothing to do."""
+    old = stored.limits
+    if stored.status == "stopped":
+        return limits.time_budget_s is not None and limits.time_budget_s <= (old.time_budget_s or 0)
+    same = (old.num_models, old.num_epochs) == (limits.num_models, limits.num_epochs)
+    return stored.status == "completed" and same
+
+
+def _with_fingerprint(store: LocalStore, fingerprint: dict[str, str]) -> Iterator[SearchFolder]:
+    for name in reversed(search_names(store)):
+        folder = SearchFolder(store, name)
+        try:
+            first = next(folder.journal().read(), None)
+        except StoreError:  # another search's damage is no reason to refuse this one
+            continue
+        if isinstance(first, SearchCreated) and first.fingerprint == fingerprint:
+            yield folder
+
+
+def _lowered(old: Limits, new: Limits) -> list[str]:
+    return [
+        f"{name} (was {getattr(old, name)}, now {getattr(new, name)}; it can only be raised)"
+        for name in ("num_models", "num_epochs")
+        if getattr(new, name) < getattr(old, name)
+    ]
+
+
+def _check(stored: SearchState, fingerprint: dict[str, str], limits: Limits) -> None:
+    changes = [
+        _DIGESTS.get(part) or f"{part} (was {old}, now {fingerprint.get(part)})"
+        for part, old in stored.fingerprint.items()
+        if fingerprint.get(part) != old
+    ]
+    if changes := changes or _lowered(stored.limits, limits):
+        raise ConfigError(
+            f'The store already has a search named "{stored.name}", and this one differs from it '
+            f"in {'; and in '.join(changes)}. To resume it, undo that. To start afresh, use "
+            f'another name. To read it, call load_result(store, "{stored.name}").'
+        )

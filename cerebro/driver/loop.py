@@ -1,0 +1,86 @@
+"""The driver's loop."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from cerebro import events
+from cerebro.driver.checkpoints import Checkpoints, repairs
+from cerebro.driver.crew import Crew
+from cerebro.errors import StoreError
+from cerebro.events import Event, Hop, Limits
+from cerebro.layout import SplitName
+from cerebro.scheduling import signals
+from cerebro.scheduling.scheduler import Scheduler
+from cerebro.storage.journal import Journal
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.listener import Listener, ends_trial
+from cerebro.worker.messages import ForgetTrial, RunHop
+
+_SPLITS: tuple[SplitName, ...] = ("train", "val")
+
+
+@dataclass
+class Driver:
+    """Nothing is acted on, deleted or reported until the journal has it."""
+
+    folder: SearchFolder
+    journal: Journal
+    scheduler: Scheduler
+    crew: Crew
+    listeners: Sequence[Listener]
+    store_every_hop: bool
+
+    def run(self, limits: Limits) -> None:
+        state = self.scheduler.state
+        self._start(limits)
+        checkpoints = Checkpoints(self.folder, state)
+        checkpoints.sweep()
+        budget = limits.time_budget_s
+        deadline = math.inf if budget is None else time.monotonic() + budget - state.elapsed
+        try:
+            while state.status == "running":
+                signal = self.crew.next_signal(deadline)
+                if signal is None:
+                    signal, deadline = signals.OutOfTime(), math.inf
+                self._handle(signal, checkpoints)
+        except BaseException:
+            with suppress(StoreError):  # a resumed trial then goes back to its last epoch
+                checkpoints.store_held()
+            raise
+        checkpoints.sweep()
+
+    def _start(self, limits: Limits) -> None:
+        state, now = self.scheduler.state, time.time()
+        opening = [events.RunStarted(limits), *repairs(self.folder, state)]
+        opening = [replace(event, at=now) for event in opening]
+        self.journal.append(opening)
+        for event in opening:
+            state.apply(event)
+        self._report(opening)
+
+    def _handle(self, signal: signals.Signal, checkpoints: Checkpoints) -> None:
+        step = self.scheduler.handle(signal, time.time())
+        self.journal.append(step.events)
+        checkpoints.held.update(self.crew.files)
+        for worker, hop in step.hops.items():
+            self.crew.run(worker, self._order(worker, hop, checkpoints))
+        checkpoints.release(step.events)
+        self._report(step.events)
+
+    def _order(self, worker: int, hop: Hop, checkpoints: Checkpoints) -> RunHop:
+        ownership = self.scheduler.ownership
+        held = frozenset((s, number) for s in _SPLITS for number in ownership.held(worker, s))
+        within_epoch = hop.kind == "train" or (hop.kind == "validate" and not hop.last)
+        durable = self.store_every_hop or not within_epoch
+        return RunHop(hop, held, checkpoints.held_of(hop.checkpoint), durable)
+
+    def _report(self, journalled: Sequence[Event]) -> None:
+        state = self.scheduler.state
+        for event in journalled:
+            if isinstance(event, events.TrialEvent) and ends_trial(event, state):
+                self.crew.tell_all(ForgetTrial(event.trial))
+            for listener in self.listeners:
+                listener.hear(event, state)

@@ -1,0 +1,106 @@
+"""One run of a search, from claiming its name to its verdict."""
+
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cerebro.backend.base import Backend
+from cerebro.driver.claim import Claim, is_finished
+from cerebro.driver.crew import Crew
+from cerebro.driver.intake import Intake, lay_out
+from cerebro.driver.loop import Driver
+from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
+from cerebro.events import Limits, SearchCreated, Settings
+from cerebro.keras.blueprint import Blueprint, PackedCode
+from cerebro.layout import Selection
+from cerebro.scheduling.policy import Policy
+from cerebro.scheduling.scheduler import Scheduler
+from cerebro.scheduling.state import SearchState
+from cerebro.space.tree import Space
+from cerebro.tracking.listener import Listener
+from cerebro.worker.messages import OpenSearch
+
+_log = logging.getLogger("cerebro")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, checked."""
+
+    backend: Backend
+    space: Space
+    policy: Policy
+    settings: Settings
+    limits: Limits
+    features: Selection
+    labels: Selection
+    max_retries: int
+    checkpoint_every: Literal["hop", "epoch"]
+
+
+def run(
+    request: Request,
+    code: PackedCode,
+    intake: Intake,
+    claim: Claim,
+    fingerprint: dict[str, str],
+    listeners: Sequence[Listener],
+) -> SearchState:
+    """Returns a search that has a winner, or raises why it has none."""
+    backend, folder, state = request.backend, claim.folder, claim.stored
+    if state and is_finished(state, request.limits):
+        return state
+    journal, plan = folder.journal(), backend.plan()
+    with ExitStack() as stack:
+        # Where they can, workers load Keras while the data is prepared.
+        pool = None if backend.shares_slots else stack.enter_context(backend.workers(plan))
+        if state:
+            intake.restore(state.layout)
+        else:
+            splits = intake.splits(plan.workers)
+            layout = lay_out(backend, folder.store, splits, request.features, request.labels)
+            created = SearchCreated(
+                folder.name, fingerprint, request.settings, layout, at=time.time()
+            )
+            journal.clear()
+            journal.append([created])
+            state = SearchState(created)
+        partitions = len(state.layout.train.partitions)
+        if state.runs and partitions < plan.workers:
+            _log.warning(
+                "This search has %d partitions, so only as many workers train.", partitions
+            )
+        pool = pool or stack.enter_context(backend.workers(plan))
+        blueprint = Blueprint(code, state.settings, state.layout, request.limits.num_epochs)
+        opening = OpenSearch(blueprint, folder, str(Path.cwd()), list(map(str, sys.path)))
+        crew = stack.enter_context(Crew(pool, opening, echo=backend.verbose > 0))
+        scheduler = Scheduler(state, request.space, request.policy, crew.size, request.max_retries)
+        every_hop = request.checkpoint_every == "hop"
+        Driver(folder, journal, scheduler, crew, listeners, every_hop).run(request.limits)
+    if state.status == "failed":
+        raise failure_of(state)
+    if state.failures:
+        first = state.failures[0]
+        _log.warning(
+            "%d of %d trials failed; each has its .error. The first was trial %d: %s",
+            *(len(state.failures), len(state.trials), first.id, first.error),
+        )
+    return state
+
+
+def failure_of(state: SearchState) -> CerebroError:
+    """A mistake that sank every trial is the user's mistake, and is raised as that."""
+    if not state.failures:
+        return SearchFailed(f'No trial has a finite "{state.settings.metric}", so none can win.')
+    first = state.failures[0]
+    if first.blame in ("config", "data"):
+        return (ConfigError if first.blame == "config" else DataError)(first.error)
+    return SearchFailed(
+        f"No trial succeeded; {len(state.failures)} failed. The first was trial {first.id}, with "
+        f"{first.params}:\n{first.error}"
+    )

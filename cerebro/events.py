@@ -1,0 +1,191 @@
+"""What can happen in a search. The journal is a sequence of these events.
+
+Class and field names here are the stored format: add a field with a default, never rename one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from cerebro.layout import Layout, SplitName
+
+Point: TypeAlias = dict[str, float]
+"""A place in a search space: for each dimension's path, its number or its option's index."""
+
+Logs: TypeAlias = dict[str, Any]
+Mode: TypeAlias = Literal["min", "max"]
+HopKind: TypeAlias = Literal["begin", "train", "validate", "finish", "rescore"]
+StopReason: TypeAlias = Literal["replaced", "unpromoted", "budget"]
+Blame: TypeAlias = Literal["code", "config", "data", "diverged", "crash"]
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Stands for an object among stored parameters; `index` is its place in an `hp_choice`."""
+
+    name: str
+    index: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A trial's whole state, as the names of two files."""
+
+    variables: str
+    sidecar: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What holds for a search's whole life."""
+
+    metric: str = "loss"
+    mode: Mode | None = None
+    seed: int = 0
+    shuffle: bool = True
+    visit_order: Literal["dynamic", "fixed"] = "dynamic"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How far a search goes. A later run may raise these."""
+
+    num_models: int
+    num_epochs: int
+    time_budget_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One step of one trial, on one worker.
+
+    `first` and `last` mark the ends of a pass over the partitions. Hops that begin or finish a
+    trial only look at a few rows of `partition`. A child begins from its parent's checkpoint.
+    """
+
+    attempt: str
+    trial: int
+    kind: HopKind
+    epoch: int
+    partition: int
+    point: Point
+    checkpoint: Checkpoint | None = None
+    first: bool = False
+    last: bool = False
+    parent_point: Point | None = None
+
+    @property
+    def split(self) -> SplitName:
+        return split_of(self.kind)
+
+
+def split_of(kind: HopKind) -> SplitName:
+    return "val" if kind in ("validate", "rescore") else "train"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a hop achieved. Each kind of hop fills only the fields that concern it."""
+
+    checkpoint: Checkpoint
+    logs: Logs | None = None  # the last hop of a validation pass; under the history's names
+    score: float | None = None
+    stop: bool = False  # a callback, or a loss that is not finite, ends the training
+    diverged: bool = False
+    mode: Mode | None = None  # begin
+    point: Point | None = None  # begin: a child's point, without changes of shape
+    params: dict[str, Any] | None = None
+    model: str | None = None  # finish: the folder of the stored model
+    rescore: bool = False  # finish: the weights are not those that were last validated
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a worker runs."""
+
+    worker: int
+    host: str = ""
+    device: str = ""
+    pid: int = 0
+
+
+@dataclass(frozen=True)
+class Event:
+    at: float = field(default=0.0, kw_only=True)
+
+
+@dataclass(frozen=True)
+class SearchCreated(Event):
+    name: str
+    fingerprint: dict[str, str]
+    settings: Settings
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class RunStarted(Event):
+    """A driver took up the search, for the first time or to resume or extend it."""
+
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class SearchEnded(Event):
+    status: Literal["completed", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class TrialEvent(Event):
+    trial: int
+
+
+@dataclass(frozen=True)
+class TrialCreated(TrialEvent):
+    """A trial with a `parent` goes on from the end of the parent's latest epoch."""
+
+    point: Point
+    params: dict[str, Any]
+    epochs: int
+    parent: int | None = None
+
+
+@dataclass(frozen=True)
+class TrialExtended(TrialEvent):
+    epochs: int
+
+
+@dataclass(frozen=True)
+class TrialStopped(TrialEvent):
+    """The trial drops any part of an epoch, and finishes."""
+
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class TrialRewound(TrialEvent):
+    """The latest checkpoint is not in the store, so the trial goes back to one that is."""
+
+    to: Literal["epoch", "start"]
+
+
+@dataclass(frozen=True)
+class TrialFailed(TrialEvent):
+    error: str
+    blame: Blame
+
+
+@dataclass(frozen=True)
+class HopFinished(TrialEvent):
+    kind: HopKind
+    partition: int
+    place: Place
+    seconds: float
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class HopLost(TrialEvent):
+    place: Place
+    reason: str

@@ -1,0 +1,54 @@
+"""Calling the user's builder, the same way in every process."""
+
+from typing import Any
+
+import keras
+
+from cerebro.errors import ConfigError
+from cerebro.keras import internals
+from cerebro.keras.estimator import Builder, Estimator
+from cerebro.seeds import derive_seed
+
+
+def build(builder: Builder, params: dict[str, Any], seed: int, trial: int) -> Estimator:
+    """The builder's Estimator, with its model compiled."""
+    if keras.backend.backend() != "tensorflow":
+        raise ConfigError(
+            f"Cerebro trains on TensorFlow, but Keras's backend is {keras.backend.backend()}. "
+            "Set KERAS_BACKEND=tensorflow."
+        )
+    internals.start_afresh(derive_seed(seed, "build", trial))
+    estimator: Any = builder(params)
+    if not isinstance(estimator, Estimator):
+        raise ConfigError(
+            f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "
+            "cerebro.keras.Estimator. End it with: "
+            "return Estimator(model=model, optimizer=..., loss=...)"
+        )
+    _compile(estimator)
+    if estimator.model.run_eagerly:
+        raise ConfigError(
+            "The model was compiled with run_eagerly=True, but Cerebro trains in a traced graph. "
+            "Remove it, and wrap code that needs Python values in tf.py_function."
+        )
+    return estimator
+
+
+def _compile(estimator: Estimator) -> None:
+    """What the Estimator gives replaces that part, and only that part, of an earlier compile."""
+    model = estimator.model
+    metrics = estimator.metrics
+    given = {
+        "optimizer": estimator.optimizer,
+        "loss": estimator.loss,
+        "loss_weights": estimator.loss_weights,
+        "metrics": metrics if isinstance(metrics, list | tuple | dict | None) else [metrics],
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    if given:
+        earlier = internals.compile_arguments(model) or {"jit_compile": estimator.jit_compile}
+        with keras.saving.custom_object_scope(dict(estimator.custom_objects or {})):
+            try:
+                model.compile(**{**earlier, **given})
+            except ValueError as error:
+                raise ConfigError(f"The Estimator's model cannot be compiled: {error}") from error

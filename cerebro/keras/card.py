@@ -1,0 +1,36 @@
+"""The description that is stored beside a trained model. Reading it needs no Keras."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from cerebro import layout
+from cerebro.data import wiring
+from cerebro.keras import signature
+from cerebro.keras.signature import Signature
+from cerebro.storage.records import Codec
+
+CARD = "card.json"
+ARCHIVE = "model.keras"
+PROBE = "probe.safetensors"
+
+
+@dataclass(frozen=True)
+class Card:
+    signature: Signature
+    batch_size: int
+    flags: tuple[list[bool], list[bool]]  # which layers, and which weights, are trainable
+    probe_inputs: Any  # how the probe's inputs nest; None if there is no probe
+    unsaved: str | None  # why there is no archive
+
+    def dumps(self) -> bytes:
+        return _codec().dumps(self)
+
+    @staticmethod
+    def loads(content: bytes) -> "Card":
+        card: Card = _codec().loads(content)
+        return card
+
+
+def _codec() -> Codec:
+    return Codec(sys.modules[__name__], signature, wiring, layout)

@@ -1,0 +1,139 @@
+"""Changes that callbacks make to a model beyond its variables, recorded for other workers."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+
+from cerebro.errors import ConfigError
+from cerebro.keras import internals
+from cerebro.keras.optimizers import optimizers_of
+from cerebro.keras.travel import Landmarks
+
+_SETTING = (
+    bool,
+    int,
+    float,
+    str,
+    type(None),
+    keras.optimizers.Optimizer,
+    keras.optimizers.schedules.LearningRateSchedule,
+)
+_NOT_SETTINGS = ("built", "compiled", "stop_training", "stop_evaluating", "stop_predicting")
+
+Flags = tuple[list[bool], list[bool]]
+
+
+class Edits:
+    """A log of recompiles, freezes and changed attributes. Each makes the traced step stale."""
+
+    def __init__(self, model: Any, landmarks: Landmarks) -> None:
+        self.log: list[bytes] = []
+        self._model = model
+        self._landmarks = landmarks
+        self._layers = internals.all_layers(model)
+
+    def flags(self) -> Flags:
+        layers = [internals.is_trainable(layer) for layer in self._layers]
+        return layers, [bool(weight.trainable) for weight in self._model.weights]
+
+    def set_flags(self, flags: Flags) -> None:
+        """As an edit of this trial's own."""
+        if flags != self.flags() and len(flags[0]) == len(self._layers):
+            self._record("flags", flags)
+            self._apply("flags", flags)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        model, flags, compile_model = self._model, self.flags(), self._model.compile
+        settings = self._settings()
+
+        def recording_compile(*args: Any, **kwargs: Any) -> None:
+            nonlocal settings
+            self._record_settings(settings)
+            self._record("compile", (args, kwargs))
+            compile_model(*args, **kwargs)
+            settings = self._settings()
+
+        vars(model)["compile"] = recording_compile
+        try:
+            yield
+        finally:
+            del vars(model)["compile"]
+        self._record_settings(settings)
+        if self.flags() != flags:
+            self._record("flags", self.flags())
+
+    def catch_up(self, log: Sequence[bytes]) -> None:
+        """Make the edits that other workers have added to the log."""
+        for edit in log[len(self.log) :]:
+            self._apply(*self._landmarks.loads(edit))
+            self.log.append(edit)
+
+    def _holders(self) -> list[Any]:
+        return [*self._layers, *optimizers_of(self._model)]
+
+    def _settings(self) -> list[tuple[Any, dict[str, Any]]]:
+        return [(holder, _settings_of(holder)) for holder in self._holders()]
+
+    def _record_settings(self, before: list[tuple[Any, dict[str, Any]]]) -> None:
+        # Last first: optimizers are numbered as they were before a layer's edit replaced one.
+        for number, (holder, old) in reversed(list(enumerate(before))):
+            for name, value in _settings_of(holder).items():
+                if name not in old or not (old[name] is value or old[name] == value):
+                    self._record("set", (number, name, _Fresh.of(value)))
+
+    def _record(self, kind: str, detail: Any) -> None:
+        try:
+            self.log.append(self._landmarks.dumps((kind, detail)))
+        except (pickle.PicklingError, TypeError, NotImplementedError) as error:
+            raise ConfigError(
+                f"A callback changed the model in a way that cannot travel to other workers "
+                f"({kind}: {error}). Use a new optimizer, and picklable losses and metrics."
+            ) from error
+
+    def _apply(self, kind: str, detail: Any) -> None:
+        if kind == "compile":
+            self._model.compile(*detail[0], **detail[1])
+        elif kind == "set":
+            number, name, value = detail
+            setattr(self._holders()[number], name, value.make() if type(value) is _Fresh else value)
+        else:
+            apply_flags(self._model, detail)
+
+
+def apply_flags(model: Any, flags: Flags) -> None:
+    for layer, trainable in zip(internals.all_layers(model), flags[0], strict=True):
+        internals.set_trainable_alone(layer, trainable)
+    for weight, trainable in zip(model.weights, flags[1], strict=True):
+        weight.trainable = trainable
+
+
+class _Fresh:
+    """An optimizer that was assigned to the model, which other workers have yet to make."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._kind, self._config = type(optimizer), optimizer.get_config()
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        return cls(value) if isinstance(value, keras.optimizers.Optimizer) else value
+
+    def make(self) -> Any:
+        return self._kind.from_config(self._config)
+
+
+def _settings_of(holder: Any) -> dict[str, Any]:
+    settings = {
+        name: value
+        for name, value in vars(holder).items()
+        if isinstance(value, _SETTING)
+        and not name.startswith("_")
+        and name not in _NOT_SETTINGS
+        and not name.endswith("_function")
+    }
+    if isinstance(holder, keras.optimizers.Optimizer) and (rate := internals.schedule_of(holder)):
+        settings["learning_rate"] = rate
+    return settings

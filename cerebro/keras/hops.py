@@ -1,0 +1,111 @@
+"""What each kind of hop does to a trainee. Together they make up one `model.fit`."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from cerebro.errors import DataError
+from cerebro.events import Hop, Logs, Settings
+from cerebro.keras import direction, variables
+from cerebro.keras.feed import Feed
+from cerebro.keras.passes import run_partition, start_pass
+from cerebro.keras.trainee import Trainee
+
+Findings = dict[str, Any]
+"""The fields of an `Outcome`, other than its checkpoint."""
+
+
+def begin(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+    mode = direction.mode_of(trainee.model, settings, trainee.test.shapes)
+    trainee.sidecar()  # refuses state that cannot travel before any hook has an effect
+    with trainee.hooks() as call:
+        call("on_train_begin", {})
+    return {"mode": mode}
+
+
+def train(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+    progress = trainee.progress
+    if hop.first:
+        with trainee.hooks() as call:
+            call("on_epoch_begin", hop.epoch, {})
+        start_pass(trainee, trainee.train)
+    loop, stopping = trainee.train, progress.stop
+    run_partition(trainee, loop, feed, hop, settings)
+    progress.logs, progress.stale = trainee.train.logs(progress.tally), True
+    if hop.last and not progress.tally["rows"]:
+        raise DataError("transformation_fn left no training rows.")
+    cut_short = stopping or progress.stop or (_diverged(progress.logs) and progress.tally["rows"])
+    return {"stop": bool(cut_short)}
+
+
+def validate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+    progress = trainee.progress
+    if hop.first:
+        with trainee.hooks() as call:
+            call("on_test_begin", {})
+    results = _evaluate(trainee, feed, hop, settings)
+    if results is None:
+        return {}
+    trained = set(progress.logs)
+    logs = progress.logs = progress.logs | {f"val_{key}": value for key, value in results.items()}
+    diverged = _diverged(results) or _diverged(logs)
+    validated = trainee.weights() if trainee.callbacks else None
+    with trainee.hooks() as call:
+        call("on_test_end", dict(results))
+        call("on_epoch_end", hop.epoch, logs)
+        if diverged:
+            call("on_train_end", logs)
+    progress.stale = validated is not None and not variables.same(validated, trainee.weights())
+    history = {f"train_{key}" if key in trained else key: value for key, value in logs.items()}
+    return _scored(results, history, settings) | {"stop": progress.stop, "diverged": diverged}
+
+
+def finish(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+    model, before = trainee.model, trainee.weights()
+    if getattr(model.optimizer, "built", False) and hop.epoch:
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+    with trainee.hooks() as call:
+        call("on_train_end", trainee.progress.logs)
+    return {"rescore": trainee.progress.stale or not variables.same(before, trainee.weights())}
+
+
+def rescore(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+    results = _evaluate(trainee, feed, hop, settings)
+    if results is None:
+        return {}
+    history = {f"val_{key}": value for key, value in results.items()}
+    return _scored(results, history, settings) | {"diverged": _diverged(results)}
+
+
+def _evaluate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Logs | None:
+    """The results over all partitions, on the last of them."""
+    if hop.first:
+        start_pass(trainee, trainee.test)
+    run_partition(trainee, trainee.test, feed, hop, settings)
+    if not hop.last:
+        return None
+    if not trainee.progress.tally["rows"]:
+        raise DataError("transformation_fn left no validation rows.")
+    return trainee.test.logs(trainee.progress.tally)
+
+
+def _scored(results: Logs, history: dict[str, Any], settings: Settings) -> Findings:
+    score = results[direction.reported_name(settings.metric, list(results))]
+    return {"score": float(score), "logs": {str(k): _storable(v) for k, v in history.items()}}
+
+
+def _diverged(logs: Logs) -> bool:
+    return isinstance(logs.get("loss"), float) and not math.isfinite(logs["loss"])
+
+
+def _storable(value: Any) -> Any:
+    """Callbacks may put anything in the logs."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, list) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            return array.tolist()
+    return str(value)

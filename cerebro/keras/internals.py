@@ -1,0 +1,182 @@
+"""Every use of a private part of Keras or TensorFlow, so that an upgrade has one place to check."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+from tensorflow.python.eager import context
+
+from cerebro.seeds import derive_seed
+
+
+def start_afresh(seed: int) -> None:
+    """Seed Keras and restart its automatic names, so that every build's AUC is "auc"."""
+    global_state.set_global_attribute("object_name_uids", None)
+    global_state.set_global_attribute("name_scope_stack", None)
+    keras.utils.set_random_seed(seed)
+
+
+@contextmanager
+def callers_state_kept() -> Iterator[None]:
+    """Building a model in the user's process must not reseed it or reuse its layers' names."""
+    python, numpy, eager = random.getstate(), np.random.get_state(), context.context()
+    keras_state = dict(vars(global_state.GLOBAL_STATE_TRACKER))
+    seed, rng = eager._seed, getattr(eager, "_rng", None)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        eager._seed, eager._rng = seed, rng
+        vars(global_state.GLOBAL_STATE_TRACKER).clear()
+        vars(global_state.GLOBAL_STATE_TRACKER).update(keras_state)
+
+
+def shared_seed_generator() -> Any:
+    """What `keras.random` draws from when it is given no seed."""
+    return seed_generator.global_seed_generator()
+
+
+def use_shared_seed_generator(generator: Any) -> None:
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+
+
+def seed_datasets(seed: int) -> None:
+    """Like `tf.random.set_seed`, which would also throw away every optimised graph."""
+    eager = context.context()
+    eager._seed, eager._rng = seed, random.Random(seed)
+
+
+def seed_layers_in(dataset: Any, seed: int, spare: set[int]) -> None:
+    """Reseed the random layers that a dataset calls, except for the variables in `spare`."""
+    pending, found = [dataset], {}
+    while pending:
+        step = pending.pop()
+        pending.extend(step._inputs())
+        for wrapper in step._functions():
+            for variable in wrapper.function.variables:
+                if "seed_generator_state" in variable.name and id(variable) not in spare:
+                    found[id(variable)] = variable
+    for number, variable in enumerate(found.values()):
+        variable.assign([derive_seed(seed, number), 0])
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def is_fully_built(model: Any) -> bool:
+    return all(layer.built for layer in all_layers(model))
+
+
+def sequential_ends(model: Any, side: str) -> Any:
+    """A Sequential's symbolic "input" or "output"; None until it knows its input's shape."""
+    return getattr(model._functional, side) if model._functional is not None else None
+
+
+def is_trainable(layer: Any) -> bool:
+    return bool(layer._trainable)
+
+
+def set_trainable_alone(layer: Any, trainable: bool) -> None:
+    """The public setter would also change the layers inside."""
+    layer._trainable = trainable
+
+
+def compile_arguments(model: Any) -> dict[str, Any]:
+    return dict(model._compile_config.config) if model.compiled else {}
+
+
+def build_symbolically(model: Any, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+def loss_trackers(model: Any) -> list[Any]:
+    """The mean loss of each output, in a model with several."""
+    return list(model._compile_loss.metrics) if model._compile_loss else []
+
+
+def compiled_losses(model: Any, labels: Any, outputs: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Each loss, with the path of its output. Keras matches them, on a copy, as it will later."""
+    compiled = model._compile_loss
+    if compiled is None:
+        return []
+    copy = type(compiled)(compiled._user_loss, output_names=compiled.output_names)
+    copy.build(labels, outputs)
+    return [(entry.path, entry.loss) for entry in copy._flat_losses]
+
+
+def reported_metrics(model: Any) -> dict[str, Any]:
+    """The metric objects, by the names under which the model reports them."""
+    found = {metric.name: metric for metric in model.metrics}
+    compiled = model._compile_metrics
+    if compiled is not None and compiled.built:
+        groups = [g for g in compiled._flat_metrics + compiled._flat_weighted_metrics if g]
+        members = [metric for group in groups for metric in group.metrics]
+        found.update(zip(compiled.result(), members, strict=False))
+    return found
+
+
+def direction_of(metric: Any) -> str | None:
+    return getattr(metric, "_direction", None)
+
+
+def wrapped_function(metric: Any) -> Any:
+    return metric._fn
+
+
+def schedule_of(optimizer: Any) -> Any:
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if callable(rate) else None
+
+
+def optimizer_config(optimizer: Any) -> dict[str, Any]:
+    """With a schedule as the object itself, since a user's own may have no config."""
+    if (rate := schedule_of(optimizer)) is None:
+        return dict(optimizer.get_config())
+    vars(optimizer)["_learning_rate"] = None
+    try:
+        return {**optimizer.get_config(), "learning_rate": rate}
+    finally:
+        vars(optimizer)["_learning_rate"] = rate
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def moving_averages(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "_model_variables_moving_average", []))
+
+
+def unbuild(optimizer: Any) -> None:
+    """Let the optimizer be built again, for other variables."""
+    optimizer.built = False
+    optimizer._trainable_variables_indices = {}
+    optimizer._tracker.unlock()
+
+
+def drop_variable(optimizer: Any, variable: Any) -> None:
+    optimizer._variables[:] = [other for other in optimizer._variables if other is not variable]
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """The learning rate's variable; None under a schedule."""
+    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def raw(variable: Any) -> Any:
+    """The `tf.Variable` inside a Keras variable."""
+    return variable if isinstance(variable, tf.Variable) else variable._value
+
+
+def close_summary_writers(callback: Any) -> None:
+    callback._close_writers()
+    callback._writers = {}

@@ -1,0 +1,87 @@
+"""Loading a stored model, and proving that it is the one that was trained."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from cerebro.errors import ConfigError
+from cerebro.keras import card, internals, variables
+from cerebro.keras.building import build
+from cerebro.keras.bundle import Bundle
+from cerebro.keras.edits import apply_flags
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.saving import respond
+from cerebro.keras.signature import fill
+
+
+def load_model(bundle: Bundle) -> Any:
+    """From the archive if Keras can load that safely and it answers the probe; else rebuilt."""
+    probe = variables.loads(bundle.probe) if bundle.probe else {}
+    why = bundle.card.unsaved
+    # With no answers to check, only the builder can be trusted with a user's own classes.
+    if bundle.archive is not None and ("outputs" in probe or bundle.rebuild is None):
+        for compiled in (True,) if bundle.rebuild else (True, False):
+            try:
+                model = _from_archive(bundle.archive, compiled)
+            except Exception as error:  # Keras raises many kinds, and so may a user's from_config
+                why = f"Keras cannot load it safely: {' '.join(str(error).split())[:200]}"
+                continue
+            if _answers(model, bundle, probe):
+                return model
+            why = "its stored architecture lacks a setting that get_config does not report"
+    model = rebuilt(bundle, why or "its predictions are random").model
+    if bundle.card.probe_inputs is not None and not internals.is_fully_built(model):
+        with internals.callers_state_kept():
+            respond(model, fill(bundle.card.probe_inputs, probe["inputs"]))
+    stored = variables.loads(bundle.variables)
+    weights = variables.grouped(weights=model.weights)["weights"]
+    if variables.fits(weights, stored.get("weights", [])):
+        variables.assign(weights, stored.get("weights", []))
+        if _answers(model, bundle, probe):
+            apply_flags(model, bundle.card.flags)
+            return model
+    raise ConfigError(
+        f"The builder does not make the model that trial {bundle.trial} trained: its shapes or its "
+        "predictions differ. Pass the builder as it was when the search ran."
+    )
+
+
+def rebuilt(bundle: Bundle, why: str) -> Estimator:
+    if bundle.rebuild is None:
+        raise ConfigError(
+            f"Trial {bundle.trial}'s model needs its builder, because {why.rstrip('.')}. "
+            f"{bundle.no_builder}"
+        )
+    with internals.callers_state_kept():
+        code = bundle.rebuild.code()
+        params = code.params(bundle.rebuild.point)
+        return build(code.builder, params, bundle.rebuild.seed, bundle.trial)
+
+
+def _from_archive(archive: bytes, compiled: bool) -> Any:
+    with tempfile.TemporaryDirectory(prefix="cerebro-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        path = Path(folder, card.ARCHIVE)
+        path.write_bytes(archive)
+        with internals.callers_state_kept():
+            return keras.saving.load_model(path, compile=compiled, safe_mode=True)
+
+
+def _answers(model: Any, bundle: Bundle, probe: variables.Values) -> bool:
+    """The tolerance allows for another device's rounding."""
+    if "outputs" not in probe:
+        return True
+    answers = respond(model, fill(bundle.card.probe_inputs, probe["inputs"]))
+    precise = all(layer.compute_dtype != "float16" for layer in internals.all_layers(model))
+    return variables.fits(answers, probe["outputs"]) and all(
+        np.allclose(answer, stored, 0, (5e-3 if precise else 5e-2) * _scale(stored), True)
+        for answer, stored in zip(answers, probe["outputs"], strict=True)
+    )
+
+
+def _scale(values: Any) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))

@@ -1,0 +1,91 @@
+"""The columns that `transform` adds, and their values from a model's outputs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.checks import listed
+from cerebro.data.decoding import Array, flat_rows
+from cerebro.errors import ConfigError
+from cerebro.keras.signature import Output, Signature
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One added column. `part` is its share of an output that serves several labels."""
+
+    name: str
+    number: int
+    output: Output
+    part: tuple[int, int] | None
+    class_dtype: str | None  # None in a column of raw outputs
+
+    @property
+    def rank(self) -> int:
+        shape = self.output.shape if self.part is None else (self.part[1] - self.part[0],)
+        if self.class_dtype and self.output.task != "binary":
+            return len(shape) - 1
+        return 0 if all(length == 1 for length in shape) else len(shape)
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        kind = pa.from_numpy_dtype(np.dtype(self.class_dtype or "float64"))
+        for _ in range(self.rank):
+            kind = pa.list_(kind)
+        return kind
+
+    def of(self, outputs: list[Array]) -> pa.Array:
+        values = outputs[self.number]
+        if self.part:
+            values = flat_rows(values)[:, self.part[0] : self.part[1]]
+        if self.class_dtype and self.output.task == "binary":
+            values = values > (0.0 if self.output.from_logits else 0.5)
+        elif self.class_dtype:
+            values = values.argmax(axis=-1)
+        values = values.astype(self.class_dtype or "float64")
+        column = pa.array(values.reshape(-1))
+        for axis in range(self.rank, 0, -1):
+            offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
+            column = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), column)
+        return column
+
+
+def predictions_of(signature: Signature, names: list[str] | None = None) -> list[Prediction]:
+    """`names` replaces the names of the `__output` columns."""
+    if not signature.outputs:
+        raise ConfigError("The model has no call method, so it cannot predict. Use .keras().")
+    raw, classes = [], []
+    for number, output in enumerate(signature.outputs):
+        for label, part in _parts(output, signature):
+            raw.append((f"{label}__output", number, output, part, None))
+            if output.task in ("binary", "categorical", "sparse"):
+                column = signature.columns.get(label)
+                own = column is not None and (output.task != "categorical" or not column.shape)
+                dtype = _class_dtype(column.dtype) if column and own else "int64"
+                classes.append((f"{label}__class", number, output, part, dtype))
+    if names is not None:
+        if len(names) != len(raw) or len({*names, *(c[0] for c in classes)}) < len(raw + classes):
+            raise ConfigError(
+                f"set_output_columns takes a distinct name for each of "
+                f"{listed(entry[0] for entry in raw)}; got {names!r}."
+            )
+        raw = [(name, *entry[1:]) for name, entry in zip(names, raw, strict=True)]
+    return sorted((Prediction(*entry) for entry in raw + classes), key=lambda p: p.number)
+
+
+def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, int] | None]]:
+    widths = [math.prod(signature.columns[label].shape) for label in output.labels]
+    if len(widths) < 2 or output.shape != (sum(widths),) or output.task == "categorical":
+        return [("_".join(output.labels) or output.name, None)]
+    ends = np.cumsum(widths).tolist()
+    return [
+        (label, (end - width, end))
+        for label, width, end in zip(output.labels, widths, ends, strict=True)
+    ]
+
+
+def _class_dtype(dtype: str) -> str:
+    """The label's own, unless Spark has no such type."""
+    return "int64" if dtype.startswith("uint") else "float32" if dtype == "float16" else dtype

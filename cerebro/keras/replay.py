@@ -1,0 +1,28 @@
+"""Training a trial again in this process, as one model that never moves."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from cerebro.events import Hop
+from cerebro.keras import hops, inheritance, internals
+from cerebro.keras.blueprint import Blueprint
+from cerebro.keras.feed import Feed
+from cerebro.keras.trainee import Trainee
+from cerebro.storage.store import LocalStore
+
+
+def replay(blueprint: Blueprint, store: LocalStore, itinerary: Sequence[Hop]) -> Any:
+    """The model after these hops. A later "begin" starts a child of the trial before it."""
+    feed = Feed(store, blueprint.layout)
+    trainee = None
+    with internals.callers_state_kept():
+        for hop in itinerary:
+            if hop.kind == "begin":
+                parent, trainee = trainee, Trainee(blueprint, hop)
+                if parent:
+                    inheritance.inherit(trainee, pickle.loads(parent.sidecar()), parent.values())
+            assert trainee is not None
+            getattr(hops, hop.kind)(trainee, feed, hop, blueprint.settings)
+    assert trainee is not None
+    return trainee.model

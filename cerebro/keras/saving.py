@@ -1,0 +1,54 @@
+"""Storing a finished trial's model, with a probe that proves a later load right."""
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from cerebro.events import Hop
+from cerebro.keras import card, transformation, variables
+from cerebro.keras.feed import Feed
+from cerebro.keras.signature import fill
+from cerebro.keras.trainee import Trainee
+from cerebro.storage.store import LocalStore
+
+PROBE_ROWS = 4
+
+
+def save(trainee: Trainee, feed: Feed, hop: Hop, store: LocalStore) -> dict[str, bytes]:
+    """The files of the model's folder, by name."""
+    files, unsaved, nesting = {}, None, None
+    with store.scratch() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about lambdas, which loading deals with
+        try:
+            trainee.model.save(folder / card.ARCHIVE)
+            files[card.ARCHIVE] = (folder / card.ARCHIVE).read_bytes()
+        except (NotImplementedError, TypeError, ValueError) as error:
+            unsaved = f"Keras could not save it: {' '.join(str(error).split())[:300]}"
+    inputs = _probe_inputs(trainee, feed, hop) if trainee.signature.outputs else None
+    if inputs is not None:
+        leaves = [np.asarray(leaf) for leaf in keras.tree.flatten(inputs)]
+        nesting = fill(keras.tree.pack_sequence_as(inputs, range(len(leaves))), range(len(leaves)))
+        first, second = respond(trainee.model, inputs), respond(trainee.model, inputs)
+        trainee.checkpoint = None  # a call may have moved a seed or a recurrent state
+        repeatable = variables.same(first, second)
+        files[card.PROBE] = variables.dumps({"inputs": leaves, "outputs": first * repeatable})
+    batch_size, flags = trainee.estimator.batch_size, trainee.edits.flags()
+    files[card.CARD] = card.Card(trainee.signature, batch_size, flags, nesting, unsaved).dumps()
+    return files
+
+
+def respond(model: Any, inputs: Any) -> list[Any]:
+    outputs = model.predict_step((keras.tree.map_structure(keras.ops.convert_to_tensor, inputs),))
+    return [np.asarray(output).astype("float32") for output in keras.tree.flatten(outputs)]
+
+
+def _probe_inputs(trainee: Trainee, feed: Feed, hop: Hop) -> Any:
+    signature, function = trainee.signature, trainee.estimator.transformation_fn
+    if function is None:
+        return fill(signature.inputs, feed.sample(hop, signature.wires, PROBE_ROWS))
+    rows = signature.nest(feed.sample(hop, signature.wires, 1024))
+    dataset = transformation.transformed(function, rows, 0)
+    batch = next(iter(transformation.batches(dataset, signature, PROBE_ROWS)), None)
+    return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]

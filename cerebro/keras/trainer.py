@@ -1,0 +1,120 @@
+"""Running hops: whole state in, one step of `fit`, whole state out."""
+
+import gc
+import pickle
+import time
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Protocol
+
+from cerebro.events import Checkpoint, Hop, Outcome
+from cerebro.keras import hops, inheritance, saving, variables
+from cerebro.keras.blueprint import Blueprint
+from cerebro.keras.feed import Feed
+from cerebro.keras.trainee import Sidecar, Trainee
+from cerebro.storage.search_folder import checkpoint_of, model_folder_of
+from cerebro.storage.store import LocalStore
+
+MAX_CACHED_MODELS = 32
+MAX_CACHED_BYTES = 2 << 30
+
+
+class Files(Protocol):
+    def read(self, file: str) -> bytes: ...
+    def write(self, file: str, content: bytes) -> None: ...
+
+
+class Trainer:
+    """Keeps the models of the trials that it ran lately, so that each is traced once."""
+
+    def __init__(self, blueprint: Blueprint, store: LocalStore, feed: Feed) -> None:
+        self._blueprint = blueprint
+        self._store = store
+        self._feed = feed
+        self._trainees: OrderedDict[int, Trainee] = OrderedDict()
+
+    def forget(self, trial: int) -> None:
+        if self._trainees.pop(trial, None):
+            gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
+
+    def forget_all(self) -> None:
+        self._trainees.clear()
+        gc.collect()
+
+    def run(self, hop: Hop, files: Files) -> tuple[Outcome, float]:
+        """Also returns the seconds spent on the hop's own work."""
+        try:
+            return self._run(hop, files)
+        except BaseException:
+            self.forget(hop.trial)  # its state is that of no checkpoint
+            raise
+
+    def _run(self, hop: Hop, files: Files) -> tuple[Outcome, float]:
+        trainee = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
+        before = None if hop.kind in ("begin", "train") else trainee.values()
+        started = time.perf_counter()
+        findings = getattr(hops, hop.kind)(trainee, self._feed, hop, self._blueprint.settings)
+        seconds = time.perf_counter() - started
+
+        checkpoint, values = checkpoint_of(hop), trainee.values()
+        if before and hop.checkpoint and _unchanged(before, values):
+            checkpoint = replace(checkpoint, variables=hop.checkpoint.variables)
+        else:
+            files.write(checkpoint.variables, variables.dumps(values))
+        files.write(checkpoint.sidecar, trainee.sidecar())
+        trainee.checkpoint = checkpoint
+        if hop.parent_point is not None:
+            findings |= {
+                "point": trainee.point,
+                "params": trainee.space.stored_params(trainee.point),
+            }
+        if hop.kind == "finish":
+            findings["rescore"] &= bool(trainee.progress.logs)
+            if trainee.progress.logs:  # it has had an epoch of its own
+                findings["model"] = folder = model_folder_of(hop)
+                for name, content in saving.save(trainee, self._feed, hop, self._store).items():
+                    files.write(f"{folder}/{name}", content)
+        return Outcome(checkpoint, **findings), seconds
+
+    def _begin(self, hop: Hop, files: Files) -> Trainee:
+        if hop.parent_point is None or hop.checkpoint is None:
+            return self._build(hop)
+        point = inheritance.point_that_fits(self._blueprint, hop, hop.parent_point)
+        child = self._build(replace(hop, point=point))
+        values = variables.loads(files.read(hop.checkpoint.variables))
+        inheritance.inherit(child, _sidecar(hop.checkpoint, files), values)
+        return child
+
+    def _resume(self, hop: Hop, files: Files) -> Trainee:
+        checkpoint, trainee = hop.checkpoint, self._trainees.get(hop.trial)
+        assert checkpoint is not None
+        if trainee is None or trainee.checkpoint != checkpoint:
+            sidecar = _sidecar(checkpoint, files)
+            if trainee is None or trainee.point != hop.point or not trainee.can_reach(sidecar):
+                trainee = self._build(hop)
+            held = trainee.checkpoint and trainee.checkpoint.variables == checkpoint.variables
+            trainee.restore(
+                sidecar, None if held else variables.loads(files.read(checkpoint.variables))
+            )
+        self._trainees.move_to_end(hop.trial)
+        return trainee
+
+    def _build(self, hop: Hop) -> Trainee:
+        cache = self._trainees
+        self.forget(hop.trial)
+        while cache and (
+            len(cache) >= MAX_CACHED_MODELS
+            or sum(trainee.nbytes for trainee in cache.values()) > MAX_CACHED_BYTES
+        ):
+            self.forget(next(iter(cache)))
+        cache[hop.trial] = Trainee(self._blueprint, hop)
+        return cache[hop.trial]
+
+
+def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
+    sidecar: Sidecar = pickle.loads(files.read(checkpoint.sidecar))
+    return sidecar
+
+
+def _unchanged(before: variables.Values, after: variables.Values) -> bool:
+    return all(variables.same(before[group], after[group]) for group in after)

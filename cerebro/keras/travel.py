@@ -1,0 +1,173 @@
+"""Pickling state that refers to a model, for a worker that has its own copy of that model."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import keras
+import tensorflow as tf
+
+from cerebro.keras import internals
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.optimizers import optimizers_of
+from cerebro.usercode.modules import is_library_file, is_own_name
+
+_MADE_BY_BUILDER = (
+    keras.Layer,
+    keras.KerasTensor,
+    keras.Variable,
+    keras.metrics.Metric,
+    keras.optimizers.Optimizer,
+    tf.Variable,
+    tf.data.Dataset,
+    tf.types.experimental.PolymorphicFunction,
+    Estimator,
+    FunctionType,
+    ModuleType,
+    type,
+)
+
+
+class Landmarks:
+    """Objects that every build of a trial makes, numbered alike. Only the number is pickled.
+
+    A function is a landmark too; its closure's `cells` hold state, which travels.
+    """
+
+    def __init__(self, model: Any, callbacks: Iterable[Any]) -> None:
+        self._model = model
+        self._objects: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self.cells: list[tuple[str, CellType]] = []
+        callbacks = list(callbacks)
+        for known in (*internals.all_layers(model), *model.variables, *model.metrics, *callbacks):
+            self._mark(known)
+        own_count = len(self._objects)
+        for callback in callbacks:
+            self._discover(type(callback))
+            for value in vars(callback).values():
+                self._discover(value)
+        found = self._objects[own_count:]
+        self.variables = [v for v in found if isinstance(v, keras.Variable | tf.Variable)]
+        for holder in found:
+            if isinstance(holder, keras.Layer | keras.metrics.Metric):
+                self.variables += holder.variables
+
+    def dumps(self, value: Any) -> bytes:
+        stream = io.BytesIO()
+        _Pickler(stream, self._identify, self._model).dump(value)
+        return stream.getvalue()
+
+    def loads(self, content: bytes) -> Any:
+        return _Unpickler(io.BytesIO(content), self._find).load()
+
+    def _identify(self, value: Any) -> Any:
+        if isinstance(value, keras.optimizers.Optimizer):
+            current = [id(optimizer) for optimizer in optimizers_of(self._model)]
+            if id(value) in current:
+                return "optimizer", current.index(id(value))
+        number = self._numbers.get(id(value))
+        if isinstance(value, keras.optimizers.Optimizer) and value.built:
+            return None
+        return None if number is None else ("landmark", number)
+
+    def _find(self, key: tuple[str, int]) -> Any:
+        return (optimizers_of(self._model) if key[0] == "optimizer" else self._objects)[key[1]]
+
+    def _mark(self, value: Any) -> bool:
+        if id(value) in self._numbers:
+            return False
+        self._numbers[id(value)] = len(self._objects)
+        self._objects.append(value)
+        return True
+
+    def _discover(self, root: Any) -> None:
+        """Let a pickler do the walking, so that exactly what would be pickled is found."""
+        new = []
+
+        def note(value: Any) -> int | None:
+            if isinstance(value, FunctionType) and is_library_file(value.__code__.co_filename):
+                return 0
+            if isinstance(value, type) and not is_own_name(value.__module__):
+                return 0
+            if isinstance(value, _MADE_BY_BUILDER) and self._mark(value):
+                new.append(value)
+            return 0 if id(value) in self._numbers else None
+
+        try:
+            _Pickler(io.BytesIO(), note, self._model).dump(root)
+        except Exception:  # it is named and refused when the state is first packed
+            return
+        for value in new:
+            if isinstance(value, type):
+                for member in (*value.__bases__, *vars(value).values()):
+                    if isinstance(member, FunctionType | type):
+                        self._discover(member)
+            elif isinstance(value, FunctionType):
+                self._discover_closure(value)
+
+    def _discover_closure(self, function: FunctionType) -> None:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if self._mark(cell):
+                self.cells.append((f'the variable "{name}" of {function.__name__}', cell))
+                for content in contents(cell):
+                    self._discover(content)
+
+
+def contents(cell: CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # not assigned yet
+        return []
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, identify: Callable[[Any], Any], model: Any) -> None:
+        super().__init__(stream)
+        self._identify = identify
+        self._model = model
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._identify(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, keras.optimizers.Optimizer):
+            if value.built:
+                raise pickle.PicklingError("it is an optimizer that the model no longer uses")
+            return _from_config, (type(value), internals.optimizer_config(value))
+        if isinstance(value, keras.metrics.Metric):
+            config = value.get_config()
+            if type(value) is keras.metrics.MeanMetricWrapper:  # its config has only a name for it
+                config["fn"] = internals.wrapped_function(value)
+            return _from_config, (type(value), config, [v.numpy() for v in value.variables])
+        if isinstance(value, keras.Layer):
+            shared = {id(variable) for variable in self._model.variables}
+            if any(id(variable) in shared for variable in value.variables):
+                raise pickle.PicklingError(
+                    "it shares layers with the model, but was not made in the builder"
+                )
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            raise pickle.PicklingError("it is a file")
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, find: Callable[[Any], Any]) -> None:
+        super().__init__(stream)
+        self._find = find
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._find(key)
+
+
+def _from_config(kind: Any, config: dict[str, Any], values: Iterable[Any] = ()) -> Any:
+    live = callable(config.get("fn") or config.get("learning_rate"))
+    made = kind(**config) if live else kind.from_config(config)
+    for variable, value in zip(made.variables, values, strict=False):
+        variable.assign(value)
+    return made

@@ -1,0 +1,72 @@
+"""Asynchronous successive halving (Li et al., arXiv 1810.05934), and Hyperband over it."""
+
+import math
+from bisect import bisect_left
+
+from cerebro.scheduling.full import Sampler
+from cerebro.scheduling.policy import Action, Create, Extend, Policy
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+
+
+def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
+    rungs = []
+    while min_epochs < num_epochs:
+        rungs.append(min_epochs)
+        min_epochs *= eta
+    return [*rungs, num_epochs]
+
+
+class ASHA(Policy):
+    """Bracket s starts its trials at rung s, and ranks them among themselves."""
+
+    def __init__(self, sampler: Sampler, min_epochs: int, eta: int, brackets: int) -> None:
+        self._sampler = sampler
+        self._min_epochs = min_epochs
+        self._eta = eta
+        self._brackets = brackets
+
+    def propose(self, state: SearchState) -> list[Action]:
+        rungs = rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs)
+        brackets: list[list[TrialRecord]] = [[] for _ in range(self._brackets)]
+        for trial in state.trials:
+            brackets[bisect_left(rungs, trial.first_target)].append(trial)
+            if trial.extendable and len(trial.epochs) < trial.target:  # the budget cut it short
+                return [Extend(trial.id, trial.target)]
+        for rung in reversed(range(len(rungs) - 1)):
+            for bracket in brackets[: rung + 1]:
+                if promoted := self._promotable(state, bracket, rungs[rung], rungs[rung + 1]):
+                    return [Extend(promoted.id, rungs[rung + 1])]
+        if len(state.trials) < state.limits.num_models:
+            return [Create(self._sampler(state), rungs[self._emptiest(brackets, len(rungs))])]
+        return self._carry_one_to_the_top(state)
+
+    def _promotable(
+        self, state: SearchState, bracket: list[TrialRecord], epochs: int, next_epochs: int
+    ) -> TrialRecord | None:
+        def cost(trial: TrialRecord) -> float:
+            return math.inf if trial.error else state.cost(trial.epochs[epochs - 1].score)
+
+        results = sorted((trial for trial in bracket if len(trial.epochs) >= epochs), key=cost)
+        best = results[: len(results) // self._eta]
+        return next((t for t in best if t.extendable and t.target < next_epochs), None)
+
+    def _emptiest(self, brackets: list[list[TrialRecord]], rungs: int) -> int:
+        """Hyperband's shares, which give each bracket about the same number of epochs."""
+
+        def fullness(bracket: int) -> float:
+            halvings = rungs - 1 - bracket
+            return float(len(brackets[bracket]) * (halvings + 1) / self._eta**halvings)
+
+        return min(range(len(brackets)), key=fullness)
+
+    def _carry_one_to_the_top(self, state: SearchState) -> list[Action]:
+        """Too few trials can leave the top rung empty, and then no model is fully trained."""
+        epochs = state.limits.num_epochs
+        if state.active or any(t.target >= epochs and not t.error for t in state.trials):
+            return []
+        waiting = [trial for trial in state.trials if trial.extendable]
+        if not waiting:
+            return []
+        best = min(waiting, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))
+        return [Extend(best.id, epochs)]

@@ -1,0 +1,51 @@
+"""What a searcher is: one method that reads the state and says what to train next."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from cerebro.events import Point
+from cerebro.scheduling.state import SearchState
+
+
+@dataclass(frozen=True)
+class Create:
+    """Start a trial, and train it until it has `epochs`, counting any that it inherits."""
+
+    point: Point
+    epochs: int
+    parent: int | None = None
+
+
+@dataclass(frozen=True)
+class Extend:
+    trial: int
+    epochs: int
+
+
+@dataclass(frozen=True)
+class Retire:
+    """Stop a paused trial for good."""
+
+    trial: int
+
+
+Action = Create | Extend | Retire
+
+
+class Policy(ABC):
+    """A policy keeps no state of its own, so a resumed search decides as the first run would.
+
+    A trial that reaches its epochs short of the search's `num_epochs` pauses. When no trial is
+    active and the policy proposes nothing, paused trials are stopped and the search ends.
+    """
+
+    adaptive = True
+    """Whether its proposals depend on scores."""
+
+    def concurrency(self, workers: int) -> int:
+        """How many trials to keep active. Spare ones fill the gaps that hopping leaves."""
+        return 2 * workers
+
+    @abstractmethod
+    def propose(self, state: SearchState) -> list[Action]:
+        """The actions that put one more trial to work; none if there is nothing to do now."""

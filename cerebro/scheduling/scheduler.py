@@ -1,0 +1,199 @@
+"""The hop scheduler: a signal in; events to journal and hops to run out."""
+
+from dataclasses import dataclass, field, replace
+
+from cerebro import events
+from cerebro.events import Event, Hop, split_of
+from cerebro.scheduling import signals
+from cerebro.scheduling.matching import Matcher
+from cerebro.scheduling.ownership import Ownership
+from cerebro.scheduling.policy import Action, Create, Extend, Policy
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.space.tree import Space
+
+HOPELESS_FAILURES = 5
+
+
+@dataclass
+class Step:
+    """The events are already in the state. Journal them before sending any hop to its worker."""
+
+    events: list[Event] = field(default_factory=list)
+    hops: dict[int, Hop] = field(default_factory=dict)
+
+
+class Scheduler:
+    """A trial is in one place at a time, and a worker runs one hop at a time."""
+
+    def __init__(
+        self, state: SearchState, space: Space, policy: Policy, workers: int, max_retries: int
+    ) -> None:
+        self.state = state
+        self.ownership = Ownership(state.layout, workers)
+        self.flights: dict[int, Hop] = {}
+        self._space = space
+        self._policy = policy
+        self._max_retries = max_retries
+        self._matcher = Matcher(state, self.ownership)
+        self._attempts = 0
+        self._out_of_time = False
+        self._policy_is_spent = False
+        self._step = Step()
+        self._now = 0.0
+
+    @property
+    def concurrency(self) -> int:
+        # Counted in partitions, which never change, so that a fixed order survives a resume.
+        return self._policy.concurrency(len(self.state.layout.train.partitions))
+
+    def handle(self, signal: signals.Signal, now: float) -> Step:
+        self._step, self._now = Step(), now
+        if self.state.status != "running":
+            return self._step
+        match signal:
+            case signals.WorkerJoined():
+                self.ownership.join(signal.place)
+            case signals.WorkerLost():
+                self._lose(signal)
+            case signals.OutOfTime():
+                self._out_of_time = True
+            case signals.HopSucceeded() | signals.HopRaised():
+                self._land(signal)
+        self._plan()
+        self._dispatch()
+        return self._step
+
+    def _record(self, event: Event) -> None:
+        event = replace(event, at=self._now)
+        self.state.apply(event)
+        self._step.events.append(event)
+        if isinstance(event, events.TrialEvent) and event.trial not in self.state.active:
+            self._policy_is_spent = False
+
+    def _land(self, reply: signals.HopSucceeded | signals.HopRaised) -> None:
+        worker = next((w for w, hop in self.flights.items() if hop.attempt == reply.attempt), None)
+        if worker is None:
+            return
+        hop = self.flights.pop(worker)
+        if isinstance(reply, signals.HopRaised):
+            self._record(events.TrialFailed(hop.trial, reply.error, reply.blame))
+            return
+        self._matcher.observe(hop.trial, hop.kind, worker, reply.seconds)
+        place = self.ownership.present[worker]
+        self._record(
+            events.HopFinished(
+                hop.trial, hop.kind, hop.partition, place, reply.seconds, reply.outcome
+            )
+        )
+
+    def _lose(self, loss: signals.WorkerLost) -> None:
+        if hop := self.flights.pop(loss.worker, None):
+            place = self.ownership.present[loss.worker]
+            self._record(events.HopLost(hop.trial, place, loss.reason))
+            lost = self.state.trials[hop.trial].lost_hops
+            if lost > self._max_retries:
+                error = (
+                    f"Trial {hop.trial} lost its worker {lost} time(s) in a row, so it is the "
+                    "likely cause: look for a crash or for too much memory in its model and "
+                    "callbacks. If the machines are to blame, raise max_retries (now "
+                    f"{self._max_retries}). The last was worker {place.worker} on {place.host}, "
+                    f"in epoch {hop.epoch}, which {loss.reason}"
+                )
+                self._record(events.TrialFailed(hop.trial, error, "crash"))
+        self.ownership.leave(loss.worker)
+
+    @property
+    def _hopeless(self) -> bool:
+        """No more trials begin, though one that is under way may still prove the builder."""
+        return len(self.state.failures) >= HOPELESS_FAILURES and not self.state.epochs_trained
+
+    @property
+    def _winding_down(self) -> bool:
+        """The budget is spent, and there is a result to return."""
+        return self._out_of_time and any(
+            trial.epochs and not trial.error for trial in self.state.trials
+        )
+
+    def _plan(self) -> None:
+        state = self.state
+        flying = {hop.trial for hop in self.flights.values()}
+        if self._winding_down:
+            for trial in state.trials:
+                if trial.stage != "ended" and not trial.reason and trial.id not in flying:
+                    self._record(events.TrialStopped(trial.id, "budget"))
+        elif self._hopeless:
+            if not flying and all(trial.stage == "begin" for trial in state.active.values()):
+                self._record(events.SearchEnded("failed"))
+            return
+        else:
+            self._consult_policy()
+        if not state.active:
+            self._conclude()
+
+    def _consult_policy(self) -> None:
+        state = self.state
+        if state.settings.visit_order == "fixed" and self._policy.adaptive and state.active:
+            return  # otherwise the order in which results arrive would steer the search
+        room = 1 if self._out_of_time else self.concurrency
+        while len(state.active) < room and not self._policy_is_spent:
+            actions = self._policy.propose(state)
+            for action in actions:
+                self._record(self._event_for(action))
+            self._policy_is_spent = not actions
+
+    def _event_for(self, action: Action) -> Event:
+        if isinstance(action, Create):
+            params = self._space.stored_params(action.point)
+            number = len(self.state.trials)
+            return events.TrialCreated(number, action.point, params, action.epochs, action.parent)
+        if isinstance(action, Extend):
+            return events.TrialExtended(action.trial, action.epochs)
+        return events.TrialStopped(action.trial, "replaced")
+
+    def _conclude(self) -> None:
+        state = self.state
+        for trial in state.trials:
+            if trial.stage == "paused":
+                self._record(events.TrialStopped(trial.id, "unpromoted"))
+        if state.active:
+            return
+        if not state.ranking():
+            self._record(events.SearchEnded("failed"))
+            return
+        cut_short = self._out_of_time and (
+            any(trial.reason == "budget" for trial in state.trials) or self._policy.propose(state)
+        )
+        self._record(events.SearchEnded("stopped" if cut_short else "completed"))
+
+    def _dispatch(self) -> None:
+        if self.state.status != "running":
+            return
+        flying = {hop.trial for hop in self.flights.values()}
+        ready = [trial for trial in self.state.active.values() if trial.id not in flying]
+        if self._hopeless:
+            ready = [trial for trial in ready if trial.stage != "begin"]
+        elif self._out_of_time and not self._winding_down:
+            leader = max(self.state.active.values(), key=_progress)
+            ready = [trial for trial in ready if trial is leader]
+        idle = [worker for worker in self.ownership.present if worker not in self.flights]
+        for worker, trial, partition in self._matcher.match(idle, ready):
+            self.flights[worker] = self._step.hops[worker] = self._hop(trial, partition)
+
+    def _hop(self, trial: TrialRecord, partition: int) -> Hop:
+        assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
+        self._attempts += 1
+        attempt = f"{self.state.runs}-{self._attempts}"
+        hop = Hop(attempt, trial.id, trial.stage, len(trial.epochs), partition, trial.point)
+        if trial.stage == "begin":
+            if trial.origin is None:
+                return hop
+            parent = self.state.trials[trial.origin.parent]
+            return replace(hop, checkpoint=trial.origin.checkpoint, parent_point=parent.point)
+        count = len(self.state.layout.split(split_of(trial.stage)).partitions)
+        met = len(trial.met)
+        return replace(hop, checkpoint=trial.checkpoint, first=met == 0, last=met == count - 1)
+
+
+def _progress(trial: TrialRecord) -> tuple[bool, int]:
+    return trial.stage != "begin", len(trial.current.trained) + len(trial.current.validated)

@@ -1,0 +1,40 @@
+"""What the scheduler hears from the world. Unlike events, signals may be stale."""
+
+from dataclasses import dataclass
+
+from cerebro.events import Blame, Outcome, Place
+
+
+@dataclass(frozen=True)
+class WorkerJoined:
+    place: Place
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    """The worker died, fell silent or is late. Others take its partitions until it joins."""
+
+    worker: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class HopSucceeded:
+    attempt: str
+    outcome: Outcome
+    seconds: float  # of training or validation, without building and moving the model
+
+
+@dataclass(frozen=True)
+class HopRaised:
+    attempt: str
+    error: str
+    blame: Blame
+
+
+@dataclass(frozen=True)
+class OutOfTime:
+    pass
+
+
+Signal = WorkerJoined | WorkerLost | HopSucceeded | HopRaised | OutOfTime

@@ -1,0 +1,155 @@
+"""A search as the fold of its events. Live runs, resumed runs and results all use this one."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+from cerebro import events
+from cerebro.events import Blame, Event, HopFinished, Limits, Outcome, SearchCreated
+from cerebro.scheduling.trial import Epoch, Origin, TrialRecord
+
+
+class SearchState:
+    def __init__(self, created: SearchCreated) -> None:
+        self.name = created.name
+        self.fingerprint = created.fingerprint
+        self.settings = created.settings
+        self.layout = created.layout
+        self.mode = created.settings.mode
+        self.limits = Limits(0, 0)
+        self.status: Literal["running", "completed", "stopped", "failed"] = "running"
+        self.trials: list[TrialRecord] = []
+        self.active: dict[int, TrialRecord] = {}
+        self.failures: list[TrialRecord] = []  # in the order that they happened
+        self.epochs_trained = 0
+        self.runs = 0
+        self.elapsed = 0.0  # seconds in which a driver was running it
+        self._clock = created.at
+
+    @classmethod
+    def fold(cls, journal: Iterable[Event]) -> "SearchState | None":
+        state = None
+        for event in journal:
+            if isinstance(event, SearchCreated):
+                state = cls(event)
+            elif state is not None:
+                state.apply(event)
+        return state
+
+    def cost(self, score: float | None) -> float:
+        """`score` turned so that less is better, and no score is worst."""
+        if score is None or not math.isfinite(score):
+            return math.inf
+        return -score if self.mode == "max" else score
+
+    def ranking(self) -> list[TrialRecord]:
+        """The trials that can win, best first."""
+        ended = [t for t in self.trials if t.stage == "ended" and self.cost(t.score) < math.inf]
+        return sorted(ended, key=lambda trial: self.cost(trial.score))
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self.limits, self.status, self._clock = event.limits, "running", event.at
+            self.runs += 1
+        self.elapsed += max(0.0, event.at - self._clock)
+        self._clock = max(self._clock, event.at)
+        if isinstance(event, events.SearchEnded):
+            self.status = event.status
+        elif isinstance(event, events.TrialCreated):
+            self._create(event)
+        if isinstance(event, events.TrialEvent):
+            trial = self.trials[event.trial]
+            self._change(trial, event)
+            if trial.active:
+                self.active[trial.id] = trial
+            else:
+                self.active.pop(trial.id, None)
+
+    def _create(self, event: events.TrialCreated) -> None:
+        trial = TrialRecord(event.trial, event.point, event.params, event.epochs, event.epochs)
+        if event.parent is not None:
+            parent = self.trials[event.parent]
+            trial.origin = Origin(parent.id, list(parent.epochs), parent.epoch_checkpoint)
+            trial.epochs = list(parent.epochs)
+        self.trials.append(trial)
+
+    def _change(self, trial: TrialRecord, event: events.TrialEvent) -> None:
+        match event:
+            case HopFinished():
+                self._advance(trial, event)
+            case events.HopLost():
+                trial.lost_hops += 1
+            case events.TrialFailed():
+                self._fail(trial, event.error, event.blame)
+            case events.TrialExtended():
+                trial.target, trial.reason = event.epochs, None
+                self._rewind(trial)
+            case events.TrialStopped():
+                trial.reason = event.reason
+                self._rewind(trial)
+            case events.TrialRewound():
+                if event.to == "start":
+                    trial.epochs, trial.epoch_checkpoint = trial.epochs[: trial.inherited], None
+                    trial.reason = None
+                self._rewind(trial)
+
+    def _rewind(self, trial: TrialRecord) -> None:
+        """Stand at the end of the latest whole epoch, and face what comes next."""
+        trial.checkpoint, trial.current, trial.model = trial.epoch_checkpoint, Epoch(), None
+        trial.score = trial.epochs[-1].score if len(trial.epochs) > trial.inherited else None
+        if trial.reason is None and len(trial.epochs) >= self.limits.num_epochs:
+            trial.reason = "epochs"
+        if trial.checkpoint is None:
+            trial.stage = "ended" if trial.reason else "begin"
+        elif trial.reason:
+            trial.stage = "finish"
+        else:
+            trial.stage = "train" if len(trial.epochs) < trial.target else "paused"
+
+    def _advance(self, trial: TrialRecord, hop: HopFinished) -> None:
+        outcome = hop.outcome
+        trial.checkpoint, trial.lost_hops = outcome.checkpoint, 0
+        if hop.kind == "begin":
+            self._begin(trial, outcome)
+        elif hop.kind == "train":
+            trial.current.trained.append(hop.partition)
+            if outcome.stop or len(trial.current.trained) == len(self.layout.train.partitions):
+                trial.stage = "validate"
+        elif hop.kind == "finish":
+            trial.model = outcome.model
+            trial.stage = "rescore" if outcome.rescore else "ended"
+        else:
+            trial.current.validated.append(hop.partition)
+            if outcome.logs is not None:
+                self._validated(trial, outcome, outcome.logs)
+
+    def _begin(self, trial: TrialRecord, outcome: Outcome) -> None:
+        self.mode = self.mode or outcome.mode
+        if outcome.point is not None and outcome.params is not None:
+            trial.point, trial.params = outcome.point, outcome.params
+        if trial.origin:
+            trial.origin.checkpoint = None
+        trial.epoch_checkpoint, trial.stage = outcome.checkpoint, "train"
+
+    def _validated(self, trial: TrialRecord, outcome: Outcome, logs: events.Logs) -> None:
+        score = math.nan if outcome.score is None else outcome.score
+        if trial.stage == "rescore":
+            trial.score, trial.stage = score, "ended"
+        else:
+            trial.current.logs, trial.current.score = logs, score
+            trial.epochs.append(trial.current)
+            trial.epoch_checkpoint = outcome.checkpoint
+            trial.reason = "callback" if outcome.stop else None
+            self.epochs_trained += 1
+            self._rewind(trial)
+        if outcome.diverged:
+            losses = ", ".join(f"{k} is {logs[k]}" for k in ("train_loss", "val_loss") if k in logs)
+            error = f"The loss is not finite after epoch {len(trial.epochs) - 1}: {losses}."
+            self._fail(trial, error, "diverged")
+
+    def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:
+        trial.stage, trial.error, trial.blame = "ended", error, blame
+        trial.score = trial.checkpoint = trial.epoch_checkpoint = trial.model = None
+        if trial.origin:
+            trial.origin.checkpoint = None
+        self.failures.append(trial)

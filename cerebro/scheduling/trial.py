@@ -1,0 +1,93 @@
+"""All that the journal says of one trial."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cerebro.events import Blame, Checkpoint, HopKind, Logs, Point, StopReason
+
+Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
+
+
+@dataclass
+class Epoch:
+    """The partitions that an epoch has met, in order, and once it is over, its results."""
+
+    trained: list[int] = field(default_factory=list)
+    validated: list[int] = field(default_factory=list)
+    logs: Logs = field(default_factory=dict)
+    score: float = math.nan
+
+
+@dataclass
+class Origin:
+    """Where a child took over from its parent."""
+
+    parent: int
+    epochs: list[Epoch]
+    checkpoint: Checkpoint | None
+
+
+@dataclass
+class TrialRecord:
+    id: int
+    point: Point
+    params: dict[str, Any]
+    target: int
+    first_target: int
+    origin: Origin | None = None
+    stage: HopKind | Literal["paused", "ended"] = "begin"
+    epochs: list[Epoch] = field(default_factory=list)
+    current: Epoch = field(default_factory=Epoch)
+    checkpoint: Checkpoint | None = None
+    epoch_checkpoint: Checkpoint | None = None  # to stop, extend or fork from
+    reason: StopReason | Literal["epochs", "callback"] | None = None
+    model: str | None = None
+    score: float | None = None
+    error: str | None = None
+    blame: Blame | None = None
+    lost_hops: int = 0  # in a row
+
+    @property
+    def status(self) -> Status:
+        if self.stage == "begin":
+            return "pending"
+        if self.stage == "paused":
+            return "paused"
+        if self.stage != "ended":
+            return "running"
+        if self.error is not None:
+            return "failed"
+        return "completed" if self.reason in ("epochs", "callback") else "stopped"
+
+    @property
+    def active(self) -> bool:
+        """Whether it has a hop to make."""
+        return self.stage not in ("paused", "ended")
+
+    @property
+    def inherited(self) -> int:
+        """How many of its epochs were its ancestors'."""
+        return len(self.origin.epochs) if self.origin else 0
+
+    @property
+    def extendable(self) -> bool:
+        """Whether a searcher may give it more epochs."""
+        if self.stage == "ended":
+            return self.error is None and self.reason in ("epochs", "unpromoted", "budget")
+        return self.stage == "paused"
+
+    @property
+    def met(self) -> list[int]:
+        """The partitions already met in the pass that it is making."""
+        return self.current.trained if self.stage == "train" else self.current.validated
+
+    def files(self) -> set[str]:
+        """The stored files that it still needs."""
+        checkpoints = [
+            self.checkpoint,
+            self.epoch_checkpoint,
+            self.origin and self.origin.checkpoint,
+        ]
+        files = {file for c in checkpoints if c for file in (c.variables, c.sidecar)}
+        return files | {self.model} if self.model else files

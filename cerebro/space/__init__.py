@@ -1,0 +1,1 @@
+"""Search spaces: the `hp_*` dimensions, and the tree that holds them."""

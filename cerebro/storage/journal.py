@@ -1,0 +1,79 @@
+"""The append-only record of a search: numbered segments of JSON lines."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from cerebro import events, layout
+from cerebro.errors import StoreError
+from cerebro.events import Event
+from cerebro.storage.records import Codec
+from cerebro.storage.store import LocalStore
+
+FORMAT = 1
+
+_CODEC = Codec(events, layout)
+_SEGMENT = re.compile(r"\d{8}\.jsonl")
+
+
+class Journal:
+    """Each writer starts a segment of its own, so it never appends to a torn record."""
+
+    def __init__(self, store: LocalStore, folder: str) -> None:
+        self._store = store
+        self._folder = folder
+        self._segment: str | None = None
+        self._size = 0
+
+    def exists(self) -> bool:
+        return bool(self._segments())
+
+    def read(self) -> Iterator[Event]:
+        for number, name in enumerate(self._segments()):
+            if name != _name(number):
+                raise StoreError(
+                    f"The journal in {self._folder} lacks its segment {_name(number)}."
+                )
+            yield from self._read_segment(f"{self._folder}/{name}")
+
+    def append(self, batch: Sequence[Event]) -> None:
+        """The events are durable when this returns."""
+        if not batch:
+            return
+        lines = b"".join(_CODEC.dumps(event) + b"\n" for event in batch)
+        if self._segment is None:
+            segment = f"{self._folder}/{_name(len(self._segments()))}"
+            lines = _CODEC.dumps({"format": FORMAT}) + b"\n" + lines
+            self._store.write(segment, lines)
+            self._segment = segment
+        else:
+            self._store.append(self._segment, self._size, lines)
+        self._size += len(lines)
+
+    def clear(self) -> None:
+        for name in reversed(self._segments()):
+            self._store.delete(f"{self._folder}/{name}")
+        self._segment, self._size = None, 0
+
+    def _segments(self) -> list[str]:
+        return [name for name in self._store.files(self._folder) if _SEGMENT.fullmatch(name)]
+
+    def _read_segment(self, path: str) -> Iterator[Event]:
+        *lines, _torn = self._store.read(path).split(b"\n")
+        for number, line in enumerate(lines, 1):
+            try:
+                record = _CODEC.loads(line)
+                if not isinstance(record, dict if number == 1 else Event):
+                    raise ValueError("not a journal record")
+            except ValueError as error:
+                raise StoreError(f"Line {number} of {path} is damaged: {error}.") from error
+            if isinstance(record, Event):
+                yield record
+            elif record.get("format") != FORMAT:
+                raise StoreError(
+                    f"{path} has journal format {record.get('format')}, and this release reads "
+                    f"format {FORMAT}. Upgrade cerebro-hopper to open it."
+                )
+
+
+def _name(number: int) -> str:
+    return f"{number:08d}.jsonl"

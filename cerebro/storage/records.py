@@ -1,0 +1,65 @@
+"""JSON for dataclasses and for the values that JSON lacks. Reading it runs no stored code."""
+
+import dataclasses
+import json
+import math
+from types import ModuleType
+from typing import Any
+
+_TAG = "$"
+
+
+class Codec:
+    """Writes and reads the dataclasses that `modules` define, and no others."""
+
+    def __init__(self, *modules: ModuleType) -> None:
+        self._classes = {
+            name: value
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, type) and dataclasses.is_dataclass(value)
+        }
+
+    def dumps(self, value: Any) -> bytes:
+        return json.dumps(_tagged(value), allow_nan=False, separators=(",", ":")).encode()
+
+    def loads(self, text: bytes) -> Any:
+        """Raises ValueError for anything that `dumps` would not have written."""
+        try:
+            return json.loads(text, object_hook=self._untagged)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"unknown record or field: {error}") from error
+
+    def _untagged(self, fields: dict[str, Any]) -> Any:
+        match fields.pop(_TAG, None):
+            case None:
+                return fields
+            case "tuple":
+                return tuple(fields["items"])
+            case "dict":
+                return dict(fields["items"])
+            case "float":
+                return float(fields["text"])
+            case name:
+                return self._classes[name](**fields)
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {_TAG: "float", "text": str(value)}
+    if isinstance(value, list):
+        return [_tagged(item) for item in value]
+    if isinstance(value, tuple):
+        return {_TAG: "tuple", "items": [_tagged(item) for item in value]}
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and key != _TAG for key in value):
+            return {key: _tagged(item) for key, item in value.items()}
+        return {_TAG: "dict", "items": [[_tagged(k), _tagged(v)] for k, v in value.items()]}
+    if dataclasses.is_dataclass(value):
+        fields = {
+            field.name: _tagged(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+            if not (field.default is None and getattr(value, field.name) is None)
+        }
+        return {_TAG: type(value).__name__, **fields}
+    return value

@@ -1,0 +1,78 @@
+"""One search's folder in a store."""
+
+import re
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from cerebro.errors import ConfigError
+from cerebro.events import Checkpoint, Hop
+from cerebro.storage.journal import Journal
+from cerebro.storage.store import LocalStore
+
+_NAME = re.compile(r"\w[\w .:=+@-]{0,127}")
+_RESERVED = "logs"
+_WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\.partial|/.+)?")
+
+
+@dataclass(frozen=True)
+class SearchFolder:
+    """Files in it go by their names relative to it, which is how the journal holds them."""
+
+    store: LocalStore
+    name: str
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+    def path(self, file: str) -> str:
+        return f"{self.store.runs_path}/{self.name}/{file}"
+
+    def journal(self) -> Journal:
+        return Journal(self.store, self.path("journal"))
+
+    def lock(self) -> AbstractContextManager[str | None]:
+        return self.store.lock(self.path("lock"))
+
+    def exists(self, file: str) -> bool:
+        return self.store.exists(self.path(file))
+
+    def read(self, file: str) -> bytes:
+        return self.store.read(self.path(file))
+
+    def write(self, file: str, content: bytes) -> None:
+        self.store.write(self.path(file), content)
+
+    def delete(self, file: str) -> None:
+        self.store.delete(self.path(file))
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """Delete what lost hops left behind. Only names that Cerebro gives are touched."""
+        matches = (_WRITTEN.fullmatch(f"trials/{f}") for f in self.store.files(self.path("trials")))
+        for file in {match[1] for match in matches if match}.difference(keep):
+            self.delete(file)
+            self.delete(f"{file}.partial")
+
+
+def checkpoint_of(hop: Hop) -> Checkpoint:
+    """Each attempt writes new files, so a late one cannot harm those in use."""
+    stem = f"trials/{hop.trial}/{hop.attempt}"
+    return Checkpoint(f"{stem}.safetensors", f"{stem}.sidecar")
+
+
+def model_folder_of(hop: Hop) -> str:
+    return f"trials/{hop.trial}/{hop.attempt}.model"
+
+
+def search_names(store: LocalStore) -> list[str]:
+    names = [n for n in store.folders(store.runs_path) if _NAME.fullmatch(n) and n != _RESERVED]
+    return [name for name in names if SearchFolder(store, name).journal().exists()]
+
+
+def check_name(name: Any) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or name == _RESERVED:
+        raise ConfigError(
+            "A search's name is up to 128 letters, digits, spaces and _ - . : = + @, starts with "
+            f'a letter or digit, and is not "{_RESERVED}"; got {name!r}.'
+        )

@@ -1,0 +1,77 @@
+"""Users' own listeners."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from cerebro import events
+from cerebro.scheduling.state import SearchState
+from cerebro.tracking.listener import ends_epoch, ends_trial
+
+if TYPE_CHECKING:
+    from cerebro.tune.result import ModelSelectionResult
+    from cerebro.tune.trial import Trial
+
+_log = logging.getLogger("cerebro")
+
+
+class Logger:
+    """Hears of a search on the driver. Override any of the methods.
+
+    They run in the driver's loop, so keep them quick. An error in one is logged, and the search
+    goes on.
+
+    >>> class PrintLosses(Logger):
+    ...     def on_epoch_end(self, trial, epoch, logs):
+    ...         print(trial.id, epoch, logs["val_loss"])
+    >>> GridSearch(backend, store, build, space, 5, loggers=[PrintLosses()])
+    """
+
+    def on_search_begin(self, name: str) -> None:
+        """The search starts or resumes."""
+
+    def on_trial_begin(self, trial: "Trial") -> None:
+        """Comes before anything else that this run of the search says of the trial."""
+
+    def on_epoch_end(self, trial: "Trial", epoch: int, logs: dict[str, Any]) -> None:
+        """`epoch` counts from 0, and `logs` has the names that `trial.history` has."""
+
+    def on_trial_end(self, trial: "Trial") -> None:
+        """The trial completed, was stopped or failed."""
+
+    def on_search_end(self, result: "ModelSelectionResult") -> None:
+        """`fit` is about to return this result."""
+
+
+class Loggers:
+    """Turns the journal's events into calls of each logger."""
+
+    def __init__(self, loggers: Sequence[Logger], view: Callable[[SearchState, int], Any]) -> None:
+        self._loggers = loggers
+        self._view = view
+        self._begun: set[int] = set()
+        self._reported: set[tuple[int, str]] = set()
+
+    def hear(self, event: events.Event, state: SearchState) -> None:
+        if isinstance(event, events.RunStarted):
+            self.call("on_search_begin", state.name)
+        if not self._loggers or not isinstance(event, events.TrialEvent):
+            return
+        logs, ended = ends_epoch(event), ends_trial(event, state)
+        if event.trial not in self._begun and (ended or isinstance(event, events.HopFinished)):
+            self._begun.add(event.trial)
+            self.call("on_trial_begin", self._view(state, event.trial))
+        if logs is not None:
+            epoch = len(state.trials[event.trial].epochs) - 1
+            self.call("on_epoch_end", self._view(state, event.trial), epoch, dict(logs))
+        if ended:
+            self.call("on_trial_end", self._view(state, event.trial))
+
+    def call(self, hook: str, *args: Any) -> None:
+        for logger in self._loggers:
+            try:
+                getattr(logger, hook)(*args)
+            except Exception:
+                if (id(logger), hook) not in self._reported:
+                    self._reported.add((id(logger), hook))
+                    _log.exception("%s.%s failed; the search goes on.", type(logger).__name__, hook)

@@ -1,0 +1,168 @@
+"""What a search returns."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+from cerebro.checks import listed, suggestion
+from cerebro.driver.intake import require_unchanged
+from cerebro.driver.run import failure_of
+from cerebro.errors import ConfigError
+from cerebro.keras.blueprint import Blueprint
+from cerebro.keras.estimator import Builder
+from cerebro.keras.quiet import quiet_import
+from cerebro.keras.session import Session
+from cerebro.scheduling.itinerary import itinerary, lineage
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.search_folder import SearchFolder, search_names
+from cerebro.storage.store import LocalStore, PathLike, as_store
+from cerebro.tune.archive import Archive
+from cerebro.tune.trained import TrainedModel
+from cerebro.tune.trial import Trial
+from cerebro.usercode.digest import Digest
+
+History = dict[str, list[Any]]
+
+
+class ModelSelectionResult:
+    """Every trial of a search. Where a method speaks of one model, it is the best.
+
+    Attributes:
+        name: The search's name in its store.
+        status: "completed"; "stopped" if its time ran out; "running" if it is unfinished.
+        trials: Each `Trial`, in the order of creation.
+
+    >>> result = search.fit(df)
+    >>> result.best_params
+    >>> result.transform(test_df)
+    >>> result.keras().save("best.keras")
+    """
+
+    def __init__(self, archive: Archive, state: SearchState) -> None:
+        self.name = state.name
+        self.status = state.status
+        self.trials = [Trial.of(archive, state, trial.id) for trial in state.trials]
+        self._archive = archive
+        self._state = state
+
+    def __repr__(self) -> str:
+        best = f", best={self.best_trial!r}" if self._state.ranking() else ""
+        return (
+            f"ModelSelectionResult({self.name!r}, {self.status}, {len(self.trials)} trials{best})"
+        )
+
+    @property
+    def best_trial(self) -> Trial:
+        """The completed or stopped trial with the best score."""
+        if ranking := self._state.ranking():
+            return self.trials[ranking[0].id]
+        if self.status == "failed":
+            raise failure_of(self._state)
+        raise ConfigError(f'No trial of "{self.name}" has finished yet. Let it run, or resume it.')
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        return self.best_trial.params
+
+    def get_best_model(self) -> TrainedModel:
+        return self.best_trial._model
+
+    def get_all_models(self) -> list[TrainedModel]:
+        """The models of the trials that have one, in the order of creation."""
+        return [self.trials[trial.id]._model for trial in self._state.trials if trial.model]
+
+    def keras(self) -> Any:
+        """The best `keras.Model`."""
+        return self.best_trial.keras()
+
+    def transform(self, data: Any) -> Any:
+        """`data` with `<label>__output` and, for a classifier, `<label>__class` added."""
+        return self.get_best_model().transform(data)
+
+    def set_output_columns(self, names: str | Sequence[str]) -> Self:
+        """Name the columns that `transform` would call `<label>__output`."""
+        self.get_best_model().set_output_columns(names)
+        return self
+
+    def to_spark(self) -> Any:
+        """The best model as a Spark ML `Transformer`."""
+        return self.get_best_model().to_spark()
+
+    def get_history(self) -> History:
+        return self.best_trial.history
+
+    def get_best_model_history(self) -> History:
+        return self.best_trial.history
+
+    def get_all_model_history(self) -> dict[int, History]:
+        return {trial.id: trial.history for trial in self.trials}
+
+    def to_pandas(self) -> Any:
+        """A row for each trial, best first, with a column for each parameter.
+
+        A parameter named like one of the other columns gets the prefix `params.`.
+        """
+        import pandas as pd
+
+        rows = []
+        for trial in sorted(self.trials, key=lambda trial: self._state.cost(trial.score)):
+            row: dict[str, Any] = {"id": trial.id, "status": trial.status, "score": trial.score}
+            row |= {"epochs": len(trial.visits), "parent": trial.parent, "error": trial.error}
+            rows.append(
+                row | {f"params.{k}" if k in row else k: v for k, v in trial.params.items()}
+            )
+        return pd.DataFrame(rows).astype({"parent": "Int64", "score": "float64"} if rows else {})
+
+    def replay(self, trial_id: int) -> Any:
+        """Train the trial again, in this process and in its recorded order, and return the model.
+
+        Its callbacks run again too, and write whatever they wrote before.
+        """
+        state, archive = self._state, self._archive
+        if trial_id not in range(len(self.trials)):
+            raise ConfigError(
+                f"trial_id must be from 0 to {len(self.trials) - 1}; got {trial_id!r}."
+            )
+        trial = state.trials[trial_id]
+        if len(trial.epochs) == trial.inherited:
+            raise ConfigError(f"Trial {trial_id} finished no epoch, so there is nothing to replay.")
+        try:
+            code = archive.code(lineage(state, trial))
+        except ConfigError as lack:
+            raise ConfigError(f"replay needs the builder. {lack}") from None
+        if Digest((code.builder, Session.current())).text != state.fingerprint["builder"]:
+            warnings.warn(
+                "The builder, or a value that it uses, has changed since the search ran. The "
+                "replay may differ from the trial.",
+                stacklevel=2,
+            )
+        require_unchanged(archive.folder.store, state.layout)
+        with quiet_import():
+            from cerebro.keras.replay import replay
+
+        blueprint = Blueprint(code.copy, state.settings, state.layout, state.limits.num_epochs)
+        return replay(blueprint, archive.folder.store, itinerary(state, trial))
+
+
+def load_result(
+    store: LocalStore | PathLike, name: str, estimator_gen_fn: Builder | None = None
+) -> ModelSelectionResult:
+    """Open a stored search, finished or not. It needs no Spark, and unpickles nothing.
+
+    Args:
+        store: The search's store.
+        name: Its name, as in `result.name`.
+        estimator_gen_fn: Its builder. Only `replay`, a `transformation_fn`, and models that Keras
+            cannot load safely need it, and they say so.
+
+    >>> load_result(LocalStore("experiments"), "occupancy").best_params
+    """
+    folder = SearchFolder(as_store(store), name)
+    state = SearchState.fold(folder.journal().read())
+    if state is None:
+        names = search_names(folder.store)
+        raise ConfigError(
+            f'{folder.store.runs_path} has no search named "{name}".{suggestion(name, names)} '
+            f"It has {listed(names)}."
+        )
+    return ModelSelectionResult(Archive(folder, estimator_gen_fn, None), state)

@@ -1,0 +1,216 @@
+"""What all searches share: their common arguments, and `fit`."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, Literal, TypedDict, Unpack
+
+from cerebro.backend.base import Backend
+from cerebro.checks import one_of, positive_number, suggestion, whole_number
+from cerebro.data.source import check_validation
+from cerebro.data.wiring import as_selection
+from cerebro.driver.claim import claim
+from cerebro.driver.intake import FromPrepared, FromTable, Intake
+from cerebro.driver.interrupts import interruptible
+from cerebro.driver.run import Request, run
+from cerebro.errors import ConfigError
+from cerebro.events import Limits, Mode, Settings
+from cerebro.keras.blueprint import UserCode
+from cerebro.keras.estimator import Builder
+from cerebro.keras.session import Session
+from cerebro.layout import column_names
+from cerebro.scheduling.policy import Policy
+from cerebro.space.tree import Space
+from cerebro.storage.search_folder import check_name
+from cerebro.storage.store import LocalStore, as_store
+from cerebro.tracking.logger import Logger, Loggers
+from cerebro.tracking.progress import Progress
+from cerebro.tune.archive import Archive
+from cerebro.tune.result import ModelSelectionResult
+from cerebro.tune.trial import Trial
+from cerebro.usercode.digest import Digest
+
+Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
+
+
+class Options(TypedDict, total=False):
+    """The keyword-only arguments of every search; see `Search`."""
+
+    mode: Mode | None
+    seed: int
+    name: str | None
+    shuffle: bool
+    loggers: Sequence[Logger]
+    max_retries: int
+    time_budget_s: float | None
+    visit_order: Literal["dynamic", "fixed"]
+    checkpoint_every: Literal["hop", "epoch"]
+
+
+class Search(ABC):
+    """The arguments that every search takes.
+
+    Args:
+        backend: A `SparkBackend` or `LocalBackend`.
+        store: Holds the prepared data, the journal and the models.
+        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`.
+        search_space: A dict of `hp_*` dimensions and constants.
+        num_epochs: The most epochs that a trial trains for.
+        evaluation_metric: Any metric that the model reports. Its validation value ranks trials.
+        validation: For `fit`: a fraction of the rows, or a boolean or 0/1 column that marks them.
+        label_columns: A list of columns, or a dict from the model's outputs to lists.
+        feature_columns: A list of columns, or a dict from the model's inputs to lists.
+        verbose: 0 is silent, 1 shows progress, 2 prints a line an epoch even in a terminal.
+        mode: "min" or "max". Needed unless the metric is a loss or one of Keras's own.
+        seed: Decides the split, the samples, the initial weights and the order of rows.
+        name: Running the same name again resumes the search, or returns its result.
+        shuffle: Whether each hop takes its partition's rows in a new order.
+        loggers: `Logger`s, which hear of every trial and epoch.
+        max_retries: How often a hop that loses its worker is tried again.
+        time_budget_s: Seconds after which the search ends, with the best so far.
+        visit_order: "fixed" lets the seed decide it, so that runs repeat exactly.
+        checkpoint_every: "epoch" spares the store, and a killed driver loses up to an epoch.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: LocalStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_models: int,
+        num_epochs: int,
+        evaluation_metric: str,
+        validation: float | str,
+        label_columns: Columns,
+        feature_columns: Columns,
+        verbose: int,
+        **options: Unpack[Options],
+    ) -> None:
+        for name in options.keys() - Options.__annotations__.keys():
+            known = [*Options.__annotations__, *inspect.signature(type(self)).parameters]
+            raise TypeError(
+                f'{type(self).__name__} has no argument "{name}".{suggestion(name, known)}'
+            )
+        if not isinstance(backend, Backend):
+            raise ConfigError(f"backend must be a SparkBackend or a LocalBackend; got {backend!r}.")
+        if not isinstance(evaluation_metric, str):
+            raise ConfigError(
+                f'evaluation_metric must be a name, such as "accuracy"; got {evaluation_metric!r}.'
+            )
+        self._store = as_store(store)
+        self._code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space))
+        self._validation = check_validation(validation)
+        self._verbose = int(one_of("verbose", verbose, (0, 1, 2)))
+        self._name = options.get("name")
+        if self._name is not None:
+            check_name(self._name)
+        self._loggers = _checked_loggers(options.get("loggers", ()))
+        settings = Settings(
+            evaluation_metric,
+            one_of("mode", options.get("mode"), ("min", "max", None)),
+            whole_number("seed", options.get("seed", 0), 0),
+            one_of("shuffle", options.get("shuffle", True), (True, False)),
+            one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
+        )
+        budget = options.get("time_budget_s")
+        num_epochs = whole_number("num_epochs", num_epochs)
+        policy = self._policy(self._code.space, num_epochs)
+        self._request = Request(
+            backend,
+            self._code.space,
+            policy,
+            settings,
+            Limits(
+                whole_number("num_models", num_models),
+                num_epochs,
+                None if budget is None else positive_number("time_budget_s", budget),
+            ),
+            as_selection("feature_columns", feature_columns),
+            as_selection("label_columns", label_columns, may_be_empty=True),
+            whole_number("max_retries", options.get("max_retries", 3), 0),
+            one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
+        )
+
+    @abstractmethod
+    def _policy(self, space: Space, num_epochs: int) -> Policy: ...
+
+    def _searcher(self) -> str:
+        """The searcher, with the arguments that a resumed search must not change."""
+        return type(self).__name__
+
+    def fit(self, data: Any) -> ModelSelectionResult:
+        """Prepare `data` in the store, and search on it.
+
+        Args:
+            data: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet.
+        """
+        request, validation = self._request, self._validation
+
+        def intake(stack: ExitStack) -> Intake:
+            marks = (validation,) if isinstance(validation, str) else ()
+            columns = column_names(request.features, request.labels, marks)
+            source = request.backend.source(self._store, data, columns, everything=False)
+            stack.enter_context(closing(source))
+            return FromTable(self._store, source, validation, request.settings.seed)
+
+        return self._fit(intake)
+
+    def fit_on_prepared_data(self) -> ModelSelectionResult:
+        """Search on the Parquet files in the store's training and validation folders."""
+        return self._fit(lambda _: FromPrepared(self._store))
+
+    def _fit(self, open_intake: Callable[[ExitStack], Intake]) -> ModelSelectionResult:
+        request, code, name = self._request, self._code.packed(), self._name
+
+        def how_to_resume() -> str:
+            which = f'Its progress is stored as "{name}"' if name else "It had not begun"
+            return f"{which}, in {self._store.prefix_path}. Run it again to resume."
+
+        with interruptible(how_to_resume), ExitStack() as stack:
+            progress = stack.enter_context(Progress(self._verbose))
+            intake = open_intake(stack)
+            fingerprint = self._fingerprint() | intake.fingerprint()
+            claimed = stack.enter_context(claim(self._store, name, fingerprint, request.limits))
+            name = claimed.folder.name
+            archive = Archive(claimed.folder, self._code.builder, self._code.space)
+            loggers = Loggers(self._loggers, lambda state, number: Trial.of(archive, state, number))
+            state = run(request, code, intake, claimed, fingerprint, [progress, loggers])
+        progress.conclude(state)
+        result = ModelSelectionResult(archive, state)
+        loggers.call("on_search_end", result)
+        return result
+
+    def _fingerprint(self) -> dict[str, str]:
+        request, settings = self._request, self._request.settings
+        return {
+            "searcher": self._searcher(),
+            "space": Digest(self._code.space.root).text,
+            "builder": Digest((self._code.builder, Session.current())).text,
+            "evaluation_metric": settings.metric,
+            "mode": str(settings.mode),
+            "seed": str(settings.seed),
+            "shuffle": str(settings.shuffle),
+            "visit_order": settings.visit_order,
+            "feature_columns": str(request.features),
+            "label_columns": str(request.labels),
+        }
+
+
+def _checked_builder(builder: Any) -> Builder:
+    try:
+        inspect.signature(builder).bind({})
+    except TypeError as error:
+        raise ConfigError(
+            "estimator_gen_fn must be a function that takes a dict of parameters and returns an "
+            f"Estimator; got {builder!r} ({error}). Pass the function itself, without calling it."
+        ) from None
+    return builder  # type: ignore[no-any-return]
+
+
+def _checked_loggers(loggers: Any) -> list[Logger]:
+    found = list(loggers) if isinstance(loggers, list | tuple) else [loggers]
+    if not all(isinstance(logger, Logger) for logger in found):
+        raise ConfigError(f"loggers must be a list of cerebro.tracking.Logger; got {loggers!r}.")
+    return found

@@ -1,0 +1,235 @@
+"""The five searches. Each adds a policy to what `Search` does."""
+
+from typing import Any, Literal, Unpack
+
+from cerebro.backend.base import Backend
+from cerebro.checks import finite_number, one_of, whole_number
+from cerebro.errors import ConfigError
+from cerebro.keras.estimator import Builder
+from cerebro.scheduling.asha import ASHA, rung_epochs
+from cerebro.scheduling.full import AdaptiveFullTraining, FullTraining, random_sampler
+from cerebro.scheduling.pbt import PBT
+from cerebro.scheduling.policy import Policy
+from cerebro.scheduling.tpe import TPESampler
+from cerebro.space.tree import Space
+from cerebro.storage.store import LocalStore
+from cerebro.tune.search import Columns, Options, Search
+
+
+class GridSearch(Search):
+    """Trains every combination of the space's values. `Search` has the arguments.
+
+    >>> space = {"lr": hp_choice([1e-2, 1e-3]), "width": hp_choice([16, 64])}
+    >>> result = GridSearch(backend, store, build, space, num_epochs=5).fit(df)
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: LocalStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_epochs: int,
+        evaluation_metric: str = "loss",
+        validation: float | str = 0.25,
+        label_columns: Columns = ("label",),
+        feature_columns: Columns = ("features",),
+        verbose: int = 1,
+        **options: Unpack[Options],
+    ) -> None:
+        self._grid = Space(search_space).grid()
+        super().__init__(
+            backend, store, estimator_gen_fn, search_space, len(self._grid), num_epochs,
+            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
+        )  # fmt: skip
+
+    def _policy(self, space: Space, num_epochs: int) -> Policy:
+        return FullTraining(lambda state: self._grid[len(state.trials)])
+
+
+class RandomSearch(Search):
+    """Trains `num_models` independent draws from the space. `Search` has the other arguments.
+
+    >>> space = {"lr": hp_loguniform(low=1e-4, high=1e-1)}
+    >>> result = RandomSearch(backend, store, build, space, num_models=20, num_epochs=5).fit(df)
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: LocalStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_models: int,
+        num_epochs: int,
+        evaluation_metric: str = "loss",
+        validation: float | str = 0.25,
+        label_columns: Columns = ("label",),
+        feature_columns: Columns = ("features",),
+        verbose: int = 1,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
+            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
+        )  # fmt: skip
+
+    def _policy(self, space: Space, num_epochs: int) -> Policy:
+        return FullTraining(random_sampler(space))
+
+
+class TPESearch(Search):
+    """Draws each trial from where earlier ones did well. `Search` has the other arguments.
+
+    Args:
+        num_models: The number of trials.
+        parallelism: How many train at once; one and a half for each worker by default. Fewer
+            learn more from each other, and leave workers idle.
+
+    >>> result = TPESearch(backend, store, build, space, num_models=40, num_epochs=5).fit(df)
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: LocalStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_models: int,
+        num_epochs: int,
+        evaluation_metric: str = "loss",
+        validation: float | str = 0.25,
+        label_columns: Columns = ("label",),
+        feature_columns: Columns = ("features",),
+        parallelism: int | None = None,
+        verbose: int = 1,
+        **options: Unpack[Options],
+    ) -> None:
+        self._parallelism = (
+            None if parallelism is None else whole_number("parallelism", parallelism)
+        )
+        super().__init__(
+            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
+            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
+        )  # fmt: skip
+
+    def _policy(self, space: Space, num_epochs: int) -> Policy:
+        return AdaptiveFullTraining(TPESampler(space), self._parallelism)
+
+
+class ASHASearch(Search):
+    """Trains many trials briefly, and only the best for long. `Search` has the other arguments.
+
+    Args:
+        num_models: The number of trials.
+        min_epochs: The epochs of the lowest rung.
+        reduction_factor: Each rung has this many times the epochs of the one below, and takes
+            one in this many of its trials.
+        brackets: Above 1, asynchronous Hyperband: bracket s starts its trials at rung s.
+        sampler: "random", or "tpe" to draw new trials from where earlier ones did well.
+
+    >>> result = ASHASearch(backend, store, build, space, num_models=27, num_epochs=9).fit(df)
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: LocalStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_models: int,
+        num_epochs: int,
+        evaluation_metric: str = "loss",
+        validation: float | str = 0.25,
+        label_columns: Columns = ("label",),
+        feature_columns: Columns = ("features",),
+        verbose: int = 1,
+        *,
+        min_epochs: int = 1,
+        reduction_factor: int = 3,
+        brackets: int = 1,
+        sampler: Literal["random", "tpe"] = "random",
+        **options: Unpack[Options],
+    ) -> None:
+        self._min_epochs = whole_number("min_epochs", min_epochs)
+        self._eta = whole_number("reduction_factor", reduction_factor, 2)
+        self._brackets = whole_number("brackets", brackets)
+        self._sampler = one_of("sampler", sampler, ("random", "tpe"))
+        super().__init__(
+            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
+            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
+        )  # fmt: skip
+
+    def _policy(self, space: Space, num_epochs: int) -> Policy:
+        if self._min_epochs > num_epochs:
+            raise ConfigError(f"min_epochs is {self._min_epochs}, above num_epochs ({num_epochs}).")
+        rungs = rung_epochs(self._min_epochs, self._eta, num_epochs)
+        if self._brackets > len(rungs):
+            raise ConfigError(
+                f"brackets is {self._brackets}, but the rungs are at {rungs} epochs, and each "
+                f"bracket starts at its own. Use at most {len(rungs)}."
+            )
+        sampler = TPESampler(space) if self._sampler == "tpe" else random_sampler(space)
+        return ASHA(sampler, self._min_epochs, self._eta, self._brackets)
+
+    def _searcher(self) -> str:
+        return (
+            f"ASHASearch(min_epochs={self._min_epochs}, reduction_factor={self._eta}, "
+            f"brackets={self._brackets}, sampler={self._sampler})"
+        )
+
+
+class PBTSearch(Search):
+    """Replaces weak trials with varied copies of strong ones. `Search` has the other arguments.
+
+    Each copy is a new trial, whose `parent` is the strong one, and whose history continues it.
+
+    Args:
+        num_models: The size of the population.
+        perturbation_interval: Epochs between a trial's comparisons with the others.
+        quantile_fraction: The share of the population that counts as weak, and as strong.
+        resample_probability: How often a parameter is drawn anew, and not just nudged.
+
+    >>> result = PBTSearch(backend, store, build, space, num_models=8, num_epochs=20).fit(df)
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        store: LocalStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_models: int,
+        num_epochs: int,
+        evaluation_metric: str = "loss",
+        validation: float | str = 0.25,
+        label_columns: Columns = ("label",),
+        feature_columns: Columns = ("features",),
+        verbose: int = 1,
+        *,
+        perturbation_interval: int = 1,
+        quantile_fraction: float = 0.25,
+        resample_probability: float = 0.25,
+        **options: Unpack[Options],
+    ) -> None:
+        whole_number("num_models", num_models, 2)
+        self._interval = whole_number("perturbation_interval", perturbation_interval)
+        self._quantile = finite_number("quantile_fraction", quantile_fraction)
+        self._resample = finite_number("resample_probability", resample_probability)
+        if not 0 < self._quantile <= 0.5:
+            raise ConfigError(f"quantile_fraction must be in (0, 0.5]; got {quantile_fraction!r}.")
+        if not 0 <= self._resample <= 1:
+            raise ConfigError(f"resample_probability must be in [0, 1]; got {self._resample!r}.")
+        super().__init__(
+            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
+            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
+        )  # fmt: skip
+
+    def _policy(self, space: Space, num_epochs: int) -> Policy:
+        return PBT(space, self._interval, self._quantile, self._resample)
+
+    def _searcher(self) -> str:
+        return (
+            f"PBTSearch(perturbation_interval={self._interval}, "
+            f"quantile_fraction={self._quantile}, resample_probability={self._resample})"
+        )

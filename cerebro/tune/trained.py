@@ -1,0 +1,87 @@
+"""A trained model, loaded only when it is needed."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+from cerebro.data.tables import kind_of, open_parquet, to_arrow
+from cerebro.keras.bundle import Bundle
+from cerebro.keras.predictions import predictions_of
+from cerebro.keras.quiet import quiet_import
+
+
+class TrainedModel:
+    """One trial's model, with what it needs to predict a table's rows."""
+
+    def __init__(
+        self, params: dict[str, Any], history: dict[str, list[Any]], load: Callable[[], Bundle]
+    ) -> None:
+        self.params = params
+        self._history = history
+        self._load = load
+        self._output_columns: list[str] | None = None
+
+    def __repr__(self) -> str:
+        return f"TrainedModel({self.params!r})"
+
+    def keras(self) -> Any:
+        """The `keras.Model`. Every call returns the same object."""
+        return self._model
+
+    def getHistory(self) -> dict[str, list[Any]]:
+        return self._history
+
+    def set_output_columns(self, names: str | Sequence[str]) -> Self:
+        """Name the columns that `transform` would call `<label>__output`."""
+        names = [names] if isinstance(names, str) else list(names)
+        predictions_of(self._bundle.card.signature, names)
+        self._output_columns = names
+        return self
+
+    def transform(self, data: Any) -> Any:
+        """`data` with `<label>__output` and, for a classifier, `<label>__class` added.
+
+        It returns the kind of table that it is given, and an Arrow table for a path.
+        """
+        kind, signature = kind_of(data), self._bundle.card.signature
+        if kind == "spark":
+            return self.to_spark().transform(data)
+        if kind == "path":
+            data = open_parquet(data).to_table()
+        predictions = predictions_of(signature, self._output_columns)
+        added = self._predictor.predict(to_arrow(data, signature.input_columns), predictions)
+        if kind == "pandas":
+            frame = added.to_pandas()
+            return data.assign(**{name: frame[name].to_numpy() for name in frame})
+        data = data.drop_columns([name for name in added.column_names if name in data.column_names])
+        for name in added.column_names:
+            data = data.append_column(name, added[name])
+        return data
+
+    def to_spark(self) -> Any:
+        """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
+        from cerebro.backend.spark_ml import CerebroModel
+
+        bundle = self._bundle
+        if bundle.rebuild is None:  # better to hear now that it needs one than from an executor
+            _ = self._predictor
+        return CerebroModel(bundle.portable(), self._output_columns)
+
+    @cached_property
+    def _bundle(self) -> Bundle:
+        return self._load()
+
+    @cached_property
+    def _model(self) -> Any:
+        bundle = self._bundle
+        with quiet_import():
+            from cerebro.keras.loading import load_model
+
+        return load_model(bundle)
+
+    @cached_property
+    def _predictor(self) -> Any:
+        with quiet_import():
+            from cerebro.keras.predictor import Predictor
+
+        return Predictor(self._bundle)

@@ -1,0 +1,59 @@
+"""A trial as users see it."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import Status
+from cerebro.tune.archive import Archive
+from cerebro.tune.trained import TrainedModel
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of parameters, and how its training went.
+
+    Attributes:
+        id: Counts from 0, in the order of creation.
+        params: What the builder got.
+        status: "completed", "stopped" or "failed"; while live, "pending", "running" or "paused".
+        score: The validation metric of the weights that `keras()` returns; None if there are none.
+        history: For each of "train_loss", "val_loss" and so on, a value an epoch.
+        visits: For each epoch, the partitions in the order that they were trained on.
+        error: Why it failed, with your own traceback.
+        parent: The id of the trial whose weights it started from, if any.
+    """
+
+    id: int
+    params: dict[str, Any]
+    status: Status
+    score: float | None
+    history: dict[str, list[Any]] = field(repr=False)
+    visits: list[list[int]] = field(repr=False)
+    error: str | None = field(repr=False)
+    parent: int | None = field(repr=False)
+    _model: TrainedModel = field(repr=False, compare=False)
+
+    def keras(self) -> Any:
+        """The trained `keras.Model`, loaded on the first call."""
+        return self._model.keras()
+
+    @classmethod
+    def of(cls, archive: Archive, state: SearchState, number: int) -> "Trial":
+        record = copy.copy(state.trials[number])
+        names = dict.fromkeys(name for epoch in record.epochs for name in epoch.logs)
+        history = {name: [e.logs.get(name, math.nan) for e in record.epochs] for name in names}
+        params = archive.params(record)
+        return cls(
+            record.id,
+            params,
+            record.status,
+            record.score,
+            history,
+            [list(epoch.trained) for epoch in record.epochs],
+            record.error,
+            record.origin.parent if record.origin else None,
+            TrainedModel(params, history, lambda: archive.bundle(state, record)),
+        )

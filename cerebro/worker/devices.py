@@ -1,0 +1,64 @@
+"""Giving each worker its own GPU, or its own cores."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+from cerebro.worker.messages import Hello, Placement
+
+
+def visible_cores() -> tuple[int, ...]:
+    if hasattr(os, "sched_getaffinity"):
+        return tuple(sorted(os.sched_getaffinity(0)))
+    return tuple(range(os.cpu_count() or 1))
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """The GPUs that this process may use, found without starting CUDA."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        try:
+            answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+        except (OSError, subprocess.SubprocessError):
+            return ()
+        return tuple(answer.stdout.split())
+    gpus = []
+    for entry in map(str.strip, setting.split(",")):
+        if not (entry.isdigit() or entry.startswith(("GPU-", "MIG-"))):
+            break  # as in CUDA, an invalid entry such as -1 hides itself and all that follow
+        gpus.append(entry)
+    return tuple(gpus)
+
+
+def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> Placement:
+    """`rank` counts from 0 among the workers on one host, of which there are at most `workers`."""
+    gpu = None
+    if hello.granted_gpus:
+        gpu = hello.granted_gpus[0]
+        if gpu not in hello.gpus and gpu.isdigit() and int(gpu) < len(hello.gpus):
+            gpu = hello.gpus[int(gpu)]  # an index into CUDA_VISIBLE_DEVICES
+    elif hello.gpus:
+        gpu = hello.gpus[rank % len(hello.gpus)]
+    count = len(hello.cores)
+    share = min(count, max(1, count // workers, granted_cores or 1))
+    cores = tuple(hello.cores[(rank * share + offset) % count] for offset in range(share))
+    return Placement(gpu, hello.cores if gpu else cores, min(share, granted_cores or share))
+
+
+def occupy(placement: Placement) -> None:
+    """Must come before NumPy or TensorFlow is imported: they read all this once."""
+    threads = str(placement.threads)
+    os.environ.update(
+        CUDA_VISIBLE_DEVICES=placement.gpu or "",
+        OMP_NUM_THREADS=threads,
+        OPENBLAS_NUM_THREADS=threads,
+        MKL_NUM_THREADS=threads,
+        TF_NUM_INTRAOP_THREADS=threads,
+        TF_NUM_INTEROP_THREADS=str(min(placement.threads, 2)),
+    )
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):  # some containers forbid it; the thread counts still hold
+            os.sched_setaffinity(0, placement.cores)

@@ -1,0 +1,106 @@
+"""A worker's life: dial the driver, take a device, then serve until the driver goes."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+import cerebro
+from cerebro.worker import devices
+from cerebro.worker.channel import Channel
+from cerebro.worker.messages import Heartbeat, Hello, Ticket
+from cerebro.worker.relay import relay_output
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(ticket: dict[str, Any], parent: int) -> None:
+    _die_with(parent)
+    faulthandler.enable()
+    _work(Ticket(**ticket))
+
+
+def _work(ticket: Ticket) -> None:
+    channel = _dial(ticket)
+    channel.send(
+        Hello(
+            ticket.launch,
+            cerebro.__version__,
+            socket.gethostname(),
+            os.getpid(),
+            devices.visible_cores(),
+            devices.visible_gpus(),
+            tuple(ticket.granted_gpus),
+        )
+    )
+    devices.occupy(channel.receive())
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    _until_driver_goes(lambda: inbox.put(channel.receive()))
+
+    from cerebro.worker.service import Service
+
+    service = Service()
+    _forget_start_up_chatter()
+    relay_output(channel.send)
+
+    def beat() -> None:
+        time.sleep(ticket.heartbeat_timeout / 6)
+        channel.send(Heartbeat())
+
+    channel.send(Heartbeat())
+    _until_driver_goes(beat)
+    while True:
+        if reply := service.handle(inbox.get()):
+            channel.send(reply)
+
+
+def _dial(ticket: Ticket) -> Channel:
+    try:
+        connection = socket.create_connection((ticket.host, ticket.port), timeout=30)
+    except OSError as error:
+        sys.exit(
+            f"The worker cannot reach the driver at {ticket.host}:{ticket.port}: {error}. Set "
+            "spark.driver.host, or SparkBackend's nics, to an address that executors can reach."
+        )
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # a driver's machine can vanish without a word
+        patience_ms = int(max(4 * ticket.heartbeat_timeout, 120) * 1000)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+    return Channel(connection, bytes.fromhex(ticket.secret), is_driver=False)
+
+
+def _until_driver_goes(step: Callable[[], None]) -> None:
+    """Repeat `step` in a thread. When it fails, exit, even in the middle of a hop."""
+
+    def repeat() -> None:
+        try:
+            while True:
+                step()
+        except OSError:
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc(file=sys.__stderr__)
+            os._exit(1)
+
+    threading.Thread(target=repeat, daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    """Works even when this process is frozen, and so cannot see its connection close."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(0)
+
+
+def _forget_start_up_chatter() -> None:
+    """The log's tail explains a crash; what TensorFlow says as it loads would only mislead."""
+    os.ftruncate(2, 0)
+    os.lseek(2, 0, os.SEEK_SET)

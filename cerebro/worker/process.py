@@ -1,0 +1,58 @@
+"""Starting a worker as a fresh child process, and learning how it ended."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+
+from cerebro.worker.messages import Ticket
+
+_LOG_TAIL = 1500
+# The ticket goes through a pipe, because other users can read a command line.
+_BOOT = (
+    "import json, sys; order = json.load(sys.stdin); sys.path[:] = order.pop('path'); "
+    "from cerebro.worker.main import main; main(**order)"
+)
+
+
+class WorkerProcess:
+    """On Linux the worker dies with the thread that makes this, so that thread must outlive it."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, "cerebro-worker"],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env={**os.environ, "PYTHONHASHSEED": "0"},  # so that all builds order a set alike
+            start_new_session=True,  # Ctrl-C is for the driver to handle
+        )
+        order = {"ticket": asdict(ticket), "parent": os.getpid(), "path": list(map(str, sys.path))}
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(json.dumps(order).encode())
+
+    def ending(self, wait_s: float | None) -> str | None:
+        """How the process ended, as a predicate; None if it still runs after `wait_s`."""
+        try:
+            code = self._process.wait(wait_s)
+        except subprocess.TimeoutExpired:
+            return None
+        how = f"exited with status {code}"
+        if code < 0:
+            hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+        size = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(0, size - _LOG_TAIL))
+        tail = self._log.read().decode(errors="replace").strip()
+        return f"{how}. Its last output was:\n{tail}" if tail else f"{how}."
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._log.close()

@@ -1,0 +1,40 @@
+"""Passing on what the user's code prints or warns of. Native libraries' chatter stays behind."""
+
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from cerebro.worker.messages import Printed, Warned
+
+
+class _Lines(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, send: Callable[[Any], None], descriptor: int) -> None:
+        self._send = send
+        self._descriptor = descriptor
+        self._partial = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._partial = (self._partial + text).split("\n")
+        for line in lines:
+            if line.strip():
+                self._send(Printed(line))
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+
+def relay_output(send: Callable[[Any], None]) -> None:
+    def warned(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if not issubclass(category, DeprecationWarning | FutureWarning):
+            send(Warned(str(message)))
+
+    sys.stdout, sys.stderr = _Lines(send, 1), _Lines(send, 2)
+    warnings.showwarning = warned
+    for library in ("tensorflow", "absl"):
+        logging.getLogger(library).setLevel(logging.ERROR)

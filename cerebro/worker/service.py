@@ -1,0 +1,93 @@
+"""Carrying out the driver's orders, and telling whose fault an error is."""
+
+import os
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import cerebro
+from cerebro.errors import ConfigError, DataError, StoreError
+from cerebro.keras.feed import Feed
+from cerebro.keras.trainer import Trainer
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.worker import messages
+from cerebro.worker.messages import HopDone, HopError, RunHop
+
+
+class Service:
+    def __init__(self) -> None:
+        self._search: tuple[SearchFolder, Feed, Trainer] | None = None
+
+    def handle(self, order: object) -> HopDone | HopError | None:
+        match order:
+            case messages.OpenSearch():
+                self._open(order)
+            case messages.CloseSearch() if self._search:
+                self._search[2].forget_all()
+                self._search = None
+            case messages.ForgetTrial() if self._search:
+                self._search[2].forget(order.trial)
+            case RunHop():
+                return self._run(order)
+        return None
+
+    def _open(self, order: messages.OpenSearch) -> None:
+        with suppress(OSError):  # relative paths mean what they do on the driver, if they can
+            os.chdir(order.cwd)
+        sys.path.extend(entry for entry in order.path if entry not in sys.path)
+        feed = Feed(order.folder.store, order.blueprint.layout)
+        self._search = order.folder, feed, Trainer(order.blueprint, order.folder.store, feed)
+
+    def _run(self, order: RunHop) -> HopDone | HopError:
+        assert self._search is not None
+        folder, feed, trainer = self._search
+        attempt, files = order.hop.attempt, _HopFiles(folder, order)
+        feed.keep_only(order.held)
+        try:
+            outcome, seconds = trainer.run(order.hop, files)
+            unstored = files.settle([outcome.checkpoint.variables, outcome.checkpoint.sidecar])
+        except StoreError as error:
+            return HopError(attempt, str(error), None)
+        except ConfigError as error:
+            return HopError(attempt, str(error), "config")
+        except DataError as error:
+            return HopError(attempt, str(error), "data")
+        except BaseException as error:  # sys.exit in a builder is that trial's error too
+            return HopError(attempt, _users_traceback(error), "code")
+        return HopDone(attempt, outcome, seconds, unstored)
+
+
+class _HopFiles:
+    """The store, overlaid with files that travel through the driver instead."""
+
+    def __init__(self, folder: SearchFolder, order: RunHop) -> None:
+        self._folder = folder
+        self._durable = order.durable
+        self._given = order.files
+        self._made: dict[str, bytes] = {}
+
+    def read(self, file: str) -> bytes:
+        return self._given[file] if file in self._given else self._folder.read(file)
+
+    def write(self, file: str, content: bytes) -> None:
+        if self._durable:
+            self._folder.write(file, content)
+        else:
+            self._made[file] = content
+
+    def settle(self, checkpoint: list[str]) -> dict[str, bytes]:
+        """The new files that the driver must hold."""
+        if self._durable:
+            for file in set(checkpoint).intersection(self._given):
+                self._folder.write(file, self._given[file])
+        return self._made
+
+
+def _users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    ours = f"{Path(cerebro.__file__).parent}{os.sep}"
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    if theirs:
+        report.stack[:] = theirs
+    return "".join(report.format()).strip()

@@ -1,0 +1,60 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Workers have one thread each here, and a reference must add numbers in the same order.
+os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from cerebro.backend import LocalBackend
+from cerebro.storage import LocalStore
+from tests.models import make_table
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return LocalStore(tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def backend():
+    with LocalBackend(2) as warm:
+        yield warm
+
+
+@pytest.fixture
+def prepared(store):
+    """A store with 150 training rows and 50 validation rows, in two partitions."""
+    LocalBackend(2).prepare_data(store, make_table(), 0.25)
+    return store
+
+
+@pytest.fixture(scope="session")
+def spark():
+    if not shutil.which("java"):
+        pytest.skip("Spark needs Java, and this machine has none")
+    from pyspark.sql import SparkSession
+
+    settings = {"spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "4"}
+    session = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    session.sparkContext.setLogLevel("ERROR")
+    yield session
+    session.stop()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public data sets, which are not part of the repository."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("CEREBRO_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("this machine lacks the public data sets; set CEREBRO_TEST_DATA")
+    return folder

@@ -1,0 +1,78 @@
+"""Plain Keras, which knows nothing of hops, as the judge of what a trial should be."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tests.models import features
+
+
+def partitions(folder):
+    return [pd.read_parquet(file) for file in sorted(Path(folder).glob("*.parquet"))]
+
+
+def arrays(table):
+    return features(table), table["label"].to_numpy()
+
+
+def compiled(builder, params):
+    estimator = builder(params)
+    if estimator.optimizer is not None:
+        estimator.model.compile(
+            optimizer=estimator.optimizer,
+            loss=estimator.loss,
+            metrics=estimator.metrics,
+            loss_weights=estimator.loss_weights,
+        )
+    return estimator
+
+
+def fit_per_partition(builder, trial, store, to_arrays=arrays):
+    estimator, tables = compiled(builder, trial.params), partitions(store.train_path)
+    for partition in (partition for epoch in trial.visits for partition in epoch):
+        x, y = to_arrays(tables[partition])
+        estimator.model.fit(x, y, batch_size=estimator.batch_size, shuffle=False, verbose=0)
+    return estimator.model
+
+
+def fit_once(builder, trial, store, epochs):
+    """One `fit`, with callbacks and validation, over the batches in the trial's order."""
+    import tensorflow as tf
+
+    estimator, tables = compiled(builder, trial.params), partitions(store.train_path)
+    size = estimator.batch_size
+    visits = trial.visits + [trial.visits[0]] * (epochs - len(trial.visits))
+    batches = [
+        arrays(tables[partition][start : start + size])
+        for epoch in visits
+        for partition in epoch
+        for start in range(0, len(tables[partition]), size)
+    ]
+    spec = tf.TensorSpec((None, 4), "float32"), tf.TensorSpec((None,), "int64")
+    history = estimator.model.fit(
+        tf.data.Dataset.from_generator(lambda: batches, output_signature=spec),
+        epochs=epochs,
+        steps_per_epoch=len(batches) // epochs,
+        validation_data=arrays(pd.concat(partitions(store.val_path))),
+        callbacks=estimator.callbacks,
+        shuffle=False,
+        verbose=0,
+    )
+    return estimator.model, history.history
+
+
+def evaluate(model, store):
+    x, y = arrays(pd.concat(partitions(store.val_path)))
+    return model.evaluate(x, y, return_dict=True, verbose=0)
+
+
+def assert_same_weights(one, other):
+    for left, right in zip(one.get_weights(), other.get_weights(), strict=True):
+        np.testing.assert_array_equal(left, right)
+
+
+def assert_sequential(result, builder, store):
+    assert result.trials
+    for trial in result.trials:
+        assert_same_weights(trial.keras(), fit_per_partition(builder, trial, store))

@@ -1,0 +1,101 @@
+"""The real scheduler on a simulated clock, with a stand-in for Keras."""
+
+import heapq
+import itertools
+import math
+import random
+
+from cerebro import events
+from cerebro.events import Limits, Outcome, Place, Settings
+from cerebro.layout import Layout, Piece, Split
+from cerebro.scheduling import signals
+from cerebro.scheduling.scheduler import Scheduler
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.search_folder import checkpoint_of, model_folder_of
+
+
+def layout_of(train, val):
+    def split(count):
+        return Split("data", "digest", tuple((Piece(f"{n}", 0, 10),) for n in range(count)))
+
+    return Layout(split(train), split(val), ("features",), ("label",), {})
+
+
+def pretend(hop, score):
+    """What a worker would answer."""
+    findings = {}
+    if hop.kind == "begin":
+        findings = {"mode": "min"}
+    elif hop.kind == "validate" and hop.last:
+        findings = {"logs": {"val_loss": score}, "score": score, "diverged": math.isnan(score)}
+    elif hop.kind == "finish" and hop.epoch:
+        findings = {"model": model_folder_of(hop)}
+    return Outcome(checkpoint_of(hop), **findings)
+
+
+class Simulation:
+    """`objective(params, epochs)` gives a score, and `seconds(hop)` a hop's duration."""
+
+    def __init__(
+        self,
+        policy,
+        space,
+        limits,
+        *,
+        workers=2,
+        partitions=None,
+        objective=lambda params, epochs: params["x"] + 1 / epochs,
+        seconds=None,
+        fate=lambda hop: None,
+        journal=None,
+        max_retries=3,
+        timing=0,
+        **settings,
+    ):
+        layout = layout_of(*(partitions or (workers, workers)))
+        self.journal = list(
+            journal or [events.SearchCreated("s", {}, Settings(**settings), layout)]
+        )
+        self.journal.append(
+            events.RunStarted(limits if type(limits) is Limits else Limits(*limits))
+        )
+        self.state = SearchState.fold(self.journal)
+        self.scheduler = Scheduler(self.state, space, policy, workers, max_retries)
+        self.space, self.objective, self.fate = space, objective, fate
+        rng = random.Random(timing)
+        self.seconds = seconds or (lambda hop: rng.uniform(0.5, 1.5))
+        self.now, self.hops = 0.0, []
+        self._agenda, self._order = [], itertools.count()
+        for worker in range(workers):
+            self.at(0, signals.WorkerJoined(Place(worker)))
+        if self.state.limits.time_budget_s:
+            self.at(self.state.limits.time_budget_s, signals.OutOfTime())
+
+    def at(self, time, signal):
+        heapq.heappush(self._agenda, (time, next(self._order), signal))
+
+    def run(self, check=lambda simulation: None):
+        while self.state.status == "running":
+            assert self._agenda, "the search hangs"
+            self.now, _, signal = heapq.heappop(self._agenda)
+            step = self.scheduler.handle(signal, self.now)
+            self.journal += step.events
+            for worker, hop in step.hops.items():
+                self._start(worker, hop)
+            check(self)
+        return self.state
+
+    def _start(self, worker, hop):
+        seconds, fate = self.seconds(hop), self.fate(hop)
+        self.hops.append((self.now, worker, hop))
+        end = self.now + seconds
+        score = self.objective(self.space.params(hop.point), hop.epoch + 1)
+        reply = signals.HopSucceeded(hop.attempt, pretend(hop, score), seconds)
+        if fate == "raise":
+            self.at(end, signals.HopRaised(hop.attempt, f"bug in {hop.trial}", "code"))
+        elif fate == "lose":
+            self.at(end, signals.WorkerLost(worker, "was killed."))
+            self.at(end + seconds, reply)  # too late
+            self.at(end + 2 * seconds, signals.WorkerJoined(Place(worker)))
+        else:
+            self.at(end, reply)

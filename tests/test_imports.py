@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+
+def loaded_by(statement, candidates):
+    script = f"import sys; {statement}; print(*sorted(set({candidates}) & set(sys.modules)))"
+    return subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
+def test_the_public_modules_load_neither_tensorflow_nor_spark():
+    public = "import cerebro.tune, cerebro.backend, cerebro.keras, cerebro.tracking"
+    assert loaded_by(public, ["tensorflow", "keras", "pyspark", "optuna"]) == []
+
+
+def test_a_worker_loads_nothing_that_counts_cores_before_it_is_pinned():
+    assert loaded_by("import cerebro.worker.main", ["numpy", "pyarrow", "tensorflow"]) == []
