@@ -149,6 +149,7 @@ class TrialCreated(TrialEvent):
     params: dict[str, Any]
     epochs: int
     parent: int | None = None
+    replaces: int | None = None
 
 
 @dataclass(frozen=True)

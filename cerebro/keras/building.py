@@ -44,7 +44,12 @@ def _compile(estimator: Estimator) -> None:
         "loss_weights": estimator.loss_weights,
         "metrics": metrics if isinstance(metrics, list | tuple | dict | None) else [metrics],
     }
-    given = {name: value for name, value in given.items() if value is not None}
+    named = estimator.custom_objects or {}
+    given = {
+        name: keras.tree.map_structure(lambda v: named.get(v, v) if type(v) is str else v, value)
+        for name, value in given.items()
+        if value is not None
+    }
     if given:
         earlier = internals.compile_arguments(model) or {"jit_compile": estimator.jit_compile}
         with keras.saving.custom_object_scope(dict(estimator.custom_objects or {})):

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
+from keras.src.utils import rng_utils
 from tensorflow.python.eager import context
 
 from cerebro.seeds import derive_seed
@@ -18,7 +19,6 @@ from cerebro.seeds import derive_seed
 def start_afresh(seed: int) -> None:
     """Seed Keras and restart its automatic names, so that every build's AUC is "auc"."""
     global_state.set_global_attribute("object_name_uids", None)
-    global_state.set_global_attribute("name_scope_stack", None)
     keras.utils.set_random_seed(seed)
 
 
@@ -26,7 +26,8 @@ def start_afresh(seed: int) -> None:
 def callers_state_kept() -> Iterator[None]:
     """Building a model in the user's process must not reseed it or reuse its layers' names."""
     python, numpy, eager = random.getstate(), np.random.get_state(), context.context()
-    keras_state = dict(vars(global_state.GLOBAL_STATE_TRACKER))
+    keys = ("object_name_uids", seed_generator.GLOBAL_SEED_GENERATOR, rng_utils.GLOBAL_RANDOM_SEED)
+    keras_state = {key: global_state.get_global_attribute(key) for key in keys}
     seed, rng = eager._seed, getattr(eager, "_rng", None)
     try:
         yield
@@ -34,8 +35,8 @@ def callers_state_kept() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         eager._seed, eager._rng = seed, rng
-        vars(global_state.GLOBAL_STATE_TRACKER).clear()
-        vars(global_state.GLOBAL_STATE_TRACKER).update(keras_state)
+        for key, value in keras_state.items():
+            global_state.set_global_attribute(key, value)
 
 
 def shared_seed_generator() -> Any:
@@ -163,7 +164,8 @@ def unbuild(optimizer: Any) -> None:
 
 
 def drop_variable(optimizer: Any, variable: Any) -> None:
-    optimizer._variables[:] = [other for other in optimizer._variables if other is not variable]
+    del optimizer._variables[list(map(id, optimizer._variables)).index(id(variable))]
+    optimizer._tracker.stored_ids["variables"].discard(id(variable))
 
 
 def rate_variable(optimizer: Any) -> Any:

@@ -24,7 +24,7 @@ def save(trainee: Trainee, feed: Feed, hop: Hop, store: LocalStore) -> dict[str,
         try:
             trainee.model.save(folder / card.ARCHIVE)
             files[card.ARCHIVE] = (folder / card.ARCHIVE).read_bytes()
-        except (NotImplementedError, TypeError, ValueError) as error:
+        except Exception as error:  # the variables are stored, and the builder can do the rest
             unsaved = f"Keras could not save it: {' '.join(str(error).split())[:300]}"
     inputs = _probe_inputs(trainee, feed, hop) if trainee.signature.outputs else None
     if inputs is not None:

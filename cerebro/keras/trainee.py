@@ -148,7 +148,14 @@ class Trainee:
         with self._custom_objects():
             if type(model).train_step is keras.Model.train_step:
                 self._build_step()
-            self.train = Loop(model, "train_step", self._batch, jit)
+            try:
+                self.train = Loop(model, "train_step", self._batch, jit)
+            except ValueError as error:
+                if "No loss to compute" not in str(error):
+                    raise
+                raise ConfigError(
+                    'The Estimator has no loss. Pass one, as in loss="mse".'
+                ) from None
             self.test = Loop(model, "test_step", self._batch, jit)
         self._trained = [id(weight) for weight in model.trainable_weights]
 
@@ -157,10 +164,10 @@ class Trainee:
         try:
             internals.build_symbolically(self.model, self._batch)
         except ValueError as error:
-            if "No loss to compute" in str(error):
-                raise ConfigError('The Estimator has no loss. Pass loss=, such as "mse".') from None
+            if "Could not interpret" not in str(error):
+                raise
             raise ConfigError(
-                f"The model, loss and metrics cannot take batches like {self._batch}: {error}"
+                f"{error}. Use one of Keras's names, or pass the object itself."
             ) from error
 
     def _group_variables(self) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import keras
 import tensorflow as tf
 
@@ -14,6 +13,7 @@ from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.optimizers import optimizers_of
 from cerebro.usercode.modules import is_library_file, is_own_name
+from cerebro.usercode.shipping import CodePickler
 
 _MADE_BY_BUILDER = (
     keras.Layer,
@@ -126,7 +126,7 @@ def contents(cell: CellType) -> list[Any]:
         return []
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(CodePickler):
     def __init__(self, stream: io.BytesIO, identify: Callable[[Any], Any], model: Any) -> None:
         super().__init__(stream)
         self._identify = identify

@@ -26,19 +26,19 @@ class ASHA(Policy):
         self._eta = eta
         self._brackets = brackets
 
-    def propose(self, state: SearchState) -> list[Action]:
+    def propose(self, state: SearchState) -> Action | None:
         rungs = rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs)
         brackets: list[list[TrialRecord]] = [[] for _ in range(self._brackets)]
         for trial in state.trials:
             brackets[bisect_left(rungs, trial.first_target)].append(trial)
             if trial.extendable and len(trial.epochs) < trial.target:  # the budget cut it short
-                return [Extend(trial.id, trial.target)]
+                return Extend(trial.id, trial.target)
         for rung in reversed(range(len(rungs) - 1)):
             for bracket in brackets[: rung + 1]:
                 if promoted := self._promotable(state, bracket, rungs[rung], rungs[rung + 1]):
-                    return [Extend(promoted.id, rungs[rung + 1])]
+                    return Extend(promoted.id, rungs[rung + 1])
         if len(state.trials) < state.limits.num_models:
-            return [Create(self._sampler(state), rungs[self._emptiest(brackets, len(rungs))])]
+            return Create(self._sampler(state), rungs[self._emptiest(brackets, len(rungs))])
         return self._carry_one_to_the_top(state)
 
     def _promotable(
@@ -60,13 +60,13 @@ class ASHA(Policy):
 
         return min(range(len(brackets)), key=fullness)
 
-    def _carry_one_to_the_top(self, state: SearchState) -> list[Action]:
+    def _carry_one_to_the_top(self, state: SearchState) -> Action | None:
         """Too few trials can leave the top rung empty, and then no model is fully trained."""
         epochs = state.limits.num_epochs
         if state.active or any(t.target >= epochs and not t.error for t in state.trials):
-            return []
+            return None
         waiting = [trial for trial in state.trials if trial.extendable]
         if not waiting:
-            return []
+            return None
         best = min(waiting, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))
-        return [Extend(best.id, epochs)]
+        return Extend(best.id, epochs)

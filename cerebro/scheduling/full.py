@@ -26,15 +26,15 @@ class FullTraining(Policy):
     def concurrency(self, workers: int) -> int:
         return max(8, 4 * workers)
 
-    def propose(self, state: SearchState) -> list[Action]:
+    def propose(self, state: SearchState) -> Action | None:
         epochs = state.limits.num_epochs
         if state.runs > 1:  # only a later run can find trials that ended short of the limit
             for trial in state.trials:
                 if trial.extendable and len(trial.epochs) < epochs:
-                    return [Extend(trial.id, epochs)]
+                    return Extend(trial.id, epochs)
         if len(state.trials) < state.limits.num_models:
-            return [Create(self._sampler(state), epochs)]
-        return []
+            return Create(self._sampler(state), epochs)
+        return None
 
 
 class AdaptiveFullTraining(FullTraining):

@@ -4,7 +4,7 @@ import math
 import random
 
 from cerebro.events import Point
-from cerebro.scheduling.policy import Action, Create, Extend, Policy, Retire
+from cerebro.scheduling.policy import Action, Create, Extend, Policy
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -27,22 +27,22 @@ class PBT(Policy):
         self._quantile = quantile
         self._resample = resample
 
-    def propose(self, state: SearchState) -> list[Action]:
+    def propose(self, state: SearchState) -> Action | None:
         last = state.limits.num_epochs
         if sum(trial.origin is None for trial in state.trials) < state.limits.num_models:
             point = self._space.random_point(state.settings.seed, len(state.trials))
-            return [Create(point, min(self._interval, last))]
+            return Create(point, min(self._interval, last))
         waiting = [t for t in state.trials if t.extendable and len(t.epochs) < last]
         if not waiting:
-            return []
+            return None
         trial = min(waiting, key=lambda trial: len(trial.epochs))
         rng = random.Random(derive_seed(state.settings.seed, "pbt", len(state.trials)))
         donors = self._donors(state, trial) if trial.stage == "paused" else []
         if not donors:
-            return [Extend(trial.id, min(len(trial.epochs) + self._interval, last))]
+            return Extend(trial.id, min(len(trial.epochs) + self._interval, last))
         donor = rng.choice(donors)
         epochs = min(len(donor.epochs) + self._interval, last)
-        return [Retire(trial.id), Create(self._perturbed(donor.point, rng), epochs, donor.id)]
+        return Create(self._perturbed(donor.point, rng), epochs, donor.id, replaces=trial.id)
 
     def _donors(self, state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
         """The strong trials that can replace `trial`; none unless it is weak."""

@@ -14,6 +14,7 @@ class Create:
     point: Point
     epochs: int
     parent: int | None = None
+    replaces: int | None = None  # a paused trial, which is stopped for good
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,7 @@ class Extend:
     epochs: int
 
 
-@dataclass(frozen=True)
-class Retire:
-    """Stop a paused trial for good."""
-
-    trial: int
-
-
-Action = Create | Extend | Retire
+Action = Create | Extend
 
 
 class Policy(ABC):
@@ -47,5 +41,5 @@ class Policy(ABC):
         return 2 * workers
 
     @abstractmethod
-    def propose(self, state: SearchState) -> list[Action]:
-        """The actions that put one more trial to work; none if there is nothing to do now."""
+    def propose(self, state: SearchState) -> Action | None:
+        """The action that puts one more trial to work; None if there is nothing to do now."""

@@ -7,7 +7,7 @@ from cerebro.events import Event, Hop, split_of
 from cerebro.scheduling import signals
 from cerebro.scheduling.matching import Matcher
 from cerebro.scheduling.ownership import Ownership
-from cerebro.scheduling.policy import Action, Create, Extend, Policy
+from cerebro.scheduling.policy import Create, Extend, Policy
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
@@ -137,19 +137,16 @@ class Scheduler:
             return  # otherwise the order in which results arrive would steer the search
         room = 1 if self._out_of_time else self.concurrency
         while len(state.active) < room and not self._policy_is_spent:
-            actions = self._policy.propose(state)
-            for action in actions:
-                self._record(self._event_for(action))
-            self._policy_is_spent = not actions
-
-    def _event_for(self, action: Action) -> Event:
-        if isinstance(action, Create):
-            params = self._space.stored_params(action.point)
-            number = len(self.state.trials)
-            return events.TrialCreated(number, action.point, params, action.epochs, action.parent)
-        if isinstance(action, Extend):
-            return events.TrialExtended(action.trial, action.epochs)
-        return events.TrialStopped(action.trial, "replaced")
+            match self._policy.propose(state):
+                case Create(point, epochs, parent, replaces):
+                    number, params = len(state.trials), self._space.stored_params(point)
+                    self._record(
+                        events.TrialCreated(number, point, params, epochs, parent, replaces)
+                    )
+                case Extend(trial, epochs):
+                    self._record(events.TrialExtended(trial, epochs))
+                case None:
+                    self._policy_is_spent = True
 
     def _conclude(self) -> None:
         state = self.state

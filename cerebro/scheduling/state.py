@@ -72,6 +72,8 @@ class SearchState:
             trial.origin = Origin(parent.id, list(parent.epochs), parent.epoch_checkpoint)
             trial.epochs = list(parent.epochs)
         self.trials.append(trial)
+        if event.replaces is not None:
+            self.apply(events.TrialStopped(event.replaces, "replaced", at=event.at))
 
     def _change(self, trial: TrialRecord, event: events.TrialEvent) -> None:
         match event:

@@ -1,10 +1,14 @@
 """Pickling the user's code so that a machine without their modules can run it."""
 
+import io
+import linecache
+import marshal
 import pickle
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -16,21 +20,50 @@ from cerebro.usercode.modules import is_own
 _REGISTRY_LOCK = threading.Lock()  # cloudpickle's list of modules is global
 
 
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names that cloudpickle erases, and notes them in `files`."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.files: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            self.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pack(value: Any) -> bytes:
+    """Source lines go along: tracebacks show them, and TensorFlow's AutoGraph needs them."""
+    stream = io.BytesIO()
+    pickler = CodePickler(stream)
     try:
-        with _own_modules_by_value(Digest(value)) as late_imports:
-            return bytes(cloudpickle.dumps((value, late_imports)))
+        late_imports = Digest(value).late_imports
+        with _own_modules_by_value():
+            pickler.dump((value, late_imports))
     except Exception as error:
         raise ConfigError(
             "The builder and the search space must be picklable, to reach the workers, but "
             f"pickling them failed: {error}. Create such things as sessions, files and locks "
             "inside the builder, and refer to no Spark object from it."
         ) from error
+    sources = {file: linecache.getlines(file) for file in pickler.files}
+    return pickle.dumps((sys.version_info[:2], sources, stream.getvalue()))
 
 
 def unpack(packed: bytes) -> Any:
     """A new copy on each call, so that no closure or global is shared between copies."""
-    value, late_imports = pickle.loads(packed)
+    python, sources, content = pickle.loads(packed)
+    if python != sys.version_info[:2]:
+        raise ConfigError(
+            f"The builder was pickled by Python {python[0]}.{python[1]}, and only that can run it; "
+            f"this is {sys.version_info[0]}.{sys.version_info[1]}."
+        )
+    for file, lines in sources.items():
+        if lines:
+            linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+    value, late_imports = pickle.loads(content)
     for name, module in late_imports.items():
         if name not in sys.modules or getattr(sys.modules[name], "__shipped__", False):
             module.__shipped__ = True
@@ -39,7 +72,7 @@ def unpack(packed: bytes) -> Any:
 
 
 @contextmanager
-def _own_modules_by_value(digest: Digest) -> Iterator[dict[str, Any]]:
+def _own_modules_by_value() -> Iterator[None]:
     with _REGISTRY_LOCK:
         registered = cloudpickle.list_registry_pickle_by_value()
         modules = [
@@ -50,7 +83,7 @@ def _own_modules_by_value(digest: Digest) -> Iterator[dict[str, Any]]:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            yield digest.late_imports
+            yield
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)

@@ -1,9 +1,9 @@
 """Carrying out the driver's orders, and telling whose fault an error is."""
 
+import contextlib
 import os
 import sys
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
 import cerebro
@@ -33,7 +33,7 @@ class Service:
         return None
 
     def _open(self, order: messages.OpenSearch) -> None:
-        with suppress(OSError):  # relative paths mean what they do on the driver, if they can
+        with contextlib.suppress(OSError):  # relative paths then mean what they do on the driver
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
         feed = Feed(order.folder.store, order.blueprint.layout)
@@ -86,7 +86,7 @@ class _HopFiles:
 
 def _users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    ours = f"{Path(cerebro.__file__).parent}{os.sep}"
+    ours = (f"{Path(cerebro.__file__).parent}{os.sep}", contextlib.__file__)
     theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     if theirs:
         report.stack[:] = theirs

@@ -1,0 +1,130 @@
+"""What every backend must do. A Spark search starts its workers anew, so each test asks a lot."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from cerebro.backend import LocalBackend, SparkBackend
+from cerebro.errors import DataError
+from cerebro.events import HopFinished
+from cerebro.storage import LocalStore
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tune import hp_choice
+from cerebro.worker.devices import visible_cores
+from tests.models import make_table, search, stateful, tiny
+from tests.reference import assert_same_weights, assert_sequential, partitions
+
+
+@pytest.fixture(params=["local", "spark"])
+def engine(request):
+    """A backend, and the way to make its own kind of table."""
+    if request.param == "local":
+        return request.getfixturevalue("backend"), lambda frame: frame
+    spark = request.getfixturevalue("spark")
+    return SparkBackend(spark, 2), lambda frame: spark.createDataFrame(pa.table(frame))
+
+
+def numbers(folder):
+    return [table["n"].tolist() for table in partitions(folder)]
+
+
+def test_hopping_is_sequential_training_on_pinned_workers(engine, store, tmp_path):
+    backend, native = engine
+
+    def build(params):
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        (tmp_path / f"built-{params['width']}-{os.getpid()}").open("a").write(f"{cores}\n")
+        return stateful(params)
+
+    backend.prepare_data(store, native(make_table(203)), 0.25)
+    environment = dict(os.environ)
+    result = search(backend, store, build, {"width": hp_choice([4, 8, 16])}, epochs=3)
+
+    assert dict(os.environ) == environment
+    builds = [file.read_text().splitlines() for file in tmp_path.glob("built-*")]
+    assert list(map(len, builds)) == [1] * 6, "each worker builds each trial once"
+    assert len({cores[0] for cores in builds}) == min(2, len(visible_cores()))
+    journal = SearchFolder(store, result.name).journal().read()
+    hops = [event for event in journal if isinstance(event, HopFinished)]
+    assert {(hop.place.worker, hop.partition) for hop in hops} == {(0, 0), (1, 1)}
+    assert all(hop.place.host and hop.place.device.startswith("cpu:") for hop in hops)
+    assert [sorted(epoch) for t in result.trials for epoch in t.visits] == [[0, 1]] * 9
+    assert_sequential(result, stateful, store)
+    assert_same_weights(result.replay(1), result.trials[1].keras())
+
+
+def test_prepare_splits_and_shuffles_by_the_seed(engine, tmp_path):
+    backend, native = engine
+    frame = pd.DataFrame({"n": range(103)})
+    stores = [LocalStore(tmp_path / name) for name in ("a b", "c%20d", "e")]
+    for store, seed in zip(stores, (1, 1, 2), strict=True):
+        assert backend.prepare_data(store, native(frame), 0.2, 3, seed=seed) == (82, 21)
+    train, val = numbers(stores[0].train_path), numbers(stores[0].val_path)
+    assert [list(map(len, train)), list(map(len, val))] == [[28, 27, 27], [7, 7, 7]]
+    assert sorted(np.concatenate(train + val)) == list(range(103))
+    assert all(min(part) < 30 < 70 < max(part) and part != sorted(part) for part in train)
+    assert numbers(stores[1].train_path) == train != numbers(stores[2].train_path)
+
+
+def test_equal_rows_are_spread_like_any_others(engine, store):
+    backend, native = engine
+    backend.prepare_data(store, native(pd.DataFrame({"n": [0] * 100 + [1] * 100})), 0.25)
+    for part in numbers(store.train_path) + numbers(store.val_path):
+        assert 0.2 < np.mean(part) < 0.8
+
+
+def test_a_column_can_mark_the_validation_rows(engine, store):
+    backend, native = engine
+    frame = pd.DataFrame({"n": range(9), "flag": [1] + [0] * 8, "wrong": range(9), "none": False})
+    assert backend.prepare_data(store, native(frame), "flag") == (8, 1)
+    with pytest.raises(DataError, match="7 of 9 rows hold something else"):
+        backend.prepare_data(store, native(frame), "wrong")
+    with pytest.raises(DataError, match="leaves no validation rows"):
+        backend.prepare_data(store, native(frame), "none")
+    assert numbers(store.val_path) == [[0]], "a refused table leaves the prepared data as it was"
+
+
+def test_preparing_again_replaces_only_cerebros_own_files(engine, store):
+    backend, native = engine
+    LocalBackend(1).prepare_data(store, pd.DataFrame({"n": range(50)}), 0.5, 5)
+    backend.prepare_data(store, native(pd.DataFrame({"n": range(8)})), 0.5)
+    assert list(map(len, numbers(store.train_path))) == [2, 2]
+    Path(store.val_path, "mine.parquet").write_text("precious")
+    with pytest.raises(DataError, match=r'did not write \("mine.parquet"\)'):
+        backend.prepare_data(store, native(pd.DataFrame({"n": range(8)})), 0.5)
+    assert Path(store.val_path, "mine.parquet").read_text() == "precious"
+
+
+def test_bad_tables_are_refused_before_any_worker_builds(engine, store):
+    backend, native = engine
+
+    def fit(frame, **options):
+        search(backend, store, lambda params: pytest.fail("built"), data=native(frame), **options)
+
+    table = make_table(20).assign(Light=1.0)
+    with pytest.raises(DataError, match=r'no column "Lihgt". Did you mean "Light"'):
+        fit(table, feature_columns=["Lihgt"])
+    with pytest.raises(DataError, match="The table is empty"):
+        fit(table[["Light", "label"]][:0], feature_columns=["Light"])
+    table.loc[[3, 4], "Light"] = np.nan
+    with pytest.raises(DataError, match=r'Column "Light" has .* in 2 of 20 rows'):
+        fit(table, feature_columns=["Light"])
+
+
+def test_a_warm_backend_reuses_its_workers_and_not_their_data(backend, store):
+    def pids(result):
+        journal = SearchFolder(store, result.name).journal().read()
+        return {event.place.pid for event in journal if isinstance(event, HopFinished)}
+
+    results = []
+    for seed in (0, 1):
+        backend.prepare_data(store, make_table(seed=seed), 0.25)
+        results.append(search(backend, store, tiny))
+    assert pids(results[0]) == pids(results[1])
+    assert_sequential(results[1], tiny, store)
+    with pytest.raises(DataError, match="no longer those that this search trained on"):
+        results[0].replay(0)

@@ -1,0 +1,67 @@
+"""Real processes are killed, frozen and cut off."""
+
+import os
+import sys
+import time
+
+import pytest
+
+from cerebro.backend import LocalBackend, SparkBackend
+from cerebro.errors import SearchFailed
+from cerebro.events import HopFinished, HopLost
+from cerebro.tune import hp_choice
+from tests import faults
+from tests.models import search, stateful, tiny
+from tests.reference import assert_sequential
+
+
+def test_spark_workers_that_die_freeze_or_drop_out_cost_only_their_hops(spark, prepared, tmp_path):
+    plan = {0: faults.kill, 1: faults.freeze, 2: faults.drop_connection, 3: lambda: time.sleep(6)}
+
+    def build(params):
+        return stateful(params, callbacks=[faults.striker(tmp_path, plan)] * (params["lr"] > 0.05))
+
+    backend, space = SparkBackend(spark, heartbeat_timeout=4), {"lr": hp_choice([0.1, 0.01])}
+    result = search(backend, prepared, build, space, 4, name="s", checkpoint_every="epoch")
+
+    reasons = [event.reason for event in faults.journalled(prepared, "s", HopLost)]
+    assert [reason.split()[:3] for reason in reasons] == [
+        ["was", "killed", "by"],
+        ["sent", "no", "heartbeat"],
+        ["dropped", "its", "connection."],
+    ], "the slow hop is not among the lost"
+    hops = faults.journalled(prepared, "s", HopFinished)
+    assert any(hop.partition != hop.place.worker for hop in hops), "nobody stood in"
+    assert faults.still_alive(faults.victims(tmp_path)) == []
+    assert_sequential(result, stateful, prepared)
+
+
+def test_a_trial_that_keeps_aborting_is_named_and_its_gpu_is_passed_on(
+    prepared, tmp_path, monkeypatch
+):
+    def build(params):
+        (tmp_path / f"gpu-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        return tiny(params, on_epoch_end=lambda *_: params["abort"] and os.abort())
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "14,16")  # declared; no machine has so many
+    space = {"abort": hp_choice([True, False])}
+    result = search(LocalBackend(), prepared, build, space, name="s", max_retries=2)
+
+    assert [trial.status for trial in result.trials] == ["failed", "completed"]
+    assert "Trial 0 lost its worker 3 time(s)" in result.trials[0].error
+    assert "signal 6" in result.trials[0].error
+    kinds = (HopFinished, HopLost)
+    places = {event.place for event in faults.journalled(prepared, "s", kinds)}
+    assert len(places) > 2
+    assert {(place.worker, place.device) for place in places} == {(0, "gpu:14"), (1, "gpu:16")}
+    for place in places:
+        assert f"gpu:{(tmp_path / f'gpu-{place.pid}').read_text()}" == place.device
+
+
+def test_workers_that_cannot_start_end_the_search_with_their_output(
+    prepared, tmp_path, monkeypatch
+):
+    (tmp_path / "tensorflow.py").write_text("raise ImportError('broken install')")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    with pytest.raises(SearchFailed, match=r"(?s)No worker could be started.*broken install"):
+        search(LocalBackend(1), prepared, tiny)

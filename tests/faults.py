@@ -1,0 +1,80 @@
+"""Ways to harm a worker of the search under test, in the middle of a hop."""
+
+import os
+import signal
+import socket
+import stat
+import time
+from pathlib import Path
+
+import psutil
+
+from cerebro.storage.search_folder import SearchFolder
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def drop_connection():
+    for connection in psutil.Process().net_connections("tcp"):
+        if stat.S_ISSOCK(os.fstat(connection.fd).st_mode):
+            socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+
+
+def kill_task():
+    psutil.Process().parent().kill()
+
+
+def kill_executor():
+    parents = psutil.Process().parents()
+    next(p for p in parents if "CoarseGrainedExecutorBackend" in " ".join(p.cmdline())).kill()
+
+
+def striker(folder, faults):
+    """A callback that causes `faults[epoch]` once, after that epoch's second batch."""
+    import keras
+
+    class Striker(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.epoch = epoch
+
+        def on_train_batch_end(self, batch, logs=None):
+            mark = Path(folder, f"struck-{self.epoch}")
+            if batch == 1 and self.epoch in faults and not mark.exists():
+                mark.write_text(str(os.getpid()))
+                faults[self.epoch]()
+
+    return Striker()
+
+
+def victims(folder):
+    return [int(mark.read_text()) for mark in sorted(Path(folder).glob("struck-*"))]
+
+
+def still_alive(pids, wait_s=30):
+    def running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(running, pids)), wait_s)
+    return list(filter(running, pids))
+
+
+def wait_until(condition, wait_s=120):
+    deadline = time.monotonic() + wait_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def journalled(store, name, kind):
+    return [
+        event for event in SearchFolder(store, name).journal().read() if isinstance(event, kind)
+    ]

@@ -1,0 +1,81 @@
+"""A real Spark with two executors, each of which has a declared GPU address."""
+
+import os
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyspark
+import pytest
+from pyspark.sql import SparkSession
+
+from cerebro.backend import SparkBackend
+from cerebro.driver import crew
+from cerebro.events import HopFinished, HopLost
+from cerebro.tune import hp_choice
+from tests import faults
+from tests.models import make_table, search, stateful
+from tests.reference import assert_sequential
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    script = tmp_path_factory.mktemp("gpus") / "discover.sh"
+    script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["14", "16"]}'\n""")
+    script.chmod(0o755)
+    settings = {
+        "spark.ui.enabled": "false",
+        "spark.sql.shuffle.partitions": "4",
+        "spark.executor.cores": "1",
+        "spark.worker.resource.gpu.amount": "2",
+        "spark.worker.resource.gpu.discoveryScript": str(script),
+        "spark.executor.resource.gpu.amount": "1",
+        "spark.task.resource.gpu.amount": "1",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_HOME", str(Path(pyspark.__file__).parent))
+        patch.setenv("SPARK_WORKER_DIR", str(tmp_path_factory.mktemp("work")))
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        builder = SparkSession.builder.master("local-cluster[1,2,2048]")
+        session = builder.config(map=settings).getOrCreate()
+        session.sparkContext.setLogLevel("ERROR")
+        yield session
+        session.stop()
+
+
+def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_path):
+    plan = dict(enumerate([faults.kill_executor, faults.kill_task, faults.freeze, faults.kill]))
+
+    def build(params):
+        (tmp_path / f"gpu-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        return stateful(params, callbacks=[faults.striker(tmp_path, plan)] * (params["lr"] > 0.05))
+
+    backend = SparkBackend(cluster, 2, heartbeat_timeout=10)
+    backend.prepare_data(store, cluster.createDataFrame(pa.table(make_table())), 0.25)
+    result = search(backend, store, build, {"lr": hp_choice([0.1, 0.01])}, 4, name="s")
+
+    assert len(faults.journalled(store, "s", HopLost)) == 4
+    places = {hop.place for hop in faults.journalled(store, "s", HopFinished)}
+    assert {place.device for place in places} == {"gpu:14", "gpu:16"}
+    for place in places:
+        assert f"gpu:{(tmp_path / f'gpu-{place.pid}').read_text()}" == place.device
+    assert faults.still_alive(faults.victims(tmp_path)) == []
+    assert_sequential(result, stateful, store)
+
+
+def test_a_search_goes_on_while_another_job_holds_a_slot(cluster, prepared, monkeypatch, caplog):
+    import time
+
+    from cerebro.backend.spark_cluster import Job
+
+    backend = SparkBackend(cluster, 2)
+    assert faults.wait_until(lambda: backend._cluster._slots() == 2)
+    hog = Job(cluster.sparkContext, time.sleep, [600], "hog")
+    monkeypatch.setattr(crew, "LATE_AFTER_S", 2)
+    try:
+        assert hog.starts_within(120)
+        result = search(backend, prepared, stateful)
+    finally:
+        hog.cancel()
+    assert "has not started; going on with 1" in caplog.text
+    assert_sequential(result, stateful, prepared)

@@ -1,0 +1,148 @@
+"""Hops run by hand in this process, where a test needs to choose them or to look inside."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+from cerebro.backend import LocalBackend
+from cerebro.data.partitions import scan
+from cerebro.driver.intake import lay_out
+from cerebro.errors import ConfigError, DataError
+from cerebro.events import Hop, Settings
+from cerebro.keras import Estimator, trainer
+from cerebro.keras.blueprint import Blueprint, UserCode
+from cerebro.keras.feed import Feed
+from cerebro.layout import Piece
+from cerebro.space.tree import Space
+from tests.models import make_table, tiny
+from tests.reference import arrays, compiled, partitions
+
+
+class Files(dict):
+    read, write = dict.__getitem__, dict.__setitem__
+
+
+def layout_of(store):
+    splits = scan(store, store.train_path, 2), scan(store, store.val_path, 2)
+    return lay_out(LocalBackend(1), store, splits, ("features",), ("label",))
+
+
+def trainer_for(builder, store, layout=None, **settings):
+    layout = layout or layout_of(store)
+    blueprint = Blueprint(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
+    return trainer.Trainer(blueprint, store, Feed(store, layout))
+
+
+BEGIN = Hop("1-0", 0, "begin", 0, 0, {})
+
+
+def test_auc_over_partitions_of_7_and_400_rows_equals_one_evaluate(store):
+    def build(params):
+        return tiny(params, metrics=[keras.metrics.AUC()])
+
+    LocalBackend(1).prepare_data(store, make_table(814), 0.5)
+    layout, file, files = layout_of(store), "part-00000.parquet", Files()
+    uneven = replace(layout.val, partitions=((Piece(file, 0, 7),), (Piece(file, 7, 407),)))
+    one, other = (
+        trainer_for(build, store, replace(layout, val=uneven), metric="auc") for _ in "ab"
+    )
+    outcome, _ = one.run(BEGIN, files)
+    assert outcome.mode == "max"
+    outcome, _ = one.run(Hop("1-1", 0, "validate", 0, 0, {}, outcome.checkpoint, first=True), files)
+    outcome, _ = other.run(
+        Hop("1-2", 0, "validate", 0, 1, {}, outcome.checkpoint, last=True), files
+    )
+    x, y = arrays(pd.concat(partitions(store.val_path)))
+    loss, auc = compiled(build, {}).model.evaluate(x, y, verbose=0)
+    assert (outcome.score, outcome.logs["val_loss"]) == (auc, pytest.approx(loss, rel=1e-6))
+    assert sum(file.endswith(".safetensors") for file in files) == 1, "validation wrote weights"
+
+
+def test_the_cache_of_models_is_bounded_and_frees_them(prepared, monkeypatch):
+    models = weakref.WeakSet()
+
+    def build(params):
+        estimator = tiny(params)
+        models.add(estimator.model)
+        return estimator
+
+    monkeypatch.setattr(trainer, "MAX_CACHED_MODELS", 2)
+    runner, files = trainer_for(build, prepared), Files()
+    for number in range(4):
+        outcome, _ = runner.run(replace(BEGIN, trial=number), files)
+        runner.run(Hop("1-1", number, "train", 0, 0, {}, outcome.checkpoint, first=True), files)
+    gc.collect()
+    assert len(models) == 2
+
+
+def dense(units=1, width=4):
+    return keras.Sequential([keras.Input((width,)), keras.layers.Dense(units)])
+
+
+@pytest.mark.parametrize(
+    ("build", "settings", "error", "message"),
+    [
+        (lambda p: dense(), {}, ConfigError, "returned Sequential .* must return a .*Estimator"),
+        (lambda p: None, {}, ConfigError, "returned NoneType"),
+        (lambda p: Estimator(model="net"), {}, ConfigError, "must be a keras.Model; got 'net'"),
+        (lambda p: Estimator(model=dense()), {}, ConfigError, "no optimizer"),
+        (lambda p: tiny(p, loss=None), {}, ConfigError, "no loss"),
+        (lambda p: tiny(p, loss="msee"), {}, ConfigError, "'msee' cannot be used"),
+        (lambda p: tiny(p, optimizer="adom"), {}, ConfigError, "adom"),
+        (lambda p: tiny(p, metrics=["acuracy"]), {}, ConfigError, "acuracy"),
+        (lambda p: tiny(p, batch_size=0.5), {}, ConfigError, "batch_size must be a whole"),
+        (lambda p: tiny(p, callbacks=[print]), {}, ConfigError, "plain function as on_epoch_end"),
+        (lambda p: tiny(p, transformation_fn=list), {}, ConfigError, "must return a tf.data"),
+        (lambda p: tiny(p, transformation_fn=lambda d: d.repeat()), {}, ConfigError, "endless"),
+        (lambda p: tiny(p, model=dense(width=5)), {}, DataError, r"\(5,\).*Input\(\(4,\)\)"),
+        (lambda p: tiny(p, model=dense(3), loss="mse"), {}, DataError, r"\(1,\).*shape \(3,\)"),
+        (
+            lambda p: tiny(p, loss="sparse_categorical_crossentropy"),
+            {},
+            DataError,
+            "run from 0 to 1, but .* has 1 classes",
+        ),
+        (
+            lambda p: tiny(p, metrics=["accuracy"]),
+            {"metric": "acc"},
+            ConfigError,
+            'is "acc", but the model reports "loss", "accuracy"',
+        ),
+        (
+            lambda p: tiny(
+                p, metrics=[keras.metrics.MeanMetricWrapper(lambda y, p: p, "accuracy")]
+            ),
+            {"metric": "accuracy"},
+            ConfigError,
+            'will not guess. Pass mode="max"',
+        ),
+    ],
+)
+def test_mistakes_are_found_before_training(prepared, build, settings, error, message):
+    with pytest.raises(error, match=message):
+        trainer_for(build, prepared, **settings).run(BEGIN, Files())
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode"), [("mae", "min"), ("accuracy", "max"), ("val_accuracy", "max")]
+)
+def test_kerass_own_metrics_have_a_direction(prepared, metric, mode):
+    runner = trainer_for(lambda p: tiny(p, metrics=["mae", "accuracy"]), prepared, metric=metric)
+    assert runner.run(BEGIN, Files())[0].mode == mode
+
+
+def test_row_order_depends_only_on_seed_trial_epoch_and_partition(prepared):
+    def order(seed=0, shuffle=True, attempt="1-1", trial=0, epoch=0, partition=0):
+        hop = Hop(attempt, trial, "train", epoch, partition, {})
+        chunks = Feed(prepared, layout).chunks(hop, (), Settings(seed=seed, shuffle=shuffle))
+        return tuple(np.concatenate([order for _, order in chunks]))
+
+    layout = layout_of(prepared)
+    assert order() == order(attempt="2-9")
+    assert len({order(), order(seed=1), order(trial=1), order(epoch=1), order(partition=1)}) == 5
+    assert order(shuffle=False) == tuple(sorted(order())) == tuple(range(75))

@@ -1,0 +1,44 @@
+import re
+
+from cerebro.scheduling.full import FullTraining, random_sampler
+from cerebro.scheduling.state import SearchState
+from cerebro.space.tree import Space
+from cerebro.tracking.progress import Progress
+from cerebro.tune import hp_uniform
+from tests.simulation import Simulation
+
+
+def show(verbose):
+    space = Space({"x": hp_uniform(0, 1), "note": "[bold]as typed"})
+    simulation = Simulation(FullTraining(random_sampler(space)), space, (3, 2))
+    simulation.run()
+    state = SearchState(simulation.journal[0])
+    with Progress(verbose) as progress:
+        for event in simulation.journal[1:]:
+            state.apply(event)
+            progress.hear(event, state)
+    progress.conclude(state)
+    return state
+
+
+def test_without_a_terminal_progress_is_plain_lines_and_a_ranked_table(capsys):
+    ranking = [str(trial.id) for trial in show(1).ranking()]
+    out = capsys.readouterr().out
+    assert "\x1b" not in out
+    assert len(re.findall(r"^trial \d epoch \d: val_loss", out, re.M)) == 6
+    assert re.findall(r"^ +(\d) +completed .*\[bold]as typed", out, re.M) == ranking
+    assert f'Best of "s": trial {ranking[0]}' in out
+
+
+def test_a_terminal_gets_a_live_table_and_no_lines(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    show(1)
+    out = capsys.readouterr().out
+    assert "3 completed; 6 epochs" in out
+    assert "epoch 1:" not in out
+
+
+def test_verbose_0_is_silent(capsys):
+    show(0)
+    assert capsys.readouterr().out == ""

@@ -1,0 +1,150 @@
+import pickle
+import random
+import shutil
+
+import keras
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from cerebro.errors import ConfigError, DataError
+from cerebro.storage import LocalStore
+from cerebro.tracking import Logger
+from cerebro.tune import hp_choice, load_result
+from tests.models import features, make_table, search, tiny
+from tests.reference import assert_same_weights
+
+
+def build(params):
+    if params["kind"] == "bug":
+        raise ValueError("no such layer")
+    if params["kind"] == "nan":  # it learns as well as any, but its loss is not finite
+        loss = keras.losses.binary_crossentropy
+        return tiny({}, metrics=["accuracy"], loss=lambda y, p: loss(y, p) + float("nan"))
+    return tiny({"lr": {"slow": 1e-5, "good": 0.5}[params["kind"]]}, metrics=["accuracy"])
+
+
+class Recorder(Logger):
+    def __init__(self):
+        self.heard = []
+
+    def on_search_begin(self, name):
+        self.heard.append(name)
+
+    def on_trial_begin(self, trial):
+        self.heard.append((trial.id, "begin"))
+
+    def on_epoch_end(self, trial, epoch, logs):
+        assert (
+            logs == {name: values[epoch] for name, values in trial.history.items()} or trial.error
+        )
+        self.heard.append((trial.id, epoch))
+
+    def on_trial_end(self, trial):
+        self.heard.append((trial.id, trial.status))
+
+    def on_search_end(self, result):
+        self.heard.append(result)
+
+
+class Broken(Logger):
+    def on_epoch_end(self, trial, epoch, logs):
+        raise RuntimeError("the dashboard is down")
+
+
+@pytest.fixture(scope="module")
+def searched(backend, tmp_path_factory):
+    store, recorder = LocalStore(tmp_path_factory.mktemp("store")), Recorder()
+    table = make_table().assign(label=lambda t: t["label"] == 1, odd=[object()] * 200)
+    space = {"kind": hp_choice(["nan", "slow", "bug", "good"]), "sizes": (1, [2.5, None])}
+    options = {"evaluation_metric": "accuracy", "name": "s", "loggers": [Broken(), recorder]}
+    return search(backend, store, build, space, data=table, **options), store, recorder
+
+
+@pytest.fixture
+def result(searched):
+    return searched[0]
+
+
+def test_the_most_accurate_model_wins_and_a_nan_loss_never_does(result):
+    assert [t.status for t in result.trials] == ["failed", "completed", "failed", "completed"]
+    assert result.best_params == {"kind": "good", "sizes": (1, [2.5, None])}
+    assert result.best_trial.score == result.get_history()["val_accuracy"][-1] > 0.8
+    assert result.trials[0].history["val_accuracy"][0] > result.trials[1].score
+    assert result.trials[0].score is None
+
+
+def test_a_bug_fails_its_trial_with_the_users_traceback(result):
+    error = result.trials[2].error
+    assert 'raise ValueError("no such layer")' in error
+    assert "cerebro/" not in error.replace(__file__, "")
+    with pytest.raises(ConfigError, match="Trial 2 is failed"):
+        result.trials[2].keras()
+
+
+def test_every_trial_is_listed(result):
+    assert set(result.get_history()) == {"train_loss", "val_loss", "train_accuracy", "val_accuracy"}
+    assert result.get_all_model_history()[3] == result.get_best_model().getHistory()
+    assert [model.params["kind"] for model in result.get_all_models()] == ["slow", "good"]
+    assert result.to_pandas()[["id", "kind", "epochs"]].to_numpy().tolist()[:2] == [
+        [3, "good", 2],
+        [1, "slow", 2],
+    ]
+
+
+def test_a_logger_hears_everything_in_order_whatever_another_does(searched):
+    result, _, recorder = searched
+    assert (recorder.heard[0], recorder.heard[-1]) == ("s", result)
+    assert [[what for id, what in recorder.heard[1:-1] if id == n] for n in range(4)] == [
+        ["begin", 0, "failed"],
+        ["begin", 0, 1, "completed"],
+        ["begin", "failed"],
+        ["begin", 0, 1, "completed"],
+    ]
+
+
+def test_a_moved_store_opens_without_the_builder_and_without_unpickling(
+    searched, tmp_path, monkeypatch
+):
+    result, store, _ = searched
+    moved = shutil.copytree(store.prefix_path, tmp_path / "moved")
+    for name in ("load", "loads"):
+        monkeypatch.setattr(pickle, name, lambda *_: pytest.fail("unpickled"))
+    loaded = load_result(moved, "s")
+    assert loaded.trials[1:] == result.trials[1:]
+    assert isinstance(loaded.keras(), keras.Model)
+    assert_same_weights(loaded.keras(), result.keras())
+    with pytest.raises(ConfigError, match=r'no search named "ss". Did you mean "s"'):
+        load_result(moved, "ss")
+
+
+def test_replay_leaves_the_callers_random_state_alone(searched):
+    result, store, _ = searched
+    before = random.getstate()
+    assert_same_weights(load_result(store, "s", build).replay(3), result.keras())
+    assert random.getstate() == before
+
+
+def test_transform_returns_the_kind_of_table_that_it_was_given(result, tmp_path):
+    table = make_table(1100, seed=9).set_axis(np.arange(1100)[::-1] // 2)
+    expected = result.keras().predict(features(table), verbose=0)[:, 0]
+    table.to_parquet(tmp_path / "rows.parquet", index=False)
+    frame = result.transform(table)
+    assert list(table) == ["features", "label"]
+    pd.testing.assert_index_equal(frame.index, table.index)
+    others = result.transform(pa.table(table)), result.transform(tmp_path / "rows.parquet")
+    for predicted in (frame, *(other.to_pandas() for other in others)):
+        np.testing.assert_allclose(predicted["label__output"], expected, rtol=1e-5)
+        assert predicted["label__class"].tolist() == (expected > 0.5).tolist()
+        assert predicted["label__class"].dtype == bool
+    assert list(result.transform(table[:0])) == list(frame)
+
+
+def test_transform_refuses_rows_unlike_those_trained_on(result):
+    with pytest.raises(DataError, match=r"shape \(3,\), but the model was trained on \(4,\)"):
+        result.transform(pd.DataFrame({"features": [[1, 2, 3]]}))
+    with pytest.raises(DataError, match="NaN or infinite value in 1 of 1 rows"):
+        result.transform(pd.DataFrame({"features": [[1, 2, 3, np.nan]]}))
+    with pytest.raises(ConfigError, match='a distinct name for each of "label__output"'):
+        result.set_output_columns(["a", "b"])
