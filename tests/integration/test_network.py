@@ -28,7 +28,8 @@ shutil.rmtree("private")
 settings = {{"spark.executor.cores": "1", "spark.ui.enabled": "false", "spark.log.level": "ERROR"}}
 spark = SparkSession.builder.master("spark://{DRIVER}:7077").config(map=settings).getOrCreate()
 space = {{"lr": hp_choice([0.1, 0.01])}}
-search = GridSearch(SparkBackend(spark, 2), sys.argv[1], own.build, space, 2, shuffle=False, name="s")
+backend = SparkBackend(spark, 2)
+search = GridSearch(backend, sys.argv[1], own.build, space, 2, shuffle=False, name="s")
 search.fit_on_prepared_data()
 """
 BUILD = """
@@ -76,10 +77,10 @@ def test_a_search_crosses_hosts_with_a_builder_that_executors_lack(hosts, prepar
         return ["ip", "netns", "exec", hosts[address], "env", *settings, *map(str, command)]
 
     start, deploy = home / "bin" / "spark-class", "org.apache.spark.deploy"
+    worker = ["-c", 2, "-m", "2g", "-d", tmp_path / "work", f"spark://{DRIVER}:7077"]
     daemons = [
         on(DRIVER, start, f"{deploy}.master.Master", "--host", DRIVER),
-        on(EXECUTOR, start, f"{deploy}.worker.Worker", "-c", 2, "-m", "2g", "-d", tmp_path / "work")
-        + [f"spark://{DRIVER}:7077"],
+        on(EXECUTOR, start, f"{deploy}.worker.Worker", *worker),
     ]
     with ExitStack() as stack:
         for command in daemons:
