@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLD_VENV ?= .venv-petastorm
 
-.PHONY: demo test test-integration lint install
+.PHONY: demo test test-integration test-petastorm lint install tools
 
 demo: install
 	$(BIN)/python examples/digits.py
 
 test: install
-	$(BIN)/python -m pytest --ignore tests/integration
+	$(BIN)/python -m pytest --ignore tests/integration --ignore tests/petastorm
 
-test-integration: install
+test-integration: install tools test-petastorm
 	$(BIN)/python -m pytest tests/integration
+
+test-petastorm: $(OLD_VENV)/installed
+	CEREBRO_TEST_READER=petastorm $(OLD_VENV)/bin/python -m pytest tests/data/test_readers.py tests/petastorm
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,3 +30,19 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
 	touch $@
+
+# OpenCV is for the test in which Petastorm itself encodes images.
+$(OLD_VENV)/installed: pyproject.toml constraints-petastorm.txt
+	$(PYTHON) -m venv $(OLD_VENV)
+	$(OLD_VENV)/bin/python -m pip install --quiet --constraint constraints-petastorm.txt \
+		--editable '.[petastorm,spark]' hypothesis opencv-python-headless pytest pytest-timeout
+	touch $@
+
+tools: .tools/hadoop/fetched .tools/minio/bin/minio
+
+.tools/hadoop/fetched: tests/integration/hdfs-pom.xml
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory=$(abspath $(@D))
+	touch $@
+
+.tools/minio/bin/minio:
+	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server

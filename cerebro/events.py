@@ -99,6 +99,9 @@ class Outcome:
     params: dict[str, Any] | None = None
     model: str | None = None  # finish: the folder of the stored model
     rescore: bool = False  # finish: the weights are not those that were last validated
+    val_rows: int | None = None  # with `logs`: how many rows were validated on, and which
+    row_set: str | None = None
+    waited: float | None = None  # of the hop's seconds, those in which it had no rows to work on
 
 
 @dataclass(frozen=True)

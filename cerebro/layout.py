@@ -1,7 +1,7 @@
 """Where a search's rows lie and what its columns hold. The journal stores these."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 SplitName: TypeAlias = Literal["train", "val"]
 
@@ -23,11 +23,15 @@ Partition: TypeAlias = tuple[Piece, ...]
 
 @dataclass(frozen=True)
 class Split:
-    """The training or the validation rows. `digest` changes when the files do."""
+    """The training or the validation rows. `digest` changes when the files do.
+
+    `keys` are the columns that lie in the names of Hive-style folders, with their Arrow types.
+    """
 
     folder: str
     digest: str
     partitions: tuple[Partition, ...]
+    keys: dict[str, str] = field(default_factory=dict)
 
     def rows_in(self, partition: int) -> int:
         return sum(piece.stop - piece.start for piece in self.partitions[partition])
@@ -39,23 +43,49 @@ class Split:
 
 @dataclass(frozen=True)
 class Column:
-    """One column over all rows: a row's shape, a NumPy dtype, and the range of the values."""
+    """One column over all rows. Its range and its classes include the fill value, if it is used."""
 
     name: str
-    dtype: str
-    shape: tuple[int, ...]
+    dtype: str  # NumPy's name, or "str" or "bytes"
+    shape: tuple[int, ...]  # a row's; the longest along each `ragged` axis
     low: float
     high: float
     whole: bool
+    ragged: tuple[int, ...] = ()
+    row_bytes: int = 8
+    missing: int = 0  # rows with a null, a NaN or an infinity
+    drop: bool = False  # such rows
+    fill: float | str | None = None
+    classes: tuple[Any, ...] | None = None  # its distinct values in order, if it may be a label
+    example: str | None = None  # of text that is not a number
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype in ("str", "bytes")
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What `summary` tells of one column's training rows. Means and variances are flat."""
+
+    mean: tuple[float, ...] | None = None
+    variance: tuple[float, ...] | None = None
+    vocabulary: tuple[Any, ...] | None = None
+    counts: tuple[int, ...] | None = None
+    words: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Layout:
+    """`unusable` says, of each column that no model can take, why not."""
+
     train: Split
     val: Split
     features: Selection
     labels: Selection
     columns: dict[str, Column]
+    unusable: dict[str, str] = field(default_factory=dict)
+    statistics: dict[str, Statistics] = field(default_factory=dict)
 
     def split(self, name: SplitName) -> Split:
         return self.train if name == "train" else self.val

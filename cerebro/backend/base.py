@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, Self, TypeVar
 
@@ -10,9 +11,11 @@ from cerebro.backend.pool import Plan, Pool
 from cerebro.checks import positive_number, whole_number
 from cerebro.data.arrow_source import ArrowSource
 from cerebro.data.prepared import PreparedData, RowCounts
-from cerebro.data.source import Recipe, Source, check_validation
+from cerebro.data.reading import Reading
+from cerebro.data.source import Recipe, Source, Wanted, check_validation
 from cerebro.data.tables import kind_of
-from cerebro.storage.store import LocalStore, as_store
+from cerebro.storage.store import Store, as_store
+from cerebro.worker.devices import visible_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,8 +26,14 @@ class Backend(ABC):
     """Whether workers take the slots in which data is prepared, and so must start after it."""
 
     def __init__(
-        self, num_workers: int | None, start_timeout: float, heartbeat_timeout: float, verbose: int
+        self,
+        num_workers: int | None,
+        start_timeout: float,
+        heartbeat_timeout: float,
+        verbose: int,
+        reading: Reading,
     ) -> None:
+        self.reading = reading.checked()
         self._asked = None if num_workers is None else whole_number("num_workers", num_workers)
         self.start_timeout = positive_number("start_timeout", start_timeout)
         self.heartbeat_timeout = positive_number("heartbeat_timeout", heartbeat_timeout)
@@ -39,7 +48,7 @@ class Backend(ABC):
 
     def prepare_data(
         self,
-        store: LocalStore,
+        store: Store,
         dataset: Any,
         validation: float | str,
         num_partitions: int | None = None,
@@ -51,7 +60,7 @@ class Backend(ABC):
 
         Args:
             store: Its training and validation folders get one Parquet file for each partition.
-            dataset: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet.
+            dataset: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
             validation: The fraction of rows to hold out, or a boolean or 0/1 column marking them.
             num_partitions: One for each worker by default.
             parquet_row_group_size_mb: The size of the unit in which files are read.
@@ -70,24 +79,23 @@ class Backend(ABC):
             max(1, int(megabytes * 2**20)),
         )
         prepared = PreparedData(store, store.train_path, store.val_path)
-        required = [validation] if isinstance(validation, str) else []
-        with closing(self.source(store, dataset, required, everything=True)) as source:
+        wanted = Wanted((validation,) if isinstance(validation, str) else (), everything=True)
+        with closing(self.source(store, dataset, wanted)) as source:
             prepared.write(source, recipe)
         return RowCounts(*(split.rows for split in prepared.splits(1)))
 
-    def source(
-        self, store: LocalStore, data: Any, required: Sequence[str], everything: bool
-    ) -> Source:
+    def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
         """A table is prepared by the engine that holds it."""
         if kind_of(data) == "spark":
             from cerebro.backend.spark_source import SparkSource
 
-            return SparkSource(store, data, required, everything)
-        return ArrowSource(store, data, required, everything)
+            return SparkSource(store, data, wanted)
+        return ArrowSource(store, data, wanted)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply `function`, which reads the store, where the workers will run."""
-        return [function(item) for item in items]
+        with ThreadPoolExecutor(len(visible_cores())) as threads:
+            return list(threads.map(function, items))
 
     @contextmanager
     def workers(self, plan: Plan) -> Iterator[Pool]:

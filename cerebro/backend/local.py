@@ -1,7 +1,10 @@
 """Workers as processes on this machine."""
 
+from typing import Literal
+
 from cerebro.backend.base import Backend
 from cerebro.backend.pool import Plan
+from cerebro.data.reading import Reading
 from cerebro.worker.devices import visible_cores, visible_gpus
 from cerebro.worker.process import WorkerProcess
 
@@ -13,6 +16,12 @@ class LocalBackend(Backend):
 
     Args:
         num_workers: By default one for each GPU, or else one for each core, up to 8.
+        reader: "arrow", or "petastorm", which needs the extra of that name.
+        prefetch: How many blocks of 4 MiB a worker may read ahead of training; 0 for none.
+        num_data_readers: The most threads with which a worker reads.
+        memory_cache_gb: How much of its decoded rows a worker keeps in memory.
+        disk_cache_size_gb: How much of a remote store's data a worker keeps on its disk.
+        data_readers_pool_type: "thread", or for Petastorm "process".
         start_timeout: Seconds to wait while there is no worker.
         heartbeat_timeout: Seconds of silence after which a worker is replaced.
         verbose: 0 hides what builders and callbacks print.
@@ -28,11 +37,25 @@ class LocalBackend(Backend):
         self,
         num_workers: int | None = None,
         *,
+        reader: Literal["arrow", "petastorm"] = "arrow",
+        prefetch: int = 8,
+        num_data_readers: int = 10,
+        memory_cache_gb: float = 2,
+        disk_cache_size_gb: float = 10,
+        data_readers_pool_type: Literal["thread", "process"] = "thread",
         start_timeout: float = 600,
         heartbeat_timeout: float = 30,
         verbose: int = 1,
     ) -> None:
-        super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose)
+        reading = Reading(
+            reader,
+            prefetch,
+            num_data_readers,
+            memory_cache_gb,
+            disk_cache_size_gb,
+            data_readers_pool_type,
+        )
+        super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
 
     def plan(self) -> Plan:
         workers = self._asked or len(visible_gpus()) or min(len(visible_cores()), _MOST_BY_DEFAULT)

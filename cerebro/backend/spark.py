@@ -5,17 +5,19 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 
 from cerebro.backend.base import Backend
 from cerebro.backend.pool import Plan, Pool
 from cerebro.checks import listed
-from cerebro.data.source import Source
+from cerebro.data.opening import Files
+from cerebro.data.reading import Reading
+from cerebro.data.source import Source, Wanted
 from cerebro.data.tables import kind_of
 from cerebro.errors import ConfigError
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,13 +30,12 @@ class SparkBackend(Backend):
         spark_context: A `SparkContext` or `SparkSession`; the active one by default.
         num_workers: One for each task slot by default. With fewer slots, there are fewer workers.
         start_timeout: Seconds to wait while there is no worker.
-        disk_cache_size_gb: Has no effect, like the next two; a value draws a warning.
-        data_readers_pool_type: See above.
-        num_data_readers: See above.
         nics: Network interfaces, on the first of which the driver listens for remote workers.
             By default it listens where Spark's own driver does.
         verbose: 0 hides what builders and callbacks print.
         heartbeat_timeout: Seconds of silence after which a worker is replaced.
+
+    `LocalBackend` describes the arguments for reading.
 
     >>> backend = SparkBackend(spark, num_workers=4)
     """
@@ -47,20 +48,25 @@ class SparkBackend(Backend):
         num_workers: int | None = None,
         start_timeout: float = 600,
         disk_cache_size_gb: float = 10,
-        data_readers_pool_type: str = "thread",
+        data_readers_pool_type: Literal["thread", "process"] = "thread",
         num_data_readers: int = 10,
         nics: str | Sequence[str] | None = None,
         verbose: int = 1,
         *,
+        reader: Literal["arrow", "petastorm"] = "arrow",
+        prefetch: int = 8,
+        memory_cache_gb: float = 2,
         heartbeat_timeout: float = 30,
     ) -> None:
-        super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose)
-        if (disk_cache_size_gb, data_readers_pool_type, num_data_readers) != (10, "thread", 10):
-            warnings.warn(
-                "disk_cache_size_gb, data_readers_pool_type and num_data_readers have no effect: "
-                "each worker reads its partitions once, and keeps them in memory.",
-                stacklevel=2,
-            )
+        reading = Reading(
+            reader,
+            prefetch,
+            num_data_readers,
+            memory_cache_gb,
+            disk_cache_size_gb,
+            data_readers_pool_type,
+        )
+        super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
         self._address = None if nics is None else _address_of(nics)
         try:
             from cerebro.backend.spark_cluster import Cluster
@@ -95,12 +101,11 @@ class SparkBackend(Backend):
             dial,
         )
 
-    def source(
-        self, store: LocalStore, data: Any, required: Sequence[str], everything: bool
-    ) -> Source:
+    def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
         if kind_of(data) == "path":
-            data = self._cluster.read_parquet(data)
-        return super().source(store, data, required, everything)
+            frame = self._cluster.read_parquet(Files.at(store, data))
+            data = data if frame is None else frame
+        return super().source(store, data, wanted)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self._cluster.map(function, items, self.start_timeout)

@@ -1,12 +1,12 @@
 """What Cerebro needs to know of a Spark application, and to ask of it."""
 
-import os
 import pickle
 import re
 import sys
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -19,6 +19,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 import cerebro
+from cerebro.data.opening import Files
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
 
 T = TypeVar("T")
@@ -81,15 +82,24 @@ class Cluster:
         host = self._setting("spark.driver.host", "")
         return self._setting("spark.driver.bindAddress", host).strip("[]"), host.strip("[]")
 
-    def read_parquet(self, path: str | os.PathLike[str]) -> Any:
-        text = os.fspath(path)
-        uri = text if "://" in text else f"file://{Path(text).expanduser().resolve()}"
-        if "://" not in text and not Path(text).expanduser().exists():
-            raise DataError(f"There is no file or folder at {text}. Give the path of Parquet data.")
+    def read_parquet(self, files: Files) -> Any:
+        """A DataFrame, or None for files that Spark cannot read as Arrow does."""
+        if files.are_csv or files.reader().encoded:
+            return None
+        # Hadoop does not decode percent escapes, but it does expand these.
+        path = re.sub(r"([\\*?\[\]{}])", r"\\\1", files.path)
         try:
-            return SparkSession.builder.getOrCreate().read.parquet(uri)
-        except (PySparkException, Py4JError) as error:
-            raise DataError(f"{text} cannot be read as Parquet: {first_line(error)}") from error
+            if not (files.store.is_local or path.startswith("hdfs://")):
+                raise DataError("only local and HDFS paths are given to Spark")
+            reader = SparkSession.builder.getOrCreate().read.option("mergeSchema", True)
+            return reader.parquet(f"file://{path}" if files.store.is_local else path)
+        except (PySparkException, Py4JError, DataError) as error:
+            warnings.warn(
+                f"{files.path} is prepared on the driver, since Spark does not read it "
+                f"({first_line(error)[:200]}). For a large table, pass a DataFrame.",
+                stacklevel=1,
+            )
+            return None
 
     def map(self, function: Callable[[T], R], items: Sequence[T], timeout: float) -> list[R]:
         job = Job(

@@ -3,7 +3,6 @@
 import pickle
 from typing import Any
 
-import pyarrow as pa
 from pyspark.ml import Transformer
 from pyspark.ml.util import (
     DefaultParamsReader,
@@ -14,6 +13,7 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
+from cerebro.backend.spark_cluster import drivers_python
 from cerebro.backend.spark_transform import transform
 from cerebro.errors import StoreError
 from cerebro.keras.bundle import Bundle
@@ -64,13 +64,16 @@ class _Writer(MLWriter):
             "rebuild": bundle.rebuild and pickle.dumps(bundle.rebuild),
         }
         rows = [
-            {"part": name, "start": start, "content": content[start : start + _CHUNK]}
+            (name, start, content[start : start + _CHUNK])
             for name, content in parts.items()
             if content
             for start in range(0, len(content), _CHUNK)
         ]
-        table = pa.Table.from_pylist(rows)  # through Arrow, it needs no Python on the executors
-        self.sparkSession.createDataFrame(table).write.parquet(f"{path}/data")
+        with drivers_python(self.sc):
+            frame = self.sparkSession.createDataFrame(
+                rows, "part string, start long, content binary"
+            )
+        frame.write.parquet(f"{path}/data")
 
 
 class _Reader(MLReader[CerebroModel]):

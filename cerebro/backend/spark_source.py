@@ -1,7 +1,7 @@
 """Splitting and shuffling a Spark DataFrame. No row comes to the driver."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -9,24 +9,22 @@ from typing import Any
 from pyspark.sql import Window, types
 from pyspark.sql import functions as F
 
+from cerebro.backend.spark_files import FILE, write_files
 from cerebro.data import source
-from cerebro.data.partitions import data_files
 from cerebro.data.tables import require_columns
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 _BUCKET_BITS = 9
-_FILE, _RANK = "cerebro_file_", "cerebro_rank_"
+_RANK = "cerebro_rank_"
 
 
 class SparkSource(source.Source):
     """A row's place depends on the seed and on its values, not on how Spark partitioned it."""
 
-    def __init__(
-        self, store: LocalStore, frame: Any, required: Sequence[str], everything: bool
-    ) -> None:
-        self._store = store
+    def __init__(self, store: Store, frame: Any, wanted: source.Wanted) -> None:
+        self._store, required, everything = store, wanted.required, wanted.everything
         names, folded = frame.columns, [name.lower() for name in frame.columns]
         require_columns(required, names)
         self._fields = {
@@ -42,14 +40,13 @@ class SparkSource(source.Source):
                     "Parquet cannot hold. Cast it, or leave it out."
                 )
         numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
-        hashed = [
-            part
-            for name, field in self._fields.items()
-            if _hashable(field.dataType)
-            for part in (F.col(name), F.isnull(name))  # a hash passes over nulls
-        ]
+        own = [c for c, field in self._fields.items() if field.name in wanted.deciding]
+        hashes = (
+            self._hash(own or self._fields).alias("own"),
+            self._hash(self._fields).alias("content"),
+        )
         # Cached, because a query with rand() or limit() may give other rows on each pass.
-        self._frame = numbered.select(*self._fields, F.xxhash64(F.lit(0), *hashed).alias("content"))
+        self._frame = numbered.select(*self._fields, *hashes)
         self._frame.persist()
 
     @cached_property
@@ -75,42 +72,33 @@ class SparkSource(source.Source):
         file = F.when(rank < val_rows, _part(rank, val_rows, val_files)).otherwise(
             val_files + _part(rank - val_rows, rows - val_rows, train_files)
         )
-        written = f"{train_folder}/_spark"
-        (
+        columns = (F.col(c).alias(f.name) for c, f in self._fields.items())
+        ordered = (
             self._ranked(held_out, recipe.seed)
-            .select(
-                *(F.col(c).alias(f.name) for c, f in self._fields.items()), rank, file.alias(_FILE)
-            )
-            .repartition(4 * (val_files + train_files), _FILE)
-            .sortWithinPartitions(_FILE, _RANK)
+            .select(*columns, rank, file.alias(FILE))
+            .repartition(4 * (val_files + train_files), FILE)
+            .sortWithinPartitions(FILE, _RANK)
             .drop(_RANK)
-            .write.partitionBy(_FILE)
-            .options(**{"parquet.block.size": recipe.row_group_bytes, "maxRecordsPerFile": 0})
-            .parquet(self._store.uri(written))
         )
         targets = [f"{val_folder}/{source.part_name(n)}" for n in range(val_files)]
         targets += [f"{train_folder}/{source.part_name(n)}" for n in range(train_files)]
-        self._store.make_folder(val_folder)
-        for number, target in enumerate(targets):
-            folder = f"{written}/{_FILE}={number}"
-            files = data_files(self._store, folder)
-            if len(files) != 1:
-                raise DataError(
-                    f"Spark wrote {len(files)} files to {folder}, not one. On a cluster, the "
-                    "driver and every executor must see the store at the same path."
-                )
-            self._store.move(f"{folder}/{files[0]}", target)
+        write_files(ordered, self._store, targets, recipe.row_group_bytes)
 
     def close(self) -> None:
         self._frame.unpersist()
+
+    def _hash(self, columns: Iterable[str]) -> Any:
+        hashable = [name for name in columns if _hashable(self._fields[name].dataType)]
+        parts = [part for name in hashable for part in (F.col(name), F.isnull(name))]
+        return F.xxhash64(F.lit(0), *parts)  # it passes over nulls
 
     def _ranked(self, first: Any, seed: int) -> Any:
         """Numbers the rows from 0 in a random order, with those that `first` marks ahead.
 
         Rows are numbered within buckets, in parallel, and only the buckets' sizes are collected.
         """
-        twin = F.row_number().over(Window.partitionBy("content").orderBy("content"))
-        key = F.xxhash64(F.lit(derive_seed(seed, "split")), "content", twin)
+        twin = F.row_number().over(Window.partitionBy("own").orderBy("content"))
+        key = F.xxhash64(F.lit(derive_seed(seed, "split")), "own", twin)
         bucket = F.shiftrightunsigned("key", 64 - _BUCKET_BITS).cast("int")
         keyed = self._frame.withColumn("key", key).withColumn(
             "bucket", bucket + F.when(first, 0).otherwise(2**_BUCKET_BITS)

@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 from pyspark.ml.functions import vector_to_array
 from pyspark.sql import functions as F
 from pyspark.sql import types
-from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 
 from cerebro.backend.spark_cluster import drivers_python, package_root
 from cerebro.data.tables import require_columns
@@ -37,6 +38,11 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
 
         return predict_on_executor(key, job, batches)
 
+    def predict_frames(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+        batches = (pa.RecordBatch.from_pandas(each, given, preserve_index=False) for each in frames)
+        for predicted in predict(batch.to_struct_array() for batch in batches):
+            yield pa.RecordBatch.from_struct_array(predicted).to_pandas(integer_object_nulls=True)
+
     schema = types.StructType(
         [
             types.StructField(f"p{n}", from_arrow_type(p.arrow_type))
@@ -45,7 +51,11 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
     )
     features = F.struct(*(_plain(frame, name).alias(f"c{n}") for n, name in enumerate(names)))
     with drivers_python(context):
-        result = F.arrow_udf(predict, schema)(features)  # type: ignore[attr-defined]
+        if hasattr(F, "arrow_udf") and int(pa.__version__.partition(".")[0]) >= 18:
+            result = F.arrow_udf(predict, schema)(features)
+        else:  # before Spark 4.1, or beside Petastorm's pyarrow
+            given = to_arrow_schema(frame.select(features.alias("all")).schema["all"].dataType)
+            result = F.pandas_udf(predict_frames, schema)(features)  # type: ignore[attr-defined]
     columns = {p.name: F.col(f"{_RESULT}.p{n}") for n, p in enumerate(predictions)}
     return frame.withColumn(_RESULT, result).withColumns(columns).drop(_RESULT)
 

@@ -1,66 +1,156 @@
-"""Preparing a table that this process can read."""
+"""Preparing a table in this process, in bounded memory."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cerebro.data import source
-from cerebro.data.decoding import Array, decode
+from cerebro.data.decoding import Array, decode, plain
+from cerebro.data.opening import open_rows
 from cerebro.data.partitions import even_cuts
-from cerebro.data.tables import to_arrow
+from cerebro.data.shuffling import Spill, shuffled_places
+from cerebro.data.writing import gathered, write_parquet
+from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
+
+BUCKET_BYTES = 16 << 20
+
+_PLACE = "cerebro_place_"
 
 
 class ArrowSource(source.Source):
-    def __init__(
-        self, store: LocalStore, data: Any, required: Sequence[str], everything: bool
-    ) -> None:
+    """Each row is given a place, and spilled to the bucket that holds that place."""
+
+    def __init__(self, store: Store, data: Any, wanted: source.Wanted) -> None:
         self._store = store
-        table = to_arrow(data, required, everything)
-        kept = [field.name for field in table.schema if field.name in required or _storable(field)]
-        self._table = table.select(kept)
-        source.require_rows(table.num_rows)
+        self._rows = open_rows(store, data, wanted)
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for name in self._table.column_names:
-            for start in range(0, self._table.num_rows, 8192):
-                values, missing = decode(name, self._table[name].slice(start, 8192))
-                digest.update(f"{name} {values.dtype} {values.shape}".encode())
-                digest.update(values.tobytes() + missing.tobytes())
+        digest, count = hashlib.sha256(), 0
+        for table in self._rows.tables():
+            count += len(table)
+            for name in table.column_names:
+                digest.update(name.encode())
+                for part in _content(name, table[name]):
+                    digest.update(part)
+        source.require_rows(count)
         return digest.hexdigest()[:16]
 
     def write(self, recipe: source.Recipe, train_folder: str, val_folder: str) -> None:
-        table = self._table
-        order = np.random.default_rng(derive_seed(recipe.seed, "split")).permutation(len(table))
-        if isinstance(recipe.validation, str):
-            held_out = self._flags(recipe.validation)[order]
-        else:
-            held_out = np.arange(len(table)) < source.validation_rows(len(table), recipe.validation)
-        group_rows = max(1, recipe.row_group_bytes * len(table) // max(table.nbytes, 1))
-        for folder, rows in ((train_folder, order[~held_out]), (val_folder, order[held_out])):
-            for part, (start, stop) in enumerate(pairwise(even_cuts(len(rows), recipe.partitions))):
-                sink = pa.BufferOutputStream()
-                pq.write_table(table.take(rows[start:stop]), sink, row_group_size=group_rows)
-                self._store.write(f"{folder}/{source.part_name(part)}", sink.getvalue())
+        rows, size, _ = self._measures
+        val_rows = self._validation_rows(recipe.validation)
+        files = {
+            f"{folder}/{source.part_name(part)}": (first + start, first + stop)
+            for folder, first, count in (
+                (val_folder, 0, val_rows),
+                (train_folder, val_rows, rows - val_rows),
+            )
+            for part, (start, stop) in enumerate(pairwise(even_cuts(count, recipe.partitions)))
+        }
+        bucket_bytes = max(BUCKET_BYTES, math.isqrt(size << 16))  # keeps the scraps above 64 KiB
+        bucket_rows = max(1, max(bucket_bytes, recipe.row_group_bytes) * rows // size)
+        buckets = {path: range(*span, bucket_rows) for path, span in files.items()}
+        edges = np.array([edge for starts in buckets.values() for edge in starts])
+        with self._store.scratch_file() as scratch:
+            spill = Spill(scratch)
+            for table in gathered(self._placed(recipe, val_rows), bucket_bytes):
+                table = _in_order(table)
+                cuts = [*np.searchsorted(table[_PLACE].to_numpy(), edges).tolist(), len(table)]
+                for edge, (start, stop) in zip(edges.tolist(), pairwise(cuts), strict=True):
+                    if start < stop:
+                        spill.add(edge, table.slice(start, stop - start))
+            for path, starts in buckets.items():
+                tables = (_in_order(pa.concat_tables(spill.tables(edge))) for edge in starts)
+                unplaced = (table.drop_columns([_PLACE]) for table in tables)
+                write_parquet(self._store, path, unplaced, recipe.row_group_bytes)
 
-    def _flags(self, name: str) -> Array:
-        values, missing = decode(name, self._table[name])
-        known = ~missing if values.ndim == 1 else np.zeros(len(values), bool)
-        ones, zeros = int((values[known] == 1).sum()), int((values[known] == 0).sum())
-        source.check_flags(name, len(values), ones, zeros)
-        return np.asarray(values == 1)
+    def close(self) -> None:
+        self._rows.close()
+
+    @cached_property
+    def _measures(self) -> tuple[int, int, pa.Schema]:
+        """Rows, bytes, and types that hold the rows of every file."""
+        rows, size, schema = 0, 1, None
+        for table in self._rows.tables():
+            rows, size = rows + len(table), size + table.nbytes
+            try:
+                both = [schema or table.schema, table.schema]
+                schema = pa.unify_schemas(both, promote_options="permissive")
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"The table's files disagree: {error}. Give it one type."
+                ) from error
+        source.require_rows(rows)
+        return rows, size, schema
+
+    def _validation_rows(self, validation: float | str) -> int:
+        rows = self._measures[0]
+        if not isinstance(validation, str):
+            return source.validation_rows(rows, validation)
+        ones = zeros = 0
+        for table in self._rows.tables():
+            flags = _flags(table, validation)
+            ones, zeros = ones + int((flags == 1).sum()), zeros + int((flags == 0).sum())
+        source.check_flags(validation, rows, ones, zeros)
+        return ones
+
+    def _placed(self, recipe: source.Recipe, val_rows: int) -> Iterator[pa.Table]:
+        """With each row's place. The first `val_rows` places are for validation."""
+        (rows, _, schema), seed = self._measures, derive_seed(recipe.seed, "split")
+        seen = {True: 0, False: 0}
+        for table in self._rows.tables():
+            places, marked = np.zeros(len(table), "int64"), np.zeros(len(table), bool)
+            sides = {False: (0, rows)}
+            if isinstance(recipe.validation, str):
+                marked = _flags(table, recipe.validation) == 1
+                sides = {True: (0, val_rows), False: (val_rows, rows - val_rows)}
+            for side, (first, count) in sides.items():
+                numbers = seen[side] + np.arange((marked == side).sum())
+                seen[side] += len(numbers)
+                if seen[side] > count:
+                    raise _changed()
+                places[marked == side] = first + shuffled_places(numbers, count, seed)
+            yield table.cast(schema).append_column(_PLACE, pa.array(places))
+        if sum(seen.values()) != rows:
+            raise _changed()
 
 
-def _storable(field: Any) -> bool:
+def _changed() -> DataError:
+    return DataError("The table changed while it was being prepared. Run again when it is whole.")
+
+
+def _flags(table: pa.Table, name: str) -> Array:
+    cells = decode(name, table[name])
+    if cells.axes or cells.leaves.dtype == object:
+        return np.full(len(table), np.nan)
+    return np.where(cells.bad, np.nan, cells.leaves)
+
+
+def _in_order(table: pa.Table) -> pa.Table:
+    return table.take(np.argsort(table[_PLACE].to_numpy()))
+
+
+def _content(name: str, column: Any) -> Iterator[bytes]:
+    """What the column holds, whatever Arrow's buffers happen to hold beside it."""
     try:
-        pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
-    except pa.ArrowException:
-        return False
-    return True
+        cells = decode(name, column)
+    except DataError:
+        column = plain(column)
+        if pa.types.is_temporal(column.type) and column.type.bit_width <= 64:
+            yield from _content(f"{name} {column.type}", column.view(f"int{column.type.bit_width}"))
+        else:
+            yield repr(column.to_pylist()).encode()
+        return
+    present = cells.leaves[~cells.bad]
+    yield repr(present.tolist()).encode() if present.dtype == object else present.tobytes()
+    yield cells.dtype.encode() + cells.bad.tobytes()
+    for axis in cells.axes:
+        for part in (axis.lengths, axis.counts, axis.nulls, axis.places):
+            yield b"" if part is None else part.astype("int64").tobytes()

@@ -1,17 +1,16 @@
 """Cutting a folder of Parquet files into partitions of equal size."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
+from cerebro.data import hive
+from cerebro.data.reader import ArrowReader
 from cerebro.errors import DataError
 from cerebro.layout import Partition, Piece, Split
-from cerebro.storage.retry import with_retries
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
-_SAMPLED_BYTES = 1 << 20
+_SAMPLED_BYTES = 1 << 16
 
 
 def even_cuts(rows: int, parts: int) -> list[int]:
@@ -37,37 +36,32 @@ def balance(rows: dict[str, int], parts: int) -> tuple[Partition, ...]:
     )
 
 
-def data_files(store: LocalStore, folder: str) -> list[str]:
+def data_files(store: Store, folder: str) -> list[str]:
     """As in Spark, names that start with a dot or an underscore are not data."""
     files = store.files(folder)
     return [f for f in files if not any(part.startswith((".", "_")) for part in f.split("/"))]
 
 
-def scan(store: LocalStore, folder: str, parts: int) -> Split:
+def scan(store: Store, folder: str, parts: int) -> Split:
     """Reads each file's footer, and its two ends for the digest, but not the rows between."""
-    digest, rows = hashlib.sha256(), {}
-    for file in data_files(store, folder):
-        rows[file], sample = _inspect(store, f"{folder}/{file}")
-        digest.update(sample)
+    files, reader = data_files(store, folder), ArrowReader(store, folder, {})
+
+    def inspect(file: str) -> tuple[int, bytes]:
+        rows, stored = reader.whole(file).stop, store.open(f"{folder}/{file}")
+        footer = int.from_bytes(stored.read(stored.size - 8, 4), "little")
+        tail = min(stored.size, _SAMPLED_BYTES + footer)
+        ends = stored.read(0, min(stored.size, _SAMPLED_BYTES)) + stored.read(
+            stored.size - tail, tail
+        )
+        return rows, hashlib.sha256(ends + repr(hive.keys_in(file)).encode()).digest()
+
+    with ThreadPoolExecutor(16) as threads:
+        found = list(threads.map(inspect, files))
+    rows = {file: count for file, (count, _) in zip(files, found, strict=True)}
     if not any(rows.values()):
         raise DataError(
             f"There are no rows of Parquet in {folder}. Write them with "
             "backend.prepare_data(store, data, validation), or call search.fit(data)."
         )
-    return Split(store.relative(folder), digest.hexdigest()[:16], balance(rows, parts))
-
-
-def _inspect(store: LocalStore, path: str) -> tuple[int, bytes]:
-    def attempt() -> tuple[int, bytes]:
-        with store.filesystem.open_input_file(path) as file:
-            metadata, size = pq.read_metadata(file), file.size()
-            tail = min(size, _SAMPLED_BYTES + metadata.serialized_size)
-            ends = file.read_at(min(size, _SAMPLED_BYTES), 0) + file.read_at(tail, size - tail)
-            return metadata.num_rows, hashlib.sha256(ends).digest()
-
-    try:
-        return with_retries(f"read {path}", attempt)
-    except pa.ArrowInvalid as error:
-        raise DataError(
-            f"{path} is not a Parquet file ({error}). Move it out of the data's folder."
-        ) from error
+    digest = hashlib.sha256(b"".join(sample for _, sample in found)).hexdigest()[:16]
+    return Split(store.relative(folder), digest, balance(rows, parts), hive.key_types(files))

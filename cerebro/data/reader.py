@@ -1,50 +1,182 @@
-"""Reading a partition's rows with Arrow."""
+"""Reading a folder of Parquet with Arrow, a few rows at a time."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cerebro.data.tables import require_columns
+from cerebro.data import hive, unischema
+from cerebro.data.disk_cache import DiskCache
 from cerebro.errors import DataError
-from cerebro.layout import Piece, Split
-from cerebro.storage.retry import with_retries
-from cerebro.storage.store import LocalStore
+from cerebro.layout import Piece
+from cerebro.storage.files import Cursor, StoredFile
+from cerebro.storage.store import Store
+
+BLOCK_BYTES = 4 << 20
+
+_FETCHED_WHOLE = 16 << 20  # a larger row group is read page by page
+_GAP = 256 << 10  # unwanted bytes that cost less than a second request
+_MOST_ROWS = 1 << 16
+_MOST_ENCODED_ROWS = 64  # an image may be a thousand times the size of its file
 
 
-def read_partition(
-    store: LocalStore, split: Split, partition: int, columns: Sequence[str]
-) -> Iterator[pa.Table]:
-    """The partition's rows in file order, a row group at a time."""
-    for piece in split.partitions[partition]:
-        path = store.absolute(f"{split.folder}/{piece.file}")
+@dataclass(frozen=True)
+class Span:
+    """Rows `start` to `stop` of one row group."""
+
+    file: str
+    group: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+class ArrowReader:
+    """Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it."""
+
+    def __init__(
+        self, store: Store, folder: str, keys: dict[str, str], cache: DiskCache | None = None
+    ) -> None:
+        self.store = store
+        self.folder = store.absolute(folder)
+        self._keys = keys
+        self._cache = cache
+        self._footers: dict[str, tuple[StoredFile, Any, pa.Schema]] = {}
+
+    def schema(self, file: str) -> pa.Schema:
+        """With encoded columns as they are stored."""
+        own = self._footer(file)[2]
+        keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in own.names]
+        return pa.schema([*own, *keys], own.metadata)
+
+    def whole(self, file: str) -> Piece:
+        return Piece(file, 0, self._footer(file)[1].num_rows)
+
+    def spans(self, piece: Piece) -> list[Span]:
+        metadata, spans, first = self._footer(piece.file)[1], [], 0
+        if metadata.num_rows < piece.stop:
+            raise DataError(
+                f"{self.folder}/{piece.file} has lost rows since the search began. Restore it, "
+                "then resume."
+            )
+        for group in range(metadata.num_row_groups):
+            last = first + metadata.row_group(group).num_rows
+            start, stop = max(piece.start, first), min(piece.stop, last)
+            if start < stop:
+                spans.append(Span(piece.file, group, start - first, stop - first))
+            first = last
+        return spans
+
+    def read(
+        self, span: Span, names: Sequence[str], most_rows: int = _MOST_ROWS
+    ) -> Iterator[pa.Table]:
+        """The span's rows in order, in tables of about `BLOCK_BYTES`. What a file lacks is null."""
+        _, _, schema = self._footer(span.file)
+        stored = [name for name in names if name in schema.names]
+        if self.encoded.keys() & stored:
+            most_rows = min(most_rows, _MOST_ENCODED_ROWS)
+        first = 0
+        with self._faults_named(span.file):
+            for table in self._group(span, stored or schema.names[:1], most_rows):
+                start, stop = max(span.start - first, 0), min(span.stop - first, len(table))
+                if start < stop:
+                    yield self._completed(table.slice(start, stop - start), span.file, names)
+                if (first := first + len(table)) >= span.stop:
+                    return
+        raise DataError(
+            f"Row group {span.group} of {self.folder}/{span.file} gave {first:,} rows, but should "
+            f"have at least {span.stop:,}. The file is damaged, or has changed."
+        )
+
+    def close(self) -> None:
+        """Stop whatever works for it."""
+
+    @cached_property
+    def encoded(self) -> dict[str, unischema.Encoded]:
+        path = f"{self.folder}/{unischema.METADATA}"
+        metadata = self.store.read_if_present(path)
+        return unischema.encoded_columns(metadata, path) if metadata else {}
+
+    def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
+        """The whole row group, as it is stored."""
+        file, metadata, _ = self._footer(span.file)
+        chunks = _chunks(metadata.row_group(span.group), names)
+        small = sum(chunk.total_compressed_size for chunk in chunks) <= _FETCHED_WHOLE
+        fetched = {start: self._bytes(file, start, n) for start, n in _ranges(chunks) if small}
+
+        def read(offset: int, length: int) -> bytes:
+            for start, content in fetched.items():
+                if start <= offset and offset + length <= start + len(content):
+                    return content[offset - start : offset - start + length]
+            return self._bytes(file, offset, length)
+
+        buffer = 0 if small else max(64 << 10, BLOCK_BYTES // len(chunks))
+        cursor = Cursor(read, file.size)
+        parquet = pq.ParquetFile(cursor, metadata=metadata, buffer_size=buffer, pre_buffer=False)
+        rows = min(most_rows, self._block_rows(span, names))
+        for batch in parquet.iter_batches(rows, [span.group], names, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+    def _block_rows(self, span: Span, names: list[str]) -> int:
+        group = self._footer(span.file)[1].row_group(span.group)
+        size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in _chunks(group, names))
+        return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
+
+    def _completed(self, table: pa.Table, file: str, names: Sequence[str]) -> pa.Table:
+        keys, columns = hive.keys_in(file), []
+        for name in names:
+            if name in table.schema.names:
+                codec = self.encoded.get(name)
+                columns.append(codec.decode(table[name]) if codec else table[name])
+            elif name in self._keys:
+                value = pa.scalar(keys.get(name), pa.string()).cast(self._keys[name])
+                columns.append(pa.repeat(value, len(table)))
+            else:
+                columns.append(pa.nulls(len(table)))
+        return pa.table(columns, list(names)) if names else table
+
+    def _footer(self, file: str) -> tuple[StoredFile, Any, pa.Schema]:
+        if file not in self._footers:
+            stored = self.store.open(f"{self.folder}/{file}")
+            with self._faults_named(file):
+                parquet = pq.ParquetFile(Cursor(stored.read, stored.size))
+                self._footers[file] = stored, parquet.metadata, parquet.schema_arrow
+        return self._footers[file]
+
+    def _bytes(self, file: StoredFile, offset: int, length: int) -> bytes:
+        return self._cache.read(file, offset, length) if self._cache else file.read(offset, length)
+
+    @contextmanager
+    def _faults_named(self, file: str) -> Iterator[None]:
         try:
-            yield from _read_piece(store, path, piece, columns)
-        except pa.ArrowException as error:
-            raise DataError(f"{path} cannot be read as Parquet: {error}") from error
+            yield
+        except (pa.ArrowException, OSError) as error:  # the store's own faults are StoreErrors
+            raise DataError(
+                f"{self.folder}/{file} cannot be read as Parquet ({str(error).strip()}). Mend it, "
+                "or move it out of the data's folder."
+            ) from error
 
 
-def _read_piece(
-    store: LocalStore, path: str, piece: Piece, columns: Sequence[str]
-) -> Iterator[pa.Table]:
-    def read(group: int | None = None, metadata: Any = None) -> Any:
-        with store.filesystem.open_input_file(path) as file:
-            parquet = pq.ParquetFile(file, metadata=metadata)
-            if group is None:
-                require_columns(columns, parquet.schema_arrow.names)
-                return parquet.metadata
-            return parquet.read_row_group(group, columns=list(columns), use_threads=False)
+def _chunks(group: Any, names: list[str]) -> list[Any]:
+    chunks = map(group.column, range(group.num_columns))
+    wanted, inside = set(names), tuple(f"{name}." for name in names)
+    return [c for c in chunks if c.path_in_schema in wanted or c.path_in_schema.startswith(inside)]
 
-    metadata = with_retries(f"read {path}", read)
-    if metadata.num_rows < piece.stop:
-        raise DataError(f"{path} has lost rows since the search began. Restore it, then resume.")
-    first = 0
-    for group in range(metadata.num_row_groups):
-        last = first + metadata.row_group(group).num_rows
-        start, stop = max(piece.start, first), min(piece.stop, last)
-        if start < stop:
-            table = with_retries(f"read {path}", partial(read, group, metadata))
-            yield table.slice(start - first, stop - start)
-        first = last
+
+def _ranges(chunks: list[Any]) -> list[tuple[int, int]]:
+    """Offsets and lengths that cover the chunks in few requests."""
+    ranges: list[tuple[int, int]] = []
+    for start, size in sorted(
+        (min(c.dictionary_page_offset or 2**63, c.data_page_offset), c.total_compressed_size)
+        for c in chunks
+    ):
+        first = ranges.pop()[0] if ranges and start - sum(ranges[-1]) <= _GAP else start
+        ranges.append((first, start + size - first))
+    return ranges

@@ -16,6 +16,18 @@ class Recipe:
     row_group_bytes: int = 8 << 20
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to take from a table. With `everything`, also all others that can be stored.
+
+    Where an engine splits rows by their values, it goes by the `deciding` columns, if any.
+    """
+
+    required: tuple[str, ...]
+    everything: bool
+    deciding: tuple[str, ...] = ()
+
+
 class Source(ABC):
     """Each engine that can hold a table has one of these."""
 

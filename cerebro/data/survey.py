@@ -1,71 +1,254 @@
 """One pass over all rows before training, to find faults early and each column's shape."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from cerebro.data.decoding import decode, missing_error, ragged_error
-from cerebro.data.reader import read_partition
+from cerebro.data.decoding import MAX_ROW_WIDTH, Array, Cells, decode, missing_error
+from cerebro.data.missing import Missing, Rule
+from cerebro.data.reader import ArrowReader
+from cerebro.data.statistics import Gatherer
+from cerebro.data.tables import no_such_column
 from cerebro.errors import DataError
-from cerebro.layout import Column, Split
-from cerebro.storage.store import LocalStore
+from cerebro.layout import Column, Layout, Split
+from cerebro.storage.store import Store
+
+MAX_CLASSES = 50_000
+
+_MAX_CLASS_BYTES = 1 << 20
+_EXAMPLE_LENGTH = 40
+
+
+@dataclass(frozen=True)
+class Questions:
+    """`names` is None for every column; so is `labels`, the columns whose classes are wanted."""
+
+    names: tuple[str, ...] | None
+    labels: tuple[str, ...] | None
+    statistics: bool
 
 
 @dataclass
 class Tally:
-    """What some rows of one column hold."""
+    """What some rows of one column hold. `dtype` is None until a value has been seen."""
 
-    rows: int = 0
-    missing: int = 0
-    column: Column | None = field(default=None)
+    name: str
+    classes: set[Any] | None
+    gatherer: Gatherer | None = None
+    present: int = 0
+    nbytes: int = 0
+    dtype: str | None = None
+    extents: tuple[tuple[int, int] | None, ...] = ()
+    low: float = math.inf
+    high: float = -math.inf
+    whole: bool = True
+    example: str | None = None
+    problem: str | None = None
 
-    def add(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self.missing += other.missing
-        mine, theirs = self.column, other.column
-        if mine is None or theirs is None:
-            self.column = mine or theirs
+    def add(self, column: Any) -> None:
+        if self.problem:
             return
-        if mine.shape != theirs.shape:
-            raise ragged_error(mine.name, mine.shape, theirs.shape)
-        self.column = Column(
-            mine.name,
-            np.result_type(mine.dtype, theirs.dtype).name,
-            mine.shape,
-            min(mine.low, theirs.low),
-            max(mine.high, theirs.high),
-            mine.whole and theirs.whole,
+        try:
+            cells = decode(self.name, column)
+            self._absorb(self._of(cells, column.nbytes))
+        except DataError as error:
+            self.problem = str(error)
+            return
+        if self.gatherer:
+            self.gatherer.add(self.name, column, cells)
+
+    def merge(self, other: "Tally") -> None:
+        self.problem = self.problem or other.problem
+        try:
+            self._absorb(other)
+        except DataError as error:
+            self.problem = self.problem or str(error)
+        if self.gatherer and other.gatherer and not self.problem:
+            self.gatherer.merge(other.gatherer)
+
+    def conclude(self, rows: int, rule: Rule) -> Column:
+        if self.problem:
+            raise DataError(self.problem)
+        shape = tuple(extent[1] if extent else 0 for extent in self.extents)
+        if self.dtype is None or 0 in shape:
+            raise DataError(
+                f'Column "{self.name}" holds only nulls, NaNs or empty arrays, in all {rows:,} '
+                "rows. Fill it, or leave it out."
+            )
+        ragged = tuple(
+            n for n, extent in enumerate(self.extents) if extent and len(set(extent)) > 1
+        )
+        classes = None if self.classes is None else tuple(sorted(self.classes))
+        column = Column(self.name, self.dtype, shape, self.low, self.high, self.whole, ragged)
+        column = replace(
+            column, row_bytes=math.ceil(self.nbytes / rows), missing=rows - self.present
+        )
+        column = replace(column, drop=rule == "drop", classes=classes, example=self.example)
+        return column if rule in ("error", "drop") else _filled(column, rule)
+
+    def _of(self, cells: Cells, nbytes: int) -> "Tally":
+        values = cells.leaves[~cells.bad] if cells.bad.any() else cells.leaves
+        tally = Tally(self.name, set(), None, cells.rows - int(cells.missing.sum()), nbytes)
+        tally.extents = cells.extents
+        if len(values) and values.dtype == object:
+            tally.dtype, tally.low, tally.high, tally.whole = cells.dtype, 0, 0, False
+            tally.example = self.example or _not_a_number(values)
+        elif len(values):
+            tally.dtype, tally.low, tally.high = (
+                cells.dtype,
+                float(values.min()),
+                float(values.max()),
+            )
+            if self.whole and values.dtype.kind == "f":
+                tally.whole = bool((values == np.rint(values)).all())
+            if any(axis.places is not None for axis in cells.axes):  # sparse, with zeros unstored
+                tally.low, tally.high = min(tally.low, 0), max(tally.high, 0)
+        wanted = self.classes is not None and (
+            values.dtype == object or (self.whole and tally.whole)
+        )
+        tally.classes = _distinct(values, cells) if wanted else None
+        return tally
+
+    def _absorb(self, other: "Tally") -> None:
+        self.present += other.present
+        self.nbytes += other.nbytes
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.whole &= other.whole
+        self.example = self.example or other.example
+        self.classes = _bounded(self.classes, other.classes)
+        if self.dtype is None and not any(self.extents):
+            self.dtype, self.extents = other.dtype, other.extents
+        elif other.dtype is not None or any(other.extents):
+            self._unite(other)
+        if math.prod(extent[1] for extent in self.extents if extent) > MAX_ROW_WIDTH:
+            raise DataError(
+                f'Column "{self.name}" has rows of over {MAX_ROW_WIDTH:,} values, which is the '
+                "most that Cerebro takes. Cut them, or pass indices to an Embedding."
+            )
+
+    def _unite(self, other: "Tally") -> None:
+        dtypes = {dtype for dtype in (self.dtype, other.dtype) if dtype}
+        text = dtypes & {"str", "bytes"}
+        if len(self.extents) != len(other.extents) or (text and text != dtypes):
+            kinds = [f"{each.dtype} with {len(each.extents)} axes" for each in (self, other)]
+            raise DataError(
+                f'Column "{self.name}" is {kinds[0]} in some files, and {kinds[1]} in others. '
+                "Give it one type."
+            )
+        self.dtype = min(text) if text else np.result_type(*dtypes).name if dtypes else None
+        self.extents = tuple(
+            (min(a[0], b[0]), max(a[1], b[1])) if a and b else a or b
+            for a, b in zip(self.extents, other.extents, strict=True)
         )
 
 
 def survey_partition(
-    store: LocalStore, split: Split, partition: int, names: Sequence[str]
+    store: Store, questions: Questions, split: Split, partition: int
 ) -> dict[str, Tally]:
-    tallies = {name: Tally() for name in names}
-    for table in read_partition(store, split, partition, names):
-        for name, tally in tallies.items():
-            values, missing = decode(name, table[name])
-            present = values[~missing] if missing.any() else values
-            column = None
-            if present.size:
-                whole = present.dtype.kind != "f" or bool((present == np.rint(present)).all())
-                low, high = float(present.min()), float(present.max())
-                column = Column(name, present.dtype.name, present.shape[1:], low, high, whole)
-            elif len(present):
-                raise DataError(f'Column "{name}" holds empty arrays. Fill it, or leave it out.')
-            tally.add(Tally(len(values), int(missing.sum()), column))
+    """Of the columns asked for that the partition has."""
+    reader, tallies = ArrowReader(store, split.folder, split.keys), dict[str, Tally]()
+    for piece in split.partitions[partition]:
+        present = reader.schema(piece.file).names
+        names = [n for n in present if questions.names is None or n in questions.names]
+        for name in names:
+            classes = set[Any]() if questions.labels is None or name in questions.labels else None
+            gatherer = Gatherer() if questions.statistics else None
+            tally = tallies.setdefault(name, Tally(name, classes, gatherer))
+            if present.count(name) > 1:
+                tally.problem = f'The table has several columns named "{name}". Rename all but one.'
+        for span in reader.spans(piece):
+            usable = [name for name in names if not tallies[name].problem]
+            for table in reader.read(span, usable) if usable else ():
+                for name in usable:
+                    tallies[name].add(table[name])
     return tallies
 
 
-def conclude(surveys: Iterable[dict[str, Tally]]) -> dict[str, Column]:
+def conclude(layout: Layout, surveys: Iterable[dict[str, Tally]], missing: Missing) -> Layout:
+    """`layout` with its columns, from the surveys of its partitions, training ones first."""
     totals: dict[str, Tally] = {}
     for survey in surveys:
         for name, tally in survey.items():
-            totals.setdefault(name, Tally()).add(tally)
-    columns = {}
+            if totals.setdefault(name, tally) is not tally:
+                totals[name].merge(tally)
+    columns, unusable, statistics = {}, {}, {}
     for name, total in totals.items():
-        if total.missing or total.column is None:
-            raise missing_error(name, total.missing, total.rows)
-        columns[name] = total.column
+        try:
+            columns[name] = total.conclude(layout.train.rows + layout.val.rows, missing.rule(name))
+        except DataError as error:
+            unusable[name] = str(error)
+            continue
+        if total.gatherer:
+            statistics[name] = total.gatherer.conclude(columns[name], layout.train.rows)
+    return replace(layout, columns=columns, unusable=unusable, statistics=statistics)
+
+
+def column_in(layout: Layout, name: str) -> Column:
+    if name in layout.unusable:
+        raise DataError(layout.unusable[name])
+    if name not in layout.columns:
+        raise no_such_column(name, [*layout.columns, *layout.unusable])
+    return layout.columns[name]
+
+
+def usable_columns(layout: Layout, names: Iterable[str], filtered: bool) -> dict[str, Column]:
+    """If the rows will be `filtered`, those with missing values may never be met."""
+    columns = {name: column_in(layout, name) for name in names}
+    for name, column in columns.items():
+        if column.missing and not (filtered or column.drop or column.fill is not None):
+            raise missing_error(name, column.missing, layout.train.rows + layout.val.rows)
     return columns
+
+
+def _filled(column: Column, fill: Rule) -> Column:
+    if column.is_text:
+        fill = str(fill)
+    elif isinstance(fill, str):
+        raise DataError(
+            f'missing would fill column "{column.name}" with {fill!r}, but it holds numbers. Give '
+            'it a number, "drop" or "error".'
+        )
+    column = replace(column, fill=fill)
+    if not column.missing:
+        return column
+    if not isinstance(fill, str):
+        low, high, whole = min(column.low, fill), max(column.high, fill), isinstance(fill, int)
+        exact = whole and np.array(fill).astype(column.dtype) == fill
+        dtype = column.dtype if exact else "float64"
+        column = replace(column, dtype=dtype, low=low, high=high, whole=column.whole and whole)
+    usable = column.classes is not None and not isinstance(fill, float)
+    return replace(
+        column, classes=tuple(sorted({*(column.classes or ()), fill})) if usable else None
+    )
+
+
+def _distinct(values: Array, cells: Cells) -> set[Any] | None:
+    if values.dtype != object:
+        zero = {0} if any(axis.places is not None for axis in cells.axes) else set()
+        return {int(value) for value in np.unique(values)[: MAX_CLASSES + 1]} | zero
+    try:
+        return {value.decode() if cells.dtype == "bytes" else value for value in set(values)}
+    except UnicodeDecodeError:
+        return None
+
+
+def _bounded(one: set[Any] | None, other: set[Any] | None) -> set[Any] | None:
+    if one is None or other is None:
+        return None
+    if other <= one:
+        return one
+    both = one | other
+    size = sum(len(value) for value in both if isinstance(value, str))
+    return both if len(both) <= MAX_CLASSES and size <= _MAX_CLASS_BYTES else None
+
+
+def _not_a_number(texts: Array) -> str | None:
+    for text in texts:
+        try:
+            float(text)
+        except ValueError:
+            return repr(text[:_EXAMPLE_LENGTH])
+    return None

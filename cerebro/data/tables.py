@@ -3,13 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
-import pyarrow.dataset as ds
 
 from cerebro.checks import listed, suggestion
+from cerebro.data.source import Wanted
 from cerebro.errors import DataError
 
 Kind = Literal["spark", "pandas", "arrow", "path"]
@@ -24,33 +23,38 @@ def kind_of(data: Any) -> Kind:
         if module in sys.modules and isinstance(data, sys.modules[module].DataFrame):
             return "pandas" if kind == "pandas" else "spark"
     raise DataError(
-        "The data must be a Spark or pandas DataFrame, an Arrow table, or the path of Parquet; "
-        f"got {type(data).__name__}. Arrays fit in a table: "
+        "The data must be a Spark or pandas DataFrame, an Arrow table, or the path of Parquet or "
+        f"CSV; got {type(data).__name__}. Arrays fit in a table: "
         'pandas.DataFrame({"features": list(x), "label": y}).'
     )
+
+
+def no_such_column(name: str, present: Sequence[str]) -> DataError:
+    return DataError(
+        f'The table has no column "{name}".{suggestion(name, present)} Its columns are '
+        f"{listed(present)}. Name those in feature_columns, label_columns and validation."
+    )
+
+
+def chosen_columns(names: Sequence[str], wanted: Wanted) -> list[str]:
+    require_columns(wanted.required, names)
+    others = [name for name in names if wanted.everything and names.count(name) == 1]
+    return list(dict.fromkeys([*others, *wanted.required]))
 
 
 def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
     for name in wanted:
         if name not in present:
-            raise DataError(
-                f'The table has no column "{name}".{suggestion(name, present)} Its columns are '
-                f"{listed(present)}. Name those in feature_columns, label_columns and validation."
-            )
+            raise no_such_column(name, present)
         if present.count(name) > 1:
             raise DataError(f'The table has several columns named "{name}". Rename all but one.')
 
 
-def to_arrow(data: Any, required: Sequence[str], everything: bool = False) -> pa.Table:
-    """The `required` columns; with `everything`, also all others that Arrow can hold."""
+def to_arrow(data: Any, wanted: Wanted) -> pa.Table:
+    """The columns of a pandas DataFrame or an Arrow table."""
     kind = kind_of(data)
-    if kind == "path":
-        data = open_parquet(data)
     names = [str(name) for name in data.columns] if kind == "pandas" else data.schema.names
-    require_columns(required, names)
-    chosen = [name for name in names if name in required or (everything and names.count(name) == 1)]
-    if kind == "path":
-        return data.to_table(columns=chosen)
+    chosen = chosen_columns(names, wanted)
     if kind == "arrow":
         return data.select(chosen).replace_schema_metadata()
     columns = {}
@@ -58,7 +62,7 @@ def to_arrow(data: Any, required: Sequence[str], everything: bool = False) -> pa
         try:
             columns[name] = from_series(data.iloc[:, names.index(name)])
         except (pa.ArrowException, OverflowError) as error:
-            if name in required:
+            if name in wanted.required:
                 raise DataError(
                     f'Column "{name}" cannot be read: {error}. Give it one type in every row.'
                 ) from error
@@ -78,16 +82,3 @@ def from_series(series: Any) -> pa.Array:
 
 def _rows(cell: Any) -> Any:
     return [_rows(row) for row in cell] if getattr(cell, "ndim", 0) > 1 else cell
-
-
-def open_parquet(path: str | os.PathLike[str]) -> Any:
-    local = Path(os.fspath(path).removeprefix("file://")).expanduser()
-    if not local.exists():
-        raise DataError(f"There is no file or folder at {path}. Give the path of Parquet data.")
-    try:
-        dataset = ds.dataset(local, format="parquet", partitioning="hive")
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{path} cannot be read as Parquet: {error}") from error
-    if not dataset.files:
-        raise DataError(f"{path} holds no Parquet files, so the table is empty.")
-    return dataset

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import numpy as np
 
 from cerebro.checks import listed
-from cerebro.data.decoding import Array, flat_rows
 from cerebro.errors import ConfigError, DataError
 from cerebro.layout import Column, Selection
 
@@ -30,11 +29,10 @@ class Wire:
     columns: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: str
-
-    def assemble(self, arrays: Mapping[str, Array]) -> Array:
-        parts = [flat_rows(arrays[name]) for name in self.columns]
-        joined = np.concatenate(parts, axis=1, dtype=self.dtype, casting="unsafe")
-        return joined.reshape(len(joined), *self.shape)
+    padded_to: tuple[int, ...] | None = None  # a lone ragged column, in place of its longest rows
+    classes: tuple[Any, ...] | None = None  # each value becomes its place among these
+    one_hot: bool = False
+    bounds: tuple[float, float] | None = None  # what a loss can take
 
 
 def as_selection(name: str, value: Any, may_be_empty: bool = False) -> Selection:
@@ -103,12 +101,34 @@ def fitted_shape(have: tuple[int, ...], want: tuple[int | None, ...]) -> tuple[i
     return shape if fits else None
 
 
+def padded_shape(column: Column, want: tuple[int | None, ...] | None) -> tuple[int, ...] | None:
+    """The shape that a ragged column takes for a port; None for any other column."""
+    if not column.ragged:
+        return None
+    rank = len(column.shape)
+    if want is None or len(want) < rank or any(size != 1 for size in want[rank:]):
+        return column.shape
+    sizes = enumerate(zip(column.shape, want, strict=False))
+    return tuple(size if size and axis in column.ragged else own for axis, (own, size) in sizes)
+
+
 def wire_input(
-    names: tuple[str, ...], port: Port, columns: Mapping[str, Column], strict: bool
+    names: tuple[str, ...],
+    port: Port,
+    columns: Mapping[str, Column],
+    strict: bool,
+    filtered: bool = False,
 ) -> Wire:
-    """Without `strict`, columns that do not fit go as they are, for a function to mend."""
+    """Without `strict`, columns that do not fit go as they are, for a function to mend.
+
+    If the rows are `filtered`, only those that are kept need fit, and they are checked as read.
+    """
     chosen = [columns[name] for name in names]
-    natural = natural_shape(names, columns)
+    padded = padded_shape(chosen[0], port.shape) if len(chosen) == 1 else None
+    natural = padded or natural_shape(names, columns)
+    text = _is_text(chosen, port, strict)
+    if text and not strict and port.dtype != "string":
+        return Wire(names, natural, "string", padded)
     shape = (natural or (1,)) if port.shape is None else fitted_shape(natural, port.shape)
     if shape is None:
         if strict:
@@ -118,35 +138,52 @@ def wire_input(
                 f"keras.Input({natural or (1,)}), or change feature_columns."
             )
         shape = natural
+    if text:
+        return Wire(names, shape, "string", padded)
     too_large = max(max(-c.low, c.high) for c in chosen) > 2**24  # for float32 to hold exactly
     integers = all(np.dtype(column.dtype).kind in "iu" for column in chosen)
     dtype = port.dtype or ("int64" if integers and too_large else "float32")
     for column in chosen:
-        if not _holds(dtype, column):
+        if not holds(dtype, column.low, column.high, column.whole):
             if not strict:
-                return Wire(names, shape, natural_dtype(chosen))
-            raise DataError(
-                f'The model\'s input "{port.name}" takes {dtype}, which cannot hold column '
-                f'"{column.name}" ({column.dtype}, from {column.low:g} to {column.high:g}). '
-                "Give keras.Input another dtype, or convert the column."
-            )
-    return Wire(names, shape, dtype)
+                return Wire(names, shape, natural_dtype(chosen), padded)
+            if not filtered or dtype == "string":
+                raise DataError(
+                    f'The model\'s input "{port.name}" takes {dtype}, which cannot hold column '
+                    f'"{column.name}" ({column.dtype}, from {column.low:g} to {column.high:g}). '
+                    "Give keras.Input another dtype, or convert the column."
+                )
+    return Wire(names, shape, dtype, padded)
 
 
 def natural_dtype(chosen: Sequence[Column]) -> str:
+    if any(column.is_text for column in chosen):
+        return "string"
     dtype = np.result_type(*(column.dtype for column in chosen))
     return "int64" if dtype.kind in "iub" else "float32"
 
 
-def _holds(dtype: str, column: Column) -> bool:
+def holds(dtype: str, low: float, high: float, whole: bool) -> bool:
     if dtype == "bool":
-        return column.whole and column.low >= 0 and column.high <= 1
+        return whole and low >= 0 and high <= 1
     if dtype.startswith(("int", "uint")):
         limits = np.iinfo(dtype)
-        return column.whole and limits.min <= column.low and column.high <= limits.max
+        return whole and float(limits.min) <= low and high <= float(limits.max)
     if dtype.startswith("float"):
-        return max(-column.low, column.high) <= float(np.finfo(dtype).max)
+        return max(-low, high) <= float(np.finfo(dtype).max)
     return dtype == "bfloat16"
+
+
+def _is_text(chosen: Sequence[Column], port: Port, strict: bool) -> bool:
+    text = [column for column in chosen if column.is_text]
+    if text and (len(text) < len(chosen) or (strict and port.dtype not in (None, "string"))):
+        example = f", such as {text[0].example}" if text[0].example else ""
+        raise DataError(
+            f'Column "{text[0].name}" holds text{example}, but it would feed the input '
+            f'"{port.name}", which takes numbers. Correct the values; or give the column a '
+            'keras.Input((1,), dtype="string") of its own; or decode it in a transformation_fn.'
+        )
+    return bool(text)
 
 
 def _show(names: Sequence[str], columns: Mapping[str, Column]) -> str:

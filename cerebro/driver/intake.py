@@ -1,18 +1,25 @@
 """From the data that a search is given to the layout that it trains on."""
 
 import hashlib
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
 from cerebro.backend.base import Backend
+from cerebro.checks import suggestion
 from cerebro.data import survey
+from cerebro.data.missing import Missing
 from cerebro.data.partitions import scan
 from cerebro.data.prepared import PreparedData
-from cerebro.data.source import Recipe, Source
+from cerebro.data.reader import ArrowReader
+from cerebro.data.source import Recipe, Source, Wanted
+from cerebro.data.tables import require_columns
 from cerebro.errors import DataError
 from cerebro.layout import Layout, Selection, Split, column_names
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
+
+_log = logging.getLogger("cerebro")
 
 
 class Intake(Protocol):
@@ -27,7 +34,7 @@ class Intake(Protocol):
 
 @dataclass
 class FromPrepared:
-    store: LocalStore
+    store: Store
 
     def fingerprint(self) -> dict[str, str]:
         return {"data": "-".join(split.digest for split in self.splits(1))}
@@ -42,9 +49,7 @@ class FromPrepared:
 class FromTable:
     """Prepared under `data/<digest>/`, where later searches on the same table find it."""
 
-    def __init__(
-        self, store: LocalStore, source: Source, validation: float | str, seed: int
-    ) -> None:
+    def __init__(self, store: Store, source: Source, validation: float | str, seed: int) -> None:
         self._store = store
         self._source = source
         self._digest = source.digest()
@@ -73,19 +78,56 @@ class FromTable:
         return prepared.splits(1)
 
 
-def lay_out(
-    backend: Backend,
-    store: LocalStore,
-    splits: tuple[Split, Split],
-    features: Selection,
-    labels: Selection,
-) -> Layout:
-    partitions = [(split, number) for split in splits for number in range(len(split.partitions))]
-    look = partial(_survey, store, column_names(features, labels))
-    return Layout(*splits, features, labels, survey.conclude(backend.map(look, partitions)))
+@dataclass(frozen=True)
+class Needs:
+    """What a search needs of its table. If `open`, trials may choose other rows and columns."""
+
+    features: Selection
+    labels: Selection
+    missing: Missing = field(default_factory=Missing)
+    open: bool = False
+    summary: bool = False
+
+    def wanted(self, validation: float | str | None) -> Wanted:
+        """A default name that the table lacks is no mistake until a trial falls back on it."""
+        own = column_names(self.features, self.labels)
+        required = [name for name in own if not (self.open and name in ("features", "label"))]
+        marks = [validation] if isinstance(validation, str) else []
+        return Wanted(tuple(dict.fromkeys(required + marks)), self.open, tuple(own))
 
 
-def require_unchanged(store: LocalStore, layout: Layout) -> None:
+def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: Needs) -> Layout:
+    """Reads every row, and refuses at once what no trial could use."""
+    own, labels = column_names(needs.features, needs.labels), column_names(needs.labels)
+    asked = None if needs.open else tuple(own), None if needs.open else tuple(labels)
+    tasks = [
+        (survey.Questions(*asked, needs.summary and split is splits[0]), split, number)
+        for split in splits
+        for number in range(len(split.partitions))
+    ]
+    first = splits[0].partitions[0][0].file
+    present = ArrowReader(store, splits[0].folder, splits[0].keys).schema(first).names
+    surveys = backend.map(partial(_survey, store), tasks)
+    layout = survey.conclude(
+        Layout(*splits, needs.features, needs.labels, {}), surveys, needs.missing
+    )
+    present = list(dict.fromkeys([*present, *layout.columns, *layout.unusable]))
+    require_columns(needs.wanted(None).required, present)
+    for name in dict(needs.missing.by_column).keys() - layout.columns.keys():
+        _log.warning('missing names "%s", which no trial uses.%s', name, suggestion(name, own))
+    if not needs.open:
+        survey.usable_columns(layout, own, filtered=False)
+    for name in set(labels).difference(column_names(needs.features)).intersection(layout.columns):
+        if (column := layout.columns[name]).missing and column.fill is not None:
+            _log.warning(
+                'The label "%s" is missing in %d rows, which will be trained on as %r. To leave '
+                'them out, give missing a dict with "drop" for it.',
+                *(name, column.missing, column.fill),
+            )
+    return layout
+
+
+def require_unchanged(store: Store, layout: Layout) -> None:
     for split in (layout.train, layout.val):
         folder = store.absolute(split.folder)
         if scan(store, folder, 1).digest != split.digest:
@@ -95,7 +137,5 @@ def require_unchanged(store: LocalStore, layout: Layout) -> None:
             )
 
 
-def _survey(
-    store: LocalStore, names: list[str], partition: tuple[Split, int]
-) -> dict[str, survey.Tally]:
-    return survey.survey_partition(store, *partition, names)
+def _survey(store: Store, task: tuple[survey.Questions, Split, int]) -> dict[str, survey.Tally]:
+    return survey.survey_partition(store, *task)

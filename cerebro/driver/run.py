@@ -12,12 +12,11 @@ from typing import Literal
 from cerebro.backend.base import Backend
 from cerebro.driver.claim import Claim, is_finished
 from cerebro.driver.crew import Crew
-from cerebro.driver.intake import Intake, lay_out
+from cerebro.driver.intake import Intake, Needs, lay_out
 from cerebro.driver.loop import Driver
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
 from cerebro.events import Limits, SearchCreated, Settings
 from cerebro.keras.blueprint import Blueprint, PackedCode
-from cerebro.layout import Selection
 from cerebro.scheduling.policy import Policy
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
@@ -37,8 +36,7 @@ class Request:
     policy: Policy
     settings: Settings
     limits: Limits
-    features: Selection
-    labels: Selection
+    needs: Needs
     max_retries: int
     checkpoint_every: Literal["hop", "epoch"]
 
@@ -63,7 +61,7 @@ def run(
             intake.restore(state.layout)
         else:
             splits = intake.splits(plan.workers)
-            layout = lay_out(backend, folder.store, splits, request.features, request.labels)
+            layout = lay_out(backend, folder.store, splits, request.needs)
             created = SearchCreated(
                 folder.name, fingerprint, request.settings, layout, at=time.time()
             )
@@ -77,7 +75,9 @@ def run(
             )
         pool = pool or stack.enter_context(backend.workers(plan))
         blueprint = Blueprint(code, state.settings, state.layout, request.limits.num_epochs)
-        opening = OpenSearch(blueprint, folder, str(Path.cwd()), list(map(str, sys.path)))
+        opening = OpenSearch(
+            blueprint, folder, backend.reading, str(Path.cwd()), list(map(str, sys.path))
+        )
         crew = stack.enter_context(Crew(pool, opening, echo=backend.verbose > 0))
         scheduler = Scheduler(state, request.space, request.policy, crew.size, request.max_retries)
         every_hop = request.checkpoint_every == "hop"
@@ -89,6 +89,11 @@ def run(
         _log.warning(
             "%d of %d trials failed; each has its .error. The first was trial %d: %s",
             *(len(state.failures), len(state.trials), first.id, first.error),
+        )
+    if not state.comparable:
+        _log.warning(
+            "Trials were validated on different rows, so their scores are not directly comparable. "
+            "Those with one .row_set are."
         )
     return state
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -9,13 +10,15 @@ import tensorflow as tf
 
 from cerebro.checks import listed
 from cerebro.data import wiring
+from cerebro.data.survey import column_in, usable_columns
 from cerebro.data.wiring import Port, Wire
 from cerebro.errors import ConfigError, DataError
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
+from cerebro.keras.labels import plain_labels, wire_labels
 from cerebro.keras.signature import Output, Signature, Task, fill
 from cerebro.keras.transformation import transformed
-from cerebro.layout import Column, Layout, Selection
+from cerebro.layout import Column, Layout, Selection, column_names
 
 _TASKS: dict[str, Task] = {
     "binary_crossentropy": "binary",
@@ -28,53 +31,80 @@ _TASKS: dict[str, Task] = {
 
 def bind(estimator: Estimator, layout: Layout) -> Signature:
     """Also builds a model that has not met its inputs yet."""
-    model, columns, function = estimator.model, layout.columns, estimator.transformation_fn
-    strict = function is None
-    ports, inputs = _input_ports(model, layout.features)
-    groups = wiring.route(layout.features, ports, columns, "input")
-    wires = [wiring.wire_input(g, p, columns, strict) for g, p in zip(groups, ports, strict=True)]
+    model, function = estimator.model, estimator.transformation_fn
+    features = estimator.feature_columns or layout.features
+    labels = layout.labels if estimator.label_columns is None else estimator.label_columns
+    strict, filtered = function is None, estimator.row_filter is not None
+    weights = _weights(estimator, layout)
+    names = column_names(features, labels, *(wire.columns for wire in weights))
+    columns = usable_columns(layout, names, filtered)
+    ports, inputs = _input_ports(model, features)
+    wires = [
+        wiring.wire_input(group, port, columns, strict, filtered)
+        for group, port in zip(wiring.route(features, ports, columns, "input"), ports, strict=True)
+    ]
 
-    def model_inputs(label_wires: list[Wire], labels: Any) -> Any:
-        everything = (*wires, *label_wires)
-        specs = [tf.TensorSpec(wire.shape, wire.dtype) for wire in everything]
-        if function is None:
-            return fill(inputs, specs)
-        draft = Signature(everything, inputs, labels, (), columns, True)
-        rows = draft.nest([tf.zeros((1, *spec.shape), spec.dtype) for spec in specs])
-        return keras.utils.unpack_x_y_sample_weight(transformed(function, rows, 0).element_spec)[0]
+    def signature(label_wires: list[Wire], nesting: Any, outputs: tuple[Output, ...]) -> Signature:
+        everything = (*wires, *label_wires, *weights)
+        place = len(everything) - 1 if weights else None
+        return Signature(everything, inputs, nesting, outputs, _lean(columns), not strict, place)
 
-    def plain_labels(names: Any) -> Wire:
-        chosen = [columns[name] for name in names]
-        return Wire(names, wiring.natural_shape(names, columns), wiring.natural_dtype(chosen))
-
-    guessed, guessed_labels = _unrouted(layout.labels, len(wires))
-    predicted = _outputs(model, lambda: model_inputs([*map(plain_labels, guessed)], guessed_labels))
+    guessed, nesting = _unrouted(labels, len(wires))
+    draft = signature([plain_labels(group, columns) for group in guessed], nesting, ())
+    predicted = _outputs(model, lambda: _model_inputs(draft, function))
     if predicted is None:
-        wires += map(plain_labels, guessed)
-        return Signature(tuple(wires), inputs, guessed_labels, (), columns, not strict)
+        return draft
 
     ports = _output_ports(model, predicted)
     losses = _losses(model, predicted)
     # An output that has no loss needs no label, unless the labels are enough for all.
     scored = [number for number in range(len(ports)) if losses[number] is not None]
-    if not scored or len(layout.labels) >= len(ports):
+    if not scored or len(labels) >= len(ports):
         scored = list(range(len(ports)))
     routed: dict[int, tuple[str, ...]] = {}
-    if layout.labels:
-        groups = wiring.route(layout.labels, [ports[n] for n in scored], columns, "output")
+    if labels:
+        groups = wiring.route(labels, [ports[n] for n in scored], columns, "output")
         routed = dict(zip(scored, groups, strict=True))
-    outputs, places = [], []
+    outputs, label_wires, places = [], list[Wire](), []
     for number, (port, loss) in enumerate(zip(ports, losses, strict=True)):
-        names = routed.get(number, ())
         logits = bool(getattr(loss, "from_logits", False))
         ignores = getattr(loss, "ignore_class", None) is not None
-        output = Output(port.name, port.shape or (), names, _task(loss), logits, ignores)
+        output = Output(
+            port.name, port.shape or (), routed.get(number, ()), _task(loss), logits, ignores
+        )
+        places.append(len(wires) + len(label_wires) if output.labels else None)
+        if output.labels:
+            label_wires.append(wire_labels(output, columns, strict, filtered))
+            output = replace(output, classes=label_wires[-1].classes)
         outputs.append(output)
-        places.append(len(wires) if names else None)
-        if names:
-            wires.append(_label_wire(output, columns) if strict else plain_labels(names))
-    labels = _shaped_like(predicted, places) if routed else None
-    return Signature(tuple(wires), inputs, labels, tuple(outputs), columns, not strict)
+    return signature(
+        label_wires, _shaped_like(predicted, places) if routed else None, tuple(outputs)
+    )
+
+
+def _weights(estimator: Estimator, layout: Layout) -> list[Wire]:
+    if estimator.sample_weight_column is None:
+        return []
+    column = column_in(layout, estimator.sample_weight_column)
+    if column.is_text or column.ragged or (column.low < 0 and estimator.row_filter is None):
+        found = "text" if column.is_text else "ragged rows" if column.ragged else f"{column.low:g}"
+        raise DataError(
+            f'sample_weight_column "{column.name}" holds {found}, but a weight is a number from 0.'
+        )
+    shape = () if column.shape == (1,) else column.shape
+    return [Wire((column.name,), shape, keras.config.floatx(), bounds=(0, math.inf))]
+
+
+def _lean(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Without what only binding needs, which may be large, or private."""
+    return {name: replace(column, classes=None, example=None) for name, column in columns.items()}
+
+
+def _model_inputs(draft: Signature, function: Any) -> Any:
+    if function is None:
+        return fill(draft.inputs, [tf.TensorSpec(wire.shape, wire.dtype) for wire in draft.wires])
+    rows = draft.nest([tf.zeros((1, *wire.shape), wire.dtype) for wire in draft.wires])
+    return keras.utils.unpack_x_y_sample_weight(transformed(function, rows, 0).element_spec)[0]
 
 
 def _shaped_like(structure: Any, leaves: list[Any]) -> Any:
@@ -154,43 +184,3 @@ def _task(loss: Any) -> Task:
         return "other"
     name = getattr(function, "__name__", "")
     return _TASKS.get(name, "other" if name in ("ctc", "circle") else "elementwise")
-
-
-def _label_wire(output: Output, columns: Mapping[str, Column]) -> Wire:
-    names, chosen = output.labels, [columns[name] for name in output.labels]
-    natural = wiring.natural_shape(names, columns)
-    low, high = min(c.low for c in chosen), max(c.high for c in chosen)
-    labels = f"The labels in {listed(names)}"
-    if output.task == "sparse":
-        shape = wiring.fitted_shape(natural, output.shape[:-1])
-        classes = output.shape[-1] or math.inf
-        if shape is None:
-            raise DataError(
-                f"{labels} have shape {natural}, but a sparse cross-entropy over the output "
-                f'"{output.name}" {output.shape} takes class numbers. For one-hot labels, use '
-                '"categorical_crossentropy".'
-            )
-        outside = (low < 0 or high >= classes) and not output.ignores
-        if outside or not all(column.whole for column in chosen):
-            raise DataError(
-                f'{labels} run from {low:g} to {high:g}, but the output "{output.name}" has '
-                f"{classes} classes, so they must be whole numbers from 0 to {classes - 1}. "
-                "Renumber the labels, or resize the last layer."
-            )
-        return Wire(names, shape, "int64")
-    # A (n,) label against a (n, 1) output would broadcast to (n, n) in a user's own loss.
-    shape = wiring.fitted_shape(natural, output.shape)
-    if shape is None and output.task == "other":
-        return Wire(names, natural, wiring.natural_dtype(chosen))
-    if shape is None:
-        hint = ' For class numbers, use "sparse_categorical_crossentropy".' if not natural else ""
-        raise DataError(
-            f'{labels} have shape {natural or (1,)}, but the output "{output.name}" has shape '
-            f"{output.shape}. Resize the last layer, or change label_columns.{hint}"
-        )
-    if output.task in ("binary", "categorical") and (low < 0 or high > 1):
-        raise DataError(
-            f"{labels} run from {low:g} to {high:g}, but a {output.task} cross-entropy takes "
-            'labels from 0 to 1. Recode them, or use "sparse_categorical_crossentropy".'
-        )
-    return Wire(names, shape, keras.config.floatx())

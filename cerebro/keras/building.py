@@ -4,13 +4,16 @@ from typing import Any
 
 import keras
 
+from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
 from cerebro.keras import internals
-from cerebro.keras.estimator import Builder, Estimator
+from cerebro.keras.estimator import Builder, Estimator, takes_summary
 from cerebro.seeds import derive_seed
 
 
-def build(builder: Builder, params: dict[str, Any], seed: int, trial: int) -> Estimator:
+def build(
+    builder: Builder, params: dict[str, Any], seed: int, trial: int, summary: Summary
+) -> Estimator:
     """The builder's Estimator, with its model compiled."""
     if keras.backend.backend() != "tensorflow":
         raise ConfigError(
@@ -18,7 +21,7 @@ def build(builder: Builder, params: dict[str, Any], seed: int, trial: int) -> Es
             "Set KERAS_BACKEND=tensorflow."
         )
     internals.start_afresh(derive_seed(seed, "build", trial))
-    estimator: Any = builder(params)
+    estimator: Any = builder(params, **({"summary": summary} if takes_summary(builder) else {}))
     if not isinstance(estimator, Estimator):
         raise ConfigError(
             f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "

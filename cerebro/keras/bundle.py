@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from cerebro.data.summary import Summary
 from cerebro.events import Point
 from cerebro.keras.blueprint import UserCode
 from cerebro.keras.card import Card
@@ -15,6 +16,7 @@ class Rebuild:
     code: Callable[[], UserCode]
     point: Point
     seed: int
+    summary: Summary
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """A model together with the way to train it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from cerebro.checks import whole_number
+import pyarrow.compute as pc
+
+from cerebro.checks import finite_number, whole_number
+from cerebro.data.wiring import as_selection
 from cerebro.errors import ConfigError
 
 
@@ -21,6 +25,11 @@ class Estimator:
         transformation_fn: Maps a `tf.data.Dataset` of `(inputs, labels)` rows to another. It runs
             in training, in validation and in `transform`.
         on_epoch_end: `fn(model, epoch, logs)`, called after the callbacks; epochs count from 0.
+        feature_columns: This trial's own, in place of the search's; and so `label_columns`.
+        row_filter: A `pyarrow.compute.Expression`. The trial trains and is validated on the rows
+            for which it is true.
+        sample_weight_column: Weights each row's loss, in training and in validation.
+        class_weight: A dict from labels to weights of the loss, in training only.
         jit_compile: Compile each step with XLA. It is often faster, and changes rounding.
 
     >>> def build(params):
@@ -39,6 +48,11 @@ class Estimator:
     custom_objects: Mapping[str, Any] | None = None
     transformation_fn: Callable[[Any], Any] | None = None
     on_epoch_end: Callable[[Any, int, dict[str, Any]], object] | None = None
+    feature_columns: Any = None
+    label_columns: Any = None
+    row_filter: Any = None
+    sample_weight_column: str | None = None
+    class_weight: Mapping[Any, float] | None = None
     jit_compile: bool = False
 
     def __post_init__(self) -> None:
@@ -59,11 +73,50 @@ class Estimator:
                 raise ConfigError(f"{name} must be a function; got {getattr(self, name)!r}.")
         if not isinstance(self.jit_compile, bool):
             raise ConfigError(f"jit_compile must be True or False; got {self.jit_compile!r}.")
+        self._check_rows_and_columns()
         if self.optimizer is None and not self.model.compiled:
             raise ConfigError(
                 'Estimator got no optimizer, and the model is not compiled. Pass optimizer="adam" '
                 "or another, or call model.compile first."
             )
 
+    def _check_rows_and_columns(self) -> None:
+        if self.feature_columns is not None:
+            self.feature_columns = as_selection("feature_columns", self.feature_columns)
+        if self.label_columns is not None:
+            self.label_columns = as_selection(
+                "label_columns", self.label_columns, may_be_empty=True
+            )
+        for name, kind, expected in (
+            (
+                "row_filter",
+                pc.Expression,
+                'an expression, such as pyarrow.compute.field("age") > 17',
+            ),
+            ("sample_weight_column", str, "the name of a column"),
+            ("class_weight", Mapping, "a dict from labels to weights, such as {0: 1, 1: 5}"),
+        ):
+            if not isinstance(getattr(self, name), kind | None):
+                raise ConfigError(f"{name} must be {expected}; got {getattr(self, name)!r}.")
+        for label, weight in (self.class_weight or {}).items():
+            if finite_number(f"class_weight[{label!r}]", weight) < 0:
+                raise ConfigError(f"class_weight[{label!r}] must not be negative; got {weight!r}.")
+
 
 Builder = Callable[..., Estimator]
+
+_CHOICES = {"feature_columns", "label_columns", "row_filter", "sample_weight_column"}
+
+
+def takes_summary(builder: Builder) -> bool:
+    return "summary" in inspect.signature(builder).parameters
+
+
+def may_choose_data(builder: Builder, words: Set[str]) -> bool:
+    """Whether trials may use other rows or columns than the search's.
+
+    `words` are those in the code that the builder reaches. Only if that code makes the Estimator
+    itself, and names none of the arguments that choose, can the other columns be left behind.
+    """
+    in_sight = words & {"Estimator", "SparkEstimator"}
+    return takes_summary(builder) or not in_sight or bool(words & _CHOICES)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from cerebro.data.feed import Feed
 from cerebro.errors import DataError
 from cerebro.events import Hop, Logs, Settings
 from cerebro.keras import direction, variables
-from cerebro.keras.feed import Feed
 from cerebro.keras.passes import run_partition, start_pass
 from cerebro.keras.trainee import Trainee
+from cerebro.seeds import derive_seed
 
 Findings = dict[str, Any]
 """The fields of an `Outcome`, other than its checkpoint."""
@@ -19,6 +20,7 @@ Findings = dict[str, Any]
 
 def begin(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
     mode = direction.mode_of(trainee.model, settings, trainee.test.shapes)
+    feed.filter_names(trainee.view, (hop.split, hop.partition))
     trainee.sidecar()  # refuses state that cannot travel before any hook has an effect
     with trainee.hooks() as call:
         call("on_train_begin", {})
@@ -35,7 +37,7 @@ def train(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Finding
     run_partition(trainee, loop, feed, hop, settings)
     progress.logs, progress.stale = trainee.train.logs(progress.tally), True
     if hop.last and not progress.tally["rows"]:
-        raise DataError("transformation_fn left no training rows.")
+        raise _no_rows(trainee, "training")
     cut_short = stopping or progress.stop or (_diverged(progress.logs) and progress.tally["rows"])
     return {"stop": bool(cut_short)}
 
@@ -59,7 +61,10 @@ def validate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Find
             call("on_train_end", logs)
     progress.stale = validated is not None and not variables.same(validated, trainee.weights())
     history = {f"train_{key}" if key in trained else key: value for key, value in logs.items()}
-    return _scored(results, history, settings) | {"stop": progress.stop, "diverged": diverged}
+    return _scored(trainee, results, history, settings) | {
+        "stop": progress.stop,
+        "diverged": diverged,
+    }
 
 
 def finish(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
@@ -76,7 +81,7 @@ def rescore(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findi
     if results is None:
         return {}
     history = {f"val_{key}": value for key, value in results.items()}
-    return _scored(results, history, settings) | {"diverged": _diverged(results)}
+    return _scored(trainee, results, history, settings) | {"diverged": _diverged(results)}
 
 
 def _evaluate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Logs | None:
@@ -87,13 +92,32 @@ def _evaluate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Log
     if not hop.last:
         return None
     if not trainee.progress.tally["rows"]:
-        raise DataError("transformation_fn left no validation rows.")
+        raise _no_rows(trainee, "validation")
     return trainee.test.logs(trainee.progress.tally)
 
 
-def _scored(results: Logs, history: dict[str, Any], settings: Settings) -> Findings:
-    score = results[direction.reported_name(settings.metric, list(results))]
-    return {"score": float(score), "logs": {str(k): _storable(v) for k, v in history.items()}}
+def _scored(
+    trainee: Trainee, results: Logs, history: dict[str, Any], settings: Settings
+) -> Findings:
+    rows = int(trainee.progress.tally["rows"])
+    return {
+        "score": float(results[direction.reported_name(settings.metric, list(results))]),
+        "logs": {str(name): _storable(value) for name, value in history.items()},
+        "val_rows": rows,
+        "row_set": f"{derive_seed(trainee.progress.checksum, rows):08x}",
+    }
+
+
+def _no_rows(trainee: Trainee, split: str) -> DataError:
+    view = trainee.view
+    causes = {
+        f"row_filter {view.row_filter}": view.row_filter is not None,
+        'missing="drop"': any(column.drop and column.missing for column in view.columns.values()),
+        "transformation_fn": trainee.signature.transformed,
+    }
+    return DataError(
+        f"{' or '.join(c for c, used in causes.items() if used)} left no {split} rows."
+    )
 
 
 def _diverged(logs: Logs) -> bool:

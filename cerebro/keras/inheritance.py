@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cerebro.data.summary import Summary
 from cerebro.events import Hop, Point
 from cerebro.keras import internals, variables
 from cerebro.keras.binding import bind
@@ -16,7 +17,8 @@ def point_that_fits(blueprint: Blueprint, hop: Hop, parent_point: Point) -> Poin
 
     def shapes(point: Point) -> list[Any]:
         code = blueprint.code()
-        estimator = build(code.builder, code.params(point), blueprint.settings.seed, hop.trial)
+        seed, summary = blueprint.settings.seed, Summary(blueprint.layout)
+        estimator = build(code.builder, code.params(point), seed, hop.trial, summary)
         bind(estimator, blueprint.layout)
         return [tuple(weight.shape) for weight in estimator.model.weights]
 

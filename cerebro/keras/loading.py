@@ -14,7 +14,7 @@ from cerebro.keras.building import build
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.edits import apply_flags
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.saving import respond
+from cerebro.keras.saving import respond, unpacked
 from cerebro.keras.signature import fill
 
 
@@ -36,7 +36,7 @@ def load_model(bundle: Bundle) -> Any:
     model = rebuilt(bundle, why or "its predictions are random").model
     if bundle.card.probe_inputs is not None and not internals.is_fully_built(model):
         with internals.callers_state_kept():
-            respond(model, fill(bundle.card.probe_inputs, probe["inputs"]))
+            respond(model, fill(bundle.card.probe_inputs, unpacked(probe)))
     stored = variables.loads(bundle.variables)
     weights = variables.grouped(weights=model.weights)["weights"]
     if variables.fits(weights, stored.get("weights", [])):
@@ -59,7 +59,9 @@ def rebuilt(bundle: Bundle, why: str) -> Estimator:
     with internals.callers_state_kept():
         code = bundle.rebuild.code()
         params = code.params(bundle.rebuild.point)
-        return build(code.builder, params, bundle.rebuild.seed, bundle.trial)
+        return build(
+            code.builder, params, bundle.rebuild.seed, bundle.trial, bundle.rebuild.summary
+        )
 
 
 def _from_archive(archive: bytes, compiled: bool) -> Any:
@@ -75,7 +77,7 @@ def _answers(model: Any, bundle: Bundle, probe: variables.Values) -> bool:
     """The tolerance allows for another device's rounding."""
     if "outputs" not in probe:
         return True
-    answers = respond(model, fill(bundle.card.probe_inputs, probe["inputs"]))
+    answers = respond(model, fill(bundle.card.probe_inputs, unpacked(probe)))
     precise = all(layer.compute_dtype != "float16" for layer in internals.all_layers(model))
     return variables.fits(answers, probe["outputs"]) and all(
         np.allclose(answer, stored, 0, (5e-3 if precise else 5e-2) * _scale(stored), True)

@@ -1,6 +1,6 @@
 """A model's own step, traced once and looped inside the graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -20,8 +20,14 @@ class Loop:
     """
 
     def __init__(
-        self, model: Any, name: Literal["train_step", "test_step"], batch: Any, jit: bool
+        self,
+        model: Any,
+        name: Literal["train_step", "test_step"],
+        batch: Any,
+        jit: bool,
+        weighting: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._weighting = weighting
         self._model = model
         self._method = getattr(model, name)
         custom = getattr(self._method, "__func__", None) is not getattr(keras.Model, name)
@@ -74,7 +80,7 @@ class Loop:
 
     def _step(self, batch: Any) -> dict[str, Any]:
         with _losses_weighted_by_rows(self._model, _length(batch)):
-            logs = self._method(batch)
+            logs = self._method(self._weighting(batch) if self._weighting else batch)
         return {key: tf.convert_to_tensor(value) for key, value in (logs or {}).items()}
 
     def _loop_rows(self, rows: Any, order: Any, batch_size: Any, tally: Any) -> Any:

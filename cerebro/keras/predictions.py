@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.checks import listed
-from cerebro.data.decoding import Array, flat_rows
+from cerebro.data.decoding import Array, flat_rows, nested
 from cerebro.errors import ConfigError
 from cerebro.keras.signature import Output, Signature
+
+_TEXT = {"str": pa.string(), "bytes": pa.binary()}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Prediction:
 
     @property
     def arrow_type(self) -> pa.DataType:
-        kind = pa.from_numpy_dtype(np.dtype(self.class_dtype or "float64"))
+        dtype = self.class_dtype or "float64"
+        kind = _TEXT.get(dtype) or pa.from_numpy_dtype(np.dtype(dtype))
         for _ in range(self.rank):
             kind = pa.list_(kind)
         return kind
@@ -44,12 +47,13 @@ class Prediction:
             values = values > (0.0 if self.output.from_logits else 0.5)
         elif self.class_dtype:
             values = values.argmax(axis=-1)
-        values = values.astype(self.class_dtype or "float64")
-        column = pa.array(values.reshape(-1))
-        for axis in range(self.rank, 0, -1):
-            offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
-            column = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), column)
-        return column
+        dtype, shape = self.class_dtype or "float64", values.shape
+        if self.class_dtype and self.output.classes:
+            values = np.array(self.output.classes, object)[values.astype("int64")]
+        leaves = pa.array(
+            values.astype(object if dtype in _TEXT else dtype).ravel(), _TEXT.get(dtype)
+        )
+        return nested(leaves, shape[0], shape[1 : 1 + self.rank])
 
 
 def predictions_of(signature: Signature, names: list[str] | None = None) -> list[Prediction]:
@@ -63,7 +67,9 @@ def predictions_of(signature: Signature, names: list[str] | None = None) -> list
             if output.task in ("binary", "categorical", "sparse"):
                 column = signature.columns.get(label)
                 own = column is not None and (output.task != "categorical" or not column.shape)
-                dtype = _class_dtype(column.dtype) if column and own else "int64"
+                dtype = (
+                    _class_dtype(column.dtype) if column and (own or output.classes) else "int64"
+                )
                 classes.append((f"{label}__class", number, output, part, dtype))
     if names is not None:
         if len(names) != len(raw) or len({*names, *(c[0] for c in classes)}) < len(raw + classes):

@@ -1,6 +1,5 @@
 """Predicting a table's rows in batches."""
 
-import math
 from typing import Any
 
 import keras
@@ -8,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from cerebro.data.decoding import Array, decode, missing_error
-from cerebro.data.wiring import fitted_shape
-from cerebro.errors import DataError
+from cerebro.data.decoding import Array
+from cerebro.data.view import View
 from cerebro.keras import internals, loading, transformation
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import Prediction
@@ -18,11 +16,13 @@ from cerebro.keras.signature import fill
 
 _CHUNK_VALUES = 1 << 23
 _BATCH_VALUES = 1 << 18
+_TRANSFORMED_ROWS = 1024
 
 
 class Predictor:
     def __init__(self, bundle: Bundle) -> None:
         self._signature = bundle.card.signature
+        self._view = View(self._signature.input_wires, self._signature.columns)
         self._function = None
         self._unchecked = self._signature.transformed
         if self._signature.transformed:
@@ -30,51 +30,50 @@ class Predictor:
             self._function = estimator.transformation_fn
         model = loading.load_model(bundle)
         self._step = tf.function(lambda x: model.predict_step((x,)), reduce_retracing=True)
-        width = sum(math.prod(wire.shape) for wire in self._signature.input_wires)
+        width = max(1, self._view.row_bytes // 4)
         self._chunk_rows = max(1, _CHUNK_VALUES // width)
+        if self._function:  # which may decode a small file into a large image
+            self._chunk_rows = min(self._chunk_rows, _TRANSFORMED_ROWS)
         # Prediction keeps no activations for gradients, so it can afford larger batches.
         batch_size = bundle.card.batch_size
         self._batch_rows = max(batch_size, min(16 * batch_size, _BATCH_VALUES // width))
 
     def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
-        """Only the new columns."""
+        """Only the new columns. They are null in a row that training would have dropped."""
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
-            outputs = self._outputs(self._inputs(table.slice(start, self._chunk_rows)))
+            rows = table.slice(start, self._chunk_rows)
+            tensors, kept = self._view.convert(rows, [])
+            outputs = self._outputs(self._inputs(tensors)) if len(kept) else None
             for prediction, parts in zip(predictions, chunks, strict=True):
-                parts.append(prediction.of(outputs))
+                column = prediction.of(outputs) if outputs else pa.array([], prediction.arrow_type)
+                parts.append(_with_gaps(column, kept, len(rows)))
         pairs = zip(predictions, chunks, strict=True)
         return pa.table({p.name: pa.chunked_array(parts, p.arrow_type) for p, parts in pairs})
 
-    def _inputs(self, table: pa.Table) -> Any:
+    def _inputs(self, tensors: list[Array]) -> Any:
         signature = self._signature
-        arrays = {name: self._column(name, table) for name in signature.input_columns}
-        tensors = [wire.assemble(arrays) for wire in signature.input_wires]
         if self._function is None:
             return fill(signature.inputs, tensors)
         with internals.callers_state_kept():
             if self._unchecked:
                 sample = [tensor[:64] for tensor in tensors]
                 transformation.check_row_by_row(self._function, signature, sample)
-                self._unchecked = table.num_rows < 64
+                self._unchecked = len(tensors[0]) < 64
             return transformation.inputs_row_by_row(self._function, signature, tensors)
-
-    def _column(self, name: str, table: pa.Table) -> Array:
-        values, missing = decode(name, table[name])
-        if missing.any():
-            raise missing_error(name, int(missing.sum()), len(values))
-        trained = self._signature.columns[name].shape
-        if fitted_shape(values.shape[1:], trained) is None:
-            raise DataError(
-                f'Column "{name}" has rows of shape {values.shape[1:]}, but the model was trained '
-                f"on {trained}. Prepare it as the training table was."
-            )
-        return values
 
     def _outputs(self, inputs: Any) -> list[Array]:
         batches = []
         for start in range(0, len(keras.tree.flatten(inputs)[0]), self._batch_rows):
             rows = slice(start, start + self._batch_rows)
-            batch = keras.tree.map_structure(lambda array, rows=rows: array[rows], inputs)
+            batch = keras.tree.map_structure(lambda a, rows=rows: tf.constant(a[rows]), inputs)
             batches.append([output.numpy() for output in keras.tree.flatten(self._step(batch))])
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+
+
+def _with_gaps(column: pa.Array, kept: Array, rows: int) -> pa.Array:
+    if len(kept) == rows:
+        return column
+    places = np.full(rows, -1)
+    places[kept] = np.arange(len(kept))
+    return column.take(pa.array(places, mask=places < 0))

@@ -4,17 +4,18 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from cerebro.data.feed import Feed
+from cerebro.data.reading import Reading
 from cerebro.events import Hop
 from cerebro.keras import hops, inheritance, internals
 from cerebro.keras.blueprint import Blueprint
-from cerebro.keras.feed import Feed
 from cerebro.keras.trainee import Trainee
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 
-def replay(blueprint: Blueprint, store: LocalStore, itinerary: Sequence[Hop]) -> Any:
+def replay(blueprint: Blueprint, store: Store, itinerary: Sequence[Hop]) -> Any:
     """The model after these hops. A later "begin" starts a child of the trial before it."""
-    feed = Feed(store, blueprint.layout)
+    feed = Feed(store, blueprint.layout, Reading())
     trainee = None
     with internals.callers_state_kept():
         for hop in itinerary:

@@ -5,18 +5,19 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from cerebro.data.feed import Feed
 from cerebro.events import Hop
 from cerebro.keras import card, transformation, variables
-from cerebro.keras.feed import Feed
 from cerebro.keras.signature import fill
 from cerebro.keras.trainee import Trainee
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 PROBE_ROWS = 4
 
 
-def save(trainee: Trainee, feed: Feed, hop: Hop, store: LocalStore) -> dict[str, bytes]:
+def save(trainee: Trainee, feed: Feed, hop: Hop, store: Store) -> dict[str, bytes]:
     """The files of the model's folder, by name."""
     files, unsaved, nesting = {}, None, None
     with store.scratch() as folder, warnings.catch_warnings():
@@ -33,22 +34,44 @@ def save(trainee: Trainee, feed: Feed, hop: Hop, store: LocalStore) -> dict[str,
         first, second = respond(trainee.model, inputs), respond(trainee.model, inputs)
         trainee.checkpoint = None  # a call may have moved a seed or a recurrent state
         repeatable = variables.same(first, second)
-        files[card.PROBE] = variables.dumps({"inputs": leaves, "outputs": first * repeatable})
+        files[card.PROBE] = variables.dumps(_packed(leaves) | {"outputs": first * repeatable})
     batch_size, flags = trainee.estimator.batch_size, trainee.edits.flags()
     files[card.CARD] = card.Card(trainee.signature, batch_size, flags, nesting, unsaved).dumps()
     return files
 
 
 def respond(model: Any, inputs: Any) -> list[Any]:
-    outputs = model.predict_step((keras.tree.map_structure(keras.ops.convert_to_tensor, inputs),))
+    outputs = model.predict_step((keras.tree.map_structure(tf.convert_to_tensor, inputs),))
     return [np.asarray(output).astype("float32") for output in keras.tree.flatten(outputs)]
+
+
+def unpacked(probe: variables.Values) -> list[Any]:
+    """A stored probe's inputs."""
+    inputs = list(probe["inputs"])
+    for number, lengths in enumerate(inputs):
+        for content in probe.get(f"text{number}", ()):
+            texts = [part.tobytes() for part in np.split(content, np.cumsum(lengths)[:-1])]
+            inputs[number] = np.array(texts, object).reshape(lengths.shape)
+    return inputs
+
+
+def _packed(inputs: list[Any]) -> variables.Values:
+    """Safetensors has no strings, so one's length stands in its place, and its bytes apart."""
+    packed = {"inputs": list(inputs)}
+    for number, leaf in enumerate(inputs):
+        if leaf.dtype == object:
+            texts = [text.encode() if isinstance(text, str) else text for text in leaf.ravel()]
+            packed["inputs"][number] = np.array([*map(len, texts)]).reshape(leaf.shape)
+            packed[f"text{number}"] = [np.frombuffer(b"".join(texts), "uint8")]
+    return packed
 
 
 def _probe_inputs(trainee: Trainee, feed: Feed, hop: Hop) -> Any:
     signature, function = trainee.signature, trainee.estimator.transformation_fn
+    sample = feed.sample(trainee.view, hop.partition, PROBE_ROWS if function is None else 1024)
     if function is None:
-        return fill(signature.inputs, feed.sample(hop, signature.wires, PROBE_ROWS))
-    rows = signature.nest(feed.sample(hop, signature.wires, 1024))
+        return fill(signature.inputs, sample)
+    rows = signature.nest(sample)
     dataset = transformation.transformed(function, rows, 0)
     batch = next(iter(transformation.batches(dataset, signature, PROBE_ROWS)), None)
     return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]

@@ -19,6 +19,7 @@ class Output:
     task: Task
     from_logits: bool
     ignores: bool  # the loss has an ignore_class, which may lie outside the classes
+    classes: tuple[Any, ...] | None = None  # the labels that its units stand for, if not 0, 1, ...
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Signature:
     outputs: tuple[Output, ...]
     columns: dict[str, Column]
     transformed: bool  # by a transformation_fn, before the model sees the rows
+    weights: int | None = None  # the wire of sample weights
 
     def nest(self, tensors: Any) -> Any:
         """What `train_step` takes, from one tensor for each wire."""
         inputs = fill(self.inputs, tensors)
+        if self.weights is not None:
+            return inputs, fill(self.labels, tensors), tensors[self.weights]
         return inputs if self.labels is None else (inputs, fill(self.labels, tensors))
 
     @property

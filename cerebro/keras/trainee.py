@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from cerebro.data.summary import Summary
+from cerebro.data.view import View
 from cerebro.errors import ConfigError
 from cerebro.events import Checkpoint, Hop
 from cerebro.keras import internals, transformation, variables
@@ -20,6 +22,7 @@ from cerebro.keras.callbacks import Callbacks
 from cerebro.keras.edits import Edits, Flags
 from cerebro.keras.loops import Loop
 from cerebro.keras.optimizers import optimizers_of, rebuilt
+from cerebro.keras.weighting import class_weighting
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Progress:
 
     tally: Any = None
     batches: int = 0  # in this pass
+    checksum: int = 0  # of the rows in this pass
     logs: dict[str, Any] = field(default_factory=dict)  # the latest epoch's, by Keras's names
     stop: bool = False
     stale: bool = True  # the weights are not those that were last validated
@@ -50,14 +54,16 @@ class Trainee:
         code = blueprint.code()
         self.space = code.space
         self.point = hop.point
-        self.estimator = build(
-            code.builder, code.params(hop.point), blueprint.settings.seed, hop.trial
-        )
+        seed, summary = blueprint.settings.seed, Summary(blueprint.layout)
+        self.estimator = build(code.builder, code.params(hop.point), seed, hop.trial, summary)
         self.model = self.estimator.model
         self.progress = Progress()
         self.checkpoint: Checkpoint | None = None  # the one whose state it holds
         with self._custom_objects():
             self.signature = bind(self.estimator, blueprint.layout)
+        self.view = View(self.signature.wires, self.signature.columns, self.estimator.row_filter)
+        class_weight = self.estimator.class_weight
+        self._weighting = class_weighting(class_weight, self.signature) if class_weight else None
         self._generator = internals.shared_seed_generator()
         self._batch = self._batch_spec()
         self._trace()
@@ -136,7 +142,7 @@ class Trainee:
         return transformation.batches(dataset, self.signature, 2).element_spec
 
     def _steps(self, blueprint: Blueprint) -> int | None:
-        if self.estimator.transformation_fn:
+        if self.estimator.transformation_fn or not self.view.keeps_all:
             return None
         train, size = blueprint.layout.train, self.estimator.batch_size
         return sum(math.ceil(train.rows_in(p) / size) for p in range(len(train.partitions)))
@@ -149,7 +155,7 @@ class Trainee:
             if type(model).train_step is keras.Model.train_step:
                 self._build_step()
             try:
-                self.train = Loop(model, "train_step", self._batch, jit)
+                self.train = Loop(model, "train_step", self._batch, jit, self._weighting)
             except ValueError as error:
                 if "No loss to compute" not in str(error):
                     raise

@@ -7,13 +7,13 @@ from collections import OrderedDict
 from dataclasses import replace
 from typing import Protocol
 
+from cerebro.data.feed import Feed
 from cerebro.events import Checkpoint, Hop, Outcome
 from cerebro.keras import hops, inheritance, saving, variables
 from cerebro.keras.blueprint import Blueprint
-from cerebro.keras.feed import Feed
 from cerebro.keras.trainee import Sidecar, Trainee
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 MAX_CACHED_MODELS = 32
 MAX_CACHED_BYTES = 2 << 30
@@ -27,7 +27,7 @@ class Files(Protocol):
 class Trainer:
     """Keeps the models of the trials that it ran lately, so that each is traced once."""
 
-    def __init__(self, blueprint: Blueprint, store: LocalStore, feed: Feed) -> None:
+    def __init__(self, blueprint: Blueprint, store: Store, feed: Feed) -> None:
         self._blueprint = blueprint
         self._store = store
         self._feed = feed
@@ -52,9 +52,10 @@ class Trainer:
     def _run(self, hop: Hop, files: Files) -> tuple[Outcome, float]:
         trainee = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
         before = None if hop.kind in ("begin", "train") else trainee.values()
-        started = time.perf_counter()
+        started, self._feed.waited = time.perf_counter(), 0.0
         findings = getattr(hops, hop.kind)(trainee, self._feed, hop, self._blueprint.settings)
         seconds = time.perf_counter() - started
+        findings["waited"] = round(self._feed.waited, 4) or None
 
         checkpoint, values = checkpoint_of(hop), trainee.values()
         if before and hop.checkpoint and _unchanged(before, values):

@@ -37,14 +37,28 @@ def batches(dataset: Any, signature: Signature, batch_size: int) -> Any:
         if len(labels) != len(signature.outputs):
             return row if len(row) > 1 else row[0]
         for number, (label, output) in enumerate(zip(labels, signature.outputs, strict=True)):
-            if label is not None and label.shape.rank == 1 and output.shape == (1,):
+            if label is None or label.shape.rank != 1 or len(output.shape) != 1:
+                continue
+            if output.shape == (1,):
                 labels[number] = tf.cast(label[:, None], keras.config.floatx())
+            elif output.task == "categorical":
+                labels[number] = _one_hot(label, output.shape[0])
         return row[0], keras.tree.pack_sequence_as(row[1], labels), *row[2:]
 
     options = tf.data.Options()
     options.deterministic = True
     options.autotune.enabled = False  # its thread outlives the iterator, and slows short hops
     return dataset.batch(batch_size).map(conform).with_options(options)
+
+
+def _one_hot(labels: Any, classes: Any) -> Any:
+    """Unlike `tf.one_hot` alone, it fails on a label that is no class."""
+    rows = tf.one_hot(tf.cast(labels, "int64"), classes, dtype=keras.config.floatx())
+    fitting = tf.cast(tf.argmax(rows, axis=1), labels.dtype) == labels
+    tf.debugging.Assert(
+        tf.reduce_all(fitting), [f"Labels must be from 0 to {classes - 1}:", labels]
+    )
+    return rows
 
 
 def inputs_row_by_row(function: Transformation, signature: Signature, tensors: list[Any]) -> Any:
@@ -89,7 +103,10 @@ def _close(one: Any, other: Any) -> bool:
 
 def _with_labels(signature: Signature, tensors: list[Any], value: int) -> Any:
     wires = signature.wires[len(tensors) :]
-    labels = [np.full((len(tensors[0]), *wire.shape), value).astype(wire.dtype) for wire in wires]
+    labels = [np.full((len(tensors[0]), *wire.shape), value) for wire in wires]
+    labels = [
+        a.astype(w.dtype.replace("string", "bytes")) for a, w in zip(labels, wires, strict=True)
+    ]
     return signature.nest([*tensors, *labels])
 
 

@@ -47,6 +47,11 @@ class SearchState:
         ended = [t for t in self.trials if t.stage == "ended" and self.cost(t.score) < math.inf]
         return sorted(ended, key=lambda trial: self.cost(trial.score))
 
+    @property
+    def comparable(self) -> bool:
+        """Whether all trials that have a score were validated on the same rows."""
+        return len({trial.last_epoch.row_set for trial in self.trials} - {None}) < 2
+
     def apply(self, event: Event) -> None:
         if isinstance(event, events.RunStarted):
             self.limits, self.status, self._clock = event.limits, "running", event.at
@@ -139,6 +144,7 @@ class SearchState:
             trial.score, trial.stage = score, "ended"
         else:
             trial.current.logs, trial.current.score = logs, score
+            trial.current.val_rows, trial.current.row_set = outcome.val_rows, outcome.row_set
             trial.epochs.append(trial.current)
             trial.epoch_checkpoint = outcome.checkpoint
             trial.reason = "callback" if outcome.stop else None

@@ -17,6 +17,8 @@ class Epoch:
     validated: list[int] = field(default_factory=list)
     logs: Logs = field(default_factory=dict)
     score: float = math.nan
+    val_rows: int | None = None
+    row_set: str | None = None
 
 
 @dataclass
@@ -76,6 +78,11 @@ class TrialRecord:
         if self.stage == "ended":
             return self.error is None and self.reason in ("epochs", "unpromoted", "budget")
         return self.stage == "paused"
+
+    @property
+    def last_epoch(self) -> Epoch:
+        """An empty one, unless the trial has a score."""
+        return self.epochs[-1] if self.score is not None else Epoch()
 
     @property
     def met(self) -> list[int]:

@@ -1,5 +1,5 @@
 """Stores: where prepared data, journals, checkpoints and trained models are kept."""
 
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import HDFSStore, LocalStore, Store
 
-__all__ = ["LocalStore"]
+__all__ = ["HDFSStore", "LocalStore", "Store"]

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from cerebro import events, layout
 from cerebro.errors import StoreError
 from cerebro.events import Event
+from cerebro.storage.files import GrowingFile
 from cerebro.storage.records import Codec
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 FORMAT = 1
 
@@ -18,11 +19,10 @@ _SEGMENT = re.compile(r"\d{8}\.jsonl")
 class Journal:
     """Each writer starts a segment of its own, so it never appends to a torn record."""
 
-    def __init__(self, store: LocalStore, folder: str) -> None:
+    def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._folder = folder
-        self._segment: str | None = None
-        self._size = 0
+        self._segment: GrowingFile | None = None
 
     def exists(self) -> bool:
         return bool(self._segments())
@@ -40,19 +40,17 @@ class Journal:
         if not batch:
             return
         lines = b"".join(_CODEC.dumps(event) + b"\n" for event in batch)
-        if self._segment is None:
-            segment = f"{self._folder}/{_name(len(self._segments()))}"
+        segment = self._segment
+        if segment is None or segment.full:
+            segment = GrowingFile(self._store, f"{self._folder}/{_name(len(self._segments()))}")
             lines = _CODEC.dumps({"format": FORMAT}) + b"\n" + lines
-            self._store.write(segment, lines)
-            self._segment = segment
-        else:
-            self._store.append(self._segment, self._size, lines)
-        self._size += len(lines)
+        segment.append(lines)
+        self._segment = segment
 
     def clear(self) -> None:
         for name in reversed(self._segments()):
             self._store.delete(f"{self._folder}/{name}")
-        self._segment, self._size = None, 0
+        self._segment = None
 
     def _segments(self) -> list[str]:
         return [name for name in self._store.files(self._folder) if _SEGMENT.fullmatch(name)]

@@ -9,18 +9,18 @@ from typing import Any
 from cerebro.errors import ConfigError
 from cerebro.events import Checkpoint, Hop
 from cerebro.storage.journal import Journal
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 
 _NAME = re.compile(r"\w[\w .:=+@-]{0,127}")
 _RESERVED = "logs"
-_WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\.partial|/.+)?")
+_WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\..*partial|/.+)?")
 
 
 @dataclass(frozen=True)
 class SearchFolder:
     """Files in it go by their names relative to it, which is how the journal holds them."""
 
-    store: LocalStore
+    store: Store
     name: str
 
     def __post_init__(self) -> None:
@@ -49,10 +49,10 @@ class SearchFolder:
 
     def sweep(self, keep: Collection[str]) -> None:
         """Delete what lost hops left behind. Only names that Cerebro gives are touched."""
-        matches = (_WRITTEN.fullmatch(f"trials/{f}") for f in self.store.files(self.path("trials")))
-        for file in {match[1] for match in matches if match}.difference(keep):
-            self.delete(file)
-            self.delete(f"{file}.partial")
+        for file in self.store.files(self.path("trials")):
+            written = _WRITTEN.fullmatch(f"trials/{file}")
+            if written and written[1] not in keep:
+                self.delete(written[0] if file.endswith(".partial") else written[1])
 
 
 def checkpoint_of(hop: Hop) -> Checkpoint:
@@ -65,7 +65,7 @@ def model_folder_of(hop: Hop) -> str:
     return f"trials/{hop.trial}/{hop.attempt}.model"
 
 
-def search_names(store: LocalStore) -> list[str]:
+def search_names(store: Store) -> list[str]:
     names = [n for n in store.folders(store.runs_path) if _NAME.fullmatch(n) and n != _RESERVED]
     return [name for name in names if SearchFolder(store, name).journal().exists()]
 

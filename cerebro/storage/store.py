@@ -1,31 +1,219 @@
 """A store's folders, and the few file operations that the other rooms use."""
 
-import fcntl
+import io
 import os
-import socket
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from pyarrow import fs
-
+from cerebro.checks import listed, whole_number
 from cerebro.errors import ConfigError
+from cerebro.storage.addresses import Address, parse
+from cerebro.storage.cloud import CloudVolume
+from cerebro.storage.files import StoredFile
+from cerebro.storage.hdfs import HDFSVolume
+from cerebro.storage.lease import Lease
+from cerebro.storage.local import LocalVolume
 from cerebro.storage.retry import with_retries
+from cerebro.storage.volume import Entry, Volume
 
 PathLike = str | os.PathLike[str]
 
 
-class LocalStore:
-    """A store in a folder. On a cluster, every machine must see it at the same path.
+class Store:
+    """Holds prepared data, journals, checkpoints, models and logs.
 
     Args:
-        prefix_path: The store's folder, made when first needed.
-        train_path: Prepared training data; `<prefix_path>/train_data` by default.
-        val_path: Prepared validation data; `<prefix_path>/val_data` by default.
-        runs_path: One folder for each search; `<prefix_path>/runs` by default.
-        temp_dir: Where models are staged while they are saved; the system's by default.
+        uri: A folder, or a URI that starts with file://, hdfs://, s3://, gs:// or abfs://.
+        train_path: Prepared training data; `<uri>/train_data` by default.
+        val_path: Prepared validation data; `<uri>/val_data` by default.
+        runs_path: One folder for each search; `<uri>/runs` by default.
+        temp_dir: A folder on each machine for staging and caches; the system's by default.
+        **options: For HDFS, `user`, `kerb_ticket` and `extra_conf`. For the clouds, the arguments
+            of pyarrow's `S3FileSystem`, `GcsFileSystem` or `AzureFileSystem`. They go to the
+            workers, and are never stored or shown.
+
+    >>> store = Store("s3://bucket/experiments", region="eu-west-1")
+    """
+
+    def __init__(
+        self,
+        uri: PathLike,
+        train_path: PathLike | None = None,
+        val_path: PathLike | None = None,
+        runs_path: PathLike | None = None,
+        temp_dir: PathLike | None = None,
+        **options: Any,
+    ) -> None:
+        self._address = parse("The store's path", uri)
+        self._options = self._address.options | options
+        self._leases: dict[Lease, str] = {}
+        self.volume = _volume(self._address, self._options)
+        root = self.prefix_path = self._folder("The store's path", self._address.path)
+        self.train_path = self._folder("train_path", train_path or f"{root}/train_data")
+        self.val_path = self._folder("val_path", val_path or f"{root}/val_data")
+        self.runs_path = self._folder("runs_path", runs_path or f"{root}/runs")
+        self.temp_dir = None if temp_dir is None else _local("temp_dir", temp_dir)
+        train, val = f"{self.train_path}/", f"{self.val_path}/"
+        if train.startswith(val) or val.startswith(train):
+            raise ConfigError(
+                f"train_path ({train}) and val_path ({val}) overlap. Give two separate folders."
+            )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.prefix_path!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_leases": {}}
+
+    @property
+    def is_local(self) -> bool:
+        return self._address.kind == "file"
+
+    def reach(self, path: PathLike) -> tuple["Store", str]:
+        """A store through which to read a user's path, and the path as that store names it."""
+        address = parse("The data's path", path)
+        same = address.volume == self._address.volume
+        if same and not address.options:
+            return self, address.path
+        options = (self._options if same else {}) | address.options
+        root = "/" if address.kind == "file" else address.path
+        return Store(root, temp_dir=self.temp_dir, **options), address.path
+
+    def relative(self, path: str) -> str:
+        """A name for `path` that survives a move of the store, if it lies in the store."""
+        return path.removeprefix(f"{self.prefix_path}/")
+
+    def absolute(self, path: str) -> str:
+        return path if path.startswith("/") or "://" in path else f"{self.prefix_path}/{path}"
+
+    def entry(self, path: str) -> Entry | None:
+        return with_retries(f"look for {path}", lambda: self.volume.entry(path))
+
+    def exists(self, path: str) -> bool:
+        return self.entry(path) is not None
+
+    def entries(self, folder: str, recursive: bool = False) -> list[Entry]:
+        found = with_retries(f"list {folder}", lambda: self.volume.entries(folder, recursive))
+        return sorted(found, key=lambda entry: entry.name)
+
+    def files(self, folder: str) -> list[str]:
+        """The files under `folder`, relative to it, in name order."""
+        return [entry.name for entry in self.entries(folder, True) if entry.is_file]
+
+    def folders(self, folder: str) -> list[str]:
+        return [entry.name for entry in self.entries(folder) if not entry.is_file]
+
+    def open(self, path: str) -> StoredFile:
+        return StoredFile(self.volume, path)
+
+    def read(self, path: str) -> bytes:
+        return with_retries(f"read {path}", lambda: self._whole(path))
+
+    def read_if_present(self, path: str) -> bytes | None:
+        def attempt() -> bytes | None:
+            with suppress(FileNotFoundError):
+                return self._whole(path)
+            return None
+
+        return with_retries(f"read {path}", attempt)
+
+    def write(self, path: str, content: bytes | IO[bytes]) -> None:
+        """Make `content` durable at `path`. A reader sees all of it or none."""
+        file = io.BytesIO(content) if isinstance(content, bytes) else content
+
+        def attempt() -> None:
+            self._check_leases(path)
+            file.seek(0)
+            self.volume.write(path, file)
+
+        with_retries(f"write {path}", attempt)
+
+    def make_folder(self, folder: str) -> None:
+        with_retries(f"make {folder}", lambda: self.volume.make_folder(folder))
+
+    def move(self, source: str, target: str) -> None:
+        def attempt() -> None:
+            try:
+                self.volume.move(source, target)
+            except FileNotFoundError:  # an earlier try may have done it, and lost the reply
+                if self.volume.entry(target) is None:
+                    raise
+
+        with_retries(f"move {source}", attempt)
+
+    def delete(self, path: str) -> None:
+        """Delete a file or a whole folder, if it is there."""
+
+        def attempt() -> None:
+            self._check_leases(path)
+            with suppress(FileNotFoundError):
+                self.volume.delete(path)
+
+        with_retries(f"delete {path}", attempt)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder on this machine that is deleted afterwards."""
+        with tempfile.TemporaryDirectory(prefix="cerebro-", dir=self.temp_folder()) as folder:
+            yield Path(folder)
+
+    def scratch_file(self) -> IO[bytes]:
+        """A file on this machine that has no name, so that not even a kill leaves it behind."""
+        return tempfile.TemporaryFile(dir=self.temp_folder())
+
+    @contextmanager
+    def lock(self, path: str, wait: bool = False) -> Iterator[str | None]:
+        """Hold `path`, and with it the folder that it is in, and yield None; or yield who does."""
+        if isinstance(self.volume, LocalVolume):
+            with self.volume.lock(path, wait) as holder:
+                yield holder
+            return
+        lease = Lease(self, path)
+        try:
+            holder = lease.acquire(wait)
+            if holder is None:
+                self._leases[lease] = path
+            yield holder
+        finally:
+            self._leases.pop(lease, None)
+            lease.release()
+
+    def _check_leases(self, path: str) -> None:
+        for lease, own in list(self._leases.items()):
+            if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/"):
+                lease.check()
+
+    def _whole(self, path: str) -> bytes:
+        handle = self.volume.open(path)
+        return handle.read_at(handle.size(), 0)
+
+    def temp_folder(self) -> str | None:
+        if self.temp_dir:
+            Path(self.temp_dir).mkdir(parents=True, exist_ok=True)
+        return self.temp_dir
+
+    def _folder(self, name: str, path: PathLike) -> str:
+        if self.is_local:
+            return _local(name, path)
+        if isinstance(path, str) and path.startswith("/") and self._address.kind == "hdfs":
+            path = self._address.volume + path
+        address = parse(name, path)
+        if address.volume != self._address.volume or address.options:
+            raise ConfigError(
+                f"{name} must be a plain URI on the same file system as {self._address.path}; got "
+                f"{address.path}."
+            )
+        return address.path
+
+
+class LocalStore(Store):
+    """A store in a folder. On a cluster, every machine must see it at the same path.
+
+    `Store` has the arguments.
 
     >>> store = LocalStore("experiments")
     """
@@ -38,154 +226,97 @@ class LocalStore:
         runs_path: PathLike | None = None,
         temp_dir: PathLike | None = None,
     ) -> None:
-        root = self.prefix_path = _folder("prefix_path", prefix_path)
-        self.train_path = _folder("train_path", train_path or f"{root}/train_data")
-        self.val_path = _folder("val_path", val_path or f"{root}/val_data")
-        self.runs_path = _folder("runs_path", runs_path or f"{root}/runs")
-        self.temp_dir = None if temp_dir is None else _folder("temp_dir", temp_dir)
-        train, val = Path(self.train_path), Path(self.val_path)
-        if train.is_relative_to(val) or val.is_relative_to(train):
-            raise ConfigError(
-                f"train_path ({train}) and val_path ({val}) overlap. Give two separate folders."
-            )
-
-    def __repr__(self) -> str:
-        return f"LocalStore({self.prefix_path!r})"
-
-    @property
-    def filesystem(self) -> Any:
-        return fs.LocalFileSystem()
-
-    def uri(self, path: str) -> str:
-        """`path` as Spark names it. Hadoop does not decode percent escapes, so none are made."""
-        return f"file://{path}"
-
-    def relative(self, path: str) -> str:
-        """A name for `path` that survives a move of the store, if it lies in the store."""
-        return path.removeprefix(f"{self.prefix_path}/")
-
-    def absolute(self, path: str) -> str:
-        return str(Path(self.prefix_path, path))
-
-    def exists(self, path: str) -> bool:
-        info = with_retries(f"look for {path}", lambda: self.filesystem.get_file_info(path))
-        return bool(info.type != fs.FileType.NotFound)
-
-    def files(self, folder: str) -> list[str]:
-        """The files under `folder`, relative to it, in name order."""
-        return [i.path[len(folder) + 1 :] for i in self._list(folder, True) if i.is_file]
-
-    def folders(self, folder: str) -> list[str]:
-        return [info.base_name for info in self._list(folder, False) if not info.is_file]
-
-    def read(self, path: str) -> bytes:
-        return with_retries(f"read {path}", Path(path).read_bytes)
-
-    def write(self, path: str, content: bytes) -> None:
-        """Make `content` durable at `path`. A reader sees all of it or none."""
-
-        def attempt() -> None:
-            target = Path(path)
-            partial = target.with_name(f".{target.name}.partial")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                _write_at(partial, 0, content)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-            _sync(target.parent)
-
-        with_retries(f"write {path}", attempt)
-
-    def append(self, path: str, size: int, content: bytes) -> None:
-        """Make `content` durable after the first `size` bytes of an existing file."""
-        with_retries(f"append to {path}", lambda: _write_at(Path(path), size, content))
-
-    def make_folder(self, folder: str) -> None:
-        with_retries(f"make {folder}", lambda: self.filesystem.create_dir(folder))
-
-    def move(self, source: str, target: str) -> None:
-        with_retries(f"move {source}", lambda: self.filesystem.move(source, target))
-
-    def delete(self, path: str) -> None:
-        """Delete a file or a whole folder, if it is there."""
-
-        def attempt() -> None:
-            with suppress(FileNotFoundError):
-                if Path(path).is_dir():
-                    self.filesystem.delete_dir(path)
-                else:
-                    self.filesystem.delete_file(path)
-
-        with_retries(f"delete {path}", attempt)
-
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """A folder on this machine that is deleted afterwards."""
-        if self.temp_dir:
-            self.make_folder(self.temp_dir)
-        with tempfile.TemporaryDirectory(prefix="cerebro-", dir=self.temp_dir) as folder:
-            yield Path(folder)
-
-    @contextmanager
-    def lock(self, path: str, wait: bool = False) -> Iterator[str | None]:
-        """Hold `path` and yield None, or yield who holds it.
-
-        The system releases the lock when its process dies, so nobody waits for a dead holder.
-        """
-        self.make_folder(str(Path(path).parent))
-        with with_retries(f"open {path}", lambda: Path(path).open("ab+", buffering=0)) as file:
-            holder = None
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except BlockingIOError:
-                holder = Path(path).read_text() or "another process"
-            else:
-                with suppress(OSError):  # the name is a courtesy, and the disk may be full
-                    file.truncate(0)
-                    file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-            yield holder
-
-    def _list(self, folder: str, recursive: bool) -> list[Any]:
-        selector = fs.FileSelector(folder, allow_not_found=True, recursive=recursive)
-        infos = with_retries(f"list {folder}", lambda: self.filesystem.get_file_info(selector))
-        return sorted(infos, key=lambda info: info.path)
+        prefix_path = _local("prefix_path", prefix_path)
+        super().__init__(prefix_path, train_path, val_path, runs_path, temp_dir)
 
 
-def as_store(store: Any) -> LocalStore:
-    if isinstance(store, LocalStore):
+class HDFSStore(Store):
+    """A store on HDFS. It needs the `hdfs` extra. `Store` has the other arguments.
+
+    Args:
+        prefix_path: As in "hdfs://master:9000/experiments", or a path on the default name node.
+        host: The name node, if the path has none. By default Hadoop's configuration says.
+        port: The name node's port.
+        user: Whom the whole process acts as on HDFS; its own user by default.
+        kerb_ticket: The path of a Kerberos ticket cache, on every machine.
+        driver: Has no effect, and warns: the client needs neither libhdfs nor a JVM.
+        extra_conf: Hadoop settings, over those in HADOOP_CONF_DIR.
+
+    >>> store = HDFSStore("hdfs://master:9000/experiments")
+    """
+
+    def __init__(
+        self,
+        prefix_path: str,
+        train_path: str | None = None,
+        val_path: str | None = None,
+        runs_path: str | None = None,
+        temp_dir: PathLike | None = None,
+        host: str | None = None,
+        port: int | None = None,
+        user: str | None = None,
+        kerb_ticket: str | None = None,
+        driver: str | None = None,
+        extra_conf: Mapping[str, Any] | None = None,
+    ) -> None:
+        if driver is not None:
+            warnings.warn(f"driver={driver!r} has no effect: HDFS needs no driver.", stacklevel=2)
+        uri = _on_name_node(prefix_path, host, port)
+        options = {"user": user, "kerb_ticket": kerb_ticket, "extra_conf": extra_conf}
+        given: dict[str, Any] = {name: value for name, value in options.items() if value}
+        super().__init__(uri, train_path, val_path, runs_path, temp_dir, **given)
+
+
+def as_store(store: Any) -> Store:
+    if isinstance(store, Store):
         return store
     if isinstance(store, str | os.PathLike):
-        return LocalStore(store)
+        return Store(store)
     raise ConfigError(f'store must be a store, such as LocalStore("experiments"); got {store!r}.')
 
 
-def _folder(name: str, path: Any) -> str:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ConfigError(f"{name} must be the path of a folder; got {path!r}.")
-    text = os.fspath(path).removeprefix("file://")
-    if "://" in text:
-        raise ConfigError(f"LocalStore's {name} must be a local or mounted folder; got {text!r}.")
-    folder = Path(text).expanduser().resolve()
+def _volume(address: Address, options: dict[str, Any]) -> Volume:
+    if address.kind not in ("file", "hdfs"):
+        return CloudVolume(address.kind, address.path, options)
+    known = ("user", "kerb_ticket", "extra_conf") if address.kind == "hdfs" else ()
+    if unknown := sorted(options.keys() - set(known)):
+        raise ConfigError(
+            f"A store at {address.path} has no option {listed(unknown)}. It has {listed(known)}."
+        )
+    return HDFSVolume(address.path, **options) if address.kind == "hdfs" else LocalVolume()
+
+
+def _local(name: str, path: Any) -> str:
+    address = parse(name, path)
+    if address.kind != "file":
+        raise ConfigError(
+            f"{name} must be a local or mounted folder; got {address.path}. For a store there, "
+            "give its URI to Store."
+        )
+    folder = Path(address.path)
     blocker = next((part for part in (folder, *folder.parents) if part.is_file()), None)
     if blocker:
         raise ConfigError(f"{name} must be a folder, but {blocker} is a file. Give another path.")
-    return str(folder)
+    return address.path
 
 
-def _write_at(path: Path, offset: int, content: bytes) -> None:
-    with path.open("r+b" if offset else "wb") as file:
-        file.seek(offset)
-        file.write(content)
-        file.truncate()
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some mounted file systems cannot sync a folder
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _on_name_node(path: Any, host: str | None, port: int | None) -> str:
+    uri = f"hdfs://{path}" if isinstance(path, str) and path.startswith("/") else path
+    address = parse("prefix_path", uri)
+    if address.kind != "hdfs":
+        raise ConfigError(
+            'prefix_path must be like "hdfs://master:9000/data", or "/data" on the default name '
+            f"node; got {address.path if '://' in str(path) else path}."
+        )
+    own_host, _, own_port = address.volume.removeprefix("hdfs://").partition(":")
+    given_host = "" if host in (None, "default") else str(host).removeprefix("hdfs://")
+    given_port = str(whole_number("port", port)) if port else ""
+    for own, given in ((own_host, given_host), (own_port, given_port)):
+        if own and given and own != given:
+            raise ConfigError(f"prefix_path has {own}, but host or port has {given}. Give one.")
+    if not (given_host or given_port):
+        return str(uri)
+    if not (own_host or given_host):
+        raise ConfigError(f"port is {port}, but there is no host. Give the name node's too.")
+    node = ":".join(filter(None, (own_host or given_host, own_port or given_port)))
+    return f"hdfs://{node}{address.path.removeprefix(address.volume)}"

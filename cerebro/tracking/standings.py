@@ -22,6 +22,9 @@ def standings(state: SearchState, most: int, active_first: bool = False) -> Tabl
     table.add_column("status")
     table.add_column("epochs", justify="right")
     table.add_column(Text(score_name(state)), justify="right")
+    marked = not state.comparable
+    if marked:
+        table.add_column("validated on", justify="right")
     table.add_column("parameters", overflow="fold")
     for trial in trials[:most]:
         table.add_row(
@@ -29,6 +32,7 @@ def standings(state: SearchState, most: int, active_first: bool = False) -> Tabl
             Text(trial.status, _STYLES.get(trial.status, "dim")),
             str(len(trial.epochs)),
             "" if trial.score is None else f"{trial.score:#.4g}",
+            *([rows_of(trial)] if marked else []),
             Text(describe(trial.params)),
         )
     if len(trials) > most:
@@ -38,6 +42,11 @@ def standings(state: SearchState, most: int, active_first: bool = False) -> Tabl
 
 def score_name(state: SearchState) -> str:
     return f"val_{state.settings.metric.removeprefix('val_')}"
+
+
+def rows_of(trial: TrialRecord) -> str:
+    epoch = trial.last_epoch
+    return f"{epoch.val_rows:,} rows, set {epoch.row_set[:4]}" if epoch.row_set else ""
 
 
 def describe(params: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
 from cerebro.events import Opaque, Point
 from cerebro.keras import card
@@ -67,7 +68,8 @@ class Archive:
             code = self.code([trial])
         except ConfigError as lack:
             return replace(bundle, no_builder=str(lack))
-        return replace(bundle, rebuild=Rebuild(code.copy, trial.point, state.settings.seed))
+        rebuild = Rebuild(code.copy, trial.point, state.settings.seed, Summary(state.layout))
+        return replace(bundle, rebuild=rebuild)
 
 
 class _Recorded(Space):

@@ -15,7 +15,7 @@ from cerebro.keras.session import Session
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.search_folder import SearchFolder, search_names
-from cerebro.storage.store import LocalStore, PathLike, as_store
+from cerebro.storage.store import PathLike, Store, as_store
 from cerebro.tune.archive import Archive
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial
@@ -31,6 +31,7 @@ class ModelSelectionResult:
         name: The search's name in its store.
         status: "completed"; "stopped" if its time ran out; "running" if it is unfinished.
         trials: Each `Trial`, in the order of creation.
+        comparable: Whether all trials were validated on the same rows.
 
     >>> result = search.fit(df)
     >>> result.best_params
@@ -42,6 +43,7 @@ class ModelSelectionResult:
         self.name = state.name
         self.status = state.status
         self.trials = [Trial.of(archive, state, trial.id) for trial in state.trials]
+        self.comparable = state.comparable
         self._archive = archive
         self._state = state
 
@@ -108,6 +110,8 @@ class ModelSelectionResult:
         for trial in sorted(self.trials, key=lambda trial: self._state.cost(trial.score)):
             row: dict[str, Any] = {"id": trial.id, "status": trial.status, "score": trial.score}
             row |= {"epochs": len(trial.visits), "parent": trial.parent, "error": trial.error}
+            if not self.comparable:
+                row |= {"val_rows": trial.val_rows, "row_set": trial.row_set}
             rows.append(
                 row | {f"params.{k}" if k in row else k: v for k, v in trial.params.items()}
             )
@@ -145,7 +149,7 @@ class ModelSelectionResult:
 
 
 def load_result(
-    store: LocalStore | PathLike, name: str, estimator_gen_fn: Builder | None = None
+    store: Store | PathLike, name: str, estimator_gen_fn: Builder | None = None
 ) -> ModelSelectionResult:
     """Open a stored search, finished or not. It needs no Spark, and unpickles nothing.
 

@@ -4,26 +4,27 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
 
 from cerebro.backend.base import Backend
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
+from cerebro.data.missing import Missing
 from cerebro.data.source import check_validation
 from cerebro.data.wiring import as_selection
 from cerebro.driver.claim import claim
-from cerebro.driver.intake import FromPrepared, FromTable, Intake
+from cerebro.driver.intake import FromPrepared, FromTable, Intake, Needs
 from cerebro.driver.interrupts import interruptible
 from cerebro.driver.run import Request, run
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
-from cerebro.keras.estimator import Builder
+from cerebro.keras.estimator import Builder, may_choose_data, takes_summary
 from cerebro.keras.session import Session
-from cerebro.layout import column_names
 from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import check_name
-from cerebro.storage.store import LocalStore, as_store
+from cerebro.storage.store import Store, as_store
 from cerebro.tracking.logger import Logger, Loggers
 from cerebro.tracking.progress import Progress
 from cerebro.tune.archive import Archive
@@ -41,6 +42,7 @@ class Options(TypedDict, total=False):
     seed: int
     name: str | None
     shuffle: bool
+    missing: str | float | Mapping[str, str | float]
     loggers: Sequence[Logger]
     max_retries: int
     time_budget_s: float | None
@@ -54,7 +56,8 @@ class Search(ABC):
     Args:
         backend: A `SparkBackend` or `LocalBackend`.
         store: Holds the prepared data, the journal and the models.
-        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`.
+        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`. If it has a
+            parameter named `summary`, that gets a `Summary` of the training data.
         search_space: A dict of `hp_*` dimensions and constants.
         num_epochs: The most epochs that a trial trains for.
         evaluation_metric: Any metric that the model reports. Its validation value ranks trials.
@@ -66,6 +69,8 @@ class Search(ABC):
         seed: Decides the split, the samples, the initial weights and the order of rows.
         name: Running the same name again resumes the search, or returns its result.
         shuffle: Whether each hop takes its partition's rows in a new order.
+        missing: For nulls, NaNs and infinities: "error", "drop" the row, a number to fill with,
+            or a dict from columns to any of those, or to text.
         loggers: `Logger`s, which hear of every trial and epoch.
         max_retries: How often a hop that loses its worker is tried again.
         time_budget_s: Seconds after which the search ends, with the best so far.
@@ -76,7 +81,7 @@ class Search(ABC):
     def __init__(
         self,
         backend: Backend,
-        store: LocalStore,
+        store: Store,
         estimator_gen_fn: Builder,
         search_space: Any,
         num_models: int,
@@ -127,8 +132,12 @@ class Search(ABC):
                 num_epochs,
                 None if budget is None else positive_number("time_budget_s", budget),
             ),
-            as_selection("feature_columns", feature_columns),
-            as_selection("label_columns", label_columns, may_be_empty=True),
+            Needs(
+                as_selection("feature_columns", feature_columns),
+                as_selection("label_columns", label_columns, may_be_empty=True),
+                Missing.of(options.get("missing", "error")),
+                summary=takes_summary(estimator_gen_fn),
+            ),
             whole_number("max_retries", options.get("max_retries", 3), 0),
             one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
         )
@@ -144,25 +153,26 @@ class Search(ABC):
         """Prepare `data` in the store, and search on it.
 
         Args:
-            data: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet.
+            data: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
         """
-        request, validation = self._request, self._validation
 
-        def intake(stack: ExitStack) -> Intake:
-            marks = (validation,) if isinstance(validation, str) else ()
-            columns = column_names(request.features, request.labels, marks)
-            source = request.backend.source(self._store, data, columns, everything=False)
+        def intake(request: Request, stack: ExitStack) -> Intake:
+            source = request.backend.source(
+                self._store, data, request.needs.wanted(self._validation)
+            )
             stack.enter_context(closing(source))
-            return FromTable(self._store, source, validation, request.settings.seed)
+            return FromTable(self._store, source, self._validation, request.settings.seed)
 
         return self._fit(intake)
 
     def fit_on_prepared_data(self) -> ModelSelectionResult:
         """Search on the Parquet files in the store's training and validation folders."""
-        return self._fit(lambda _: FromPrepared(self._store))
+        return self._fit(lambda *_: FromPrepared(self._store))
 
-    def _fit(self, open_intake: Callable[[ExitStack], Intake]) -> ModelSelectionResult:
-        request, code, name = self._request, self._code.packed(), self._name
+    def _fit(self, open_intake: Callable[[Request, ExitStack], Intake]) -> ModelSelectionResult:
+        code, name = self._code.packed(), self._name
+        choosing = may_choose_data(self._code.builder, Digest(self._code).words)
+        request = replace(self._request, needs=replace(self._request.needs, open=choosing))
 
         def how_to_resume() -> str:
             which = f'Its progress is stored as "{name}"' if name else "It had not begun"
@@ -170,7 +180,7 @@ class Search(ABC):
 
         with interruptible(how_to_resume), ExitStack() as stack:
             progress = stack.enter_context(Progress(self._verbose))
-            intake = open_intake(stack)
+            intake = open_intake(request, stack)
             fingerprint = self._fingerprint() | intake.fingerprint()
             claimed = stack.enter_context(claim(self._store, name, fingerprint, request.limits))
             name = claimed.folder.name
@@ -193,14 +203,15 @@ class Search(ABC):
             "seed": str(settings.seed),
             "shuffle": str(settings.shuffle),
             "visit_order": settings.visit_order,
-            "feature_columns": str(request.features),
-            "label_columns": str(request.labels),
+            "feature_columns": str(request.needs.features),
+            "label_columns": str(request.needs.labels),
+            "missing": str(request.needs.missing),
         }
 
 
 def _checked_builder(builder: Any) -> Builder:
     try:
-        inspect.signature(builder).bind({})
+        inspect.signature(builder).bind({}, **({"summary": None} if takes_summary(builder) else {}))
     except TypeError as error:
         raise ConfigError(
             "estimator_gen_fn must be a function that takes a dict of parameters and returns an "

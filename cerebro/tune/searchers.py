@@ -12,7 +12,7 @@ from cerebro.scheduling.pbt import PBT
 from cerebro.scheduling.policy import Policy
 from cerebro.scheduling.tpe import TPESampler
 from cerebro.space.tree import Space
-from cerebro.storage.store import LocalStore
+from cerebro.storage.store import Store
 from cerebro.tune.search import Columns, Options, Search
 
 
@@ -26,7 +26,7 @@ class GridSearch(Search):
     def __init__(
         self,
         backend: Backend,
-        store: LocalStore,
+        store: Store,
         estimator_gen_fn: Builder,
         search_space: Any,
         num_epochs: int,
@@ -57,7 +57,7 @@ class RandomSearch(Search):
     def __init__(
         self,
         backend: Backend,
-        store: LocalStore,
+        store: Store,
         estimator_gen_fn: Builder,
         search_space: Any,
         num_models: int,
@@ -92,7 +92,7 @@ class TPESearch(Search):
     def __init__(
         self,
         backend: Backend,
-        store: LocalStore,
+        store: Store,
         estimator_gen_fn: Builder,
         search_space: Any,
         num_models: int,
@@ -134,7 +134,7 @@ class ASHASearch(Search):
     def __init__(
         self,
         backend: Backend,
-        store: LocalStore,
+        store: Store,
         estimator_gen_fn: Builder,
         search_space: Any,
         num_models: int,
@@ -196,7 +196,7 @@ class PBTSearch(Search):
     def __init__(
         self,
         backend: Backend,
-        store: LocalStore,
+        store: Store,
         estimator_gen_fn: Builder,
         search_space: Any,
         num_models: int,

@@ -1,21 +1,32 @@
 """A trained model, loaded only when it is needed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import cached_property
 from typing import Any, Self
 
-from cerebro.data.tables import kind_of, open_parquet, to_arrow
+import pyarrow as pa
+
+from cerebro.data.opening import open_rows
+from cerebro.data.source import Wanted
+from cerebro.data.tables import kind_of, to_arrow
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import predictions_of
 from cerebro.keras.quiet import quiet_import
+from cerebro.storage.store import Store
 
 
 class TrainedModel:
     """One trial's model, with what it needs to predict a table's rows."""
 
     def __init__(
-        self, params: dict[str, Any], history: dict[str, list[Any]], load: Callable[[], Bundle]
+        self,
+        params: dict[str, Any],
+        history: dict[str, list[Any]],
+        load: Callable[[], Bundle],
+        store: Store,
     ) -> None:
+        self._store = store
         self.params = params
         self._history = history
         self._load = load
@@ -46,10 +57,13 @@ class TrainedModel:
         kind, signature = kind_of(data), self._bundle.card.signature
         if kind == "spark":
             return self.to_spark().transform(data)
+        names = tuple(signature.input_columns)
         if kind == "path":
-            data = open_parquet(data).to_table()
+            text = [name for name in names if signature.columns[name].is_text]
+            with closing(open_rows(self._store, data, Wanted(names, True), text)) as rows:
+                data = pa.concat_tables(rows.tables(), promote_options="permissive")
         predictions = predictions_of(signature, self._output_columns)
-        added = self._predictor.predict(to_arrow(data, signature.input_columns), predictions)
+        added = self._predictor.predict(to_arrow(data, Wanted(names, False)), predictions)
         if kind == "pandas":
             frame = added.to_pandas()
             return data.assign(**{name: frame[name].to_numpy() for name in frame})

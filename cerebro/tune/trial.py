@@ -24,6 +24,8 @@ class Trial:
         visits: For each epoch, the partitions in the order that they were trained on.
         error: Why it failed, with your own traceback.
         parent: The id of the trial whose weights it started from, if any.
+        val_rows: How many rows its score is over.
+        row_set: Equal for trials that were validated on the same rows.
     """
 
     id: int
@@ -34,6 +36,8 @@ class Trial:
     visits: list[list[int]] = field(repr=False)
     error: str | None = field(repr=False)
     parent: int | None = field(repr=False)
+    val_rows: int | None = field(repr=False)
+    row_set: str | None = field(repr=False)
     _model: TrainedModel = field(repr=False, compare=False)
 
     def keras(self) -> Any:
@@ -55,5 +59,9 @@ class Trial:
             [list(epoch.trained) for epoch in record.epochs],
             record.error,
             record.origin.parent if record.origin else None,
-            TrainedModel(params, history, lambda: archive.bundle(state, record)),
+            record.last_epoch.val_rows,
+            record.last_epoch.row_set,
+            TrainedModel(
+                params, history, lambda: archive.bundle(state, record), archive.folder.store
+            ),
         )

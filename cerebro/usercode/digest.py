@@ -4,6 +4,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import pickle
 from collections.abc import Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -22,11 +23,12 @@ class Digest:
     """Follows functions into their closures, globals and the user's own modules.
 
     Comments, docstrings, line numbers, file names and memory addresses do not count. Library code
-    counts by name only.
+    counts by name only. `words` are the names and short strings that were met on the way.
     """
 
     def __init__(self, value: Any) -> None:
         self.late_imports: dict[str, ModuleType] = {}
+        self.words: set[str] = set()
         self._hash = hashlib.sha256()
         self._open: list[int] = []
         self._seen_code: dict[int, Any] = {}
@@ -39,6 +41,8 @@ class Digest:
     def _add(self, value: Any) -> None:
         if isinstance(value, _PLAIN):
             self._note(value)
+            if isinstance(value, str) and value.isidentifier():
+                self.words.add(value)
         elif id(value) in self._open or id(value) in self._seen_code:
             self._note("again", getattr(value, "__qualname__", None))
         else:
@@ -72,7 +76,8 @@ class Digest:
     def _add_code(self, code: CodeType) -> None:
         for step in dis.get_instructions(code):
             self._note(step.opname)
-            self._add(step.argval)
+            # Python 3.11 gives no argval for the names of keyword arguments.
+            self._add(code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)
 
     def _add_definition(self, value: FunctionType | type) -> None:
         if not is_own_name(value.__module__):
@@ -110,7 +115,9 @@ class Digest:
             self._note(value.shape, str(value.dtype))
             self._add(value.tolist() if value.dtype == object else _sha(value.tobytes()))
         elif library == "pyarrow" and type(value).__name__ == "Expression":
-            self._note(str(value))
+            self._note(str(value), "..." in str(value) and _sha(pickle.dumps(value)))  # a long set
+        elif type(value).__module__ == "cerebro.storage.store":  # credentials may be renewed
+            self._note(repr(value))
         elif library in ("argparse", "types", "cerebro") or is_own_name(type(value).__module__):
             slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
             self._add([getattr(value, "__dict__", None), [getattr(value, name) for name in slots]])

@@ -7,6 +7,7 @@ from cerebro.events import Blame, Hop, Outcome
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
+    from cerebro.data.reading import Reading
     from cerebro.keras.blueprint import Blueprint
     from cerebro.storage.search_folder import SearchFolder
 
@@ -56,6 +57,7 @@ class Heartbeat:
 class OpenSearch:
     blueprint: "Blueprint"
     folder: "SearchFolder"
+    reading: "Reading"
     cwd: str
     path: list[str]
 

@@ -7,8 +7,8 @@ import traceback
 from pathlib import Path
 
 import cerebro
+from cerebro.data.feed import Feed
 from cerebro.errors import ConfigError, DataError, StoreError
-from cerebro.keras.feed import Feed
 from cerebro.keras.trainer import Trainer
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.worker import messages
@@ -24,6 +24,7 @@ class Service:
             case messages.OpenSearch():
                 self._open(order)
             case messages.CloseSearch() if self._search:
+                self._search[1].close()
                 self._search[2].forget_all()
                 self._search = None
             case messages.ForgetTrial() if self._search:
@@ -36,7 +37,7 @@ class Service:
         with contextlib.suppress(OSError):  # relative paths then mean what they do on the driver
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
-        feed = Feed(order.folder.store, order.blueprint.layout)
+        feed = Feed(order.folder.store, order.blueprint.layout, order.reading)
         self._search = order.folder, feed, Trainer(order.blueprint, order.folder.store, feed)
 
     def _run(self, order: RunHop) -> HopDone | HopError:

@@ -1,11 +1,8 @@
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cerebro.data.partitions import balance, scan
-from cerebro.data.reader import read_partition
 from cerebro.errors import DataError
 from cerebro.layout import Piece
 
@@ -25,19 +22,7 @@ def test_equal_files_become_one_partition_each():
     assert balance({"a": 50, "b": 51}, 2) == ((Piece("a", 0, 50),), (Piece("b", 0, 51),))
 
 
-def test_uneven_files_are_read_back_in_order(store):
-    store.make_folder(store.train_path)
-    start = 0
-    for number, count in enumerate([3, 8, 2889, 111]):
-        table = pa.table({"n": range(start, start := start + count)})
-        pq.write_table(table, f"{store.train_path}/{number}.parquet", row_group_size=100)
-    split = scan(store, store.train_path, 4)
-    read = [pa.concat_tables(read_partition(store, split, p, ["n"]))["n"] for p in range(4)]
-    assert list(map(len, read)) == [753, 753, 753, 752]
-    assert [n for column in read for n in column.to_pylist()] == list(range(3011))
-
-
 def test_a_stray_file_is_named(store):
     store.write(f"{store.train_path}/notes.txt", b"this is not a table")
-    with pytest.raises(DataError, match=r"notes\.txt is not a Parquet file"):
+    with pytest.raises(DataError, match=r"notes\.txt cannot be read as Parquet"):
         scan(store, store.train_path, 1)

@@ -5,37 +5,32 @@ import weakref
 from dataclasses import replace
 
 import keras
-import numpy as np
 import pandas as pd
 import pytest
 
 from cerebro.backend import LocalBackend
-from cerebro.data.partitions import scan
-from cerebro.driver.intake import lay_out
+from cerebro.data.feed import Feed
+from cerebro.data.reading import Reading
 from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator, trainer
 from cerebro.keras.blueprint import Blueprint, UserCode
-from cerebro.keras.feed import Feed
+from cerebro.keras.passes import hop_seed
 from cerebro.layout import Piece
 from cerebro.space.tree import Space
 from tests.models import make_table, tiny
 from tests.reference import arrays, compiled, partitions
+from tests.tables import layout_of
 
 
 class Files(dict):
     read, write = dict.__getitem__, dict.__setitem__
 
 
-def layout_of(store):
-    splits = scan(store, store.train_path, 2), scan(store, store.val_path, 2)
-    return lay_out(LocalBackend(1), store, splits, ("features",), ("label",))
-
-
 def trainer_for(builder, store, layout=None, **settings):
     layout = layout or layout_of(store)
     blueprint = Blueprint(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
-    return trainer.Trainer(blueprint, store, Feed(store, layout))
+    return trainer.Trainer(blueprint, store, Feed(store, layout, Reading()))
 
 
 BEGIN = Hop("1-0", 0, "begin", 0, 0, {})
@@ -136,13 +131,9 @@ def test_kerass_own_metrics_have_a_direction(prepared, metric, mode):
     assert runner.run(BEGIN, Files())[0].mode == mode
 
 
-def test_row_order_depends_only_on_seed_trial_epoch_and_partition(prepared):
-    def order(seed=0, shuffle=True, attempt="1-1", trial=0, epoch=0, partition=0):
-        hop = Hop(attempt, trial, "train", epoch, partition, {})
-        chunks = Feed(prepared, layout).chunks(hop, (), Settings(seed=seed, shuffle=shuffle))
-        return tuple(np.concatenate([order for _, order in chunks]))
+def test_row_order_depends_only_on_seed_trial_epoch_and_partition():
+    def seed(seed=0, attempt="1-1", trial=0, epoch=0, partition=0):
+        return hop_seed(Settings(seed=seed), Hop(attempt, trial, "train", epoch, partition, {}), "")
 
-    layout = layout_of(prepared)
-    assert order() == order(attempt="2-9")
-    assert len({order(), order(seed=1), order(trial=1), order(epoch=1), order(partition=1)}) == 5
-    assert order(shuffle=False) == tuple(sorted(order())) == tuple(range(75))
+    assert seed() == seed(attempt="2-9")
+    assert len({seed(), seed(seed=1), seed(trial=1), seed(epoch=1), seed(partition=1)}) == 5

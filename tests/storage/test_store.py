@@ -6,8 +6,9 @@ import pytest
 
 from cerebro import events
 from cerebro.errors import ConfigError, StoreError
-from cerebro.storage import LocalStore, retry
+from cerebro.storage import HDFSStore, LocalStore, Store, retry
 from cerebro.storage.search_folder import SearchFolder
+from tests.storage.contract import *  # noqa: F403
 
 
 @contextmanager
@@ -37,13 +38,9 @@ def test_a_full_disk_leaves_the_earlier_state_whole(store, monkeypatch):
     assert store.files(folder.path("").rstrip("/")) == ["file", "journal/00000000.jsonl"]
 
 
-def test_a_name_is_held_by_one_at_a_time(store):
-    folder = SearchFolder(store, "s")
-    with folder.lock() as first, folder.lock() as second:
-        assert first is None
-        assert second.startswith("process ")
-    with folder.lock() as third:
-        assert third is None
+@pytest.fixture
+def any_store(store):
+    return store
 
 
 @pytest.mark.parametrize("name", ["", "..", "../x", "a/b", ".hidden", "logs", "a\n", 3, "x" * 200])
@@ -76,3 +73,46 @@ def test_bad_folders_are_refused(tmp_path):
         LocalStore("s3://bucket/store")
     with pytest.raises(ConfigError, match="overlap"):
         LocalStore(tmp_path, tmp_path / "data", tmp_path / "data" / "val")
+
+
+@pytest.mark.parametrize(
+    ("make", "runs"),
+    [
+        (lambda: HDFSStore("hdfs://master:9000/data/"), "hdfs://master:9000/data/runs"),
+        (lambda: HDFSStore("/data", host="master", port=9000), "hdfs://master:9000/data/runs"),
+        (lambda: HDFSStore("hdfs://master/a", runs_path="/r"), "hdfs://master/r"),
+        (lambda: HDFSStore("hdfs:///data"), "hdfs:///data/runs"),
+        (lambda: Store("s3a://bucket"), "s3://bucket/runs"),
+        (lambda: Store("s3://key:se/cret@bucket/a?region=x"), "s3://bucket/a/runs"),
+        (lambda: Store("gs://bucket/a", runs_path="gs://other/r"), "gs://other/r"),
+        (lambda: Store("abfss://box@me.dfs.example/a"), "abfs://box@me.dfs.example/a/runs"),
+        (lambda: Store("file:///tmp/../a"), "/a/runs"),
+    ],
+)
+def test_uris_are_understood_without_a_connection(make, runs):
+    assert make().runs_path == runs
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: HDFSStore("hdfs:///master:9000/data"), 'extra slash.*"hdfs://master:9000/data"'),
+        (lambda: Store("hdfs:///master:9000/data"), "extra slash"),
+        (lambda: HDFSStore("data"), "must be like"),
+        (lambda: HDFSStore("hdfs://a/data", host="b"), "has a, but host or port has b"),
+        (lambda: Store("ftp://me:secret@host/a"), "reaches only"),
+        (lambda: Store("s3://me:secret@bucket/a", runs_path="/r"), "same file system"),
+        (lambda: LocalStore("s3://me:secret@bucket/a"), "local or mounted"),
+        (lambda: Store("/a", secret_key="secret"), "has no option"),
+        (lambda: Store("s3://b", region="x", secret_kee="secret").exists("s3://b/a"), "secret_kee"),
+    ],
+)
+def test_a_bad_uri_is_refused_without_showing_its_secret(make, message):
+    with pytest.raises(ConfigError, match=message) as refusal:
+        make()
+    assert "secret" not in str(refusal.value).replace("secret_ke", "")
+
+
+def test_the_old_driver_argument_is_accepted_with_a_warning():
+    with pytest.warns(UserWarning, match="has no effect"):
+        HDFSStore("hdfs://master:9000/data", driver="libhdfs")

@@ -1,0 +1,102 @@
+"""Writing a Spark DataFrame as files with given names, from the executors."""
+
+import json
+import pickle
+import sys
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import functions as F
+from pyspark.sql import types
+
+from cerebro.backend.spark_cluster import drivers_python, package_root
+from cerebro.data.partitions import data_files
+from cerebro.data.writing import gathered, write_parquet
+from cerebro.errors import DataError, StoreError
+from cerebro.storage.store import Store
+
+FILE = "cerebro_file_"
+
+_SPARK_SCHEMA = "org.apache.spark.sql.parquet.row.metadata"
+
+
+def write_files(frame: Any, store: Store, targets: list[str], row_group_bytes: int) -> None:
+    """The column `FILE` numbers each row's target. One task has all of a file's rows, in order."""
+    for folder in {target.rpartition("/")[0] for target in targets}:
+        store.make_folder(folder)
+    (_by_spark if store.is_local else _by_arrow)(frame, store, targets, row_group_bytes)
+
+
+def _by_spark(frame: Any, store: Store, targets: list[str], row_group_bytes: int) -> None:
+    written = f"{targets[-1].rpartition('/')[0]}/_spark"
+    options = {"parquet.block.size": row_group_bytes, "maxRecordsPerFile": 0}
+    frame.write.partitionBy(FILE).options(**options).parquet(f"file://{written}")
+    for number, target in enumerate(targets):
+        folder = f"{written}/{FILE}={number}"
+        files = data_files(store, folder)
+        if len(files) != 1:
+            raise DataError(
+                f"Spark wrote {len(files)} files to {folder}, not one. On a cluster, the "
+                "driver and every executor must see the store at the same path."
+            )
+        store.move(f"{folder}/{files[0]}", target)
+
+
+def _by_arrow(frame: Any, store: Store, targets: list[str], row_group_bytes: int) -> None:
+    """Spark may have no connector for the store, and would need its credentials in its settings."""
+    fields, root = frame.schema.fields, package_root()
+    job = pickle.dumps((store, targets, row_group_bytes, frame.drop(FILE).schema.json()))
+
+    def upload(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        if root not in sys.path:
+            sys.path.append(root)
+        from cerebro.backend.spark_files import upload_on_executor
+
+        return upload_on_executor(batches, *pickle.loads(job))
+
+    plain = [
+        F.unwrap_udt(F.col(f"c{n}"))
+        if isinstance(field.dataType, types.UserDefinedType)
+        else F.col(f"c{n}")
+        for n, field in enumerate(fields)
+    ]
+    numbered = frame.toDF(*(f"c{n}" for n in range(len(fields))))
+    with drivers_python(frame.sparkSession.sparkContext):
+        errors = numbered.select(*(c.alias(f"c{n}") for n, c in enumerate(plain))).mapInArrow(
+            upload, "error string"
+        )
+    for row in errors.collect():
+        raise StoreError(f"An executor failed to write to the store. {row.error}")
+
+
+def upload_on_executor(
+    batches: Iterator[pa.RecordBatch],
+    store: Store,
+    targets: list[str],
+    group_bytes: int,
+    schema: str,
+) -> Iterator[pa.RecordBatch]:
+    """Yields the store's error, if there is one. Raising it would bury it in a Java trace."""
+    names = [field["name"] for field in json.loads(schema)["fields"]]
+    try:
+        for number, runs in groupby(_runs(batches), key=lambda run: run[0]):
+            tables = (
+                pa.table(run.columns[:-1], names, metadata={_SPARK_SCHEMA: schema})
+                for _, run in runs
+            )
+            write_parquet(store, targets[number], gathered(tables, group_bytes), group_bytes)
+    except StoreError as error:
+        for _ in batches:  # Spark expects its input to be consumed
+            pass
+        yield pa.RecordBatch.from_pydict({"error": [str(error)]})
+
+
+def _runs(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    for batch in batches:
+        numbers = batch.columns[-1].to_numpy()
+        starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, len(numbers)]):
+            yield int(numbers[start]), batch.slice(start, stop - start)

@@ -1,0 +1,147 @@
+"""CSV files as typed tables. What could be read in two ways is refused, not guessed."""
+
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+
+import pyarrow as pa
+
+from cerebro.checks import listed
+from cerebro.data import csv_values, hive
+from cerebro.data.csv_dialect import Dialect, fold, sniff
+from cerebro.data.csv_values import Form, Forms
+from cerebro.data.shuffling import Spill
+from cerebro.data.source import Wanted
+from cerebro.data.tables import chosen_columns
+from cerebro.errors import DataError
+from cerebro.storage.store import Store
+
+_CELLS_AT_ONCE = 1 << 18
+_TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+
+Record = tuple[int, list[str]]
+
+
+class CSVRows:
+    """The files are parsed once, into a scratch file, since any row may decide a column's type."""
+
+    def __init__(
+        self, store: Store, folder: str, files: list[str], wanted: Wanted, text: Collection[str]
+    ) -> None:
+        self._wanted = wanted
+        self._spill = Spill(store.scratch_file())
+        self._forms: dict[str, Forms] = {}
+        self._separators: set[str] = set()
+        try:
+            for file in files:
+                dialect = sniff(store.open(f"{folder}/{file}"), wanted.required)
+                self._parse(dialect, hive.keys_in(file))
+            self._chosen = {n: None if n in text else self._form(n) for n in self._forms}
+        except BaseException:
+            self.close()
+            raise
+
+    def tables(self) -> Iterator[pa.Table]:
+        for table in self._spill.tables(0):
+            forms = self._chosen.items()
+            yield pa.table({name: csv_values.converted(table[name], form) for name, form in forms})
+
+    def close(self) -> None:
+        self._spill.close()
+
+    def _parse(self, dialect: Dialect, keys: dict[str, str | None]) -> None:
+        records, path = dialect.records(), dialect.file.path
+        _, header = next(records)
+        sample = list(islice(records, 1000))
+        names = _named(_widened(header, sample, path), self._wanted.required, path)
+        rows = _checked(chain(sample, records), header, len(names), dialect)
+        keys = {key: value for key, value in keys.items() if key not in names}
+        names += keys
+        chosen = chosen_columns(names, self._wanted)
+        if self._forms and set(chosen) != set(self._forms):
+            raise DataError(f"{path} has the columns {listed(chosen)}, unlike the files before it.")
+        self._separators.add(dialect.separator)
+        forms = {name: self._forms.setdefault(name, Forms()) for name in chosen}
+        first = True
+        while (chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names))))) or first:
+            cells = dict(zip(names, zip(*chunk, strict=True), strict=False))
+            cells |= {key: (value or "",) * len(chunk) for key, value in keys.items()}
+            columns = {name: csv_values.cleaned(list(cells.get(name, ()))) for name in chosen}
+            for name, column in columns.items():
+                forms[name].narrow(column)
+            self._spill.add(0, pa.table(columns))
+            first = False
+
+    def _form(self, name: str) -> Form | None:
+        forms = self._forms[name]
+        if not forms.is_ambiguous:
+            return forms.possible[0] if forms.possible and forms.seen else None
+        votes = {vote for other in self._forms.values() if (vote := other.vote)}
+        if not votes and "." in (forms.marked or "") and ";" not in self._separators:
+            return "point"
+        if len(votes) == 1:
+            return votes.pop()
+        if name not in self._wanted.required:
+            return None
+        raise DataError(
+            f'Column "{name}" has numbers such as {forms.marked}, and nothing shows whether that '
+            "mark stands before decimals or between thousands. Save the file without thousands "
+            "separators, with commas between its fields and points before its decimals."
+        )
+
+
+def _widened(header: list[str], sample: list[Record], path: str) -> list[str]:
+    """R leaves the first column, of row names, out of the header."""
+    while (
+        header
+        and not header[-1].strip()
+        and not any(c[len(header) - 1 :] > [""] for _, c in sample)
+    ):
+        header = header[:-1]  # each line ends with a separator
+    longer = [cells for _, cells in sample if len(cells) == len(header) + 1]
+    if not sample or len(longer) < len(sample) or not any(cells[-1].strip() for cells in longer):
+        return header
+    if len({cells[0] for cells in longer}) < len(longer):
+        raise DataError(
+            f"The header of {path} has {len(header)} names, but its rows have {len(header) + 1} "
+            "fields, and the first is not a row name, since it repeats. Name every column, and "
+            "quote values that hold the separator."
+        )
+    return ["", *header]
+
+
+def _named(header: list[str], wanted: Collection[str], path: str) -> list[str]:
+    """A wanted name replaces the one that differs from it only in case and spacing."""
+    names = [name.strip().strip("\ufeff") or f"column_{n + 1}" for n, name in enumerate(header)]
+    for name in wanted:
+        near = [n for n, own in enumerate(names) if fold(own) == fold(name) and own not in wanted]
+        if name not in names and len(near) == 1:
+            names[near[0]] = name
+    if not set(wanted).intersection(names) and all(map(_NUMBER.fullmatch, names)):
+        raise DataError(
+            f"{path} starts with numbers, not names. Add a header that names its columns."
+        )
+    return names
+
+
+def _checked(
+    records: Iterator[Record], header: list[str], width: int, dialect: Dialect
+) -> Iterator[list[str]]:
+    path, total, totals = dialect.file.path, None, 0
+    for line, cells in records:
+        if cells == header:  # files that were joined end to end
+            continue
+        if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
+            raise DataError(
+                f"Line {line} of {path} has {len(cells)} field(s), but the table has {width} "
+                f"columns: {dialect.separator.join(cells)[:80]!r}. Remove it if it is a note; "
+                f"otherwise complete it, and quote values that hold {dialect.separator!r}."
+            )
+        total = (
+            line if _TOTAL.fullmatch(cells[0].strip() or cells[min(1, width - 1)].strip()) else None
+        )
+        totals += total is not None
+        yield cells[:width]
+    if total and totals == 1:
+        raise DataError(f"Line {total} of {path} is a row of totals, not of data. Remove it.")

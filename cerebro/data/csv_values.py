@@ -1,0 +1,82 @@
+"""What the text in a CSV file's columns stands for."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Form = Literal["integer", "point", "comma", "boolean"]
+
+_NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "\\N"])
+_NULLS_AMONG_NUMBERS = r"(?i)^(na|n/a|nan|null|none|\?|-+|\.|\x{2013}|\x{2014}|#[A-Z/0]+[!?])$"
+_GROUPS = r" '\x{a0}\x{202f}\x{2019}"  # marks between thousands, beside a point or a comma
+
+
+def _number(point: str, other: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{other}{_GROUPS}]\d{{3}})+)"
+    return rf"(?i)^[-+\x{{2212}}]?(({whole}([{point}]\d*)?|[{point}]\d+)(e[-+]?\d+)?|inf(inity)?)$"
+
+
+_PATTERNS: dict[Form, str] = {
+    "integer": r"^[-+\x{2212}]?\d{1,18}$",
+    "point": _number(".", ","),
+    "comma": _number(",", "."),
+    "boolean": "(?i)^(true|false)$",
+}
+
+
+@dataclass
+class Forms:
+    """The forms that every cell of a column has so far, and a cell that two would read apart."""
+
+    possible: list[Form] = field(default_factory=lambda: list(_PATTERNS))
+    marked: str | None = None
+    seen: bool = False
+
+    def narrow(self, cells: pa.Array) -> None:
+        values = _without(cells, _NULLS_AMONG_NUMBERS).drop_null() if self.possible else []
+        if len(values):
+            self.seen = True
+            self.possible = [
+                f for f in self.possible if pc.all(_like(values, _PATTERNS[f])).as_py()
+            ]
+            if self.possible and self.marked is None:
+                marked = pc.filter(values, _like(values, "[.,]"))
+                self.marked = marked[0].as_py() if len(marked) else None
+
+    @property
+    def vote(self) -> Form | None:
+        """The decimal mark that this column proves the file to use."""
+        return self.possible[0] if self.possible in (["point"], ["comma"]) else None
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """As with 1,234 or 1.234."""
+        return self.possible == ["point", "comma"] and self.marked is not None
+
+
+def cleaned(cells: list[str]) -> pa.Array:
+    """Without spaces around them, and null where they say that they are missing."""
+    text = pc.utf8_trim_whitespace(pa.array(cells, pa.string()))
+    return pc.if_else(pc.is_in(text, _NULLS), None, text)
+
+
+def converted(cells: pa.Array, form: Form | None) -> pa.Array:
+    if form is None:
+        return cells
+    cells = _without(cells, _NULLS_AMONG_NUMBERS)
+    if form == "boolean":
+        return pc.equal(pc.utf8_lower(cells), "true")
+    grouping = "." if form == "comma" else ","
+    cells = pc.replace_substring_regex(cells, rf"^\+|[{grouping}{_GROUPS}]", "")
+    cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
+    return cells.cast(pa.int64() if form == "integer" else pa.float64())
+
+
+def _like(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, pattern)
+
+
+def _without(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.if_else(_like(cells, pattern), None, cells)

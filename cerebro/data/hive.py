@@ -1,0 +1,29 @@
+"""Columns that lie in the names of folders, as in `year=2026/part-0.parquet`."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_TYPES = {
+    "int64": re.compile(r"-?(0|[1-9]\d{0,17})"),
+    "double": re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?"),
+    "bool": re.compile("true|false", re.IGNORECASE),
+}
+
+
+def keys_in(file: str) -> dict[str, str | None]:
+    pairs = (part.partition("=") for part in file.split("/")[:-1])
+    return {unquote(k): None if v == _NULL else unquote(v) for k, equals, v in pairs if equals}
+
+
+def key_types(files: Iterable[str]) -> dict[str, str]:
+    """For each key, the first Arrow type that holds all of its values."""
+    values: dict[str, set[str]] = {}
+    for file in files:
+        for key, value in keys_in(file).items():
+            values.setdefault(key, set()).update(() if value is None else [value])
+    return {
+        key: next((t for t, form in _TYPES.items() if all(map(form.fullmatch, texts))), "string")
+        for key, texts in values.items()
+    }

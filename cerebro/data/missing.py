@@ -1,0 +1,43 @@
+"""What to do about nulls, NaNs and infinities."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cerebro.errors import ConfigError
+
+Rule = str | float
+"""Either "error", "drop" or a fill value."""
+
+
+@dataclass(frozen=True)
+class Missing:
+    default: Rule = "error"
+    by_column: tuple[tuple[str, Rule], ...] = ()
+
+    @classmethod
+    def of(cls, given: Any) -> "Missing":
+        if isinstance(given, Mapping):
+            rules = {str(name): _rule(rule, text=True) for name, rule in given.items()}
+            return cls("error", tuple(sorted(rules.items())))
+        return cls(_rule(given, text=False))
+
+    def __str__(self) -> str:
+        return repr(dict(self.by_column) or self.default)
+
+    def rule(self, column: str) -> Rule:
+        return dict(self.by_column).get(column, self.default)
+
+
+def _rule(given: Any, text: bool) -> Rule:
+    """Only a dict may fill with text, or a misspelt "drop" would become a value."""
+    if isinstance(given, str) and (text or given in ("error", "drop")):
+        return given
+    if isinstance(given, numbers.Real) and math.isfinite(given):
+        return int(float(given)) if float(given).is_integer() else float(given)
+    raise ConfigError(
+        'missing must be "error", "drop", a finite number to fill with, or a dict from columns to '
+        f'any of those or to text, as in {{"sex": "unknown"}}; got {given!r}.'
+    )

@@ -1,0 +1,61 @@
+"""Shuffling more rows than fit in memory."""
+
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.decoding import Array
+from cerebro.seeds import derive_seed
+
+_ROUNDS = 8
+
+
+def scrambled(numbers: Array) -> Array:
+    """SplitMix64's mixing function."""
+    x = numbers.astype("uint64") + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)))
+
+
+def shuffled_places(rows: Array, count: int, seed: int) -> Array:
+    """Where these rows go in a seeded permutation of `count`, which is never held whole.
+
+    A Feistel network permutes a power of four. What lands beyond `count` goes round again.
+    """
+    bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << bits) - np.uint64(1)
+    keys = [np.uint64(derive_seed(seed, turn) << 32) for turn in range(_ROUNDS)]
+    places, pending = rows.astype("uint64"), np.arange(len(rows))
+    while len(pending):
+        left, right = places[pending] >> bits, places[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (scrambled(right ^ key) & mask)
+        places[pending] = (left << bits) | right
+        pending = pending[places[pending] >= count]
+    return places.astype("int64")
+
+
+class Spill:
+    """Tables in a scratch file, under numbers."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._extents: dict[int, list[tuple[int, int]]] = {}
+
+    def add(self, number: int, table: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        start = self._file.seek(0, 2)
+        self._extents.setdefault(number, []).append((start, self._file.write(sink.getvalue())))
+
+    def tables(self, number: int) -> Iterator[pa.Table]:
+        for start, size in self._extents.get(number, ()):
+            self._file.seek(start)
+            yield pa.ipc.open_stream(self._file.read(size)).read_all()
+
+    def close(self) -> None:
+        self._file.close()

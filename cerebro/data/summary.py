@@ -1,0 +1,115 @@
+"""What a builder with a parameter named `summary` is told of the training data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cerebro.checks import listed
+from cerebro.data.decoding import Array
+from cerebro.data.survey import MAX_CLASSES, column_in
+from cerebro.data.wiring import natural_shape
+from cerebro.errors import DataError
+from cerebro.layout import Column, Layout, Statistics, column_names
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Index it by a column, or by a list of columns to have them side by side.
+
+    Attributes:
+        rows: The number of training rows, before any is dropped or filtered out.
+        features: The search's `feature_columns`, side by side; and so `labels`.
+
+    >>> def build(params, summary):
+    ...     x, classes = summary.features, summary.labels.classes
+    ...     scale = keras.layers.Normalization(mean=x.mean, variance=x.variance)
+    ...     layers = [keras.Input(x.shape), scale, keras.layers.Dense(len(classes), "softmax")]
+    """
+
+    _layout: Layout
+
+    def __repr__(self) -> str:
+        return f"Summary({self.rows:,} rows of {listed(self._layout.columns)})"
+
+    def __getitem__(self, columns: str | Sequence[str]) -> "ColumnSummary":
+        names = [columns] if isinstance(columns, str) else list(columns)
+        found = [column_in(self._layout, name) for name in names]
+        return ColumnSummary(found, [self._layout.statistics[name] for name in names])
+
+    @property
+    def rows(self) -> int:
+        return self._layout.train.rows
+
+    @property
+    def features(self) -> "ColumnSummary":
+        return self[column_names(self._layout.features)]
+
+    @property
+    def labels(self) -> "ColumnSummary":
+        return self[column_names(self._layout.labels)]
+
+
+class ColumnSummary:
+    """Asking for what a column does not have is a `DataError`, not None."""
+
+    def __init__(self, columns: list[Column], statistics: list[Statistics]) -> None:
+        self._columns = columns
+        self._statistics = statistics
+        self._names = [column.name for column in columns]
+
+    def __repr__(self) -> str:
+        return f"ColumnSummary({listed(self._names)}, shape={self.shape})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """For `keras.Input`. Ragged rows have their longest."""
+        return natural_shape(self._names, dict(zip(self._names, self._columns, strict=True))) or (
+            1,
+        )
+
+    @property
+    def mean(self) -> Array:
+        return self._moment([each.mean for each in self._statistics])
+
+    @property
+    def variance(self) -> Array:
+        return self._moment([each.variance for each in self._statistics])
+
+    @property
+    def classes(self) -> list[Any]:
+        """The distinct labels of training and validation, in the order of the model's outputs."""
+        lacking = f"up to {MAX_CLASSES:,} distinct whole numbers or short texts"
+        return self._one("classes", self._columns[0].classes, f"labels that are {lacking}")
+
+    @property
+    def vocabulary(self) -> list[Any]:
+        """For `StringLookup` and `IntegerLookup`: the commonest values, most common first."""
+        return self._one("vocabulary", self._statistics[0].vocabulary, "text or whole numbers")
+
+    @property
+    def counts(self) -> dict[Any, int]:
+        """How often each value of the vocabulary occurs."""
+        return dict(zip(self.vocabulary, self._statistics[0].counts or (), strict=True))
+
+    @property
+    def words(self) -> list[str]:
+        """For `TextVectorization` with its default splitting: the commonest words, likewise."""
+        return self._one("words", self._statistics[0].words, "text")
+
+    def _moment(self, parts: list[tuple[float, ...] | None]) -> Array:
+        for name, part in zip(self._names, parts, strict=True):
+            if part is None:
+                raise DataError(
+                    f'Column "{name}" is text, or ragged, so it has no mean or variance.'
+                )
+        return np.concatenate([part or () for part in parts]).reshape(self.shape)
+
+    def _one(self, what: str, values: tuple[Any, ...] | None, needed: str) -> list[Any]:
+        if len(self._names) != 1 or values is None:
+            raise DataError(
+                f"The summary has no {what} for {listed(self._names)}: that takes one column of "
+                f"{needed}."
+            )
+        return list(values)

@@ -1,0 +1,32 @@
+"""Writing a stream of tables to a store as one Parquet file."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cerebro.storage.store import Store
+
+
+def write_parquet(store: Store, path: str, tables: Iterator[pa.Table], group_bytes: int) -> None:
+    """It is staged on this machine, so that a failed upload can be tried again."""
+    first = next(tables)
+    with store.scratch_file() as file:
+        with pq.ParquetWriter(file, first.schema) as writer:
+            for table in chain([first], tables):
+                groups = max(1, round(table.nbytes / group_bytes))
+                writer.write_table(table, row_group_size=-(-len(table) // groups))
+        store.write(path, file)
+
+
+def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """Joined into tables of at least `size` bytes, but for the last."""
+    pending, held = [], 0
+    for table in tables:
+        pending.append(table)
+        if (held := held + table.nbytes) >= size:
+            yield pa.concat_tables(pending)
+            pending, held = [], 0
+    if pending:
+        yield pa.concat_tables(pending)

@@ -1,0 +1,42 @@
+"""Class weights, applied in the graph to each training batch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from cerebro.checks import listed
+from cerebro.errors import ConfigError
+from cerebro.keras.signature import Signature
+
+
+def class_weighting(given: Mapping[Any, float], signature: Signature) -> Callable[[Any], Any]:
+    """As in Keras, a class that is not named has weight 1. Sample weights are multiplied in."""
+    labelled = [output for output in signature.outputs if output.labels]
+    units = labelled[0].shape[-1] if len(labelled) == 1 and len(labelled[0].shape) == 1 else None
+    if units is None or (units > 1 and labelled[0].task in ("binary", "elementwise")):
+        raise ConfigError(
+            "class_weight needs a model with one output, which gives each row one class. Use "
+            "sample_weight_column instead."
+        )
+    classes = labelled[0].classes or tuple(range(max(units, 2)))
+    if unknown := [label for label in given if label not in classes]:
+        raise ConfigError(
+            f"class_weight names {listed(unknown)}, but the classes are {listed(classes)}."
+        )
+    table = [float(given.get(label, 1)) for label in classes]
+
+    def weighted(batch: Any) -> Any:
+        inputs, labels, own = keras.utils.unpack_x_y_sample_weight(batch)
+        (label,) = (leaf for leaf in keras.tree.flatten(labels) if leaf is not None)
+        if label.shape.rank == 2 and label.shape[1] != 1:
+            numbers = tf.argmax(label, axis=1)
+        else:
+            numbers = tf.cast(tf.round(tf.cast(tf.reshape(label, [-1]), "float32")), "int64")
+        # A class that the loss ignores may lie outside the table.
+        numbers = tf.clip_by_value(numbers, 0, len(table) - 1)
+        weights = tf.gather(tf.constant(table, keras.config.floatx()), numbers)
+        return inputs, labels, weights if own is None else weights * tf.cast(own, weights.dtype)
+
+    return weighted

@@ -1,0 +1,69 @@
+"""Reading the paths and URIs that users give, and keeping their secrets out of them."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from cerebro.errors import ConfigError
+
+_KINDS = {"hdfs": "hdfs", "s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
+_KINDS |= {"abfs": "abfs", "abfss": "abfs"}
+_URI = re.compile(
+    r"(?P<scheme>[A-Za-z][\w+.-]*)://(?:(?P<user>[^/:@]+):(?!\d+/[^@]*=)(?P<password>[^@]*)@)?"
+    r"(?P<authority>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    """`path` is absolute, and safe to show. `options` are what else the URI held."""
+
+    kind: str
+    path: str
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def volume(self) -> str:
+        """Equal for addresses that one connection reaches."""
+        if self.kind in ("hdfs", "abfs"):
+            return f"{self.kind}://{self.path.split('/')[2].rpartition('@')[2]}"
+        return self.kind
+
+
+def parse(name: str, value: Any) -> Address:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ConfigError(f"{name} must be a path or a URI; got {value!r}.")
+    text = os.fspath(value).removeprefix("file://")
+    uri = _URI.fullmatch(text)
+    if uri is None:
+        return Address("file", str(Path(text).expanduser().resolve()))
+    kind, authority = _KINDS.get(uri["scheme"].lower()), uri["authority"]
+    if kind is None:
+        raise ConfigError(
+            f"{name} starts with {uri['scheme']}://, but Cerebro reaches only file://, hdfs://, "
+            "s3://, gs:// and abfs://. Mount it, and give the folder."
+        )
+    inner = posixpath.normpath("/" + uri["path"].lstrip("/")).rstrip("/")
+    if not authority and (kind != "hdfs" or re.fullmatch(r"/[^/:]+:\d+(/.*)?", inner)):
+        what = "name node" if kind == "hdfs" else "bucket"
+        raise ConfigError(
+            f'{name} has an extra slash after "{kind}://", where the {what} belongs. Write '
+            f'"{kind}://{inner[1:].rpartition("@")[2]}".'
+        )
+    options: dict[str, Any] = {key: _typed(text) for key, text in parse_qsl(uri["query"] or "")}
+    if uri["user"] is not None:
+        if kind != "s3":
+            raise ConfigError(f"{name} holds a password. Pass credentials as options of Store.")
+        options |= {"access_key": unquote(uri["user"]), "secret_key": unquote(uri["password"])}
+    elif kind == "hdfs" and "@" in authority:
+        options["user"], _, authority = authority.rpartition("@")
+    return Address(kind, f"{kind}://{authority}{inner}", options)
+
+
+def _typed(text: str) -> str | bool:
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -1,0 +1,102 @@
+"""Files in a store that are read in parts, or written in parts."""
+
+import io
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cerebro.storage.local import LocalVolume
+from cerebro.storage.retry import with_retries
+from cerebro.storage.volume import Handle, Volume
+
+if TYPE_CHECKING:
+    from cerebro.storage.store import Store
+
+T = TypeVar("T")
+
+
+class StoredFile:
+    """Opened when first read, and again after an error. Threads may share it."""
+
+    def __init__(self, volume: Volume, path: str) -> None:
+        self.path = path
+        self._volume = volume
+        self._handle: Handle | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return self._retried(lambda handle: handle.size())
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._retried(lambda handle: handle.read_at(length, offset))
+
+    def _retried(self, use: Callable[[Handle], T]) -> T:
+        def attempt() -> T:
+            try:
+                handle = self._handle = self._handle or self._volume.open(self.path)
+                return use(handle)
+            except OSError:
+                self._handle = None
+                raise
+
+        return with_retries(f"read {self.path}", attempt)
+
+
+class Cursor(io.RawIOBase):
+    """A Python file over `read(offset, length)`, for libraries that want one."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._size - self._position
+        size = left if size is None or size < 0 else min(size, left)
+        content = self._read(self._position, size) if size > 0 else b""
+        self._position += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+class GrowingFile:
+    """A new file that is appended to. Where the store cannot append, it is written anew."""
+
+    REWRITTEN_AT_MOST = 128 << 10
+
+    def __init__(self, store: "Store", path: str) -> None:
+        self._store = store
+        self._path = path
+        self._size = 0
+        self._content = b""
+
+    @property
+    def full(self) -> bool:
+        """Whether going on in another file would be cheaper."""
+        return len(self._content) > self.REWRITTEN_AT_MOST
+
+    def append(self, content: bytes) -> None:
+        """It is durable when this returns."""
+        volume, path = self._store.volume, self._path
+        if not isinstance(volume, LocalVolume):
+            self._store.write(path, self._content + content)
+            self._content += content
+        elif self._size:
+            with_retries(f"append to {path}", lambda: volume.append(path, self._size, content))
+        else:
+            self._store.write(path, content)
+        self._size += len(content)

@@ -1,0 +1,121 @@
+"""A lock for file systems that have none."""
+
+import json
+import random
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from cerebro.errors import StoreError
+
+if TYPE_CHECKING:
+    from cerebro.storage.store import Store
+
+LIFE_S = 60.0
+
+
+class Lease:
+    """Each claimant writes a file of its own, then lists the folder. One that is alone holds it.
+
+    Of two that write at once, at least one sees the other. A file expires unless it is renewed,
+    and at once if its process is known to be dead. Ages are by the store's clock alone.
+    """
+
+    def __init__(self, store: "Store", folder: str) -> None:
+        self._store = store
+        self._folder = folder
+        self._name = f"{secrets.token_hex(8)}.json"
+        self._renewed = 0.0
+        self._renewing = threading.RLock()
+        self._released = threading.Event()
+
+    def acquire(self, wait: bool) -> str | None:
+        """None if it is now held, or else who holds it."""
+        for attempt in range(10**9 if wait else 3):
+            time.sleep(random.SystemRandom().uniform(0, min(attempt / 5, 5)))
+            self._write()
+            holder = self._rival()
+            if holder is None:
+                threading.Thread(target=self._keep, name="cerebro-lease", daemon=True).start()
+                break
+            self._store.delete(f"{self._folder}/{self._name}")
+        return holder
+
+    def check(self) -> None:
+        """Call it before each write: a holder that was suspended may have lost its place."""
+        if time.time() - self._renewed > LIFE_S / 2:
+            self._renew()
+
+    def release(self) -> None:
+        self._released.set()
+        with self._renewing, suppress(StoreError):  # it expires in any case
+            self._store.delete(f"{self._folder}/{self._name}")
+
+    def _keep(self) -> None:
+        while not self._released.wait(LIFE_S / 6):
+            with suppress(StoreError):  # the next check raises it
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            if self._released.is_set():
+                return
+            if not self._store.exists(f"{self._folder}/{self._name}"):
+                raise StoreError(
+                    f"Another process took over {self._folder}, because this one did not renew "
+                    f"it for {LIFE_S:g} s. Nothing more was written."
+                )
+            self._write()
+
+    def _write(self) -> None:
+        started, process = time.time(), psutil.Process()
+        claim = {"machine": _machine(), "host": socket.gethostname(), "pid": process.pid}
+        claim["born"] = process.create_time()
+        self._store.write(f"{self._folder}/{self._name}", json.dumps(claim).encode())
+        self._renewed = started
+
+    def _rival(self) -> str | None:
+        entries = {entry.name: entry for entry in self._store.entries(self._folder)}
+        mine = entries.pop(self._name, None)
+        if mine is None:
+            return "another process"
+        for name, entry in entries.items():
+            path, age = f"{self._folder}/{name}", mine.modified - entry.modified
+            content = self._store.read_if_present(path) if name.endswith(".json") else None
+            if content is None:
+                continue
+            claim = json.loads(content)
+            if claim["machine"] == _machine():
+                if _is_alive(claim):
+                    return f"process {claim['pid']} on {claim['host']}"
+            elif age < LIFE_S:
+                return (
+                    f"process {claim['pid']} on {claim['host']} (if that has died, its hold ends "
+                    f"in {LIFE_S - age:.0f} s)"
+                )
+            self._store.delete(path)
+        return None
+
+
+def _machine() -> str:
+    """Equal for processes that see the same process ids. Containers may share a host name."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _is_alive(claim: dict[str, Any]) -> bool:
+    try:
+        process = psutil.Process(claim["pid"])
+        same = abs(process.create_time() - claim["born"]) < 5  # it moves when the clock is set
+        return bool(same and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,55 @@
+"""What a store needs of a file system. A new kind of file system is one subclass."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import IO, Any, Protocol
+
+CHUNK = 8 << 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`name` is relative to the folder that was listed; `modified` is by the volume's clock."""
+
+    name: str
+    is_file: bool
+    modified: float
+
+
+class Handle(Protocol):
+    """An open file, which threads may share."""
+
+    def size(self) -> int: ...
+    def read_at(self, length: int, offset: int, /) -> bytes: ...
+
+
+class Volume(ABC):
+    """Each method may raise OSError, and is safe to repeat."""
+
+    @abstractmethod
+    def entry(self, path: str) -> Entry | None: ...
+
+    @abstractmethod
+    def entries(self, folder: str, recursive: bool) -> list[Entry]:
+        """Empty for a folder that does not exist."""
+
+    @abstractmethod
+    def open(self, path: str) -> Handle: ...
+
+    @abstractmethod
+    def write(self, path: str, content: IO[bytes]) -> None:
+        """Durably, with any folders that it needs. A reader sees all of it or none."""
+
+    @abstractmethod
+    def make_folder(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """A file or a whole folder. Raises FileNotFoundError, or nothing, if it is not there."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each process makes its own connection."""
+        return {name: value for name, value in vars(self).items() if name != "_client"}

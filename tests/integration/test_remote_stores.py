@@ -1,0 +1,121 @@
+"""A real HDFS and a real MinIO."""
+
+import logging
+import uuid
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyspark.ml.functions import array_to_vector
+
+from cerebro.backend import SparkBackend
+from cerebro.errors import StoreError
+from cerebro.storage import HDFSStore, LocalStore, Store, cloud
+from cerebro.tracking import Logger
+from cerebro.tune import hp_choice, load_result
+from tests.integration import servers
+from tests.models import features, make_table, search, stateful
+from tests.reference import assert_sequential
+from tests.storage import contract
+from tests.storage.contract import *  # noqa: F403
+
+
+@pytest.fixture(scope="module")
+def minio(tmp_path_factory):
+    with servers.minio(tmp_path_factory.mktemp("minio")) as options:
+        yield options
+
+
+@pytest.fixture(scope="module")
+def hdfs(tmp_path_factory):
+    with servers.hdfs(tmp_path_factory.mktemp("hdfs")) as uri:
+        yield uri
+
+
+@pytest.fixture(params=["minio", "hdfs"])
+def any_store(request):
+    server, name = request.getfixturevalue(request.param), uuid.uuid4().hex
+    if request.param == "hdfs":
+        return HDFSStore(f"{server}/{name}")
+    keys = f"{server['access_key']}:{server['secret_key']}"
+    return Store(f"s3://{keys}@tests/{name}?endpoint_override={server['endpoint_override']}")
+
+
+def test_a_lease_expires_and_fences_its_holder(any_store, monkeypatch):
+    contract.check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(
+        any_store, monkeypatch
+    )
+
+
+class Interrupter(Logger):
+    def on_epoch_end(self, trial, epoch, logs):
+        raise KeyboardInterrupt
+
+
+def test_a_spark_search_is_interrupted_and_resumed(any_store, spark, tmp_path, caplog, capfd):
+    caplog.set_level(logging.DEBUG, "cerebro")
+    frame = spark.createDataFrame(pa.table(make_table())).withColumn(
+        "features", array_to_vector("features")
+    )
+    backend, space = SparkBackend(spark, 2, memory_cache_gb=0), {"lr": hp_choice([0.1, 0.01])}
+    assert backend.prepare_data(any_store, frame, 0.25) == (150, 50)
+    with pytest.raises(KeyboardInterrupt):
+        search(backend, any_store, stateful, space, 3, name="s", loggers=[Interrupter()])
+    assert load_result(any_store, "s").status == "running"
+    result = search(backend, any_store, stateful, space, 3, name="s", verbose=1)
+
+    stored = {
+        name: any_store.read(any_store.absolute(name))
+        for name in any_store.files(any_store.prefix_path)
+    }
+    said = caplog.text + "".join(capfd.readouterr()) + repr(any_store)
+    assert 'Resuming search "s"' in said
+    assert not any(b"test-secret" in content for content in (said.encode(), *stored.values()))
+    copy, plain = LocalStore(tmp_path / "copy"), LocalStore(tmp_path / "plain")
+    for name, content in stored.items():
+        copy.write(copy.absolute(name), content)
+    for name in copy.files(copy.train_path)[1:]:
+        rows = spark.read.parquet(f"{copy.train_path}/{name}").collect()
+        table = make_table(len(rows)).assign(
+            features=[row.features.toArray() for row in rows], label=[row.label for row in rows]
+        )
+        plain.write(f"{plain.train_path}/{name}", table.to_parquet())
+    assert_sequential(result, stateful, plain)
+    assert load_result(copy, "s").trials == result.trials
+
+
+@pytest.mark.filterwarnings("ignore:.*is prepared on the driver")
+def test_a_table_in_the_store_is_prepared_and_scored_by_its_uri(any_store, backend, spark):
+    table, path = make_table(), f"{any_store.prefix_path}/table"
+    any_store.write(f"{path}/0.parquet", table.to_parquet())
+    assert SparkBackend(spark, 2).prepare_data(any_store, path, 0.25) == (150, 50)
+    result = search(backend, any_store, stateful, data=path)
+    expected = result.keras().predict(features(table), verbose=0)[:, 0]
+    np.testing.assert_allclose(result.transform(path)["label__output"], expected, rtol=1e-5)
+
+
+def test_an_object_too_large_to_copy_is_moved_by_streaming(minio, monkeypatch):
+    store = Store("s3://tests/large", **minio)
+    monkeypatch.setattr(cloud, "LARGEST_COPY", 1)
+    store.write("s3://tests/large/a", b"content")
+    store.move("s3://tests/large/a", "s3://tests/large/b")
+    assert (store.files(store.prefix_path), store.read("s3://tests/large/b")) == (["b"], b"content")
+
+
+@pytest.mark.parametrize(
+    ("uri", "change"), [("s3://tests/a", {"secret_key": "wrong"}), ("s3://absent/a", {})]
+)
+def test_a_wrong_key_or_bucket_is_reported_without_retries(minio, uri, change):
+    with pytest.raises(StoreError, match="Check the store's path and your rights"):
+        Store(uri, **minio | change).write(f"{uri}/file", b"")
+
+
+def test_hdfs_acts_as_the_user_that_is_given(hdfs):
+    import subprocess
+    import sys
+
+    store = f"HDFSStore('{hdfs}/private', user='visitor')"
+    script = f"from cerebro.storage import HDFSStore; {store}.write('{hdfs}/private/a', b'')"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "user=visitor" in run.stderr
+    assert "Check the store's path and your rights" in run.stderr

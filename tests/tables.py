@@ -1,0 +1,52 @@
+"""Putting tables in a store, and reading them back as a worker does, without Keras."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cerebro.backend import LocalBackend
+from cerebro.data import wiring
+from cerebro.data.missing import Missing
+from cerebro.data.partitions import scan
+from cerebro.data.survey import usable_columns
+from cerebro.data.view import View
+from cerebro.driver.intake import Needs, lay_out
+
+
+def put(path, columns, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+
+
+def put_both(store, columns, **options):
+    """The same rows for training and for validation."""
+    for folder in (store.train_path, store.val_path):
+        put(f"{folder}/0.parquet", columns, **options)
+
+
+def layout_of(store, features=("features",), labels=("label",), parts=2, missing="error", **needs):
+    splits = scan(store, store.train_path, parts), scan(store, store.val_path, parts)
+    return lay_out(
+        LocalBackend(1), store, splits, Needs(features, labels, Missing.of(missing), **needs)
+    )
+
+
+def open_layout(store, parts=1, **needs):
+    return layout_of(store, (), (), parts, open=True, **needs)
+
+
+def view_of(layout, *names, row_filter=None):
+    """A wire for each column, in its own type and shape."""
+    columns = usable_columns(layout, names, row_filter is not None)
+    wires = [wiring.Wire((n,), c.shape, wiring.natural_dtype([c])) for n, c in columns.items()]
+    return View(tuple(wires), columns, row_filter)
+
+
+def rows_of(feed, view, partition=0, seed=None, batch_size=7, split="train"):
+    """For each wire, its rows in the order of training."""
+    windows = feed.windows(view, (split, partition), batch_size, seed)
+    ordered = [[array[window.order] for array in window.arrays] for window in windows]
+    assert all(len(arrays[0]) % batch_size == 0 for arrays in ordered[:-1])
+    return [np.concatenate(parts).tolist() for parts in zip(*ordered, strict=True)]
