@@ -95,7 +95,7 @@ class Outcome:
     stop: bool = False  # a callback, or a loss that is not finite, ends the training
     diverged: bool = False
     mode: Mode | None = None  # begin
-    point: Point | None = None  # begin: a child's point, without changes of shape
+    point: Point | None = None  # begin: a child's point, without changes that cannot take effect
     params: dict[str, Any] | None = None
     model: str | None = None  # finish: the folder of the stored model
     rescore: bool = False  # finish: the weights are not those that were last validated
@@ -187,6 +187,7 @@ class HopFinished(TrialEvent):
     place: Place
     seconds: float
     outcome: Outcome
+    sent: float | None = None  # when the driver sent it; `seconds` are of its own work only
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,11 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-pytest.register_assert_rewrite("tests.storage.contract")
-
 from cerebro.backend import LocalBackend
 from cerebro.storage import LocalStore
 from tests.models import make_table
 
+pytest.register_assert_rewrite("tests.storage.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 from petastorm.arrow_reader_worker import ArrowReaderWorker
@@ -22,6 +21,7 @@ from petastorm.workers_pool import EmptyResultError
 from petastorm.workers_pool.process_pool import ProcessPool
 from petastorm.workers_pool.thread_pool import ThreadPool
 from petastorm.workers_pool.worker_base import WorkerBase
+from pyarrow.filesystem import FileSystem
 
 from cerebro.data.reader import ArrowReader, Span
 from cerebro.data.reading import Reading
@@ -143,17 +143,17 @@ class _Worker(WorkerBase):  # type: ignore[misc]
             self.publish_func(error)
 
 
-class _Files(fsspec.AbstractFileSystem):  # type: ignore[misc]
+class _Files(FileSystem):  # type: ignore[misc]
     """A store, as the kind of file system that Petastorm takes."""
 
-    cachable = False
-
     def __init__(self, store: Store) -> None:
-        super().__init__()
         self._store = store
 
-    def info(self, path: str, **_: Any) -> dict[str, Any]:
-        return {"name": path, "type": "file", "size": self._store.open(path).size}
+    def isfile(self, path: str) -> bool:
+        return True
+
+    def isdir(self, path: str) -> bool:
+        return False
 
     def open(self, path: str, *_: Any, **__: Any) -> Cursor:
         file = self._store.open(path)

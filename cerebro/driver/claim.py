@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from cerebro.checks import listed
 from cerebro.errors import ConfigError, StoreError
 from cerebro.events import Limits, SearchCreated
 from cerebro.scheduling.state import SearchState
@@ -52,7 +53,7 @@ def claim(
         if stored and stored.status == "failed":  # it has no model to lose
             stored = None
         if stored:
-            _check(stored, fingerprint, limits)
+            check_resumable(stored, fingerprint, limits)
         yield Claim(folder, stored)
 
 
@@ -84,11 +85,19 @@ def _lowered(old: Limits, new: Limits) -> list[str]:
     ]
 
 
-def _check(stored: SearchState, fingerprint: dict[str, str], limits: Limits) -> None:
+def _change(part: str, old: dict[str, str], new: dict[str, str]) -> str:
+    """Keys such as "space:lr" only serve to say where a digest differs."""
+    if part not in _DIGESTS:
+        return f"{part} (was {old[part]}, now {new[part]})"
+    keys = [key for key in old | new if key.startswith(f"{part}:") and old.get(key) != new.get(key)]
+    return _DIGESTS[part] + (f" ({listed(key.partition(':')[2] for key in keys)})" if keys else "")
+
+
+def check_resumable(stored: SearchState, fingerprint: dict[str, str], limits: Limits) -> None:
     changes = [
-        _DIGESTS.get(part) or f"{part} (was {old}, now {fingerprint.get(part)})"
+        _change(part, stored.fingerprint, fingerprint)
         for part, old in stored.fingerprint.items()
-        if fingerprint.get(part) != old
+        if ":" not in part and fingerprint.get(part, old) != old
     ]
     if changes := changes or _lowered(stored.limits, limits):
         raise ConfigError(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from cerebro.backend.base import Backend
-from cerebro.checks import suggestion
+from cerebro.checks import listed, suggestion
 from cerebro.data import survey
 from cerebro.data.missing import Missing
 from cerebro.data.partitions import scan
@@ -99,6 +99,7 @@ class Needs:
 def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: Needs) -> Layout:
     """Reads every row, and refuses at once what no trial could use."""
     own, labels = column_names(needs.features, needs.labels), column_names(needs.labels)
+    features = column_names(needs.features)
     asked = None if needs.open else tuple(own), None if needs.open else tuple(labels)
     tasks = [
         (survey.Questions(*asked, needs.summary and split is splits[0]), split, number)
@@ -115,9 +116,14 @@ def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: 
     require_columns(needs.wanted(None).required, present)
     for name in dict(needs.missing.by_column).keys() - layout.columns.keys():
         _log.warning('missing names "%s", which no trial uses.%s', name, suggestion(name, own))
+    if set(labels) & set(features) and set(features) - set(labels):  # not an autoencoder
+        _log.warning(
+            "%s is in both feature_columns and label_columns, so models are shown the answer.",
+            listed(name for name in labels if name in features),
+        )
     if not needs.open:
         survey.usable_columns(layout, own, filtered=False)
-    for name in set(labels).difference(column_names(needs.features)).intersection(layout.columns):
+    for name in set(labels).difference(features).intersection(layout.columns):
         if (column := layout.columns[name]).missing and column.fill is not None:
             _log.warning(
                 'The label "%s" is missing in %d rows, which will be trained on as %r. To leave '

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from cerebro.backend.base import Backend
+from cerebro.checks import listed
 from cerebro.driver.claim import Claim, is_finished
 from cerebro.driver.crew import Crew
 from cerebro.driver.intake import Intake, Needs, lay_out
@@ -53,6 +54,7 @@ def run(
     backend, folder, state = request.backend, claim.folder, claim.stored
     if state and is_finished(state, request.limits):
         return state
+    earlier_failures = len(state.failures) if state else 0
     journal, plan = folder.journal(), backend.plan()
     with ExitStack() as stack:
         # Where they can, workers load Keras while the data is prepared.
@@ -84,12 +86,14 @@ def run(
         Driver(folder, journal, scheduler, crew, listeners, every_hop).run(request.limits)
     if state.status == "failed":
         raise failure_of(state)
-    if state.failures:
-        first = state.failures[0]
+    if state.failures[earlier_failures:]:
+        first = state.failures[earlier_failures]
         _log.warning(
             "%d of %d trials failed; each has its .error. The first was trial %d: %s",
             *(len(state.failures), len(state.trials), first.id, first.error),
         )
+    elif state.failures:
+        _log.warning("%d trial(s) failed in an earlier run, and stay failed.", earlier_failures)
     if not state.comparable:
         _log.warning(
             "Trials were validated on different rows, so their scores are not directly comparable. "
@@ -105,7 +109,13 @@ def failure_of(state: SearchState) -> CerebroError:
     first = state.failures[0]
     if first.blame in ("config", "data"):
         return (ConfigError if first.blame == "config" else DataError)(first.error)
+    lists = [name for name, value in first.params.items() if isinstance(value, list)]
+    hint = (
+        ""
+        if first.point or not lists
+        else f"\nA list is a constant. To search over {listed(lists)}, use hp_choice([...])."
+    )
     return SearchFailed(
         f"No trial succeeded; {len(state.failures)} failed. The first was trial {first.id}, with "
-        f"{first.params}:\n{first.error}"
+        f"{first.params}:\n{first.error}{hint}"
     )

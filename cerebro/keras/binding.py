@@ -51,6 +51,8 @@ def bind(estimator: Estimator, layout: Layout) -> Signature:
 
     guessed, nesting = _unrouted(labels, len(wires))
     draft = signature([plain_labels(group, columns) for group in guessed], nesting, ())
+    if function and len(ports) == 1:
+        _refuse_batches(keras.tree.flatten(_model_inputs(draft, function))[0], ports[0])
     predicted = _outputs(model, lambda: _model_inputs(draft, function))
     if predicted is None:
         return draft
@@ -93,6 +95,14 @@ def _weights(estimator: Estimator, layout: Layout) -> list[Wire]:
         )
     shape = () if column.shape == (1,) else column.shape
     return [Wire((column.name,), shape, keras.config.floatx(), bounds=(0, math.inf))]
+
+
+def _refuse_batches(row: Any, port: Port) -> None:
+    if port.shape is not None and row.shape.rank == len(port.shape) + 1 and row.shape[0] is None:
+        raise ConfigError(
+            f"transformation_fn gives inputs of shape {row.shape}, and the model takes rows of "
+            f"{port.shape}. Leave the rows unbatched, and set the Estimator's batch_size."
+        )
 
 
 def _lean(columns: Mapping[str, Column]) -> dict[str, Column]:

@@ -7,7 +7,7 @@ import keras
 from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
 from cerebro.keras import internals
-from cerebro.keras.estimator import Builder, Estimator, takes_summary
+from cerebro.keras.estimator import Builder, Estimator, extras_of
 from cerebro.seeds import derive_seed
 
 
@@ -21,7 +21,8 @@ def build(
             "Set KERAS_BACKEND=tensorflow."
         )
     internals.start_afresh(derive_seed(seed, "build", trial))
-    estimator: Any = builder(params, **({"summary": summary} if takes_summary(builder) else {}))
+    extras = {"summary": summary, "trial_id": trial}
+    estimator: Any = builder(params, **{name: extras[name] for name in extras_of(builder)})
     if not isinstance(estimator, Estimator):
         raise ConfigError(
             f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "

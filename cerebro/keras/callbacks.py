@@ -28,6 +28,17 @@ class Callbacks:
     def __bool__(self) -> bool:
         return bool(self._members)
 
+    @property
+    def files(self) -> list[str]:
+        """Those that Keras's own callbacks write."""
+        names = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
+        return [
+            str(getattr(member, name))
+            for member in self._members
+            for kind, name in names.items()
+            if isinstance(member, kind)
+        ]
+
     def call(self, hook: str, *args: Any) -> None:
         for member in self._members:
             if isinstance(member, keras.callbacks.CSVLogger) and hook == "on_epoch_end":

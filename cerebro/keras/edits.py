@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import keras
@@ -18,10 +19,21 @@ _SETTING = (
     float,
     str,
     type(None),
+    FunctionType,
+    keras.Regularizer,
+    keras.constraints.Constraint,
     keras.optimizers.Optimizer,
     keras.optimizers.schedules.LearningRateSchedule,
 )
-_NOT_SETTINGS = ("built", "compiled", "stop_training", "stop_evaluating", "stop_predicting")
+_PARTS = (keras.Regularizer, keras.constraints.Constraint, keras.Loss)
+_NOT_SETTINGS = (
+    "compile",
+    "built",
+    "compiled",
+    "stop_training",
+    "stop_evaluating",
+    "stop_predicting",
+)
 
 Flags = tuple[list[bool], list[bool]]
 
@@ -73,13 +85,18 @@ class Edits:
             self.log.append(edit)
 
     def _holders(self) -> list[Any]:
-        return [*self._layers, *optimizers_of(self._model)]
+        """Each comes after those that hold it."""
+        owners = [*self._layers, *self._model.weights]
+        held = [value for owner in owners for value in vars(owner).values()]
+        held += keras.tree.flatten(self._model.loss if self._model.compiled else [])
+        parts = [value for value in held if isinstance(value, _PARTS)]
+        return [*owners, *optimizers_of(self._model), *parts]
 
     def _settings(self) -> list[tuple[Any, dict[str, Any]]]:
         return [(holder, _settings_of(holder)) for holder in self._holders()]
 
     def _record_settings(self, before: list[tuple[Any, dict[str, Any]]]) -> None:
-        # Last first: optimizers are numbered as they were before a layer's edit replaced one.
+        # Last first: holders are numbered as they were before an earlier one's edit replaced them.
         for number, (holder, old) in reversed(list(enumerate(before))):
             for name, value in _settings_of(holder).items():
                 if name not in old or not (old[name] is value or old[name] == value):
@@ -126,10 +143,12 @@ class _Fresh:
 
 
 def _settings_of(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, keras.Variable):
+        return {"regularizer": holder.regularizer, "constraint": holder.constraint}
     settings = {
-        name: value
+        name: list(value) if isinstance(value, list) else value
         for name, value in vars(holder).items()
-        if isinstance(value, _SETTING)
+        if (isinstance(value, _SETTING) or _is_numbers(value))
         and not name.startswith("_")
         and name not in _NOT_SETTINGS
         and not name.endswith("_function")
@@ -137,3 +156,7 @@ def _settings_of(holder: Any) -> dict[str, Any]:
     if isinstance(holder, keras.optimizers.Optimizer) and (rate := internals.schedule_of(holder)):
         settings["learning_rate"] = rate
     return settings
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)

@@ -60,6 +60,8 @@ class Estimator:
 
         if not isinstance(self.model, keras.Model):
             raise ConfigError(f"Estimator's model must be a keras.Model; got {self.model!r}.")
+        if isinstance(self.batch_size, float) and self.batch_size.is_integer():
+            self.batch_size = int(self.batch_size)
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.callbacks = keras.tree.flatten(self.callbacks) if self.callbacks else []
         for callback in self.callbacks:
@@ -68,9 +70,8 @@ class Estimator:
                     f"callbacks must hold keras.callbacks.Callback objects; got {callback!r}. "
                     "Pass a plain function as on_epoch_end."
                 )
-        for name in ("transformation_fn", "on_epoch_end"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise ConfigError(f"{name} must be a function; got {getattr(self, name)!r}.")
+        _check_function("transformation_fn", self.transformation_fn, "dataset")
+        _check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
         if not isinstance(self.jit_compile, bool):
             raise ConfigError(f"jit_compile must be True or False; got {self.jit_compile!r}.")
         self._check_rows_and_columns()
@@ -103,13 +104,28 @@ class Estimator:
                 raise ConfigError(f"class_weight[{label!r}] must not be negative; got {weight!r}.")
 
 
+def _check_function(name: str, function: Any, *parameters: str) -> None:
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise ConfigError(
+            f"{name} must be a function of ({', '.join(parameters)}); got {function!r} ({error})."
+        ) from None
+    except ValueError:  # a built-in one, which does not say what it takes
+        pass
+
+
 Builder = Callable[..., Estimator]
 
 _CHOICES = {"feature_columns", "label_columns", "row_filter", "sample_weight_column"}
 
 
-def takes_summary(builder: Builder) -> bool:
-    return "summary" in inspect.signature(builder).parameters
+def extras_of(builder: Builder) -> list[str]:
+    """What it asks for, beside its parameters."""
+    return [
+        name for name in ("summary", "trial_id") if name in inspect.signature(builder).parameters
+    ]
 
 
 def may_choose_data(builder: Builder, words: Set[str]) -> bool:
@@ -119,4 +135,4 @@ def may_choose_data(builder: Builder, words: Set[str]) -> bool:
     itself, and names none of the arguments that choose, can the other columns be left behind.
     """
     in_sight = words & {"Estimator", "SparkEstimator"}
-    return takes_summary(builder) or not in_sight or bool(words & _CHOICES)
+    return "summary" in extras_of(builder) or not in_sight or bool(words & _CHOICES)

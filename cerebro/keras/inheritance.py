@@ -1,5 +1,6 @@
 """Starting a child trial from its parent's state."""
 
+import hashlib
 from typing import Any
 
 from cerebro.data.summary import Summary
@@ -13,19 +14,29 @@ from cerebro.keras.trainee import Sidecar, Trainee
 
 
 def point_that_fits(blueprint: Blueprint, hop: Hop, parent_point: Point) -> Point:
-    """The child's point, less each change that would alter the shapes of the parent's weights."""
+    """The child's point, less each change that the parent's state would undo.
 
-    def shapes(point: Point) -> list[Any]:
+    Such a change alters what the builder makes of the weights: their shapes, their first values,
+    or which are frozen. The child would bear a parameter that it was never trained with.
+    """
+
+    def made(point: Point) -> tuple[list[Any], list[bytes]]:
         code = blueprint.code()
         seed, summary = blueprint.settings.seed, Summary(blueprint.layout)
         estimator = build(code.builder, code.params(point), seed, hop.trial, summary)
         bind(estimator, blueprint.layout)
-        return [tuple(weight.shape) for weight in estimator.model.weights]
+        weights = estimator.model.weights
+        forms = [(tuple(weight.shape), weight.trainable) for weight in weights]
+        return forms, [hashlib.sha256(weight.numpy().tobytes()).digest() for weight in weights]
 
-    wanted, point = shapes(parent_point), parent_point
+    (forms, values), again = made(parent_point), made(parent_point)[1]
+    seeded = [number for number, value in enumerate(values) if value == again[number]]
+    point = parent_point
     for path, value in hop.point.items():
-        if value != point[path] and shapes(point | {path: value}) == wanted:
-            point = point | {path: value}
+        if value != point[path]:
+            new_forms, new_values = made(point | {path: value})
+            if new_forms == forms and all(new_values[n] == values[n] for n in seeded):
+                point = point | {path: value}
     return point
 
 

@@ -12,6 +12,7 @@ from cerebro.data.view import View
 from cerebro.keras import internals, loading, transformation
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import Prediction
+from cerebro.keras.quiet import quiet_tracing
 from cerebro.keras.signature import fill
 
 _CHUNK_VALUES = 1 << 23
@@ -44,7 +45,8 @@ class Predictor:
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, self._chunk_rows)
             tensors, kept = self._view.convert(rows, [])
-            outputs = self._outputs(self._inputs(tensors)) if len(kept) else None
+            with quiet_tracing():
+                outputs = self._outputs(self._inputs(tensors)) if len(kept) else None
             for prediction, parts in zip(predictions, chunks, strict=True):
                 column = prediction.of(outputs) if outputs else pa.array([], prediction.arrow_type)
                 parts.append(_with_gaps(column, kept, len(rows)))

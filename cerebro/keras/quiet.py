@@ -1,5 +1,6 @@
 """Importing Keras without TensorFlow's start-up chatter."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -19,12 +20,25 @@ def quiet_import() -> Iterator[None]:
     os.dup2(void, 2)
     try:
         yield
-        import tensorflow as tf
-
-        tf.config.list_physical_devices()
+        if "tensorflow" in sys.modules:
+            sys.modules["tensorflow"].config.list_physical_devices()
     finally:
         os.dup2(saved, 2)
         os.close(saved)
         os.close(void)
         if unset:
             del os.environ["TF_CPP_MIN_LOG_LEVEL"]
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """TensorFlow takes one trace of each of several models for the retracing of one function."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "triggered tf.function retracing" not in record.getMessage()
+
+    logging.getLogger("tensorflow").addFilter(wanted)
+    try:
+        yield
+    finally:
+        logging.getLogger("tensorflow").removeFilter(wanted)

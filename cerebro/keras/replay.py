@@ -9,6 +9,7 @@ from cerebro.data.reading import Reading
 from cerebro.events import Hop
 from cerebro.keras import hops, inheritance, internals
 from cerebro.keras.blueprint import Blueprint
+from cerebro.keras.quiet import quiet_tracing
 from cerebro.keras.trainee import Trainee
 from cerebro.storage.store import Store
 
@@ -17,7 +18,7 @@ def replay(blueprint: Blueprint, store: Store, itinerary: Sequence[Hop]) -> Any:
     """The model after these hops. A later "begin" starts a child of the trial before it."""
     feed = Feed(store, blueprint.layout, Reading())
     trainee = None
-    with internals.callers_state_kept():
+    with internals.callers_state_kept(), quiet_tracing():
         for hop in itinerary:
             if hop.kind == "begin":
                 parent, trainee = trainee, Trainee(blueprint, hop)

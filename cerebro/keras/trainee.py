@@ -100,12 +100,12 @@ class Trainee:
         """`values` is None when the variables are already the right ones."""
         with self.retraced_if_edited():
             self.edits.catch_up(sidecar.edits)
+            if sidecar.callbacks is not None:  # before tracing, since the model may read its state
+                self.callbacks.unpack(sidecar.callbacks)
         if values is not None:
             for name, group in self.groups.items():
                 variables.assign(group, values.get(name, []))
         variables.assign(self._metrics, sidecar.metrics)
-        if sidecar.callbacks is not None:
-            self.callbacks.unpack(sidecar.callbacks)
         self.progress = sidecar.progress
 
     @contextmanager

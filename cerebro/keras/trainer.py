@@ -3,6 +3,7 @@
 import gc
 import pickle
 import time
+import warnings
 from collections import OrderedDict
 from dataclasses import replace
 from typing import Protocol
@@ -32,6 +33,7 @@ class Trainer:
         self._store = store
         self._feed = feed
         self._trainees: OrderedDict[int, Trainee] = OrderedDict()
+        self._writers: dict[str, int] = {}
 
     def forget(self, trial: int) -> None:
         if self._trainees.pop(trial, None):
@@ -109,6 +111,13 @@ class Trainer:
         ):
             self.forget(next(iter(cache)))
         cache[hop.trial] = Trainee(self._blueprint, hop)
+        for file in cache[hop.trial].callbacks.files:
+            if self._writers.setdefault(file, hop.trial) != hop.trial:
+                warnings.warn(
+                    f"The callbacks of several trials write to {file}, and will spoil each other's "
+                    "work. Give the builder a parameter named trial_id, and put that in the name.",
+                    stacklevel=1,
+                )
         return cache[hop.trial]
 
 

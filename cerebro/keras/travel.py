@@ -1,20 +1,24 @@
 """Pickling state that refers to a model, for a worker that has its own copy of that model."""
 
+import dis
 import io
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.optimizers import optimizers_of
-from cerebro.usercode.modules import is_library_file, is_own_name
+from cerebro.usercode.modules import is_library_file, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
+_LARGEST_GLOBAL = 1 << 20
 _MADE_BY_BUILDER = (
     keras.Layer,
     keras.KerasTensor,
@@ -34,14 +38,16 @@ _MADE_BY_BUILDER = (
 class Landmarks:
     """Objects that every build of a trial makes, numbered alike. Only the number is pickled.
 
-    A function is a landmark too; its closure's `cells` hold state, which travels.
+    A function is a landmark too; its closure and the globals that it may change hold state, in
+    `cells`, which travels.
     """
 
     def __init__(self, model: Any, callbacks: Iterable[Any]) -> None:
         self._model = model
         self._objects: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self.cells: list[tuple[str, CellType]] = []
+        self.cells: list[tuple[str, Cell]] = []
+        self._globals: set[tuple[int, str]] = set()
         callbacks = list(callbacks)
         for known in (*internals.all_layers(model), *model.variables, *model.metrics, *callbacks):
             self._mark(known)
@@ -108,6 +114,7 @@ class Landmarks:
                         self._discover(member)
             elif isinstance(value, FunctionType):
                 self._discover_closure(value)
+                self._discover_globals(value)
 
     def _discover_closure(self, function: FunctionType) -> None:
         for name, cell in zip(
@@ -118,8 +125,62 @@ class Landmarks:
                 for content in contents(cell):
                     self._discover(content)
 
+    def _discover_globals(self, function: FunctionType) -> None:
+        space = function.__globals__
+        steps = [s for code in nested_code(function.__code__) for s in dis.get_instructions(code)]
+        for step in steps:
+            name = step.argval
+            if (
+                step.opname not in ("LOAD_GLOBAL", "STORE_GLOBAL")
+                or (id(space), name) in self._globals
+            ):
+                continue
+            value = space.get(name)
+            if isinstance(value, FunctionType):
+                self._discover(value)
+            elif step.opname == "STORE_GLOBAL" or _may_be_state(value):
+                self._globals.add((id(space), name))
+                self.cells.append(
+                    (f'the global "{name}" of {function.__name__}', _Global(space, name))
+                )
+                self._discover(value)
 
-def contents(cell: CellType) -> list[Any]:
+
+class _Global:
+    """A module's variable, in the guise of a closure's."""
+
+    def __init__(self, space: dict[str, Any], name: str) -> None:
+        self._space = space
+        self._name = name
+
+    @property
+    def cell_contents(self) -> Any:
+        if self._name not in self._space:
+            raise ValueError(self._name)
+        return self._space[self._name]
+
+    @cell_contents.setter
+    def cell_contents(self, value: Any) -> None:
+        self._space[self._name] = value
+
+
+Cell = CellType | _Global
+
+
+def _may_be_state(value: Any) -> bool:
+    """A large container is taken for data, which would slow every hop."""
+    own = is_own_name(type(value).__module__) and not isinstance(value, _MADE_BY_BUILDER)
+    if not (own or isinstance(value, list | dict | set | deque | SimpleNamespace | np.ndarray)):
+        return False
+    stream = io.BytesIO()
+    try:
+        CodePickler(stream).dump(value)
+    except Exception:  # it is named and refused when the state is first packed
+        return True
+    return stream.tell() <= _LARGEST_GLOBAL
+
+
+def contents(cell: Cell) -> list[Any]:
     try:
         return [cell.cell_contents]
     except ValueError:  # not assigned yet

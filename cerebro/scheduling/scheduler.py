@@ -32,6 +32,7 @@ class Scheduler:
         self.state = state
         self.ownership = Ownership(state.layout, workers)
         self.flights: dict[int, Hop] = {}
+        self._sent: dict[int, float] = {}
         self._space = space
         self._policy = policy
         self._max_retries = max_retries
@@ -83,7 +84,13 @@ class Scheduler:
         place = self.ownership.present[worker]
         self._record(
             events.HopFinished(
-                hop.trial, hop.kind, hop.partition, place, reply.seconds, reply.outcome
+                hop.trial,
+                hop.kind,
+                hop.partition,
+                place,
+                reply.seconds,
+                reply.outcome,
+                self._sent[worker],
             )
         )
 
@@ -176,6 +183,7 @@ class Scheduler:
         idle = [worker for worker in self.ownership.present if worker not in self.flights]
         for worker, trial, partition in self._matcher.match(idle, ready):
             self.flights[worker] = self._step.hops[worker] = self._hop(trial, partition)
+            self._sent[worker] = self._now
 
     def _hop(self, trial: TrialRecord, partition: int) -> Hop:
         assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018

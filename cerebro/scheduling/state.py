@@ -12,6 +12,7 @@ from cerebro.scheduling.trial import Epoch, Origin, TrialRecord
 class SearchState:
     def __init__(self, created: SearchCreated) -> None:
         self.name = created.name
+        self.created_at = created.at
         self.fingerprint = created.fingerprint
         self.settings = created.settings
         self.layout = created.layout
@@ -56,6 +57,9 @@ class SearchState:
         if isinstance(event, events.RunStarted):
             self.limits, self.status, self._clock = event.limits, "running", event.at
             self.runs += 1
+            for trial in self.trials:
+                if trial.reason == "epochs" and len(trial.epochs) < event.limits.num_epochs:
+                    trial.reason = "unpromoted"  # until the searcher extends it
         self.elapsed += max(0.0, event.at - self._clock)
         self._clock = max(self._clock, event.at)
         if isinstance(event, events.SearchEnded):
@@ -143,7 +147,7 @@ class SearchState:
         if trial.stage == "rescore":
             trial.score, trial.stage = score, "ended"
         else:
-            trial.current.logs, trial.current.score = logs, score
+            trial.current.logs, trial.current.score, trial.current.at = logs, score, self._clock
             trial.current.val_rows, trial.current.row_set = outcome.val_rows, outcome.row_set
             trial.epochs.append(trial.current)
             trial.epoch_checkpoint = outcome.checkpoint

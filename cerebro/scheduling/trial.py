@@ -17,6 +17,7 @@ class Epoch:
     validated: list[int] = field(default_factory=list)
     logs: Logs = field(default_factory=dict)
     score: float = math.nan
+    at: float = 0.0
     val_rows: int | None = None
     row_set: str | None = None
 

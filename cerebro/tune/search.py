@@ -19,7 +19,7 @@ from cerebro.driver.run import Request, run
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
-from cerebro.keras.estimator import Builder, may_choose_data, takes_summary
+from cerebro.keras.estimator import Builder, extras_of, may_choose_data
 from cerebro.keras.session import Session
 from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
@@ -30,7 +30,7 @@ from cerebro.tracking.progress import Progress
 from cerebro.tune.archive import Archive
 from cerebro.tune.result import ModelSelectionResult
 from cerebro.tune.trial import Trial
-from cerebro.usercode.digest import Digest
+from cerebro.usercode.digest import Digest, named_values
 
 Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
 
@@ -56,8 +56,8 @@ class Search(ABC):
     Args:
         backend: A `SparkBackend` or `LocalBackend`.
         store: Holds the prepared data, the journal and the models.
-        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`. If it has a
-            parameter named `summary`, that gets a `Summary` of the training data.
+        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`. A parameter
+            named `summary` gets a `Summary` of the training data, and one named `trial_id` that.
         search_space: A dict of `hp_*` dimensions and constants.
         num_epochs: The most epochs that a trial trains for.
         evaluation_metric: Any metric that the model reports. Its validation value ranks trials.
@@ -136,7 +136,7 @@ class Search(ABC):
                 as_selection("feature_columns", feature_columns),
                 as_selection("label_columns", label_columns, may_be_empty=True),
                 Missing.of(options.get("missing", "error")),
-                summary=takes_summary(estimator_gen_fn),
+                summary="summary" in extras_of(estimator_gen_fn),
             ),
             whole_number("max_retries", options.get("max_retries", 3), 0),
             one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
@@ -194,7 +194,14 @@ class Search(ABC):
 
     def _fingerprint(self) -> dict[str, str]:
         request, settings = self._request, self._request.settings
+        details = {
+            f"space:{path}": dimension for path, dimension in self._code.space.dimensions.items()
+        }
+        details |= {
+            f"builder:{name}": value for name, value in named_values(self._code.builder).items()
+        }
         return {
+            **{key: Digest(value).text for key, value in details.items()},
             "searcher": self._searcher(),
             "space": Digest(self._code.space.root).text,
             "builder": Digest((self._code.builder, Session.current())).text,
@@ -211,7 +218,7 @@ class Search(ABC):
 
 def _checked_builder(builder: Any) -> Builder:
     try:
-        inspect.signature(builder).bind({}, **({"summary": None} if takes_summary(builder) else {}))
+        inspect.signature(builder).bind({}, **dict.fromkeys(extras_of(builder)))
     except TypeError as error:
         raise ConfigError(
             "estimator_gen_fn must be a function that takes a dict of parameters and returns an "

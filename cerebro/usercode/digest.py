@@ -124,8 +124,28 @@ class Digest:
         elif library == "keras":  # automatic names and seeds differ from one process to the next
             settings = value.get_config() if hasattr(value, "get_config") else vars(value)
             self._add(_without_names(settings))
-        else:
+            weights = [value] if hasattr(value, "assign") else getattr(value, "weights", [])
+            self._add([weight.numpy() for weight in weights])
+        elif library == "tensorflow" and hasattr(value, "numpy"):
+            self._add(value.numpy())
+        elif library in ("sklearn", "scipy", "collections"):
+            self._add(list(value) if library == "collections" else getattr(value, "__dict__", None))
+        else:  # other attributes may be clocks, counters or addresses
+            attributes = getattr(value, "__dict__", {}).items()
             self._note(getattr(value, "__name__", None))
+            self._add(
+                {k: v for k, v in attributes if type(v).__name__ == "ndarray" and k[0] != "_"}
+            )
+
+
+def named_values(function: Any) -> dict[str, Any]:
+    """The globals and the enclosed variables that a function names itself."""
+    if not isinstance(function, FunctionType):
+        return {}
+    code, space = function.__code__, function.__globals__
+    values = {name: space[name] for name in _globals(code) if name in space}
+    values |= zip(code.co_freevars, _closure(function), strict=True)
+    return {name: value for name, value in values.items() if not isinstance(value, ModuleType)}
 
 
 def _globals(code: CodeType) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -91,4 +92,4 @@ def _users_traceback(error: BaseException) -> str:
     theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     if theirs:
         report.stack[:] = theirs
-    return "".join(report.format()).strip()
+    return re.sub(r"\x1b\[[\d;]*m", "", "".join(report.format())).strip()  # Keras adds bold

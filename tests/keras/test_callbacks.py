@@ -205,3 +205,26 @@ def test_state_that_cannot_travel_is_refused_by_name(backend, prepared, hook):
 
     with pytest.raises(ConfigError, match=r"Guarded\.guard cannot be pickled"):
         search(backend, prepared, build)
+
+
+SEEN, COUNT = [], 0
+
+
+def counting(model, epoch, logs):
+    global COUNT
+    COUNT += 1
+    SEEN.append(epoch)
+    logs.update(count=COUNT, seen=len(SEEN))
+    base = model.get_layer("base")
+    if epoch == 0:
+        base.activation, base.bias.regularizer = keras.activations.tanh, keras.regularizers.L1(0.1)
+    if epoch == 1:
+        base.bias.regularizer.l1 = 1.0
+
+
+def test_a_hooks_globals_and_its_changes_to_a_layers_parts_travel(backend, prepared):
+    result = search(
+        backend, prepared, lambda params: stateful(params, on_epoch_end=counting), epochs=4
+    )
+    assert result.get_history()["count"] == result.get_history()["seen"] == [1, 2, 3, 4]
+    assert_same_weights(result.replay(0), result.keras())

@@ -77,7 +77,7 @@ def test_labels_become_what_the_loss_takes(store, y, units, loss, expected):
         ({"x": ["1", "2,5", "3"]}, "holds text, such as '2,5', but it would feed"),
         ({"dtype": "string"}, 'takes string, which cannot hold column "features"'),
         ({"x": [[[1]], [[1], [2]], []], "shape": (4, 2)}, r"takes rows of shape \(4, 2\)"),
-        ({"y": [0, -1, 2], "sample_weight_column": "label"}, "holds -1, but weights"),
+        ({"y": [0, -1, 2], "sample_weight_column": "label"}, "holds -1, but a weight"),
         ({"feature_columns": ["lable"]}, 'no column "lable". Did you mean "label"'),
         (
             {"y": [0, 2, 9], "loss": BINARY, "row_filter": pc.field("label") < 3},

@@ -15,9 +15,11 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator, trainer
 from cerebro.keras.blueprint import Blueprint, UserCode
+from cerebro.keras.inheritance import point_that_fits
 from cerebro.keras.passes import hop_seed
 from cerebro.layout import Piece
 from cerebro.space.tree import Space
+from cerebro.tune import hp_uniform
 from tests.models import make_table, tiny
 from tests.reference import arrays, compiled, partitions
 from tests.tables import layout_of
@@ -94,6 +96,10 @@ def dense(units=1, width=4):
         (lambda p: tiny(p, callbacks=[print]), {}, ConfigError, "plain function as on_epoch_end"),
         (lambda p: tiny(p, transformation_fn=list), {}, ConfigError, "must return a tf.data"),
         (lambda p: tiny(p, transformation_fn=lambda d: d.repeat()), {}, ConfigError, "endless"),
+        (lambda p: tiny(p, transformation_fn=lambda d: d.batch(8)), {}, ConfigError, "unbatched"),
+        (lambda p: tiny(p, on_epoch_end=lambda e, logs: 0), {}, ConfigError, "model, epoch, logs"),
+        (lambda p: tiny(p, row_filter="n > 1"), {}, ConfigError, "must be an expression"),
+        (lambda p: tiny(p, class_weight={0: -1}), {}, ConfigError, "must not be negative"),
         (lambda p: tiny(p, model=dense(width=5)), {}, DataError, r"\(5,\).*Input\(\(4,\)\)"),
         (lambda p: tiny(p, model=dense(3), loss="mse"), {}, DataError, r"\(1,\).*shape \(3,\)"),
         (
@@ -137,3 +143,28 @@ def test_row_order_depends_only_on_seed_trial_epoch_and_partition():
 
     assert seed() == seed(attempt="2-9")
     assert len({seed(), seed(seed=1), seed(trial=1), seed(epoch=1), seed(partition=1)}) == 5
+
+
+def test_a_child_keeps_only_changes_that_its_parents_weights_do_not_undo(prepared):
+    def build(params):
+        start = keras.initializers.Constant(params["bias"])
+        layer = keras.layers.Dense(1, bias_initializer=start, trainable=params["frozen"] < 1)
+        return tiny(params, model=keras.Sequential([keras.Input((4,)), layer]))
+
+    parent = {"bias": 0.5, "frozen": 0.5, "lr": 0.5}
+    space = Space({name: hp_uniform(0, 2) for name in parent})
+    blueprint = Blueprint(UserCode(build, space).copy, Settings(), layout_of(prepared), 1)
+    hop = replace(BEGIN, point=dict.fromkeys(parent, 1.5))
+    assert point_that_fits(blueprint, hop, parent) == parent | {"lr": 1.5}
+
+
+def test_trials_that_write_one_file_are_told_of_trial_id(prepared, tmp_path, recwarn):
+    def build(params, trial_id):
+        return tiny(
+            params, callbacks=[keras.callbacks.ModelCheckpoint(tmp_path / f"{trial_id // 2}.keras")]
+        )
+
+    runner = trainer_for(build, prepared)
+    for trial, warnings in ((1, 0), (2, 0), (3, 1)):
+        runner.run(replace(BEGIN, trial=trial), Files())
+        assert sum("several trials write to" in str(w.message) for w in recwarn) == warnings

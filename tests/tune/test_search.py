@@ -116,7 +116,7 @@ def test_a_named_search_returns_at_once_extends_and_refuses_changes(backend, pre
         assert_same_weights(trial.keras(), fit_once(build, trial, prepared, 3)[0])
     for change, message in [
         ({"seed": 1}, r"seed \(was 0, now 1\)"),
-        ({"high": 2}, "the search space"),
+        ({"high": 2}, r'the search space \("lr"\)'),
         ({"builder": stateful}, "the builder's code"),
         ({"feature_columns": ["label"]}, "feature_columns"),
     ]:

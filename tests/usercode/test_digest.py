@@ -18,7 +18,7 @@ def layers(depth=2):
     return [WIDTH] * depth
 def make(rate):
     def build(params):
-        return layers(), rate, SCALE, NAMES, Block(), lambda x: x + 1
+        return layers(), rate, SCALE, NAMES, Block(), lambda x: x + 1, dict(l1=0.1)
     return build
 build = make(0.1)
 """
@@ -40,6 +40,7 @@ def digest(source):
         ('"c"', '"d"'),
         ("x * 2", "x * 3"),
         ("x + 1", "x - 1"),
+        ("dict(l1=", "dict(l2="),
     ],
 )
 def test_code_and_the_values_that_it_uses_count(old, new):
@@ -62,3 +63,16 @@ def test_another_process_gets_the_same_digest():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == digest(
         BUILDER
     )
+
+
+def test_what_a_model_or_a_scaler_has_learnt_counts():
+    import keras
+    from sklearn.preprocessing import StandardScaler
+
+    base, scaler = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), StandardScaler()
+    seen = [
+        Digest([base, scaler.fit([[0], [1]])]).text,
+        Digest([base, scaler.fit([[0], [2]])]).text,
+    ]
+    base.set_weights([weight + 1 for weight in base.get_weights()])
+    assert len({*seen, Digest([base, scaler]).text}) == 3
