@@ -3,7 +3,7 @@
 import socket
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -16,7 +16,7 @@ from cerebro.data.opening import Files
 from cerebro.data.reading import Reading
 from cerebro.data.source import Source, Wanted
 from cerebro.data.tables import kind_of
-from cerebro.errors import ConfigError
+from cerebro.errors import ConfigError, SearchFailed
 from cerebro.storage.store import Store
 
 T = TypeVar("T")
@@ -114,6 +114,30 @@ class SparkBackend(Backend):
     def workers(self, plan: Plan) -> Iterator[Pool]:
         with self._cluster.without_progress_bar(), super().workers(plan) as pool:
             yield pool
+
+
+@contextmanager
+def spark_session(name: str, master: str | None, settings: dict[str, str]) -> Iterator[Any]:
+    """A session for one job. Under spark-submit, it has that command's settings too."""
+    try:
+        from pyspark.sql import SparkSession
+    except ImportError as error:
+        raise ConfigError('Spark needs an extra: pip install "cerebro-hopper[spark]"') from error
+    quiet = {"spark.log.level": "ERROR", "spark.ui.showConsoleProgress": "false"}
+    builder = SparkSession.builder.appName(name)
+    for key, value in (quiet | settings | ({"spark.master": master} if master else {})).items():
+        builder = builder.config(key, value)
+    try:
+        session = builder.getOrCreate()
+    except Exception as error:  # no Java, or anything that the JVM may say
+        from cerebro.backend.spark_cluster import first_line
+
+        raise SearchFailed(f"Spark did not start. It needs Java 17. {first_line(error)}") from error
+    try:
+        yield session
+    finally:
+        with suppress(Exception):  # the signal that ends a job may have ended the JVM too
+            session.stop()
 
 
 def _address_of(nics: str | Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """A trained model as a stage of a Spark ML pipeline."""
 
-import pickle
 from typing import Any
 
 from pyspark.ml import Transformer
@@ -17,7 +16,6 @@ from cerebro.backend.spark_cluster import drivers_python
 from cerebro.backend.spark_transform import transform
 from cerebro.errors import StoreError
 from cerebro.keras.bundle import Bundle
-from cerebro.keras.card import Card
 from cerebro.keras.predictions import predictions_of
 
 FORMAT = 1
@@ -56,17 +54,9 @@ class _Writer(MLWriter):
         stage, bundle = self._stage, self._stage.bundle
         details = {"format": FORMAT, "trial": bundle.trial, "outputs": stage.output_columns}
         DefaultParamsWriter.saveMetadata(stage, path, self.sc, {"cerebro": details})
-        parts = {
-            "card": bundle.card.dumps(),
-            "archive": bundle.archive,
-            "probe": bundle.probe,
-            "variables": bundle.variables,
-            "rebuild": bundle.rebuild and pickle.dumps(bundle.rebuild),
-        }
         rows = [
             (name, start, content[start : start + _CHUNK])
-            for name, content in parts.items()
-            if content
+            for name, content in bundle.parts().items()
             for start in range(0, len(content), _CHUNK)
         ]
         with drivers_python(self.sc):
@@ -85,15 +75,7 @@ class _Reader(MLReader[CerebroModel]):
         parts: dict[str, bytes] = {}
         for name, _, content in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
             parts[name] = parts.get(name, b"") + bytes(content)
-        bundle = Bundle(
-            details["trial"],
-            Card.loads(parts["card"]),
-            parts.get("archive"),
-            parts.get("probe"),
-            parts["variables"],
-            pickle.loads(parts["rebuild"]) if "rebuild" in parts else None,
-            "Save the pipeline again, from a result that has its builder.",
-        )
+        bundle = Bundle.of_parts(details["trial"], parts)
         stage = CerebroModel(bundle, details["outputs"])
         stage._resetUid(metadata["uid"])
         return stage

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from cerebro.data import source
 from cerebro.data.decoding import Array, decode, plain
-from cerebro.data.opening import open_rows
+from cerebro.data.opening import Measures, measure, open_rows
 from cerebro.data.partitions import even_cuts
 from cerebro.data.shuffling import Spill, shuffled_places
 from cerebro.data.writing import gathered, write_parquet
@@ -28,9 +28,12 @@ _PLACE = "cerebro_place_"
 class ArrowSource(source.Source):
     """Each row is given a place, and spilled to the bucket that holds that place."""
 
-    def __init__(self, store: Store, data: Any, wanted: source.Wanted) -> None:
+    def __init__(
+        self, store: Store, data: Any, wanted: source.Wanted, through: Store | None = None
+    ) -> None:
+        """A path is read `through` that store's connection, if it is not `store`'s."""
         self._store = store
-        self._rows = open_rows(store, data, wanted)
+        self._rows = open_rows(through or store, data, wanted)
 
     def digest(self) -> str:
         digest, count = hashlib.sha256(), 0
@@ -75,20 +78,10 @@ class ArrowSource(source.Source):
         self._rows.close()
 
     @cached_property
-    def _measures(self) -> tuple[int, int, pa.Schema]:
-        """Rows, bytes, and types that hold the rows of every file."""
-        rows, size, schema = 0, 1, None
-        for table in self._rows.tables():
-            rows, size = rows + len(table), size + table.nbytes
-            try:
-                both = [schema or table.schema, table.schema]
-                schema = pa.unify_schemas(both, promote_options="permissive")
-            except pa.ArrowException as error:
-                raise DataError(
-                    f"The table's files disagree: {error}. Give it one type."
-                ) from error
-        source.require_rows(rows)
-        return rows, size, schema
+    def _measures(self) -> Measures:
+        measures = measure(self._rows)
+        source.require_rows(measures.rows)
+        return measures
 
     def _validation_rows(self, validation: float | str) -> int:
         rows = self._measures[0]

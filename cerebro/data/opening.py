@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -67,6 +67,25 @@ def open_rows(store: Store, data: Any, wanted: Wanted, text: Collection[str] = (
     if files.are_csv:
         return CSVRows(files.store, files.folder, files.names, wanted, text)
     return _Parquet(files, wanted)
+
+
+class Measures(NamedTuple):
+    rows: int
+    nbytes: int
+    schema: pa.Schema  # with types that hold the rows of every file
+
+
+def measure(rows: Rows) -> Measures:
+    count, size, schema = 0, 1, None
+    for table in rows.tables():
+        count, size = count + len(table), size + table.nbytes
+        try:
+            schema = pa.unify_schemas(
+                [schema or table.schema, table.schema], promote_options="permissive"
+            )
+        except pa.ArrowException as error:
+            raise DataError(f"The table's files disagree: {error}. Give it one type.") from error
+    return Measures(count, size, schema)
 
 
 class _InMemory:

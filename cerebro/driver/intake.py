@@ -80,12 +80,17 @@ class FromTable:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a search needs of its table. If `open`, trials may choose other rows and columns."""
+    """What a search needs of its table.
+
+    If `open`, trials may use any column. If `deferred`, they may also avoid the search's own, or
+    their bad rows, so each trial is left to find the faults that it meets.
+    """
 
     features: Selection
     labels: Selection
     missing: Missing = field(default_factory=Missing)
     open: bool = False
+    deferred: bool = False
     summary: bool = False
 
     def wanted(self, validation: float | str | None) -> Wanted:
@@ -121,8 +126,8 @@ def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: 
             "%s is in both feature_columns and label_columns, so models are shown the answer.",
             listed(name for name in labels if name in features),
         )
-    if not needs.open:
-        survey.usable_columns(layout, own, filtered=False)
+    if not needs.deferred:
+        survey.usable_columns(layout, [name for name in own if name in present], filtered=False)
     for name in set(labels).difference(features).intersection(layout.columns):
         if (column := layout.columns[name]).missing and column.fill is not None:
             _log.warning(

@@ -30,8 +30,10 @@ def interruptible(how_to_resume: Callable[[], str]) -> Iterator[None]:
         yield
     except _Terminated:
         raise Preempted(f"The search got SIGTERM. {how_to_resume()}") from None
-    except KeyboardInterrupt:
-        _log.warning("The search was interrupted. %s", how_to_resume())
+    except KeyboardInterrupt as interrupt:
+        if not getattr(interrupt, "explained", False):  # by an inner use of this
+            vars(interrupt)["explained"] = True
+            _log.warning("The search was interrupted. %s", how_to_resume())
         raise
     finally:
         for number, handler in previous.items():

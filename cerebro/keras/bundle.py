@@ -1,6 +1,7 @@
 """A trained model as plain content, ready to load here or to send to an executor."""
 
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from cerebro.data.summary import Summary
@@ -33,3 +34,26 @@ class Bundle:
         if self.rebuild is None:
             return self
         return replace(self, rebuild=replace(self.rebuild, code=self.rebuild.code().packed()))
+
+    def parts(self) -> dict[str, bytes]:
+        """Of a portable bundle, to be kept outside the store. The builder's is a pickle."""
+        parts = {
+            "card": self.card.dumps(),
+            "archive": self.archive,
+            "probe": self.probe,
+            "variables": self.variables,
+            "rebuild": pickle.dumps(self.rebuild) if self.rebuild else None,
+        }
+        return {name: content for name, content in parts.items() if content}
+
+    @classmethod
+    def of_parts(cls, trial: int, parts: Mapping[str, bytes]) -> "Bundle":
+        return cls(
+            trial,
+            Card.loads(parts["card"]),
+            parts.get("archive"),
+            parts.get("probe"),
+            parts["variables"],
+            pickle.loads(parts["rebuild"]) if "rebuild" in parts else None,
+            "Save it again, from a result that has its builder.",
+        )

@@ -60,9 +60,9 @@ class Estimator:
 
         if not isinstance(self.model, keras.Model):
             raise ConfigError(f"Estimator's model must be a keras.Model; got {self.model!r}.")
-        if isinstance(self.batch_size, float) and self.batch_size.is_integer():
-            self.batch_size = int(self.batch_size)
-        self.batch_size = whole_number("batch_size", self.batch_size)
+        size: Any = self.batch_size  # hp_quniform gives a float if its q is one
+        whole = isinstance(size, float) and size.is_integer()
+        self.batch_size = whole_number("batch_size", int(size) if whole else size)
         self.callbacks = keras.tree.flatten(self.callbacks) if self.callbacks else []
         for callback in self.callbacks:
             if not isinstance(callback, keras.callbacks.Callback):
@@ -128,11 +128,12 @@ def extras_of(builder: Builder) -> list[str]:
     ]
 
 
-def may_choose_data(builder: Builder, words: Set[str]) -> bool:
-    """Whether trials may use other rows or columns than the search's.
+def chooses_data(words: Set[str]) -> bool | None:
+    """Whether trials use other rows or columns than the search's; None if that cannot be seen.
 
     `words` are those in the code that the builder reaches. Only if that code makes the Estimator
-    itself, and names none of the arguments that choose, can the other columns be left behind.
+    itself, and names none of the arguments that choose, is the answer no.
     """
-    in_sight = words & {"Estimator", "SparkEstimator"}
-    return "summary" in extras_of(builder) or not in_sight or bool(words & _CHOICES)
+    if words & _CHOICES:
+        return True
+    return False if words & {"Estimator", "SparkEstimator"} else None

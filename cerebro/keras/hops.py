@@ -8,7 +8,7 @@ import numpy as np
 
 from cerebro.data.feed import Feed
 from cerebro.errors import DataError
-from cerebro.events import Hop, Logs, Settings
+from cerebro.events import Hop, Logs, Mode, Settings
 from cerebro.keras import direction, variables
 from cerebro.keras.passes import run_partition, start_pass
 from cerebro.keras.trainee import Trainee
@@ -18,10 +18,15 @@ Findings = dict[str, Any]
 """The fields of an `Outcome`, other than its checkpoint."""
 
 
-def begin(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+def check(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Mode:
     mode = direction.mode_of(trainee.model, settings, trainee.test.shapes)
     feed.filter_names(trainee.view, (hop.split, hop.partition))
     trainee.sidecar()  # refuses state that cannot travel before any hook has an effect
+    return mode
+
+
+def begin(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
+    mode = check(trainee, feed, hop, settings)
     with trainee.hooks() as call:
         call("on_train_begin", {})
     return {"mode": mode}

@@ -50,6 +50,27 @@ def load_model(bundle: Bundle) -> Any:
     )
 
 
+def checked_archive(bundle: Bundle) -> bytes:
+    """The `.keras` file, unless it is known to load as another model than was trained."""
+    if bundle.archive is None:
+        raise ConfigError(f"Trial {bundle.trial} has no .keras file. {bundle.card.unsaved}")
+    try:
+        model = _from_archive(bundle.archive, compiled=False)
+    except Exception as error:
+        warnings.warn(
+            "To load this model, Keras needs custom_objects or safe_mode=False, so the file could "
+            f"not be checked: {' '.join(str(error).split())[:200]}",
+            stacklevel=1,
+        )
+        return bundle.archive
+    if not _answers(model, bundle, variables.loads(bundle.probe) if bundle.probe else {}):
+        raise ConfigError(
+            f"Trial {bundle.trial}'s .keras file predicts unlike the trained model: a layer "
+            "has a setting that its get_config does not report. Use load_result with the builder."
+        )
+    return bundle.archive
+
+
 def rebuilt(bundle: Bundle, why: str) -> Estimator:
     if bundle.rebuild is None:
         raise ConfigError(

@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect_left
+from itertools import pairwise
 
+from cerebro.events import Limits
 from cerebro.scheduling.full import Sampler
 from cerebro.scheduling.policy import Action, Create, Extend, Policy
 from cerebro.scheduling.state import SearchState
@@ -38,8 +40,24 @@ class ASHA(Policy):
                 if promoted := self._promotable(state, bracket, rungs[rung], rungs[rung + 1]):
                     return Extend(promoted.id, rungs[rung + 1])
         if len(state.trials) < state.limits.num_models:
-            return Create(self._sampler(state), rungs[self._emptiest(brackets, len(rungs))])
+            return Create(
+                self._sampler(state), rungs[self._emptiest([*map(len, brackets)], len(rungs))]
+            )
         return self._carry_one_to_the_top(state)
+
+    def outline(self, limits: Limits) -> tuple[int, str]:
+        rungs = rung_epochs(self._min_epochs, self._eta, limits.num_epochs)
+        starts = [0] * self._brackets
+        for _ in range(limits.num_models):
+            starts[self._emptiest(starts, len(rungs))] += 1
+        reach = [
+            max(1, sum(count // self._eta ** max(rung - s, 0) for s, count in enumerate(starts)))
+            for rung in range(len(rungs))
+        ]
+        epochs = sum(
+            n * (top - below) for n, (below, top) in zip(reach, pairwise([0, *rungs]), strict=True)
+        )
+        return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
 
     def _promotable(
         self, state: SearchState, bracket: list[TrialRecord], epochs: int, next_epochs: int
@@ -51,14 +69,14 @@ class ASHA(Policy):
         best = results[: len(results) // self._eta]
         return next((t for t in best if t.extendable and t.target < next_epochs), None)
 
-    def _emptiest(self, brackets: list[list[TrialRecord]], rungs: int) -> int:
+    def _emptiest(self, sizes: list[int], rungs: int) -> int:
         """Hyperband's shares, which give each bracket about the same number of epochs."""
 
         def fullness(bracket: int) -> float:
             halvings = rungs - 1 - bracket
-            return float(len(brackets[bracket]) * (halvings + 1) / self._eta**halvings)
+            return float(sizes[bracket] * (halvings + 1) / self._eta**halvings)
 
-        return min(range(len(brackets)), key=fullness)
+        return min(range(len(sizes)), key=fullness)
 
     def _carry_one_to_the_top(self, state: SearchState) -> Action | None:
         """Too few trials can leave the top rung empty, and then no model is fully trained."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from cerebro.events import Point
+from cerebro.events import Limits, Point
 from cerebro.scheduling.state import SearchState
 
 
@@ -39,6 +39,10 @@ class Policy(ABC):
     def concurrency(self, workers: int) -> int:
         """How many trials to keep active. Spare ones fill the gaps that hopping leaves."""
         return 2 * workers
+
+    def outline(self, limits: Limits) -> tuple[int, str]:
+        """About how many epochs the search will train in all, and how they are shared out."""
+        return limits.num_models * limits.num_epochs, f"{limits.num_epochs} epochs each"
 
     @abstractmethod
     def propose(self, state: SearchState) -> Action | None:

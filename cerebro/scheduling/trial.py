@@ -17,7 +17,7 @@ class Epoch:
     validated: list[int] = field(default_factory=list)
     logs: Logs = field(default_factory=dict)
     score: float = math.nan
-    at: float = 0.0
+    at: float = field(default=0.0, compare=False)
     val_rows: int | None = None
     row_set: str | None = None
 

@@ -47,6 +47,11 @@ class Lease:
             self._store.delete(f"{self._folder}/{self._name}")
         return holder
 
+    def is_held(self) -> bool:
+        """By anyone, going by this machine's clock."""
+        entries = self._store.entries(self._folder)
+        return any(self._holder(entry.name, time.time() - entry.modified) for entry in entries)
+
     def check(self) -> None:
         """Call it before each write: a holder that was suspended may have lost its place."""
         if time.time() - self._renewed > LIFE_S / 2:
@@ -86,21 +91,26 @@ class Lease:
         if mine is None:
             return "another process"
         for name, entry in entries.items():
-            path, age = f"{self._folder}/{name}", mine.modified - entry.modified
-            content = self._store.read_if_present(path) if name.endswith(".json") else None
-            if content is None:
-                continue
-            claim = json.loads(content)
-            if claim["machine"] == _machine():
-                if _is_alive(claim):
-                    return f"process {claim['pid']} on {claim['host']}"
-            elif age < LIFE_S:
-                return (
-                    f"process {claim['pid']} on {claim['host']} (if that has died, its hold ends "
-                    f"in {LIFE_S - age:.0f} s)"
-                )
-            self._store.delete(path)
+            if holder := self._holder(name, mine.modified - entry.modified):
+                return holder
+            if name.endswith(".json"):
+                self._store.delete(f"{self._folder}/{name}")
         return None
+
+    def _holder(self, name: str, age: float) -> str | None:
+        path = f"{self._folder}/{name}"
+        content = self._store.read_if_present(path) if name.endswith(".json") else None
+        if content is None:
+            return None
+        claim = json.loads(content)
+        who = f"process {claim['pid']} on {claim['host']}"
+        if claim["machine"] == _machine():
+            return who if _is_alive(claim) else None
+        return (
+            f"{who} (if that has died, its hold ends in {LIFE_S - age:.0f} s)"
+            if age < LIFE_S
+            else None
+        )
 
 
 def _machine() -> str:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -69,7 +70,7 @@ class LocalVolume(Volume):
         with with_retries(f"open {path}", opened) as file:
             holder = None
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                _take(file, wait)
             except BlockingIOError:
                 holder = Path(path).read_text() or "another process"
             else:
@@ -77,6 +78,14 @@ class LocalVolume(Volume):
                     file.truncate(0)
                     file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             yield holder
+
+    def is_locked(self, path: str) -> bool:
+        try:
+            with Path(path).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
 
 class _Unheld:
@@ -105,6 +114,15 @@ def entries_of(filesystem: Any, folder: str, recursive: bool) -> list[Entry]:
     start = len(folder.rstrip("/")) + 1
     found = (entry_of(info, info.path[start:]) for info in filesystem.get_file_info(selector))
     return [entry for entry in found if entry]
+
+
+def _take(file: IO[bytes], wait: bool) -> None:
+    mode = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
+    try:
+        fcntl.flock(file, mode)
+    except BlockingIOError:  # `is_locked` holds it for an instant
+        time.sleep(0.05)
+        fcntl.flock(file, mode)
 
 
 def _sync_file(file: IO[bytes]) -> None:

@@ -29,11 +29,18 @@ class SearchFolder:
     def path(self, file: str) -> str:
         return f"{self.store.runs_path}/{self.name}/{file}"
 
+    @property
+    def logs_path(self) -> str:
+        return f"{self.store.runs_path}/{_RESERVED}/{self.name}"
+
     def journal(self) -> Journal:
         return Journal(self.store, self.path("journal"))
 
     def lock(self) -> AbstractContextManager[str | None]:
         return self.store.lock(self.path("lock"))
+
+    def is_held(self) -> bool:
+        return self.store.is_locked(self.path("lock"))
 
     def exists(self, file: str) -> bool:
         return self.store.exists(self.path(file))

@@ -182,6 +182,12 @@ class Store:
             self._leases.pop(lease, None)
             lease.release()
 
+    def is_locked(self, path: str) -> bool:
+        """Writes nothing, so it needs no right to, and keeps no claimant out."""
+        if isinstance(self.volume, LocalVolume):
+            return self.volume.is_locked(path)
+        return Lease(self, path).is_held()
+
     def _check_leases(self, path: str) -> None:
         for lease, own in list(self._leases.items()):
             if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/"):

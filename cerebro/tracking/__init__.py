@@ -1,5 +1,6 @@
 """Following a search as it runs."""
 
 from cerebro.tracking.logger import Logger
+from cerebro.tracking.mlflow_logger import MLflowLogger
 
-__all__ = ["Logger"]
+__all__ = ["Logger", "MLflowLogger"]

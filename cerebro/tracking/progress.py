@@ -1,8 +1,8 @@
-"""A live table in a terminal, plain lines elsewhere, and the final standings."""
+"""A live table in a terminal or a notebook, plain lines elsewhere, and the final standings."""
 
+import sys
 import time
-from collections import Counter
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -12,10 +12,10 @@ from rich.text import Text
 from cerebro import events
 from cerebro.scheduling.state import SearchState
 from cerebro.tracking.listener import ends_epoch, ends_trial
-from cerebro.tracking.standings import describe, score_name, standings
+from cerebro.tracking.standings import Standings, describe, headline, score_name
 
-_FINAL_ROWS = 20
-_REDRAW_S = 0.2
+_ROWS = 20
+_REDRAW_S = 0.25
 
 
 class Progress:
@@ -23,16 +23,15 @@ class Progress:
 
     def __init__(self, verbose: int) -> None:
         self._verbose = verbose
-        self._console = Console(highlight=False, markup=False, emoji=False, quiet=not verbose)
-        self._live: Live | None = None
+        self._console = plain_console(quiet=not verbose)
+        self._live: _InTerminal | _InNotebook | None = None
         self._drawn = 0.0
-        if not self._console.is_terminal:
-            self._console.width = 160
 
     def __enter__(self) -> Self:
-        if self._verbose == 1 and self._console.is_interactive:
-            self._live = Live(Spinner("dots", "Preparing"), console=self._console, transient=True)
-            self._live.start()
+        if self._verbose == 1 and _in_notebook():
+            self._live = _InNotebook()
+        elif self._verbose == 1 and self._console.is_interactive:
+            self._live = _InTerminal(self._console)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -48,7 +47,10 @@ class Progress:
                 f"{layout.val.rows:,} validation rows in {len(layout.train.partitions)} partitions"
             )
         if self._live:
-            self._draw(self._live, state, urgent=not isinstance(event, events.HopFinished))
+            urgent = not isinstance(event, events.HopFinished) and len(state.trials) < 100
+            if urgent or time.monotonic() - self._drawn > _REDRAW_S:
+                self._drawn = time.monotonic()
+                self._live.draw(state)
         elif isinstance(event, events.TrialEvent):
             trial = state.trials[event.trial]
             if ends_epoch(event) is not None:
@@ -59,7 +61,10 @@ class Progress:
 
     def conclude(self, state: SearchState) -> None:
         best = state.ranking()[0]
-        self._console.print(standings(state, _FINAL_ROWS))
+        if isinstance(self._live, _InNotebook):
+            self._live.draw(state)
+        else:
+            self._console.print(Standings.of(state, _ROWS).for_terminal())
         self._say(
             f'Best of "{state.name}": trial {best.id}, {score_name(state)} {best.score:#.4g}, '
             f"with {describe(best.params) or 'no parameters'}"
@@ -68,17 +73,50 @@ class Progress:
     def _say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
 
-    def _draw(self, live: Live, state: SearchState, urgent: bool) -> None:
-        if time.monotonic() - self._drawn < _REDRAW_S and not (urgent and len(state.trials) < 100):
-            return
-        self._drawn = time.monotonic()
-        counts = Counter(trial.status for trial in state.trials)
-        summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-        headline = f"{summary}; {state.epochs_trained:,} epochs in {state.elapsed:.0f} s"
-        rows = max(3, min(_FINAL_ROWS, self._console.height - 8))
-        live.update(
-            Group(
-                Spinner("dots", Text(headline if summary else "Starting workers")),
-                standings(state, rows, active_first=True),
-            )
+
+class _InTerminal:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._live = Live(Spinner("dots", "Preparing"), console=console, transient=True)
+        self._live.start()
+
+    def draw(self, state: SearchState) -> None:
+        rows = max(3, min(_ROWS, self._console.height - 8))
+        table = Standings.of(state, rows, active_first=True).for_terminal()
+        self._live.update(Group(Spinner("dots", Text(headline(state))), table))
+
+    def stop(self) -> None:
+        self._live.stop()
+
+
+class _InNotebook:
+    """One output that is replaced, which needs no widgets."""
+
+    def __init__(self) -> None:
+        self._handle = sys.modules["IPython"].display.display(
+            _bundle("Preparing", "Preparing"), raw=True, display_id=True
         )
+
+    def draw(self, state: SearchState) -> None:
+        table = Standings.of(state, _ROWS, active_first=True).as_html(headline(state))
+        self._handle.update(_bundle(headline(state), table), raw=True)
+
+    def stop(self) -> None:
+        pass
+
+
+def plain_console(quiet: bool = False) -> Console:
+    """Prints users' text as it is, and wraps no table in a log file."""
+    console = Console(highlight=False, markup=False, emoji=False, quiet=quiet, force_jupyter=False)
+    if not console.is_terminal or _in_notebook():
+        console.width = 160
+    return console
+
+
+def _bundle(text: str, html: str) -> dict[str, str]:
+    return {"text/plain": text, "text/html": html}
+
+
+def _in_notebook() -> bool:
+    ipython: Any = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

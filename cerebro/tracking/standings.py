@@ -1,5 +1,8 @@
 """A search's trials as a table, best first."""
 
+from collections import Counter
+from dataclasses import dataclass
+from html import escape
 from typing import Any
 
 from rich import box
@@ -8,36 +11,78 @@ from rich.text import Text
 
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking.mirror import flat_params
 
 _STYLES = {"completed": "green", "running": "cyan", "failed": "red"}
+_COLOURS = {"completed": "#2a9d4a", "running": "#1c8fc4", "failed": "#d64545"}
 
 
-def standings(state: SearchState, most: int, active_first: bool = False) -> Table:
-    def place(trial: TrialRecord) -> tuple[bool, float]:
-        return active_first and not trial.active, state.cost(trial.score)
+@dataclass(frozen=True)
+class Standings:
+    """The first rows of the table, as text. `more` counts the trials that are left out."""
 
-    trials = sorted(state.trials, key=place)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column("trial", justify="right")
-    table.add_column("status")
-    table.add_column("epochs", justify="right")
-    table.add_column(Text(score_name(state)), justify="right")
-    marked = not state.comparable
-    if marked:
-        table.add_column("validated on", justify="right")
-    table.add_column("parameters", overflow="fold")
-    for trial in trials[:most]:
-        table.add_row(
-            str(trial.id),
-            Text(trial.status, _STYLES.get(trial.status, "dim")),
-            str(len(trial.epochs)),
-            "" if trial.score is None else f"{trial.score:#.4g}",
-            *([rows_of(trial)] if marked else []),
-            Text(describe(trial.params)),
+    headings: list[str]
+    rows: list[list[str]]
+    params: list[dict[str, Any]]
+    more: int
+
+    @classmethod
+    def of(cls, state: SearchState, most: int, active_first: bool = False) -> "Standings":
+        def place(trial: TrialRecord) -> tuple[bool, float]:
+            return active_first and not trial.active, state.cost(trial.score)
+
+        trials, marked = sorted(state.trials, key=place)[:most], not state.comparable
+        headings = ["trial", "status", "epochs", score_name(state)] + ["validated on"] * marked
+        rows = [
+            [str(trial.id), trial.status, str(len(trial.epochs))]
+            + ["" if trial.score is None else f"{trial.score:#.4g}"]
+            + [rows_of(trial)] * marked
+            for trial in trials
+        ]
+        return cls(headings, rows, varying(trials), len(state.trials) - len(trials))
+
+    def for_terminal(self) -> Table:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for heading in self.headings:
+            table.add_column(Text(heading), justify="left" if heading == "status" else "right")
+        table.add_column("parameters", overflow="fold")
+        for (number, status, *rest), params in zip(self.rows, self.params, strict=True):
+            table.add_row(
+                number, Text(status, _STYLES.get(status, "dim")), *rest, Text(describe(params))
+            )
+        table.caption = f"and {self.more:,} more" if self.more else None
+        return table
+
+    def as_html(self, title: str) -> str:
+        names = list(dict.fromkeys(name for params in self.params for name in params))
+        lines = ["".join(f"<th>{escape(heading)}</th>" for heading in self.headings + names)]
+        for row, params in zip(self.rows, self.params, strict=True):
+            cells = [escape(text) for text in row + [short(params.get(n, "")) for n in names]]
+            cells[1] = f'<span style="color:{_COLOURS.get(row[1], "gray")}">{cells[1]}</span>'
+            lines.append("".join(f"<td>{cell}</td>" for cell in cells))
+        body = "".join(f"<tr>{line}</tr>" for line in lines[1:])
+        return (
+            f"<p><b>{escape(title)}</b></p><table><thead><tr>{lines[0]}</tr></thead>"
+            f"<tbody>{body}</tbody></table>{f'<p>and {self.more:,} more</p>' if self.more else ''}"
         )
-    if len(trials) > most:
-        table.caption = f"and {len(trials) - most:,} more"
-    return table
+
+
+def varying(trials: list[TrialRecord]) -> list[dict[str, Any]]:
+    """Each trial's parameters, less those that all of several trials share."""
+    flat = [flat_params(trial.params) for trial in trials]
+    shared = Counter((name, repr(value)) for params in flat for name, value in params.items())
+    return [
+        {n: v for n, v in params.items() if len(flat) == 1 or shared[n, repr(v)] < len(flat)}
+        for params in flat
+    ]
+
+
+def headline(state: SearchState) -> str:
+    counts = Counter(trial.status for trial in state.trials)
+    if not counts:
+        return "Starting workers"
+    summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+    return f"{summary}; {state.epochs_trained:,} epochs in {state.elapsed:.0f} s"
 
 
 def score_name(state: SearchState) -> str:
@@ -50,10 +95,10 @@ def rows_of(trial: TrialRecord) -> str:
 
 
 def describe(params: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={_short(value)}" for name, value in params.items())
+    return ", ".join(f"{name}={short(value)}" for name, value in params.items())
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     if isinstance(value, dict):
         return f"{{{describe(value)}}}"
     text = f"{value:.4g}" if isinstance(value, float) else str(value)

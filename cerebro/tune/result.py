@@ -16,6 +16,7 @@ from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import PathLike, Store, as_store
+from cerebro.tracking.standings import Standings, headline
 from cerebro.tune.archive import Archive
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial
@@ -52,6 +53,10 @@ class ModelSelectionResult:
         return (
             f"ModelSelectionResult({self.name!r}, {self.status}, {len(self.trials)} trials{best})"
         )
+
+    def _repr_html_(self) -> str:
+        title = f'Search "{self.name}", {self.status}: {headline(self._state)}'
+        return Standings.of(self._state, 50).as_html(title)
 
     @property
     def best_trial(self) -> Trial:
@@ -117,6 +122,18 @@ class ModelSelectionResult:
             )
         return pd.DataFrame(rows).astype({"parent": "Int64", "score": "float64"} if rows else {})
 
+    def plot_curves(self, metric: str | None = None) -> Any:
+        """A matplotlib figure of each trial's `metric` by epoch; by default, the ranking one."""
+        return _plots().curves(self._state, metric)
+
+    def plot_params(self) -> Any:
+        """A matplotlib figure of the scores against each parameter that varies."""
+        return _plots().params(self._state)
+
+    def plot_timeline(self) -> Any:
+        """A matplotlib figure of the hops on each worker."""
+        return _plots().timeline(self._archive.folder.journal().read())
+
     def replay(self, trial_id: int) -> Any:
         """Train the trial again, in this process and in its recorded order, and return the model.
 
@@ -170,3 +187,13 @@ def load_result(
             f"It has {listed(names)}."
         )
     return ModelSelectionResult(Archive(folder, estimator_gen_fn, None), state)
+
+
+def _plots() -> Any:
+    try:
+        from cerebro.tracking import plots
+    except ImportError as error:
+        raise ConfigError(
+            f'Plots need an extra: pip install "cerebro-hopper[plots]" ({error})'
+        ) from error
+    return plots

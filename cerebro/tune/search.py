@@ -19,7 +19,7 @@ from cerebro.driver.run import Request, run
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
-from cerebro.keras.estimator import Builder, extras_of, may_choose_data
+from cerebro.keras.estimator import Builder, chooses_data, extras_of
 from cerebro.keras.session import Session
 from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
@@ -28,6 +28,7 @@ from cerebro.storage.store import Store, as_store
 from cerebro.tracking.logger import Logger, Loggers
 from cerebro.tracking.progress import Progress
 from cerebro.tune.archive import Archive
+from cerebro.tune.mirrors import couriers
 from cerebro.tune.result import ModelSelectionResult
 from cerebro.tune.trial import Trial
 from cerebro.usercode.digest import Digest, named_values
@@ -44,6 +45,7 @@ class Options(TypedDict, total=False):
     shuffle: bool
     missing: str | float | Mapping[str, str | float]
     loggers: Sequence[Logger]
+    tensorboard: bool
     max_retries: int
     time_budget_s: float | None
     visit_order: Literal["dynamic", "fixed"]
@@ -72,6 +74,7 @@ class Search(ABC):
         missing: For nulls, NaNs and infinities: "error", "drop" the row, a number to fill with,
             or a dict from columns to any of those, or to text.
         loggers: `Logger`s, which hear of every trial and epoch.
+        tensorboard: Whether to write TensorBoard's logs, under `runs/logs/` in the store.
         max_retries: How often a hop that loses its worker is tried again.
         time_budget_s: Seconds after which the search ends, with the best so far.
         visit_order: "fixed" lets the seed decide it, so that runs repeat exactly.
@@ -112,6 +115,7 @@ class Search(ABC):
         if self._name is not None:
             check_name(self._name)
         self._loggers = _checked_loggers(options.get("loggers", ()))
+        self._tensorboard = one_of("tensorboard", options.get("tensorboard", True), (True, False))
         settings = Settings(
             evaluation_metric,
             one_of("mode", options.get("mode"), ("min", "max", None)),
@@ -170,9 +174,7 @@ class Search(ABC):
         return self._fit(lambda *_: FromPrepared(self._store))
 
     def _fit(self, open_intake: Callable[[Request, ExitStack], Intake]) -> ModelSelectionResult:
-        code, name = self._code.packed(), self._name
-        choosing = may_choose_data(self._code.builder, Digest(self._code).words)
-        request = replace(self._request, needs=replace(self._request.needs, open=choosing))
+        request, code, name = self._current_request(), self._code.packed(), self._name
 
         def how_to_resume() -> str:
             which = f'Its progress is stored as "{name}"' if name else "It had not begun"
@@ -186,11 +188,20 @@ class Search(ABC):
             name = claimed.folder.name
             archive = Archive(claimed.folder, self._code.builder, self._code.space)
             loggers = Loggers(self._loggers, lambda state, number: Trial.of(archive, state, number))
-            state = run(request, code, intake, claimed, fingerprint, [progress, loggers])
+            mirrors = stack.enter_context(couriers(archive, self._loggers, self._tensorboard))
+            state = run(request, code, intake, claimed, fingerprint, [progress, loggers, *mirrors])
+            for courier in mirrors:
+                courier.catch_up(state)
         progress.conclude(state)
         result = ModelSelectionResult(archive, state)
         loggers.call("on_search_end", result)
         return result
+
+    def _current_request(self) -> Request:
+        """The functions that a builder calls may be defined after its search is made."""
+        needs, chooses = self._request.needs, chooses_data(Digest(self._code).words)
+        needs = replace(needs, open=needs.summary or chooses is not False, deferred=bool(chooses))
+        return replace(self._request, needs=needs)
 
     def _fingerprint(self) -> dict[str, str]:
         request, settings = self._request, self._request.settings

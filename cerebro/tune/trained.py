@@ -1,13 +1,13 @@
 """A trained model, loaded only when it is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
 
-from cerebro.data.opening import open_rows
+from cerebro.data.opening import measure, open_rows
 from cerebro.data.source import Wanted
 from cerebro.data.tables import kind_of, to_arrow
 from cerebro.keras.bundle import Bundle
@@ -57,11 +57,9 @@ class TrainedModel:
         kind, signature = kind_of(data), self._bundle.card.signature
         if kind == "spark":
             return self.to_spark().transform(data)
-        names = tuple(signature.input_columns)
         if kind == "path":
-            text = [name for name in names if signature.columns[name].is_text]
-            with closing(open_rows(self._store, data, Wanted(names, True), text)) as rows:
-                data = pa.concat_tables(rows.tables(), promote_options="permissive")
+            return pa.concat_tables(self._transformed_parts(data))
+        names = tuple(signature.input_columns)
         predictions = predictions_of(signature, self._output_columns)
         added = self._predictor.predict(to_arrow(data, Wanted(names, False)), predictions)
         if kind == "pandas":
@@ -80,6 +78,16 @@ class TrainedModel:
         if bundle.rebuild is None:  # better to hear now that it needs one than from an executor
             _ = self._predictor
         return CerebroModel(bundle.portable(), self._output_columns)
+
+    def _transformed_parts(self, path: Any) -> Iterator[pa.Table]:
+        """At least one table, and all of one schema."""
+        signature = self._bundle.card.signature
+        names = tuple(signature.input_columns)
+        text = [name for name in names if signature.columns[name].is_text]
+        with closing(open_rows(self._store, path, Wanted(names, True), text)) as rows:
+            schema = measure(rows).schema
+            for table in rows.tables():
+                yield self.transform(table.cast(schema))
 
     @cached_property
     def _bundle(self) -> Bundle:

@@ -124,8 +124,8 @@ class Digest:
         elif library == "keras":  # automatic names and seeds differ from one process to the next
             settings = value.get_config() if hasattr(value, "get_config") else vars(value)
             self._add(_without_names(settings))
-            weights = [value] if hasattr(value, "assign") else getattr(value, "weights", [])
-            self._add([weight.numpy() for weight in weights])
+            weights = [value] if hasattr(value, "numpy") else getattr(value, "weights", None)
+            self._add([weight.numpy() for weight in weights or () if hasattr(weight, "numpy")])
         elif library == "tensorflow" and hasattr(value, "numpy"):
             self._add(value.numpy())
         elif library in ("sklearn", "scipy", "collections"):

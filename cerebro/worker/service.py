@@ -2,16 +2,13 @@
 
 import contextlib
 import os
-import re
 import sys
-import traceback
-from pathlib import Path
 
-import cerebro
 from cerebro.data.feed import Feed
 from cerebro.errors import ConfigError, DataError, StoreError
 from cerebro.keras.trainer import Trainer
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import messages
 from cerebro.worker.messages import HopDone, HopError, RunHop
 
@@ -56,7 +53,7 @@ class Service:
         except DataError as error:
             return HopError(attempt, str(error), "data")
         except BaseException as error:  # sys.exit in a builder is that trial's error too
-            return HopError(attempt, _users_traceback(error), "code")
+            return HopError(attempt, users_traceback(error), "code")
         return HopDone(attempt, outcome, seconds, unstored)
 
 
@@ -84,12 +81,3 @@ class _HopFiles:
             for file in set(checkpoint).intersection(self._given):
                 self._folder.write(file, self._given[file])
         return self._made
-
-
-def _users_traceback(error: BaseException) -> str:
-    report = traceback.TracebackException.from_exception(error)
-    ours = (f"{Path(cerebro.__file__).parent}{os.sep}", contextlib.__file__)
-    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    if theirs:
-        report.stack[:] = theirs
-    return re.sub(r"\x1b\[[\d;]*m", "", "".join(report.format())).strip()  # Keras adds bold

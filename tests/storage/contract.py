@@ -87,7 +87,9 @@ def test_a_holder_that_is_killed_frees_the_name_at_once(any_store):
         assert process.stdout.readline() == b"None\n"
         with SearchFolder(any_store, "s").lock() as holder:
             assert holder.startswith(f"process {process.pid} on ")
+        assert SearchFolder(any_store, "s").is_held()
         process.kill()
+    assert not SearchFolder(any_store, "s").is_held()
     with SearchFolder(any_store, "s").lock() as holder:
         assert holder is None
 

@@ -4,12 +4,13 @@ from cerebro.scheduling.full import FullTraining, random_sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.tracking.progress import Progress
+from cerebro.tracking.standings import Standings
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 
 
 def show(verbose):
-    space = Space({"x": hp_uniform(0, 1), "note": "[bold]as typed"})
+    space = Space({"x": hp_uniform(0, 1), "note": "[bold]as typed", "[b]<i>": hp_uniform(0, 1)})
     simulation = Simulation(FullTraining(random_sampler(space)), space, (3, 2))
     simulation.run()
     state = SearchState(simulation.journal[0])
@@ -26,7 +27,8 @@ def test_without_a_terminal_progress_is_plain_lines_and_a_ranked_table(capsys):
     out = capsys.readouterr().out
     assert "\x1b" not in out
     assert len(re.findall(r"^trial \d epoch \d: val_loss", out, re.M)) == 6
-    assert re.findall(r"^ +(\d) +completed .*\[bold]as typed", out, re.M) == ranking
+    assert re.findall(r"^ +(\d) +completed +\S+ +\S+ +x=\S+ \[b]<i>=", out, re.M) == ranking
+    assert "[bold]as typed" in out.splitlines()[-1]
     assert f'Best of "s": trial {ranking[0]}' in out
 
 
@@ -42,3 +44,9 @@ def test_a_terminal_gets_a_live_table_and_no_lines(capsys, monkeypatch):
 def test_verbose_0_is_silent(capsys):
     show(0)
     assert capsys.readouterr().out == ""
+
+
+def test_names_stay_text_in_html():
+    html = Standings.of(show(0), 2).as_html("<title>")
+    assert html.count("<tr>") == 3
+    assert all(text in html for text in ("&lt;title&gt;", "[b]&lt;i&gt;", "and 1 more"))

@@ -1,5 +1,6 @@
 import pickle
 import random
+import re
 import shutil
 
 import keras
@@ -148,3 +149,28 @@ def test_transform_refuses_rows_unlike_those_trained_on(result):
         result.transform(pd.DataFrame({"features": [[1, 2, 3, np.nan]]}))
     with pytest.raises(ConfigError, match='a distinct name for each of "label__output"'):
         result.set_output_columns(["a", "b"])
+
+
+def test_tensorboards_logs_are_written_by_default(searched):
+    store = searched[1]
+    assert store.folders(f"{store.runs_path}/logs/s") == ["0", "1", "2", "3"]
+
+
+def test_the_plots_show_the_trials(result):
+    train, val = result.plot_curves().axes
+    assert (train.get_title(), val.get_title()) == ("train_accuracy", "val_accuracy")
+    assert list(val.lines[0].get_ydata()) == result.get_history()["val_accuracy"]
+    (kinds,) = result.plot_params().axes
+    assert [label.get_text() for label in kinds.get_xticklabels()] == ["good", "slow"]
+    assert kinds.collections[0].get_offsets().tolist() == [
+        [1, result.trials[1].score],
+        [0, result.trials[3].score],
+    ]
+    assert len(result.plot_timeline().axes[0].get_yticklabels()) == 2
+    assert result.plot_curves("loss")._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(ConfigError, match='No trial has logged "los"'):
+        result.plot_curves("los")
+
+
+def test_it_displays_as_a_ranked_table(result):
+    assert re.findall(r"<tr><td>(\d)", result._repr_html_())[:2] == ["3", "1"]

@@ -1,0 +1,92 @@
+"""Arguments, and exit statuses. Each command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import cerebro
+from cerebro.errors import CerebroError, ConfigError, DataError, Preempted
+from cerebro.usercode.tracebacks import condensed
+
+FAILED, BAD_INPUT, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if arguments.command == "script":
+        sys.stdout.write(f"{Path(cerebro.__file__).with_name('__main__.py')}\n")
+        return 0
+    warnings.showwarning = _show_warning
+    try:
+        importlib.import_module(f"cerebro.cli.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except CerebroError as error:
+        sys.stderr.write(f"cerebro: {condensed(str(error))}\n")
+        if isinstance(error, Preempted):
+            return PREEMPTED
+        return BAD_INPUT if isinstance(error, ConfigError | DataError) else FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except OSError as error:
+        sys.stderr.write(f"cerebro: {error}\n")
+        return FAILED
+    return 0
+
+
+def _show_warning(
+    message: Warning | str, category: type[Warning], *_: object, **__: object
+) -> None:
+    if not issubclass(category, DeprecationWarning | FutureWarning):
+        sys.stderr.write(f"cerebro: warning: {message}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cerebro",
+        description="Choose the best of many Keras models by model hopping.",
+        epilog="Exit status: 0 success, 1 failure, 2 bad job or data, 75 preempted, 130 Ctrl-C.",
+    )
+    parser.add_argument("--version", action="version", version=cerebro.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    run = command("run", "Run a job file. Run again, it resumes or returns the finished result.")
+    run.add_argument("job", type=Path, help="a TOML file")
+    run.add_argument("--name", help="the search's name, in place of the job's")
+    run.add_argument(
+        "--dry-run", action="store_true", help="check the job and its data, and show the trials"
+    )
+    run.add_argument("--quiet", action="store_true", help="show no progress")
+
+    show = command("show", "List a store's searches, or rank one's trials, also while it runs.")
+    predict = command("predict", "Score a Parquet or CSV table with a search's best model.")
+    export = command("export", "Write a search's best model as a .keras file.")
+    for each in (show, predict, export):
+        each.add_argument("store", help="a folder or a URI")
+        each.add_argument("name", nargs="?" if each is show else None, help="the search's name")
+    show.add_argument("--trial", type=int, metavar="ID", help="show this trial's history and error")
+    for each in (run, show):
+        each.add_argument("--json", action="store_true", help="print only JSON on standard output")
+
+    predict.add_argument("data", help="a file or a folder")
+    predict.add_argument(
+        "-o", "--output", type=Path, help="a .csv or .parquet file; by default, CSV is printed"
+    )
+    export.add_argument("-o", "--output", type=Path, help="by default, NAME.keras")
+    for each in (predict, export):
+        each.add_argument("--trial", type=int, metavar="ID", help="use this trial, not the best")
+    export.set_defaults(estimator=None)
+    predict.add_argument(
+        "--estimator", metavar="FILE:FUNCTION", help="the builder, for a model that needs it"
+    )
+
+    command("script", "Print the path of the file to give to spark-submit.")
+    return parser

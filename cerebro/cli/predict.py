@@ -1,0 +1,55 @@
+"""`cerebro predict`."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from cerebro.cli.models import model_of
+from cerebro.cli.output import as_json, replacing
+from cerebro.errors import ConfigError
+
+
+def main(arguments: Namespace) -> None:
+    output: Path | None = arguments.output
+    if output and output.suffix.lower() not in (".csv", ".parquet"):
+        raise ConfigError(f"--output must end in .csv or .parquet; got {output}.")
+    if output and output.resolve().is_relative_to(Path(arguments.data).resolve()):
+        raise ConfigError(f"--output {output} would change the data itself. Give another path.")
+    tables = model_of(arguments)._transformed_parts(arguments.data)
+    if output is None:
+        _write_csv(tables, sys.stdout.buffer)
+        return
+    with replacing(output) as path, path.open("wb") as file:
+        (_write_csv if output.suffix.lower() == ".csv" else _write_parquet)(tables, file)
+
+
+def _write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    first = next(tables)
+    with pq.ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    for number, table in enumerate(tables):
+        plain = pa.table([*map(_flat, table.columns)], table.column_names)
+        pyarrow.csv.write_csv(plain, file, pyarrow.csv.WriteOptions(include_header=not number))
+
+
+def _flat(column: pa.ChunkedArray) -> pa.Array:
+    """Arrays become JSON, and bytes that are no text hexadecimal."""
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        return pa.array([c if c is None else as_json(c) for c in column.to_pylist()], pa.string())
+    if "binary" in str(column.type):
+        try:
+            return column.cast(pa.string())
+        except pa.ArrowException:
+            return pa.array([cell and cell.hex() for cell in column.to_pylist()], pa.string())
+    return column

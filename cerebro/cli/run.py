@@ -1,0 +1,71 @@
+"""`cerebro run`."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from cerebro.cli.output import only_json
+from cerebro.cli.show import summary_of
+from cerebro.driver.interrupts import interruptible
+from cerebro.errors import CerebroError, Preempted
+from cerebro.jobs import assembly
+from cerebro.jobs.builders import load_builder
+from cerebro.tracking.progress import plain_console
+from cerebro.tracking.standings import describe
+from cerebro.tune.preview import Preview, preview
+from cerebro.usercode.tracebacks import condensed
+
+
+def main(arguments: Namespace) -> None:
+    report = dict.fromkeys(("name", "status", "best_params", "best_score", "model_path"), None)
+    with ExitStack() as stack:
+        if arguments.json:
+            stack.callback(stack.enter_context(only_json()), report)
+        try:
+            with interruptible(lambda: "Run the job again to resume."):
+                _run(arguments, report.update)
+        except CerebroError as error:
+            status = "paused" if isinstance(error, Preempted) else "failed"
+            report.update({"status": status, "error": condensed(str(error))})
+            raise
+        except KeyboardInterrupt:
+            report.update({"status": "paused"})
+            raise
+
+
+def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None:
+    job, folder = assembly.read_job(arguments.job), arguments.job.resolve().parent
+    if arguments.name is not None:
+        job = job.model_copy(update={"name": arguments.name})
+    report({"name": job.name})
+    data = job.data.path and assembly.located(job.data.path, folder)
+    builder, verbose = load_builder(job.estimator, folder), int(not arguments.quiet)
+    checked = assembly.search_of(job, folder, builder, assembly.stand_in(job), verbose)
+    if arguments.dry_run:
+        plan = preview(checked, data)
+        report({"status": "checked", **asdict(plan)})
+        _show(plan, job.name, arguments.quiet)
+        return
+    with assembly.backend_of(job, verbose) as backend:
+        search = assembly.search_of(job, folder, builder, backend, verbose)
+        result = search.fit_on_prepared_data() if data is None else search.fit(data)
+    summary = summary_of(result)
+    report(summary)
+    plain_console(arguments.quiet).print(f"Model: {summary['model_path']}", soft_wrap=True)
+
+
+def _show(plan: Preview, name: str | None, quiet: bool) -> None:
+    lines = [
+        "The job, its data and the first trial's model are sound.",
+        f"{plan.train_rows:,} training and {plan.val_rows:,} validation rows.",
+        f"{plan.trials:,} trials ({plan.schedule}): about {plan.epochs:,} epochs in all.",
+        *(f"  trial {number}: {describe(params)}" for number, params in enumerate(plan.params)),
+    ]
+    if plan.trials > len(plan.params):
+        lines.append(f"  and {plan.trials - len(plan.params):,} more")
+    if plan.stored:
+        outcome = "return its result" if plan.stored == "finished" else "go on with it"
+        lines.append(f'The store has "{name}". If the data is the same, a run will {outcome}.')
+    plain_console(quiet).print("\n".join(lines), soft_wrap=True)

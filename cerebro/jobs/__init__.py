@@ -1,0 +1,1 @@
+"""A search as data: what a job file holds."""

@@ -1,0 +1,126 @@
+"""From a job to the objects that run it."""
+
+import inspect
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cerebro import tune
+from cerebro.backend.base import Backend
+from cerebro.backend.local import LocalBackend
+from cerebro.backend.spark import SparkBackend, spark_session
+from cerebro.errors import ConfigError
+from cerebro.jobs import schema
+from cerebro.jobs.spaces import space_of
+from cerebro.keras.estimator import Builder
+from cerebro.tracking import MLflowLogger
+from cerebro.tune.search import Options, Search
+
+_METHODS: dict[str, Any] = {
+    "grid": tune.GridSearch,
+    "random": tune.RandomSearch,
+    "tpe": tune.TPESearch,
+    "asha": tune.ASHASearch,
+    "pbt": tune.PBTSearch,
+}
+_SPARKS_OWN = ("master", "conf", "nics")
+
+
+def read_job(file: Path) -> schema.Job:
+    try:
+        content = file.read_bytes()
+        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return schema.parse(tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig")))
+    except OSError as error:
+        raise ConfigError(f"The job file {file} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{file} is not in UTF-8. Save it in that encoding.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def located(path: str, folder: Path) -> str:
+    return path if "://" in path else str(folder / Path(path).expanduser())
+
+
+def stand_in(job: schema.Job) -> Backend:
+    """A backend that checks the job's settings, and starts no Spark."""
+    settings = job.backend
+    if settings.kind == "local" and (own := [k for k in _SPARKS_OWN if k in settings.given()]):
+        raise ConfigError(f'"backend.{own[0]}" is only for kind = "spark".')
+    return LocalBackend(settings.workers, **settings.given("kind", "workers", *_SPARKS_OWN))
+
+
+@contextmanager
+def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
+    settings = job.backend
+    options = settings.given("kind", "workers", "master", "conf")
+    options["verbose"] = verbose
+    if settings.kind == "local":
+        yield LocalBackend(settings.workers, **options)
+        return
+    with spark_session(
+        job.name or "cerebro", settings.master, _dotted(settings.conf or {})
+    ) as spark:
+        yield SparkBackend(spark, settings.workers, **options)
+
+
+def search_of(
+    job: schema.Job, folder: Path, builder: Builder, backend: Backend, verbose: int
+) -> Search:
+    method, data = job.search.method, job.data
+    options = job.search.given("method", "epochs", "models", "metric")
+    known = {*inspect.signature(_METHODS[method]).parameters, *Options.__annotations__}
+    for key in options.keys() - known:
+        raise ConfigError(f'"search.{key}" does not apply to method = "{method}". Remove it.')
+    if (method == "grid") != (job.search.models is None):
+        raise ConfigError(
+            '"search.models" does not apply to a grid, which trains every combination. Remove it.'
+            if method == "grid"
+            else f'The key "search.models" is missing: method = "{method}" needs a count.'
+        )
+    if job.search.models:
+        options["num_models"] = job.search.models
+    if data.path is None and data.validation is not None:
+        raise ConfigError(
+            '"data.validation" needs "data.path". Without a path, the store\'s prepared data is '
+            "used as it is split."
+        )
+    search: Search = _METHODS[method](
+        backend,
+        located(job.store, folder),
+        builder,
+        space_of(job.space),
+        num_epochs=job.search.epochs,
+        evaluation_metric=job.search.metric,
+        feature_columns=data.features,
+        label_columns=data.labels,
+        name=job.name,
+        verbose=verbose,
+        loggers=[MLflowLogger(**_mlflow(job.mlflow, folder))] if job.mlflow else [],
+        **data.given("path", "features", "labels"),
+        **options,
+    )
+    return search
+
+
+def _mlflow(settings: schema.MLflow, folder: Path) -> dict[str, Any]:
+    options, prefix = settings.given(), "sqlite:///"
+    if (uri := settings.tracking_uri or "").startswith(prefix):
+        options["tracking_uri"] = prefix + located(uri.removeprefix(prefix), folder)
+    return options
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """TOML reads `spark.executor.cores = 1` as tables within tables."""
+    flat: dict[str, str] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= _dotted(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = str(value).lower() if isinstance(value, bool) else str(value)
+    return flat

@@ -1,0 +1,47 @@
+"""Finding the function that "model.py:build" names."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from cerebro.checks import suggestion
+from cerebro.errors import ConfigError
+from cerebro.keras.estimator import Builder
+from cerebro.keras.quiet import quiet_import
+from cerebro.usercode.tracebacks import users_traceback
+
+
+def load_builder(reference: str, folder: Path) -> Builder:
+    """From a file or a module, either of which is looked for in `folder`."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        raise ConfigError(
+            'The estimator must be like "model.py:build" or "package.module:build"; got '
+            f"{reference!r}."
+        )
+    file = (folder / Path(source).expanduser()).resolve() if source.endswith(".py") else None
+    if file and not file.is_file():
+        raise ConfigError(f"The estimator's file {file} does not exist.")
+    sys.path.insert(0, str(file.parent if file else folder))  # for the modules beside it
+    try:
+        with quiet_import():
+            module = _run(file) if file else importlib.import_module(source)
+    except Exception as error:
+        raise ConfigError(f"{source} cannot be imported:\n{users_traceback(error)}") from error
+    builder: Builder | None = getattr(module, name, None)
+    if not callable(builder):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise ConfigError(f'{source} has no function "{name}".{suggestion(name, functions)}')
+    return builder
+
+
+def _run(file: Path) -> ModuleType:
+    name = file.stem if file.stem not in sys.modules else f"{file.stem}_{id(file)}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,124 @@
+"""The keys of a job. Their values are checked further by the classes that they are given to."""
+
+import typing
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from cerebro.checks import listed, suggestion
+from cerebro.errors import ConfigError
+
+Columns = Annotated[
+    list[str] | dict[str, list[str]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    def given(self, *left_out: str) -> dict[str, Any]:
+        """Only the keys that the job has, so that defaults stand in one place."""
+        return self.model_dump(exclude_none=True, exclude=set(left_out))
+
+
+class Data(Table):
+    path: str | None = None
+    features: Columns = ["features"]
+    labels: Columns = ["label"]
+    validation: float | str | None = None
+    missing: float | str | dict[str, float | str] | None = None
+
+
+class Search(Table):
+    method: Literal["grid", "random", "asha", "tpe", "pbt"]
+    epochs: int = Field(ge=1)
+    models: int | None = Field(default=None, ge=1)
+    metric: str = "loss"
+    mode: Literal["min", "max"] | None = None
+    seed: int | None = None
+    shuffle: bool | None = None
+    max_retries: int | None = None
+    time_budget_s: float | None = None
+    visit_order: Literal["dynamic", "fixed"] | None = None
+    checkpoint_every: Literal["hop", "epoch"] | None = None
+    tensorboard: bool | None = None
+    parallelism: int | None = None
+    min_epochs: int | None = None
+    reduction_factor: int | None = None
+    brackets: int | None = None
+    sampler: Literal["random", "tpe"] | None = None
+    perturbation_interval: int | None = None
+    quantile_fraction: float | None = None
+    resample_probability: float | None = None
+
+
+class Backend(Table):
+    kind: Literal["local", "spark"] = "local"
+    workers: int | None = Field(default=None, ge=1)
+    master: str | None = None
+    conf: dict[str, Any] | None = None
+    nics: list[str] | None = None
+    reader: Literal["arrow", "petastorm"] | None = None
+    prefetch: int | None = None
+    num_data_readers: int | None = None
+    memory_cache_gb: float | None = None
+    disk_cache_size_gb: float | None = None
+    data_readers_pool_type: Literal["thread", "process"] | None = None
+    start_timeout: float | None = None
+    heartbeat_timeout: float | None = None
+
+
+class MLflow(Table):
+    tracking_uri: str | None = None
+    experiment: str | None = None
+    log_model: bool | None = None
+    registered_model_name: str | None = None
+    flush_timeout_s: float | None = None
+
+
+class Job(Table):
+    name: str | None = None
+    estimator: str
+    store: str
+    data: Data
+    search: Search
+    space: dict[str, Any] = {}
+    backend: Backend = Backend()
+    mlflow: MLflow | None = None
+
+
+def parse(content: Any) -> Job:
+    try:
+        return Job.model_validate(content)
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing, and is the better thing to say.
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise ConfigError(_explained(faults[0])) from None
+
+
+def _explained(fault: Any) -> str:
+    table, path = Job, list[str]()
+    for key in fault["loc"]:
+        path.append(key)
+        if (inner := _inner(table, key)) is None or len(path) == len(fault["loc"]):
+            break
+        table = inner  # type: ignore[assignment]
+    key, name = path[-1], ".".join(path)
+    if fault["type"] == "extra_forbidden":
+        homes = [t for t in Job.model_fields if (i := _inner(Job, t)) and key in i.model_fields]
+        hint = f" It belongs under [{homes[0]}]." if homes else suggestion(key, table.model_fields)
+        if key in Job.model_fields:
+            hint = " It belongs at the top, before any table."
+        return f'Unknown key "{name}".{hint} The keys there are {listed(table.model_fields)}.'
+    if fault["type"] == "missing":
+        return f'The key "{name}" is missing.'
+    if fault["type"] == "model_type":
+        return f'"{name}" must be a table; got {fault["input"]!r}.'
+    return f'"{name}" {fault["msg"].replace("Input should", "must")}; got {fault["input"]!r}.'
+
+
+def _inner(table: type[Table], key: str) -> type[Table] | None:
+    field = table.model_fields.get(key)
+    kinds = (field.annotation, *typing.get_args(field.annotation)) if field else ()
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Table)), None)

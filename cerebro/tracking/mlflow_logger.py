@@ -1,0 +1,74 @@
+"""The logger that users make. MLflow is imported only then."""
+
+from collections.abc import Callable
+
+from cerebro.checks import positive_number
+from cerebro.errors import ConfigError
+from cerebro.keras.bundle import Bundle
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking.logger import Logger
+from cerebro.tracking.mirror import Mirror
+
+
+class MLflowLogger(Logger):
+    """Logs a parent run for the search, a child for each trial, and the best model.
+
+    It works in a thread of its own, so a slow or absent server does not hold up training. It
+    needs the `mlflow` extra.
+
+    Args:
+        tracking_uri: MLflow's own setting by default.
+        experiment: Its name; it is made if need be. By default that of the active run, or the one
+            that MLflow has been set to, or else "cerebro".
+        log_model: Whether to log the best model, as the parent run's artifact "model".
+        registered_model_name: If given, the best model is registered under it.
+        flush_timeout_s: The longest that `fit` waits at its end for what is still to be sent.
+
+    Attributes:
+        run_id: The parent run of the latest search; None until the server has been reached.
+        model_uri: For `mlflow.pyfunc.load_model`; None until the model has been logged.
+
+    >>> logger = MLflowLogger("http://localhost:5000", "occupancy")
+    >>> GridSearch(backend, store, build, space, 5, loggers=[logger]).fit(df)
+    >>> mlflow.pyfunc.load_model(logger.model_uri).predict(test_df)
+    """
+
+    def __init__(
+        self,
+        tracking_uri: str | None = None,
+        experiment: str | None = None,
+        *,
+        log_model: bool = True,
+        registered_model_name: str | None = None,
+        flush_timeout_s: float = 120,
+    ) -> None:
+        try:
+            import cerebro.tracking.mlflow_runs  # noqa: F401
+        except ImportError as error:
+            raise ConfigError(
+                f'MLflowLogger needs an extra: pip install "cerebro-hopper[mlflow]" ({error})'
+            ) from error
+        for name, value in (
+            ("experiment", experiment),
+            ("registered_model_name", registered_model_name),
+        ):
+            if value is not None and not (isinstance(value, str) and value):
+                raise ConfigError(f"{name} must be a name; got {value!r}.")
+        if registered_model_name and not log_model:
+            raise ConfigError(
+                "registered_model_name needs log_model=True: only that is registered."
+            )
+        self.tracking_uri = None if tracking_uri is None else str(tracking_uri)
+        self.experiment = experiment
+        self.log_model = log_model
+        self.registered_model_name = registered_model_name
+        self.flush_timeout_s = positive_number("flush_timeout_s", flush_timeout_s)
+        self.run_id: str | None = None
+        self.model_uri: str | None = None
+
+    def _mirror(self, bundle: Callable[[SearchState, TrialRecord], Bundle]) -> Mirror:
+        from cerebro.tracking.mlflow_runs import MLflowRuns
+
+        self.run_id = self.model_uri = None
+        return MLflowRuns(self, bundle)

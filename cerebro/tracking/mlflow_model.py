@@ -1,0 +1,84 @@
+"""A trained model as an MLflow pyfunc. Logged models name this module, so it may not move."""
+
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+from mlflow.models import Model, ModelSignature
+from mlflow.types.schema import Array, ColSpec, DataType, Schema
+
+import cerebro
+from cerebro.data.source import Wanted
+from cerebro.data.tables import to_arrow
+from cerebro.errors import StoreError
+from cerebro.keras.bundle import Bundle
+from cerebro.keras.predictions import predictions_of
+from cerebro.keras.quiet import quiet_import
+from cerebro.layout import Column
+
+FORMAT = 1
+
+_CONTENTS = "contents.json"
+_FILES = {"card": "card.json", "archive": "model.keras", "rebuild": "builder.pickle"}
+_FILES |= {"probe": "probe.safetensors", "variables": "variables.safetensors"}
+_TYPES = {"str": "string", "bytes": "binary", "bool": "boolean"}
+
+
+def save(bundle: Bundle, path: str) -> None:
+    signature, parts = bundle.card.signature, bundle.parts()
+    columns = [signature.columns[name] for name in signature.input_columns]
+    inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
+    outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
+    needed = [f"{name}=={version(name)}" for name in ("keras", "tensorflow")]
+    with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
+        data = Path(folder, "cerebro")
+        data.mkdir()
+        for name, content in parts.items():
+            (data / _FILES[name]).write_bytes(content)
+        contents = {"format": FORMAT, "trial": bundle.trial, "parts": list(parts)}
+        (data / _CONTENTS).write_text(json.dumps(contents))
+        mlflow.pyfunc.save_model(
+            path,
+            loader_module=__name__,
+            data_path=str(data),
+            mlflow_model=Model(signature=ModelSignature(Schema(inputs), Schema(outputs))),
+            pip_requirements=[f"cerebro-hopper=={cerebro.__version__}", *needed],
+        )
+
+
+class _Pyfunc:
+    def __init__(self, bundle: Bundle) -> None:
+        with quiet_import():
+            from cerebro.keras.predictor import Predictor
+
+        self._signature = bundle.card.signature
+        self._predictor = Predictor(bundle)
+
+    def predict(self, model_input: Any, params: Any = None) -> Any:
+        table = to_arrow(model_input, Wanted(tuple(self._signature.input_columns), False))
+        predicted = self._predictor.predict(table, predictions_of(self._signature))
+        return predicted.to_pandas().set_axis(model_input.index)
+
+
+def _load_pyfunc(path: str) -> _Pyfunc:
+    """MLflow calls this."""
+    contents = json.loads(Path(path, _CONTENTS).read_text())
+    if contents["format"] != FORMAT:
+        raise StoreError(f"{path} was logged by a newer release. Upgrade cerebro-hopper.")
+    parts = {name: Path(path, _FILES[name]).read_bytes() for name in contents["parts"]}
+    return _Pyfunc(Bundle.of_parts(contents["trial"], parts))
+
+
+def _dtype(column: Column) -> str:
+    """In pandas, integers with gaps are floats."""
+    return "float64" if column.missing and not column.is_text else column.dtype
+
+
+def _spec(name: str, dtype: str, rank: int) -> Any:
+    kind: Any = DataType[_TYPES.get(dtype) or ("long" if "int" in dtype else "double")]
+    for _ in range(rank):
+        kind = Array(kind)
+    return ColSpec(kind, name)

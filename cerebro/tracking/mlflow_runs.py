@@ -1,0 +1,248 @@
+"""A search as MLflow's runs. Their tags let a resumed search find them again."""
+
+import hashlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunStatus, RunTag
+from mlflow.exceptions import MlflowException
+from mlflow.utils.credentials import get_default_host_creds
+from mlflow.utils.rest_utils import http_request
+
+from cerebro.keras.bundle import Bundle
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking import mlflow_model
+from cerebro.tracking.mirror import Ending, Mirror, Refused, flat_params, scalars
+
+if TYPE_CHECKING:
+    from cerebro.tracking.mlflow_logger import MLflowLogger
+
+_STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_LONGEST_KEY, _LONGEST_VALUE, _BATCH = 250, 6000, 100
+_PARENT = "mlflow.parentRunId"
+
+
+@dataclass
+class _Run:
+    id: str
+    tags: dict[str, str]
+    status: str
+
+
+class MLflowRuns(Mirror):
+    """It uses no fluent API after it is made, so the user's own active run is left alone."""
+
+    title = "MLflow"
+
+    def __init__(
+        self, logger: "MLflowLogger", bundle: Callable[[SearchState, TrialRecord], Bundle]
+    ) -> None:
+        self._logger = logger
+        self._bundle = bundle
+        self._uri = logger.tracking_uri or mlflow.get_tracking_uri()
+        own = self._uri == mlflow.get_tracking_uri()
+        self._registry = mlflow.get_registry_uri() if own else self._uri
+        self._outer = mlflow.active_run() if own else None
+        self._experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID") if own else None
+        if self._outer:
+            self._experiment_id = self._outer.info.experiment_id
+        self._experiment = logger.experiment
+        if not (self._experiment or self._experiment_id):
+            self._experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", "cerebro")
+        self.flush_timeout_s = logger.flush_timeout_s
+        where = self._experiment or self._experiment_id
+        self.key = (
+            f"mlflow-{_digest(self._uri, where, logger.log_model, logger.registered_model_name)}"
+        )
+        self._runs: dict[str, _Run] = {}  # by trial; "" for the search
+
+    def open(self, state: SearchState) -> None:
+        self._state = state
+        self._id = _digest(state.name, state.created_at, state.fingerprint)
+        self._reach()
+        self._client = client = MlflowClient(self._uri, self._registry)
+        if self._experiment:
+            found = client.get_experiment_by_name(self._experiment)
+            self._experiment_id = (
+                found.experiment_id if found else client.create_experiment(self._experiment)
+            )
+        self._runs = {run.tags.get("cerebro.trial", ""): run for run in self._stored_runs()}
+        outer = self._outer and self._outer.info
+        nested = (
+            {_PARENT: outer.run_id} if outer and outer.experiment_id == self._experiment_id else {}
+        )
+        parent = self._run("", state.name, nested, state.created_at)
+        self._logger.run_id = parent.id
+        shown = {k: v for k, v in state.fingerprint.items() if ":" not in k}
+        self._write(parent, params=shown)
+
+    def update(self, trial: TrialRecord) -> None:
+        with self._refusals():
+            lineage = {} if trial.origin is None else {"cerebro.parent": str(trial.origin.parent)}
+            tags = {_PARENT: self._runs[""].id, "cerebro.trial": str(trial.id), **lineage}
+            run = self._run(str(trial.id), f"{self._state.name}/{trial.id}", tags)
+            logged = int(run.tags.get("cerebro.epochs", -1))
+            metrics = [
+                Metric(_key(name), value, int(epoch.at * 1000), step)
+                for step, epoch in list(enumerate(trial.epochs))[max(logged, 0) :]
+                for name, value in scalars(epoch.logs).items()
+            ]
+            tags = {"cerebro.status": trial.status, "cerebro.epochs": str(len(trial.epochs))}
+            if trial.error:
+                tags["cerebro.error"] = trial.error[-_LONGEST_VALUE // 2 :]
+            if trial.last_epoch.row_set:
+                tags["cerebro.row_set"] = trial.last_epoch.row_set
+            if trial.stage == "ended":
+                metrics += _score("score", trial, len(trial.epochs) - 1)
+            self._write(run, metrics, flat_params(trial.params) if logged < 0 else {}, tags)
+            self._set_status(run, _STATUSES.get(trial.status, "RUNNING"))
+            self._set_status(self._runs[""], "RUNNING")
+
+    def close(self, ending: Ending) -> None:
+        parent, best = self._runs[""], ending.best
+        with self._refusals():
+            tags = {"cerebro.status": ending.status}
+            if best and ending.status != "paused":
+                tags["cerebro.best_trial"] = str(best.id)
+                tags |= {f"best.{k}": str(v) for k, v in flat_params(best.params).items()}
+                self._write(parent, _score("best_score", best, self._state.runs - 1), tags=tags)
+            self._write(parent, tags=tags)
+            for run in self._runs.values():
+                if run.status == "RUNNING" and run is not parent:
+                    self._set_status(run, "KILLED")
+            status = {"paused": "KILLED", "failed": "FAILED"}.get(ending.status, "FINISHED")
+            self._set_status(parent, status)
+            if best and status == "FINISHED" and self._logger.log_model:
+                self._log_model(parent, best)
+
+    def receipt(self) -> dict[str, Any]:
+        return {"run_id": self._logger.run_id, "model_uri": self._logger.model_uri}
+
+    def recall(self, receipt: dict[str, Any]) -> None:
+        self._logger.run_id, self._logger.model_uri = receipt["run_id"], receipt["model_uri"]
+
+    def _log_model(self, parent: _Run, best: TrialRecord) -> None:
+        uri, name = f"runs:/{parent.id}/model", self._logger.registered_model_name
+        if parent.tags.get("cerebro.model") != best.model:
+            with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
+                try:
+                    mlflow_model.save(self._bundle(self._state, best).portable(), f"{folder}/model")
+                except Exception as error:
+                    raise Refused(f"The best model cannot be logged: {error}") from error
+                self._client.log_artifacts(parent.id, f"{folder}/model", "model")
+            self._write(parent, tags={"cerebro.model": str(best.model)})
+        self._logger.model_uri = uri
+        if name and parent.tags.get("cerebro.registered") != f"{name} {best.model}":
+            self._register(name, parent)
+            self._write(parent, tags={"cerebro.registered": f"{name} {best.model}"})
+
+    def _register(self, name: str, parent: _Run) -> None:
+        try:
+            self._client.create_registered_model(name)
+        except MlflowException as error:
+            if "ALREADY_EXISTS" not in error.error_code:
+                raise
+        source = f"{self._client.get_run(parent.id).info.artifact_uri}/model"
+        self._client.create_model_version(name, source, parent.id)
+
+    def _stored_runs(self) -> Iterator[_Run]:
+        token, query = None, f"tags.`cerebro.search` = '{self._id}'"
+        while True:
+            page = self._client.search_runs([str(self._experiment_id)], query, page_token=token)
+            for run in page:
+                yield _Run(run.info.run_id, dict(run.data.tags), run.info.status)
+            if not (token := page.token):
+                return
+
+    def _run(self, key: str, name: str, tags: dict[str, str], at: float | None = None) -> _Run:
+        if key not in self._runs:
+            tags, start = {"cerebro.search": self._id, **tags}, at and int(at * 1000)
+            made = self._client.create_run(str(self._experiment_id), start, tags, name)
+            self._runs[key] = _Run(made.info.run_id, tags, "RUNNING")
+        return self._runs[key]
+
+    def _write(
+        self,
+        run: _Run,
+        metrics: list[Any] | None = None,
+        params: dict[str, Any] | None = None,
+        tags: dict[str, str] | None = None,
+    ) -> None:
+        """The tags go last, since they say what has been written."""
+        changed = {k: v for k, v in (tags or {}).items() if run.tags.get(_key(k)) != _value(v)}
+        items = [
+            *(("params", Param(_key(k), _value(v))) for k, v in (params or {}).items()),
+            *(("metrics", metric) for metric in metrics or ()),
+            *(("tags", RunTag(_key(k), _value(v))) for k, v in changed.items()),
+        ]
+        for start in range(0, len(items), _BATCH):
+            batch: dict[str, Any] = {}
+            for kind, item in items[start : start + _BATCH]:
+                batch.setdefault(kind, []).append(item)
+            self._client.log_batch(run.id, **batch, synchronous=True)
+        run.tags |= {_key(k): _value(v) for k, v in changed.items()}
+
+    def _set_status(self, run: _Run, status: str) -> None:
+        if run.status != status:
+            if status == "RUNNING":
+                self._client.update_run(run.id, status)
+            else:
+                # The client's own method prints two lines for each run.
+                ended = int(time.time() * 1000)
+                store = self._client._tracking_client.store
+                store.update_run_info(run.id, RunStatus.from_string(status), ended, None)
+            run.status = status
+
+    def _reach(self) -> None:
+        """Fails at once where MLflow's client would back off for minutes."""
+        if self._uri.startswith(("http://", "https://")):
+            credentials = get_default_host_creds(self._uri)
+            http_request(credentials, "/health", "GET", max_retries=0, timeout=5, retry_codes=())
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        self._reach()
+        try:
+            yield
+        except MlflowException as error:
+            if error.error_code in (
+                "INVALID_PARAMETER_VALUE",
+                "INVALID_STATE",
+                "PERMISSION_DENIED",
+            ):
+                raise Refused(str(error)) from error
+            raise
+
+
+def _score(name: str, trial: TrialRecord, step: int) -> list[Any]:
+    if trial.score is None:
+        return []
+    return [Metric(name, trial.score, int(trial.epochs[-1].at * 1000), step)]
+
+
+def _key(name: str) -> str:
+    """MLflow takes few marks in a name. One that is changed gets a digest, to stay distinct."""
+    safe = re.sub(r"[^\w. /-]|^[./]|/$|\.\.|/[./]", "_", name)
+    return (
+        name
+        if name == safe and 0 < len(name) <= _LONGEST_KEY
+        else f"{safe[:200]}-{_digest(name)[:6]}"
+    )
+
+
+def _value(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,135 @@
+"""Curves and the HParams dashboard, written without TensorFlow."""
+
+import io
+import re
+import struct
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.storage.files import GrowingFile
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.mirror import Mirror, flat_params, scalars
+
+_OURS = re.compile(r"(\d+)/events\.out\.tfevents\.\d+\.cerebro-(\d+)")
+_LONGEST_VALUE = 250
+
+
+@dataclass
+class _Log:
+    """What one trial's files hold. An epoch is known by the time at which it ended."""
+
+    epochs: list[float]
+    ended_at: int | None = None  # epochs
+    file: GrowingFile | None = None
+
+
+class TensorBoard(Mirror):
+    """Each run of a search adds files of its own, with only the epochs that the earlier lack."""
+
+    title, key = "TensorBoard", "tensorboard"
+
+    def __init__(self, folder: SearchFolder) -> None:
+        self._store = folder.store
+        self._root = folder.logs_path
+        self._created = 0
+        self._files: dict[int, list[str]] = {}
+        self._logs: dict[int, _Log] = {}
+
+    def open(self, state: SearchState) -> None:
+        self._created, self._files, self._logs = int(state.created_at * 1000), {}, {}
+        for name in self._store.files(self._root):
+            if ours := _OURS.fullmatch(name):
+                if int(ours[2]) == self._created:
+                    self._files.setdefault(int(ours[1]), []).append(f"{self._root}/{name}")
+                else:  # of a search that had this name before
+                    self._store.delete(f"{self._root}/{name}")
+
+    def update(self, trial: TrialRecord) -> None:
+        log = self._logs.get(trial.id) or self._read(trial.id)
+        times = [epoch.at for epoch in trial.epochs if scalars(epoch.logs)]
+        if log.epochs != times[: len(log.epochs)]:  # the trial has started again
+            for path in self._files.pop(trial.id):
+                self._store.delete(path)
+            log = _Log([])
+        self._logs[trial.id] = log
+        records = [] if trial.id in self._files else [_start(trial)]
+        for step, epoch in list(enumerate(trial.epochs))[len(log.epochs) :]:
+            values = [
+                {"tag": name, "simple_value": value} for name, value in scalars(epoch.logs).items()
+            ]
+            records.append(
+                event_pb2.Event(wall_time=epoch.at, step=step, summary={"value": values})
+            )
+        if trial.stage == "ended" and log.ended_at != len(times):
+            records.append(_end(trial))
+            log.ended_at = len(times)
+        log.epochs = times
+        if records:
+            self._append(trial.id, log, records)
+
+    def _append(self, trial: int, log: _Log, records: list[Any]) -> None:
+        if log.file is None or log.file.full:
+            path = (
+                f"{self._root}/{trial}/events.out.tfevents.{time.time_ns()}.cerebro-{self._created}"
+            )
+            log.file = GrowingFile(self._store, path)
+            self._files.setdefault(trial, []).append(path)
+            records.insert(0, event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        content = io.BytesIO()
+        for record in records:
+            RecordWriter(content).write(record.SerializeToString())
+        log.file.append(content.getvalue())
+
+    def _read(self, trial: int) -> _Log:
+        log = _Log([])
+        for path in self._files.get(trial, ()):
+            for event in _events(self._store.read(path)):
+                for value in event.summary.value[:1]:
+                    if value.tag == metadata.SESSION_END_INFO_TAG:
+                        log.ended_at = len(log.epochs)
+                    elif value.tag != metadata.SESSION_START_INFO_TAG:
+                        log.epochs.append(event.wall_time)
+        return log
+
+
+def _start(trial: TrialRecord) -> Any:
+    info = plugin_data_pb2.SessionStartInfo(group_name=str(trial.id), start_time_secs=time.time())
+    for name, value in flat_params(trial.params).items():
+        if isinstance(value, bool):
+            info.hparams[name].bool_value = value
+        elif isinstance(value, int | float) and abs(value) < 1e300:
+            info.hparams[name].number_value = value
+        else:
+            info.hparams[name].string_value = str(value)[:_LONGEST_VALUE]
+    return _hparams(metadata.SESSION_START_INFO_TAG, session_start_info=info)
+
+
+def _end(trial: TrialRecord) -> Any:
+    status = api_pb2.STATUS_FAILURE if trial.error else api_pb2.STATUS_SUCCESS
+    info = plugin_data_pb2.SessionEndInfo(status=status, end_time_secs=time.time())
+    return _hparams(metadata.SESSION_END_INFO_TAG, session_end_info=info)
+
+
+def _hparams(tag: str, **data: Any) -> Any:
+    described = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(**data))
+    value = summary_pb2.Summary.Value(tag=tag, metadata=described, tensor=metadata.NULL_TENSOR)
+    return event_pb2.Event(wall_time=time.time(), summary={"value": [value]})
+
+
+def _events(content: bytes) -> Iterator[Any]:
+    """A record is its length, a checksum, its data and another. A torn last one is left out."""
+    start = 0
+    while start + 12 <= len(content):
+        stop = start + 12 + struct.unpack_from("<Q", content, start)[0]
+        if stop + 4 > len(content):
+            return
+        yield event_pb2.Event.FromString(content[start + 12 : stop])
+        start = stop + 4

@@ -1,0 +1,140 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+from cerebro.cli.main import main
+from cerebro.tune import load_result
+from tests.cli.running import cerebro, example_job
+from tests.reference import assert_same_weights
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    run = cerebro("run", example_job(folder), "--json", "--name", "monday", cwd="/")
+    assert run.returncode == 0, run.stderr
+    return folder, run
+
+
+@pytest.fixture
+def command(ran, monkeypatch, capfd):
+    """Runs in this process, which has Keras loaded. Gives the status, the output and the errors."""
+    monkeypatch.chdir(ran[0])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return lambda *arguments: (main(list(map(str, arguments))), *capfd.readouterr())
+
+
+def test_json_is_alone_on_standard_output_and_progress_is_plain(ran):
+    folder, run = ran
+    report, result = json.loads(run.stdout), load_result(folder / "experiments", "monday")
+    assert (report["name"], report["status"]) == ("monday", "completed")
+    assert (report["best_params"], report["best_score"]) == (
+        result.best_params,
+        result.best_trial.score,
+    )
+    assert_same_weights(keras.saving.load_model(report["model_path"]), result.keras())
+    assert "trial 1 epoch 3: val_accuracy" in run.stderr
+    assert "\x1b" not in run.stderr
+
+
+def test_run_again_it_returns_the_finished_result(ran):
+    again = cerebro("run", "job.toml", "--json", "--name", "monday", "--quiet", cwd=ran[0])
+    assert (again.returncode, again.stdout, again.stderr) == (0, ran[1].stdout, "")
+
+
+def test_a_dry_run_checks_everything_and_writes_nothing(command, tmp_path):
+    job = example_job(tmp_path, method='"asha"', models=27, epochs=9)
+    status, out, _ = command("run", job, "--dry-run")
+    assert status == 0
+    assert "1,500 training and 500 validation rows" in out
+    assert "27 trials (27 to epoch 1, 9 to epoch 3, 3 to epoch 9): about 63 epochs" in out
+    assert "trial 19: lr=0.05, width=" in out
+    assert not (tmp_path / "experiments").exists()
+    assert "return its result" in command("run", "job.toml", "--dry-run", "--name", "monday")[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({"features": '["x", "rign"]'}, 2, 'no column "rign". Did you mean "ring"'),
+        ({"metric": '"acuracy"'}, 2, 'Did you mean "accuracy"'),
+        ({"path": '"absent.csv"'}, 2, "no file or folder"),
+        ({"width": '"wide"'}, 1, 'keras.layers.Dense(params["width"], "relu")'),
+    ],
+)
+def test_a_mistake_gets_one_message_and_its_status(command, tmp_path, change, status, message):
+    found, out, errors = command("run", example_job(tmp_path, **change), "--dry-run")
+    assert (found, out, errors.count("cerebro: ")) == (status, "", 1)
+    assert message in errors
+    assert "Traceback" not in errors
+
+
+def test_a_bad_job_still_gives_json(tmp_path):
+    run = cerebro("run", "absent.toml", "--json", cwd=tmp_path)
+    assert (run.returncode, json.loads(run.stdout)["status"]) == (2, "failed")
+    assert (
+        run.stderr
+        == "cerebro: The job file absent.toml cannot be read: No such file or directory.\n"
+    )
+
+
+def test_show_lists_searches_and_ranks_trials(command, ran):
+    best = json.loads(ran[1].stdout)
+    assert command("show", "experiments")[1].splitlines()[2].split()[:2] == ["monday", "completed"]
+    assert json.loads(command("show", "experiments", "--json")[1]) == [best]
+    assert command("show", "experiments", "monday")[1].splitlines()[3].split()[0] == str(
+        best["best_trial"]
+    )
+    trials = json.loads(command("show", "experiments", "monday", "--json")[1])["trials"]
+    assert trials[0]["score"] == best["best_score"] >= trials[1]["score"]
+    assert "val_accuracy" in command("show", "experiments", "monday", "--trial", 1)[1]
+
+
+def test_predict_and_export(command, tmp_path):
+    table = pd.read_csv("rings.csv")
+    table[["y", "x"]].rename(columns=str.upper).to_csv(tmp_path / "new.csv", sep=";", decimal=",")
+    printed = pd.read_csv(
+        io.StringIO(command("predict", "experiments", "monday", tmp_path / "new.csv")[1])
+    )
+    assert (printed["ring__class"] == table["ring"]).mean() > 0.9
+    command("predict", "experiments", "monday", "rings.csv", "-o", tmp_path / "scored.parquet")
+    scored = np.stack(pd.read_parquet(tmp_path / "scored.parquet")["ring__output"])
+    np.testing.assert_allclose(scored, [*map(json.loads, printed["ring__output"])], atol=1e-6)
+
+    out = command("export", "experiments", "monday", "-o", tmp_path / "best.keras")[1]
+    assert '"inner", "middle", "outer"' in out
+    model = keras.saving.load_model(tmp_path / "best.keras")
+    np.testing.assert_allclose(model(table[["x", "y"]].to_numpy()), scored, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("show absent", "no store at"),
+        ("show experiments mondy", 'Did you mean "monday"'),
+        ("show experiments monday --trial 2", "from 0 to 1"),
+        ("predict experiments monday rings.csv -o rings.csv", "would change the data"),
+        ("predict experiments monday other.csv -o kept.csv", 'no column "y"'),
+        ("export experiments monday -o best.h5", "must end in .keras"),
+        ("export experiments monday -o absent/best.keras", "folder that exists"),
+    ],
+)
+def test_a_bad_argument_harms_no_file(command, arguments, message):
+    Path("kept.csv").write_text("kept")
+    Path("other.csv").write_text("x,z\n1,2\n")
+    status, _, errors = command(*arguments.split())
+    assert (status, Path("kept.csv").read_text()) == (2, "kept")
+    assert message in errors
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys, cerebro.cli.main as m; m._parser(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"numpy", "pyarrow", "pydantic", "rich"} & set(loaded)

@@ -1,0 +1,144 @@
+"""Against a real `mlflow server`."""
+
+import subprocess
+import sys
+import uuid
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+from cerebro.errors import SearchFailed
+from cerebro.tracking import Logger, MLflowLogger, mirror
+from cerebro.tune import hp_choice
+from tests.integration import servers
+from tests.models import make_table, search, tiny
+
+
+@pytest.fixture(scope="module")
+def uri(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("mlflow"), servers.free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port]
+    command += ["--workers", 1, "--backend-store-uri", f"sqlite:///{folder}/db"]
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with servers.serving(command, folder / "log", "Application startup complete", **quiet):
+        yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def client(uri):
+    return mlflow.MlflowClient(uri, uri)
+
+
+@pytest.fixture
+def logger(uri):
+    return MLflowLogger(uri, uuid.uuid4().hex)
+
+
+def runs_of(client, logger):
+    experiment = client.get_experiment_by_name(logger.experiment).experiment_id
+    return {run.info.run_name: run for run in client.search_runs([experiment])}, len(
+        client.search_runs([experiment])
+    )
+
+
+def assert_mirrored(client, logger, result):
+    runs, _ = runs_of(client, logger)
+    assert runs[result.name].info.status == "FINISHED"
+    assert runs[result.name].data.metrics["best_score"] == result.best_trial.score
+    for trial in result.trials:
+        run = runs[f"{result.name}/{trial.id}"]
+        assert run.data.tags["mlflow.parentRunId"] == runs[result.name].info.run_id
+        assert run.info.status == {"completed": "FINISHED", "failed": "FAILED"}[trial.status]
+        for name, values in trial.history.items():
+            points = client.get_metric_history(run.info.run_id, name)
+            assert sorted((point.step, point.value) for point in points) == list(enumerate(values))
+
+
+def build(params):
+    return tiny({"lr": 1 / params["n"]}, metrics=["accuracy"])
+
+
+def test_a_search_is_logged_and_its_model_loads_and_registers(
+    backend, store, client, uri, tmp_path
+):
+    logger = MLflowLogger(uri, uuid.uuid4().hex, registered_model_name="winner")
+    space = {"n": hp_choice([2, 0, 10]), "long": "x" * 10_000, "odd [name]": {"a": 1}}
+    table = make_table()
+    result = search(backend, store, build, space, data=table, name="s", loggers=[logger])
+    assert_mirrored(client, logger, result)
+    runs, count = runs_of(client, logger)
+    params = runs["s/2"].data.params
+    assert (count, params["n"], len(params["long"]), len(params)) == (4, "10", 6000, 3)
+    assert "ZeroDivisionError" in runs["s/1"].data.tags["cerebro.error"]
+
+    table[["features"]].to_parquet(tmp_path / "rows.parquet")
+    script = f"""
+import mlflow, pandas
+mlflow.set_tracking_uri({uri!r})
+assert mlflow.register_model({logger.model_uri!r}, "winner").version == "2"
+for uri in ({logger.model_uri!r}, "models:/winner/1", "models:/winner/2"):
+    model = mlflow.pyfunc.load_model(uri)
+    assert model.metadata.signature.inputs.input_names() == ["features"]
+    model.predict(pandas.read_parquet("rows.parquet")).to_parquet("predicted.parquet")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    predicted = pd.read_parquet(tmp_path / "predicted.parquet")
+    pd.testing.assert_frame_equal(predicted, result.transform(table)[list(predicted)], rtol=1e-5)
+
+
+class Interrupter(Logger):
+    def on_epoch_end(self, trial, epoch, logs):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+
+def test_a_resumed_search_reuses_its_runs_and_another_shares_the_experiment(
+    backend, prepared, client, logger
+):
+    space = {"n": hp_choice([2, 10])}
+    with pytest.raises(KeyboardInterrupt):
+        search(backend, prepared, build, space, 4, name="s", loggers=[logger, Interrupter()])
+    assert {run.info.status for run in runs_of(client, logger)[0].values()} == {"KILLED"}
+    for epochs in (4, 6, 6):
+        result = search(backend, prepared, build, space, epochs, name="s", loggers=[logger])
+        assert_mirrored(client, logger, result)
+        assert logger.model_uri == f"runs:/{logger.run_id}/model"
+    with pytest.raises(SearchFailed):
+        search(backend, prepared, build, {"n": 0}, name="other", loggers=[logger])
+    runs, count = runs_of(client, logger)
+    assert (count, runs["other"].info.status) == (5, "FAILED")
+
+
+def test_inside_an_active_run_the_search_is_its_child(backend, store, client, uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    table = make_table().assign(count=np.arange(200, dtype="int32") % 3, ratio=np.float32(0.5))
+    table["features"] = [row[:2].astype("float32") for row in table["features"]]
+    columns = ["features", "count", "ratio"]
+    with mlflow.start_run() as outer:
+        logger = MLflowLogger()
+        result = search(backend, store, tiny, data=table, feature_columns=columns, loggers=[logger])
+        assert mlflow.active_run().info.run_id == outer.info.run_id
+        assert client.get_run(outer.info.run_id).info.status == "RUNNING"
+    assert client.get_run(logger.run_id).data.tags["mlflow.parentRunId"] == outer.info.run_id
+    predicted = mlflow.pyfunc.load_model(logger.model_uri).predict(table[columns])
+    np.testing.assert_allclose(
+        predicted["label__output"], result.transform(table)["label__output"], 1e-5
+    )
+
+
+def test_an_absent_server_stops_nothing_and_is_caught_up_later(
+    backend, prepared, client, logger, monkeypatch, caplog
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(mirror, "PATIENCE_S", 1)
+        absent = MLflowLogger(f"http://127.0.0.1:{servers.free_port()}", logger.experiment)
+        assert (
+            search(backend, prepared, build, {"n": 2}, name="s", loggers=[absent]).status
+            == "completed"
+        )
+    assert 'MLflow lacks the end of "s"' in caplog.text
+    assert_mirrored(
+        client, logger, search(backend, prepared, build, {"n": 2}, name="s", loggers=[logger])
+    )

@@ -1,0 +1,122 @@
+import re
+import sys
+
+import pytest
+
+from cerebro.errors import ConfigError
+from cerebro.jobs import assembly
+from cerebro.jobs.builders import load_builder
+from cerebro.jobs.spaces import space_of
+from cerebro.space.tree import Space
+from cerebro.usercode.tracebacks import condensed
+from tests.models import tiny
+
+JOB = """
+name = "café"
+estimator = "model.py:build"
+store = "experiments"
+
+[data]
+path = "train.csv"
+features = ["a", "b"]
+labels = "y"
+
+[search]
+method = "random"
+models = 8
+epochs = 5
+
+[space]
+lr = { loguniform = [1e-4, 1e-1] }
+width = [32, 64]
+
+[backend]
+workers = 2
+"""
+
+
+@pytest.fixture
+def search_of(tmp_path):
+    def search_of(content):
+        file = tmp_path / "job.toml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        job = assembly.read_job(file)
+        return assembly.search_of(job, tmp_path, tiny, assembly.stand_in(job), 0)
+
+    return search_of
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp_path, encoding):
+    search = search_of(JOB.replace("\n", "\r\n").encode(encoding))
+    request = search._request
+    assert (type(search).__name__, search._name) == ("RandomSearch", "café")
+    assert (search._store.prefix_path, request.backend.plan().workers) == (
+        f"{tmp_path}/experiments",
+        2,
+    )
+    assert (request.needs.features, request.needs.labels) == (("a", "b"), ("y",))
+    assert (request.space.dimensions["lr"].low, request.limits.num_models) == (1e-4, 8)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs", "epoch", 'Unknown key "search.epoch". Did you mean "epochs"'),
+        ("[backend]", "[bakend]", 'Unknown key "bakend". Did you mean "backend"'),
+        ("workers = 2", "seed = 2", r'"backend.seed". It belongs under \[search\]'),
+        ("workers = 2", 'store = "s"', "It belongs at the top"),
+        ('store = "experiments"', "", 'The key "store" is missing'),
+        ("epochs = 5", 'epochs = "5"', "\"search.epochs\" must be a valid integer; got '5'"),
+        ("epochs = 5", "epochs = 0", '"search.epochs" must be greater than or equal to 1'),
+        ('["a", "b"]', "[1]", '"data.features" must be a valid string; got 1'),
+        ('"random"', '"bayes"', "must be 'grid', 'random'"),
+        ('"random"', '"grid"', '"search.models" does not apply to a grid'),
+        ("models = 8", "", '"search.models" is missing'),
+        ("models = 8", "models = 8\nbrackets = 2", '"search.brackets" does not apply'),
+        ("workers = 2", 'master = "yarn"', 'only for kind = "spark"'),
+        ("workers = 2", "prefetch = -1", "prefetch must be a whole number"),
+        ('path = "train.csv"', "validation = 0.2", '"data.validation" needs "data.path"'),
+        ("loguniform", "logunifrom", '"space.lr" must have .* Did you mean "loguniform"'),
+        ("[1e-4, 1e-1]", "[-4, -1]", "bounds themselves, above 0, and not exponents"),
+        ("[1e-4, 1e-1]", "[1e-4]", r"must be \[low, high\]"),
+        ("[1e-4, 1e-1]", "[1, 0.1]", '"space.lr": loguniform'),
+        ("[32, 64]", "[]", "at least one option"),
+        ("models = 8", "models = ", r"not valid TOML: .*line 13"),
+    ],
+)
+def test_a_mistake_is_named(search_of, old, new, message):
+    with pytest.raises(ConfigError, match=message):
+        search_of(JOB.replace(old, new))
+
+
+def test_a_space_may_branch_and_hold_constants():
+    table = {
+        "opt": [{"name": "adam"}, {"name": "sgd", "m": [0, 0.9]}],
+        "sizes": {"constant": [1, 2]},
+    }
+    space = Space(space_of(table))
+    options = [{"name": "adam"}, {"name": "sgd", "m": 0}, {"name": "sgd", "m": 0.9}]
+    assert list(map(space.params, space.grid())) == [{"opt": o, "sizes": [1, 2]} for o in options]
+
+
+@pytest.mark.parametrize(
+    ("reference", "source", "message"),
+    [
+        ("own.py", "", 'must be like "model.py:build"'),
+        ("other.py:build", "", "other.py does not exist"),
+        ("own.py:biuld", "def build(params): ...", 'no function "biuld". Did you mean "build"'),
+        ("own.py:build", "import absent", "own.py, line 1: import absent\nModuleNotFoundError"),
+        ("own.py:build", "\ndef build(:", "own.py, line 2: def build.:\nSyntaxError"),
+        ("absent.module:build", "", "No module named 'absent'"),
+    ],
+)
+def test_a_builder_that_cannot_be_loaded_gets_no_traceback(
+    tmp_path, monkeypatch, reference, source, message
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "own.py").write_text(source)
+    with pytest.raises(ConfigError) as refusal:
+        load_builder(reference, tmp_path)
+    assert re.search(message, condensed(str(refusal.value)))
+    assert "Traceback" not in condensed(str(refusal.value))

@@ -1,0 +1,76 @@
+import threading
+
+import pytest
+
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking import mirror
+from cerebro.tracking.mirror import Courier, Mirror, Refused, flat_params, scalars
+from tests.tracking.replaying import journal_of, tell
+
+
+class Record(Mirror):
+    title = key = "record"
+
+    def __init__(self, trouble=lambda trial: None):
+        self.trouble, self.epochs, self.status, self.recalled = trouble, {}, None, False
+
+    def open(self, state):
+        pass
+
+    def update(self, trial):
+        self.trouble(trial)
+        self.epochs[trial.id] = len(trial.epochs)
+
+    def close(self, ending):
+        self.status = ending.status
+
+    def recall(self, receipt):
+        self.recalled = True
+
+
+@pytest.fixture
+def folder(store):
+    return SearchFolder(store, "s")
+
+
+def run_again(folder, state):
+    record = Record()
+    courier = Courier(record, folder)
+    courier.catch_up(state)
+    courier.end()
+    courier.flush()
+    return record
+
+
+def test_a_passing_error_loses_nothing_and_a_refusal_only_its_own_part(folder, caplog):
+    errors = [ConnectionError("down")]
+
+    def trouble(trial):
+        if errors:
+            raise errors.pop()
+        if trial.id == 1:
+            raise Refused("too long")
+
+    record = Record(trouble)
+    state = tell(record, folder, journal_of())
+    assert (record.epochs, record.status) == ({0: 4, 2: 4}, "completed")
+    assert "record failed, and the search goes on: down" in caplog.text
+    assert run_again(folder, state).recalled
+
+
+def test_a_mirror_that_hangs_is_left_behind_and_caught_up_later(folder, monkeypatch, caplog):
+    monkeypatch.setattr(mirror, "PATIENCE_S", 0.2)
+    release = threading.Event()
+    hanging = Record(lambda trial: release.wait())
+    state = tell(hanging, folder, journal_of())
+    assert (hanging.epochs, hanging.status) == ({}, None)
+    assert 'record lacks the end of "s"' in caplog.text
+    release.set()
+    monkeypatch.undo()
+    record = run_again(folder, state)
+    assert (record.epochs, record.status) == ({0: 4, 1: 4, 2: 4}, "completed")
+
+
+def test_nested_parameters_and_lists_of_scores_are_flattened():
+    assert flat_params({"a": {"b": {"c": 1}, "d": {}}, 2: [3]}) == {"a.b.c": 1, "a.d": {}, "2": [3]}
+    assert scalars({"f1": [0.5, 1.0], "note": "text", "table": [[1.0]]}) == {"f1/0": 0.5, "f1/1": 1}

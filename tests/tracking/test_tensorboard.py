@@ -1,0 +1,75 @@
+"""Read back by TensorBoard's own loader."""
+
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.hparams import metadata
+
+from cerebro import events
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.tensorboard import TensorBoard
+from tests.tracking.replaying import journal_of, tell
+
+
+@pytest.fixture
+def folder(store):
+    return SearchFolder(store, "s")
+
+
+def logged(folder, trial, tag):
+    files = sorted(Path(folder.store.runs_path, "logs", "s", str(trial)).glob("*tfevents*"))
+    found = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
+    return [
+        (event.step, value) for event in found for value in event.summary.value if value.tag == tag
+    ]
+
+
+def assert_mirrored(folder, state):
+    for trial in state.trials:
+        expected = [(n, pytest.approx(e.logs["val_loss"])) for n, e in enumerate(trial.epochs)]
+        assert [
+            (step, v.simple_value) for step, v in logged(folder, trial.id, "val_loss")
+        ] == expected
+        assert len(logged(folder, trial.id, metadata.SESSION_START_INFO_TAG)) == 1
+
+
+def test_parameters_keep_their_types(folder):
+    state = tell(
+        TensorBoard(folder), folder, journal_of(opt={"name": "sgd", "fast": True}, sizes=(1, 2))
+    )
+    ((_, start),) = logged(folder, 0, metadata.SESSION_START_INFO_TAG)
+    params = metadata.parse_session_start_info_plugin_data(
+        start.metadata.plugin_data.content
+    ).hparams
+    assert params["x"].number_value == state.trials[0].params["x"]
+    assert (params["opt.name"].string_value, params["opt.fast"].bool_value) == ("sgd", True)
+    assert params["sizes"].string_value == "(1, 2)"
+
+
+@pytest.mark.parametrize("unlogged", [0, 15])
+def test_a_resumed_search_has_each_point_once(folder, unlogged):
+    journal = journal_of()
+    half = len(journal) // 2
+    tell(TensorBoard(folder), folder, journal, stop=half - unlogged)
+    assert_mirrored(folder, tell(TensorBoard(folder), folder, journal, start=half))
+
+
+def test_a_torn_record_is_written_again(folder):
+    journal = journal_of(1)
+    tell(TensorBoard(folder), folder, journal, stop=len(journal) // 2)
+    (file,) = Path(folder.logs_path).glob("0/*")
+    file.write_bytes(file.read_bytes()[:-3])
+    assert_mirrored(folder, tell(TensorBoard(folder), folder, journal, start=len(journal)))
+
+
+def test_old_points_go_when_a_trial_or_a_search_starts_again_but_others_files_stay(folder):
+    journal = journal_of()
+    folder.store.write(f"{folder.logs_path}/0/notes.txt", b"mine")
+    tell(TensorBoard(folder), folder, journal)
+    rewound = [*journal, events.TrialRewound(0, "start")]
+    assert_mirrored(folder, tell(TensorBoard(folder), folder, rewound, start=len(journal)))
+    assert_mirrored(
+        folder, tell(TensorBoard(folder), folder, journal_of(epochs=2, created_at=1.8e9))
+    )
+    assert folder.store.read(f"{folder.logs_path}/0/notes.txt") == b"mine"
