@@ -1,8 +1,15 @@
 import keras
 import pandas as pd
+import pyarrow.parquet as pq
+import pytest
 
+from cerebro.backend import LocalBackend
+from cerebro.data.feed import Feed
+from cerebro.data.reading import Reading
 from cerebro.keras import Estimator
+from cerebro.storage import LocalStore
 from cerebro.tune import GridSearch, hp_choice
+from tests.tables import open_layout, rows_of, view_of
 
 SENSORS = ["Temperature", "Humidity", "Light", "CO2"]
 
@@ -27,3 +34,63 @@ def test_occupancy_is_predicted_above_97_percent_on_both_test_files(backend, sto
     scores = [(result.transform(t)["Occupancy__class"] == t["Occupancy"]).mean() for t in tests]
     print("accuracy on the test files:", scores)
     assert min(scores) > 0.97
+
+
+def classifier(params, summary):
+    x, classes = summary.features, summary.labels.classes
+    scale = keras.layers.Normalization(
+        mean=x.mean, variance=x.variance + 1e-3, axis=tuple(range(1, len(x.shape) + 1))
+    )
+    layers = [
+        keras.Input(x.shape),
+        scale,
+        keras.layers.Flatten(),
+        keras.layers.Dense(len(classes), "softmax"),
+    ]
+    optimizer = keras.optimizers.Adam(0.03)
+    return Estimator(
+        model=keras.Sequential(layers), optimizer=optimizer, loss="categorical_crossentropy"
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "features", "label", "rows", "least"),
+    [
+        ("occupancy/datatraining.txt", SENSORS, "Occupancy", 8143, 0.97),
+        ("wine_quality/winequality-red.csv", ["alcohol", "volatile acidity"], "quality", 1599, 0.5),
+        ("penguins/penguins.csv", ["bill_length_mm", "bill_depth_mm"], "species", 342, 0.9),
+        ("petastorm_digits/train", ["image"], "label", 480, 0.9),
+    ],
+)
+def test_files_train_as_they_are(backend, store, real_data, path, features, label, rows, least):
+    options = {"feature_columns": features, "label_columns": [label], "missing": "drop"}
+    result = GridSearch(backend, store, classifier, {}, 10, visit_order="fixed", **options).fit(
+        real_data / path
+    )
+    scored = (
+        result.transform(real_data / path)
+        .select([label, f"{label}__class"])
+        .drop_null()
+        .to_pandas()
+    )
+    assert len(scored) == rows
+    assert (scored[label] == scored[f"{label}__class"]).mean() > least
+
+
+def test_every_column_of_parquet_testing_is_read_or_refused_by_name(real_data, tmp_path):
+    read, refused = {}, {}
+    for file in sorted((real_data / "parquet_testing").glob("*.parquet")):
+        store = LocalStore(tmp_path / file.name)
+        LocalBackend(1).prepare_data(store, file, 0.25)
+        layout = open_layout(store, missing=0)
+        feed, table = Feed(store, layout, Reading()), pq.read_table(file)
+        assert {*layout.columns, *layout.unusable} == set(table.column_names)
+        for name in layout.columns:
+            view = view_of(layout, name)
+            read[name] = rows_of(feed, view)[0] + rows_of(feed, view, split="val")[0]
+            assert len(read[name]) == len(table)
+        refused |= layout.unusable
+    assert all(f'Column "{name}" has type' in why for name, why in refused.items())
+    assert set(refused) == {"timestamp_col", "a", "b_struct"}
+    assert sorted(read["value"]) == list(range(1, 25))
+    assert sorted(read["int64_list"]) == [[0, 1, 0], [1, 2, 3], [4, 0, 0]]

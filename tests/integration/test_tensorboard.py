@@ -41,10 +41,9 @@ def test_curves_and_hparams_of_a_resumed_search_are_shown(backend, prepared, tmp
 
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1400, "height": 800})
-        page.goto(f"http://127.0.0.1:{port}/#timeseries")
-        expect(page.locator("scalar-card").get_by_text("val_loss").first).to_be_visible(
-            timeout=60_000
-        )
+        page.goto(f"http://127.0.0.1:{port}/#scalars")
+        lines = page.locator("tf-scalar-card").first.locator(".line-plot path")
+        expect(lines.first).to_be_visible(timeout=60_000)
         page.screenshot(path=tmp_path / "curves.png")
         page.get_by_role("tab", name="hparams").click()
         table = page.locator("tf-hparams-table-view")
