@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_VENV ?= .venv-petastorm
+BENCH_VENV ?= .venv-bench
 
-.PHONY: demo test test-integration test-petastorm lint install tools
+.PHONY: demo test test-integration test-petastorm lint install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -46,3 +47,15 @@ tools: .tools/hadoop/fetched .tools/minio/bin/minio
 
 .tools/minio/bin/minio:
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
+
+bench: $(BENCH_VENV)/installed
+	for name in searches hops transform scheduler fusion streaming worker_memory limits; do \
+		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
+	done
+
+# The peers are installed only here.
+$(BENCH_VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable '.[spark,plots]' 'ray[tune]'
+	touch $@

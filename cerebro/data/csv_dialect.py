@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -94,7 +95,7 @@ def sniff(file: StoredFile, wanted: Collection[str]) -> Dialect:
 
 def fold(name: str) -> str:
     """Equal for names that differ only in case, spaces, and the marks that stand for spaces."""
-    return re.sub(r"[\s_.\ufeff-]+", "", name).casefold()
+    return re.sub(r"[\s_.\ufeff-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _is_indexed(cells: list[str], width: int) -> bool:

@@ -1,5 +1,6 @@
 """Every use of a private part of Keras or TensorFlow, so that an upgrade has one place to check."""
 
+import collections
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,23 @@ from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 
 from cerebro.seeds import derive_seed
+
+_KERAS_FOLDER = keras.__file__.removesuffix("__init__.py")
+_BOOKKEEPING = {
+    # Indexes by id of what other attributes hold, and signatures of methods.
+    *("_tracker", "_trainable_variables_indices", "_call_signature", "_loss_ids", "_nodes"),
+    # What TensorFlow keeps for its own checkpoints.
+    *("_self_setattr_tracking", "_self_saveable_object_factories", "_self_update_uid"),
+    *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
+    *("_self_unconditional_deferred_dependencies", "_self_name_based_restores"),
+    # A seed generator's first value, which is then in its variable.
+    *("_initial_seed", "_initializer"),
+    # What only callbacks use.
+    *("history", "stop_training"),
+}
 
 
 def start_afresh(seed: int) -> None:
@@ -182,3 +198,37 @@ def raw(variable: Any) -> Any:
 def close_summary_writers(callback: Any) -> None:
     callback._close_writers()
     callback._writers = {}
+
+
+def is_keras_own(definition: Any) -> bool:
+    """By its file for a function, whose module a wrapper may have copied."""
+    if code := getattr(definition, "__code__", None):
+        return bool(code.co_filename.startswith(_KERAS_FOLDER))
+    return str(getattr(definition, "__module__", "")).startswith("keras.src.")
+
+
+def is_container(kind: type) -> bool:
+    plain = (list, tuple, dict, set, frozenset, collections.OrderedDict, collections.defaultdict)
+    return kind in plain or kind.__module__ == "tensorflow.python.trackable.data_structures"
+
+
+def is_eager_tensor(value: Any) -> bool:
+    return isinstance(value, ops.EagerTensor) and value.dtype not in (tf.resource, tf.variant)
+
+
+def traced_attributes(holder: Any) -> dict[str, Any] | None:
+    """Those of one of Keras's objects that can bear on a traced step."""
+    if not hasattr(holder, "__dict__"):
+        return None
+    found = {name: value for name, value in vars(holder).items() if name not in _BOOKKEEPING}
+    if decays := found.get("_weight_decay_by_var_key"):  # its keys differ from build to build
+        keys = map(holder._var_key, holder._trainable_variables)
+        found["_weight_decay_by_var_key"] = [decays.get(key) for key in keys]
+    return found
+
+
+def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]) -> Any:
+    """Call a concrete function on other variables than those that it was traced with."""
+    captured = [handles.get(id(tensor), tensor) for tensor in function.captured_inputs]
+    flat = function.function_type.unpack_inputs(function.function_type.bind(*arguments))
+    return function._call_flat(list(flat), captured)

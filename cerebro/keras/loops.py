@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from cerebro.keras import internals
+from cerebro.keras.graphs import Graphs, graphs_for, length
+from cerebro.keras.likeness import Likeness
 
 
 class Loop:
@@ -25,18 +27,28 @@ class Loop:
         name: Literal["train_step", "test_step"],
         batch: Any,
         jit: bool,
+        likeness: Likeness | None,
         weighting: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._weighting = weighting
+        method = getattr(model, name)
+
+        def step(batch: Any) -> dict[str, Any]:
+            with _losses_weighted_by_rows(model, length(batch)):
+                logs = method(weighting(batch) if weighting else batch)
+            return {key: tf.convert_to_tensor(value) for key, value in (logs or {}).items()}
+
+        def trace() -> Graphs:
+            custom = getattr(method, "__func__", None) is not getattr(keras.Model, name)
+            traced = tf.function(step, jit_compile=jit).get_concrete_function(batch)
+            return Graphs(traced, batch, custom)
+
         self._model = model
-        self._method = getattr(model, name)
-        custom = getattr(self._method, "__func__", None) is not getattr(keras.Model, name)
-        self.step = tf.function(self._step, jit_compile=jit).get_concrete_function(batch)
-        self.variables = list(self.step.variables)
-        self.shapes = {key: value.shape for key, value in self.step.structured_outputs.items()}
-        self._tallied = self.shapes if custom else {}
-        self._over_rows = tf.function(self._loop_rows, autograph=False, reduce_retracing=True)
-        self._over_batches = tf.function(self._loop_batches, autograph=False)
+        self._graphs, own = graphs_for(name, likeness, trace)
+        self._traced = list(self._graphs.step.variables)  # the graphs need them to live
+        self._handles = {id(v.handle): own[id(v)].handle for v in self._traced if own}
+        self._tallied = self._graphs.tallied
+        self.variables = [own.get(id(variable), variable) for variable in self._traced]
+        self.shapes = self._graphs.shapes
 
     def new_tally(self) -> Any:
         zeros = {key: np.zeros(shape) for key, shape in self._tallied.items()}
@@ -44,17 +56,17 @@ class Loop:
 
     def over_rows(self, rows: Any, order: Any, batch_size: int, tally: Any) -> Any:
         """Step through `rows`, a nest of tensors, in this order."""
-        return self._over_rows(rows, tf.constant(order), tf.constant(batch_size), _tensors(tally))
+        arguments = rows, tf.constant(order), tf.constant(batch_size), _tensors(tally)
+        return internals.call_with(self._graphs.over_rows, arguments, self._handles)
 
     def over_batches(self, dataset: Any, tally: Any) -> Any:
-        return self._over_batches(iter(dataset), _tensors(tally))
+        iterator = iter(dataset)
+        loop = self._graphs.over_batches(iterator)
+        return internals.call_with(loop, (iterator, _tensors(tally)), self._handles)
 
     def one(self, batch: Any, tally: Any) -> tuple[Any, Any]:
-        logs = self.step(batch)
-        rows = tf.cast(_length(batch), "float64")
-        last = {key: tf.cast(logs[key], "float64") for key in self._tallied}
-        sums = {key: tally["sum"][key] + rows * last[key] for key in last}
-        return logs, {"rows": tally["rows"] + rows, "last": last, "sum": sums}
+        logs = internals.call_with(self._graphs.step, (batch,), self._handles)
+        return logs, self._graphs.counted(batch, logs, tally)
 
     def logs(self, tally: Any) -> dict[str, Any]:
         """The results so far. A value that no metric tracks is its mean over rows."""
@@ -77,38 +89,6 @@ class Loop:
             if name not in metrics
             or any(id(internals.raw(variable)) in used for variable in metrics[name].variables)
         ]
-
-    def _step(self, batch: Any) -> dict[str, Any]:
-        with _losses_weighted_by_rows(self._model, _length(batch)):
-            logs = self._method(self._weighting(batch) if self._weighting else batch)
-        return {key: tf.convert_to_tensor(value) for key, value in (logs or {}).items()}
-
-    def _loop_rows(self, rows: Any, order: Any, batch_size: Any, tally: Any) -> Any:
-        def body(start: Any, tally: Any) -> Any:
-            batch = take(rows, order[start : start + batch_size])
-            return start + batch_size, self.one(batch, tally)[1]
-
-        end = tf.size(order)
-        return tf.while_loop(lambda at, _: at < end, body, (0, tally), parallel_iterations=1)[1]
-
-    def _loop_batches(self, iterator: Any, tally: Any) -> Any:
-        def body(upcoming: Any, tally: Any) -> Any:
-            tally = self.one(upcoming.get_value(), tally)[1]
-            return iterator.get_next_as_optional(), tally
-
-        start = (iterator.get_next_as_optional(), tally)
-        return tf.while_loop(lambda up, _: up.has_value(), body, start, parallel_iterations=1)[1]
-
-
-def take(rows: Any, indices: Any) -> Any:
-    with tf.device("/CPU:0"):  # a whole partition may not fit on the GPU
-        return keras.tree.map_structure(
-            lambda tensor: None if tensor is None else tf.gather(tensor, indices), rows
-        )
-
-
-def _length(batch: Any) -> Any:
-    return tf.shape(next(tensor for tensor in keras.tree.flatten(batch) if tensor is not None))[0]
 
 
 def _tensors(tally: Any) -> Any:

@@ -10,7 +10,8 @@ import tensorflow as tf
 from cerebro.data.feed import Feed, Window
 from cerebro.events import Hop, Settings
 from cerebro.keras import internals, transformation
-from cerebro.keras.loops import Loop, take
+from cerebro.keras.graphs import take
+from cerebro.keras.loops import Loop
 from cerebro.keras.trainee import Trainee
 from cerebro.seeds import derive_seed
 

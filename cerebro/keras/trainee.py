@@ -4,7 +4,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import keras
@@ -20,8 +20,10 @@ from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.building import build
 from cerebro.keras.callbacks import Callbacks
 from cerebro.keras.edits import Edits, Flags
+from cerebro.keras.likeness import likeness_of
 from cerebro.keras.loops import Loop
 from cerebro.keras.optimizers import optimizers_of, rebuilt
+from cerebro.keras.session import Session
 from cerebro.keras.weighting import class_weighting
 
 
@@ -154,15 +156,17 @@ class Trainee:
         with self._custom_objects():
             if type(model).train_step is keras.Model.train_step:
                 self._build_step()
+            around = self._generator, self._batch, jit, astuple(Session.current()), self._weighting
+            likeness = likeness_of(model, *around)
             try:
-                self.train = Loop(model, "train_step", self._batch, jit, self._weighting)
+                self.train = Loop(model, "train_step", self._batch, jit, likeness, self._weighting)
             except ValueError as error:
                 if "No loss to compute" not in str(error):
                     raise
                 raise ConfigError(
                     'The Estimator has no loss. Pass one, as in loss="mse".'
                 ) from None
-            self.test = Loop(model, "test_step", self._batch, jit)
+            self.test = Loop(model, "test_step", self._batch, jit, likeness)
         self._trained = [id(weight) for weight in model.trainable_weights]
 
     def _build_step(self) -> None:

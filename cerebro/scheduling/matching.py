@@ -1,8 +1,9 @@
 """Pairing idle workers with the trials that need their partitions."""
 
+import heapq
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from cerebro.events import HopKind, split_of
@@ -20,27 +21,40 @@ class Matcher:
         self._ownership = ownership
         self._seconds: dict[int, float] = {}  # of a training hop, by trial
         self._last_worker: dict[int, int] = {}
+        self._wants: dict[int | None, tuple[float, int, int]] = {}
 
     def observe(self, trial: int, kind: HopKind, worker: int, seconds: float) -> None:
         self._last_worker[trial] = worker
         if kind == "train":  # the least, because a worker's first hop also optimises the graph
             self._seconds[trial] = min(seconds, self._seconds.get(trial, math.inf))
 
-    def match(
-        self, idle: list[int], ready: list[TrialRecord]
-    ) -> Iterator[tuple[int, TrialRecord, int]]:
+    def forget(self, trial: int | None = None) -> None:
+        """The trial has changed; or with none, who holds which partition."""
+        if trial is None:
+            self._wants.clear()
+        self._wants.pop(trial, None)
+
+    def match(self, idle: list[int], ready: list[int]) -> Iterator[tuple[int, TrialRecord, int]]:
         """Yields worker, trial and partition, until no idle worker can serve a ready trial."""
-        idle = list(idle)
-        for trial in sorted(ready, key=self._remaining, reverse=True):
-            if not idle:
-                return
-            # The worker that ran the trial last still has its state loaded.
-            for worker in sorted(idle, key=lambda w: w != self._last_worker.get(trial.id)):
-                partition = self._partition(trial, worker)
-                if partition is not None:
-                    idle.remove(worker)
-                    yield worker, trial, partition
-                    break
+        free, known = sum(1 << worker for worker in idle), self._wants.get
+        wants = [want for trial in ready if (want := known(trial) or self._want(trial))[2] & free]
+        heapq.heapify(wants)
+        while wants and free:
+            _, number, workers = heapq.heappop(wants)
+            if workers := workers & free:
+                worker = self._last_worker.get(number, 0)  # it still has the trial's state loaded
+                if not workers >> worker & 1:
+                    worker = (workers & -workers).bit_length() - 1
+                free ^= 1 << worker
+                trial = self._state.trials[number]
+                yield worker, trial, next(p for p, w in self._open(trial) if w == worker)
+
+    def _want(self, number: int) -> tuple[float, int, int]:
+        """Its place in the queue, its id, and a bit for each worker that can serve it."""
+        trial = self._state.trials[number]
+        workers = sum(1 << worker for worker in {worker for _, worker in self._open(trial)})
+        self._wants[number] = -self._remaining(trial), number, workers
+        return self._wants[number]
 
     def _remaining(self, trial: TrialRecord) -> float:
         """Unmeasured trials go first, and so do those with only short hops left."""
@@ -49,19 +63,20 @@ class Matcher:
         hops = (trial.target - len(trial.epochs)) * len(self._state.layout.train.partitions)
         return (hops - len(trial.current.trained) + 1) * self._seconds[trial.id]
 
-    def _partition(self, trial: TrialRecord, worker: int) -> int | None:
+    def _open(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
+        """The partitions that the trial may go to next, each with its worker."""
         assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
-        split = split_of(trial.stage)
-        held = self._ownership.held(worker, split)
+        split, settings = split_of(trial.stage), self._state.settings
+        holders = self._ownership.holders(split)
         if trial.stage in ("begin", "finish"):
-            return held[0] if held else None
-        settings = self._state.settings
+            return holders.items()
         if settings.visit_order == "fixed":
             count = len(self._state.layout.split(split).partitions)
             ring = _ring(settings.seed, len(trial.epochs), count)
             wanted = ring[(trial.id + len(trial.met)) % count]
-            return wanted if wanted in held else None
-        return next((partition for partition in held if partition not in trial.met), None)
+            return [(wanted, holders[wanted])] if wanted in holders else []
+        met = set(trial.met)
+        return (pair for pair in holders.items() if pair[0] not in met)
 
 
 @lru_cache(maxsize=1024)

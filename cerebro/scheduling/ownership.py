@@ -19,9 +19,14 @@ class Ownership:
             "val": len(layout.val.partitions),
         }
         self._held: dict[tuple[int, SplitName], list[int]] = {}
+        self._holders: dict[SplitName, dict[int, int]] = {"train": {}, "val": {}}
 
     def held(self, worker: int, split: SplitName) -> list[int]:
         return self._held.get((worker, split), [])
+
+    def holders(self, split: SplitName) -> dict[int, int]:
+        """The worker of each partition that has one."""
+        return self._holders[split]
 
     def join(self, place: Place) -> None:
         self.present[place.worker] = place
@@ -42,3 +47,4 @@ class Ownership:
                 if present and partition % self.workers in self._absent:
                     min(held.values(), key=len).append(partition)
             self._held.update({(worker, split): held[worker] for worker in present})
+            self._holders[split] = {p: worker for worker in present for p in held[worker]}

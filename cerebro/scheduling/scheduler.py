@@ -55,6 +55,7 @@ class Scheduler:
         match signal:
             case signals.WorkerJoined():
                 self.ownership.join(signal.place)
+                self._matcher.forget()
             case signals.WorkerLost():
                 self._lose(signal)
             case signals.OutOfTime():
@@ -69,8 +70,9 @@ class Scheduler:
         event = replace(event, at=self._now)
         self.state.apply(event)
         self._step.events.append(event)
-        if isinstance(event, events.TrialEvent) and event.trial not in self.state.active:
-            self._policy_is_spent = False
+        if isinstance(event, events.TrialEvent):
+            self._matcher.forget(event.trial)
+            self._policy_is_spent &= event.trial in self.state.active
 
     def _land(self, reply: signals.HopSucceeded | signals.HopRaised) -> None:
         worker = next((w for w, hop in self.flights.items() if hop.attempt == reply.attempt), None)
@@ -109,6 +111,7 @@ class Scheduler:
                 )
                 self._record(events.TrialFailed(hop.trial, error, "crash"))
         self.ownership.leave(loss.worker)
+        self._matcher.forget()
 
     @property
     def _hopeless(self) -> bool:
@@ -174,12 +177,13 @@ class Scheduler:
         if self.state.status != "running":
             return
         flying = {hop.trial for hop in self.flights.values()}
-        ready = [trial for trial in self.state.active.values() if trial.id not in flying]
+        active = self.state.active
+        ready = [trial for trial in active if trial not in flying]
         if self._hopeless:
-            ready = [trial for trial in ready if trial.stage != "begin"]
+            ready = [trial for trial in ready if active[trial].stage != "begin"]
         elif self._out_of_time and not self._winding_down:
-            leader = max(self.state.active.values(), key=_progress)
-            ready = [trial for trial in ready if trial is leader]
+            leader = max(active.values(), key=_progress)
+            ready = [trial for trial in ready if trial == leader.id]
         idle = [worker for worker in self.ownership.present if worker not in self.flights]
         for worker, trial, partition in self._matcher.match(idle, ready):
             self.flights[worker] = self._step.hops[worker] = self._hop(trial, partition)

@@ -11,7 +11,7 @@ from cerebro.events import Checkpoint, Hop
 from cerebro.storage.journal import Journal
 from cerebro.storage.store import Store
 
-_NAME = re.compile(r"\w[\w .:=+@-]{0,127}")
+_NAME = re.compile(r"\w[\w\u0300-\u036f .:=+@-]{0,127}")  # macOS writes accents apart
 _RESERVED = "logs"
 _WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\..*partial|/.+)?")
 

@@ -1,5 +1,6 @@
 """A live table in a terminal or a notebook, plain lines elsewhere, and the final standings."""
 
+import io
 import sys
 import time
 from typing import Any, Self
@@ -107,6 +108,8 @@ class _InNotebook:
 
 def plain_console(quiet: bool = False) -> Console:
     """Prints users' text as it is, and wraps no table in a log file."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
+        sys.stdout.reconfigure(errors="backslashreplace")  # an accent must not end a search
     console = Console(highlight=False, markup=False, emoji=False, quiet=quiet, force_jupyter=False)
     if not console.is_terminal or _in_notebook():
         console.width = 160

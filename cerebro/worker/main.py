@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -45,8 +46,11 @@ def _work(ticket: Ticket) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     _until_driver_goes(lambda: inbox.put(channel.receive()))
 
+    gc.disable()  # what the libraries make as they load is never garbage, and slows each collection
     from cerebro.worker.service import Service
 
+    gc.freeze()
+    gc.enable()
     service = Service()
     _forget_start_up_chatter()
     relay_output(channel.send)

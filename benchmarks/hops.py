@@ -1,0 +1,74 @@
+"""What a hop costs beside its training: for a small model, and for workload C's large one."""
+
+import statistics
+import sys
+import tempfile
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from cerebro.backend import LocalBackend
+from cerebro.events import HopFinished
+from cerebro.keras import Estimator
+from cerebro.storage import LocalStore
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tune import GridSearch, hp_choice
+
+
+def build(params):
+    import keras
+
+    hidden = [keras.layers.Dense(params["width"], "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10, "softmax")])
+    optimizer = keras.optimizers.Adam(params["lr"])
+    return Estimator(
+        model=model, optimizer=optimizer, loss="sparse_categorical_crossentropy", batch_size=256
+    )
+
+
+def added(width, rows, trials, epochs):
+    """Medians over training hops, from the driver's order to its hearing of the checkpoint.
+
+    Hops in which a worker first meets a trial, and so builds its model, are left out.
+    """
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"features": list(rng.normal(size=(rows, 64))), "label": rng.integers(0, 10, rows)}
+    )
+    space = {"width": width, "lr": hp_choice(np.geomspace(1e-4, 1e-3, trials).tolist())}
+    with tempfile.TemporaryDirectory() as folder:
+        store = LocalStore(folder)
+        result = GridSearch(
+            LocalBackend(2), store, build, space, epochs, validation=0.05, verbose=0
+        ).fit(table)
+        hops = [
+            e
+            for e in SearchFolder(store, result.name).journal().read()
+            if isinstance(e, HopFinished)
+        ]
+        size = max(
+            store.open(f"{folder}/{f}").size
+            for f in store.files(folder)
+            if f.endswith(".safetensors")
+        )
+    found = []
+    for worker in range(2):
+        own, met = [hop for hop in hops if hop.place.worker == worker], set()
+        for last, hop in pairwise(own):
+            met.add(last.trial)
+            if hop.kind == "train" and hop.trial in met:
+                found.append((hop.at - hop.sent - hop.seconds, hop.seconds))
+    moving, training = map(statistics.median, zip(*found, strict=True))
+    print(
+        f"{size / 1e6:.1f} MB of state, {len(found)} hops: {1000 * moving:.0f} ms beside "
+        f"{1000 * training:.0f} ms of training ({moving / (moving + training):.1%} of the hop)",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    if "C" not in sys.argv:
+        added(64, 4000, 8, 20)
+    if "small" not in sys.argv:
+        added(2900, 24_000, 2, 3)

@@ -1,0 +1,55 @@
+"""The real scheduler on a simulated clock: its makespan, and its time for each decision."""
+
+import random
+import statistics
+import time
+
+from cerebro.scheduling.full import FullTraining, random_sampler
+from cerebro.space.tree import Space
+from cerebro.tune import hp_uniform
+from tests.simulation import Simulation
+
+EPOCHS = 2
+SPACE = Space({"x": hp_uniform(0, 1)})
+SHARES = {"train": 1, "validate": 0.1}  # of a trial's cost; other hops are free
+
+
+def simulate(workers, trials, seed):
+    """The makespan over its lower bound, and the mean seconds of a decision."""
+    rng = random.Random(seed)
+    costs = [1, 10, *(rng.uniform(1, 10) for _ in range(trials - 2))]
+    rng.shuffle(costs)
+    simulation = Simulation(
+        FullTraining(random_sampler(SPACE)),
+        SPACE,
+        (trials, EPOCHS),
+        workers=workers,
+        seconds=lambda hop: costs[hop.trial] * SHARES.get(hop.kind, 0),
+    )
+    handle, spent, decisions = simulation.scheduler.handle, 0, 0
+
+    def timed(signal, now):
+        nonlocal spent, decisions
+        started = time.perf_counter()
+        step = handle(signal, now)
+        spent, decisions = spent + time.perf_counter() - started, decisions + 1
+        del simulation.journal[:], simulation.hops[:]  # millions of them would fill the memory
+        return step
+
+    simulation.scheduler.handle = timed
+    simulation.run()
+    bound = EPOCHS * sum(SHARES.values()) * max(sum(costs), workers * max(costs))
+    return simulation.now / bound, spent / decisions
+
+
+if __name__ == "__main__":
+    for workers, seeds in ((8, 9), (32, 3), (256, 1)):
+        for each in (2, 4, 8):
+            ratios, seconds = zip(
+                *(simulate(workers, each * workers, s) for s in range(seeds)), strict=True
+            )
+            print(
+                f"{workers:3} workers, {each} trials each: {statistics.median(ratios):.3f} of the bound "
+                f"(at worst {max(ratios):.3f} in {seeds}), {1000 * max(seconds):.2f} ms a decision",
+                flush=True,
+            )
