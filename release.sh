@@ -49,7 +49,7 @@ echo "== Running a search from the wheel, in a new environment"
 cp -r "$work/source/examples/job" "$work/job"
 (
   cd "$work/job"
-  [[ $("$work/venv/bin/cerebro" --version) == "$version" ]]
+  [[ $("$work/venv/bin/cerebro" --version) == "$version" ]] || refuse "the wheel has another version."
   "$work/venv/bin/python" make_data.py
   "$work/venv/bin/cerebro" run job.toml
 )

@@ -82,7 +82,8 @@ for name, workload in WORKLOADS.items():
             alone, fused = (step_seconds(name, width, batch, models) for models in (1, STACK))
             totals = [totals[0] + alone / batch, totals[1] + fused / batch]
             print(
-                f"{name}, width {width}, batch {batch}: {alone * 1e6:.0f} us a step alone, {fused * 1e6:.0f} fused"
+                f"{name}, width {width}, batch {batch}: {alone * 1e6:.0f} us a step alone, "
+                f"{fused * 1e6:.0f} fused"
             )
     print(
         f"{name} as a whole: fusion gives {totals[0] / totals[1]:.2f} times the speed", flush=True

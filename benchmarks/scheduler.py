@@ -49,7 +49,8 @@ if __name__ == "__main__":
                 *(simulate(workers, each * workers, s) for s in range(seeds)), strict=True
             )
             print(
-                f"{workers:3} workers, {each} trials each: {statistics.median(ratios):.3f} of the bound "
+                f"{workers:3} workers, {each} trials each: "
+                f"{statistics.median(ratios):.3f} of the bound "
                 f"(at worst {max(ratios):.3f} in {seeds}), {1000 * max(seconds):.2f} ms a decision",
                 flush=True,
             )

@@ -52,7 +52,8 @@ def compare(workload, field, repeats, plot):
         seconds, shares = each(name, "seconds"), each(name, "computing")
         median, own = statistics.median(seconds), statistics.median(each(name, "loss"))
         print(
-            f"{name:14} {median:8.1f} {min(seconds):6.1f} {max(seconds):6.1f} {median / ours:13.2f} {own:10.4f}",
+            f"{name:14} {median:8.1f} {min(seconds):6.1f} {max(seconds):6.1f}",
+            f"{median / ours:13.2f} {own:10.4f}",
             f"{statistics.median(shares):10.1%}" if shares else "",
             "" if abs(own / loss - 1) <= LOSS_TOLERANCE else "REACHED ANOTHER LOSS",
             flush=True,

@@ -59,6 +59,5 @@ if __name__ == "__main__":
     medians = {name: statistics.median(each[name] for each in rounds[1:]) for name in ways}
     for name, seconds in medians.items():
         ratio = medians["transform on Spark"] / seconds
-        print(
-            f"{name}: {seconds:.1f} s ({rounds[0][name]:.1f} s at first); transform takes {ratio:.2f} times that"
-        )
+        first = f"{rounds[0][name]:.1f} s at first"
+        print(f"{name}: {seconds:.1f} s ({first}); transform takes {ratio:.2f} times that")

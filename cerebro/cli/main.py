@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import cerebro
+from cerebro.cli.output import in_job_terms
 from cerebro.errors import CerebroError, ConfigError, DataError, Preempted
-from cerebro.usercode.tracebacks import condensed
 
 FAILED, BAD_INPUT, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"cerebro.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except CerebroError as error:
-        sys.stderr.write(f"cerebro: {condensed(str(error))}\n")
+        sys.stderr.write(f"cerebro: {in_job_terms(error)}\n")
         if isinstance(error, Preempted):
             return PREEMPTED
         return BAD_INPUT if isinstance(error, ConfigError | DataError) else FAILED

@@ -2,37 +2,38 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
-from cerebro.cli.output import only_json
+from cerebro.cli.output import in_job_terms, only_json
 from cerebro.cli.show import summary_of
 from cerebro.driver.interrupts import interruptible
-from cerebro.errors import CerebroError, Preempted
+from cerebro.errors import Preempted
 from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
 from cerebro.tracking.progress import plain_console
 from cerebro.tracking.standings import describe
 from cerebro.tune.preview import Preview, preview
-from cerebro.usercode.tracebacks import condensed
 
 
 def main(arguments: Namespace) -> None:
-    report = dict.fromkeys(("name", "status", "best_params", "best_score", "model_path"), None)
-    with ExitStack() as stack:
-        if arguments.json:
-            stack.callback(stack.enter_context(only_json()), report)
+    report: dict[str, Any] = dict.fromkeys(
+        ("name", "status", "best_params", "best_score", "model_path"), None
+    )
+    report["status"] = "failed"  # until it is known to be anything else
+    with only_json() if arguments.json else nullcontext(lambda _: None) as emit:
         try:
             with interruptible(lambda: "Run the job again to resume."):
                 _run(arguments, report.update)
-        except CerebroError as error:
-            status = "paused" if isinstance(error, Preempted) else "failed"
-            report.update({"status": status, "error": condensed(str(error))})
+        except (Preempted, KeyboardInterrupt):
+            report["status"] = "paused"
             raise
-        except KeyboardInterrupt:
-            report.update({"status": "paused"})
+        except Exception as error:
+            report["error"] = in_job_terms(error)
             raise
+        finally:
+            emit(report)
 
 
 def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None:

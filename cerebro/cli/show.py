@@ -33,6 +33,9 @@ def main(arguments: Namespace) -> None:
         print_json(summary_of(result) | {"trials": [*map(_fields, ranked)]})
     else:
         console, state = plain_console(), result._state
+        if _status(result) == "paused":
+            for trial in state.active.values():
+                trial.stage = "paused"
         console.print(
             f'Search "{result.name}" is {_status(result)}: {headline(state)}', soft_wrap=True
         )

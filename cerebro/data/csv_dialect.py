@@ -38,8 +38,11 @@ class Dialect:
     quoted: bool = True
     skipped: int = 0  # lines above the header
 
-    def records(self, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-        """Each record that is not blank, with the number of the line on which it starts."""
+    def records(self, strict: bool = True, empty: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each record that is not blank, with the number of the line on which it starts.
+
+        With `empty`, also those of one empty field, which is how one column has a gap.
+        """
         with _text(self.file, self.encoding) as text:
             reader = csv.reader(
                 islice(text, self.skipped, None),
@@ -51,7 +54,7 @@ class Dialect:
             line = self.skipped + 1
             try:
                 for cells in reader:
-                    if "".join(cells).strip(" \t\xa0\x1a"):
+                    if "".join(cells).strip(" \t\xa0\x1a") or (empty and cells == [""]):
                         yield line, cells
                     line = self.skipped + reader.line_num + 1
             except csv.Error as error:

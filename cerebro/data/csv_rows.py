@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 import pyarrow as pa
@@ -12,13 +13,13 @@ from cerebro.data.csv_dialect import Dialect, fold, sniff
 from cerebro.data.csv_values import Form, Forms
 from cerebro.data.shuffling import Spill
 from cerebro.data.source import Wanted
-from cerebro.data.tables import chosen_columns
+from cerebro.data.tables import chosen_columns, no_such_column
 from cerebro.errors import DataError
 from cerebro.storage.store import Store
 
 _CELLS_AT_ONCE = 1 << 18
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"[-+]?\d+([., ]\d+)*")
 
 Record = tuple[int, list[str]]
 
@@ -32,7 +33,7 @@ class CSVRows:
         self._wanted = wanted
         self._spill = Spill(store.scratch_file())
         self._forms: dict[str, Forms] = {}
-        self._separators: set[str] = set()
+        self._commas_separate = True
         try:
             for file in files:
                 dialect = sniff(store.open(f"{folder}/{file}"), wanted.required)
@@ -51,17 +52,18 @@ class CSVRows:
         self._spill.close()
 
     def _parse(self, dialect: Dialect, keys: dict[str, str | None]) -> None:
-        records, path = dialect.records(), dialect.file.path
+        records, path = dialect.records(empty=True), dialect.file.path
         _, header = next(records)
+        records = (record for record in records if len(header) == 1 or record[1] != [""])
         sample = list(islice(records, 1000))
-        names = _named(_widened(header, sample, path), self._wanted.required, path)
+        names = _named(_widened(header, sample, dialect), self._wanted.required, path)
         rows = _checked(chain(sample, records), header, len(names), dialect)
         keys = {key: value for key, value in keys.items() if key not in names}
         names += keys
         chosen = chosen_columns(names, self._wanted)
         if self._forms and set(chosen) != set(self._forms):
             raise DataError(f"{path} has the columns {listed(chosen)}, unlike the files before it.")
-        self._separators.add(dialect.separator)
+        self._commas_separate &= dialect.separator == "," and len(header) > 1
         forms = {name: self._forms.setdefault(name, Forms()) for name in chosen}
         first = True
         while (chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names))))) or first:
@@ -75,10 +77,12 @@ class CSVRows:
 
     def _form(self, name: str) -> Form | None:
         forms = self._forms[name]
+        if forms.coded and name not in self._wanted.required:
+            return None
         if not forms.is_ambiguous:
             return forms.possible[0] if forms.possible and forms.seen else None
         votes = {vote for other in self._forms.values() if (vote := other.vote)}
-        if not votes and "." in (forms.marked or "") and ";" not in self._separators:
+        if not votes and "." in (forms.marked or "") and self._commas_separate:
             return "point"
         if len(votes) == 1:
             return votes.pop()
@@ -91,7 +95,7 @@ class CSVRows:
         )
 
 
-def _widened(header: list[str], sample: list[Record], path: str) -> list[str]:
+def _widened(header: list[str], sample: list[Record], dialect: Dialect) -> list[str]:
     """R leaves the first column, of row names, out of the header."""
     while (
         header
@@ -102,13 +106,25 @@ def _widened(header: list[str], sample: list[Record], path: str) -> list[str]:
     longer = [cells for _, cells in sample if len(cells) == len(header) + 1]
     if not sample or len(longer) < len(sample) or not any(cells[-1].strip() for cells in longer):
         return header
-    if len({cells[0] for cells in longer}) < len(longer):
+    if not _are_row_names([cells[0] for cells in longer], len(header), dialect):
         raise DataError(
-            f"The header of {path} has {len(header)} names, but its rows have {len(header) + 1} "
-            "fields, and the first is not a row name, since it repeats. Name every column, and "
-            "quote values that hold the separator."
+            f"The header of {dialect.file.path} has {len(header)} names, but its rows have "
+            f"{len(header) + 1} fields, and the first does not look like a row's name. Name every "
+            "column, and quote values that hold the separator."
         )
     return ["", *header]
+
+
+def _are_row_names(firsts: list[str], names: int, dialect: Dialect) -> bool:
+    """Unquoted numbers before a comma may just as well be the whole parts of decimals."""
+    if len(set(firsts)) < len(firsts):
+        return False
+    if dialect.separator != "," or not all(map(str.isdigit, firsts)):
+        return True
+    _, as_typed = next(islice(replace(dialect, quoted=False).records(), 1, None))
+    numbers = list(map(int, firsts))
+    counting = names > 1 and numbers == list(range(max(numbers[0], 1), numbers[-1] + 1))
+    return counting or as_typed[0].startswith('"')
 
 
 def _named(header: list[str], wanted: Collection[str], path: str) -> list[str]:
@@ -118,17 +134,21 @@ def _named(header: list[str], wanted: Collection[str], path: str) -> list[str]:
         near = [n for n, own in enumerate(names) if fold(own) == fold(name) and own not in wanted]
         if name not in names and len(near) == 1:
             names[near[0]] = name
-    if not set(wanted).intersection(names) and all(map(_NUMBER.fullmatch, names)):
-        raise DataError(
-            f"{path} starts with numbers, not names. Add a header that names its columns."
-        )
+    if not set(wanted).intersection(names):
+        if all(map(_NUMBER.fullmatch, names)):
+            raise DataError(
+                f"{path} starts with numbers, not names. Add a header that names its columns."
+            )
+        if wanted:
+            lacking = no_such_column(next(iter(wanted)), names)
+            raise DataError(f"{lacking} If those are values, {path} needs a header above them.")
     return names
 
 
 def _checked(
     records: Iterator[Record], header: list[str], width: int, dialect: Dialect
 ) -> Iterator[list[str]]:
-    path, total, totals = dialect.file.path, None, 0
+    path, above = dialect.file.path, header
     for line, cells in records:
         if cells == header:  # files that were joined end to end
             continue
@@ -138,10 +158,16 @@ def _checked(
                 f"columns: {dialect.separator.join(cells)[:80]!r}. Remove it if it is a note; "
                 f"otherwise complete it, and quote values that hold {dialect.separator!r}."
             )
-        total = (
-            line if _TOTAL.fullmatch(cells[0].strip() or cells[min(1, width - 1)].strip()) else None
-        )
-        totals += total is not None
+        if _sums_up(cells[:width], above):
+            raise DataError(f"Line {line} of {path} is a row of totals, not of data. Remove it.")
+        above = cells
         yield cells[:width]
-    if total and totals == 1:
-        raise DataError(f"Line {total} of {path} is a row of totals, not of data. Remove it.")
+
+
+def _sums_up(cells: list[str], above: list[str]) -> bool:
+    """An "average" may be a rating, so it counts only where it stands in a number's place."""
+    if len(cells) < 2 or not (word := _TOTAL.fullmatch(cells[0].strip() or cells[1].strip())):
+        return False
+    others = [cell.strip() for cell in cells if cell.strip() not in ("", word[0])]
+    out_of_place = bool(_NUMBER.fullmatch(above[0].strip()))
+    return ("total" in word[0].lower() or out_of_place) and all(map(_NUMBER.fullmatch, others))

@@ -33,11 +33,13 @@ class Forms:
     possible: list[Form] = field(default_factory=lambda: list(_PATTERNS))
     marked: str | None = None
     seen: bool = False
+    coded: bool = False  # some cell has leading zeros or too many digits for a number, as ids do
 
     def narrow(self, cells: pa.Array) -> None:
         values = _without(cells, _NULLS_AMONG_NUMBERS).drop_null() if self.possible else []
         if len(values):
             self.seen = True
+            self.coded = self.coded or pc.any(_like(values, r"^(0\d+|\d{19,})$")).as_py()
             self.possible = [
                 f for f in self.possible if pc.all(_like(values, _PATTERNS[f])).as_py()
             ]

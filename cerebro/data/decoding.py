@@ -75,7 +75,7 @@ class Cells:
         blank = "" if text else 0
         fill = blank if fill is None else fill
         if self.missing.any():
-            leaves = leaves.astype(object if text else _holding(leaves.dtype, fill))
+            leaves = leaves.astype(object if text else holding(leaves.dtype, fill))
             leaves[self.bad] = fill
         if len(self.axes) != len(shape):  # a file in which the column is null throughout
             return np.full((self.rows, *shape), fill, object if isinstance(fill, str) else None)
@@ -111,10 +111,10 @@ def decode(name: str, column: Any) -> Cells:
     return Cells(rows, *_leaves(name, column, tuple(axes)))
 
 
-def missing_error(name: str, missing: int, rows: int) -> DataError:
+def missing_error(name: str, missing: int, rows: int, advice: str = "Pass") -> DataError:
     return DataError(
         f'Column "{name}" has a null, NaN or infinite value in {missing:,} of {rows:,} rows. '
-        'Pass missing="drop" to the search, or a fill value, as in missing=0.'
+        f'{advice} missing="drop" to the search, or a fill value, as in missing=0.'
     )
 
 
@@ -138,6 +138,24 @@ def nested(leaves: pa.Array, rows: int, shape: Any) -> pa.Array:
     return leaves
 
 
+def holding(dtype: np.dtype[Any], fill: Any) -> np.dtype[Any]:
+    """`dtype`, unless it cannot hold `fill`."""
+    if isinstance(fill, str):
+        return np.dtype(object)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return dtype if np.array(fill).astype(dtype) == fill else np.dtype("float64")
+
+
+def not_a_number(texts: Array) -> str | None:
+    """The start of the first such text, for a message."""
+    for text in texts:
+        try:
+            float(text)
+        except ValueError:
+            return repr(text[:40])
+    return None
+
+
 def flat_rows(values: Array) -> Array:
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
@@ -156,11 +174,6 @@ def _nulls(column: Any) -> Array:
 def _places(counts: Array) -> Array:
     """Each item's place in its own list."""
     return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
-
-
-def _holding(dtype: Any, fill: Any) -> Any:
-    exact = not isinstance(fill, str) and np.array(fill).astype(dtype) == fill
-    return dtype if exact else object if isinstance(fill, str) else np.dtype("float64")
 
 
 def _leaves(

@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _TYPES = {
-    "int64": re.compile(r"-?(0|[1-9]\d{0,17})"),
-    "double": re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?"),
+    "int64": re.compile(r"-?\d{1,18}"),
+    "double": re.compile(r"-?\d{1,15}(\.\d+)?([eE][-+]?\d+)?"),
     "bool": re.compile("true|false", re.IGNORECASE),
 }
 

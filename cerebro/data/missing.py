@@ -11,6 +11,8 @@ from cerebro.errors import ConfigError
 Rule = str | float
 """Either "error", "drop" or a fill value."""
 
+_COMMANDS = ("error", "drop", "mean", "median", "mode")  # none is meant as text to fill with
+
 
 @dataclass(frozen=True)
 class Missing:
@@ -33,6 +35,8 @@ class Missing:
 
 def _rule(given: Any, text: bool) -> Rule:
     """Only a dict may fill with text, or a misspelt "drop" would become a value."""
+    if isinstance(given, str) and given.strip().lower() in _COMMANDS:
+        text = False
     if isinstance(given, str) and (text or given in ("error", "drop")):
         return given
     if isinstance(given, numbers.Real) and math.isfinite(given):

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from cerebro.data.decoding import MAX_ROW_WIDTH, Array, Cells, decode, missing_error
+from cerebro.data.decoding import (
+    MAX_ROW_WIDTH,
+    Array,
+    Cells,
+    decode,
+    holding,
+    missing_error,
+    not_a_number,
+)
 from cerebro.data.missing import Missing, Rule
 from cerebro.data.reader import ArrowReader
 from cerebro.data.statistics import Gatherer
@@ -19,7 +27,6 @@ from cerebro.storage.store import Store
 MAX_CLASSES = 50_000
 
 _MAX_CLASS_BYTES = 1 << 20
-_EXAMPLE_LENGTH = 40
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,7 @@ class Tally:
         tally.extents = cells.extents
         if len(values) and values.dtype == object:
             tally.dtype, tally.low, tally.high, tally.whole = cells.dtype, 0, 0, False
-            tally.example = self.example or _not_a_number(values)
+            tally.example = self.example or not_a_number(values)
         elif len(values):
             tally.dtype, tally.low, tally.high = (
                 cells.dtype,
@@ -216,8 +223,7 @@ def _filled(column: Column, fill: Rule) -> Column:
         return column
     if not isinstance(fill, str):
         low, high, whole = min(column.low, fill), max(column.high, fill), isinstance(fill, int)
-        exact = whole and np.array(fill).astype(column.dtype) == fill
-        dtype = column.dtype if exact else "float64"
+        dtype = holding(np.dtype(column.dtype), fill).name
         column = replace(column, dtype=dtype, low=low, high=high, whole=column.whole and whole)
     usable = column.classes is not None and not isinstance(fill, float)
     return replace(
@@ -243,12 +249,3 @@ def _bounded(one: set[Any] | None, other: set[Any] | None) -> set[Any] | None:
     both = one | other
     size = sum(len(value) for value in both if isinstance(value, str))
     return both if len(both) <= MAX_CLASSES and size <= _MAX_CLASS_BYTES else None
-
-
-def _not_a_number(texts: Array) -> str | None:
-    for text in texts:
-        try:
-            float(text)
-        except ValueError:
-            return repr(text[:_EXAMPLE_LENGTH])
-    return None

@@ -3,8 +3,8 @@
 import math
 import pickle
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.checks import listed, suggestion
-from cerebro.data.decoding import Array, Cells, decode, flat_rows, missing_error
+from cerebro.data.decoding import Array, Cells, decode, flat_rows, missing_error, not_a_number
 from cerebro.data.wiring import Wire, fitted_shape, holds
 from cerebro.errors import DataError
 from cerebro.layout import Column, column_names
@@ -57,10 +57,29 @@ class View:
             unknown = error.partition("FieldRef.Name(")[2].partition(") in")[0]
             lacking = f'there is no column "{unknown}".{suggestion(unknown, schema.names)}'
             raise DataError(
-                f"row_filter {self.row_filter} cannot be used: {lacking if unknown else error} "
-                f"The columns are {listed(schema.names)}."
+                f"row_filter {self.row_filter} cannot be used: {lacking if unknown else f'{error}.'} "
+                f"The columns are {listed(f'{field.name}: {field.type}' for field in schema)}."
             )
         return [name for name in names if self._filter_error(empty.drop_columns([name]))]
+
+    def by_length(self, table: pa.Table) -> Iterator[tuple["View", Array]]:
+        """The numbers of the table's rows, in groups, each with a view that cuts none of them.
+
+        A row is padded no further than in training, so its neighbours cannot sway its prediction.
+        """
+        lengths = np.zeros((len(table), len(self.wires)), "int64")
+        for number, wire in enumerate(self.wires):
+            axes = decode(wire.columns[0], table[wire.columns[0]]).axes if wire.stretches else ()
+            if axes:
+                lengths[:, number] = np.where(axes[0].lengths > wire.shape[0], axes[0].lengths, 0)
+        for group in np.unique(lengths, axis=0).tolist() if lengths.any() else lengths[:1].tolist():
+            wires = tuple(
+                replace(w, shape=(n, *w.shape[1:]), padded_to=(n, *(w.padded_to or ())[1:]))
+                if n
+                else w
+                for w, n in zip(self.wires, group, strict=True)
+            )
+            yield replace(self, wires=wires), np.flatnonzero((lengths == group).all(axis=1))
 
     def convert(self, table: pa.Table, filter_names: list[str]) -> tuple[list[Array], Array]:
         """An array for each wire, and the numbers of the table's rows that they hold."""
@@ -78,7 +97,9 @@ class View:
             cells = {name: decode(name, table[name]) for name in self.names}
         for name, each in cells.items():
             if self.columns[name].fill is None and each.missing.any():
-                raise missing_error(name, int(each.missing.sum()), each.rows)
+                raise missing_error(
+                    name, int(each.missing.sum()), each.rows, "Fill or remove them here, or pass"
+                )
         return [self._assemble(wire, cells, len(kept)) for wire in self.wires], kept
 
     def _assemble(self, wire: Wire, cells: dict[str, Cells], rows: int) -> Array:
@@ -115,8 +136,10 @@ def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
         fill = str(column.fill) if column.is_text else column.fill
         return np.full((cells.rows, *shape), fill, object if column.is_text else None)
     if (cells.leaves.dtype == object) != column.is_text and not cells.bad.all():
+        odd = not_a_number(cells.leaves[~cells.bad]) if cells.leaves.dtype == object else None
+        found = f"text, such as {odd}" if odd else cells.dtype
         raise DataError(
-            f'Column "{name}" holds {cells.dtype}, but the model was trained on {column.dtype}. '
+            f'Column "{name}" holds {found}, but the model was trained on {column.dtype}. '
             "Prepare it as the training table was."
         )
     even = [n for n in range(len(shape)) if n not in column.ragged]

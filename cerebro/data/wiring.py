@@ -1,6 +1,7 @@
 """Which columns feed which of a model's inputs and outputs."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,6 +34,7 @@ class Wire:
     classes: tuple[Any, ...] | None = None  # each value becomes its place among these
     one_hot: bool = False
     bounds: tuple[float, float] | None = None  # what a loss can take
+    stretches: bool = False  # the input's length is open, so a longer row need not be cut
 
 
 def as_selection(name: str, value: Any, may_be_empty: bool = False) -> Selection:
@@ -138,8 +140,9 @@ def wire_input(
                 f"keras.Input({natural or (1,)}), or change feature_columns."
             )
         shape = natural
+    stretches = bool(padded and shape[0] == padded[0] and (port.shape or (None,))[0] is None)
     if text:
-        return Wire(names, shape, "string", padded)
+        return Wire(names, shape, "string", padded, stretches=stretches)
     too_large = max(max(-c.low, c.high) for c in chosen) > 2**24  # for float32 to hold exactly
     integers = all(np.dtype(column.dtype).kind in "iu" for column in chosen)
     dtype = port.dtype or ("int64" if integers and too_large else "float32")
@@ -153,7 +156,14 @@ def wire_input(
                     f'"{column.name}" ({column.dtype}, from {column.low:g} to {column.high:g}). '
                     "Give keras.Input another dtype, or convert the column."
                 )
-    return Wire(names, shape, dtype, padded)
+    for column in chosen if dtype == "float32" else ():
+        if 0 < column.high - column.low < max(-column.low, column.high) * 2**-18:
+            warnings.warn(
+                f'Column "{column.name}" runs from {column.low:.15g} to {column.high:.15g}, which '
+                "float32 can hardly tell apart. Subtract a constant from it.",
+                stacklevel=1,
+            )
+    return Wire(names, shape, dtype, padded, stretches=stretches)
 
 
 def natural_dtype(chosen: Sequence[Column]) -> str:

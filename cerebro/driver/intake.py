@@ -119,7 +119,7 @@ def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: 
     )
     present = list(dict.fromkeys([*present, *layout.columns, *layout.unusable]))
     require_columns(needs.wanted(None).required, present)
-    for name in dict(needs.missing.by_column).keys() - layout.columns.keys():
+    for name in dict(needs.missing.by_column).keys() - {*layout.columns, *layout.unusable}:
         _log.warning('missing names "%s", which no trial uses.%s', name, suggestion(name, own))
     if set(labels) & set(features) and set(features) - set(labels):  # not an autoencoder
         _log.warning(

@@ -28,7 +28,7 @@ def load_builder(reference: str, folder: Path) -> Builder:
     try:
         with quiet_import():
             module = _run(file) if file else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"{source} cannot be imported:\n{users_traceback(error)}") from error
     builder: Builder | None = getattr(module, name, None)
     if not callable(builder):

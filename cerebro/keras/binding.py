@@ -15,7 +15,7 @@ from cerebro.data.wiring import Port, Wire
 from cerebro.errors import ConfigError, DataError
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.labels import plain_labels, wire_labels
+from cerebro.keras.labels import narrowed, plain_labels, wire_labels
 from cerebro.keras.signature import Output, Signature, Task, fill
 from cerebro.keras.transformation import transformed
 from cerebro.layout import Column, Layout, Selection, column_names
@@ -76,7 +76,8 @@ def bind(estimator: Estimator, layout: Layout) -> Signature:
         )
         places.append(len(wires) + len(label_wires) if output.labels else None)
         if output.labels:
-            label_wires.append(wire_labels(output, columns, strict, filtered))
+            kept = narrowed(output, columns, estimator.row_filter)
+            label_wires.append(wire_labels(output, kept, strict, filtered))
             output = replace(output, classes=label_wires[-1].classes)
         outputs.append(output)
     return signature(

@@ -3,10 +3,12 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import keras
+import pyarrow as pa
 
 from cerebro.checks import listed
 from cerebro.data import wiring
@@ -28,6 +30,19 @@ def plain_labels(names: tuple[str, ...], columns: Mapping[str, Column]) -> Wire:
     if text and text[0].classes is not None:
         return Wire(names, shape, "int64", classes=text[0].classes)
     return Wire(names, shape, wiring.natural_dtype(chosen))
+
+
+def narrowed(output: Output, columns: Mapping[str, Column], row_filter: Any) -> dict[str, Column]:
+    """If the filter is on the label alone, and leaves a class for each unit, only those."""
+    column = columns[output.labels[0]]
+    if row_filter is not None and column.classes and output.shape:
+        with suppress(pa.ArrowException):
+            kept = pa.table({column.name: column.classes}).filter(row_filter)[column.name]
+            if len(kept) == _classes_of(output):
+                classes = tuple(sorted(kept.to_pylist()))
+                low, high = (0, 0) if column.is_text else (classes[0], classes[-1])
+                column = replace(column, classes=classes, low=low, high=high)
+    return {**columns, column.name: column}
 
 
 def wire_labels(

@@ -1,6 +1,7 @@
 """Loading a stored model, and proving that it is the one that was trained."""
 
 import tempfile
+import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def load_model(bundle: Bundle) -> Any:
             try:
                 model = _from_archive(bundle.archive, compiled)
             except Exception as error:  # Keras raises many kinds, and so may a user's from_config
-                why = f"Keras cannot load it safely: {' '.join(str(error).split())[:200]}"
+                why = f"Keras cannot load it safely: {_gist(error)}"
                 continue
             if _answers(model, bundle, probe):
                 return model
@@ -59,7 +60,7 @@ def checked_archive(bundle: Bundle) -> bytes:
     except Exception as error:
         warnings.warn(
             "To load this model, Keras needs custom_objects or safe_mode=False, so the file could "
-            f"not be checked: {' '.join(str(error).split())[:200]}",
+            f"not be checked: {_gist(error)}",
             stacklevel=1,
         )
         return bundle.archive
@@ -108,3 +109,7 @@ def _answers(model: Any, bundle: Bundle, probe: variables.Values) -> bool:
 
 def _scale(values: Any) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
+
+
+def _gist(error: Exception) -> str:
+    return textwrap.shorten(" ".join(str(error).split()).partition(". ")[0], 200)

@@ -44,14 +44,19 @@ class Predictor:
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, self._chunk_rows)
-            tensors, kept = self._view.convert(rows, [])
-            with quiet_tracing():
-                outputs = self._outputs(self._inputs(tensors)) if len(kept) else None
+            groups = [self._predict_group(rows, *group) for group in self._view.by_length(rows)]
+            kept = np.concatenate([numbers for numbers, _ in groups])
             for prediction, parts in zip(predictions, chunks, strict=True):
-                column = prediction.of(outputs) if outputs else pa.array([], prediction.arrow_type)
-                parts.append(_with_gaps(column, kept, len(rows)))
+                found = [prediction.of(outputs) for _, outputs in groups if outputs]
+                column = pa.chunked_array(found, prediction.arrow_type).combine_chunks()
+                parts.append(_in_place(column, kept, len(rows)))
         pairs = zip(predictions, chunks, strict=True)
         return pa.table({p.name: pa.chunked_array(parts, p.arrow_type) for p, parts in pairs})
+
+    def _predict_group(self, table: pa.Table, view: View, rows: Array) -> tuple[Array, list[Array]]:
+        tensors, kept = view.convert(table if len(rows) == len(table) else table.take(rows), [])
+        with quiet_tracing():
+            return rows[kept], self._outputs(self._inputs(tensors)) if len(kept) else []
 
     def _inputs(self, tensors: list[Array]) -> Any:
         signature = self._signature
@@ -73,8 +78,8 @@ class Predictor:
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
-def _with_gaps(column: pa.Array, kept: Array, rows: int) -> pa.Array:
-    if len(kept) == rows:
+def _in_place(column: pa.Array, kept: Array, rows: int) -> pa.Array:
+    if np.array_equal(kept, np.arange(rows)):
         return column
     places = np.full(rows, -1)
     places[kept] = np.arange(len(kept))

@@ -61,7 +61,9 @@ class Matcher:
         if trial.stage in ("finish", "rescore") or trial.id not in self._seconds:
             return math.inf
         hops = (trial.target - len(trial.epochs)) * len(self._state.layout.train.partitions)
-        return (hops - len(trial.current.trained) + 1) * self._seconds[trial.id]
+        # A budget may end the search at any time, and trials should then be equally far along.
+        seconds = 1 if self._state.limits.time_budget_s else self._seconds[trial.id]
+        return (hops - len(trial.current.trained) + 1) * seconds
 
     def _open(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
         """The partitions that the trial may go to next, each with its worker."""

@@ -77,7 +77,7 @@ class Courier:
         self._jobs: dict[int | None, Callable[[], None]] = {}  # by trial; None for the ending
         self._change = threading.Condition()
         self._advanced = self._ended = 0.0
-        self._closing = self._stopped = self._complained = False
+        self._closing = self._stopped = self._complained = self._refused = False
 
     def hear(self, event: events.Event, state: SearchState) -> None:
         if isinstance(event, events.RunStarted):
@@ -125,7 +125,7 @@ class Courier:
                 '%s lacks the end of "%s". Run the search again under that name to send it.',
                 *(self._mirror.title, self._state.name),
             )
-        elif self._state.status != "running":
+        elif self._state.status != "running" and not self._refused:
             receipt = {"of": _stamp(self._state), **self._mirror.receipt()}
             with suppress(StoreError):
                 self._folder.write(self._receipt, json.dumps(receipt).encode())
@@ -169,6 +169,7 @@ class Courier:
                     opened = self._closing = False
                     time.sleep(1)
                     continue
+                self._refused = True  # so that a later run tries again
             with self._change:
                 if (newest := self._jobs.pop(key)) is not job:
                     self._jobs[key] = newest  # at the back, so that a quick trial starves no other

@@ -44,7 +44,7 @@ class MLflowLogger(Logger):
         flush_timeout_s: float = 120,
     ) -> None:
         try:
-            import cerebro.tracking.mlflow_runs  # noqa: F401
+            from cerebro.tracking.mlflow_runs import check_uri
         except ImportError as error:
             raise ConfigError(
                 f'MLflowLogger needs an extra: pip install "cerebro-hopper[mlflow]" ({error})'
@@ -60,6 +60,7 @@ class MLflowLogger(Logger):
                 "registered_model_name needs log_model=True: only that is registered."
             )
         self.tracking_uri = None if tracking_uri is None else str(tracking_uri)
+        check_uri(self.tracking_uri)
         self.experiment = experiment
         self.log_model = log_model
         self.registered_model_name = registered_model_name

@@ -14,9 +14,11 @@ import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunStatus, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.tracking._tracking_service.utils import _tracking_store_registry
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
+from cerebro.errors import ConfigError
 from cerebro.keras.bundle import Bundle
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -221,6 +223,16 @@ class MLflowRuns(Mirror):
             ):
                 raise Refused(str(error)) from error
             raise
+
+
+def check_uri(uri: str | None) -> None:
+    try:
+        _tracking_store_registry.get_store_builder(uri or mlflow.get_tracking_uri())
+    except MlflowException as error:
+        raise ConfigError(
+            'tracking_uri must be like "http://host:5000" or "sqlite:///mlflow.db"; MLflow does '
+            f'not know the scheme "{(uri or mlflow.get_tracking_uri()).partition(":")[0]}".'
+        ) from error
 
 
 def _score(name: str, trial: TrialRecord, step: int) -> list[Any]:

@@ -32,17 +32,22 @@ def curves(state: SearchState, metric: str | None) -> Figure:
     known = list(dict.fromkeys(n for t in state.trials for epoch in t.epochs for n in epoch.logs))
     metric = metric or state.settings.metric.removeprefix("val_")
     names = [name for name in (f"train_{metric}", f"val_{metric}", metric) if name in known]
+    if not known:
+        raise ConfigError("There is nothing to plot: no trial has finished an epoch.")
     if not names:
         raise ConfigError(
             f'No trial has logged "{metric}".{suggestion(metric, known)} They have {listed(known)}.'
         )
     figure = _Figure((3.5 + 3.5 * len(names), 4.4), layout="constrained")
     trials = sorted((t for t in state.trials if t.epochs), key=lambda t: state.cost(t.score))
+    trials = [trial for trial in trials if not trial.error] or trials  # they would set the scale
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
         everything = []
         for rank, (trial, params) in enumerate(zip(trials, varying(trials), strict=True)):
             values = [_number(epoch.logs.get(name)) for epoch in trial.epochs]
+            inherited = max(0, trial.inherited - 1)  # a child's line starts where it forks
+            values[:inherited] = [math.nan] * inherited
             everything += values
             style: dict[str, Any] = {"color": "0.75", "linewidth": 1, "zorder": 1}
             if rank < _NAMED:
@@ -95,7 +100,9 @@ def params(state: SearchState) -> Figure:
     for axes in panels.flat[len(names) :]:
         axes.remove()
     figure.supylabel(_literal(score_name(state)), fontsize="medium")
-    figure.suptitle(f"The best, trial {best.id}, is ringed", fontsize="medium")
+    lacking = len(state.trials) - len(trials)
+    note = f"; {lacking} without a score are left out" if lacking else ""
+    figure.suptitle(f"The best, trial {best.id}, is ringed{note}", fontsize="medium")
     if len({len(trial.epochs) for trial in trials}) > 1:
         figure.colorbar(
             dots, ax=figure.axes, label="epochs", ticks=MaxNLocator(integer=True), aspect=30

@@ -28,7 +28,7 @@ def is_library_file(file: str) -> bool:
 
 def is_own(module: object) -> bool:
     """Whether `module` is the user's Python source, which an executor may well not have."""
-    if not isinstance(module, ModuleType):
+    if not issubclass(type(module), ModuleType):  # cffi's libraries only claim to be modules
         return False
     attributes = object.__getattribute__(module, "__dict__")  # wakes no lazy module
     file = attributes.get("__file__")

@@ -72,6 +72,10 @@ def test_the_header_is_found_without_knowing_its_names(read):
         (CLEAN.replace("café", "a,b"), "Line 2 .* has 4 field"),
         (CLEAN.replace("café", '"café'), "Line 2 .* quote that is not closed"),
         (CLEAN + "Total,,6\n", "Line 5 .* row of totals"),
+        (CLEAN.replace("\nNA", "\nSubtotal,,3\nNA"), "Line 4 .* row of totals"),
+        ("Light,room name,n\n0,5,a,1\n1,5,b,2\n", "header .* has 3 names, but its rows have 4"),
+        ("Light\troom name\tn\n1.250\ta\t1\n", "such as 1.250, and nothing shows"),
+        ("ham\tHello\nspam\tWin\n", "needs a header above them"),
         ("Light,room name,n\n1,5,a,1\n1,7,b,2\n", "header .* has 3 names, but its rows have 4"),
         ("Light;room name;n\n1,250;a;1\n2,500;b;2\n", "such as 1,250, and nothing shows"),
         ("Light;room name;n\n1.250;a;1\n2.500;b;2\n", "such as 1.250, and nothing shows"),
@@ -113,3 +117,16 @@ def test_a_folder_of_files_is_one_table(store, tmp_path):
     with closing(open_rows(store, tmp_path / "table", Wanted((), True))) as rows:
         table = pa.concat_tables(rows.tables()).to_pydict()
     assert table == {"a": [1, 3], "b": [2, 4], "year": [2025, 2026]}
+
+
+def test_a_gap_in_a_lone_column_is_a_row(read):
+    assert read('x\n1\n""\n\n3\n', ("x",)) == {"x": [1, None, 3]}
+
+
+def test_a_rating_is_no_total_and_ids_keep_their_digits(read):
+    table = read(f"rating,zip,id\ngood,00501,1\naverage,12345,{10**20 + 1}\n", ())
+    assert table == {
+        "rating": ["good", "average"],
+        "zip": ["00501", "12345"],
+        "id": ["1", str(10**20 + 1)],
+    }

@@ -51,7 +51,9 @@ def test_a_filled_label_and_an_unused_rule_are_pointed_out(store, caplog):
     assert 'missing names "N", which no trial uses. Did you mean "n"' in caplog.text
 
 
-@pytest.mark.parametrize("missing", ["dorp", None, np.nan, {"x": None}])
+@pytest.mark.parametrize(
+    "missing", ["dorp", None, np.nan, {"x": None}, {"x": "Drop"}, {"x": "mean"}]
+)
 def test_a_bad_rule_is_refused(missing):
     with pytest.raises(ConfigError, match="missing must be"):
         Missing.of(missing)

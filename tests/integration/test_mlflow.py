@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cerebro.errors import SearchFailed
+from cerebro.errors import ConfigError, SearchFailed
 from cerebro.tracking import Logger, MLflowLogger, mirror
 from cerebro.tune import hp_choice
 from tests.integration import servers
@@ -142,3 +142,12 @@ def test_an_absent_server_stops_nothing_and_is_caught_up_later(
     assert_mirrored(
         client, logger, search(backend, prepared, build, {"n": 2}, name="s", loggers=[logger])
     )
+
+
+def test_a_database_takes_the_model_without_a_server(backend, prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logger = MLflowLogger(f"sqlite:///{tmp_path}/runs.db")
+    search(backend, prepared, tiny, loggers=[logger])
+    assert logger.model_uri == f"runs:/{logger.run_id}/model"
+    with pytest.raises(ConfigError, match='scheme "htp"'):
+        MLflowLogger("htp://127.0.0.1")

@@ -108,6 +108,7 @@ def test_a_space_may_branch_and_hold_constants():
         ("own.py:biuld", "def build(params): ...", 'no function "biuld". Did you mean "build"'),
         ("own.py:build", "import absent", "own.py, line 1: import absent\nModuleNotFoundError"),
         ("own.py:build", "\ndef build(:", "own.py, line 2: def build.:\nSyntaxError"),
+        ("own.py:build", "raise SystemExit(0)", "line 1: raise SystemExit"),
         ("absent.module:build", "", "No module named 'absent'"),
     ],
 )

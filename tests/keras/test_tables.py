@@ -80,7 +80,7 @@ def test_labels_become_what_the_loss_takes(store, y, units, loss, expected):
         ({"y": [0, -1, 2], "sample_weight_column": "label"}, "holds -1, but a weight"),
         ({"feature_columns": ["lable"]}, 'no column "lable". Did you mean "label"'),
         (
-            {"y": [0, 2, 9], "loss": BINARY, "row_filter": pc.field("label") < 3},
+            {"y": [0, 2, 9], "loss": BINARY, "row_filter": pc.field("features") < 3},
             "values from 0 to 2, but the model takes float32 from 0 to 1",
         ),
     ],
@@ -261,3 +261,29 @@ def test_a_partition_of_many_windows_trains_as_one(prepared, monkeypatch, functi
     monkeypatch.setattr(Feed, "windows", broken)
     with pytest.raises(DataError, match="is damaged"):
         train()
+
+
+@pytest.mark.filterwarnings("ignore:The labels")
+@pytest.mark.parametrize("y", [["c", "b", "a"], [8, 5, 3]])
+def test_a_filter_on_the_label_narrows_its_classes(store, y):
+    keep = pc.field("label") != y[1]
+    signature, (_, labels) = converted(store, [1, 2, 3], y, loss=BINARY, row_filter=keep)
+    assert (signature.outputs[0].classes, labels) == ((y[2], y[0]), [[1], [0]])
+
+
+def test_an_input_of_open_length_has_no_row_cut_or_padded_for_its_neighbours(store):
+    signature, _ = converted(store, [[1], [2, 3]], [0, 1], (None,))
+    view, table = (
+        View(signature.input_wires, signature.columns),
+        pa.table({"features": [[1] * 4, [2], [3] * 3]}),
+    )
+    found = [
+        (rows.tolist(), each.convert(table.take(rows), [])[0][0].tolist())
+        for each, rows in view.by_length(table)
+    ]
+    assert found == [([1], [[2, 0]]), ([2], [[3] * 3]), ([0], [[1] * 4])]
+
+
+def test_numbers_that_float32_cannot_tell_apart_draw_a_warning(store):
+    with pytest.warns(UserWarning, match="from 1700000000 to 1700000059, which float32"):
+        converted(store, [1.7e9, 1.7e9 + 59], [0, 1])

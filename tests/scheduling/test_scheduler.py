@@ -212,3 +212,11 @@ def test_more_epochs_and_models_extend_a_finished_search(policy):
     assert sum(trial.origin is None for trial in state.trials) == 6
     assert len(state.ranking()[0].epochs) == 4
     assert [t.epochs[: len(old)] for t, old in zip(state.trials, before, strict=False)] == before
+
+
+def test_under_a_budget_cheap_and_dear_trials_get_as_far():
+    space = Space({"x": hp_uniform(0, 1)})
+    policy, limits = FullTraining(random_sampler(space)), Limits(4, 1000, 500)
+    state = Simulation(policy, space, limits, seconds=lambda hop: 1 + hop.trial / 2).run()
+    epochs = [len(trial.epochs) for trial in state.trials]
+    assert max(epochs) - 2 <= min(epochs) > 10

@@ -55,6 +55,7 @@ def test_a_passing_error_loses_nothing_and_a_refusal_only_its_own_part(folder, c
     state = tell(record, folder, journal_of())
     assert (record.epochs, record.status) == ({0: 4, 2: 4}, "completed")
     assert "record failed, and the search goes on: down" in caplog.text
+    assert run_again(folder, state).epochs[1] == 4
     assert run_again(folder, state).recalled
 
 

@@ -43,3 +43,12 @@ def test_what_cannot_be_pickled_is_refused_with_the_fix():
     lock = threading.Lock()
     with pytest.raises(ConfigError, match=r"lock.*inside the builder"):
         pack(lambda: lock)
+
+
+def test_something_that_only_claims_to_be_a_module_does_no_harm(monkeypatch):
+    class Library:
+        __slots__ = ()
+        __class__ = type(sys)
+
+    monkeypatch.setitem(sys.modules, "native.lib", Library())
+    assert unpack(pack(1)) == 1
