@@ -71,4 +71,4 @@ if __name__ == "__main__":
     if "C" not in sys.argv:
         added(64, 4000, 8, 20)
     if "small" not in sys.argv:
-        added(2900, 24_000, 2, 3)
+        added(2900, 12_000, 2, 3)

@@ -9,22 +9,23 @@ from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 
-EPOCHS = 2
 SPACE = Space({"x": hp_uniform(0, 1)})
-SHARES = {"train": 1, "validate": 0.1}  # of a trial's cost; other hops are free
 
 
-def simulate(workers, trials, seed):
+def simulate(workers, trials, epochs, seed):
     """The makespan over its lower bound, and the mean seconds of a decision."""
     rng = random.Random(seed)
     costs = [1, 10, *(rng.uniform(1, 10) for _ in range(trials - 2))]
     rng.shuffle(costs)
+    # A single epoch, which is for the largest cluster, has one validation hop that costs nothing.
+    shares = {"train": 1, "validate": 0.1 * (epochs > 1)}
     simulation = Simulation(
         FullTraining(random_sampler(SPACE)),
         SPACE,
-        (trials, EPOCHS),
+        (trials, epochs),
+        partitions=(workers, workers if epochs > 1 else 1),
         workers=workers,
-        seconds=lambda hop: costs[hop.trial] * SHARES.get(hop.kind, 0),
+        seconds=lambda hop: costs[hop.trial] * shares.get(hop.kind, 0),
     )
     handle, spent, decisions = simulation.scheduler.handle, 0, 0
 
@@ -38,15 +39,15 @@ def simulate(workers, trials, seed):
 
     simulation.scheduler.handle = timed
     simulation.run()
-    bound = EPOCHS * sum(SHARES.values()) * max(sum(costs), workers * max(costs))
+    bound = epochs * sum(shares.values()) * max(sum(costs), workers * max(costs))
     return simulation.now / bound, spent / decisions
 
 
 if __name__ == "__main__":
-    for workers, seeds in ((8, 9), (32, 3), (256, 1)):
-        for each in (2, 4, 8):
+    for workers, epochs, seeds in ((8, 3, 9), (32, 3, 3), (256, 1, 1)):
+        for each in (2, 8):
             ratios, seconds = zip(
-                *(simulate(workers, each * workers, s) for s in range(seeds)), strict=True
+                *(simulate(workers, each * workers, epochs, s) for s in range(seeds)), strict=True
             )
             print(
                 f"{workers:3} workers, {each} trials each: "

@@ -80,7 +80,7 @@ def waiting(store, **settings):
     result = GridSearch(backend, store, build, {"batch": 32}, 3, verbose=0).fit_on_prepared_data()
     journal = SearchFolder(LocalStore(store.prefix_path), result.name).journal().read()
     hops = [event for event in journal if isinstance(event, HopFinished) and event.kind == "train"]
-    return sum(hop.outcome.waited for hop in hops) / sum(hop.seconds for hop in hops)
+    return sum(hop.outcome.waited or 0 for hop in hops) / sum(hop.seconds for hop in hops)
 
 
 def main():

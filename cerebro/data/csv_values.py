@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 Form = Literal["integer", "point", "comma", "boolean"]
 
-_NULLS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "\\N"])
+_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "\\N"]
 _NULLS_AMONG_NUMBERS = r"(?i)^(na|n/a|nan|null|none|\?|-+|\.|\x{2013}|\x{2014}|#[A-Z/0]+[!?])$"
 _GROUPS = r" '\x{a0}\x{202f}\x{2019}"  # marks between thousands, beside a point or a comma
 
@@ -61,7 +61,7 @@ class Forms:
 def cleaned(cells: list[str]) -> pa.Array:
     """Without spaces around them, and null where they say that they are missing."""
     text = pc.utf8_trim_whitespace(pa.array(cells, pa.string()))
-    return pc.if_else(pc.is_in(text, _NULLS), None, text)
+    return pc.if_else(pc.is_in(text, pa.array(_NULLS)), None, text)
 
 
 def converted(cells: pa.Array, form: Form | None) -> pa.Array:

@@ -85,10 +85,9 @@ class Feed:
         rng, spans = np.random.default_rng(seed), self._spans_of(held)
         if seed is not None:
             spans = [spans[number] for number in rng.permutation(len(spans))]
-        with closing(self._blocks(view, held, spans)) as blocks:
-            for arrays in _regrouped(
-                map(self._counted, blocks), self.window_rows(view, batch_size)
-            ):
+        rows = self.window_rows(view, batch_size)
+        with closing(self._blocks(view, held, spans, rows)) as blocks:
+            for arrays in _regrouped(map(self._counted, blocks), rows):
                 order = np.arange(len(arrays[0]), dtype="int32")
                 if seed is not None:
                     rng.shuffle(order)
@@ -117,7 +116,9 @@ class Feed:
             self._spans[held] = [span for spans in found for span in spans]
         return self._spans[held]
 
-    def _blocks(self, view: View, held: Held, spans: list[Span]) -> Generator[Block, None, None]:
+    def _blocks(
+        self, view: View, held: Held, spans: list[Span], first: int
+    ) -> Generator[Block, None, None]:
         cached = [self._memory.get(view.key, (held, span)) for span in spans]
         names = [] if all(cached) else self.filter_names(view, held)
         tasks = [
@@ -125,7 +126,7 @@ class Feed:
             for span, hit in zip(spans, cached, strict=True)
         ]
         ahead = 0 if all(cached) else self._reading.prefetch * _block_rows(view)
-        return read_ahead(tasks, ahead, self._reading.num_data_readers)
+        return read_ahead(tasks, ahead, self._reading.num_data_readers, first)
 
     def _kept(self, view: View, held: Held, span: Span, names: list[str]) -> Iterator[Block]:
         """Decodes a span, and keeps it if there is room."""

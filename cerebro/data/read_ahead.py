@@ -18,13 +18,18 @@ Task = tuple[int, Callable[[], Iterator[T]]]
 """The sum of its items' sizes, and how to make them."""
 
 
-def read_ahead(tasks: Sequence[Task[T]], ahead: int, threads: int) -> Generator[T, None, None]:
-    """The items of all tasks, in order. An item is begun only within `ahead` of the consumer."""
+def read_ahead(
+    tasks: Sequence[Task[T]], ahead: int, threads: int, first: int
+) -> Generator[T, None, None]:
+    """The items of all tasks, in order. An item is begun only within `ahead` of the consumer.
+
+    The consumer cannot start until it has the `first` of them, so until then no others compete.
+    """
     if not ahead:
         for _, items in tasks:
             yield from items()
         return
-    readers = _Readers(tasks, ahead)
+    readers = _Readers(tasks, ahead, first)
     started = [
         threading.Thread(target=readers.work, name="cerebro-reader", daemon=True)
         for _ in range(min(threads, len(tasks)))
@@ -40,11 +45,13 @@ def read_ahead(tasks: Sequence[Task[T]], ahead: int, threads: int) -> Generator[
 
 
 class _Readers(Generic[T]):
-    def __init__(self, tasks: Sequence[Task[T]], ahead: int) -> None:
+    def __init__(self, tasks: Sequence[Task[T]], ahead: int, first: int) -> None:
         starts = accumulate((size for size, _ in tasks), initial=0)
         self._queues = [deque[T | BaseException | None]() for _ in tasks]
         self._waiting = deque(zip(starts, tasks, self._queues, strict=False))
-        self._limit = ahead
+        self._ahead = ahead
+        self._first = first
+        self._consumed = 0
         self._stopped = False
         self._change = threading.Condition()
 
@@ -58,7 +65,7 @@ class _Readers(Generic[T]):
                         break
                     if isinstance(item, BaseException):
                         raise item
-                    self._limit += item.size
+                    self._consumed += item.size
                     self._change.notify_all()
                 yield item
 
@@ -90,5 +97,9 @@ class _Readers(Generic[T]):
 
     def _may_read(self, position: int) -> bool:
         with self._change:
-            self._change.wait_for(lambda: self._stopped or position < self._limit)
+            self._change.wait_for(lambda: self._stopped or position < self._limit())
             return not self._stopped
+
+    def _limit(self) -> int:
+        limit = self._consumed + self._ahead
+        return min(limit, self._first) if self._consumed < self._first else limit

@@ -56,8 +56,9 @@ class View:
         if error := self._filter_error(empty):
             unknown = error.partition("FieldRef.Name(")[2].partition(") in")[0]
             lacking = f'there is no column "{unknown}".{suggestion(unknown, schema.names)}'
+            why = lacking if unknown else f"{error}."
             raise DataError(
-                f"row_filter {self.row_filter} cannot be used: {lacking if unknown else f'{error}.'} "
+                f"row_filter {self.row_filter} cannot be used: {why} "
                 f"The columns are {listed(f'{field.name}: {field.type}' for field in schema)}."
             )
         return [name for name in names if self._filter_error(empty.drop_columns([name]))]

@@ -24,7 +24,7 @@ class FullTraining(Policy):
         self._sampler = sampler
 
     def concurrency(self, workers: int) -> int:
-        return max(8, 4 * workers)
+        return max(16, 8 * workers)
 
     def propose(self, state: SearchState) -> Action | None:
         epochs = state.limits.num_epochs
