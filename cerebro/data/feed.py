@@ -85,9 +85,11 @@ class Feed:
         rng, spans = np.random.default_rng(seed), self._spans_of(held)
         if seed is not None:
             spans = [spans[number] for number in rng.permutation(len(spans))]
-        rows = self.window_rows(view, batch_size)
-        with closing(self._blocks(view, held, spans, rows)) as blocks:
-            for arrays in _regrouped(map(self._counted, blocks), rows):
+        first = rows = self.window_rows(view, batch_size)
+        if sum(span.rows for span in spans) > rows:  # nothing trains until this one is read
+            first = max(1, rows // 4 // batch_size) * batch_size
+        with closing(self._blocks(view, held, spans, first)) as blocks:
+            for arrays in _regrouped(map(self._counted, blocks), first, rows):
                 order = np.arange(len(arrays[0]), dtype="int32")
                 if seed is not None:
                     rng.shuffle(order)
@@ -156,9 +158,9 @@ def _block_rows(view: View) -> int:
     return max(1, BLOCK_BYTES // view.row_bytes)
 
 
-def _regrouped(blocks: Iterable[list[Array]], rows: int) -> Iterator[list[Array]]:
+def _regrouped(blocks: Iterable[list[Array]], first: int, rows: int) -> Iterator[list[Array]]:
     pending: list[list[Array]] = []
-    room = rows
+    room = first
     for arrays in blocks:
         while count := min(room, len(arrays[0])):
             pending.append([array[:count] for array in arrays])
