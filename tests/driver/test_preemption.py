@@ -11,6 +11,7 @@ import pytest
 
 from cerebro.errors import ConfigError, Preempted
 from cerebro.events import HopFinished, TrialRewound
+from cerebro.storage.search_folder import search_names
 from cerebro.tracking import Logger
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests import faults
@@ -86,6 +87,6 @@ def test_sigterm_and_ctrl_c_store_the_search_and_an_unnamed_one_finds_itself(
     assert "Run it again to resume" in caplog.text
 
     result = fit()
-    assert prepared.folders(prepared.runs_path) == [result.name]
+    assert search_names(prepared) == [result.name]
     assert faults.journalled(prepared, result.name, TrialRewound) == []
     assert_sequential(result, stateful, prepared)
