@@ -41,6 +41,8 @@ def cluster(tmp_path_factory):
         session.sparkContext.setLogLevel("ERROR")
         yield session
         session.stop()
+        for key in settings:  # a later session has this JVM, and its tasks would wait for GPUs
+            pyspark.SparkContext._jvm.System.clearProperty(key)
 
 
 def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_path):
