@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_VENV ?= .venv-petastorm
 BENCH_VENV ?= .venv-bench
+UNIT := --ignore tests/integration --ignore tests/petastorm
 
 .PHONY: demo test test-integration test-petastorm lint install tools bench
 
@@ -10,9 +11,10 @@ demo: install
 	$(BIN)/python examples/digits.py
 
 test: install
-	$(BIN)/python -m pytest --ignore tests/integration --ignore tests/petastorm
+	$(BIN)/python -m pytest $(UNIT) -m 'not slow'
 
 test-integration: install tools test-petastorm
+	$(BIN)/python -m pytest $(UNIT) -m slow
 	$(BIN)/python -m pytest tests/integration
 
 test-petastorm: $(OLD_VENV)/installed

@@ -40,6 +40,7 @@ def named_input(params):
     return tiny(params, model=keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(doubled)))
 
 
+@pytest.mark.slow
 def test_double_columns_feed_one_input_and_the_model_joins_a_pipeline(
     backend, spark, frame, store, tmp_path
 ):

@@ -36,6 +36,7 @@ def test_spark_workers_that_die_freeze_or_drop_out_cost_only_their_hops(spark, p
     assert_sequential(result, stateful, prepared)
 
 
+@pytest.mark.slow
 def test_a_trial_that_keeps_aborting_is_named_and_its_gpu_is_passed_on(
     prepared, tmp_path, monkeypatch
 ):

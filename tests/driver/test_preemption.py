@@ -71,6 +71,7 @@ def test_a_killed_driver_takes_its_workers_and_the_next_one_goes_on(backend, pre
         assert_same_weights(trial.keras(), fit_once(decaying, trial, prepared, 4)[0])
 
 
+@pytest.mark.slow
 def test_sigterm_and_ctrl_c_store_the_search_and_an_unnamed_one_finds_itself(
     backend, prepared, caplog
 ):

@@ -133,6 +133,7 @@ def swap_optimizer(model):
 
 
 @pytest.mark.parametrize("change", [recompile, assign, swap_optimizer])
+@pytest.mark.slow
 def test_a_change_to_the_model_holds_on_every_worker(backend, prepared, change):
     def build(params, **options):
         estimator = stateful(params, **options)
@@ -222,6 +223,7 @@ def counting(model, epoch, logs):
         base.bias.regularizer.l1 = 1.0
 
 
+@pytest.mark.slow
 def test_a_hooks_globals_and_its_changes_to_a_layers_parts_travel(backend, prepared):
     result = search(
         backend, prepared, lambda params: stateful(params, on_epoch_end=counting), epochs=4

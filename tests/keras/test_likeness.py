@@ -81,6 +81,7 @@ def test_trials_that_differ_in_variables_share_a_graph_and_nothing_else(prepared
         changed(lambda layer, optimizer: optimizer.exclude_from_weight_decay([layer.bias])),
     ],
 )
+@pytest.mark.slow
 def test_any_other_difference_keeps_them_apart_even_if_no_config_shows_it(prepared, build):
     first, second = trainees(prepared, build)
     assert first.train._graphs is not second.train._graphs

@@ -162,12 +162,14 @@ def test_a_compiled_model_needs_no_optimizer_and_ema_ends_as_in_keras(backend, p
     assert trial.score != pytest.approx(trial.history["val_loss"][-1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_xla_trains_the_same_model_but_for_rounding(backend, prepared):
     trial = search(backend, prepared, lambda params: tiny(params, jit_compile=True)).best_trial
     plain = fit_per_partition(tiny, trial, prepared)
     np.testing.assert_allclose(trial.keras().get_weights()[0], plain.get_weights()[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_scripts_precision_policy_and_registered_layers_reach_the_workers(backend, prepared):
     @keras.saving.register_keras_serializable("tests")
     class Halve(keras.layers.Layer):

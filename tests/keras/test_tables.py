@@ -159,6 +159,7 @@ def test_text_ragged_and_missing_values_train_and_predict_alike(backend, store):
             result.transform(table.assign(**change))
 
 
+@pytest.mark.slow
 def test_encoded_images_are_decoded_by_a_transformation_fn(backend, store):
     def encoded(shade):
         stream = io.BytesIO()
@@ -219,6 +220,7 @@ def test_trials_choose_their_own_columns_and_rows(backend, store, capsys, caplog
     assert "y__class" in result.get_all_models()[1].transform(table[["z"]])
 
 
+@pytest.mark.slow
 def test_sample_and_class_weights_train_as_in_keras(backend, store):
     def build(params):
         weights = {"sample_weight_column": "w"} if params["by_row"] else {"class_weight": {1: 3.0}}
@@ -241,6 +243,7 @@ def test_sample_and_class_weights_train_as_in_keras(backend, store):
 
 
 @pytest.mark.parametrize("function", [None, lambda rows: rows.map(lambda x, y: (x, y))])
+@pytest.mark.slow
 def test_a_partition_of_many_windows_trains_as_one(prepared, monkeypatch, function):
     class Visits:
         params, visits = {}, [[1, 0]]

@@ -58,6 +58,7 @@ def test_a_promoted_trial_equals_an_unbroken_run(backend, prepared):
         assert_same_weights(trial.keras(), fit_once(build, trial, prepared, len(trial.visits))[0])
 
 
+@pytest.mark.slow
 def test_pbt_children_continue_their_parents_in_the_same_shape(backend, prepared):
     def build(params):
         layers = [keras.Input((4,)), keras.layers.Dense(params["width"]), keras.layers.Dense(1)]
