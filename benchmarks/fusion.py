@@ -24,10 +24,17 @@ def dense(x, weights):
     return x
 
 
+def grouped(x, kernel):
+    """TensorFlow has no gradient of a grouped convolution on a CPU, so the groups go in turn."""
+    groups = x.shape[-1] // kernel.shape[2]
+    pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
+    return tf.concat([tf.nn.conv2d(*pair, 1, "VALID") for pair in pairs], -1)
+
+
 def convolutional(x, weights):
-    """The models lie side by side along the channels, as grouped convolutions."""
+    """The models lie side by side along the channels."""
     for kernel, bias in weights[:2]:
-        x = tf.nn.max_pool2d(tf.nn.relu(tf.nn.conv2d(x, kernel, 1, "VALID") + bias), 2, 2, "VALID")
+        x = tf.nn.max_pool2d(tf.nn.relu(grouped(x, kernel) + bias), 2, 2, "VALID")
     kernel, bias = weights[2]
     if kernel.shape.rank == 2:
         return tf.reshape(x, (len(x), -1)) @ kernel + bias
