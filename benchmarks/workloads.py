@@ -25,7 +25,7 @@ WORKLOADS = {
         256_000, (64,), 3, {"lr": [3e-4, 1e-3, 3e-3, 1e-2], "width": [64, 256], "batch": [64, 256]}
     ),
     "B": Workload(
-        10_000, (32, 32, 3), 2, {"lr": [3e-4, 1e-3, 2e-3, 4e-3], "width": [16, 24], "batch": [64]}
+        10_000, (32, 32, 3), 2, {"lr": [2e-4, 4e-4, 7e-4, 1e-3], "width": [16, 24], "batch": [64]}
     ),
 }
 
@@ -65,9 +65,11 @@ def prepare(workload, folder):
     rng, rows, shape = np.random.default_rng(0), WORKLOADS[workload].rows, WORKLOADS[workload].shape
     patterns = rng.normal(size=(10, 64)) * 0.3
     if workload == "B":
-        patterns = rng.normal(size=(10, 4, 4, 3)).repeat(8, 1).repeat(8, 2).reshape(10, -1) * 0.05
+        patterns = rng.normal(size=(10, 4, 4, 3)).repeat(8, 1).repeat(8, 2).reshape(10, -1) * 0.3
     labels = rng.integers(0, 10, rows)
     x = (patterns[labels] + rng.normal(size=(rows, np.prod(shape)))).astype("float32")
+    if workload == "B":  # wrong labels set a floor under the loss, at which contenders can meet
+        labels = np.where(rng.random(rows) < 0.2, rng.integers(0, 10, rows), labels)
     features = pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1])
     LocalBackend(WORKERS).prepare_data(
         folder, pa.table({"features": features, "label": labels}), 0.2
