@@ -51,7 +51,7 @@ tools: .tools/hadoop/fetched .tools/minio/bin/minio
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed
-	for name in searches hops transform scheduler fusion streaming worker_memory limits; do \
+	for name in searches breakdown hops transform scheduler fusion streaming worker_memory limits; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 
