@@ -82,7 +82,9 @@ def tracing_seconds(shared):
     space = {name: hp_choice(each) for name, each in workloads.WORKLOADS["A"].space.items()}
     with tempfile.TemporaryDirectory() as folder:
         backend = LocalBackend(workloads.WORKERS)
-        hops = hops_of(folder, GridSearch(backend, folder, build, space, 1, verbose=0).fit(table).name)
+        hops = hops_of(
+            folder, GridSearch(backend, folder, build, space, 1, verbose=0).fit(table).name
+        )
     return hops[-1].at - min(hop.sent for hop in hops)
 
 

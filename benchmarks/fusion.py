@@ -5,16 +5,17 @@ hand-written step, with one model at a time, is the control. Both leave out Kera
 """
 
 import os
-import statistics
 import time
 
 os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1", TF_CPP_MIN_LOG_LEVEL="2")
 
+import numpy as np
 import tensorflow as tf
 
 from benchmarks.workloads import WORKLOADS
 
 STACK = 4
+ROUNDS = 15  # the sides take turns, so that a change in the machine's speed falls on both
 
 
 def dense(x, weights):
@@ -42,8 +43,8 @@ def convolutional(x, weights):
     return tf.reshape(x, (STACK, x.shape[1], -1)) @ kernel + bias
 
 
-def step_seconds(workload, width, batch, models):
-    """For each model."""
+def stopwatch(workload, width, batch, models):
+    """A function that runs some steps, and gives the seconds of one for each model."""
     lead = (models,) if models > 1 else ()
     shapes = [((*lead, a, b), (*lead, 1, b)) for a, b in ((64, width), (width, width), (width, 10))]
     if workload == "B":
@@ -74,24 +75,23 @@ def step_seconds(workload, width, batch, models):
                 v.assign_add((slope * slope - v) * 0.001)
                 weight.assign_sub(1e-4 * m / (tf.sqrt(v) + 1e-7))
 
-    times = []
-    for _ in range(4):
+    def step_seconds():
         started = time.perf_counter()
         loop()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:]) / steps / models
+        return (time.perf_counter() - started) / steps / models
+
+    step_seconds()
+    return step_seconds
 
 
 for name, workload in WORKLOADS.items():
-    totals = [0, 0]
+    totals = np.zeros((ROUNDS, 2))
     for width in workload.space["width"]:
         for batch in workload.space["batch"]:
-            alone, fused = (step_seconds(name, width, batch, models) for models in (1, STACK))
-            totals = [totals[0] + alone / batch, totals[1] + fused / batch]
-            print(
-                f"{name}, width {width}, batch {batch}: {alone * 1e6:.0f} us a step alone, "
-                f"{fused * 1e6:.0f} fused"
-            )
-    print(
-        f"{name} as a whole: fusion gives {totals[0] / totals[1]:.2f} times the speed", flush=True
-    )
+            both = [stopwatch(name, width, batch, models) for models in (1, STACK)]
+            rounds = np.array([[side() for side in both] for _ in range(ROUNDS)])
+            totals += rounds / batch
+            gain = np.median(rounds[:, 0] / rounds[:, 1])
+            print(f"{name}, width {width}, batch {batch}: {gain:.2f} times the speed")
+    low, gain, high = np.percentile(totals[:, 0] / totals[:, 1], (25, 50, 75))
+    print(f"{name} as a whole: {gain:.2f} times (quartiles {low:.2f} and {high:.2f})", flush=True)
