@@ -59,5 +59,5 @@ bench: $(BENCH_VENV)/installed
 $(BENCH_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
-		--editable '.[spark,plots]' 'ray[tune]'
+		--editable '.[spark,plots]' 'ray[tune]==2.61.0'
 	touch $@

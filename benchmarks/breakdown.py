@@ -70,7 +70,7 @@ def explain(workload):
 
 
 def tracing_seconds(shared):
-    """A's grid on so few rows that making the trials is all of the work."""
+    """A's grid on so few rows that training takes no time."""
 
     def build(params):
         model = workloads.model_of("A", params)
@@ -93,4 +93,4 @@ if __name__ == "__main__":
         explain(workload)
     rounds = [(tracing_seconds(True), tracing_seconds(False)) for _ in range(3)]
     shared, apart = map(statistics.median, zip(*rounds, strict=True))
-    print(f"Making A's trials: {shared:.1f} s with shared graphs, {apart:.1f} s without")
+    print(f"A's grid on 64 rows: {shared:.1f} s with shared graphs, {apart:.1f} s without")

@@ -101,30 +101,31 @@ def ray_tune(workload, folder, tuned=False):
     }
 
 
-def optuna_worker(workload, folder, storage):
+def optuna_worker(workload, folder, steps_per_execution, storage):
     import optuna
 
     def objective(trial):
         space = WORKLOADS[workload].space
-        return keras_fit(
-            workload, folder, {n: trial.suggest_categorical(n, o) for n, o in space.items()}
-        )
+        params = {name: trial.suggest_categorical(name, each) for name, each in space.items()}
+        return keras_fit(workload, folder, params, steps_per_execution)
 
     study = optuna.load_study(study_name="study", storage=storage)
     while study.get_trials(states=[optuna.trial.TrialState.WAITING]):
         study.optimize(objective, n_trials=1)
 
 
-def optuna_study(workload, folder):
+def optuna_study(workload, folder, tuned=False):
     import optuna
 
     with tempfile.TemporaryDirectory() as results:
         storage, grid = f"sqlite:///{results}/study", WORKLOADS[workload].grid
         study = optuna.create_study(study_name="study", storage=storage)
-        for params in grid:
+        order = dearest_first(grid) if tuned else grid
+        for params in order:
             study.enqueue_trial(params)
-        in_processes(partial(optuna_worker, workload, folder), [storage] * WORKERS)
-        return {"losses": [trial.value for trial in study.trials[: len(grid)]]}
+        worker = partial(optuna_worker, workload, folder, 256 if tuned else 1)
+        in_processes(worker, [storage] * WORKERS)
+        return {"losses": [study.trials[order.index(params)].value for params in grid]}
 
 
 def bare_trial(workload, folder, params):
@@ -155,11 +156,15 @@ def bare_trial(workload, folder, params):
 
 
 def bare_loop(workload, folder):
-    """The dearest trials go first, so that the two processes end together."""
     grid = WORKLOADS[workload].grid
-    order = sorted(grid, key=lambda params: (-params["width"], params["batch"]))
+    order = dearest_first(grid)
     losses = in_processes(partial(bare_trial, workload, folder), order)
     return {"losses": [losses[order.index(params)] for params in grid]}
+
+
+def dearest_first(grid):
+    """So that the two processes end together."""
+    return sorted(grid, key=lambda params: (-params["width"], params["batch"]))
 
 
 def in_processes(function, items):
@@ -174,6 +179,7 @@ CONTENDERS = {
     "cerebro-spark": partial(cerebro, spark=True),
     "bare-loop": bare_loop,
     "ray-tuned": partial(ray_tune, tuned=True),
+    "optuna-tuned": partial(optuna_study, tuned=True),
     "optuna": optuna_study,
     "ray": ray_tune,
 }

@@ -3,7 +3,6 @@
 import statistics
 import sys
 import tempfile
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -30,7 +29,8 @@ def build(params):
 def added(width, rows, trials, epochs):
     """Medians over training hops, from the driver's order to its hearing of the checkpoint.
 
-    Hops in which a worker first meets a trial, and so builds its model, are left out.
+    Only hops that load the state from another worker count. Those in which a worker first meets a
+    trial, and so builds its model, do not.
     """
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
@@ -52,17 +52,20 @@ def added(width, rows, trials, epochs):
             for f in store.files(folder)
             if f.endswith(".safetensors")
         )
-    found = []
-    for worker in range(2):
-        own, met = [hop for hop in hops if hop.place.worker == worker], set()
-        for last, hop in pairwise(own):
-            met.add(last.trial)
-            if hop.kind == "train" and hop.trial in met:
-                found.append((hop.at - hop.sent - hop.seconds, hop.seconds))
+    found, met, last, all_moving = [], set(), {}, 0
+    for hop in hops:
+        meeting, beside = (hop.trial, hop.place.worker), hop.at - hop.sent - hop.seconds
+        if meeting in met and hop.kind != "finish":
+            all_moving += beside
+            if hop.kind == "train" and last[hop.trial] != meeting:
+                found.append((beside, hop.seconds))
+        met.add(meeting)
+        last[hop.trial] = meeting
     moving, training = map(statistics.median, zip(*found, strict=True))
     print(
         f"{size / 1e6:.1f} MB of state, {len(found)} hops: {1000 * moving:.0f} ms beside "
-        f"{1000 * training:.0f} ms of training ({moving / (moving + training):.1%} of the hop)",
+        f"{1000 * training:.0f} ms of training ({moving / (moving + training):.1%} of the hop); "
+        f"over all kinds of hop, {all_moving / sum(hop.at - hop.sent for hop in hops):.1%}",
         flush=True,
     )
 
@@ -71,4 +74,4 @@ if __name__ == "__main__":
     if "C" not in sys.argv:
         added(64, 4000, 8, 20)
     if "small" not in sys.argv:
-        added(2900, 12_000, 2, 3)
+        added(2900, 12_000, 2, 4)

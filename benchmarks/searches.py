@@ -12,7 +12,7 @@ import time
 from benchmarks import workloads
 from benchmarks.contenders import CONTENDERS
 
-FIELDS = {"A": list(CONTENDERS), "B": ["cerebro", "ray-tuned"]}
+FIELDS = {"A": list(CONTENDERS), "B": ["cerebro", "ray-tuned", "optuna-tuned"]}
 LOSS_TOLERANCE = 0.03  # of the mean over trials; the order of rows differs between contenders
 
 
