@@ -13,13 +13,12 @@ from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
-from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import GridSearch, hp_choice, load_result
+from tests.faults import journalled
 
 
-def hops_of(folder, name):
-    journal = SearchFolder(LocalStore(folder), name).journal()
-    return [event for event in journal.read() if isinstance(event, HopFinished)]
+def span_of(hops):
+    return hops[-1].at - min(hop.sent for hop in hops)
 
 
 def spending(hops, whole):
@@ -35,7 +34,7 @@ def spending(hops, whole):
             spent["waiting for rows"] += waited
             spent["moving state" if meeting in met else "building and tracing"] += beside
         met.add(meeting)
-    span = hops[-1].at - min(hop.sent for hop in hops)
+    span = span_of(hops)
     parts = {part: seconds / workloads.WORKERS for part, seconds in spent.items()}
     return parts | {"idle": span - sum(parts.values()), "start and exit": whole - span}
 
@@ -56,7 +55,7 @@ def explain(workload):
     with tempfile.TemporaryDirectory() as folder:
         workloads.prepare(workload, folder)
         reports = [searches.run(name, workload, folder) for name in ("cerebro", "cerebro-jit")]
-        runs = [hops_of(folder, report["name"]) for report in reports]
+        runs = [journalled(LocalStore(folder), report["name"], HopFinished) for report in reports]
         grid = [trial.params for trial in load_result(folder, reports[0]["name"]).trials]
     for part, seconds in spending(runs[0], reports[0]["seconds"]).items():
         print(f"{workload} {part:24} {seconds:5.1f} s {seconds / reports[0]['seconds']:6.1%}")
@@ -82,10 +81,8 @@ def tracing_seconds(shared):
     space = {name: hp_choice(each) for name, each in workloads.WORKLOADS["A"].space.items()}
     with tempfile.TemporaryDirectory() as folder:
         backend = LocalBackend(workloads.WORKERS)
-        hops = hops_of(
-            folder, GridSearch(backend, folder, build, space, 1, verbose=0).fit(table).name
-        )
-    return hops[-1].at - min(hop.sent for hop in hops)
+        result = GridSearch(backend, folder, build, space, 1, verbose=0).fit(table)
+        return span_of(journalled(LocalStore(folder), result.name, HopFinished))
 
 
 if __name__ == "__main__":

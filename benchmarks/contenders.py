@@ -22,8 +22,8 @@ def cerebro(workload, folder, spark=False, jit=False):
     from cerebro.events import HopFinished
     from cerebro.keras import Estimator
     from cerebro.storage import LocalStore
-    from cerebro.storage.search_folder import SearchFolder
     from cerebro.tune import GridSearch, hp_choice
+    from tests.faults import journalled
 
     def build(params):
         return Estimator(
@@ -38,9 +38,7 @@ def cerebro(workload, folder, spark=False, jit=False):
     store, work = LocalStore(folder), WORKLOADS[workload]
     space = {name: hp_choice(options) for name, options in work.space.items()}
     result = GridSearch(backend, store, build, space, work.epochs).fit_on_prepared_data()
-    hops = [
-        e for e in SearchFolder(store, result.name).journal().read() if isinstance(e, HopFinished)
-    ]
+    hops = journalled(store, result.name, HopFinished)
     computing = sum(
         hop.seconds - (hop.outcome.waited or 0) for hop in hops if hop.kind in ("train", "validate")
     )

@@ -11,8 +11,8 @@ from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
-from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import GridSearch, hp_choice
+from tests.faults import journalled
 
 
 def build(params):
@@ -42,11 +42,7 @@ def added(width, rows, trials, epochs):
         result = GridSearch(
             LocalBackend(2), store, build, space, epochs, validation=0.05, verbose=0
         ).fit(table)
-        hops = [
-            e
-            for e in SearchFolder(store, result.name).journal().read()
-            if isinstance(e, HopFinished)
-        ]
+        hops = journalled(store, result.name, HopFinished)
         size = max(
             store.open(f"{folder}/{f}").size
             for f in store.files(folder)

@@ -19,8 +19,8 @@ from cerebro.events import HopFinished
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
 from cerebro.storage.local import LocalVolume
-from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import GridSearch
+from tests.faults import journalled
 
 ROWS, WIDTH, REPEATS = 300_000, 64, 3
 
@@ -65,7 +65,7 @@ def peak_and_time(table):
     """Of a whole process that prepares the table and trains on it, with its worker."""
     peak, started = 0, time.perf_counter()
     with tempfile.TemporaryDirectory() as store:
-        driver = psutil.Popen([sys.executable, __file__, table, store])
+        driver = psutil.Popen([sys.executable, "-m", "benchmarks.streaming", table, store])
         while driver.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_info().rss for p in (driver, *driver.children())))
@@ -78,8 +78,8 @@ def waiting(store, **settings):
     """The worker's time without rows, over its time in training hops. Nothing is cached."""
     backend = LocalBackend(1, memory_cache_gb=0, **settings)
     result = GridSearch(backend, store, build, {"batch": 32}, 3, verbose=0).fit_on_prepared_data()
-    journal = SearchFolder(LocalStore(store.prefix_path), result.name).journal().read()
-    hops = [event for event in journal if isinstance(event, HopFinished) and event.kind == "train"]
+    journal = journalled(LocalStore(store.prefix_path), result.name, HopFinished)
+    hops = [hop for hop in journal if hop.kind == "train"]
     return sum(hop.outcome.waited or 0 for hop in hops) / sum(hop.seconds for hop in hops)
 
 
