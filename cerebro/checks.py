@@ -1,8 +1,8 @@
 """Checks of arguments, worded alike everywhere."""
 
 import difflib
-import math
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -11,15 +11,18 @@ from cerebro.errors import ConfigError
 T = TypeVar("T")
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: Any, least: int = 1, most: int = 2**128) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    if int(value) > most:
+        raise ConfigError(f"{name} must be at most {most:,}; got {value!r}.")
     return int(value)
 
 
 def finite_number(name: str, value: Any) -> float:
     """`value` as a Python number; an integer stays one."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not abs(value) <= sys.float_info.max:
         raise ConfigError(f"{name} must be a finite number; got {value!r}.")
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 

@@ -23,5 +23,9 @@ class Preempted(CerebroError):
     """The driver got SIGTERM. The search is stored and can be resumed."""
 
 
+class Untimely(ConfigError):
+    """The action is sound, but the search or the trial is in no state for it."""
+
+
 class StoreError(CerebroError):
     """The store is damaged, or went on failing after retries. No trial is to blame."""

@@ -8,13 +8,16 @@ from typing import Any, Literal, TypeAlias
 
 from cerebro.layout import Layout, SplitName
 
-Point: TypeAlias = dict[str, float]
-"""A place in a search space: for each dimension's path, its number or its option's index."""
+Point: TypeAlias = dict[str, Any]
+"""A place in a search space: for each dimension's path, its number or its option's index.
+
+A `Given` stands at the path of a parameter whose value the space does not hold.
+"""
 
 Logs: TypeAlias = dict[str, Any]
 Mode: TypeAlias = Literal["min", "max"]
 HopKind: TypeAlias = Literal["begin", "train", "validate", "finish", "rescore"]
-StopReason: TypeAlias = Literal["replaced", "unpromoted", "budget"]
+StopReason: TypeAlias = Literal["replaced", "unpromoted", "budget", "cancelled", "user"]
 Blame: TypeAlias = Literal["code", "config", "data", "diverged", "crash"]
 
 
@@ -27,6 +30,13 @@ class Opaque:
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+@dataclass(frozen=True)
+class Given:
+    """A value that a user chose for one trial."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,8 @@ class Hop:
     """One step of one trial, on one worker.
 
     `first` and `last` mark the ends of a pass over the partitions. Hops that begin or finish a
-    trial only look at a few rows of `partition`. A child begins from its parent's checkpoint.
+    trial only look at a few rows of `partition`. A child begins from its parent's checkpoint;
+    if `exact`, with all of its parameters or not at all.
     """
 
     attempt: str
@@ -75,6 +86,7 @@ class Hop:
     first: bool = False
     last: bool = False
     parent_point: Point | None = None
+    exact: bool = False
 
     @property
     def split(self) -> SplitName:
@@ -116,7 +128,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Event:
+    """One that is `by_user` records an action, and may be written while no driver runs."""
+
     at: float = field(default=0.0, kw_only=True)
+    by_user: Literal[True] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,22 @@ class RunStarted(Event):
     """A driver took up the search, for the first time or to resume or extend it."""
 
     limits: Limits
+    planned_epochs: int | None = None  # about how many the searcher will train in all
+
+
+@dataclass(frozen=True)
+class SearchPaused(Event):
+    """Unless `by_user`, only paused trials were left, and it goes on as soon as one does."""
+
+
+@dataclass(frozen=True)
+class SearchResumed(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class SearchCancelled(Event):
+    """The searcher proposes nothing more, until a run has other limits."""
 
 
 @dataclass(frozen=True)
@@ -146,18 +177,32 @@ class TrialEvent(Event):
 
 @dataclass(frozen=True)
 class TrialCreated(TrialEvent):
-    """A trial with a `parent` goes on from the end of the parent's latest epoch."""
+    """A trial with a `parent` goes on from the end of the parent's latest epoch.
+
+    One that is only `like` another is its clone without the weights.
+    """
 
     point: Point
     params: dict[str, Any]
     epochs: int
     parent: int | None = None
     replaces: int | None = None
+    like: int | None = None
 
 
 @dataclass(frozen=True)
 class TrialExtended(TrialEvent):
     epochs: int
+
+
+@dataclass(frozen=True)
+class TrialPaused(TrialEvent):
+    pass
+
+
+@dataclass(frozen=True)
+class TrialResumed(TrialEvent):
+    pass
 
 
 @dataclass(frozen=True)

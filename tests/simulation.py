@@ -75,7 +75,7 @@ class Simulation:
         heapq.heappush(self._agenda, (time, next(self._order), signal))
 
     def run(self, check=lambda simulation: None):
-        while self.state.status == "running":
+        while not (self.scheduler.at_rest or self.state.ended):
             assert self._agenda, "the search hangs"
             self.now, _, signal = heapq.heappop(self._agenda)
             step = self.scheduler.handle(signal, self.now)

@@ -37,11 +37,10 @@ def claim(
         for folder in _with_fingerprint(store, fingerprint):
             with folder.lock() as holder:
                 stored = None if holder else SearchState.fold(folder.journal().read())
-                if stored and stored.status == "running" and not _lowered(stored.limits, limits):
+                if stored and not stored.ended and not _lowered(stored.limits, limits):
                     yield Claim(folder, stored)
                     return
-        method = fingerprint["searcher"].partition("(")[0].removesuffix("Search").lower()
-        name = f"{method}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        name = new_name(fingerprint["searcher"].partition("(")[0].removesuffix("Search").lower())
     folder = SearchFolder(store, name)
     with folder.lock() as holder:
         if holder:
@@ -50,16 +49,22 @@ def claim(
                 "another name."
             )
         stored = SearchState.fold(folder.journal().read())
-        if stored and stored.status == "failed":  # it has no model to lose
+        if stored and stored.ended and not stored.ranking():  # it has no model to lose
             stored = None
         if stored:
             check_resumable(stored, fingerprint, limits)
         yield Claim(folder, stored)
 
 
+def new_name(method: str) -> str:
+    return f"{method}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
 def is_finished(stored: SearchState, limits: Limits) -> bool:
     """Whether a run with these limits would have nothing to do."""
     old = stored.limits
+    if stored.cancelled and stored.ended:
+        return limits == old
     if stored.status == "stopped":
         return limits.time_budget_s is not None and limits.time_budget_s <= (old.time_budget_s or 0)
     same = (old.num_models, old.num_epochs) == (limits.num_models, limits.num_epochs)

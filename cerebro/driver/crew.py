@@ -7,12 +7,13 @@ import time
 from queue import Empty
 from typing import Self
 
-from cerebro.backend.pool import Joined, Link, Lost, News, Pool
+from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
 from cerebro.errors import SearchFailed, StoreError
 from cerebro.scheduling import signals
 from cerebro.worker import messages
 
 LATE_AFTER_S = 30.0
+ABANDONED_FOR_S = 30.0
 
 _log = logging.getLogger("cerebro")
 
@@ -26,6 +27,7 @@ class Crew:
         self._echo = echo
         self._links: dict[int, Link] = {}
         self._busy: dict[int, str] = {}
+        self._abandoned: dict[int, float] = {}  # by worker, when to stop waiting for its hop
         self._awaited = set(range(self.size))
         self._given_up: set[int] = set()
         self._late_at = math.inf
@@ -43,6 +45,14 @@ class Crew:
     def run(self, worker: int, order: messages.RunHop) -> None:
         self._busy[worker] = order.hop.attempt
         self._links[worker].send(order)
+
+    def abandon(self, worker: int) -> None:
+        """A hop cannot be interrupted, so a worker that goes on with it for long is replaced."""
+        self._abandoned[worker] = time.monotonic() + ABANDONED_FOR_S
+
+    def nudge(self) -> None:
+        """Makes `next_signal` return. Any thread may call it."""
+        self._news.put(Heard(signals.Nudged()))
 
     def tell_all(self, order: object) -> None:
         for link in self._links.values():
@@ -65,11 +75,14 @@ class Crew:
                     f"There was no worker for start_timeout={self._pool.plan.start_timeout:g} s. "
                     "Free some of the cluster, or raise start_timeout."
                 )
+            for worker, end in self._abandoned.items():
+                if now >= end:
+                    self._abandoned[worker] = math.inf
+                    self._links[worker].hang_up()
             late_at = self._late_at if self._awaited else math.inf
+            alarms = until, late_at, self._hopeless_at, now + 60, *self._abandoned.values()
             try:
-                news = self._news.get(
-                    timeout=min(until, late_at, self._hopeless_at, now + 60) - now
-                )
+                news = self._news.get(timeout=min(alarms) - now)
             except Empty:
                 continue
             if signal := self._translate(news):
@@ -90,8 +103,10 @@ class Crew:
     def _lose(self, loss: Lost) -> signals.Signal:
         self._busy.pop(loss.worker, None)
         self._awaited.discard(loss.worker)
+        dismissed = self._abandoned.pop(loss.worker, None) == math.inf
         if self._links.pop(loss.worker, None):
-            _log.warning("Worker %d is being replaced: it %s", loss.worker, _gist(loss.reason))
+            why = "was still at a stopped trial's hop." if dismissed else _gist(loss.reason)
+            _log.warning("Worker %d is being replaced: it %s", loss.worker, why)
             if not self._links:
                 self._hopeless_at = time.monotonic() + self._pool.plan.start_timeout
         if loss.final:
@@ -103,10 +118,13 @@ class Crew:
 
     def _hear(self, message: object) -> signals.Signal | None:
         if isinstance(message, messages.HopDone | messages.HopError):
-            self._busy = {
-                w: attempt for w, attempt in self._busy.items() if attempt != message.attempt
-            }
+            for worker in [w for w, attempt in self._busy.items() if attempt == message.attempt]:
+                del self._busy[worker]
+                if self._abandoned.pop(worker, None):  # its files may be gone, which is no fault
+                    return signals.HopRaised(message.attempt, "It was abandoned.", "crash")
         match message:
+            case signals.Nudged():
+                return message
             case messages.HopDone():
                 self.files = message.files
                 return signals.HopSucceeded(message.attempt, message.outcome, message.seconds)

@@ -15,7 +15,7 @@ from cerebro.data.prepared import PreparedData
 from cerebro.data.reader import ArrowReader
 from cerebro.data.source import Recipe, Source, Wanted
 from cerebro.data.tables import require_columns
-from cerebro.errors import DataError
+from cerebro.errors import DataError, StoreError
 from cerebro.layout import Layout, Selection, Split, column_names
 from cerebro.storage.store import Store
 
@@ -41,6 +41,22 @@ class FromPrepared:
 
     def splits(self, workers: int) -> tuple[Split, Split]:
         return PreparedData(self.store, self.store.train_path, self.store.val_path).splits(workers)
+
+    def restore(self, layout: Layout) -> None:
+        require_unchanged(self.store, layout)
+
+
+@dataclass
+class FromStored:
+    """For a search that has begun: the files that it trained on, whatever became of its table."""
+
+    store: Store
+
+    def fingerprint(self) -> dict[str, str]:
+        return {}
+
+    def splits(self, workers: int) -> tuple[Split, Split]:
+        raise StoreError(f"The search is no longer in {self.store.runs_path}. Start it again.")
 
     def restore(self, layout: Layout) -> None:
         require_unchanged(self.store, layout)

@@ -2,18 +2,21 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cerebro import events
 from cerebro.driver.checkpoints import Checkpoints, repairs
 from cerebro.driver.crew import Crew
+from cerebro.driver.desk import Desk
 from cerebro.errors import StoreError
 from cerebro.events import Event, Hop, Limits
 from cerebro.layout import SplitName
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
+from cerebro.scheduling.steering import Action, releases
 from cerebro.storage.journal import Journal
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.listener import Listener, ends_trial
@@ -32,43 +35,65 @@ class Driver:
     crew: Crew
     listeners: Sequence[Listener]
     store_every_hop: bool
+    desk: Desk | None = None
+    _unreported: deque[Event] = field(default_factory=deque, init=False)
 
     def run(self, limits: Limits) -> None:
-        state = self.scheduler.state
+        state, desk = self.scheduler.state, self.desk or Desk()
         self._start(limits)
         checkpoints = Checkpoints(self.folder, state)
         checkpoints.sweep()
         budget = limits.time_budget_s
         deadline = math.inf if budget is None else time.monotonic() + budget - state.elapsed
+
+        def steer(action: Action) -> list[Event]:
+            return self._handle(signals.Steered(action), checkpoints)
+
         try:
-            while state.status == "running":
-                signal = self.crew.next_signal(deadline)
-                if signal is None:
-                    signal, deadline = signals.OutOfTime(), math.inf
-                self._handle(signal, checkpoints)
+            with desk.attended(steer, self.crew.nudge):
+                signal: signals.Signal | None = signals.Nudged()
+                if deadline <= time.monotonic():
+                    signal = None
+                while True:
+                    if signal is None:
+                        signal, deadline = signals.OutOfTime(), math.inf
+                    self._handle(signal, checkpoints)
+                    self._report()
+                    while desk.serve_one():
+                        self._report()
+                    if self.scheduler.at_rest:
+                        break
+                    signal = self.crew.next_signal(deadline)
         except BaseException:
             with suppress(StoreError):  # a resumed trial then goes back to its last epoch
                 checkpoints.store_held()
             raise
+        checkpoints.store_held()
         checkpoints.sweep()
 
     def _start(self, limits: Limits) -> None:
         state, now = self.scheduler.state, time.time()
-        opening = [events.RunStarted(limits), *repairs(self.folder, state)]
+        planned, _ = self.scheduler.policy.outline(limits)
+        opening = [events.RunStarted(limits, planned), *repairs(self.folder, state)]
+        opening += releases(state) if self.desk is None else []
         opening = [replace(event, at=now) for event in opening]
         self.journal.append(opening)
         for event in opening:
             state.apply(event)
-        self._report(opening)
+        self._unreported += opening
 
-    def _handle(self, signal: signals.Signal, checkpoints: Checkpoints) -> None:
+    def _handle(self, signal: signals.Signal, checkpoints: Checkpoints) -> list[Event]:
         step = self.scheduler.handle(signal, time.time())
         self.journal.append(step.events)
-        checkpoints.held.update(self.crew.files)
+        if isinstance(signal, signals.HopSucceeded):
+            checkpoints.held.update(self.crew.files)
+        for worker in step.abandoned:
+            self.crew.abandon(worker)
         for worker, hop in step.hops.items():
             self.crew.run(worker, self._order(worker, hop, checkpoints))
         checkpoints.release(step.events)
-        self._report(step.events)
+        self._unreported += step.events
+        return step.events
 
     def _order(self, worker: int, hop: Hop, checkpoints: Checkpoints) -> RunHop:
         ownership = self.scheduler.ownership
@@ -77,9 +102,11 @@ class Driver:
         durable = self.store_every_hop or not within_epoch
         return RunHop(hop, held, checkpoints.held_of(hop.checkpoint), durable)
 
-    def _report(self, journalled: Sequence[Event]) -> None:
+    def _report(self) -> None:
+        """A listener may steer the search, and so add to what is still to be reported."""
         state = self.scheduler.state
-        for event in journalled:
+        while self._unreported:
+            event = self._unreported.popleft()
             if isinstance(event, events.TrialEvent) and ends_trial(event, state):
                 self.crew.tell_all(ForgetTrial(event.trial))
             for listener in self.listeners:

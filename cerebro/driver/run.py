@@ -13,6 +13,7 @@ from cerebro.backend.base import Backend
 from cerebro.checks import listed
 from cerebro.driver.claim import Claim, is_finished
 from cerebro.driver.crew import Crew
+from cerebro.driver.desk import Desk
 from cerebro.driver.intake import Intake, Needs, lay_out
 from cerebro.driver.loop import Driver
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
@@ -49,10 +50,14 @@ def run(
     claim: Claim,
     fingerprint: dict[str, str],
     listeners: Sequence[Listener],
+    desk: Desk | None,
 ) -> SearchState:
-    """Returns a search that has a winner, or raises why it has none."""
+    """Returns a search that has a winner or that its user halted, or raises why it has none.
+
+    Without a `desk` nobody could resume what is paused, so the run does that itself.
+    """
     backend, folder, state = request.backend, claim.folder, claim.stored
-    if state and is_finished(state, request.limits):
+    if state and (is_finished(state, request.limits) or (desk and state.status == "paused")):
         return state
     earlier_failures = len(state.failures) if state else 0
     journal, plan = folder.journal(), backend.plan()
@@ -83,7 +88,7 @@ def run(
         crew = stack.enter_context(Crew(pool, opening, echo=backend.verbose > 0))
         scheduler = Scheduler(state, request.space, request.policy, crew.size, request.max_retries)
         every_hop = request.checkpoint_every == "hop"
-        Driver(folder, journal, scheduler, crew, listeners, every_hop).run(request.limits)
+        Driver(folder, journal, scheduler, crew, listeners, every_hop, desk).run(request.limits)
     if state.status == "failed":
         raise failure_of(state)
     if state.failures[earlier_failures:]:

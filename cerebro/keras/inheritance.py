@@ -1,9 +1,11 @@
 """Starting a child trial from its parent's state."""
 
 import hashlib
+from itertools import zip_longest
 from typing import Any
 
 from cerebro.data.summary import Summary
+from cerebro.errors import ConfigError
 from cerebro.events import Hop, Point
 from cerebro.keras import internals, variables
 from cerebro.keras.binding import bind
@@ -21,11 +23,7 @@ def point_that_fits(blueprint: Blueprint, hop: Hop, parent_point: Point) -> Poin
     """
 
     def made(point: Point) -> tuple[list[Any], list[bytes]]:
-        code = blueprint.code()
-        seed, summary = blueprint.settings.seed, Summary(blueprint.layout)
-        estimator = build(code.builder, code.params(point), seed, hop.trial, summary)
-        bind(estimator, blueprint.layout)
-        weights = estimator.model.weights
+        weights = _weights(blueprint, hop, point)
         forms = [(tuple(weight.shape), weight.trainable) for weight in weights]
         return forms, [hashlib.sha256(weight.numpy().tobytes()).digest() for weight in weights]
 
@@ -40,18 +38,45 @@ def point_that_fits(blueprint: Blueprint, hop: Hop, parent_point: Point) -> Poin
     return point
 
 
+def require_fit(blueprint: Blueprint, hop: Hop, parent_point: Point, sidecar: Sidecar) -> None:
+    """A user's clone gets all of its changes, or fails."""
+    old, new = (_weights(blueprint, hop, point) for point in (parent_point, hop.point))
+    for was, now in zip_longest(*([tuple(w.shape) for w in weights] for weights in (old, new))):
+        if was != now:
+            raise ConfigError(
+                f"The parent's weights do not fit this clone: where it has {was or 'none'}, the "
+                f"changed parameters make {now or 'none'}. Clone it without its weights."
+            )
+    if sidecar.edits and [w.trainable for w in old] != [w.trainable for w in new]:
+        raise ConfigError(
+            "The changed parameters freeze other layers, but the parent's callbacks have edited "
+            "its model, and a clone keeps what they froze. Clone it without its weights."
+        )
+
+
 def inherit(child: Trainee, sidecar: Sidecar, values: variables.Values) -> None:
     """Take the parent's weights, frozen layers and optimizer state, but not its learning rate."""
-    with child.retraced_if_edited():
-        child.edits.set_flags(sidecar.flags)
+    if sidecar.edits:  # otherwise what is frozen is the builder's choice, for each of the two
+        with child.retraced_if_edited():
+            child.edits.set_flags(sidecar.flags)
     variables.assign(child.groups["weights"], values.get("weights", []))
     optimizers, state = optimizers_of(child.model), values.get("optimizers", [])
-    if sidecar.optimizers == child.optimizer_kinds() and variables.fits(
-        child.groups["optimizers"], state
-    ):
+    alike = (sidecar.optimizers, sidecar.flags[1]) == (
+        child.optimizer_kinds(),
+        child.edits.flags()[1],
+    )
+    if alike and variables.fits(child.groups["optimizers"], state):
         rates = [
             internals.raw(r) for r in map(internals.rate_variable, optimizers) if r is not None
         ]
         own_rates = variables.read(rates)
         variables.assign(child.groups["optimizers"], state)
         variables.assign(rates, own_rates)
+
+
+def _weights(blueprint: Blueprint, hop: Hop, point: Point) -> list[Any]:
+    code = blueprint.code()
+    seed, summary = blueprint.settings.seed, Summary(blueprint.layout)
+    estimator = build(code.builder, code.params(point), seed, hop.trial, summary)
+    bind(estimator, blueprint.layout)
+    return list(estimator.model.weights)

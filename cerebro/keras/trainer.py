@@ -82,10 +82,13 @@ class Trainer:
     def _begin(self, hop: Hop, files: Files) -> Trainee:
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
-        point = inheritance.point_that_fits(self._blueprint, hop, hop.parent_point)
+        sidecar, point = _sidecar(hop.checkpoint, files), hop.point
+        if hop.exact:
+            inheritance.require_fit(self._blueprint, hop, hop.parent_point, sidecar)
+        else:
+            point = inheritance.point_that_fits(self._blueprint, hop, hop.parent_point)
         child = self._build(replace(hop, point=point))
-        values = variables.loads(files.read(hop.checkpoint.variables))
-        inheritance.inherit(child, _sidecar(hop.checkpoint, files), values)
+        inheritance.inherit(child, sidecar, variables.loads(files.read(hop.checkpoint.variables)))
         return child
 
     def _resume(self, hop: Hop, files: Files) -> Trainee:

@@ -31,7 +31,7 @@ class ASHA(Policy):
     def propose(self, state: SearchState) -> Action | None:
         rungs = rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs)
         brackets: list[list[TrialRecord]] = [[] for _ in range(self._brackets)]
-        for trial in state.trials:
+        for trial in state.searched:
             brackets[bisect_left(rungs, trial.first_target)].append(trial)
             if trial.extendable and len(trial.epochs) < trial.target:  # the budget cut it short
                 return Extend(trial.id, trial.target)
@@ -39,7 +39,7 @@ class ASHA(Policy):
             for bracket in brackets[: rung + 1]:
                 if promoted := self._promotable(state, bracket, rungs[rung], rungs[rung + 1]):
                     return Extend(promoted.id, rungs[rung + 1])
-        if len(state.trials) < state.limits.num_models:
+        if len(state.searched) < state.limits.num_models:
             return Create(
                 self._sampler(state), rungs[self._emptiest([*map(len, brackets)], len(rungs))]
             )
@@ -47,9 +47,10 @@ class ASHA(Policy):
 
     def outline(self, limits: Limits) -> tuple[int, str]:
         rungs = rung_epochs(self._min_epochs, self._eta, limits.num_epochs)
-        starts = [0] * self._brackets
-        for _ in range(limits.num_models):
+        starts, dealt = [0] * self._brackets, min(limits.num_models, 10_000)
+        for _ in range(dealt):
             starts[self._emptiest(starts, len(rungs))] += 1
+        starts = [count * limits.num_models // dealt for count in starts]
         reach = [
             max(1, sum(count // self._eta ** max(rung - s, 0) for s, count in enumerate(starts)))
             for rung in range(len(rungs))
@@ -81,9 +82,10 @@ class ASHA(Policy):
     def _carry_one_to_the_top(self, state: SearchState) -> Action | None:
         """Too few trials can leave the top rung empty, and then no model is fully trained."""
         epochs = state.limits.num_epochs
-        if state.active or any(t.target >= epochs and not t.error for t in state.trials):
+        own = [trial for trial in state.trials if not trial.manual and not trial.error]
+        if state.active or any(trial.target >= epochs or trial.held for trial in own):
             return None
-        waiting = [trial for trial in state.trials if trial.extendable]
+        waiting = [trial for trial in own if trial.extendable]
         if not waiting:
             return None
         best = min(waiting, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))

@@ -8,11 +8,11 @@ from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 
 Sampler = Callable[[SearchState], Point]
-"""Gives the point of the next trial, whose id is `len(state.trials)`."""
+"""Gives the point of the next trial, which is the searcher's number `len(state.searched)`."""
 
 
 def random_sampler(space: Space) -> Sampler:
-    return lambda state: space.random_point(state.settings.seed, len(state.trials))
+    return lambda state: space.random_point(state.settings.seed, len(state.searched))
 
 
 class FullTraining(Policy):
@@ -32,7 +32,7 @@ class FullTraining(Policy):
             for trial in state.trials:
                 if trial.extendable and len(trial.epochs) < epochs:
                     return Extend(trial.id, epochs)
-        if len(state.trials) < state.limits.num_models:
+        if len(state.searched) < state.limits.num_models:
             return Create(self._sampler(state), epochs)
         return None
 

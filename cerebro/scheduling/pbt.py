@@ -29,8 +29,8 @@ class PBT(Policy):
 
     def propose(self, state: SearchState) -> Action | None:
         last = state.limits.num_epochs
-        if sum(trial.origin is None for trial in state.trials) < state.limits.num_models:
-            point = self._space.random_point(state.settings.seed, len(state.trials))
+        if sum(trial.origin is None for trial in state.searched) < state.limits.num_models:
+            point = self._space.random_point(state.settings.seed, len(state.searched))
             return Create(point, min(self._interval, last))
         waiting = [t for t in state.trials if t.extendable and len(t.epochs) < last]
         if not waiting:
@@ -47,7 +47,9 @@ class PBT(Policy):
     def _donors(self, state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
         """The strong trials that can replace `trial`; none unless it is weak."""
         population = [
-            t for t in state.trials if t.epochs and not t.error and t.reason != "replaced"
+            t
+            for t in state.trials
+            if t.epochs and not (t.error or t.manual or t.reason == "replaced")
         ]
 
         def beats(one: TrialRecord, other: TrialRecord) -> bool:
@@ -65,7 +67,7 @@ class PBT(Policy):
         """The worker that builds the child takes back any change that alters the model's shape."""
 
         def pick(path: str, dimension: Choice | Range) -> float:
-            value = point[path]
+            value: float = point[path]
             if self._space.branches(path):
                 return value
             if rng.random() < self._resample:

@@ -30,7 +30,8 @@ class Policy(ABC):
     """A policy keeps no state of its own, so a resumed search decides as the first run would.
 
     A trial that reaches its epochs short of the search's `num_epochs` pauses. When no trial is
-    active and the policy proposes nothing, paused trials are stopped and the search ends.
+    active and the policy proposes nothing, paused trials are stopped and the search ends. Count
+    trials in `state.searched`, which leaves out those that a user added.
     """
 
     adaptive = True

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from cerebro import events
 from cerebro.events import Event, Hop, split_of
-from cerebro.scheduling import signals
+from cerebro.scheduling import signals, steering
 from cerebro.scheduling.matching import Matcher
 from cerebro.scheduling.ownership import Ownership
 from cerebro.scheduling.policy import Create, Extend, Policy
@@ -21,6 +21,7 @@ class Step:
 
     events: list[Event] = field(default_factory=list)
     hops: dict[int, Hop] = field(default_factory=dict)
+    abandoned: list[int] = field(default_factory=list)  # workers whose hop nobody wants now
 
 
 class Scheduler:
@@ -32,9 +33,10 @@ class Scheduler:
         self.state = state
         self.ownership = Ownership(state.layout, workers)
         self.flights: dict[int, Hop] = {}
+        self._abandoned: dict[str, int] = {}  # by attempt, the worker that is still at it
         self._sent: dict[int, float] = {}
         self._space = space
-        self._policy = policy
+        self.policy = policy
         self._max_retries = max_retries
         self._matcher = Matcher(state, self.ownership)
         self._attempts = 0
@@ -46,11 +48,16 @@ class Scheduler:
     @property
     def concurrency(self) -> int:
         # Counted in partitions, which never change, so that a fixed order survives a resume.
-        return self._policy.concurrency(len(self.state.layout.train.partitions))
+        return self.policy.concurrency(len(self.state.layout.train.partitions))
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether the run is over: the search has ended, or is paused and its hops have landed."""
+        return self.state.status != "running" and not self.flights
 
     def handle(self, signal: signals.Signal, now: float) -> Step:
         self._step, self._now = Step(), now
-        if self.state.status != "running":
+        if self.state.ended and not isinstance(signal, signals.Steered):
             return self._step
         match signal:
             case signals.WorkerJoined():
@@ -62,8 +69,11 @@ class Scheduler:
                 self._out_of_time = True
             case signals.HopSucceeded() | signals.HopRaised():
                 self._land(signal)
-        self._plan()
-        self._dispatch()
+            case signals.Steered():
+                self._steer(signal.action)
+        if self.state.status == "running":
+            self._plan()
+            self._dispatch()
         return self._step
 
     def _record(self, event: Event) -> None:
@@ -74,7 +84,18 @@ class Scheduler:
             self._matcher.forget(event.trial)
             self._policy_is_spent &= event.trial in self.state.active
 
+    def _steer(self, action: steering.Action) -> None:
+        for event in steering.events_of(action, self.state, self._space):
+            if isinstance(event, events.TrialStopped) or (
+                isinstance(event, events.TrialExtended) and self.state.trials[event.trial].closed
+            ):
+                for worker in [w for w, hop in self.flights.items() if hop.trial == event.trial]:
+                    self._abandoned[self.flights.pop(worker).attempt] = worker
+                    self._step.abandoned.append(worker)
+            self._record(event)
+
     def _land(self, reply: signals.HopSucceeded | signals.HopRaised) -> None:
+        self._abandoned.pop(reply.attempt, None)
         worker = next((w for w, hop in self.flights.items() if hop.attempt == reply.attempt), None)
         if worker is None:
             return
@@ -110,13 +131,16 @@ class Scheduler:
                     f"in epoch {hop.epoch}, which {loss.reason}"
                 )
                 self._record(events.TrialFailed(hop.trial, error, "crash"))
+        self._abandoned = {a: w for a, w in self._abandoned.items() if w != loss.worker}
         self.ownership.leave(loss.worker)
         self._matcher.forget()
 
     @property
     def _hopeless(self) -> bool:
         """No more trials begin, though one that is under way may still prove the builder."""
-        return len(self.state.failures) >= HOPELESS_FAILURES and not self.state.epochs_trained
+        state = self.state
+        failures = (not trial.added for trial in state.failures)
+        return not (state.epochs_trained or state.cancelled) and sum(failures) >= HOPELESS_FAILURES
 
     @property
     def _winding_down(self) -> bool:
@@ -133,21 +157,21 @@ class Scheduler:
                 if trial.stage != "ended" and not trial.reason and trial.id not in flying:
                     self._record(events.TrialStopped(trial.id, "budget"))
         elif self._hopeless:
-            if not flying and all(trial.stage == "begin" for trial in state.active.values()):
+            if not flying and not any(map(_under_way, state.active.values())):
                 self._record(events.SearchEnded("failed"))
             return
-        else:
+        elif not state.cancelled:
             self._consult_policy()
-        if not state.active:
+        if not state.active and not flying:
             self._conclude()
 
     def _consult_policy(self) -> None:
         state = self.state
-        if state.settings.visit_order == "fixed" and self._policy.adaptive and state.active:
+        if state.settings.visit_order == "fixed" and self.policy.adaptive and state.active:
             return  # otherwise the order in which results arrive would steer the search
         room = 1 if self._out_of_time else self.concurrency
         while len(state.active) < room and not self._policy_is_spent:
-            match self._policy.propose(state):
+            match self.policy.propose(state):
                 case Create(point, epochs, parent, replaces):
                     number, params = len(state.trials), self._space.stored_params(point)
                     self._record(
@@ -160,18 +184,21 @@ class Scheduler:
 
     def _conclude(self) -> None:
         state = self.state
+        if any(trial.held for trial in state.trials):
+            self._record(events.SearchPaused())
+            return
         for trial in state.trials:
             if trial.stage == "paused":
                 self._record(events.TrialStopped(trial.id, "unpromoted"))
         if state.active:
             return
-        if not state.ranking():
+        if not state.ranking() and not state.cancelled:
             self._record(events.SearchEnded("failed"))
             return
         cut_short = self._out_of_time and (
-            any(trial.reason == "budget" for trial in state.trials) or self._policy.propose(state)
+            any(trial.reason == "budget" for trial in state.trials) or self.policy.propose(state)
         )
-        self._record(events.SearchEnded("stopped" if cut_short else "completed"))
+        self._record(events.SearchEnded("stopped" if cut_short or state.cancelled else "completed"))
 
     def _dispatch(self) -> None:
         if self.state.status != "running":
@@ -180,11 +207,12 @@ class Scheduler:
         active = self.state.active
         ready = [trial for trial in active if trial not in flying]
         if self._hopeless:
-            ready = [trial for trial in ready if active[trial].stage != "begin"]
-        elif self._out_of_time and not self._winding_down:
+            ready = [trial for trial in ready if _under_way(active[trial])]
+        elif self._out_of_time and not self._winding_down and active:
             leader = max(active.values(), key=_progress)
             ready = [trial for trial in ready if trial == leader.id]
-        idle = [worker for worker in self.ownership.present if worker not in self.flights]
+        busy = {*self.flights, *self._abandoned.values()}
+        idle = [worker for worker in self.ownership.present if worker not in busy]
         for worker, trial, partition in self._matcher.match(idle, ready):
             self.flights[worker] = self._step.hops[worker] = self._hop(trial, partition)
             self._sent[worker] = self._now
@@ -198,10 +226,15 @@ class Scheduler:
             if trial.origin is None:
                 return hop
             parent = self.state.trials[trial.origin.parent]
-            return replace(hop, checkpoint=trial.origin.checkpoint, parent_point=parent.point)
+            hop = replace(hop, checkpoint=trial.origin.checkpoint, parent_point=parent.point)
+            return replace(hop, exact=trial.added)
         count = len(self.state.layout.split(split_of(trial.stage)).partitions)
         met = len(trial.met)
         return replace(hop, checkpoint=trial.checkpoint, first=met == 0, last=met == count - 1)
+
+
+def _under_way(trial: TrialRecord) -> bool:
+    return trial.stage != "begin" or trial.added
 
 
 def _progress(trial: TrialRecord) -> tuple[bool, int]:

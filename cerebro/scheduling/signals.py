@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cerebro.events import Blame, Outcome, Place
+from cerebro.scheduling.steering import Action
 
 
 @dataclass(frozen=True)
@@ -37,4 +38,16 @@ class OutOfTime:
     pass
 
 
-Signal = WorkerJoined | WorkerLost | HopSucceeded | HopRaised | OutOfTime
+@dataclass(frozen=True)
+class Nudged:
+    """No news of the workers, but a reason to look at the state, as when a run begins."""
+
+
+@dataclass(frozen=True)
+class Steered:
+    """If the action cannot be taken, the scheduler raises a ConfigError, and changes nothing."""
+
+    action: Action
+
+
+Signal = WorkerJoined | WorkerLost | HopSucceeded | HopRaised | OutOfTime | Nudged | Steered

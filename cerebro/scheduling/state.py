@@ -6,7 +6,9 @@ from typing import Literal
 
 from cerebro import events
 from cerebro.events import Blame, Event, HopFinished, Limits, Outcome, SearchCreated
-from cerebro.scheduling.trial import Epoch, Origin, TrialRecord
+from cerebro.scheduling.trial import Epoch, Origin, Status, TrialRecord
+
+SearchStatus = Literal["running", "paused", "completed", "stopped", "failed"]
 
 
 class SearchState:
@@ -18,11 +20,15 @@ class SearchState:
         self.layout = created.layout
         self.mode = created.settings.mode
         self.limits = Limits(0, 0)
-        self.status: Literal["running", "completed", "stopped", "failed"] = "running"
+        self.status: SearchStatus = "running"
+        self.held = False  # paused by the user, and not just for want of a trial to run
+        self.cancelled = False
         self.trials: list[TrialRecord] = []
+        self.searched: list[TrialRecord] = []  # those that the searcher made
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
         self.epochs_trained = 0
+        self.planned_epochs = 0
         self.runs = 0
         self.elapsed = 0.0  # seconds in which a driver was running it
         self._clock = created.at
@@ -36,6 +42,13 @@ class SearchState:
             elif state is not None:
                 state.apply(event)
         return state
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("running", "paused")
+
+    def status_of(self, trial: TrialRecord) -> Status:
+        return "paused" if self.status == "paused" and trial.status == "running" else trial.status
 
     def cost(self, score: float | None) -> float:
         """`score` turned so that less is better, and no score is worst."""
@@ -55,32 +68,55 @@ class SearchState:
 
     def apply(self, event: Event) -> None:
         if isinstance(event, events.RunStarted):
-            self.limits, self.status, self._clock = event.limits, "running", event.at
-            self.runs += 1
-            for trial in self.trials:
-                if trial.reason == "epochs" and len(trial.epochs) < event.limits.num_epochs:
-                    trial.reason = "unpromoted"  # until the searcher extends it
-        self.elapsed += max(0.0, event.at - self._clock)
-        self._clock = max(self._clock, event.at)
-        if isinstance(event, events.SearchEnded):
-            self.status = event.status
-        elif isinstance(event, events.TrialCreated):
-            self._create(event)
-        if isinstance(event, events.TrialEvent):
-            trial = self.trials[event.trial]
-            self._change(trial, event)
-            if trial.active:
-                self.active[trial.id] = trial
-            else:
-                self.active.pop(trial.id, None)
+            self._start(event)
+        elif not event.by_user:
+            self.elapsed += max(0.0, event.at - self._clock)
+            self._clock = max(self._clock, event.at)
+        match event:
+            case events.TrialEvent():
+                if isinstance(event, events.TrialCreated):
+                    self._create(event)
+                trial = self.trials[event.trial]
+                self._change(trial, event)
+                if trial.active:
+                    self.active[trial.id] = trial
+                else:
+                    self.active.pop(trial.id, None)
+                if event.by_user and not self.held:
+                    self.status = "running"
+            case events.SearchPaused():
+                self.status, self.held = "paused", bool(event.by_user)
+            case events.SearchResumed():
+                self.status, self.held = "running", False
+            case events.SearchCancelled():
+                self.status, self.held, self.cancelled = "running", False, True
+            case events.SearchEnded():
+                self.status = event.status
+
+    def _start(self, run: events.RunStarted) -> None:
+        self.cancelled &= run.limits == self.limits
+        self.limits, self._clock = run.limits, run.at
+        self.status = "paused" if self.held else "running"
+        self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
+        self.runs += 1
+        for trial in self.trials:
+            if trial.reason == "epochs" and len(trial.epochs) < self._all_epochs(trial):
+                trial.reason = "unpromoted"  # until the searcher extends it
+
+    def _all_epochs(self, trial: TrialRecord) -> int:
+        return trial.target if trial.manual else max(trial.target, self.limits.num_epochs)
 
     def _create(self, event: events.TrialCreated) -> None:
         trial = TrialRecord(event.trial, event.point, event.params, event.epochs, event.epochs)
+        trial.parent = event.like if event.parent is None else event.parent
+        trial.added = trial.manual = bool(event.by_user)
         if event.parent is not None:
             parent = self.trials[event.parent]
             trial.origin = Origin(parent.id, list(parent.epochs), parent.epoch_checkpoint)
             trial.epochs = list(parent.epochs)
         self.trials.append(trial)
+        if not trial.added:
+            self.searched.append(trial)
         if event.replaces is not None:
             self.apply(events.TrialStopped(event.replaces, "replaced", at=event.at))
 
@@ -93,10 +129,12 @@ class SearchState:
             case events.TrialFailed():
                 self._fail(trial, event.error, event.blame)
             case events.TrialExtended():
-                trial.target, trial.reason = event.epochs, None
-                self._rewind(trial)
+                self._extend(trial, event)
+            case events.TrialPaused() | events.TrialResumed():
+                trial.held = isinstance(event, events.TrialPaused)
             case events.TrialStopped():
                 trial.reason = event.reason
+                trial.manual |= event.reason == "user"
                 self._rewind(trial)
             case events.TrialRewound():
                 if event.to == "start":
@@ -104,12 +142,20 @@ class SearchState:
                     trial.reason = None
                 self._rewind(trial)
 
+    def _extend(self, trial: TrialRecord, event: events.TrialExtended) -> None:
+        if event.by_user and trial.closed:
+            trial.manual |= trial.reason == "replaced" or event.epochs < self.limits.num_epochs
+        trial.target, trial.reason = event.epochs, None
+        if trial.closed or trial.stage == "paused":
+            self._rewind(trial)
+
     def _rewind(self, trial: TrialRecord) -> None:
         """Stand at the end of the latest whole epoch, and face what comes next."""
         trial.checkpoint, trial.current, trial.model = trial.epoch_checkpoint, Epoch(), None
         trial.score = trial.epochs[-1].score if len(trial.epochs) > trial.inherited else None
-        if trial.reason is None and len(trial.epochs) >= self.limits.num_epochs:
+        if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
+        trial.held &= trial.reason is None
         if trial.checkpoint is None:
             trial.stage = "ended" if trial.reason else "begin"
         elif trial.reason:
@@ -160,7 +206,7 @@ class SearchState:
             self._fail(trial, error, "diverged")
 
     def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:
-        trial.stage, trial.error, trial.blame = "ended", error, blame
+        trial.stage, trial.error, trial.blame, trial.held = "ended", error, blame, False
         trial.score = trial.checkpoint = trial.epoch_checkpoint = trial.model = None
         if trial.origin:
             trial.origin.checkpoint = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cerebro.events import Point
+from cerebro.events import Given, Point
 from cerebro.scheduling.state import SearchState
 from cerebro.seeds import derive_seed
 from cerebro.space.dimensions import Choice, Range
@@ -24,7 +24,7 @@ class TPESampler:
         self._space = space
 
     def __call__(self, state: SearchState) -> Point:
-        seed, number = state.settings.seed, len(state.trials)
+        seed, number = state.settings.seed, len(state.searched)
         enough = min(10, max(3, state.limits.num_models // 4))
         costs = _costs(state, enough)
         if not costs:
@@ -42,6 +42,8 @@ class TPESampler:
                 for path, dimension in self._space.dimensions.items()
             }
             for trial in state.trials:
+                if any(isinstance(value, Given) for value in trial.point.values()):
+                    continue
                 if trial.id in costs or trial.active:  # TPE steers away from unfinished trials
                     study.enqueue_trial(self._units(trial.point))
                     told = study.ask({path: shapes[path] for path in trial.point})

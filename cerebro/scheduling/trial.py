@@ -38,6 +38,7 @@ class TrialRecord:
     params: dict[str, Any]
     target: int
     first_target: int
+    parent: int | None = None
     origin: Origin | None = None
     stage: HopKind | Literal["paused", "ended"] = "begin"
     epochs: list[Epoch] = field(default_factory=list)
@@ -50,13 +51,16 @@ class TrialRecord:
     error: str | None = None
     blame: Blame | None = None
     lost_hops: int = 0  # in a row
+    added: bool = False  # by the user
+    manual: bool = False  # the searcher gives it no epochs, and it is complete at its target
+    held: bool = False  # paused by the user
 
     @property
     def status(self) -> Status:
+        if self.held or self.stage == "paused":
+            return "paused"
         if self.stage == "begin":
             return "pending"
-        if self.stage == "paused":
-            return "paused"
         if self.stage != "ended":
             return "running"
         if self.error is not None:
@@ -66,7 +70,12 @@ class TrialRecord:
     @property
     def active(self) -> bool:
         """Whether it has a hop to make."""
-        return self.stage not in ("paused", "ended")
+        return not self.held and self.stage not in ("paused", "ended")
+
+    @property
+    def closed(self) -> bool:
+        """Whether its training is over, though its model may still have to be stored."""
+        return self.stage in ("finish", "rescore", "ended")
 
     @property
     def inherited(self) -> int:
@@ -76,14 +85,21 @@ class TrialRecord:
     @property
     def extendable(self) -> bool:
         """Whether a searcher may give it more epochs."""
+        if self.manual or self.held:
+            return False
         if self.stage == "ended":
-            return self.error is None and self.reason in ("epochs", "unpromoted", "budget")
+            return self.error is None and self.reason not in ("callback", "replaced")
         return self.stage == "paused"
 
     @property
     def last_epoch(self) -> Epoch:
         """An empty one, unless the trial has a score."""
         return self.epochs[-1] if self.score is not None else Epoch()
+
+    @property
+    def history(self) -> dict[str, list[Any]]:
+        names = dict.fromkeys(name for epoch in self.epochs for name in epoch.logs)
+        return {name: [epoch.logs.get(name, math.nan) for epoch in self.epochs] for name in names}
 
     @property
     def met(self) -> list[int]:

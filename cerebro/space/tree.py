@@ -1,12 +1,13 @@
 """A search space as a tree, and the passage between its points and a builder's parameters."""
 
+import copy
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from cerebro.errors import ConfigError
-from cerebro.events import Opaque, Point
+from cerebro.events import Given, Opaque, Point
 from cerebro.seeds import derive_seed
 from cerebro.space.dimensions import Choice, Range
 
@@ -36,7 +37,9 @@ class Space:
     def point(self, pick: Pick) -> Point:
         """The point at which `pick` settles each dimension that is reached."""
         point: Point = {}
-        _resolve(self.root, "", lambda path, dim: point.setdefault(path, pick(path, dim)), False)
+        _resolve(
+            self.root, "", lambda path, dim: point.setdefault(path, pick(path, dim)), {}, False
+        )
         return point
 
     def random_point(self, seed: int, trial: int) -> Point:
@@ -57,11 +60,11 @@ class Space:
 
     def params(self, point: Point) -> dict[str, Any]:
         """What the builder gets."""
-        return dict(_resolve(self.root, "", lambda path, _: point[path], False))
+        return dict(_resolve(self.root, "", lambda path, _: point[path], point, False))
 
     def stored_params(self, point: Point) -> dict[str, Any]:
         """The same, with an `Opaque` for each object that the journal cannot hold."""
-        return dict(_resolve(self.root, "", lambda path, _: point[path], True))
+        return dict(_resolve(self.root, "", lambda path, _: point[path], point, True))
 
     def branches(self, path: str) -> bool:
         """Whether other dimensions depend on the choice at `path`."""
@@ -76,13 +79,13 @@ class Space:
                 )
             return node.steps.stop - node.steps.start
         size = 0 if isinstance(node, Choice) else 1
-        for child_path, child in _children(node, path):
+        for child_path, child in children(node, path):
             part = self._grid_size(child, child_path)
             size = size + part if isinstance(node, Choice) else size * part
         return size
 
 
-def _children(node: Any, path: str) -> list[tuple[str, Any]]:
+def children(node: Any, path: str) -> list[tuple[str, Any]]:
     items: Any
     if isinstance(node, Choice):
         items = enumerate(node.options)
@@ -101,14 +104,14 @@ def _dimensions(node: Any, path: str, depth: int) -> Iterator[tuple[str, Choice 
         raise ConfigError(f"search_space is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(node, Choice | Range):
         yield path, node
-    for child_path, child in _children(node, path):
+    for child_path, child in children(node, path):
         yield from _dimensions(child, child_path, depth + 1)
 
 
 def _grid(node: Any, path: str) -> list[Point]:
     if isinstance(node, Range):
         return [{path: node.multiple(step)} for step in node.steps]
-    parts = [_grid(child, child_path) for child_path, child in _children(node, path)]
+    parts = [_grid(child, child_path) for child_path, child in children(node, path)]
     if isinstance(node, Choice):
         return [{path: index, **point} for index, part in enumerate(parts) for point in part]
     points: list[Point] = [{}]
@@ -117,17 +120,21 @@ def _grid(node: Any, path: str) -> list[Point]:
     return points
 
 
-def _resolve(node: Any, path: str, pick: Pick, stored: bool, index: int | None = None) -> Any:
+def _resolve(
+    node: Any, path: str, pick: Pick, given: Point, stored: bool, index: int | None = None
+) -> Any:
+    if isinstance(given.get(path), Given):
+        return copy.deepcopy(given[path].value)
     if isinstance(node, Range):
         return pick(path, node)
-    children = _children(node, path)
+    parts = children(node, path)
     if isinstance(node, Choice):
         chosen = int(pick(path, node))
-        child_path, child = children[chosen]
-        return _resolve(child, child_path, pick, stored, chosen)
+        child_path, child = parts[chosen]
+        return _resolve(child, child_path, pick, given, stored, chosen)
     if not isinstance(node, dict | list | tuple):
         return _storable(node, index) if stored else node
-    values = [_resolve(child, child_path, pick, stored, index) for child_path, child in children]
+    values = [_resolve(child, where, pick, given, stored, index) for where, child in parts]
     if isinstance(node, dict):
         keys = [_storable(key, None) if stored else key for key in node]
         items = dict(zip(keys, values, strict=True))
@@ -138,9 +145,9 @@ def _resolve(node: Any, path: str, pick: Pick, stored: bool, index: int | None =
 
 
 def _refilled(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    copy = mapping.copy()
-    copy.update(items)
-    return copy
+    refilled = mapping.copy()
+    refilled.update(items)
+    return refilled
 
 
 def _storable(value: Any, index: int | None) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from cerebro import events, layout
 from cerebro.errors import StoreError
@@ -14,6 +15,17 @@ FORMAT = 1
 
 _CODEC = Codec(events, layout)
 _SEGMENT = re.compile(r"\d{8}\.jsonl")
+_HEAD_BYTES = 100  # they include the time at which the search was created
+
+
+@dataclass
+class Bookmark:
+    """How far a reader has got."""
+
+    segment: int = 0
+    offset: int = 0
+    line: int = 0
+    head: bytes = b""
 
 
 class Journal:
@@ -28,12 +40,26 @@ class Journal:
         return bool(self._segments())
 
     def read(self) -> Iterator[Event]:
+        return self.read_on(Bookmark())
+
+    def read_on(self, mark: Bookmark) -> Iterator[Event]:
+        """The events after `mark`, which moves along with them."""
         for number, name in enumerate(self._segments()):
             if name != _name(number):
                 raise StoreError(
                     f"The journal in {self._folder} lacks its segment {_name(number)}."
                 )
-            yield from self._read_segment(f"{self._folder}/{name}")
+            if number > mark.segment:
+                mark.segment, mark.offset, mark.line = number, 0, 0
+            if number == mark.segment:
+                yield from self._read_segment(f"{self._folder}/{name}", mark)
+
+    def holds(self, mark: Bookmark) -> bool:
+        """Whether `mark` is of this journal, and not of one that a fresh start has replaced."""
+        path = f"{self._folder}/{_name(0)}"
+        return not mark.head or (
+            self._store.exists(path) and self._store.open(path).read(0, len(mark.head)) == mark.head
+        )
 
     def append(self, batch: Sequence[Event]) -> None:
         """The events are durable when this returns."""
@@ -55,22 +81,25 @@ class Journal:
     def _segments(self) -> list[str]:
         return [name for name in self._store.files(self._folder) if _SEGMENT.fullmatch(name)]
 
-    def _read_segment(self, path: str) -> Iterator[Event]:
-        *lines, _torn = self._store.read(path).split(b"\n")
-        for number, line in enumerate(lines, 1):
+    def _read_segment(self, path: str, mark: Bookmark) -> Iterator[Event]:
+        content = self._store.read(path, mark.offset)
+        mark.head = mark.head or content[:_HEAD_BYTES]
+        *lines, _torn = content.split(b"\n")
+        for number, line in enumerate(lines, mark.line + 1):
             try:
                 record = _CODEC.loads(line)
                 if not isinstance(record, dict if number == 1 else Event):
                     raise ValueError("not a journal record")
             except ValueError as error:
                 raise StoreError(f"Line {number} of {path} is damaged: {error}.") from error
-            if isinstance(record, Event):
-                yield record
-            elif record.get("format") != FORMAT:
+            if not isinstance(record, Event) and record.get("format") != FORMAT:
                 raise StoreError(
                     f"{path} has journal format {record.get('format')}, and this release reads "
                     f"format {FORMAT}. Upgrade cerebro-hopper to open it."
                 )
+            mark.offset, mark.line = mark.offset + len(line) + 1, number
+            if isinstance(record, Event):
+                yield record
 
 
 def _name(number: int) -> str:

@@ -73,12 +73,17 @@ def model_folder_of(hop: Hop) -> str:
 
 
 def search_names(store: Store) -> list[str]:
-    names = [n for n in store.folders(store.runs_path) if _NAME.fullmatch(n) and n != _RESERVED]
+    names = filter(is_name, store.folders(store.runs_path))
     return [name for name in names if SearchFolder(store, name).journal().exists()]
 
 
+def is_name(name: Any) -> bool:
+    named = isinstance(name, str) and _NAME.fullmatch(name) and name != _RESERVED
+    return bool(named) and len(name.encode()) <= 255  # the most that a folder's name may have
+
+
 def check_name(name: Any) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name) or name == _RESERVED:
+    if not is_name(name):
         raise ConfigError(
             "A search's name is up to 128 letters, digits, spaces and _ - . : = + @, starts with "
             f'a letter or digit, and is not "{_RESERVED}"; got {name!r}.'

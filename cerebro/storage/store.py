@@ -110,8 +110,8 @@ class Store:
     def open(self, path: str) -> StoredFile:
         return StoredFile(self.volume, path)
 
-    def read(self, path: str) -> bytes:
-        return with_retries(f"read {path}", lambda: self._whole(path))
+    def read(self, path: str, start: int = 0) -> bytes:
+        return with_retries(f"read {path}", lambda: self._whole(path, start))
 
     def read_if_present(self, path: str) -> bytes | None:
         def attempt() -> bytes | None:
@@ -193,9 +193,10 @@ class Store:
             if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/"):
                 lease.check()
 
-    def _whole(self, path: str) -> bytes:
+    def _whole(self, path: str, start: int = 0) -> bytes:
         handle = self.volume.open(path)
-        return handle.read_at(handle.size(), 0)
+        left = handle.size() - start
+        return handle.read_at(left, start) if left > 0 else b""
 
     def temp_folder(self) -> str | None:
         if self.temp_dir:

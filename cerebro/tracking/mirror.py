@@ -125,7 +125,7 @@ class Courier:
                 '%s lacks the end of "%s". Run the search again under that name to send it.',
                 *(self._mirror.title, self._state.name),
             )
-        elif self._state.status != "running" and not self._refused:
+        elif self._state.ended and not self._refused:
             receipt = {"of": _stamp(self._state), **self._mirror.receipt()}
             with suppress(StoreError):
                 self._folder.write(self._receipt, json.dumps(receipt).encode())

@@ -89,7 +89,7 @@ class MLflowRuns(Mirror):
 
     def update(self, trial: TrialRecord) -> None:
         with self._refusals():
-            lineage = {} if trial.origin is None else {"cerebro.parent": str(trial.origin.parent)}
+            lineage = {} if trial.parent is None else {"cerebro.parent": str(trial.parent)}
             tags = {_PARENT: self._runs[""].id, "cerebro.trial": str(trial.id), **lineage}
             run = self._run(str(trial.id), f"{self._state.name}/{trial.id}", tags)
             logged = int(run.tags.get("cerebro.epochs", -1))

@@ -127,7 +127,7 @@ def timeline(journal: Iterable[events.Event]) -> Figure:
             colour = (*_COLOURS[event.trial % 10], 1 if event.kind == "train" else 0.45)
             bars.setdefault(worker, []).append((start, max(0, end - working - start), "0.87"))
             bars[worker].append((end - working, working, colour))
-        if not isinstance(event, events.SearchCreated):
+        if not isinstance(event, events.SearchCreated) and not event.by_user:
             latest = event.at
     figure = _Figure((10, 1.5 + 0.5 * min(max(len(bars), 1), 30)), layout="constrained")
     axes = figure.subplots()

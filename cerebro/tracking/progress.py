@@ -61,6 +61,8 @@ class Progress:
                 self._say(f"trial {trial.id} {trial.status}: {describe(trial.params)}")
 
     def conclude(self, state: SearchState) -> None:
+        if not state.ranking():
+            return
         best = state.ranking()[0]
         if isinstance(self._live, _InNotebook):
             self._live.draw(state)

@@ -34,7 +34,7 @@ class Standings:
         trials, marked = sorted(state.trials, key=place)[:most], not state.comparable
         headings = ["trial", "status", "epochs", score_name(state)] + ["validated on"] * marked
         rows = [
-            [str(trial.id), trial.status, str(len(trial.epochs))]
+            [str(trial.id), state.status_of(trial), str(len(trial.epochs))]
             + ["" if trial.score is None else f"{trial.score:#.4g}"]
             + [rows_of(trial)] * marked
             for trial in trials
@@ -78,7 +78,7 @@ def varying(trials: list[TrialRecord]) -> list[dict[str, Any]]:
 
 
 def headline(state: SearchState) -> str:
-    counts = Counter(trial.status for trial in state.trials)
+    counts = Counter(map(state.status_of, state.trials))
     if not counts:
         return "Starting workers"
     summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))

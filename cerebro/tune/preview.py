@@ -44,7 +44,7 @@ def preview(search: Search, data: Any) -> Preview:
         else None
     )
     standing = None
-    if stored and stored.status != "failed":
+    if stored and (stored.ranking() or not stored.ended):
         check_resumable(stored, search._fingerprint(), request.limits)
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from cerebro.checks import listed, suggestion
 from cerebro.driver.intake import require_unchanged
 from cerebro.driver.run import failure_of
-from cerebro.errors import ConfigError
+from cerebro.errors import ConfigError, SearchFailed
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.estimator import Builder
 from cerebro.keras.quiet import quiet_import
@@ -30,7 +30,7 @@ class ModelSelectionResult:
 
     Attributes:
         name: The search's name in its store.
-        status: "completed"; "stopped" if its time ran out; "running" if it is unfinished.
+        status: "completed"; "stopped" by its budget or its user; else "running" or "paused".
         trials: Each `Trial`, in the order of creation.
         comparable: Whether all trials were validated on the same rows.
 
@@ -65,6 +65,8 @@ class ModelSelectionResult:
             return self.trials[ranking[0].id]
         if self.status == "failed":
             raise failure_of(self._state)
+        if self.status == "stopped":
+            raise SearchFailed(f'"{self.name}" was stopped before any trial had finished an epoch.')
         raise ConfigError(f'No trial of "{self.name}" has finished yet. Let it run, or resume it.')
 
     @property

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
@@ -11,11 +11,10 @@ from cerebro.backend.base import Backend
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
 from cerebro.data.missing import Missing
 from cerebro.data.source import check_validation
+from cerebro.data.tables import kind_of
 from cerebro.data.wiring import as_selection
-from cerebro.driver.claim import claim
 from cerebro.driver.intake import FromPrepared, FromTable, Intake, Needs
-from cerebro.driver.interrupts import interruptible
-from cerebro.driver.run import Request, run
+from cerebro.driver.run import Request
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
@@ -25,12 +24,10 @@ from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import check_name
 from cerebro.storage.store import Store, as_store
-from cerebro.tracking.logger import Logger, Loggers
-from cerebro.tracking.progress import Progress
-from cerebro.tune.archive import Archive
-from cerebro.tune.mirrors import couriers
+from cerebro.tracking.logger import Logger
+from cerebro.tune.launch import Launch, OpenIntake
+from cerebro.tune.live import LiveSearch
 from cerebro.tune.result import ModelSelectionResult
-from cerebro.tune.trial import Trial
 from cerebro.usercode.digest import Digest, named_values
 
 Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
@@ -66,7 +63,8 @@ class Search(ABC):
         validation: For `fit`: a fraction of the rows, or a boolean or 0/1 column that marks them.
         label_columns: A list of columns, or a dict from the model's outputs to lists.
         feature_columns: A list of columns, or a dict from the model's inputs to lists.
-        verbose: 0 is silent, 1 shows progress, 2 prints a line an epoch even in a terminal.
+        verbose: 0 is silent, 1 shows progress, 2 prints a line an epoch, in a terminal and
+            after `start` too.
         mode: "min" or "max". Needed unless the metric is a loss or one of Keras's own.
         seed: Decides the split, the samples, the initial weights and the order of rows.
         name: Running the same name again resumes the search, or returns its result.
@@ -159,7 +157,31 @@ class Search(ABC):
         Args:
             data: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
         """
+        return self._launch().run(self._table(data), self._verbose)
 
+    def fit_on_prepared_data(self) -> ModelSelectionResult:
+        """Search on the Parquet files in the store's training and validation folders."""
+        return self._launch().run(self._prepared, self._verbose)
+
+    def start(self, data: Any = None) -> LiveSearch:
+        """Search in the background, and return at once a handle that steers the search.
+
+        Args:
+            data: As for `fit`; by default, the store's prepared data.
+
+        >>> live = search.start(df)
+        >>> live.add({"lr": 0.003})
+        >>> live.result().best_params
+        """
+        if data is not None and kind_of(data) == "pandas":
+            data = data.copy(deep=False)  # the caller may go on to change its columns
+        return self._start(self._prepared if data is None else self._table(data))
+
+    def _start(self, open_intake: OpenIntake) -> LiveSearch:
+        # A table that redraws itself would write over whatever the user does meanwhile.
+        return LiveSearch(self._launch(), open_intake, 2 if self._verbose == 2 else 0)
+
+    def _table(self, data: Any) -> OpenIntake:
         def intake(request: Request, stack: ExitStack) -> Intake:
             source = request.backend.source(
                 self._store, data, request.needs.wanted(self._validation)
@@ -167,35 +189,22 @@ class Search(ABC):
             stack.enter_context(closing(source))
             return FromTable(self._store, source, self._validation, request.settings.seed)
 
-        return self._fit(intake)
+        return intake
 
-    def fit_on_prepared_data(self) -> ModelSelectionResult:
-        """Search on the Parquet files in the store's training and validation folders."""
-        return self._fit(lambda *_: FromPrepared(self._store))
+    def _prepared(self, request: Request, stack: ExitStack) -> Intake:
+        return FromPrepared(self._store)
 
-    def _fit(self, open_intake: Callable[[Request, ExitStack], Intake]) -> ModelSelectionResult:
-        request, code, name = self._current_request(), self._code.packed(), self._name
-
-        def how_to_resume() -> str:
-            which = f'Its progress is stored as "{name}"' if name else "It had not begun"
-            return f"{which}, in {self._store.prefix_path}. Run it again to resume."
-
-        with interruptible(how_to_resume), ExitStack() as stack:
-            progress = stack.enter_context(Progress(self._verbose))
-            intake = open_intake(request, stack)
-            fingerprint = self._fingerprint() | intake.fingerprint()
-            claimed = stack.enter_context(claim(self._store, name, fingerprint, request.limits))
-            name = claimed.folder.name
-            archive = Archive(claimed.folder, self._code.builder, self._code.space)
-            loggers = Loggers(self._loggers, lambda state, number: Trial.of(archive, state, number))
-            mirrors = stack.enter_context(couriers(archive, self._loggers, self._tensorboard))
-            state = run(request, code, intake, claimed, fingerprint, [progress, loggers, *mirrors])
-            for courier in mirrors:
-                courier.catch_up(state)
-        progress.conclude(state)
-        result = ModelSelectionResult(archive, state)
-        loggers.call("on_search_end", result)
-        return result
+    def _launch(self) -> Launch:
+        return Launch(
+            self._store,
+            self._name,
+            self._current_request(),
+            self._code,
+            self._code.packed(),
+            self._fingerprint(),
+            self._loggers,
+            self._tensorboard,
+        )
 
     def _current_request(self) -> Request:
         """The functions that a builder calls may be defined after its search is made."""

@@ -44,7 +44,7 @@ class GridSearch(Search):
         )  # fmt: skip
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return FullTraining(lambda state: self._grid[len(state.trials)])
+        return FullTraining(lambda state: self._grid[len(state.searched)])
 
 
 class RandomSearch(Search):

@@ -1,7 +1,6 @@
 """A trial as users see it."""
 
 import copy
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +22,7 @@ class Trial:
         history: For each of "train_loss", "val_loss" and so on, a value an epoch.
         visits: For each epoch, the partitions in the order that they were trained on.
         error: Why it failed, with your own traceback.
-        parent: The id of the trial whose weights it started from, if any.
+        parent: The id of the trial that it is a copy of, by PBT or by `clone`.
         val_rows: How many rows its score is over.
         row_set: Equal for trials that were validated on the same rows.
     """
@@ -47,18 +46,16 @@ class Trial:
     @classmethod
     def of(cls, archive: Archive, state: SearchState, number: int) -> "Trial":
         record = copy.copy(state.trials[number])
-        names = dict.fromkeys(name for epoch in record.epochs for name in epoch.logs)
-        history = {name: [e.logs.get(name, math.nan) for e in record.epochs] for name in names}
-        params = archive.params(record)
+        history, params = record.history, archive.params(record)
         return cls(
             record.id,
             params,
-            record.status,
+            state.status_of(record),
             record.score,
             history,
             [list(epoch.trained) for epoch in record.epochs],
             record.error,
-            record.origin.parent if record.origin else None,
+            record.parent,
             record.last_epoch.val_rows,
             record.last_epoch.row_set,
             TrainedModel(

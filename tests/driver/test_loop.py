@@ -53,6 +53,9 @@ class Workers:
             self.folder.write(name, files.pop(name))
         self.replies.append((signals.HopSucceeded(hop.attempt, outcome, 1.0), files))
 
+    def nudge(self):
+        pass
+
     def tell_all(self, order):
         pass
 

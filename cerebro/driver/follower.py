@@ -1,0 +1,45 @@
+"""Watching a search through its journal, from any thread or process."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cerebro import events
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.journal import Bookmark
+from cerebro.storage.search_folder import SearchFolder
+
+KEPT_HOPS = 2000
+
+
+class Follower:
+    """Each look reads only what is new. `hops` are the latest, and `seen` counts all events."""
+
+    def __init__(self, folder: SearchFolder) -> None:
+        self._journal = folder.journal()
+        self._lock = threading.RLock()
+        self._state: SearchState | None
+        self._restart()
+
+    @contextmanager
+    def look(self) -> Iterator[SearchState | None]:
+        """The state as of now, which stays as it is until the block ends."""
+        with self._lock:
+            if not self._journal.holds(self._mark):
+                self._restart()
+            for event in self._journal.read_on(self._mark):
+                self.seen += 1
+                if isinstance(event, events.SearchCreated):
+                    self._state = SearchState(event)
+                elif self._state is not None:
+                    self._state.apply(event)
+                if isinstance(event, events.HopFinished | events.HopLost):
+                    self.hops.append(event)
+            yield self._state
+
+    def _restart(self) -> None:
+        self.seen = 0
+        self.hops: deque[events.HopFinished | events.HopLost] = deque(maxlen=KEPT_HOPS)
+        self._mark = Bookmark()
+        self._state = None

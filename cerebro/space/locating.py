@@ -1,0 +1,103 @@
+"""From the parameters that a user chose for one trial, back to a point of the space."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from cerebro.checks import finite_number, listed, suggestion
+from cerebro.errors import ConfigError
+from cerebro.events import Given, Point
+from cerebro.space.dimensions import Choice, Range
+from cerebro.space.tree import MAX_DEPTH, Space, children
+
+
+def locate(space: Space, params: Any, base: Point) -> Point:
+    """The point that has these parameters, and for all others those of `base`."""
+    if not isinstance(params, Mapping):
+        raise ConfigError(f'params must be a dict, such as {{"lr": 0.01}}; got {params!r}.')
+    root, path, point = space.root, "", dict(base)
+    if isinstance(root, Choice):
+        branch = _branch(root, params, base[""])
+        if branch != base[""]:  # its other parameters have no value in `base` to keep
+            point = space.point(lambda where, dimension: dimension.at(0.5) if where else branch)
+        path, root = children(root, "")[branch]
+    nodes = dict(zip(root, children(dict(root), path), strict=True))
+    for name, value in params.items():
+        if name not in nodes:
+            raise ConfigError(
+                f'params has "{name}", which the search space lacks.'
+                f"{suggestion(str(name), map(str, nodes))} It has {listed(nodes)}."
+            )
+        where, node = nodes[name]
+        point = {key: old for key, old in point.items() if not f"{key}/".startswith(f"{where}/")}
+        found = _within(node, where, value)
+        point |= {where: _given(node, f"params.{name}", value)} if found is None else found
+    return point
+
+
+def _branch(root: Choice, params: Mapping[Any, Any], current: int) -> int:
+    """The option that holds the most of these values; of equals, the current one."""
+
+    def fit(index: int) -> tuple[int, int, bool]:
+        option = root.options[index]
+        held = [_within(option[k], "", value) for k, value in params.items() if k in option]
+        return len(held), sum(found is not None for found in held), index == current
+
+    return max(range(len(root.options)), key=fit)
+
+
+def _within(node: Any, path: str, value: Any) -> Point | None:
+    """Where `node` gives this very value, if it can."""
+    parts = children(node, path)
+    if isinstance(node, Range):
+        inside = _is_number(value) and node.low <= value <= node.high
+        return {path: node.nearest(value)} if inside and node.nearest(value) == value else None
+    if isinstance(node, Choice):
+        for index, (where, option) in enumerate(parts):
+            if (found := _within(option, where, value)) is not None:
+                return {path: index, **found}
+        return None
+    if isinstance(node, dict) and isinstance(value, dict) and node.keys() == value.keys():
+        values = [value[key] for key in node]
+    elif isinstance(node, list | tuple) and isinstance(value, list | tuple):
+        values = list(value)
+    else:
+        alike = (_is_number(node) and _is_number(value)) or type(node) is type(value) is str
+        return {} if node is value or (alike and node == value) else None
+    if len(values) != len(parts):
+        return None
+    point: Point = {}
+    for (where, child), each in zip(parts, values, strict=True):
+        if (found := _within(child, where, each)) is None:
+            return None
+        point |= found
+    return point
+
+
+def _given(node: Any, name: str, value: Any) -> Given:
+    options = node.options if isinstance(node, Choice) else [node]
+    if all(isinstance(option, Range) or _is_number(option) for option in options):
+        return Given(finite_number(name, value))
+    return Given(_plain(name, value, 0))
+
+
+def _plain(name: str, value: Any, depth: int) -> Any:
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float and math.isfinite(value):
+        return value
+    if depth < MAX_DEPTH and type(value) in (list, tuple):
+        return type(value)(_plain(name, item, depth + 1) for item in value)
+    if depth < MAX_DEPTH and type(value) is dict:
+        return {_plain(name, k, depth + 1): _plain(name, v, depth + 1) for k, v in value.items()}
+    raise ConfigError(
+        f"{name} must be one of the space's options, or else numbers, text, lists and dicts, which "
+        f"the journal can hold; got {value!r}."
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

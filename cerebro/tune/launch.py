@@ -1,0 +1,74 @@
+"""A search as it stood when it was started, and one run of it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from cerebro.driver.claim import claim
+from cerebro.driver.desk import Desk
+from cerebro.driver.intake import Intake
+from cerebro.driver.interrupts import interruptible
+from cerebro.driver.run import Request, run
+from cerebro.events import Event
+from cerebro.keras.blueprint import PackedCode, UserCode
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.storage.store import Store
+from cerebro.tracking.listener import Listener
+from cerebro.tracking.logger import Logger, Loggers
+from cerebro.tracking.progress import Progress
+from cerebro.tune.archive import Archive
+from cerebro.tune.mirrors import couriers
+from cerebro.tune.result import ModelSelectionResult
+from cerebro.tune.trial import Trial
+
+OpenIntake = Callable[[Request, ExitStack], Intake]
+
+
+@dataclass
+class Launch:
+    """`archive` is set once the store has a journal that is known to be this search's."""
+
+    store: Store
+    name: str | None
+    request: Request
+    code: UserCode
+    packed: PackedCode
+    fingerprint: dict[str, str]
+    loggers: list[Logger]
+    tensorboard: bool
+    archive: Archive | None = None
+
+    def run(
+        self, open_intake: OpenIntake, verbose: int, desk: Desk | None = None
+    ) -> ModelSelectionResult:
+        request = self.request
+        with interruptible(self.how_to_resume), ExitStack() as stack:
+            progress = stack.enter_context(Progress(verbose))
+            intake = open_intake(request, stack)
+            fingerprint = self.fingerprint | intake.fingerprint()
+            claimed = stack.enter_context(claim(self.store, self.name, fingerprint, request.limits))
+            self.name = claimed.folder.name
+            archive = self._archive(self.name)
+            self.archive = archive if claimed.stored else self.archive
+            loggers = Loggers(self.loggers, lambda state, number: Trial.of(archive, state, number))
+            mirrors = stack.enter_context(couriers(archive, self.loggers, self.tensorboard))
+            listeners: list[Listener] = [self, progress, loggers, *mirrors]
+            state = run(request, self.packed, intake, claimed, fingerprint, listeners, desk)
+            for courier in mirrors:
+                courier.catch_up(state)
+        result = ModelSelectionResult(archive, state)
+        if state.ended:
+            progress.conclude(state)
+            loggers.call("on_search_end", result)
+        return result
+
+    def hear(self, event: Event, state: SearchState) -> None:
+        self.archive = self.archive or self._archive(state.name)
+
+    def how_to_resume(self) -> str:
+        which = f'Its progress is stored as "{self.name}"' if self.name else "It had not begun"
+        return f"{which}, in {self.store.prefix_path}. Run it again to resume."
+
+    def _archive(self, name: str) -> Archive:
+        return Archive(SearchFolder(self.store, name), self.code.builder, self.code.space)

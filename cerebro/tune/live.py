@@ -1,0 +1,135 @@
+"""The handle through which a user watches and steers a search while it runs."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from cerebro import events
+from cerebro.driver.run import failure_of
+from cerebro.scheduling import steering
+from cerebro.scheduling.state import SearchState
+from cerebro.tracking.standings import Standings, headline
+from cerebro.tune.background import Background, never_began
+from cerebro.tune.launch import Launch, OpenIntake
+from cerebro.tune.result import ModelSelectionResult
+from cerebro.tune.trial import Trial
+
+_log = logging.getLogger("cerebro")
+
+
+class LiveSearch:
+    """What `search.start()` returns. Any thread may use it, and so may a `Logger`.
+
+    An action is in the journal when its method returns. One that gives work to a search that has
+    ended starts it again.
+
+    >>> live = search.start(df)
+    >>> live.stop(3)
+    >>> live.clone(0, {"lr": 1e-4})
+    >>> result = live.result()
+    """
+
+    def __init__(self, launch: Launch, open_intake: OpenIntake, verbose: int) -> None:
+        self._background = Background(launch, open_intake, verbose)
+
+    def __repr__(self) -> str:
+        with self._background.look() as state:
+            standing = f": {headline(state)}" if state else ""
+        return f"LiveSearch({self.name!r}, {self.status}{standing})"
+
+    def _repr_html_(self) -> str | None:
+        status = self.status
+        with self._background.look() as state:
+            if state is None:
+                return None
+            title = f'Search "{state.name}", {status}: {headline(state)}'
+            return Standings.of(state, 50).as_html(title)
+
+    @property
+    def name(self) -> str | None:
+        """A search without one is given its name once its data has been read."""
+        return self._background.launch.name
+
+    @property
+    def status(self) -> str:
+        """One of "queued", "running", "paused", "completed", "stopped" and "failed"."""
+        return self._background.status
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Each `Trial` as it stands now, in the order of creation."""
+        with self._background.look() as state:
+            archive = self._background.launch.archive
+            if state is None or archive is None:
+                return []
+            return [Trial.of(archive, state, trial.id) for trial in state.trials]
+
+    def result(self, timeout: float | None = None) -> ModelSelectionResult:
+        """Wait for the end, and return or raise what `fit` would.
+
+        Args:
+            timeout: Seconds after which to raise `TimeoutError`. The search goes on.
+        """
+        background = self._background
+        if timeout is None and self.status == "paused":
+            _log.warning("The search is paused, so result() waits until something resumes it.")
+        if not background.wait(timeout):
+            raise TimeoutError(f"The search is still {self.status} after {timeout:g} s.")
+        if background.error is not None:
+            raise background.error
+        archive = background.launch.archive
+        state = SearchState.fold(archive.folder.journal().read()) if archive else None
+        if archive is None or state is None:
+            raise never_began()
+        if state.status == "failed":
+            raise failure_of(state)
+        return ModelSelectionResult(archive, state)
+
+    def pause(self, trial_id: int | None = None) -> None:
+        """Let hops under way end, and send no more. A paused search frees its workers."""
+        self._background.act(steering.Pause(trial_id))
+
+    def resume(self, trial_id: int | None = None) -> None:
+        """Undo `pause`. For the search, also go on after an error that ended its run."""
+        self._background.act(steering.Resume(trial_id))
+
+    def stop(self, trial_id: int | None = None) -> None:
+        """End a trial, or cancel the search. Each trial keeps its last whole epoch, and can win."""
+        self._background.act(steering.Stop(trial_id))
+
+    def extend(self, trial_id: int, epochs: int) -> None:
+        """Give a trial this many more epochs than it has had, or than it is now training for."""
+        self._background.act(steering.Prolong(trial_id, epochs))
+
+    def add(self, params: Mapping[str, Any], *, epochs: int | None = None) -> int:
+        """Start a trial beside the searcher's own, and return its id.
+
+        Args:
+            params: They may lie outside the space. Those left out are drawn from it.
+            epochs: The search's `num_epochs` by default.
+        """
+        return _created(self._background.act(steering.Add(params, epochs)))
+
+    def clone(
+        self,
+        trial_id: int,
+        params: Mapping[str, Any] | None = None,
+        weights: bool = True,
+        *,
+        epochs: int | None = None,
+    ) -> int:
+        """Start a copy of a trial, and return its id.
+
+        Args:
+            trial_id: The trial to copy.
+            params: Those that differ from its own.
+            weights: Whether to go on from its last whole epoch, or to start anew.
+            epochs: How many to train. By default up to `num_epochs`, or as many again if the
+                trial has had them all.
+        """
+        changes = {} if params is None else params
+        return _created(self._background.act(steering.Clone(trial_id, changes, weights, epochs)))
+
+
+def _created(journalled: list[events.Event]) -> int:
+    return next(e.trial for e in journalled if isinstance(e, events.TrialCreated) and e.by_user)
