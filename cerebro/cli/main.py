@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import cerebro
-from cerebro.cli.output import in_job_terms
 from cerebro.errors import CerebroError, ConfigError, DataError, Preempted
+from cerebro.jobs.terms import in_job_terms
 
 FAILED, BAD_INPUT, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 
@@ -86,6 +86,24 @@ def _parser() -> argparse.ArgumentParser:
     export.set_defaults(estimator=None)
     predict.add_argument(
         "--estimator", metavar="FILE:FUNCTION", help="the builder, for a model that needs it"
+    )
+
+    serve = command("serve", "Run and steer searches over HTTP, and show them in a dashboard.")
+    serve.add_argument("store", help="a folder or a URI; it is created if it is missing")
+    serve.add_argument("--port", type=int, default=8642, help="8642 by default; 0 for any free one")
+    serve.add_argument("--host", default="127.0.0.1", help="where to listen; loopback by default")
+    serve.add_argument(
+        "--root",
+        action="append",
+        default=[],
+        help="a folder or a URI that builders and data may come from, beside the current folder",
+    )
+    serve.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="ADDRESS",
+        help="a Spark master, Dask scheduler or MLflow server that jobs may name",
     )
 
     command("script", "Print the path of the file to give to spark-submit.")

@@ -12,8 +12,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from cerebro.cli.models import model_of
-from cerebro.cli.output import as_json, replacing
+from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
+from cerebro.jobs.reports import as_json
 
 
 def main(arguments: Namespace) -> None:

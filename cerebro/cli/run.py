@@ -6,12 +6,13 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
-from cerebro.cli.output import in_job_terms, only_json
-from cerebro.cli.show import summary_of
+from cerebro.cli.output import only_json
 from cerebro.driver.interrupts import interruptible
 from cerebro.errors import Preempted
 from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
+from cerebro.jobs.reports import summary_of
+from cerebro.jobs.terms import in_job_terms
 from cerebro.tracking.progress import plain_console
 from cerebro.tracking.standings import describe
 from cerebro.tune.preview import Preview, preview
@@ -52,7 +53,7 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     with assembly.backend_of(job, verbose) as backend:
         search = assembly.search_of(job, folder, builder, backend, verbose)
         result = search.fit_on_prepared_data() if data is None else search.fit(data)
-    summary = summary_of(result)
+    summary = summary_of(result._archive.folder, result._state)
     report(summary)
     plain_console(arguments.quiet).print(f"Model: {summary['model_path']}", soft_wrap=True)
 

@@ -64,7 +64,7 @@ def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
         yield LocalBackend(settings.workers, **options)
         return
     with spark_session(
-        job.name or "cerebro", settings.master, _dotted(settings.conf or {})
+        job.name or "cerebro", settings.master, dotted(settings.conf or {})
     ) as spark:
         yield SparkBackend(spark, settings.workers, **options)
 
@@ -115,12 +115,12 @@ def _mlflow(settings: schema.MLflow, folder: Path) -> dict[str, Any]:
     return options
 
 
-def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """TOML reads `spark.executor.cores = 1` as tables within tables."""
     flat: dict[str, str] = {}
     for key, value in table.items():
         if isinstance(value, dict):
-            flat |= _dotted(value, f"{prefix}{key}.")
+            flat |= dotted(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = str(value).lower() if isinstance(value, bool) else str(value)
     return flat

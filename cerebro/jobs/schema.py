@@ -1,6 +1,7 @@
 """The keys of a job. Their values are checked further by the classes that they are given to."""
 
 import typing
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -77,10 +78,11 @@ class MLflow(Table):
     flush_timeout_s: float | None = None
 
 
-class Job(Table):
+class Order(Table):
+    """A job less its store, as the server takes it."""
+
     name: str | None = None
     estimator: str
-    store: str
     data: Data
     search: Search
     space: dict[str, Any] = {}
@@ -88,27 +90,32 @@ class Job(Table):
     mlflow: MLflow | None = None
 
 
+class Job(Order):
+    store: str
+
+
 def parse(content: Any) -> Job:
     try:
         return Job.model_validate(content)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing, and is the better thing to say.
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise ConfigError(_explained(faults[0])) from None
+        raise ConfigError(explained(error.errors(), Job)) from None
 
 
-def _explained(fault: Any) -> str:
-    table, path = Job, list[str]()
-    for key in fault["loc"]:
+def explained(faults: Sequence[Any], top: type[Table]) -> str:
+    """The most telling of pydantic's faults in `top`, as a sentence that names its key."""
+    # A misspelt key also leaves the right one missing, and is the better thing to say.
+    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
+    table, path = top, list[str]()
+    for key in map(str, fault["loc"]):
         path.append(key)
         if (inner := _inner(table, key)) is None or len(path) == len(fault["loc"]):
             break
-        table = inner  # type: ignore[assignment]
+        table = inner
     key, name = path[-1], ".".join(path)
     if fault["type"] == "extra_forbidden":
-        homes = [t for t in Job.model_fields if (i := _inner(Job, t)) and key in i.model_fields]
+        homes = [t for t in top.model_fields if (i := _inner(top, t)) and key in i.model_fields]
         hint = f" It belongs under [{homes[0]}]." if homes else suggestion(key, table.model_fields)
-        if key in Job.model_fields:
+        if key in top.model_fields:
             hint = " It belongs at the top, before any table."
         return f'Unknown key "{name}".{hint} The keys there are {listed(table.model_fields)}.'
     if fault["type"] == "missing":

@@ -1,0 +1,57 @@
+"""`cerebro serve`."""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from cerebro.checks import whole_number
+from cerebro.errors import ConfigError
+from cerebro.server.admission import Admission
+from cerebro.storage.store import Store
+
+
+def main(arguments: Namespace) -> None:
+    try:
+        import uvicorn
+
+        from cerebro.server.app import create_app
+    except ImportError as error:
+        raise ConfigError(
+            f'The server needs an extra: pip install "cerebro-hopper[server]" ({error})'
+        ) from error
+    given = os.environ.get("CEREBRO_TOKEN", "").strip()
+    if not all(" " < letter <= "~" for letter in given):
+        raise ConfigError("CEREBRO_TOKEN must be ASCII without spaces, to fit in a header.")
+    token, store = given or secrets.token_urlsafe(24), Store(arguments.store)
+    uri = store.prefix_path if store.is_local else arguments.store
+    app = create_app(uri, Admission(Path.cwd(), arguments.root, arguments.allow), token)
+    with (
+        _listening(arguments.host, arguments.port) as listener,
+        store.lock(f"{store.prefix_path}/server/lock") as holder,
+    ):
+        if holder:
+            raise ConfigError(f"{store.prefix_path} already has a server, in {holder}.")
+        host, port = listener.getsockname()[:2]
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
+        lines = [f"Serving {store.prefix_path} at {address}"]
+        lines += [] if given else [f"Token: {token}", f"Dashboard: {address}#token={token}"]
+        sys.stdout.write("\n".join(lines) + "\n")
+        sys.stdout.flush()
+        logging.basicConfig(format="%(asctime)s %(message)s")
+        logging.getLogger("cerebro").setLevel(logging.INFO)
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+        uvicorn.Server(config).run([listener])
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, whole_number("--port", port, 0, 65535)), family=family)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port}: {error}. Give another --port or --host."
+        ) from None

@@ -1,0 +1,62 @@
+"""Searches and trials as JSON, for the command line and the server alike."""
+
+import json
+import math
+from typing import Any
+
+from cerebro.keras import card
+from cerebro.scheduling.state import SearchState, SearchStatus
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.storage.search_folder import SearchFolder
+
+
+def status_of(folder: SearchFolder, state: SearchState) -> SearchStatus:
+    """An unfinished search that no driver holds is paused."""
+    return "paused" if state.status == "running" and not folder.is_held() else state.status
+
+
+def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
+    best = next(iter(state.ranking()), None)
+    archive = f"{best.model}/{card.ARCHIVE}" if best else None
+    return {
+        "name": state.name,
+        "status": status_of(folder, state),
+        **winner(best),
+        "model_path": folder.path(archive) if archive and folder.exists(archive) else None,
+    }
+
+
+def winner(best: TrialRecord | None) -> dict[str, Any]:
+    return {
+        "best_trial": best.id if best else None,
+        "best_params": best.params if best else None,
+        "best_score": best.score if best else None,
+    }
+
+
+def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
+    validated = trial.last_epoch
+    return {
+        "id": trial.id,
+        "status": state.status_of(trial),
+        "score": trial.score,
+        "params": trial.params,
+        "parent": trial.parent,
+        "val_rows": validated.val_rows,
+        "row_set": validated.row_set,
+        "error": trial.error,
+        "epochs": len(trial.epochs),
+    }
+
+
+def as_json(value: Any) -> str:
+    """Strict JSON: null for a number that is not finite, and text for an object."""
+    return json.dumps(_strict(value), default=str, allow_nan=False)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""`cerebro serve`: a REST API and a dashboard over the journals of one store."""

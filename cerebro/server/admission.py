@@ -1,0 +1,131 @@
+"""What a job from the network may use, and the checks that it passes before it is queued."""
+
+import os
+import re
+import symtable
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cerebro.checks import listed, suggestion
+from cerebro.errors import ConfigError
+from cerebro.jobs import assembly, schema
+from cerebro.storage.search_folder import check_name
+from cerebro.worker.devices import visible_cores, visible_gpus
+
+# Other settings can load code, or run commands.
+_SPARK_SETTINGS = re.compile(
+    r"spark\.((executor|driver)\.(cores|instances|memory|memoryOverhead)|cores\.max|task\.cpus"
+    r"|(executor|task)\.resource\.gpu\.amount|sql\.shuffle\.partitions|ui\.enabled)"
+)
+_LOCAL_MASTER = re.compile(r"local(\[(\*|[1-9]\d?)\])?")
+_SQLITE = "sqlite:///"
+
+
+class Admission:
+    """Relative paths start at `home`. `roots` are further folders or URIs."""
+
+    def __init__(self, home: Path, roots: Sequence[str], addresses: Sequence[str]) -> None:
+        self.home = home.resolve()
+        self._uris = [root.rstrip("/") for root in roots if "://" in root]
+        folders = [Path(root).expanduser().resolve() for root in roots if "://" not in root]
+        for folder in folders:
+            if not folder.is_dir():
+                raise ConfigError(f"--root must be a folder or a URI; {folder} is neither.")
+        self._folders = [self.home, *folders]
+        self._addresses = set(addresses)
+
+    def admit(self, job: schema.Job, folder: Path, begun: bool = False) -> None:
+        """Raises a ConfigError that names the key. None of the user's code is run."""
+        if job.name is not None:
+            check_name(job.name)
+        self._estimator(job.estimator, folder)
+        if job.data.path is not None and not begun:  # after that, its rows are in the store
+            self._data(job.data.path, folder)
+        self._backend(job.backend)
+        if job.mlflow and (uri := job.mlflow.tracking_uri) is not None:
+            if uri.startswith(_SQLITE) and not set(uri) & set("?%") and uri.count("://") == 1:
+                self._inside("mlflow.tracking_uri", uri.removeprefix(_SQLITE), folder)
+            else:
+                self._address("mlflow.tracking_uri", uri)
+        assembly.search_of(job, folder, _unbuilt, assembly.stand_in(job), 0)
+
+    def _inside(self, key: str, path: str, folder: Path) -> Path:
+        try:
+            real = Path(assembly.located(path, folder)).resolve()
+            real.exists()
+        except (OSError, ValueError, RuntimeError):
+            raise ConfigError(f'"{key}" is not a path that can be used; got {path!r}.') from None
+        if not any(real.is_relative_to(root) for root in self._folders):
+            raise ConfigError(
+                f'"{key}" must lie under the folder that the server was started in, or under a '
+                f"--root; got {path!r}."
+            )
+        return real
+
+    def _estimator(self, reference: str, folder: Path) -> None:
+        source, _, name = reference.rpartition(":")
+        is_file = source.endswith(".py") and "://" not in source
+        if not name.isidentifier() or not (
+            is_file or all(map(str.isidentifier, source.split(".")))
+        ):
+            raise ConfigError(f'"estimator" must be like "model.py:build"; got {reference!r}.')
+        stem = source.replace(".", "/")
+        paths = [source] if is_file else [f"{stem}/__init__.py", f"{stem}.py"]
+        files = [self._inside("estimator", path, folder) for path in paths]
+        file = next((file for file in files if file.is_file()), None)
+        if file is None:
+            raise ConfigError(f'"estimator" names {paths[-1]}, and there is no such file.')
+        if not is_file and (loaded := source.partition(".")[0]) in sys.modules:
+            raise ConfigError(
+                f'"estimator": "{loaded}" is a library\'s name. Give the file\'s path.'
+            )
+        try:
+            text = file.read_bytes()
+            names = symtable.symtable(text, paths[-1], "exec").get_identifiers()  # type: ignore[arg-type]
+        except (OSError, SyntaxError, ValueError) as error:
+            raise ConfigError(f'"estimator" names a file that cannot be run: {error}.') from None
+        if name not in names and b"import *" not in text:
+            raise ConfigError(f'"estimator": {source} has no "{name}".{suggestion(name, names)}')
+
+    def _data(self, path: str, folder: Path) -> None:
+        if "://" in path:
+            under = any(f"{path}/".startswith(f"{root}/") for root in self._uris)
+            if not under or ".." in path.split("/") or set(path) & set("?#%\\"):
+                raise ConfigError(f'"data.path" must be a plain URI under a --root; got {path!r}.')
+            return
+        real = self._inside("data.path", path, folder)
+        if not path or not real.exists():
+            raise ConfigError(f'"data.path" names {path!r}, and there is no such file or folder.')
+        self._links_in(real, set())
+
+    def _links_in(self, top: Path, seen: set[Path]) -> None:
+        seen.add(top)
+        for parent, folders, files in os.walk(top):
+            for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
+                if (target := self._inside("data.path", str(link), top)) not in seen:
+                    self._links_in(target, seen)
+
+    def _backend(self, backend: schema.Backend) -> None:
+        most = max(8, 2 * len(visible_cores()), 2 * len(visible_gpus()))
+        elsewhere = {k: v for k, v in backend.given().items() if k in ("master", "address")}
+        for key, address in elsewhere.items():
+            if not (key == "master" and _LOCAL_MASTER.fullmatch(address)):
+                self._address(f"backend.{key}", address)
+        if backend.kind != "spark" and not elsewhere and (backend.workers or 0) > most:
+            raise ConfigError(f'"backend.workers" must be at most {most} on this machine.')
+        settings = assembly.dotted(backend.conf or {})
+        if refused := [key for key in settings if not _SPARK_SETTINGS.fullmatch(key)]:
+            raise ConfigError(
+                f'"backend.conf" may only size the cluster here, and has {listed(refused)}. Put '
+                "those in the server's spark-defaults.conf."
+            )
+
+    def _address(self, key: str, address: str) -> None:
+        if address not in self._addresses:
+            raise ConfigError(f'"{key}" is {address!r}, which the server has no --allow for.')
+
+
+def _unbuilt(params: dict[str, Any]) -> Any:
+    """Stands in for the builder while a search's other arguments are checked."""

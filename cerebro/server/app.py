@@ -1,0 +1,77 @@
+"""The application: routes, the dashboard's files, and errors as replies."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+
+import cerebro
+from cerebro.errors import CerebroError, ConfigError, DataError, Untimely
+from cerebro.jobs import schema
+from cerebro.jobs.terms import in_job_terms
+from cerebro.server import bodies
+from cerebro.server.admission import Admission
+from cerebro.server.catalogue import Catalogue, NotFound
+from cerebro.server.dispatch import Dispatch
+from cerebro.server.guards import Guards
+from cerebro.server.routes import Reply, router
+from cerebro.storage.store import Store
+
+_DASHBOARD = Path(__file__).with_name("dashboard")
+_STATUSES = {NotFound: 404, Untimely: 409, ConfigError: 422, DataError: 422, CerebroError: 503}
+_BODIES: dict[str, type[schema.Table]] = {
+    "submit_search": schema.Order,
+    "add_trial": bodies.NewTrial,
+    "clone_trial": bodies.Clone,
+    "extend_trial": bodies.Extension,
+}
+
+
+def create_app(store_uri: str, admission: Admission, token: str) -> FastAPI:
+    catalogue = Catalogue(Store(store_uri))
+    dispatch = Dispatch(catalogue, admission, store_uri)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with dispatch:
+            yield
+
+    app = FastAPI(
+        title="Cerebro",
+        version=cerebro.__version__,
+        lifespan=lifespan,
+        docs_url=None,  # both of these pages load scripts from other hosts
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.catalogue, app.state.dispatch = catalogue, dispatch
+    app.include_router(router)
+    app.add_api_route("/", lambda: FileResponse(_DASHBOARD / "index.html"), include_in_schema=False)
+    app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))
+    app.add_exception_handler(CerebroError, _refusal)
+    app.add_exception_handler(RequestValidationError, _invalid)
+    app.add_middleware(Guards, token=token)
+    return app
+
+
+async def _refusal(request: Request, error: Exception) -> Reply:
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return Reply({"detail": in_job_terms(error)}, status)
+
+
+async def _invalid(request: Request, error: Any) -> Reply:
+    faults = error.errors()
+    where, *path = faults[0]["loc"]
+    if faults[0]["type"] == "json_invalid":
+        detail = f"The body is not JSON: {faults[0]['ctx']['error']}, at character {path[0]}."
+    elif where == "body" and not path:
+        detail = "The body must be a JSON object, sent as application/json."
+    else:
+        faults = [fault | {"loc": fault["loc"][1:]} for fault in faults if fault["loc"][0] == where]
+        detail = schema.explained(faults, _BODIES.get(request.scope["route"].name, schema.Table))
+    return Reply({"detail": detail}, 422)

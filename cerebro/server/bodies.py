@@ -1,0 +1,92 @@
+"""The shapes of requests and replies, from which OpenAPI's description is made."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from cerebro.jobs.schema import Table
+from cerebro.scheduling.trial import Status
+
+T = TypeVar("T")
+
+
+class NewTrial(Table):
+    params: dict[str, Any] = Field(description="Those left out are drawn from the space.")
+    epochs: int | None = Field(None, ge=1, description="The search's own by default.")
+
+
+class Clone(Table):
+    params: dict[str, Any] = Field({}, description="Those that differ from the trial's own.")
+    weights: bool = Field(True, description="Whether to go on from its last whole epoch.")
+    epochs: int | None = Field(None, ge=1, description="How many to train.")
+
+
+class Extension(Table):
+    epochs: int = Field(ge=1, description="How many more.")
+
+
+class Problem(BaseModel):
+    detail: str = Field(description="What is wrong, and with which field.")
+
+
+class Progress(BaseModel):
+    trials: dict[Status, int]
+    epochs: int
+    planned_epochs: int = Field(description="An estimate, while the search runs.")
+    fraction: float
+    elapsed_s: float
+
+
+class Search(BaseModel):
+    name: str
+    status: Literal["queued", "running", "paused", "completed", "stopped", "failed"]
+    best_trial: int | None = Field(description="Among the trials that have ended.")
+    best_params: dict[str, Any] | None
+    best_score: float | None
+    metric: str | None
+    mode: Literal["min", "max"] | None
+    comparable: bool = Field(description="Whether all trials were validated on the same rows.")
+    progress: Progress
+    created_at: float | None
+    error: str | None
+    steerable: bool = Field(description="False if it was run from Python or the command line.")
+    events: int = Field(description="How many its journal has.")
+
+
+class Trial(BaseModel):
+    id: int
+    status: Status
+    score: float | None
+    params: dict[str, Any]
+    parent: int | None
+    val_rows: int | None
+    row_set: str | None
+    error: str | None
+    epochs: int
+    target_epochs: int = Field(description="How many it is training for.")
+    held: bool = Field(description="Whether it was paused by a user, and not by the searcher.")
+    has_model: bool
+
+
+class WholeTrial(Trial):
+    history: dict[str, list[Any]]
+    visits: list[list[int]]
+
+
+class Hop(BaseModel):
+    trial: int
+    kind: Literal["begin", "train", "validate", "finish", "rescore", "lost"]
+    partition: int | None
+    worker: int
+    host: str
+    device: str
+    start: float
+    end: float
+    seconds: float = Field(description="Of its own work, without building and moving the model.")
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    total: int
+    offset: int
+    limit: int

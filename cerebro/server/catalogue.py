@@ -1,0 +1,96 @@
+"""Reading a store's searches, whoever runs them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+
+from cerebro.driver.follower import Follower
+from cerebro.driver.run import failure_of
+from cerebro.errors import CerebroError, StoreError
+from cerebro.jobs.reports import status_of
+from cerebro.jobs.terms import in_job_terms
+from cerebro.scheduling.state import SearchState
+from cerebro.server.filing import FILE, Filing
+from cerebro.storage.search_folder import SearchFolder, is_name
+from cerebro.storage.store import Store
+
+FOLLOWED = 200
+
+
+class NotFound(CerebroError):
+    pass
+
+
+@dataclass(frozen=True)
+class Sight:
+    """A search now. It has no `state` until it begins, and a `filing` only if it was submitted."""
+
+    folder: SearchFolder
+    follower: Follower
+    state: SearchState | None
+    filing: Filing | None
+    running_here: bool
+
+    @property
+    def error(self) -> str | None:
+        filing, state = self.filing, self.state
+        if filing and filing.error and filing.error_after == self.follower.seen:
+            return filing.error
+        return in_job_terms(failure_of(state)) if state and state.status == "failed" else None
+
+    @property
+    def status(self) -> str:
+        filing, state = self.filing, self.state
+        if self.error:
+            return "failed"
+        if state is None:
+            return (filing and filing.halted) or ("running" if self.running_here else "queued")
+        if self.running_here:
+            return state.status
+        status = status_of(self.folder, state)
+        return "queued" if filing and status != state.status else status
+
+
+class Catalogue:
+    """`running` is the search whose turn it is."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.running: str | None = None
+        self._follower = lru_cache(FOLLOWED)(lambda name: Follower(SearchFolder(store, name)))
+        self._since: dict[str, float] = {}
+
+    def names(self) -> list[str]:
+        """The newest first."""
+        names = filter(is_name, self.store.folders(self.store.runs_path))
+        times = {name: self._since.get(name) or self._first_seen(name) for name in names}
+        self._since = {name: time for name, time in times.items() if time is not None}
+        return sorted(self._since, key=self._since.__getitem__, reverse=True)
+
+    def forget(self, name: str) -> None:
+        self._since.pop(name, None)
+
+    @contextmanager
+    def look(self, name: str) -> Iterator[Sight]:
+        if not is_name(name) or not self._is_folder(name):
+            raise NotFound(f'There is no search with the name "{name}".')
+        folder, follower = SearchFolder(self.store, name), self._follower(name)
+        running, filing = self.running == name, Filing.read(folder)
+        with follower.look() as state:
+            if state is None and filing is None:
+                raise NotFound(f'There is no search with the name "{name}".')
+            yield Sight(folder, follower, state, filing, running)
+
+    def _is_folder(self, name: str) -> bool:
+        entry = self.store.entry(f"{self.store.runs_path}/{name}")
+        return entry is not None and not entry.is_file
+
+    def _first_seen(self, name: str) -> float | None:
+        folder = SearchFolder(self.store, name)
+        with suppress(StoreError):
+            if filing := Filing.read(folder):
+                return filing.submitted_at
+            first = next(folder.journal().read(), None)
+            return first.at if first else None
+        return 0.0 if folder.exists(FILE) or folder.journal().exists() else None

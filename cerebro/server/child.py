@@ -1,0 +1,74 @@
+"""The process that runs one search for the server, and passes actions to its live handle.
+
+A process of its own keeps one job's modules, Keras settings and crashes from the next.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from cerebro.driver.intake import FromStored
+from cerebro.driver.interrupts import interruptible
+from cerebro.errors import CerebroError, Preempted
+from cerebro.jobs import assembly, schema
+from cerebro.jobs.builders import load_builder
+from cerebro.jobs.terms import in_job_terms
+from cerebro.tune.background import Background
+
+READY, ANSWER, ENDED = "ready", "answer", "ended"
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    server, failure = Connection(descriptor), None
+    try:
+        with interruptible(lambda: ""):
+            threading.Thread(target=_follow_server, daemon=True).start()
+            _run(server, *server.recv())
+    except (Preempted, EOFError, ConnectionError):
+        pass
+    except CerebroError as error:
+        failure = in_job_terms(error)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(ConnectionError):
+        server.send((ENDED, failure))
+
+
+def _follow_server() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns only when the server has gone
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _run(server: Connection, job: schema.Job, home: Path, begun: bool) -> None:
+    builder = load_builder(job.estimator, home)
+    with assembly.backend_of(job, 1) as backend:
+        search = assembly.search_of(job, home, builder, backend, 0)
+        if begun:
+            live = search._start(lambda *_: FromStored(search._store))
+        else:
+            live = search.start(job.data.path and assembly.located(job.data.path, home))
+        try:
+            _pass_actions(server, live._background)
+        finally:
+            live._background.leave()
+    if error := live._background.error:
+        raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
+
+
+def _pass_actions(server: Connection, background: Background) -> None:
+    while not background.idle and not background.steerable:
+        time.sleep(0.05)
+    if not background.idle:
+        server.send((READY, None))
+    while not background.idle:
+        if server.poll(0.05):
+            action = server.recv()
+            try:
+                server.send((ANSWER, background.act(action)))
+            except CerebroError as error:
+                server.send((ANSWER, error))

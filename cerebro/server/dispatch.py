@@ -1,0 +1,190 @@
+"""The server's own searches: taking them, running one at a time, and steering them."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, Self
+
+from cerebro.driver.claim import new_name
+from cerebro.driver.desk import steer_stored
+from cerebro.errors import CerebroError, Untimely
+from cerebro.events import Event
+from cerebro.jobs import schema
+from cerebro.jobs.spaces import space_of
+from cerebro.jobs.terms import in_job_terms
+from cerebro.scheduling.steering import Action, Pause, Resume, Stop
+from cerebro.server.admission import Admission
+from cerebro.server.catalogue import Catalogue, NotFound
+from cerebro.server.filing import Filing
+from cerebro.server.runner import Runner
+from cerebro.space.tree import Space
+from cerebro.storage.search_folder import SearchFolder
+
+STARTING_S = 60.0
+"""How long an action waits for a search whose process is starting."""
+
+_log = logging.getLogger("cerebro")
+
+
+class Dispatch:
+    """The queue is not stored: it is every filed search that has work to do."""
+
+    def __init__(self, catalogue: Catalogue, admission: Admission, store_uri: str) -> None:
+        self._catalogue = catalogue
+        self._store_uri = store_uri  # with its options, which the store's own path lacks
+        self._admission = admission
+        self._queue: dict[str, None] = {}
+        self._runners: dict[str, Runner] = {}
+        self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
+        self._closed = False
+        self._change = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="cerebro-dispatch", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._queue = dict.fromkeys(reversed(self._catalogue.names()))
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed = True
+        self._change.set()
+        for runner in list(self._runners.values()):
+            runner.dismiss()
+        self._thread.join(5)
+
+    def submit(self, order: schema.Order) -> str:
+        store, home = self._catalogue.store, self._admission.home
+        name = new_name(order.search.method) if order.name is None else order.name
+        filing = Filing(order.model_dump(exclude_unset=True), str(home), time.time())
+        folder = SearchFolder(store, name)
+        self._admission.admit(self._job(filing, name), home)
+        with self._locks[name]:
+            self._require_free(name)
+            with folder.lock() as holder:
+                if holder:
+                    raise Untimely(f'The "name" "{name}" is taken by a search in {holder}.')
+                folder.journal().clear()
+                filing.write(folder)
+            self._catalogue.forget(name)
+        self._enqueue(name)
+        return name
+
+    def act(self, name: str, action: Action) -> list[Event]:
+        with self._catalogue.look(name) as sight:
+            if sight.filing is None:
+                raise Untimely(
+                    f'"{name}" was not submitted to the server, which therefore lacks its code, '
+                    "and can only show it."
+                )
+            if action == Resume() and sight.status in ("running", "queued"):
+                return []
+        halting = action in (Pause(), Stop())
+        if (runner := self._runners.get(name)) and not halting:
+            runner.settled.wait(STARTING_S)
+        with self._locks[name]:
+            if runner := self._runners.get(name):
+                if runner.settled.is_set():
+                    if (found := runner.ask(action)) is not None:
+                        return found
+                elif halting:
+                    runner.dismiss()
+                else:
+                    raise Untimely(f'"{name}" is still starting. Try again when it has trials.')
+            found = self._act_on_store(name, action)
+        self._enqueue(name)
+        return found
+
+    def _job(self, filing: Filing, name: str) -> schema.Job:
+        return schema.parse(filing.order | {"name": name, "store": self._store_uri})
+
+    def _require_free(self, name: str) -> None:
+        """A search that ended with no model has nothing to lose."""
+        store = self._catalogue.store
+        if (entry := store.entry(f"{store.runs_path}/{name}")) and entry.is_file:
+            raise Untimely(f'The "name" "{name}" is taken by a file in the store.')
+        with suppress(NotFound), self._catalogue.look(name) as sight:
+            trained = sight.state is not None and sight.state.epochs_trained
+            if trained or sight.running_here or sight.status not in ("failed", "stopped"):
+                raise Untimely(f'The "name" "{name}" is taken by a search that is {sight.status}.')
+
+    def _act_on_store(self, name: str, action: Action) -> list[Event]:
+        with self._catalogue.look(name) as sight:
+            folder, filing, status = sight.folder, sight.filing, sight.status
+            begun = sight.state is not None
+        assert filing is not None
+        found: list[Event] = []
+        if begun:
+            found = steer_stored(folder, Space(space_of(self._job(filing, name).space)), action)
+            changed = replace(filing, error=None) if action == Resume() else filing
+        else:
+            changed = replace(filing, halted=_halted(name, status, action), error=None)
+        if changed != filing:
+            changed.write(folder)
+        return found
+
+    def _enqueue(self, name: str) -> None:
+        self._queue.setdefault(name)
+        self._change.set()
+
+    def _work(self) -> None:
+        while not self._closed:
+            self._change.clear()
+            for name in list(self._queue):
+                try:
+                    if self._closed or self._take_turn(name):
+                        break
+                except Exception as error:  # one search's trouble must not stall the others
+                    _log.error('"%s" cannot be run: %s', name, error)
+                    self._queue.pop(name, None)
+            else:
+                self._change.wait(0.5)
+
+    def _take_turn(self, name: str) -> bool:
+        """False if the search had nothing to do, or another process has it."""
+        with self._locks[name]:
+            with self._catalogue.look(name) as sight:
+                filing, status, begun = sight.filing, sight.status, sight.state is not None
+            if filing is None or status not in ("queued", "running"):
+                del self._queue[name]
+            if filing is None or status != "queued":
+                return False
+            runner, error = None, None
+            try:
+                job, home = self._job(filing, name), Path(filing.home)
+                self._admission.admit(job, home, begun)  # the roots or the files may have changed
+                runner = self._runners[name] = Runner(job, home, begun)
+                self._catalogue.running = name
+            except (CerebroError, OSError) as refusal:
+                error = in_job_terms(refusal)
+        if runner:
+            _log.info('"%s" is running.', name)
+            error = runner.follow()
+        with self._locks[name]:
+            try:
+                self._conclude(name, error)
+            finally:
+                self._runners.pop(name, None)
+                self._catalogue.running = None
+        return True
+
+    def _conclude(self, name: str, error: str | None) -> None:
+        with self._catalogue.look(name) as sight:
+            if error and sight.filing and not sight.filing.halted:
+                failed = replace(sight.filing, error=error, error_after=sight.follower.seen)
+                failed.write(sight.folder)
+            _log.info('"%s" %s', name, f"failed: {error}" if error else "has left the backend.")
+
+
+def _halted(name: str, status: str, action: Action) -> Literal["paused", "stopped"] | None:
+    """What an action makes of a search that has no journal yet."""
+    if action == Stop() and status != "failed":
+        return "stopped"
+    if action == Pause() and status not in ("stopped", "failed"):
+        return "paused"
+    if action == Resume() and status != "stopped":
+        return None
+    raise Untimely(f'"{name}" is {status} and has not begun, so it cannot take this action.')

@@ -1,0 +1,266 @@
+"""The routes under /api/v1."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPBearer
+
+from cerebro.errors import CerebroError, Untimely
+from cerebro.events import TrialCreated
+from cerebro.jobs.reports import as_json
+from cerebro.jobs.schema import Order
+from cerebro.keras import card
+from cerebro.scheduling import steering
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.server import bodies, views
+from cerebro.server.catalogue import Catalogue, NotFound, Sight
+from cerebro.server.stream import stream
+
+_PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": bodies.Problem, "description": description}
+    for status, description in {
+        400: "The body cannot be read.",
+        401: "The token is missing or wrong.",
+        404: "There is no such search or trial.",
+        409: "The search or the trial is in no state for this.",
+        413: "The body is over 1 MiB.",
+        422: "A field is wrong.",
+    }.items()
+}
+_FILE: Any = {200: {"content": {"application/octet-stream": {}}, "description": "A .keras file."}}
+_EVENTS: Any = {200: {"content": {"text/event-stream": {}}, "description": "The journal's events."}}
+
+router = APIRouter(
+    prefix="/api/v1/searches",
+    responses=_PROBLEMS,
+    dependencies=[Depends(HTTPBearer(auto_error=False))],  # only for OpenAPI: `Guards` checks it
+)
+
+Offset = Annotated[int, Query(ge=0)]
+
+
+class Reply(Response):
+    """Made once, and not checked again, which for thousands of trials would take the longer."""
+
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return as_json(content).encode()
+
+
+@router.post("", status_code=202, response_model=bodies.Search)
+def submit_search(request: Request, job: Order) -> Reply:
+    """Queue a search. The body is a job file's content, less `store`."""
+    name = request.app.state.dispatch.submit(job)
+    return Reply(_search(request, name), 202, {"Location": f"{router.prefix}/{quote(name)}"})
+
+
+@router.get("", response_model=bodies.Page[bodies.Search])
+def list_searches(
+    request: Request, offset: Offset = 0, limit: Annotated[int, Query(ge=1, le=100)] = 50
+) -> Reply:
+    """The store's searches, the newest first."""
+
+    def view(name: str) -> views.Json:
+        try:
+            return _search(request, name)
+        except CerebroError as error:  # one damaged search must not hide the others
+            return views.unreadable(name, str(error))
+
+    return _page(_catalogue(request).names(), offset, limit, view)
+
+
+@router.get("/{name}", response_model=bodies.Search)
+def get_search(request: Request, name: str) -> Reply:
+    return Reply(_search(request, name))
+
+
+@router.post("/{name}/pause", response_model=bodies.Search)
+def pause_search(request: Request, name: str) -> Reply:
+    """Let the hops under way end, and give the backend to the next search."""
+    return _steer(request, name, steering.Pause())
+
+
+@router.post("/{name}/resume", response_model=bodies.Search)
+def resume_search(request: Request, name: str) -> Reply:
+    """Undo a pause, or go on after an error that broke the run off."""
+    return _steer(request, name, steering.Resume())
+
+
+@router.post("/{name}/stop", response_model=bodies.Search)
+def stop_search(request: Request, name: str) -> Reply:
+    """Cancel the search. Each trial keeps its last whole epoch."""
+    return _steer(request, name, steering.Stop())
+
+
+@router.get("/{name}/trials", response_model=bodies.Page[bodies.Trial])
+def list_trials(
+    request: Request,
+    name: str,
+    offset: Offset = 0,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+) -> Reply:
+    """In the order of creation."""
+    with _catalogue(request).look(name) as sight:
+        state, status = sight.state, sight.status
+        if state is None:
+            return _page([], offset, limit, dict)
+        return _page(state.trials, offset, limit, lambda trial: views.trial(state, trial, status))
+
+
+@router.post("/{name}/trials", status_code=201, response_model=bodies.WholeTrial)
+def add_trial(request: Request, name: str, trial: bodies.NewTrial) -> Reply:
+    """Start a trial with these parameters, beside the searcher's own."""
+    return _steer(request, name, steering.Add(trial.params, trial.epochs))
+
+
+@router.get("/{name}/trials/{trial_id}", response_model=bodies.WholeTrial)
+def get_trial(request: Request, name: str, trial_id: int) -> Reply:
+    return Reply(_whole_trial(request, name, trial_id))
+
+
+@router.get("/{name}/trials/{trial_id}/history", response_model=dict[str, list[Any]])
+def get_history(request: Request, name: str, trial_id: int) -> Reply:
+    """For each metric, a value an epoch."""
+    return Reply(_whole_trial(request, name, trial_id)["history"])
+
+
+@router.post("/{name}/trials/{trial_id}/pause", response_model=bodies.WholeTrial)
+def pause_trial(request: Request, name: str, trial_id: int) -> Reply:
+    return _steer(request, name, steering.Pause(trial_id))
+
+
+@router.post("/{name}/trials/{trial_id}/resume", response_model=bodies.WholeTrial)
+def resume_trial(request: Request, name: str, trial_id: int) -> Reply:
+    return _steer(request, name, steering.Resume(trial_id))
+
+
+@router.post("/{name}/trials/{trial_id}/stop", response_model=bodies.WholeTrial)
+def stop_trial(request: Request, name: str, trial_id: int) -> Reply:
+    """It keeps its last whole epoch, and can still win."""
+    return _steer(request, name, steering.Stop(trial_id))
+
+
+@router.post("/{name}/trials/{trial_id}/extend", response_model=bodies.WholeTrial)
+def extend_trial(request: Request, name: str, trial_id: int, more: bodies.Extension) -> Reply:
+    return _steer(request, name, steering.Prolong(trial_id, more.epochs))
+
+
+@router.post("/{name}/trials/{trial_id}/clone", status_code=201, response_model=bodies.WholeTrial)
+def clone_trial(request: Request, name: str, trial_id: int, clone: bodies.Clone) -> Reply:
+    """Start a copy of the trial. The reply is the copy."""
+    action = steering.Clone(trial_id, clone.params, clone.weights, clone.epochs)
+    return _steer(request, name, action)
+
+
+@router.get("/{name}/histories", response_model=dict[str, dict[str, list[Any]]])
+def get_histories(
+    request: Request, name: str, trial: Annotated[list[int], Query(default_factory=list)]
+) -> Reply:
+    """The history of each `trial` that is named, or else of all, by id."""
+    with _catalogue(request).look(name) as sight:
+        every = sight.state.trials if sight.state else []
+        chosen = [_record(sight, number)[1] for number in trial] or every
+        return Reply({record.id: record.history for record in chosen})
+
+
+@router.get("/{name}/hops", response_model=list[bodies.Hop])
+def get_hops(
+    request: Request, name: str, limit: Annotated[int, Query(ge=1, le=2000)] = 2000
+) -> Reply:
+    """The latest hops that have ended, the oldest first."""
+    with _catalogue(request).look(name) as sight:
+        return Reply([views.hop(event) for event in list(sight.follower.hops)[-limit:]])
+
+
+@router.get("/{name}/events", response_class=StreamingResponse, responses=_EVENTS)
+def get_events(
+    request: Request,
+    name: str,
+    after: Offset = 0,
+    follow: bool = True,
+    last_event_id: Annotated[int, Header(ge=0)] = 0,
+) -> StreamingResponse:
+    """The journal's events after number `after`; with `follow`, until the search ends."""
+    _search(request, name)
+    lines = stream(_catalogue(request), name, max(after, last_event_id), follow)
+    return StreamingResponse(lines, media_type="text/event-stream")
+
+
+@router.get("/{name}/model", response_class=Response, responses=_FILE)
+def download_best_model(request: Request, name: str) -> Response:
+    """That of the best trial that has ended."""
+    best = _search(request, name)["best_trial"]
+    if best is None:
+        raise Untimely(f'No trial of "{name}" has ended with a model.')
+    return download_model(request, name, best)
+
+
+@router.get("/{name}/trials/{trial_id}/model", response_class=Response, responses=_FILE)
+def download_model(request: Request, name: str, trial_id: int) -> Response:
+    with _trial(request, name, trial_id) as (sight, _, record):
+        if record.stage != "ended" or record.model is None:
+            raise Untimely(f"Trial {trial_id} is {record.status}, and has no model.")
+        folder, model = sight.folder, record.model
+    content = folder.store.read_if_present(folder.path(f"{model}/{card.ARCHIVE}"))
+    if content is None:
+        stored = folder.store.read_if_present(folder.path(f"{model}/{card.CARD}"))
+        why = card.Card.loads(stored).unsaved if stored else "It is training again."
+        raise Untimely(f"Trial {trial_id} has no .keras file. {why}")
+    file = quote(f"{name}-{trial_id}.keras", safe="")
+    return Response(
+        content,
+        headers={"Content-Disposition": f"attachment; filename*=UTF-8''{file}"},
+        media_type="application/octet-stream",
+    )
+
+
+def _catalogue(request: Request) -> Catalogue:
+    catalogue: Catalogue = request.app.state.catalogue
+    return catalogue
+
+
+def _page(things: list[Any], offset: int, limit: int, view: Callable[[Any], Any]) -> Reply:
+    items = [view(thing) for thing in things[offset : offset + limit]]
+    return Reply({"items": items, "total": len(things), "offset": offset, "limit": limit})
+
+
+def _search(request: Request, name: str) -> views.Json:
+    with _catalogue(request).look(name) as sight:
+        return views.search(sight)
+
+
+def _record(sight: Sight, number: int) -> tuple[SearchState, TrialRecord]:
+    if sight.state is None or not 0 <= number < len(sight.state.trials):
+        raise NotFound(f'"{sight.folder.name}" has no trial with the trial_id {number}.')
+    return sight.state, sight.state.trials[number]
+
+
+@contextmanager
+def _trial(
+    request: Request, name: str, number: int
+) -> Iterator[tuple[Sight, SearchState, TrialRecord]]:
+    with _catalogue(request).look(name) as sight:
+        yield sight, *_record(sight, number)
+
+
+def _whole_trial(request: Request, name: str, number: int) -> views.Json:
+    with _trial(request, name, number) as (sight, state, record):
+        return views.whole_trial(state, record, sight.status)
+
+
+def _steer(request: Request, name: str, action: steering.Action) -> Reply:
+    """Replies with what the action made, or else with what it was done to."""
+    number = None if isinstance(action, steering.Add) else action.trial
+    if number is not None:
+        _whole_trial(request, name, number)
+    journalled = request.app.state.dispatch.act(name, action)
+    for event in journalled:
+        if isinstance(event, TrialCreated) and event.by_user:
+            return Reply(_whole_trial(request, name, event.trial), 201)
+    return Reply(_search(request, name) if number is None else _whole_trial(request, name, number))

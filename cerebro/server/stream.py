@@ -1,0 +1,48 @@
+"""A search's journal as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from itertools import islice
+
+from starlette.concurrency import run_in_threadpool
+
+from cerebro.errors import CerebroError
+from cerebro.jobs.reports import as_json
+from cerebro.server import views
+from cerebro.server.catalogue import Catalogue
+from cerebro.storage.journal import Bookmark
+from cerebro.storage.search_folder import SearchFolder
+
+_POLL_S = 0.25
+_QUIET_POLLS = 60
+
+
+async def stream(catalogue: Catalogue, name: str, after: int, follow: bool) -> AsyncIterator[str]:
+    """Events are numbered from 1. It ends when the search has, or has been replaced."""
+    journal, mark = SearchFolder(catalogue.store, name).journal(), Bookmark()
+    seen = quiet = 0
+
+    def read() -> tuple[bool, str]:
+        nonlocal seen
+        with catalogue.look(name) as sight:  # first, so that no event before the end is missed
+            going = sight.status in ("queued", "running", "paused")
+        if not journal.holds(mark):
+            return False, ""
+        new = list(enumerate(journal.read_on(mark), seen + 1))
+        skipped, seen = min(len(new), max(0, after - seen)), seen + len(new)
+        lines = (
+            f"id: {n}\ndata: {as_json(views.event(e))}\n\n" for n, e in islice(new, skipped, None)
+        )
+        return going, "".join(lines)
+
+    while True:
+        try:
+            going, text = await run_in_threadpool(read)
+        except CerebroError:
+            return
+        quiet = 0 if text else quiet + 1
+        if text or quiet % _QUIET_POLLS == 0:
+            yield text or ": waiting\n\n"  # so that proxies keep the connection
+        if not (going and follow):
+            return
+        await asyncio.sleep(_POLL_S)

@@ -1,0 +1,93 @@
+"""A search, its trials, hops and events, in the shapes that `bodies` describes."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from cerebro import events
+from cerebro.jobs.reports import fields_of, winner
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.server.catalogue import Sight
+from cerebro.tracking.standings import score_name
+
+Json = dict[str, Any]
+
+_INTERNAL = ("fingerprint", "layout", "point", "checkpoint", "model")
+
+
+def search(sight: Sight) -> Json:
+    state, filing, status = sight.state, sight.filing, sight.status
+    view = unreadable(sight.folder.name, sight.error) | {"status": status}
+    view |= {"steerable": filing is not None, "events": sight.follower.seen}
+    if state is not None:
+        view |= winner(next(iter(state.ranking()), None))
+        view |= {"metric": score_name(state), "mode": state.mode, "comparable": state.comparable}
+        view |= {"progress": _progress(state, status), "created_at": state.created_at}
+    return view | {"created_at": filing.submitted_at} if filing else view
+
+
+def unreadable(name: str, error: str | None) -> Json:
+    return {
+        "name": name,
+        "status": "failed",
+        **winner(None),
+        "metric": None,
+        "mode": None,
+        "comparable": True,
+        "progress": {"trials": {}, "epochs": 0, "planned_epochs": 0, "fraction": 0, "elapsed_s": 0},
+        "created_at": None,
+        "error": error,
+        "steerable": False,
+        "events": 0,
+    }
+
+
+def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
+    return fields_of(state, record) | {
+        "status": _status(record, search_status),
+        "target_epochs": record.target,
+        "held": record.held,
+        "has_model": record.stage == "ended" and record.model is not None,
+    }
+
+
+def whole_trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
+    visits = [list(epoch.trained) for epoch in record.epochs]
+    return trial(state, record, search_status) | {"history": record.history, "visits": visits}
+
+
+def hop(event: events.HopFinished | events.HopLost) -> Json:
+    place = event.place
+    view = {"trial": event.trial, "worker": place.worker, "host": place.host}
+    view |= {"device": place.device, "start": event.at, "end": event.at}
+    if isinstance(event, events.HopLost):
+        return view | {"kind": "lost", "partition": None, "seconds": 0}
+    view |= {"kind": event.kind, "partition": event.partition, "seconds": event.seconds}
+    return view | {"start": event.sent or event.at}
+
+
+def event(journalled: events.Event) -> Json:
+    fields = asdict(
+        journalled, dict_factory=lambda pairs: {k: v for k, v in pairs if k not in _INTERNAL}
+    )
+    return {"type": type(journalled).__name__, **fields, "by_user": bool(journalled.by_user)}
+
+
+def _status(record: TrialRecord, search_status: str) -> str:
+    return "paused" if record.status == "running" and search_status != "running" else record.status
+
+
+def _progress(state: SearchState, status: str) -> Json:
+    done = state.epochs_trained
+    promised = done + sum(t.target - len(t.epochs) for t in state.trials if not t.closed)
+    unborn = max(0, state.limits.num_models - len(state.searched)) and not state.cancelled
+    waiting = any(trial.stage == "paused" for trial in state.trials)
+    planned = max(promised, state.planned_epochs) if unborn or waiting else promised
+    return {
+        "trials": Counter(_status(trial, status) for trial in state.trials),
+        "epochs": done,
+        "planned_epochs": done if state.ended else planned,
+        "fraction": 1.0 if state.ended else min(done / max(planned, 1), 0.99),
+        "elapsed_s": state.elapsed,
+    }

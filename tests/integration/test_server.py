@@ -1,0 +1,127 @@
+"""`cerebro serve`, running real searches."""
+
+import json
+import subprocess
+import sys
+
+import keras
+import psutil
+import pytest
+
+from cerebro import events
+from cerebro.storage import Store
+from cerebro.tune import load_result
+from tests.cli.running import COMMAND, cerebro
+from tests.faults import journalled, still_alive, wait_until
+from tests.integration import servers
+from tests.integration.serving import TOKEN, await_status, home_in, job, server, trials_of
+from tests.reference import assert_same_weights
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A server whose search "done" has ended."""
+    home = home_in(tmp_path_factory.mktemp("home"))
+    with server(home) as (_, client):
+        assert client.post("/searches", json=job("done", 2)).status_code == 202
+        with client.stream("GET", "/searches/done/events") as reply:
+            last = [line for line in reply.iter_lines() if line.startswith("data: ")][-1]
+        assert json.loads(last[6:])["status"] == "completed"
+        yield home, client
+
+
+def test_an_ended_search_is_extended_and_its_model_downloaded(served):
+    home, client = served
+    assert client.post("/searches/done/trials/1/extend", json={"epochs": 1}).status_code == 200
+    added = client.post("/searches/done/trials", json={"params": {"lr": 0.05}})
+    assert (added.status_code, added.json()["id"]) == (201, 2)
+    search = await_status(client, "done", "completed")
+    assert [trial["epochs"] for trial in trials_of(client, "done")] == [2, 3, 2]
+    result = load_result(home / "store", "done")
+    assert search["best_params"] == result.best_params
+    (home / "best.keras").write_bytes(client.get("/searches/done/model").content)
+    assert_same_weights(keras.saving.load_model(home / "best.keras"), result.keras())
+
+
+def test_a_job_that_fails_says_why_and_can_be_resumed(served):
+    home, client = served
+    (home / "crash.py").write_text("import os\nos._exit(0)\nbuild = None")
+    client.post("/searches", json=job("crash", 1) | {"estimator": "crash.py:build"})
+    client.post("/searches", json=job("column", 1) | {"data": {"path": "rings.csv"}})
+    assert "exited with status 0" in await_status(client, "crash", "failed")["error"]
+    assert '"features"' in await_status(client, "column", "failed")["error"]
+    (home / "crash.py").write_text("import time\ntime.sleep(1000)\nbuild = None")
+    client.post("/searches/crash/resume")
+    await_status(client, "crash", "running")
+    assert client.post("/searches/crash/stop").json()["status"] == "stopped"
+
+
+def test_a_second_server_on_the_store_is_refused(served):
+    ended = cerebro("serve", "store", "--port", 0, cwd=served[0])
+    assert (ended.returncode, "already has a server" in ended.stderr) == (2, True)
+
+
+def test_schemathesis_finds_no_server_error(served):
+    home, client = served
+    (home / "schemathesis.toml").write_text(
+        '[[operations]]\ninclude-path-regex = "/events$"\nparameters = { follow = false }\n'
+    )
+    origin = f"http://127.0.0.1:{client.base_url.port}"
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{origin}/openapi.json"]
+    command += ["--header", f"Authorization: Bearer {TOKEN}", "--checks", checks]
+    command += ["--seed", "0", "--max-examples", "25", "--phases", "examples,coverage,fuzzing"]
+
+    def run():
+        ended = subprocess.run(command, cwd=home, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stdout[-5000:]
+        assert "Tested: 20" in ended.stdout
+
+    run()  # with names that it makes up, and then on a search that has trials
+    client.post("/searches", json=job("fuzzed", 10_000, 0.2))
+    assert wait_until(lambda: any(t["epochs"] for t in trials_of(client, "fuzzed")), 300)
+    with (home / "schemathesis.toml").open("a") as settings:
+        settings.write('[parameters]\n"path.name" = "fuzzed"\n"path.trial_id" = 0\n')
+    run()
+    assert client.post("/searches/fuzzed/stop").status_code == 200
+    await_status(client, "fuzzed", "stopped")
+    assert "Exception in ASGI" not in (home / "log").read_text()
+
+
+def test_killing_the_server_loses_nothing(tmp_path):
+    home, store = home_in(tmp_path), Store(tmp_path / "store")
+    with server(home) as (process, client):
+        for name in ("first", "second", "held"):
+            client.post("/searches", json=job(name, 30 if name == "first" else 1, 0.2))
+        client.post("/searches/held/pause")
+        assert wait_until(
+            lambda: sum(t["epochs"] > 0 for t in trials_of(client, "first")) == 2, 300
+        )
+        assert client.get("/searches/second").json()["status"] == "queued"
+        client.post("/searches/first/trials/1/stop")
+        client.post("/searches/first/trials/0/clone", json={"params": {"lr": 0.5}, "epochs": 2})
+        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        process.kill()
+    assert still_alive(children, 60) == []
+    before = journalled(store, "first", events.Event)
+    assert not isinstance(before[-1], events.SearchEnded)
+    rows = (home / "rings.csv").read_text().splitlines()
+    (home / "rings.csv").write_text("\n".join(rows[:500]))  # a search that has begun has its rows
+
+    with server(home) as (_, client):
+        await_status(client, "first", "completed")
+        await_status(client, "second", "completed")
+        assert client.get("/searches/held").json()["status"] == "paused"
+        trials = trials_of(client, "first")
+    assert [trial["status"] for trial in trials] == ["completed", "stopped", "completed"]
+    assert journalled(store, "first", events.Event)[: len(before)] == before
+    hops = [e for e in journalled(store, "first", events.HopFinished) if e.kind == "train"]
+    assert sum(hop.trial == 0 for hop in hops) == 2 * 30
+
+
+def test_without_a_token_it_prints_one_and_listens_on_loopback(tmp_path):
+    command = [*COMMAND, "serve", "new/store", "--port", 0]
+    with servers.serving(command, tmp_path / "log", "#token=", CEREBRO_TOKEN="") as process:
+        sockets = psutil.Process(process.pid).net_connections("tcp")
+        assert [each.laddr.ip for each in sockets] == ["127.0.0.1"]
+    assert (tmp_path / "new/store").is_dir()

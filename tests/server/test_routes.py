@@ -1,0 +1,181 @@
+"""The API on stored searches and on bad input. No search is run here."""
+
+import json
+import re
+
+import pytest
+from starlette.testclient import TestClient
+
+from cerebro import events
+from cerebro.server.admission import Admission
+from cerebro.server.app import create_app
+from cerebro.storage.search_folder import SearchFolder
+from tests.scheduling.test_scheduler import FULL, SPACE
+from tests.simulation import Simulation
+
+JOB = {
+    "name": "job",
+    "estimator": "model.py:build",
+    "data": {"path": "rows.csv"},
+    "search": {"method": "grid", "epochs": 2},
+    "space": {"lr": [0.1, 0.01]},
+}
+
+
+@pytest.fixture
+def client(store, tmp_path):
+    """It is not entered, so the server's queue stands still."""
+    home = tmp_path / "home"
+    for folder in (home, tmp_path / "outside", tmp_path / "root"):
+        (folder / "parts").mkdir(parents=True)
+        (folder / "model.py").write_text("def build(params): ...")
+        (folder / "rows.csv").write_text("features,label\n1,0\n")
+    (home / "broken.py").write_text("def build(")
+    (home / "link.py").symlink_to(tmp_path / "outside/model.py")
+    (home / "parts/0.csv").symlink_to(tmp_path / "outside/rows.csv")
+    admission = Admission(home, [str(tmp_path / "root"), "s3://bucket/open"], ["yarn"])
+    app = create_app(store.prefix_path, admission, "token")
+    return TestClient(app, "http://test/api/v1", headers={"Authorization": "Bearer token"})
+
+
+def stored(store, name, events_kept=None, **options):
+    simulation = Simulation(FULL, SPACE, (3, 2), **options)
+    simulation.run()
+    SearchFolder(store, name).journal().append(simulation.journal[:events_kept])
+    return simulation
+
+
+def test_every_route_needs_the_token(client):
+    paths = client.get("http://test/openapi.json").json()["paths"]
+    assert len(paths) > 15
+    for path, methods in paths.items():
+        for method in methods:
+            for header in ("", "Bearer other", "Basic token", "token"):
+                url = "http://test" + re.sub(r"\{\w+\}", "0", path)
+                reply = client.request(method, url, headers={"Authorization": header}, content="{")
+                assert reply.status_code == 401
+
+
+def test_a_search_run_elsewhere_is_shown_and_not_steered(client, store):
+    state = stored(store, "s", fate=lambda hop: "raise" if hop.trial == 1 else None).state
+    search, best = client.get("/searches/s").json(), state.ranking()[0]
+    assert (search["status"], search["best_params"]) == ("completed", best.params)
+    assert search["progress"]["trials"] == {"completed": 2, "failed": 1}
+    page = client.get("/searches/s/trials?offset=1&limit=1").json()
+    assert (page["total"], [t["error"] for t in page["items"]]) == (3, ["bug in 1"])
+    assert client.get("/searches/s/histories?trial=2").json() == {"2": state.trials[2].history}
+    assert client.get("/searches/s/trials/2/history").json() == state.trials[2].history
+    assert sum(hop["kind"] == "train" for hop in client.get("/searches/s/hops").json()) == 8
+    assert client.get("/searches/s/trials/3").status_code == 404
+    assert client.get("/searches/s/trials/1/model").status_code == 409
+    reply = client.post("/searches/s/trials/0/extend", json={"epochs": 1})
+    assert (reply.status_code, "can only show it" in reply.text) == (409, True)
+
+
+def test_the_view_follows_the_journal_also_when_it_starts_afresh(client, store):
+    simulation, folder = stored(store, "s", 10), SearchFolder(store, "s")
+    assert client.get("/searches/s").json()["status"] == "paused"
+    with folder.lock():
+        assert client.get("/searches/s").json()["status"] == "running"
+    folder.journal().append(simulation.journal[10:])
+    assert client.get("/searches/s").json()["events"] == len(simulation.journal)
+    folder.journal().clear()
+    first = simulation.journal[0]
+    folder.journal().append([events.SearchCreated("s", {}, first.settings, first.layout, at=9)])
+    assert client.get("/searches/s/trials").json()["items"] == []
+
+
+def test_the_stream_has_each_event_once_and_resumes(client, store):
+    journal = stored(store, "s").journal
+    lines = client.get("/searches/s/events").text.splitlines()
+    sent = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+    assert [event["type"] for event in sent] == [type(event).__name__ for event in journal]
+    rest = client.get("/searches/s/events", headers={"Last-Event-ID": "5"}).text
+    assert rest.splitlines() == lines[15:]
+
+
+def test_searches_come_in_pages_and_a_damaged_one_hides_no_other(client, store):
+    stored(store, "old")
+    SearchFolder(store, "damaged").write("journal/00000000.jsonl", b"nonsense\n")
+    for name in "abc":
+        assert client.post("/searches", json=JOB | {"name": name}).status_code == 202
+    pages = [client.get(f"/searches?offset={n}&limit=3").json() for n in (0, 3)]
+    assert [search["name"] for search in pages[0]["items"]] == ["c", "b", "a"]
+    assert {(s["name"], s["status"]) for s in pages[1]["items"]} == {
+        ("old", "completed"),
+        ("damaged", "failed"),
+    }
+
+
+def test_a_queued_search_can_be_paused_and_cancelled(client):
+    assert client.post("/searches", json=JOB).json()["status"] == "queued"
+    assert client.post("/searches", json=JOB).status_code == 409
+    assert client.post("/searches/job/trials", json={"params": {}}).status_code == 409
+    steps = ("pause", "resume", "stop", "resume")
+    statuses = [client.post(f"/searches/job/{step}").json().get("status") for step in steps]
+    assert statuses == ["paused", "queued", "stopped", None]
+    assert client.post("/searches", json=JOB).json()["status"] == "queued"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"name": None},
+        {"estimator": "../root/model.py:build", "data": {"path": "../root/rows.csv"}},
+        {"data": {"path": "s3://bucket/open/rows"}},
+        {"backend": {"kind": "spark", "master": "yarn", "conf": {"spark.executor.cores": 2}}},
+        {"mlflow": {"tracking_uri": "sqlite:///runs.db"}},
+    ],
+)
+def test_what_the_server_was_told_of_is_admitted(client, change):
+    assert client.post("/searches", json=JOB | change).status_code == 202
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"name": "../up"}, "name"),
+        ({"name": "漢" * 100}, "name"),
+        ({"store": "elsewhere"}, 'Unknown key "store"'),
+        ({"estimator": "../outside/model.py:build"}, '"estimator" must lie under'),
+        ({"estimator": "link.py:build"}, '"estimator" must lie under'),
+        ({"estimator": "os:getcwd"}, '"estimator" names os.py, and there is no such file'),
+        ({"estimator": "model.py:biuld"}, '"estimator": model.py has no "biuld". Did you mean'),
+        ({"estimator": "broken.py:build"}, '"estimator" names a file that cannot be run'),
+        ({"data": {"path": "../outside/rows.csv"}}, '"data.path" must lie under'),
+        ({"data": {"path": "parts"}}, '"data.path" must lie under'),
+        ({"data": {"path": "absent.csv"}}, '"data.path" names'),
+        ({"data": {"path": "a\0b"}}, '"data.path" is not a path'),
+        ({"data": {"path": "s3://bucket/opener"}}, '"data.path" must be a plain URI'),
+        ({"data": {"path": "s3://bucket/open/../shut"}}, '"data.path" must be a plain URI'),
+        ({"data": {"path": "rows.csv", "validation": 2}}, "validation"),
+        ({"search": {"method": "grid", "epochs": "2"}}, '"search.epochs" must be'),
+        ({"search": {"method": "random", "epochs": 2}}, '"search.models" is missing'),
+        ({"space": {"lr": {"uniform": [1]}}}, '"space.lr.uniform" must be'),
+        ({"backend": {"workers": 10**6}}, '"backend.workers" must be at most'),
+        ({"backend": {"kind": "spark", "master": "other"}}, '"backend.master"'),
+        ({"backend": {"kind": "spark", "conf": {"spark.jars": "a.jar"}}}, '"backend.conf"'),
+        ({"mlflow": {"tracking_uri": "sqlite:///../outside/a.db"}}, '"mlflow.tracking_uri"'),
+    ],
+)
+def test_a_bad_job_names_its_field_and_stores_nothing(client, store, change, words):
+    reply = client.post("/searches", json=JOB | change)
+    assert reply.status_code == 422
+    assert words in reply.json()["detail"]
+    assert not store.exists(store.runs_path)
+
+
+def test_other_bad_requests_say_what_is_wrong(client):
+    def said(method, path, **options):
+        reply = client.request(method, path, **options)
+        return f"{reply.status_code} {reply.json()['detail']}"
+
+    as_json = {"Content-Type": "application/json"}
+    assert said("GET", "/searches?limit=0").startswith('422 "limit" must be')
+    assert said("GET", "/searches/%2E%2E").startswith("404 There is no search")
+    assert said("POST", "/searches", json=[]).startswith("422 The body must be a JSON object")
+    assert said("POST", "/searches", content="{", headers=as_json).startswith("422 The body is not")
+    assert said("POST", "/searches", content=iter([b" " * 2**19] * 3)).startswith("413 ")
+    assert 'Did you mean "weights"' in said(
+        "POST", "/searches/s/trials/0/clone", json={"weight": 1}
+    )
