@@ -19,6 +19,8 @@ class Codec:
             for name, value in vars(module).items()
             if isinstance(value, type) and dataclasses.is_dataclass(value)
         }
+        self._decoder = json.JSONDecoder(object_hook=self._untagged)
+        self._sound: set[tuple[str, ...]] = set()
 
     def dumps(self, value: Any) -> bytes:
         return json.dumps(_tagged(value), allow_nan=False, separators=(",", ":")).encode()
@@ -26,7 +28,7 @@ class Codec:
     def loads(self, text: bytes) -> Any:
         """Raises ValueError for anything that `dumps` would not have written."""
         try:
-            return json.loads(text, object_hook=self._untagged)
+            return self._decoder.decode(text.decode())
         except (KeyError, TypeError) as error:
             raise ValueError(f"unknown record or field: {error}") from error
 
@@ -41,7 +43,19 @@ class Codec:
             case "float":
                 return float(fields["text"])
             case name:
-                return self._classes[name](**fields)
+                return self._record(name, fields)
+
+    def _record(self, name: str, fields: dict[str, Any]) -> Any:
+        """Frozen classes are slow to construct, so that is done only to check new fields."""
+        kind, form = self._classes[name], (name, *fields)
+        if form in self._sound:
+            record: Any = object.__new__(kind)
+            vars(record).update(fields)  # the class itself holds the defaults
+            return record
+        record = kind(**fields)
+        if all(key in fields or hasattr(kind, key) for key in vars(record)):
+            self._sound.add(form)
+        return record
 
 
 def _tagged(value: Any) -> Any:
