@@ -4,25 +4,22 @@ import hashlib
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from cerebro.data import source
-from cerebro.data.decoding import Array, decode, plain
+from cerebro.data.decoding import decode, plain
 from cerebro.data.opening import Measures, measure, open_rows
-from cerebro.data.partitions import even_cuts
+from cerebro.data.placing import PLACE, Buckets, flags_of, write_buckets
 from cerebro.data.shuffling import Spill, shuffled_places
-from cerebro.data.writing import gathered, write_parquet
+from cerebro.data.writing import gathered
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
 from cerebro.storage.store import Store
 
 BUCKET_BYTES = 16 << 20
-
-_PLACE = "cerebro_place_"
 
 
 class ArrowSource(source.Source):
@@ -47,32 +44,17 @@ class ArrowSource(source.Source):
         return digest.hexdigest()[:16]
 
     def write(self, recipe: source.Recipe, train_folder: str, val_folder: str) -> None:
-        rows, size, _ = self._measures
-        val_rows = self._validation_rows(recipe.validation)
-        files = {
-            f"{folder}/{source.part_name(part)}": (first + start, first + stop)
-            for folder, first, count in (
-                (val_folder, 0, val_rows),
-                (train_folder, val_rows, rows - val_rows),
-            )
-            for part, (start, stop) in enumerate(pairwise(even_cuts(count, recipe.partitions)))
-        }
-        bucket_bytes = max(BUCKET_BYTES, math.isqrt(size << 16))  # keeps the scraps above 64 KiB
-        bucket_rows = max(1, max(bucket_bytes, recipe.row_group_bytes) * rows // size)
-        buckets = {path: range(*span, bucket_rows) for path, span in files.items()}
-        edges = np.array([edge for starts in buckets.values() for edge in starts])
+        measures, val_rows = self._measures, self._validation_rows(recipe.validation)
+        size = max(BUCKET_BYTES, math.isqrt(measures.nbytes << 16))  # keeps the scraps above 64 KiB
+        buckets = Buckets(recipe, measures, val_rows, train_folder, val_folder, size)
         with self._store.scratch_file() as scratch:
             spill = Spill(scratch)
-            for table in gathered(self._placed(recipe, val_rows), bucket_bytes):
-                table = _in_order(table)
-                cuts = [*np.searchsorted(table[_PLACE].to_numpy(), edges).tolist(), len(table)]
-                for edge, (start, stop) in zip(edges.tolist(), pairwise(cuts), strict=True):
-                    if start < stop:
-                        spill.add(edge, table.slice(start, stop - start))
-            for path, starts in buckets.items():
-                tables = (_in_order(pa.concat_tables(spill.tables(edge))) for edge in starts)
-                unplaced = (table.drop_columns([_PLACE]) for table in tables)
-                write_parquet(self._store, path, unplaced, recipe.row_group_bytes)
+            for table in gathered(self._placed(recipe, val_rows), size):
+                for edge, scrap in buckets.cut(table):
+                    spill.add(edge, scrap)
+            for path, edges in buckets.files.items():
+                tables = (pa.concat_tables(spill.tables(edge)) for edge in edges)
+                write_buckets(self._store, path, tables, recipe.row_group_bytes)
 
     def close(self) -> None:
         self._rows.close()
@@ -89,7 +71,7 @@ class ArrowSource(source.Source):
             return source.validation_rows(rows, validation)
         ones = zeros = 0
         for table in self._rows.tables():
-            flags = _flags(table, validation)
+            flags = flags_of(table, validation)
             ones, zeros = ones + int((flags == 1).sum()), zeros + int((flags == 0).sum())
         source.check_flags(validation, rows, ones, zeros)
         return ones
@@ -102,32 +84,17 @@ class ArrowSource(source.Source):
             places, marked = np.zeros(len(table), "int64"), np.zeros(len(table), bool)
             sides = {False: (0, rows)}
             if isinstance(recipe.validation, str):
-                marked = _flags(table, recipe.validation) == 1
+                marked = flags_of(table, recipe.validation) == 1
                 sides = {True: (0, val_rows), False: (val_rows, rows - val_rows)}
             for side, (first, count) in sides.items():
                 numbers = seen[side] + np.arange((marked == side).sum())
                 seen[side] += len(numbers)
                 if seen[side] > count:
-                    raise _changed()
+                    raise source.table_changed()
                 places[marked == side] = first + shuffled_places(numbers, count, seed)
-            yield table.cast(schema).append_column(_PLACE, pa.array(places))
+            yield table.cast(schema).append_column(PLACE, pa.array(places))
         if sum(seen.values()) != rows:
-            raise _changed()
-
-
-def _changed() -> DataError:
-    return DataError("The table changed while it was being prepared. Run again when it is whole.")
-
-
-def _flags(table: pa.Table, name: str) -> Array:
-    cells = decode(name, table[name])
-    if cells.axes or cells.leaves.dtype == object:
-        return np.full(len(table), np.nan)
-    return np.where(cells.bad, np.nan, cells.leaves)
-
-
-def _in_order(table: pa.Table) -> pa.Table:
-    return table.take(np.argsort(table[_PLACE].to_numpy()))
+            raise source.table_changed()
 
 
 def _content(name: str, column: Any) -> Iterator[bytes]:

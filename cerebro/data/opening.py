@@ -91,9 +91,7 @@ def measure(rows: Rows) -> Measures:
 class _InMemory:
     def __init__(self, table: pa.Table, wanted: Wanted) -> None:
         kept = [
-            field.name
-            for field in table.schema
-            if field.name in wanted.required or _storable(field)
+            field.name for field in table.schema if field.name in wanted.required or storable(field)
         ]
         self._table = table.select(kept)
 
@@ -133,7 +131,7 @@ class _Parquet:
         pass
 
 
-def _storable(field: Any) -> bool:
+def storable(field: Any) -> bool:
     try:
         pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
     except pa.ArrowException:

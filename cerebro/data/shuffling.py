@@ -45,12 +45,14 @@ class Spill:
         self._file = file
         self._extents: dict[int, list[tuple[int, int]]] = {}
 
-    def add(self, number: int, table: pa.Table) -> None:
+    def add(self, number: int, table: pa.Table) -> tuple[int, int]:
+        """Returns where in the file it starts, and its size."""
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
-        start = self._file.seek(0, 2)
-        self._extents.setdefault(number, []).append((start, self._file.write(sink.getvalue())))
+        extent = self._file.seek(0, 2), self._file.write(sink.getvalue())
+        self._extents.setdefault(number, []).append(extent)
+        return extent
 
     def tables(self, number: int) -> Iterator[pa.Table]:
         for start, size in self._extents.get(number, ()):

@@ -66,6 +66,10 @@ def require_rows(rows: int) -> None:
         )
 
 
+def table_changed() -> DataError:
+    return DataError("The table changed while it was being prepared. Run again when it is whole.")
+
+
 def validation_rows(rows: int, fraction: float) -> int:
     return min(max(round(rows * fraction), 1), rows - 1)
 

@@ -1,0 +1,69 @@
+"""From rows that know their places to the files that hold them in that order.
+
+The first places are for validation. A bucket is a run of places that fits in memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.decoding import Array, decode
+from cerebro.data.opening import Measures
+from cerebro.data.partitions import even_cuts
+from cerebro.data.source import Recipe, part_name
+from cerebro.data.writing import write_parquet
+from cerebro.storage.store import Store
+
+PLACE = "cerebro_place_"
+
+
+class Buckets:
+    """A bucket goes by its first place. `files` has those of each file."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        measures: Measures,
+        val_rows: int,
+        train_folder: str,
+        val_folder: str,
+        bucket_bytes: int,
+    ) -> None:
+        rows, size, _ = measures
+        step = max(1, max(bucket_bytes, recipe.row_group_bytes) * rows // size)
+        self.files = {
+            f"{folder}/{part_name(part)}": range(first + start, first + stop, step)
+            for folder, first, count in (
+                (val_folder, 0, val_rows),
+                (train_folder, val_rows, rows - val_rows),
+            )
+            for part, (start, stop) in enumerate(pairwise(even_cuts(count, recipe.partitions)))
+        }
+
+    def cut(self, table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
+        """The rows of `table` for each bucket that gets any."""
+        table = _in_order(table)
+        edges = [edge for starts in self.files.values() for edge in starts]
+        cuts = [*np.searchsorted(table[PLACE].to_numpy(), edges).tolist(), len(table)]
+        for edge, (start, stop) in zip(edges, pairwise(cuts), strict=True):
+            if start < stop:
+                yield edge, table.slice(start, stop - start)
+
+
+def write_buckets(store: Store, path: str, buckets: Iterable[pa.Table], group_bytes: int) -> None:
+    tables = (_in_order(bucket).drop_columns([PLACE]) for bucket in buckets)
+    write_parquet(store, path, tables, group_bytes)
+
+
+def flags_of(table: pa.Table, name: str) -> Array:
+    """A validation column as numbers, with NaN for whatever is not one."""
+    cells = decode(name, table[name])
+    if cells.axes or cells.leaves.dtype == object:
+        return np.full(len(table), np.nan)
+    return np.where(cells.bad, np.nan, cells.leaves)
+
+
+def _in_order(table: pa.Table) -> pa.Table:
+    return table.take(np.argsort(table[PLACE].to_numpy()))
