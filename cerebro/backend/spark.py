@@ -1,21 +1,18 @@
 """Workers as long-lived Spark tasks."""
 
-import socket
-import warnings
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-import psutil
-
 from cerebro.backend.base import Backend
+from cerebro.backend.network import address_of
 from cerebro.backend.pool import Plan, Pool
-from cerebro.checks import listed
+from cerebro.backend.slots import workers_within
 from cerebro.data.opening import Files
 from cerebro.data.reading import Reading
 from cerebro.data.source import Source, Wanted
-from cerebro.data.tables import kind_of
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.storage.store import Store
 
@@ -67,7 +64,7 @@ class SparkBackend(Backend):
             data_readers_pool_type,
         )
         super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
-        self._address = None if nics is None else _address_of(nics)
+        self._address = None if nics is None else address_of(nics)
         try:
             from cerebro.backend.spark_cluster import Cluster
         except ImportError as error:
@@ -83,13 +80,8 @@ class SparkBackend(Backend):
         cluster = self._cluster
         slots = cluster.wait_for_slots(self._asked, self.start_timeout)
         workers = self._asked or slots
-        if workers > slots and not cluster.grows:
-            warnings.warn(
-                f"num_workers is {workers}, but Spark has {slots} task slot(s); going on with "
-                f"{slots} worker(s).",
-                stacklevel=2,
-            )
-            workers = slots
+        if not cluster.grows:
+            workers = workers_within(workers, slots, "Spark", "task slot")
         listen_on, dial = (self._address,) * 2 if self._address else cluster.driver_addresses()
         return Plan(
             workers,
@@ -102,7 +94,7 @@ class SparkBackend(Backend):
         )
 
     def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
-        if kind_of(data) == "path":
+        if isinstance(data, str | os.PathLike):
             frame = self._cluster.read_parquet(Files.at(store, data))
             data = data if frame is None else frame
         return super().source(store, data, wanted)
@@ -138,15 +130,3 @@ def spark_session(name: str, master: str | None, settings: dict[str, str]) -> It
     finally:
         with suppress(Exception):  # the signal that ends a job may have ended the JVM too
             session.stop()
-
-
-def _address_of(nics: str | Sequence[str]) -> str:
-    interfaces = psutil.net_if_addrs()
-    for name in [nics] if isinstance(nics, str) else nics:
-        for address in interfaces.get(name, ()):
-            if address.family == socket.AF_INET:
-                return str(address.address)
-    raise ConfigError(
-        f"nics is {nics!r}, but no such interface has an IPv4 address. This machine has "
-        f"{listed(interfaces)}."
-    )

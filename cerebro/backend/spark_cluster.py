@@ -19,13 +19,13 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 import cerebro
+from cerebro.backend.slots import awaited_slots
 from cerebro.data.opening import Files
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MORE_EXECUTORS_S = 15  # how long to wait for more, once some have registered
 _PYTHON_LOCK = threading.RLock()
 
 
@@ -54,21 +54,19 @@ class Cluster:
         """The number of tasks that can run at once, when executors have had time to register."""
         if self.context._jsc is None:
             raise ConfigError("The SparkContext has been stopped. Make a backend on a new one.")
-        started = changed = time.monotonic()
-        slots = self._slots()
-        while not self.grows and not (slots and self._is_settled(slots, wanted, changed)):
-            if time.monotonic() - started > timeout:
-                if slots:
-                    break
-                raise SearchFailed(
-                    f"Spark had no task slot after start_timeout={timeout:g} s. Check that the "
-                    "cluster has room for this application's executors."
-                )
-            time.sleep(0.2)
-            if (now := self._slots()) != slots:
-                slots, changed = now, time.monotonic()
+        if self.grows:
+            return max(self._slots(), 1)
+
+        def enough(slots: int) -> bool:
+            return self._in_one_jvm or self._settled or (wanted is not None and slots >= wanted)
+
+        if not (slots := awaited_slots(self._slots, enough, timeout)):
+            raise SearchFailed(
+                f"Spark had no task slot after start_timeout={timeout:g} s. Check that the "
+                "cluster has room for this application's executors."
+            )
         self._settled = True
-        return max(slots, 1)
+        return slots
 
     def cores_for_each(self, workers: int) -> int:
         """On a cluster, what Spark grants a task. In local mode, a share of all its cores."""
@@ -144,10 +142,6 @@ class Cluster:
     @property
     def _in_one_jvm(self) -> bool:
         return bool(re.fullmatch(r"local(\[.*\])?", self.context.master))
-
-    def _is_settled(self, slots: int, wanted: int | None, changed: float) -> bool:
-        enough = self._in_one_jvm or self._settled or (wanted is not None and slots >= wanted)
-        return enough or time.monotonic() - changed > _MORE_EXECUTORS_S
 
     def _slots(self) -> int:
         scala = self.context._jsc.sc()

@@ -1,0 +1,41 @@
+"""The models that an engine's process has loaded, so that its tasks load each only once."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cerebro.keras.bundle import Bundle
+from cerebro.keras.quiet import quiet_import
+
+_lock = threading.RLock()
+_loaded: dict[str, Any] = {}  # the one used last comes last
+
+
+@contextmanager
+def predictor(
+    key: str, bundle: Callable[[], Bundle], threads: int | None, keep: int
+) -> Iterator[Any]:
+    """One task predicts at a time, since Keras's state is global; it uses all the `threads`.
+
+    `threads` is None in the user's own process, whose settings are left alone.
+    """
+    with _lock:
+        found = _loaded.pop(key, None)
+        if found is None:
+            while len(_loaded) >= keep:
+                del _loaded[next(iter(_loaded))]
+            found = _load(bundle(), threads)
+        _loaded[key] = found
+        yield found
+
+
+def _load(bundle: Bundle, threads: int | None) -> Any:
+    if threads is not None:
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    with quiet_import():
+        from cerebro.keras.predictor import Predictor
+
+    return Predictor(bundle)

@@ -1,0 +1,30 @@
+"""Waiting for a cluster to come up, and making do with what does."""
+
+import time
+import warnings
+from collections.abc import Callable
+
+_MORE_SLOTS_S = 15  # how long to wait for more, once there are some
+
+
+def awaited_slots(count: Callable[[], int], enough: Callable[[int], bool], timeout: float) -> int:
+    """The count when it is enough or has stopped growing. It is 0 only after `timeout`."""
+    started = changed = time.monotonic()
+    slots = count()
+    while not (slots and (enough(slots) or time.monotonic() - changed > _MORE_SLOTS_S)):
+        if time.monotonic() - started > timeout:
+            break
+        time.sleep(0.2)
+        if (now := count()) != slots:
+            slots, changed = now, time.monotonic()
+    return slots
+
+
+def workers_within(workers: int, slots: int, engine: str, unit: str) -> int:
+    if workers > slots:
+        warnings.warn(
+            f"num_workers is {workers}, but {engine} has {slots} {unit}(s); going on with "
+            f"{slots} worker(s).",
+            stacklevel=3,
+        )
+    return min(workers, slots)
