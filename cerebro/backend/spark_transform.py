@@ -14,14 +14,13 @@ from pyspark.sql import functions as F
 from pyspark.sql import types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 
+from cerebro.backend.predictors import predictor
 from cerebro.backend.spark_cluster import drivers_python, package_root
 from cerebro.data.tables import require_columns
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import Prediction
-from cerebro.keras.quiet import quiet_import
 
 _RESULT = "cerebro_predictions_"
-_loaded: dict[str, Any] = {}  # on an executor: the predictor that it used last
 
 
 def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
@@ -29,14 +28,14 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
     names = bundle.card.signature.input_columns
     require_columns(names, frame.columns)
     context, root, key = frame.sparkSession.sparkContext, package_root(), uuid.uuid4().hex
-    job = context.broadcast(pickle.dumps((bundle, predictions)))
+    job = context.broadcast(pickle.dumps(bundle))
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         if root not in sys.path:
             sys.path.append(root)
         from cerebro.backend.spark_transform import predict_on_executor
 
-        return predict_on_executor(key, job, batches)
+        return predict_on_executor(key, job, names, predictions, batches)
 
     def predict_frames(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         batches = (pa.RecordBatch.from_pandas(each, given, preserve_index=False) for each in frames)
@@ -60,20 +59,13 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
     return frame.withColumn(_RESULT, result).withColumns(columns).drop(_RESULT)
 
 
-def predict_on_executor(key: str, job: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    if key not in _loaded:
-        threads = os.environ.get("OMP_NUM_THREADS", "1")  # Spark sets it to the task's cores
-        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-        with quiet_import():
-            from cerebro.keras.predictor import Predictor
-
-        bundle, predictions = pickle.loads(job.value)
-        _loaded.clear()
-        _loaded[key] = Predictor(bundle), bundle.card.signature.input_columns, predictions
-    predictor, names, predictions = _loaded[key]
+def predict_on_executor(
+    key: str, job: Any, names: list[str], predictions: list[Prediction], batches: Iterator[Any]
+) -> Iterator[Any]:
+    threads = int(os.environ.get("OMP_NUM_THREADS", "1"))  # Spark sets it to the task's cores
     for batch in batches:
-        predicted = predictor.predict(pa.table(batch.flatten(), names), predictions)
+        with predictor(key, lambda: pickle.loads(job.value), threads, keep=1) as model:
+            predicted = model.predict(pa.table(batch.flatten(), names), predictions)
         columns = [column.combine_chunks() for column in predicted.columns]
         yield pa.StructArray.from_arrays(columns, [f"p{n}" for n in range(len(columns))])
 
