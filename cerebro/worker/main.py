@@ -72,7 +72,7 @@ def _dial(ticket: Ticket) -> Channel:
     except OSError as error:
         sys.exit(
             f"The worker cannot reach the driver at {ticket.host}:{ticket.port}: {error}. Set "
-            "spark.driver.host, or SparkBackend's nics, to an address that executors can reach."
+            "the backend's nics, or spark.driver.host, to an address that workers can reach."
         )
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # a driver's machine can vanish without a word
         patience_ms = int(max(4 * ticket.heartbeat_timeout, 120) * 1000)
