@@ -15,6 +15,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from cerebro.backend import LocalBackend
 from cerebro.storage import LocalStore
+from tests.backend.dask_clusters import local_cluster
 from tests.models import make_table
 
 pytest.register_assert_rewrite("tests.storage.contract")
@@ -51,6 +52,13 @@ def spark():
     session.sparkContext.setLogLevel("ERROR")
     yield session
     session.stop()
+
+
+@pytest.fixture(scope="session")
+def dask_client():
+    """Two Dask workers in processes. The client is not the current one."""
+    with local_cluster() as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ def loaded_by(statement, candidates):
     return subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
-def test_the_public_modules_load_neither_tensorflow_nor_spark():
+def test_the_public_modules_load_neither_tensorflow_nor_an_engine():
     public = "import cerebro.tune, cerebro.backend, cerebro.keras, cerebro.tracking"
-    assert loaded_by(public, ["tensorflow", "keras", "pyspark", "optuna"]) == []
+    heavy = ["tensorflow", "keras", "pyspark", "dask", "distributed", "optuna"]
+    assert loaded_by(public, heavy) == []
 
 
 def test_a_worker_loads_nothing_that_counts_cores_before_it_is_pinned():

@@ -1,6 +1,7 @@
-"""Where workers run. Spark is imported only when it is used."""
+"""Where workers run. Spark and Dask are imported only when they are used."""
 
+from cerebro.backend.dask import DaskBackend
 from cerebro.backend.local import LocalBackend
 from cerebro.backend.spark import SparkBackend
 
-__all__ = ["LocalBackend", "SparkBackend"]
+__all__ = ["DaskBackend", "LocalBackend", "SparkBackend"]

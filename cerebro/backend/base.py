@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, Self, TypeVar
 
+from cerebro.backend.engines import engine_of
 from cerebro.backend.pool import Plan, Pool
 from cerebro.checks import positive_number, whole_number
 from cerebro.data.arrow_source import ArrowSource
 from cerebro.data.prepared import PreparedData, RowCounts
 from cerebro.data.reading import Reading
 from cerebro.data.source import Recipe, Source, Wanted, check_validation
-from cerebro.data.tables import kind_of
 from cerebro.storage.store import Store, as_store
 from cerebro.worker.devices import visible_cores
 
@@ -60,7 +60,7 @@ class Backend(ABC):
 
         Args:
             store: Its training and validation folders get one Parquet file for each partition.
-            dataset: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
+            dataset: A Spark, Dask or pandas DataFrame, an Arrow table, or a Parquet or CSV path.
             validation: The fraction of rows to hold out, or a boolean or 0/1 column marking them.
             num_partitions: One for each worker by default.
             parquet_row_group_size_mb: The size of the unit in which files are read.
@@ -86,10 +86,8 @@ class Backend(ABC):
 
     def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
         """A table is prepared by the engine that holds it."""
-        if kind_of(data) == "spark":
-            from cerebro.backend.spark_source import SparkSource
-
-            return SparkSource(store, data, wanted)
+        if engine := engine_of(data):
+            return engine.source(store, data, wanted)
         return ArrowSource(store, data, wanted)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -1,4 +1,4 @@
-"""The kinds of table that users pass."""
+"""The kinds of table that this process reads itself. `backend/engines.py` has the others."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from cerebro.checks import listed, suggestion
 from cerebro.data.source import Wanted
 from cerebro.errors import DataError
 
-Kind = Literal["spark", "pandas", "arrow", "path"]
+Kind = Literal["pandas", "arrow", "path"]
 
 
 def kind_of(data: Any) -> Kind:
@@ -19,12 +19,11 @@ def kind_of(data: Any) -> Kind:
         return "path"
     if isinstance(data, pa.Table):
         return "arrow"
-    for kind, module in (("pandas", "pandas"), ("spark", "pyspark.sql")):
-        if module in sys.modules and isinstance(data, sys.modules[module].DataFrame):
-            return "pandas" if kind == "pandas" else "spark"
+    if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
+        return "pandas"
     raise DataError(
-        "The data must be a Spark or pandas DataFrame, an Arrow table, or the path of Parquet or "
-        f"CSV; got {type(data).__name__}. Arrays fit in a table: "
+        "The data must be a Spark, Dask or pandas DataFrame, an Arrow table, or the path of "
+        f"Parquet or CSV; got {type(data).__name__}. Arrays fit in a table: "
         'pandas.DataFrame({"features": list(x), "label": y}).'
     )
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from cerebro.backend.engines import engine_of
 from cerebro.data.opening import measure, open_rows
 from cerebro.data.source import Wanted
 from cerebro.data.tables import kind_of, to_arrow
@@ -52,15 +53,16 @@ class TrainedModel:
     def transform(self, data: Any) -> Any:
         """`data` with `<label>__output` and, for a classifier, `<label>__class` added.
 
-        It returns the kind of table that it is given, and an Arrow table for a path.
+        It returns the kind of table that it is given, and an Arrow table for a path. A Spark or
+        Dask DataFrame stays lazy.
         """
-        kind, signature = kind_of(data), self._bundle.card.signature
-        if kind == "spark":
-            return self.to_spark().transform(data)
-        if kind == "path":
+        signature = self._bundle.card.signature
+        predictions = predictions_of(signature, self._output_columns)
+        if engine := engine_of(data):
+            return engine.transform(data, self._portable, predictions)
+        if (kind := kind_of(data)) == "path":
             return pa.concat_tables(self._transformed_parts(data))
         names = tuple(signature.input_columns)
-        predictions = predictions_of(signature, self._output_columns)
         added = self._predictor.predict(to_arrow(data, Wanted(names, False)), predictions)
         if kind == "pandas":
             frame = added.to_pandas()
@@ -74,10 +76,7 @@ class TrainedModel:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
         from cerebro.backend.spark_ml import CerebroModel
 
-        bundle = self._bundle
-        if bundle.rebuild is None:  # better to hear now that it needs one than from an executor
-            _ = self._predictor
-        return CerebroModel(bundle.portable(), self._output_columns)
+        return CerebroModel(self._portable, self._output_columns)
 
     def _transformed_parts(self, path: Any) -> Iterator[pa.Table]:
         """At least one table, and all of one schema."""
@@ -92,6 +91,14 @@ class TrainedModel:
     @cached_property
     def _bundle(self) -> Bundle:
         return self._load()
+
+    @cached_property
+    def _portable(self) -> Bundle:
+        """Made once, so that an engine's processes can tell that they have loaded it before."""
+        bundle = self._bundle
+        if bundle.rebuild is None:  # better to hear now that it needs one than from an executor
+            _ = self._predictor
+        return bundle.portable()
 
     @cached_property
     def _model(self) -> Any:

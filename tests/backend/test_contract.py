@@ -1,4 +1,4 @@
-"""What every backend must do. A Spark search starts its workers anew, so each test asks a lot."""
+"""What every backend must do. On an engine a search starts new workers, so each test asks a lot."""
 
 import os
 from pathlib import Path
@@ -8,22 +8,25 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from cerebro.backend import LocalBackend, SparkBackend
+from cerebro.backend import DaskBackend, LocalBackend, SparkBackend
 from cerebro.errors import DataError
 from cerebro.events import HopFinished
 from cerebro.storage import LocalStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import hp_choice
 from cerebro.worker.devices import visible_cores
+from tests.backend.dask_clusters import dask_frame
 from tests.models import make_table, search, stateful, tiny
 from tests.reference import assert_same_weights, assert_sequential, partitions
 
 
-@pytest.fixture(params=["local", "spark"])
+@pytest.fixture(params=["local", "spark", "dask"])
 def engine(request):
     """A backend, and the way to make its own kind of table."""
     if request.param == "local":
         return request.getfixturevalue("backend"), lambda frame: frame
+    if request.param == "dask":
+        return DaskBackend(request.getfixturevalue("dask_client")), dask_frame
     spark = request.getfixturevalue("spark")
     return SparkBackend(spark, 2), lambda frame: spark.createDataFrame(pa.table(frame))
 
@@ -32,6 +35,9 @@ def numbers(folder):
     return [table["n"].tolist() for table in partitions(folder)]
 
 
+@pytest.mark.parametrize(
+    "engine", ["local", "spark", pytest.param("dask", marks=pytest.mark.slow)], indirect=True
+)
 def test_hopping_is_sequential_training_on_pinned_workers(engine, store, tmp_path):
     backend, native = engine
 
