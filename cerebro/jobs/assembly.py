@@ -9,6 +9,7 @@ from typing import Any
 
 from cerebro import tune
 from cerebro.backend.base import Backend
+from cerebro.backend.dask import DaskBackend, dask_client
 from cerebro.backend.local import LocalBackend
 from cerebro.backend.spark import SparkBackend, spark_session
 from cerebro.errors import ConfigError
@@ -25,7 +26,7 @@ _METHODS: dict[str, Any] = {
     "asha": tune.ASHASearch,
     "pbt": tune.PBTSearch,
 }
-_SPARKS_OWN = ("master", "conf", "nics")
+_ONLY_FOR = {"master": ["spark"], "conf": ["spark"], "address": ["dask"], "nics": ["spark", "dask"]}
 
 
 def read_job(file: Path) -> schema.Job:
@@ -48,25 +49,32 @@ def located(path: str, folder: Path) -> str:
 
 
 def stand_in(job: schema.Job) -> Backend:
-    """A backend that checks the job's settings, and starts no Spark."""
+    """A backend that checks the job's settings, and starts no cluster."""
     settings = job.backend
-    if settings.kind == "local" and (own := [k for k in _SPARKS_OWN if k in settings.given()]):
-        raise ConfigError(f'"backend.{own[0]}" is only for kind = "spark".')
-    return LocalBackend(settings.workers, **settings.given("kind", "workers", *_SPARKS_OWN))
+    for key, kinds in _ONLY_FOR.items():
+        if key in settings.given() and settings.kind not in kinds:
+            allowed = " or ".join(f'"{kind}"' for kind in kinds)
+            raise ConfigError(
+                f'"backend.{key}" is only for kind = {allowed}, and this job\'s is '
+                f'"{settings.kind}". Remove the key, or change the kind.'
+            )
+    return LocalBackend(settings.workers, **settings.given("kind", "workers", *_ONLY_FOR))
 
 
 @contextmanager
 def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
     settings = job.backend
-    options = settings.given("kind", "workers", "master", "conf")
+    options = settings.given("kind", "workers", "master", "conf", "address")
     options["verbose"] = verbose
     if settings.kind == "local":
         yield LocalBackend(settings.workers, **options)
-        return
-    with spark_session(
-        job.name or "cerebro", settings.master, _dotted(settings.conf or {})
-    ) as spark:
-        yield SparkBackend(spark, settings.workers, **options)
+    elif settings.kind == "dask":
+        with dask_client(settings.address, settings.workers) as client:
+            yield DaskBackend(client, settings.workers, **options)
+    else:
+        conf = _dotted(settings.conf or {})
+        with spark_session(job.name or "cerebro", settings.master, conf) as spark:
+            yield SparkBackend(spark, settings.workers, **options)
 
 
 def search_of(

@@ -54,8 +54,9 @@ class Search(Table):
 
 
 class Backend(Table):
-    kind: Literal["local", "spark"] = "local"
+    kind: Literal["local", "spark", "dask"] = "local"
     workers: int | None = Field(default=None, ge=1)
+    address: str | None = None
     master: str | None = None
     conf: dict[str, Any] | None = None
     nics: list[str] | None = None
