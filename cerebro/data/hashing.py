@@ -11,6 +11,7 @@ from cerebro.data.decoding import Array, plain
 from cerebro.data.shuffling import scrambled
 
 _SLICE_BYTES = 1 << 20  # a byte in an array takes several words while it is hashed
+_CACHED_ROWS = 4096  # so that temporaries stay in the processor's cache
 _NULL = np.uint64(0x5851F42D4C957F2D)
 
 
@@ -24,16 +25,19 @@ def combined(rows: int, hashes: Iterable[Array]) -> Array:
     """The order of the columns counts."""
     total = np.zeros(rows, "uint64")
     for each in hashes:
-        total = scrambled(total) ^ each
-    return scrambled(total)
+        for start in range(0, rows, _CACHED_ROWS):
+            run = slice(start, start + _CACHED_ROWS)
+            total[run] = scrambled(total[run] ^ each[run])
+    return total
 
 
 def _hashes(column: Any) -> Array:
     column = plain(column)
+    if len(column) and not column.null_count:
+        return _of_values(column).astype("uint64", copy=False)
     hashes = np.full(len(column), _NULL)
     if column.null_count < len(column):
-        present = column.is_valid().to_numpy(zero_copy_only=False)
-        hashes[present] = scrambled(_of_values(column.drop_null()))
+        hashes[column.is_valid().to_numpy(zero_copy_only=False)] = _hashes(column.drop_null())
     return hashes
 
 
@@ -52,7 +56,7 @@ def _of_values(column: Any) -> Array:
         return np.asarray(column.view(f"int{kind.bit_width}").to_numpy())
     values = column.to_numpy(zero_copy_only=False)
     if values.dtype.kind == "f":
-        return np.where(np.isnan(values), np.nan, values.astype("float64")).view("uint64")
+        return np.asarray(values.view(f"uint{kind.bit_width}"))
     if values.dtype != object:
         return np.asarray(values)
     from pandas.util import hash_array

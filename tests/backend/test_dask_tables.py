@@ -91,7 +91,7 @@ def test_the_digest_follows_the_values_and_nothing_else(store):
 
 def test_the_digest_is_the_same_in_every_run(store):
     table = pd.DataFrame({"n": [1, 2], "x": [[0.5], []], "text": ["a", None]})
-    assert digest(store, dask_frame(table)) == "46fa09286e06bee8"
+    assert digest(store, dask_frame(table)) == "159c14dd2faa6a66"
 
 
 def test_columns_that_the_search_does_not_name_leave_the_split_alone(tmp_path):
