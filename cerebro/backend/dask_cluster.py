@@ -54,9 +54,10 @@ class Cluster:
         # Some releases report five workers unless they are told otherwise; older ones cannot be.
         report = self.client.scheduler_info
         everyone = {"n_workers": -1} if "n_workers" in inspect.signature(report).parameters else {}
+        found = (report(**everyone) or {}).get("workers", {})  # nothing, while it reconnects
         return [
             Host(address, LOOPBACK if address.startswith("inproc:") else w["host"], w["nthreads"])
-            for address, w in sorted(report(**everyone).get("workers", {}).items())
+            for address, w in sorted(found.items())
         ]
 
     def ready_hosts(self, wanted: int | None) -> list[Host]:
