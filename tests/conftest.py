@@ -54,7 +54,7 @@ def spark():
     session.stop()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # an idle cluster would take CPU from all later tests
 def dask_client():
     """Two Dask workers in processes. The client is not the current one."""
     with local_cluster() as client:

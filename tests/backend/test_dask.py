@@ -108,6 +108,7 @@ def test_a_worker_takes_the_first_free_gpu_of_its_dask_worker(lists, expected):
     assert (seats.take("z", hosts), seats.take_gpu("z", gpus[1])) == (hosts[1], expected[1])
 
 
+@pytest.mark.slow
 def test_a_task_that_dask_runs_on_a_successor_starts_nothing(dask_client):
     order = dask_task._Order("key", "Worker-gone", Ticket("127.0.0.1", 1, "c0ffee", 1, 30))
     assert dask_client.submit(order.carry_out, pure=False).result() == "lost its Dask worker."
@@ -129,6 +130,15 @@ def test_a_job_gets_a_cluster_on_loopback_or_joins_the_one_named(dask_client):
     with assembly.backend_of(job_with(kind="dask", address=address), 0) as backend:
         assert backend.plan().workers == 2
     assert len(dask_client.nthreads()) == 2
+
+
+@pytest.mark.slow
+def test_a_with_block_keeps_the_tasks_until_it_ends(dask_client):
+    with DaskBackend(dask_client) as backend:
+        with backend.workers(backend.plan()):
+            assert wait_until(lambda: len(children_of(dask_client)) == 2)
+        assert len(children_of(dask_client)) == 2
+    assert not children_of(dask_client)
 
 
 def test_a_jobs_bad_address_is_explained():

@@ -18,7 +18,7 @@ from cerebro.data.prepared import PreparedData
 from cerebro.data.source import Recipe, Wanted
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
-from tests.backend.dask_clusters import dask_frame, is_idle
+from tests.backend.dask_clusters import dask_frame, is_idle, local_cluster
 from tests.faults import wait_until
 from tests.models import make_table
 from tests.reference import partitions
@@ -55,11 +55,11 @@ def digest(store, frame):
 
 
 @pytest.mark.parametrize("validation", [0.25, "flag"])
-def test_the_split_ignores_the_partitions_and_where_dask_runs(
-    dask_client, tmp_path, monkeypatch, validation
-):
+def test_the_split_ignores_the_partitions_and_where_dask_runs(tmp_path, monkeypatch, validation):
     table, stores = varied(), [LocalStore(tmp_path / name) for name in "ab"]
-    DaskBackend(dask_client).prepare_data(stores[0], dask_frame(table, 1), validation)
+    with local_cluster(processes=False) as client:
+        DaskBackend(client).prepare_data(stores[0], dask_frame(table, 1), validation)
+        assert wait_until(lambda: is_idle(client), 30)
     monkeypatch.setattr(parallel_source, "RANGE_ROWS", 7)
     monkeypatch.setattr(parallel_source, "BUCKET_BYTES", 1)
     monkeypatch.setattr(parallel_source, "_PARCEL_BYTES", 1)
@@ -75,7 +75,6 @@ def test_the_split_ignores_the_partitions_and_where_dask_runs(
     assert rows["late"].isna().tolist() == table["late"].isna().tolist()
     assert validation != "flag" or stored(stores[1])[1]["flag"].all()
     assert not [path for path in Path(stores[0].train_path).iterdir() if path.is_dir()]
-    assert wait_until(lambda: is_idle(dask_client), 30)
 
 
 def test_the_digest_follows_the_values_and_nothing_else(store):
@@ -123,6 +122,7 @@ def test_a_frame_is_computed_once_and_where_dask_would(dask_client, tmp_path, on
     assert not list((tmp_path / "temp").iterdir())
 
 
+@pytest.mark.slow
 def test_the_users_persisted_frame_survives(dask_client, store):
     frame = dask_client.persist(dask_frame(pd.DataFrame({"n": range(9)})))
     DaskBackend(dask_client).source(store, frame, EVERYTHING).close()
