@@ -4,8 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
+from cerebro.keras.engines.choice import chosen_backend
 from tests.models import features
+
+needs_tensorflow = pytest.mark.skipif(
+    chosen_backend() != "tensorflow", reason="only Keras's TensorFlow backend can do this"
+)
 
 
 def partitions(folder):
@@ -38,7 +44,7 @@ def fit_per_partition(builder, trial, store, to_arrays=arrays):
 
 def fit_once(builder, trial, store, epochs):
     """One `fit`, with callbacks and validation, over the batches in the trial's order."""
-    import tensorflow as tf
+    import keras
 
     estimator, tables = compiled(builder, trial.params), partitions(store.train_path)
     size = estimator.batch_size
@@ -49,9 +55,16 @@ def fit_once(builder, trial, store, epochs):
         for partition in epoch
         for start in range(0, len(tables[partition]), size)
     ]
-    spec = tf.TensorSpec((None, 4), "float32"), tf.TensorSpec((None,), "int64")
+
+    class Batches(keras.utils.PyDataset):
+        def __len__(self):
+            return len(batches)
+
+        def __getitem__(self, number):
+            return batches[number]
+
     history = estimator.model.fit(
-        tf.data.Dataset.from_generator(lambda: batches, output_signature=spec),
+        Batches(),
         epochs=epochs,
         steps_per_epoch=len(batches) // epochs,
         validation_data=arrays(pd.concat(partitions(store.val_path))),

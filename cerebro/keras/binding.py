@@ -6,18 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from cerebro.checks import listed
 from cerebro.data import wiring
 from cerebro.data.survey import column_in, usable_columns
 from cerebro.data.wiring import Port, Wire
 from cerebro.errors import ConfigError, DataError
-from cerebro.keras import internals
+from cerebro.keras import engines, internals
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.labels import narrowed, plain_labels, wire_labels
 from cerebro.keras.signature import Output, Signature, Task, fill
-from cerebro.keras.transformation import transformed
 from cerebro.layout import Column, Layout, Selection, column_names
 
 _TASKS: dict[str, Task] = {
@@ -51,9 +49,14 @@ def bind(estimator: Estimator, layout: Layout) -> Signature:
 
     guessed, nesting = _unrouted(labels, len(wires))
     draft = signature([plain_labels(group, columns) for group in guessed], nesting, ())
-    if function and len(ports) == 1:
-        _refuse_batches(keras.tree.flatten(_model_inputs(draft, function))[0], ports[0])
-    predicted = _outputs(model, lambda: _model_inputs(draft, function))
+    engine = engines.current()
+    engine.check_wires(draft.input_wires)
+    transformation = engine.transformation(function, draft) if function else None
+    if transformation and len(ports) == 1:
+        transformation.refuse_batches(ports[0])
+    predicted = _outputs(
+        model, transformation.symbolic_inputs if transformation else lambda: _symbols(draft)
+    )
     if predicted is None:
         return draft
 
@@ -98,24 +101,14 @@ def _weights(estimator: Estimator, layout: Layout) -> list[Wire]:
     return [Wire((column.name,), shape, keras.config.floatx(), bounds=(0, math.inf))]
 
 
-def _refuse_batches(row: Any, port: Port) -> None:
-    if port.shape is not None and row.shape.rank == len(port.shape) + 1 and row.shape[0] is None:
-        raise ConfigError(
-            f"transformation_fn gives inputs of shape {row.shape}, and the model takes rows of "
-            f"{port.shape}. Leave the rows unbatched, and set the Estimator's batch_size."
-        )
-
-
 def _lean(columns: Mapping[str, Column]) -> dict[str, Column]:
     """Without what only binding needs, which may be large, or private."""
     return {name: replace(column, classes=None, example=None) for name, column in columns.items()}
 
 
-def _model_inputs(draft: Signature, function: Any) -> Any:
-    if function is None:
-        return fill(draft.inputs, [tf.TensorSpec(wire.shape, wire.dtype) for wire in draft.wires])
-    rows = draft.nest([tf.zeros((1, *wire.shape), wire.dtype) for wire in draft.wires])
-    return keras.utils.unpack_x_y_sample_weight(transformed(function, rows, 0).element_spec)[0]
+def _symbols(draft: Signature) -> Any:
+    wires = draft.input_wires
+    return fill(draft.inputs, [keras.KerasTensor((None, *w.shape), w.dtype) for w in wires])
 
 
 def _shaped_like(structure: Any, leaves: list[Any]) -> Any:
@@ -165,10 +158,7 @@ def _outputs(model: Any, inputs: Callable[[], Any]) -> Any:
         return declared
     if type(model).call is keras.Model.call:
         return None
-    symbols = keras.tree.map_structure(
-        lambda spec: keras.KerasTensor((None, *spec.shape), spec.dtype.name), inputs()
-    )
-    return model(symbols)
+    return model(inputs())
 
 
 def _output_ports(model: Any, predicted: Any) -> list[Port]:

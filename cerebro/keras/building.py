@@ -6,7 +6,7 @@ import keras
 
 from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
-from cerebro.keras import internals
+from cerebro.keras import engines, internals
 from cerebro.keras.estimator import Builder, Estimator, extras_of
 from cerebro.seeds import derive_seed
 
@@ -15,14 +15,18 @@ def build(
     builder: Builder, params: dict[str, Any], seed: int, trial: int, summary: Summary
 ) -> Estimator:
     """The builder's Estimator, with its model compiled."""
-    if keras.backend.backend() != "tensorflow":
-        raise ConfigError(
-            f"Cerebro trains on TensorFlow, but Keras's backend is {keras.backend.backend()}. "
-            "Set KERAS_BACKEND=tensorflow."
-        )
+    engine = engines.current()
     internals.start_afresh(derive_seed(seed, "build", trial))
     extras = {"summary": summary, "trial_id": trial}
-    estimator: Any = builder(params, **{name: extras[name] for name in extras_of(builder)})
+    try:
+        estimator: Any = builder(params, **{name: extras[name] for name in extras_of(builder)})
+    except ImportError as error:
+        if "requires TensorFlow" not in str(error):
+            raise
+        raise ConfigError(
+            f"{str(error).partition('. ')[0]}, and Keras's backend is {engine.name}. Set "
+            "KERAS_BACKEND=tensorflow, or turn the column into numbers before the search."
+        ) from error
     if not isinstance(estimator, Estimator):
         raise ConfigError(
             f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "
@@ -33,8 +37,9 @@ def build(
     if estimator.model.run_eagerly:
         raise ConfigError(
             "The model was compiled with run_eagerly=True, but Cerebro trains in a traced graph. "
-            "Remove it, and wrap code that needs Python values in tf.py_function."
+            f"Remove it, and wrap code that needs Python values in {engine.python_call}."
         )
+    engine.check(estimator)
     return estimator
 
 
@@ -55,7 +60,8 @@ def _compile(estimator: Estimator) -> None:
         if value is not None
     }
     if given:
-        earlier = internals.compile_arguments(model) or {"jit_compile": estimator.jit_compile}
+        jit = engines.current().jit_compile(estimator.jit_compile)
+        earlier = internals.compile_arguments(model) or {"jit_compile": jit}
         with keras.saving.custom_object_scope(dict(estimator.custom_objects or {})):
             try:
                 model.compile(**{**earlier, **given})

@@ -22,6 +22,7 @@ class Card:
     flags: tuple[list[bool], list[bool]]  # which layers, and which weights, are trainable
     probe_inputs: Any  # how the probe's inputs nest; None if there is no probe
     unsaved: str | None  # why there is no archive
+    backend: str = "tensorflow"  # Keras's, in training
 
     def dumps(self) -> bytes:
         return _codec().dumps(self)

@@ -19,12 +19,12 @@ def reported_name(metric: str, names: list[str]) -> str:
     )
 
 
-def mode_of(model: Any, settings: Settings, logs: dict[str, Any]) -> Mode:
+def mode_of(model: Any, settings: Settings, shapes: dict[str, Any]) -> Mode:
     """Only a loss, or one of Keras's own metrics, has a direction that is certain."""
-    name = reported_name(settings.metric, list(logs))
-    if logs[name].rank:
+    name = reported_name(settings.metric, list(shapes))
+    if shapes[name]:
         raise ConfigError(
-            f'evaluation_metric "{name}" has shape {logs[name]}, and trials are ranked by one '
+            f'evaluation_metric "{name}" has shape {shapes[name]}, and trials are ranked by one '
             'number. Average it, as in F1Score(average="macro").'
         )
     if settings.mode:

@@ -1,4 +1,4 @@
-"""Every use of a private part of Keras or TensorFlow, so that an upgrade has one place to check."""
+"""Every use of a private part of Keras that all engines share. An engine keeps its own apart."""
 
 import collections
 import random
@@ -8,14 +8,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
-from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
 
-from cerebro.seeds import derive_seed
+from cerebro.keras import engines
 
 _KERAS_FOLDER = keras.__file__.removesuffix("__init__.py")
 _BOOKKEEPING = {
@@ -41,16 +38,15 @@ def start_afresh(seed: int) -> None:
 @contextmanager
 def callers_state_kept() -> Iterator[None]:
     """Building a model in the user's process must not reseed it or reuse its layers' names."""
-    python, numpy, eager = random.getstate(), np.random.get_state(), context.context()
+    python, numpy = random.getstate(), np.random.get_state()
     keys = ("object_name_uids", seed_generator.GLOBAL_SEED_GENERATOR, rng_utils.GLOBAL_RANDOM_SEED)
     keras_state = {key: global_state.get_global_attribute(key) for key in keys}
-    seed, rng = eager._seed, getattr(eager, "_rng", None)
     try:
-        yield
+        with engines.current().contained():
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        eager._seed, eager._rng = seed, rng
         for key, value in keras_state.items():
             global_state.set_global_attribute(key, value)
 
@@ -62,26 +58,6 @@ def shared_seed_generator() -> Any:
 
 def use_shared_seed_generator(generator: Any) -> None:
     global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
-
-
-def seed_datasets(seed: int) -> None:
-    """Like `tf.random.set_seed`, which would also throw away every optimised graph."""
-    eager = context.context()
-    eager._seed, eager._rng = seed, random.Random(seed)
-
-
-def seed_layers_in(dataset: Any, seed: int, spare: set[int]) -> None:
-    """Reseed the random layers that a dataset calls, except for the variables in `spare`."""
-    pending, found = [dataset], {}
-    while pending:
-        step = pending.pop()
-        pending.extend(step._inputs())
-        for wrapper in step._functions():
-            for variable in wrapper.function.variables:
-                if "seed_generator_state" in variable.name and id(variable) not in spare:
-                    found[id(variable)] = variable
-    for number, variable in enumerate(found.values()):
-        variable.assign([derive_seed(seed, number), 0])
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -191,8 +167,8 @@ def rate_variable(optimizer: Any) -> Any:
 
 
 def raw(variable: Any) -> Any:
-    """The `tf.Variable` inside a Keras variable."""
-    return variable if isinstance(variable, tf.Variable) else variable._value
+    """The backend's own variable inside a Keras one; or that itself, if the backend has none."""
+    return variable if isinstance(variable, engines.current().variable_types) else variable._value
 
 
 def close_summary_writers(callback: Any) -> None:
@@ -212,23 +188,14 @@ def is_container(kind: type) -> bool:
     return kind in plain or kind.__module__ == "tensorflow.python.trackable.data_structures"
 
 
-def is_eager_tensor(value: Any) -> bool:
-    return isinstance(value, ops.EagerTensor) and value.dtype not in (tf.resource, tf.variant)
-
-
 def traced_attributes(holder: Any) -> dict[str, Any] | None:
     """Those of one of Keras's objects that can bear on a traced step."""
     if not hasattr(holder, "__dict__"):
         return None
     found = {name: value for name, value in vars(holder).items() if name not in _BOOKKEEPING}
+    if isinstance(holder, engines.current().variable_types):
+        del found["_value"]
     if decays := found.get("_weight_decay_by_var_key"):  # its keys differ from build to build
         keys = map(holder._var_key, holder._trainable_variables)
         found["_weight_decay_by_var_key"] = [decays.get(key) for key in keys]
     return found
-
-
-def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]) -> Any:
-    """Call a concrete function on other variables than those that it was traced with."""
-    captured = [handles.get(id(tensor), tensor) for tensor in function.captured_inputs]
-    flat = function.function_type.unpack_inputs(function.function_type.bind(*arguments))
-    return function._call_flat(list(flat), captured)

@@ -14,12 +14,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from cerebro.keras import internals
+from cerebro.keras import engines, internals
 
 _PLAIN = (type(None), bool, int, float, str, bytes, slice, type(...), np.generic, np.dtype)
-_TENSORFLOWS = (tf.TensorShape, tf.DType, tf.TensorSpec)
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,12 @@ class Likeness:
 
     key: bytes
     variables: list[Any]
+    roots: tuple[Any, ...]
+
+    def still_holds(self) -> bool:
+        """A callback may since have changed a part of the model that no edit records."""
+        now = likeness_of(*self.roots)
+        return now is not None and now.key == self.key
 
 
 def likeness_of(*roots: Any) -> Likeness | None:
@@ -38,27 +42,32 @@ def likeness_of(*roots: Any) -> Likeness | None:
         if parts is None:
             return None
         pending.extend(parts)
-    return Likeness(hashlib.sha256(repr(walk.notes).encode()).digest(), walk.variables)
+    return Likeness(hashlib.sha256(repr(walk.notes).encode()).digest(), walk.variables, roots)
 
 
 class _Walk:
     def __init__(self) -> None:
+        self._engine = engines.current()
         self.notes: list[Any] = []
         self.variables: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def parts_of(self, value: Any) -> list[Any] | None:
         """Notes what `value` is, and gives what it holds; None if that cannot be known."""
-        if type(value) in _PLAIN or isinstance(value, (np.generic, np.dtype, *_TENSORFLOWS)):
+        if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
             return self._note(value)
+        words = self._engine.words_for(value)
+        is_variable = isinstance(value, self._engine.variable_types)
+        if words is not None and not is_variable:
+            return self._note(*words)
         if type(value) is not tuple:  # whether equal tuples are one object is chance
             if id(value) in self._seen:
                 return self._note("again", self._seen[id(value)][0])
             self._seen[id(value)] = len(self._seen), value
-        if isinstance(value, tf.Variable):
+        if is_variable:
             self.variables.append(value)
-            return self._note("variable", value.shape, value.dtype, value.trainable, value.device)
-        if isinstance(value, np.ndarray) or internals.is_eager_tensor(value):
+            return self._holder(value) if words is None else self._note(*words)
+        if isinstance(value, np.ndarray) or self._engine.is_tensor(value):
             array = np.asarray(value)
             content = hashlib.sha256(array.tobytes()).digest()
             return None if array.dtype == object else self._note(array.shape, array.dtype, content)
@@ -66,8 +75,6 @@ class _Walk:
             return self._note("method", parts=[value.__func__, value.__self__])
         if isinstance(value, ModuleType):
             return self._note(value.__name__) if value.__name__.startswith("keras.src.") else None
-        if isinstance(value, tf.distribute.Strategy):
-            return self._note("strategy") if value is tf.distribute.get_strategy() else None
         if isinstance(value, weakref.ref):
             return self._note("reference", parts=[value()])
         if isinstance(value, type | FunctionType | BuiltinFunctionType):

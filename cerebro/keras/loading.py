@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from cerebro.errors import ConfigError
-from cerebro.keras import card, internals, variables
+from cerebro.keras import card, engines, internals, variables
 from cerebro.keras.building import build
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.edits import apply_flags
@@ -21,6 +21,8 @@ from cerebro.keras.signature import fill
 
 def load_model(bundle: Bundle) -> Any:
     """From the archive if Keras can load that safely and it answers the probe; else rebuilt."""
+    if not bundle.card.signature.transformed:
+        engines.current().check_wires(bundle.card.signature.input_wires)
     probe = variables.loads(bundle.probe) if bundle.probe else {}
     why = bundle.card.unsaved
     # With no answers to check, only the builder can be trusted with a user's own classes.

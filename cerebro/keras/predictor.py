@@ -5,11 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
 from cerebro.data.decoding import Array
 from cerebro.data.view import View
-from cerebro.keras import internals, loading, transformation
+from cerebro.keras import engines, internals, loading
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import Prediction
 from cerebro.keras.quiet import quiet_tracing
@@ -24,16 +23,17 @@ class Predictor:
     def __init__(self, bundle: Bundle) -> None:
         self._signature = bundle.card.signature
         self._view = View(self._signature.input_wires, self._signature.columns)
-        self._function = None
+        self._engine = engines.current()
+        self._transformation = None
         self._unchecked = self._signature.transformed
         if self._signature.transformed:
             estimator = loading.rebuilt(bundle, "its rows pass through a transformation_fn")
-            self._function = estimator.transformation_fn
-        model = loading.load_model(bundle)
-        self._step = tf.function(lambda x: model.predict_step((x,)), reduce_retracing=True)
+            if function := estimator.transformation_fn:
+                self._transformation = self._engine.transformation(function, self._signature)
+        self._step = self._engine.predicting(loading.load_model(bundle))
         width = max(1, self._view.row_bytes // 4)
         self._chunk_rows = max(1, _CHUNK_VALUES // width)
-        if self._function:  # which may decode a small file into a large image
+        if self._transformation:  # which may decode a small file into a large image
             self._chunk_rows = min(self._chunk_rows, _TRANSFORMED_ROWS)
         # Prediction keeps no activations for gradients, so it can afford larger batches.
         batch_size = bundle.card.batch_size
@@ -59,22 +59,21 @@ class Predictor:
             return rows[kept], self._outputs(self._inputs(tensors)) if len(kept) else []
 
     def _inputs(self, tensors: list[Array]) -> Any:
-        signature = self._signature
-        if self._function is None:
-            return fill(signature.inputs, tensors)
+        if self._transformation is None:
+            wires = self._signature.input_wires
+            return fill(self._signature.inputs, self._engine.checked(tensors, wires))
         with internals.callers_state_kept():
             if self._unchecked:
-                sample = [tensor[:64] for tensor in tensors]
-                transformation.check_row_by_row(self._function, signature, sample)
+                self._transformation.check_row_by_row([tensor[:64] for tensor in tensors])
                 self._unchecked = len(tensors[0]) < 64
-            return transformation.inputs_row_by_row(self._function, signature, tensors)
+            return self._transformation.inputs_row_by_row(tensors)
 
     def _outputs(self, inputs: Any) -> list[Array]:
         batches = []
         for start in range(0, len(keras.tree.flatten(inputs)[0]), self._batch_rows):
             rows = slice(start, start + self._batch_rows)
-            batch = keras.tree.map_structure(lambda a, rows=rows: tf.constant(a[rows]), inputs)
-            batches.append([output.numpy() for output in keras.tree.flatten(self._step(batch))])
+            batch = keras.tree.map_structure(lambda array, rows=rows: array[rows], inputs)
+            batches.append(self._step(batch))
         return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 

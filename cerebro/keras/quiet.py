@@ -10,7 +10,7 @@ from contextlib import contextmanager
 @contextmanager
 def quiet_import() -> Iterator[None]:
     """Its native code writes straight to descriptor 2, some of it before any setting is read."""
-    if "tensorflow" in sys.modules:
+    if "tensorflow" in sys.modules or "keras" in sys.modules:
         yield
         return
     sys.stderr.flush()

@@ -5,11 +5,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from cerebro.data.feed import Feed
 from cerebro.events import Hop
-from cerebro.keras import card, transformation, variables
+from cerebro.keras import card, engines, variables
 from cerebro.keras.signature import fill
 from cerebro.keras.trainee import Trainee
 from cerebro.storage.store import Store
@@ -36,12 +35,15 @@ def save(trainee: Trainee, feed: Feed, hop: Hop, store: Store) -> dict[str, byte
         repeatable = variables.same(first, second)
         files[card.PROBE] = variables.dumps(_packed(leaves) | {"outputs": first * repeatable})
     batch_size, flags = trainee.estimator.batch_size, trainee.edits.flags()
-    files[card.CARD] = card.Card(trainee.signature, batch_size, flags, nesting, unsaved).dumps()
+    backend = engines.current().name
+    files[card.CARD] = card.Card(
+        trainee.signature, batch_size, flags, nesting, unsaved, backend
+    ).dumps()
     return files
 
 
 def respond(model: Any, inputs: Any) -> list[Any]:
-    outputs = model.predict_step((keras.tree.map_structure(tf.convert_to_tensor, inputs),))
+    outputs = engines.current().respond(model, inputs)
     return [np.asarray(output).astype("float32") for output in keras.tree.flatten(outputs)]
 
 
@@ -67,11 +69,7 @@ def _packed(inputs: list[Any]) -> variables.Values:
 
 
 def _probe_inputs(trainee: Trainee, feed: Feed, hop: Hop) -> Any:
-    signature, function = trainee.signature, trainee.estimator.transformation_fn
-    sample = feed.sample(trainee.view, hop.partition, PROBE_ROWS if function is None else 1024)
-    if function is None:
-        return fill(signature.inputs, sample)
-    rows = signature.nest(sample)
-    dataset = transformation.transformed(function, rows, 0)
-    batch = next(iter(transformation.batches(dataset, signature, PROBE_ROWS)), None)
-    return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]
+    if trainee.transformation is None:
+        return fill(trainee.signature.inputs, feed.sample(trainee.view, hop.partition, PROBE_ROWS))
+    sample = feed.sample(trainee.view, hop.partition, 1024)
+    return trainee.transformation.first_inputs(sample, PROBE_ROWS)

@@ -8,20 +8,19 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from cerebro.data.summary import Summary
 from cerebro.data.view import View
 from cerebro.errors import ConfigError
 from cerebro.events import Checkpoint, Hop
-from cerebro.keras import internals, transformation, variables
+from cerebro.keras import engines, internals, variables
 from cerebro.keras.binding import bind
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.building import build
 from cerebro.keras.callbacks import Callbacks
 from cerebro.keras.edits import Edits, Flags
 from cerebro.keras.likeness import likeness_of
-from cerebro.keras.loops import Loop
+from cerebro.keras.loops import NO_LOSS, Step
 from cerebro.keras.optimizers import optimizers_of, rebuilt
 from cerebro.keras.session import Session
 from cerebro.keras.weighting import class_weighting
@@ -53,6 +52,7 @@ class Sidecar:
 
 class Trainee:
     def __init__(self, blueprint: Blueprint, hop: Hop) -> None:
+        self._engine = engines.current()
         code = blueprint.code()
         self.space = code.space
         self.point = hop.point
@@ -61,14 +61,18 @@ class Trainee:
         self.model = self.estimator.model
         self.progress = Progress()
         self.checkpoint: Checkpoint | None = None  # the one whose state it holds
-        with self._custom_objects():
+        with self.custom_objects():
             self.signature = bind(self.estimator, blueprint.layout)
         self.view = View(self.signature.wires, self.signature.columns, self.estimator.row_filter)
+        function = self.estimator.transformation_fn
+        self.transformation = (
+            self._engine.transformation(function, self.signature) if function else None
+        )
         class_weight = self.estimator.class_weight
         self._weighting = class_weighting(class_weight, self.signature) if class_weight else None
         self._generator = internals.shared_seed_generator()
         self._batch = self._batch_spec()
-        self._trace()
+        self._make_loops([])
         self.callbacks = Callbacks(self.estimator, blueprint.num_epochs, self._steps(blueprint))
         self.edits = Edits(self.model, self.callbacks.landmarks)
         self._group_variables()
@@ -76,7 +80,7 @@ class Trainee:
     @property
     def nbytes(self) -> int:
         everything = [variable for group in self.groups.values() for variable in group]
-        return sum(math.prod(variable.shape) * variable.dtype.size for variable in everything)
+        return sum(math.prod(v.shape) * self._engine.item_size(v) for v in everything)
 
     def weights(self) -> list[Any]:
         return variables.read(self.groups["weights"])
@@ -118,7 +122,7 @@ class Trainee:
             return
         self.model.stop_training = self.progress.stop
         internals.use_shared_seed_generator(self._generator)
-        with self.retraced_if_edited(), self.edits.watching(), self._custom_objects():
+        with self.retraced_if_edited(), self.edits.watching(), self.custom_objects():
             yield self.callbacks.call
         self.progress.stop = bool(self.model.stop_training)
 
@@ -128,20 +132,16 @@ class Trainee:
         yield
         if len(self.edits.log) > edits:
             changed = trained != [id(weight) for weight in self.model.trainable_weights]
-            with rebuilt(optimizers_of(self.model) if changed else []):
-                self._trace()
+            self._make_loops(optimizers_of(self.model) if changed else [])
             self._group_variables()
 
-    def _custom_objects(self) -> Any:
+    def custom_objects(self) -> Any:
         return keras.saving.custom_object_scope(dict(self.estimator.custom_objects or {}))
 
     def _batch_spec(self) -> Any:
-        wires, function = self.signature.wires, self.estimator.transformation_fn
-        if function is None:
-            return self.signature.nest([tf.TensorSpec((None, *w.shape), w.dtype) for w in wires])
-        rows = self.signature.nest([tf.zeros((1, *wire.shape), wire.dtype) for wire in wires])
-        dataset = transformation.transformed(function, rows, 0)
-        return transformation.batches(dataset, self.signature, 2).element_spec
+        if self.transformation:
+            return self.transformation.batch_spec()
+        return self.signature.nest([self._engine.batch_spec(w) for w in self.signature.wires])
 
     def _steps(self, blueprint: Blueprint) -> int | None:
         if self.estimator.transformation_fn or not self.view.keeps_all:
@@ -149,36 +149,28 @@ class Trainee:
         train, size = blueprint.layout.train, self.estimator.batch_size
         return sum(math.ceil(train.rows_in(p) / size) for p in range(len(train.partitions)))
 
-    def _trace(self) -> None:
-        model = self.model
+    def _make_loops(self, outgrown: list[Any]) -> None:
+        """The `outgrown` optimizers were built for other trainable variables."""
         internals.use_shared_seed_generator(self._generator)
-        jit = bool(self.estimator.jit_compile or model.jit_compile)
-        with self._custom_objects():
-            if type(model).train_step is keras.Model.train_step:
-                self._build_step()
-            around = self._generator, self._batch, jit, astuple(Session.current()), self._weighting
-            likeness = likeness_of(model, *around)
-            try:
-                self.train = Loop(model, "train_step", self._batch, jit, likeness, self._weighting)
-            except ValueError as error:
-                if "No loss to compute" not in str(error):
-                    raise
-                raise ConfigError(
-                    'The Estimator has no loss. Pass one, as in loss="mse".'
-                ) from None
-            self.test = Loop(model, "test_step", self._batch, jit, likeness)
-        self._trained = [id(weight) for weight in model.trainable_weights]
+        build_first = self._engine.builds_before_tracing(self.model)
+        with self.custom_objects(), _mistakes_named():
+            with rebuilt(outgrown):
+                if build_first:
+                    internals.build_symbolically(self.model, self._batch)
+                else:
+                    self._trace()
+            if build_first:
+                self._trace()
+        self._trained = [id(weight) for weight in self.model.trainable_weights]
 
-    def _build_step(self) -> None:
-        """Make the variables first, or `tf.function` would trace the step twice."""
-        try:
-            internals.build_symbolically(self.model, self._batch)
-        except ValueError as error:
-            if "Could not interpret" not in str(error):
-                raise
-            raise ConfigError(
-                f"{error}. Use one of Keras's names, or pass the object itself."
-            ) from error
+    def _trace(self) -> None:
+        model, size = self.model, self.estimator.batch_size
+        jit = bool(self.estimator.jit_compile or model.jit_compile)
+        around = self._generator, self._batch, jit, astuple(Session.current()), self._weighting
+        likeness = likeness_of(model, *around)
+        train = Step(model, "train_step", self._batch, size, jit, likeness, self._weighting)
+        self.train = self._engine.loop(train)
+        self.test = self._engine.loop(Step(model, "test_step", self._batch, size, jit, likeness))
 
     def _group_variables(self) -> None:
         """ "others" are what only the traced steps or the callbacks know of."""
@@ -195,3 +187,18 @@ class Trainee:
             ],
         )
         self._metrics = self.groups.pop("metrics")
+
+
+@contextmanager
+def _mistakes_named() -> Iterator[None]:
+    """Keras finds these only as it builds or traces a step."""
+    try:
+        yield
+    except ValueError as error:
+        if "No loss to compute" in str(error):
+            raise ConfigError(NO_LOSS) from None
+        if "Could not interpret" in str(error):
+            raise ConfigError(
+                f"{error}. Use one of Keras's names, or pass the object itself."
+            ) from error
+        raise

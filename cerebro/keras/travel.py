@@ -10,24 +10,22 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from cerebro.keras import internals
+from cerebro.keras import engines, internals
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.optimizers import optimizers_of
 from cerebro.usercode.modules import is_library_file, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
 _LARGEST_GLOBAL = 1 << 20
+_VARIABLES = (keras.Variable, *engines.current().variable_types)
 _MADE_BY_BUILDER = (
+    *_VARIABLES,
+    *engines.current().landmark_types,
     keras.Layer,
     keras.KerasTensor,
-    keras.Variable,
     keras.metrics.Metric,
     keras.optimizers.Optimizer,
-    tf.Variable,
-    tf.data.Dataset,
-    tf.types.experimental.PolymorphicFunction,
     Estimator,
     FunctionType,
     ModuleType,
@@ -57,7 +55,7 @@ class Landmarks:
             for value in vars(callback).values():
                 self._discover(value)
         found = self._objects[own_count:]
-        self.variables = [v for v in found if isinstance(v, keras.Variable | tf.Variable)]
+        self.variables = [v for v in found if isinstance(v, _VARIABLES)]
         for holder in found:
             if isinstance(holder, keras.Layer | keras.metrics.Metric):
                 self.variables += holder.variables

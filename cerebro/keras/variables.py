@@ -8,14 +8,14 @@ import safetensors.numpy
 
 from cerebro.data.decoding import Array
 from cerebro.errors import ConfigError
-from cerebro.keras import internals
+from cerebro.keras import engines, internals
 
 Values = dict[str, list[Array]]
 """Arrays in named groups: "weights", "seeds", "optimizers", "others"."""
 
 
 def grouped(**groups: Iterable[Any]) -> dict[str, list[Any]]:
-    """TensorFlow's variables, each in the first group that has it."""
+    """The backend's own variables, each in the first group that has it."""
     seen: set[int] = set()
     result: dict[str, list[Any]] = {}
     for name, variables in groups.items():
@@ -26,7 +26,7 @@ def grouped(**groups: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def read(variables: Iterable[Any]) -> list[Array]:
-    return [np.asarray(variable.numpy()) for variable in variables]
+    return engines.current().read(list(variables))
 
 
 def fits(variables: Sequence[Any], values: Sequence[Array]) -> bool:
@@ -41,10 +41,7 @@ def assign(variables: Sequence[Any], values: Sequence[Array]) -> None:
             "the same model whenever it gets the same parameters."
         )
     for variable, value in zip(variables, values, strict=True):
-        bfloat = variable.dtype.name == "bfloat16"
-        variable.assign(
-            value.view(variable.dtype.as_numpy_dtype) if bfloat else value, read_value=False
-        )
+        engines.current().assign(variable, value)
 
 
 def same(one: Sequence[Array], other: Sequence[Array]) -> bool:

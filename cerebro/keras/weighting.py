@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
@@ -30,13 +30,13 @@ def class_weighting(given: Mapping[Any, float], signature: Signature) -> Callabl
     def weighted(batch: Any) -> Any:
         inputs, labels, own = keras.utils.unpack_x_y_sample_weight(batch)
         (label,) = (leaf for leaf in keras.tree.flatten(labels) if leaf is not None)
-        if label.shape.rank == 2 and label.shape[1] != 1:
-            numbers = tf.argmax(label, axis=1)
+        if len(label.shape) == 2 and label.shape[1] != 1:
+            numbers = ops.argmax(label, axis=1)
         else:
-            numbers = tf.cast(tf.round(tf.cast(tf.reshape(label, [-1]), "float32")), "int64")
+            numbers = ops.cast(ops.round(ops.cast(ops.reshape(label, [-1]), "float32")), "int32")
         # A class that the loss ignores may lie outside the table.
-        numbers = tf.clip_by_value(numbers, 0, len(table) - 1)
-        weights = tf.gather(tf.constant(table, keras.config.floatx()), numbers)
-        return inputs, labels, weights if own is None else weights * tf.cast(own, weights.dtype)
+        numbers = ops.clip(numbers, 0, len(table) - 1)
+        weights = ops.take(ops.convert_to_tensor(table, keras.config.floatx()), numbers, axis=0)
+        return inputs, labels, weights if own is None else weights * ops.cast(own, weights.dtype)
 
     return weighted

@@ -9,7 +9,7 @@ import pytest
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.tune import hp_choice
 from tests.models import search, stateful, tiny
-from tests.reference import assert_same_weights, evaluate, fit_once
+from tests.reference import assert_same_weights, evaluate, fit_once, needs_tensorflow
 
 
 class Diary(keras.callbacks.Callback):
@@ -92,6 +92,7 @@ def test_a_frozen_layer_rests_and_moves_again_when_thawed(backend, prepared, tmp
         assert np.abs(np.diff(kernels, axis=0)).max() < 0.3
 
 
+@needs_tensorflow  # on JAX, plain Keras cannot freeze without a new optimizer
 def test_freezing_keeps_the_optimizers_state_for_the_rest(backend, prepared):
     def freeze(model, epoch, logs):
         model.get_layer("base").trainable = False
@@ -149,6 +150,7 @@ def test_a_change_to_the_model_holds_on_every_worker(backend, prepared, change):
     assert {len(values) for values in trial.history.values()} == {3}
 
 
+@needs_tensorflow  # on JAX, plain Keras compiles the variable in as a constant
 def test_state_in_closures_and_in_the_losss_variables_travels(backend, prepared):
     def build(params):
         weight, calls = keras.Variable(1.0, trainable=False), 0

@@ -46,6 +46,10 @@ def trainees(store, build):
     ]
 
 
+def compiled_of(trainee):
+    return getattr(trainee.train, "_graphs", None) or trainee.train._scans
+
+
 def test_trials_that_differ_in_variables_share_a_graph_and_nothing_else(prepared):
     def build(n):
         middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)
@@ -54,11 +58,12 @@ def test_trials_that_differ_in_variables_share_a_graph_and_nothing_else(prepared
         )
 
     first, second = trainees(prepared, build)
-    assert first.train._graphs is second.train._graphs
+    assert compiled_of(first) is compiled_of(second)
     before, untrained = first.values(), second.weights()
     feed = Feed(prepared, layout_of(prepared), Reading())
     hops.train(second, feed, Hop("", 1, "train", 0, 0, {}, first=True), Settings())
     np.testing.assert_equal(first.values(), before)
+    assert compiled_of(first) is compiled_of(second)
     assert not any(map(np.array_equal, second.weights(), untrained))
     assert (first.model.get_metrics_result()["mae"], second.progress.logs["mae"] > 0) == (0, True)
 
@@ -84,4 +89,4 @@ def test_trials_that_differ_in_variables_share_a_graph_and_nothing_else(prepared
 @pytest.mark.slow
 def test_any_other_difference_keeps_them_apart_even_if_no_config_shows_it(prepared, build):
     first, second = trainees(prepared, build)
-    assert first.train._graphs is not second.train._graphs
+    assert compiled_of(first) is not compiled_of(second)

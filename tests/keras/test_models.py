@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 
 from cerebro.errors import ConfigError
 from cerebro.keras import Estimator
@@ -16,6 +15,7 @@ from tests.reference import (
     assert_sequential,
     evaluate,
     fit_per_partition,
+    needs_tensorflow,
     partitions,
 )
 
@@ -43,6 +43,8 @@ class TwoOptimizers(keras.Model):
         return self.last(self.first(x))[:, 0]
 
     def train_step(self, data):
+        import tensorflow as tf
+
         with tf.GradientTape(persistent=True) as tape:
             logs = self.test_step(data)
         for optimizer, layer in ((self.optimizer, self.first), (self.other, self.last)):
@@ -51,9 +53,10 @@ class TwoOptimizers(keras.Model):
         return logs
 
     def test_step(self, data):
-        return {"loss": tf.reduce_mean((self(data[0]) - tf.cast(data[1], "float32")) ** 2)}
+        return {"loss": keras.ops.mean((self(data[0]) - keras.ops.cast(data[1], "float32")) ** 2)}
 
 
+@needs_tensorflow
 def test_a_subclassed_model_with_unseeded_noise(backend, prepared):
     def build(params):
         keras.utils.set_random_seed(3)
@@ -68,6 +71,7 @@ def test_a_subclassed_model_with_unseeded_noise(backend, prepared):
         load_result(prepared, "s", lambda params: build({"scale": 9.0})).keras()
 
 
+@needs_tensorflow
 def test_a_custom_train_step_with_its_own_optimizer_and_logs(backend, prepared):
     def build(params):
         keras.utils.set_random_seed(3)

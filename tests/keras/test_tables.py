@@ -8,7 +8,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-import tensorflow as tf
 from PIL import Image
 
 from cerebro.data import feed
@@ -26,7 +25,14 @@ from cerebro.keras.weighting import class_weighting
 from cerebro.space.tree import Space
 from cerebro.tune import hp_choice, load_result
 from tests.models import features, make_table, search, tiny
-from tests.reference import arrays, assert_same_weights, compiled, fit_per_partition, partitions
+from tests.reference import (
+    arrays,
+    assert_same_weights,
+    compiled,
+    fit_per_partition,
+    needs_tensorflow,
+    partitions,
+)
 from tests.tables import layout_of, put_both
 
 SPARSE, ONE_HOT, BINARY = (
@@ -110,13 +116,16 @@ def test_ragged_rows_are_padded_to_the_inputs_length(store):
 
 def test_class_weights_go_by_the_labels_own_values(store):
     signature, _ = converted(store, [1, 2], ["spam", "ham"], units=2, loss=ONE_HOT)
-    batch = tf.zeros(2), tf.eye(2), tf.constant([2.0, 10.0])
-    assert class_weighting({"spam": 3}, signature)(batch)[2].numpy().tolist() == [2, 30]
+    batch = keras.ops.zeros(2), keras.ops.eye(2), keras.ops.array([2.0, 10.0])
+    assert np.asarray(class_weighting({"spam": 3}, signature)(batch)[2]).tolist() == [2, 30]
     with pytest.raises(ConfigError, match='names 1, but the classes are "ham", "spam"'):
         class_weighting({1: 3}, signature)
 
 
+@needs_tensorflow
 def test_text_ragged_and_missing_values_train_and_predict_alike(backend, store):
+    import tensorflow as tf
+
     def build(params, summary):
         inputs = {name: keras.Input((1,), dtype="string", name=name) for name in ("note", "town")}
         inputs |= {"size": keras.Input((1,), name="size")}
@@ -160,7 +169,10 @@ def test_text_ragged_and_missing_values_train_and_predict_alike(backend, store):
 
 
 @pytest.mark.slow
+@needs_tensorflow
 def test_encoded_images_are_decoded_by_a_transformation_fn(backend, store):
+    import tensorflow as tf
+
     def encoded(shade):
         stream = io.BytesIO()
         Image.new("L", (2, 2), shade).save(stream, "png")
@@ -242,7 +254,10 @@ def test_sample_and_class_weights_train_as_in_keras(backend, store):
         assert trial.score == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("function", [None, lambda rows: rows.map(lambda x, y: (x, y))])
+@pytest.mark.parametrize(
+    "function",
+    [None, pytest.param(lambda rows: rows.map(lambda x, y: (x, y)), marks=needs_tensorflow)],
+)
 @pytest.mark.slow
 def test_a_partition_of_many_windows_trains_as_one(prepared, monkeypatch, function):
     class Visits:

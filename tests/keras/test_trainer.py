@@ -21,7 +21,7 @@ from cerebro.layout import Piece
 from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
 from tests.models import make_table, tiny
-from tests.reference import arrays, compiled, partitions
+from tests.reference import arrays, compiled, needs_tensorflow, partitions
 from tests.tables import layout_of
 
 
@@ -94,9 +94,27 @@ def dense(units=1, width=4):
         (lambda p: tiny(p, metrics=["acuracy"]), {}, ConfigError, "acuracy"),
         (lambda p: tiny(p, batch_size=0.5), {}, ConfigError, "batch_size must be a whole"),
         (lambda p: tiny(p, callbacks=[print]), {}, ConfigError, "plain function as on_epoch_end"),
-        (lambda p: tiny(p, transformation_fn=list), {}, ConfigError, "must return a tf.data"),
-        (lambda p: tiny(p, transformation_fn=lambda d: d.repeat()), {}, ConfigError, "endless"),
-        (lambda p: tiny(p, transformation_fn=lambda d: d.batch(8)), {}, ConfigError, "unbatched"),
+        pytest.param(
+            lambda p: tiny(p, transformation_fn=list),
+            {},
+            ConfigError,
+            "must return a tf.data",
+            marks=needs_tensorflow,
+        ),
+        pytest.param(
+            lambda p: tiny(p, transformation_fn=lambda d: d.repeat()),
+            {},
+            ConfigError,
+            "endless",
+            marks=needs_tensorflow,
+        ),
+        pytest.param(
+            lambda p: tiny(p, transformation_fn=lambda d: d.batch(8)),
+            {},
+            ConfigError,
+            "unbatched",
+            marks=needs_tensorflow,
+        ),
         (lambda p: tiny(p, on_epoch_end=lambda e, logs: 0), {}, ConfigError, "model, epoch, logs"),
         (lambda p: tiny(p, row_filter="n > 1"), {}, ConfigError, "must be an expression"),
         (lambda p: tiny(p, class_weight={0: -1}), {}, ConfigError, "must not be negative"),

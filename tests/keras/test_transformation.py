@@ -1,15 +1,15 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from cerebro.data.wiring import Wire
 from cerebro.errors import ConfigError, DataError
 from cerebro.keras.signature import Signature
-from cerebro.keras.transformation import check_row_by_row
 from cerebro.tune import load_result
 from tests.models import features, make_table, search, tiny
-from tests.reference import arrays, assert_same_weights, fit_per_partition
+from tests.reference import arrays, assert_same_weights, fit_per_partition, needs_tensorflow
+
+pytestmark = needs_tensorflow
 
 
 def test_it_runs_in_training_validation_and_transform(backend, prepared):
@@ -31,6 +31,8 @@ def test_it_runs_in_training_validation_and_transform(backend, prepared):
 
 
 def test_its_random_draws_are_seeded_per_hop(backend, prepared):
+    import tensorflow as tf
+
     def build(params):
         dropout = keras.layers.Dropout(0.2)
 
@@ -50,12 +52,14 @@ def test_its_random_draws_are_seeded_per_hop(backend, prepared):
         (lambda rows: rows.repeat(2), "drops or adds rows"),
         (lambda rows: rows.map(lambda x, y: (x + y, y)), "uses the labels"),
         (
-            lambda rows: rows.batch(8).map(lambda x, y: (x - tf.reduce_mean(x, 0), y)).unbatch(),
+            lambda rows: rows.batch(8).map(lambda x, y: (x - keras.ops.mean(x, 0), y)).unbatch(),
             "combines several rows",
         ),
     ],
 )
 def test_transform_refuses_a_function_that_cannot_keep_rows_apart(function, why):
+    from cerebro.keras.engines.tensorflow.transformation import check_row_by_row
+
     wires = Wire(("features",), (4,), "float32"), Wire(("label",), (), "float32")
     with pytest.raises(DataError, match=why):
         check_row_by_row(function, Signature(wires, 0, 1, (), {}, True), [features(make_table())])

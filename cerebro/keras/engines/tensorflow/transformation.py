@@ -1,20 +1,106 @@
 """Running a user's `transformation_fn`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from cerebro.data.decoding import Array
+from cerebro.data.feed import Window
+from cerebro.data.wiring import Port
 from cerebro.errors import ConfigError, DataError
-from cerebro.keras import internals
+from cerebro.keras.engines.tensorflow import graphs, internals
 from cerebro.keras.signature import Signature
 
-Transformation = Callable[[Any], Any]
+Function = Callable[[Any], Any]
 
 
-def transformed(function: Transformation, rows: Any, seed: int) -> Any:
+class DatasetTransformation:
+    def __init__(self, function: Function, signature: Signature) -> None:
+        self._function = function
+        self._signature = signature
+
+    def refuse_batches(self, port: Port) -> None:
+        shape = keras.tree.flatten(self._input_specs())[0].shape
+        if port.shape is not None and shape.rank == len(port.shape) + 1 and shape[0] is None:
+            raise ConfigError(
+                f"transformation_fn gives inputs of shape {shape}, and the model takes rows of "
+                f"{port.shape}. Leave the rows unbatched, and set the Estimator's batch_size."
+            )
+
+    def symbolic_inputs(self) -> Any:
+        return keras.tree.map_structure(
+            lambda spec: keras.KerasTensor((None, *spec.shape), spec.dtype.name),
+            self._input_specs(),
+        )
+
+    def batch_spec(self) -> Any:
+        return batches(self._of_one_row(), self._signature, 2).element_spec
+
+    @contextmanager
+    def batches(
+        self, windows: Iterator[Window], small: bool, size: int, seed: int, spare: set[int]
+    ) -> Iterator[Any]:
+        failures: list[Exception] = []
+        rows = _rows(self._signature, windows, small, failures)
+        dataset = transformed(self._function, rows, seed)
+        internals.seed_layers_in(dataset, seed, spare)
+        yield batches(dataset, self._signature, size)
+        if failures:
+            raise failures[0]
+
+    def first_inputs(self, arrays: list[Array], rows: int) -> Any:
+        dataset = transformed(self._function, self._signature.nest(arrays), 0)
+        batch = next(iter(batches(dataset, self._signature, rows)), None)
+        return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]
+
+    def inputs_row_by_row(self, arrays: list[Array]) -> Any:
+        return inputs_row_by_row(self._function, self._signature, arrays)
+
+    def check_row_by_row(self, arrays: list[Array]) -> None:
+        check_row_by_row(self._function, self._signature, arrays)
+
+    def _of_one_row(self) -> Any:
+        return transformed(self._function, _zeros(self._signature, 1), 0)
+
+    def _input_specs(self) -> Any:
+        return keras.utils.unpack_x_y_sample_weight(self._of_one_row().element_spec)[0]
+
+
+def _zeros(signature: Signature, rows: int) -> Any:
+    return signature.nest([tf.zeros((rows, *wire.shape), wire.dtype) for wire in signature.wires])
+
+
+def _rows(
+    signature: Signature, windows: Iterator[Window], small: bool, failures: list[Exception]
+) -> Any:
+    """The rows, one by one. Errors in reading go to `failures`: TensorFlow would wrap them."""
+    if small:  # a generator takes longer to set up than such a partition takes to train on
+        found = [
+            graphs.take(
+                signature.nest(graphs.tensors(window.arrays, signature.wires)), window.order
+            )
+            for window in windows
+        ]
+        return tf.data.Dataset.from_tensor_slices(found[0] if found else _zeros(signature, 0))
+
+    def generate() -> Iterator[tuple[Any, ...]]:
+        try:
+            for window in windows:
+                yield tuple(array[window.order] for array in window.arrays)
+        except Exception as error:
+            failures.append(error)
+
+    specs = tuple(tf.TensorSpec((None, *wire.shape), wire.dtype) for wire in signature.wires)
+    return tf.data.Dataset.from_generator(generate, output_signature=specs).flat_map(
+        lambda *parts: tf.data.Dataset.from_tensor_slices(signature.nest(parts))
+    )
+
+
+def transformed(function: Function, rows: Any, seed: int) -> Any:
     """The dataset that `function` makes of `rows`, a nest of tensors or a dataset."""
     internals.seed_datasets(seed)
     if not isinstance(rows, tf.data.Dataset):
@@ -61,7 +147,7 @@ def _one_hot(labels: Any, classes: Any) -> Any:
     return rows
 
 
-def inputs_row_by_row(function: Transformation, signature: Signature, tensors: list[Any]) -> Any:
+def inputs_row_by_row(function: Function, signature: Signature, tensors: list[Any]) -> Any:
     """The model's inputs for these rows, in their order, whatever order `function` would leave.
 
     `tensors` holds the inputs' wires only. The function meets each row alone, so it cannot move
@@ -77,7 +163,7 @@ def inputs_row_by_row(function: Transformation, signature: Signature, tensors: l
     return inputs
 
 
-def check_row_by_row(function: Transformation, signature: Signature, tensors: list[Any]) -> None:
+def check_row_by_row(function: Function, signature: Signature, tensors: list[Any]) -> None:
     """Refuse a function whose result for a row depends on its label or on other rows."""
     alone = keras.tree.flatten(inputs_row_by_row(function, signature, tensors))
     rows = _with_labels(signature, tensors, 0)
@@ -110,7 +196,7 @@ def _with_labels(signature: Signature, tensors: list[Any], value: int) -> Any:
     return signature.nest([*tensors, *labels])
 
 
-def _each_alone(function: Transformation, rows: Any, seed: int) -> Any:
+def _each_alone(function: Function, rows: Any, seed: int) -> Any:
     def one(number: Any, row: Any) -> Any:
         return function(tf.data.Dataset.from_tensors(row)).map(lambda *out: (number, out[0]))
 

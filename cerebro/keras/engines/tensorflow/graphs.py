@@ -2,14 +2,16 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from cerebro.keras import internals
+from cerebro.data.decoding import Array
+from cerebro.data.wiring import Wire
+from cerebro.keras.engines.tensorflow import internals
 from cerebro.keras.likeness import Likeness
 
 MAX_SHARED = 32
@@ -88,6 +90,11 @@ def graphs_for(
         if len(_shared) > MAX_SHARED:
             _shared.popitem(last=False)
     return graphs, {}
+
+
+def tensors(arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Any]:
+    with tf.device("/CPU:0"):
+        return [tf.convert_to_tensor(a, wire.dtype) for a, wire in zip(arrays, wires, strict=True)]
 
 
 def take(rows: Any, indices: Any) -> Any:

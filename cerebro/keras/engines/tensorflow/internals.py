@@ -1,0 +1,53 @@
+"""Every use of a private part of TensorFlow, so that an upgrade has one place to check."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+
+from cerebro.seeds import derive_seed
+
+
+@contextmanager
+def seed_kept() -> Iterator[None]:
+    eager = context.context()
+    seed, rng = eager._seed, getattr(eager, "_rng", None)
+    try:
+        yield
+    finally:
+        eager._seed, eager._rng = seed, rng
+
+
+def seed_datasets(seed: int) -> None:
+    """Like `tf.random.set_seed`, which would also throw away every optimised graph."""
+    eager = context.context()
+    eager._seed, eager._rng = seed, random.Random(seed)
+
+
+def seed_layers_in(dataset: Any, seed: int, spare: set[int]) -> None:
+    """Reseed the random layers that a dataset calls, except for the variables in `spare`."""
+    pending, found = [dataset], {}
+    while pending:
+        step = pending.pop()
+        pending.extend(step._inputs())
+        for wrapper in step._functions():
+            for variable in wrapper.function.variables:
+                if "seed_generator_state" in variable.name and id(variable) not in spare:
+                    found[id(variable)] = variable
+    for number, variable in enumerate(found.values()):
+        variable.assign([derive_seed(seed, number), 0])
+
+
+def is_eager_tensor(value: Any) -> bool:
+    return isinstance(value, ops.EagerTensor) and value.dtype not in (tf.resource, tf.variant)
+
+
+def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]) -> Any:
+    """Call a concrete function on other variables than those that it was traced with."""
+    captured = [handles.get(id(tensor), tensor) for tensor in function.captured_inputs]
+    flat = function.function_type.unpack_inputs(function.function_type.bind(*arguments))
+    return function._call_flat(list(flat), captured)
