@@ -14,6 +14,7 @@ from cerebro.data.prepared import PreparedData, RowCounts
 from cerebro.data.reading import Reading
 from cerebro.data.source import Recipe, Source, Wanted, check_validation
 from cerebro.data.tables import kind_of
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.storage.store import Store, as_store
 from cerebro.worker.devices import visible_cores
 
@@ -101,7 +102,8 @@ class Backend(ABC):
     def workers(self, plan: Plan) -> Iterator[Pool]:
         """A pool for one search. A second search on this backend waits for the first."""
         with self._in_use:
-            if self._pool is not None and not self._pool.whole:
+            pool = self._pool
+            if pool is not None and not (pool.whole and pool.keras_backend == chosen_backend()):
                 self._stop()
             self._pool = self._pool or Pool(plan)
             try:

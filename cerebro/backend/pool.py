@@ -4,13 +4,14 @@ import itertools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import cerebro
 from cerebro.backend.gate import Arrivals, Gate
 from cerebro.events import Place
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.worker import devices
 from cerebro.worker.channel import Channel
 from cerebro.worker.messages import Heartbeat, Hello, Ticket
@@ -87,6 +88,7 @@ class Pool:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.keras_backend = chosen_backend()
         self._gate = Gate(plan.listen_on)
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -149,6 +151,7 @@ class Pool:
             number, arrivals = self._gate.expect()
             plan, gate = self.plan, self._gate
             ticket = Ticket(plan.dial, gate.port, gate.secret.hex(), number, plan.heartbeat_timeout)
+            ticket = replace(ticket, keras_backend=self.keras_backend)
             launch = None
             try:
                 launch = plan.launch(ticket)

@@ -22,6 +22,7 @@ class Ticket:
     launch: int
     heartbeat_timeout: float
     granted_gpus: tuple[str, ...] = ()
+    keras_backend: str = "tensorflow"
 
 
 @dataclass(frozen=True)
