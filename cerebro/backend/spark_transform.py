@@ -17,8 +17,10 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 from cerebro.backend.spark_cluster import drivers_python, package_root
 from cerebro.data.tables import require_columns
 from cerebro.keras.bundle import Bundle
+from cerebro.keras.engines.choice import adopt, chosen_backend
 from cerebro.keras.predictions import Prediction
 from cerebro.keras.quiet import quiet_import
+from cerebro.worker.devices import share_gpu_memory
 
 _RESULT = "cerebro_predictions_"
 _loaded: dict[str, Any] = {}  # on an executor: the predictor that it used last
@@ -30,13 +32,14 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
     require_columns(names, frame.columns)
     context, root, key = frame.sparkSession.sparkContext, package_root(), uuid.uuid4().hex
     job = context.broadcast(pickle.dumps((bundle, predictions)))
+    backend = chosen_backend()
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         if root not in sys.path:
             sys.path.append(root)
         from cerebro.backend.spark_transform import predict_on_executor
 
-        return predict_on_executor(key, job, batches)
+        return predict_on_executor(key, backend, job, batches)
 
     def predict_frames(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         batches = (pa.RecordBatch.from_pandas(each, given, preserve_index=False) for each in frames)
@@ -60,11 +63,13 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
     return frame.withColumn(_RESULT, result).withColumns(columns).drop(_RESULT)
 
 
-def predict_on_executor(key: str, job: Any, batches: Iterator[Any]) -> Iterator[Any]:
+def predict_on_executor(key: str, backend: str, job: Any, batches: Iterator[Any]) -> Iterator[Any]:
     if key not in _loaded:
         threads = os.environ.get("OMP_NUM_THREADS", "1")  # Spark sets it to the task's cores
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", threads)
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        os.environ.setdefault("PJRT_NPROC", threads)
+        share_gpu_memory()
+        adopt(backend)
         with quiet_import():
             from cerebro.keras.predictor import Predictor
 

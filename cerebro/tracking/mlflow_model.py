@@ -15,6 +15,7 @@ from cerebro.data.source import Wanted
 from cerebro.data.tables import to_arrow
 from cerebro.errors import StoreError
 from cerebro.keras.bundle import Bundle
+from cerebro.keras.engines.choice import prefer
 from cerebro.keras.predictions import predictions_of
 from cerebro.keras.quiet import quiet_import
 from cerebro.layout import Column
@@ -32,7 +33,7 @@ def save(bundle: Bundle, path: str) -> None:
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
     outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
-    needed = [f"{name}=={version(name)}" for name in ("keras", "tensorflow")]
+    needed = [f"{name}=={version(name)}" for name in ("keras", bundle.card.backend)]
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         data = Path(folder, "cerebro")
         data.mkdir()
@@ -51,6 +52,7 @@ def save(bundle: Bundle, path: str) -> None:
 
 class _Pyfunc:
     def __init__(self, bundle: Bundle) -> None:
+        prefer(bundle.card.backend)
         with quiet_import():
             from cerebro.keras.predictor import Predictor
 

@@ -46,18 +46,27 @@ def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> P
     return Placement(gpu, hello.cores if gpu else cores, min(share, granted_cores or share))
 
 
+def share_gpu_memory() -> None:
+    """Left alone, the first process to use a card takes nearly all of its memory."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def occupy(placement: Placement) -> None:
-    """Must come before NumPy or TensorFlow is imported: they read all this once."""
+    """Must come before NumPy, TensorFlow or JAX is imported: they read all this once."""
     threads = str(placement.threads)
     os.environ.update(
         CUDA_VISIBLE_DEVICES=placement.gpu or "",
         OMP_NUM_THREADS=threads,
         OPENBLAS_NUM_THREADS=threads,
         MKL_NUM_THREADS=threads,
+        PJRT_NPROC=threads,
         TF_NUM_INTRAOP_THREADS=threads,
         TF_NUM_INTEROP_THREADS=str(min(placement.threads, 2)),
     )
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    share_gpu_memory()
+    if placement.gpu is None:  # or JAX's CUDA plugin would look for a card, and complain
+        os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if hasattr(os, "sched_setaffinity"):
         with suppress(OSError):  # some containers forbid it; the thread counts still hold

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import cerebro
+from cerebro.errors import ConfigError
 from cerebro.worker import devices
 from cerebro.worker.channel import Channel
 from cerebro.worker.messages import Heartbeat, Hello, Ticket
@@ -47,8 +48,11 @@ def _work(ticket: Ticket) -> None:
     _until_driver_goes(lambda: inbox.put(channel.receive()))
 
     gc.disable()  # what the libraries make as they load is never garbage, and slows each collection
+    _adopt(ticket.keras_backend)
+    from cerebro.keras import engines
     from cerebro.worker.service import Service
 
+    engine = engines.current()
     gc.freeze()
     gc.enable()
     service = Service()
@@ -61,9 +65,19 @@ def _work(ticket: Ticket) -> None:
 
     channel.send(Heartbeat())
     _until_driver_goes(beat)
-    while True:
-        if reply := service.handle(inbox.get()):
-            channel.send(reply)
+    with engine.contained():
+        while True:
+            if reply := service.handle(inbox.get()):
+                channel.send(reply)
+
+
+def _adopt(keras_backend: str) -> None:
+    from cerebro.keras.engines.choice import adopt  # not before pinning: its package loads NumPy
+
+    try:
+        adopt(keras_backend)
+    except ConfigError as error:
+        sys.exit(str(error))
 
 
 def _dial(ticket: Ticket) -> Channel:
