@@ -9,6 +9,7 @@ from cerebro.driver.intake import require_unchanged
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError
 from cerebro.keras.blueprint import Blueprint
+from cerebro.keras.engines.choice import DEFAULT, chosen_backend
 from cerebro.keras.estimator import Builder
 from cerebro.keras.quiet import quiet_import
 from cerebro.keras.session import Session
@@ -151,6 +152,11 @@ class ModelSelectionResult:
             code = archive.code(lineage(state, trial))
         except ConfigError as lack:
             raise ConfigError(f"replay needs the builder. {lack}") from None
+        if (trained_on := state.fingerprint.get("keras_backend", DEFAULT)) != chosen_backend():
+            raise ConfigError(
+                f"The search ran on {trained_on}, and Keras's backend is now {chosen_backend()}, "
+                f"which draws other random numbers. To replay it, set KERAS_BACKEND={trained_on}."
+            )
         if Digest((code.builder, Session.current())).text != state.fingerprint["builder"]:
             warnings.warn(
                 "The builder, or a value that it uses, has changed since the search ran. The "

@@ -19,6 +19,7 @@ from cerebro.driver.run import Request, run
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.keras.estimator import Builder, chooses_data, extras_of
 from cerebro.keras.session import Session
 from cerebro.scheduling.policy import Policy
@@ -216,6 +217,7 @@ class Search(ABC):
             "searcher": self._searcher(),
             "space": Digest(self._code.space.root).text,
             "builder": Digest((self._code.builder, Session.current())).text,
+            "keras_backend": chosen_backend(),
             "evaluation_metric": settings.metric,
             "mode": str(settings.mode),
             "seed": str(settings.seed),
