@@ -23,7 +23,7 @@ class Estimator:
         callbacks: Keras callbacks. They see the trial as one `model.fit`.
         custom_objects: Classes and functions that the model, loss or metrics name by a string.
         transformation_fn: Maps a `tf.data.Dataset` of `(inputs, labels)` rows to another. It runs
-            in training, in validation and in `transform`.
+            in training, in validation and in `transform`. It needs Keras's TensorFlow backend.
         on_epoch_end: `fn(model, epoch, logs)`, called after the callbacks; epochs count from 0.
         feature_columns: This trial's own, in place of the search's; and so `label_columns`.
         row_filter: A `pyarrow.compute.Expression`. The trial trains and is validated on the rows
@@ -31,6 +31,7 @@ class Estimator:
         sample_weight_column: Weights each row's loss, in training and in validation.
         class_weight: A dict from labels to weights of the loss, in training only.
         jit_compile: Compile each step with XLA. It is often faster, and changes rounding.
+            On JAX every step is compiled so, whichever this is.
 
     >>> def build(params):
     ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
