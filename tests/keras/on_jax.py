@@ -75,12 +75,15 @@ def assert_on_jax_alone(result):
         assert not any(trial.history["tensorflow"] + trial.history["preallocates"])
 
 
-def test_hopping_equals_fit_and_no_process_imports_tensorflow(backend, prepared, monkeypatch):
+@pytest.mark.parametrize("rates", [[0.1], pytest.param([0.1, 0.01], marks=pytest.mark.slow)])
+def test_hopping_equals_fit_and_no_process_imports_tensorflow(
+    backend, prepared, monkeypatch, rates
+):
     def build(params):
         return stateful(params, on_epoch_end=note_the_worker)
 
     monkeypatch.delenv("KERAS_BACKEND")  # so the workers can only have it from the driver
-    result = search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])})
+    result = search(backend, prepared, build, {"lr": hp_choice(rates)})
     assert_on_jax_alone(result)
     assert len(result.transform(make_table(5))["label__class"]) == 5
     with plain_keras():
