@@ -14,6 +14,7 @@ from cerebro.data.arrow_source import ArrowSource
 from cerebro.data.prepared import PreparedData, RowCounts
 from cerebro.data.reading import Reading
 from cerebro.data.source import Recipe, Source, Wanted, check_validation
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.storage.store import Store, as_store
 from cerebro.worker.devices import visible_cores
 
@@ -38,7 +39,7 @@ class Backend(ABC):
         self.start_timeout = positive_number("start_timeout", start_timeout)
         self.heartbeat_timeout = positive_number("heartbeat_timeout", heartbeat_timeout)
         self.verbose = int(verbose)
-        self._in_use = threading.RLock()
+        self.turn = threading.RLock()  # held by the search that has the workers
         self._pool: Pool | None = None
         self._kept_warm = 0
 
@@ -98,8 +99,9 @@ class Backend(ABC):
     @contextmanager
     def workers(self, plan: Plan) -> Iterator[Pool]:
         """A pool for one search. A second search on this backend waits for the first."""
-        with self._in_use:
-            if self._pool is not None and not self._pool.whole:
+        with self.turn:
+            pool = self._pool
+            if pool is not None and not (pool.whole and pool.keras_backend == chosen_backend()):
                 self._stop()
             self._pool = self._pool or Pool(plan)
             try:
@@ -121,5 +123,5 @@ class Backend(ABC):
     def __exit__(self, *exception: object) -> None:
         self._kept_warm -= not self.shares_slots
         if not self._kept_warm:
-            with self._in_use:
+            with self.turn:
                 self._stop()

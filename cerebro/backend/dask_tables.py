@@ -24,6 +24,7 @@ from cerebro.data.source import Source, Wanted
 from cerebro.data.tables import chosen_columns, require_columns, to_arrow
 from cerebro.errors import DataError
 from cerebro.keras.bundle import Bundle
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.keras.predictions import Prediction
 from cerebro.storage.store import Store
 
@@ -124,6 +125,7 @@ class _Scorer:
         self._at_risk = at_risk
         self._nullable = nullable
         self._driver = os.getpid()
+        self._backend = chosen_backend()
 
     def scored(self, part: pd.DataFrame, packed: bytes) -> pd.DataFrame:
         added = pa.schema((p.name, p.arrow_type) for p in self._predictions).empty_table()
@@ -132,7 +134,7 @@ class _Scorer:
                 _without_printed_arrays(self._at_risk, part), Wanted(self._names, False)
             )
             load = partial(pickle.loads, packed)
-            with predictor(self._key, load, self._threads(), _MODELS_KEPT) as model:
+            with predictor(self._key, load, self._backend, self._threads(), _MODELS_KEPT) as model:
                 added = model.predict(rows, self._predictions)
         frame = added.to_pandas(types_mapper=_nullable if self._nullable else None)
         return part.assign(**{name: frame[name].array for name in frame})

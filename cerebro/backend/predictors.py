@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from cerebro.keras.bundle import Bundle
+from cerebro.keras.engines.choice import adopt
 from cerebro.keras.quiet import quiet_import
+from cerebro.worker.devices import share_gpu_memory
 
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}  # the one used last comes last
@@ -15,7 +17,7 @@ _loaded: dict[str, Any] = {}  # the one used last comes last
 
 @contextmanager
 def predictor(
-    key: str, bundle: Callable[[], Bundle], threads: int | None, keep: int
+    key: str, bundle: Callable[[], Bundle], backend: str, threads: int | None, keep: int
 ) -> Iterator[Any]:
     """One task predicts at a time, since Keras's state is global; it uses all the `threads`.
 
@@ -26,15 +28,17 @@ def predictor(
         if found is None:
             while len(_loaded) >= keep:
                 del _loaded[next(iter(_loaded))]
-            found = _load(bundle(), threads)
+            found = _load(bundle(), backend, threads)
         _loaded[key] = found
         yield found
 
 
-def _load(bundle: Bundle, threads: int | None) -> Any:
+def _load(bundle: Bundle, backend: str, threads: int | None) -> Any:
     if threads is not None:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        os.environ.setdefault("PJRT_NPROC", str(threads))
+        share_gpu_memory()
+        adopt(backend)
     with quiet_import():
         from cerebro.keras.predictor import Predictor
 

@@ -18,6 +18,7 @@ from cerebro.backend.predictors import predictor
 from cerebro.backend.spark_cluster import drivers_python, package_root
 from cerebro.data.tables import require_columns
 from cerebro.keras.bundle import Bundle
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.keras.predictions import Prediction
 
 _RESULT = "cerebro_predictions_"
@@ -28,14 +29,14 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
     names = bundle.card.signature.input_columns
     require_columns(names, frame.columns)
     context, root, key = frame.sparkSession.sparkContext, package_root(), uuid.uuid4().hex
-    job = context.broadcast(pickle.dumps(bundle))
+    job, backend = context.broadcast(pickle.dumps(bundle)), chosen_backend()
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         if root not in sys.path:
             sys.path.append(root)
         from cerebro.backend.spark_transform import predict_on_executor
 
-        return predict_on_executor(key, job, names, predictions, batches)
+        return predict_on_executor(key, job, backend, names, predictions, batches)
 
     def predict_frames(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         batches = (pa.RecordBatch.from_pandas(each, given, preserve_index=False) for each in frames)
@@ -60,11 +61,16 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
 
 
 def predict_on_executor(
-    key: str, job: Any, names: list[str], predictions: list[Prediction], batches: Iterator[Any]
+    key: str,
+    job: Any,
+    backend: str,
+    names: list[str],
+    predictions: list[Prediction],
+    batches: Iterator[Any],
 ) -> Iterator[Any]:
     threads = int(os.environ.get("OMP_NUM_THREADS", "1"))  # Spark sets it to the task's cores
     for batch in batches:
-        with predictor(key, lambda: pickle.loads(job.value), threads, keep=1) as model:
+        with predictor(key, lambda: pickle.loads(job.value), backend, threads, keep=1) as model:
             predicted = model.predict(pa.table(batch.flatten(), names), predictions)
         columns = [column.combine_chunks() for column in predicted.columns]
         yield pa.StructArray.from_arrays(columns, [f"p{n}" for n in range(len(columns))])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
 
 from cerebro.backend.base import Backend
+from cerebro.backend.engines import engine_of
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
 from cerebro.data.missing import Missing
 from cerebro.data.source import check_validation
@@ -18,6 +19,7 @@ from cerebro.driver.run import Request
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
+from cerebro.keras.engines.choice import chosen_backend
 from cerebro.keras.estimator import Builder, chooses_data, extras_of
 from cerebro.keras.session import Session
 from cerebro.scheduling.policy import Policy
@@ -53,7 +55,7 @@ class Search(ABC):
     """The arguments that every search takes.
 
     Args:
-        backend: A `SparkBackend` or `LocalBackend`.
+        backend: A `SparkBackend`, `DaskBackend` or `LocalBackend`.
         store: Holds the prepared data, the journal and the models.
         estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`. A parameter
             named `summary` gets a `Summary` of the training data, and one named `trial_id` that.
@@ -100,7 +102,9 @@ class Search(ABC):
                 f'{type(self).__name__} has no argument "{name}".{suggestion(name, known)}'
             )
         if not isinstance(backend, Backend):
-            raise ConfigError(f"backend must be a SparkBackend or a LocalBackend; got {backend!r}.")
+            raise ConfigError(
+                f"backend must be a backend, such as LocalBackend(); got {backend!r}."
+            )
         if not isinstance(evaluation_metric, str):
             raise ConfigError(
                 f'evaluation_metric must be a name, such as "accuracy"; got {evaluation_metric!r}.'
@@ -155,7 +159,7 @@ class Search(ABC):
         """Prepare `data` in the store, and search on it.
 
         Args:
-            data: A Spark or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
+            data: A Spark, Dask or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
         """
         return self._launch().run(self._table(data), self._verbose)
 
@@ -173,7 +177,7 @@ class Search(ABC):
         >>> live.add({"lr": 0.003})
         >>> live.result().best_params
         """
-        if data is not None and kind_of(data) == "pandas":
+        if data is not None and not engine_of(data) and kind_of(data) == "pandas":
             data = data.copy(deep=False)  # the caller may go on to change its columns
         return self._start(self._prepared if data is None else self._table(data))
 
@@ -225,6 +229,7 @@ class Search(ABC):
             "searcher": self._searcher(),
             "space": Digest(self._code.space.root).text,
             "builder": Digest((self._code.builder, Session.current())).text,
+            "keras_backend": chosen_backend(),
             "evaluation_metric": settings.metric,
             "mode": str(settings.mode),
             "seed": str(settings.seed),
