@@ -68,6 +68,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Share:
+    """One worker's part in an epoch that several train at once. Rank 0 leads, and reports it."""
+
+    team: str  # the leader's attempt
+    rank: int
+    size: int
+    partitions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Hop:
     """One step of one trial, on one worker.
 
@@ -87,6 +97,7 @@ class Hop:
     last: bool = False
     parent_point: Point | None = None
     exact: bool = False
+    share: Share | None = None
 
     @property
     def split(self) -> SplitName:
@@ -107,6 +118,7 @@ class Outcome:
     stop: bool = False  # a callback, or a loss that is not finite, ends the training
     diverged: bool = False
     mode: Mode | None = None  # begin
+    parallel: str | None = None  # begin: the trial's data-parallel mode
     point: Point | None = None  # begin: a child's point, without changes that cannot take effect
     params: dict[str, Any] | None = None
     model: str | None = None  # finish: the folder of the stored model
@@ -233,6 +245,11 @@ class HopFinished(TrialEvent):
     seconds: float
     outcome: Outcome
     sent: float | None = None  # when the driver sent it; `seconds` are of its own work only
+    team: tuple[Place, ...] | None = None  # the others, if it trained all partitions at once
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self.place, *(self.team or ())
 
 
 @dataclass(frozen=True)

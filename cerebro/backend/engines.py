@@ -5,6 +5,7 @@ import sys
 from typing import Any, Protocol, cast
 
 from cerebro.data.source import Source, Wanted
+from cerebro.errors import ConfigError
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import Prediction
 from cerebro.storage.store import Store
@@ -30,3 +31,13 @@ def engine_of(data: Any) -> Engine | None:
         if isinstance(data, getattr(sys.modules.get(home), "DataFrame", ())):
             return cast(Engine, importlib.import_module(module))
     return None
+
+
+def spark_ml() -> Any:
+    """The module of the stages for Spark ML pipelines."""
+    try:
+        return importlib.import_module("cerebro.backend.spark_ml")
+    except ImportError as error:
+        raise ConfigError(
+            f'to_spark needs an extra: pip install "cerebro-hopper[spark]" ({error})'
+        ) from error

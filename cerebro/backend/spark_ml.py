@@ -1,8 +1,9 @@
-"""A trained model as a stage of a Spark ML pipeline."""
+"""A search, and a trained model, as stages of a Spark ML pipeline."""
 
+from collections.abc import Callable
 from typing import Any
 
-from pyspark.ml import Transformer
+from pyspark.ml import Estimator, Transformer
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWritable,
@@ -26,7 +27,12 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
     """It holds the whole model, so a saved pipeline does not need the store.
 
     Saved pipelines name this class and its module: neither may move.
+
+    Attributes:
+        result: If a pipeline's `fit` has just made it, the search's result. That is not saved.
     """
+
+    result: Any = None
 
     def __init__(self, bundle: Bundle, output_columns: list[str] | None) -> None:
         super().__init__()
@@ -43,6 +49,18 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
     @classmethod
     def read(cls) -> "_Reader":
         return _Reader()
+
+
+class CerebroSearch(Estimator[CerebroModel]):
+    def __init__(self, fit: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._search = fit
+
+    def _fit(self, dataset: Any) -> CerebroModel:
+        result = self._search(dataset)
+        model: CerebroModel = result.to_spark()
+        model.result = result
+        return model
 
 
 class _Writer(MLWriter):

@@ -8,6 +8,7 @@ from queue import Empty
 from typing import Self
 
 from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
+from cerebro.driver.teams import Teams
 from cerebro.errors import SearchFailed, StoreError
 from cerebro.scheduling import signals
 from cerebro.worker import messages
@@ -28,6 +29,7 @@ class Crew:
         self._links: dict[int, Link] = {}
         self._busy: dict[int, str] = {}
         self._abandoned: dict[int, float] = {}  # by worker, when to stop waiting for its hop
+        self._teams = Teams()
         self._awaited = set(range(self.size))
         self._given_up: set[int] = set()
         self._late_at = math.inf
@@ -45,10 +47,13 @@ class Crew:
     def run(self, worker: int, order: messages.RunHop) -> None:
         self._busy[worker] = order.hop.attempt
         self._links[worker].send(order)
+        if order.hop.share:
+            self._teams.enlist(order.hop.share, self._links[worker])
 
     def abandon(self, worker: int) -> None:
         """A hop cannot be interrupted, so a worker that goes on with it for long is replaced."""
         self._abandoned[worker] = time.monotonic() + ABANDONED_FOR_S
+        self._teams.disband(self._links[worker])
 
     def nudge(self) -> None:
         """Makes `next_signal` return. Any thread may call it."""
@@ -104,7 +109,8 @@ class Crew:
         self._busy.pop(loss.worker, None)
         self._awaited.discard(loss.worker)
         dismissed = self._abandoned.pop(loss.worker, None) == math.inf
-        if self._links.pop(loss.worker, None):
+        if link := self._links.pop(loss.worker, None):
+            self._teams.disband(link)
             why = "was still at a stopped trial's hop." if dismissed else _gist(loss.reason)
             _log.warning("Worker %d is being replaced: it %s", loss.worker, why)
             if not self._links:
@@ -120,11 +126,15 @@ class Crew:
         if isinstance(message, messages.HopDone | messages.HopError):
             for worker in [w for w, attempt in self._busy.items() if attempt == message.attempt]:
                 del self._busy[worker]
+                if isinstance(message, messages.HopError):
+                    self._teams.disband(self._links[worker])
                 if self._abandoned.pop(worker, None):  # its files may be gone, which is no fault
                     return signals.HopRaised(message.attempt, "It was abandoned.", "crash")
         match message:
             case signals.Nudged():
                 return message
+            case messages.ToCentre():
+                self._teams.hear(message)
             case messages.HopDone():
                 self.files = message.files
                 return signals.HopSucceeded(message.attempt, message.outcome, message.seconds)

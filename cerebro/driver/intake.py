@@ -94,6 +94,19 @@ class FromTable:
         return prepared.splits(1)
 
 
+class FromWholeTable(FromTable):
+    """Trains on the validation rows too. It shares its files with a search on the same table."""
+
+    def splits(self, workers: int) -> tuple[Split, Split]:
+        train, val = super().splits(workers)
+        both = self._store.absolute(train.folder.rpartition("/")[0])
+        return scan(self._store, both, workers), val
+
+    def restore(self, layout: Layout) -> None:
+        self.splits(len(layout.train.partitions))
+        require_unchanged(self._store, layout)
+
+
 @dataclass(frozen=True)
 class Needs:
     """What a search needs of its table.

@@ -1,7 +1,8 @@
 """What a builder returns. Importing this loads neither Keras nor TensorFlow."""
 
 from cerebro.keras.estimator import Estimator
+from cerebro.parallel.settings import DataParallel
 
 SparkEstimator = Estimator
 
-__all__ = ["Estimator", "SparkEstimator"]
+__all__ = ["DataParallel", "Estimator", "SparkEstimator"]

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from cerebro.checks import finite_number, whole_number
 from cerebro.data.wiring import as_selection
 from cerebro.errors import ConfigError
+from cerebro.parallel.settings import DataParallel
 
 
 @dataclass(kw_only=True, eq=False)
@@ -32,6 +33,7 @@ class Estimator:
         class_weight: A dict from labels to weights of the loss, in training only.
         jit_compile: Compile each step with XLA. It is often faster, and changes rounding.
             On JAX every step is compiled so, whichever this is.
+        data_parallel: A `DataParallel`, to train on all workers at once instead of hopping.
 
     >>> def build(params):
     ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
@@ -55,6 +57,7 @@ class Estimator:
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None
     jit_compile: bool = False
+    data_parallel: DataParallel | None = None
 
     def __post_init__(self) -> None:
         import keras
@@ -75,14 +78,14 @@ class Estimator:
         _check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
         if not isinstance(self.jit_compile, bool):
             raise ConfigError(f"jit_compile must be True or False; got {self.jit_compile!r}.")
-        self._check_rows_and_columns()
+        self._check_options()
         if self.optimizer is None and not self.model.compiled:
             raise ConfigError(
                 'Estimator got no optimizer, and the model is not compiled. Pass optimizer="adam" '
                 "or another, or call model.compile first."
             )
 
-    def _check_rows_and_columns(self) -> None:
+    def _check_options(self) -> None:
         if self.feature_columns is not None:
             self.feature_columns = as_selection("feature_columns", self.feature_columns)
         if self.label_columns is not None:
@@ -95,6 +98,7 @@ class Estimator:
                 pc.Expression,
                 'an expression, such as pyarrow.compute.field("age") > 17',
             ),
+            ("data_parallel", DataParallel, 'such as DataParallel("average", sync_every=10)'),
             ("sample_weight_column", str, "the name of a column"),
             ("class_weight", Mapping, "a dict from labels to weights, such as {0: 1, 1: 5}"),
         ):

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from typing import Any
 
 import numpy as np
@@ -29,17 +30,32 @@ def begin(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Finding
     mode = check(trainee, feed, hop, settings)
     with trainee.hooks() as call:
         call("on_train_begin", {})
-    return {"mode": mode}
+    parallel = trainee.estimator.data_parallel
+    if parallel and trainee.callbacks.watch_batches("train"):
+        warnings.warn(
+            "A data-parallel trial has no one sequence of batches, so callbacks do not hear of its "
+            "training batches. Their other hooks are called.",
+            stacklevel=1,
+        )
+    return {"mode": mode, "parallel": parallel.mode if parallel else None}
+
+
+def open_epoch(trainee: Trainee, hop: Hop) -> None:
+    with trainee.hooks() as call:
+        call("on_epoch_begin", hop.epoch, {})
+    start_pass(trainee, trainee.train)
 
 
 def train(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findings:
-    progress = trainee.progress
     if hop.first:
-        with trainee.hooks() as call:
-            call("on_epoch_begin", hop.epoch, {})
-        start_pass(trainee, trainee.train)
-    loop, stopping = trainee.train, progress.stop
-    run_partition(trainee, loop, feed, hop, settings)
+        open_epoch(trainee, hop)
+    stopping = trainee.progress.stop
+    run_partition(trainee, trainee.train, feed, hop, settings)
+    return trained(trainee, hop, stopping)
+
+
+def trained(trainee: Trainee, hop: Hop, stopping: bool) -> Findings:
+    progress = trainee.progress
     progress.logs, progress.stale = trainee.train.logs(progress.tally), True
     if hop.last and not progress.tally["rows"]:
         raise _no_rows(trainee, "training")
@@ -55,7 +71,7 @@ def validate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Find
     results = _evaluate(trainee, feed, hop, settings)
     if results is None:
         return {}
-    trained = set(progress.logs)
+    of_training = set(progress.logs)
     logs = progress.logs = progress.logs | {f"val_{key}": value for key, value in results.items()}
     diverged = _diverged(results) or _diverged(logs)
     validated = trainee.weights() if trainee.callbacks else None
@@ -65,7 +81,7 @@ def validate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Find
         if diverged:
             call("on_train_end", logs)
     progress.stale = validated is not None and not variables.same(validated, trainee.weights())
-    history = {f"train_{key}" if key in trained else key: value for key, value in logs.items()}
+    history = {f"train_{key}" if key in of_training else key: value for key, value in logs.items()}
     return _scored(trainee, results, history, settings) | {
         "stop": progress.stop,
         "diverged": diverged,

@@ -1,21 +1,16 @@
 """Loading a stored model, and proving that it is the one that was trained."""
 
-import tempfile
 import textwrap
 import warnings
-from pathlib import Path
 from typing import Any
 
-import keras
-import numpy as np
-
 from cerebro.errors import ConfigError
-from cerebro.keras import card, engines, internals, variables
+from cerebro.keras import engines, internals, variables
 from cerebro.keras.building import build
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.edits import apply_flags
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.saving import respond, unpacked
+from cerebro.keras.saving import answers, from_archive, respond, unpacked
 from cerebro.keras.signature import fill
 
 
@@ -29,7 +24,7 @@ def load_model(bundle: Bundle) -> Any:
     if bundle.archive is not None and ("outputs" in probe or bundle.rebuild is None):
         for compiled in (True,) if bundle.rebuild else (True, False):
             try:
-                model = _from_archive(bundle.archive, compiled)
+                model = from_archive(bundle.archive, compiled)
             except Exception as error:  # Keras raises many kinds, and so may a user's from_config
                 why = f"Keras cannot load it safely: {_gist(error)}"
                 continue
@@ -58,7 +53,7 @@ def checked_archive(bundle: Bundle) -> bytes:
     if bundle.archive is None:
         raise ConfigError(f"Trial {bundle.trial} has no .keras file. {bundle.card.unsaved}")
     try:
-        model = _from_archive(bundle.archive, compiled=False)
+        model = from_archive(bundle.archive, compiled=False)
     except Exception as error:
         warnings.warn(
             "To load this model, Keras needs custom_objects or safe_mode=False, so the file could "
@@ -88,29 +83,10 @@ def rebuilt(bundle: Bundle, why: str) -> Estimator:
         )
 
 
-def _from_archive(archive: bytes, compiled: bool) -> Any:
-    with tempfile.TemporaryDirectory(prefix="cerebro-") as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        path = Path(folder, card.ARCHIVE)
-        path.write_bytes(archive)
-        with internals.callers_state_kept():
-            return keras.saving.load_model(path, compile=compiled, safe_mode=True)
-
-
 def _answers(model: Any, bundle: Bundle, probe: variables.Values) -> bool:
-    """The tolerance allows for another device's rounding."""
     if "outputs" not in probe:
         return True
-    answers = respond(model, fill(bundle.card.probe_inputs, unpacked(probe)))
-    precise = all(layer.compute_dtype != "float16" for layer in internals.all_layers(model))
-    return variables.fits(answers, probe["outputs"]) and all(
-        np.allclose(answer, stored, 0, (5e-3 if precise else 5e-2) * _scale(stored), True)
-        for answer, stored in zip(answers, probe["outputs"], strict=True)
-    )
-
-
-def _scale(values: Any) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
+    return answers(model, fill(bundle.card.probe_inputs, unpacked(probe)), probe["outputs"])
 
 
 def _gist(error: Exception) -> str:

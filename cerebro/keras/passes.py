@@ -1,8 +1,9 @@
 """One partition's share of a pass of training or validation."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 from cerebro.data.feed import Feed, Window
 from cerebro.events import Hop, Settings
@@ -12,13 +13,23 @@ from cerebro.keras.trainee import Trainee
 from cerebro.seeds import derive_seed
 
 
+class Pace(Protocol):
+    """Has something to do after `room` more batches, and is told of those that have passed."""
+
+    room: int
+
+    def passed(self, batches: int) -> None: ...
+
+
 def start_pass(trainee: Trainee, loop: Loop) -> None:
     trainee.model.reset_metrics()
     progress = trainee.progress
     progress.tally, progress.batches, progress.checksum = loop.new_tally(), 0, 0
 
 
-def run_partition(trainee: Trainee, loop: Loop, feed: Feed, hop: Hop, settings: Settings) -> None:
+def run_partition(
+    trainee: Trainee, loop: Loop, feed: Feed, hop: Hop, settings: Settings, pace: Pace | None = None
+) -> None:
     progress, size = trainee.progress, trainee.estimator.batch_size
     phase = "train" if hop.kind == "train" else "test"
     seed = hop_seed(settings, hop, "rows") if settings.shuffle and phase == "train" else None
@@ -27,7 +38,9 @@ def run_partition(trainee: Trainee, loop: Loop, feed: Feed, hop: Hop, settings: 
         _transformed(trainee, windows, feed, hop, settings) as dataset,
         trainee.custom_objects(),  # an engine may trace again, for a new length of batch
     ):
-        if hop.kind != "rescore" and trainee.callbacks.watch_batches(phase):
+        if pace:
+            _paced(trainee, loop, windows, dataset, pace)
+        elif hop.kind != "rescore" and trainee.callbacks.watch_batches(phase):
             loop.expect(_batch_lengths(trainee, feed, hop))
             batches = _batches(trainee, windows) if dataset is None else dataset
             with trainee.hooks() as call:
@@ -82,6 +95,24 @@ def _transformed(
     travelling = {id(variable) for variable in trainee.groups["seeds"][:-1]}
     seed = hop_seed(settings, hop, "transformation")
     return trainee.transformation.batches(windows, small, size, seed, travelling)
+
+
+def _paced(
+    trainee: Trainee, loop: Loop, windows: Iterator[Window], dataset: Any, pace: Pace
+) -> None:
+    progress, size = trainee.progress, trainee.estimator.batch_size
+    if dataset is not None:
+        for batch in dataset:
+            progress.tally = loop.one(batch, progress.tally)[1]
+            pace.passed(1)
+        return
+    for window in windows:
+        rows, order = _nest(trainee, window), window.order
+        while len(order):
+            count = min(pace.room, math.ceil(len(order) / size))
+            progress.tally = loop.over_rows(rows, order[: count * size], size, progress.tally)
+            order = order[count * size :]
+            pace.passed(count)
 
 
 def _step_by_step(

@@ -60,6 +60,7 @@ class Trainee:
         self.estimator = build(code.builder, code.params(hop.point), seed, hop.trial, summary)
         self.model = self.estimator.model
         self.progress = Progress()
+        self.centre: list[Any] = []  # what a data-parallel trial's centre remembers
         self.checkpoint: Checkpoint | None = None  # the one whose state it holds
         with self.custom_objects():
             self.signature = bind(self.estimator, blueprint.layout)
@@ -86,11 +87,12 @@ class Trainee:
         return variables.read(self.groups["weights"])
 
     def values(self) -> variables.Values:
-        return {name: variables.read(group) for name, group in self.groups.items()}
+        values = {name: variables.read(group) for name, group in self.groups.items()}
+        return values | {"centre": self.centre} if self.centre else values
 
     def sidecar(self) -> bytes:
         callbacks = self.callbacks.pack() if self.callbacks else None
-        metrics, edits, kinds = variables.read(self._metrics), self.edits, self.optimizer_kinds()
+        metrics, edits, kinds = variables.read(self.metrics), self.edits, self.optimizer_kinds()
         return pickle.dumps(
             Sidecar(self.progress, metrics, edits.log, edits.flags(), kinds, callbacks)
         )
@@ -111,7 +113,8 @@ class Trainee:
         if values is not None:
             for name, group in self.groups.items():
                 variables.assign(group, values.get(name, []))
-        variables.assign(self._metrics, sidecar.metrics)
+            self.centre = values.get("centre", [])
+        variables.assign(self.metrics, sidecar.metrics)
         self.progress = sidecar.progress
 
     @contextmanager
@@ -168,6 +171,7 @@ class Trainee:
         jit = bool(self.estimator.jit_compile or model.jit_compile)
         around = self._generator, self._batch, jit, astuple(Session.current()), self._weighting
         likeness = likeness_of(model, *around)
+        self.plain = likeness is not None  # made of Keras's own parts, and nothing else
         train = Step(model, "train_step", self._batch, size, jit, likeness, self._weighting)
         self.train = self._engine.loop(train)
         self.test = self._engine.loop(Step(model, "test_step", self._batch, size, jit, likeness))
@@ -186,7 +190,7 @@ class Trainee:
                 *self.test.variables,
             ],
         )
-        self._metrics = self.groups.pop("metrics")
+        self.metrics = self.groups.pop("metrics")
 
 
 @contextmanager

@@ -6,13 +6,15 @@ import time
 import warnings
 from collections import OrderedDict
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from cerebro.data.feed import Feed
 from cerebro.events import Checkpoint, Hop, Outcome
-from cerebro.keras import hops, inheritance, saving, variables
+from cerebro.keras import hops, inheritance, replica, saving, variables
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.trainee import Sidecar, Trainee
+from cerebro.parallel.protocol import Line
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
 from cerebro.storage.store import Store
 
@@ -43,20 +45,24 @@ class Trainer:
         self._trainees.clear()
         gc.collect()
 
-    def run(self, hop: Hop, files: Files) -> tuple[Outcome, float]:
-        """Also returns the seconds spent on the hop's own work."""
+    def run(self, hop: Hop, files: Files, line: Line | None = None) -> tuple[Outcome, float]:
+        """Also returns the seconds spent on the hop's own work. A share needs a `line`."""
         try:
-            return self._run(hop, files)
+            return self._run(hop, files, line)
         except BaseException:
             self.forget(hop.trial)  # its state is that of no checkpoint
             raise
 
-    def _run(self, hop: Hop, files: Files) -> tuple[Outcome, float]:
+    def _run(self, hop: Hop, files: Files, line: Line | None) -> tuple[Outcome, float]:
         trainee = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
         before = None if hop.kind in ("begin", "train") else trainee.values()
         started, self._feed.waited = time.perf_counter(), 0.0
-        findings = getattr(hops, hop.kind)(trainee, self._feed, hop, self._blueprint.settings)
+        work = partial(replica.train, line) if line else getattr(hops, hop.kind)
+        findings = work(trainee, self._feed, hop, self._blueprint.settings)
         seconds = time.perf_counter() - started
+        if hop.share and hop.share.rank:  # the leader writes the checkpoint
+            trainee.checkpoint = None
+            return Outcome(checkpoint_of(hop)), seconds
         findings["waited"] = round(self._feed.waited, 4) or None
 
         checkpoint, values = checkpoint_of(hop), trainee.values()

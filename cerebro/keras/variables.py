@@ -11,7 +11,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras import engines, internals
 
 Values = dict[str, list[Array]]
-"""Arrays in named groups: "weights", "seeds", "optimizers", "others"."""
+"""Arrays in named groups: "weights", "seeds", "optimizers", "others", "centre"."""
 
 
 def grouped(**groups: Iterable[Any]) -> dict[str, list[Any]]:

@@ -12,6 +12,9 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
 
+Seats = dict[int, list[int]]
+"""The workers of one hop, each with its partitions. Only a data-parallel epoch has several."""
+
 
 class Matcher:
     """Greedy, with the longest remaining work first, judged by measured hop times."""
@@ -34,20 +37,28 @@ class Matcher:
             self._wants.clear()
         self._wants.pop(trial, None)
 
-    def match(self, idle: list[int], ready: list[int]) -> Iterator[tuple[int, TrialRecord, int]]:
-        """Yields worker, trial and partition, until no idle worker can serve a ready trial."""
+    def match(self, idle: list[int], ready: list[int]) -> Iterator[tuple[TrialRecord, Seats]]:
+        """Until no idle worker can serve a ready trial."""
         free, known = sum(1 << worker for worker in idle), self._wants.get
         wants = [want for trial in ready if (want := known(trial) or self._want(trial))[2] & free]
         heapq.heapify(wants)
         while wants and free:
             _, number, workers = heapq.heappop(wants)
-            if workers := workers & free:
+            trial = self._state.trials[number]
+            if _needs_team(trial):
+                if workers & free == workers:
+                    yield trial, self._team()
+                free &= ~workers  # if some are busy the others wait, or it would never have all
+            elif workers := workers & free:
                 worker = self._last_worker.get(number, 0)  # it still has the trial's state loaded
                 if not workers >> worker & 1:
                     worker = (workers & -workers).bit_length() - 1
                 free ^= 1 << worker
-                trial = self._state.trials[number]
-                yield worker, trial, next(p for p, w in self._open(trial) if w == worker)
+                yield trial, {worker: [next(p for p, w in self._open(trial) if w == worker)]}
+
+    def _team(self) -> Seats:
+        workers = sorted(set(self._ownership.holders("train").values()))
+        return {worker: sorted(self._ownership.held(worker, "train")) for worker in workers}
 
     def _want(self, number: int) -> tuple[float, int, int]:
         """Its place in the queue, its id, and a bit for each worker that can serve it."""
@@ -72,6 +83,10 @@ class Matcher:
         holders = self._ownership.holders(split)
         if trial.stage in ("begin", "finish"):
             return holders.items()
+        if _needs_team(trial):
+            return (
+                holders.items() if len(holders) == len(self._state.layout.train.partitions) else ()
+            )
         if settings.visit_order == "fixed":
             count = len(self._state.layout.split(split).partitions)
             ring = _ring(settings.seed, len(trial.epochs), count)
@@ -79,6 +94,10 @@ class Matcher:
             return [(wanted, holders[wanted])] if wanted in holders else []
         met = set(trial.met)
         return (pair for pair in holders.items() if pair[0] not in met)
+
+
+def _needs_team(trial: TrialRecord) -> bool:
+    return trial.parallel is not None and trial.stage == "train"
 
 
 @lru_cache(maxsize=1024)

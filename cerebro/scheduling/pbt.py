@@ -21,6 +21,8 @@ class PBT(Policy):
     and nobody is judged against longer training.
     """
 
+    exact = False
+
     def __init__(self, space: Space, interval: int, quantile: float, resample: float) -> None:
         self._space = space
         self._interval = interval

@@ -37,6 +37,9 @@ class Policy(ABC):
     adaptive = True
     """Whether its proposals depend on scores."""
 
+    exact = True
+    """Whether a child must get all of its changes, or only those that suit its parent's weights."""
+
     def concurrency(self, workers: int) -> int:
         """How many trials to keep active. Spare ones fill the gaps that hopping leaves."""
         return 2 * workers

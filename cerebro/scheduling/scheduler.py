@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from cerebro import events
-from cerebro.events import Event, Hop, split_of
+from cerebro.events import Event, Hop, Place, Share, split_of
 from cerebro.scheduling import signals, steering
-from cerebro.scheduling.matching import Matcher
+from cerebro.scheduling.matching import Matcher, Seats
 from cerebro.scheduling.ownership import Ownership
 from cerebro.scheduling.policy import Create, Extend, Policy
 from cerebro.scheduling.state import SearchState
@@ -34,7 +34,7 @@ class Scheduler:
         self.ownership = Ownership(state.layout, workers)
         self.flights: dict[int, Hop] = {}
         self._abandoned: dict[str, int] = {}  # by attempt, the worker that is still at it
-        self._sent: dict[int, float] = {}
+        self._sent: dict[int, tuple[float, tuple[Place, ...] | None]] = {}  # when, and with whom
         self._space = space
         self.policy = policy
         self._max_retries = max_retries
@@ -89,10 +89,14 @@ class Scheduler:
             if isinstance(event, events.TrialStopped) or (
                 isinstance(event, events.TrialExtended) and self.state.trials[event.trial].closed
             ):
-                for worker in [w for w, hop in self.flights.items() if hop.trial == event.trial]:
-                    self._abandoned[self.flights.pop(worker).attempt] = worker
-                    self._step.abandoned.append(worker)
+                self._step.abandoned += self._recall(event.trial)
             self._record(event)
+
+    def _recall(self, trial: int) -> list[int]:
+        """The workers that are at the trial. They stay busy, and their replies change nothing."""
+        workers = [worker for worker, hop in self.flights.items() if hop.trial == trial]
+        self._abandoned |= {self.flights.pop(worker).attempt: worker for worker in workers}
+        return workers
 
     def _land(self, reply: signals.HopSucceeded | signals.HopRaised) -> None:
         self._abandoned.pop(reply.attempt, None)
@@ -101,8 +105,13 @@ class Scheduler:
             return
         hop = self.flights.pop(worker)
         if isinstance(reply, signals.HopRaised):
+            self._step.abandoned += self._recall(hop.trial)
             self._record(events.TrialFailed(hop.trial, reply.error, reply.blame))
             return
+        if hop.share:
+            if hop.share.rank:
+                return
+            self._recall(hop.trial)  # they have done their shares, and are about to say so
         self._matcher.observe(hop.trial, hop.kind, worker, reply.seconds)
         place = self.ownership.present[worker]
         self._record(
@@ -113,12 +122,13 @@ class Scheduler:
                 place,
                 reply.seconds,
                 reply.outcome,
-                self._sent[worker],
+                *self._sent[worker],
             )
         )
 
     def _lose(self, loss: signals.WorkerLost) -> None:
         if hop := self.flights.pop(loss.worker, None):
+            self._step.abandoned += self._recall(hop.trial)
             place = self.ownership.present[loss.worker]
             self._record(events.HopLost(hop.trial, place, loss.reason))
             lost = self.state.trials[hop.trial].lost_hops
@@ -209,13 +219,17 @@ class Scheduler:
         if self._hopeless:
             ready = [trial for trial in ready if _under_way(active[trial])]
         elif self._out_of_time and not self._winding_down and active:
-            leader = max(active.values(), key=_progress)
-            ready = [trial for trial in ready if trial == leader.id]
+            foremost = max(active.values(), key=_progress)
+            ready = [trial for trial in ready if trial == foremost.id]
         busy = {*self.flights, *self._abandoned.values()}
         idle = [worker for worker in self.ownership.present if worker not in busy]
-        for worker, trial, partition in self._matcher.match(idle, ready):
-            self.flights[worker] = self._step.hops[worker] = self._hop(trial, partition)
-            self._sent[worker] = self._now
+        for trial, seats in self._matcher.match(idle, ready):
+            leader, *others = seats
+            hop = self._hop(trial, seats[leader][0])
+            hops = _shared(hop, seats) if trial.parallel and hop.kind == "train" else {leader: hop}
+            self.flights |= hops
+            self._step.hops |= hops
+            self._sent[leader] = self._now, tuple(self.ownership.present[w] for w in others) or None
 
     def _hop(self, trial: TrialRecord, partition: int) -> Hop:
         assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
@@ -227,10 +241,23 @@ class Scheduler:
                 return hop
             parent = self.state.trials[trial.origin.parent]
             hop = replace(hop, checkpoint=trial.origin.checkpoint, parent_point=parent.point)
-            return replace(hop, exact=trial.added)
+            return replace(hop, exact=trial.added or self.policy.exact)
         count = len(self.state.layout.split(split_of(trial.stage)).partitions)
         met = len(trial.met)
         return replace(hop, checkpoint=trial.checkpoint, first=met == 0, last=met == count - 1)
+
+
+def _shared(hop: Hop, seats: Seats) -> dict[int, Hop]:
+    return {
+        worker: replace(
+            hop,
+            attempt=f"{hop.attempt}.{rank}" if rank else hop.attempt,
+            partition=partitions[0],
+            last=True,
+            share=Share(hop.attempt, rank, len(seats), tuple(partitions)),
+        )
+        for rank, (worker, partitions) in enumerate(seats.items())
+    }
 
 
 def _under_way(trial: TrialRecord) -> bool:

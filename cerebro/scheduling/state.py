@@ -169,8 +169,9 @@ class SearchState:
         if hop.kind == "begin":
             self._begin(trial, outcome)
         elif hop.kind == "train":
-            trial.current.trained.append(hop.partition)
-            if outcome.stop or len(trial.current.trained) == len(self.layout.train.partitions):
+            everything = range(len(self.layout.train.partitions))
+            trial.current.trained += everything if trial.parallel else [hop.partition]
+            if outcome.stop or len(trial.current.trained) == len(everything):
                 trial.stage = "validate"
         elif hop.kind == "finish":
             trial.model = outcome.model
@@ -181,7 +182,7 @@ class SearchState:
                 self._validated(trial, outcome, outcome.logs)
 
     def _begin(self, trial: TrialRecord, outcome: Outcome) -> None:
-        self.mode = self.mode or outcome.mode
+        self.mode, trial.parallel = self.mode or outcome.mode, outcome.parallel
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
         if trial.origin:

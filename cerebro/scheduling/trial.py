@@ -51,6 +51,7 @@ class TrialRecord:
     error: str | None = None
     blame: Blame | None = None
     lost_hops: int = 0  # in a row
+    parallel: str | None = None  # its data-parallel mode
     added: bool = False  # by the user
     manual: bool = False  # the searcher gives it no epochs, and it is complete at its target
     held: bool = False  # paused by the user

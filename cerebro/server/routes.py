@@ -175,7 +175,8 @@ def get_hops(
 ) -> Reply:
     """The latest hops that have ended, the oldest first."""
     with _catalogue(request).look(name) as sight:
-        return Reply([views.hop(event) for event in list(sight.follower.hops)[-limit:]])
+        latest = list(sight.follower.hops)[-limit:]
+    return Reply([hop for event in latest for hop in views.hops(event)][-limit:])
 
 
 @router.get("/{name}/events", response_class=StreamingResponse, responses=_EVENTS)

@@ -57,14 +57,16 @@ def whole_trial(state: SearchState, record: TrialRecord, search_status: str) -> 
     return trial(state, record, search_status) | {"history": record.history, "visits": visits}
 
 
-def hop(event: events.HopFinished | events.HopLost) -> Json:
-    place = event.place
-    view = {"trial": event.trial, "worker": place.worker, "host": place.host}
-    view |= {"device": place.device, "start": event.at, "end": event.at}
-    if isinstance(event, events.HopLost):
-        return view | {"kind": "lost", "partition": None, "seconds": 0}
-    view |= {"kind": event.kind, "partition": event.partition, "seconds": event.seconds}
-    return view | {"start": event.sent or event.at}
+def hops(event: events.HopFinished | events.HopLost) -> list[Json]:
+    """One for each of its workers."""
+    view: Json = {"trial": event.trial, "kind": "lost", "partition": None, "seconds": 0}
+    view |= {"start": event.at, "end": event.at}
+    places: tuple[events.Place, ...] = (event.place,)
+    if isinstance(event, events.HopFinished):
+        places, partition = event.places, None if event.team else event.partition
+        view |= {"kind": event.kind, "partition": partition, "seconds": event.seconds}
+        view |= {"start": event.sent or event.at}
+    return [view | {"worker": p.worker, "host": p.host, "device": p.device} for p in places]
 
 
 def event(journalled: events.Event) -> Json:

@@ -120,13 +120,16 @@ def timeline(journal: Iterable[events.Event]) -> Figure:
         elif isinstance(event, events.HopLost):
             losses.append((event.at - skipped, event.place.worker))
         elif isinstance(event, events.HopFinished):
-            worker, end = event.place.worker, event.at - skipped
-            names[worker] = f"worker {worker}\n{event.place.device}"[:32]
-            start = (event.sent or event.at) - skipped
+            start, end = (event.sent or event.at) - skipped, event.at - skipped
             working = event.seconds if event.kind in ("train", "validate", "rescore") else 0
             colour = (*_COLOURS[event.trial % 10], 1 if event.kind == "train" else 0.45)
-            bars.setdefault(worker, []).append((start, max(0, end - working - start), "0.87"))
-            bars[worker].append((end - working, working, colour))
+            spans = [
+                (start, max(0, end - working - start), "0.87"),
+                (end - working, working, colour),
+            ]
+            for place in event.places:
+                names[place.worker] = f"worker {place.worker}\n{place.device}"[:32]
+                bars.setdefault(place.worker, []).extend(spans)
         if not isinstance(event, events.SearchCreated) and not event.by_user:
             latest = event.at
     figure = _Figure((10, 1.5 + 0.5 * min(max(len(bars), 1), 30)), layout="constrained")

@@ -9,6 +9,7 @@ from cerebro.space.dimensions import (
 )
 from cerebro.tune.result import ModelSelectionResult, load_result
 from cerebro.tune.searchers import ASHASearch, GridSearch, PBTSearch, RandomSearch, TPESearch
+from cerebro.tune.single import train
 
 __all__ = [
     "ASHASearch",
@@ -23,4 +24,5 @@ __all__ = [
     "hp_quniform",
     "hp_uniform",
     "load_result",
+    "train",
 ]

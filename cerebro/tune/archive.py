@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cerebro.backend.base import Backend
 from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
 from cerebro.events import Opaque, Point
@@ -18,11 +19,12 @@ from cerebro.storage.search_folder import SearchFolder
 
 @dataclass(frozen=True)
 class Archive:
-    """After `load_result` there is no space, and there may be no builder."""
+    """After `load_result` there is no space and no backend, and there may be no builder."""
 
     folder: SearchFolder
     builder: Builder | None
     space: Space | None
+    backend: Backend | None = None
 
     def params(self, trial: TrialRecord) -> dict[str, Any]:
         return self.space.params(trial.point) if self.space else dict(trial.params)

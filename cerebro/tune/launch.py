@@ -71,4 +71,5 @@ class Launch:
         return f"{which}, in {self.store.prefix_path}. Run it again to resume."
 
     def _archive(self, name: str) -> Archive:
-        return Archive(SearchFolder(self.store, name), self.code.builder, self.code.space)
+        folder = SearchFolder(self.store, name)
+        return Archive(folder, self.code.builder, self.code.space, self.request.backend)

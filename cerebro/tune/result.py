@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
+from cerebro.backend.base import Backend
 from cerebro.checks import listed, suggestion
 from cerebro.driver.intake import require_unchanged
 from cerebro.driver.run import failure_of
@@ -13,6 +14,7 @@ from cerebro.keras.engines.choice import DEFAULT, chosen_backend
 from cerebro.keras.estimator import Builder
 from cerebro.keras.quiet import quiet_import
 from cerebro.keras.session import Session
+from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.search_folder import SearchFolder, search_names
@@ -137,6 +139,30 @@ class ModelSelectionResult:
         """A matplotlib figure of the hops on each worker."""
         return _plots().timeline(self._archive.folder.journal().read())
 
+    def refit(
+        self,
+        data: Any,
+        *,
+        backend: Backend | None = None,
+        data_parallel: DataParallel | None = None,
+        verbose: int = 1,
+    ) -> TrainedModel:
+        """Train the best trial anew, for as many epochs, on all rows of `data`.
+
+        No row is held out, so the model has no score, and callbacks see validation metrics that
+        are over a part of the training rows.
+
+        Args:
+            data: The whole table, as for `fit`.
+            backend: The search's by default, or after `load_result` a `LocalBackend`.
+            data_parallel: In place of the builder's, so that one model can use every worker.
+            verbose: As for a search.
+        """
+        from cerebro.tune.refit import refit  # it is a search, and those make results
+
+        best = self._state.trials[self.best_trial.id]
+        return refit(self._archive, self._state, best, data, backend, data_parallel, verbose)
+
     def replay(self, trial_id: int) -> Any:
         """Train the trial again, in this process and in its recorded order, and return the model.
 
@@ -150,6 +176,11 @@ class ModelSelectionResult:
         trial = state.trials[trial_id]
         if len(trial.epochs) == trial.inherited:
             raise ConfigError(f"Trial {trial_id} finished no epoch, so there is nothing to replay.")
+        if mode := next((t.parallel for t in lineage(state, trial) if t.parallel), None):
+            raise ConfigError(
+                f'Trial {trial_id} was trained data-parallel ("{mode}"), which is not sequential '
+                "SGD, so one model cannot replay it. Its stored model is trial.keras()."
+            )
         try:
             code = archive.code(lineage(state, trial))
         except ConfigError as lack:
@@ -181,8 +212,8 @@ def load_result(
     Args:
         store: The search's store.
         name: Its name, as in `result.name`.
-        estimator_gen_fn: Its builder. Only `replay`, a `transformation_fn`, and models that Keras
-            cannot load safely need it, and they say so.
+        estimator_gen_fn: Its builder. Only `replay`, `refit`, a `transformation_fn`, and models
+            that Keras cannot load safely need it, and they say so.
 
     >>> load_result(LocalStore("experiments"), "occupancy").best_params
     """

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack
 
 from cerebro.backend.base import Backend
-from cerebro.backend.engines import engine_of
+from cerebro.backend.engines import engine_of, spark_ml
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
 from cerebro.data.missing import Missing
 from cerebro.data.source import check_validation
@@ -80,6 +80,8 @@ class Search(ABC):
         visit_order: "fixed" lets the seed decide it, so that runs repeat exactly.
         checkpoint_every: "epoch" spares the store, and a killed driver loses up to an epoch.
     """
+
+    _from_table = FromTable
 
     def __init__(
         self,
@@ -181,6 +183,14 @@ class Search(ABC):
             data = data.copy(deep=False)  # the caller may go on to change its columns
         return self._start(self._prepared if data is None else self._table(data))
 
+    def to_spark(self) -> Any:
+        """The search as a Spark ML `Estimator`, whose model is the best trial's.
+
+        >>> model = Pipeline(stages=[assembler, search.to_spark()]).fit(df)
+        >>> model.stages[-1].result.best_params
+        """
+        return spark_ml().CerebroSearch(self.fit)
+
     def _start(self, open_intake: OpenIntake) -> LiveSearch:
         # A table that redraws itself would write over whatever the user does meanwhile.
         return LiveSearch(self._launch(), open_intake, 2 if self._verbose == 2 else 0)
@@ -191,7 +201,7 @@ class Search(ABC):
                 self._store, data, request.needs.wanted(self._validation)
             )
             stack.enter_context(closing(source))
-            return FromTable(self._store, source, self._validation, request.settings.seed)
+            return self._from_table(self._store, source, self._validation, request.settings.seed)
 
         return intake
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from cerebro.backend.engines import engine_of
+from cerebro.backend.engines import engine_of, spark_ml
 from cerebro.data.opening import measure, open_rows
 from cerebro.data.source import Wanted
 from cerebro.data.tables import kind_of, to_arrow
@@ -74,9 +74,7 @@ class TrainedModel:
 
     def to_spark(self) -> Any:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
-        from cerebro.backend.spark_ml import CerebroModel
-
-        return CerebroModel(self._portable, self._output_columns)
+        return spark_ml().CerebroModel(self._portable, self._output_columns)
 
     def _transformed_parts(self, path: Any) -> Iterator[pa.Table]:
         """At least one table, and all of one schema."""

@@ -20,7 +20,8 @@ class Trial:
         status: "completed", "stopped" or "failed"; while live, "pending", "running" or "paused".
         score: The validation metric of the weights that `keras()` returns; None if there are none.
         history: For each of "train_loss", "val_loss" and so on, a value an epoch.
-        visits: For each epoch, the partitions in the order that they were trained on.
+        visits: For each epoch, the partitions in the order that they were trained on; for a
+            data-parallel trial, which trains on all at once, in numerical order.
         error: Why it failed, with your own traceback.
         parent: The id of the trial that it is a copy of, by PBT or by `clone`.
         val_rows: How many rows its score is over.

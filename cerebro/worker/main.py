@@ -18,7 +18,7 @@ import cerebro
 from cerebro.errors import ConfigError
 from cerebro.worker import devices
 from cerebro.worker.channel import Channel
-from cerebro.worker.messages import Heartbeat, Hello, Ticket
+from cerebro.worker.messages import FromCentre, Heartbeat, Hello, Ticket
 from cerebro.worker.relay import relay_output
 
 _PR_SET_PDEATHSIG = 1
@@ -45,7 +45,13 @@ def _work(ticket: Ticket) -> None:
     )
     devices.occupy(channel.receive())
     inbox: SimpleQueue[Any] = SimpleQueue()
-    _until_driver_goes(lambda: inbox.put(channel.receive()))
+    from_centre: SimpleQueue[FromCentre] = SimpleQueue()  # read in the middle of a hop
+
+    def deliver() -> None:
+        message = channel.receive()
+        (from_centre if isinstance(message, FromCentre) else inbox).put(message)
+
+    _until_driver_goes(deliver)
 
     gc.disable()  # what the libraries make as they load is never garbage, and slows each collection
     _adopt(ticket.keras_backend)
@@ -55,7 +61,7 @@ def _work(ticket: Ticket) -> None:
     engine = engines.current()
     gc.freeze()
     gc.enable()
-    service = Service()
+    service = Service(channel.send, from_centre)
     _forget_start_up_chatter()
     relay_output(channel.send)
 

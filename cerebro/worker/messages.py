@@ -104,6 +104,21 @@ class HopError:
 
 
 @dataclass(frozen=True)
+class ToCentre:
+    team: str
+    rank: int
+    content: object
+
+
+@dataclass(frozen=True)
+class FromCentre:
+    """No `content` means that the team has broken up."""
+
+    team: str
+    content: object = None
+
+
+@dataclass(frozen=True)
 class Printed:
     line: str
 

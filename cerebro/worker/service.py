@@ -3,6 +3,8 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
+from queue import SimpleQueue
 
 from cerebro.data.feed import Feed
 from cerebro.errors import ConfigError, DataError, StoreError
@@ -10,11 +12,16 @@ from cerebro.keras.trainer import Trainer
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import messages
-from cerebro.worker.messages import HopDone, HopError, RunHop
+from cerebro.worker.line import Line
+from cerebro.worker.messages import FromCentre, HopDone, HopError, RunHop
 
 
 class Service:
-    def __init__(self) -> None:
+    def __init__(
+        self, send: Callable[[object], None], from_centre: SimpleQueue[FromCentre]
+    ) -> None:
+        self._send = send
+        self._from_centre = from_centre
         self._search: tuple[SearchFolder, Feed, Trainer] | None = None
 
     def handle(self, order: object) -> HopDone | HopError | None:
@@ -43,8 +50,10 @@ class Service:
         folder, feed, trainer = self._search
         attempt, files = order.hop.attempt, _HopFiles(folder, order)
         feed.keep_only(order.held)
+        share = order.hop.share
+        line = Line(share, self._send, self._from_centre) if share else None
         try:
-            outcome, seconds = trainer.run(order.hop, files)
+            outcome, seconds = trainer.run(order.hop, files, line)
             unstored = files.settle([outcome.checkpoint.variables, outcome.checkpoint.sidecar])
         except StoreError as error:
             return HopError(attempt, str(error), None)

@@ -48,7 +48,7 @@ function lanes(page, workers, lane, width) {
     const [y, height] = [tops.get(hop.worker), lane * 0.8];
     const box = (from, attributes) =>
       svg("rect", { x: x(from), y, width: Math.max(0.5, x(hop.end) - x(from) - 0.5), height, ...attributes });
-    const where = hop.kind in PASSES ? ` on partition ${hop.partition}` : "";
+    const where = hop.kind in PASSES ? ` on ${hop.partition == null ? "all workers" : `partition ${hop.partition}`}` : "";
     const words = hop.kind === "lost" ? "its worker was lost" : `${hop.kind}${where}, ${duration(hop.end - hop.start)}`;
     const work = hop.kind in PASSES && box(hop.end - hop.seconds, { fill: colourOf(hop.trial), opacity: PASSES[hop.kind] });
     return svg(

@@ -1,0 +1,68 @@
+"""What the copies of a trial and its centre say to each other in one epoch."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from cerebro.data.decoding import Array
+from cerebro.parallel.settings import DataParallel
+
+
+class Line(Protocol):
+    """A copy's way to the centre. Each method raises once the team has broken up."""
+
+    def send(self, message: object) -> None: ...
+    def receive(self) -> Any: ...
+
+    def has_reply(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Opening:
+    """From the leader. `handover` is what its callbacks made of the model as the epoch began."""
+
+    settings: DataParallel
+    weights: Array
+    memory: list[Array]
+    handover: Any
+
+
+@dataclass(frozen=True)
+class Ready:
+    """From each of the others."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """To all at once, so that a worker which is slow to build is not an epoch behind."""
+
+    handover: Any
+
+
+@dataclass(frozen=True)
+class Push:
+    """A copy's trainable weights after `rows` more rows. The reply is the weights to go on from.
+
+    Under `hogwild` it is their change instead, and the reply is the centre.
+    """
+
+    weights: Array
+    rows: int
+
+
+@dataclass(frozen=True)
+class Done:
+    """The rest of a copy's state: what is to be `averaged` by rows, and what is to be `summed`."""
+
+    rows: int
+    averaged: list[Array]
+    summed: list[Array]
+
+
+@dataclass(frozen=True)
+class Merged:
+    """To the leader, once all are done."""
+
+    weights: Array
+    memory: list[Array]
+    averaged: list[Array]
+    summed: list[Array]

@@ -1,0 +1,63 @@
+"""What a user says of data-parallel training."""
+
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Literal
+
+from cerebro.checks import finite_number, one_of, positive_number, whole_number
+from cerebro.errors import ConfigError
+
+_OPTIONS = {
+    "average": (),
+    "async": (),
+    "hogwild": (),
+    "downpour": ("optimizer", "learning_rate", "momentum"),
+    "easgd": ("alpha",),
+    "gem": ("kappa", "momentum"),
+}
+
+
+@dataclass(frozen=True)
+class DataParallel:
+    """Trains a trial on all workers at once, each on a copy that exchanges with a central model.
+
+    It is quicker than hopping when trials are few, and it is not sequential SGD.
+
+    Args:
+        mode: "average", "async", "hogwild", "downpour", "easgd" or "gem".
+        sync_every: A worker's batches between its exchanges; by default, one exchange an epoch.
+        optimizer: For "downpour", the centre's own: "sgd", the default, or "adam".
+        learning_rate: Of that optimizer; 1 / workers for "sgd" and 0.01 for "adam" by default.
+        momentum: Of that optimizer, 0.5 by default; or for "gem", 0.9.
+        alpha: For "easgd", the share of their distance that a copy and the centre move towards
+            each other; 0.9 / workers by default.
+        kappa: For "gem", the energy allowed, as a multiple of the momentum's.
+
+    >>> Estimator(model=model, optimizer="adam", loss="mse",
+    ...           data_parallel=DataParallel("average", sync_every=10))
+    """
+
+    mode: Literal["average", "async", "hogwild", "downpour", "easgd", "gem"]
+    sync_every: int | None = None
+    _: KW_ONLY
+    optimizer: Literal["sgd", "adam"] | None = None
+    learning_rate: float | None = None
+    momentum: float | None = None
+    alpha: float | None = None
+    kappa: float | None = None
+
+    def __post_init__(self) -> None:
+        one_of("DataParallel's mode", self.mode, list(_OPTIONS))
+        if self.sync_every is not None:
+            whole_number("sync_every", self.sync_every)
+        for name in (field.name for field in fields(self) if field.kw_only):
+            if getattr(self, name) is not None and name not in _OPTIONS[self.mode]:
+                modes = " and ".join(f'"{mode}"' for mode, has in _OPTIONS.items() if name in has)
+                raise ConfigError(f'{name} is for {modes}, and not "{self.mode}". Remove it.')
+        one_of("The centre's optimizer", self.optimizer or "sgd", ("sgd", "adam"))
+        for name in ("learning_rate", "alpha", "kappa"):
+            if getattr(self, name) is not None:
+                positive_number(name, getattr(self, name))
+        if (self.alpha or 0) > 1:
+            raise ConfigError(f"alpha must be in (0, 1]; got {self.alpha!r}.")
+        if self.momentum is not None and not 0 <= finite_number("momentum", self.momentum) < 1:
+            raise ConfigError(f"momentum must be in [0, 1); got {self.momentum!r}.")

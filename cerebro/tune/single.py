@@ -1,0 +1,43 @@
+"""Training one model, with no search."""
+
+from typing import Any, Unpack
+
+from cerebro.backend.base import Backend
+from cerebro.keras.estimator import Builder
+from cerebro.storage.store import Store
+from cerebro.tune.search import Columns, Options
+from cerebro.tune.searchers import GridSearch
+from cerebro.tune.trained import TrainedModel
+
+
+def train(
+    backend: Backend,
+    store: Store,
+    estimator_gen_fn: Builder,
+    data: Any,
+    num_epochs: int,
+    evaluation_metric: str = "loss",
+    validation: float | str = 0.25,
+    label_columns: Columns = ("label",),
+    feature_columns: Columns = ("features",),
+    verbose: int = 1,
+    **options: Unpack[Options],
+) -> TrainedModel:
+    """Train one model. It is stored, logged and resumed as a search of one trial is.
+
+    The builder gets an empty dict. `data` is as for `fit`, or None for the store's prepared data,
+    and `Search` has the other arguments. One model keeps all workers busy only if its `Estimator`
+    has `data_parallel`.
+
+    >>> model = train(backend, store, build, df, num_epochs=10)
+    >>> model.transform(test_df)
+    """
+    search = TrainSearch(
+        backend, store, estimator_gen_fn, {}, num_epochs, evaluation_metric, validation,
+        label_columns, feature_columns, verbose, **options,
+    )  # fmt: skip
+    return (search.fit_on_prepared_data() if data is None else search.fit(data)).get_best_model()
+
+
+class TrainSearch(GridSearch):
+    """A class of its own, so that the name which it is given starts with "train"."""
