@@ -20,6 +20,8 @@ class Mode(ABC):
         self.memory = memory if memory and memory[0].shape == c.shape else []  # layers may thaw
         self._settings = settings
         self._workers = workers
+        # Whole changes, each of several steps from the same start, add up to an overshoot.
+        self._rate = float(settings.learning_rate or 1 / workers)
         self._pulled = dict.fromkeys(range(workers), c)  # by each worker that is still training
 
     @abstractmethod
@@ -60,13 +62,13 @@ class Average(Mode):
 
 class Async(Mode):
     def push(self, rank: int, push: Push) -> Replies:
-        self.c = rules.add_change(self.c, push.weights, self._pulled[rank])
+        self.c = rules.add_change(self.c, push.weights, self._pulled[rank], self._rate)
         return self._pull(rank)
 
 
 class Hogwild(Mode):
     def push(self, rank: int, push: Push) -> Replies:
-        self.c = self.c + push.weights
+        self.c = rules.apply_change(self.c, push.weights, self._rate)
         return {rank: self.c}
 
 
@@ -76,9 +78,12 @@ class Downpour(Mode):
         zeros, momentum = np.zeros_like(self.c), self._momentum(0.5)
         if self._settings.optimizer == "adam":
             moments = self.memory or [zeros, zeros, np.array(0)]
-            self.c, *self.memory = rules.adam(self.c, gradient, moments, rate or 0.01, momentum)
+            self.c, *self.memory = rules.adam(self.c, gradient, moments, rate or 0.003, momentum)
         else:
-            velocity, rate = self.memory[0] if self.memory else zeros, rate or 1 / self._workers
+            velocity, rate = (
+                self.memory[0] if self.memory else zeros,
+                rate or self._rate * (1 - momentum),
+            )
             self.c, *self.memory = rules.sgd(self.c, gradient, velocity, rate, momentum)
         return self._pull(rank)
 
@@ -97,7 +102,7 @@ class Gem(Mode):
         self._momenta = [self.memory[0] if self.memory else np.zeros_like(c)] * workers
 
     def push(self, rank: int, push: Push) -> Replies:
-        x0, m, kappa = self._pulled[rank], self._momenta[rank], self._settings.kappa or KAPPA
+        x0, m, kappa = self._pulled[rank], self._momenta[rank], self._settings.kappa or 0.25
         self.c, self._momenta[rank] = rules.gem(
             self.c, push.weights, x0, m, kappa, self._momentum(0.9)
         )
@@ -108,8 +113,6 @@ class Gem(Mode):
             self.memory = [rules.average(self._momenta, [1] * self._workers)]
         return super().leave(rank)
 
-
-KAPPA = 0.5
 
 MODES: dict[str, type[Mode]] = {
     "average": Average,

@@ -18,9 +18,14 @@ def average(copies: Sequence[Array], rows: Sequence[float]) -> Array:
     return mean
 
 
-def add_change(c: Array, x: Array, x0: Array) -> Array:
-    """The centre under `async` and `hogwild`; and under `hogwild`, a copy that hears from it."""
-    moved: Array = c - (x0 - x)
+def add_change(c: Array, x: Array, x0: Array, rate: float = 1) -> Array:
+    """The centre under `async`; and under `hogwild`, a copy that hears from the centre."""
+    return apply_change(c, x - x0, rate)
+
+
+def apply_change(c: Array, change: Array, rate: float) -> Array:
+    """The centre under `hogwild`, where it is sent only the change."""
+    moved: Array = c + rate * change
     return moved
 
 

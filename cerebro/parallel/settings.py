@@ -3,13 +3,13 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
-from cerebro.checks import finite_number, one_of, positive_number, whole_number
+from cerebro.checks import finite_number, listed, one_of, positive_number, whole_number
 from cerebro.errors import ConfigError
 
 _OPTIONS = {
     "average": (),
-    "async": (),
-    "hogwild": (),
+    "async": ("learning_rate",),
+    "hogwild": ("learning_rate",),
     "downpour": ("optimizer", "learning_rate", "momentum"),
     "easgd": ("alpha",),
     "gem": ("kappa", "momentum"),
@@ -26,11 +26,13 @@ class DataParallel:
         mode: "average", "async", "hogwild", "downpour", "easgd" or "gem".
         sync_every: A worker's batches between its exchanges; by default, one exchange an epoch.
         optimizer: For "downpour", the centre's own: "sgd", the default, or "adam".
-        learning_rate: Of that optimizer; 1 / workers for "sgd" and 0.01 for "adam" by default.
-        momentum: Of that optimizer, 0.5 by default; or for "gem", 0.9.
+        learning_rate: For "async" and "hogwild", the share of a copy's change that the centre
+            takes; 1 / workers by default. For "downpour", its optimizer's; by default
+            (1 - momentum) / workers for "sgd", and 0.003 for "adam".
+        momentum: For "downpour", 0.5 by default; for "gem", 0.9.
         alpha: For "easgd", the share of their distance that a copy and the centre move towards
             each other; 0.9 / workers by default.
-        kappa: For "gem", the energy allowed, as a multiple of the momentum's.
+        kappa: For "gem", the energy allowed, as a multiple of the momentum's; 0.25 by default.
 
     >>> Estimator(model=model, optimizer="adam", loss="mse",
     ...           data_parallel=DataParallel("average", sync_every=10))
@@ -51,7 +53,7 @@ class DataParallel:
             whole_number("sync_every", self.sync_every)
         for name in (field.name for field in fields(self) if field.kw_only):
             if getattr(self, name) is not None and name not in _OPTIONS[self.mode]:
-                modes = " and ".join(f'"{mode}"' for mode, has in _OPTIONS.items() if name in has)
+                modes = listed(mode for mode, has in _OPTIONS.items() if name in has)
                 raise ConfigError(f'{name} is for {modes}, and not "{self.mode}". Remove it.')
         one_of("The centre's optimizer", self.optimizer or "sgd", ("sgd", "adam"))
         for name in ("learning_rate", "alpha", "kappa"):
