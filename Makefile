@@ -51,7 +51,7 @@ tools: .tools/hadoop/fetched .tools/minio/bin/minio
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed
-	for name in searches breakdown hops transform scheduler listing fusion streaming worker_memory limits; do \
+	for name in searches breakdown hops transform scheduler listing data_parallel fusion streaming worker_memory limits; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 
@@ -59,5 +59,5 @@ bench: $(BENCH_VENV)/installed
 $(BENCH_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
-		--editable '.[spark,plots,server]' httpx 'ray[tune]==2.61.0'
+		--editable '.[spark,plots,server,examples]' httpx 'ray[tune]==2.61.0'
 	touch $@

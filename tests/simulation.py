@@ -21,11 +21,11 @@ def layout_of(train, val):
     return Layout(split(train), split(val), ("features",), ("label",), {})
 
 
-def pretend(hop, score):
+def pretend(hop, score, parallel=False):
     """What a worker would answer."""
     findings = {}
     if hop.kind == "begin":
-        findings = {"mode": "min"}
+        findings = {"mode": "min", "parallel": "average" if parallel else None}
     elif hop.kind == "validate" and hop.last:
         findings = {"logs": {"val_loss": score}, "score": score, "diverged": math.isnan(score)}
     elif hop.kind == "finish" and hop.epoch:
@@ -50,6 +50,7 @@ class Simulation:
         journal=None,
         max_retries=3,
         timing=0,
+        parallel=lambda trial: False,
         **settings,
     ):
         layout = layout_of(*(partitions or (workers, workers)))
@@ -62,6 +63,7 @@ class Simulation:
         self.state = SearchState.fold(self.journal)
         self.scheduler = Scheduler(self.state, space, policy, workers, max_retries)
         self.space, self.objective, self.fate = space, objective, fate
+        self.parallel = parallel
         rng = random.Random(timing)
         self.seconds = seconds or (lambda hop: rng.uniform(0.5, 1.5))
         self.now, self.hops = 0.0, []
@@ -90,7 +92,11 @@ class Simulation:
         self.hops.append((self.now, worker, hop))
         end = self.now + seconds
         score = self.objective(self.space.params(hop.point), hop.epoch + 1)
-        reply = signals.HopSucceeded(hop.attempt, pretend(hop, score), seconds)
+        reply = signals.HopSucceeded(
+            hop.attempt, pretend(hop, score, self.parallel(hop.trial)), seconds
+        )
+        if hop.share and not hop.share.rank:  # it hears from the others, who are sent after it
+            end += 2
         if fate == "raise":
             self.at(end, signals.HopRaised(hop.attempt, f"bug in {hop.trial}", "code"))
         elif fate == "lose":

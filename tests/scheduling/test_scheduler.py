@@ -1,5 +1,6 @@
 import math
 import random
+from collections import defaultdict
 
 import pytest
 from hypothesis import given, settings
@@ -24,7 +25,7 @@ POLICIES = [FULL, ASHA(random_sampler(SPACE), 1, 2, 1), PBT(SPACE, 1, 0.5, 0.25)
 def invariants(simulation):
     scheduler, state = simulation.scheduler, simulation.state
     ownership, flights = scheduler.ownership, scheduler.flights
-    flying = [hop.trial for hop in flights.values()]
+    flying = [hop.trial for hop in flights.values() if not (hop.share and hop.share.rank)]
     assert len(flying) == len(set(flying)), "a trial is in two places"
     assert set(flights) <= set(ownership.present)
     for hop in flights.values():
@@ -115,6 +116,45 @@ def test_a_fixed_order_does_not_depend_on_timing(policy):
         return [(trial.point, trial.epochs, trial.status) for trial in state.trials]
 
     assert run(1) == run(2) == run(3)
+
+
+@settings(max_examples=200)
+@given(
+    policy=st.sampled_from(POLICIES),
+    workers=st.integers(1, 4),
+    partitions=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    parallel=st.sets(st.integers(0, 5)),
+    faults=st.dictionaries(st.integers(0, 80), st.sampled_from(["lose", "raise"]), max_size=4),
+)
+def test_data_parallel_trials_hold_all_partitions_among_hopping_ones(
+    policy, workers, partitions, parallel, faults
+):
+    simulation = Simulation(
+        policy,
+        SPACE,
+        (5, 3),
+        workers=workers,
+        partitions=partitions,
+        parallel=parallel.__contains__,
+        fate=lambda hop: faults.get(len(simulation.hops)),
+    )
+    state = simulation.run(invariants)
+    assert_whole_epochs(state)
+    assert all(trial.stage == "ended" for trial in state.trials)
+    assert SearchState.fold(simulation.journal).trials == state.trials
+    teams = defaultdict(list)
+    for _, _, hop in simulation.hops:
+        assert bool(hop.share) == (hop.kind == "train" and hop.trial in parallel)
+        if hop.share:
+            teams[hop.share.team] += hop.share.partitions
+    assert all(sorted(team) == list(range(partitions[0])) for team in teams.values())
+
+
+def test_hopping_trials_do_not_starve_a_data_parallel_one():
+    limits = Limits(8, 1000, 400)
+    state = Simulation(FULL, SPACE, limits, workers=3, parallel=lambda trial: trial == 5).run()
+    epochs = [len(trial.epochs) for trial in state.trials]
+    assert max(epochs) - 2 <= min(epochs) > 5
 
 
 def test_there_is_no_barrier_between_epochs():

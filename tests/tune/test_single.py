@@ -1,0 +1,94 @@
+"""One model with no search: `train`, `refit`, and a search as a stage of a pipeline."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cerebro.errors import ConfigError
+from cerebro.keras import DataParallel
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.search_folder import SearchFolder, search_names
+from cerebro.tune import GridSearch, hp_choice, load_result, train
+from tests.models import make_table, search, tiny
+from tests.reference import arrays, assert_same_weights, compiled, partitions
+
+
+def refitted(store):
+    (name,) = [name for name in search_names(store) if name.startswith("refit-")]
+    return SearchState.fold(SearchFolder(store, name).journal().read())
+
+
+def test_refit_trains_the_winner_on_every_row(backend, store):
+    table = make_table()
+    result = search(backend, store, tiny, {"lr": hp_choice([0.0, 0.1])}, data=table)
+    model = result.refit(table, verbose=0)
+    assert (model.params, list(model.getHistory())) == ({"lr": 0.1}, ["train_loss"])
+
+    state = refitted(store)
+    folder = store.absolute(state.layout.train.folder)
+    rows = pd.concat(partitions(f"{folder}/train_data") + partitions(f"{folder}/val_data"))
+    assert (len(rows), len(store.folders(store.absolute("data")))) == (200, 1)
+    reference = compiled(tiny, model.params).model
+    for part in (part for epoch in state.trials[0].epochs for part in epoch.trained):
+        reference.fit(*arrays(rows[100 * part : 100 * part + 100]), 16, shuffle=False, verbose=0)
+    assert_same_weights(model.keras(), reference)
+    with pytest.raises(ConfigError, match="refit needs the builder"):
+        load_result(store, result.name).refit(table)
+
+
+@pytest.mark.slow
+def test_refit_stops_at_the_restored_epoch_and_keeps_the_searchs_rules(backend, store):
+    def build(params, summary):
+        import keras
+
+        assert summary.rows in (150, 200)
+        schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 if epoch < 2 else -0.1)
+        stop = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
+        return tiny(params, callbacks=[schedule, stop])
+
+    table = make_table()
+    table.loc[0, "label"] = np.nan
+    result = search(backend, store, build, epochs=9, data=table, missing="drop")
+    assert len(result.best_trial.visits) == 4
+    stored = load_result(store, result.name, build)
+    model = stored.refit(table, backend=backend, data_parallel=DataParallel("average"), verbose=0)
+    assert len(model.getHistory()["train_loss"]) == 2
+    assert refitted(store).trials[0].parallel == "average"
+
+
+@pytest.mark.slow
+def test_refit_of_a_copy_goes_through_its_ancestors(backend, store):
+    table, options = make_table(), {"verbose": 0, "tensorboard": False}
+    live = GridSearch(backend, store, tiny, {"lr": 0.001}, 2, **options).start(table)
+    live.result()
+    live.clone(0, {"lr": 0.1}, epochs=1)
+    model = live.result().refit(table, verbose=0)
+    legs = [(trial.params, len(trial.epochs)) for trial in refitted(store).trials]
+    assert legs == [({"lr": 0.001}, 2), ({"lr": 0.1}, 3)]
+    assert (model.params, len(model.getHistory()["train_loss"])) == ({"lr": 0.1}, 3)
+
+
+def test_train_gives_one_model_that_is_stored_like_a_search(backend, store):
+    table = make_table()
+    model = train(backend, store, tiny, table, 3, verbose=0)
+    assert (model.transform(table)["label__class"] == table["label"]).mean() > 0.8
+    (name,) = search_names(store)
+    assert name.startswith("train-")
+    assert load_result(store, name).get_history() == model.getHistory()
+
+
+@pytest.mark.slow
+def test_a_search_is_a_stage_of_a_spark_pipeline(spark, backend, store, tmp_path):
+    from pyspark.ml import Pipeline, PipelineModel
+    from pyspark.ml.feature import VectorAssembler
+
+    table = make_table()
+    wide = pd.DataFrame(np.stack(table["features"]), columns=[*"abcd"]).assign(label=table["label"])
+    frame = spark.createDataFrame(wide)
+    grid = GridSearch(backend, store, tiny, {"lr": hp_choice([0.0, 0.1])}, 3, verbose=0)
+    stages = [VectorAssembler(inputCols=[*"abcd"], outputCol="features"), grid.to_spark()]
+    fitted = Pipeline(stages=stages).fit(frame)
+    assert fitted.stages[-1].result.best_params == {"lr": 0.1}
+    fitted.save(str(tmp_path / "pipeline"))
+    scored = PipelineModel.load(str(tmp_path / "pipeline")).transform(frame)
+    assert scored.where("label = label__class").count() > 160
