@@ -10,7 +10,6 @@ from pathlib import Path
 
 import cerebro
 from cerebro.errors import CerebroError, ConfigError, DataError, Preempted
-from cerebro.jobs.terms import in_job_terms
 
 FAILED, BAD_INPUT, PREEMPTED, INTERRUPTED = 1, 2, 75, 130
 
@@ -25,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"cerebro.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except CerebroError as error:
+        from cerebro.jobs.terms import in_job_terms
+
         sys.stderr.write(f"cerebro: {in_job_terms(error)}\n")
         if isinstance(error, Preempted):
             return PREEMPTED

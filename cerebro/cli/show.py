@@ -7,8 +7,9 @@ from rich import box
 from rich.table import Table
 
 from cerebro.cli.output import print_json
+from cerebro.driver.claim import status_of
 from cerebro.errors import ConfigError, StoreError
-from cerebro.jobs.reports import fields_of, status_of, summary_of
+from cerebro.jobs.reports import fields_of, summary_of
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import search_names

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cerebro.checks import listed
 from cerebro.errors import ConfigError, StoreError
 from cerebro.events import Limits, SearchCreated
-from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.state import SearchState, SearchStatus
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store
 
@@ -54,6 +54,11 @@ def claim(
         if stored:
             check_resumable(stored, fingerprint, limits)
         yield Claim(folder, stored)
+
+
+def status_of(folder: SearchFolder, state: SearchState) -> SearchStatus:
+    """An unfinished search that no driver holds is paused."""
+    return "paused" if state.status == "running" and not folder.is_held() else state.status
 
 
 def new_name(method: str) -> str:

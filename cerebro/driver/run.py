@@ -57,7 +57,8 @@ def run(
     Without a `desk` nobody could resume what is paused, so the run does that itself.
     """
     backend, folder, state = request.backend, claim.folder, claim.stored
-    if state and (is_finished(state, request.limits) or (desk and state.status == "paused")):
+    resting = state and desk and state.status == "paused" and not state.has_work
+    if state and (resting or is_finished(state, request.limits)):
         return state
     earlier_failures = len(state.failures) if state else 0
     journal, plan = folder.journal(), backend.plan()

@@ -4,15 +4,11 @@ import json
 import math
 from typing import Any
 
+from cerebro.driver.claim import status_of
 from cerebro.keras import card
-from cerebro.scheduling.state import SearchState, SearchStatus
+from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
-
-
-def status_of(folder: SearchFolder, state: SearchState) -> SearchStatus:
-    """An unfinished search that no driver holds is paused."""
-    return "paused" if state.status == "running" and not folder.is_held() else state.status
 
 
 def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:

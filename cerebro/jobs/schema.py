@@ -1,13 +1,17 @@
 """The keys of a job. Their values are checked further by the classes that they are given to."""
 
+import re
+import reprlib
 import typing
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from cerebro.checks import listed, suggestion
 from cerebro.errors import ConfigError
+from cerebro.space.tree import MAX_DEPTH
 
 Columns = Annotated[
     list[str] | dict[str, list[str]],
@@ -15,8 +19,24 @@ Columns = Annotated[
 ]
 
 
+def _sound(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, str) and any("\ud800" <= letter <= "\udfff" for letter in value):
+        raise PydanticCustomError("text", "Input should hold only valid Unicode")
+    if isinstance(value, dict | list):
+        if depth > MAX_DEPTH:
+            raise PydanticCustomError("depth", f"Input should be nested at most {MAX_DEPTH} deep")
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            _sound(part, depth + 1)
+    return value
+
+
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check(cls, value: Any) -> Any:
+        return _sound(value)
 
     def given(self, *left_out: str) -> dict[str, Any]:
         """Only the keys that the job has, so that defaults stand in one place."""
@@ -35,7 +55,7 @@ class Search(Table):
     method: Literal["grid", "random", "asha", "tpe", "pbt"]
     epochs: int = Field(ge=1)
     models: int | None = Field(default=None, ge=1)
-    metric: str = "loss"
+    metric: str = Field(default="loss", min_length=1)
     mode: Literal["min", "max"] | None = None
     seed: int | None = None
     shuffle: bool | None = None
@@ -112,7 +132,7 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
         if (inner := _inner(table, key)) is None or len(path) == len(fault["loc"]):
             break
         table = inner
-    key, name = path[-1], ".".join(path)
+    key, name, got = path[-1], ".".join(path), reprlib.repr(fault["input"])
     if fault["type"] == "extra_forbidden":
         homes = [t for t in top.model_fields if (i := _inner(top, t)) and key in i.model_fields]
         hint = f" It belongs under [{homes[0]}]." if homes else suggestion(key, table.model_fields)
@@ -122,8 +142,8 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
     if fault["type"] == "missing":
         return f'The key "{name}" is missing.'
     if fault["type"] == "model_type":
-        return f'"{name}" must be a table; got {fault["input"]!r}.'
-    return f'"{name}" {fault["msg"].replace("Input should", "must")}; got {fault["input"]!r}.'
+        return f'"{name}" must be a table; got {got}.'
+    return f'"{name}" {re.sub("^[A-Za-z]+ should", "must", fault["msg"])}; got {got}.'
 
 
 def _inner(table: type[Table], key: str) -> type[Table] | None:

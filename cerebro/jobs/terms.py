@@ -2,8 +2,10 @@
 
 import re
 
+from cerebro.jobs.schema import Backend, Data, Search, Table
 from cerebro.usercode.tracebacks import condensed
 
+_TABLES: dict[str, type[Table]] = {"data": Data, "search": Search, "backend": Backend}
 _TERMS = {
     r"\bfeature_columns\b": "data.features",
     r"\blabel_columns\b": "data.labels",
@@ -14,6 +16,10 @@ _TERMS = {
     r"use another name": "use another name or --name",
     r'call load_result\(store, (".*")\)': r"run cerebro show STORE \1",
     r"Pass it: load_result\(.*\)\.": "Pass it: --estimator model.py:build",
+    **{
+        rf"^({'|'.join(table.model_fields)})(?= (must|is) )": rf"{name}.\1"
+        for name, table in _TABLES.items()
+    },
 }
 
 

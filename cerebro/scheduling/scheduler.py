@@ -53,7 +53,7 @@ class Scheduler:
     @property
     def at_rest(self) -> bool:
         """Whether the run is over: the search has ended, or is paused and its hops have landed."""
-        return self.state.status != "running" and not self.flights
+        return not self.state.has_work and not self.flights
 
     def handle(self, signal: signals.Signal, now: float) -> Step:
         self._step, self._now = Step(), now
@@ -73,7 +73,7 @@ class Scheduler:
                 self._steer(signal.action)
         if self.state.status == "running":
             self._plan()
-            self._dispatch()
+        self._dispatch()
         return self._step
 
     def _record(self, event: Event) -> None:
@@ -211,12 +211,14 @@ class Scheduler:
         self._record(events.SearchEnded("stopped" if cut_short or state.cancelled else "completed"))
 
     def _dispatch(self) -> None:
-        if self.state.status != "running":
+        if self.state.ended:
             return
         flying = {hop.trial for hop in self.flights.values()}
         active = self.state.active
         ready = [trial for trial in active if trial not in flying]
-        if self._hopeless:
+        if self.state.status == "paused":
+            ready = [trial for trial in ready if active[trial].closed]
+        elif self._hopeless:
             ready = [trial for trial in ready if _under_way(active[trial])]
         elif self._out_of_time and not self._winding_down and active:
             foremost = max(active.values(), key=_progress)

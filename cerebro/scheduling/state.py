@@ -47,8 +47,15 @@ class SearchState:
     def ended(self) -> bool:
         return self.status not in ("running", "paused")
 
+    @property
+    def has_work(self) -> bool:
+        """A paused search still stores the models of trials that have been stopped."""
+        if self.status == "paused":
+            return any(trial.closed for trial in self.active.values())
+        return self.status == "running"
+
     def status_of(self, trial: TrialRecord) -> Status:
-        return "paused" if self.status == "paused" and trial.status == "running" else trial.status
+        return trial.status_at_rest() if self.status == "paused" else trial.status
 
     def cost(self, score: float | None) -> float:
         """`score` turned so that less is better, and no score is worst."""
@@ -94,7 +101,7 @@ class SearchState:
                 self.status = event.status
 
     def _start(self, run: events.RunStarted) -> None:
-        self.cancelled &= run.limits == self.limits
+        self.cancelled &= run.limits == self.limits or not self.runs
         self.limits, self._clock = run.limits, run.at
         self.status = "paused" if self.held else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs

@@ -165,6 +165,8 @@ def _epochs(given: int | None, default: int) -> int:
 
 
 def _require_time(state: SearchState) -> None:
+    if not state.runs:
+        raise Untimely(f'"{state.name}" has not begun, so it has no trials yet.')
     budget = state.limits.time_budget_s
     if budget is not None and state.elapsed >= budget:
         raise Untimely(

@@ -62,11 +62,20 @@ class TrialRecord:
             return "paused"
         if self.stage == "begin":
             return "pending"
-        if self.stage != "ended":
-            return "running"
+        return self.verdict if self.stage == "ended" else "running"
+
+    @property
+    def verdict(self) -> Status:
+        """Its status once it is closed."""
         if self.error is not None:
             return "failed"
         return "completed" if self.reason in ("epochs", "callback") else "stopped"
+
+    def status_at_rest(self) -> Status:
+        """Its status while its search is not running."""
+        if self.closed:
+            return self.verdict
+        return "paused" if self.status == "running" else self.status
 
     @property
     def active(self) -> bool:

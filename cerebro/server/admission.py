@@ -40,9 +40,10 @@ class Admission:
         """Raises a ConfigError that names the key. None of the user's code is run."""
         if job.name is not None:
             check_name(job.name)
-        self._estimator(job.estimator, folder)
-        if job.data.path is not None and not begun:  # after that, its rows are in the store
-            self._data(job.data.path, folder)
+        if not begun:  # after that, its builder and its rows are in the store
+            self._estimator(job.estimator, folder)
+            if job.data.path is not None:
+                self._data(job.data.path, folder)
         self._backend(job.backend)
         if job.mlflow and (uri := job.mlflow.tracking_uri) is not None:
             if uri.startswith(_SQLITE) and not set(uri) & set("?%") and uri.count("://") == 1:
@@ -74,6 +75,8 @@ class Admission:
         stem = source.replace(".", "/")
         paths = [source] if is_file else [f"{stem}/__init__.py", f"{stem}.py"]
         files = [self._inside("estimator", path, folder) for path in paths]
+        for package in () if is_file else Path(stem).parents[:-1]:
+            self._inside("estimator", f"{package}/__init__.py", folder)
         file = next((file for file in files if file.is_file()), None)
         if file is None:
             raise ConfigError(f'"estimator" names {paths[-1]}, and there is no such file.')

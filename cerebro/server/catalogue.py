@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
+from cerebro.driver.claim import status_of
 from cerebro.driver.follower import Follower
 from cerebro.driver.run import failure_of
 from cerebro.errors import CerebroError, StoreError
-from cerebro.jobs.reports import status_of
 from cerebro.jobs.terms import in_job_terms
 from cerebro.scheduling.state import SearchState
-from cerebro.server.filing import FILE, Filing
+from cerebro.server.filing import FILE, MARK, Filing
 from cerebro.storage.search_folder import SearchFolder, is_name
 from cerebro.storage.store import Store
 
@@ -46,10 +46,18 @@ class Sight:
             return "failed"
         if state is None:
             return (filing and filing.halted) or ("running" if self.running_here else "queued")
+        if filing and filing.halted == "stopped" and state.cancelled and not state.ended:
+            return "stopped"  # though it needs its turn, to store its models
         if self.running_here:
             return state.status
         status = status_of(self.folder, state)
         return "queued" if filing and status != state.status else status
+
+    @property
+    def wants_turn(self) -> bool:
+        if self.filing is None or self.error:
+            return False
+        return self.state.has_work if self.state else self.filing.halted is None
 
 
 class Catalogue:
@@ -80,6 +88,8 @@ class Catalogue:
         with follower.look() as state:
             if state is None and filing is None:
                 raise NotFound(f'There is no search with the name "{name}".')
+            if state and filing and state.fingerprint.get(MARK) != filing.mark:
+                filing = None  # its search came to nothing, and another has taken the name
             yield Sight(folder, follower, state, filing, running)
 
     def _is_folder(self, name: str) -> bool:

@@ -4,11 +4,13 @@ A process of its own keeps one job's modules, Keras settings and crashes from th
 """
 
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import astuple
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,8 +20,17 @@ from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.terms import in_job_terms
+from cerebro.keras.blueprint import PackedCode
+from cerebro.keras.engines.choice import adopt, chosen_backend
+from cerebro.keras.quiet import quiet_import
+from cerebro.keras.session import Session
+from cerebro.server.filing import MARK
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.storage.store import Store
 from cerebro.tune.background import Background
+from cerebro.tune.live import LiveSearch
 
+BUILDER = "builder.pickle"
 READY, ANSWER, ENDED = "ready", "answer", "ended"
 
 
@@ -44,20 +55,39 @@ def _follow_server() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _run(server: Connection, job: schema.Job, home: Path, begun: bool) -> None:
-    builder = load_builder(job.estimator, home)
+def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
+    """A search keeps the builder and the rows that it began with, whatever becomes of the files."""
+    folder = SearchFolder(Store(job.store), str(job.name))
+    packed = _kept(folder) if begun else None
+    builder = packed().builder if packed else load_builder(job.estimator, home)
     with assembly.backend_of(job, 1) as backend:
         search = assembly.search_of(job, home, builder, backend, 0)
-        if begun:
-            live = search._start(lambda *_: FromStored(search._store))
+        launch = search._launch()
+        if packed:
+            launch.packed, launch.fingerprint = packed, {}
+            live = LiveSearch(launch, lambda *_: FromStored(folder.store), 0)
         else:
-            live = search.start(job.data.path and assembly.located(job.data.path, home))
+            launch.fingerprint[MARK] = mark
+            code = launch.packed
+            folder.write(
+                BUILDER, pickle.dumps((chosen_backend(), astuple(code.session), code.content))
+            )
+            data = job.data.path and assembly.located(job.data.path, home)
+            live = LiveSearch(launch, search._table(data) if data else search._prepared, 0)
         try:
             _pass_actions(server, live._background)
         finally:
             live._background.leave()
     if error := live._background.error:
         raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
+
+
+def _kept(folder: SearchFolder) -> PackedCode:
+    keras_backend, session, content = pickle.loads(folder.read(BUILDER))
+    adopt(keras_backend)
+    with quiet_import():
+        Session(*session).apply()
+    return PackedCode(content, Session(*session))
 
 
 def _pass_actions(server: Connection, background: Background) -> None:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +37,7 @@ class Dispatch:
         self._catalogue = catalogue
         self._store_uri = store_uri  # with its options, which the store's own path lacks
         self._admission = admission
-        self._queue: dict[str, None] = {}
+        self._queue: OrderedDict[str, None] = OrderedDict()
         self._runners: dict[str, Runner] = {}
         self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._closed = False
@@ -45,7 +45,7 @@ class Dispatch:
         self._thread = threading.Thread(target=self._work, name="cerebro-dispatch", daemon=True)
 
     def __enter__(self) -> Self:
-        self._queue = dict.fromkeys(reversed(self._catalogue.names()))
+        self._queue = OrderedDict.fromkeys(reversed(self._catalogue.names()))
         self._thread.start()
         return self
 
@@ -95,7 +95,7 @@ class Dispatch:
                 else:
                     raise Untimely(f'"{name}" is still starting. Try again when it has trials.')
             found = self._act_on_store(name, action)
-        self._enqueue(name)
+        self._enqueue(name, first=action == Stop())  # storing models is soon done
         return found
 
     def _job(self, filing: Filing, name: str) -> schema.Job:
@@ -120,14 +120,19 @@ class Dispatch:
         if begun:
             found = steer_stored(folder, Space(space_of(self._job(filing, name).space)), action)
             changed = replace(filing, error=None) if action == Resume() else filing
+            if found:
+                changed = replace(changed, halted="stopped" if action == Stop() else None)
         else:
             changed = replace(filing, halted=_halted(name, status, action), error=None)
         if changed != filing:
             changed.write(folder)
         return found
 
-    def _enqueue(self, name: str) -> None:
-        self._queue.setdefault(name)
+    def _enqueue(self, name: str, first: bool = False) -> None:
+        with self._locks[name]:
+            self._queue.setdefault(name)
+            if first:
+                self._queue.move_to_end(name, last=False)
         self._change.set()
 
     def _work(self) -> None:
@@ -147,16 +152,17 @@ class Dispatch:
         """False if the search had nothing to do, or another process has it."""
         with self._locks[name]:
             with self._catalogue.look(name) as sight:
-                filing, status, begun = sight.filing, sight.status, sight.state is not None
-            if filing is None or status not in ("queued", "running"):
-                del self._queue[name]
-            if filing is None or status != "queued":
-                return False
+                filing, begun = sight.filing, sight.state is not None
+                if filing is None or not sight.wants_turn:
+                    del self._queue[name]
+                    return False
+                if sight.folder.is_held():
+                    return False
             runner, error = None, None
             try:
                 job, home = self._job(filing, name), Path(filing.home)
                 self._admission.admit(job, home, begun)  # the roots or the files may have changed
-                runner = self._runners[name] = Runner(job, home, begun)
+                runner = self._runners[name] = Runner(job, home, filing.mark, begun)
                 self._catalogue.running = name
             except (CerebroError, OSError) as refusal:
                 error = in_job_terms(refusal)
@@ -173,7 +179,7 @@ class Dispatch:
 
     def _conclude(self, name: str, error: str | None) -> None:
         with self._catalogue.look(name) as sight:
-            if error and sight.filing and not sight.filing.halted:
+            if error and sight.filing and (sight.state or not sight.filing.halted):
                 failed = replace(sight.filing, error=error, error_after=sight.follower.seen)
                 failed.write(sight.folder)
             _log.info('"%s" %s', name, f"failed: {error}" if error else "has left the backend.")

@@ -9,6 +9,8 @@ from cerebro.storage.search_folder import SearchFolder
 
 FILE = "job.json"
 FORMAT = 1
+MARK = "submitted"
+"""The key in a search's fingerprint that says which filing it came from."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Filing:
     Attributes:
         order: The request's body.
         home: The folder at which its relative paths start.
-        halted: What its user asked for before the search had begun.
+        halted: What its user asked for before the search had begun, or while it was not running.
         error: Why its latest run broke off. That holds while the journal has `error_after` events.
     """
 
@@ -28,6 +30,10 @@ class Filing:
     halted: Literal["paused", "stopped"] | None = None
     error: str | None = None
     error_after: int = 0
+
+    @property
+    def mark(self) -> str:
+        return repr(self.submitted_at)
 
     @classmethod
     def read(cls, folder: SearchFolder) -> "Filing | None":

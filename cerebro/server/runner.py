@@ -23,7 +23,7 @@ _BOOT = "import sys; from cerebro.server.child import main; main(int(sys.argv[1]
 class Runner:
     """`settled` is set once the search takes actions, or its process has ended."""
 
-    def __init__(self, job: schema.Job, home: Path, begun: bool) -> None:
+    def __init__(self, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
         self.settled = threading.Event()
         self._answers: SimpleQueue[Any] = SimpleQueue()
         self._dismissed = False
@@ -38,7 +38,7 @@ class Runner:
                 start_new_session=True,  # Ctrl-C is for the server to handle
             )
         with suppress(OSError):
-            self._pipe.send((job, home, begun))
+            self._pipe.send((job, home, mark, begun))
 
     def follow(self) -> str | None:
         """Returns when the process has ended, with its error if it had one."""

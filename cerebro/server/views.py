@@ -77,7 +77,7 @@ def event(journalled: events.Event) -> Json:
 
 
 def _status(record: TrialRecord, search_status: str) -> str:
-    return "paused" if record.status == "running" and search_status != "running" else record.status
+    return record.status if search_status == "running" else record.status_at_rest()
 
 
 def _progress(state: SearchState, status: str) -> Json:

@@ -78,7 +78,9 @@ def search_names(store: Store) -> list[str]:
 
 
 def is_name(name: Any) -> bool:
-    named = isinstance(name, str) and _NAME.fullmatch(name) and name != _RESERVED
+    named = (
+        isinstance(name, str) and _NAME.fullmatch(name) and name != _RESERVED and name[-1] != " "
+    )
     return bool(named) and len(name.encode()) <= 255  # the most that a folder's name may have
 
 
@@ -86,5 +88,5 @@ def check_name(name: Any) -> None:
     if not is_name(name):
         raise ConfigError(
             "A search's name is up to 128 letters, digits, spaces and _ - . : = + @, starts with "
-            f'a letter or digit, and is not "{_RESERVED}"; got {name!r}.'
+            f'a letter or digit, ends with no space, and is not "{_RESERVED}"; got {name!r}.'
         )

@@ -46,7 +46,7 @@ class Archive:
     def bundle(self, state: SearchState, trial: TrialRecord) -> Bundle:
         if trial.model is None or trial.checkpoint is None:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
-            raise ConfigError(f"Trial {trial.id} is {trial.status}{why}")
+            raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
         if not self.folder.exists(f"{trial.model}/{card.CARD}"):
             raise ConfigError(
                 f'Trial {trial.id}\'s model is no longer in the store. If "{state.name}" has been '

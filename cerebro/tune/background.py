@@ -2,21 +2,26 @@
 
 import atexit
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
+from cerebro.driver.claim import status_of
 from cerebro.driver.desk import Desk, Dismissed, steer_stored
 from cerebro.driver.follower import Follower
 from cerebro.driver.intake import FromStored
-from cerebro.errors import Preempted, SearchFailed
+from cerebro.errors import Preempted, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Action, Pause, Resume, Stop
 from cerebro.tune.launch import Launch, OpenIntake
+
+NEVER_BEGAN = "The search was stopped before it began. The store is as it was."
 
 _PARTING_S = 15.0
 
@@ -49,17 +54,19 @@ class Background:
 
     @property
     def status(self) -> str:
-        early, idle, error = self._early, self.idle, self.error
+        early, idle, archive = self._early, self.idle, self.launch.archive
         if self._withdrawn:
             return "stopped"
-        if error is not None:
+        if self.error is not None:
             return "failed"
+        if early and early[0] == Stop() and not idle:
+            return "stopped"
         if early and early[0] == Pause() and not early[1].done():
             return "paused"
         with self.look() as state:
-            if state and state.status != "running":
-                return state.status
-        return "queued" if self._queued else "paused" if idle else "running"
+            if state and archive and (idle or state.status != "running"):
+                return status_of(archive.folder, state)  # another handle may have taken it up
+        return "queued" if self._queued else "running"
 
     @contextmanager
     def look(self) -> Iterator[SearchState | None]:
@@ -75,18 +82,26 @@ class Background:
             return self._desk.post(action).result()
         with self._change:
             if self._withdrawn and action != Stop():
-                raise never_began()
+                raise Untimely(NEVER_BEGAN)
             early = action in (Pause(), Resume(), Stop()) and self.launch.archive is None
             early &= self.error is None
             answer = self._desk.post(action)
-            self._early = (action, answer) if early else self._early
+            if early or self.launch.archive:
+                self._early = (action, answer) if early else None
             self._wake()
         return [] if early else answer.result()
 
     def wait(self, timeout: float | None) -> bool:
         """Until the search has ended, and its workers and trackers have been seen to."""
+        deadline, warned = time.monotonic() + (math.inf if timeout is None else timeout), False
         with self._change:
-            return self._change.wait_for(lambda: self.idle and self.status != "paused", timeout)
+            while not (self.idle and self.status not in ("paused", "running")):
+                if timeout is None and not warned and (warned := self.status == "paused"):
+                    _log.warning("The search is paused, so result() waits until it is resumed.")
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._change.wait(min(left, 0.5))  # nothing tells it what another handle does
+        return True
 
     def leave(self) -> None:
         """Cut the run short, as Ctrl-C does to `fit`."""
@@ -127,7 +142,7 @@ class Background:
                 _log.error("The search failed: %s", error)
             with self._change:
                 if self.launch.archive is None or self._desk.dismissed:
-                    self._desk.refuse_all(self.error or never_began())
+                    self._desk.refuse_all(self.error or Untimely(NEVER_BEGAN))
                 if self._desk.empty:
                     atexit.unregister(self._at_exit)
                     self._thread = None
@@ -140,8 +155,11 @@ class Background:
         while self._desk.serve_one():
             pass
         with self.look() as state:
-            wanted = self.error is None and state is not None and state.status == "running"
-        return wanted and not self.launch.archive.folder.is_held()
+            if self.error is not None or state is None or not state.has_work:
+                return False
+            # Another run may have raised them since this handle was made.
+            self.launch.request = replace(self.launch.request, limits=state.limits)
+        return not self.launch.archive.folder.is_held()
 
     def _steer_stored(self, action: Action) -> list[Event]:
         launch = self.launch
@@ -166,7 +184,3 @@ class Background:
             launch.run(intake, self._verbose, self._desk)
         finally:
             turn.release()
-
-
-def never_began() -> SearchFailed:
-    return SearchFailed("The search was stopped before it began, so it has no trials.")

@@ -1,20 +1,19 @@
 """The handle through which a user watches and steers a search while it runs."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from cerebro import events
 from cerebro.driver.run import failure_of
+from cerebro.errors import SearchFailed
 from cerebro.scheduling import steering
 from cerebro.scheduling.state import SearchState
+from cerebro.space.locating import locate
 from cerebro.tracking.standings import Standings, headline
-from cerebro.tune.background import Background, never_began
+from cerebro.tune.background import NEVER_BEGAN, Background
 from cerebro.tune.launch import Launch, OpenIntake
 from cerebro.tune.result import ModelSelectionResult
 from cerebro.tune.trial import Trial
-
-_log = logging.getLogger("cerebro")
 
 
 class LiveSearch:
@@ -71,8 +70,6 @@ class LiveSearch:
             timeout: Seconds after which to raise `TimeoutError`. The search goes on.
         """
         background = self._background
-        if timeout is None and self.status == "paused":
-            _log.warning("The search is paused, so result() waits until something resumes it.")
         if not background.wait(timeout):
             raise TimeoutError(f"The search is still {self.status} after {timeout:g} s.")
         if background.error is not None:
@@ -80,7 +77,7 @@ class LiveSearch:
         archive = background.launch.archive
         state = SearchState.fold(archive.folder.journal().read()) if archive else None
         if archive is None or state is None:
-            raise never_began()
+            raise SearchFailed(NEVER_BEGAN)
         if state.status == "failed":
             raise failure_of(state)
         return ModelSelectionResult(archive, state)
@@ -108,6 +105,8 @@ class LiveSearch:
             params: They may lie outside the space. Those left out are drawn from it.
             epochs: The search's `num_epochs` by default.
         """
+        space = self._background.launch.code.space
+        locate(space, params, space.random_point(0, 0))  # a mistake need not wait for the search
         return _created(self._background.act(steering.Add(params, epochs)))
 
     def clone(

@@ -181,7 +181,9 @@ class Search(ABC):
         """
         if data is not None and not engine_of(data) and kind_of(data) == "pandas":
             data = data.copy(deep=False)  # the caller may go on to change its columns
-        return self._start(self._prepared if data is None else self._table(data))
+        open_intake = self._prepared if data is None else self._table(data)
+        # A table that redraws itself would write over whatever the user does meanwhile.
+        return LiveSearch(self._launch(), open_intake, 2 if self._verbose == 2 else 0)
 
     def to_spark(self) -> Any:
         """The search as a Spark ML `Estimator`, whose model is the best trial's.
@@ -190,10 +192,6 @@ class Search(ABC):
         >>> model.stages[-1].result.best_params
         """
         return spark_ml().CerebroSearch(self.fit)
-
-    def _start(self, open_intake: OpenIntake) -> LiveSearch:
-        # A table that redraws itself would write over whatever the user does meanwhile.
-        return LiveSearch(self._launch(), open_intake, 2 if self._verbose == 2 else 0)
 
     def _table(self, data: Any) -> OpenIntake:
         def intake(request: Request, stack: ExitStack) -> Intake:

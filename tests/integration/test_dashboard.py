@@ -43,7 +43,7 @@ def test_a_user_watches_a_search_stops_one_trial_and_clones_another(tmp_path):
 
         row(1).click(position={"x": 10, "y": 10})
         expect(page.locator("#detail .error")).to_contain_text(f"cannot build {MARKUP}")
-        expect(page.locator("#detail .error")).to_contain_text("slow.py")
+        expect(page.locator("#traceback")).to_contain_text("slow.py")
         expect(row(1)).to_contain_text(MARKUP)
         assert page.locator("main img").count() == 0
 
@@ -76,7 +76,7 @@ def test_a_user_watches_a_search_stops_one_trial_and_clones_another(tmp_path):
         press("Cancel search")
         expect(page.locator("#status")).to_have_text("stopped")
         with page.expect_download() as download:
-            page.get_by_role("button", name="Download best").click()
+            page.get_by_role("button", name=re.compile("Download trial")).click()
         assert download.value.path().read_bytes().startswith(b"PK")
         assert errors == []
         assert all(url.removeprefix("blob:").startswith(origin) for url in requested)

@@ -43,6 +43,21 @@ def test_an_ended_search_is_extended_and_its_model_downloaded(served):
     assert_same_weights(keras.saving.load_model(home / "best.keras"), result.keras())
 
 
+def test_a_search_that_is_cancelled_in_the_queue_is_stopped_and_stores_its_models(served):
+    _, client = served
+    client.post("/searches", json=job("halted", 10_000, 0.1))
+    assert wait_until(lambda: sum(t["epochs"] > 0 for t in trials_of(client, "halted")) == 2, 300)
+    assert client.post("/searches/halted/pause").json()["status"] == "paused"
+    assert client.post("/searches/halted/trials/0/stop").json()["status"] == "stopped"
+    assert wait_until(lambda: trials_of(client, "halted")[0]["has_model"], 300)
+    client.post("/searches", json=job("long", 10_000, 0.1))
+    await_status(client, "long", "running")
+    assert client.post("/searches/halted/stop").json()["status"] == "stopped"
+    client.post("/searches/long/stop")
+    assert wait_until(lambda: trials_of(client, "halted")[1]["has_model"], 300)
+    await_status(client, "halted", "stopped")
+
+
 def test_a_job_that_fails_says_why_and_can_be_resumed(served):
     home, client = served
     (home / "crash.py").write_text("import os\nos._exit(0)\nbuild = None")
@@ -107,6 +122,7 @@ def test_killing_the_server_loses_nothing(tmp_path):
     assert not isinstance(before[-1], events.SearchEnded)
     rows = (home / "rings.csv").read_text().splitlines()
     (home / "rings.csv").write_text("\n".join(rows[:500]))  # a search that has begun has its rows
+    (home / "model.py").write_text((home / "model.py").read_text().replace("Adam", "SGD"))
 
     with server(home) as (_, client):
         await_status(client, "first", "completed")

@@ -132,6 +132,19 @@ def test_a_search_with_only_paused_trials_left_is_paused(action):
     assert standings(after(simulation, action)) == [("completed", 4)] * 3
 
 
+def test_a_trial_stopped_in_a_paused_search_stores_its_model_and_no_other_moves():
+    simulation = after(steered({15.5: Pause()}), Stop(1))
+    assert [(hop.trial, hop.kind) for _, _, hop in simulation.hops] == [(1, "finish")]
+    assert (simulation.state.status, simulation.state.ranking()[0].id) == ("paused", 1)
+
+
+def test_a_cancel_before_the_first_run_holds():
+    journal = steered({}).journal[:1]
+    journal += events_of(Stop(), SearchState.fold(journal), SPACE)
+    state = steered({}, journal=journal).state
+    assert (state.status, state.trials) == ("stopped", [])
+
+
 def test_cancelling_stores_what_has_been_trained_and_starts_nothing():
     simulation = steered({60.5: Stop()}, limits=(40, 4))
     assert (simulation.state.status, len(simulation.state.trials)) == ("stopped", 16)

@@ -32,6 +32,9 @@ def client(store, tmp_path):
         (folder / "rows.csv").write_text("features,label\n1,0\n")
     (home / "broken.py").write_text("def build(")
     (home / "link.py").symlink_to(tmp_path / "outside/model.py")
+    (home / "package").mkdir()
+    (home / "package/model.py").write_text("def build(params): ...")
+    (home / "package/__init__.py").symlink_to(tmp_path / "outside/model.py")
     (home / "parts/0.csv").symlink_to(tmp_path / "outside/rows.csv")
     admission = Admission(home, [str(tmp_path / "root"), "s3://bucket/open"], ["yarn"])
     app = create_app(store.prefix_path, admission, "token")
@@ -107,6 +110,13 @@ def test_searches_come_in_pages_and_a_damaged_one_hides_no_other(client, store):
     }
 
 
+def test_a_search_from_python_that_takes_a_name_is_not_steered_by_its_old_job(client, store):
+    client.post("/searches", json=JOB)
+    stored(store, "job", 10)
+    search = client.get("/searches/job").json()
+    assert (search["status"], search["steerable"]) == ("paused", False)
+
+
 def test_a_queued_search_can_be_paused_and_cancelled(client):
     assert client.post("/searches", json=JOB).json()["status"] == "queued"
     assert client.post("/searches", json=JOB).status_code == 409
@@ -136,6 +146,12 @@ def test_what_the_server_was_told_of_is_admitted(client, change):
     [
         ({"name": "../up"}, "name"),
         ({"name": "漢" * 100}, "name"),
+        ({"name": "x "}, "name"),
+        ({"estimator": "package.model:build"}, '"estimator" must lie under'),
+        ({"space": {"\ud800": [1]}}, '"space" must hold only valid Unicode'),
+        ({"space": {"a": json.loads("[" * 50 + "]" * 50)}}, '"space" must be nested at most'),
+        ({"search": {"method": "grid", "epochs": 2, "seed": -1}}, "search.seed must be"),
+        ({"search": {"method": "grid", "epochs": 2, "metric": ""}}, '"search.metric" must'),
         ({"store": "elsewhere"}, 'Unknown key "store"'),
         ({"estimator": "../outside/model.py:build"}, '"estimator" must lie under'),
         ({"estimator": "link.py:build"}, '"estimator" must lie under'),
@@ -148,7 +164,7 @@ def test_what_the_server_was_told_of_is_admitted(client, change):
         ({"data": {"path": "a\0b"}}, '"data.path" is not a path'),
         ({"data": {"path": "s3://bucket/opener"}}, '"data.path" must be a plain URI'),
         ({"data": {"path": "s3://bucket/open/../shut"}}, '"data.path" must be a plain URI'),
-        ({"data": {"path": "rows.csv", "validation": 2}}, "validation"),
+        ({"data": {"path": "rows.csv", "validation": 2}}, "data.validation"),
         ({"search": {"method": "grid", "epochs": "2"}}, '"search.epochs" must be'),
         ({"search": {"method": "random", "epochs": 2}}, '"search.models" is missing'),
         ({"space": {"lr": {"uniform": [1]}}}, '"space.lr.uniform" must be'),
@@ -159,7 +175,8 @@ def test_what_the_server_was_told_of_is_admitted(client, change):
     ],
 )
 def test_a_bad_job_names_its_field_and_stores_nothing(client, store, change, words):
-    reply = client.post("/searches", json=JOB | change)
+    headers = {"Content-Type": "application/json"}
+    reply = client.post("/searches", content=json.dumps(JOB | change), headers=headers)
     assert reply.status_code == 422
     assert words in reply.json()["detail"]
     assert not store.exists(store.runs_path)

@@ -73,6 +73,10 @@ def test_a_pause_outlasts_its_handle_and_fit_undoes_it(backend, store):
     assert (again.status, standings(again)) == ("paused", [("completed", 2), ("paused", 0)])
     assert "1 completed, 1 paused" in repr(again)
     assert [trial.status for trial in grid(backend, store).fit(table).trials] == ["completed"] * 2
+    assert live.result(10).status == "completed"
+    grid(backend, store, epochs=3).fit(table)
+    live.extend(0, 1)
+    assert [len(trial.visits) for trial in live.result(120).trials] == [4, 3]
 
 
 def test_a_second_search_queues_and_both_can_be_cancelled(backend, prepared):

@@ -2,7 +2,7 @@
 
 import { download, pathOf, post } from "./api.js";
 import { ask } from "./dialog.js";
-import { html, toast } from "./dom.js";
+import { $, html, toast } from "./dom.js";
 
 const ENDED = ["completed", "stopped", "failed"];
 
@@ -27,6 +27,9 @@ async function send(page, path, body) {
   return reply;
 }
 
+// A form is about the search that was open when it was asked for.
+addEventListener("hashchange", () => $("dialog").close());
+
 function save(page, trial) {
   const name = page.search.name;
   return download(`${pathOf(name)}/trials/${trial}/model`, `${name}-${trial}.keras`);
@@ -34,7 +37,7 @@ function save(page, trial) {
 
 export function searchButtons(page) {
   const { status, steerable, best_trial, error, progress } = page.search;
-  const model = best_trial != null && button("Download best", () => save(page, best_trial));
+  const model = best_trial != null && button(`Download trial ${best_trial}`, () => save(page, best_trial));
   if (!steerable) return [html("span", { class: "note" }, "Run outside the server"), model];
   const cancel = () =>
     ask({
@@ -59,7 +62,7 @@ export function trialButtons(page, trial, withModel = false) {
   const live = !ENDED.includes(trial.status);
   const simple = (label) => button(label, () => send(page, `/trials/${trial.id}/${label.toLowerCase()}`));
   return [
-    live && simple(trial.held ? "Resume" : "Pause"),
+    trial.held ? simple("Resume") : live && trial.status !== "paused" && simple("Pause"),
     live && simple("Stop"),
     trial.status !== "failed" && button("Extend", () => extend(page, trial)),
     button("Clone", () => newTrial(page, trial.id)),

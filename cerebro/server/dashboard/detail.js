@@ -2,7 +2,7 @@
 
 import { trialButtons } from "./actions.js";
 import { $, arrange, badge, html, show, swatch } from "./dom.js";
-import { score, short } from "./format.js";
+import { score, short, standing } from "./format.js";
 
 const pairs = (entries) => entries.map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
 
@@ -19,15 +19,17 @@ export function drawDetail(page) {
   const [head, actions, error, params, latest] = arrange($("detail"), Object.keys(PARTS), (key) =>
     html(...PARTS[key]),
   );
-  const identity = [page.search.name, trial?.id, trial?.status, trial?.held];
+  const identity = [page.search.name, page.search.status, trial?.id, trial?.status, trial?.held, trial?.has_model];
   show(head, identity, () =>
     trial
-      ? [html("h2", {}, swatch(trial.id), `Trial ${trial.id}`), badge(trial.status)]
+      ? [html("h2", {}, swatch(trial.id), `Trial ${trial.id}`), badge(standing(trial))]
       : html("span", { class: "note" }, "There is no trial yet."),
   );
   show(actions, identity, () => trial && trialButtons(page, trial, true));
-  show(error, trial?.error ?? null, () => trial?.error);
+  show(error, trial?.error ?? null, () => trial?.error?.trim().split("\n").at(-1));
+  show($("traceback"), trial?.error ?? null, () => trial?.error);
   error.hidden = !trial?.error;
+  $("traceback").hidden = !trial?.error?.trim().includes("\n");
   const given = Object.entries(trial?.params ?? {}).map(([name, value]) => [name, short(value)]);
   show(params, given, () => pairs(given));
   const history = Object.entries(page.histories[trial?.id] ?? {});

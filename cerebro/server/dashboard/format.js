@@ -23,6 +23,12 @@ export function duration(seconds) {
 export const describe = (params) =>
   Object.entries(params).map(([name, value]) => `${name}=${short(value)}`).join(", ");
 
+// A trial that its searcher has paused is told apart from one that a user has.
+export function standing(trial) {
+  const waits = trial.status === "paused" && !trial.held && trial.epochs >= trial.target_epochs;
+  return waits ? "waiting" : trial.status;
+}
+
 // About `wanted` round numbers from `low` to `high`.
 export function ticks(low, high, wanted, leastStep = 0) {
   const rough = Math.max((high - low) / wanted, leastStep);

@@ -48,11 +48,11 @@ export function drawHead(page) {
     [
       `${leader && leader.id === best_trial ? "Best" : "Leading"} ${page.search.metric ?? "score"}`,
       score(leader?.score),
-      leader ? `Trial ${leader.id}: ${describe(leader.params)}`.slice(0, 90) : "No epoch has ended",
+      leader ? `Trial ${leader.id}: ${describe(leader.params)}` : "No epoch has ended",
     ],
     ["Trials", count(page.trials.length), counts.sort().join(", ")],
     ["Epochs", count(progress.epochs), progress.fraction < 1 && `of about ${count(progress.planned_epochs)}`],
-    ["Time", progress.elapsed_s ? duration(progress.elapsed_s) : "–", left ? `about ${duration(left)} to go` : began && `since ${began}`],
+    ["Time", progress.elapsed_s ? duration(progress.elapsed_s) : "–", left ? `about ${duration(left)} to go` : began && `created ${began}`],
   ];
   show($("figures"), figures, () =>
     figures.map(([term, value, note]) =>

@@ -2,7 +2,7 @@
 
 import { trialButtons } from "./actions.js";
 import { $, arrange, badge, html, show, swatch } from "./dom.js";
-import { count, describe, score, short } from "./format.js";
+import { count, describe, score, short, standing } from "./format.js";
 
 const STEP = 100;
 
@@ -24,7 +24,7 @@ function columnsOf({ search, trials }) {
     trials.some((trial) => JSON.stringify(trial.params[name]) !== JSON.stringify(trials[0].params[name]));
   return [
     { key: "id", title: "Trial", value: (t) => t.id, cell: (t) => [swatch(t.id), String(t.id), origin(t)] },
-    { key: "status", title: "Status", value: (t) => t.status, cell: (t) => badge(t.status) },
+    { key: "status", title: "Status", value: standing, cell: (t) => badge(standing(t)) },
     { key: "epochs", title: "Epochs", value: (t) => t.epochs, cell: (t) => `${t.epochs} / ${t.target_epochs}` },
     { key: "score", title: search.metric ?? "Score", value: (t) => t.score, cell: (t) => score(t.score) },
     ...names.filter(varies).map((name) => ({
@@ -50,7 +50,11 @@ const isDescending = (page) => view.descending ?? page.search.mode === "max";
 export function listed(page) {
   const words = $("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
   const passes = (trial) =>
-    words.every((word) => word === String(trial.id) || `${trial.status} ${describe(trial.params)}`.toLowerCase().includes(word));
+    words.every((word) =>
+      /^\d+$/.test(word)
+        ? Number(word) === trial.id
+        : `${standing(trial)} ${describe(trial.params)}`.toLowerCase().includes(word),
+    );
   const columns = columnsOf(page);
   const { value } = columns.find(({ key }) => key === view.column) ?? columns[0];
   const sign = isDescending(page) ? -1 : 1;
@@ -74,7 +78,7 @@ export function drawTable(page) {
       html(
         "th",
         { "aria-sort": key === view.column && (descending ? "descending" : "ascending") },
-        html("button", { onclick: () => sortBy(key) }, title),
+        html("button", { title, onclick: () => sortBy(key) }, title),
       ),
     ),
     html("th", { "aria-label": "Actions" }),
@@ -84,8 +88,8 @@ export function drawTable(page) {
   let ids = all.slice(0, view.rows).map((trial) => trial.id);
   if (body.matches(":hover") && matchMedia("(hover: hover)").matches) {
     // Rows keep their places under the pointer, so that a click stops the trial that was meant.
-    const standing = [...body.rows].map((row) => Number(row.dataset.key));
-    ids = [...new Set([...standing, ...ids])].filter((id) => id < page.trials.length);
+    const placed = [...body.rows].map((row) => Number(row.dataset.key));
+    ids = [...new Set([...placed, ...ids])].filter((id) => id < page.trials.length);
   }
   const rows = arrange(body, ids, (id) =>
     html("tr", {
