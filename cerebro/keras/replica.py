@@ -3,6 +3,7 @@
 import math
 import pickle
 import sys
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from cerebro.data.decoding import Array
 from cerebro.data.feed import Feed
 from cerebro.errors import ConfigError
 from cerebro.events import Hop, Settings
-from cerebro.keras import hops, variables
+from cerebro.keras import hops, internals, variables
 from cerebro.keras.passes import run_partition
 from cerebro.keras.trainee import Trainee
 from cerebro.parallel import rules
@@ -44,6 +45,7 @@ def train(line: Line, trainee: Trainee, feed: Feed, hop: Hop, settings: Settings
 
 
 def _lead(line: Line, trainee: Trainee, hop: Hop, parallel: DataParallel) -> None:
+    _warn_of_own_metrics(trainee)
     hops.open_epoch(trainee, hop)
     handover = trainee.sidecar(), trainee.values() if trainee.callbacks else None
     line.send(Opening(parallel, _flat(_trainable(trainee)), trainee.centre, handover))
@@ -94,13 +96,18 @@ class _Copy:
         trainee, count = self._trainee, len(self._trainee.metrics)
         own, tally = _results(trainee), trainee.progress.tally
         _spread(self._trainable, merged.weights)
+        for weight in trainee.model.trainable_weights:  # a centre's step may overshoot one
+            if weight.constraint is not None:
+                weight.assign(weight.constraint(weight))
         variables.assign(self._averaged, merged.averaged)
         variables.assign(trainee.metrics, merged.summed[:count])
         trainee.centre = merged.memory
         rows, *sums = merged.summed[count:]
         last, joint = dict(tally["last"]), _results(trainee)
         for key, value in last.items():  # where the step reports a metric's running result
-            last[key] = next((joint[n] for n in own if np.array_equal(own[n], value)), value)
+            alike = [name for name in own if np.array_equal(own[name], value)]
+            if alike:
+                last[key] = joint[key if key in alike else alike[0]]
         totals = dict(zip(tally["sum"], sums, strict=True))
         trainee.progress.tally = {"rows": rows, "last": last, "sum": totals}
 
@@ -119,6 +126,17 @@ class _Copy:
             x = rules.add_change(c, x, self._sent)
             _spread(self._trainable, x)
         self._sent, self._awaiting = x, True
+
+
+def _warn_of_own_metrics(trainee: Trainee) -> None:
+    for name, metric in internals.reported_metrics(trainee.model).items():
+        adds_up = isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
+        if not adds_up and not type(metric).__module__.startswith("keras."):
+            warnings.warn(
+                f'The workers\' variables of the metric "{name}" are added up. Unless it keeps only '
+                "sums, its training value is wrong; its validation value is right in any case.",
+                stacklevel=1,
+            )
 
 
 def _trainable(trainee: Trainee) -> list[Any]:

@@ -16,12 +16,13 @@ class Retracing(Policy):
         self._legs = legs
 
     def outline(self, limits: Limits) -> tuple[int, str]:
-        return limits.num_epochs, f"{limits.num_epochs} epochs in all"
+        return self._legs[-1][1], f"{self._legs[-1][1]} epochs in all"
 
     def propose(self, state: SearchState) -> Action | None:
         if not state.trials:
             return Create(*self._legs[0])
         last = state.trials[-1]
-        if last.stage != "paused" or len(state.trials) == len(self._legs):
+        if last.active or last.error or len(state.trials) == len(self._legs):
             return None
-        return Create(*self._legs[len(state.trials)], parent=last.id, replaces=last.id)
+        replaced = None if last.closed else last.id  # its own callback may have ended it
+        return Create(*self._legs[len(state.trials)], parent=last.id, replaces=replaced)

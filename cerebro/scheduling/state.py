@@ -159,6 +159,7 @@ class SearchState:
     def _rewind(self, trial: TrialRecord) -> None:
         """Stand at the end of the latest whole epoch, and face what comes next."""
         trial.checkpoint, trial.current, trial.model = trial.epoch_checkpoint, Epoch(), None
+        trial.rescored = None
         trial.score = trial.epochs[-1].score if len(trial.epochs) > trial.inherited else None
         if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
@@ -199,7 +200,7 @@ class SearchState:
     def _validated(self, trial: TrialRecord, outcome: Outcome, logs: events.Logs) -> None:
         score = math.nan if outcome.score is None else outcome.score
         if trial.stage == "rescore":
-            trial.score, trial.stage = score, "ended"
+            trial.score, trial.rescored, trial.stage = score, logs, "ended"
         else:
             trial.current.logs, trial.current.score, trial.current.at = logs, score, self._clock
             trial.current.val_rows, trial.current.row_set = outcome.val_rows, outcome.row_set

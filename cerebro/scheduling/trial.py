@@ -48,6 +48,7 @@ class TrialRecord:
     reason: StopReason | Literal["epochs", "callback"] | None = None
     model: str | None = None
     score: float | None = None
+    rescored: Logs | None = None  # if its model's weights are not those of its last epoch
     error: str | None = None
     blame: Blame | None = None
     lost_hops: int = 0  # in a row

@@ -45,6 +45,7 @@ def refit(
     backend: Backend | None,
     data_parallel: DataParallel | None,
     verbose: int,
+    options: dict[str, Any],
 ) -> TrainedModel:
     """A copy, as by PBT, is made again through its ancestors' parameters."""
     line, settings, layout = lineage(state, best), state.settings, state.layout
@@ -55,29 +56,33 @@ def refit(
     ends = [*(trial.inherited for trial in line[1:]), _epochs_of_weights(best)]
     held_out = ast.literal_eval(state.fingerprint.get("validation", "None"))
     rules = {name: "drop" if c.drop else c.fill for name, c in layout.columns.items()}
+    searchs_own = {
+        "mode": state.mode,
+        "seed": settings.seed,
+        "shuffle": settings.shuffle,
+        "visit_order": settings.visit_order,
+        "missing": {name: rule for name, rule in rules.items() if rule is not None},
+        "tensorboard": False,
+    }
     search = RefitSearch(
         [({"": number}, end) for number, end in enumerate(ends)],
         backend or archive.backend or LocalBackend(),
         archive.folder.store,
-        code.builder if data_parallel is None else _in_parallel(code.builder, data_parallel),
+        _as_before(code.builder, [trial.id for trial in line], data_parallel),
         hp_choice([code.params(trial.point) for trial in line]),
         len(line),
-        ends[-1],
+        state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
         settings.metric,
         held_out if isinstance(held_out, float) else 0.25,
         layout.labels,
         layout.features,
         verbose,
-        mode=state.mode,
-        seed=settings.seed,
-        shuffle=settings.shuffle,
-        visit_order=settings.visit_order,
-        missing={name: rule for name, rule in rules.items() if rule is not None},
-        tensorboard=False,
+        **searchs_own | options,
     )
-    last = search.fit(data).trials[-1]
-    if last.error:
-        raise SearchFailed(f"The refit failed: {last.error}")
+    result = search.fit(data)
+    last = result.trials[-1]
+    if last.error or len(result.trials) < len(line) or result.status != "completed":
+        raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
     for name in [name for name in last.history if name.startswith("val_")]:
         del last.history[name]  # they are of rows that it trained on
     return last._model
@@ -85,18 +90,24 @@ def refit(
 
 def _epochs_of_weights(trial: TrialRecord) -> int:
     """Fewer than it trained for, if a callback restored the weights of an earlier epoch."""
-    own = range(len(trial.epochs), trial.inherited, -1)
-    return next((n for n in own if trial.epochs[n - 1].score == trial.score), len(trial.epochs))
+    if trial.rescored is not None:
+        for number in range(len(trial.epochs), trial.inherited, -1):
+            if trial.epochs[number - 1].logs.get("val_loss") == trial.rescored.get("val_loss"):
+                return number
+    return len(trial.epochs)
 
 
-def _in_parallel(builder: Builder, data_parallel: DataParallel) -> Builder:
-    if not isinstance(data_parallel, DataParallel):
+def _as_before(builder: Builder, ids: list[int], data_parallel: DataParallel | None) -> Builder:
+    """The builder, told the ids that the trials had in their own search."""
+    if not isinstance(data_parallel, DataParallel | None):
         raise ConfigError(f"data_parallel must be a DataParallel; got {data_parallel!r}.")
 
-    @functools.wraps(builder)  # so that it still asks for `summary`
+    @functools.wraps(builder)  # so that it still asks for `summary` and `trial_id`
     def build(params: dict[str, Any], **extras: Any) -> Estimator:
+        if "trial_id" in extras:
+            extras["trial_id"] = ids[extras["trial_id"]]
         estimator = builder(params, **extras)
-        estimator.data_parallel = data_parallel
+        estimator.data_parallel = data_parallel or estimator.data_parallel
         return estimator
 
     return build

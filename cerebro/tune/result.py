@@ -146,6 +146,7 @@ class ModelSelectionResult:
         backend: Backend | None = None,
         data_parallel: DataParallel | None = None,
         verbose: int = 1,
+        **options: Any,
     ) -> TrainedModel:
         """Train the best trial anew, for as many epochs, on all rows of `data`.
 
@@ -156,12 +157,15 @@ class ModelSelectionResult:
             data: The whole table, as for `fit`.
             backend: The search's by default, or after `load_result` a `LocalBackend`.
             data_parallel: In place of the builder's, so that one model can use every worker.
-            verbose: As for a search.
+            verbose: As for a search; and so `options`, such as `name` or `loggers`. The seed,
+                `shuffle` and `missing` are by default the search's own.
         """
         from cerebro.tune.refit import refit  # it is a search, and those make results
 
         best = self._state.trials[self.best_trial.id]
-        return refit(self._archive, self._state, best, data, backend, data_parallel, verbose)
+        return refit(
+            self._archive, self._state, best, data, backend, data_parallel, verbose, options
+        )
 
     def replay(self, trial_id: int) -> Any:
         """Train the trial again, in this process and in its recorded order, and return the model.
@@ -176,10 +180,10 @@ class ModelSelectionResult:
         trial = state.trials[trial_id]
         if len(trial.epochs) == trial.inherited:
             raise ConfigError(f"Trial {trial_id} finished no epoch, so there is nothing to replay.")
-        if mode := next((t.parallel for t in lineage(state, trial) if t.parallel), None):
+        if other := next((t for t in lineage(state, trial) if t.parallel), None):
             raise ConfigError(
-                f'Trial {trial_id} was trained data-parallel ("{mode}"), which is not sequential '
-                "SGD, so one model cannot replay it. Its stored model is trial.keras()."
+                f'Trial {other.id} was trained data-parallel ("{other.parallel}"), which is not '
+                "sequential SGD, so neither it nor a copy of it can be replayed. Use trial.keras()."
             )
         try:
             code = archive.code(lineage(state, trial))

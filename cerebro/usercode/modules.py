@@ -3,10 +3,12 @@
 import dis
 import importlib
 import importlib.util
+import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -23,7 +25,19 @@ def is_library_file(file: str) -> bool:
         return True
     if ".zip/" in file and ("/pyspark/" in file or "/py4j/" in file):  # as spark-submit has them
         return True
-    return any(Path(file).resolve().is_relative_to(Path(root).resolve()) for root in roots)
+    path = Path(file).resolve()
+    if any(path.is_relative_to(Path(root).resolve()) for root in roots):
+        return True
+    return any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """The packages and modules that an installer put there, as `pip install --target` does."""
+    with suppress(OSError, ValueError):
+        lines = "".join(record.read_text() for record in folder.glob("*.dist-info/RECORD"))
+        return {re.split("[/,]", line)[0] for line in lines.splitlines()} - {""}
+    return set()
 
 
 def is_own(module: object) -> bool:

@@ -35,6 +35,10 @@ def test_the_demo_runs_from_an_install(tmp_path, package, java):
     packages = next((tmp_path / "venv").glob("lib/*/site-packages"))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert (packages / "cerebro" / "py.typed").exists()
+    pages = "cerebro/server/dashboard"
+    assert {f.name for f in (packages / pages).iterdir()} == {
+        f.name for f in (ROOT / pages).iterdir()
+    }
 
     environment = os.environ | ({} if java else {"JAVA_HOME": str(tmp_path / "no-java")})
     environment.pop("TF_CPP_MIN_LOG_LEVEL")

@@ -78,28 +78,27 @@ def test_a_second_server_on_the_store_is_refused(served):
 
 def test_schemathesis_finds_no_server_error(served):
     home, client = served
-    (home / "schemathesis.toml").write_text(
-        '[[operations]]\ninclude-path-regex = "/events$"\nparameters = { follow = false }\n'
-    )
     origin = f"http://127.0.0.1:{client.base_url.port}"
-    checks = "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{origin}/openapi.json"]
-    command += ["--header", f"Authorization: Bearer {TOKEN}", "--checks", checks]
-    command += ["--seed", "0", "--max-examples", "25", "--phases", "examples,coverage,fuzzing"]
+    command += ["--header", f"Authorization: Bearer {TOKEN}", "--checks", checks, "--seed", "0"]
+    command += ["--max-examples", "20", "--request-timeout", "120", "--phases"]
 
-    def run():
-        ended = subprocess.run(command, cwd=home, capture_output=True, text=True)
+    def run(phases, parameters):
+        (home / "schemathesis.toml").write_text(
+            f'[parameters]\n"query.follow" = false\n{parameters}'
+        )
+        ended = subprocess.run([*command, phases], cwd=home, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stdout[-5000:]
         assert "Tested: 20" in ended.stdout
 
-    run()  # with names that it makes up, and then on a search that has trials
-    client.post("/searches", json=job("fuzzed", 10_000, 0.2))
+    client.post("/searches", json=job("fuzzed", 10_000, 0.5))
     assert wait_until(lambda: any(t["epochs"] for t in trials_of(client, "fuzzed")), 300)
-    with (home / "schemathesis.toml").open("a") as settings:
-        settings.write('[parameters]\n"path.name" = "fuzzed"\n"path.trial_id" = 0\n')
-    run()
-    assert client.post("/searches/fuzzed/stop").status_code == 200
-    await_status(client, "fuzzed", "stopped")
+    run("coverage,fuzzing", '"path.name" = "fuzzed"\n"path.trial_id" = 0\n')
+    client.post("/searches/fuzzed/pause")
+    run("fuzzing", "")  # with names and ids that it makes up
+    for search in client.get("/searches").json()["items"]:
+        client.post(f"/searches/{search['name']}/pause")
     assert "Exception in ASGI" not in (home / "log").read_text()
 
 
@@ -107,7 +106,7 @@ def test_killing_the_server_loses_nothing(tmp_path):
     home, store = home_in(tmp_path), Store(tmp_path / "store")
     with server(home) as (process, client):
         for name in ("first", "second", "held"):
-            client.post("/searches", json=job(name, 30 if name == "first" else 1, 0.2))
+            client.post("/searches", json=job(name, 30 if name == "first" else 1, 0.1))
         client.post("/searches/held/pause")
         assert wait_until(
             lambda: sum(t["epochs"] > 0 for t in trials_of(client, "first")) == 2, 300

@@ -174,3 +174,22 @@ def test_the_plots_show_the_trials(result):
 
 def test_it_displays_as_a_ranked_table(result):
     assert re.findall(r"<tr><td>(\d)", result._repr_html_())[:2] == ["3", "1"]
+
+
+@pytest.mark.slow
+def test_no_keras_file_is_stored_that_would_load_as_another_model(backend, prepared):
+    def build(params):
+        class Scale(keras.layers.Layer):
+            factor = 1.0
+
+            def call(self, x):
+                return x * self.factor
+
+        scale = Scale()
+        scale.factor = params["factor"]
+        layers = [keras.Input((4,)), scale, keras.layers.Dense(1, "sigmoid")]
+        return tiny(params, model=keras.Sequential(layers))
+
+    result = search(backend, prepared, build, {"factor": hp_choice([1.0, 3.0])}, 1)
+    assert [trial._model._bundle.archive is not None for trial in result.trials] == [True, False]
+    assert result.trials[1].keras().layers[0].factor == 3

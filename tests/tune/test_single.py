@@ -44,11 +44,13 @@ def test_refit_stops_at_the_restored_epoch_and_keeps_the_searchs_rules(backend, 
         assert summary.rows in (150, 200)
         schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 if epoch < 2 else -0.1)
         stop = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
-        return tiny(params, callbacks=[schedule, stop])
+        return tiny(params, callbacks=[schedule, stop], metrics=[keras.metrics.Recall(0.0)])
 
     table = make_table()
     table.loc[0, "label"] = np.nan
-    result = search(backend, store, build, epochs=9, data=table, missing="drop")
+    result = search(
+        backend, store, build, epochs=9, data=table, missing="drop", evaluation_metric="recall"
+    )
     assert len(result.best_trial.visits) == 4
     stored = load_result(store, result.name, build)
     model = stored.refit(table, backend=backend, data_parallel=DataParallel("average"), verbose=0)
@@ -58,11 +60,21 @@ def test_refit_stops_at_the_restored_epoch_and_keeps_the_searchs_rules(backend, 
 
 @pytest.mark.slow
 def test_refit_of_a_copy_goes_through_its_ancestors(backend, store):
+    def build(params, trial_id):
+        def note(model, epoch, logs):
+            logs["id"], logs["planned"] = trial_id, model.history.params["epochs"]
+            model.stop_training = params["lr"] < 0.01 and epoch == 1
+
+        return tiny(params, on_epoch_end=note)
+
     table, options = make_table(), {"verbose": 0, "tensorboard": False}
-    live = GridSearch(backend, store, tiny, {"lr": 0.001}, 2, **options).start(table)
+    live = GridSearch(backend, store, build, {"lr": hp_choice([0.0, 0.001])}, 9, **options).start(
+        table
+    )
     live.result()
-    live.clone(0, {"lr": 0.1}, epochs=1)
+    live.clone(1, {"lr": 0.1}, epochs=1)
     model = live.result().refit(table, verbose=0)
+    assert (model.getHistory()["id"], model.getHistory()["planned"]) == ([1, 1, 2], [9, 9, 9])
     legs = [(trial.params, len(trial.epochs)) for trial in refitted(store).trials]
     assert legs == [({"lr": 0.001}, 2), ({"lr": 0.1}, 3)]
     assert (model.params, len(model.getHistory()["train_loss"])) == ({"lr": 0.1}, 3)

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from cerebro.errors import ConfigError
+from cerebro.usercode.modules import is_library_file
 from cerebro.usercode.shipping import pack, unpack
 
 
@@ -52,3 +53,10 @@ def test_something_that_only_claims_to_be_a_module_does_no_harm(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "native.lib", Library())
     assert unpack(pack(1)) == 1
+
+
+def test_a_library_is_known_by_its_record_wherever_it_was_installed(tmp_path):
+    (tmp_path / "library-1.0.dist-info").mkdir()
+    (tmp_path / "library-1.0.dist-info/RECORD").write_text("library/a.py,,\nsingle.py,,\n")
+    files = ["library/a.py", "single.py", "mine.py", "mine/library.py"]
+    assert [is_library_file(str(tmp_path / file)) for file in files] == [True, True, False, False]

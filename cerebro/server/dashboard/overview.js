@@ -13,8 +13,9 @@ export function drawSearches({ items, total, offset }, open) {
   items.forEach(({ name, status, metric, best_score, progress }, index) => {
     const link = rows[index].firstChild;
     link.toggleAttribute("aria-current", name === open);
-    const best = best_score == null ? "" : `${metric.replace(/^val_/, "")} ${score(best_score)}`;
     const fraction = ["running", "paused"].includes(status) && progress.fraction.toFixed(2);
+    const ended = best_score == null ? "" : `${metric.replace(/^val_/, "")} ${score(best_score)}`;
+    const best = fraction ? `${Math.round(100 * fraction)}%` : ended;
     show(link, [status, best, fraction], () => [
       html("b", {}, name),
       html("span", { class: "note" }, badge(status), html("span", {}, best)),
