@@ -133,8 +133,8 @@ def _warn_of_own_metrics(trainee: Trainee) -> None:
         adds_up = isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
         if not adds_up and not type(metric).__module__.startswith("keras."):
             warnings.warn(
-                f'The workers\' variables of the metric "{name}" are added up. Unless it keeps only '
-                "sums, its training value is wrong; its validation value is right in any case.",
+                f'The workers\' variables of the metric "{name}" are added up. Unless it keeps '
+                "only sums, its training value is wrong; its validation value is right.",
                 stacklevel=1,
             )
 

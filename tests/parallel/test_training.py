@@ -189,18 +189,18 @@ def test_every_copy_gets_what_the_callbacks_did_and_a_custom_step_is_merged(
             [keras.Input((4,)), keras.layers.Dense(3), keras.layers.Dense(1, "sigmoid")]
         )
         model.layers[0].trainable = False
-        model.layers[1].kernel.constraint = keras.constraints.NonNeg()
+        model.layers[1].kernel.constraint = keras.constraints.UnitNorm()
         return tiny(
             params,
             model=model,
             optimizer="sgd",
             callbacks=[Thaw()],
-            data_parallel=DataParallel("async", 2, learning_rate=3),
+            data_parallel=DataParallel("async", 2),
         )
 
     result = search(backend, prepared, build, epochs=3)
     history = result.get_history()
-    assert result.keras().get_weights()[2].min() == 0
+    assert np.linalg.norm(result.keras().get_weights()[2]) == pytest.approx(1, abs=1e-6)
     assert history["first"][0] == history["first"][1] != history["first"][2]
     train = pd.concat(partitions(prepared.train_path))
     assert history["train_labels"] == pytest.approx([train["label"].mean()] * 3)
