@@ -68,6 +68,7 @@ def test_the_split_ignores_how_spark_partitioned_the_table(spark, frame, tmp_pat
     assert list(one) == ["n", *NAMES, "label", "map"]
 
 
+@pytest.mark.slow
 def test_a_script_in_cerebro_dls_style_runs(spark, store, tmp_path):
     rng, lines = np.random.default_rng(0), []
     for label in rng.integers(0, 2, 80):

@@ -15,6 +15,7 @@ from tests.models import search, stateful, tiny
 from tests.reference import assert_sequential
 
 
+@pytest.mark.slow
 def test_spark_workers_that_die_freeze_or_drop_out_cost_only_their_hops(spark, prepared, tmp_path):
     plan = {0: faults.kill, 1: faults.freeze, 2: faults.drop_connection, 3: lambda: time.sleep(6)}
 

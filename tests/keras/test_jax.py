@@ -40,6 +40,7 @@ def pytest_on_jax(tmp_path, *arguments):
     on_jax("-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "t", *arguments)
 
 
+@pytest.mark.slow
 def test_hopping_equals_fit_without_tensorflow_and_what_needs_it_says_so(tmp_path):
     pytest_on_jax(tmp_path, "tests/keras/on_jax.py", "-m", "not slow")
 
