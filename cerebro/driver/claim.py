@@ -49,7 +49,7 @@ def claim(
                 "another name."
             )
         stored = SearchState.fold(folder.journal().read())
-        if stored and stored.ended and not stored.ranking():  # it has no model to lose
+        if stored and starts_afresh(stored):
             stored = None
         if stored:
             check_resumable(stored, fingerprint, limits)
@@ -63,6 +63,11 @@ def status_of(folder: SearchFolder, state: SearchState) -> SearchStatus:
 
 def new_name(method: str) -> str:
     return f"{method}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def starts_afresh(stored: SearchState) -> bool:
+    """It ended with no model to lose."""
+    return stored.ended and not stored.ranking()
 
 
 def is_finished(stored: SearchState, limits: Limits) -> bool:

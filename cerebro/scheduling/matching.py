@@ -45,7 +45,7 @@ class Matcher:
         while wants and free:
             _, number, workers = heapq.heappop(wants)
             trial = self._state.trials[number]
-            if _needs_team(trial):
+            if trial.needs_team:
                 if workers & free == workers:
                     yield trial, self._team()
                 free &= ~workers  # if some are busy the others wait, or it would never have all
@@ -83,7 +83,7 @@ class Matcher:
         holders = self._ownership.holders(split)
         if trial.stage in ("begin", "finish"):
             return holders.items()
-        if _needs_team(trial):
+        if trial.needs_team:
             return (
                 holders.items() if len(holders) == len(self._state.layout.train.partitions) else ()
             )
@@ -94,10 +94,6 @@ class Matcher:
             return [(wanted, holders[wanted])] if wanted in holders else []
         met = set(trial.met)
         return (pair for pair in holders.items() if pair[0] not in met)
-
-
-def _needs_team(trial: TrialRecord) -> bool:
-    return trial.parallel is not None and trial.stage == "train"
 
 
 @lru_cache(maxsize=1024)

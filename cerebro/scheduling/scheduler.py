@@ -228,7 +228,7 @@ class Scheduler:
         for trial, seats in self._matcher.match(idle, ready):
             leader, *others = seats
             hop = self._hop(trial, seats[leader][0])
-            hops = _shared(hop, seats) if trial.parallel and hop.kind == "train" else {leader: hop}
+            hops = _shared(hop, seats) if trial.needs_team else {leader: hop}
             self.flights |= hops
             self._step.hops |= hops
             self._sent[leader] = self._now, tuple(self.ownership.present[w] for w in others) or None

@@ -84,6 +84,11 @@ class TrialRecord:
         return not self.held and self.stage not in ("paused", "ended")
 
     @property
+    def needs_team(self) -> bool:
+        """Whether its next hop takes every worker that has a training partition."""
+        return self.parallel is not None and self.stage == "train"
+
+    @property
     def closed(self) -> bool:
         """Whether its training is over, though its model may still have to be stored."""
         return self.stage in ("finish", "rescore", "ended")

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from itertools import islice
 
 from starlette.concurrency import run_in_threadpool
 
@@ -29,10 +28,8 @@ async def stream(catalogue: Catalogue, name: str, after: int, follow: bool) -> A
         if not journal.holds(mark):
             return False, ""
         new = list(enumerate(journal.read_on(mark), seen + 1))
-        skipped, seen = min(len(new), max(0, after - seen)), seen + len(new)
-        lines = (
-            f"id: {n}\ndata: {as_json(views.event(e))}\n\n" for n, e in islice(new, skipped, None)
-        )
+        seen += len(new)
+        lines = (f"id: {n}\ndata: {as_json(views.event(e))}\n\n" for n, e in new if n > after)
         return going, "".join(lines)
 
     while True:

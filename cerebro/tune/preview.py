@@ -9,7 +9,7 @@ from cerebro.backend.local import LocalBackend
 from cerebro.data.arrow_source import ArrowSource
 from cerebro.data.prepared import PreparedData
 from cerebro.data.source import Recipe
-from cerebro.driver.claim import check_resumable, is_finished
+from cerebro.driver.claim import check_resumable, is_finished, starts_afresh
 from cerebro.driver.intake import FromPrepared, lay_out
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.quiet import quiet_import
@@ -44,7 +44,7 @@ def preview(search: Search, data: Any) -> Preview:
         else None
     )
     standing = None
-    if stored and (stored.ranking() or not stored.ended):
+    if stored and not starts_afresh(stored):
         check_resumable(stored, search._fingerprint(), request.limits)
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
