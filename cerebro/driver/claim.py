@@ -37,7 +37,7 @@ def claim(
         for folder in _with_fingerprint(store, fingerprint):
             with folder.lock() as holder:
                 stored = None if holder else SearchState.fold(folder.journal().read())
-                if stored and not stored.ended and not _lowered(stored.limits, limits):
+                if stored and not stored.ended and not lowered(stored.limits, limits):
                     yield Claim(folder, stored)
                     return
         name = new_name(fingerprint["searcher"].partition("(")[0].removesuffix("Search").lower())
@@ -92,7 +92,7 @@ def _with_fingerprint(store: Store, fingerprint: dict[str, str]) -> Iterator[Sea
             yield folder
 
 
-def _lowered(old: Limits, new: Limits) -> list[str]:
+def lowered(old: Limits, new: Limits) -> list[str]:
     return [
         f"{name} (was {getattr(old, name)}, now {getattr(new, name)}; it can only be raised)"
         for name in ("num_models", "num_epochs")
@@ -114,7 +114,7 @@ def check_resumable(stored: SearchState, fingerprint: dict[str, str], limits: Li
         for part, old in stored.fingerprint.items()
         if ":" not in part and fingerprint.get(part, old) != old
     ]
-    if changes := changes or _lowered(stored.limits, limits):
+    if changes := changes or lowered(stored.limits, limits):
         raise ConfigError(
             f'The store already has a search named "{stored.name}", and this one differs from it '
             f"in {'; and in '.join(changes)}. To resume it, undo that. To start afresh, use "

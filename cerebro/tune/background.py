@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from cerebro.driver.claim import status_of
+from cerebro.driver.claim import lowered, status_of
 from cerebro.driver.desk import Desk, Dismissed, steer_stored
 from cerebro.driver.follower import Follower
 from cerebro.driver.intake import FromStored
@@ -157,8 +157,8 @@ class Background:
         with self.look() as state:
             if self.error is not None or state is None or not state.has_work:
                 return False
-            # Another run may have raised them since this handle was made.
-            self.launch.request = replace(self.launch.request, limits=state.limits)
+            if lowered(state.limits, self.launch.request.limits):  # another run has raised them
+                self.launch.request = replace(self.launch.request, limits=state.limits)
         return not self.launch.archive.folder.is_held()
 
     def _steer_stored(self, action: Action) -> list[Event]:

@@ -79,6 +79,15 @@ def test_a_pause_outlasts_its_handle_and_fit_undoes_it(backend, store):
     assert [len(trial.visits) for trial in live.result(120).trials] == [4, 3]
 
 
+def test_a_paused_search_that_is_started_with_more_epochs_gets_them(backend, prepared):
+    first = grid(backend, prepared, space={}, epochs=1).start()
+    first.pause()
+    assert wait_until(lambda: first._background.idle)
+    again = grid(backend, prepared, space={}, epochs=3).start()
+    again.resume()
+    assert len(again.result(120).trials[0].visits) == 3
+
+
 def test_a_second_search_queues_and_both_can_be_cancelled(backend, prepared):
     first = grid(backend, prepared, epochs=10_000).start()
     assert wait_until(lambda: any(trial.visits for trial in first.trials))
