@@ -11,6 +11,7 @@ from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from cerebro.tune import GridSearch, hp_choice
 from tests.faults import journalled
 
@@ -38,7 +39,7 @@ def added(width, rows, trials, epochs):
     )
     space = {"width": width, "lr": hp_choice(np.geomspace(1e-4, 1e-3, trials).tolist())}
     with tempfile.TemporaryDirectory() as folder:
-        store = LocalStore(folder)
+        store = opened(LocalStore(folder))
         result = GridSearch(
             LocalBackend(2), store, build, space, epochs, validation=0.05, verbose=0
         ).fit(table)

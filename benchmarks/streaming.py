@@ -19,6 +19,7 @@ from cerebro.events import HopFinished
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
 from cerebro.storage.local import LocalVolume
+from cerebro.storage.store import opened
 from cerebro.tune import GridSearch
 from tests.faults import journalled
 
@@ -78,7 +79,7 @@ def waiting(store, **settings):
     """The worker's time without rows, over its time in training hops. Nothing is cached."""
     backend = LocalBackend(1, memory_cache_gb=0, **settings)
     result = GridSearch(backend, store, build, {"batch": 32}, 3, verbose=0).fit_on_prepared_data()
-    journal = journalled(LocalStore(store.prefix_path), result.name, HopFinished)
+    journal = journalled(store.prefix_path, result.name, HopFinished)
     hops = [hop for hop in journal if hop.kind == "train"]
     return sum(hop.outcome.waited or 0 for hop in hops) / sum(hop.seconds for hop in hops)
 
@@ -99,7 +100,7 @@ def main():
         memory, seconds = np.divide(medians[1], medians[0])
         print(f"Ten times the rows: {memory:.2f} times the memory, {seconds:.1f} times the time")
 
-        store = LocalStore(f"{folder}/slow")
+        store = opened(LocalStore(f"{folder}/slow"))
         LocalBackend(1).prepare_data(
             store, f"{folder}/{ROWS}.parquet", 0.1, parquet_row_group_size_mb=2
         )

@@ -15,6 +15,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from cerebro.backend import LocalBackend
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from tests.backend.dask_clusters import local_cluster
 from tests.models import make_table
 
@@ -25,7 +26,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def store(tmp_path):
-    return LocalStore(tmp_path / "store")
+    return opened(LocalStore(tmp_path / "store"))
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.storage.store import opened
 
 
 def kill():
@@ -75,6 +76,5 @@ def wait_until(condition, wait_s=120):
 
 
 def journalled(store, name, kind):
-    return [
-        event for event in SearchFolder(store, name).journal().read() if isinstance(event, kind)
-    ]
+    journal = SearchFolder(opened(store), name).journal()
+    return [event for event in journal.read() if isinstance(event, kind)]

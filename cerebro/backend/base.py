@@ -1,4 +1,7 @@
-"""What every backend does. A new one says how to launch a worker, in `plan`."""
+"""What every backend does. A new one says how to launch a worker, in `_plan`.
+
+The members with an underscore are the driver's to use. Only the others are promised to users.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -15,7 +18,8 @@ from cerebro.data.prepared import PreparedData, RowCounts
 from cerebro.data.reading import Reading
 from cerebro.data.source import Recipe, Source, Wanted, check_validation
 from cerebro.keras.engines.choice import chosen_backend
-from cerebro.storage.store import Store, as_store
+from cerebro.storage.open_store import OpenStore
+from cerebro.storage.store import Store, opened
 from cerebro.worker.devices import visible_cores
 
 T = TypeVar("T")
@@ -23,7 +27,7 @@ R = TypeVar("R")
 
 
 class Backend(ABC):
-    shares_slots = False
+    _shares_slots = False
     """Whether workers take the slots in which data is prepared, and so must start after it."""
 
     def __init__(
@@ -34,17 +38,17 @@ class Backend(ABC):
         verbose: int,
         reading: Reading,
     ) -> None:
-        self.reading = reading.checked()
+        self._reading = reading.checked()
         self._asked = None if num_workers is None else whole_number("num_workers", num_workers)
-        self.start_timeout = positive_number("start_timeout", start_timeout)
-        self.heartbeat_timeout = positive_number("heartbeat_timeout", heartbeat_timeout)
-        self.verbose = int(verbose)
-        self.turn = threading.RLock()  # held by the search that has the workers
+        self._start_timeout = positive_number("start_timeout", start_timeout)
+        self._heartbeat_timeout = positive_number("heartbeat_timeout", heartbeat_timeout)
+        self._verbose = int(verbose)
+        self._turn = threading.RLock()  # held by the search that has the workers
         self._pool: Pool | None = None
         self._kept_warm = 0
 
     @abstractmethod
-    def plan(self) -> Plan:
+    def _plan(self) -> Plan:
         """How many workers there will be, and how to launch one."""
 
     def prepare_data(
@@ -69,9 +73,9 @@ class Backend(ABC):
 
         >>> train_rows, val_rows = backend.prepare_data(store, df, validation=0.25)
         """
-        store, validation = as_store(store), check_validation(validation)
+        target, validation = opened(store), check_validation(validation)
         if num_partitions is None:
-            num_partitions = self.plan().workers
+            num_partitions = self._plan().workers
         megabytes = positive_number("parquet_row_group_size_mb", parquet_row_group_size_mb)
         recipe = Recipe(
             validation,
@@ -79,27 +83,27 @@ class Backend(ABC):
             whole_number("num_partitions", num_partitions),
             max(1, int(megabytes * 2**20)),
         )
-        prepared = PreparedData(store, store.train_path, store.val_path)
+        prepared = PreparedData(target, target.train_path, target.val_path)
         wanted = Wanted((validation,) if isinstance(validation, str) else (), everything=True)
-        with closing(self.source(store, dataset, wanted)) as source:
+        with closing(self._source(target, dataset, wanted)) as source:
             prepared.write(source, recipe)
         return RowCounts(*(split.rows for split in prepared.splits(1)))
 
-    def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
+    def _source(self, store: OpenStore, data: Any, wanted: Wanted) -> Source:
         """A table is prepared by the engine that holds it."""
         if engine := engine_of(data):
             return engine.source(store, data, wanted)
         return ArrowSource(store, data, wanted)
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def _map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Apply `function`, which reads the store, where the workers will run."""
         with ThreadPoolExecutor(len(visible_cores())) as threads:
             return list(threads.map(function, items))
 
     @contextmanager
-    def workers(self, plan: Plan) -> Iterator[Pool]:
+    def _workers(self, plan: Plan) -> Iterator[Pool]:
         """A pool for one search. A second search on this backend waits for the first."""
-        with self.turn:
+        with self._turn:
             pool = self._pool
             if pool is not None and not (pool.whole and pool.keras_backend == chosen_backend()):
                 self._stop()
@@ -117,11 +121,11 @@ class Backend(ABC):
 
     def __enter__(self) -> Self:
         """Keep the workers warm between searches, unless they would hold an engine's slots."""
-        self._kept_warm += not self.shares_slots
+        self._kept_warm += not self._shares_slots
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._kept_warm -= not self.shares_slots
+        self._kept_warm -= not self._shares_slots
         if not self._kept_warm:
-            with self.turn:
+            with self._turn:
                 self._stop()

@@ -15,7 +15,7 @@ from cerebro.backend.slots import workers_within
 from cerebro.data.reading import Reading
 from cerebro.data.source import Source, Wanted
 from cerebro.errors import ConfigError, SearchFailed
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -68,9 +68,9 @@ class DaskBackend(Backend):
             from cerebro.backend.dask_cluster import Cluster
         except ImportError as error:
             raise _no_dask(error) from error
-        self._cluster = Cluster(client, self.start_timeout)
+        self._cluster = Cluster(client, self._start_timeout)
 
-    def plan(self) -> Plan:
+    def _plan(self) -> Plan:
         from cerebro.backend.dask_task import Seats, WorkerTask
 
         cluster = self._cluster
@@ -86,22 +86,22 @@ class DaskBackend(Backend):
         return Plan(
             workers,
             partial(WorkerTask, cluster, Seats(cores)),
-            self.start_timeout,
-            self.heartbeat_timeout,
+            self._start_timeout,
+            self._heartbeat_timeout,
             cores,
             address,
             address,
         )
 
-    def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
+    def _source(self, store: OpenStore, data: Any, wanted: Wanted) -> Source:
         """A Dask DataFrame is prepared on this cluster, even if another client is current."""
         from cerebro.backend import dask_tables
 
         if engine_of(data) is dask_tables:
             return dask_tables.source(store, data, wanted, self._cluster)
-        return super().source(store, data, wanted)
+        return super()._source(store, data, wanted)
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def _map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self._cluster.map(function, items)
 
 
@@ -115,7 +115,7 @@ def dask_client(address: str | None, workers: int | None) -> Iterator[Any]:
     with ExitStack() as stack:
         cluster = address or stack.enter_context(
             LocalCluster(
-                n_workers=LocalBackend(workers).plan().workers,
+                n_workers=LocalBackend(workers)._plan().workers,
                 processes=False,  # training is in processes of its own in any case
                 protocol="tcp",
                 host=LOOPBACK,

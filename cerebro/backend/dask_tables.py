@@ -26,7 +26,7 @@ from cerebro.errors import DataError
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.engines.choice import chosen_backend
 from cerebro.keras.predictions import Prediction
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ _MODELS_KEPT = 4  # Dask interleaves the tasks of the frames that it computes to
 _PRINTED_ARRAY = re.compile(r"\[[\[\s]*(-?(\d|nan|inf)|True|False|np\.|array\().*\]", re.DOTALL)
 
 
-def source(store: Store, frame: Any, wanted: Wanted, cluster: Cluster | None = None) -> Source:
+def source(store: OpenStore, frame: Any, wanted: Wanted, cluster: Cluster | None = None) -> Source:
     """Without a `cluster`, it runs wherever `frame.compute()` would."""
     chosen = chosen_columns([str(name) for name in frame.columns], wanted)
     frame = frame[[name for name in frame.columns if str(name) in chosen]]
@@ -68,7 +68,7 @@ def transform(frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
 class _Pieces:
     """A cluster keeps the pieces, and spills them as it sees fit. Without one, files do."""
 
-    def __init__(self, store: Store, parts: list[Any], cluster: Cluster | None) -> None:
+    def __init__(self, store: OpenStore, parts: list[Any], cluster: Cluster | None) -> None:
         self._store = store
         self._parts = parts
         self._cluster = cluster

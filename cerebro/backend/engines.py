@@ -8,7 +8,7 @@ from cerebro.data.source import Source, Wanted
 from cerebro.errors import ConfigError
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import Prediction
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 # By the module that has the engine's DataFrame. Whoever has made one has imported that.
 _ENGINES = {
@@ -20,7 +20,7 @@ _ENGINES = {
 class Engine(Protocol):
     """What an engine's module does with its DataFrames, on any backend."""
 
-    def source(self, store: Store, frame: Any, wanted: Wanted) -> Source: ...
+    def source(self, store: OpenStore, frame: Any, wanted: Wanted) -> Source: ...
 
     def transform(self, frame: Any, bundle: Bundle, predictions: list[Prediction]) -> Any:
         """`frame` with the predictions added. The bundle is portable."""

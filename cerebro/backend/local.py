@@ -57,6 +57,6 @@ class LocalBackend(Backend):
         )
         super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
 
-    def plan(self) -> Plan:
+    def _plan(self) -> Plan:
         workers = self._asked or len(visible_gpus()) or min(len(visible_cores()), _MOST_BY_DEFAULT)
-        return Plan(workers, WorkerProcess, self.start_timeout, self.heartbeat_timeout)
+        return Plan(workers, WorkerProcess, self._start_timeout, self._heartbeat_timeout)

@@ -14,7 +14,7 @@ from cerebro.data.opening import Files
 from cerebro.data.reading import Reading
 from cerebro.data.source import Source, Wanted
 from cerebro.errors import ConfigError, SearchFailed
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class SparkBackend(Backend):
     >>> backend = SparkBackend(spark, num_workers=4)
     """
 
-    shares_slots = True
+    _shares_slots = True
 
     def __init__(
         self,
@@ -74,11 +74,11 @@ class SparkBackend(Backend):
             ) from error
         self._cluster = Cluster(spark_context)
 
-    def plan(self) -> Plan:
+    def _plan(self) -> Plan:
         from cerebro.backend.spark_task import WorkerTask
 
         cluster = self._cluster
-        slots = cluster.wait_for_slots(self._asked, self.start_timeout)
+        slots = cluster.wait_for_slots(self._asked, self._start_timeout)
         workers = self._asked or slots
         if not cluster.grows:
             workers = workers_within(workers, slots, "Spark", "task slot")
@@ -86,25 +86,25 @@ class SparkBackend(Backend):
         return Plan(
             workers,
             partial(WorkerTask, cluster),
-            self.start_timeout,
-            self.heartbeat_timeout,
+            self._start_timeout,
+            self._heartbeat_timeout,
             cluster.cores_for_each(workers),
             listen_on,
             dial,
         )
 
-    def source(self, store: Store, data: Any, wanted: Wanted) -> Source:
+    def _source(self, store: OpenStore, data: Any, wanted: Wanted) -> Source:
         if isinstance(data, str | os.PathLike):
             frame = self._cluster.read_parquet(Files.at(store, data))
             data = data if frame is None else frame
-        return super().source(store, data, wanted)
+        return super()._source(store, data, wanted)
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        return self._cluster.map(function, items, self.start_timeout)
+    def _map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self._cluster.map(function, items, self._start_timeout)
 
     @contextmanager
-    def workers(self, plan: Plan) -> Iterator[Pool]:
-        with self._cluster.without_progress_bar(), super().workers(plan) as pool:
+    def _workers(self, plan: Plan) -> Iterator[Pool]:
+        with self._cluster.without_progress_bar(), super()._workers(plan) as pool:
             yield pool
 
 

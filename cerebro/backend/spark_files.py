@@ -16,21 +16,21 @@ from cerebro.backend.spark_cluster import drivers_python, package_root
 from cerebro.data.partitions import data_files
 from cerebro.data.writing import gathered, write_parquet
 from cerebro.errors import DataError, StoreError
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 FILE = "cerebro_file_"
 
 _SPARK_SCHEMA = "org.apache.spark.sql.parquet.row.metadata"
 
 
-def write_files(frame: Any, store: Store, targets: list[str], row_group_bytes: int) -> None:
+def write_files(frame: Any, store: OpenStore, targets: list[str], row_group_bytes: int) -> None:
     """The column `FILE` numbers each row's target. One task has all of a file's rows, in order."""
     for folder in {target.rpartition("/")[0] for target in targets}:
         store.make_folder(folder)
     (_by_spark if store.is_local else _by_arrow)(frame, store, targets, row_group_bytes)
 
 
-def _by_spark(frame: Any, store: Store, targets: list[str], row_group_bytes: int) -> None:
+def _by_spark(frame: Any, store: OpenStore, targets: list[str], row_group_bytes: int) -> None:
     written = f"{targets[-1].rpartition('/')[0]}/_spark"
     options = {"parquet.block.size": row_group_bytes, "maxRecordsPerFile": 0}
     frame.write.partitionBy(FILE).options(**options).parquet(f"file://{written}")
@@ -45,7 +45,7 @@ def _by_spark(frame: Any, store: Store, targets: list[str], row_group_bytes: int
         store.move(f"{folder}/{files[0]}", target)
 
 
-def _by_arrow(frame: Any, store: Store, targets: list[str], row_group_bytes: int) -> None:
+def _by_arrow(frame: Any, store: OpenStore, targets: list[str], row_group_bytes: int) -> None:
     """Spark may have no connector for the store, and would need its credentials in its settings."""
     fields, root = frame.schema.fields, package_root()
     job = pickle.dumps((store, targets, row_group_bytes, frame.drop(FILE).schema.json()))
@@ -74,7 +74,7 @@ def _by_arrow(frame: Any, store: Store, targets: list[str], row_group_bytes: int
 
 def upload_on_executor(
     batches: Iterator[pa.RecordBatch],
-    store: Store,
+    store: OpenStore,
     targets: list[str],
     group_bytes: int,
     schema: str,

@@ -36,12 +36,12 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
 
     def __init__(self, bundle: Bundle, output_columns: list[str] | None) -> None:
         super().__init__()
-        self.bundle = bundle
-        self.output_columns = output_columns
+        self._bundle = bundle
+        self._output_columns = output_columns
 
     def _transform(self, dataset: Any) -> Any:
-        predictions = predictions_of(self.bundle.card.signature, self.output_columns)
-        return transform(dataset, self.bundle, predictions)
+        predictions = predictions_of(self._bundle.card.signature, self._output_columns)
+        return transform(dataset, self._bundle, predictions)
 
     def write(self) -> MLWriter:
         return _Writer(self)
@@ -69,8 +69,8 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def saveImpl(self, path: str) -> None:
-        stage, bundle = self._stage, self._stage.bundle
-        details = {"format": FORMAT, "trial": bundle.trial, "outputs": stage.output_columns}
+        stage, bundle = self._stage, self._stage._bundle
+        details = {"format": FORMAT, "trial": bundle.trial, "outputs": stage._output_columns}
         DefaultParamsWriter.saveMetadata(stage, path, self.sc, {"cerebro": details})
         rows = [
             (name, start, content[start : start + _CHUNK])

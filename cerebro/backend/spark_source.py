@@ -14,7 +14,7 @@ from cerebro.data import source
 from cerebro.data.tables import require_columns
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _BUCKET_BITS = 9
 _RANK = "cerebro_rank_"
@@ -23,7 +23,7 @@ _RANK = "cerebro_rank_"
 class SparkSource(source.Source):
     """A row's place depends on the seed and on its values, not on how Spark partitioned it."""
 
-    def __init__(self, store: Store, frame: Any, wanted: source.Wanted) -> None:
+    def __init__(self, store: OpenStore, frame: Any, wanted: source.Wanted) -> None:
         self._store, required, everything = store, wanted.required, wanted.everything
         names, folded = frame.columns, [name.lower() for name in frame.columns]
         require_columns(required, names)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from cerebro.cli.show import trial_of
+from cerebro.cli.show import chosen_trial
 from cerebro.errors import ConfigError
 from cerebro.jobs.builders import load_builder
 from cerebro.tune import load_result
@@ -15,4 +15,4 @@ def model_of(arguments: Namespace) -> TrainedModel:
     result = load_result(arguments.store, arguments.name, builder)
     if result.status == "failed":
         raise ConfigError(f'The search "{result.name}" failed, so it has no model.')
-    return trial_of(result, arguments.trial)._model
+    return chosen_trial(result, arguments.trial)._model

@@ -11,7 +11,7 @@ from pathlib import Path
 from cerebro.checks import whole_number
 from cerebro.errors import ConfigError
 from cerebro.server.admission import Admission
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 
 def main(arguments: Namespace) -> None:
@@ -26,7 +26,7 @@ def main(arguments: Namespace) -> None:
     given = os.environ.get("CEREBRO_TOKEN", "").strip()
     if not all(" " < letter <= "~" for letter in given):
         raise ConfigError("CEREBRO_TOKEN must be ASCII without spaces, to fit in a header.")
-    token, store = given or secrets.token_urlsafe(24), Store(arguments.store)
+    token, store = given or secrets.token_urlsafe(24), OpenStore(arguments.store)
     uri = store.prefix_path if store.is_local else arguments.store
     app = create_app(uri, Admission(Path.cwd(), arguments.root, arguments.allow), token)
     with (

@@ -13,7 +13,7 @@ from cerebro.jobs.reports import fields_of, summary_of
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import search_names
-from cerebro.storage.store import Store
+from cerebro.storage.store import Store, opened
 from cerebro.tracking.progress import plain_console
 from cerebro.tracking.standings import Standings, describe, headline, score_name, short
 from cerebro.tune import ModelSelectionResult, load_result
@@ -31,7 +31,7 @@ def main(arguments: Namespace) -> None:
     folder, state = result._archive.folder, result._state
     state.status = status_of(folder, state)
     if arguments.trial is not None:
-        _trial(state, state.trials[trial_of(result, arguments.trial).id], arguments.json)
+        _trial(state, state.trials[chosen_trial(result, arguments.trial).id], arguments.json)
     elif arguments.json:
         ranked = sorted(state.trials, key=lambda trial: state.cost(trial.score))
         print_json(summary_of(folder, state) | {"trials": [fields_of(state, t) for t in ranked]})
@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> None:
         console.print(Standings.of(state, len(state.trials)).for_terminal())
 
 
-def trial_of(result: ModelSelectionResult, number: int | None) -> Trial:
+def chosen_trial(result: ModelSelectionResult, number: int | None) -> Trial:
     if number is None:
         return result.best_trial
     if number not in range(len(result.trials)):
@@ -50,10 +50,10 @@ def trial_of(result: ModelSelectionResult, number: int | None) -> Trial:
 
 
 def _searches(store: Store, as_json: bool) -> None:
-    if not store.exists(store.prefix_path):
+    if not opened(store).exists(store.prefix_path):
         raise ConfigError(f"There is no store at {store.prefix_path}.")
     table, summaries = _table("search", "status", "started", "trials", "epochs", "best"), []
-    for name in search_names(store):
+    for name in search_names(opened(store)):
         try:
             result = load_result(store, name)
         except (ConfigError, StoreError) as error:  # one damaged search must not hide the others

@@ -17,7 +17,7 @@ from cerebro.data.shuffling import Spill, shuffled_places
 from cerebro.data.writing import gathered
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 BUCKET_BYTES = 16 << 20
 
@@ -26,7 +26,7 @@ class ArrowSource(source.Source):
     """Each row is given a place, and spilled to the bucket that holds that place."""
 
     def __init__(
-        self, store: Store, data: Any, wanted: source.Wanted, through: Store | None = None
+        self, store: OpenStore, data: Any, wanted: source.Wanted, through: OpenStore | None = None
     ) -> None:
         """A path is read `through` that store's connection, if it is not `store`'s."""
         self._store = store

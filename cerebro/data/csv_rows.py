@@ -15,7 +15,7 @@ from cerebro.data.shuffling import Spill
 from cerebro.data.source import Wanted
 from cerebro.data.tables import chosen_columns, no_such_column
 from cerebro.errors import DataError
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _CELLS_AT_ONCE = 1 << 18
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
@@ -28,7 +28,7 @@ class CSVRows:
     """The files are parsed once, into a scratch file, since any row may decide a column's type."""
 
     def __init__(
-        self, store: Store, folder: str, files: list[str], wanted: Wanted, text: Collection[str]
+        self, store: OpenStore, folder: str, files: list[str], wanted: Wanted, text: Collection[str]
     ) -> None:
         self._wanted = wanted
         self._spill = Spill(store.scratch_file())

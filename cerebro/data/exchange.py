@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from cerebro.data.shuffling import Spill
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _READERS = 8
 
@@ -24,7 +24,7 @@ class Parcel(NamedTuple):
     size: int
 
 
-def post(store: Store, path: str, tables: Iterable[tuple[int, pa.Table]]) -> list[Parcel]:
+def post(store: OpenStore, path: str, tables: Iterable[tuple[int, pa.Table]]) -> list[Parcel]:
     """Each table comes after the number of its receiver."""
     with store.scratch_file() as file:
         spill = Spill(file)
@@ -42,7 +42,7 @@ def by_receiver(posted: Iterable[list[Parcel]]) -> dict[int, list[Parcel]]:
     return dict(sorted(found.items()))
 
 
-def receive(store: Store, parcels: list[Parcel]) -> pa.Table:
+def receive(store: OpenStore, parcels: list[Parcel]) -> pa.Table:
     def read(parcel: Parcel) -> pa.Table:
         content = store.open(parcel.path).read(parcel.start, parcel.size)
         return pa.ipc.open_stream(content).read_all()

@@ -19,7 +19,7 @@ from cerebro.data.reading import Reading
 from cerebro.data.shuffling import scrambled
 from cerebro.data.view import View
 from cerebro.layout import Layout, SplitName
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 WINDOW_BYTES = 16 << 20
 
@@ -46,7 +46,7 @@ class Window:
 class Feed:
     """`waited` and `checksum` are of the latest pass over a partition."""
 
-    def __init__(self, store: Store, layout: Layout, reading: Reading) -> None:
+    def __init__(self, store: OpenStore, layout: Layout, reading: Reading) -> None:
         self.layout = layout
         self.waited = 0.0
         self.checksum = 0
@@ -179,7 +179,7 @@ def _joined(pending: list[list[Array]]) -> list[Array]:
     return joined
 
 
-def _readers(store: Store, layout: Layout, reading: Reading) -> dict[SplitName, ArrowReader]:
+def _readers(store: OpenStore, layout: Layout, reading: Reading) -> dict[SplitName, ArrowReader]:
     splits: tuple[SplitName, ...] = ("train", "val")
     if reading.reader == "petastorm":
         from cerebro.data.petastorm_reader import PetastormReader, Pools

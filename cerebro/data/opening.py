@@ -15,7 +15,7 @@ from cerebro.data.reader import BLOCK_BYTES, ArrowReader
 from cerebro.data.source import Wanted
 from cerebro.data.tables import chosen_columns, kind_of, to_arrow
 from cerebro.errors import DataError
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _CSV_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
@@ -31,14 +31,14 @@ class Rows(Protocol):
 class Files:
     """The files at a user's path, which is one of them or their folder."""
 
-    store: Store
+    store: OpenStore
     path: str
     folder: str
     names: list[str]
     are_csv: bool
 
     @classmethod
-    def at(cls, store: Store, given: str | os.PathLike[str]) -> "Files":
+    def at(cls, store: OpenStore, given: str | os.PathLike[str]) -> "Files":
         store, path = store.reach(given)
         entry = store.entry(path)
         if entry is None:
@@ -59,7 +59,7 @@ class Files:
         return ArrowReader(self.store, self.folder or "/", hive.key_types(self.names))
 
 
-def open_rows(store: Store, data: Any, wanted: Wanted, text: Collection[str] = ()) -> Rows:
+def open_rows(store: OpenStore, data: Any, wanted: Wanted, text: Collection[str] = ()) -> Rows:
     """`text` are columns of a CSV file that stay text, even if they look like numbers."""
     if kind_of(data) != "path":
         return _InMemory(to_arrow(data, wanted), wanted)

@@ -23,7 +23,7 @@ from cerebro.data.shuffling import shuffled_places
 from cerebro.data.tables import to_arrow
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -67,7 +67,7 @@ class _Range(NamedTuple):
 
 
 class ParallelSource(source.Source):
-    def __init__(self, store: Store, pieces: Pieces, wanted: source.Wanted) -> None:
+    def __init__(self, store: OpenStore, pieces: Pieces, wanted: source.Wanted) -> None:
         self._store = store
         self._pieces = pieces
         self._wanted = wanted
@@ -213,7 +213,7 @@ def _grouped(table: pa.Table, numbers: Array) -> Iterator[tuple[int, pa.Table]]:
 
 
 def _post_hashes(
-    store: Store,
+    store: OpenStore,
     folder: str,
     flag: str | None,
     each_side: int,
@@ -232,7 +232,7 @@ def _post_hashes(
     return post(store, f"{folder}/hashes-{piece}", _grouped(hashes, ranges))
 
 
-def _post_places(store: Store, folder: str, seed: int, own: _Range) -> list[Parcel]:
+def _post_places(store: OpenStore, folder: str, seed: int, own: _Range) -> list[Parcel]:
     hashes = receive(store, own.parcels)
     hashes = hashes.take(_by_hash(hashes))
     places = own.offset + shuffled_places(own.first + np.arange(len(hashes)), own.among, seed)
@@ -241,7 +241,7 @@ def _post_places(store: Store, folder: str, seed: int, own: _Range) -> list[Parc
 
 
 def _post_rows(
-    store: Store,
+    store: OpenStore,
     folder: str,
     buckets: Buckets,
     table: pa.Table,
@@ -256,6 +256,6 @@ def _post_rows(
     return post(store, f"{folder}/rows-{piece}", buckets.cut(placed))
 
 
-def _write_file(store: Store, group_bytes: int, file: tuple[str, list[list[Parcel]]]) -> None:
+def _write_file(store: OpenStore, group_bytes: int, file: tuple[str, list[list[Parcel]]]) -> None:
     path, buckets = file
     write_buckets(store, path, (receive(store, parcels) for parcels in buckets), group_bytes)

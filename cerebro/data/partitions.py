@@ -8,7 +8,7 @@ from cerebro.data import hive
 from cerebro.data.reader import ArrowReader
 from cerebro.errors import DataError
 from cerebro.layout import Partition, Piece, Split
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _SAMPLED_BYTES = 1 << 16
 
@@ -36,13 +36,13 @@ def balance(rows: dict[str, int], parts: int) -> tuple[Partition, ...]:
     )
 
 
-def data_files(store: Store, folder: str) -> list[str]:
+def data_files(store: OpenStore, folder: str) -> list[str]:
     """As in Spark, names that start with a dot or an underscore are not data."""
     files = store.files(folder)
     return [f for f in files if not any(part.startswith((".", "_")) for part in f.split("/"))]
 
 
-def scan(store: Store, folder: str, parts: int) -> Split:
+def scan(store: OpenStore, folder: str, parts: int) -> Split:
     """Reads each file's footer, and its two ends for the digest, but not the rows between."""
     files, reader = data_files(store, folder), ArrowReader(store, folder, {})
 

@@ -28,7 +28,7 @@ from cerebro.data.reading import Reading
 from cerebro.errors import StoreError
 from cerebro.layout import Split
 from cerebro.storage.files import Cursor
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 TRIES = 3
 
@@ -38,7 +38,7 @@ warnings.filterwarnings("ignore", category=FutureWarning, module=f"petastorm|{__
 class PetastormReader(ArrowReader):
     """It holds a whole row group at a time, as Petastorm does."""
 
-    def __init__(self, store: Store, split: Split, pools: "Pools") -> None:
+    def __init__(self, store: OpenStore, split: Split, pools: "Pools") -> None:
         super().__init__(store, split.folder, split.keys)
         self._pools = pools
 
@@ -68,7 +68,7 @@ class PetastormReader(ArrowReader):
 class Pools:
     """A pool of one for each reading thread, since a pool cannot be shared between threads."""
 
-    def __init__(self, store: Store, reading: Reading) -> None:
+    def __init__(self, store: OpenStore, reading: Reading) -> None:
         self._store = store
         self._in_processes = reading.data_readers_pool_type == "process"
         self._idle: SimpleQueue[Any] = SimpleQueue()
@@ -146,7 +146,7 @@ class _Worker(WorkerBase):  # type: ignore[misc]
 class _Files(FileSystem):  # type: ignore[misc]
     """A store, as the kind of file system that Petastorm takes."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: OpenStore) -> None:
         self._store = store
 
     def isfile(self, path: str) -> bool:

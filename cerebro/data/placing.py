@@ -14,7 +14,7 @@ from cerebro.data.opening import Measures
 from cerebro.data.partitions import even_cuts
 from cerebro.data.source import Recipe, part_name
 from cerebro.data.writing import write_parquet
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 PLACE = "cerebro_place_"
 
@@ -52,7 +52,9 @@ class Buckets:
                 yield edge, table.slice(start, stop - start)
 
 
-def write_buckets(store: Store, path: str, buckets: Iterable[pa.Table], group_bytes: int) -> None:
+def write_buckets(
+    store: OpenStore, path: str, buckets: Iterable[pa.Table], group_bytes: int
+) -> None:
     tables = (_in_order(bucket).drop_columns([PLACE]) for bucket in buckets)
     write_parquet(store, path, tables, group_bytes)
 

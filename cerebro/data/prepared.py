@@ -9,7 +9,7 @@ from cerebro.data.partitions import data_files, scan
 from cerebro.data.source import Recipe, Source
 from cerebro.errors import DataError
 from cerebro.layout import Split
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _MANIFEST = "_cerebro.json"
 _STAGING = "_cerebro_staging"
@@ -24,7 +24,7 @@ class RowCounts(NamedTuple):
 class PreparedData:
     """Two folders of Parquet. One that Cerebro filled has a manifest, which names its files."""
 
-    store: Store
+    store: OpenStore
     train: str
     val: str
 

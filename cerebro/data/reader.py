@@ -14,7 +14,7 @@ from cerebro.data.disk_cache import DiskCache
 from cerebro.errors import DataError
 from cerebro.layout import Piece
 from cerebro.storage.files import Cursor, StoredFile
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 BLOCK_BYTES = 4 << 20
 
@@ -42,7 +42,7 @@ class ArrowReader:
     """Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it."""
 
     def __init__(
-        self, store: Store, folder: str, keys: dict[str, str], cache: DiskCache | None = None
+        self, store: OpenStore, folder: str, keys: dict[str, str], cache: DiskCache | None = None
     ) -> None:
         self.store = store
         self.folder = store.absolute(folder)

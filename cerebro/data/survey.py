@@ -22,7 +22,7 @@ from cerebro.data.statistics import Gatherer
 from cerebro.data.tables import no_such_column
 from cerebro.errors import DataError
 from cerebro.layout import Column, Layout, Split
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 MAX_CLASSES = 50_000
 
@@ -153,7 +153,7 @@ class Tally:
 
 
 def survey_partition(
-    store: Store, questions: Questions, split: Split, partition: int
+    store: OpenStore, questions: Questions, split: Split, partition: int
 ) -> dict[str, Tally]:
     """Of the columns asked for that the partition has."""
     reader, tallies = ArrowReader(store, split.folder, split.keys), dict[str, Tally]()

@@ -6,10 +6,12 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 
-def write_parquet(store: Store, path: str, tables: Iterator[pa.Table], group_bytes: int) -> None:
+def write_parquet(
+    store: OpenStore, path: str, tables: Iterator[pa.Table], group_bytes: int
+) -> None:
     """It is staged on this machine, so that a failed upload can be tried again."""
     first = next(tables)
     with store.scratch_file() as file:

@@ -10,8 +10,8 @@ from cerebro.checks import listed
 from cerebro.errors import ConfigError, StoreError
 from cerebro.events import Limits, SearchCreated
 from cerebro.scheduling.state import SearchState, SearchStatus
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
-from cerebro.storage.store import Store
 
 _DIGESTS = {
     "space": "the search space",
@@ -30,7 +30,7 @@ class Claim:
 
 @contextmanager
 def claim(
-    store: Store, name: str | None, fingerprint: dict[str, str], limits: Limits
+    store: OpenStore, name: str | None, fingerprint: dict[str, str], limits: Limits
 ) -> Iterator[Claim]:
     """Holds the search's name against other drivers."""
     if name is None:
@@ -81,7 +81,7 @@ def is_finished(stored: SearchState, limits: Limits) -> bool:
     return stored.status == "completed" and same
 
 
-def _with_fingerprint(store: Store, fingerprint: dict[str, str]) -> Iterator[SearchFolder]:
+def _with_fingerprint(store: OpenStore, fingerprint: dict[str, str]) -> Iterator[SearchFolder]:
     for name in reversed(search_names(store)):
         folder = SearchFolder(store, name)
         try:

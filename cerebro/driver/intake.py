@@ -17,7 +17,7 @@ from cerebro.data.source import Recipe, Source, Wanted
 from cerebro.data.tables import require_columns
 from cerebro.errors import DataError, StoreError
 from cerebro.layout import Layout, Selection, Split, column_names
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _log = logging.getLogger("cerebro")
 
@@ -34,7 +34,7 @@ class Intake(Protocol):
 
 @dataclass
 class FromPrepared:
-    store: Store
+    store: OpenStore
 
     def fingerprint(self) -> dict[str, str]:
         return {"data": "-".join(split.digest for split in self.splits(1))}
@@ -50,7 +50,7 @@ class FromPrepared:
 class FromStored:
     """For a search that has begun: the files that it trained on, whatever became of its table."""
 
-    store: Store
+    store: OpenStore
 
     def fingerprint(self) -> dict[str, str]:
         return {}
@@ -65,7 +65,9 @@ class FromStored:
 class FromTable:
     """Prepared under `data/<digest>/`, where later searches on the same table find it."""
 
-    def __init__(self, store: Store, source: Source, validation: float | str, seed: int) -> None:
+    def __init__(
+        self, store: OpenStore, source: Source, validation: float | str, seed: int
+    ) -> None:
         self._store = store
         self._source = source
         self._digest = source.digest()
@@ -130,7 +132,9 @@ class Needs:
         return Wanted(tuple(dict.fromkeys(required + marks)), self.open, tuple(own))
 
 
-def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: Needs) -> Layout:
+def lay_out(
+    backend: Backend, store: OpenStore, splits: tuple[Split, Split], needs: Needs
+) -> Layout:
     """Reads every row, and refuses at once what no trial could use."""
     own, labels = column_names(needs.features, needs.labels), column_names(needs.labels)
     features = column_names(needs.features)
@@ -142,7 +146,7 @@ def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: 
     ]
     first = splits[0].partitions[0][0].file
     present = ArrowReader(store, splits[0].folder, splits[0].keys).schema(first).names
-    surveys = backend.map(partial(_survey, store), tasks)
+    surveys = backend._map(partial(_survey, store), tasks)
     layout = survey.conclude(
         Layout(*splits, needs.features, needs.labels, {}), surveys, needs.missing
     )
@@ -167,7 +171,7 @@ def lay_out(backend: Backend, store: Store, splits: tuple[Split, Split], needs: 
     return layout
 
 
-def require_unchanged(store: Store, layout: Layout) -> None:
+def require_unchanged(store: OpenStore, layout: Layout) -> None:
     for split in (layout.train, layout.val):
         folder = store.absolute(split.folder)
         if scan(store, folder, 1).digest != split.digest:
@@ -177,5 +181,5 @@ def require_unchanged(store: Store, layout: Layout) -> None:
             )
 
 
-def _survey(store: Store, task: tuple[survey.Questions, Split, int]) -> dict[str, survey.Tally]:
+def _survey(store: OpenStore, task: tuple[survey.Questions, Split, int]) -> dict[str, survey.Tally]:
     return survey.survey_partition(store, *task)

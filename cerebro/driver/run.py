@@ -61,10 +61,10 @@ def run(
     if state and (resting or is_finished(state, request.limits)):
         return state
     earlier_failures = len(state.failures) if state else 0
-    journal, plan = folder.journal(), backend.plan()
+    journal, plan = folder.journal(), backend._plan()
     with ExitStack() as stack:
         # Where they can, workers load Keras while the data is prepared.
-        pool = None if backend.shares_slots else stack.enter_context(backend.workers(plan))
+        pool = None if backend._shares_slots else stack.enter_context(backend._workers(plan))
         if state:
             intake.restore(state.layout)
         else:
@@ -81,12 +81,12 @@ def run(
             _log.warning(
                 "This search has %d partitions, so only as many workers train.", partitions
             )
-        pool = pool or stack.enter_context(backend.workers(plan))
+        pool = pool or stack.enter_context(backend._workers(plan))
         blueprint = Blueprint(code, state.settings, state.layout, request.limits.num_epochs)
         opening = OpenSearch(
-            blueprint, folder, backend.reading, str(Path.cwd()), list(map(str, sys.path))
+            blueprint, folder, backend._reading, str(Path.cwd()), list(map(str, sys.path))
         )
-        crew = stack.enter_context(Crew(pool, opening, echo=backend.verbose > 0))
+        crew = stack.enter_context(Crew(pool, opening, echo=backend._verbose > 0))
         scheduler = Scheduler(state, request.space, request.policy, crew.size, request.max_retries)
         every_hop = request.checkpoint_every == "hop"
         Driver(folder, journal, scheduler, crew, listeners, every_hop, desk).run(request.limits)

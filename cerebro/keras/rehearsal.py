@@ -7,11 +7,11 @@ from cerebro.events import Hop, Point
 from cerebro.keras import hops, internals
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.trainee import Trainee
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 from cerebro.usercode.tracebacks import users_traceback
 
 
-def rehearse(blueprint: Blueprint, store: Store, point: Point) -> None:
+def rehearse(blueprint: Blueprint, store: OpenStore, point: Point) -> None:
     hop = Hop("", 0, "begin", 0, 0, point)
     try:
         with internals.callers_state_kept():

@@ -11,10 +11,10 @@ from cerebro.keras import hops, inheritance, internals
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.quiet import quiet_tracing
 from cerebro.keras.trainee import Trainee
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 
-def replay(blueprint: Blueprint, store: Store, itinerary: Sequence[Hop]) -> Any:
+def replay(blueprint: Blueprint, store: OpenStore, itinerary: Sequence[Hop]) -> Any:
     """The model after these hops. A later "begin" starts a child of the trial before it."""
     feed = Feed(store, blueprint.layout, Reading())
     trainee = None

@@ -14,12 +14,12 @@ from cerebro.events import Hop
 from cerebro.keras import card, engines, internals, variables
 from cerebro.keras.signature import fill
 from cerebro.keras.trainee import Trainee
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 PROBE_ROWS = 4
 
 
-def save(trainee: Trainee, feed: Feed, hop: Hop, store: Store) -> dict[str, bytes]:
+def save(trainee: Trainee, feed: Feed, hop: Hop, store: OpenStore) -> dict[str, bytes]:
     """The files of the model's folder, by name."""
     files, unsaved, nesting = {}, None, None
     with store.scratch() as folder, warnings.catch_warnings():

@@ -15,8 +15,8 @@ from cerebro.keras import hops, inheritance, replica, saving, variables
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.trainee import Sidecar, Trainee
 from cerebro.parallel.protocol import Line
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
-from cerebro.storage.store import Store
 
 MAX_CACHED_MODELS = 32
 MAX_CACHED_BYTES = 2 << 30
@@ -30,7 +30,7 @@ class Files(Protocol):
 class Trainer:
     """Keeps the models of the trials that it ran lately, so that each is traced once."""
 
-    def __init__(self, blueprint: Blueprint, store: Store, feed: Feed) -> None:
+    def __init__(self, blueprint: Blueprint, store: OpenStore, feed: Feed) -> None:
         self._blueprint = blueprint
         self._store = store
         self._feed = feed

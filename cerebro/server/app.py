@@ -20,7 +20,7 @@ from cerebro.server.catalogue import Catalogue, NotFound
 from cerebro.server.dispatch import Dispatch
 from cerebro.server.guards import Guards
 from cerebro.server.routes import Reply, router
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
 _STATUSES = {NotFound: 404, Untimely: 409, ConfigError: 422, DataError: 422, CerebroError: 503}
@@ -33,7 +33,7 @@ _BODIES: dict[str, type[schema.Table]] = {
 
 
 def create_app(store_uri: str, admission: Admission, token: str) -> FastAPI:
-    catalogue = Catalogue(Store(store_uri))
+    catalogue = Catalogue(OpenStore(store_uri))
     dispatch = Dispatch(catalogue, admission, store_uri)
 
     @asynccontextmanager

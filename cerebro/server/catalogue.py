@@ -12,8 +12,8 @@ from cerebro.errors import CerebroError, StoreError
 from cerebro.jobs.terms import in_job_terms
 from cerebro.scheduling.state import SearchState
 from cerebro.server.filing import FILE, MARK, Filing
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, is_name
-from cerebro.storage.store import Store
 
 FOLLOWED = 200
 
@@ -63,7 +63,7 @@ class Sight:
 class Catalogue:
     """`running` is the search whose turn it is."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: OpenStore) -> None:
         self.store = store
         self.running: str | None = None
         self._follower = lru_cache(FOLLOWED)(lambda name: Follower(SearchFolder(store, name)))

@@ -25,8 +25,8 @@ from cerebro.keras.engines.choice import adopt, chosen_backend
 from cerebro.keras.quiet import quiet_import
 from cerebro.keras.session import Session
 from cerebro.server.filing import MARK
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.storage.store import Store
 from cerebro.tune.background import Background
 from cerebro.tune.live import LiveSearch
 
@@ -57,7 +57,7 @@ def _follow_server() -> None:
 
 def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
     """A search keeps the builder and the rows that it began with, whatever becomes of the files."""
-    folder = SearchFolder(Store(job.store), str(job.name))
+    folder = SearchFolder(OpenStore(job.store), str(job.name))
     packed = _kept(folder) if begun else None
     builder = packed().builder if packed else load_builder(job.estimator, home)
     with assembly.backend_of(job, 1) as backend:

@@ -10,7 +10,7 @@ from cerebro.storage.retry import with_retries
 from cerebro.storage.volume import Handle, Volume
 
 if TYPE_CHECKING:
-    from cerebro.storage.store import Store
+    from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class GrowingFile:
 
     REWRITTEN_AT_MOST = 128 << 10
 
-    def __init__(self, store: "Store", path: str) -> None:
+    def __init__(self, store: "OpenStore", path: str) -> None:
         self._store = store
         self._path = path
         self._size = 0

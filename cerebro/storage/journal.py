@@ -8,8 +8,8 @@ from cerebro import events, layout
 from cerebro.errors import StoreError
 from cerebro.events import Event
 from cerebro.storage.files import GrowingFile
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.records import Codec
-from cerebro.storage.store import Store
 
 FORMAT = 1
 
@@ -31,7 +31,7 @@ class Bookmark:
 class Journal:
     """Each writer starts a segment of its own, so it never appends to a torn record."""
 
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: OpenStore, folder: str) -> None:
         self._store = store
         self._folder = folder
         self._segment: GrowingFile | None = None

@@ -15,7 +15,7 @@ import psutil
 from cerebro.errors import StoreError
 
 if TYPE_CHECKING:
-    from cerebro.storage.store import Store
+    from cerebro.storage.open_store import OpenStore
 
 LIFE_S = 60.0
 
@@ -27,7 +27,7 @@ class Lease:
     and at once if its process is known to be dead. Ages are by the store's clock alone.
     """
 
-    def __init__(self, store: "Store", folder: str) -> None:
+    def __init__(self, store: "OpenStore", folder: str) -> None:
         self._store = store
         self._folder = folder
         self._name = f"{secrets.token_hex(8)}.json"

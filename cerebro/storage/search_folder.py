@@ -9,7 +9,7 @@ from typing import Any
 from cerebro.errors import ConfigError
 from cerebro.events import Checkpoint, Hop
 from cerebro.storage.journal import Journal
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 _NAME = re.compile(r"\w[\w\u0300-\u036f .:=+@-]{0,127}")  # macOS writes accents apart
 _RESERVED = "logs"
@@ -20,7 +20,7 @@ _WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?
 class SearchFolder:
     """Files in it go by their names relative to it, which is how the journal holds them."""
 
-    store: Store
+    store: OpenStore
     name: str
 
     def __post_init__(self) -> None:
@@ -72,7 +72,7 @@ def model_folder_of(hop: Hop) -> str:
     return f"trials/{hop.trial}/{hop.attempt}.model"
 
 
-def search_names(store: Store) -> list[str]:
+def search_names(store: OpenStore) -> list[str]:
     names = filter(is_name, store.folders(store.runs_path))
     return [name for name in names if SearchFolder(store, name).journal().exists()]
 

@@ -1,26 +1,14 @@
-"""A store's folders, and the few file operations that the other rooms use."""
+"""The stores that users make. They only name a place: `OpenStore` has the operations."""
 
-import io
 import os
-import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import Any
 
-from cerebro.checks import listed, whole_number
+from cerebro.checks import whole_number
 from cerebro.errors import ConfigError
-from cerebro.storage.addresses import Address, parse
-from cerebro.storage.cloud import CloudVolume
-from cerebro.storage.files import StoredFile
-from cerebro.storage.hdfs import HDFSVolume
-from cerebro.storage.lease import Lease
-from cerebro.storage.local import LocalVolume
-from cerebro.storage.retry import with_retries
-from cerebro.storage.volume import Entry, Volume
-
-PathLike = str | os.PathLike[str]
+from cerebro.storage.addresses import parse
+from cerebro.storage.open_store import OpenStore, PathLike, local_folder
 
 
 class Store:
@@ -48,173 +36,30 @@ class Store:
         temp_dir: PathLike | None = None,
         **options: Any,
     ) -> None:
-        self._address = parse("The store's path", uri)
-        self._options = self._address.options | options
-        self._leases: dict[Lease, str] = {}
-        self.volume = _volume(self._address, self._options)
-        root = self.prefix_path = self._folder("The store's path", self._address.path)
-        self.train_path = self._folder("train_path", train_path or f"{root}/train_data")
-        self.val_path = self._folder("val_path", val_path or f"{root}/val_data")
-        self.runs_path = self._folder("runs_path", runs_path or f"{root}/runs")
-        self.temp_dir = None if temp_dir is None else _local("temp_dir", temp_dir)
-        train, val = f"{self.train_path}/", f"{self.val_path}/"
-        if train.startswith(val) or val.startswith(train):
-            raise ConfigError(
-                f"train_path ({train}) and val_path ({val}) overlap. Give two separate folders."
-            )
+        self._open = OpenStore(uri, train_path, val_path, runs_path, temp_dir, **options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.prefix_path!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_leases": {}}
+    @property
+    def prefix_path(self) -> str:
+        """The store's absolute path, or its URI without credentials or options."""
+        return self._open.prefix_path
 
     @property
-    def is_local(self) -> bool:
-        return self._address.kind == "file"
+    def train_path(self) -> str:
+        """Where `prepare_data` writes the training rows."""
+        return self._open.train_path
 
-    def reach(self, path: PathLike) -> tuple["Store", str]:
-        """A store through which to read a user's path, and the path as that store names it."""
-        address = parse("The data's path", path)
-        same = address.volume == self._address.volume
-        if same and not address.options:
-            return self, address.path
-        options = (self._options if same else {}) | address.options
-        root = "/" if address.kind == "file" else address.path
-        return Store(root, temp_dir=self.temp_dir, **options), address.path
+    @property
+    def val_path(self) -> str:
+        """Where it writes the validation rows."""
+        return self._open.val_path
 
-    def relative(self, path: str) -> str:
-        """A name for `path` that survives a move of the store, if it lies in the store."""
-        return path.removeprefix(f"{self.prefix_path}/")
-
-    def absolute(self, path: str) -> str:
-        return path if path.startswith("/") or "://" in path else f"{self.prefix_path}/{path}"
-
-    def entry(self, path: str) -> Entry | None:
-        return with_retries(f"look for {path}", lambda: self.volume.entry(path))
-
-    def exists(self, path: str) -> bool:
-        return self.entry(path) is not None
-
-    def entries(self, folder: str, recursive: bool = False) -> list[Entry]:
-        found = with_retries(f"list {folder}", lambda: self.volume.entries(folder, recursive))
-        return sorted(found, key=lambda entry: entry.name)
-
-    def files(self, folder: str) -> list[str]:
-        """The files under `folder`, relative to it, in name order."""
-        return [entry.name for entry in self.entries(folder, True) if entry.is_file]
-
-    def folders(self, folder: str) -> list[str]:
-        return [entry.name for entry in self.entries(folder) if not entry.is_file]
-
-    def open(self, path: str) -> StoredFile:
-        return StoredFile(self.volume, path)
-
-    def read(self, path: str, start: int = 0) -> bytes:
-        return with_retries(f"read {path}", lambda: self._whole(path, start))
-
-    def read_if_present(self, path: str) -> bytes | None:
-        def attempt() -> bytes | None:
-            with suppress(FileNotFoundError):
-                return self._whole(path)
-            return None
-
-        return with_retries(f"read {path}", attempt)
-
-    def write(self, path: str, content: bytes | IO[bytes]) -> None:
-        """Make `content` durable at `path`. A reader sees all of it or none."""
-        file = io.BytesIO(content) if isinstance(content, bytes) else content
-
-        def attempt() -> None:
-            self._check_leases(path)
-            file.seek(0)
-            self.volume.write(path, file)
-
-        with_retries(f"write {path}", attempt)
-
-    def make_folder(self, folder: str) -> None:
-        with_retries(f"make {folder}", lambda: self.volume.make_folder(folder))
-
-    def move(self, source: str, target: str) -> None:
-        def attempt() -> None:
-            try:
-                self.volume.move(source, target)
-            except FileNotFoundError:  # an earlier try may have done it, and lost the reply
-                if self.volume.entry(target) is None:
-                    raise
-
-        with_retries(f"move {source}", attempt)
-
-    def delete(self, path: str) -> None:
-        """Delete a file or a whole folder, if it is there."""
-
-        def attempt() -> None:
-            self._check_leases(path)
-            with suppress(FileNotFoundError):
-                self.volume.delete(path)
-
-        with_retries(f"delete {path}", attempt)
-
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """A folder on this machine that is deleted afterwards."""
-        with tempfile.TemporaryDirectory(prefix="cerebro-", dir=self.temp_folder()) as folder:
-            yield Path(folder)
-
-    def scratch_file(self) -> IO[bytes]:
-        """A file on this machine that has no name, so that not even a kill leaves it behind."""
-        return tempfile.TemporaryFile(dir=self.temp_folder())
-
-    @contextmanager
-    def lock(self, path: str, wait: bool = False) -> Iterator[str | None]:
-        """Hold `path`, and with it the folder that it is in, and yield None; or yield who does."""
-        if isinstance(self.volume, LocalVolume):
-            with self.volume.lock(path, wait) as holder:
-                yield holder
-            return
-        lease = Lease(self, path)
-        try:
-            holder = lease.acquire(wait)
-            if holder is None:
-                self._leases[lease] = path
-            yield holder
-        finally:
-            self._leases.pop(lease, None)
-            lease.release()
-
-    def is_locked(self, path: str) -> bool:
-        """Writes nothing, so it needs no right to, and keeps no claimant out."""
-        if isinstance(self.volume, LocalVolume):
-            return self.volume.is_locked(path)
-        return Lease(self, path).is_held()
-
-    def _check_leases(self, path: str) -> None:
-        for lease, own in list(self._leases.items()):
-            if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/"):
-                lease.check()
-
-    def _whole(self, path: str, start: int = 0) -> bytes:
-        handle = self.volume.open(path)
-        left = handle.size() - start
-        return handle.read_at(left, start) if left > 0 else b""
-
-    def temp_folder(self) -> str | None:
-        if self.temp_dir:
-            Path(self.temp_dir).mkdir(parents=True, exist_ok=True)
-        return self.temp_dir
-
-    def _folder(self, name: str, path: PathLike) -> str:
-        if self.is_local:
-            return _local(name, path)
-        if isinstance(path, str) and path.startswith("/") and self._address.kind == "hdfs":
-            path = self._address.volume + path
-        address = parse(name, path)
-        if address.volume != self._address.volume or address.options:
-            raise ConfigError(
-                f"{name} must be a plain URI on the same file system as {self._address.path}; got "
-                f"{address.path}."
-            )
-        return address.path
+    @property
+    def runs_path(self) -> str:
+        """The folder of the searches. TensorBoard's logs are in `logs` under it."""
+        return self._open.runs_path
 
 
 class LocalStore(Store):
@@ -233,7 +78,7 @@ class LocalStore(Store):
         runs_path: PathLike | None = None,
         temp_dir: PathLike | None = None,
     ) -> None:
-        prefix_path = _local("prefix_path", prefix_path)
+        prefix_path = local_folder("prefix_path", prefix_path)
         super().__init__(prefix_path, train_path, val_path, runs_path, temp_dir)
 
 
@@ -274,37 +119,14 @@ class HDFSStore(Store):
         super().__init__(uri, train_path, val_path, runs_path, temp_dir, **given)
 
 
-def as_store(store: Any) -> Store:
-    if isinstance(store, Store):
-        return store
+def opened(store: Any) -> OpenStore:
     if isinstance(store, str | os.PathLike):
-        return Store(store)
+        return OpenStore(store)
+    if isinstance(store, Store):
+        return store._open
+    if isinstance(store, OpenStore):
+        return store
     raise ConfigError(f'store must be a store, such as LocalStore("experiments"); got {store!r}.')
-
-
-def _volume(address: Address, options: dict[str, Any]) -> Volume:
-    if address.kind not in ("file", "hdfs"):
-        return CloudVolume(address.kind, address.path, options)
-    known = ("user", "kerb_ticket", "extra_conf") if address.kind == "hdfs" else ()
-    if unknown := sorted(options.keys() - set(known)):
-        raise ConfigError(
-            f"A store at {address.path} has no option {listed(unknown)}. It has {listed(known)}."
-        )
-    return HDFSVolume(address.path, **options) if address.kind == "hdfs" else LocalVolume()
-
-
-def _local(name: str, path: Any) -> str:
-    address = parse(name, path)
-    if address.kind != "file":
-        raise ConfigError(
-            f"{name} must be a local or mounted folder; got {address.path}. For a store there, "
-            "give its URI to Store."
-        )
-    folder = Path(address.path)
-    blocker = next((part for part in (folder, *folder.parents) if part.is_file()), None)
-    if blocker:
-        raise ConfigError(f"{name} must be a folder, but {blocker} is a file. Give another path.")
-    return address.path
 
 
 def _on_name_node(path: Any, host: str | None, port: int | None) -> str:

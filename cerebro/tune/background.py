@@ -171,7 +171,7 @@ class Background:
 
     def _take_turn(self) -> None:
         """Returns soon if the backend is busy, so that actions are served meanwhile."""
-        launch, turn = self.launch, self.launch.request.backend.turn
+        launch, turn = self.launch, self.launch.request.backend._turn
         if self._desk.dismissed:
             raise Dismissed
         self._queued = not turn.acquire(blocking=False)

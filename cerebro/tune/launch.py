@@ -12,15 +12,15 @@ from cerebro.driver.run import Request, run
 from cerebro.events import Event
 from cerebro.keras.blueprint import PackedCode, UserCode
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.storage.store import Store
 from cerebro.tracking.listener import Listener
 from cerebro.tracking.logger import Logger, Loggers
 from cerebro.tracking.progress import Progress
 from cerebro.tune.archive import Archive
 from cerebro.tune.mirrors import couriers
 from cerebro.tune.result import ModelSelectionResult
-from cerebro.tune.trial import Trial
+from cerebro.tune.trial import trial_of
 
 OpenIntake = Callable[[Request, ExitStack], Intake]
 
@@ -29,7 +29,7 @@ OpenIntake = Callable[[Request, ExitStack], Intake]
 class Launch:
     """`archive` is set once the store has a journal that is known to be this search's."""
 
-    store: Store
+    store: OpenStore
     name: str | None
     request: Request
     code: UserCode
@@ -51,7 +51,7 @@ class Launch:
             self.name = claimed.folder.name
             archive = self._archive(self.name)
             self.archive = archive if claimed.stored else self.archive
-            loggers = Loggers(self.loggers, lambda state, number: Trial.of(archive, state, number))
+            loggers = Loggers(self.loggers, lambda state, number: trial_of(archive, state, number))
             mirrors = stack.enter_context(couriers(archive, self.loggers, self.tensorboard))
             listeners: list[Listener] = [self, progress, loggers, *mirrors]
             state = run(request, self.packed, intake, claimed, fingerprint, listeners, desk)

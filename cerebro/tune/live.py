@@ -13,7 +13,7 @@ from cerebro.tracking.standings import Standings, headline
 from cerebro.tune.background import NEVER_BEGAN, Background
 from cerebro.tune.launch import Launch, OpenIntake
 from cerebro.tune.result import ModelSelectionResult
-from cerebro.tune.trial import Trial
+from cerebro.tune.trial import Trial, trial_of
 
 
 class LiveSearch:
@@ -61,7 +61,7 @@ class LiveSearch:
             archive = self._background.launch.archive
             if state is None or archive is None:
                 return []
-            return [Trial.of(archive, state, trial.id) for trial in state.trials]
+            return [trial_of(archive, state, trial.id) for trial in state.trials]
 
     def result(self, timeout: float | None = None) -> ModelSelectionResult:
         """Wait for the end, and return or raise what `fit` would.

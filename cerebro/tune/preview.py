@@ -15,8 +15,8 @@ from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.quiet import quiet_import
 from cerebro.scheduling.policy import Create
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.storage.store import Store
 from cerebro.tune.search import Search
 
 SHOWN = 20
@@ -49,7 +49,7 @@ def preview(search: Search, data: Any) -> Preview:
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
         if data is not None:
-            wanted, store = request.needs.wanted(search._validation), Store(folder)
+            wanted, store = request.needs.wanted(search._validation), OpenStore(folder)
             with closing(ArrowSource(store, data, wanted, search._store)) as source:
                 recipe = Recipe(search._validation, request.settings.seed, 1)
                 PreparedData(store, store.train_path, store.val_path).write(source, recipe)

@@ -17,12 +17,13 @@ from cerebro.keras.session import Session
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.open_store import PathLike
 from cerebro.storage.search_folder import SearchFolder, search_names
-from cerebro.storage.store import PathLike, Store, as_store
+from cerebro.storage.store import Store, opened
 from cerebro.tracking.standings import Standings, headline
 from cerebro.tune.archive import Archive
 from cerebro.tune.trained import TrainedModel
-from cerebro.tune.trial import Trial
+from cerebro.tune.trial import Trial, trial_of
 from cerebro.usercode.digest import Digest
 
 History = dict[str, list[Any]]
@@ -46,7 +47,7 @@ class ModelSelectionResult:
     def __init__(self, archive: Archive, state: SearchState) -> None:
         self.name = state.name
         self.status = state.status
-        self.trials = [Trial.of(archive, state, trial.id) for trial in state.trials]
+        self.trials = [trial_of(archive, state, trial.id) for trial in state.trials]
         self.comparable = state.comparable
         self._archive = archive
         self._state = state
@@ -221,7 +222,7 @@ def load_result(
 
     >>> load_result(LocalStore("experiments"), "occupancy").best_params
     """
-    folder = SearchFolder(as_store(store), name)
+    folder = SearchFolder(opened(store), name)
     state = SearchState.fold(folder.journal().read())
     if state is None:
         names = search_names(folder.store)

@@ -25,7 +25,7 @@ from cerebro.keras.session import Session
 from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import check_name
-from cerebro.storage.store import Store, as_store
+from cerebro.storage.store import Store, opened
 from cerebro.tracking.logger import Logger
 from cerebro.tune.launch import Launch, OpenIntake
 from cerebro.tune.live import LiveSearch
@@ -111,7 +111,7 @@ class Search(ABC):
             raise ConfigError(
                 f'evaluation_metric must be a name, such as "accuracy"; got {evaluation_metric!r}.'
             )
-        self._store = as_store(store)
+        self._store = opened(store)
         self._code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space))
         self._validation = check_validation(validation)
         self._verbose = int(one_of("verbose", verbose, (0, 1, 2)))
@@ -195,7 +195,7 @@ class Search(ABC):
 
     def _table(self, data: Any) -> OpenIntake:
         def intake(request: Request, stack: ExitStack) -> Intake:
-            source = request.backend.source(
+            source = request.backend._source(
                 self._store, data, request.needs.wanted(self._validation)
             )
             stack.enter_context(closing(source))

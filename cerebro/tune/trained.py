@@ -14,7 +14,7 @@ from cerebro.data.tables import kind_of, to_arrow
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import predictions_of
 from cerebro.keras.quiet import quiet_import
-from cerebro.storage.store import Store
+from cerebro.storage.open_store import OpenStore
 
 
 class TrainedModel:
@@ -25,7 +25,7 @@ class TrainedModel:
         params: dict[str, Any],
         history: dict[str, list[Any]],
         load: Callable[[], Bundle],
-        store: Store,
+        store: OpenStore,
     ) -> None:
         self._store = store
         self.params = params

@@ -44,22 +44,20 @@ class Trial:
         """The trained `keras.Model`, loaded on the first call."""
         return self._model.keras()
 
-    @classmethod
-    def of(cls, archive: Archive, state: SearchState, number: int) -> "Trial":
-        record = copy.copy(state.trials[number])
-        history, params = record.history, archive.params(record)
-        return cls(
-            record.id,
-            params,
-            state.status_of(record),
-            record.score,
-            history,
-            [list(epoch.trained) for epoch in record.epochs],
-            record.error,
-            record.parent,
-            record.last_epoch.val_rows,
-            record.last_epoch.row_set,
-            TrainedModel(
-                params, history, lambda: archive.bundle(state, record), archive.folder.store
-            ),
-        )
+
+def trial_of(archive: Archive, state: SearchState, number: int) -> Trial:
+    record = copy.copy(state.trials[number])
+    history, params = record.history, archive.params(record)
+    return Trial(
+        record.id,
+        params,
+        state.status_of(record),
+        record.score,
+        history,
+        [list(epoch.trained) for epoch in record.epochs],
+        record.error,
+        record.parent,
+        record.last_epoch.val_rows,
+        record.last_epoch.row_set,
+        TrainedModel(params, history, lambda: archive.bundle(state, record), archive.folder.store),
+    )

@@ -116,7 +116,7 @@ class Digest:
             self._add(value.tolist() if value.dtype == object else _sha(value.tobytes()))
         elif library == "pyarrow" and type(value).__name__ == "Expression":
             self._note(str(value), "..." in str(value) and _sha(pickle.dumps(value)))  # a long set
-        elif type(value).__module__ == "cerebro.storage.store":  # credentials may be renewed
+        elif type(value).__module__.startswith("cerebro.storage."):  # credentials may be renewed
             self._note(repr(value))
         elif library in ("argparse", "types", "cerebro") or is_own_name(type(value).__module__):
             slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]

@@ -13,6 +13,7 @@ from cerebro.errors import DataError
 from cerebro.events import HopFinished
 from cerebro.storage import LocalStore
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.storage.store import opened
 from cerebro.tune import hp_choice
 from cerebro.worker.devices import visible_cores
 from tests.backend.dask_clusters import dask_frame
@@ -66,7 +67,7 @@ def test_hopping_is_sequential_training_on_pinned_workers(engine, store, tmp_pat
 def test_prepare_splits_and_shuffles_by_the_seed(engine, tmp_path):
     backend, native = engine
     frame = pd.DataFrame({"n": range(103)})
-    stores = [LocalStore(tmp_path / name) for name in ("a b", "c%20d", "e")]
+    stores = [opened(LocalStore(tmp_path / name)) for name in ("a b", "c%20d", "e")]
     for store, seed in zip(stores, (1, 1, 2), strict=True):
         assert backend.prepare_data(store, native(frame), 0.2, 3, seed=seed) == (82, 21)
     train, val = numbers(stores[0].train_path), numbers(stores[0].val_path)

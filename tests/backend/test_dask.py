@@ -39,7 +39,7 @@ def children_of(client):
 
 @contextmanager
 def news_of(backend):
-    with backend.workers(backend.plan()) as pool:
+    with backend._workers(backend._plan()) as pool:
         news = pool.subscribe()
 
         def next_of(kind):
@@ -65,7 +65,7 @@ def test_the_client_is_the_current_one_or_the_error_says_how_to_make_one(dask_cl
     with pytest.raises(ConfigError, match="no such interface"):
         DaskBackend(dask_client, nics="absent0")
     with dask_client.as_current():
-        plan = DaskBackend().plan()
+        plan = DaskBackend()._plan()
     assert (plan.workers, plan.listen_on, plan.dial) == (2, "127.0.0.1", "127.0.0.1")
 
 
@@ -78,10 +78,10 @@ def test_without_dask_the_error_names_the_extra(monkeypatch):
 
 def test_workers_share_the_threads_that_dask_has():
     with local_cluster(n_workers=6, threads_per_worker=4, processes=False) as client:
-        plans = [DaskBackend(client, asked).plan() for asked in (None, 1, 7, 24)]
+        plans = [DaskBackend(client, asked)._plan() for asked in (None, 1, 7, 24)]
         assert [(p.workers, p.granted_cores) for p in plans] == [(6, 4), (1, 4), (7, 2), (24, 1)]
         with pytest.warns(UserWarning, match="num_workers is 25, but Dask has 24 thread"):
-            assert DaskBackend(client, 25, start_timeout=0.1).plan().workers == 24
+            assert DaskBackend(client, 25, start_timeout=0.1)._plan().workers == 24
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_a_cluster_that_is_empty_or_closed_is_reported(store):
             with pytest.raises(SearchFailed, match=r"no worker for start_timeout=0.2 s. Scale"):
                 backend.prepare_data(store, dask_frame(make_table(9)), 0.25, count)
     with pytest.raises(ConfigError, match="Client has been closed"):
-        backend.plan()
+        backend._plan()
 
 
 @pytest.mark.parametrize(
@@ -122,20 +122,20 @@ def test_a_job_gets_a_cluster_on_loopback_or_joins_the_one_named(dask_client):
 
     before = listening()
     with assembly.backend_of(job_with(kind="dask", workers=3, prefetch=1), 0) as backend:
-        assert (backend.plan().workers, backend.reading.prefetch) == (3, 1)
+        assert (backend._plan().workers, backend._reading.prefetch) == (3, 1)
         assert {address.ip for address in listening() - before} == {"127.0.0.1"}
     assert wait_until(lambda: listening() <= before, 30)
 
     address = dask_client.scheduler.address
     with assembly.backend_of(job_with(kind="dask", address=address), 0) as backend:
-        assert backend.plan().workers == 2
+        assert backend._plan().workers == 2
     assert len(dask_client.nthreads()) == 2
 
 
 @pytest.mark.slow
 def test_a_with_block_keeps_the_tasks_until_it_ends(dask_client):
     with DaskBackend(dask_client) as backend:
-        with backend.workers(backend.plan()):
+        with backend._workers(backend._plan()):
             assert wait_until(lambda: len(children_of(dask_client)) == 2)
         assert len(children_of(dask_client)) == 2
     assert not children_of(dask_client)
@@ -261,7 +261,7 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, s
     table = pd.DataFrame({"n": range(80), "flag": np.arange(80) % 4 == 0})
     frame = dask_frame(table, 8).map_partitions(part, meta=table[:0])
     prepared = PreparedData(store, store.train_path, store.val_path)
-    with closing(DaskBackend(dask_client).source(store, frame, Wanted((), True))) as source:
+    with closing(DaskBackend(dask_client)._source(store, frame, Wanted((), True))) as source:
         source.digest()
         held = dask_client.has_what()
         os.kill(dask_client.run(os.getpid)[max(held, key=lambda a: len(held[a]))], signal.SIGKILL)

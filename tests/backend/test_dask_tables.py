@@ -18,6 +18,7 @@ from cerebro.data.prepared import PreparedData
 from cerebro.data.source import Recipe, Wanted
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from tests.backend.dask_clusters import dask_frame, is_idle, local_cluster
 from tests.faults import wait_until
 from tests.models import make_table
@@ -50,13 +51,13 @@ def stored(store):
 
 
 def digest(store, frame):
-    with closing(LocalBackend(1).source(store, frame, EVERYTHING)) as source:
+    with closing(LocalBackend(1)._source(store, frame, EVERYTHING)) as source:
         return source.digest()
 
 
 @pytest.mark.parametrize("validation", [0.25, "flag"])
 def test_the_split_ignores_the_partitions_and_where_dask_runs(tmp_path, monkeypatch, validation):
-    table, stores = varied(), [LocalStore(tmp_path / name) for name in "ab"]
+    table, stores = varied(), [opened(LocalStore(tmp_path / name)) for name in "ab"]
     with local_cluster(processes=False) as client:
         DaskBackend(client).prepare_data(stores[0], dask_frame(table, 1), validation)
         assert wait_until(lambda: is_idle(client), 30)
@@ -96,8 +97,10 @@ def test_the_digest_is_the_same_in_every_run(store):
 def test_columns_that_the_search_does_not_name_leave_the_split_alone(tmp_path):
     table, orders = varied(), []
     for name, columns in (("a", ["n"]), ("b", ["ragged", "n"])):
-        store = LocalStore(tmp_path / name)
-        source = LocalBackend(1).source(store, dask_frame(table[columns]), Wanted((), True, ("n",)))
+        store = opened(LocalStore(tmp_path / name))
+        source = LocalBackend(1)._source(
+            store, dask_frame(table[columns]), Wanted((), True, ("n",))
+        )
         with closing(source):
             PreparedData(store, store.train_path, store.val_path).write(source, Recipe(0.2, 0, 2))
         orders.append(stored(store)[0]["n"].tolist())
@@ -111,7 +114,7 @@ def test_a_frame_is_computed_once_and_where_dask_would(dask_client, tmp_path, on
             mark.write(f"{os.getpid()}\n")
         return pd.DataFrame({"n": np.random.default_rng().permutation(10) + 10 * number})
 
-    store = LocalStore(tmp_path / "store", temp_dir=tmp_path / "temp")
+    store = opened(LocalStore(tmp_path / "store", temp_dir=tmp_path / "temp"))
     frame = dd.from_map(part, range(3), meta={"n": "int64"})
     with dask.config.set(scheduler=dask_client if on_cluster else "threads"):
         LocalBackend(2).prepare_data(store, frame, 0.2)
@@ -125,7 +128,7 @@ def test_a_frame_is_computed_once_and_where_dask_would(dask_client, tmp_path, on
 @pytest.mark.slow
 def test_the_users_persisted_frame_survives(dask_client, store):
     frame = dask_client.persist(dask_frame(pd.DataFrame({"n": range(9)})))
-    DaskBackend(dask_client).source(store, frame, EVERYTHING).close()
+    DaskBackend(dask_client)._source(store, frame, EVERYTHING).close()
     DaskBackend(dask_client).prepare_data(store, frame, 0.3)
     assert dask_client.compute(frame["n"].sum()).result() == 36
 

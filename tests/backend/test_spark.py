@@ -11,6 +11,7 @@ from cerebro.backend import SparkBackend
 from cerebro.errors import ConfigError, DataError
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from cerebro.tune import TPESearch, hp_choice, hp_loguniform
 from tests.models import features, make_table, search, tiny
 from tests.reference import partitions
@@ -60,7 +61,7 @@ def test_double_columns_feed_one_input_and_the_model_joins_a_pipeline(
 
 
 def test_the_split_ignores_how_spark_partitioned_the_table(spark, frame, tmp_path):
-    stores = [LocalStore(tmp_path / name) for name in "ab"]
+    stores = [opened(LocalStore(tmp_path / name)) for name in "ab"]
     for store, count in zip(stores, (1, 5), strict=True):
         SparkBackend(spark).prepare_data(store, frame.drop("when").repartition(count), 0.25)
     one, other = (pd.concat(partitions(store.train_path)) for store in stores)

@@ -12,6 +12,7 @@ from cerebro.data.shuffling import shuffled_places
 from cerebro.data.source import Wanted
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from tests.reference import partitions
 from tests.tables import put
 
@@ -31,7 +32,7 @@ def test_a_table_of_many_buckets_is_shuffled_as_one_of_a_single_bucket(
     tmp_path, monkeypatch, validation
 ):
     def prepared(name):
-        store = LocalStore(tmp_path / name)
+        store = opened(LocalStore(tmp_path / name))
         LocalBackend(3).prepare_data(store, table, validation, parquet_row_group_size_mb=0.01)
         return [p["n"].tolist() for f in (store.train_path, store.val_path) for p in partitions(f)]
 

@@ -8,6 +8,7 @@ from cerebro.data.feed import Feed
 from cerebro.data.reading import Reading
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from cerebro.tune import GridSearch, hp_choice
 from tests.tables import open_layout, rows_of, view_of
 
@@ -80,7 +81,7 @@ def test_files_train_as_they_are(backend, store, real_data, path, features, labe
 def test_every_column_of_parquet_testing_is_read_or_refused_by_name(real_data, tmp_path):
     read, refused = {}, {}
     for file in sorted((real_data / "parquet_testing").glob("*.parquet")):
-        store = LocalStore(tmp_path / file.name)
+        store = opened(LocalStore(tmp_path / file.name))
         LocalBackend(1).prepare_data(store, file, 0.25)
         layout = open_layout(store, missing=0)
         feed, table = Feed(store, layout, Reading()), pq.read_table(file)

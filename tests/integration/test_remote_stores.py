@@ -11,6 +11,7 @@ from pyspark.ml.functions import array_to_vector
 from cerebro.backend import SparkBackend
 from cerebro.errors import StoreError
 from cerebro.storage import HDFSStore, LocalStore, Store, cloud
+from cerebro.storage.store import opened
 from cerebro.tracking import Logger
 from cerebro.tune import hp_choice, load_result
 from tests.integration import servers
@@ -36,9 +37,11 @@ def hdfs(tmp_path_factory):
 def any_store(request):
     server, name = request.getfixturevalue(request.param), uuid.uuid4().hex
     if request.param == "hdfs":
-        return HDFSStore(f"{server}/{name}")
+        return opened(HDFSStore(f"{server}/{name}"))
     keys = f"{server['access_key']}:{server['secret_key']}"
-    return Store(f"s3://{keys}@tests/{name}?endpoint_override={server['endpoint_override']}")
+    return opened(
+        Store(f"s3://{keys}@tests/{name}?endpoint_override={server['endpoint_override']}")
+    )
 
 
 def test_a_lease_expires_and_fences_its_holder(any_store, monkeypatch):
@@ -71,7 +74,7 @@ def test_a_spark_search_is_interrupted_and_resumed(any_store, spark, tmp_path, c
     said = caplog.text + "".join(capfd.readouterr()) + repr(any_store)
     assert 'Resuming search "s"' in said
     assert not any(b"test-secret" in content for content in (said.encode(), *stored.values()))
-    copy, plain = LocalStore(tmp_path / "copy"), LocalStore(tmp_path / "plain")
+    copy, plain = opened(LocalStore(tmp_path / "copy")), opened(LocalStore(tmp_path / "plain"))
     for name, content in stored.items():
         copy.write(copy.absolute(name), content)
     for name in copy.files(copy.train_path)[1:]:
@@ -95,7 +98,7 @@ def test_a_table_in_the_store_is_prepared_and_scored_by_its_uri(any_store, backe
 
 
 def test_an_object_too_large_to_copy_is_moved_by_streaming(minio, monkeypatch):
-    store = Store("s3://tests/large", **minio)
+    store = opened(Store("s3://tests/large", **minio))
     monkeypatch.setattr(cloud, "LARGEST_COPY", 1)
     store.write("s3://tests/large/a", b"content")
     store.move("s3://tests/large/a", "s3://tests/large/b")
@@ -107,7 +110,7 @@ def test_an_object_too_large_to_copy_is_moved_by_streaming(minio, monkeypatch):
 )
 def test_a_wrong_key_or_bucket_is_reported_without_retries(minio, uri, change):
     with pytest.raises(StoreError, match="Check the store's path and your rights"):
-        Store(uri, **minio | change).write(f"{uri}/file", b"")
+        opened(Store(uri, **minio | change)).write(f"{uri}/file", b"")
 
 
 def test_hdfs_acts_as_the_user_that_is_given(hdfs):
@@ -115,7 +118,7 @@ def test_hdfs_acts_as_the_user_that_is_given(hdfs):
     import sys
 
     store = f"HDFSStore('{hdfs}/private', user='visitor')"
-    script = f"from cerebro.storage import HDFSStore; {store}.write('{hdfs}/private/a', b'')"
+    script = f"from cerebro.storage import HDFSStore; {store}._open.write('{hdfs}/private/a', b'')"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "user=visitor" in run.stderr
     assert "Check the store's path and your rights" in run.stderr

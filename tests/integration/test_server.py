@@ -10,6 +10,7 @@ import pytest
 
 from cerebro import events
 from cerebro.storage import Store
+from cerebro.storage.store import opened
 from cerebro.tune import load_result
 from tests.cli.running import COMMAND, cerebro
 from tests.faults import journalled, still_alive, wait_until
@@ -103,7 +104,7 @@ def test_schemathesis_finds_no_server_error(served):
 
 
 def test_killing_the_server_loses_nothing(tmp_path):
-    home, store = home_in(tmp_path), Store(tmp_path / "store")
+    home, store = home_in(tmp_path), opened(Store(tmp_path / "store"))
     with server(home) as (process, client):
         for name in ("first", "second", "held"):
             client.post("/searches", json=job(name, 30 if name == "first" else 1, 0.1))

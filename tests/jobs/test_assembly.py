@@ -51,7 +51,7 @@ def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp
     search = search_of(JOB.replace("\n", "\r\n").encode(encoding))
     request = search._request
     assert (type(search).__name__, search._name) == ("RandomSearch", "café")
-    assert (search._store.prefix_path, request.backend.plan().workers) == (
+    assert (search._store.prefix_path, request.backend._plan().workers) == (
         f"{tmp_path}/experiments",
         2,
     )

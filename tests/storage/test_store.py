@@ -8,6 +8,7 @@ from cerebro import events
 from cerebro.errors import ConfigError, StoreError
 from cerebro.storage import HDFSStore, LocalStore, Store, retry
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.storage.store import opened
 from tests.storage.contract import *  # noqa: F403
 
 
@@ -61,7 +62,7 @@ def test_a_sweep_spares_files_in_use_and_files_of_others(store):
 def test_paths_inside_a_store_survive_its_move(store, tmp_path):
     store.write(f"{store.train_path}/file", b"rows")
     name = store.relative(f"{store.train_path}/file")
-    moved = LocalStore(shutil.move(store.prefix_path, tmp_path / "moved"))
+    moved = opened(LocalStore(shutil.move(store.prefix_path, tmp_path / "moved")))
     assert moved.read(moved.absolute(name)) == b"rows"
 
 
@@ -104,7 +105,10 @@ def test_uris_are_understood_without_a_connection(make, runs):
         (lambda: Store("s3://me:secret@bucket/a", runs_path="/r"), "same file system"),
         (lambda: LocalStore("s3://me:secret@bucket/a"), "local or mounted"),
         (lambda: Store("/a", secret_key="secret"), "has no option"),
-        (lambda: Store("s3://b", region="x", secret_kee="secret").exists("s3://b/a"), "secret_kee"),
+        (
+            lambda: opened(Store("s3://b", region="x", secret_kee="secret")).exists("s3://b/a"),
+            "secret_kee",
+        ),
     ],
 )
 def test_a_bad_uri_is_refused_without_showing_its_secret(make, message):

@@ -11,6 +11,7 @@ import pytest
 
 from cerebro.errors import ConfigError, DataError
 from cerebro.storage import LocalStore
+from cerebro.storage.store import opened
 from cerebro.tracking import Logger
 from cerebro.tune import hp_choice, load_result
 from tests.models import features, make_table, search, tiny
@@ -152,7 +153,7 @@ def test_transform_refuses_rows_unlike_those_trained_on(result):
 
 
 def test_tensorboards_logs_are_written_by_default(searched):
-    store = searched[1]
+    store = opened(searched[1])
     assert store.folders(f"{store.runs_path}/logs/s") == ["0", "1", "2", "3"]
 
 

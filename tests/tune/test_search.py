@@ -105,7 +105,7 @@ def test_a_named_search_returns_at_once_extends_and_refuses_changes(backend, pre
         return random.fit_on_prepared_data()
 
     class Unusable(LocalBackend):
-        def plan(self):
+        def _plan(self):
             pytest.fail("workers were started")
 
     first = fit(1, 1)
