@@ -1,6 +1,6 @@
 """Spark as an `Engine`."""
 
-from cerebro.backend.spark_source import SparkSource as source
-from cerebro.backend.spark_transform import transform
+from cerebro.backend import spark_source, spark_transform
 
-__all__ = ["source", "transform"]
+source = spark_source.SparkSource
+transform = spark_transform.transform

@@ -18,6 +18,7 @@ from cerebro.data.view import View
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore, Store
 from cerebro.storage.files import StoredFile
+from cerebro.storage.store import opened
 from tests.tables import open_layout, put, put_both, rows_of, view_of
 
 READER = os.environ.get("CEREBRO_TEST_READER", "arrow")
@@ -180,7 +181,8 @@ def test_damage_is_reported_with_the_files_name(store, large, feed_of):
 
 @pytest.mark.parametrize("pool", POOLS)
 def test_a_dataset_that_petastorm_wrote_is_decoded(real_data, tmp_path, feed_of, pool):
-    store = LocalStore(tmp_path, *(real_data / "petastorm_digits" / n for n in ("train", "val")))
+    folders = [real_data / "petastorm_digits" / name for name in ("train", "val")]
+    store = opened(LocalStore(tmp_path, *folders))
     layout = open_layout(store)
     view = view_of(layout, "features", "image", "label", "label_onehot")
     features, image, label, one_hot = rows_of(
