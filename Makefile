@@ -5,7 +5,7 @@ OLD_VENV ?= .venv-petastorm
 BENCH_VENV ?= .venv-bench
 UNIT := --ignore tests/integration --ignore tests/petastorm
 
-.PHONY: demo test test-integration test-petastorm lint install tools bench
+.PHONY: demo test test-integration test-petastorm lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -15,7 +15,7 @@ test: install
 
 test-integration: install tools test-petastorm
 	$(BIN)/python -m pytest $(UNIT) -m slow
-	$(BIN)/python -m pytest tests/integration
+	CEREBRO_TEST_OLD_VENV=$(abspath $(OLD_VENV)) $(BIN)/python -m pytest tests/integration
 
 test-petastorm: $(OLD_VENV)/installed
 	CEREBRO_TEST_READER=petastorm $(OLD_VENV)/bin/python -m pytest tests/data/test_readers.py tests/petastorm
@@ -25,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 install: $(VENV)/installed
 
@@ -38,12 +41,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(OLD_VENV)/installed: pyproject.toml constraints-petastorm.txt
 	$(PYTHON) -m venv $(OLD_VENV)
 	$(OLD_VENV)/bin/python -m pip install --quiet --constraint constraints-petastorm.txt \
-		--editable '.[petastorm,spark]' hypothesis opencv-python-headless pytest pytest-timeout
+		--editable '.[petastorm,spark]' hypothesis opencv-python-headless pytest pytest-timeout spark-nlp
 	touch $@
 
-tools: .tools/hadoop/fetched .tools/minio/bin/minio
+tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio
 
-.tools/hadoop/fetched: tests/integration/hdfs-pom.xml
+.tools/%/fetched: tests/integration/%-pom.xml
 	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory=$(abspath $(@D))
 	touch $@
 

@@ -1,4 +1,4 @@
-"""Every error that Cerebro raises on purpose."""
+"""The errors that Cerebro raises on purpose."""
 
 __all__ = ["CerebroError", "ConfigError", "DataError", "Preempted", "SearchFailed"]
 

@@ -71,6 +71,9 @@ class Backend(ABC):
             parquet_row_group_size_mb: The size of the unit in which files are read.
             seed: Decides the split and the shuffle.
 
+        Returns:
+            The pair `(train_rows, val_rows)`, whose members also go by those names.
+
         >>> train_rows, val_rows = backend.prepare_data(store, df, validation=0.25)
         """
         target, validation = opened(store), check_validation(validation)

@@ -16,11 +16,9 @@ from cerebro.layout import Column, Layout, Statistics, column_names
 
 @dataclass(frozen=True)
 class Summary:
-    """Index it by a column, or by a list of columns to have them side by side.
+    """The training data, as a builder's parameter `summary` describes it.
 
-    Attributes:
-        rows: The number of training rows, before any is dropped or filtered out.
-        features: The search's `feature_columns`, side by side; and so `labels`.
+    Index it by a column, or by a list of columns side by side, to get a `ColumnSummary`.
 
     >>> def build(params, summary):
     ...     x, classes = summary.features, summary.labels.classes
@@ -40,19 +38,22 @@ class Summary:
 
     @property
     def rows(self) -> int:
+        """The number of training rows, before any is dropped or filtered out."""
         return self._layout.train.rows
 
     @property
     def features(self) -> "ColumnSummary":
+        """The search's `feature_columns`, side by side."""
         return self[column_names(self._layout.features)]
 
     @property
     def labels(self) -> "ColumnSummary":
+        """The search's `label_columns`, side by side."""
         return self[column_names(self._layout.labels)]
 
 
 class ColumnSummary:
-    """Asking for what a column does not have is a `DataError`, not None."""
+    """One column, or several side by side. Asking for what they do not have is a `DataError`."""
 
     def __init__(self, columns: list[Column], statistics: list[Statistics]) -> None:
         self._columns = columns
@@ -71,10 +72,12 @@ class ColumnSummary:
 
     @property
     def mean(self) -> Array:
+        """An array of `shape`, for `Normalization`."""
         return self._moment([each.mean for each in self._statistics])
 
     @property
     def variance(self) -> Array:
+        """An array of `shape`, likewise."""
         return self._moment([each.variance for each in self._statistics])
 
     @property

@@ -1,6 +1,7 @@
 """Taking up a search in a store: a new one, or a stored one that may be resumed."""
 
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from cerebro.events import Limits, SearchCreated
 from cerebro.scheduling.state import SearchState, SearchStatus
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
+
+PYTHON = "about:python"
+"""The key in a fingerprint of the Python whose bytecode was digested."""
 
 _DIGESTS = {
     "space": "the search space",
@@ -59,6 +63,10 @@ def claim(
 def status_of(folder: SearchFolder, state: SearchState) -> SearchStatus:
     """An unfinished search that no driver holds is paused."""
     return "paused" if state.status == "running" and not folder.is_held() else state.status
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def new_name(method: str) -> str:
@@ -114,6 +122,13 @@ def check_resumable(stored: SearchState, fingerprint: dict[str, str], limits: Li
         for part, old in stored.fingerprint.items()
         if ":" not in part and fingerprint.get(part, old) != old
     ]
+    if changes and (python := stored.fingerprint.get(PYTHON)) not in (None, python_version()):
+        raise ConfigError(
+            f'The search "{stored.name}" ran on Python {python}, and this is {python_version()}. '
+            f"Its builder is known by its bytecode, so only Python {python} can resume it. To "
+            "start afresh, use another name. To read it, call "
+            f'load_result(store, "{stored.name}").'
+        )
     if changes := changes or lowered(stored.limits, limits):
         raise ConfigError(
             f'The store already has a search named "{stored.name}", and this one differs from it '

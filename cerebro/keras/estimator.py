@@ -19,14 +19,18 @@ class Estimator:
 
     Args:
         model: A `keras.Model`. One that is compiled needs no optimizer or loss.
-        optimizer: As for `model.compile`, like `loss`, `metrics` and `loss_weights`.
+        optimizer: As for `model.compile`.
+        loss: As for `model.compile`.
+        metrics: As for `model.compile`.
         batch_size: Rows in a step. A partition's last batch may be shorter.
+        loss_weights: As for `model.compile`.
         callbacks: Keras callbacks. They see the trial as one `model.fit`.
         custom_objects: Classes and functions that the model, loss or metrics name by a string.
         transformation_fn: Maps a `tf.data.Dataset` of `(inputs, labels)` rows to another. It runs
             in training, in validation and in `transform`. It needs Keras's TensorFlow backend.
         on_epoch_end: `fn(model, epoch, logs)`, called after the callbacks; epochs count from 0.
-        feature_columns: This trial's own, in place of the search's; and so `label_columns`.
+        feature_columns: This trial's own, in place of the search's.
+        label_columns: Likewise.
         row_filter: A `pyarrow.compute.Expression`. The trial trains and is validated on the rows
             for which it is true.
         sample_weight_column: Weights each row's loss, in training and in validation.

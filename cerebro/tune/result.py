@@ -75,13 +75,18 @@ class ModelSelectionResult:
 
     @property
     def best_params(self) -> dict[str, Any]:
+        """What the builder got for the best trial."""
         return self.best_trial.params
 
     def get_best_model(self) -> TrainedModel:
+        """The best trial's `TrainedModel`."""
         return self.best_trial._model
 
     def get_all_models(self) -> list[TrainedModel]:
-        """The models of the trials that have one, in the order of creation."""
+        """The `TrainedModel` of each trial that has one, in the order of creation.
+
+        Failed trials have none, so to find one by its id, use `trials[id]`.
+        """
         return [self.trials[trial.id]._model for trial in self._state.trials if trial.model]
 
     def keras(self) -> Any:
@@ -102,12 +107,15 @@ class ModelSelectionResult:
         return self.get_best_model().to_spark()
 
     def get_history(self) -> History:
+        """The best trial's `history`."""
         return self.best_trial.history
 
     def get_best_model_history(self) -> History:
+        """The same as `get_history`."""
         return self.best_trial.history
 
     def get_all_model_history(self) -> dict[int, History]:
+        """Each trial's `history`, by its id."""
         return {trial.id: trial.history for trial in self.trials}
 
     def to_pandas(self) -> Any:
@@ -158,7 +166,8 @@ class ModelSelectionResult:
             data: The whole table, as for `fit`.
             backend: The search's by default, or after `load_result` a `LocalBackend`.
             data_parallel: In place of the builder's, so that one model can use every worker.
-            verbose: As for a search; and so `options`, such as `name` or `loggers`. The seed,
+            verbose: As for a search.
+            **options: A search's keyword arguments, such as `name` or `loggers`. The seed,
                 `shuffle` and `missing` are by default the search's own.
         """
         from cerebro.tune.refit import refit  # it is a search, and those make results
@@ -172,6 +181,8 @@ class ModelSelectionResult:
         """Train the trial again, in this process and in its recorded order, and return the model.
 
         Its callbacks run again too, and write whatever they wrote before.
+
+        >>> model = result.replay(result.best_trial.id)
         """
         state, archive = self._state, self._archive
         if trial_id not in range(len(self.trials)):

@@ -14,6 +14,7 @@ from cerebro.data.missing import Missing
 from cerebro.data.source import check_validation
 from cerebro.data.tables import kind_of
 from cerebro.data.wiring import as_selection
+from cerebro.driver.claim import PYTHON, python_version
 from cerebro.driver.intake import FromPrepared, FromTable, Intake, Needs
 from cerebro.driver.run import Request
 from cerebro.errors import ConfigError
@@ -73,7 +74,7 @@ class Search(ABC):
         shuffle: Whether each hop takes its partition's rows in a new order.
         missing: For nulls, NaNs and infinities: "error", "drop" the row, a number to fill with,
             or a dict from columns to any of those, or to text.
-        loggers: `Logger`s, which hear of every trial and epoch.
+        loggers: A list of `Logger`. Each hears of every trial and epoch.
         tensorboard: Whether to write TensorBoard's logs, under `runs/logs/` in the store.
         max_retries: How often a hop that loses its worker is tried again.
         time_budget_s: Seconds after which the search ends, with the best so far.
@@ -234,6 +235,7 @@ class Search(ABC):
         }
         return {
             **{key: Digest(value).text for key, value in details.items()},
+            PYTHON: python_version(),
             "searcher": self._searcher(),
             "space": Digest(self._code.space.root).text,
             "builder": Digest((self._code.builder, Session.current())).text,

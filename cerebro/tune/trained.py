@@ -18,7 +18,11 @@ from cerebro.storage.open_store import OpenStore
 
 
 class TrainedModel:
-    """One trial's model, with what it needs to predict a table's rows."""
+    """One trial's model, with what it needs to predict a table's rows.
+
+    Attributes:
+        params: What the builder got.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class TrainedModel:
         return self._model
 
     def getHistory(self) -> dict[str, list[Any]]:
+        """For each of "train_loss", "val_loss" and so on, a value an epoch."""
         return self._history
 
     def set_output_columns(self, names: str | Sequence[str]) -> Self:

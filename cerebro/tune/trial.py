@@ -44,6 +44,10 @@ class Trial:
         """The trained `keras.Model`, loaded on the first call."""
         return self._model.keras()
 
+    def transform(self, data: Any) -> Any:
+        """`data` with this trial's predictions added, as `result.transform` adds the best one's."""
+        return self._model.transform(data)
+
 
 def trial_of(archive: Archive, state: SearchState, number: int) -> Trial:
     record = copy.copy(state.trials[number])

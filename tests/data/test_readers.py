@@ -16,8 +16,9 @@ from cerebro.data.feed import Feed
 from cerebro.data.reading import Reading
 from cerebro.data.view import View
 from cerebro.errors import DataError
-from cerebro.storage import LocalStore, Store
+from cerebro.storage import LocalStore
 from cerebro.storage.files import StoredFile
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.store import opened
 from tests.tables import open_layout, put, put_both, rows_of, view_of
 
@@ -140,7 +141,7 @@ def test_what_fits_on_disk_is_fetched_once(
     store, large, feed_of, monkeypatch, tmp_path, gigabytes, once
 ):
     fetched, read = Counter(), StoredFile.read
-    monkeypatch.setattr(Store, "is_local", False)
+    monkeypatch.setattr(OpenStore, "is_local", False)
     monkeypatch.setattr(
         StoredFile, "read", lambda f, at, n: fetched.update(bytes=n) or read(f, at, n)
     )
