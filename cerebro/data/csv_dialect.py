@@ -45,7 +45,8 @@ class Dialect:
         """
         with _text(self.file, self.encoding) as text:
             reader = csv.reader(
-                islice(text, self.skipped, None),
+                # Each of several files that were joined end to end may have brought its BOM.
+                (line.lstrip("\ufeff") for line in islice(text, self.skipped, None)),
                 delimiter=self.separator,
                 quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
                 skipinitialspace=True,

@@ -2,24 +2,23 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from itertools import chain, islice
 
 import pyarrow as pa
 
 from cerebro.checks import listed
 from cerebro.data import csv_values, hive
-from cerebro.data.csv_dialect import Dialect, fold, sniff
-from cerebro.data.csv_values import Form, Forms
+from cerebro.data.csv_dialect import Dialect, sniff
+from cerebro.data.csv_header import names_of
+from cerebro.data.csv_values import Form, Forms, is_number
 from cerebro.data.shuffling import Spill
 from cerebro.data.source import Wanted
-from cerebro.data.tables import chosen_columns, no_such_column
+from cerebro.data.tables import chosen_columns
 from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore
 
 _CELLS_AT_ONCE = 1 << 18
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?\d+([., ]\d+)*")
 
 Record = tuple[int, list[str]]
 
@@ -56,7 +55,7 @@ class CSVRows:
         _, header = next(records)
         records = (record for record in records if len(header) == 1 or record[1] != [""])
         sample = list(islice(records, 1000))
-        names = _named(_widened(header, sample, dialect), self._wanted.required, path)
+        names = names_of(header, [cells for _, cells in sample], self._wanted.required, dialect)
         rows = _checked(chain(sample, records), header, len(names), dialect)
         keys = {key: value for key, value in keys.items() if key not in names}
         names += keys
@@ -95,56 +94,6 @@ class CSVRows:
         )
 
 
-def _widened(header: list[str], sample: list[Record], dialect: Dialect) -> list[str]:
-    """R leaves the first column, of row names, out of the header."""
-    while (
-        header
-        and not header[-1].strip()
-        and not any(c[len(header) - 1 :] > [""] for _, c in sample)
-    ):
-        header = header[:-1]  # each line ends with a separator
-    longer = [cells for _, cells in sample if len(cells) == len(header) + 1]
-    if not sample or len(longer) < len(sample) or not any(cells[-1].strip() for cells in longer):
-        return header
-    if not _are_row_names([cells[0] for cells in longer], len(header), dialect):
-        raise DataError(
-            f"The header of {dialect.file.path} has {len(header)} names, but its rows have "
-            f"{len(header) + 1} fields, and the first does not look like a row's name. Name every "
-            "column, and quote values that hold the separator."
-        )
-    return ["", *header]
-
-
-def _are_row_names(firsts: list[str], names: int, dialect: Dialect) -> bool:
-    """Unquoted numbers before a comma may just as well be the whole parts of decimals."""
-    if len(set(firsts)) < len(firsts):
-        return False
-    if dialect.separator != "," or not all(map(str.isdigit, firsts)):
-        return True
-    _, as_typed = next(islice(replace(dialect, quoted=False).records(), 1, None))
-    numbers = list(map(int, firsts))
-    counting = names > 1 and numbers == list(range(max(numbers[0], 1), numbers[-1] + 1))
-    return counting or as_typed[0].startswith('"')
-
-
-def _named(header: list[str], wanted: Collection[str], path: str) -> list[str]:
-    """A wanted name replaces the one that differs from it only in case and spacing."""
-    names = [name.strip().strip("\ufeff") or f"column_{n + 1}" for n, name in enumerate(header)]
-    for name in wanted:
-        near = [n for n, own in enumerate(names) if fold(own) == fold(name) and own not in wanted]
-        if name not in names and len(near) == 1:
-            names[near[0]] = name
-    if not set(wanted).intersection(names):
-        if all(map(_NUMBER.fullmatch, names)):
-            raise DataError(
-                f"{path} starts with numbers, not names. Add a header that names its columns."
-            )
-        if wanted:
-            lacking = no_such_column(next(iter(wanted)), names)
-            raise DataError(f"{lacking} If those are values, {path} needs a header above them.")
-    return names
-
-
 def _checked(
     records: Iterator[Record], header: list[str], width: int, dialect: Dialect
 ) -> Iterator[list[str]]:
@@ -169,5 +118,5 @@ def _sums_up(cells: list[str], above: list[str]) -> bool:
     if len(cells) < 2 or not (word := _TOTAL.fullmatch(cells[0].strip() or cells[1].strip())):
         return False
     others = [cell.strip() for cell in cells if cell.strip() not in ("", word[0])]
-    out_of_place = bool(_NUMBER.fullmatch(above[0].strip()))
-    return ("total" in word[0].lower() or out_of_place) and all(map(_NUMBER.fullmatch, others))
+    out_of_place = is_number(above[0].strip())
+    return ("total" in word[0].lower() or out_of_place) and all(map(is_number, others))

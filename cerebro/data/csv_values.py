@@ -1,5 +1,6 @@
 """What the text in a CSV file's columns stands for."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,11 +20,12 @@ def _number(point: str, other: str) -> str:
 
 
 _PATTERNS: dict[Form, str] = {
-    "integer": r"^[-+\x{2212}]?\d{1,18}$",
+    "integer": r"^[-+\x{2212}]?\d{1,19}$",
     "point": _number(".", ","),
     "comma": _number(",", "."),
     "boolean": "(?i)^(true|false)$",
 }
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+([., ]\d+)*\.?|[.,]\d+)([eE][-+]?\d+)?")
 
 
 @dataclass
@@ -40,9 +42,7 @@ class Forms:
         if len(values):
             self.seen = True
             self.coded = self.coded or pc.any(_like(values, r"^(0\d+|\d{19,})$")).as_py()
-            self.possible = [
-                f for f in self.possible if pc.all(_like(values, _PATTERNS[f])).as_py()
-            ]
+            self.possible = [form for form in self.possible if _have_form(values, form)]
             if self.possible and self.marked is None:
                 marked = pc.filter(values, _like(values, "[.,]"))
                 self.marked = marked[0].as_py() if len(marked) else None
@@ -56,6 +56,11 @@ class Forms:
     def is_ambiguous(self) -> bool:
         """As with 1,234 or 1.234."""
         return self.possible == ["point", "comma"] and self.marked is not None
+
+
+def is_number(cell: str) -> bool:
+    """A quick test of one cell, for telling headers and totals from data."""
+    return bool(_PLAIN_NUMBER.fullmatch(cell))
 
 
 def cleaned(cells: list[str]) -> pa.Array:
@@ -74,6 +79,17 @@ def converted(cells: pa.Array, form: Form | None) -> pa.Array:
     cells = pc.replace_substring_regex(cells, rf"^\+|[{grouping}{_GROUPS}]", "")
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
     return cells.cast(pa.int64() if form == "integer" else pa.float64())
+
+
+def _have_form(cells: pa.Array, form: Form) -> bool:
+    if not pc.all(_like(cells, _PATTERNS[form])).as_py():
+        return False
+    if form == "integer" and pc.max(pc.binary_length(cells)).as_py() > 18:
+        try:
+            converted(cells, form)
+        except pa.ArrowInvalid:  # beyond int64
+            return False
+    return True
 
 
 def _like(cells: pa.Array, pattern: str) -> pa.Array:

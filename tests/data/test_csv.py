@@ -1,10 +1,12 @@
 import gzip
+import re
 from contextlib import closing
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
-from cerebro.data import csv_rows
+from cerebro.data import csv_header, csv_rows
 from cerebro.data.opening import open_rows
 from cerebro.data.source import Wanted
 from cerebro.errors import DataError
@@ -75,7 +77,7 @@ def test_the_header_is_found_without_knowing_its_names(read):
         (CLEAN.replace("\nNA", "\nSubtotal,,3\nNA"), "Line 4 .* row of totals"),
         ("Light,room name,n\n0,5,a,1\n1,5,b,2\n", "header .* has 3 names, but its rows have 4"),
         ("Light\troom name\tn\n1.250\ta\t1\n", "such as 1.250, and nothing shows"),
-        ("ham\tHello\nspam\tWin\n", "needs a header above them"),
+        ("ham\tHello\nspam\tWin\n", "needs a header above them.*names=.*pass the DataFrame"),
         ("Light,room name,n\n1,5,a,1\n1,7,b,2\n", "header .* has 3 names, but its rows have 4"),
         ("Light;room name;n\n1,250;a;1\n2,500;b;2\n", "such as 1,250, and nothing shows"),
         ("Light;room name;n\n1.250;a;1\n2.500;b;2\n", "such as 1.250, and nothing shows"),
@@ -87,6 +89,52 @@ def test_the_header_is_found_without_knowing_its_names(read):
 def test_what_cannot_be_read_for_certain_is_refused_with_its_cause(read, content, message):
     with pytest.raises(DataError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("required", [(), ("text", "label")])
+def test_a_file_with_no_header_is_refused_with_a_call_that_reads_it(read, tmp_path, required):
+    call = "pandas.read_csv(path, sep='\\t', quoting=3, names=[...]) and pass the DataFrame"
+    with pytest.raises(DataError, match=f'no header: "ham" .*{re.escape(call)}'):
+        read('ham\tHello\nspam\t"Win\nham\tBye"\n', required)
+    frame = pd.read_csv(tmp_path / "table.csv", sep="\t", quoting=3, names=["label", "text"])
+    assert frame["text"].tolist() == ["Hello", '"Win', 'Bye"']
+
+
+@pytest.mark.parametrize("content", ["5.1,rose\n4.9,rose\n", "1e-3,.5\n2,3\n", "1,,3\n4,5,6\n"])
+def test_a_first_row_of_values_is_not_taken_for_names(read, content):
+    with pytest.raises(DataError, match=re.escape("read_csv(path, names=[...])")):
+        read(content, required=())
+
+
+def test_names_that_resemble_values_are_still_names(read):
+    assert read("spam,n\nham,1\nspam,2\n", ()) == {"spam": ["ham", "spam"], "n": [1, 2]}
+    assert read("spam,t\nspam,Win\n", ("spam",)) == {"spam": ["spam"]}
+    assert read("0,1,kind\n0,1,a\n", ()) == {"0": [0], "1": [1], "kind": ["a"]}
+    assert read(",0\n0,5\n", ()) == {"column_1": [0], "0": [5]}
+
+
+def test_separators_at_the_ends_of_lines_make_no_columns(read):
+    assert read(CLEAN.replace("\n", ",,,\n"), required=()) == EXPECTED
+
+
+@pytest.mark.parametrize("header", ["a,b", '"a","b"'])
+def test_joined_files_that_each_had_a_bom_gain_no_row(read, header):
+    content = f"\ufeff{header}\nx,1\n\ufeff{header}\ny,2\n"
+    assert read(content, ()) == {"a": ["x", "y"], "b": [1, 2]}
+
+
+def test_every_int64_keeps_its_last_digit(read):
+    table = read(f"id,huge\n{2**63 - 1},{2**63}\n{1 - 2**63},1\n", ("id", "huge"))
+    assert table == {"id": [2**63 - 1, 1 - 2**63], "huge": [2.0**63, 1.0]}
+
+
+def test_matching_a_wide_header_does_not_compare_every_pair_of_names(read, monkeypatch):
+    folded, names = [], tuple(f"pixel{n}" for n in range(30))
+    monkeypatch.setattr(csv_header, "fold", lambda name: folded.append(name) or name.lower())
+    assert read(f"{','.join(names).upper()}\n{','.join('1' * 30)}\n", names) == {
+        name: [1] for name in names
+    }
+    assert len(folded) == 2 * len(names)
 
 
 def test_another_column_settles_an_ambiguous_mark(read):
