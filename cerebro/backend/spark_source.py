@@ -113,9 +113,8 @@ class SparkSource(source.Source):
         column, field = next((c, f) for c, f in self._fields.items() if f.name == name)
         usable = isinstance(field.dataType, types.BooleanType | types.NumericType)
         flag = (F.col(column) if usable else F.lit(None)).cast("double")
-        ones, zeros = self._frame.agg(*(F.count(F.when(flag == n, 1)) for n in (1, 0))).first()
-        source.check_flags(name, rows, ones, zeros)
-        return flag == 1, ones
+        counts = self._frame.agg(*(F.count(F.when(flag == n, 1)) for n in (1, 0))).first()
+        return flag == 1, source.marked_rows(name, rows, [counts])
 
 
 def _part(rank: Any, rows: int, parts: int) -> Any:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from cerebro.data import source
 from cerebro.data.decoding import decode, plain
 from cerebro.data.opening import Measures, measure, open_rows
-from cerebro.data.placing import PLACE, Buckets, flags_of, write_buckets
+from cerebro.data.placing import PLACE, Buckets, count_flags, flags_of, write_buckets
 from cerebro.data.shuffling import Spill, shuffled_places
 from cerebro.data.writing import gathered
 from cerebro.errors import DataError
@@ -66,15 +66,11 @@ class ArrowSource(source.Source):
         return measures
 
     def _validation_rows(self, validation: float | str) -> int:
-        rows = self._measures[0]
+        rows = self._measures.rows
         if not isinstance(validation, str):
             return source.validation_rows(rows, validation)
-        ones = zeros = 0
-        for table in self._rows.tables():
-            flags = flags_of(table, validation)
-            ones, zeros = ones + int((flags == 1).sum()), zeros + int((flags == 0).sum())
-        source.check_flags(validation, rows, ones, zeros)
-        return ones
+        counts = (count_flags(table, validation) for table in self._rows.tables())
+        return source.marked_rows(validation, rows, counts)
 
     def _placed(self, recipe: source.Recipe, val_rows: int) -> Iterator[pa.Table]:
         """With each row's place. The first `val_rows` places are for validation."""

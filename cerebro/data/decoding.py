@@ -89,7 +89,7 @@ class Cells:
         for depth, (axis, size) in enumerate(zip(self.axes, shape, strict=True)):
             if flat.size and axis.nulls.any():
                 flat.reshape(-1, math.prod(shape[depth:]))[index[axis.nulls & kept]] = fill
-            places = _places(axis.counts) if axis.places is None else axis.places
+            places = places_in_lists(axis.counts) if axis.places is None else axis.places
             index = np.repeat(index, axis.counts) * size + places
             kept = np.repeat(kept, axis.counts) & (places < size)
         flat[index[kept]] = leaves[kept]
@@ -99,7 +99,7 @@ class Cells:
 def decode(name: str, column: Any) -> Cells:
     column, axes = plain(column), list[Axis]()
     rows = len(column)
-    while _is_list(column.type):
+    while is_list(column.type):
         if len(axes) == MAX_DEPTH:
             raise DataError(f'Column "{name}" nests arrays over {MAX_DEPTH} deep. Flatten it.')
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -160,20 +160,20 @@ def flat_rows(values: Array) -> Array:
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     types = pa.types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def places_in_lists(counts: Array) -> Array:
+    """Each item's place in its own list."""
+    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
 def _nulls(column: Any) -> Array:
     if not column.null_count:
         return np.zeros(len(column), bool)
     return np.asarray(column.is_null().to_numpy(zero_copy_only=False))
-
-
-def _places(counts: Array) -> Array:
-    """Each item's place in its own list."""
-    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
 
 def _leaves(
@@ -214,6 +214,6 @@ def _vectors(name: str, column: Any) -> tuple[Axis, Any]:
             f'Column "{name}" has vectors of different sizes, such as {widths[0]} and '
             f"{widths[-1]}. Give them one size."
         )
-    places = _places(counts)
+    places = places_in_lists(counts)
     places[np.repeat(sparse, counts)] = indices.filter(pa.array(sparse)).flatten().to_numpy()
     return Axis(lengths, nulls, counts, places if sparse.any() else None), numbers.flatten()

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cerebro.data.decoding import Array, plain
+from cerebro.data.decoding import Array, is_list, places_in_lists, plain
 from cerebro.data.shuffling import scrambled
 
 _SLICE_BYTES = 1 << 20  # a byte in an array takes several words while it is hashed
@@ -43,11 +43,10 @@ def _hashes(column: Any) -> Array:
 
 def _of_values(column: Any) -> Array:
     kind, types = column.type, pa.types
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if is_list(kind):
         lengths = pc.list_value_length(column).to_numpy().astype("int64")
         ends = np.cumsum(lengths)
-        positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
-        items = scrambled(_hashes(column.flatten()) ^ scrambled(positions))
+        items = scrambled(_hashes(column.flatten()) ^ scrambled(places_in_lists(lengths)))
         sums = np.concatenate([np.zeros(1, "uint64"), np.cumsum(items)])
         return np.asarray(sums[ends] - sums[ends - lengths])
     if types.is_struct(kind):

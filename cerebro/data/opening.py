@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cerebro.data import hive
 from cerebro.data.csv_rows import CSVRows
 from cerebro.data.partitions import data_files
 from cerebro.data.reader import BLOCK_BYTES, ArrowReader
 from cerebro.data.source import Wanted
-from cerebro.data.tables import chosen_columns, kind_of, to_arrow
+from cerebro.data.tables import chosen_columns, kind_of, to_storable
 from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore
 
@@ -62,7 +61,7 @@ class Files:
 def open_rows(store: OpenStore, data: Any, wanted: Wanted, text: Collection[str] = ()) -> Rows:
     """`text` are columns of a CSV file that stay text, even if they look like numbers."""
     if kind_of(data) != "path":
-        return _InMemory(to_arrow(data, wanted), wanted)
+        return _InMemory(to_storable(data, wanted))
     files = Files.at(store, data)
     if files.are_csv:
         return CSVRows(files.store, files.folder, files.names, wanted, text)
@@ -89,11 +88,8 @@ def measure(rows: Rows) -> Measures:
 
 
 class _InMemory:
-    def __init__(self, table: pa.Table, wanted: Wanted) -> None:
-        kept = [
-            field.name for field in table.schema if field.name in wanted.required or storable(field)
-        ]
-        self._table = table.select(kept)
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
 
     def tables(self) -> Iterator[pa.Table]:
         table = self._table
@@ -129,11 +125,3 @@ class _Parquet:
 
     def close(self) -> None:
         pass
-
-
-def storable(field: Any) -> bool:
-    try:
-        pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
-    except pa.ArrowException:
-        return False
-    return True

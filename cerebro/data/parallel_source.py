@@ -17,10 +17,10 @@ from cerebro.data import source
 from cerebro.data.decoding import Array, plain
 from cerebro.data.exchange import Parcel, by_receiver, post, receive
 from cerebro.data.hashing import column_hashes, combined
-from cerebro.data.opening import Measures, storable
-from cerebro.data.placing import PLACE, Buckets, flags_of, write_buckets
+from cerebro.data.opening import Measures
+from cerebro.data.placing import PLACE, Buckets, count_flags, flags_of, write_buckets
 from cerebro.data.shuffling import shuffled_places
-from cerebro.data.tables import to_arrow
+from cerebro.data.tables import to_storable
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
 from cerebro.storage.open_store import OpenStore
@@ -111,10 +111,8 @@ class ParallelSource(source.Source):
         rows = self._hashed[0].rows
         if not isinstance(validation, str):
             return source.validation_rows(rows, validation)
-        counts = self._pieces.gather(_count_flags, [validation] * len(self._pieces))
-        ones, zeros = map(sum, zip(*counts, strict=True))
-        source.check_flags(validation, rows, ones, zeros)
-        return int(ones)
+        counts = self._pieces.gather(count_flags, [validation] * len(self._pieces))
+        return source.marked_rows(validation, rows, counts)
 
     def _places(self, recipe: source.Recipe, val_rows: int, folder: str) -> dict[int, list[Parcel]]:
         """For each piece, its rows' places. Only hashes travel to find them."""
@@ -144,14 +142,9 @@ class ParallelSource(source.Source):
 
 
 def _as_arrow(wanted: source.Wanted, piece: Any) -> pa.Table:
-    table = to_arrow(piece, wanted)
-    kept = [field for field in table.schema if field.name in wanted.required or storable(field)]
-    return pa.table(
-        {
-            f.name: plain(table[f.name]) if pa.types.is_dictionary(f.type) else table[f.name]
-            for f in kept
-        }
-    )
+    table = to_storable(piece, wanted)
+    columns = [plain(c) if pa.types.is_dictionary(c.type) else c for c in table.columns]
+    return pa.table(columns, table.column_names)
 
 
 def _measures(table: pa.Table, _: None) -> Measures:
@@ -185,11 +178,6 @@ def _with_hashes(schema: pa.Schema, deciding: tuple[str, ...], table: pa.Table) 
 
 def _tally(table: pa.Table, _: None = None) -> _Tally:
     return _Tally(len(table), int(table[_CONTENT].to_numpy().sum()))
-
-
-def _count_flags(table: pa.Table, name: str) -> tuple[int, int]:
-    flags = flags_of(table, name)
-    return int((flags == 1).sum()), int((flags == 0).sum())
 
 
 def _by_hash(table: pa.Table) -> Array:

@@ -67,5 +67,11 @@ def flags_of(table: pa.Table, name: str) -> Array:
     return np.where(cells.bad, np.nan, cells.leaves)
 
 
+def count_flags(table: pa.Table, name: str) -> tuple[int, int]:
+    """The ones and the zeros of a validation column."""
+    flags = flags_of(table, name)
+    return int((flags == 1).sum()), int((flags == 0).sum())
+
+
 def _in_order(table: pa.Table) -> pa.Table:
     return table.take(np.argsort(table[PLACE].to_numpy()))

@@ -2,6 +2,7 @@
 
 import numbers
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,8 +75,9 @@ def validation_rows(rows: int, fraction: float) -> int:
     return min(max(round(rows * fraction), 1), rows - 1)
 
 
-def check_flags(name: str, rows: int, ones: int, zeros: int) -> None:
-    """`ones` and `zeros` count the rows that a validation column marks each way."""
+def marked_rows(name: str, rows: int, counts: Iterable[tuple[int, int]]) -> int:
+    """How many a validation column marks, from its ones and zeros in each part of the table."""
+    ones, zeros = map(sum, zip(*counts, strict=True))
     if ones + zeros < rows:
         raise DataError(
             f'The validation column "{name}" must be true or 1 for validation rows and false or 0 '
@@ -86,3 +88,4 @@ def check_flags(name: str, rows: int, ones: int, zeros: int) -> None:
             f'The validation column "{name}" marks {ones:,} of {rows:,} rows, which leaves no '
             f"{'training' if ones else 'validation'} rows. Mark some rows, but not all."
         )
+    return int(ones)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from cerebro.checks import listed, suggestion
 from cerebro.data.source import Wanted
@@ -68,6 +69,12 @@ def to_arrow(data: Any, wanted: Wanted) -> pa.Table:
     return pa.table(columns)
 
 
+def to_storable(data: Any, wanted: Wanted) -> pa.Table:
+    """As `to_arrow`, less the columns that nothing requires and that Parquet cannot hold."""
+    table = to_arrow(data, wanted)
+    return table.select([f.name for f in table.schema if f.name in wanted.required or _storable(f)])
+
+
 def from_series(series: Any) -> pa.Array:
     """A pandas column, whose cells may be arrays of any rank or Spark ML vectors."""
     if series.dtype == object:
@@ -77,6 +84,14 @@ def from_series(series: Any) -> pa.Array:
         if any(getattr(cell, "ndim", 0) > 1 for cell in cells):
             return pa.array([_rows(cell) for cell in cells])
     return pa.array(series, from_pandas=True)
+
+
+def _storable(field: Any) -> bool:
+    try:
+        pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
+    except pa.ArrowException:
+        return False
+    return True
 
 
 def _rows(cell: Any) -> Any:
