@@ -13,7 +13,8 @@ from cerebro.data import source
 from cerebro.data.decoding import decode, plain
 from cerebro.data.opening import Measures, measure, open_rows
 from cerebro.data.placing import PLACE, Buckets, count_flags, flags_of, write_buckets
-from cerebro.data.shuffling import Spill, shuffled_places
+from cerebro.data.shuffling import shuffled_places
+from cerebro.data.spill import Spill
 from cerebro.data.writing import gathered
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed

@@ -11,8 +11,8 @@ from cerebro.data import csv_values, hive
 from cerebro.data.csv_dialect import Dialect, sniff
 from cerebro.data.csv_header import names_of
 from cerebro.data.csv_values import Form, Forms, is_number
-from cerebro.data.shuffling import Spill
 from cerebro.data.source import Wanted
+from cerebro.data.spill import Spill
 from cerebro.data.tables import chosen_columns
 from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore

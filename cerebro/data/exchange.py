@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from cerebro.data.shuffling import Spill
+from cerebro.data.spill import Spill
 from cerebro.storage.open_store import OpenStore
 
 _READERS = 8

@@ -1,0 +1,29 @@
+"""Catching the arrays that Dask has turned into text."""
+
+import re
+from collections.abc import Sequence
+
+import dask
+import pandas as pd
+
+from cerebro.errors import DataError
+
+_PRINTED_ARRAY = re.compile(r"\[[\[\s]*(-?(\d|nan|inf)|True|False|np\.|array\().*\]", re.DOTALL)
+
+
+def columns_at_risk(names: Sequence[str]) -> Sequence[str]:
+    return () if dask.config.get("dataframe.convert-string", None) is False else names
+
+
+def without_printed_arrays(names: Sequence[str], part: pd.DataFrame) -> pd.DataFrame:
+    """Unless it is told not to, Dask turns every column of objects into text as it loads it."""
+    for name, column in part.items():
+        if str(name) in names and isinstance(column.dtype, pd.StringDtype):
+            sample = column.head(100).dropna().tolist()
+            if sample and all(map(_PRINTED_ARRAY.fullmatch, sample)):
+                raise DataError(
+                    f'Column "{name}" holds text such as {sample[0][:40]!r}, which is what Dask '
+                    'makes of arrays. Call dask.config.set({"dataframe.convert-string": False}) '
+                    "before you make the DataFrame."
+                )
+    return part
