@@ -4,12 +4,13 @@ import itertools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import cerebro
 from cerebro.backend.gate import Arrivals, Gate
+from cerebro.backend.network import LOOPBACK
 from cerebro.events import Place
 from cerebro.keras.engines.choice import chosen_backend
 from cerebro.worker import devices
@@ -35,8 +36,8 @@ class Plan:
     start_timeout: float
     heartbeat_timeout: float
     granted_cores: int | None = None
-    listen_on: str = "127.0.0.1"
-    dial: str = "127.0.0.1"
+    listen_on: str = LOOPBACK
+    dial: str = LOOPBACK
 
 
 class Link:
@@ -149,12 +150,9 @@ class Pool:
         failed_starts = 0
         while not self._closed.is_set() and failed_starts < MAX_FAILED_STARTS:
             number, arrivals = self._gate.expect()
-            plan, gate = self.plan, self._gate
-            ticket = Ticket(plan.dial, gate.port, gate.secret.hex(), number, plan.heartbeat_timeout)
-            ticket = replace(ticket, keras_backend=self.keras_backend)
             launch = None
             try:
-                launch = plan.launch(ticket)
+                launch = self.plan.launch(self._ticket(number))
                 joined, reason = self._follow(worker, launch, arrivals)
             except Exception as error:
                 joined, reason = False, f"could not be started: {error!r}"
@@ -168,6 +166,16 @@ class Pool:
             with self._lock:  # only now is its device free
                 self._ranks.pop(worker, None)
             self._closed.wait(failed_starts / 2)
+
+    def _ticket(self, launch: int) -> Ticket:
+        return Ticket(
+            self.plan.dial,
+            self._gate.port,
+            self._gate.secret.hex(),
+            launch,
+            self.plan.heartbeat_timeout,
+            keras_backend=self.keras_backend,
+        )
 
     def _follow(self, worker: int, launch: Launch, arrivals: Arrivals) -> tuple[bool, str]:
         """Returns when the worker is gone: whether it had joined, and what became of it."""
@@ -219,4 +227,4 @@ class Pool:
 
     @property
     def _on_one_host(self) -> bool:
-        return self.plan.dial == "127.0.0.1"
+        return self.plan.dial == LOOPBACK

@@ -19,6 +19,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 import cerebro
+from cerebro.backend.network import LOOPBACK
 from cerebro.backend.slots import awaited_slots
 from cerebro.data.opening import Files
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
@@ -76,7 +77,7 @@ class Cluster:
     def driver_addresses(self) -> tuple[str, str]:
         """Where the driver listens, and where workers dial."""
         if self.context.master.startswith("local"):
-            return "127.0.0.1", "127.0.0.1"
+            return LOOPBACK, LOOPBACK
         host = self._setting("spark.driver.host", "")
         return self._setting("spark.driver.bindAddress", host).strip("[]"), host.strip("[]")
 

@@ -50,9 +50,8 @@ def scan(store: OpenStore, folder: str, parts: int) -> Split:
         rows, stored = reader.whole(file).stop, store.open(f"{folder}/{file}")
         footer = int.from_bytes(stored.read(stored.size - 8, 4), "little")
         tail = min(stored.size, _SAMPLED_BYTES + footer)
-        ends = stored.read(0, min(stored.size, _SAMPLED_BYTES)) + stored.read(
-            stored.size - tail, tail
-        )
+        head = min(stored.size, _SAMPLED_BYTES)
+        ends = stored.read(0, head) + stored.read(stored.size - tail, tail)
         return rows, hashlib.sha256(ends + repr(hive.keys_in(file)).encode()).digest()
 
     with ThreadPoolExecutor(16) as threads:

@@ -47,7 +47,7 @@ class PetastormReader(ArrowReader):
 
     def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
         path = f"{self.folder}/{span.file}"
-        expected = self._footer(span.file)[1].row_group(span.group).num_rows
+        expected = self._footer(span.file).metadata.row_group(span.group).num_rows
 
         def fetch() -> pa.Table:
             for _ in range(TRIES):  # Petastorm can return nothing, and report no error

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,6 +38,12 @@ class Span:
         return self.stop - self.start
 
 
+class _Footer(NamedTuple):
+    file: StoredFile
+    metadata: Any
+    schema: pa.Schema
+
+
 class ArrowReader:
     """Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it."""
 
@@ -48,19 +54,19 @@ class ArrowReader:
         self.folder = store.absolute(folder)
         self._keys = keys
         self._cache = cache
-        self._footers: dict[str, tuple[StoredFile, Any, pa.Schema]] = {}
+        self._footers: dict[str, _Footer] = {}
 
     def schema(self, file: str) -> pa.Schema:
         """With encoded columns as they are stored."""
-        own = self._footer(file)[2]
+        own = self._footer(file).schema
         keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in own.names]
         return pa.schema([*own, *keys], own.metadata)
 
     def whole(self, file: str) -> Piece:
-        return Piece(file, 0, self._footer(file)[1].num_rows)
+        return Piece(file, 0, self._footer(file).metadata.num_rows)
 
     def spans(self, piece: Piece) -> list[Span]:
-        metadata, spans, first = self._footer(piece.file)[1], [], 0
+        metadata, spans, first = self._footer(piece.file).metadata, [], 0
         if metadata.num_rows < piece.stop:
             raise DataError(
                 f"{self.folder}/{piece.file} has lost rows since the search began. Restore it, "
@@ -78,7 +84,7 @@ class ArrowReader:
         self, span: Span, names: Sequence[str], most_rows: int = _MOST_ROWS
     ) -> Iterator[pa.Table]:
         """The span's rows in order, in tables of about `BLOCK_BYTES`. What a file lacks is null."""
-        _, _, schema = self._footer(span.file)
+        schema = self._footer(span.file).schema
         stored = [name for name in names if name in schema.names]
         if self.encoded.keys() & stored:
             most_rows = min(most_rows, _MOST_ENCODED_ROWS)
@@ -125,7 +131,7 @@ class ArrowReader:
             yield pa.Table.from_batches([batch])
 
     def _block_rows(self, span: Span, names: list[str]) -> int:
-        group = self._footer(span.file)[1].row_group(span.group)
+        group = self._footer(span.file).metadata.row_group(span.group)
         size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in _chunks(group, names))
         return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
 
@@ -142,12 +148,12 @@ class ArrowReader:
                 columns.append(pa.nulls(len(table)))
         return pa.table(columns, list(names)) if names else table
 
-    def _footer(self, file: str) -> tuple[StoredFile, Any, pa.Schema]:
+    def _footer(self, file: str) -> _Footer:
         if file not in self._footers:
             stored = self.store.open(f"{self.folder}/{file}")
             with self._faults_named(file):
                 parquet = pq.ParquetFile(Cursor(stored.read, stored.size))
-                self._footers[file] = stored, parquet.metadata, parquet.schema_arrow
+                self._footers[file] = _Footer(stored, parquet.metadata, parquet.schema_arrow)
         return self._footers[file]
 
     def _bytes(self, file: StoredFile, offset: int, length: int) -> bytes:

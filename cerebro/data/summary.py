@@ -66,9 +66,8 @@ class ColumnSummary:
     @property
     def shape(self) -> tuple[int, ...]:
         """For `keras.Input`. Ragged rows have their longest."""
-        return natural_shape(self._names, dict(zip(self._names, self._columns, strict=True))) or (
-            1,
-        )
+        by_name = {column.name: column for column in self._columns}
+        return natural_shape(self._names, by_name) or (1,)
 
     @property
     def mean(self) -> Array:

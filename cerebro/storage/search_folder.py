@@ -78,10 +78,9 @@ def search_names(store: OpenStore) -> list[str]:
 
 
 def is_name(name: Any) -> bool:
-    named = (
-        isinstance(name, str) and _NAME.fullmatch(name) and name != _RESERVED and name[-1] != " "
-    )
-    return bool(named) and len(name.encode()) <= 255  # the most that a folder's name may have
+    if not isinstance(name, str) or name == _RESERVED or name.endswith(" "):
+        return False
+    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= 255  # the most for a folder's name
 
 
 def check_name(name: Any) -> None:

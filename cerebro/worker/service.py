@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from cerebro.data.feed import Feed
 from cerebro.errors import ConfigError, DataError, StoreError
@@ -16,24 +17,30 @@ from cerebro.worker.line import Line
 from cerebro.worker.messages import FromCentre, HopDone, HopError, RunHop
 
 
+class _Search(NamedTuple):
+    folder: SearchFolder
+    feed: Feed
+    trainer: Trainer
+
+
 class Service:
     def __init__(
         self, send: Callable[[object], None], from_centre: SimpleQueue[FromCentre]
     ) -> None:
         self._send = send
         self._from_centre = from_centre
-        self._search: tuple[SearchFolder, Feed, Trainer] | None = None
+        self._search: _Search | None = None
 
     def handle(self, order: object) -> HopDone | HopError | None:
         match order:
             case messages.OpenSearch():
                 self._open(order)
             case messages.CloseSearch() if self._search:
-                self._search[1].close()
-                self._search[2].forget_all()
+                self._search.feed.close()
+                self._search.trainer.forget_all()
                 self._search = None
             case messages.ForgetTrial() if self._search:
-                self._search[2].forget(order.trial)
+                self._search.trainer.forget(order.trial)
             case RunHop():
                 return self._run(order)
         return None
@@ -43,7 +50,8 @@ class Service:
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
         feed = Feed(order.folder.store, order.blueprint.layout, order.reading)
-        self._search = order.folder, feed, Trainer(order.blueprint, order.folder.store, feed)
+        trainer = Trainer(order.blueprint, order.folder.store, feed)
+        self._search = _Search(order.folder, feed, trainer)
 
     def _run(self, order: RunHop) -> HopDone | HopError:
         assert self._search is not None
