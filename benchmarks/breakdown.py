@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import searches, workloads
+from benchmarks.visits import visits
 from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
-from cerebro.storage import LocalStore
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests.faults import journalled
 
@@ -23,17 +23,15 @@ def span_of(hops):
 
 def spending(hops, whole):
     """The parts of a process's `whole` seconds, as the mean over workers."""
-    met, spent = set(), Counter()
-    for hop in hops:
-        waited, beside = hop.outcome.waited or 0, hop.at - hop.sent - hop.seconds
-        meeting = hop.trial, hop.place.worker
+    spent = Counter()
+    for visit in visits(hops):
+        hop, waited = visit.hop, visit.hop.outcome.waited or 0
         if hop.kind == "finish":
             spent["storing finished models"] += hop.at - hop.sent
         else:
             spent["validating" if hop.kind == "validate" else "training"] += hop.seconds - waited
             spent["waiting for rows"] += waited
-            spent["moving state" if meeting in met else "building and tracing"] += beside
-        met.add(meeting)
+            spent["building and tracing" if visit.builds else "moving state"] += visit.beside
     span = span_of(hops)
     parts = {part: seconds / workloads.WORKERS for part, seconds in spent.items()}
     return parts | {"idle": span - sum(parts.values()), "start and exit": whole - span}
@@ -55,7 +53,7 @@ def explain(workload):
     with tempfile.TemporaryDirectory() as folder:
         workloads.prepare(workload, folder)
         reports = [searches.run(name, workload, folder) for name in ("cerebro", "cerebro-jit")]
-        runs = [journalled(LocalStore(folder), report["name"], HopFinished) for report in reports]
+        runs = [journalled(folder, report["name"], HopFinished) for report in reports]
         grid = [trial.params for trial in load_result(folder, reports[0]["name"]).trials]
     for part, seconds in spending(runs[0], reports[0]["seconds"]).items():
         print(f"{workload} {part:24} {seconds:5.1f} s {seconds / reports[0]['seconds']:6.1%}")
@@ -82,7 +80,7 @@ def tracing_seconds(shared):
     with tempfile.TemporaryDirectory() as folder:
         backend = LocalBackend(workloads.WORKERS)
         result = GridSearch(backend, folder, build, space, 1, verbose=0).fit(table)
-        return span_of(journalled(LocalStore(folder), result.name, HopFinished))
+        return span_of(journalled(folder, result.name, HopFinished))
 
 
 if __name__ == "__main__":

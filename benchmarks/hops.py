@@ -3,15 +3,15 @@
 import statistics
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from benchmarks.visits import visits
 from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
-from cerebro.storage import LocalStore
-from cerebro.storage.store import opened
 from cerebro.tune import GridSearch, hp_choice
 from tests.faults import journalled
 
@@ -39,25 +39,14 @@ def added(width, rows, trials, epochs):
     )
     space = {"width": width, "lr": hp_choice(np.geomspace(1e-4, 1e-3, trials).tolist())}
     with tempfile.TemporaryDirectory() as folder:
-        store = opened(LocalStore(folder))
         result = GridSearch(
-            LocalBackend(2), store, build, space, epochs, validation=0.05, verbose=0
+            LocalBackend(2), folder, build, space, epochs, validation=0.05, verbose=0
         ).fit(table)
-        hops = journalled(store, result.name, HopFinished)
-        size = max(
-            store.open(f"{folder}/{f}").size
-            for f in store.files(folder)
-            if f.endswith(".safetensors")
-        )
-    found, met, last, all_moving = [], set(), {}, 0
-    for hop in hops:
-        meeting, beside = (hop.trial, hop.place.worker), hop.at - hop.sent - hop.seconds
-        if meeting in met and hop.kind != "finish":
-            all_moving += beside
-            if hop.kind == "train" and last[hop.trial] != meeting:
-                found.append((beside, hop.seconds))
-        met.add(meeting)
-        last[hop.trial] = meeting
+        hops = journalled(folder, result.name, HopFinished)
+        size = max(file.stat().st_size for file in Path(folder).rglob("*.safetensors"))
+    built = [visit for visit in visits(hops) if not visit.builds]
+    all_moving = sum(visit.beside for visit in built if visit.hop.kind != "finish")
+    found = [(v.beside, v.hop.seconds) for v in built if v.arrives and v.hop.kind == "train"]
     moving, training = map(statistics.median, zip(*found, strict=True))
     print(
         f"{size / 1e6:.1f} MB of state, {len(found)} hops: {1000 * moving:.0f} ms beside "

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from cerebro.scheduling.full import FullTraining, random_sampler
 from cerebro.space.tree import Space
-from cerebro.storage import Store
+from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.storage.store import opened
 from cerebro.tune import hp_choice, hp_uniform
 from tests.integration.serving import server
 from tests.simulation import Simulation
@@ -29,7 +28,7 @@ if __name__ == "__main__":
     simulation.run()
     with tempfile.TemporaryDirectory() as folder, server(Path(folder)) as (_, client):
         client.get("/searches")
-        SearchFolder(opened(Store(f"{folder}/store")), "large").journal().append(simulation.journal)
+        SearchFolder(OpenStore(f"{folder}/store"), "large").journal().append(simulation.journal)
         first = seconds_to_list(client)
         later = statistics.median(seconds_to_list(client) for _ in range(9))
     print(f"{len(simulation.journal):,} events: {first:.3f} s at first sight, then {later:.3f} s")

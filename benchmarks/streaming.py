@@ -100,11 +100,11 @@ def main():
         memory, seconds = np.divide(medians[1], medians[0])
         print(f"Ten times the rows: {memory:.2f} times the memory, {seconds:.1f} times the time")
 
-        store = opened(LocalStore(f"{folder}/slow"))
+        store = LocalStore(f"{folder}/slow")
         LocalBackend(1).prepare_data(
             store, f"{folder}/{ROWS}.parquet", 0.1, parquet_row_group_size_mb=2
         )
-        store.volume = SlowVolume()
+        opened(store).volume = SlowVolume()
         for title, settings in (("the default prefetch", {}), ("prefetch=0", {"prefetch": 0})):
             print(
                 f"50 ms a read, with {title}: waits for {waiting(store, **settings):.1%}",
