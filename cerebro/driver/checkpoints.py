@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from cerebro import events
 from cerebro.events import Checkpoint, Event
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import files_of
 from cerebro.storage.search_folder import SearchFolder
 
 
@@ -20,8 +21,7 @@ class Checkpoints:
         self._users = Counter(file for files in self._needs.values() for file in files)
 
     def held_of(self, checkpoint: Checkpoint | None) -> dict[str, bytes]:
-        files = (checkpoint.variables, checkpoint.sidecar) if checkpoint else ()
-        return {file: self.held[file] for file in files if file in self.held}
+        return {file: self.held[file] for file in files_of(checkpoint) if file in self.held}
 
     def release(self, journalled: Iterable[Event]) -> None:
         """Delete what these events have made obsolete."""
@@ -53,8 +53,7 @@ def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
     """Send each trial whose checkpoint never reached the store back to one that did."""
 
     def stored(checkpoint: Checkpoint | None) -> bool:
-        files = (checkpoint.variables, checkpoint.sidecar) if checkpoint else ()
-        return all(map(folder.exists, files))
+        return all(map(folder.exists, files_of(checkpoint)))
 
     found: list[Event] = []
     for trial in state.trials:

@@ -30,10 +30,7 @@ class Follower:
                 self._restart()
             for event in self._journal.read_on(self._mark):
                 self.seen += 1
-                if isinstance(event, events.SearchCreated):
-                    self._state = SearchState(event)
-                elif self._state is not None:
-                    self._state.apply(event)
+                self._state = SearchState.fold([event], self._state)
                 if isinstance(event, events.HopFinished | events.HopLost):
                     self.hops.append(event)
             yield self._state

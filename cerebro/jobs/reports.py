@@ -12,7 +12,7 @@ from cerebro.storage.search_folder import SearchFolder
 
 
 def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
-    best = next(iter(state.ranking()), None)
+    best = state.best
     archive = f"{best.model}/{card.ARCHIVE}" if best else None
     return {
         "name": state.name,

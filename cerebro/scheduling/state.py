@@ -34,8 +34,10 @@ class SearchState:
         self._clock = created.at
 
     @classmethod
-    def fold(cls, journal: Iterable[Event]) -> "SearchState | None":
-        state = None
+    def fold(
+        cls, journal: Iterable[Event], state: "SearchState | None" = None
+    ) -> "SearchState | None":
+        """`state` is the fold of the events before these, and is changed in place."""
         for event in journal:
             if isinstance(event, SearchCreated):
                 state = cls(event)
@@ -67,6 +69,10 @@ class SearchState:
         """The trials that can win, best first."""
         ended = [t for t in self.trials if t.stage == "ended" and self.cost(t.score) < math.inf]
         return sorted(ended, key=lambda trial: self.cost(trial.score))
+
+    @property
+    def best(self) -> TrialRecord | None:
+        return next(iter(self.ranking()), None)
 
     @property
     def comparable(self) -> bool:

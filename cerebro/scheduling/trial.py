@@ -124,10 +124,10 @@ class TrialRecord:
 
     def files(self) -> set[str]:
         """The stored files that it still needs."""
-        checkpoints = [
-            self.checkpoint,
-            self.epoch_checkpoint,
-            self.origin and self.origin.checkpoint,
-        ]
-        files = {file for c in checkpoints if c for file in (c.variables, c.sidecar)}
+        inherited = self.origin.checkpoint if self.origin else None
+        files = {*files_of(self.checkpoint), *files_of(self.epoch_checkpoint), *files_of(inherited)}
         return files | {self.model} if self.model else files
+
+
+def files_of(checkpoint: Checkpoint | None) -> tuple[str, ...]:
+    return (checkpoint.variables, checkpoint.sidecar) if checkpoint else ()

@@ -21,7 +21,7 @@ def search(sight: Sight) -> Json:
     view = unreadable(sight.folder.name, sight.error) | {"status": status}
     view |= {"steerable": filing is not None, "events": sight.follower.seen}
     if state is not None:
-        view |= winner(next(iter(state.ranking()), None))
+        view |= winner(state.best)
         view |= {"metric": score_name(state), "mode": state.mode, "comparable": state.comparable}
         view |= {"progress": _progress(state, status), "created_at": state.created_at}
     return view | {"created_at": filing.submitted_at} if filing else view

@@ -101,9 +101,8 @@ class Courier:
     def end(self) -> None:
         state = self._state
         if state is not None:
-            best = next(iter(state.ranking()), None)
             status = "paused" if state.status == "running" else state.status
-            self._post(None, partial(self._mirror.close, Ending(status, best)))
+            self._post(None, partial(self._mirror.close, Ending(status, state.best)))
             self._advanced = self._ended = time.monotonic()
 
     def flush(self) -> None:

@@ -61,9 +61,9 @@ class Progress:
                 self._say(f"trial {trial.id} {trial.status}: {describe(trial.params)}")
 
     def conclude(self, state: SearchState) -> None:
-        if not state.ranking():
+        best = state.best
+        if best is None:
             return
-        best = state.ranking()[0]
         if isinstance(self._live, _InNotebook):
             self._live.draw(state)
         else:
