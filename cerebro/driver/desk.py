@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cerebro.errors import ConfigError, Untimely
 from cerebro.events import Event
@@ -22,13 +22,20 @@ class Dismissed(BaseException):
     """Unwinds a run in another thread, as Ctrl-C does one in the main thread."""
 
 
+@dataclass(frozen=True)
+class _Attendant:
+    thread: threading.Thread
+    steer: Steer
+    nudge: Callable[[], None]
+
+
 class Desk:
     """Any thread leaves actions here. The one that runs the search takes them, in order."""
 
     def __init__(self) -> None:
         self.dismissed = False
         self._waiting: deque[tuple[Action, Future[list[Event]]]] = deque()
-        self._attendant: tuple[threading.Thread, Steer, Callable[[], None]] | None = None
+        self._attendant: _Attendant | None = None
 
     @property
     def empty(self) -> bool:
@@ -36,26 +43,28 @@ class Desk:
 
     @property
     def attendant(self) -> Steer | None:
-        return attendant[1] if (attendant := self._attendant) else None
+        return attendant.steer if (attendant := self._attendant) else None
 
     def post(self, action: Action) -> Future[list[Event]]:
         answer: Future[list[Event]] = Future()
         self._waiting.append((action, answer))
         if attendant := self._attendant:
-            attendant[2]()
-            while attendant[0] is threading.current_thread() and not answer.done():  # a logger
+            attendant.nudge()
+            # A logger posts from the attendant's own thread, and would wait for itself.
+            while attendant.thread is threading.current_thread() and not answer.done():
                 self.serve_one()
         return answer
 
     def dismiss(self) -> None:
         self.dismissed = True
         if attendant := self._attendant:
-            attendant[2]()
+            attendant.nudge()
 
     @contextmanager
     def attended(self, steer: Steer, nudge: Callable[[], None] = lambda: None) -> Iterator[None]:
         """`nudge` tells this thread that there is something to serve."""
-        earlier, self._attendant = self._attendant, (threading.current_thread(), steer, nudge)
+        earlier = self._attendant
+        self._attendant = _Attendant(threading.current_thread(), steer, nudge)
         try:
             yield
         finally:
@@ -70,7 +79,7 @@ class Desk:
             return False
         action, answer = self._waiting.popleft()
         try:
-            answer.set_result(self._attendant[1](action))
+            answer.set_result(self._attendant.steer(action))
         except BaseException as error:
             answer.set_exception(error)
             if not isinstance(error, ConfigError):

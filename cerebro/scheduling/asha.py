@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from cerebro.events import Limits
 from cerebro.scheduling.full import Sampler
-from cerebro.scheduling.policy import Action, Create, Extend, Policy
+from cerebro.scheduling.policy import Create, Extend, Policy, Proposal
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 
@@ -28,7 +28,7 @@ class ASHA(Policy):
         self._eta = eta
         self._brackets = brackets
 
-    def propose(self, state: SearchState) -> Action | None:
+    def propose(self, state: SearchState) -> Proposal | None:
         rungs = rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs)
         brackets: list[list[TrialRecord]] = [[] for _ in range(self._brackets)]
         for trial in state.searched:
@@ -79,7 +79,7 @@ class ASHA(Policy):
 
         return min(range(len(sizes)), key=fullness)
 
-    def _carry_one_to_the_top(self, state: SearchState) -> Action | None:
+    def _carry_one_to_the_top(self, state: SearchState) -> Proposal | None:
         """Too few trials can leave the top rung empty, and then no model is fully trained."""
         epochs = state.limits.num_epochs
         own = [trial for trial in state.trials if not trial.manual and not trial.error]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from cerebro.events import Point
-from cerebro.scheduling.policy import Action, Create, Extend, Policy
+from cerebro.scheduling.policy import Create, Extend, Policy, Proposal
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 
@@ -26,7 +26,7 @@ class FullTraining(Policy):
     def concurrency(self, workers: int) -> int:
         return max(16, 8 * workers)
 
-    def propose(self, state: SearchState) -> Action | None:
+    def propose(self, state: SearchState) -> Proposal | None:
         epochs = state.limits.num_epochs
         if state.runs > 1:  # only a later run can find trials that ended short of the limit
             for trial in state.trials:

@@ -4,7 +4,7 @@ import math
 import random
 
 from cerebro.events import Point
-from cerebro.scheduling.policy import Action, Create, Extend, Policy
+from cerebro.scheduling.policy import Create, Extend, Policy, Proposal
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -29,7 +29,7 @@ class PBT(Policy):
         self._quantile = quantile
         self._resample = resample
 
-    def propose(self, state: SearchState) -> Action | None:
+    def propose(self, state: SearchState) -> Proposal | None:
         last = state.limits.num_epochs
         if sum(trial.origin is None for trial in state.searched) < state.limits.num_models:
             point = self._space.random_point(state.settings.seed, len(state.searched))

@@ -23,7 +23,7 @@ class Extend:
     epochs: int
 
 
-Action = Create | Extend
+Proposal = Create | Extend
 
 
 class Policy(ABC):
@@ -49,5 +49,5 @@ class Policy(ABC):
         return limits.num_models * limits.num_epochs, f"{limits.num_epochs} epochs each"
 
     @abstractmethod
-    def propose(self, state: SearchState) -> Action | None:
-        """The action that puts one more trial to work; None if there is nothing to do now."""
+    def propose(self, state: SearchState) -> Proposal | None:
+        """What puts one more trial to work; None if there is nothing to do now."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cerebro.events import Limits, Point
-from cerebro.scheduling.policy import Action, Create, Policy
+from cerebro.scheduling.policy import Create, Policy, Proposal
 from cerebro.scheduling.state import SearchState
 
 
@@ -18,7 +18,7 @@ class Retracing(Policy):
     def outline(self, limits: Limits) -> tuple[int, str]:
         return self._legs[-1][1], f"{self._legs[-1][1]} epochs in all"
 
-    def propose(self, state: SearchState) -> Action | None:
+    def propose(self, state: SearchState) -> Proposal | None:
         if not state.trials:
             return Create(*self._legs[0])
         last = state.trials[-1]

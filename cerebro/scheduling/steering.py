@@ -55,7 +55,7 @@ Action = Pause | Resume | Stop | Prolong | Add | Clone
 
 
 def events_of(action: Action, state: SearchState, space: Space) -> list[Event]:
-    """None if things already are as asked. Raises a ConfigError if they cannot be."""
+    """No events if things already are as asked. Raises a ConfigError if they cannot be."""
     match action:
         case Pause(None):
             found = _pause(state)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
+from cerebro.driver.follower import KEPT_HOPS
 from cerebro.errors import CerebroError, Untimely
 from cerebro.events import TrialCreated
 from cerebro.jobs.reports import as_json
@@ -171,7 +172,7 @@ def get_histories(
 
 @router.get("/{name}/hops", response_model=list[bodies.Hop])
 def get_hops(
-    request: Request, name: str, limit: Annotated[int, Query(ge=1, le=2000)] = 2000
+    request: Request, name: str, limit: Annotated[int, Query(ge=1, le=KEPT_HOPS)] = KEPT_HOPS
 ) -> Reply:
     """The latest hops that have ended, the oldest first."""
     with _catalogue(request).look(name) as sight:

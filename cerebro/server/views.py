@@ -18,7 +18,7 @@ _INTERNAL = ("fingerprint", "layout", "point", "checkpoint", "model")
 
 def search(sight: Sight) -> Json:
     state, filing, status = sight.state, sight.filing, sight.status
-    view = unreadable(sight.folder.name, sight.error) | {"status": status}
+    view = _blank(sight.folder.name, status, sight.error)
     view |= {"steerable": filing is not None, "events": sight.follower.seen}
     if state is not None:
         view |= winner(state.best)
@@ -27,10 +27,14 @@ def search(sight: Sight) -> Json:
     return view | {"created_at": filing.submitted_at} if filing else view
 
 
-def unreadable(name: str, error: str | None) -> Json:
+def unreadable(name: str, error: str) -> Json:
+    return _blank(name, "failed", error)
+
+
+def _blank(name: str, status: str, error: str | None) -> Json:
     return {
         "name": name,
-        "status": "failed",
+        "status": status,
         **winner(None),
         "metric": None,
         "mode": None,
