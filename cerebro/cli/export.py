@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cerebro.checks import listed
-from cerebro.cli.models import model_of
+from cerebro.cli.chosen import chosen_model
 from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
 from cerebro.keras.quiet import quiet_import
@@ -16,7 +16,7 @@ def main(arguments: Namespace) -> None:
     output = arguments.output or Path(f"{arguments.name}.keras")
     if output.suffix != ".keras":
         raise ConfigError(f"--output must end in .keras; got {output}.")
-    bundle = model_of(arguments)._bundle
+    bundle = chosen_model(arguments)._bundle
     with replacing(output) as path:
         with quiet_import():
             from cerebro.keras.loading import checked_archive

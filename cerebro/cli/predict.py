@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from cerebro.cli.models import model_of
+from cerebro.cli.chosen import chosen_model
 from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
 from cerebro.jobs.reports import as_json
@@ -23,7 +23,7 @@ def main(arguments: Namespace) -> None:
         raise ConfigError(f"--output must end in .csv or .parquet; got {output}.")
     if output and output.resolve().is_relative_to(Path(arguments.data).resolve()):
         raise ConfigError(f"--output {output} would change the data itself. Give another path.")
-    tables = model_of(arguments)._transformed_parts(arguments.data)
+    tables = chosen_model(arguments)._transformed_parts(arguments.data)
     if output is None:
         _write_csv(tables, sys.stdout.buffer)
         return

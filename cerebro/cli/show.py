@@ -6,6 +6,7 @@ from argparse import Namespace
 from rich import box
 from rich.table import Table
 
+from cerebro.cli.chosen import chosen_trial
 from cerebro.cli.output import print_json
 from cerebro.driver.claim import status_of
 from cerebro.errors import ConfigError, StoreError
@@ -16,8 +17,7 @@ from cerebro.storage.search_folder import search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.progress import plain_console
 from cerebro.tracking.standings import Standings, describe, headline, score_name, short
-from cerebro.tune import ModelSelectionResult, load_result
-from cerebro.tune.trial import Trial
+from cerebro.tune import load_result
 
 
 def main(arguments: Namespace) -> None:
@@ -39,14 +39,6 @@ def main(arguments: Namespace) -> None:
         console = plain_console()
         console.print(f'Search "{state.name}" is {state.status}: {headline(state)}', soft_wrap=True)
         console.print(Standings.of(state, len(state.trials)).for_terminal())
-
-
-def chosen_trial(result: ModelSelectionResult, number: int | None) -> Trial:
-    if number is None:
-        return result.best_trial
-    if number not in range(len(result.trials)):
-        raise ConfigError(f"--trial must be from 0 to {len(result.trials) - 1}; got {number}.")
-    return result.trials[number]
 
 
 def _searches(store: Store, as_json: bool) -> None:
