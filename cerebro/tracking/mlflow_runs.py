@@ -23,7 +23,8 @@ from cerebro.keras.bundle import Bundle
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import mlflow_model
-from cerebro.tracking.mirror import Ending, Mirror, Refused, flat_params, scalars
+from cerebro.tracking.flattening import flat_params, scalars
+from cerebro.tracking.mirror import Ending, Mirror, Refused
 
 if TYPE_CHECKING:
     from cerebro.tracking.mlflow_logger import MLflowLogger

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
-from cerebro.tracking.mirror import flat_params
+from cerebro.tracking.flattening import flat_params
 
 _STYLES = {"completed": "green", "running": "cyan", "failed": "red"}
 _COLOURS = {"completed": "#2a9d4a", "running": "#1c8fc4", "failed": "#d64545"}

@@ -16,7 +16,8 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.files import GrowingFile
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.tracking.mirror import Mirror, flat_params, scalars
+from cerebro.tracking.flattening import flat_params, scalars
+from cerebro.tracking.mirror import Mirror
 
 _OURS = re.compile(r"(\d+)/events\.out\.tfevents\.\d+\.cerebro-(\d+)")
 _LONGEST_VALUE = 250

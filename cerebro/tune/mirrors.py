@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from cerebro.tracking.courier import Courier
 from cerebro.tracking.logger import Logger
-from cerebro.tracking.mirror import Courier, Mirror
+from cerebro.tracking.mirror import Mirror
 from cerebro.tracking.mlflow_logger import MLflowLogger
 from cerebro.tune.archive import Archive
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from cerebro.scheduling.full import FullTraining, random_sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
-from cerebro.tracking.mirror import Courier
+from cerebro.tracking.courier import Courier
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 

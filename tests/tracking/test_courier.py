@@ -3,8 +3,8 @@ import threading
 import pytest
 
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.tracking import mirror
-from cerebro.tracking.mirror import Courier, Mirror, Refused, flat_params, scalars
+from cerebro.tracking.courier import Courier
+from cerebro.tracking.mirror import Mirror, Refused
 from tests.tracking.replaying import journal_of, tell
 
 
@@ -60,7 +60,7 @@ def test_a_passing_error_loses_nothing_and_a_refusal_only_its_own_part(folder, c
 
 
 def test_a_mirror_that_hangs_is_left_behind_and_caught_up_later(folder, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "PATIENCE_S", 0.2)
+    monkeypatch.setattr("cerebro.tracking.courier.PATIENCE_S", 0.2)
     release = threading.Event()
     hanging = Record(lambda trial: release.wait())
     state = tell(hanging, folder, journal_of())
@@ -70,8 +70,3 @@ def test_a_mirror_that_hangs_is_left_behind_and_caught_up_later(folder, monkeypa
     monkeypatch.undo()
     record = run_again(folder, state)
     assert (record.epochs, record.status) == ({0: 4, 1: 4, 2: 4}, "completed")
-
-
-def test_nested_parameters_and_lists_of_scores_are_flattened():
-    assert flat_params({"a": {"b": {"c": 1}, "d": {}}, 2: [3]}) == {"a.b.c": 1, "a.d": {}, "2": [3]}
-    assert scalars({"f1": [0.5, 1.0], "note": "text", "table": [[1.0]]}) == {"f1/0": 0.5, "f1/1": 1}
