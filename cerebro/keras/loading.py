@@ -1,45 +1,48 @@
 """Loading a stored model, and proving that it is the one that was trained."""
 
+import tempfile
 import textwrap
 import warnings
+from pathlib import Path
 from typing import Any
+
+import keras
 
 from cerebro.errors import ConfigError
 from cerebro.keras import engines, internals, variables
 from cerebro.keras.building import build
 from cerebro.keras.bundle import Bundle
+from cerebro.keras.card import ARCHIVE
 from cerebro.keras.edits import apply_flags
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.saving import answers, from_archive, respond, unpacked
-from cerebro.keras.signature import fill
+from cerebro.keras.probe import Probe, respond
 
 
 def load_model(bundle: Bundle) -> Any:
     """From the archive if Keras can load that safely and it answers the probe; else rebuilt."""
     if not bundle.card.signature.transformed:
         engines.current().check_wires(bundle.card.signature.input_wires)
-    probe = variables.loads(bundle.probe) if bundle.probe else {}
-    why = bundle.card.unsaved
+    probe, why = _probe_of(bundle), bundle.card.unsaved
     # With no answers to check, only the builder can be trusted with a user's own classes.
-    if bundle.archive is not None and ("outputs" in probe or bundle.rebuild is None):
+    if bundle.archive is not None and (probe.outputs or bundle.rebuild is None):
         for compiled in (True,) if bundle.rebuild else (True, False):
             try:
                 model = from_archive(bundle.archive, compiled)
             except Exception as error:  # Keras raises many kinds, and so may a user's from_config
                 why = f"Keras cannot load it safely: {_gist(error)}"
                 continue
-            if _answers(model, bundle, probe):
+            if not probe.refutes(model):
                 return model
             why = "its stored architecture lacks a setting that get_config does not report"
     model = rebuilt(bundle, why or "its predictions are random").model
-    if bundle.card.probe_inputs is not None and not internals.is_fully_built(model):
+    if probe.inputs is not None and not internals.is_fully_built(model):
         with internals.callers_state_kept():
-            respond(model, fill(bundle.card.probe_inputs, unpacked(probe)))
-    stored = variables.loads(bundle.variables)
+            respond(model, probe.inputs)
+    stored = variables.loads(bundle.variables).get("weights", [])
     weights = variables.grouped(weights=model.weights)["weights"]
-    if variables.fits(weights, stored.get("weights", [])):
-        variables.assign(weights, stored.get("weights", []))
-        if _answers(model, bundle, probe):
+    if variables.fits(weights, stored):
+        variables.assign(weights, stored)
+        if not probe.refutes(model):
             apply_flags(model, bundle.card.flags)
             return model
     raise ConfigError(
@@ -61,12 +64,21 @@ def checked_archive(bundle: Bundle) -> bytes:
             stacklevel=1,
         )
         return bundle.archive
-    if not _answers(model, bundle, variables.loads(bundle.probe) if bundle.probe else {}):
+    if _probe_of(bundle).refutes(model):
         raise ConfigError(
             f"Trial {bundle.trial}'s .keras file predicts unlike the trained model: a layer "
             "has a setting that its get_config does not report. Use load_result with the builder."
         )
     return bundle.archive
+
+
+def from_archive(archive: bytes, compiled: bool) -> Any:
+    with tempfile.TemporaryDirectory(prefix="cerebro-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        path = Path(folder, ARCHIVE)
+        path.write_bytes(archive)
+        with internals.callers_state_kept():
+            return keras.saving.load_model(path, compile=compiled, safe_mode=True)
 
 
 def rebuilt(bundle: Bundle, why: str) -> Estimator:
@@ -83,10 +95,8 @@ def rebuilt(bundle: Bundle, why: str) -> Estimator:
         )
 
 
-def _answers(model: Any, bundle: Bundle, probe: variables.Values) -> bool:
-    if "outputs" not in probe:
-        return True
-    return answers(model, fill(bundle.card.probe_inputs, unpacked(probe)), probe["outputs"])
+def _probe_of(bundle: Bundle) -> Probe:
+    return Probe.loads(bundle.probe, bundle.card.probe_inputs) if bundle.probe else Probe(None, [])
 
 
 def _gist(error: Exception) -> str:
