@@ -44,8 +44,8 @@ class Probe:
         if not self.outputs:
             return False
         given = respond(model, self.inputs)
-        precise = all(layer.compute_dtype != "float16" for layer in internals.all_layers(model))
-        tolerance = 5e-3 if precise else 5e-2
+        dtypes = {layer.compute_dtype for layer in internals.all_layers(model)}
+        tolerance = 5e-2 if dtypes & {"float16", "bfloat16"} else 5e-3
         return not variables.fits(given, self.outputs) or not all(
             np.allclose(answer, stored, rtol=0, atol=tolerance * _scale(stored), equal_nan=True)
             for answer, stored in zip(given, self.outputs, strict=True)
