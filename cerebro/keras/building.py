@@ -43,6 +43,11 @@ def build(
     return estimator
 
 
+def custom_scope(estimator: Estimator) -> Any:
+    """A model may deserialize a part of itself long after the builder has returned."""
+    return keras.saving.custom_object_scope(dict(estimator.custom_objects or {}))
+
+
 def _compile(estimator: Estimator) -> None:
     """What the Estimator gives replaces that part, and only that part, of an earlier compile."""
     model = estimator.model
@@ -62,7 +67,7 @@ def _compile(estimator: Estimator) -> None:
     if given:
         jit = engines.current().jit_compile(estimator.jit_compile)
         earlier = internals.compile_arguments(model) or {"jit_compile": jit}
-        with keras.saving.custom_object_scope(dict(estimator.custom_objects or {})):
+        with custom_scope(estimator):
             try:
                 model.compile(**{**earlier, **given})
             except ValueError as error:

@@ -10,7 +10,7 @@ from cerebro.events import Hop, Point
 from cerebro.keras import internals, variables
 from cerebro.keras.binding import bind
 from cerebro.keras.blueprint import Blueprint
-from cerebro.keras.building import build
+from cerebro.keras.building import build, custom_scope
 from cerebro.keras.optimizers import optimizers_of
 from cerebro.keras.trainee import Sidecar, Trainee
 
@@ -78,5 +78,6 @@ def _weights(blueprint: Blueprint, hop: Hop, point: Point) -> list[Any]:
     code = blueprint.code()
     seed, summary = blueprint.settings.seed, Summary(blueprint.layout)
     estimator = build(code.builder, code.params(point), seed, hop.trial, summary)
-    bind(estimator, blueprint.layout)
+    with custom_scope(estimator):
+        bind(estimator, blueprint.layout)
     return list(estimator.model.weights)

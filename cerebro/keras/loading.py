@@ -10,7 +10,7 @@ import keras
 
 from cerebro.errors import ConfigError
 from cerebro.keras import engines, internals, variables
-from cerebro.keras.building import build
+from cerebro.keras.building import build, custom_scope
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.card import ARCHIVE
 from cerebro.keras.edits import apply_flags
@@ -34,9 +34,10 @@ def load_model(bundle: Bundle) -> Any:
             if not probe.refutes(model):
                 return model
             why = "its stored architecture lacks a setting that get_config does not report"
-    model = rebuilt(bundle, why or "its predictions are random").model
+    estimator = rebuilt(bundle, why or "its predictions are random")
+    model = estimator.model
     if probe.inputs is not None and not internals.is_fully_built(model):
-        with internals.callers_state_kept():
+        with internals.callers_state_kept(), custom_scope(estimator):
             respond(model, probe.inputs)
     stored = variables.loads(bundle.variables).get("weights", [])
     weights = variables.grouped(weights=model.weights)["weights"]

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-import keras
-
 from cerebro.data.summary import Summary
 from cerebro.data.view import View
 from cerebro.errors import ConfigError
@@ -16,7 +14,7 @@ from cerebro.events import Checkpoint, Hop
 from cerebro.keras import engines, internals, variables
 from cerebro.keras.binding import bind
 from cerebro.keras.blueprint import Blueprint
-from cerebro.keras.building import build
+from cerebro.keras.building import build, custom_scope
 from cerebro.keras.callbacks import Callbacks
 from cerebro.keras.edits import Edits, Flags
 from cerebro.keras.likeness import likeness_of
@@ -139,7 +137,7 @@ class Trainee:
             self._group_variables()
 
     def custom_objects(self) -> Any:
-        return keras.saving.custom_object_scope(dict(self.estimator.custom_objects or {}))
+        return custom_scope(self.estimator)
 
     def _batch_spec(self) -> Any:
         if self.transformation:

@@ -5,18 +5,26 @@ import weakref
 from dataclasses import replace
 
 import keras
+import numpy as np
 import pandas as pd
 import pytest
 
 from cerebro.backend import LocalBackend
 from cerebro.data.feed import Feed
 from cerebro.data.reading import Reading
+from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
-from cerebro.keras import Estimator, trainer
+from cerebro.keras import Estimator, trainer, variables
+from cerebro.keras.binding import bind
 from cerebro.keras.blueprint import Blueprint, UserCode
+from cerebro.keras.building import custom_scope
+from cerebro.keras.bundle import Bundle, Rebuild
+from cerebro.keras.card import Card
 from cerebro.keras.inheritance import point_that_fits
+from cerebro.keras.loading import load_model
 from cerebro.keras.passes import hop_seed
+from cerebro.keras.probe import Probe
 from cerebro.layout import Piece
 from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
@@ -174,6 +182,36 @@ def test_a_child_keeps_only_changes_that_its_parents_weights_do_not_undo(prepare
     blueprint = Blueprint(UserCode(build, space).copy, Settings(), layout_of(prepared), 1)
     hop = replace(BEGIN, point=dict.fromkeys(parent, 1.5))
     assert point_that_fits(blueprint, hop, parent) == parent | {"lr": 1.5}
+
+
+class BuiltLate(keras.Model):
+    def build(self, shape):
+        self.last = keras.layers.Dense(1, keras.activations.deserialize("halved"))
+
+    def call(self, x):
+        return self.last(x)
+
+
+def built_late(params):
+    return tiny(params, model=BuiltLate(), custom_objects={"halved": lambda x: x / 2})
+
+
+def test_a_childs_model_finds_its_custom_objects(prepared):
+    code = UserCode(built_late, Space({"lr": hp_uniform(0, 1)}))
+    blueprint = Blueprint(code.copy, Settings(), layout_of(prepared), 1)
+    assert point_that_fits(blueprint, replace(BEGIN, point={"lr": 0.2}), {"lr": 0.1}) == {"lr": 0.2}
+
+
+def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared):
+    layout, rows = layout_of(prepared), np.ones((1, 4), "float32")
+    estimator = built_late({})
+    with custom_scope(estimator):
+        signature = bind(estimator, layout)
+    card = Card(signature, 16, ([True] * 2, [True] * 2), 0, "Keras could not save it.")
+    weights = variables.dumps({"weights": [np.full((4, 1), 3, "f4"), np.zeros(1, "f4")]})
+    rebuild = Rebuild(UserCode(built_late, Space({})).copy, {}, 0, Summary(layout))
+    model = load_model(Bundle(0, card, None, Probe(rows, []).dumps(), weights, rebuild, ""))
+    assert np.asarray(model(rows)).tolist() == [[6]]
 
 
 def test_trials_that_write_one_file_are_told_of_trial_id(prepared, tmp_path, recwarn):
