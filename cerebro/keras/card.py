@@ -1,5 +1,9 @@
-"""The description that is stored beside a trained model. Reading it needs no Keras."""
+"""The description that is stored beside a trained model. Reading it needs no Keras.
 
+The names of the classes and fields in a `Card` are the stored format.
+"""
+
+import json
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +11,11 @@ from typing import Any
 from cerebro import layout
 from cerebro.data import wiring
 from cerebro.keras import signature
+from cerebro.keras.formats import require_format
 from cerebro.keras.signature import Signature
 from cerebro.storage.records import Codec
+
+FORMAT = 1
 
 CARD = "card.json"
 ARCHIVE = "model.keras"
@@ -23,12 +30,14 @@ class Card:
     probe_inputs: Any  # how the probe's inputs nest; None if there is no probe
     unsaved: str | None  # why there is no archive
     backend: str = "tensorflow"  # Keras's, in training
+    format: int = FORMAT  # of the model's whole folder
 
     def dumps(self) -> bytes:
         return _codec().dumps(self)
 
     @staticmethod
     def loads(content: bytes) -> "Card":
+        require_format(f"A model's {CARD}", json.loads(content).get("format"), FORMAT)
         card: Card = _codec().loads(content)
         return card
 

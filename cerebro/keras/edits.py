@@ -100,7 +100,13 @@ class Edits:
         for number, (holder, old) in reversed(list(enumerate(before))):
             for name, value in _settings_of(holder).items():
                 if name not in old or not (old[name] is value or old[name] == value):
-                    self._record("set", (number, name, _Fresh.of(value)))
+                    self._record_setting(number, name, value)
+
+    def _record_setting(self, number: int, name: str, value: Any) -> None:
+        if isinstance(value, keras.optimizers.Optimizer):  # other workers have yet to make it
+            self._record("optimizer", (number, name, type(value), value.get_config()))
+        else:
+            self._record("set", (number, name, value))
 
     def _record(self, kind: str, detail: Any) -> None:
         try:
@@ -116,7 +122,10 @@ class Edits:
             self._model.compile(*detail[0], **detail[1])
         elif kind == "set":
             number, name, value = detail
-            setattr(self._holders()[number], name, value.make() if type(value) is _Fresh else value)
+            setattr(self._holders()[number], name, value)
+        elif kind == "optimizer":
+            number, name, optimizer_class, config = detail
+            setattr(self._holders()[number], name, optimizer_class.from_config(config))
         else:
             apply_flags(self._model, detail)
 
@@ -126,20 +135,6 @@ def apply_flags(model: Any, flags: Flags) -> None:
         internals.set_trainable_alone(layer, trainable)
     for weight, trainable in zip(model.weights, flags[1], strict=True):
         weight.trainable = trainable
-
-
-class _Fresh:
-    """An optimizer that was assigned to the model, which other workers have yet to make."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._kind, self._config = type(optimizer), optimizer.get_config()
-
-    @classmethod
-    def of(cls, value: Any) -> Any:
-        return cls(value) if isinstance(value, keras.optimizers.Optimizer) else value
-
-    def make(self) -> Any:
-        return self._kind.from_config(self._config)
 
 
 def _settings_of(holder: Any) -> dict[str, Any]:

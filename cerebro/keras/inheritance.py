@@ -12,7 +12,8 @@ from cerebro.keras.binding import bind
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.building import build, custom_scope
 from cerebro.keras.optimizers import optimizers_of
-from cerebro.keras.trainee import Sidecar, Trainee
+from cerebro.keras.sidecar import Sidecar
+from cerebro.keras.trainee import Trainee
 
 
 def point_that_fits(blueprint: Blueprint, hop: Hop, parent_point: Point) -> Point:

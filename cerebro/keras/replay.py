@@ -1,6 +1,5 @@
 """Training a trial again in this process, as one model that never moves."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from cerebro.events import Hop
 from cerebro.keras import hops, inheritance, internals
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.quiet import quiet_tracing
+from cerebro.keras.sidecar import Sidecar
 from cerebro.keras.trainee import Trainee
 from cerebro.storage.open_store import OpenStore
 
@@ -23,7 +23,7 @@ def replay(blueprint: Blueprint, store: OpenStore, itinerary: Sequence[Hop]) -> 
             if hop.kind == "begin":
                 parent, trainee = trainee, Trainee(blueprint, hop)
                 if parent:
-                    inheritance.inherit(trainee, pickle.loads(parent.sidecar()), parent.values())
+                    inheritance.inherit(trainee, Sidecar.loads(parent.sidecar()), parent.values())
             assert trainee is not None
             getattr(hops, hop.kind)(trainee, feed, hop, blueprint.settings)
     assert trainee is not None

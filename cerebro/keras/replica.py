@@ -1,7 +1,6 @@
 """One worker's share of a data-parallel epoch. The leader ends it holding the central model."""
 
 import math
-import pickle
 import sys
 import warnings
 from dataclasses import replace
@@ -16,6 +15,7 @@ from cerebro.errors import ConfigError
 from cerebro.events import Hop, Settings
 from cerebro.keras import hops, internals, variables
 from cerebro.keras.passes import run_partition
+from cerebro.keras.sidecar import Sidecar
 from cerebro.keras.trainee import Trainee
 from cerebro.parallel import rules
 from cerebro.parallel.protocol import Done, Line, Merged, Opening, Push, Ready
@@ -55,7 +55,7 @@ def _lead(line: Line, trainee: Trainee, hop: Hop, parallel: DataParallel) -> Non
 def _follow(line: Line, trainee: Trainee, seed: int) -> None:
     line.send(Ready())
     sidecar, values = line.receive().handover
-    trainee.restore(pickle.loads(sidecar), values)
+    trainee.restore(Sidecar.loads(sidecar), values)
     seeds = [variable for variable in trainee.groups["seeds"] if tuple(variable.shape) == (2,)]
     apart = np.array([1 + seed % 2**20, 0])  # or all copies would drop out the same units
     variables.assign(seeds, [(s + apart).astype(s.dtype) for s in variables.read(seeds)])

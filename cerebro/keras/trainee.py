@@ -1,10 +1,9 @@
 """One trial's model on one worker: built and traced once, with its state swapped in and out."""
 
 import math
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple
 from typing import Any
 
 from cerebro.data.summary import Summary
@@ -16,36 +15,13 @@ from cerebro.keras.binding import bind
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.building import build, custom_scope
 from cerebro.keras.callbacks import Callbacks
-from cerebro.keras.edits import Edits, Flags
+from cerebro.keras.edits import Edits
 from cerebro.keras.likeness import likeness_of
 from cerebro.keras.loops import NO_LOSS, Step
 from cerebro.keras.optimizers import optimizers_of, rebuilt
 from cerebro.keras.session import Session
+from cerebro.keras.sidecar import Progress, Sidecar
 from cerebro.keras.weighting import class_weighting
-
-
-@dataclass
-class Progress:
-    """Where a trial stands within `fit`."""
-
-    tally: Any = None
-    batches: int = 0  # in this pass
-    checksum: int = 0  # of the rows in this pass
-    logs: dict[str, Any] = field(default_factory=dict)  # the latest epoch's, by Keras's names
-    stop: bool = False
-    stale: bool = True  # the weights are not those that were last validated
-
-
-@dataclass
-class Sidecar:
-    """The part of a checkpoint that only training reads."""
-
-    progress: Progress
-    metrics: list[Any]
-    edits: list[bytes]
-    flags: Flags
-    optimizers: list[str]
-    callbacks: bytes | None
 
 
 class Trainee:
@@ -91,9 +67,7 @@ class Trainee:
     def sidecar(self) -> bytes:
         callbacks = self.callbacks.pack() if self.callbacks else None
         metrics, edits, kinds = variables.read(self.metrics), self.edits, self.optimizer_kinds()
-        return pickle.dumps(
-            Sidecar(self.progress, metrics, edits.log, edits.flags(), kinds, callbacks)
-        )
+        return Sidecar(self.progress, metrics, edits.log, edits.flags(), kinds, callbacks).dumps()
 
     def optimizer_kinds(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in optimizers_of(self.model)]

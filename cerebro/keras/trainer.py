@@ -1,7 +1,6 @@
 """Running hops: whole state in, one step of `fit`, whole state out."""
 
 import gc
-import pickle
 import time
 import warnings
 from collections import OrderedDict
@@ -10,10 +9,11 @@ from functools import partial
 from typing import Protocol
 
 from cerebro.data.feed import Feed
-from cerebro.events import Checkpoint, Hop, Outcome
+from cerebro.events import Hop, Outcome
 from cerebro.keras import hops, inheritance, replica, saving, variables
 from cerebro.keras.blueprint import Blueprint
-from cerebro.keras.trainee import Sidecar, Trainee
+from cerebro.keras.sidecar import Sidecar
+from cerebro.keras.trainee import Trainee
 from cerebro.parallel.protocol import Line
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
@@ -88,7 +88,7 @@ class Trainer:
     def _begin(self, hop: Hop, files: Files) -> Trainee:
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
-        sidecar, point = _sidecar(hop.checkpoint, files), hop.point
+        sidecar, point = Sidecar.loads(files.read(hop.checkpoint.sidecar)), hop.point
         if hop.exact:
             inheritance.require_fit(self._blueprint, hop, hop.parent_point, sidecar)
         else:
@@ -101,7 +101,7 @@ class Trainer:
         checkpoint, trainee = hop.checkpoint, self._trainees.get(hop.trial)
         assert checkpoint is not None
         if trainee is None or trainee.checkpoint != checkpoint:
-            sidecar = _sidecar(checkpoint, files)
+            sidecar = Sidecar.loads(files.read(checkpoint.sidecar))
             if trainee is None or trainee.point != hop.point or not trainee.can_reach(sidecar):
                 trainee = self._build(hop)
             held = trainee.checkpoint and trainee.checkpoint.variables == checkpoint.variables
@@ -128,11 +128,6 @@ class Trainer:
                     stacklevel=1,
                 )
         return cache[hop.trial]
-
-
-def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
-    sidecar: Sidecar = pickle.loads(files.read(checkpoint.sidecar))
-    return sidecar
 
 
 def _unchanged(before: variables.Values, after: variables.Values) -> bool:

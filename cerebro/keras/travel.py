@@ -225,6 +225,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _from_config(kind: Any, config: dict[str, Any], values: Iterable[Any] = ()) -> Any:
+    """Stored checkpoints name this function and its module: neither may move."""
     live = callable(config.get("fn") or config.get("learning_rate"))
     made = kind(**config) if live else kind.from_config(config)
     for variable, value in zip(made.variables, values, strict=False):

@@ -4,13 +4,11 @@ A process of its own keeps one job's modules, Keras settings and crashes from th
 """
 
 import os
-import pickle
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import astuple
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,16 +19,15 @@ from cerebro.jobs import assembly, schema
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.terms import in_job_terms
 from cerebro.keras.blueprint import PackedCode
-from cerebro.keras.engines.choice import adopt, chosen_backend
+from cerebro.keras.estimator import Builder
 from cerebro.keras.quiet import quiet_import
-from cerebro.keras.session import Session
+from cerebro.server import kept_builder
 from cerebro.server.filing import MARK
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune.background import Background
 from cerebro.tune.live import LiveSearch
 
-BUILDER = "builder.pickle"
 READY, ANSWER, ENDED = "ready", "answer", "ended"
 
 
@@ -58,8 +55,8 @@ def _follow_server() -> None:
 def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
     """A search keeps the builder and the rows that it began with, whatever becomes of the files."""
     folder = SearchFolder(OpenStore(job.store), str(job.name))
-    packed = _kept(folder) if begun else None
-    builder = packed().builder if packed else load_builder(job.estimator, home)
+    packed = kept_builder.take_up(folder) if begun else None
+    builder = _builder_in(packed) if packed else load_builder(job.estimator, home)
     with assembly.backend_of(job, 1) as backend:
         search = assembly.search_of(job, home, builder, backend, 0)
         launch = search._launch()
@@ -68,10 +65,7 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
             live = LiveSearch(launch, lambda *_: FromStored(folder.store), 0)
         else:
             launch.fingerprint[MARK] = mark
-            code = launch.packed
-            folder.write(
-                BUILDER, pickle.dumps((chosen_backend(), astuple(code.session), code.content))
-            )
+            kept_builder.keep(folder, launch.packed)
             data = job.data.path and assembly.located(job.data.path, home)
             live = LiveSearch(launch, search._table(data) if data else search._prepared, 0)
         try:
@@ -82,12 +76,9 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
         raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
 
 
-def _kept(folder: SearchFolder) -> PackedCode:
-    keras_backend, session, content = pickle.loads(folder.read(BUILDER))
-    adopt(keras_backend)
+def _builder_in(packed: PackedCode) -> Builder:
     with quiet_import():
-        Session(*session).apply()
-    return PackedCode(content, Session(*session))
+        return packed().builder
 
 
 def _pass_actions(server: Connection, background: Background) -> None:

@@ -13,9 +13,9 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 import cerebro
 from cerebro.data.source import Wanted
 from cerebro.data.tables import to_arrow
-from cerebro.errors import StoreError
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.engines.choice import prefer
+from cerebro.keras.formats import require_format
 from cerebro.keras.predictions import predictions_of
 from cerebro.keras.quiet import quiet_import
 from cerebro.layout import Column
@@ -68,8 +68,7 @@ class _Pyfunc:
 def _load_pyfunc(path: str) -> _Pyfunc:
     """MLflow calls this."""
     contents = json.loads(Path(path, _CONTENTS).read_text())
-    if contents["format"] != FORMAT:
-        raise StoreError(f"{path} was logged by a newer release. Upgrade cerebro-hopper.")
+    require_format(path, contents["format"], FORMAT)
     parts = {name: Path(path, _FILES[name]).read_bytes() for name in contents["parts"]}
     return _Pyfunc(Bundle.of_parts(contents["trial"], parts))
 
