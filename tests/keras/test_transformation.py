@@ -58,7 +58,7 @@ def test_its_random_draws_are_seeded_per_hop(backend, prepared):
     ],
 )
 def test_transform_refuses_a_function_that_cannot_keep_rows_apart(function, why):
-    from cerebro.keras.engines.tensorflow.transformation import check_row_by_row
+    from cerebro.keras.engines.tensorflow.row_by_row import check_row_by_row
 
     wires = Wire(("features",), (4,), "float32"), Wire(("label",), (), "float32")
     with pytest.raises(DataError, match=why):
