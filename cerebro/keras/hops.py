@@ -3,13 +3,14 @@
 import math
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cerebro.data.feed import Feed
 from cerebro.errors import DataError
-from cerebro.events import Hop, Logs, Mode, Settings
+from cerebro.events import Hop, HopKind, Logs, Mode, Settings
 from cerebro.keras import direction, variables
 from cerebro.keras.passes import run_partition, start_pass
 from cerebro.keras.trainee import Trainee
@@ -103,6 +104,15 @@ def rescore(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Findi
         return {}
     history = {f"val_{key}": value for key, value in results.items()}
     return _scored(trainee, results, history, settings) | {"diverged": _diverged(results)}
+
+
+BY_KIND: dict[HopKind, Callable[[Trainee, Feed, Hop, Settings], Findings]] = {
+    "begin": begin,
+    "train": train,
+    "validate": validate,
+    "finish": finish,
+    "rescore": rescore,
+}
 
 
 def _evaluate(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Logs | None:

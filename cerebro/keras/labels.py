@@ -51,8 +51,8 @@ def wire_labels(
     """Unless `strict`, a function may change them. If `filtered`, they are checked as read."""
     plain, chosen = plain_labels(output.labels, columns), [columns[n] for n in output.labels]
     if not strict:
-        classifies = output.task in ("binary", "categorical", "sparse")
-        return _numbered(plain, output, chosen[0]) if plain.classes and classifies else plain
+        numbered = plain.classes and output.classifies
+        return _numbered(plain, output, chosen[0]) if numbered else plain
     if plain.dtype == "string" or (plain.classes and output.task == "elementwise"):
         example = f", such as {chosen[0].example}" if chosen[0].example else ""
         why = "too many or too long to be classes" if plain.classes is None else "not numbers"

@@ -1,7 +1,7 @@
 """The columns that `transform` adds, and their values from a model's outputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ from cerebro.checks import listed
 from cerebro.data.decoding import Array, flat_rows, nested
 from cerebro.errors import ConfigError
 from cerebro.keras.signature import Output, Signature
+from cerebro.layout import Column
 
 _TEXT = {"str": pa.string(), "bytes": pa.binary()}
 
@@ -63,22 +64,18 @@ def predictions_of(signature: Signature, names: list[str] | None = None) -> list
     raw, classes = [], []
     for number, output in enumerate(signature.outputs):
         for label, part in _parts(output, signature):
-            raw.append((f"{label}__output", number, output, part, None))
-            if output.task in ("binary", "categorical", "sparse"):
-                column = signature.columns.get(label)
-                own = column is not None and (output.task != "categorical" or not column.shape)
-                dtype = (
-                    _class_dtype(column.dtype) if column and (own or output.classes) else "int64"
-                )
-                classes.append((f"{label}__class", number, output, part, dtype))
+            raw.append(Prediction(f"{label}__output", number, output, part, None))
+            if output.classifies:
+                dtype = _class_dtype(output, signature.columns.get(label))
+                classes.append(Prediction(f"{label}__class", number, output, part, dtype))
     if names is not None:
-        if len(names) != len(raw) or len({*names, *(c[0] for c in classes)}) < len(raw + classes):
+        if len(names) != len(raw) or len({*names, *(c.name for c in classes)}) < len(raw + classes):
             raise ConfigError(
-                f"set_output_columns takes a distinct name for each of "
-                f"{listed(entry[0] for entry in raw)}; got {names!r}."
+                "set_output_columns takes a distinct name for each of "
+                f"{listed(each.name for each in raw)}; got {names!r}."
             )
-        raw = [(name, *entry[1:]) for name, entry in zip(names, raw, strict=True)]
-    return sorted((Prediction(*entry) for entry in raw + classes), key=lambda p: p.number)
+        raw = [replace(each, name=name) for name, each in zip(names, raw, strict=True)]
+    return sorted(raw + classes, key=lambda each: each.number)
 
 
 def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, int] | None]]:
@@ -92,6 +89,9 @@ def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, i
     ]
 
 
-def _class_dtype(dtype: str) -> str:
-    """The label's own, unless Spark has no such type."""
+def _class_dtype(output: Output, label: Column | None) -> str:
+    """The label's own, unless that is one-hot or Spark has no such type."""
+    if label is None or (output.task == "categorical" and label.shape and not output.classes):
+        return "int64"
+    dtype = label.dtype
     return "int64" if dtype.startswith("uint") else "float32" if dtype == "float16" else dtype

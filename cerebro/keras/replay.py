@@ -25,6 +25,6 @@ def replay(blueprint: Blueprint, store: OpenStore, itinerary: Sequence[Hop]) -> 
                 if parent:
                     inheritance.inherit(trainee, Sidecar.loads(parent.sidecar()), parent.values())
             assert trainee is not None
-            getattr(hops, hop.kind)(trainee, feed, hop, blueprint.settings)
+            hops.BY_KIND[hop.kind](trainee, feed, hop, blueprint.settings)
     assert trainee is not None
     return trainee.model

@@ -21,6 +21,10 @@ class Output:
     ignores: bool  # the loss has an ignore_class, which may lie outside the classes
     classes: tuple[Any, ...] | None = None  # the labels that its units stand for, if not 0, 1, ...
 
+    @property
+    def classifies(self) -> bool:
+        return self.task in ("binary", "categorical", "sparse")
+
 
 @dataclass(frozen=True)
 class Signature:

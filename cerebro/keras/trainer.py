@@ -57,7 +57,7 @@ class Trainer:
         trainee = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
         before = None if hop.kind in ("begin", "train") else trainee.values()
         started, self._feed.waited = time.perf_counter(), 0.0
-        work = partial(replica.train, line) if line else getattr(hops, hop.kind)
+        work = partial(replica.train, line) if line else hops.BY_KIND[hop.kind]
         findings = work(trainee, self._feed, hop, self._blueprint.settings)
         seconds = time.perf_counter() - started
         if hop.share and hop.share.rank:  # the leader writes the checkpoint
