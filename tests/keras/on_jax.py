@@ -126,6 +126,14 @@ def around(*layers, kind=keras.Sequential, **options):
         ),
         (lambda p: tiny(p, loss=None), "has no loss"),
         (lambda p: around(Noise()), "keras.random with no seed, .*SeedGenerator"),
+        (
+            lambda p: around(
+                keras.layers.Reshape((2, 2, 1)),
+                keras.layers.RandomCrop(1, 1),
+                keras.layers.GlobalAveragePooling2D(),
+            ),
+            "RandomCrop runs only eagerly, .* Use RandomTranslation and then CenterCrop",
+        ),
         (lambda p: around(keras.layers.Dense(1, dtype="float64")), "float64, but JAX would"),
     ],
 )

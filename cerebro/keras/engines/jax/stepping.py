@@ -73,6 +73,13 @@ class PureStep:
                 "The model calls keras.random with no seed, which Keras cannot trace on JAX. Keep "
                 "a keras.random.SeedGenerator in the layer, and pass that as seed."
             ) from error
+        except IndexError as error:
+            if "RandomCrop.call()" not in str(error):
+                raise
+            raise ConfigError(
+                "On JAX, keras.layers.RandomCrop runs only eagerly, and Cerebro compiles every "
+                "step. Use RandomTranslation and then CenterCrop, or set KERAS_BACKEND=tensorflow."
+            ) from error
         return logs, changes
 
     def _jitted(self) -> Any:
