@@ -161,6 +161,8 @@ class Dispatch:
             runner, error = None, None
             try:
                 job, home = self._job(filing, name), Path(filing.home)
+                if begun and not home.is_dir():  # the store has moved, with all that it needs
+                    home = self._admission.home
                 self._admission.admit(job, home, begun)  # the roots or the files may have changed
                 runner = self._runners[name] = Runner(job, home, filing.mark, begun)
                 self._catalogue.running = name
