@@ -37,7 +37,7 @@ class Progress(BaseModel):
     elapsed_s: float
 
 
-class Search(BaseModel):
+class SearchSummary(BaseModel):
     name: str
     status: Literal["queued", "running", "paused", "completed", "stopped", "failed"]
     best_trial: int | None = Field(description="Among the trials that have ended.")

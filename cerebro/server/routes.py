@@ -54,14 +54,14 @@ class Reply(Response):
         return as_json(content).encode()
 
 
-@router.post("", status_code=202, response_model=bodies.Search)
+@router.post("", status_code=202, response_model=bodies.SearchSummary)
 def submit_search(request: Request, job: Order) -> Reply:
     """Queue a search. The body is a job file's content, less `store`."""
     name = request.app.state.dispatch.submit(job)
     return Reply(_search(request, name), 202, {"Location": f"{router.prefix}/{quote(name)}"})
 
 
-@router.get("", response_model=bodies.Page[bodies.Search])
+@router.get("", response_model=bodies.Page[bodies.SearchSummary])
 def list_searches(
     request: Request, offset: Offset = 0, limit: Annotated[int, Query(ge=1, le=100)] = 50
 ) -> Reply:
@@ -76,24 +76,24 @@ def list_searches(
     return _page(_catalogue(request).names(), offset, limit, view)
 
 
-@router.get("/{name}", response_model=bodies.Search)
+@router.get("/{name}", response_model=bodies.SearchSummary)
 def get_search(request: Request, name: str) -> Reply:
     return Reply(_search(request, name))
 
 
-@router.post("/{name}/pause", response_model=bodies.Search)
+@router.post("/{name}/pause", response_model=bodies.SearchSummary)
 def pause_search(request: Request, name: str) -> Reply:
     """Let the hops under way end, and give the backend to the next search."""
     return _steer(request, name, steering.Pause())
 
 
-@router.post("/{name}/resume", response_model=bodies.Search)
+@router.post("/{name}/resume", response_model=bodies.SearchSummary)
 def resume_search(request: Request, name: str) -> Reply:
     """Undo a pause, or go on after an error that broke the run off."""
     return _steer(request, name, steering.Resume())
 
 
-@router.post("/{name}/stop", response_model=bodies.Search)
+@router.post("/{name}/stop", response_model=bodies.SearchSummary)
 def stop_search(request: Request, name: str) -> Reply:
     """Cancel the search. Each trial keeps its last whole epoch."""
     return _steer(request, name, steering.Stop())
