@@ -1,7 +1,9 @@
 """From a job to the objects that run it."""
 
 import inspect
+import os
 import tomllib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,6 +60,12 @@ def stand_in(job: schema.Job) -> Backend:
                 f'"backend.{key}" is only for kind = {allowed}, and this job\'s is '
                 f'"{settings.kind}". Remove the key, or change the kind.'
             )
+    if settings.kind != "spark" and "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit sets it
+        warnings.warn(
+            f'Under spark-submit, a job with kind = "{settings.kind}" uses no executors. To train '
+            'on them, set kind = "spark" in [backend].',
+            stacklevel=1,
+        )
     return LocalBackend(settings.workers, **settings.given("kind", "workers", *_ONLY_FOR))
 
 

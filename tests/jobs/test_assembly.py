@@ -124,3 +124,9 @@ def test_a_builder_that_cannot_be_loaded_gets_no_traceback(
         load_builder(reference, tmp_path)
     assert re.search(message, condensed(str(refusal.value)))
     assert "Traceback" not in condensed(str(refusal.value))
+
+
+def test_a_job_that_would_leave_spark_submits_executors_idle_is_warned_of(search_of, monkeypatch):
+    monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "1")
+    with pytest.warns(UserWarning, match='kind = "local" uses no executors'):
+        search_of(JOB)
