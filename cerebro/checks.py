@@ -1,4 +1,4 @@
-"""Checks of arguments, worded alike everywhere."""
+"""Checks of arguments, and the phrases that messages share."""
 
 import difflib
 import numbers
@@ -45,6 +45,10 @@ def listed(values: Iterable[object], most: int = 30) -> str:
     texts = [f'"{value}"' if isinstance(value, str) else repr(value) for value in values]
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return (", ".join(texts[:most]) or "none") + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """Dask as an `Engine`."""
 
-from cerebro.backend.dask_source import source
-from cerebro.backend.dask_transform import transform
+from cerebro.backend import dask_source, dask_transform
 
-__all__ = ["source", "transform"]
+source = dask_source.source
+transform = dask_transform.transform

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
+from cerebro.checks import counted
 from cerebro.cli.output import only_json
 from cerebro.driver.interrupts import interruptible
 from cerebro.errors import Preempted
@@ -62,7 +63,8 @@ def _show(plan: Preview, name: str | None, quiet: bool) -> None:
     lines = [
         "The job, its data and the first trial's model are sound.",
         f"{plan.train_rows:,} training and {plan.val_rows:,} validation rows.",
-        f"{plan.trials:,} trials ({plan.schedule}): about {plan.epochs:,} epochs in all.",
+        f"{counted(plan.trials, 'trial')} ({plan.schedule}): "
+        f"about {counted(plan.epochs, 'epoch')} in all.",
         *(f"  trial {number}: {describe(params)}" for number, params in enumerate(plan.params)),
     ]
     if plan.trials > len(plan.params):

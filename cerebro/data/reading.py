@@ -54,6 +54,6 @@ def _require_petastorm() -> None:
     except Exception as error:  # beside a later pyarrow it fails in several ways
         raise ConfigError(
             f'reader="petastorm" cannot import Petastorm ({error}). It needs an older pyarrow, so '
-            'in a new environment run: pip install "cerebro-hopper[petastorm]". The default '
+            "install Cerebro in a new environment, with its petastorm extra alone. The default "
             "reader opens Petastorm's datasets too."
         ) from error

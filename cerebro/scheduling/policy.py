@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from cerebro.checks import counted
 from cerebro.events import Limits, Point
 from cerebro.scheduling.state import SearchState
 
@@ -46,7 +47,7 @@ class Policy(ABC):
 
     def outline(self, limits: Limits) -> tuple[int, str]:
         """About how many epochs the search will train in all, and how they are shared out."""
-        return limits.num_models * limits.num_epochs, f"{limits.num_epochs} epochs each"
+        return limits.num_models * limits.num_epochs, f"{counted(limits.num_epochs, 'epoch')} each"
 
     @abstractmethod
     def propose(self, state: SearchState) -> Proposal | None:

@@ -15,6 +15,7 @@ from cerebro.events import Event
 from cerebro.jobs import schema
 from cerebro.scheduling.steering import Action
 from cerebro.server.child import ANSWER, ENDED
+from cerebro.worker.process import how_it_ended
 
 _PARTING_S = 20.0
 _BOOT = "import sys; from cerebro.server.child import main; main(int(sys.argv[1]))"
@@ -57,8 +58,7 @@ class Runner:
         self._answers.put(None)
         self.settled.set()
         if not orderly and not self._dismissed:
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            return f"The search's process {how}. The server's log may say why."
+            return f"The search's process {how_it_ended(code)}. The server's log may say why."
         return error
 
     def ask(self, action: Action) -> list[Event] | None:

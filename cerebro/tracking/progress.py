@@ -11,6 +11,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from cerebro import events
+from cerebro.checks import counted
 from cerebro.scheduling.state import SearchState
 from cerebro.tracking.listener import ends_epoch, ends_trial
 from cerebro.tracking.standings import Standings, describe, headline, score_name
@@ -43,9 +44,10 @@ class Progress:
         if isinstance(event, events.RunStarted):
             layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
             self._say(
-                f'{verb} "{state.name}": {state.limits.num_models:,} trials of up to '
-                f"{state.limits.num_epochs} epochs, on {layout.train.rows:,} training and "
-                f"{layout.val.rows:,} validation rows in {len(layout.train.partitions)} partitions"
+                f'{verb} "{state.name}": {counted(state.limits.num_models, "trial")} of up to '
+                f"{counted(state.limits.num_epochs, 'epoch')}, on {layout.train.rows:,} training "
+                f"and {layout.val.rows:,} validation rows in "
+                f"{counted(len(layout.train.partitions), 'partition')}"
             )
         if self._live:
             urgent = not isinstance(event, events.HopFinished) and len(state.trials) < 100
@@ -58,7 +60,8 @@ class Progress:
                 score = f"{score_name(state)} {trial.epochs[-1].score:#.4g}"
                 self._say(f"trial {trial.id} epoch {len(trial.epochs)}: {score}")
             if ends_trial(event, state):
-                self._say(f"trial {trial.id} {trial.status}: {describe(trial.params)}")
+                params = f": {describe(trial.params)}" if trial.params else ""
+                self._say(f"trial {trial.id} {trial.status}{params}")
 
     def conclude(self, state: SearchState) -> None:
         best = state.best

@@ -9,6 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from cerebro.checks import counted
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking.flattening import flat_params
@@ -82,7 +83,7 @@ def headline(state: SearchState) -> str:
     if not counts:
         return "Starting workers"
     summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-    return f"{summary}; {state.epochs_trained:,} epochs in {state.elapsed:.0f} s"
+    return f"{summary}; {counted(state.epochs_trained, 'epoch')} in {state.elapsed:.0f} s"
 
 
 def score_name(state: SearchState) -> str:

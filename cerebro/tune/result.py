@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from cerebro.backend.base import Backend
-from cerebro.checks import listed, suggestion
+from cerebro.checks import counted, listed, suggestion
 from cerebro.driver.intake import require_unchanged
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError, SearchFailed
@@ -54,9 +54,8 @@ class ModelSelectionResult:
 
     def __repr__(self) -> str:
         best = f", best={self.best_trial!r}" if self._state.ranking() else ""
-        return (
-            f"ModelSelectionResult({self.name!r}, {self.status}, {len(self.trials)} trials{best})"
-        )
+        trials = counted(len(self.trials), "trial")
+        return f"ModelSelectionResult({self.name!r}, {self.status}, {trials}{best})"
 
     def _repr_html_(self) -> str:
         title = f'Search "{self.name}", {self.status}: {headline(self._state)}'

@@ -43,10 +43,7 @@ class WorkerProcess:
             code = self._process.wait(wait_s)
         except subprocess.TimeoutExpired:
             return None
-        how = f"exited with status {code}"
-        if code < 0:
-            hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+        how = how_it_ended(code)
         size = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(0, size - _LOG_TAIL))
         tail = self._log.read().decode(errors="replace").strip()
@@ -56,3 +53,10 @@ class WorkerProcess:
         self._process.kill()
         self._process.wait()
         self._log.close()
+
+
+def how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"

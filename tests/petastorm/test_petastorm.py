@@ -14,7 +14,7 @@ from cerebro.data.opening import open_rows
 from cerebro.data.reading import Reading
 from cerebro.data.source import Wanted
 from cerebro.errors import StoreError
-from cerebro.storage import Store
+from cerebro.storage.open_store import OpenStore
 from cerebro.tune import hp_choice
 from tests.models import features, make_table, search, stateful
 from tests.reference import assert_sequential
@@ -60,7 +60,7 @@ def test_a_search_with_process_pools_leaves_nothing_behind(prepared, tmp_path):
 
 
 def test_this_spark_writes_to_a_remote_store_through_arrow(spark, store, monkeypatch):
-    monkeypatch.setattr(Store, "is_local", False)
+    monkeypatch.setattr(OpenStore, "is_local", False)
     assert SparkBackend(spark, 2).prepare_data(store, frame_of(spark, make_table()), 0.25) == (
         150,
         50,

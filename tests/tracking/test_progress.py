@@ -8,10 +8,11 @@ from cerebro.tracking.standings import Standings
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 
+SPACE = Space({"x": hp_uniform(0, 1), "note": "[bold]as typed", "[b]<i>": hp_uniform(0, 1)})
 
-def show(verbose):
-    space = Space({"x": hp_uniform(0, 1), "note": "[bold]as typed", "[b]<i>": hp_uniform(0, 1)})
-    simulation = Simulation(FullTraining(random_sampler(space)), space, (3, 2))
+
+def show(verbose, space=SPACE, limits=(3, 2), **options):
+    simulation = Simulation(FullTraining(random_sampler(space)), space, limits, **options)
     simulation.run()
     state = SearchState(simulation.journal[0])
     with Progress(verbose) as progress:
@@ -30,6 +31,13 @@ def test_without_a_terminal_progress_is_plain_lines_and_a_ranked_table(capsys):
     assert re.findall(r"^ +(\d) +completed +\S+ +\S+ +x=\S+ \[b]<i>=", out, re.M) == ranking
     assert "[bold]as typed" in out.splitlines()[-1]
     assert f'Best of "s": trial {ranking[0]}' in out
+
+
+def test_a_lone_trial_with_no_parameters_is_told_of_in_whole_phrases(capsys):
+    show(1, Space({}), (1, 1), objective=lambda *_: 1.0)
+    out = capsys.readouterr().out
+    assert "1 trial of up to 1 epoch, on" in out
+    assert "trial 0 completed" in out.splitlines()
 
 
 def test_a_terminal_gets_a_live_table_and_no_lines(capsys, monkeypatch):
