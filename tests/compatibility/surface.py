@@ -1,0 +1,109 @@
+"""All that a program may be written against, a line each. Run it to print api.txt."""
+
+import argparse
+import importlib
+import inspect
+import tempfile
+import typing
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from cerebro.cli.main import _parser
+from cerebro.data.prepared import RowCounts
+from cerebro.data.summary import ColumnSummary, Summary
+from cerebro.jobs import schema as job
+from cerebro.server.admission import Admission
+from cerebro.server.app import create_app
+from cerebro.tune.live import LiveSearch
+from cerebro.tune.search import Options
+from cerebro.tune.trained import TrainedModel
+from cerebro.tune.trial import Trial
+
+MODULES = ("backend", "errors", "keras", "storage", "tracking", "tune")
+GIVEN = (ColumnSummary, LiveSearch, Summary, TrainedModel, Trial)
+"""Users get these from other calls, and never make one."""
+
+
+def exported():
+    for module in (importlib.import_module(f"cerebro.{name}") for name in MODULES):
+        for name in sorted(module.__all__):
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def members(kind):
+    """Its methods and properties, less those that it has from Python."""
+    own = [base for base in kind.__mro__ if base.__module__.startswith("cerebro.")]
+    protocols = ("__enter__", "__getitem__")
+    names = {name for base in own for name in vars(base) if name[0] != "_" or name in protocols}
+    found = {name: inspect.getattr_static(kind, name) for name in sorted(names)}
+    return {n: m for n, m in found.items() if inspect.isfunction(m) or isinstance(m, property)}
+
+
+def attributes(kind):
+    """Those that its docstring promises."""
+    section = inspect.getdoc(kind).partition("Attributes:\n")[2].partition("\n\n")[0]
+    return [line.split(":")[0].strip() for line in section.splitlines() if line[4] != " "]
+
+
+def signature(function):
+    whole = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in whole.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def python_lines():
+    for name, value in (*exported(), *((kind.__name__, kind) for kind in GIVEN)):
+        if not isinstance(value, type):
+            yield name + signature(value)
+        elif issubclass(value, Exception):
+            yield f"{name} < {value.__base__.__name__}"
+        else:
+            made_by_users = value not in GIVEN and value.__name__ != "ModelSelectionResult"
+            yield name + (signature(value) if made_by_users else "")
+            yield from (f"  .{attribute}" for attribute in attributes(value))
+            for label, member in members(value).items():
+                yield f"  .{label}" + ("" if isinstance(member, property) else signature(member))
+    yield f"RowCounts: {', '.join(RowCounts._fields)}"
+    yield from (f"search option {name}" for name in Options.__annotations__)
+
+
+def command_lines(parser, command="cerebro"):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield f"{command} {name}"
+                yield from command_lines(inner, f"{command} {name}")
+        elif action.dest != "help":
+            yield f"{command} {' '.join(action.option_strings) or action.dest.upper()}"
+
+
+def key_lines(table, prefix):
+    for key, field in table.model_fields.items():
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+        literals = [k for k in kinds if typing.get_origin(k) is typing.Literal]
+        values = "".join(f" {value!r}" for kind in literals for value in typing.get_args(kind))
+        yield prefix + key + values + (", required" if field.is_required() else "")
+        if inner:
+            yield from key_lines(inner, f"{prefix}{key}.")
+
+
+def route_lines():
+    with tempfile.TemporaryDirectory() as folder:
+        schema = create_app(folder, Admission(Path(folder), [], []), "token").openapi()
+    for path, methods in sorted(schema["paths"].items()):
+        for method, route in methods.items():
+            options = [p["name"] for p in route.get("parameters", ()) if p["in"] != "path"]
+            yield " ".join([method.upper(), path, *options])
+    for name, body in sorted(schema["components"]["schemas"].items()):
+        if not hasattr(job, name):  # a job's tables are listed with its keys
+            yield f"body {name}: {', '.join(body.get('properties', ()))}"
+
+
+def lines():
+    return [*python_lines(), *command_lines(_parser()), *key_lines(job.Job, "job "), *route_lines()]
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")

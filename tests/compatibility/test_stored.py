@@ -1,0 +1,105 @@
+"""What each release stored still opens and resumes. Mend the code, and never the stored files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cerebro.driver import claim
+from cerebro.errors import ConfigError
+from cerebro.tune import load_result
+from tests.compatibility import program
+from tests.compatibility.outcomes import outcome_of
+from tests.integration import serving
+
+STORED_BY = "3.11"
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+@pytest.fixture
+def expected(stored):
+    """From unbroken runs, by the release that stored it."""
+    return nearly(json.loads((stored / "expected.json").read_text()))
+
+
+def nearly(value):
+    """Other processors and libraries round otherwise."""
+    if isinstance(value, dict):
+        return {key: nearly(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [nearly(item) for item in value]
+    return pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
+
+
+def resumed(search, folder):
+    """Another Python has other bytecode, and only that part of the fingerprint is let off."""
+    if claim.python_version() != STORED_BY:
+        segment = folder / "journal" / "00000000.jsonl"
+        head, created, rest = segment.read_text().split("\n", 2)
+        record, own = json.loads(created), search._fingerprint()
+        record["fingerprint"] |= {k: own[k] for k in own if k.startswith(("builder", claim.PYTHON))}
+        segment.write_text("\n".join([head, json.dumps(record), rest]))
+    return search.fit(program.table())
+
+
+def test_a_finished_search_opens_without_its_builder(stored, expected):
+    result = load_result(stored / "store", "grid")
+    assert outcome_of(result) == expected["finished"]
+    assert result.trials[0].params["layer"] == (3, "tanh")
+    assert "no such activation" in result.trials[2].error
+
+
+def test_a_finished_search_is_extended_as_if_it_had_never_ended(backend, stored, expected):
+    result = resumed(program.grid(backend, stored / "store", 3), stored / "store/runs/grid")
+    assert outcome_of(result) == expected["extended"]
+
+
+def test_an_interrupted_search_is_found_and_ends_as_an_unbroken_one(backend, stored, expected):
+    (folder,) = stored.glob("store/runs/asha-*")
+    tables, before = set(stored.glob("store/data/*")), load_result(stored / "store", folder.name)
+    assert max(len(trial.visits) for trial in before.trials) == 3
+    result = resumed(program.asha(backend, stored / "store"), folder)
+    assert (result.name, outcome_of(result)) == (folder.name, expected["resumed"])
+    assert set(stored.glob("store/data/*")) == tables
+
+
+def test_another_python_is_named_as_the_reason_to_refuse(backend, stored, monkeypatch):
+    monkeypatch.setattr(claim, "python_version", lambda: "3.99")
+    monkeypatch.setattr(program, "change", lambda model, epoch, logs: None)
+    with pytest.raises(ConfigError, match=rf"ran on Python {STORED_BY}, and this is 3\.99"):
+        program.grid(backend, stored / "store", 3).fit(program.table())
+
+
+@pytest.mark.slow
+def test_a_saved_pipeline_predicts_as_it_did(spark, stored, expected):
+    from pyspark.ml import PipelineModel
+
+    rows = [(pair.tolist(), single) for pair, single, _ in program.table()[:10].to_numpy()]
+    frame = spark.createDataFrame(rows, "pair array<double>, single double").coalesce(1)
+    scored = PipelineModel.load(str(stored / "pipeline")).transform(frame).collect()
+    assert [row["kind__output"] for row in scored] == expected["finished"]["outputs"]
+
+
+@pytest.mark.slow
+def test_an_mlflow_model_predicts_as_it_did(stored, expected):
+    import mlflow
+
+    model = mlflow.pyfunc.load_model(str(next(stored.glob("mlflow/**/MLmodel")).parent))
+    scored = model.predict(program.table()[:10][["pair", "single"]])
+    assert scored["kind__output"].tolist() == expected["resumed"]["outputs"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    claim.python_version() != STORED_BY, reason=f"only Python {STORED_BY} can run its builder"
+)
+def test_a_server_extends_a_stored_job_with_the_builder_that_it_kept(stored, expected):
+    with serving.server(stored) as (_, client):
+        client.post("/searches/served/trials/0/extend", json={"epochs": 1}).raise_for_status()
+        serving.await_status(client, "served", "completed")
+        assert client.get("/searches/served/trials/0/history").json() == expected["served"]
