@@ -13,6 +13,7 @@ from cerebro.checks import listed, suggestion
 from cerebro.errors import ConfigError
 from cerebro.space.tree import MAX_DEPTH
 
+Text = Annotated[str, Field(min_length=1)]
 Columns = Annotated[
     list[str] | dict[str, list[str]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
@@ -44,7 +45,7 @@ class Table(BaseModel):
 
 
 class Data(Table):
-    path: str | None = None
+    path: Text | None = None
     features: Columns = ["features"]
     labels: Columns = ["label"]
     validation: float | str | None = None
@@ -55,7 +56,7 @@ class Search(Table):
     method: Literal["grid", "random", "asha", "tpe", "pbt"]
     epochs: int = Field(ge=1)
     models: int | None = Field(default=None, ge=1)
-    metric: str = Field(default="loss", min_length=1)
+    metric: Text = "loss"
     mode: Literal["min", "max"] | None = None
     seed: int | None = None
     shuffle: bool | None = None
@@ -77,8 +78,8 @@ class Search(Table):
 class Backend(Table):
     kind: Literal["local", "spark", "dask"] = "local"
     workers: int | None = Field(default=None, ge=1)
-    address: str | None = None
-    master: str | None = None
+    address: Text | None = None
+    master: Text | None = None
     conf: dict[str, Any] | None = None
     nics: list[str] | None = None
     reader: Literal["arrow", "petastorm"] | None = None
@@ -92,10 +93,10 @@ class Backend(Table):
 
 
 class MLflow(Table):
-    tracking_uri: str | None = None
-    experiment: str | None = None
+    tracking_uri: Text | None = None
+    experiment: Text | None = None
     log_model: bool | None = None
-    registered_model_name: str | None = None
+    registered_model_name: Text | None = None
     flush_timeout_s: float | None = None
 
 
@@ -112,7 +113,7 @@ class Order(Table):
 
 
 class Job(Order):
-    store: str
+    store: Text
 
 
 def parse(content: Any) -> Job:

@@ -99,7 +99,7 @@ class Admission:
                 raise ConfigError(f'"data.path" must be a plain URI under a --root; got {path!r}.')
             return
         real = self._inside("data.path", path, folder)
-        if not path or not real.exists():
+        if not real.exists():
             raise ConfigError(f'"data.path" names {path!r}, and there is no such file or folder.')
         self._links_in(real, set())
 
