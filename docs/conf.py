@@ -17,5 +17,6 @@ napoleon_use_ivar = True
 python_maximum_signature_line_length = 90
 
 html_theme = "furo"
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}  # fits 100 columns
 html_title = f"Cerebro {release}"
 html_show_copyright = False

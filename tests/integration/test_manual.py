@@ -84,6 +84,7 @@ def test_a_pages_code_runs_after_the_guides(page, guide, backend, tmp_path, monk
             source = source.replace("tcp://scheduler:8786", address) + "client.close()"
         if "mlflow.set_tracking_uri" in source:
             request.addfinalizer(lambda: names["mlflow"].set_tracking_uri(None))
+        source = source.replace('"pipeline"', repr(str(tmp_path / "pipeline")))  # Java has no chdir
         execute(source, f"<{page.name}, block {number}>", names)
     (trial,) = GridSearch(backend, store, names["build"], space, 1).fit(guide["df"]).trials
     assert trial.status == "completed"
