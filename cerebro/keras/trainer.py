@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from cerebro.data.feed import Feed
+from cerebro.errors import CerebroError, StoreError
 from cerebro.events import Hop, Outcome
 from cerebro.keras import hops, inheritance, replica, saving, variables
 from cerebro.keras.blueprint import Blueprint
@@ -16,7 +17,8 @@ from cerebro.keras.sidecar import Sidecar
 from cerebro.keras.trainee import Trainee
 from cerebro.parallel.protocol import Line
 from cerebro.storage.open_store import OpenStore
-from cerebro.storage.search_folder import checkpoint_of, model_folder_of
+from cerebro.storage.search_folder import checkpoint_of, follows_earlier_run, model_folder_of
+from cerebro.usercode.tracebacks import users_traceback
 
 MAX_CACHED_MODELS = 32
 MAX_CACHED_BYTES = 2 << 30
@@ -98,6 +100,21 @@ class Trainer:
         return child
 
     def _resume(self, hop: Hop, files: Files) -> Trainee:
+        """A trial that trained before must not fail, and lose its model, for what changed since."""
+        try:
+            return self._restored(hop, files)
+        except Exception as error:
+            if isinstance(error, StoreError) or not follows_earlier_run(hop):
+                raise
+            cause = str(error) if isinstance(error, CerebroError) else users_traceback(error)
+            raise StoreError(
+                f"Trial {hop.trial} trained in an earlier run, but cannot be taken up here. Its "
+                "checkpoint is kept: run the search again with the libraries and files that it "
+                f"had then. Or delete trials/{hop.trial} in the search's folder, and it will start "
+                f"afresh. The cause:\n{cause}"
+            ) from error
+
+    def _restored(self, hop: Hop, files: Files) -> Trainee:
         checkpoint, trainee = hop.checkpoint, self._trainees.get(hop.trial)
         assert checkpoint is not None
         if trainee is None or trainee.checkpoint != checkpoint:

@@ -68,6 +68,12 @@ def checkpoint_of(hop: Hop) -> Checkpoint:
     return Checkpoint(f"{stem}.safetensors", f"{stem}.sidecar")
 
 
+def follows_earlier_run(hop: Hop) -> bool:
+    """Whether another run wrote its checkpoint. An attempt's id starts with its run's number."""
+    own = f"trials/{hop.trial}/{hop.attempt.partition('-')[0]}-"
+    return hop.checkpoint is not None and not hop.checkpoint.sidecar.startswith(own)
+
+
 def model_folder_of(hop: Hop) -> str:
     return f"trials/{hop.trial}/{hop.attempt}.model"
 

@@ -1,10 +1,11 @@
 import itertools
+import shutil
 
 import keras
 import pytest
 
 from cerebro.backend import LocalBackend
-from cerebro.errors import ConfigError, DataError, SearchFailed
+from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
 from cerebro.keras import Estimator
 from cerebro.tune import (
     ASHASearch,
@@ -129,6 +130,31 @@ def test_a_named_search_returns_at_once_extends_and_refuses_changes(backend, pre
     with pytest.raises(ConfigError, match="differs from it in the data"):
         fit(2, 3)
     assert load_result(prepared, "s").trials == extended.trials
+
+
+def test_trials_that_a_later_run_cannot_take_up_are_kept_for_one_that_can(
+    backend, prepared, tmp_path
+):
+    file = tmp_path / "width"
+
+    def build(params):
+        layers = [keras.layers.Dense(int(file.read_text())), keras.layers.Dense(1, "sigmoid")]
+        return tiny(params, model=keras.Sequential([keras.Input((4,)), *layers]))
+
+    def fit(epochs):
+        return search(backend, prepared, build, epochs=epochs, name="s").trials[0]
+
+    file.write_text("2")
+    first = fit(1)
+    for content, cause in [("3", "variables of shapes"), ("wide", "in build.*invalid literal")]:
+        file.write_text(content)
+        with pytest.raises(CerebroError, match=f"(?s)Trial 0 trained in an earlier run.*{cause}"):
+            fit(2)
+    file.write_text("2")
+    assert fit(2).history["val_loss"][:1] == first.history["val_loss"]
+    file.write_text("3")
+    shutil.rmtree(f"{prepared.runs_path}/s/trials/0")
+    assert fit(3).keras().layers[0].units == 3
 
 
 def test_when_all_fail_the_first_cause_is_shown_and_the_name_is_free(backend, prepared, tmp_path):
