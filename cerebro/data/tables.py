@@ -30,9 +30,11 @@ def kind_of(data: Any) -> Kind:
 
 
 def no_such_column(name: str, present: Sequence[str]) -> DataError:
+    argument = {"features": "feature_columns", "label": "label_columns"}.get(name)
+    default = f' Unless it is set, {argument} is ["{name}"].' if argument else ""
     return DataError(
         f'The table has no column "{name}".{suggestion(name, present)} Its columns are '
-        f"{listed(present)}. Name those in feature_columns, label_columns and validation."
+        f"{listed(present)}.{default}"
     )
 
 

@@ -13,6 +13,18 @@ from cerebro.checks import listed, suggestion
 from cerebro.errors import ConfigError
 from cerebro.space.tree import MAX_DEPTH
 
+KEYS = {
+    "feature_columns": "data.features",
+    "label_columns": "data.labels",
+    "evaluation_metric": "search.metric",
+    "num_epochs": "search.epochs",
+    "num_models": "search.models",
+    "num_workers": "backend.workers",
+    "estimator_gen_fn": "estimator",
+    "search_space": "space",
+}
+"""The arguments in Python whose keys have other names."""
+
 Text = Annotated[str, Field(min_length=1)]
 Columns = Annotated[
     list[str] | dict[str, list[str]],
@@ -137,7 +149,9 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
     if fault["type"] == "extra_forbidden":
         homes = [t for t in top.model_fields if (i := _inner(top, t)) and key in i.model_fields]
         hint = f" It belongs under [{homes[0]}]." if homes else suggestion(key, table.model_fields)
-        if key in top.model_fields:
+        if key in KEYS:
+            hint = f' In a job it is "{KEYS[key]}".'
+        elif key in top.model_fields:
             hint = " It belongs at the top, before any table."
         return f'Unknown key "{name}".{hint} The keys there are {listed(table.model_fields)}.'
     if fault["type"] == "missing":

@@ -2,15 +2,11 @@
 
 import re
 
-from cerebro.jobs.schema import Backend, Data, Search, Table
-from cerebro.usercode.tracebacks import condensed
+from cerebro.jobs.schema import KEYS, Backend, Data, Search, Table
+from cerebro.usercode.tracebacks import HEADER, condensed
 
 _TABLES: dict[str, type[Table]] = {"data": Data, "search": Search, "backend": Backend}
 _TERMS = {
-    r"\bfeature_columns\b": "data.features",
-    r"\blabel_columns\b": "data.labels",
-    r"\bevaluation_metric\b": "search.metric",
-    r"\bnum_(epochs|models)\b": r"search.\1",
     r'Pass missing="drop" to the search': 'Set missing = "drop" under [data]',
     r'Pass mode="max" or mode="min" to the search': 'Set mode = "max" or "min" under [search]',
     r"use another name": "use another name or --name",
@@ -21,11 +17,14 @@ _TERMS = {
         for name, table in _TABLES.items()
     },
 }
+# What stands in quotes or in a path is the user's own word.
+_NAME = re.compile(rf"""(?:"[^"\n]*")|(?<![\w'./-])({"|".join(KEYS)})(?![\w'/-]|\.\w)""")
 
 
 def in_job_terms(error: Exception) -> str:
     """An error's message, with a job's keys and the command's options for Python's names."""
-    text = condensed(str(error))
+    text, header, traceback = str(error).partition(HEADER)
     for pattern, term in _TERMS.items():
         text = re.sub(pattern, term, text)
-    return text
+    text = _NAME.sub(lambda found: KEYS.get(found[1], found[0]), text)
+    return text + condensed(header + traceback)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cerebro.usercode.modules import is_library_file
 
-_HEADER = "Traceback (most recent call last):\n"
+HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'  File "(.*)", line (\d+).*\n((?:    .*\n)*)')
 
 
@@ -23,9 +23,9 @@ def users_traceback(error: BaseException) -> str:
 
 def condensed(text: str) -> str:
     """`text`, with its traceback cut to the error and the user's own line that led to it."""
-    if _HEADER not in text:
+    if HEADER not in text:
         return text
-    lead, last = text.partition(_HEADER)[0], text.rpartition(_HEADER)[2]
+    lead, last = text.partition(HEADER)[0], text.rpartition(HEADER)[2]
     frames = list(_FRAME.finditer(last))
     own = [frame for frame in frames if not is_library_file(frame[1])]
     error = last[frames[-1].end() :] if frames else last

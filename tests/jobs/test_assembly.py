@@ -63,6 +63,7 @@ def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp
     ("old", "new", "message"),
     [
         ("epochs", "epoch", 'Unknown key "search.epoch". Did you mean "epochs"'),
+        ("epochs", "num_epochs", 'key "search.num_epochs". In a job it is "search.epochs"'),
         ("[backend]", "[bakend]", 'Unknown key "bakend". Did you mean "backend"'),
         ("workers = 2", "seed = 2", r'"backend.seed". It belongs under \[search\]'),
         ("workers = 2", 'store = "s"', "It belongs at the top"),
