@@ -56,6 +56,7 @@ class Settings:
     seed: int = 0
     shuffle: bool = True
     visit_order: Literal["dynamic", "fixed"] = "dynamic"
+    held_out: bool = True  # False if trials train on the validation rows too, and so have no score
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ class FromStored:
 class FromTable:
     """Prepared under `data/<digest>/`, where later searches on the same table find it."""
 
+    holds_out = True
+
     def __init__(
         self, store: OpenStore, source: Source, validation: float | str, seed: int
     ) -> None:
@@ -98,6 +100,8 @@ class FromTable:
 
 class FromWholeTable(FromTable):
     """Trains on the validation rows too. It shares its files with a search on the same table."""
+
+    holds_out = False
 
     def splits(self, workers: int) -> tuple[Split, Split]:
         train, val = super().splits(workers)

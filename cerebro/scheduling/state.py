@@ -67,6 +67,8 @@ class SearchState:
 
     def ranking(self) -> list[TrialRecord]:
         """The trials that can win, best first."""
+        if not self.settings.held_out:  # each goes on from the one before
+            return [t for t in reversed(self.trials) if t.stage == "ended" and t.model]
         ended = [t for t in self.trials if t.stage == "ended" and self.cost(t.score) < math.inf]
         return sorted(ended, key=lambda trial: self.cost(trial.score))
 
@@ -166,7 +168,8 @@ class SearchState:
         """Stand at the end of the latest whole epoch, and face what comes next."""
         trial.checkpoint, trial.current, trial.model = trial.epoch_checkpoint, Epoch(), None
         trial.rescored = None
-        trial.score = trial.epochs[-1].score if len(trial.epochs) > trial.inherited else None
+        scored = self.settings.held_out and len(trial.epochs) > trial.inherited
+        trial.score = trial.epochs[-1].score if scored else None
         if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
         trial.held &= trial.reason is None
@@ -205,10 +208,12 @@ class SearchState:
 
     def _validated(self, trial: TrialRecord, outcome: Outcome, logs: events.Logs) -> None:
         score = math.nan if outcome.score is None else outcome.score
+        held_out = self.settings.held_out
+        kept = logs if held_out else {k: v for k, v in logs.items() if not k.startswith("val_")}
         if trial.stage == "rescore":
-            trial.score, trial.rescored, trial.stage = score, logs, "ended"
+            trial.score, trial.rescored, trial.stage = score if held_out else None, kept, "ended"
         else:
-            trial.current.logs, trial.current.score, trial.current.at = logs, score, self._clock
+            trial.current.logs, trial.current.score, trial.current.at = kept, score, self._clock
             trial.current.val_rows, trial.current.row_set = outcome.val_rows, outcome.row_set
             trial.epochs.append(trial.current)
             trial.epoch_checkpoint = outcome.checkpoint

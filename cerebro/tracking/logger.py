@@ -57,13 +57,13 @@ class Loggers:
             self.call("on_search_begin", state.name)
         if not self._loggers or not isinstance(event, events.TrialEvent):
             return
-        logs, ended = ends_epoch(event), ends_trial(event, state)
+        ended = ends_trial(event, state)
         if event.trial not in self._begun and (ended or isinstance(event, events.HopFinished)):
             self._begun.add(event.trial)
             self.call("on_trial_begin", self._view(state, event.trial))
-        if logs is not None:
-            epoch = len(state.trials[event.trial].epochs) - 1
-            self.call("on_epoch_end", self._view(state, event.trial), epoch, dict(logs))
+        if ends_epoch(event) is not None:
+            trial, epochs = self._view(state, event.trial), state.trials[event.trial].epochs
+            self.call("on_epoch_end", trial, len(epochs) - 1, dict(epochs[-1].logs))
         if ended:
             self.call("on_trial_end", self._view(state, event.trial))
 

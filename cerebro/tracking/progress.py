@@ -1,6 +1,7 @@
 """A live table in a terminal or a notebook, plain lines elsewhere, and the final standings."""
 
 import io
+import math
 import sys
 import time
 from typing import Any, Self
@@ -57,8 +58,10 @@ class Progress:
         elif isinstance(event, events.TrialEvent):
             trial = state.trials[event.trial]
             if ends_epoch(event) is not None:
-                score = f"{score_name(state)} {trial.epochs[-1].score:#.4g}"
-                self._say(f"trial {trial.id} epoch {len(trial.epochs)}: {score}")
+                name, value = score_name(state), trial.epochs[-1].score
+                if not state.settings.held_out:
+                    name, value = "train_loss", trial.epochs[-1].logs.get("train_loss", math.nan)
+                self._say(f"trial {trial.id} epoch {len(trial.epochs)}: {name} {value:#.4g}")
             if ends_trial(event, state):
                 params = f": {describe(trial.params)}" if trial.params else ""
                 self._say(f"trial {trial.id} {trial.status}{params}")
@@ -71,8 +74,9 @@ class Progress:
             self._live.draw(state)
         else:
             self._console.print(Standings.of(state, _ROWS).for_terminal())
+        score = "no score" if best.score is None else f"{score_name(state)} {best.score:#.4g}"
         self._say(
-            f'Best of "{state.name}": trial {best.id}, {score_name(state)} {best.score:#.4g}, '
+            f'Best of "{state.name}": trial {best.id}, {score}, '
             f"with {describe(best.params) or 'no parameters'}"
         )
 

@@ -83,8 +83,6 @@ def refit(
     last = result.trials[-1]
     if last.error or len(result.trials) < len(line) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
-    for name in [name for name in last.history if name.startswith("val_")]:
-        del last.history[name]  # they are of rows that it trained on
     return last._model
 
 

@@ -127,6 +127,7 @@ class Search(ABC):
             whole_number("seed", options.get("seed", 0), 0),
             one_of("shuffle", options.get("shuffle", True), (True, False)),
             one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
+            self._from_table.holds_out,
         )
         budget = options.get("time_budget_s")
         num_epochs = whole_number("num_epochs", num_epochs)

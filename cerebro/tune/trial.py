@@ -18,7 +18,8 @@ class Trial:
         id: Counts from 0, in the order of creation.
         params: What the builder got.
         status: "completed", "stopped" or "failed"; while live, "pending", "running" or "paused".
-        score: The validation metric of the weights that `keras()` returns; None if there are none.
+        score: The validation metric of the weights that `keras()` returns; None if there are none,
+            and for a refit.
         history: For each of "train_loss", "val_loss" and so on, a value an epoch.
         visits: For each epoch, the partitions in the order that they were trained on; for a
             data-parallel trial, which trains on all at once, in numerical order.

@@ -1,5 +1,7 @@
 """One model with no search: `train`, `refit`, and a search as a stage of a pipeline."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,13 +20,16 @@ def refitted(store):
     return SearchState.fold(SearchFolder(store, name).journal().read())
 
 
-def test_refit_trains_the_winner_on_every_row(backend, store):
+def test_refit_trains_the_winner_on_every_row(backend, store, capsys):
     table = make_table()
     result = search(backend, store, tiny, {"lr": hp_choice([0.0, 0.1])}, data=table)
-    model = result.refit(table, verbose=0)
+    model = result.refit(table)
     assert (model.params, list(model.getHistory())) == ({"lr": 0.1}, ["train_loss"])
+    assert re.search(r"(?s)epoch 2: train_loss .*trial 0, no score", capsys.readouterr().out)
 
     state = refitted(store)
+    stored = load_result(store, state.name).best_trial
+    assert (stored.score, stored.val_rows, stored.history) == (None, None, model.getHistory())
     folder = store.absolute(state.layout.train.folder)
     rows = pd.concat(partitions(f"{folder}/train_data") + partitions(f"{folder}/val_data"))
     assert (len(rows), len(store.folders(store.absolute("data")))) == (200, 1)
@@ -78,6 +83,7 @@ def test_refit_of_a_copy_goes_through_its_ancestors(backend, store):
     legs = [(trial.params, len(trial.epochs)) for trial in refitted(store).trials]
     assert legs == [({"lr": 0.001}, 2), ({"lr": 0.1}, 3)]
     assert (model.params, len(model.getHistory()["train_loss"])) == ({"lr": 0.1}, 3)
+    assert load_result(store, refitted(store).name).best_params == {"lr": 0.1}
 
 
 def test_train_gives_one_model_that_is_stored_like_a_search(backend, store):
