@@ -8,7 +8,6 @@ from rich.table import Table
 
 from cerebro.cli.chosen import chosen_trial
 from cerebro.cli.output import print_json
-from cerebro.driver.claim import status_of
 from cerebro.errors import ConfigError, StoreError
 from cerebro.jobs.reports import fields_of, summary_of
 from cerebro.scheduling.state import SearchState
@@ -29,7 +28,6 @@ def main(arguments: Namespace) -> None:
         return
     result = load_result(store, arguments.name)
     folder, state = result._archive.folder, result._state
-    state.status = status_of(folder, state)
     if arguments.trial is not None:
         _trial(state, state.trials[chosen_trial(result, arguments.trial).id], arguments.json)
     elif arguments.json:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion
+from cerebro.driver.claim import status_of
 from cerebro.driver.intake import require_unchanged
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError, SearchFailed
@@ -34,7 +35,8 @@ class ModelSelectionResult:
 
     Attributes:
         name: The search's name in its store.
-        status: "completed"; "stopped" by its budget or its user; else "running" or "paused".
+        status: "completed"; "stopped" by its budget or its user; else "running" while a
+            driver has it, and "paused" while none does.
         trials: Each `Trial`, in the order of creation.
         comparable: Whether all trials were validated on the same rows.
 
@@ -97,7 +99,7 @@ class ModelSelectionResult:
         return self.get_best_model().transform(data)
 
     def set_output_columns(self, names: str | Sequence[str]) -> Self:
-        """Name the columns that `transform` would call `<label>__output`."""
+        """Name the columns that `transform` would call `<label>__output`, for the best trial."""
         self.get_best_model().set_output_columns(names)
         return self
 
@@ -234,12 +236,17 @@ def load_result(
     """
     folder = SearchFolder(opened(store), name)
     state = SearchState.fold(folder.journal().read())
+    if state and status_of(folder, state) != state.status:
+        state = SearchState.fold(folder.journal().read())  # its driver may just have finished
     if state is None:
+        if not folder.store.exists(folder.store.runs_path):
+            raise ConfigError(f"There is no store with searches at {folder.store.prefix_path}.")
         names = search_names(folder.store)
         raise ConfigError(
             f'{folder.store.runs_path} has no search named "{name}".{suggestion(name, names)} '
             f"It has {listed(names)}."
         )
+    state.status = status_of(folder, state)
     return ModelSelectionResult(Archive(folder, estimator_gen_fn, None), state)
 
 

@@ -61,7 +61,7 @@ def test_a_killed_driver_takes_its_workers_and_the_next_one_goes_on(backend, pre
             driver.kill()
     before = faults.journalled(prepared, "s", HopFinished)
     assert faults.still_alive({hop.place.pid for hop in before}) == []
-    assert load_result(prepared, "s").status == "running"
+    assert load_result(prepared, "s").status == "paused"
 
     result = search(backend, prepared, decaying, SPACE, 4, name="s")
     hops = faults.journalled(prepared, "s", HopFinished)

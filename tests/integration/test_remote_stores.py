@@ -64,7 +64,7 @@ def test_a_spark_search_is_interrupted_and_resumed(any_store, spark, tmp_path, c
     assert backend.prepare_data(any_store, frame, 0.25) == (150, 50)
     with pytest.raises(KeyboardInterrupt):
         search(backend, any_store, stateful, space, 3, name="s", loggers=[Interrupter()])
-    assert load_result(any_store, "s").status == "running"
+    assert load_result(any_store, "s").status == "paused"
     result = search(backend, any_store, stateful, space, 3, name="s", verbose=1)
 
     stored = {

@@ -117,6 +117,8 @@ def test_a_moved_store_opens_without_the_builder_and_without_unpickling(
     assert loaded.trials[1:] == result.trials[1:]
     assert isinstance(loaded.keras(), keras.Model)
     assert_same_weights(loaded.keras(), result.keras())
+    with pytest.raises(ConfigError, match="no store with searches at"):
+        load_result(tmp_path / "misspelt", "s")
     with pytest.raises(ConfigError, match=r'no search named "ss". Did you mean "s"'):
         load_result(moved, "ss")
 
