@@ -55,4 +55,5 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing if none is near."""
     folded = {name.lower(): name for name in known}
     near = difflib.get_close_matches(wrong.lower(), folded, n=1)
+    near = near or [name for name in folded if name.endswith(f"_{wrong.lower()}")]
     return f' Did you mean "{folded[near[0]]}"?' if near else ""

@@ -52,9 +52,12 @@ def check_validation(validation: Any) -> float | str:
     if isinstance(validation, str):
         return validation
     if not isinstance(validation, numbers.Real) or not 0 < float(validation) < 1:
+        got = (
+            f"a {type(validation).__name__}" if hasattr(validation, "columns") else repr(validation)
+        )
         raise ConfigError(
             "validation must be a fraction above 0 and below 1, or the name of a boolean or 0/1 "
-            f"column; got {validation!r}. Trials are compared on the validation rows."
+            f"column; got {got}. Trials are compared on the validation rows."
         )
     return float(validation)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from cerebro.backend.base import Backend
-from cerebro.checks import listed
+from cerebro.checks import counted, listed
 from cerebro.driver.claim import Claim, is_finished
 from cerebro.driver.crew import Crew
 from cerebro.driver.desk import Desk
@@ -99,7 +99,9 @@ def run(
             *(len(state.failures), len(state.trials), first.id, first.error),
         )
     elif state.failures:
-        _log.warning("%d trial(s) failed in an earlier run, and stay failed.", earlier_failures)
+        _log.warning(
+            "Failed in an earlier run, and not tried again: %s.", counted(earlier_failures, "trial")
+        )
     if not state.comparable:
         _log.warning(
             "Trials were validated on different rows, so their scores are not directly comparable. "
@@ -116,11 +118,11 @@ def failure_of(state: SearchState) -> CerebroError:
     if first.blame in ("config", "data"):
         return (ConfigError if first.blame == "config" else DataError)(first.error)
     lists = [name for name, value in first.params.items() if isinstance(value, list)]
-    hint = (
-        ""
-        if first.point or not lists
-        else f"\nA list is a constant. To search over {listed(lists)}, use hp_choice([...])."
-    )
+    hint = ""
+    if lists and not first.point:
+        hint = f"\nA list is a constant. To search over {listed(lists)}, use hp_choice([...])."
+    elif not first.params and "\nKeyError" in str(first.error):
+        hint = "\nWith no search space, as in train, the builder gets an empty dict."
     return SearchFailed(
         f"No trial succeeded; {len(state.failures)} failed. The first was trial {first.id}, with "
         f"{first.params}:\n{first.error}{hint}"

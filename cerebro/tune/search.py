@@ -21,7 +21,7 @@ from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
 from cerebro.keras.engines.choice import chosen_backend
-from cerebro.keras.estimator import Builder, chooses_data, extras_of
+from cerebro.keras.estimator import Builder, Estimator, chooses_data, extras_of
 from cerebro.keras.session import Session
 from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
@@ -101,9 +101,10 @@ class Search(ABC):
     ) -> None:
         for name in options.keys() - Options.__annotations__.keys():
             known = [*Options.__annotations__, *inspect.signature(type(self)).parameters]
-            raise TypeError(
-                f'{type(self).__name__} has no argument "{name}".{suggestion(name, known)}'
-            )
+            hint = suggestion(name, known)
+            if name in inspect.signature(Estimator).parameters:
+                hint = " Give it to the Estimator that the builder returns."
+            raise TypeError(f'{type(self).__name__} has no argument "{name}".{hint}')
         if not isinstance(backend, Backend):
             raise ConfigError(
                 f"backend must be a backend, such as LocalBackend(); got {backend!r}."

@@ -234,6 +234,19 @@ def test_a_misspelt_option_is_not_ignored(store):
         GridSearch(LocalBackend(1), store, tiny, {}, 1, sead=1)
 
 
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        ({"metric": "mae"}, 'Did you mean "evaluation_metric"'),
+        ({"batch_size": 8}, "Give it to the Estimator"),
+        ({"validation": make_table()}, r"got a DataFrame\. Trials"),
+    ],
+)
+def test_a_habit_from_keras_is_pointed_to_its_place(store, slip, message):
+    with pytest.raises((TypeError, ConfigError), match=message):
+        GridSearch(LocalBackend(), store, tiny, {}, 1, **slip)
+
+
 def test_what_is_not_a_table_is_refused(backend, store):
     with pytest.raises(DataError, match="got list"):
         search(backend, store, tiny, data=[1, 2])

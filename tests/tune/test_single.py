@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cerebro.errors import ConfigError
+from cerebro.errors import ConfigError, SearchFailed
 from cerebro.keras import DataParallel
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.search_folder import SearchFolder, search_names
@@ -110,3 +110,8 @@ def test_a_search_is_a_stage_of_a_spark_pipeline(spark, backend, store, tmp_path
     fitted.save(str(tmp_path / "pipeline"))
     scored = PipelineModel.load(str(tmp_path / "pipeline")).transform(frame)
     assert scored.where("label = label__class").count() > 160
+
+
+def test_train_says_that_its_builder_gets_no_parameters(backend, prepared):
+    with pytest.raises(SearchFailed, match=r"KeyError: 'lr'\nWith no search space"):
+        train(backend, prepared, lambda params: params["lr"], None, 1, verbose=0)
