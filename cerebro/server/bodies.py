@@ -1,13 +1,11 @@
 """The shapes of requests and replies, from which OpenAPI's description is made."""
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from cerebro.jobs.schema import Table
 from cerebro.scheduling.trial import Status
-
-T = TypeVar("T")
 
 
 class NewTrial(Table):
@@ -68,7 +66,7 @@ class Trial(BaseModel):
     has_model: bool
 
 
-class WholeTrial(Trial):
+class TrialDetail(Trial):
     history: dict[str, list[Any]]
     visits: list[list[int]]
 
@@ -85,8 +83,15 @@ class Hop(BaseModel):
     seconds: float = Field(description="Of its own work, without building and moving the model.")
 
 
-class Page(BaseModel, Generic[T]):
-    items: list[T]
+class Page(BaseModel):
     total: int
     offset: int
     limit: int
+
+
+class SearchPage(Page):
+    items: list[SearchSummary]
+
+
+class TrialPage(Page):
+    items: list[Trial]

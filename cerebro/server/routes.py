@@ -61,7 +61,7 @@ def submit_search(request: Request, job: Order) -> Reply:
     return Reply(_search(request, name), 202, {"Location": f"{router.prefix}/{quote(name)}"})
 
 
-@router.get("", response_model=bodies.Page[bodies.SearchSummary])
+@router.get("", response_model=bodies.SearchPage)
 def list_searches(
     request: Request, offset: Offset = 0, limit: Annotated[int, Query(ge=1, le=100)] = 50
 ) -> Reply:
@@ -99,7 +99,7 @@ def stop_search(request: Request, name: str) -> Reply:
     return _steer(request, name, steering.Stop())
 
 
-@router.get("/{name}/trials", response_model=bodies.Page[bodies.Trial])
+@router.get("/{name}/trials", response_model=bodies.TrialPage)
 def list_trials(
     request: Request,
     name: str,
@@ -114,45 +114,45 @@ def list_trials(
         return _page(state.trials, offset, limit, lambda trial: views.trial(state, trial, status))
 
 
-@router.post("/{name}/trials", status_code=201, response_model=bodies.WholeTrial)
+@router.post("/{name}/trials", status_code=201, response_model=bodies.TrialDetail)
 def add_trial(request: Request, name: str, trial: bodies.NewTrial) -> Reply:
     """Start a trial with these parameters, beside the searcher's own."""
     return _steer(request, name, steering.Add(trial.params, trial.epochs))
 
 
-@router.get("/{name}/trials/{trial_id}", response_model=bodies.WholeTrial)
+@router.get("/{name}/trials/{trial_id}", response_model=bodies.TrialDetail)
 def get_trial(request: Request, name: str, trial_id: int) -> Reply:
-    return Reply(_whole_trial(request, name, trial_id))
+    return Reply(_trial_detail(request, name, trial_id))
 
 
 @router.get("/{name}/trials/{trial_id}/history", response_model=dict[str, list[Any]])
 def get_history(request: Request, name: str, trial_id: int) -> Reply:
     """For each metric, a value an epoch."""
-    return Reply(_whole_trial(request, name, trial_id)["history"])
+    return Reply(_trial_detail(request, name, trial_id)["history"])
 
 
-@router.post("/{name}/trials/{trial_id}/pause", response_model=bodies.WholeTrial)
+@router.post("/{name}/trials/{trial_id}/pause", response_model=bodies.TrialDetail)
 def pause_trial(request: Request, name: str, trial_id: int) -> Reply:
     return _steer(request, name, steering.Pause(trial_id))
 
 
-@router.post("/{name}/trials/{trial_id}/resume", response_model=bodies.WholeTrial)
+@router.post("/{name}/trials/{trial_id}/resume", response_model=bodies.TrialDetail)
 def resume_trial(request: Request, name: str, trial_id: int) -> Reply:
     return _steer(request, name, steering.Resume(trial_id))
 
 
-@router.post("/{name}/trials/{trial_id}/stop", response_model=bodies.WholeTrial)
+@router.post("/{name}/trials/{trial_id}/stop", response_model=bodies.TrialDetail)
 def stop_trial(request: Request, name: str, trial_id: int) -> Reply:
     """It keeps its last whole epoch, and can still win."""
     return _steer(request, name, steering.Stop(trial_id))
 
 
-@router.post("/{name}/trials/{trial_id}/extend", response_model=bodies.WholeTrial)
+@router.post("/{name}/trials/{trial_id}/extend", response_model=bodies.TrialDetail)
 def extend_trial(request: Request, name: str, trial_id: int, more: bodies.Extension) -> Reply:
     return _steer(request, name, steering.Prolong(trial_id, more.epochs))
 
 
-@router.post("/{name}/trials/{trial_id}/clone", status_code=201, response_model=bodies.WholeTrial)
+@router.post("/{name}/trials/{trial_id}/clone", status_code=201, response_model=bodies.TrialDetail)
 def clone_trial(request: Request, name: str, trial_id: int, clone: bodies.Clone) -> Reply:
     """Start a copy of the trial. The reply is the copy."""
     action = steering.Clone(trial_id, clone.params, clone.weights, clone.epochs)
@@ -251,18 +251,18 @@ def _trial(
         yield sight, *_record(sight, number)
 
 
-def _whole_trial(request: Request, name: str, number: int) -> views.Json:
+def _trial_detail(request: Request, name: str, number: int) -> views.Json:
     with _trial(request, name, number) as (sight, state, record):
-        return views.whole_trial(state, record, sight.status)
+        return views.trial_detail(state, record, sight.status)
 
 
 def _steer(request: Request, name: str, action: steering.Action) -> Reply:
     """Replies with what the action made, or else with what it was done to."""
     number = None if isinstance(action, steering.Add) else action.trial
     if number is not None:
-        _whole_trial(request, name, number)
+        _trial_detail(request, name, number)
     journalled = request.app.state.dispatch.act(name, action)
     for event in journalled:
         if isinstance(event, TrialCreated) and event.by_user:
-            return Reply(_whole_trial(request, name, event.trial), 201)
-    return Reply(_search(request, name) if number is None else _whole_trial(request, name, number))
+            return Reply(_trial_detail(request, name, event.trial), 201)
+    return Reply(_search(request, name) if number is None else _trial_detail(request, name, number))

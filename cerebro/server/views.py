@@ -56,7 +56,7 @@ def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
     }
 
 
-def whole_trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
+def trial_detail(state: SearchState, record: TrialRecord, search_status: str) -> Json:
     visits = [list(epoch.trained) for epoch in record.epochs]
     return trial(state, record, search_status) | {"history": record.history, "visits": visits}
 

@@ -1,6 +1,7 @@
 """All that a program may be written against, a line each. Run it to print api.txt."""
 
 import argparse
+import dataclasses
 import importlib
 import inspect
 import tempfile
@@ -9,12 +10,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from cerebro.cli.main import _parser
+from cerebro import events
+from cerebro.cli import main
 from cerebro.data.prepared import RowCounts
 from cerebro.data.summary import ColumnSummary, Summary
 from cerebro.jobs import schema as job
+from cerebro.jobs.reports import fields_of, summary_of
+from cerebro.server import views
 from cerebro.server.admission import Admission
 from cerebro.server.app import create_app
+from cerebro.space.dimensions import Choice, Range
+from cerebro.tune import load_result
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.search import Options
 from cerebro.tune.trained import TrainedModel
@@ -64,6 +70,7 @@ def python_lines():
             yield from (f"  .{attribute}" for attribute in attributes(value))
             for label, member in members(value).items():
                 yield f"  .{label}" + ("" if isinstance(member, property) else signature(member))
+    yield from (f"{k.__name__}.sample_value{signature(k.sample_value)}" for k in (Choice, Range))
     yield f"RowCounts: {', '.join(RowCounts._fields)}"
     yield from (f"search option {name}" for name in Options.__annotations__)
 
@@ -101,8 +108,23 @@ def route_lines():
             yield f"body {name}: {', '.join(body.get('properties', ()))}"
 
 
+def output_lines():
+    result = load_result(Path(__file__).with_name("format_1") / "store", "grid")
+    state = result._state
+    yield f"to_pandas: {', '.join(result.to_pandas().columns[: -len(result.best_params)])}"
+    yield f"--json search: {', '.join(summary_of(result._archive.folder, state))}"
+    yield f"--json trial: {', '.join(fields_of(state, state.trials[0]))}"
+    for name in ("FAILED", "BAD_INPUT", "PREEMPTED", "INTERRUPTED"):
+        yield f"exit status {getattr(main, name)}"
+    for name, kind in vars(events).items():
+        if isinstance(kind, type) and issubclass(kind, events.Event) and not kind.__subclasses__():
+            fields = [f.name for f in dataclasses.fields(kind) if f.name not in views._INTERNAL]
+            yield f"event {name}: {', '.join(fields)}"
+
+
 def lines():
-    return [*python_lines(), *command_lines(_parser()), *key_lines(job.Job, "job "), *route_lines()]
+    commands, keys = command_lines(main._parser()), key_lines(job.Job, "job ")
+    return [*python_lines(), *commands, *keys, *route_lines(), *output_lines()]
 
 
 if __name__ == "__main__":

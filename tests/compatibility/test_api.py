@@ -29,7 +29,7 @@ def test_the_reference_has_every_name_and_each_has_a_docstring():
     shown = set(re.findall(r"^\.\. \w+:: (?:\w+\.)*(\w+)", page, re.MULTILINE))
     values = {name.rpartition(".")[2]: value for name, value in surface.exported()}
     for name, value in (values | {kind.__name__: kind for kind in surface.GIVEN}).items():
-        assert name in shown or value.__module__ == "cerebro.errors"
+        assert name in shown or value.__module__ == "cerebro.errors", f"reference.md lacks {name}"
         assert value.__doc__
         members = surface.members(value) if isinstance(value, type) else {}
         assert [n for n, m in members.items() if n[0] != "_" and not inspect.getdoc(m)] == []
