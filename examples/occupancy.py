@@ -4,6 +4,7 @@
 
 FOLDER holds datatraining.txt, datatest.txt and datatest2.txt of UCI's Occupancy Detection data set,
 by Candanedo and Feldheim (Energy and Buildings 112, 2016). It has a row for each minute.
+https://archive.ics.uci.edu/dataset/357/occupancy+detection
 """
 
 import argparse
@@ -52,7 +53,10 @@ def build(params, summary):
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("folder", type=Path)
 folder = parser.parse_args().folder
-train, *tests = (read(folder / f"{name}.txt") for name in ("datatraining", "datatest", "datatest2"))
+files = [folder / f"{name}.txt" for name in ("datatraining", "datatest", "datatest2")]
+if not all(file.is_file() for file in files):
+    parser.error(f"{folder} is no folder with those three files")
+train, *tests = map(read, files)
 # Neighbouring minutes are nearly equal, so a random split would flatter every trial.
 train["late"] = train["date"] >= "2015-02-09"
 

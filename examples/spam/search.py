@@ -2,6 +2,7 @@
 
 The data is the file SMSSpamCollection of UCI's SMS Spam Collection, by Almeida and Gómez Hidalgo.
 Each line is "ham" or "spam", a tab and a message.
+https://archive.ics.uci.edu/dataset/228/sms+spam+collection
 """
 
 from cerebro.keras import Estimator

@@ -8,6 +8,7 @@ search.py has the search, and says where the data comes from.
 import argparse
 import csv
 import zlib
+from pathlib import Path
 
 import pandas as pd
 from search import classifier, search
@@ -24,8 +25,10 @@ def build(params, summary):
 
 
 parser = argparse.ArgumentParser(usage=__doc__)
-parser.add_argument("file")
+parser.add_argument("file", type=Path)
 file = parser.parse_args().file
+if not file.is_file():
+    parser.error(f"{file} is not a file")
 messages = pd.read_csv(file, sep="\t", names=["label", "text"], quoting=csv.QUOTE_NONE)
 # Many messages repeat. Splitting by their text keeps all copies on one side.
 held_out = messages["text"].map(lambda text: zlib.crc32(text.encode()) % 5 == 0)

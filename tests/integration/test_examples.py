@@ -80,7 +80,7 @@ def test_fine_tuning_unfreezes_the_pretrained_base_when_told_and_logs_to_mlflow(
 def test_the_nightly_jobs_lines_search_once_a_day_and_publish_the_winner(tmp_path):
     job = shutil.copytree(EXAMPLES / "job", tmp_path / "job", ignore=lambda *_: ["experiments"])
     run(["python", "make_data.py"], job)
-    entries = re.findall(r"^(?:[\d*]+ ){5}(.*)", (job / "crontab").read_text(), re.MULTILINE)
+    entries = re.findall(r"^(?:# )?(?:[\d*]+ ){5}(.*)", (job / "crontab").read_text(), re.MULTILINE)
     noon = f"NOON{time.gmtime().tm_hour - 12:+d}"  # a zone in which no midnight comes between them
     for command in entries:
         assert not re.search(r"(?<!\\)%", command), "cron would end the command there"
