@@ -43,6 +43,7 @@ def release(project, tmp_path):
     server += ["--disable-fallback", "-a", ".", "-P", ".", tmp_path / "packages"]
     settings = {"TWINE_REPOSITORY_URL": f"http://127.0.0.1:{port}", "VENV": sys.prefix}
     settings |= {"TWINE_USERNAME": "test", "TWINE_PASSWORD": "test"}
+    settings["PIP_COMPILE"] = "0"  # compiling all of TensorFlow takes longer than importing it once
 
     def release(*arguments, **more):
         command, environment = [project / "release.sh", *arguments], os.environ | settings | more
