@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from typing import Any
 
 from cerebro.backend.base import Backend
@@ -88,11 +89,13 @@ def refit(
 
 def _epochs_of_weights(trial: TrialRecord) -> int:
     """Fewer than it trained for, if a callback restored the weights of an earlier epoch."""
-    if trial.rescored is not None:
-        for number in range(len(trial.epochs), trial.inherited, -1):
-            if trial.epochs[number - 1].logs.get("val_loss") == trial.rescored.get("val_loss"):
-                return number
-    return len(trial.epochs)
+    own = (trial.rescored or {}).get("val_loss", math.nan)
+    losses = {n: epoch.logs.get("val_loss", math.nan) for n, epoch in enumerate(trial.epochs, 1)}
+    # Met in another order, the same partitions give a sum that is rounded otherwise.
+    alike = [
+        n for n in losses if n > trial.inherited and math.isclose(losses[n], own, rel_tol=1e-4)
+    ]
+    return min(reversed(alike), key=lambda n: abs(losses[n] - own), default=len(trial.epochs))
 
 
 def _as_before(builder: Builder, ids: list[int], data_parallel: DataParallel | None) -> Builder:

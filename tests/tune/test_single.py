@@ -9,8 +9,10 @@ import pytest
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.keras import DataParallel
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import Epoch, TrialRecord
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.tune import GridSearch, hp_choice, load_result, train
+from cerebro.tune.refit import _epochs_of_weights
 from tests.models import make_table, search, tiny
 from tests.reference import arrays, assert_same_weights, compiled, partitions
 
@@ -61,6 +63,16 @@ def test_refit_stops_at_the_restored_epoch_and_keeps_the_searchs_rules(backend, 
     model = stored.refit(table, backend=backend, data_parallel=DataParallel("average"), verbose=0)
     assert len(model.getHistory()["train_loss"]) == 2
     assert refitted(store).trials[0].parallel == "average"
+
+
+@pytest.mark.parametrize(
+    ("rescored", "epochs"), [(0.46516409516, 2), (0.46518, 3), (0.5, 4), (0.9, 4), (None, 4)]
+)
+def test_the_restored_epoch_is_known_though_its_loss_was_summed_in_another_order(rescored, epochs):
+    losses = [0.9, 0.46516415477, 0.46518, 0.9]
+    trial = TrialRecord(0, {}, {}, 4, 4, epochs=[Epoch(logs={"val_loss": v}) for v in losses])
+    trial.rescored = rescored and {"val_loss": rescored}
+    assert _epochs_of_weights(trial) == epochs
 
 
 @pytest.mark.slow
