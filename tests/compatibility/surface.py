@@ -111,7 +111,8 @@ def route_lines():
 def output_lines():
     result = load_result(Path(__file__).with_name("format_1") / "store", "grid")
     state = result._state
-    yield f"to_pandas: {', '.join(result.to_pandas().columns[: -len(result.best_params)])}"
+    columns = result.to_pandas().drop(columns=list(result.trials[0].params))
+    yield f"to_pandas: {', '.join(columns)}"
     yield f"--json search: {', '.join(summary_of(result._archive.folder, state))}"
     yield f"--json trial: {', '.join(fields_of(state, state.trials[0]))}"
     for name in ("FAILED", "BAD_INPUT", "PREEMPTED", "INTERRUPTED"):

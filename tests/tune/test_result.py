@@ -2,6 +2,8 @@ import pickle
 import random
 import re
 import shutil
+import threading
+from functools import partial
 
 import keras
 import numpy as np
@@ -111,8 +113,15 @@ def test_a_moved_store_opens_without_the_builder_and_without_unpickling(
 ):
     result, store, _ = searched
     moved = shutil.copytree(store.prefix_path, tmp_path / "moved")
+
+    def refuse(real, *arguments):
+        # The warm backend's threads go on reading their workers' heartbeats.
+        if not threading.current_thread().name.startswith("cerebro-worker"):
+            pytest.fail("unpickled")
+        return real(*arguments)
+
     for name in ("load", "loads"):
-        monkeypatch.setattr(pickle, name, lambda *_: pytest.fail("unpickled"))
+        monkeypatch.setattr(pickle, name, partial(refuse, getattr(pickle, name)))
     loaded = load_result(moved, "s")
     assert loaded.trials[1:] == result.trials[1:]
     assert isinstance(loaded.keras(), keras.Model)
