@@ -53,7 +53,7 @@ def news_of(backend):
 def job_with(**backend):
     search = {"method": "grid", "epochs": 1}
     return schema.parse(
-        {"estimator": "", "store": "", "data": {}, "search": search, "backend": backend}
+        {"estimator": "", "store": "s", "data": {}, "search": search, "backend": backend}
     )
 
 

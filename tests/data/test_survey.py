@@ -144,7 +144,7 @@ def test_vocabularies_are_bounded_and_keep_the_commonest(store, monkeypatch):
     ("settings", "message"),
     [
         ({"reader": "pandas"}, 'one of "arrow", "petastorm"'),
-        ({"reader": "petastorm"}, r'pip install "cerebro-hopper\[petastorm\]"'),
+        ({"reader": "petastorm"}, "new environment, with its petastorm extra"),
         ({"prefetch": -1}, "at least 0"),
         ({"num_data_readers": 0}, "at least 1"),
         ({"memory_cache_gb": "2"}, "finite number"),
