@@ -15,9 +15,9 @@ from pyspark.ml.util import (
 
 from cerebro.backend.spark_cluster import drivers_python
 from cerebro.backend.spark_transform import transform
-from cerebro.errors import StoreError
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import predictions_of
+from cerebro.storage.formats import require_format
 
 FORMAT = 1
 _CHUNK = 8 << 20
@@ -88,8 +88,7 @@ class _Reader(MLReader[CerebroModel]):
     def load(self, path: str) -> CerebroModel:
         metadata = DefaultParamsReader.loadMetadata(path, self.sc)
         details = metadata["cerebro"]
-        if details["format"] != FORMAT:
-            raise StoreError(f"{path} was saved by a newer release. Upgrade cerebro-hopper.")
+        require_format(path, details["format"], FORMAT)
         parts: dict[str, bytes] = {}
         for name, _, content in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
             parts[name] = parts.get(name, b"") + bytes(content)

@@ -11,8 +11,8 @@ from typing import Any
 from cerebro import layout
 from cerebro.data import wiring
 from cerebro.keras import signature
-from cerebro.keras.formats import require_format
 from cerebro.keras.signature import Signature
+from cerebro.storage.formats import require_format
 from cerebro.storage.records import Codec
 
 FORMAT = 1

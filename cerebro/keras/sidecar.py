@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cerebro.keras.edits import Flags
-from cerebro.keras.formats import require_format
+from cerebro.storage.formats import require_format
 
 FORMAT = 1
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from cerebro.errors import StoreError
+from cerebro.storage.formats import require_format
 from cerebro.storage.search_folder import SearchFolder
 
 FILE = "job.json"
@@ -43,8 +44,7 @@ class Filing:
             return None
         try:
             fields = json.loads(content)
-            if (found := fields.pop("format")) != FORMAT:
-                raise ValueError(f"it has format {found}, and this release reads format {FORMAT}")
+            require_format(path, fields.pop("format"), FORMAT)
             return cls(**fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise StoreError(f"{path} cannot be read: {error}.") from error

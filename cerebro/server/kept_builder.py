@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from cerebro.keras.blueprint import PackedCode
 from cerebro.keras.engines.choice import adopt, chosen_backend
-from cerebro.keras.formats import require_format
 from cerebro.keras.session import Session
+from cerebro.storage.formats import require_format
 from cerebro.storage.search_folder import SearchFolder
 
 FILE = "builder.pickle"

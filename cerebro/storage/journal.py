@@ -8,6 +8,7 @@ from cerebro import events, layout
 from cerebro.errors import StoreError
 from cerebro.events import Event
 from cerebro.storage.files import GrowingFile
+from cerebro.storage.formats import require_format
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.records import Codec
 
@@ -92,11 +93,8 @@ class Journal:
                     raise ValueError("not a journal record")
             except ValueError as error:
                 raise StoreError(f"Line {number} of {path} is damaged: {error}.") from error
-            if not isinstance(record, Event) and record.get("format") != FORMAT:
-                raise StoreError(
-                    f"{path} has journal format {record.get('format')}, and this release reads "
-                    f"format {FORMAT}. Upgrade cerebro-hopper to open it."
-                )
+            if not isinstance(record, Event):
+                require_format(path, record.get("format"), FORMAT)
             mark.offset, mark.line = mark.offset + len(line) + 1, number
             if isinstance(record, Event):
                 yield record

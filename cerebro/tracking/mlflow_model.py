@@ -15,10 +15,10 @@ from cerebro.data.source import Wanted
 from cerebro.data.tables import to_arrow
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.engines.choice import prefer
-from cerebro.keras.formats import require_format
 from cerebro.keras.predictions import predictions_of
 from cerebro.keras.quiet import quiet_import
 from cerebro.layout import Column
+from cerebro.storage.formats import require_format
 
 FORMAT = 1
 

@@ -1,4 +1,4 @@
-"""The version that each stored file of a model or a builder carries."""
+"""The version that each stored file carries."""
 
 from cerebro.errors import StoreError
 
