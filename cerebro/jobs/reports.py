@@ -4,7 +4,6 @@ import json
 import math
 from typing import Any
 
-from cerebro.driver.claim import status_of
 from cerebro.keras import card
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -16,7 +15,7 @@ def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
     archive = f"{best.model}/{card.ARCHIVE}" if best else None
     return {
         "name": state.name,
-        "status": status_of(folder, state),
+        "status": state.status,
         **winner(best),
         "model_path": folder.path(archive) if archive and folder.exists(archive) else None,
     }

@@ -18,6 +18,7 @@ from cerebro.keras.session import Session
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.journal import Bookmark
 from cerebro.storage.open_store import PathLike
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
@@ -66,8 +67,8 @@ class ModelSelectionResult:
     @property
     def best_trial(self) -> Trial:
         """The completed or stopped trial with the best score."""
-        if ranking := self._state.ranking():
-            return self.trials[ranking[0].id]
+        if best := self._state.best:
+            return self.trials[best.id]
         if self.status == "failed":
             raise failure_of(self._state)
         if self.status == "stopped":
@@ -235,9 +236,8 @@ def load_result(
     >>> load_result(LocalStore("experiments"), "occupancy").best_params
     """
     folder = SearchFolder(opened(store), name)
-    state = SearchState.fold(folder.journal().read())
-    if state and status_of(folder, state) != state.status:
-        state = SearchState.fold(folder.journal().read())  # its driver may just have finished
+    journal, mark = folder.journal(), Bookmark()
+    state = SearchState.fold(journal.read_on(mark))
     if state is None:
         if not folder.store.exists(folder.store.runs_path):
             raise ConfigError(f"There is no store with searches at {folder.store.prefix_path}.")
@@ -246,7 +246,9 @@ def load_result(
             f'{folder.store.runs_path} has no search named "{name}".{suggestion(name, names)} '
             f"It has {listed(names)}."
         )
-    state.status = status_of(folder, state)
+    if status_of(folder, state) != state.status:  # its driver may just have finished
+        state = SearchState.fold(journal.read_on(mark), state) or state
+        state.status = status_of(folder, state)
     return ModelSelectionResult(Archive(folder, estimator_gen_fn, None), state)
 
 
