@@ -41,7 +41,7 @@ class Courier:
         elif isinstance(event, events.TrialEvent):
             begins = isinstance(event, events.HopFinished) and event.kind == "begin"
             moves = isinstance(event, events.TrialExtended | events.TrialRewound)
-            if begins or moves or ends_epoch(event) is not None or ends_trial(event, state):
+            if begins or moves or ends_epoch(event) or ends_trial(event, state):
                 self._update(state.trials[event.trial])
 
     def catch_up(self, state: SearchState) -> None:

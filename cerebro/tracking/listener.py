@@ -11,11 +11,10 @@ class Listener(Protocol):
         """`state` includes the event, and may include the decisions that followed from it."""
 
 
-def ends_epoch(event: events.Event) -> events.Logs | None:
-    """The epoch's logs, if `event` ends one."""
+def ends_epoch(event: events.Event) -> bool:
     if isinstance(event, events.HopFinished) and event.kind == "validate":
-        return event.outcome.logs
-    return None
+        return event.outcome.logs is not None
+    return False
 
 
 def ends_trial(event: events.Event, state: SearchState) -> bool:
