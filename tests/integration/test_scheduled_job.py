@@ -1,6 +1,11 @@
 import json
+import os
 import signal
 import subprocess
+import sys
+from pathlib import Path
+
+import pyspark
 
 from tests.cli.running import COMMAND, cerebro, example_job
 
@@ -36,3 +41,14 @@ def test_a_job_whose_trials_all_fail_exits_1_with_the_users_line(tmp_path):
     assert "model.py, line" in run.stderr
     assert "Traceback" not in run.stderr
     assert "Traceback" in cerebro("show", "experiments", "rings", "--trial", 0, cwd=tmp_path).stdout
+
+
+def test_a_job_runs_under_spark_submit(tmp_path):
+    home, script = Path(pyspark.__file__).parent, cerebro("script", cwd=tmp_path).stdout.strip()
+    job = example_job(tmp_path, kind='"spark"')
+    command = [home / "bin/spark-submit", "--master", "local[2]", script, "run", job, "--json"]
+    environment = os.environ | {"SPARK_HOME": str(home), "PYSPARK_PYTHON": sys.executable}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    # spark-submit joins its program's two streams.
+    assert json.loads(run.stdout.splitlines()[-1])["best_score"] > 0.9
