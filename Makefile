@@ -3,9 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_VENV ?= .venv-petastorm
 BENCH_VENV ?= .venv-bench
+FAULTS ?= 1000
+SEED ?= 0
 UNIT := --ignore tests/integration --ignore tests/petastorm
 
-.PHONY: demo test test-integration test-petastorm lint docs install tools bench
+.PHONY: demo test test-integration test-petastorm faults lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -19,6 +21,9 @@ test-integration: install tools test-petastorm
 
 test-petastorm: $(OLD_VENV)/installed
 	CEREBRO_TEST_READER=petastorm $(OLD_VENV)/bin/python -m pytest tests/data/test_readers.py tests/petastorm
+
+faults: install tools
+	$(BIN)/python -m tests.campaign.campaign --faults $(FAULTS) --seed $(SEED)
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import statistics
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from benchmarks.visits import visits
 from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
+from cerebro.storage.checksums import checksum
 from cerebro.tune import GridSearch, hp_choice
 from tests.faults import journalled
 
@@ -43,7 +45,11 @@ def added(width, rows, trials, epochs):
             LocalBackend(2), folder, build, space, epochs, validation=0.05, verbose=0
         ).fit(table)
         hops = journalled(folder, result.name, HopFinished)
-        size = max(file.stat().st_size for file in Path(folder).rglob("*.safetensors"))
+        state = max((file.read_bytes() for file in Path(folder).rglob("*.safetensors")), key=len)
+    size, hashing = (
+        len(state),
+        2 * statistics.median(timeit.repeat(lambda: checksum(state), number=1)),
+    )
     built = [visit for visit in visits(hops) if not visit.builds]
     all_moving = sum(visit.beside for visit in built if visit.hop.kind != "finish")
     found = [(v.beside, v.hop.seconds) for v in built if v.arrives and v.hop.kind == "train"]
@@ -51,7 +57,9 @@ def added(width, rows, trials, epochs):
     print(
         f"{size / 1e6:.1f} MB of state, {len(found)} hops: {1000 * moving:.0f} ms beside "
         f"{1000 * training:.0f} ms of training ({moving / (moving + training):.1%} of the hop); "
-        f"over all kinds of hop, {all_moving / sum(hop.at - hop.sent for hop in hops):.1%}",
+        f"over all kinds of hop, {all_moving / sum(hop.at - hop.sent for hop in hops):.1%}; "
+        f"checksums of the state in and out, {1000 * hashing:.1f} ms "
+        f"({hashing / (moving + training):.2%} of the hop)",
         flush=True,
     )
 

@@ -1,6 +1,6 @@
 """The errors that Cerebro raises on purpose."""
 
-__all__ = ["CerebroError", "ConfigError", "DataError", "Preempted", "SearchFailed"]
+__all__ = ["CerebroError", "ConfigError", "DataError", "Preempted", "SearchFailed", "StoreError"]
 
 
 class CerebroError(Exception):
@@ -23,9 +23,27 @@ class Preempted(CerebroError):
     """The driver got SIGTERM. The search is stored and can be resumed."""
 
 
+class StoreError(CerebroError):
+    """The store went on failing, or holds something damaged. The message names the file."""
+
+
 class Untimely(ConfigError):
     """The action is sound, but the search or the trial is in no state for it."""
 
 
-class StoreError(CerebroError):
-    """The store is damaged, or went on failing after retries. No trial is to blame."""
+class Damaged(StoreError):
+    """A stored file is missing, or is not what was written."""
+
+
+class DamagedData(DataError, StoreError):
+    """A file of prepared rows is damaged, or has been replaced; the two look alike.
+
+    No trial is to blame, so it ends the run and not a trial.
+    """
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self.args))

@@ -41,10 +41,16 @@ class Given:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trial's whole state, as the names of two files."""
+    """A trial's whole state, as the names of two files. Format 1 has no checksums."""
 
     variables: str
     sidecar: str
+    variables_checksum: str | None = None
+    sidecar_checksum: str | None = None
+
+    @property
+    def checksums(self) -> dict[str, str | None]:
+        return {self.variables: self.variables_checksum, self.sidecar: self.sidecar_checksum}
 
 
 @dataclass(frozen=True)
@@ -127,6 +133,8 @@ class Outcome:
     val_rows: int | None = None  # with `logs`: how many rows were validated on, and which
     row_set: str | None = None
     waited: float | None = None  # of the hop's seconds, those in which it had no rows to work on
+    model_checksums: dict[str, str] | None = None  # finish: of each file in that folder
+    other_columns: Literal[True] | None = None  # begin: it reads some that the search does not name
 
 
 @dataclass(frozen=True)
@@ -205,7 +213,10 @@ class TrialCreated(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialExtended(TrialEvent):
+    """With `falls_back`, which format 1 lacks, a failure undoes the extension."""
+
     epochs: int
+    falls_back: Literal[True] | None = None
 
 
 @dataclass(frozen=True)

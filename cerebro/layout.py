@@ -22,16 +22,28 @@ Partition: TypeAlias = tuple[Piece, ...]
 
 
 @dataclass(frozen=True)
+class FileVersion:
+    """What a Parquet file held. While its size and time stay, it need not be read again."""
+
+    size: int
+    ends: str  # a checksum of its first and last bytes, with its footer
+    checksum: str | None  # of all its bytes; None until they have been read
+    modified: float = field(default=0.0, compare=False)
+
+
+@dataclass(frozen=True)
 class Split:
-    """The training or the validation rows. `digest` changes when the files do.
+    """The training or the validation rows. `digest` is of the ends of their files.
 
     `keys` are the columns that lie in the names of Hive-style folders, with their Arrow types.
+    Format 1 has no `files`.
     """
 
     folder: str
     digest: str
     partitions: tuple[Partition, ...]
     keys: dict[str, str] = field(default_factory=dict)
+    files: dict[str, FileVersion] | None = None
 
     def rows_in(self, partition: int) -> int:
         return sum(piece.stop - piece.start for piece in self.partitions[partition])

@@ -1,10 +1,12 @@
-"""Ways to harm a worker of the search under test, in the middle of a hop."""
+"""Ways to harm the search under test: a worker in the middle of a hop, or a stored file."""
 
 import os
 import signal
 import socket
 import stat
 import time
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -51,6 +53,43 @@ def striker(folder, faults):
                 faults[self.epoch]()
 
     return Striker()
+
+
+def flipped(content, bit):
+    place = bit // 8
+    return content[:place] + bytes([content[place] ^ 1 << bit % 8]) + content[place:][1:]
+
+
+def flip(path, byte=None):
+    """Flips a bit as a disk does, so that the file's time stays. Returns what it held."""
+    whole = Path(path).read_bytes()
+    _overwrite(path, flipped(whole, 8 * (len(whole) // 2 if byte is None else byte)))
+    return whole
+
+
+@contextmanager
+def decayed(path, bit):
+    whole = Path(path).read_bytes()
+    _overwrite(path, flipped(whole, bit))
+    yield
+    _overwrite(path, whole)
+
+
+def _overwrite(path, content):
+    before = Path(path).stat()
+    with Path(path).open("r+b") as file:
+        file.write(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@contextmanager
+def without_memory_cache(backend):
+    """Its warm workers then read their files at every hop."""
+    reading, backend._reading = backend._reading, replace(backend._reading, memory_cache_gb=0)
+    try:
+        yield backend
+    finally:
+        backend._reading = reading
 
 
 def victims(folder):

@@ -6,13 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cerebro.backend import LocalBackend
 from cerebro.data import wiring
 from cerebro.data.missing import Missing
-from cerebro.data.partitions import scan
+from cerebro.data.partitions import identified, in_threads, scan
 from cerebro.data.survey import usable_columns
 from cerebro.data.view import View
-from cerebro.driver.intake import Needs, lay_out
+from cerebro.driver.needs import Needs, lay_out
 
 
 def put(path, columns, **options):
@@ -27,14 +26,16 @@ def put_both(store, columns, **options):
 
 
 def layout_of(store, features=("features",), labels=("label",), parts=2, missing="error", **needs):
-    splits = scan(store, store.train_path, parts), scan(store, store.val_path, parts)
-    return lay_out(
-        LocalBackend(1), store, splits, Needs(features, labels, Missing.of(missing), **needs)
+    train, val = (
+        identified(store, scan(store, folder, parts), {}, in_threads)
+        for folder in (store.train_path, store.val_path)
     )
+    needs = Needs(features, labels, Missing.of(missing), **needs)
+    return lay_out(store, (train, val), needs, in_threads)
 
 
 def open_layout(store, parts=1, **needs):
-    return layout_of(store, (), (), parts, open=True, **needs)
+    return layout_of(store, (), (), parts, **needs)
 
 
 def view_of(layout, *names, row_filter=None):

@@ -15,3 +15,10 @@ def test_the_public_modules_load_neither_tensorflow_nor_an_engine():
 
 def test_a_worker_loads_nothing_that_counts_cores_before_it_is_pinned():
     assert loaded_by("import cerebro.worker.main", ["numpy", "pyarrow", "tensorflow"]) == []
+
+
+def test_importing_leaves_the_csv_module_as_it_was():
+    script = "import csv; was = csv.field_size_limit(); import cerebro.tune, cerebro.cli.run"
+    subprocess.run(
+        [sys.executable, "-c", f"{script}; assert csv.field_size_limit() == was"], check=True
+    )

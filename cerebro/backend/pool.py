@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
@@ -45,6 +44,7 @@ class Link:
 
     def __init__(self, channel: Channel, place: Place) -> None:
         self.place = place
+        self.failure: str | None = None
         self._channel = channel
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._forward, daemon=True).start()
@@ -57,9 +57,16 @@ class Link:
         self._outbox.put(None)
 
     def _forward(self) -> None:
-        with suppress(OSError):  # the listening thread reports the loss
+        """A worker that has missed a message is of no use, so the listening thread must wake."""
+        try:
             while (message := self._outbox.get()) is not None:
                 self._channel.send(message)
+        except OSError:
+            pass
+        except Exception as error:  # as when a checkpoint is too large to pickle in memory
+            self.failure = f"could not be sent its order: {error!r}."
+        finally:
+            self._channel.hang_up()
 
 
 @dataclass(frozen=True)
@@ -209,6 +216,8 @@ class Pool:
             if link is not None:
                 link.hang_up()
             channel.close()
+        if link and link.failure:
+            return True, link.failure
         ending = launch.ending(3)
         dropped = ending is None or ending.startswith("exited with status 0")
         return link is not None, "dropped its connection." if dropped else str(ending)

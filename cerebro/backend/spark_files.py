@@ -1,9 +1,12 @@
 """Writing a Spark DataFrame as files with given names, from the executors."""
 
 import json
+import math
 import pickle
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -12,10 +15,13 @@ import pyarrow as pa
 from pyspark.sql import functions as F
 from pyspark.sql import types
 
-from cerebro.backend.spark_cluster import drivers_python, package_root
+from cerebro.backend.spark_cluster import Cluster, drivers_python, package_root
 from cerebro.data.partitions import data_files
+from cerebro.data.source import Recipe, table_changed
+from cerebro.data.versions import stored_version
 from cerebro.data.writing import gathered, write_parquet
 from cerebro.errors import DataError, StoreError
+from cerebro.layout import FileVersion
 from cerebro.storage.open_store import OpenStore
 
 FILE = "cerebro_file_"
@@ -23,16 +29,22 @@ FILE = "cerebro_file_"
 _SPARK_SCHEMA = "org.apache.spark.sql.parquet.row.metadata"
 
 
-def write_files(frame: Any, store: OpenStore, targets: list[str], row_group_bytes: int) -> None:
+def write_files(
+    frame: Any, store: OpenStore, targets: list[str], recipe: Recipe
+) -> dict[str, FileVersion]:
     """The column `FILE` numbers each row's target. One task has all of a file's rows, in order."""
     for folder in {target.rpartition("/")[0] for target in targets}:
         store.make_folder(folder)
-    (_by_spark if store.is_local else _by_arrow)(frame, store, targets, row_group_bytes)
+    versions = (_by_spark if store.is_local else _by_arrow)(frame, store, targets, recipe)
+    return dict(zip(targets, versions, strict=True))
 
 
-def _by_spark(frame: Any, store: OpenStore, targets: list[str], row_group_bytes: int) -> None:
+def _by_spark(
+    frame: Any, store: OpenStore, targets: list[str], recipe: Recipe
+) -> list[FileVersion]:
+    """Spark writes page checksums of its own accord."""
     written = f"{targets[-1].rpartition('/')[0]}/_spark"
-    options = {"parquet.block.size": row_group_bytes, "maxRecordsPerFile": 0}
+    options = {"parquet.block.size": recipe.row_group_bytes, "maxRecordsPerFile": 0}
     frame.write.partitionBy(FILE).options(**options).parquet(f"file://{written}")
     for number, target in enumerate(targets):
         folder = f"{written}/{FILE}={number}"
@@ -43,12 +55,16 @@ def _by_spark(frame: Any, store: OpenStore, targets: list[str], row_group_bytes:
                 "driver and every executor must see the store at the same path."
             )
         store.move(f"{folder}/{files[0]}", target)
+    cluster = Cluster(frame.sparkSession)
+    return cluster.map(partial(stored_version, store), targets, math.inf)
 
 
-def _by_arrow(frame: Any, store: OpenStore, targets: list[str], row_group_bytes: int) -> None:
+def _by_arrow(
+    frame: Any, store: OpenStore, targets: list[str], recipe: Recipe
+) -> list[FileVersion]:
     """Spark may have no connector for the store, and would need its credentials in its settings."""
     fields, root = frame.schema.fields, package_root()
-    job = pickle.dumps((store, targets, row_group_bytes, frame.drop(FILE).schema.json()))
+    job = pickle.dumps((store, targets, recipe, frame.drop(FILE).schema.json()))
 
     def upload(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if root not in sys.path:
@@ -65,21 +81,27 @@ def _by_arrow(frame: Any, store: OpenStore, targets: list[str], row_group_bytes:
     ]
     numbered = frame.toDF(*(f"c{n}" for n in range(len(fields))))
     with drivers_python(frame.sparkSession.sparkContext):
-        errors = numbered.select(*(c.alias(f"c{n}") for n, c in enumerate(plain))).mapInArrow(
-            upload, "error string"
+        reports = numbered.select(*(c.alias(f"c{n}") for n, c in enumerate(plain))).mapInArrow(
+            upload, "report string"
         )
-    for row in errors.collect():
-        raise StoreError(f"An executor failed to write to the store. {row.error}")
+    versions = {}
+    for report in (json.loads(row.report) for row in reports.collect()):
+        if "error" in report:
+            raise StoreError(f"An executor failed to write to the store. {report['error']}")
+        versions[report["number"]] = FileVersion(**report["version"])
+    if len(versions) < len(targets):
+        raise table_changed()
+    return [versions[number] for number in range(len(targets))]
 
 
 def upload_on_executor(
     batches: Iterator[pa.RecordBatch],
     store: OpenStore,
     targets: list[str],
-    group_bytes: int,
+    recipe: Recipe,
     schema: str,
 ) -> Iterator[pa.RecordBatch]:
-    """Yields the store's error, if there is one. Raising it would bury it in a Java trace."""
+    """Reports each file, or the store's error. Raising that would bury it in a Java trace."""
     names = [field["name"] for field in json.loads(schema)["fields"]]
     try:
         for number, runs in groupby(_runs(batches), key=lambda run: run[0]):
@@ -87,11 +109,17 @@ def upload_on_executor(
                 pa.table(run.columns[:-1], names, metadata={_SPARK_SCHEMA: schema})
                 for _, run in runs
             )
-            write_parquet(store, targets[number], gathered(tables, group_bytes), group_bytes)
+            groups = gathered(tables, recipe.row_group_bytes)
+            version = write_parquet(store, targets[number], groups, recipe)
+            yield _report(number=number, version=asdict(version))
     except StoreError as error:
         for _ in batches:  # Spark expects its input to be consumed
             pass
-        yield pa.RecordBatch.from_pydict({"error": [str(error)]})
+        yield _report(error=str(error))
+
+
+def _report(**fields: Any) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict({"report": [json.dumps(fields)]})
 
 
 def _runs(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:

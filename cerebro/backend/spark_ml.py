@@ -17,6 +17,7 @@ from cerebro.backend.spark_cluster import drivers_python
 from cerebro.backend.spark_transform import transform
 from cerebro.keras.bundle import Bundle
 from cerebro.keras.predictions import predictions_of
+from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
 
 FORMAT = 1
@@ -70,11 +71,14 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: str) -> None:
         stage, bundle = self._stage, self._stage._bundle
+        parts = bundle.parts()
         details = {"format": FORMAT, "trial": bundle.trial, "outputs": stage._output_columns}
-        DefaultParamsWriter.saveMetadata(stage, path, self.sc, {"cerebro": details})
+        DefaultParamsWriter.saveMetadata(
+            stage, path, self.sc, {"cerebro": {**details, "checksums": checksums(parts)}}
+        )
         rows = [
             (name, start, content[start : start + _CHUNK])
-            for name, content in bundle.parts().items()
+            for name, content in parts.items()
             for start in range(0, len(content), _CHUNK)
         ]
         with drivers_python(self.sc):
@@ -92,7 +96,9 @@ class _Reader(MLReader[CerebroModel]):
         parts: dict[str, bytes] = {}
         for name, _, content in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
             parts[name] = parts.get(name, b"") + bytes(content)
-        bundle = Bundle.of_parts(details["trial"], parts)
+        bundle = Bundle.of_parts(
+            details["trial"], parts, details.get("checksums", {}), lambda _: f"{path}/data"
+        )
         stage = CerebroModel(bundle, details["outputs"])
         stage._resetUid(metadata["uid"])
         return stage

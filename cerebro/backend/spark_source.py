@@ -1,6 +1,6 @@
 """Splitting and shuffling a Spark DataFrame. No row comes to the driver."""
 
-import hashlib
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
@@ -13,6 +13,7 @@ from cerebro.backend.spark_files import FILE, write_files
 from cerebro.data import source
 from cerebro.data.tables import require_columns
 from cerebro.errors import DataError
+from cerebro.layout import FileVersion
 from cerebro.seeds import derive_seed
 from cerebro.storage.open_store import OpenStore
 
@@ -24,14 +25,15 @@ class SparkSource(source.Source):
     """A row's place depends on the seed and on its values, not on how Spark partitioned it."""
 
     def __init__(self, store: OpenStore, frame: Any, wanted: source.Wanted) -> None:
-        self._store, required, everything = store, wanted.required, wanted.everything
-        names, folded = frame.columns, [name.lower() for name in frame.columns]
+        self._store, names, everything = store, frame.columns, wanted.everything
+        required = [*wanted.required, *(name for name in wanted.optional if name in names)]
+        folded = Counter(name.lower() for name in names)
         require_columns(required, names)
         self._fields = {
             f"c{number}": field
             for number, field in enumerate(frame.schema)
             if field.name in required
-            or (everything and folded.count(folded[number]) == 1 and _storable(field.dataType))
+            or (everything and folded[field.name.lower()] == 1 and _storable(field.dataType))
         }
         for field in self._fields.values():
             if not _storable(field.dataType):
@@ -41,7 +43,9 @@ class SparkSource(source.Source):
                 )
         numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
         own = [c for c, field in self._fields.items() if field.name in wanted.deciding]
+        self._required = [c for c, field in self._fields.items() if field.name in required]
         hashes = (
+            self._hash(self._required).alias("required"),
             self._hash(own or self._fields).alias("own"),
             self._hash(self._fields).alias("content"),
         )
@@ -50,18 +54,27 @@ class SparkSource(source.Source):
         self._frame.persist()
 
     @cached_property
-    def _totals(self) -> tuple[int, int]:
-        rows, total = self._frame.agg(
-            F.count("*"), F.sum(F.col("content").cast("decimal(38)"))
-        ).first()
-        source.require_rows(rows)
-        return rows, total
+    def _totals(self) -> tuple[int, Any, Any]:
+        totals = self._summed()
+        source.require_rows(totals[0])
+        return totals
 
-    def digest(self) -> str:
-        schema = [(field.name, field.dataType.simpleString()) for field in self._fields.values()]
-        return hashlib.sha256(repr((schema, self._totals)).encode()).hexdigest()[:16]
+    def _summed(self) -> tuple[int, Any, Any]:
+        sums = (F.sum(F.col(name).cast("decimal(38)")) for name in ("content", "required"))
+        rows, whole, own = self._frame.agg(F.count("*"), *sums).first()
+        return rows, whole, own
 
-    def write(self, recipe: source.Recipe, train_folder: str, val_folder: str) -> None:
+    def _digests(self) -> source.Digests:
+        schema = {c: (f.name, f.dataType.simpleString()) for c, f in self._fields.items()}
+        rows, whole, own = self._totals
+        return source.Digests(
+            source.short_digest([schema[c] for c in self._required], rows, own),
+            source.short_digest(list(schema.values()), (rows, whole)),
+        )
+
+    def write(
+        self, recipe: source.Recipe, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
         rows = self._totals[0]
         if isinstance(recipe.validation, str):
             held_out, val_rows = self._flags(recipe.validation, rows)
@@ -82,7 +95,10 @@ class SparkSource(source.Source):
         )
         targets = [f"{val_folder}/{source.part_name(n)}" for n in range(val_files)]
         targets += [f"{train_folder}/{source.part_name(n)}" for n in range(train_files)]
-        write_files(ordered, self._store, targets, recipe.row_group_bytes)
+        written = write_files(ordered, self._store, targets, recipe)
+        if self._summed() != self._totals:  # Spark lost its cache, and read the source again
+            raise source.table_changed()
+        return written
 
     def close(self) -> None:
         self._frame.unpersist()

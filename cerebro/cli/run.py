@@ -14,6 +14,8 @@ from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.reports import summary_of
 from cerebro.jobs.terms import in_job_terms
+from cerebro.keras import card
+from cerebro.keras.stored_model import StoredModel
 from cerebro.tracking.progress import plain_console
 from cerebro.tracking.standings import describe
 from cerebro.tune.preview import Preview, preview
@@ -54,6 +56,8 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     with assembly.backend_of(job, verbose) as backend:
         search = assembly.search_of(job, folder, builder, backend, verbose)
         result = search.fit_on_prepared_data() if data is None else search.fit(data)
+    if (best := result._state.best) and best.model:  # a later step may deploy it by its path
+        StoredModel(result._archive.folder, best.model, best.model_checksums).file(card.ARCHIVE)
     summary = summary_of(result._archive.folder, result._state)
     report(summary)
     plain_console(arguments.quiet).print(f"Model: {summary['model_path']}", soft_wrap=True)

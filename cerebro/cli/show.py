@@ -78,7 +78,7 @@ def _trial(state: SearchState, trial: TrialRecord, as_json: bool) -> None:
     console.print(f"Trial {trial.id} is {status}: {describe(trial.params)}", soft_wrap=True)
     for epoch, values in enumerate(zip(*trial.history.values(), strict=True), 1):
         table.add_row(str(epoch), *map(short, values))
-    for part in filter(None, (table if trial.history else None, trial.error)):
+    for part in filter(None, (table if trial.history else None, trial.failure)):
         console.print(part, soft_wrap=isinstance(part, str))
 
 

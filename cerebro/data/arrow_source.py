@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,14 @@ import pyarrow as pa
 
 from cerebro.data import source
 from cerebro.data.decoding import decode, plain
+from cerebro.data.hashing import column_hashes
 from cerebro.data.opening import Measures, measure, open_rows
 from cerebro.data.placing import PLACE, Buckets, count_flags, flags_of, write_buckets
 from cerebro.data.shuffling import shuffled_places
 from cerebro.data.spill import Spill
 from cerebro.data.writing import gathered
 from cerebro.errors import DataError
+from cerebro.layout import FileVersion
 from cerebro.seeds import derive_seed
 from cerebro.storage.open_store import OpenStore
 
@@ -31,23 +34,31 @@ class ArrowSource(source.Source):
     ) -> None:
         """A path is read `through` that store's connection, if it is not `store`'s."""
         self._store = store
+        self._wanted = wanted
         self._rows = open_rows(through or store, data, wanted)
 
-    def digest(self) -> str:
-        digest, count = hashlib.sha256(), 0
+    def _digests(self) -> source.Digests:
+        """A column's own digest is of its rows' hashes, so other columns cannot sway it."""
+        whole, count = hashlib.sha256(), 0
+        own: dict[str, Any] = defaultdict(hashlib.sha256)
+        kinds: dict[str, set[str]] = defaultdict(set)
         for table in self._rows.tables():
             count += len(table)
-            for name in table.column_names:
-                digest.update(name.encode())
-                for part in _content(name, table[name]):
-                    digest.update(part)
+            _absorb(whole, table)
+            for name in filter(self._wanted.requires, table.column_names):
+                own[name].update(column_hashes(table[name]).tobytes())
+                kinds[name].add(_kind(table[name].type))
         source.require_rows(count)
-        return digest.hexdigest()[:16]
+        columns = [(name, sorted(kinds[name]), own[name].hexdigest()) for name in sorted(own)]
+        return source.Digests(source.short_digest(columns), whole.hexdigest()[:16])
 
-    def write(self, recipe: source.Recipe, train_folder: str, val_folder: str) -> None:
+    def write(
+        self, recipe: source.Recipe, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
         measures, val_rows = self._measures, self._validation_rows(recipe.validation)
         size = max(BUCKET_BYTES, math.isqrt(measures.nbytes << 16))  # keeps the scraps above 64 KiB
         buckets = Buckets(recipe, measures, val_rows, train_folder, val_folder, size)
+        written = {}
         with self._store.scratch_file() as scratch:
             spill = Spill(scratch)
             for table in gathered(self._placed(recipe, val_rows), size):
@@ -55,14 +66,15 @@ class ArrowSource(source.Source):
                     spill.add(edge, scrap)
             for path, edges in buckets.files.items():
                 tables = (pa.concat_tables(spill.tables(edge)) for edge in edges)
-                write_buckets(self._store, path, tables, recipe.row_group_bytes)
+                written[path] = write_buckets(self._store, path, tables, recipe)
+        return written
 
     def close(self) -> None:
         self._rows.close()
 
     @cached_property
     def _measures(self) -> Measures:
-        measures = measure(self._rows)
+        measures = measure(self._rows, self._wanted)
         source.require_rows(measures.rows)
         return measures
 
@@ -77,7 +89,7 @@ class ArrowSource(source.Source):
         """With each row's place. The first `val_rows` places are for validation."""
         (rows, _, schema), seed = self._measures, derive_seed(recipe.seed, "split")
         seen = {True: 0, False: 0}
-        for table in self._rows.tables():
+        for table in self._digested_tables():
             places, marked = np.zeros(len(table), "int64"), np.zeros(len(table), bool)
             sides = {False: (0, rows)}
             if isinstance(recipe.validation, str):
@@ -89,9 +101,35 @@ class ArrowSource(source.Source):
                 if seen[side] > count:
                     raise source.table_changed()
                 places[marked == side] = first + shuffled_places(numbers, count, seed)
-            yield table.cast(schema).append_column(PLACE, pa.array(places))
+            yield table.select(schema.names).cast(schema).append_column(PLACE, pa.array(places))
         if sum(seen.values()) != rows:
             raise source.table_changed()
+
+    def _digested_tables(self) -> Iterator[pa.Table]:
+        """If a digest has been taken, they are kept under its name, and so must still match it."""
+        if "digests" not in vars(self):
+            yield from self._rows.tables()
+            return
+        whole = hashlib.sha256()
+        for table in self._rows.tables():
+            _absorb(whole, table)
+            yield table
+        if whole.hexdigest()[:16] != self.digests.whole:
+            raise source.table_changed()
+
+
+def _absorb(digest: Any, table: pa.Table) -> None:
+    for name in table.column_names:
+        digest.update(name.encode())
+        for part in _content(name, table[name]):
+            digest.update(part)
+
+
+def _kind(arrow_type: pa.DataType) -> str:
+    """The type of its values, whichever of Arrow's layouts holds them."""
+    while hasattr(arrow_type, "value_type"):
+        arrow_type = arrow_type.value_type
+    return str(arrow_type).removeprefix("large_").removesuffix("_view")
 
 
 def _content(name: str, column: Any) -> Iterator[bytes]:

@@ -1,8 +1,8 @@
 """How a CSV file was saved: its encoding, its separator, and where its header is."""
 
 import codecs
-import csv
 import gzip
+import importlib.util
 import io
 import re
 import unicodedata
@@ -27,7 +27,19 @@ _BOMS = {
 }
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
+
+def _own_parser() -> Any:
+    """A second instance of Python's parser, since its limit on a field's size is the module's."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None
+    assert spec.loader is not None
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(1 << 26)
+    return parser
+
+
+csv = _own_parser()
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,20 @@ from itertools import islice
 
 from cerebro.data.csv_dialect import Dialect, fold
 from cerebro.data.csv_values import is_number
+from cerebro.data.source import Wanted
 from cerebro.data.tables import no_such_column
 from cerebro.errors import DataError
 
 
 def names_of(
-    header: list[str], sample: list[list[str]], wanted: Collection[str], dialect: Dialect
+    header: list[str], sample: list[list[str]], columns: Wanted, dialect: Dialect
 ) -> list[str]:
+    wanted = columns.required
     sample = [cells for cells in sample if cells != header]  # files that were joined end to end
     header = _with_row_names(_without_empty_end(header, sample), sample, dialect)
     typed = [name.strip() for name in header]
     names = _respelt([name or f"column_{n + 1}" for n, name in enumerate(typed)], wanted)
-    if set(wanted).intersection(names):
+    if {*wanted, *columns.optional}.intersection(names) or aliases_among(names, columns.optional):
         return names
     path, advice = dialect.file.path, _headerless_advice(dialect)
     if is_number(typed[0]) and all(is_number(name) for name in typed if name):
@@ -35,6 +37,12 @@ def names_of(
             f"{lacking} If those are values, {path} needs a header above them. {advice}"
         )
     return names
+
+
+def aliases_among(names: list[str], optional: Collection[str]) -> dict[str, str]:
+    """For "label", a header's "Label". Both are kept, since a trial may ask for either."""
+    respelt = zip(_respelt(names, optional) if optional else names, names, strict=True)
+    return {alias: name for alias, name in respelt if alias != name}
 
 
 def _without_empty_end(header: list[str], sample: list[list[str]]) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from cerebro.checks import listed
 from cerebro.data import csv_values, hive
 from cerebro.data.csv_dialect import Dialect, sniff
-from cerebro.data.csv_header import names_of
+from cerebro.data.csv_header import aliases_among, names_of
 from cerebro.data.csv_values import Form, Forms, is_number
 from cerebro.data.source import Wanted
 from cerebro.data.spill import Spill
@@ -35,7 +35,7 @@ class CSVRows:
         self._commas_separate = True
         try:
             for file in files:
-                dialect = sniff(store.open(f"{folder}/{file}"), wanted.required)
+                dialect = sniff(store.open(f"{folder}/{file}"), wanted.required + wanted.optional)
                 self._parse(dialect, hive.keys_in(file))
             self._chosen = {n: None if n in text else self._form(n) for n in self._forms}
         except BaseException:
@@ -55,19 +55,26 @@ class CSVRows:
         _, header = next(records)
         records = (record for record in records if len(header) == 1 or record[1] != [""])
         sample = list(islice(records, 1000))
-        names = names_of(header, [cells for _, cells in sample], self._wanted.required, dialect)
+        names = names_of(header, [cells for _, cells in sample], self._wanted, dialect)
         rows = _checked(chain(sample, records), header, len(names), dialect)
         keys = {key: value for key, value in keys.items() if key not in names}
         names += keys
-        chosen = chosen_columns(names, self._wanted)
-        if self._forms and set(chosen) != set(self._forms):
-            raise DataError(f"{path} has the columns {listed(chosen)}, unlike the files before it.")
+        aliases = aliases_among(names, self._wanted.optional)
+        chosen = chosen_columns([*names, *aliases], self._wanted)
+        if self._forms:
+            if not all(map(self._wanted.spares, odd := set(chosen) ^ set(self._forms))):
+                raise DataError(
+                    f"{path} has the columns {listed(chosen)}, unlike the files before it."
+                )
+            chosen = [name for name in chosen if name not in odd]
+            self._forms = {name: forms for name, forms in self._forms.items() if name not in odd}
         self._commas_separate &= dialect.separator == "," and len(header) > 1
         forms = {name: self._forms.setdefault(name, Forms()) for name in chosen}
         first = True
         while (chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names))))) or first:
             cells = dict(zip(names, zip(*chunk, strict=True), strict=False))
             cells |= {key: (value or "",) * len(chunk) for key, value in keys.items()}
+            cells |= {alias: cells.get(name, ()) for alias, name in aliases.items()}
             columns = {name: csv_values.cleaned(list(cells.get(name, ()))) for name in chosen}
             for name, column in columns.items():
                 forms[name].narrow(column)
@@ -76,7 +83,7 @@ class CSVRows:
 
     def _form(self, name: str) -> Form | None:
         forms = self._forms[name]
-        if forms.coded and name not in self._wanted.required:
+        if forms.coded and not self._wanted.requires(name):
             return None
         if not forms.is_ambiguous:
             return forms.possible[0] if forms.possible and forms.seen else None
@@ -85,7 +92,7 @@ class CSVRows:
             return "point"
         if len(votes) == 1:
             return votes.pop()
-        if name not in self._wanted.required:
+        if not self._wanted.requires(name):
             return None
         raise DataError(
             f'Column "{name}" has numbers such as {forms.marked}, and nothing shows whether that '

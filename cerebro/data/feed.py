@@ -189,6 +189,4 @@ def _readers(store: OpenStore, layout: Layout, reading: Reading) -> dict[SplitNa
     cache = None
     if reading.disk_bytes and not store.is_local:
         cache = DiskCache(store.scratch_file(), reading.disk_bytes)
-    return {
-        s: ArrowReader(store, layout.split(s).folder, layout.split(s).keys, cache) for s in splits
-    }
+    return {s: ArrowReader.of(store, layout.split(s), cache) for s in splits}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -9,12 +10,13 @@ import pyarrow as pa
 
 from cerebro.data import hive
 from cerebro.data.csv_rows import CSVRows
-from cerebro.data.partitions import data_files
+from cerebro.data.partitions import data_files, in_threads
 from cerebro.data.reader import BLOCK_BYTES, ArrowReader
-from cerebro.data.source import Wanted
-from cerebro.data.tables import chosen_columns, kind_of, to_storable
-from cerebro.errors import DataError
+from cerebro.data.source import Wanted, table_changed
+from cerebro.data.tables import chosen_columns, common_schema, is_storable, kind_of, to_storable
+from cerebro.errors import CerebroError, DataError
 from cerebro.storage.open_store import OpenStore
+from cerebro.storage.volume import Entry
 
 _CSV_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
@@ -57,15 +59,34 @@ class Files:
     def reader(self) -> ArrowReader:
         return ArrowReader(self.store, self.folder or "/", hive.key_types(self.names))
 
+    def stamps(self) -> list[Entry | None]:
+        """Each file's size and time."""
+        return in_threads(self.store.entry, [f"{self.folder}/{name}" for name in self.names])
+
+    @contextmanager
+    def unchanged_since(self, stamps: list[Entry | None]) -> Iterator[None]:
+        """A file that is rewritten while it is read gives mixed rows, or an error that misleads."""
+        try:
+            yield
+        except CerebroError:
+            if self.stamps() == stamps:
+                raise
+        else:
+            if self.stamps() == stamps:
+                return
+        raise table_changed()
+
 
 def open_rows(store: OpenStore, data: Any, wanted: Wanted, text: Collection[str] = ()) -> Rows:
     """`text` are columns of a CSV file that stay text, even if they look like numbers."""
     if kind_of(data) != "path":
         return _InMemory(to_storable(data, wanted))
     files = Files.at(store, data)
-    if files.are_csv:
-        return CSVRows(files.store, files.folder, files.names, wanted, text)
-    return _Parquet(files, wanted)
+    stamps = files.stamps()
+    with files.unchanged_since(stamps):
+        if files.are_csv:  # it is read now, and only once
+            return CSVRows(files.store, files.folder, files.names, wanted, text)
+        return _Parquet(files, wanted, stamps)
 
 
 class Measures(NamedTuple):
@@ -74,16 +95,17 @@ class Measures(NamedTuple):
     schema: pa.Schema  # with types that hold the rows of every file
 
 
-def measure(rows: Rows) -> Measures:
-    count, size, schema = 0, 1, None
+def measure(rows: Rows, wanted: Wanted) -> Measures:
+    count, size, schemas = 0, 1, {}
     for table in rows.tables():
         count, size = count + len(table), size + table.nbytes
-        try:
-            schema = pa.unify_schemas(
-                [schema or table.schema, table.schema], promote_options="permissive"
-            )
-        except pa.ArrowException as error:
+        schemas[tuple(table.schema.types)] = table.schema
+    try:
+        schema = pa.unify_schemas(list(schemas.values()), promote_options="permissive")
+    except pa.ArrowException as error:
+        if not wanted.deciding:
             raise DataError(f"The table's files disagree: {error}. Give it one type.") from error
+        schema = common_schema(list(schemas.values()), wanted, "files")
     return Measures(count, size, schema)
 
 
@@ -103,23 +125,28 @@ class _InMemory:
 
 
 class _Parquet:
-    def __init__(self, files: Files, wanted: Wanted) -> None:
-        self._files = files.names
+    def __init__(self, files: Files, wanted: Wanted, stamps: list[Entry | None]) -> None:
+        self._files = files
+        self._stamps = stamps
         self._reader = files.reader()
         schemas = [self._reader.schema(file) for file in files.names]
         names = list(schemas[0].names)
-        for schema in schemas[1:]:
-            names += [name for name in schema.names if name not in names]
-        self._names = chosen_columns(names, wanted)
+        first = set(names)
+        names += dict.fromkeys(n for schema in schemas for n in schema.names if n not in first)
+        unfit = {
+            f.name for s in schemas for f in s if wanted.spares(f.name) and not is_storable(f.type)
+        }
+        self._names = [name for name in chosen_columns(names, wanted) if name not in unfit]
         self._empty = pa.schema(
             next(s.field(name) for s in schemas if name in s.names) for name in self._names
         ).empty_table()
 
     def tables(self) -> Iterator[pa.Table]:
         reader = self._reader
-        spans = [span for file in self._files for span in reader.spans(reader.whole(file))]
-        for span in spans:
-            yield from reader.read(span, self._names)
+        spans = [span for file in self._files.names for span in reader.spans(reader.whole(file))]
+        with self._files.unchanged_since(self._stamps):
+            for span in spans:
+                yield from reader.read(span, self._names)
         if not spans:
             yield self._empty
 

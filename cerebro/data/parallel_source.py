@@ -4,9 +4,7 @@ Rows are numbered in the order of their hashes, and a seeded permutation of the 
 places. So a row's place does not depend on how the table was cut, and equal rows are spread too.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -20,8 +18,9 @@ from cerebro.data.hashing import column_hashes, combined
 from cerebro.data.opening import Measures
 from cerebro.data.placing import PLACE, Buckets, count_flags, flags_of, write_buckets
 from cerebro.data.shuffling import shuffled_places
-from cerebro.data.tables import to_storable
+from cerebro.data.tables import common_schema, to_storable
 from cerebro.errors import DataError
+from cerebro.layout import FileVersion
 from cerebro.seeds import derive_seed
 from cerebro.storage.open_store import OpenStore
 
@@ -32,7 +31,7 @@ BUCKET_BYTES = 16 << 20
 RANGE_ROWS = 1 << 21  # how many rows' hashes one task sorts
 
 _PARCEL_BYTES = 64 << 10
-_OWN, _CONTENT = "cerebro_own_", "cerebro_content_"
+_OWN, _CONTENT, _REQUIRED = "cerebro_own_", "cerebro_content_", "cerebro_required_"
 
 
 class Pieces(Protocol):
@@ -54,6 +53,7 @@ class Pieces(Protocol):
 class _Tally(NamedTuple):
     rows: int
     checksum: int
+    required: int  # the checksum of those columns alone
 
 
 class _Range(NamedTuple):
@@ -72,13 +72,18 @@ class ParallelSource(source.Source):
         self._pieces = pieces
         self._wanted = wanted
 
-    def digest(self) -> str:
+    def _digests(self) -> source.Digests:
         (rows, _, schema), tallies = self._hashed
         fields = sorted((field.name, str(field.type)) for field in schema)
-        checksum = sum(tally.checksum for tally in tallies) % 2**64
-        return hashlib.sha256(repr((fields, rows, checksum)).encode()).hexdigest()[:16]
+        required = [field for field in fields if self._wanted.requires(field[0])]
+        _, whole, own = (sum(numbers) % 2**64 for numbers in zip(*tallies, strict=True))
+        return source.Digests(
+            source.short_digest(required, rows, own), source.short_digest(fields, rows, whole)
+        )
 
-    def write(self, recipe: source.Recipe, train_folder: str, val_folder: str) -> None:
+    def write(
+        self, recipe: source.Recipe, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
         (measures, tallies), store, pieces = self._hashed, self._store, self._pieces
         folder = f"{train_folder}/_exchange"
         val_rows = self._validation_rows(recipe.validation)
@@ -88,8 +93,9 @@ class ParallelSource(source.Source):
         orders = [(n, tally, places.get(n, [])) for n, tally in enumerate(tallies)]
         rows = by_receiver(pieces.gather(partial(_post_rows, store, folder, buckets), orders))
         files = [(path, [rows[edge] for edge in edges]) for path, edges in buckets.files.items()]
-        pieces.map(partial(_write_file, store, recipe.row_group_bytes), files)
+        versions = pieces.map(partial(_write_file, store, recipe), files)
         self._require_seen(list(buckets.files))
+        return dict(zip(buckets.files, versions, strict=True))
 
     def close(self) -> None:
         self._pieces.close()
@@ -101,8 +107,8 @@ class ParallelSource(source.Source):
         pieces.replace(partial(_as_arrow, wanted))
         found = [each for each in pieces.gather(_measures, nothing) if each.rows]
         source.require_rows(sum(each.rows for each in found))
-        schema = _common_schema([each.schema for each in found], wanted)
-        pieces.replace(partial(_with_hashes, schema, wanted.deciding))
+        schema = common_schema([each.schema for each in found], wanted, "partitions")
+        pieces.replace(partial(_with_hashes, schema, wanted))
         tallies = pieces.gather(_tally, nothing)
         rows, size = sum(tally.rows for tally in tallies), sum(each.nbytes for each in found)
         return Measures(rows, size + 1, schema), tallies
@@ -151,33 +157,20 @@ def _measures(table: pa.Table, _: None) -> Measures:
     return Measures(len(table), table.nbytes, table.schema)
 
 
-def _common_schema(schemas: list[pa.Schema], wanted: source.Wanted) -> pa.Schema:
-    """A column that nothing requires is left out if it has no one type, as it is from pandas."""
-    fields = []
-    for name in schemas[0].names:
-        with suppress(KeyError):
-            own = [pa.schema([schema.field(name)]) for schema in schemas]
-            try:
-                fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
-            except pa.ArrowException as error:
-                if name in wanted.required:
-                    raise DataError(
-                        f'The table\'s partitions disagree on column "{name}": {error}. Give it '
-                        "one type in every row."
-                    ) from error
-    return pa.schema(fields)
-
-
-def _with_hashes(schema: pa.Schema, deciding: tuple[str, ...], table: pa.Table) -> pa.Table:
+def _with_hashes(schema: pa.Schema, wanted: source.Wanted, table: pa.Table) -> pa.Table:
     table = table.select(schema.names).cast(schema) if len(table) else schema.empty_table()
     hashes = {name: column_hashes(table[name]) for name in sorted(schema.names)}
-    own = [each for name, each in hashes.items() if name in deciding] or hashes.values()
+    own = [each for name, each in hashes.items() if name in wanted.deciding] or hashes.values()
+    required = [each for name, each in hashes.items() if wanted.requires(name)]
+    table = table.append_column(_REQUIRED, pa.array(combined(len(table), required)))
     table = table.append_column(_OWN, pa.array(combined(len(table), own)))
     return table.append_column(_CONTENT, pa.array(combined(len(table), hashes.values())))
 
 
 def _tally(table: pa.Table, _: None = None) -> _Tally:
-    return _Tally(len(table), int(table[_CONTENT].to_numpy().sum()))
+    return _Tally(
+        len(table), *(int(table[name].to_numpy().sum()) for name in (_CONTENT, _REQUIRED))
+    )
 
 
 def _by_hash(table: pa.Table) -> Array:
@@ -240,10 +233,13 @@ def _post_rows(
         return []
     answers, places = receive(store, parcels), np.empty(len(table), "int64")
     places[_checked_order(table, tally)[answers["row"].to_numpy()]] = answers[PLACE].to_numpy()
-    placed = table.drop_columns([_OWN, _CONTENT]).append_column(PLACE, pa.array(places))
+    placed = table.drop_columns([_OWN, _CONTENT, _REQUIRED])
+    placed = placed.append_column(PLACE, pa.array(places))
     return post(store, f"{folder}/rows-{piece}", buckets.cut(placed))
 
 
-def _write_file(store: OpenStore, group_bytes: int, file: tuple[str, list[list[Parcel]]]) -> None:
+def _write_file(
+    store: OpenStore, recipe: source.Recipe, file: tuple[str, list[list[Parcel]]]
+) -> FileVersion:
     path, buckets = file
-    write_buckets(store, path, (receive(store, parcels) for parcels in buckets), group_bytes)
+    return write_buckets(store, path, (receive(store, parcels) for parcels in buckets), recipe)

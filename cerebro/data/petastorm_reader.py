@@ -25,6 +25,7 @@ from pyarrow.filesystem import FileSystem
 
 from cerebro.data.reader import ArrowReader, Span
 from cerebro.data.reading import Reading
+from cerebro.data.versions import PinnedFile
 from cerebro.errors import StoreError
 from cerebro.layout import Split
 from cerebro.storage.files import Cursor
@@ -39,7 +40,7 @@ class PetastormReader(ArrowReader):
     """It holds a whole row group at a time, as Petastorm does."""
 
     def __init__(self, store: OpenStore, split: Split, pools: "Pools") -> None:
-        super().__init__(store, split.folder, split.keys)
+        super().__init__(store, split.folder, split.keys, versions=split.files or {})
         self._pools = pools
 
     def close(self) -> None:
@@ -47,11 +48,16 @@ class PetastormReader(ArrowReader):
 
     def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
         path = f"{self.folder}/{span.file}"
-        expected = self._footer(span.file).metadata.row_group(span.group).num_rows
+        file, metadata, _ = self._footer(span.file)
+        expected = metadata.row_group(span.group).num_rows
 
         def fetch() -> pa.Table:
             for _ in range(TRIES):  # Petastorm can return nothing, and report no error
-                table = self._pools.read(path, span.group, names)
+                try:
+                    table = self._pools.read(path, span.group, names)
+                finally:
+                    if isinstance(file, PinnedFile):
+                        file.check()
                 if table is not None and len(table) == expected:
                     return table
             raise StoreError(

@@ -14,6 +14,7 @@ from cerebro.data.opening import Measures
 from cerebro.data.partitions import even_cuts
 from cerebro.data.source import Recipe, part_name
 from cerebro.data.writing import write_parquet
+from cerebro.layout import FileVersion
 from cerebro.storage.open_store import OpenStore
 
 PLACE = "cerebro_place_"
@@ -53,10 +54,10 @@ class Buckets:
 
 
 def write_buckets(
-    store: OpenStore, path: str, buckets: Iterable[pa.Table], group_bytes: int
-) -> None:
+    store: OpenStore, path: str, buckets: Iterable[pa.Table], recipe: Recipe
+) -> FileVersion:
     tables = (_in_order(bucket).drop_columns([PLACE]) for bucket in buckets)
-    write_parquet(store, path, tables, group_bytes)
+    return write_parquet(store, path, tables, recipe)
 
 
 def flags_of(table: pa.Table, name: str) -> Array:

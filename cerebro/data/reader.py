@@ -1,6 +1,6 @@
 """Reading a folder of Parquet with Arrow, a few rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +11,14 @@ import pyarrow.parquet as pq
 
 from cerebro.data import hive, unischema
 from cerebro.data.disk_cache import DiskCache
-from cerebro.errors import DataError
-from cerebro.layout import Piece
+from cerebro.data.versions import PinnedFile, changed
+from cerebro.errors import DamagedData, DataError
+from cerebro.layout import FileVersion, Piece, Split
 from cerebro.storage.files import Cursor, StoredFile
 from cerebro.storage.open_store import OpenStore
 
 BLOCK_BYTES = 4 << 20
+HAS_PAGE_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15  # Petastorm needs 14
 
 _FETCHED_WHOLE = 16 << 20  # a larger row group is read page by page
 _GAP = 256 << 10  # unwanted bytes that cost less than a second request
@@ -48,13 +50,24 @@ class ArrowReader:
     """Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it."""
 
     def __init__(
-        self, store: OpenStore, folder: str, keys: dict[str, str], cache: DiskCache | None = None
+        self,
+        store: OpenStore,
+        folder: str,
+        keys: dict[str, str],
+        cache: DiskCache | None = None,
+        versions: Mapping[str, FileVersion] | None = None,
     ) -> None:
+        """`versions` is None for a user's table. Those of a search's files must not change."""
         self.store = store
+        self._versions = versions
         self.folder = store.absolute(folder)
         self._keys = keys
         self._cache = cache
         self._footers: dict[str, _Footer] = {}
+
+    @staticmethod
+    def of(store: OpenStore, split: Split, cache: DiskCache | None = None) -> "ArrowReader":
+        return ArrowReader(store, split.folder, split.keys, cache, split.files or {})
 
     def schema(self, file: str) -> pa.Schema:
         """With encoded columns as they are stored."""
@@ -68,10 +81,7 @@ class ArrowReader:
     def spans(self, piece: Piece) -> list[Span]:
         metadata, spans, first = self._footer(piece.file).metadata, [], 0
         if metadata.num_rows < piece.stop:
-            raise DataError(
-                f"{self.folder}/{piece.file} has lost rows since the search began. Restore it, "
-                "then resume."
-            )
+            raise changed(f"{self.folder}/{piece.file}")
         for group in range(metadata.num_row_groups):
             last = first + metadata.row_group(group).num_rows
             start, stop = max(piece.start, first), min(piece.stop, last)
@@ -96,9 +106,8 @@ class ArrowReader:
                     yield self._completed(table.slice(start, stop - start), span.file, names)
                 if (first := first + len(table)) >= span.stop:
                     return
-        raise DataError(
-            f"Row group {span.group} of {self.folder}/{span.file} gave {first:,} rows, but should "
-            f"have at least {span.stop:,}. The file is damaged, or has changed."
+        raise self._fault(
+            span.file, f"row group {span.group} gave {first:,} of its {span.stop:,} rows"
         )
 
     def close(self) -> None:
@@ -124,8 +133,9 @@ class ArrowReader:
             return self._bytes(file, offset, length)
 
         buffer = 0 if small else max(64 << 10, BLOCK_BYTES // len(chunks))
-        cursor = Cursor(read, file.size)
-        parquet = pq.ParquetFile(cursor, metadata=metadata, buffer_size=buffer, pre_buffer=False)
+        options = {"metadata": metadata, "buffer_size": buffer, "pre_buffer": False}
+        options |= {"page_checksum_verification": True} if HAS_PAGE_CHECKSUMS else {}
+        parquet = pq.ParquetFile(Cursor(read, file.size), **options)
         rows = min(most_rows, self._block_rows(span, names))
         for batch in parquet.iter_batches(rows, [span.group], names, use_threads=False):
             yield pa.Table.from_batches([batch])
@@ -150,7 +160,8 @@ class ArrowReader:
 
     def _footer(self, file: str) -> _Footer:
         if file not in self._footers:
-            stored = self.store.open(f"{self.folder}/{file}")
+            path, version = f"{self.folder}/{file}", (self._versions or {}).get(file)
+            stored = PinnedFile(self.store, path, version) if version else self.store.open(path)
             with self._faults_named(file):
                 parquet = pq.ParquetFile(Cursor(stored.read, stored.size))
                 self._footers[file] = _Footer(stored, parquet.metadata, parquet.schema_arrow)
@@ -163,11 +174,16 @@ class ArrowReader:
     def _faults_named(self, file: str) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError) as error:  # the store's own faults are StoreErrors
-            raise DataError(
-                f"{self.folder}/{file} cannot be read as Parquet ({str(error).strip()}). Mend it, "
-                "or move it out of the data's folder."
-            ) from error
+        except (pa.ArrowException, OSError, UnicodeError) as error:  # none is the store's own
+            raise self._fault(file, str(error).strip()) from error
+
+    def _fault(self, file: str, detail: str) -> DataError:
+        cause = f"{self.folder}/{file} cannot be read as Parquet ({detail})."
+        if self._versions is None:
+            return DataError(f"{cause} Mend it, or move it out of the data's folder.")
+        return DamagedData(
+            cause, "Prepare the rows again, as fit does itself; or, if it is your own, mend it."
+        )
 
 
 def _chunks(group: Any, names: list[str]) -> list[Any]:

@@ -1,12 +1,16 @@
 """A user's table, as something to split and shuffle into Parquet."""
 
+import hashlib
 import numbers
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from cerebro.errors import ConfigError, DataError
+from cerebro.layout import FileVersion
 
 
 @dataclass(frozen=True)
@@ -15,30 +19,53 @@ class Recipe:
     seed: int
     partitions: int
     row_group_bytes: int = 8 << 20
+    page_checksums: bool = True  # False gives the bytes of format 1
 
 
 @dataclass(frozen=True)
 class Wanted:
     """The columns to take from a table. With `everything`, also all others that can be stored.
 
-    Where an engine splits rows by their values, it goes by the `deciding` columns, if any.
+    Where an engine splits rows by their values, it goes by the `deciding` columns, if any. Those
+    are a search's own. One that is `optional` is required if the table has it.
     """
 
     required: tuple[str, ...]
     everything: bool
     deciding: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+    def requires(self, name: str) -> bool:
+        return name in self.required or name in self.optional
+
+    def spares(self, name: str) -> bool:
+        """Whether a column that cannot be prepared is left out, since a search may not need it."""
+        return bool(self.deciding) and not self.requires(name)
+
+
+class Digests(NamedTuple):
+    """Of the columns that are required, and of all that are taken. Each changes when rows do."""
+
+    own: str
+    whole: str
 
 
 class Source(ABC):
     """Each engine that can hold a table has one of these."""
 
-    @abstractmethod
-    def digest(self) -> str:
-        """Changes when the rows do."""
+    @cached_property
+    def digests(self) -> Digests:
+        return self._digests()
 
     @abstractmethod
-    def write(self, recipe: Recipe, train_folder: str, val_folder: str) -> None:
-        """Write one Parquet file a partition, with `even_cuts` rows, under `part_name`s."""
+    def _digests(self) -> Digests: ...
+
+    @abstractmethod
+    def write(self, recipe: Recipe, train_folder: str, val_folder: str) -> dict[str, FileVersion]:
+        """Write one Parquet file a partition, with `even_cuts` rows, under `part_name`s.
+
+        Returns each by its path. Raises `table_changed` if the rows are not those of `digests`.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the engine has cached."""
@@ -46,6 +73,14 @@ class Source(ABC):
 
 def part_name(partition: int) -> str:
     return f"part-{partition:05d}.parquet"
+
+
+def is_part_name(file: str) -> bool:
+    return bool(re.fullmatch(r"part-\d{5,}\.parquet", file))
+
+
+def short_digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def check_validation(validation: Any) -> float | str:

@@ -1,6 +1,7 @@
 """One pass over all rows before training, to find faults early and each column's shape."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,15 +28,6 @@ from cerebro.storage.open_store import OpenStore
 MAX_CLASSES = 50_000
 
 _MAX_CLASS_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Questions:
-    """`names` is None for every column; so is `labels`, the columns whose classes are wanted."""
-
-    names: tuple[str, ...] | None
-    labels: tuple[str, ...] | None
-    statistics: bool
 
 
 @dataclass
@@ -153,18 +145,15 @@ class Tally:
 
 
 def survey_partition(
-    store: OpenStore, questions: Questions, split: Split, partition: int
+    store: OpenStore, split: Split, partition: int, statistics: bool
 ) -> dict[str, Tally]:
-    """Of the columns asked for that the partition has."""
-    reader, tallies = ArrowReader(store, split.folder, split.keys), dict[str, Tally]()
+    """Of every column that the partition has."""
+    reader, tallies = ArrowReader.of(store, split), dict[str, Tally]()
     for piece in split.partitions[partition]:
-        present = reader.schema(piece.file).names
-        names = [n for n in present if questions.names is None or n in questions.names]
-        for name in names:
-            classes = set[Any]() if questions.labels is None or name in questions.labels else None
-            gatherer = Gatherer() if questions.statistics else None
-            tally = tallies.setdefault(name, Tally(name, classes, gatherer))
-            if present.count(name) > 1:
+        names = Counter(reader.schema(piece.file).names)
+        for name, count in names.items():
+            tally = tallies.setdefault(name, Tally(name, set(), Gatherer() if statistics else None))
+            if count > 1:
                 tally.problem = f'The table has several columns named "{name}". Rename all but one.'
         for span in reader.spans(piece):
             usable = [name for name in names if not tallies[name].problem]

@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -39,16 +42,35 @@ def no_such_column(name: str, present: Sequence[str]) -> DataError:
 
 
 def chosen_columns(names: Sequence[str], wanted: Wanted) -> list[str]:
-    require_columns(wanted.required, names)
-    others = [name for name in names if wanted.everything and names.count(name) == 1]
+    counts = Counter(names)
+    require_columns([*wanted.required, *filter(counts.get, wanted.optional)], names)
+    others = [name for name in names if wanted.everything and counts[name] == 1]
     return list(dict.fromkeys([*others, *wanted.required]))
 
 
+def common_schema(schemas: list[pa.Schema], wanted: Wanted, parts: str) -> pa.Schema:
+    """Of a table's `parts`. A column that nothing requires is left out if it has no one type."""
+    fields = []
+    for name in schemas[0].names:
+        with suppress(KeyError):
+            own = [pa.schema([schema.field(name)]) for schema in schemas]
+            try:
+                fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
+            except pa.ArrowException as error:
+                if wanted.requires(name):
+                    raise DataError(
+                        f'The table\'s {parts} disagree on column "{name}": {error}. Give it one '
+                        "type in every row."
+                    ) from error
+    return pa.schema(fields)
+
+
 def require_columns(wanted: Sequence[str], present: Sequence[str]) -> None:
+    counts = Counter(present)
     for name in wanted:
-        if name not in present:
+        if name not in counts:
             raise no_such_column(name, present)
-        if present.count(name) > 1:
+        if counts[name] > 1:
             raise DataError(f'The table has several columns named "{name}". Rename all but one.')
 
 
@@ -59,12 +81,12 @@ def to_arrow(data: Any, wanted: Wanted) -> pa.Table:
     chosen = chosen_columns(names, wanted)
     if kind == "arrow":
         return data.select(chosen).replace_schema_metadata()
-    columns = {}
+    columns, places = {}, {name: place for place, name in enumerate(names)}
     for name in chosen:
         try:
-            columns[name] = from_series(data.iloc[:, names.index(name)])
-        except (pa.ArrowException, OverflowError) as error:
-            if name in wanted.required:
+            columns[name] = from_series(data.iloc[:, places[name]])
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+            if wanted.requires(name):
                 raise DataError(
                     f'Column "{name}" cannot be read: {error}. Give it one type in every row.'
                 ) from error
@@ -74,7 +96,9 @@ def to_arrow(data: Any, wanted: Wanted) -> pa.Table:
 def to_storable(data: Any, wanted: Wanted) -> pa.Table:
     """As `to_arrow`, less the columns that nothing requires and that Parquet cannot hold."""
     table = to_arrow(data, wanted)
-    return table.select([f.name for f in table.schema if f.name in wanted.required or _storable(f)])
+    return table.select(
+        [f.name for f in table.schema if wanted.requires(f.name) or is_storable(f.type)]
+    )
 
 
 def from_series(series: Any) -> pa.Array:
@@ -88,9 +112,11 @@ def from_series(series: Any) -> pa.Array:
     return pa.array(series, from_pandas=True)
 
 
-def _storable(field: Any) -> bool:
+@lru_cache(256)
+def is_storable(kind: pa.DataType) -> bool:
     try:
-        pq.write_table(pa.schema([field]).empty_table(), pa.BufferOutputStream())
+        rows = pa.table([pa.nulls(1, kind)], ["c"]).take([0])  # as shuffling will
+        pq.write_table(rows.slice(1), pa.BufferOutputStream())
     except pa.ArrowException:
         return False
     return True

@@ -1,25 +1,33 @@
 """Writing a stream of tables to a store as one Parquet file."""
 
+import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cerebro.data.reader import HAS_PAGE_CHECKSUMS
+from cerebro.data.source import Recipe
+from cerebro.data.versions import version_of
+from cerebro.layout import FileVersion
 from cerebro.storage.open_store import OpenStore
 
 
 def write_parquet(
-    store: OpenStore, path: str, tables: Iterator[pa.Table], group_bytes: int
-) -> None:
+    store: OpenStore, path: str, tables: Iterator[pa.Table], recipe: Recipe
+) -> FileVersion:
     """It is staged on this machine, so that a failed upload can be tried again."""
     first = next(tables)
+    options = {"write_page_checksum": True} if recipe.page_checksums and HAS_PAGE_CHECKSUMS else {}
     with store.scratch_file() as file:
-        with pq.ParquetWriter(file, first.schema) as writer:
+        with pq.ParquetWriter(file, first.schema, **options) as writer:
             for table in chain([first], tables):
-                groups = max(1, round(table.nbytes / group_bytes))
+                groups = max(1, round(table.nbytes / recipe.row_group_bytes))
                 writer.write_table(table, row_group_size=-(-len(table) // groups))
         store.write(path, file)
+        size = file.seek(0, os.SEEK_END)
+        return version_of(lambda offset, length: os.pread(file.fileno(), length, offset), size)
 
 
 def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:

@@ -1,13 +1,23 @@
-"""Keeping the files that trials still need, and no others."""
+"""Keeping the files that trials still need, and no others, and going back past a damaged one."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from cerebro import events
-from cerebro.events import Checkpoint, Event
+from cerebro.errors import StoreError
+from cerebro.events import Checkpoint, Event, Hop
+from cerebro.scheduling.signals import CheckpointUnread
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import files_of
+from cerebro.storage.checkpoint_files import DamagedCheckpoint, read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
+
+MAX_RECOVERIES = 3
+"""For one trial in one run. A store that goes on damaging files ends the run."""
+
+_log = logging.getLogger("cerebro")
 
 
 class Checkpoints:
@@ -17,6 +27,7 @@ class Checkpoints:
         self.held: dict[str, bytes] = {}
         self._folder = folder
         self._state = state
+        self._recoveries = Counter[int]()
         self._needs = {trial.id: trial.files() for trial in state.trials}
         self._users = Counter(file for files in self._needs.values() for file in files)
 
@@ -48,6 +59,44 @@ class Checkpoints:
     def sweep(self) -> None:
         self._folder.sweep(self._users)
 
+    def recovery(self, unread: CheckpointUnread, flights: Iterable[Hop]) -> CheckpointUnread:
+        """Decides where the trial goes back to, or raises if it could not then end as it should.
+
+        The driver reads the files itself, so that a worker which has lost its way to the store
+        cannot make a trial give up whole ones.
+        """
+        hop = next((hop for hop in flights if hop.attempt == unread.attempt), None)
+        if hop is None:
+            return unread
+        trial, damage = self._state.trials[hop.trial], self._damage(hop.checkpoint)
+        self._recoveries[trial.id] += 1
+        if self._recoveries[trial.id] > MAX_RECOVERIES:
+            cause = "the store keeps what is written" if damage else "all workers see the store"
+            raise StoreError(f"{unread.error} That keeps happening, so check that {cause}.")
+        if damage is None:
+            _log.warning("%s The driver finds it whole, so the hop is tried again.", unread.error)
+            return unread
+        earlier = self._damage(trial.epoch_checkpoint) if trial.epoch_checkpoint else damage
+        if earlier is None:
+            _log.warning("%s Trial %d goes back to the end of its last epoch.", damage, trial.id)
+            return replace(unread, back_to="epoch")
+        if trial.origin or trial.reason in ("user", "cancelled", "budget", "replaced"):
+            raise StoreError(
+                f"{earlier} Trial {trial.id} cannot go on without it. Restore it from a copy; or "
+                "delete it, and the next run gives up what that trial had learnt."
+            )
+        _log.warning("%s Trial %d has no whole checkpoint, and starts again.", earlier, trial.id)
+        return replace(unread, back_to="start")
+
+    def _damage(self, checkpoint: Checkpoint | None) -> str | None:
+        try:
+            for file in files_of(checkpoint):
+                assert checkpoint is not None
+                read_checkpoint_file(self._folder, checkpoint, file, self.held)
+        except DamagedCheckpoint as damage:
+            return str(damage)
+        return None
+
 
 def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
     """Send each trial whose checkpoint never reached the store back to one that did."""
@@ -66,5 +115,7 @@ def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
             error = "Its checkpoints are missing from the store, and its parent has moved on."
             found.append(events.TrialFailed(trial.id, error, "crash"))
         else:
+            gone = folder.path(f"trials/{trial.id}")
+            _log.warning("Checkpoints are missing from %s, so that trial starts again.", gone)
             found.append(events.TrialRewound(trial.id, "start"))
     return found

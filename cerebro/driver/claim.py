@@ -1,27 +1,17 @@
 """Taking up a search in a store: a new one, or a stored one that may be resumed."""
 
 import secrets
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cerebro.checks import listed
+from cerebro.driver.fingerprints import PYTHON, Fingerprint, python_version
 from cerebro.errors import ConfigError, StoreError
 from cerebro.events import Limits, SearchCreated
 from cerebro.scheduling.state import SearchState, SearchStatus
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
-
-PYTHON = "about:python"
-"""The key in a fingerprint of the Python whose bytecode was digested."""
-
-_DIGESTS = {
-    "space": "the search space",
-    "data": "the data",
-    "builder": "the builder's code, or a value that it uses",
-}
 
 
 @dataclass(frozen=True)
@@ -34,17 +24,19 @@ class Claim:
 
 @contextmanager
 def claim(
-    store: OpenStore, name: str | None, fingerprint: dict[str, str], limits: Limits
+    store: OpenStore, name: str | None, fingerprint: Fingerprint, limits: Limits
 ) -> Iterator[Claim]:
     """Holds the search's name against other drivers."""
     if name is None:
         for folder in _with_fingerprint(store, fingerprint):
             with folder.lock() as holder:
                 stored = None if holder else SearchState.fold(folder.journal().read())
-                if stored and not stored.ended and not lowered(stored.limits, limits):
+                unfinished = stored and not stored.ended and not lowered(stored.limits, limits)
+                if stored and unfinished and not fingerprint.changes(stored):
                     yield Claim(folder, stored)
                     return
-        name = new_name(fingerprint["searcher"].partition("(")[0].removesuffix("Search").lower())
+        searcher = fingerprint.parts["searcher"]
+        name = new_name(searcher.partition("(")[0].removesuffix("Search").lower())
     folder = SearchFolder(store, name)
     with folder.lock() as holder:
         if holder:
@@ -63,10 +55,6 @@ def claim(
 def status_of(folder: SearchFolder, state: SearchState) -> SearchStatus:
     """An unfinished search that no driver holds is paused."""
     return "paused" if state.status == "running" and not folder.is_held() else state.status
-
-
-def python_version() -> str:
-    return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def new_name(method: str) -> str:
@@ -89,14 +77,14 @@ def is_finished(stored: SearchState, limits: Limits) -> bool:
     return stored.status == "completed" and same
 
 
-def _with_fingerprint(store: OpenStore, fingerprint: dict[str, str]) -> Iterator[SearchFolder]:
+def _with_fingerprint(store: OpenStore, fingerprint: Fingerprint) -> Iterator[SearchFolder]:
     for name in reversed(search_names(store)):
         folder = SearchFolder(store, name)
         try:
             first = next(folder.journal().read(), None)
         except StoreError:  # another search's damage is no reason to refuse this one
             continue
-        if isinstance(first, SearchCreated) and first.fingerprint == fingerprint:
+        if isinstance(first, SearchCreated) and fingerprint.resembles(first.fingerprint):
             yield folder
 
 
@@ -108,20 +96,8 @@ def lowered(old: Limits, new: Limits) -> list[str]:
     ]
 
 
-def _change(part: str, old: dict[str, str], new: dict[str, str]) -> str:
-    """Keys such as "space:lr" only serve to say where a digest differs."""
-    if part not in _DIGESTS:
-        return f"{part} (was {old[part]}, now {new[part]})"
-    keys = [key for key in old | new if key.startswith(f"{part}:") and old.get(key) != new.get(key)]
-    return _DIGESTS[part] + (f" ({listed(key.partition(':')[2] for key in keys)})" if keys else "")
-
-
-def check_resumable(stored: SearchState, fingerprint: dict[str, str], limits: Limits) -> None:
-    changes = [
-        _change(part, stored.fingerprint, fingerprint)
-        for part, old in stored.fingerprint.items()
-        if ":" not in part and fingerprint.get(part, old) != old
-    ]
+def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limits) -> None:
+    changes = fingerprint.changes(stored)
     if changes and (python := stored.fingerprint.get(PYTHON)) not in (None, python_version()):
         raise ConfigError(
             f'The search "{stored.name}" ran on Python {python}, and this is {python_version()}. '

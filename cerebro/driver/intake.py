@@ -1,101 +1,173 @@
-"""From the data that a search is given to the layout that it trains on."""
+"""Where a search's rows come from, and making sure that they stay the same."""
 
-import hashlib
 import logging
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
 
-from cerebro.backend.base import Backend
-from cerebro.checks import listed, suggestion
-from cerebro.data import survey
-from cerebro.data.missing import Missing
-from cerebro.data.partitions import scan
+from cerebro.data.partitions import Map, identified, require_unchanged, scan
 from cerebro.data.prepared import PreparedData
-from cerebro.data.reader import ArrowReader
-from cerebro.data.source import Recipe, Source, Wanted
-from cerebro.data.tables import require_columns
-from cerebro.errors import DataError, StoreError
-from cerebro.layout import Layout, Selection, Split, column_names
+from cerebro.data.source import Recipe, Source, Wanted, short_digest
+from cerebro.driver.fingerprints import TABLE, VERSION, Parts
+from cerebro.driver.needs import Needs, lay_out, warn_of_unused_bulk
+from cerebro.errors import DamagedData, DataError, StoreError
+from cerebro.layout import Layout, Split
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.formats import FORMAT
 from cerebro.storage.open_store import OpenStore
 
 _log = logging.getLogger("cerebro")
 
 
-class Intake(Protocol):
-    def fingerprint(self) -> dict[str, str]:
+class Intake(ABC):
+    """`run` applies a function that reads the store, where the workers will be."""
+
+    def __init__(self, store: OpenStore, needs: Needs, run: Map) -> None:
+        self._store = store
+        self._needs = needs
+        self._run = run
+
+    @abstractmethod
+    def fingerprint(self) -> Parts:
         """Says which rows these are, however many workers there will be."""
 
-    def splits(self, workers: int) -> tuple[Split, Split]: ...
-
-    def restore(self, layout: Layout) -> None:
-        """Make sure that the files of a stored search are in place."""
-
-
-@dataclass
-class FromPrepared:
-    store: OpenStore
-
-    def fingerprint(self) -> dict[str, str]:
-        return {"data": "-".join(split.digest for split in self.splits(1))}
-
-    def splits(self, workers: int) -> tuple[Split, Split]:
-        return PreparedData(self.store, self.store.train_path, self.store.val_path).splits(workers)
-
-    def restore(self, layout: Layout) -> None:
-        require_unchanged(self.store, layout)
-
-
-@dataclass
-class FromStored:
-    """For a search that has begun: the files that it trained on, whatever became of its table."""
-
-    store: OpenStore
-
-    def fingerprint(self) -> dict[str, str]:
+    def fingerprint_in_format_1(self, stored: Parts) -> Parts:
+        """The parts that format 1 digested otherwise, to compare with those `stored`."""
         return {}
 
-    def splits(self, workers: int) -> tuple[Split, Split]:
-        raise StoreError(f"The search is no longer in {self.store.runs_path}. Start it again.")
+    @abstractmethod
+    def lay_out(self, workers: int) -> Layout:
+        """For a new search."""
 
-    def restore(self, layout: Layout) -> None:
-        require_unchanged(self.store, layout)
+    def restore(self, state: SearchState) -> Layout:
+        """A stored search's layout, once its files are known to be in place, with their times."""
+        return require_unchanged(self._store, state.layout, self._run)
+
+    def confirm(self, state: SearchState) -> None:  # noqa: B027
+        """Checks what the fingerprint cannot, before a finished search's result is returned."""
+
+    def distrust(self, layout: Layout) -> None:  # noqa: B027
+        """A worker has found one of the files damaged."""
+
+    def close(self) -> None:  # noqa: B027
+        """The table is no longer needed."""
 
 
-class FromTable:
+class FromPrepared(Intake):
+    """The store's own training and validation folders."""
+
+    def fingerprint(self) -> Parts:
+        return {"data": "-".join(split.digest for split in self._prepared.splits(1))}
+
+    def lay_out(self, workers: int) -> Layout:
+        splits = self._prepared.splits(workers, self._run)
+        return lay_out(self._store, splits, self._needs, self._run)
+
+    def confirm(self, state: SearchState) -> None:
+        """The digest is of the files' ends, so it can miss a change to a few rows."""
+        if state.layout.train.files:
+            self.restore(state)
+
+    @property
+    def _prepared(self) -> PreparedData:
+        return PreparedData(self._store, self._store.train_path, self._store.val_path)
+
+
+class FromStored(Intake):
+    """For a search that has begun: the files that it trained on, whatever became of its table."""
+
+    def fingerprint(self) -> Parts:
+        return {}
+
+    def lay_out(self, workers: int) -> Layout:
+        raise StoreError(f"The search is no longer in {self._store.runs_path}. Start it again.")
+
+
+class FromTable(Intake):
     """Prepared under `data/<digest>/`, where later searches on the same table find it."""
 
     holds_out = True
 
     def __init__(
-        self, store: OpenStore, source: Source, validation: float | str, seed: int
+        self,
+        store: OpenStore,
+        needs: Needs,
+        run: Map,
+        open_source: Callable[[Wanted], Source],
+        recipe: Recipe,
     ) -> None:
-        self._store = store
-        self._source = source
-        self._digest = source.digest()
-        self._recipe = Recipe(validation, seed, 1)
+        super().__init__(store, needs, run)
+        self._open_source = open_source
+        self._recipe = recipe
+        self._source = open_source(needs.wanted(recipe.validation))
 
-    def fingerprint(self) -> dict[str, str]:
-        return {"data": self._digest, "validation": repr(self._recipe.validation)}
+    def fingerprint(self) -> Parts:
+        own, whole = self._source.digests
+        return {"data": own, TABLE: whole, "validation": repr(self._recipe.validation)}
 
-    def splits(self, workers: int) -> tuple[Split, Split]:
+    def fingerprint_in_format_1(self, stored: Parts) -> Parts:
+        return {"data": stored["data"]} if self._wanted_in_format_1(stored) else {}
+
+    def lay_out(self, workers: int) -> Layout:
         recipe = replace(self._recipe, partitions=workers)
-        name = hashlib.sha256(f"{self._digest} {recipe}".encode()).hexdigest()[:16]
-        splits = self._prepare(f"data/{name}/train_data", f"data/{name}/val_data", recipe)
-        self._source.close()
-        return splits
+        name = short_digest(FORMAT, *self._source.digests, recipe)
+        cache = self._cache(f"data/{name}/val_data")
+        splits = cache.ensure(self._source, recipe, self._run)
+        try:
+            layout = self._surveyed(*splits, workers)
+        except DamagedData as damage:  # inside a page, where only reading it shows
+            _log.warning("The table is prepared again. %s", damage.cause)
+            cache.distrust()
+            layout = self._surveyed(*cache.ensure(self._source, recipe, self._run), workers)
+        warn_of_unused_bulk(layout)
+        return layout
 
-    def restore(self, layout: Layout) -> None:
+    def restore(self, state: SearchState) -> Layout:
+        layout, stored = state.layout, state.fingerprint
+        cache = self._cache(layout.val.folder)
+        differs = VERSION in stored and stored.get(TABLE) != self._source.digests.whole
+        if differs:
+            _log.warning(
+                "The table has changed, but only in columns that no trial has used. The search "
+                "goes on with those as they first were."
+            )
+        try:
+            return require_unchanged(self._store, layout, self._run, cache.is_trusted)
+        except DamagedData as damage:
+            if differs:
+                raise
+            _log.warning("The table is prepared again. %s", damage.cause)
         partitions = max(len(layout.train.partitions), len(layout.val.partitions))
         recipe = replace(self._recipe, partitions=partitions)
-        self._prepare(layout.train.folder, layout.val.folder, recipe)
-        self._source.close()
-        require_unchanged(self._store, layout)
+        if wanted := VERSION not in stored and self._wanted_in_format_1(stored):
+            with closing(self._open_source(wanted)) as source:
+                cache.write(source, replace(recipe, page_checksums=False))
+        else:
+            cache.write(self._source, recipe)
+        return require_unchanged(self._store, layout, self._run)
 
-    def _prepare(self, train: str, val: str, recipe: Recipe) -> tuple[Split, Split]:
-        prepared = PreparedData(self._store, self._store.absolute(train), self._store.absolute(val))
-        prepared.write(self._source, recipe, replace=False)
-        return prepared.splits(1)
+    def distrust(self, layout: Layout) -> None:
+        with suppress(StoreError):
+            self._cache(layout.val.folder).distrust()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def _surveyed(self, train: Split, val: Split, workers: int) -> Layout:
+        return lay_out(self._store, (train, val), self._needs, self._run)
+
+    def _cache(self, val_folder: str) -> PreparedData:
+        both = self._store.absolute(val_folder.rpartition("/")[0])
+        return PreparedData(self._store, f"{both}/train_data", f"{both}/val_data", cache=True)
+
+    def _wanted_in_format_1(self, stored: Parts) -> Wanted | None:
+        """That format kept either the search's own columns or all, and does not say which."""
+        for wanted in self._needs.wanted_in_format_1(self._recipe.validation):
+            with suppress(DataError), closing(self._open_source(wanted)) as source:
+                if source.digests.whole == stored["data"]:
+                    return wanted
+        return None
 
 
 class FromWholeTable(FromTable):
@@ -103,87 +175,11 @@ class FromWholeTable(FromTable):
 
     holds_out = False
 
-    def splits(self, workers: int) -> tuple[Split, Split]:
-        train, val = super().splits(workers)
-        both = self._store.absolute(train.folder.rpartition("/")[0])
-        return scan(self._store, both, workers), val
-
-    def restore(self, layout: Layout) -> None:
-        self.splits(len(layout.train.partitions))
-        require_unchanged(self._store, layout)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a search needs of its table.
-
-    If `open`, trials may use any column. If `deferred`, they may also avoid the search's own, or
-    their bad rows, so each trial is left to find the faults that it meets.
-    """
-
-    features: Selection
-    labels: Selection
-    missing: Missing = field(default_factory=Missing)
-    open: bool = False
-    deferred: bool = False
-    summary: bool = False
-
-    def wanted(self, validation: float | str | None) -> Wanted:
-        """A default name that the table lacks is no mistake until a trial falls back on it."""
-        own = column_names(self.features, self.labels)
-        required = [name for name in own if not (self.open and name in ("features", "label"))]
-        marks = [validation] if isinstance(validation, str) else []
-        return Wanted(tuple(dict.fromkeys(required + marks)), self.open, tuple(own))
-
-
-def lay_out(
-    backend: Backend, store: OpenStore, splits: tuple[Split, Split], needs: Needs
-) -> Layout:
-    """Reads every row, and refuses at once what no trial could use."""
-    own, labels = column_names(needs.features, needs.labels), column_names(needs.labels)
-    features = column_names(needs.features)
-    asked = None if needs.open else tuple(own), None if needs.open else tuple(labels)
-    tasks = [
-        (survey.Questions(*asked, needs.summary and split is splits[0]), split, number)
-        for split in splits
-        for number in range(len(split.partitions))
-    ]
-    first = splits[0].partitions[0][0].file
-    present = ArrowReader(store, splits[0].folder, splits[0].keys).schema(first).names
-    surveys = backend._map(partial(_survey, store), tasks)
-    layout = survey.conclude(
-        Layout(*splits, needs.features, needs.labels, {}), surveys, needs.missing
-    )
-    present = list(dict.fromkeys([*present, *layout.columns, *layout.unusable]))
-    require_columns(needs.wanted(None).required, present)
-    for name in dict(needs.missing.by_column).keys() - {*layout.columns, *layout.unusable}:
-        _log.warning('missing names "%s", which no trial uses.%s', name, suggestion(name, own))
-    if set(labels) & set(features) and set(features) - set(labels):  # not an autoencoder
-        _log.warning(
-            "%s is in both feature_columns and label_columns, so models are shown the answer.",
-            listed(name for name in labels if name in features),
-        )
-    if not needs.deferred:
-        survey.usable_columns(layout, [name for name in own if name in present], filtered=False)
-    for name in set(labels).difference(features).intersection(layout.columns):
-        if (column := layout.columns[name]).missing and column.fill is not None:
-            _log.warning(
-                'The label "%s" is missing in %d rows, which will be trained on as %r. To leave '
-                'them out, give missing a dict with "drop" for it.',
-                *(name, column.missing, column.fill),
-            )
-    return layout
-
-
-def require_unchanged(store: OpenStore, layout: Layout) -> None:
-    for split in (layout.train, layout.val):
-        folder = store.absolute(split.folder)
-        if scan(store, folder, 1).digest != split.digest:
-            raise DataError(
-                f"The files in {folder} are no longer those that this search trained on. Put those "
-                "back, or start a search under another name."
-            )
-
-
-def _survey(store: OpenStore, task: tuple[survey.Questions, Split, int]) -> dict[str, survey.Tally]:
-    return survey.survey_partition(store, *task)
+    def _surveyed(self, train: Split, val: Split, workers: int) -> Layout:
+        known = {
+            f"{split.folder.rpartition('/')[2]}/{file}": version
+            for split in (train, val)
+            for file, version in (split.files or {}).items()
+        }
+        both = scan(self._store, self._store.absolute(val.folder.rpartition("/")[0]), workers)
+        return super()._surveyed(identified(self._store, both, known, self._run), val, workers)

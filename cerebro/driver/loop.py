@@ -57,6 +57,9 @@ class Driver:
                 while True:
                     if signal is None:
                         signal, deadline = signals.OutOfTime(), math.inf
+                        self.crew.hurry()
+                    elif isinstance(signal, signals.CheckpointUnread):
+                        signal = checkpoints.recovery(signal, self.scheduler.flights.values())
                     self._handle(signal, checkpoints)
                     self._report()
                     while desk.serve_one():
@@ -69,6 +72,7 @@ class Driver:
                 checkpoints.store_held()
             raise
         checkpoints.store_held()
+        self.journal.close()
         checkpoints.sweep()
 
     def _start(self, limits: Limits) -> None:

@@ -14,9 +14,10 @@ from cerebro.checks import counted, listed
 from cerebro.driver.claim import Claim, is_finished
 from cerebro.driver.crew import Crew
 from cerebro.driver.desk import Desk
-from cerebro.driver.intake import Intake, Needs, lay_out
+from cerebro.driver.intake import Intake
 from cerebro.driver.loop import Driver
-from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
+from cerebro.driver.needs import Needs, fault_in_own_columns
+from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
 from cerebro.events import Limits, SearchCreated, Settings
 from cerebro.keras.blueprint import Blueprint, PackedCode
 from cerebro.scheduling.policy import Policy
@@ -41,6 +42,7 @@ class Request:
     needs: Needs
     max_retries: int
     checkpoint_every: Literal["hop", "epoch"]
+    hop_timeout_s: float | None
 
 
 def run(
@@ -59,6 +61,8 @@ def run(
     backend, folder, state = request.backend, claim.folder, claim.stored
     resting = state and desk and state.status == "paused" and not state.has_work
     if state and (resting or is_finished(state, request.limits)):
+        intake.confirm(state)
+        _warn_of_extensions(state)
         return state
     earlier_failures = len(state.failures) if state else 0
     journal, plan = folder.journal(), backend._plan()
@@ -66,30 +70,33 @@ def run(
         # Where they can, workers load Keras while the data is prepared.
         pool = None if backend._shares_slots else stack.enter_context(backend._workers(plan))
         if state:
-            intake.restore(state.layout)
+            layout = intake.restore(state)
         else:
-            splits = intake.splits(plan.workers)
-            layout = lay_out(backend, folder.store, splits, request.needs)
+            layout = intake.lay_out(plan.workers)
             created = SearchCreated(
                 folder.name, fingerprint, request.settings, layout, at=time.time()
             )
             journal.clear()
             journal.append([created])
             state = SearchState(created)
+        intake.close()
         partitions = len(state.layout.train.partitions)
         if state.runs and partitions < plan.workers:
             _log.warning(
                 "This search has %d partitions, so only as many workers train.", partitions
             )
         pool = pool or stack.enter_context(backend._workers(plan))
-        blueprint = Blueprint(code, state.settings, state.layout, request.limits.num_epochs)
-        opening = OpenSearch(
-            blueprint, folder, backend._reading, str(Path.cwd()), list(map(str, sys.path))
-        )
+        blueprint = Blueprint(code, state.settings, layout, request.limits.num_epochs)
+        cwd, path = str(Path.cwd()), list(map(str, sys.path))
+        opening = OpenSearch(blueprint, folder, backend._reading, cwd, path, request.hop_timeout_s)
         crew = stack.enter_context(Crew(pool, opening, echo=backend._verbose > 0))
         scheduler = Scheduler(state, request.space, request.policy, crew.size, request.max_retries)
         every_hop = request.checkpoint_every == "hop"
-        Driver(folder, journal, scheduler, crew, listeners, every_hop, desk).run(request.limits)
+        try:
+            Driver(folder, journal, scheduler, crew, listeners, every_hop, desk).run(request.limits)
+        except DamagedData:
+            intake.distrust(layout)
+            raise
     if state.status == "failed":
         raise failure_of(state)
     if state.failures[earlier_failures:]:
@@ -102,12 +109,22 @@ def run(
         _log.warning(
             "Failed in an earlier run, and not tried again: %s.", counted(earlier_failures, "trial")
         )
+    _warn_of_extensions(state)
     if not state.comparable:
         _log.warning(
             "Trials were validated on different rows, so their scores are not directly comparable. "
             "Those with one .row_set are."
         )
     return state
+
+
+def _warn_of_extensions(state: SearchState) -> None:
+    if undone := [trial for trial in state.trials if trial.extension_error]:
+        _log.warning(
+            "The extension of %s failed; each has its .error. To try again, raise num_epochs, or "
+            "extend the trial. The first was trial %d: %s",
+            *(counted(len(undone), "trial"), undone[0].id, undone[0].extension_error),
+        )
 
 
 def failure_of(state: SearchState) -> CerebroError:
@@ -123,7 +140,10 @@ def failure_of(state: SearchState) -> CerebroError:
         hint = f"\nA list is a constant. To search over {listed(lists)}, use hp_choice([...])."
     elif not first.params and "\nKeyError" in str(first.error):
         hint = "\nWith no search space, as in train, the builder gets an empty dict."
-    return SearchFailed(
+    failure = (
         f"No trial succeeded; {len(state.failures)} failed. The first was trial {first.id}, with "
         f"{first.params}:\n{first.error}{hint}"
     )
+    if not state.has_begun and (fault := fault_in_own_columns(state.layout)):
+        return DataError(f"{fault} That is not all. {failure}")
+    return SearchFailed(failure)

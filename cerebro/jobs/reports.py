@@ -39,7 +39,7 @@ def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
         "parent": trial.parent,
         "val_rows": validated.val_rows,
         "row_set": validated.row_set,
-        "error": trial.error,
+        "error": trial.failure,
         "epochs": len(trial.epochs),
     }
 

@@ -74,6 +74,7 @@ class Search(Table):
     shuffle: bool | None = None
     max_retries: int | None = None
     time_budget_s: float | None = None
+    hop_timeout_s: float | None = None
     visit_order: Literal["dynamic", "fixed"] | None = None
     checkpoint_every: Literal["hop", "epoch"] | None = None
     tensorboard: bool | None = None

@@ -10,10 +10,11 @@ from typing import Any
 
 from cerebro import layout
 from cerebro.data import wiring
+from cerebro.errors import Damaged
 from cerebro.keras import signature
 from cerebro.keras.signature import Signature
-from cerebro.storage.formats import require_format
-from cerebro.storage.records import Codec
+from cerebro.storage.formats import from_newer_release, require_format
+from cerebro.storage.records import Codec, UnknownName
 
 FORMAT = 1
 
@@ -36,9 +37,14 @@ class Card:
         return _codec().dumps(self)
 
     @staticmethod
-    def loads(content: bytes) -> "Card":
-        require_format(f"A model's {CARD}", json.loads(content).get("format"), FORMAT)
-        card: Card = _codec().loads(content)
+    def loads(content: bytes, path: str = CARD) -> "Card":
+        try:
+            require_format(path, dict(json.loads(content))["format"], FORMAT)
+            card: Card = _codec().loads(content)
+        except UnknownName as unknown:
+            raise from_newer_release(path, unknown.args) from None
+        except (KeyError, TypeError, ValueError) as error:
+            raise Damaged(f"{path} is damaged: {error}.") from None
         return card
 
 

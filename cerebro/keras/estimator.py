@@ -1,7 +1,7 @@
 """A model together with the way to train it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,22 +127,9 @@ def _check_function(name: str, function: Any, *parameters: str) -> None:
 
 Builder = Callable[..., Estimator]
 
-_CHOICES = {"feature_columns", "label_columns", "row_filter", "sample_weight_column"}
-
 
 def extras_of(builder: Builder) -> list[str]:
     """What it asks for, beside its parameters."""
     return [
         name for name in ("summary", "trial_id") if name in inspect.signature(builder).parameters
     ]
-
-
-def chooses_data(words: Set[str]) -> bool | None:
-    """Whether trials use other rows or columns than the search's; None if that cannot be seen.
-
-    `words` are those in the code that the builder reaches. Only if that code makes the Estimator
-    itself, and names none of the arguments that choose, is the answer no.
-    """
-    if words & _CHOICES:
-        return True
-    return False if words & {"Estimator", "SparkEstimator"} else None

@@ -14,6 +14,7 @@ from cerebro.events import Hop, HopKind, Logs, Mode, Settings
 from cerebro.keras import direction, variables
 from cerebro.keras.passes import run_partition, start_pass
 from cerebro.keras.trainee import Trainee
+from cerebro.layout import column_names
 from cerebro.seeds import derive_seed
 
 Findings = dict[str, Any]
@@ -38,7 +39,13 @@ def begin(trainee: Trainee, feed: Feed, hop: Hop, settings: Settings) -> Finding
             "training batches. Their other hooks are called.",
             stacklevel=1,
         )
-    return {"mode": mode, "parallel": parallel.mode if parallel else None}
+    read = {*trainee.view.names, *feed.filter_names(trainee.view, (hop.split, hop.partition))}
+    others = read.difference(column_names(feed.layout.features, feed.layout.labels))
+    return {
+        "mode": mode,
+        "parallel": parallel.mode if parallel else None,
+        "other_columns": bool(others) or None,
+    }
 
 
 def open_epoch(trainee: Trainee, hop: Hop) -> None:

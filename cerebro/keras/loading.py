@@ -39,7 +39,7 @@ def load_model(bundle: Bundle) -> Any:
     if probe.inputs is not None and not internals.is_fully_built(model):
         with internals.callers_state_kept(), custom_scope(estimator):
             respond(model, probe.inputs)
-    stored = variables.loads(bundle.variables).get("weights", [])
+    stored = variables.loads(bundle.whole_variables()).get("weights", [])
     weights = variables.grouped(weights=model.weights)["weights"]
     if variables.fits(weights, stored):
         variables.assign(weights, stored)

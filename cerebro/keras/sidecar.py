@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cerebro.keras.edits import Flags
-from cerebro.storage.formats import require_format
+from cerebro.storage.formats import require_format, require_known
 
 FORMAT = 1
 
@@ -40,4 +40,6 @@ class Sidecar:
     def loads(cls, content: bytes) -> "Sidecar":
         fields = pickle.loads(content)
         require_format("A trial's checkpoint", fields.pop("format"), FORMAT)
+        known = [*cls.__annotations__, *Progress.__annotations__]
+        require_known("A trial's checkpoint", [*fields, *fields["progress"]], known)
         return cls(Progress(**fields.pop("progress")), **fields)

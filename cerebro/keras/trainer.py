@@ -10,12 +10,13 @@ from typing import Protocol
 
 from cerebro.data.feed import Feed
 from cerebro.errors import CerebroError, StoreError
-from cerebro.events import Hop, Outcome
+from cerebro.events import Checkpoint, Hop, Outcome
 from cerebro.keras import hops, inheritance, replica, saving, variables
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.sidecar import Sidecar
 from cerebro.keras.trainee import Trainee
 from cerebro.parallel.protocol import Line
+from cerebro.storage.checksums import checksum, checksums
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import checkpoint_of, follows_earlier_run, model_folder_of
 from cerebro.usercode.tracebacks import users_traceback
@@ -25,7 +26,7 @@ MAX_CACHED_BYTES = 2 << 30
 
 
 class Files(Protocol):
-    def read(self, file: str) -> bytes: ...
+    def read(self, checkpoint: Checkpoint, file: str) -> bytes: ...
     def write(self, file: str, content: bytes) -> None: ...
 
 
@@ -67,13 +68,7 @@ class Trainer:
             return Outcome(checkpoint_of(hop)), seconds
         findings["waited"] = round(self._feed.waited, 4) or None
 
-        checkpoint, values = checkpoint_of(hop), trainee.values()
-        if before and hop.checkpoint and _unchanged(before, values):
-            checkpoint = replace(checkpoint, variables=hop.checkpoint.variables)
-        else:
-            files.write(checkpoint.variables, variables.dumps(values))
-        files.write(checkpoint.sidecar, trainee.sidecar())
-        trainee.checkpoint = checkpoint
+        checkpoint = trainee.checkpoint = _checkpointed(trainee, hop, files, before)
         if hop.parent_point is not None:
             findings |= {
                 "point": trainee.point,
@@ -83,20 +78,22 @@ class Trainer:
             findings["rescore"] &= bool(trainee.progress.logs)
             if trainee.progress.logs:  # it has had an epoch of its own
                 findings["model"] = folder = model_folder_of(hop)
-                for name, content in saving.save(trainee, self._feed, hop, self._store).items():
+                saved = saving.save(trainee, self._feed, hop, self._store)
+                findings["model_checksums"] = checksums(saved)
+                for name, content in saved.items():
                     files.write(f"{folder}/{name}", content)
         return Outcome(checkpoint, **findings), seconds
 
     def _begin(self, hop: Hop, files: Files) -> Trainee:
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
-        sidecar, point = Sidecar.loads(files.read(hop.checkpoint.sidecar)), hop.point
+        sidecar, point = _sidecar(hop.checkpoint, files), hop.point
         if hop.exact:
             inheritance.require_fit(self._blueprint, hop, hop.parent_point, sidecar)
         else:
             point = inheritance.point_that_fits(self._blueprint, hop, hop.parent_point)
         child = self._build(replace(hop, point=point))
-        inheritance.inherit(child, sidecar, variables.loads(files.read(hop.checkpoint.variables)))
+        inheritance.inherit(child, sidecar, _values(hop.checkpoint, files))
         return child
 
     def _resume(self, hop: Hop, files: Files) -> Trainee:
@@ -118,13 +115,11 @@ class Trainer:
         checkpoint, trainee = hop.checkpoint, self._trainees.get(hop.trial)
         assert checkpoint is not None
         if trainee is None or trainee.checkpoint != checkpoint:
-            sidecar = Sidecar.loads(files.read(checkpoint.sidecar))
+            sidecar = _sidecar(checkpoint, files)
             if trainee is None or trainee.point != hop.point or not trainee.can_reach(sidecar):
                 trainee = self._build(hop)
             held = trainee.checkpoint and trainee.checkpoint.variables == checkpoint.variables
-            trainee.restore(
-                sidecar, None if held else variables.loads(files.read(checkpoint.variables))
-            )
+            trainee.restore(sidecar, None if held else _values(checkpoint, files))
         self._trainees.move_to_end(hop.trial)
         return trainee
 
@@ -145,6 +140,31 @@ class Trainer:
                     stacklevel=1,
                 )
         return cache[hop.trial]
+
+
+def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
+    return Sidecar.loads(files.read(checkpoint, checkpoint.sidecar))
+
+
+def _values(checkpoint: Checkpoint, files: Files) -> variables.Values:
+    return variables.loads(files.read(checkpoint, checkpoint.variables))
+
+
+def _checkpointed(
+    trainee: Trainee, hop: Hop, files: Files, before: variables.Values | None
+) -> Checkpoint:
+    """Variables that are as they were `before` the hop keep their file."""
+
+    def written(file: str, content: bytes) -> str:
+        files.write(file, content)
+        return checksum(content)
+
+    names, values = checkpoint_of(hop), trainee.values()
+    if before and hop.checkpoint and _unchanged(before, values):
+        file, digest = hop.checkpoint.variables, hop.checkpoint.variables_checksum
+    else:
+        file, digest = names.variables, written(names.variables, variables.dumps(values))
+    return Checkpoint(file, names.sidecar, digest, written(names.sidecar, trainee.sidecar()))
 
 
 def _unchanged(before: variables.Values, after: variables.Values) -> bool:

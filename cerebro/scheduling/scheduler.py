@@ -67,7 +67,7 @@ class Scheduler:
                 self._lose(signal)
             case signals.OutOfTime():
                 self._out_of_time = True
-            case signals.HopSucceeded() | signals.HopRaised():
+            case signals.HopSucceeded() | signals.HopRaised() | signals.CheckpointUnread():
                 self._land(signal)
             case signals.Steered():
                 self._steer(signal.action)
@@ -98,7 +98,7 @@ class Scheduler:
         self._abandoned |= {self.flights.pop(worker).attempt: worker for worker in workers}
         return workers
 
-    def _land(self, reply: signals.HopSucceeded | signals.HopRaised) -> None:
+    def _land(self, reply: signals.Reply) -> None:
         self._abandoned.pop(reply.attempt, None)
         worker = next((w for w, hop in self.flights.items() if hop.attempt == reply.attempt), None)
         if worker is None:
@@ -107,6 +107,11 @@ class Scheduler:
         if isinstance(reply, signals.HopRaised):
             self._step.abandoned += self._recall(hop.trial)
             self._record(events.TrialFailed(hop.trial, reply.error, reply.blame))
+            return
+        if isinstance(reply, signals.CheckpointUnread):
+            self._step.abandoned += self._recall(hop.trial)
+            if reply.back_to:
+                self._record(events.TrialRewound(hop.trial, reply.back_to))
             return
         if hop.share:
             if hop.share.rank:
@@ -132,7 +137,9 @@ class Scheduler:
             place = self.ownership.present[loss.worker]
             self._record(events.HopLost(hop.trial, place, loss.reason))
             lost = self.state.trials[hop.trial].lost_hops
-            if lost > self._max_retries:
+            if loss.error:
+                self._record(events.TrialFailed(hop.trial, loss.error, "crash"))
+            elif lost > self._max_retries:
                 error = (
                     f"Trial {hop.trial} lost its worker {lost} time(s) in a row, so it is the "
                     "likely cause: look for a crash or for too much memory in its model and "
@@ -161,18 +168,18 @@ class Scheduler:
 
     def _plan(self) -> None:
         state = self.state
-        flying = {hop.trial for hop in self.flights.values()}
         if self._winding_down:
             for trial in state.trials:
-                if trial.stage != "ended" and not trial.reason and trial.id not in flying:
+                if trial.stage != "ended" and not trial.reason:
+                    self._step.abandoned += self._recall(trial.id)
                     self._record(events.TrialStopped(trial.id, "budget"))
         elif self._hopeless:
-            if not flying and not any(map(_under_way, state.active.values())):
+            if not self.flights and not any(map(_under_way, state.active.values())):
                 self._record(events.SearchEnded("failed"))
             return
         elif not state.cancelled:
             self._consult_policy()
-        if not state.active and not flying:
+        if not state.active and not self.flights:
             self._conclude()
 
     def _consult_policy(self) -> None:
@@ -188,7 +195,7 @@ class Scheduler:
                         events.TrialCreated(number, point, params, epochs, parent, replaces)
                     )
                 case Extend(trial, epochs):
-                    self._record(events.TrialExtended(trial, epochs))
+                    self._record(events.TrialExtended(trial, epochs, falls_back=True))
                 case None:
                     self._policy_is_spent = True
 

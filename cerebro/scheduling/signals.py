@@ -1,6 +1,7 @@
 """What the scheduler hears from the world. Unlike events, signals may be stale."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cerebro.events import Blame, Outcome, Place
 from cerebro.scheduling.steering import Action
@@ -13,10 +14,14 @@ class WorkerJoined:
 
 @dataclass(frozen=True)
 class WorkerLost:
-    """The worker died, fell silent or is late. Others take its partitions until it joins."""
+    """The worker died, fell silent or is late. Others take its partitions until it joins.
+
+    Its hop is tried again, unless that fails its trial with `error`.
+    """
 
     worker: int
     reason: str
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,15 @@ class HopRaised:
     attempt: str
     error: str
     blame: Blame
+
+
+@dataclass(frozen=True)
+class CheckpointUnread:
+    """A hop could not read its checkpoint. The trial goes `back_to` another, or tries again."""
+
+    attempt: str
+    error: str
+    back_to: Literal["epoch", "start"] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,4 +64,5 @@ class Steered:
     action: Action
 
 
-Signal = WorkerJoined | WorkerLost | HopSucceeded | HopRaised | OutOfTime | Nudged | Steered
+Reply = HopSucceeded | HopRaised | CheckpointUnread
+Signal = WorkerJoined | WorkerLost | Reply | OutOfTime | Nudged | Steered

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from cerebro import events
@@ -27,6 +28,8 @@ class SearchState:
         self.searched: list[TrialRecord] = []  # those that the searcher made
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
+        self.uses_other_columns = bool(created.layout.statistics)  # than those that it names
+        self.has_begun = False  # some trial has been built, and found to fit the table
         self.epochs_trained = 0
         self.planned_epochs = 0
         self.runs = 0
@@ -93,6 +96,8 @@ class SearchState:
                     self._create(event)
                 trial = self.trials[event.trial]
                 self._change(trial, event)
+                if trial.stage == "ended":
+                    self._settle(trial)
                 if trial.active:
                     self.active[trial.id] = trial
                 else:
@@ -110,12 +115,14 @@ class SearchState:
 
     def _start(self, run: events.RunStarted) -> None:
         self.cancelled &= run.limits == self.limits or not self.runs
+        more_epochs = run.limits.num_epochs > self.limits.num_epochs
         self.limits, self._clock = run.limits, run.at
         self.status = "paused" if self.held else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
         self.runs += 1
         for trial in self.trials:
-            if trial.reason == "epochs" and len(trial.epochs) < self._all_epochs(trial):
+            goes_on = trial.reason == "epochs" or (trial.reason == "fell back" and more_epochs)
+            if goes_on and len(trial.epochs) < self._all_epochs(trial):
                 trial.reason = "unpromoted"  # until the searcher extends it
 
     def _all_epochs(self, trial: TrialRecord) -> int:
@@ -158,9 +165,14 @@ class SearchState:
                 self._rewind(trial)
 
     def _extend(self, trial: TrialRecord, event: events.TrialExtended) -> None:
+        if event.falls_back and trial.fallback is None:
+            if trial.closed or (event.by_user and trial.stage == "paused"):
+                _keep_fallback(trial)
+            elif event.by_user:
+                trial.unextended_target = trial.unextended_target or trial.target
         if event.by_user and trial.closed:
             trial.manual |= trial.reason == "replaced" or event.epochs < self.limits.num_epochs
-        trial.target, trial.reason = event.epochs, None
+        trial.target, trial.reason, trial.extension_error = event.epochs, None, None
         if trial.closed or trial.stage == "paused":
             self._rewind(trial)
 
@@ -191,7 +203,7 @@ class SearchState:
             if outcome.stop or len(trial.current.trained) == len(everything):
                 trial.stage = "validate"
         elif hop.kind == "finish":
-            trial.model = outcome.model
+            trial.model, trial.model_checksums = outcome.model, outcome.model_checksums
             trial.stage = "rescore" if outcome.rescore else "ended"
         else:
             trial.current.validated.append(hop.partition)
@@ -200,6 +212,8 @@ class SearchState:
 
     def _begin(self, trial: TrialRecord, outcome: Outcome) -> None:
         self.mode, trial.parallel = self.mode or outcome.mode, outcome.parallel
+        self.has_begun = True
+        self.uses_other_columns |= bool(outcome.other_columns)
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
         if trial.origin:
@@ -224,10 +238,41 @@ class SearchState:
             losses = ", ".join(f"{k} is {logs[k]}" for k in ("train_loss", "val_loss") if k in logs)
             error = f"The loss is not finite after epoch {len(trial.epochs) - 1}: {losses}."
             self._fail(trial, error, "diverged")
+        elif len(trial.epochs) == trial.unextended_target:
+            _keep_fallback(trial)
 
     def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:
+        self.uses_other_columns |= blame == "data"  # one of them may be what it lacked
+        if trial.fallback:
+            self._fall_back(trial, f"The cause:\n{error}")
+            return
         trial.stage, trial.error, trial.blame, trial.held = "ended", error, blame, False
         trial.score = trial.checkpoint = trial.epoch_checkpoint = trial.model = None
         if trial.origin:
             trial.origin.checkpoint = None
         self.failures.append(trial)
+
+    def _settle(self, trial: TrialRecord) -> None:
+        """An ended trial needs no fallback, unless it has no model of its own."""
+        if trial.fallback and not trial.model:
+            self._fall_back(trial, "It was stopped while it was training again from the start.")
+        trial.fallback = trial.unextended_target = None
+
+    def _fall_back(self, trial: TrialRecord, why: str) -> None:
+        assert trial.fallback is not None
+        target, manual = trial.target, trial.manual
+        vars(trial).update(vars(trial.fallback))
+        trial.target, trial.reason = len(trial.epochs), "fell back"
+        trial.manual, trial.held, trial.lost_hops = manual, False, 0
+        trial.extension_error = (
+            f"Extending it to {target} epochs failed, so it keeps the model, score and history "
+            f"that it had after {trial.target}. {why}"
+        )
+        if trial.stage != "ended":  # its model had yet to be stored
+            self._rewind(trial)
+
+
+def _keep_fallback(trial: TrialRecord) -> None:
+    trial.unextended_target = None
+    if len(trial.epochs) > trial.inherited:
+        trial.fallback = replace(trial, epochs=list(trial.epochs), current=Epoch(), fallback=None)

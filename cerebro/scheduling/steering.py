@@ -134,9 +134,8 @@ def _prolong(action: Prolong, trial: TrialRecord, state: SearchState) -> Event:
             f"Trial {trial.id} was ended by its own callback, which would end it again. Clone it."
         )
     _require_time(state)
-    return events.TrialExtended(
-        trial.id, (len(trial.epochs) if trial.closed else trial.target) + more
-    )
+    epochs = (len(trial.epochs) if trial.closed else trial.target) + more
+    return events.TrialExtended(trial.id, epochs, falls_back=True)
 
 
 def _add(action: Add, state: SearchState, space: Space) -> Event:

@@ -45,8 +45,9 @@ class TrialRecord:
     current: Epoch = field(default_factory=Epoch)
     checkpoint: Checkpoint | None = None
     epoch_checkpoint: Checkpoint | None = None  # to stop, extend or fork from
-    reason: StopReason | Literal["epochs", "callback"] | None = None
+    reason: StopReason | Literal["epochs", "callback", "fell back"] | None = None
     model: str | None = None
+    model_checksums: dict[str, str] | None = None
     score: float | None = None
     rescored: Logs | None = None  # if its model's weights are not those of its last epoch
     error: str | None = None
@@ -56,6 +57,9 @@ class TrialRecord:
     added: bool = False  # by the user
     manual: bool = False  # the searcher gives it no epochs, and it is complete at its target
     held: bool = False  # paused by the user
+    fallback: "TrialRecord | None" = None  # what it goes back to, if its extension fails
+    unextended_target: int | None = None  # where to take that, if it was extended on its way there
+    extension_error: str | None = None  # why it went back
 
     @property
     def status(self) -> Status:
@@ -77,6 +81,11 @@ class TrialRecord:
         if self.closed:
             return self.verdict
         return "paused" if self.status == "running" else self.status
+
+    @property
+    def failure(self) -> str | None:
+        """Why it failed, or else why its extension did."""
+        return self.error or self.extension_error
 
     @property
     def active(self) -> bool:
@@ -104,7 +113,7 @@ class TrialRecord:
         if self.manual or self.held:
             return False
         if self.stage == "ended":
-            return self.error is None and self.reason not in ("callback", "replaced")
+            return self.error is None and self.reason not in ("callback", "replaced", "fell back")
         return self.stage == "paused"
 
     @property
@@ -126,6 +135,7 @@ class TrialRecord:
         """The stored files that it still needs."""
         inherited = self.origin.checkpoint if self.origin else None
         files = {*files_of(self.checkpoint), *files_of(self.epoch_checkpoint), *files_of(inherited)}
+        files |= self.fallback.files() if self.fallback else set()
         return files | {self.model} if self.model else files
 
 

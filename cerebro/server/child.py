@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from cerebro.driver.intake import FromStored
+from cerebro.driver.fingerprints import Fingerprint
 from cerebro.driver.interrupts import interruptible
 from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
@@ -61,10 +61,10 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
         search = assembly.search_of(job, home, builder, backend, 0)
         launch = search._launch()
         if packed:
-            launch.packed, launch.fingerprint = packed, {}
-            live = LiveSearch(launch, lambda *_: FromStored(folder.store), 0)
+            launch.packed, launch.fingerprint = packed, Fingerprint({})
+            live = LiveSearch(launch, launch.stored_rows, 0)
         else:
-            launch.fingerprint[MARK] = mark
+            launch.fingerprint.parts[MARK] = mark
             kept_builder.keep(folder, launch.packed)
             data = job.data.path and assembly.located(job.data.path, home)
             live = LiveSearch(launch, search._table(data) if data else search._prepared, 0)

@@ -1,17 +1,18 @@
 """A job as the server keeps it, beside its search's journal."""
 
-import json
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from cerebro.errors import StoreError
-from cerebro.storage.formats import require_format
+from cerebro.errors import Damaged
+from cerebro.storage.formats import dump_header, load_header, require_known
 from cerebro.storage.search_folder import SearchFolder
 
 FILE = "job.json"
-FORMAT = 1
 MARK = "submitted"
 """The key in a search's fingerprint that says which filing it came from."""
+
+_REVISIONS = "job.revisions"
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,25 @@ class Filing:
 
     @classmethod
     def read(cls, folder: SearchFolder) -> "Filing | None":
-        path = folder.path(FILE)
-        content = folder.store.read_if_present(path)
-        if content is None:
-            return None
-        try:
-            fields = json.loads(content)
-            require_format(path, fields.pop("format"), FORMAT)
-            return cls(**fields)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise StoreError(f"{path} cannot be read: {error}.") from error
+        """The latest revision. One whose upload was cut short was not accepted, and is skipped."""
+        for path in map(folder.path, reversed([FILE, *_revisions(folder)])):
+            content = folder.store.read_if_present(path)
+            if content is not None and (content.endswith(b"}") or path == folder.path(FILE)):
+                stored = load_header(path, content)
+                stored.pop("format", None)
+                require_known(path, stored, (field.name for field in fields(cls)))
+                try:
+                    return cls(**stored)
+                except TypeError as error:
+                    raise Damaged(f"{path} is damaged: {error}.") from error
+        return None
 
     def write(self, folder: SearchFolder) -> None:
-        folder.write(FILE, json.dumps({"format": FORMAT, **asdict(self)}).encode())
+        """A change is a new file, since a failed upload can empty the one that it replaces."""
+        file = f"{_REVISIONS}/{len(_revisions(folder)):08d}.json" if folder.exists(FILE) else FILE
+        folder.write(file, dump_header(asdict(self)))
+
+
+def _revisions(folder: SearchFolder) -> list[str]:
+    names = folder.store.files(folder.path(_REVISIONS))
+    return [f"{_REVISIONS}/{name}" for name in names if re.fullmatch(r"\d{8}\.json", name)]

@@ -10,11 +10,12 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
 from cerebro.driver.follower import KEPT_HOPS
-from cerebro.errors import CerebroError, Untimely
+from cerebro.errors import CerebroError, Damaged, Untimely
 from cerebro.events import TrialCreated
 from cerebro.jobs.reports import as_json
 from cerebro.jobs.schema import Order
 from cerebro.keras import card
+from cerebro.keras.stored_model import StoredModel
 from cerebro.scheduling import steering
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -208,11 +209,16 @@ def download_model(request: Request, name: str, trial_id: int) -> Response:
     with _trial(request, name, trial_id) as (sight, _, record):
         if record.stage != "ended" or record.model is None:
             raise Untimely(f"Trial {trial_id} is {record.status}, and has no model.")
-        folder, model = sight.folder, record.model
-    content = folder.store.read_if_present(folder.path(f"{model}/{card.ARCHIVE}"))
+        stored = StoredModel(sight.folder, record.model, record.model_checksums)
+    try:
+        content = stored.file(card.ARCHIVE)
+        why = "" if content else stored.card().unsaved
+    except Damaged:
+        with _trial(request, name, trial_id) as (_, _, record):
+            if record.model == stored.name:
+                raise
+        content, why = None, "It is training again."
     if content is None:
-        stored = folder.store.read_if_present(folder.path(f"{model}/{card.CARD}"))
-        why = card.Card.loads(stored).unsaved if stored else "It is training again."
         raise Untimely(f"Trial {trial_id} has no .keras file. {why}")
     file = quote(f"{name}-{trial_id}.keras", safe="")
     return Response(

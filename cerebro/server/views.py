@@ -13,7 +13,8 @@ from cerebro.tracking.standings import score_name
 
 Json = dict[str, Any]
 
-_INTERNAL = ("fingerprint", "layout", "point", "checkpoint", "model")
+_INTERNAL = {"fingerprint", "layout", "point", "checkpoint", "model", "model_checksums"}
+_INTERNAL |= {"other_columns", "falls_back"}
 
 
 def search(sight: Sight) -> Json:

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import IO, Any
 
@@ -63,8 +65,19 @@ class CloudVolume(Volume):
             (self._client.delete_file if entry.is_file else self._client.delete_dir)(_key(path))
 
     def _upload(self, path: str, content: IO[bytes]) -> None:
-        with self._client.open_output_stream(_key(path), compression=None) as stream:
-            shutil.copyfileobj(content, stream, CHUNK)
+        """Arrow cannot abort an upload: an exception closes it, and stores the part that was sent.
+
+        Signals raise only in the main thread, so that hands the upload to another, and lets it end.
+        """
+
+        def upload() -> None:
+            with self._client.open_output_stream(_key(path), compression=None) as stream:
+                shutil.copyfileobj(content, stream, CHUNK)
+
+        if threading.current_thread() is not threading.main_thread():
+            return upload()
+        with ThreadPoolExecutor(1, "cerebro-upload") as thread:
+            return thread.submit(upload).result()
 
     @cached_property
     def _client(self) -> Any:

@@ -1,16 +1,12 @@
-"""Files in a store that are read in parts, or written in parts."""
+"""Files in a store that are read in parts."""
 
 import io
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from cerebro.storage.local import LocalVolume
 from cerebro.storage.retry import with_retries
 from cerebro.storage.volume import Handle, Volume
-
-if TYPE_CHECKING:
-    from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
 
@@ -39,7 +35,7 @@ class StoredFile:
                 self._handle = None
                 raise
 
-        return with_retries(f"read {self.path}", attempt)
+        return with_retries(f"read {self.path}", attempt, self.path)
 
 
 class Cursor(io.RawIOBase):
@@ -71,32 +67,3 @@ class Cursor(io.RawIOBase):
         content = self.read(len(buffer))
         buffer[: len(content)] = content
         return len(content)
-
-
-class GrowingFile:
-    """A new file that is appended to. Where the store cannot append, it is written anew."""
-
-    REWRITTEN_AT_MOST = 128 << 10
-
-    def __init__(self, store: "OpenStore", path: str) -> None:
-        self._store = store
-        self._path = path
-        self._size = 0
-        self._content = b""
-
-    @property
-    def full(self) -> bool:
-        """Whether going on in another file would be cheaper."""
-        return len(self._content) > self.REWRITTEN_AT_MOST
-
-    def append(self, content: bytes) -> None:
-        """It is durable when this returns."""
-        volume, path = self._store.volume, self._path
-        if not isinstance(volume, LocalVolume):
-            self._store.write(path, self._content + content)
-            self._content += content
-        elif self._size:
-            with_retries(f"append to {path}", lambda: volume.append(path, self._size, content))
-        else:
-            self._store.write(path, content)
-        self._size += len(content)

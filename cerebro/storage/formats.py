@@ -1,11 +1,56 @@
-"""The version that each stored file carries."""
+"""The version that each stored file carries, and refusing what a later release wrote."""
 
-from cerebro.errors import StoreError
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from cerebro.checks import listed
+from cerebro.errors import Damaged, StoreError
+from cerebro.storage.checksums import sealed, unsealed
+
+FORMAT = 2
+"""The newest version. A kind of file that has not changed since an earlier one keeps that."""
+
+
+class NewerRelease(StoreError):
+    """A later release stored something that this one cannot read."""
 
 
 def require_format(what: str, found: object, known: int) -> None:
-    if found != known:
-        raise StoreError(
+    if found not in range(1, known + 1):
+        raise NewerRelease(
             f"{what} has format {found}, and this release reads format {known}. Upgrade "
             "cerebro-hopper to open it."
         )
+
+
+def require_known(what: str, names: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := sorted(set(names).difference(known)):
+        raise from_newer_release(what, unknown)
+
+
+def from_newer_release(what: str, unknown: Iterable[str]) -> NewerRelease:
+    return NewerRelease(
+        f"{what} has {listed(unknown)}, which this release does not know, so it seems to be from "
+        "a newer one. Upgrade cerebro-hopper to open it."
+    )
+
+
+def dump_header(fields: dict[str, Any]) -> bytes:
+    """A JSON object that states its format, and carries its checksum."""
+    return sealed(json.dumps({"format": FORMAT, **fields}, separators=(",", ":")).encode())
+
+
+def load_header(what: str, content: bytes) -> dict[str, Any]:
+    """What `dump_header` wrote, or the same in format 1, which had no checksum."""
+    record = unsealed(content)
+    try:
+        fields = dict(json.loads(record or content))
+    except (TypeError, ValueError):
+        raise Damaged(f"{what} is damaged: it is not the JSON that Cerebro wrote.") from None
+    version = fields.get("format", 1)
+    if isinstance(version, int) and version > FORMAT:  # which may have another kind of checksum
+        require_format(what, version, FORMAT)
+    if record is None and ("#" in fields or version != 1):
+        raise Damaged(f"{what} is damaged: it does not match its checksum.")
+    return fields

@@ -121,4 +121,4 @@ def _inner(path: str) -> str:
 
 
 def _entry(status: Any, name: str) -> Entry:
-    return Entry(name, not status.isdir, status.modification_time / 1000)
+    return Entry(name, not status.isdir, status.modification_time / 1000, status.length)

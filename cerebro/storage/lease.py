@@ -1,6 +1,7 @@
 """A lock for file systems that have none."""
 
 import json
+import os
 import random
 import secrets
 import socket
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from cerebro.storage.open_store import OpenStore
 
 LIFE_S = 60.0
+
+_in_use: set[str] = set()
+"""The files of this process's leases, until each is released."""
 
 
 class Lease:
@@ -37,6 +41,7 @@ class Lease:
 
     def acquire(self, wait: bool) -> str | None:
         """None if it is now held, or else who holds it."""
+        _in_use.add(self._name)
         for attempt in range(10**9 if wait else 3):
             time.sleep(random.SystemRandom().uniform(0, min(attempt / 5, 5)))
             self._write()
@@ -58,8 +63,10 @@ class Lease:
             self._renew()
 
     def release(self) -> None:
+        """If the file cannot be deleted, this process passes over it, and for others it expires."""
         self._released.set()
-        with self._renewing, suppress(StoreError):  # it expires in any case
+        _in_use.discard(self._name)
+        with self._renewing, suppress(StoreError):
             self._store.delete(f"{self._folder}/{self._name}")
 
     def _keep(self) -> None:
@@ -102,15 +109,16 @@ class Lease:
         content = self._store.read_if_present(path) if name.endswith(".json") else None
         if content is None:
             return None
-        claim = json.loads(content)
-        who = f"process {claim['pid']} on {claim['host']}"
-        if claim["machine"] == _machine():
-            return who if _is_alive(claim) else None
-        return (
-            f"{who} (if that has died, its hold ends in {LIFE_S - age:.0f} s)"
-            if age < LIFE_S
-            else None
-        )
+        expiry = f"(if that has died, its hold ends in {LIFE_S - age:.0f} s)"
+        try:
+            claim = json.loads(content)
+            who, machine = f"process {claim['pid']} on {claim['host']}", claim["machine"]
+            alive = _is_alive(claim, name) if machine == _machine() else None
+        except (KeyError, TypeError, ValueError):  # a write was torn, so only its age tells
+            who, alive = "another process", None
+        if alive is False or age >= LIFE_S:
+            return None
+        return who if alive else f"{who} {expiry}"
 
 
 def _machine() -> str:
@@ -122,7 +130,10 @@ def _machine() -> str:
         return socket.gethostname()
 
 
-def _is_alive(claim: dict[str, Any]) -> bool:
+def _is_alive(claim: dict[str, Any], name: str) -> bool:
+    """Whether the process that made a claim on this machine may still mean it."""
+    if claim["pid"] == os.getpid():
+        return name in _in_use
     try:
         process = psutil.Process(claim["pid"])
         same = abs(process.create_time() - claim["born"]) < 5  # it moves when the clock is set

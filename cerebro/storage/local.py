@@ -106,7 +106,7 @@ class _Unheld:
 def entry_of(info: Any, name: str) -> Entry | None:
     if info.type == fs.FileType.NotFound:
         return None
-    return Entry(name, info.is_file, (info.mtime_ns or 0) / 1e9)
+    return Entry(name, info.is_file, (info.mtime_ns or 0) / 1e9, info.size or 0)
 
 
 def entries_of(filesystem: Any, folder: str, recursive: bool) -> list[Entry]:

@@ -97,7 +97,7 @@ class OpenStore:
         return StoredFile(self.volume, path)
 
     def read(self, path: str, start: int = 0) -> bytes:
-        return with_retries(f"read {path}", lambda: self._whole(path, start))
+        return with_retries(f"read {path}", lambda: self._whole(path, start), path)
 
     def read_if_present(self, path: str) -> bytes | None:
         def attempt() -> bytes | None:
@@ -118,6 +118,15 @@ class OpenStore:
 
         with_retries(f"write {path}", attempt)
 
+    def append(self, path: str, size: int, content: bytes) -> None:
+        """Make `content` durable after the first `size` bytes of a file. Only a folder can."""
+        volume = self.volume
+        assert isinstance(volume, LocalVolume)
+        if size:
+            with_retries(f"append to {path}", lambda: volume.append(path, size, content), path)
+        else:
+            self.write(path, content)
+
     def make_folder(self, folder: str) -> None:
         with_retries(f"make {folder}", lambda: self.volume.make_folder(folder))
 
@@ -129,7 +138,7 @@ class OpenStore:
                 if self.volume.entry(target) is None:
                     raise
 
-        with_retries(f"move {source}", attempt)
+        with_retries(f"move {source}", attempt, source)
 
     def delete(self, path: str) -> None:
         """Delete a file or a whole folder, if it is there."""

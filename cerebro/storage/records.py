@@ -9,6 +9,10 @@ from typing import Any
 _TAG = "$"
 
 
+class UnknownName(ValueError):
+    """A record names a class or fields that the codec does not have. Its `args` are the names."""
+
+
 class Codec:
     """Writes and reads the dataclasses that `modules` define, and no others."""
 
@@ -30,7 +34,7 @@ class Codec:
         try:
             return self._decoder.decode(text.decode())
         except (KeyError, TypeError) as error:
-            raise ValueError(f"unknown record or field: {error}") from error
+            raise ValueError(f"a record is incomplete: {error}") from error
 
     def _untagged(self, fields: dict[str, Any]) -> Any:
         match fields.pop(_TAG, None):
@@ -47,11 +51,15 @@ class Codec:
 
     def _record(self, name: str, fields: dict[str, Any]) -> Any:
         """Frozen classes are slow to construct, so that is done only to check new fields."""
+        if name not in self._classes:
+            raise UnknownName(name)
         kind, form = self._classes[name], (name, *fields)
         if form in self._sound:
             record: Any = object.__new__(kind)
             vars(record).update(fields)  # the class itself holds the defaults
             return record
+        if unknown := fields.keys() - {field.name for field in dataclasses.fields(kind)}:
+            raise UnknownName(*sorted(f"{name}.{field}" for field in unknown))
         record = kind(**fields)
         if all(key in fields or hasattr(kind, key) for key in vars(record)):
             self._sound.add(form)

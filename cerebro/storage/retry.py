@@ -5,23 +5,29 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from cerebro.errors import StoreError
+from cerebro.errors import Damaged, StoreError
 
 T = TypeVar("T")
 
 BACK_OFF_S = (0.05, 0.2, 0.75, 2.0, 4.0, 8.0)
 
+_FINAL = (PermissionError, IsADirectoryError, NotADirectoryError)
 _LASTING = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|SIGNATURE_DOES_NOT_MATCH|INVALID_ACCESS_KEY_ID")
 
 
-def with_retries(action: str, attempt: Callable[[], T]) -> T:
-    """Call `attempt`, which must be safe to repeat, until it raises no OSError."""
+def with_retries(action: str, attempt: Callable[[], T], needs: str | None = None) -> T:
+    """Call `attempt`, which must be safe to repeat, until it raises no OSError.
+
+    If the file that it `needs` does not exist, waiting would not bring it back.
+    """
     pauses = iter(BACK_OFF_S)
     while True:
         try:
             return attempt()
         except OSError as error:
-            if isinstance(error, PermissionError) or _LASTING.search(str(error)):
+            if needs and isinstance(error, FileNotFoundError):
+                raise Damaged(f"{needs} does not exist.") from error
+            if isinstance(error, _FINAL) or _LASTING.search(str(error)):
                 raise StoreError(
                     f"Could not {action}: {error}. Check the store's path and your rights there."
                 ) from error

@@ -8,6 +8,7 @@ from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.events import Checkpoint, Hop
+from cerebro.storage.checksums import verified
 from cerebro.storage.journal import Journal
 from cerebro.storage.open_store import OpenStore
 
@@ -45,8 +46,9 @@ class SearchFolder:
     def exists(self, file: str) -> bool:
         return self.store.exists(self.path(file))
 
-    def read(self, file: str) -> bytes:
-        return self.store.read(self.path(file))
+    def read(self, file: str, checksum: str | None = None) -> bytes:
+        """Raises `Damaged` if the file is missing, or does not have that checksum."""
+        return verified(self.path(file), self.store.read(self.path(file)), checksum)
 
     def write(self, file: str, content: bytes) -> None:
         self.store.write(self.path(file), content)

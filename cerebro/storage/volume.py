@@ -14,6 +14,7 @@ class Entry:
     name: str
     is_file: bool
     modified: float
+    size: int
 
 
 class Handle(Protocol):

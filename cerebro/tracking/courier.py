@@ -1,6 +1,5 @@
 """Feeding a mirror, so that a slow or absent one does not hold up the search."""
 
-import json
 import logging
 import threading
 import time
@@ -10,9 +9,10 @@ from copy import copy
 from functools import partial
 
 from cerebro import events
-from cerebro.errors import StoreError
+from cerebro.errors import Damaged, StoreError
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
+from cerebro.storage.formats import dump_header, load_header
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.listener import ends_epoch, ends_trial
 from cerebro.tracking.mirror import Ending, Mirror, Refused
@@ -41,14 +41,15 @@ class Courier:
         elif isinstance(event, events.TrialEvent):
             begins = isinstance(event, events.HopFinished) and event.kind == "begin"
             moves = isinstance(event, events.TrialExtended | events.TrialRewound)
-            if begins or moves or ends_epoch(event) or ends_trial(event, state):
+            if begins or moves or ends_epoch(event, state) or ends_trial(event, state):
                 self._update(state.trials[event.trial])
 
     def catch_up(self, state: SearchState) -> None:
         """For a search that had ended before this run, in case its record was left unfinished."""
         if self._state is None:
-            stored = self._folder.store.read_if_present(self._folder.path(self._receipt))
-            receipt = json.loads(stored or "{}")
+            receipt = {}
+            with suppress(Damaged):  # without it, the record is only checked again
+                receipt = load_header(self._receipt, self._folder.read(self._receipt))
             if receipt.get("of") == _stamp(state):
                 self._mirror.recall(receipt)
             else:
@@ -83,7 +84,7 @@ class Courier:
         elif self._state.ended and not self._refused:
             receipt = {"of": _stamp(self._state), **self._mirror.receipt()}
             with suppress(StoreError):
-                self._folder.write(self._receipt, json.dumps(receipt).encode())
+                self._folder.write(self._receipt, dump_header(receipt))
 
     def _start(self, state: SearchState) -> None:
         self._state = state

@@ -11,9 +11,10 @@ class Listener(Protocol):
         """`state` includes the event, and may include the decisions that followed from it."""
 
 
-def ends_epoch(event: events.Event) -> bool:
+def ends_epoch(event: events.Event, state: SearchState) -> bool:
+    """An epoch that diverged does not count if it undid an extension."""
     if isinstance(event, events.HopFinished) and event.kind == "validate":
-        return event.outcome.logs is not None
+        return event.outcome.logs is not None and not state.trials[event.trial].extension_error
     return False
 
 

@@ -61,7 +61,7 @@ class Loggers:
         if event.trial not in self._begun and (ended or isinstance(event, events.HopFinished)):
             self._begun.add(event.trial)
             self.call("on_trial_begin", self._view(state, event.trial))
-        if ends_epoch(event):
+        if ends_epoch(event, state):
             trial, epochs = self._view(state, event.trial), state.trials[event.trial].epochs
             self.call("on_epoch_end", trial, len(epochs) - 1, dict(epochs[-1].logs))
         if ended:

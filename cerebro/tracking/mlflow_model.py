@@ -18,6 +18,7 @@ from cerebro.keras.engines.choice import prefer
 from cerebro.keras.predictions import predictions_of
 from cerebro.keras.quiet import quiet_import
 from cerebro.layout import Column
+from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
 
 FORMAT = 1
@@ -40,6 +41,7 @@ def save(bundle: Bundle, path: str) -> None:
         for name, content in parts.items():
             (data / _FILES[name]).write_bytes(content)
         contents = {"format": FORMAT, "trial": bundle.trial, "parts": list(parts)}
+        contents["checksums"] = checksums(parts)
         (data / _CONTENTS).write_text(json.dumps(contents))
         mlflow.pyfunc.save_model(
             path,
@@ -69,8 +71,10 @@ def _load_pyfunc(path: str) -> _Pyfunc:
     """MLflow calls this."""
     contents = json.loads(Path(path, _CONTENTS).read_text())
     require_format(path, contents["format"], FORMAT)
-    parts = {name: Path(path, _FILES[name]).read_bytes() for name in contents["parts"]}
-    return _Pyfunc(Bundle.of_parts(contents["trial"], parts))
+    paths = {name: str(Path(path, _FILES[name])) for name in contents["parts"]}
+    parts = {name: Path(file).read_bytes() for name, file in paths.items()}
+    known = contents.get("checksums", {})
+    return _Pyfunc(Bundle.of_parts(contents["trial"], parts, known, paths.__getitem__))
 
 
 def _dtype(column: Column) -> str:

@@ -100,8 +100,8 @@ class MLflowRuns(Mirror):
                 for name, value in scalars(epoch.logs).items()
             ]
             tags = {"cerebro.status": trial.status, "cerebro.epochs": str(len(trial.epochs))}
-            if trial.error:
-                tags["cerebro.error"] = trial.error[-_LONGEST_VALUE // 2 :]
+            if trial.failure or "cerebro.error" in run.tags:  # a later extension may succeed
+                tags["cerebro.error"] = (trial.failure or "")[-_LONGEST_VALUE // 2 :]
             if trial.last_epoch.row_set:
                 tags["cerebro.row_set"] = trial.last_epoch.row_set
             if trial.stage == "ended":

@@ -57,7 +57,7 @@ class Progress:
                 self._live.draw(state)
         elif isinstance(event, events.TrialEvent):
             trial = state.trials[event.trial]
-            if ends_epoch(event):
+            if ends_epoch(event, state):
                 name, value = score_name(state), trial.epochs[-1].score
                 if not state.settings.held_out:
                     name, value = "train_loss", trial.epochs[-1].logs.get("train_loss", math.nan)

@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
 
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
-from cerebro.storage.files import GrowingFile
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.flattening import flat_params, scalars
 from cerebro.tracking.mirror import Mirror
@@ -29,7 +27,9 @@ class _Log:
 
     epochs: list[float]
     ended_at: int | None = None  # epochs
-    file: GrowingFile | None = None
+    stale: bool = False  # a file is damaged, or names the trial as format 1 did
+    path: str = ""  # of the file that this run appends to
+    size: int = 0
 
 
 class TensorBoard(Mirror):
@@ -40,6 +40,7 @@ class TensorBoard(Mirror):
     def __init__(self, folder: SearchFolder) -> None:
         self._store = folder.store
         self._root = folder.logs_path
+        self._search = folder.name
         self._created = 0
         self._files: dict[int, list[str]] = {}
         self._logs: dict[int, _Log] = {}
@@ -56,12 +57,12 @@ class TensorBoard(Mirror):
     def update(self, trial: TrialRecord) -> None:
         log = self._logs.get(trial.id) or self._read(trial.id)
         times = [epoch.at for epoch in trial.epochs if scalars(epoch.logs)]
-        if log.epochs != times[: len(log.epochs)]:  # the trial has started again
+        if log.stale or log.epochs != times[: len(log.epochs)]:  # or the trial has gone back
             for path in self._files.pop(trial.id):
                 self._store.delete(path)
             log = _Log([])
         self._logs[trial.id] = log
-        records = [] if trial.id in self._files else [_start(trial)]
+        records = [] if trial.id in self._files else [_start(trial, self._group(trial.id))]
         for step, epoch in list(enumerate(trial.epochs))[len(log.epochs) :]:
             values = [
                 {"tag": name, "simple_value": value} for name, value in scalars(epoch.logs).items()
@@ -76,33 +77,45 @@ class TensorBoard(Mirror):
         if records:
             self._append(trial.id, log, records)
 
+    def _group(self, trial: int) -> str:
+        """The HParams page merges all runs of one group, across the searches that it shows."""
+        return f"{self._search}/{trial}"
+
     def _append(self, trial: int, log: _Log, records: list[Any]) -> None:
-        if log.file is None or log.file.full:
-            path = (
-                f"{self._root}/{trial}/events.out.tfevents.{time.time_ns()}.cerebro-{self._created}"
-            )
-            log.file = GrowingFile(self._store, path)
-            self._files.setdefault(trial, []).append(path)
+        """A remote store cannot append, so there each call adds a file."""
+        if not log.size:
+            name = f"events.out.tfevents.{time.time_ns()}.cerebro-{self._created}"
+            log.path = f"{self._root}/{trial}/{name}"
+            self._files.setdefault(trial, []).append(log.path)
             records.insert(0, event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
         content = io.BytesIO()
         for record in records:
             RecordWriter(content).write(record.SerializeToString())
-        log.file.append(content.getvalue())
+        if self._store.is_local:
+            self._store.append(log.path, log.size, content.getvalue())
+            log.size += content.tell()
+        else:
+            self._store.write(log.path, content.getvalue())
 
     def _read(self, trial: int) -> _Log:
-        log = _Log([])
+        log, group = _Log([]), None
         for path in self._files.get(trial, ()):
             for event in _events(self._store.read(path)):
-                for value in event.summary.value[:1]:
+                log.stale |= event is None
+                for value in event.summary.value[:1] if event else ():
                     if value.tag == metadata.SESSION_END_INFO_TAG:
                         log.ended_at = len(log.epochs)
-                    elif value.tag != metadata.SESSION_START_INFO_TAG:
+                    elif value.tag == metadata.SESSION_START_INFO_TAG:
+                        content = value.metadata.plugin_data.content
+                        group = metadata.parse_session_start_info_plugin_data(content).group_name
+                    else:
                         log.epochs.append(event.wall_time)
+        log.stale |= trial in self._files and group != self._group(trial)
         return log
 
 
-def _start(trial: TrialRecord) -> Any:
-    info = plugin_data_pb2.SessionStartInfo(group_name=str(trial.id), start_time_secs=time.time())
+def _start(trial: TrialRecord, group: str) -> Any:
+    info = plugin_data_pb2.SessionStartInfo(group_name=group, start_time_secs=time.time())
     for name, value in flat_params(trial.params).items():
         if isinstance(value, bool):
             info.hparams[name].bool_value = value
@@ -126,11 +139,13 @@ def _hparams(tag: str, **data: Any) -> Any:
 
 
 def _events(content: bytes) -> Iterator[Any]:
-    """A record is its length, a checksum, its data and another. A torn last one is left out."""
+    """A record is its length, a checksum, its data and another. None stands for a broken one."""
     start = 0
-    while start + 12 <= len(content):
-        stop = start + 12 + struct.unpack_from("<Q", content, start)[0]
-        if stop + 4 > len(content):
+    while start < len(content):
+        stop = start + 12 + int.from_bytes(content[start : start + 8], "little")
+        data = content[start + 12 : stop]
+        if content[stop : stop + 4] != masked_crc32c(data).to_bytes(4, "little"):
+            yield None
             return
-        yield event_pb2.Event.FromString(content[start + 12 : stop])
+        yield event_pb2.Event.FromString(data)
         start = stop + 4

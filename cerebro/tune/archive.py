@@ -1,20 +1,25 @@
 """A stored search together with whatever of the user's code is at hand."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.data.summary import Summary
-from cerebro.errors import ConfigError
-from cerebro.events import Opaque, Point
+from cerebro.errors import ConfigError, Damaged
+from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.keras import card
 from cerebro.keras.blueprint import UserCode
 from cerebro.keras.bundle import Bundle, Rebuild
-from cerebro.keras.estimator import Builder
+from cerebro.keras.estimator import Builder, extras_of
+from cerebro.keras.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
+from cerebro.storage.checkpoint_files import read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
+
+_log = logging.getLogger("cerebro")
 
 
 @dataclass(frozen=True)
@@ -47,31 +52,54 @@ class Archive:
         if trial.model is None or trial.checkpoint is None:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
-        if not self.folder.exists(f"{trial.model}/{card.CARD}"):
+        stored = StoredModel(self.folder, trial.model, trial.model_checksums)
+        if not self.folder.exists(trial.model) and self._is_outdated(trial):
             raise ConfigError(
-                f'Trial {trial.id}\'s model is no longer in the store. If "{state.name}" has been '
-                "extended since this result was made, use the newer result."
+                f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
+                "been extended since this result was made. Use the newer result."
             )
-
-        def read(name: str) -> bytes | None:
-            file = f"{trial.model}/{name}"
-            return self.folder.read(file) if self.folder.exists(file) else None
-
-        bundle = Bundle(
-            trial.id,
-            card.Card.loads(self.folder.read(f"{trial.model}/{card.CARD}")),
-            read(card.ARCHIVE),
-            read(card.PROBE),
-            self.folder.read(trial.checkpoint.variables),
-            None,
-            "",
-        )
+        bundle = Bundle(trial.id, stored.card(), None, stored.file(card.PROBE), b"", None, "")
         try:
             code = self.code([trial])
         except ConfigError as lack:
-            return replace(bundle, no_builder=str(lack))
-        rebuild = Rebuild(code.copy, trial.point, state.settings.seed, Summary(state.layout))
-        return replace(bundle, rebuild=rebuild)
+            bundle = replace(bundle, no_builder=str(lack))
+        else:
+            rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, state))
+            bundle = replace(bundle, rebuild=rebuild)
+        return self._with_weights(bundle, stored, trial.checkpoint)
+
+    def _with_weights(self, bundle: Bundle, stored: StoredModel, checkpoint: Checkpoint) -> Bundle:
+        """They are in the archive and in the checkpoint, and one whole copy may be enough."""
+        try:
+            variables = read_checkpoint_file(self.folder, checkpoint, checkpoint.variables, {})
+            bundle = replace(bundle, variables=variables)
+        except Damaged as damage:
+            bundle = replace(bundle, damage=f"{damage} {REMEDY}")
+        try:
+            archive = stored.file(card.ARCHIVE)
+        except Damaged as damage:
+            if bundle.damage or bundle.rebuild is None:
+                raise
+            _log.warning("%s Meanwhile the builder makes the model, from its checkpoint.", damage)
+            return bundle
+        if bundle.damage and archive:
+            _log.warning("%s Meanwhile the model's own file is used.", bundle.damage)
+        return replace(bundle, archive=archive)
+
+    def _is_outdated(self, trial: TrialRecord) -> bool:
+        now = SearchState.fold(self.folder.journal().read())
+        return (
+            now is None or trial.id >= len(now.trials) or now.trials[trial.id].model != trial.model
+        )
+
+
+def _summary(code: UserCode, state: SearchState) -> Summary:
+    """It goes along into pipelines and MLflow, so it holds no columns unless they are asked for."""
+    layout = state.layout
+    layout = replace(layout, train=replace(layout.train, files=None))
+    layout = replace(layout, val=replace(layout.val, files=None))
+    asked = "summary" in extras_of(code.builder)
+    return Summary(layout if asked else replace(layout, columns={}, unusable={}))
 
 
 class _Recorded(Space):

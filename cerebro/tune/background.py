@@ -14,7 +14,6 @@ from functools import cached_property
 from cerebro.driver.claim import lowered, status_of
 from cerebro.driver.desk import Desk, Dismissed, steer_stored
 from cerebro.driver.follower import Follower
-from cerebro.driver.intake import FromStored
 from cerebro.errors import Preempted, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
@@ -180,7 +179,7 @@ class Background:
             return
         try:
             first = launch.archive is None
-            intake = self._open_intake if first else lambda *_: FromStored(launch.store)
+            intake = self._open_intake if first else launch.stored_rows
             launch.run(intake, self._verbose, self._desk)
         finally:
             turn.release()

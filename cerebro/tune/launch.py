@@ -1,12 +1,13 @@
 """A search as it stood when it was started, and one run of it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 
 from cerebro.driver.claim import claim
 from cerebro.driver.desk import Desk
-from cerebro.driver.intake import Intake
+from cerebro.driver.fingerprints import Fingerprint
+from cerebro.driver.intake import FromStored, Intake
 from cerebro.driver.interrupts import interruptible
 from cerebro.driver.run import Request, run
 from cerebro.events import Event
@@ -22,7 +23,7 @@ from cerebro.tune.mirrors import couriers
 from cerebro.tune.result import ModelSelectionResult
 from cerebro.tune.trial import trial_of
 
-OpenIntake = Callable[[Request, ExitStack], Intake]
+OpenIntake = Callable[[Request], Intake]
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Launch:
     request: Request
     code: UserCode
     packed: PackedCode
-    fingerprint: dict[str, str]
+    fingerprint: Fingerprint
     loggers: list[Logger]
     tensorboard: bool
     archive: Archive | None = None
@@ -45,8 +46,12 @@ class Launch:
         request = self.request
         with interruptible(self.how_to_resume), ExitStack() as stack:
             progress = stack.enter_context(Progress(verbose))
-            intake = open_intake(request, stack)
-            fingerprint = self.fingerprint | intake.fingerprint()
+            intake = stack.enter_context(closing(open_intake(request)))
+            parts, older = (
+                self.fingerprint.parts | intake.fingerprint(),
+                intake.fingerprint_in_format_1,
+            )
+            fingerprint = replace(self.fingerprint, parts=parts, data_in_format_1=older)
             claimed = stack.enter_context(claim(self.store, self.name, fingerprint, request.limits))
             self.name = claimed.folder.name
             archive = self._archive(self.name)
@@ -54,7 +59,7 @@ class Launch:
             loggers = Loggers(self.loggers, lambda state, number: trial_of(archive, state, number))
             mirrors = stack.enter_context(couriers(archive, self.loggers, self.tensorboard))
             listeners: list[Listener] = [self, progress, loggers, *mirrors]
-            state = run(request, self.packed, intake, claimed, fingerprint, listeners, desk)
+            state = run(request, self.packed, intake, claimed, parts, listeners, desk)
             for courier in mirrors:
                 courier.catch_up(state)
         result = ModelSelectionResult(archive, state)
@@ -62,6 +67,10 @@ class Launch:
             progress.conclude(state)
             loggers.call("on_search_end", result)
         return result
+
+    def stored_rows(self, request: Request) -> Intake:
+        """The way in for a search that has begun."""
+        return FromStored(self.store, request.needs, request.backend._map)
 
     def hear(self, event: Event, state: SearchState) -> None:
         self.archive = self.archive or self._archive(state.name)

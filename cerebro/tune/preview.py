@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from cerebro import events
-from cerebro.backend.local import LocalBackend
 from cerebro.data.arrow_source import ArrowSource
+from cerebro.data.partitions import in_threads
 from cerebro.data.prepared import PreparedData
 from cerebro.data.source import Recipe
 from cerebro.driver.claim import check_resumable, is_finished, starts_afresh
-from cerebro.driver.intake import FromPrepared, lay_out
+from cerebro.driver.intake import FromPrepared
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.quiet import quiet_import
 from cerebro.scheduling.policy import Create
@@ -37,7 +37,7 @@ class Preview:
 
 def preview(search: Search, data: Any) -> Preview:
     """It reads the whole table on this machine, and builds the first trial's model here."""
-    request, store = search._current_request(), search._store
+    request, store = search._request, search._store
     stored = (
         SearchState.fold(SearchFolder(store, search._name).journal().read())
         if search._name
@@ -53,7 +53,7 @@ def preview(search: Search, data: Any) -> Preview:
             with closing(ArrowSource(store, data, wanted, search._store)) as source:
                 recipe = Recipe(search._validation, request.settings.seed, 1)
                 PreparedData(store, store.train_path, store.val_path).write(source, recipe)
-        layout = lay_out(LocalBackend(1), store, FromPrepared(store).splits(1), request.needs)
+        layout = FromPrepared(store, request.needs, in_threads).lay_out(1)
         state = SearchState(events.SearchCreated("", {}, request.settings, layout))
         state.apply(events.RunStarted(request.limits))
         while len(state.trials) < SHOWN and isinstance(

@@ -6,15 +6,14 @@ from typing import Any, Self
 
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion
+from cerebro.data.partitions import in_threads, require_unchanged
 from cerebro.driver.claim import status_of
-from cerebro.driver.intake import require_unchanged
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.keras.blueprint import Blueprint
 from cerebro.keras.engines.choice import DEFAULT, chosen_backend
 from cerebro.keras.estimator import Builder
 from cerebro.keras.quiet import quiet_import
-from cerebro.keras.session import Session
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
@@ -24,9 +23,9 @@ from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.standings import Standings, headline
 from cerebro.tune.archive import Archive
+from cerebro.tune.code_digests import is_same_builder
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial, trial_of
-from cerebro.usercode.digest import Digest
 
 History = dict[str, list[Any]]
 
@@ -208,17 +207,17 @@ class ModelSelectionResult:
                 f"The search ran on {trained_on}, and Keras's backend is now {chosen_backend()}, "
                 f"which draws other random numbers. To replay it, set KERAS_BACKEND={trained_on}."
             )
-        if Digest((code.builder, Session.current())).text != state.fingerprint["builder"]:
+        if not is_same_builder(code.builder, state.fingerprint):
             warnings.warn(
                 "The builder, or a value that it uses, has changed since the search ran. The "
                 "replay may differ from the trial.",
                 stacklevel=2,
             )
-        require_unchanged(archive.folder.store, state.layout)
+        layout = require_unchanged(archive.folder.store, state.layout, in_threads)
         with quiet_import():
             from cerebro.keras.replay import replay
 
-        blueprint = Blueprint(code.copy, state.settings, state.layout, state.limits.num_epochs)
+        blueprint = Blueprint(code.copy, state.settings, layout, state.limits.num_epochs)
         return replay(blueprint, archive.folder.store, itinerary(state, trial))
 
 

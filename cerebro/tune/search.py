@@ -3,35 +3,35 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from functools import cache, partial
 from typing import Any, Literal, TypedDict, Unpack
 
 from cerebro.backend.base import Backend
 from cerebro.backend.engines import engine_of, spark_ml
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
 from cerebro.data.missing import Missing
-from cerebro.data.source import check_validation
+from cerebro.data.source import Recipe, check_validation
 from cerebro.data.tables import kind_of
 from cerebro.data.wiring import as_selection
-from cerebro.driver.claim import PYTHON, python_version
-from cerebro.driver.intake import FromPrepared, FromTable, Intake, Needs
+from cerebro.driver.fingerprints import PYTHON, VERSION, Fingerprint, python_version
+from cerebro.driver.intake import FromPrepared, FromTable, Intake
+from cerebro.driver.needs import Needs
 from cerebro.driver.run import Request
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.keras.blueprint import UserCode
 from cerebro.keras.engines.choice import chosen_backend
-from cerebro.keras.estimator import Builder, Estimator, chooses_data, extras_of
-from cerebro.keras.session import Session
+from cerebro.keras.estimator import Builder, Estimator, extras_of
 from cerebro.scheduling.policy import Policy
 from cerebro.space.tree import Space
+from cerebro.storage.formats import FORMAT
 from cerebro.storage.search_folder import check_name
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.logger import Logger
+from cerebro.tune.code_digests import code_parts, code_parts_in_format_1
 from cerebro.tune.launch import Launch, OpenIntake
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.result import ModelSelectionResult
-from cerebro.usercode.digest import Digest, named_values
 
 Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
 
@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     time_budget_s: float | None
     visit_order: Literal["dynamic", "fixed"]
     checkpoint_every: Literal["hop", "epoch"]
+    hop_timeout_s: float | None
 
 
 class Search(ABC):
@@ -80,6 +81,8 @@ class Search(ABC):
         time_budget_s: Seconds after which the search ends, with the best so far.
         visit_order: "fixed" lets the seed decide it, so that runs repeat exactly.
         checkpoint_every: "epoch" spares the store, and a killed driver loses up to an epoch.
+        hop_timeout_s: Seconds after which a hop fails its trial, with the stack where it stood,
+            and its worker is replaced. Allow for building the model, which a hop may include.
     """
 
     _from_table = FromTable
@@ -130,7 +133,7 @@ class Search(ABC):
             one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
             self._from_table.holds_out,
         )
-        budget = options.get("time_budget_s")
+        budget, timeout = options.get("time_budget_s"), options.get("hop_timeout_s")
         num_epochs = whole_number("num_epochs", num_epochs)
         policy = self._policy(self._code.space, num_epochs)
         self._request = Request(
@@ -151,6 +154,7 @@ class Search(ABC):
             ),
             whole_number("max_retries", options.get("max_retries", 3), 0),
             one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
+            None if timeout is None else positive_number("hop_timeout_s", timeout),
         )
 
     @abstractmethod
@@ -197,23 +201,21 @@ class Search(ABC):
         return spark_ml().CerebroSearch(self.fit)
 
     def _table(self, data: Any) -> OpenIntake:
-        def intake(request: Request, stack: ExitStack) -> Intake:
-            source = request.backend._source(
-                self._store, data, request.needs.wanted(self._validation)
-            )
-            stack.enter_context(closing(source))
-            return self._from_table(self._store, source, self._validation, request.settings.seed)
+        def intake(request: Request) -> Intake:
+            backend, recipe = request.backend, Recipe(self._validation, request.settings.seed, 1)
+            open_source = partial(backend._source, self._store, data)
+            return self._from_table(self._store, request.needs, backend._map, open_source, recipe)
 
         return intake
 
-    def _prepared(self, request: Request, stack: ExitStack) -> Intake:
-        return FromPrepared(self._store)
+    def _prepared(self, request: Request) -> Intake:
+        return FromPrepared(self._store, request.needs, request.backend._map)
 
     def _launch(self) -> Launch:
         return Launch(
             self._store,
             self._name,
-            self._current_request(),
+            self._request,
             self._code,
             self._code.packed(),
             self._fingerprint(),
@@ -221,26 +223,14 @@ class Search(ABC):
             self._tensorboard,
         )
 
-    def _current_request(self) -> Request:
-        """The functions that a builder calls may be defined after its search is made."""
-        needs, chooses = self._request.needs, chooses_data(Digest(self._code).words)
-        needs = replace(needs, open=needs.summary or chooses is not False, deferred=bool(chooses))
-        return replace(self._request, needs=needs)
-
-    def _fingerprint(self) -> dict[str, str]:
+    def _fingerprint(self) -> Fingerprint:
+        """All but the data."""
         request, settings = self._request, self._request.settings
-        details = {
-            f"space:{path}": dimension for path, dimension in self._code.space.dimensions.items()
-        }
-        details |= {
-            f"builder:{name}": value for name, value in named_values(self._code.builder).items()
-        }
-        return {
-            **{key: Digest(value).text for key, value in details.items()},
+        parts = {
+            VERSION: str(FORMAT),
             PYTHON: python_version(),
             "searcher": self._searcher(),
-            "space": Digest(self._code.space.root).text,
-            "builder": Digest((self._code.builder, Session.current())).text,
+            **code_parts(self._code),
             "keras_backend": chosen_backend(),
             "evaluation_metric": settings.metric,
             "mode": str(settings.mode),
@@ -251,6 +241,7 @@ class Search(ABC):
             "label_columns": str(request.needs.labels),
             "missing": str(request.needs.missing),
         }
+        return Fingerprint(parts, cache(partial(code_parts_in_format_1, self._code)))
 
 
 def _checked_builder(builder: Any) -> Builder:

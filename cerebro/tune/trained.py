@@ -86,8 +86,9 @@ class TrainedModel:
         signature = self._bundle.card.signature
         names = tuple(signature.input_columns)
         text = [name for name in names if signature.columns[name].is_text]
-        with closing(open_rows(self._store, path, Wanted(names, True), text)) as rows:
-            schema = measure(rows).schema
+        wanted = Wanted(names, True)
+        with closing(open_rows(self._store, path, wanted, text)) as rows:
+            schema = measure(rows, wanted).schema
             for table in rows.tables():
                 yield self.transform(table.cast(schema))
 

@@ -23,7 +23,8 @@ class Trial:
         history: For each of "train_loss", "val_loss" and so on, a value an epoch.
         visits: For each epoch, the partitions in the order that they were trained on; for a
             data-parallel trial, which trains on all at once, in numerical order.
-        error: Why it failed, with your own traceback.
+        error: Why it failed, with your own traceback. If only its extension failed, the trial is
+            "stopped", and has its earlier model, score and history.
         parent: The id of the trial that it is a copy of, by PBT or by `clone`.
         val_rows: How many rows its score is over.
         row_set: Equal for trials that were validated on the same rows.
@@ -60,7 +61,7 @@ def trial_of(archive: Archive, state: SearchState, number: int) -> Trial:
         record.score,
         history,
         [list(epoch.trained) for epoch in record.epochs],
-        record.error,
+        record.failure,
         record.parent,
         record.last_epoch.val_rows,
         record.last_epoch.row_set,

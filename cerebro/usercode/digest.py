@@ -1,11 +1,9 @@
 """A digest of code and of the values that it refers to."""
 
-import dis
 import functools
 import hashlib
 import inspect
-import pickle
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -13,167 +11,141 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from cerebro.usercode.modules import imported_inside, is_own, is_own_name, nested_code
+import numpy as np
 
-_SCALARS = (type(None), int, float, complex, str, bytes, range, Decimal)
-_PLAIN = (*_SCALARS, PurePath, Enum, date, time, timedelta)
+from cerebro.usercode import bytecode
+from cerebro.usercode.modules import imported_inside, is_own_name
+from cerebro.usercode.states import state_of
+
+_SCALARS = (type(None), bool, int, float, complex, str)
+_PLAIN = (*_SCALARS, range, Decimal, PurePath, Enum, date, time, timedelta, np.dtype)
 
 
 class Digest:
     """Follows functions into their closures, globals and the user's own modules.
 
-    Comments, docstrings, line numbers, file names and memory addresses do not count. Library code
-    counts by name only. `words` are the names and short strings that were met on the way.
+    Objects count by their type and their state, whoever defined them. A library's code counts by
+    its name, unless it is in `package`. Comments, docstrings, line numbers, file names and memory
+    addresses do not count.
+
+    Attributes:
+        text: The digest.
+        late_imports: The user's modules that the code imports as it runs.
+        unseen: The types of objects whose state could not be read, and so does not count.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, package: str | None = None) -> None:
         self.late_imports: dict[str, ModuleType] = {}
-        self.words: set[str] = set()
-        self._hash = hashlib.sha256()
-        self._open: list[int] = []
-        self._seen_code: dict[int, Any] = {}
-        self._add(value)
-        self.text = self._hash.hexdigest()[:16]
+        self.unseen: set[str] = set()
+        self._package = package
+        self._known: dict[int, tuple[Any, bytes]] = {}  # holds each value, so that its id stays its
+        self.text = self._of(value).hex()[:16]
 
-    def _note(self, *words: object) -> None:
-        self._hash.update(repr(words).encode())
+    def _of(self, value: Any) -> bytes:
+        if isinstance(value, _PLAIN) and not isinstance(value, np.generic):
+            return _hash(repr(value).encode())
+        if isinstance(value, bytes | bytearray):
+            return _hash(b"b", value)
+        if id(value) not in self._known:
+            self._known[id(value)] = value, _hash(b"cycle", _name(value).encode())
+            parts = self._parts(value)
+            plain = all(type(part) in _SCALARS for part in parts)
+            digests = [repr(parts).encode()] if plain else [self._of(part) for part in parts]
+            self._known[id(value)] = value, _hash(_name(type(value)).encode(), *digests)
+        return self._known[id(value)][1]
 
-    def _add(self, value: Any) -> None:
-        if isinstance(value, _PLAIN):
-            self._note(value)
-            if isinstance(value, str) and value.isidentifier():
-                self.words.add(value)
-        elif id(value) in self._open or id(value) in self._seen_code:
-            self._note("again", getattr(value, "__qualname__", None))
-        else:
-            self._open.append(id(value))
-            self._add_compound(value)
-            self._open.pop()
-
-    def _add_compound(self, value: Any) -> None:
-        if isinstance(value, list | tuple | Mapping):
-            items = list(value.items() if isinstance(value, Mapping) else value)
-            self._note(type(value).__name__, len(items))
-            for item in items:
-                self._add(item)
-        elif isinstance(value, Set):
-            self._note(sorted(Digest(item).text for item in value))
-        elif isinstance(value, ModuleType):
-            self._note(value.__name__)
-        elif isinstance(value, CodeType):
-            self._add_code(value)
-        elif isinstance(value, FunctionType | type):
-            self._add_definition(value)
-        elif isinstance(value, functools.partial):
-            self._add([value.func, value.args, value.keywords])
-        elif isinstance(value, MethodType):
-            self._add([value.__func__, value.__self__])
-        elif isinstance(value, property):
-            self._add([value.fget, value.fset])
-        else:
-            self._add_object(value)
-
-    def _add_code(self, code: CodeType) -> None:
-        for step in dis.get_instructions(code):
-            self._note(step.opname)
-            # Python 3.11 gives no argval for the names of keyword arguments.
-            self._add(code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)
-
-    def _add_definition(self, value: FunctionType | type) -> None:
-        if not is_own_name(value.__module__):
-            self._note(value.__qualname__)
-            if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:
-                self._add([cell for cell in _closure(value) if isinstance(cell, _PLAIN)])
-            return
-        self._seen_code[id(value)] = value
+    def _parts(self, value: Any) -> list[Any]:
+        """What tells `value` from others of its type."""
+        if isinstance(value, ModuleType):
+            return [value.__name__]
+        if isinstance(value, CodeType):
+            return bytecode.instructions(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
         if isinstance(value, type):
-            own = vars(value).items()
-            kept = {k: v for k, v in own if callable(v) or not k.startswith(("__", "_abc_"))}
-            self._add([value.__bases__, kept])
-            return
-        code = value.__code__
-        names = list(dict.fromkeys(name for block in nested_code(code) for name in block.co_names))
-        imports = imported_inside(code, value.__globals__.get("__package__"))
+            return self._class(value)
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        own = self._is_own(type(value).__module__)
+        if isinstance(value, list | tuple | Mapping | Set):
+            extras = [type(value), getattr(value, "__dict__", None)] if own else []
+            return [*self._items(value), *extras, getattr(type(value), "_fields", None)]
+        try:
+            return [type(value), self._of(state_of(value, self._own_attributes(type(value))))]
+        except Exception:  # a library may raise anything, and so may a very deep object
+            self.unseen.add(f"{type(value).__module__}.{type(value).__qualname__}")
+            return [type(value)]
+
+    def _items(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, Mapping):
+            return [*value.keys(), *value.values()]
+        return sorted(map(self._of, value)) if isinstance(value, Set) else value
+
+    def _class(self, kind: type) -> list[Any]:
+        if not self._is_own(kind.__module__):
+            return [_name(kind)]
+        members = vars(kind).items()
+        kept = {k: v for k, v in members if callable(v) or not k.startswith(("__", "_abc_"))}
+        return [kind.__bases__, kept]
+
+    def _function(self, function: FunctionType) -> list[Any]:
+        """Its globals say whose it is: a library's wrapper takes the name of what it wraps."""
+        defaults = function.__defaults__, function.__kwdefaults__
+        if not self._is_own(function.__globals__.get("__name__")):
+            made = "<locals>" in function.__qualname__ or self._is_own(function.__module__)
+            return [_name(function), *((bytecode.enclosed_values(function), defaults) * made)]
+        code, names = function.__code__, bytecode.names_in(function.__code__)
+        imports = imported_inside(code, function.__globals__.get("__package__"))
         self.late_imports.update({module.__name__: module for module in imports})
-        reached = [value.__globals__[name] for name in _globals(code) if name in value.__globals__]
-        reached += [*_closure(value), *imports]
-        self._add([code, value.__defaults__, value.__kwdefaults__, reached])
-        modules = [module for module in reached if is_own(module)]
+        reached = [*bytecode.global_values(function).values(), *bytecode.enclosed_values(function)]
+        reached += imports
+        modules = list(filter(self._is_own_module, reached))
         for module in modules:  # grows, as `package.module.name` is followed
             members = [vars(module)[n] for n in names if n in vars(module) and n[:2] != "__"]
-            self._add(members)
-            modules += [member for member in members if is_own(member) and member not in modules]
+            reached += members
+            modules += [m for m in members if self._is_own_module(m) and m not in modules]
+        attributes = {k: v for k, v in vars(function).items() if not k.startswith(("_", "ag_"))}
+        return [code, defaults, reached, attributes]
 
-    def _add_object(self, value: Any) -> None:
-        self._add(type(value))
-        library = type(value).__module__.partition(".")[0]
-        if hasattr(value, "__wrapped__"):  # staticmethod, functools.cache, tf.function
-            self._add(inspect.unwrap(value))
-        elif library == "pandas" and hasattr(value, "to_numpy"):
-            self._add(value.to_numpy())
-        elif library == "numpy" and hasattr(value, "tobytes"):
-            self._note(value.shape, str(value.dtype))
-            self._add(value.tolist() if value.dtype == object else _sha(value.tobytes()))
-        elif library == "pyarrow" and type(value).__name__ == "Expression":
-            self._note(str(value), "..." in str(value) and _sha(pickle.dumps(value)))  # a long set
-        elif type(value).__module__.startswith("cerebro.storage."):  # credentials may be renewed
-            self._note(repr(value))
-        elif library in ("argparse", "types", "cerebro") or is_own_name(type(value).__module__):
-            slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
-            self._add([getattr(value, "__dict__", None), [getattr(value, name) for name in slots]])
-        elif library == "keras":  # automatic names and seeds differ from one process to the next
-            settings = value.get_config() if hasattr(value, "get_config") else vars(value)
-            self._add(_without_names(settings))
-            weights = [value] if hasattr(value, "numpy") else getattr(value, "weights", None)
-            self._add([weight.numpy() for weight in weights or () if hasattr(weight, "numpy")])
-        elif library == "tensorflow" and hasattr(value, "numpy"):
-            self._add(value.numpy())
-        elif library in ("sklearn", "scipy", "collections"):
-            self._add(list(value) if library == "collections" else getattr(value, "__dict__", None))
-        else:  # other attributes may be clocks, counters or addresses
-            attributes = getattr(value, "__dict__", {}).items()
-            self._note(getattr(value, "__name__", None))
-            self._add(
-                {k: v for k, v in attributes if type(v).__name__ == "ndarray" and k[0] != "_"}
-            )
+    def _own_attributes(self, kind: type) -> set[str] | None:
+        """The names that the user's own part of a class uses; None if it has no such part."""
+        own = [base for base in kind.__mro__ if self._is_own(base.__module__)]
+        methods = [
+            inspect.unwrap(member)
+            for base in own
+            for member in vars(base).values()
+            if isinstance(member, FunctionType)
+        ]
+        names = {name for method in methods for name in bytecode.names_in(method.__code__)}
+        return names if own else None
+
+    def _is_own(self, module: str | None) -> bool:
+        return is_own_name(module) or str(module).partition(".")[0] == self._package
+
+    def _is_own_module(self, value: Any) -> bool:
+        return issubclass(type(value), ModuleType) and self._is_own(value.__name__)
 
 
-def named_values(function: Any) -> dict[str, Any]:
-    """The globals and the enclosed variables that a function names itself."""
-    if not isinstance(function, FunctionType):
-        return {}
-    code, space = function.__code__, function.__globals__
-    values = {name: space[name] for name in _globals(code) if name in space}
-    values |= zip(code.co_freevars, _closure(function), strict=True)
-    return {name: value for name, value in values.items() if not isinstance(value, ModuleType)}
+def package_of(builder: Any) -> str | None:
+    """The package that holds a builder. Its code counts as the user's, even if it is installed."""
+    while isinstance(builder, functools.partial):
+        builder = builder.func
+    package = str(getattr(builder, "__module__", None)).partition(".")[0]
+    return None if package == "cerebro" else package
 
 
-def _globals(code: CodeType) -> list[str]:
-    steps = (step for block in nested_code(code) for step in dis.get_instructions(block))
-    names = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    return [name for name in dict.fromkeys(names) if not name.startswith("__")]
+def _name(value: Any) -> str:
+    """Without the path of its module, which differs between a library's releases."""
+    if not isinstance(value, type | FunctionType):
+        return ""
+    module = "" if is_own_name(value.__module__) else value.__module__.partition(".")[0]
+    return f"{module}:{value.__qualname__}"
 
 
-def _closure(function: FunctionType) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            values.append(None)
-    return values
-
-
-def _without_names(config: Any) -> Any:
-    if isinstance(config, dict):
-        skipped = ("name", "seed", "shared_object_id", "inbound_nodes")
-        return {
-            key: _without_names(value)
-            for key, value in config.items()
-            if key not in skipped and not str(key).endswith("_layers")
-        }
-    return [_without_names(item) for item in config] if isinstance(config, list) else config
-
-
-def _sha(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _hash(*parts: bytes | bytearray) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

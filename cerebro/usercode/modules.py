@@ -16,19 +16,24 @@ from types import CodeType, ModuleType
 
 @cache
 def is_library_file(file: str) -> bool:
-    roots = [
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        str(Path(__file__).parent.parent),
-    ]
     if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(Path(file).parts):
         return True
     if ".zip/" in file and ("/pyspark/" in file or "/py4j/" in file):  # as spark-submit has them
         return True
     path = Path(file).resolve()
-    if any(path.is_relative_to(Path(root).resolve()) for root in roots):
+    if any(map(path.is_relative_to, _library_roots())):
         return True
     return any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
+
+
+@cache
+def _library_roots() -> list[Path]:
+    roots = [
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        str(Path(__file__).parent.parent),
+    ]
+    return [Path(root).resolve() for root in roots]
 
 
 @cache

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -10,15 +12,27 @@ from cerebro.usercode.modules import is_library_file
 
 HEADER = "Traceback (most recent call last):\n"
 _FRAME = re.compile(r'  File "(.*)", line (\d+).*\n((?:    .*\n)*)')
+_OURS = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__)
 
 
 def users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    ours = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__)
-    theirs = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    theirs = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
     if theirs:
         report.stack[:] = theirs
     return re.sub(r"\x1b\[[\d;]*m", "", "".join(report.format())).strip()  # Keras adds bold
+
+
+def current_stacks() -> str:
+    """Where the main thread stands, and any other that is in the user's code."""
+    main, found = threading.main_thread().ident, []
+    for thread, frame in sorted(sys._current_frames().items(), key=lambda item: item[0] != main):
+        stack = [f for f in traceback.extract_stack(frame) if f.filename != "<string>"]
+        if not all(is_library_file(f.filename) for f in stack):
+            found.append([f for f in stack if not f.filename.startswith(_OURS)])
+        elif thread == main:
+            found.append(stack)
+    return "In another thread:\n".join("".join(traceback.format_list(s)) for s in found).rstrip()
 
 
 def condensed(text: str) -> str:

@@ -16,9 +16,10 @@ from typing import Any
 
 import cerebro
 from cerebro.errors import ConfigError
+from cerebro.usercode.tracebacks import current_stacks
 from cerebro.worker import devices
 from cerebro.worker.channel import Channel
-from cerebro.worker.messages import FromCentre, Heartbeat, Hello, Ticket
+from cerebro.worker.messages import FromCentre, Heartbeat, Hello, ShowStack, Stack, Ticket
 from cerebro.worker.relay import relay_output
 
 _PR_SET_PDEATHSIG = 1
@@ -49,7 +50,10 @@ def _work(ticket: Ticket) -> None:
 
     def deliver() -> None:
         message = channel.receive()
-        (from_centre if isinstance(message, FromCentre) else inbox).put(message)
+        if isinstance(message, ShowStack):
+            channel.send(Stack(message.worker, current_stacks()))
+        else:
+            (from_centre if isinstance(message, FromCentre) else inbox).put(message)
 
     _until_driver_goes(deliver)
 

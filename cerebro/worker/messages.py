@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from cerebro.errors import StoreError
 from cerebro.events import Blame, Hop, Outcome
 from cerebro.layout import SplitName
 
@@ -61,6 +62,7 @@ class OpenSearch:
     reading: "Reading"
     cwd: str
     path: list[str]
+    hop_timeout_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,35 @@ class HopDone:
 
 @dataclass(frozen=True)
 class HopError:
-    """`blame` is None when the store failed, which is no trial's fault."""
+    """The trial failed."""
 
     attempt: str
     error: str
-    blame: Blame | None
+    blame: Blame
+
+
+@dataclass(frozen=True)
+class HopHalted:
+    """The store failed, or holds something damaged, which is no trial's fault."""
+
+    attempt: str
+    error: StoreError
+
+
+HopReply = HopDone | HopError | HopHalted
+
+
+@dataclass(frozen=True)
+class ShowStack:
+    """Answered at once, in the middle of a hop."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
+class Stack:
+    worker: int
+    text: str
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import asdict
 
 from cerebro.worker.messages import Ticket
 
-_LOG_TAIL = 1500
+_LOG_TAIL = 4000
 # The ticket goes through a pipe, because other users can read a command line.
 _BOOT = (
     "import json, sys; order = json.load(sys.stdin); sys.path[:] = order.pop('path'); "

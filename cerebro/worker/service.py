@@ -1,26 +1,32 @@
 """Carrying out the driver's orders, and telling whose fault an error is."""
 
 import contextlib
+import faulthandler
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from cerebro.data.feed import Feed
 from cerebro.errors import ConfigError, DataError, StoreError
+from cerebro.events import Checkpoint
 from cerebro.keras.trainer import Trainer
+from cerebro.storage.checkpoint_files import read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import messages
 from cerebro.worker.line import Line
-from cerebro.worker.messages import FromCentre, HopDone, HopError, RunHop
+from cerebro.worker.messages import FromCentre, HopDone, HopError, HopHalted, HopReply, RunHop
+
+_UNANSWERED_S = 1.5
 
 
 class _Search(NamedTuple):
     folder: SearchFolder
     feed: Feed
     trainer: Trainer
+    hop_timeout_s: float | None
 
 
 class Service:
@@ -31,7 +37,7 @@ class Service:
         self._from_centre = from_centre
         self._search: _Search | None = None
 
-    def handle(self, order: object) -> HopDone | HopError | None:
+    def handle(self, order: object) -> HopReply | None:
         match order:
             case messages.OpenSearch():
                 self._open(order)
@@ -51,20 +57,21 @@ class Service:
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
         feed = Feed(order.folder.store, order.blueprint.layout, order.reading)
         trainer = Trainer(order.blueprint, order.folder.store, feed)
-        self._search = _Search(order.folder, feed, trainer)
+        self._search = _Search(order.folder, feed, trainer, order.hop_timeout_s)
 
-    def _run(self, order: RunHop) -> HopDone | HopError:
+    def _run(self, order: RunHop) -> HopReply:
         assert self._search is not None
-        folder, feed, trainer = self._search
+        folder, feed, trainer, timeout_s = self._search
         attempt, files = order.hop.attempt, _HopFiles(folder, order)
         feed.keep_only(order.held)
         share = order.hop.share
         line = Line(share, self._send, self._from_centre) if share else None
         try:
-            outcome, seconds = trainer.run(order.hop, files, line)
-            unstored = files.settle([outcome.checkpoint.variables, outcome.checkpoint.sidecar])
+            with _exiting_after(timeout_s):
+                outcome, seconds = trainer.run(order.hop, files, line)
+                unstored = files.settle(list(outcome.checkpoint.checksums))
         except StoreError as error:
-            return HopError(attempt, str(error), None)
+            return HopHalted(attempt, error)
         except ConfigError as error:
             return HopError(attempt, str(error), "config")
         except DataError as error:
@@ -72,6 +79,21 @@ class Service:
         except BaseException as error:  # sys.exit in a builder is that trial's error too
             return HopError(attempt, users_traceback(error), "code")
         return HopDone(attempt, outcome, seconds, unstored)
+
+
+@contextlib.contextmanager
+def _exiting_after(timeout_s: float | None) -> Iterator[None]:
+    """Writes the stack to the worker's log and exits, a little after the hop has timed out.
+
+    The driver normally acts first. This is for native code that holds Python's lock, and so keeps
+    the worker from answering.
+    """
+    if timeout_s is not None:
+        faulthandler.dump_traceback_later(min(timeout_s, 1e9) + _UNANSWERED_S, file=2, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class _HopFiles:
@@ -83,8 +105,8 @@ class _HopFiles:
         self._given = order.files
         self._made: dict[str, bytes] = {}
 
-    def read(self, file: str) -> bytes:
-        return self._given[file] if file in self._given else self._folder.read(file)
+    def read(self, checkpoint: Checkpoint, file: str) -> bytes:
+        return read_checkpoint_file(self._folder, checkpoint, file, self._given)
 
     def write(self, file: str, content: bytes) -> None:
         if self._durable:

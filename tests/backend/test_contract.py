@@ -106,7 +106,7 @@ def test_preparing_again_replaces_only_cerebros_own_files(engine, store):
     assert Path(store.val_path, "mine.parquet").read_text() == "precious"
 
 
-def test_bad_tables_are_refused_before_any_worker_builds(engine, store):
+def test_bad_tables_are_refused_before_any_trial_trains(engine, store):
     backend, native = engine
 
     def fit(frame, **options):

@@ -262,7 +262,7 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, s
     frame = dask_frame(table, 8).map_partitions(part, meta=table[:0])
     prepared = PreparedData(store, store.train_path, store.val_path)
     with closing(DaskBackend(dask_client)._source(store, frame, Wanted((), True))) as source:
-        source.digest()
+        assert source.digests
         held = dask_client.has_what()
         os.kill(dask_client.run(os.getpid)[max(held, key=lambda a: len(held[a]))], signal.SIGKILL)
         if same_rows:

@@ -52,7 +52,7 @@ def stored(store):
 
 def digest(store, frame):
     with closing(LocalBackend(1)._source(store, frame, EVERYTHING)) as source:
-        return source.digest()
+        return source.digests.whole
 
 
 @pytest.mark.parametrize("validation", [0.25, "flag"])

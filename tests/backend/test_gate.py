@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 import pytest
 
 from cerebro.backend.gate import Gate
+from cerebro.backend.pool import Link
+from cerebro.events import Place
 from cerebro.worker.channel import Channel
 from cerebro.worker.messages import Hello
 
@@ -66,3 +68,14 @@ def test_a_ticket_admits_one_worker(gate):
         second = join(gate, launch)
         with closing(second), pytest.raises(ConnectionError):
             second.receive(60)
+
+
+def test_a_message_that_cannot_be_sent_ends_the_link_at_both_ends(gate):
+    launch, arrivals = gate.expect()
+    with closing(join(gate, launch)) as worker, closing(arrivals.get(timeout=60)[0]) as channel:
+        link = Link(channel, Place(0))
+        link.send(n for n in range(3))
+        for end in (worker, channel):
+            with pytest.raises(ConnectionError):
+                end.receive(60)
+    assert "cannot pickle 'generator'" in link.failure

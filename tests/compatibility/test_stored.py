@@ -4,12 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from cerebro.driver import claim
+from cerebro.driver.fingerprints import PYTHON, python_version
 from cerebro.errors import ConfigError
+from cerebro.events import TrialRewound
 from cerebro.tune import load_result
-from tests.compatibility import program
+from tests import faults
+from tests.compatibility import program, program_with_objects
 from tests.compatibility.outcomes import outcome_of
 from tests.integration import serving
 
@@ -38,11 +42,12 @@ def nearly(value):
 
 def resumed(search, folder):
     """Another Python has other bytecode, and only that part of the fingerprint is let off."""
-    if claim.python_version() != STORED_BY:
+    if python_version() != STORED_BY:
         segment = folder / "journal" / "00000000.jsonl"
         head, created, rest = segment.read_text().split("\n", 2)
-        record, own = json.loads(created), search._fingerprint()
-        record["fingerprint"] |= {k: own[k] for k in own if k.startswith(("builder", claim.PYTHON))}
+        record, own = json.loads(created), search._fingerprint().code_in_format_1()
+        own = own | {PYTHON: python_version()}
+        record["fingerprint"] |= {k: own[k] for k in own if k.startswith(("builder", PYTHON))}
         segment.write_text("\n".join([head, json.dumps(record), rest]))
     return search.fit(program.table())
 
@@ -96,9 +101,65 @@ def test_an_mlflow_model_predicts_as_it_did(stored, expected):
 
 @pytest.mark.slow
 @pytest.mark.skipif(
-    claim.python_version() != STORED_BY, reason=f"only Python {STORED_BY} can run its builder"
+    python_version() != STORED_BY, reason=f"only Python {STORED_BY} can run its builder"
 )
 def test_a_server_extends_a_stored_job_with_the_builder_that_it_kept(stored, expected):
+    with serving.server(stored) as (_, client):
+        client.post("/searches/served/trials/0/extend", json={"epochs": 1}).raise_for_status()
+        serving.await_status(client, "served", "completed")
+        assert client.get("/searches/served/trials/0/history").json() == expected["served"]
+
+
+only_its_python = pytest.mark.skipif(
+    python_version() != STORED_BY, reason=f"only Python {STORED_BY} can run its builder"
+)
+
+
+@pytest.fixture
+def with_objects(tmp_path):
+    """The folder, and what unbroken runs gave."""
+    folder = shutil.copytree(Path(__file__).with_name("objects_in_format_1"), tmp_path / "stored")
+    return folder, nearly(json.loads((folder / "expected.json").read_text()))
+
+
+def require_the_pyarrow_that_wrote(folder):
+    writer = pq.read_metadata(folder / "store/train_data/part-00000.parquet").created_by
+    if not writer.endswith(f" {pq.core.pa.__version__}"):
+        pytest.skip(f"this machine's pyarrow writes other bytes than {writer}")
+
+
+@only_its_python
+@pytest.mark.parametrize("harm", [None, "data", "checkpoint"])
+def test_a_builder_that_refers_to_a_store_resumes(backend, with_objects, harm):
+    (stored, expected), runs = with_objects, set(with_objects[0].glob("store/runs/*"))
+    (folder,) = stored.glob("store/runs/grid-*")
+    if harm == "data":
+        require_the_pyarrow_that_wrote(stored)
+        shutil.rmtree(stored / "store/data")
+    if harm == "checkpoint":
+        trials = load_result(stored / "store", folder.name)._state.trials
+        latest = next(t.checkpoint for t in trials if t.checkpoint != t.epoch_checkpoint)
+        (folder / latest.sidecar).write_bytes(b"")
+    result = program_with_objects.on_table(backend, stored / "store")
+    assert outcome_of(result) == expected["on_table"]
+    assert set(stored.glob("store/runs/*")) == runs
+    assert len(faults.journalled(stored / "store", folder.name, TrialRewound)) == (
+        harm == "checkpoint"
+    )
+
+
+@only_its_python
+def test_a_script_that_prepares_its_rows_again_resumes(backend, with_objects):
+    stored, expected = with_objects
+    require_the_pyarrow_that_wrote(stored)
+    result = program_with_objects.on_prepared(backend, stored / "store")
+    assert (result._state.runs, outcome_of(result)) == (2, expected["on_prepared"])
+
+
+@pytest.mark.slow
+@only_its_python
+def test_a_kept_builder_that_holds_stores_is_extended(with_objects):
+    stored, expected = with_objects
     with serving.server(stored) as (_, client):
         client.post("/searches/served/trials/0/extend", json={"epochs": 1}).raise_for_status()
         serving.await_status(client, "served", "completed")

@@ -72,7 +72,7 @@ def test_files_of_differing_schemas_are_joined_or_refused(store, tmp_path):
 )
 def test_the_digest_follows_the_rows_and_not_their_buffers(store, one, other):
     def digest(column):
-        return ArrowSource(store, pa.table({"c": column}), Wanted((), True)).digest()
+        return ArrowSource(store, pa.table({"c": column}), Wanted((), True)).digests.whole
 
     one = pa.array(one)
     assert digest(one) == digest(pa.chunked_array([one, one]).slice(2)) != digest(other)

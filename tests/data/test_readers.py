@@ -176,8 +176,10 @@ def test_damage_is_reported_with_the_files_name(store, large, feed_of):
     with open(f"{store.train_path}/0.parquet", "r+b") as file:  # noqa: PTH123
         file.seek(4)
         file.write(bytes(range(200)))
-    with pytest.raises(DataError, match=r"0\.parquet cannot be read as Parquet"):
+    with pytest.raises(DataError, match=r"0\.parquet is no longer the file"):
         rows_of(feed_of(store, large), view_of(large, "n", "x"))
+    with pytest.raises(DataError, match=r"0\.parquet cannot be read as Parquet"):
+        open_layout(store)
 
 
 @pytest.mark.parametrize("pool", POOLS)

@@ -41,7 +41,7 @@ def test_missing_values_are_dropped_or_filled(store, missing, expected):
 def test_otherwise_they_are_counted_and_refused(store, missing, message):
     put_both(store, GAPS)
     with pytest.raises(DataError, match=message):
-        layout_of(store, ("x", "s"), (), missing=missing)
+        view_of(layout_of(store, ("x", "s"), (), missing=missing), "x", "s")
 
 
 def test_a_filled_label_and_an_unused_rule_are_pointed_out(store, caplog):
@@ -112,7 +112,7 @@ def test_the_summary_is_of_the_training_rows(store):
     }
     put(f"{store.val_path}/0.parquet", val)
     missing = {"gaps": "drop", "filled": 4}
-    summary = Summary(layout_of(store, ("x", "gaps"), ("y",), 3, missing, open=True, summary=True))
+    summary = Summary(layout_of(store, ("x", "gaps"), ("y",), 3, missing, summary=True))
 
     assert (summary.rows, summary["x"].shape, summary.features.shape) == (90, (2, 3), (7,))
     np.testing.assert_allclose(summary["x"].variance, x.var(axis=0), rtol=1e-6)

@@ -1,6 +1,10 @@
 """A real HDFS and a real MinIO."""
 
+import io
 import logging
+import os
+import signal
+import time
 import uuid
 
 import numpy as np
@@ -9,11 +13,13 @@ import pytest
 from pyspark.ml.functions import array_to_vector
 
 from cerebro.backend import SparkBackend
-from cerebro.errors import StoreError
+from cerebro.driver.interrupts import interruptible
+from cerebro.errors import Preempted, StoreError
 from cerebro.storage import HDFSStore, LocalStore, Store, cloud
 from cerebro.storage.store import opened
 from cerebro.tracking import Logger
 from cerebro.tune import hp_choice, load_result
+from tests.campaign import campaign
 from tests.integration import servers
 from tests.models import features, make_table, search, stateful
 from tests.reference import assert_sequential
@@ -48,6 +54,27 @@ def test_a_lease_expires_and_fences_its_holder(any_store, monkeypatch):
     contract.check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(
         any_store, monkeypatch
     )
+
+
+def test_a_slice_of_the_fault_campaign(minio, hdfs, tmp_path):
+    places = {"folder": (tmp_path, {}), "minio": ("s3://tests", minio), "hdfs": (hdfs, {})}
+    endings = campaign.Campaign(places, tmp_path).run(faults=16, seed=0)
+    assert {ending.store for ending in endings} == set(places)
+    assert not campaign.failures(endings), campaign.summary(endings)
+
+
+def test_a_signal_in_the_middle_of_an_upload_lets_it_end(minio):
+    class Signalling(io.BytesIO):
+        def read(self, size=-1):
+            if not self.tell():
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.2)
+            return super().read(size)
+
+    store, path = opened(Store("s3://tests/signal", **minio)), "s3://tests/signal/file"
+    with pytest.raises(Preempted), interruptible(str):
+        store.write(path, Signalling(b"whole"))
+    assert store.read(path) == b"whole"
 
 
 class Interrupter(Logger):

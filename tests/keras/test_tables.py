@@ -44,7 +44,7 @@ def converted(store, x, y, shape=(1,), dtype=None, units=1, loss="mse", **option
     """The signature, and the arrays that a model with such an input and output is trained on."""
     table = pa.table({"features": x, "label": y})
     put_both(store, table)
-    layout, inputs = layout_of(store, open=True, deferred=True), keras.Input(shape, dtype=dtype)
+    layout, inputs = layout_of(store), keras.Input(shape, dtype=dtype)
     sizes = (None, *np.atleast_1d(units).tolist())
     outputs = keras.layers.Lambda(lambda x: x, output_shape=lambda _: sizes)(inputs)
     estimator = Estimator(model=keras.Model(inputs, outputs), optimizer="sgd", loss=loss, **options)

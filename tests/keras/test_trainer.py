@@ -34,7 +34,10 @@ from tests.tables import layout_of
 
 
 class Files(dict):
-    read, write = dict.__getitem__, dict.__setitem__
+    write = dict.__setitem__
+
+    def read(self, checkpoint, file):
+        return self[file]
 
 
 def trainer_for(builder, store, layout=None, **settings):

@@ -15,8 +15,7 @@ from cerebro.backend import LocalBackend
 from cerebro.data.feed import Feed
 from cerebro.data.reading import Reading
 from cerebro.errors import StoreError
-from cerebro.storage import lease
-from cerebro.storage.files import GrowingFile
+from cerebro.storage import lease, retry, segments
 from cerebro.storage.search_folder import SearchFolder
 from tests.tables import open_layout, rows_of, view_of
 
@@ -54,7 +53,7 @@ def test_files_are_written_listed_moved_and_deleted(any_store):
 
 
 def test_a_journal_grows_and_is_taken_up_by_another_writer(any_store, monkeypatch):
-    monkeypatch.setattr(GrowingFile, "REWRITTEN_AT_MOST", 200)
+    monkeypatch.setattr(segments, "BATCHES", 4)
     folder, written = SearchFolder(any_store, "s"), [events.TrialExtended(n, 1) for n in range(12)]
     for half in (written[:6], written[6:]):
         journal = folder.journal()
@@ -120,3 +119,41 @@ def check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(
         with pytest.raises(StoreError, match="Another process took over"):
             folder.journal().append([events.TrialExtended(0, 1)])
     assert not folder.journal().exists()
+
+
+def test_a_file_that_does_not_exist_is_not_waited_for(any_store, monkeypatch):
+    monkeypatch.setattr(retry.time, "sleep", lambda seconds: pytest.fail("it was tried again"))
+    path = f"{any_store.prefix_path}/absent"
+    for read in (any_store.read, lambda path: any_store.open(path).read(0, 1)):
+        with pytest.raises(StoreError, match="absent does not exist"):
+            read(path)
+
+
+def test_a_lease_that_could_not_be_released_keeps_nobody_out_for_long(any_store, monkeypatch):
+    def refuse(path):
+        raise StoreError("refused")
+
+    path = f"{any_store.prefix_path}/lease"
+    first, second = lease.Lease(any_store, path), lease.Lease(any_store, path)
+    assert first.acquire(wait=False) is None
+    with monkeypatch.context() as patch:
+        patch.setattr(any_store, "delete", refuse)
+        first.release()
+    assert not second.is_held()
+    with monkeypatch.context() as patch:  # as another process on this machine sees it
+        patch.setattr(lease, "_is_alive", lambda claim, name: True)
+        assert second.is_held()
+        patch.setattr(lease, "LIFE_S", -5)
+        assert not second.is_held()
+    assert second.acquire(wait=False) is None
+    second.release()
+    assert any_store.files(path) == []
+
+
+def test_a_torn_lease_holds_until_it_expires(any_store, monkeypatch):
+    path = f"{any_store.prefix_path}/lease"
+    any_store.write(f"{path}/torn.json", b"")
+    claim = lease.Lease(any_store, path)
+    assert "its hold ends in" in claim.acquire(wait=False)
+    monkeypatch.setattr(lease, "LIFE_S", -5)
+    assert not claim.is_held()

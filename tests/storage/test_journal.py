@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 from cerebro import events
 from cerebro.errors import StoreError
 from cerebro.storage import retry
+from cerebro.storage.checksums import sealed
+from cerebro.storage.formats import dump_header
 from cerebro.storage.records import Codec
 from cerebro.storage.search_folder import SearchFolder
+from tests.faults import flipped
 
 EVENTS = [events.TrialExtended(n, n + 1, at=float(n)) for n in range(3)]
 
@@ -62,8 +65,8 @@ def test_damage_before_the_end_is_reported_with_its_line(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    folder.write("journal/00000000.jsonl", b'{"format":2}\n')
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade"):
+    folder.write("journal/00000000.jsonl", b'{"format":3}\n')
+    with pytest.raises(StoreError, match=r"format 3.*Upgrade"):
         list(folder.journal().read())
 
 
@@ -89,3 +92,54 @@ def test_a_retried_append_is_stored_once(folder, monkeypatch):
     journal.append(EVENTS[1:])
     assert not faults
     assert list(folder.journal().read()) == EVENTS
+
+
+def test_no_flipped_bit_changes_what_is_read(folder):
+    folder.journal().append(EVENTS[:2])
+    whole, refusals = first_segment(folder).read_bytes(), 0
+    for bit in range(8 * len(whole)):
+        first_segment(folder).write_bytes(flipped(whole, bit))
+        try:
+            assert list(folder.journal().read()) == EVENTS[:2]
+        except StoreError as error:
+            refusals += str(first_segment(folder)) in str(error)
+    assert refusals == 8 * (len(whole) - 1), "only the last newline is mended"
+
+
+@pytest.mark.parametrize(
+    ("lines", "where"), [([0, 1, 3], "Line 3"), ([0, 1, 2], "3 of its 4 lines")]
+)
+def test_a_record_that_is_lost_before_the_end_is_missed(folder, lines, where):
+    for batch in (EVENTS, EVENTS[:1]):
+        folder.journal().append(batch)
+    whole = first_segment(folder).read_bytes().splitlines(keepends=True)
+    first_segment(folder).write_bytes(b"".join(whole[number] for number in lines))
+    with pytest.raises(StoreError, match=rf"00000000\.jsonl.*{where}|{where}.*00000000\.jsonl"):
+        list(folder.journal().read())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        (b'{"$":"TrialPaused","trial":0,"until":9}', "TrialPaused.until"),
+        (b'{"$":"TrialMoved","trial":0}', "TrialMoved"),
+    ],
+)
+def test_what_a_newer_release_added_is_not_called_damage(folder, version, record, name):
+    lines = [b'{"format":1}', record] if version == 1 else [dump_header({}), sealed(record, 1)]
+    folder.write("journal/00000000.jsonl", b"\n".join([*lines, b""]))
+    with pytest.raises(StoreError, match=f'Line 2 .* has "{name}".* newer .*Upgrade') as refusal:
+        list(folder.journal().read())
+    assert "damaged" not in str(refusal.value)
+
+
+def test_a_clearing_that_is_cut_short_leaves_no_journal(folder, monkeypatch):
+    for event in EVENTS:
+        folder.journal().append([event])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patch.setattr(folder.store, "delete", lambda path: 1 / 0)
+        folder.journal().clear()
+    assert not folder.journal().exists()
+    folder.journal().append(EVENTS[:1])
+    assert list(folder.journal().read()) == EVENTS[:1]

@@ -9,6 +9,7 @@ from tensorboard.plugins.hparams import metadata
 from cerebro import events
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.tensorboard import TensorBoard
+from tests import faults
 from tests.tracking.replaying import journal_of, tell
 
 
@@ -18,7 +19,7 @@ def folder(store):
 
 
 def logged(folder, trial, tag):
-    files = sorted(Path(folder.store.runs_path, "logs", "s", str(trial)).glob("*tfevents*"))
+    files = sorted(Path(folder.logs_path, str(trial)).glob("*tfevents*"))
     found = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
     return [
         (event.step, value) for event in found for value in event.summary.value if value.tag == tag
@@ -73,3 +74,26 @@ def test_old_points_go_when_a_trial_or_a_search_starts_again_but_others_files_st
         folder, tell(TensorBoard(folder), folder, journal_of(epochs=2, created_at=1.8e9))
     )
     assert folder.store.read(f"{folder.logs_path}/0/notes.txt") == b"mine"
+
+
+def test_trials_of_two_searches_are_in_groups_of_their_own(store):
+    groups = set()
+    for folder in (SearchFolder(store, "s"), SearchFolder(store, "t")):
+        tell(TensorBoard(folder), folder, journal_of(2))
+        for trial in range(2):
+            ((_, start),) = logged(folder, trial, metadata.SESSION_START_INFO_TAG)
+            content = start.metadata.plugin_data.content
+            groups.add(metadata.parse_session_start_info_plugin_data(content).group_name)
+    assert groups == {"s/0", "s/1", "t/0", "t/1"}
+
+
+def test_a_remote_store_gets_only_new_files_and_damaged_ones_are_replaced(folder, monkeypatch):
+    written, real, journal = [], folder.store.write, journal_of(1)
+    monkeypatch.setattr(type(folder.store), "is_local", False)
+    monkeypatch.setattr(
+        folder.store, "write", lambda *given: written.append(given[0]) or real(*given)
+    )
+    tell(TensorBoard(folder), folder, journal, stop=len(journal) // 2)
+    faults.flip(written[0])
+    assert_mirrored(folder, tell(TensorBoard(folder), folder, journal, start=len(journal) // 2))
+    assert len(set(written)) == len(written)

@@ -1,0 +1,37 @@
+"""The record, in a folder of prepared data, of the files that Cerebro wrote there."""
+
+from dataclasses import asdict, dataclass, field
+
+from cerebro.errors import Damaged
+from cerebro.layout import FileVersion
+from cerebro.storage.formats import dump_header, load_header
+from cerebro.storage.open_store import OpenStore
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """It is not `whole` while its files are being replaced. Format 1 has no `versions`."""
+
+    files: list[str] = field(default_factory=list)
+    whole: bool = False
+    versions: dict[str, FileVersion] = field(default_factory=dict)
+
+    @staticmethod
+    def path(folder: str) -> str:
+        return f"{folder}/_cerebro.json"
+
+    @classmethod
+    def read(cls, store: OpenStore, folder: str) -> "Manifest":
+        """An empty one, for a folder that has none."""
+        path = cls.path(folder)
+        if (content := store.read_if_present(path)) is None:
+            return cls()
+        stored = load_header(path, content)
+        try:
+            versions = {name: FileVersion(**v) for name, v in stored.get("versions", {}).items()}
+            return cls(list(stored["files"]), bool(stored["whole"]), versions)
+        except (KeyError, TypeError) as error:
+            raise Damaged(f"{path} is damaged: it lacks {error}.") from None
+
+    def write(self, store: OpenStore, folder: str) -> None:
+        store.write(self.path(folder), dump_header(asdict(self)))

@@ -1,0 +1,67 @@
+"""Telling whether a search is the one that a store holds, and if not, how it differs."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cerebro.checks import listed
+from cerebro.scheduling.state import SearchState
+
+Parts = dict[str, str]
+"""A key with a colon, such as "space:lr", only helps to explain a difference."""
+
+PYTHON = "about:python"
+"""The Python whose bytecode was digested."""
+VERSION = "about:format"
+"""Absent from the fingerprints of format 1."""
+TABLE = "about:table"
+"""The digest of all of a table's columns; "data" is that of the search's own."""
+
+_DIGESTS = {
+    "space": "the search space",
+    "data": "the data",
+    "builder": "the builder's code, or a value that it uses",
+}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """`code_in_format_1` and `data_in_format_1` give the parts that were digested otherwise then.
+
+    They are called only for a stored search of that format. The second gets its parts.
+    """
+
+    parts: Parts
+    code_in_format_1: Callable[[], Parts] = dict
+    data_in_format_1: Callable[[Parts], Parts] = lambda stored: {}
+
+    def resembles(self, stored: Parts) -> bool:
+        """Whether all but perhaps the data is the same. It reads no table."""
+        own = self.parts if VERSION in stored else self.parts | self.code_in_format_1()
+        unread = () if VERSION in stored else ("data",)
+        keys = [key for key in own | stored if ":" not in key and key not in unread]
+        return all(own.get(key) == stored.get(key) for key in keys)
+
+    def changes(self, stored: SearchState) -> list[str]:
+        """How this differs from the stored search, as phrases. A part that it lacks does not."""
+        old, new = stored.fingerprint, self.parts
+        if VERSION not in old:
+            new = new | self.code_in_format_1() | self.data_in_format_1(old)
+        keys = [key for key in old if ":" not in key and new.get(key, old[key]) != old[key]]
+        if "data" not in keys and stored.uses_other_columns and self.table_differs(old):
+            keys.append("data")
+        return [_change(key, old, new) for key in keys]
+
+    def table_differs(self, stored: Parts) -> bool:
+        return TABLE in stored and self.parts.get(TABLE, stored[TABLE]) != stored[TABLE]
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def _change(part: str, old: Parts, new: Parts) -> str:
+    if part not in _DIGESTS:
+        return f"{part} (was {old[part]}, now {new[part]})"
+    keys = [key for key in old | new if key.startswith(f"{part}:") and old.get(key) != new.get(key)]
+    return _DIGESTS[part] + (f" ({listed(key.partition(':')[2] for key in keys)})" if keys else "")

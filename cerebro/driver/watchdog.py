@@ -1,0 +1,112 @@
+"""Noticing the hops that take too long. It is told the time, and does no I/O."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cerebro.events import Hop, HopKind
+
+LEAST_PATIENCE_S = 20.0
+FIRST_PATIENCE_S = 600.0
+"""For a hop that has no earlier one to go by."""
+STACK_WAIT_S = 3.0
+
+
+@dataclass
+class Watch:
+    """A hop in flight. A data-parallel one has several workers, each with its stack once asked."""
+
+    hop: Hop
+    sent: float
+    stacks: dict[int, str | None] = field(default_factory=dict)
+    asked: float | None = None
+    reported: bool = False
+
+
+class Watchdog:
+    """Knows how long each trial's hops have taken, and so when one is overdue.
+
+    With `timeout_s`, a hop is overdue after that long, and its trial fails. Without, it is overdue
+    after about ten times its trial's longest, and is only reported. But once the search is
+    `hurried`, by the end of its budget, it is tried again, with four times the patience.
+    """
+
+    def __init__(self, timeout_s: float | None) -> None:
+        self.timeout_s = timeout_s
+        self._hurried = False
+        self._watches: dict[int, Watch] = {}  # by trial
+        self._longest: dict[int | None, dict[HopKind, float]] = {}  # by trial; None for all trials
+        self._retries = Counter[int]()
+
+    def sent(self, worker: int, hop: Hop, now: float) -> None:
+        if not (hop.share and hop.share.rank):  # the leader is sent first
+            self._watches[hop.trial] = Watch(hop, now)
+        self._watches[hop.trial].stacks[worker] = None
+
+    def landed(self, worker: int, now: float, seconds: float | None = None) -> None:
+        """`seconds` are those of the hop's own work, if it succeeded."""
+        if (watch := self.watch_of(worker)) is None:
+            return
+        del watch.stacks[worker]
+        hop = watch.hop
+        if not watch.stacks:
+            del self._watches[hop.trial]
+        if seconds is not None:  # building and moving take longer at times, but not ten times
+            for trial in (hop.trial, None):
+                longest = self._longest.setdefault(trial, {})
+                patience = 10 * seconds + 2 * (now - watch.sent - seconds)
+                longest[hop.kind] = max(longest.get(hop.kind, 0), patience)
+
+    def watch_of(self, worker: int) -> Watch | None:
+        return next((w for w in self._watches.values() if worker in w.stacks), None)
+
+    def hurry(self) -> None:
+        self._hurried = True
+        for watch in self._watches.values():
+            if watch.reported:
+                watch.asked, watch.reported = None, False
+
+    @property
+    def next_alarm(self) -> float:
+        return min(map(self._alarm, self._watches.values()), default=math.inf)
+
+    def overdue(self, now: float) -> list[Watch]:
+        """The hops whose workers should now be asked for their stacks."""
+        due = [w for w in self._watches.values() if w.asked is None and self._alarm(w) <= now]
+        for watch in due:
+            watch.asked = now
+        return due
+
+    def answered(self, now: float) -> Watch | None:
+        """An overdue hop whose stacks have come, or have been waited for long enough."""
+        for watch in self._watches.values():
+            waiting = watch.asked is not None and not watch.reported
+            if waiting and (all(watch.stacks.values()) or self._alarm(watch) <= now):
+                return watch
+        return None
+
+    def verdict(self, watch: Watch) -> Literal["fail", "retry", "warn"]:
+        watch.reported = True
+        if self.timeout_s is not None:
+            return "fail"
+        if self._hurried and self._usual(watch.hop) is not None:
+            self._retries[watch.hop.trial] += 1
+            return "retry"
+        return "warn"
+
+    def _alarm(self, watch: Watch) -> float:
+        if watch.asked is not None:
+            return math.inf if watch.reported else watch.asked + STACK_WAIT_S
+        if self.timeout_s is not None:
+            return watch.sent + self.timeout_s
+        usual = self._usual(watch.hop)
+        patience = FIRST_PATIENCE_S if usual is None else max(LEAST_PATIENCE_S, usual)
+        return watch.sent + patience * 4.0 ** self._retries[watch.hop.trial]
+
+    def _usual(self, hop: Hop) -> float | None:
+        """A trial's first hop of training is judged by those of other trials, if there are any."""
+        own = self._longest.get(hop.trial, {})
+        if "train" in own or hop.kind in own:
+            return max(own.values())
+        return self._longest.get(None, {}).get(hop.kind)

@@ -1,0 +1,41 @@
+"""Checksums of stored files, and JSON records that carry their own."""
+
+from collections.abc import Mapping
+
+import xxhash
+
+from cerebro.errors import Damaged
+
+_KEY = b',"#":"'
+_SEAL_BYTES = len(_KEY) + 16 + len(b'"}')
+
+
+def checksum(content: bytes, seed: int = 0) -> str:
+    """XXH3 as 16 hex digits. It runs at about the speed of memory."""
+    return xxhash.xxh3_64_hexdigest(content, seed)
+
+
+def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: checksum(content) for name, content in files.items()}
+
+
+def verified(path: str, content: bytes, expected: str | None) -> bytes:
+    """`content`, if it has the checksum. Files of format 1 have none, and are believed."""
+    if expected is not None and checksum(content) != expected:
+        raise Damaged(f"{path} is damaged: it does not match its checksum.")
+    return content
+
+
+def sealed(record: bytes, position: int = 0) -> bytes:
+    """A JSON object with one more key, "#": the checksum of what stands before it.
+
+    Its `position` in a sequence counts too, so a record that is lost or moved shows.
+    """
+    body = record.removesuffix(b"}")
+    return b'%s%s%s"}' % (body, _KEY, checksum(body, position).encode())
+
+
+def unsealed(line: bytes, position: int = 0) -> bytes | None:
+    """The record that `sealed` made this line of; None if there is none."""
+    record = line[:-_SEAL_BYTES] + b"}"
+    return record if sealed(record, position) == line else None

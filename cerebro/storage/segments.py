@@ -1,0 +1,184 @@
+"""The files that hold a journal's segments. Nothing that a store has accepted is written again.
+
+In a folder, segment 7 is the file `00000007.jsonl`, which grows. A remote store cannot append, so
+there that file has the first batch of lines, and each later batch is a new object, from
+`00000007.batches/001.jsonl` on. When the segment ends, `00000007.joined` is added: a copy of them
+all, so that a reader needs one request. If that copy is not whole, the batches are read.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from cerebro.errors import Damaged, StoreError
+from cerebro.storage.checksums import checksum
+from cerebro.storage.open_store import OpenStore
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BATCHES = 128
+"""In a segment on a remote store, at most."""
+
+_NAME = re.compile(r"(\d{8})\.(jsonl|batches|joined)")
+_BATCH = re.compile(r"\d{3}\.jsonl")
+_CLEARING = "clearing"
+_JOINED = BATCHES + 1000  # the copy's number among a segment's files: nothing comes after it
+_READERS = 16
+
+
+class Chunk(NamedTuple):
+    """What a file holds from the byte `start` on. `file` numbers it within its segment."""
+
+    segment: int
+    file: int
+    start: int
+    path: str
+    content: bytes
+
+
+@dataclass
+class Position:
+    """A byte of the journal, named as a `Chunk` names its first."""
+
+    segment: int = 0
+    file: int = 0
+    offset: int = 0
+
+    def enter(self, chunk: Chunk) -> None:
+        self.segment, self.file, self.offset = chunk.segment, chunk.file, chunk.start
+
+
+class SegmentWriter:
+    """Appends to one new segment."""
+
+    def __init__(self, store: OpenStore, folder: str, number: int) -> None:
+        self.number = number
+        self._store = store
+        self._stem = f"{folder}/{number:08d}"
+        self._size = 0
+        self._batches: list[bytes] = []
+
+    @property
+    def full(self) -> bool:
+        return len(self._batches) >= BATCHES
+
+    def append(self, batch: bytes) -> None:
+        """It is durable when this returns."""
+        if self._store.is_local:
+            self._store.append(_path(self._stem, 0), self._size, batch)
+        else:
+            self._store.write(_path(self._stem, len(self._batches)), batch)
+            self._batches.append(batch)
+        self._size += len(batch)
+
+    def close(self) -> None:
+        if len(self._batches) > 1:
+            content = b"".join(self._batches)
+            with suppress(StoreError):  # the batches are enough
+                self._store.write(_path(self._stem, _JOINED), content + checksum(content).encode())
+
+
+class Segments:
+    """The segments in one folder."""
+
+    def __init__(self, store: OpenStore, folder: str) -> None:
+        self._store = store
+        self._folder = folder
+
+    def listed(self) -> dict[int, dict[str, int]]:
+        """For each segment, the endings of its names, with the size of each."""
+        sizes = {entry.name: entry.size for entry in self._store.entries(self._folder)}
+        found: dict[int, dict[str, int]] = {}
+        for name in filter(None, map(_NAME.fullmatch, () if _CLEARING in sizes else sizes)):
+            found.setdefault(int(name[1]), {})[name[2]] = sizes[name[0]]
+        return found
+
+    def add(self, after: SegmentWriter | None) -> SegmentWriter:
+        """A writer of the next segment. `after` wrote the last one, if that was this process."""
+        if after:
+            after.close()
+        elif self._store.exists(f"{self._folder}/{_CLEARING}"):
+            self.clear()
+        number = after.number + 1 if after else len(self.listed())
+        return SegmentWriter(self._store, self._folder, number)
+
+    def start(self, size: int) -> bytes | None:
+        """The journal's first bytes."""
+        with suppress(Damaged):
+            return self._store.open(_path(self._stem(0), 0)).read(0, size)
+        return None
+
+    def read(self, position: Position) -> Iterator[Chunk]:
+        """All that follows `position`, in order."""
+        listed, places = self.listed(), {position.segment: (position.file, position.offset)}
+        for number in set(range(len(listed))) - listed.keys():
+            raise Damaged(f"The journal in {self._folder} lacks its segment {number:08d}.jsonl.")
+
+        def joined(number: int) -> Chunk | None:
+            return self._joined(number, listed[number].get("joined"), *places.get(number, (0, 0)))
+
+        numbers = range(position.segment, len(listed))
+        for number, chunk in zip(numbers, _fetched(joined, numbers), strict=True):
+            if chunk:
+                yield chunk
+            else:
+                several = "batches" in listed[number]
+                yield from self._batches(number, several, *places.get(number, (0, 0)))
+
+    def clear(self) -> None:
+        """A mark stands while the files go, so that no reader takes a part of them for all."""
+        names = [entry.name for entry in self._store.entries(self._folder)]
+        mark = f"{self._folder}/{_CLEARING}"
+        own = list(filter(_NAME.fullmatch, names))
+        if own or _CLEARING in names:
+            self._store.write(mark, b"")
+            for name in own:
+                self._store.delete(f"{self._folder}/{name}")
+            self._store.delete(mark)
+
+    def _joined(self, number: int, size: int | None, file: int, offset: int) -> Chunk | None:
+        """None if there is no whole copy, or the reader is already among the batches."""
+        if size is None or (file != _JOINED and (file or offset)):
+            return None
+        path = _path(self._stem(number), _JOINED)
+        if offset and offset >= size - 16:
+            return Chunk(number, _JOINED, offset, path, b"")
+        stored = self._store.read(path)
+        whole = checksum(stored[:-16]).encode() == stored[-16:]
+        return Chunk(number, _JOINED, offset, path, stored[offset:-16]) if whole else None
+
+    def _batches(self, number: int, several: bool, first: int, offset: int) -> Iterator[Chunk]:
+        stem = self._stem(number)
+        names = self._store.files(f"{stem}.batches") if several else []
+        last = max((int(name[:3]) for name in names if _BATCH.fullmatch(name)), default=0)
+
+        def read(file: int) -> Chunk:
+            path, start = _path(stem, file), offset if file == first else 0
+            content = self._store.read(path, start)
+            if file < last and not content.endswith(b"\n") and (content or not start):
+                raise Damaged(f"{path} is damaged: its last line is not whole.")
+            return Chunk(number, file, start, path, content)
+
+        return _fetched(read, range(first, last + 1))
+
+    def _stem(self, number: int) -> str:
+        return f"{self._folder}/{number:08d}"
+
+
+def _path(stem: str, file: int) -> str:
+    if file == _JOINED:
+        return f"{stem}.joined"
+    return f"{stem}.batches/{file:03d}.jsonl" if file else f"{stem}.jsonl"
+
+
+def _fetched(fetch: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Several at a time, after the first, which is all that some readers want."""
+    yield from map(fetch, items[:1])
+    for start in range(1, len(items), _READERS):
+        with ThreadPoolExecutor(_READERS) as threads:
+            found = list(threads.map(fetch, items[start : start + _READERS]))
+        yield from found

@@ -1,0 +1,147 @@
+"""Stored files are harmed between runs, and under a running search."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from cerebro.errors import ConfigError, DataError, StoreError
+from cerebro.events import HopFinished, TrialRewound
+from cerebro.tracking import Logger
+from cerebro.tune import load_result
+from tests import faults
+from tests.models import make_table, search, tiny
+from tests.reference import assert_same_weights, assert_sequential
+
+
+class AfterEpoch(Logger):
+    def __init__(self, action):
+        self.action = action
+
+    def on_epoch_end(self, trial, epoch, logs):
+        if epoch == 0:
+            self.action()
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def files_in(store, pattern):
+    return sorted(Path(store.prefix_path).glob(pattern))
+
+
+@pytest.fixture
+def halfway(backend, prepared, monkeypatch):
+    """The checkpoints of a search that was cut short within its second epoch, and at its first."""
+    hops = []
+
+    def hear(self, event, state):
+        if isinstance(event, HopFinished):
+            hops.append(event)
+            if event.kind == "train" and state.trials[0].epochs:
+                interrupt()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr("cerebro.tracking.logger.Loggers.hear", hear)
+        search(backend, prepared, tiny, name="s")
+    return hops[-1].outcome.checkpoint, hops[-2].outcome.checkpoint
+
+
+@pytest.mark.parametrize(("harmed", "back_to"), [(1, "epoch"), (2, "start")])
+def test_a_trial_goes_back_past_damaged_checkpoints(
+    backend, prepared, halfway, caplog, harmed, back_to
+):
+    for checkpoint, file in list(zip(halfway, ("variables", "sidecar"), strict=True))[:harmed]:
+        path = f"{prepared.runs_path}/s/{getattr(checkpoint, file)}"
+        faults.flip(path)
+    result = search(backend, prepared, tiny, name="s")
+    assert [event.to for event in faults.journalled(prepared, "s", TrialRewound)] == [back_to]
+    assert f"{path} is damaged" in caplog.text
+    assert_sequential(result, tiny, prepared)
+
+
+def test_a_damaged_model_is_named_or_made_from_its_whole_copy(backend, prepared, caplog):
+    trained = search(backend, prepared, tiny, name="s").keras()
+    (model,) = files_in(prepared, "runs/s/trials/0/*.model")
+    (variables,) = files_in(prepared, "runs/s/trials/0/*.safetensors")
+    for path, mended_with in [
+        (model / "card.json", []),
+        (model / "probe.safetensors", []),
+        (model / "model.keras", [tiny]),
+        (variables, [tiny, None]),
+    ]:
+        whole = faults.flip(path)
+        for builder in (tiny, None):
+            caplog.clear()
+            if builder in mended_with:
+                assert_same_weights(load_result(prepared, "s", builder).keras(), trained)
+                assert f"{path} is damaged" in caplog.text
+            else:
+                with pytest.raises(StoreError, match=f"{path} is damaged"):
+                    load_result(prepared, "s", builder).keras()
+        path.write_bytes(whole)
+    (model / "probe.safetensors").unlink()
+    with pytest.raises(StoreError, match=r"probe\.safetensors does not exist"):
+        load_result(prepared, "s").keras()
+
+
+def test_rows_that_are_replaced_under_a_search_stop_it_and_cost_it_nothing(prepared, backend):
+    def fit(*loggers):
+        return search(uncached, prepared, tiny, epochs=4, name="s", loggers=loggers)
+
+    def prepare(seed):
+        backend.prepare_data(prepared, make_table(seed=seed), 0.25)
+
+    with faults.without_memory_cache(backend) as uncached:
+        with pytest.raises(DataError, match=r"part-0000.\.parquet is no longer the file"):
+            fit(AfterEpoch(lambda: prepare(1)))
+        prepare(0)
+        result = fit()
+    assert_sequential(result, tiny, prepared)
+
+
+def test_a_cache_that_decays_under_a_search_is_prepared_again_by_the_next_run(store, backend):
+    def fit(name, *loggers):
+        options = {"name": name, "loggers": loggers, "visit_order": "fixed"}
+        return search(uncached, store, tiny, epochs=4, data=make_table(), **options)
+
+    with faults.without_memory_cache(backend) as uncached:
+        unbroken = fit("unbroken")
+        (path, _) = files_in(store, "data/*/train_data/*.parquet")
+        with pytest.raises(StoreError, match=str(path)):
+            fit("s", AfterEpoch(lambda: faults.flip(path, 500)))
+        assert_same_weights(fit("s").keras(), unbroken.keras())
+
+
+def test_a_finished_search_is_not_returned_for_rows_that_differ_between_their_ends(
+    backend, prepared
+):
+    table = make_table(6000)
+    Path(prepared.train_path, "_cerebro.json").unlink()
+    path = Path(prepared.train_path, "part-00000.parquet")
+    table.to_parquet(path, compression=None, use_dictionary=False)
+    first = search(backend, prepared, lambda params: tiny(params, batch_size=999), name="s")
+    os.utime(path)
+    again = search(backend, prepared, lambda params: tiny(params, batch_size=999), name="s")
+    assert again.trials == first.trials
+    table.at[2500, "features"] = table.at[2501, "features"]
+    table.to_parquet(path, compression=None, use_dictionary=False)
+    with pytest.raises(DataError, match=f"{path} is damaged, or has been replaced"):
+        search(backend, prepared, lambda params: tiny(params, batch_size=999), name="s")
+
+
+def test_other_columns_count_once_a_trial_has_used_them(backend, store, caplog):
+    def build(params):
+        return tiny({}, **{"sample_weight_" + "column": params["weights"]})
+
+    def fit(weights, epochs, other):
+        table, name = make_table().assign(other=other), str(weights)
+        return search(backend, store, build, {"weights": weights}, epochs, table, name=name)
+
+    plain, weighted = fit(None, 1, 2.0), fit("other", 1, 2.0)
+    assert weighted.best_trial.score != plain.best_trial.score
+    assert len(fit(None, 2, 3.0).best_trial.visits) == 2
+    assert "only in columns that no trial has used" in caplog.text
+    with pytest.raises(ConfigError, match="differs from it in the data"):
+        fit("other", 2, 3.0)

@@ -1,0 +1,61 @@
+"""An extension that fails leaves what was finished."""
+
+import keras
+import pytest
+
+from cerebro.tune import GridSearch, hp_choice, load_result
+from tests.models import search, tiny
+from tests.reference import assert_same_weights, assert_sequential
+
+
+@pytest.fixture
+def build(tmp_path):
+    def end_epoch(model, epoch, logs):
+        if epoch == 3 and not (tmp_path / "mended").exists():
+            raise ValueError("in the fourth epoch")
+
+    callback = keras.callbacks.LambdaCallback
+    return lambda params: tiny(
+        params, callbacks=[callback(on_epoch_end=lambda *a: end_epoch(None, *a))]
+    )
+
+
+def assert_kept(trial, earlier, model):
+    assert (trial.score, trial.history, trial.visits) == (
+        earlier.score,
+        earlier.history,
+        earlier.visits,
+    )
+    assert trial.status == "stopped"
+    assert "failed, so it keeps the model" in trial.error
+    assert "ValueError: in the fourth epoch" in trial.error
+    assert_same_weights(trial.keras(), model)
+
+
+def test_a_search_that_is_run_with_more_epochs(backend, prepared, build, tmp_path, caplog):
+    first = search(backend, prepared, build, name="s").best_trial
+    model = first.keras()
+    for _ in range(2):
+        caplog.clear()
+        assert_kept(search(backend, prepared, build, epochs=4, name="s").best_trial, first, model)
+        assert "The extension of 1 trial failed" in caplog.text
+    assert_kept(load_result(prepared, "s").best_trial, first, model)
+    (tmp_path / "mended").touch()
+    result = search(backend, prepared, build, epochs=5, name="s")
+    assert (result.best_trial.error, len(result.best_trial.visits)) == (None, 5)
+    assert_sequential(result, tiny, prepared)
+    assert len(prepared.folders(f"{prepared.runs_path}/s/trials/0")) == 1
+
+
+def test_an_extended_trial_and_the_parent_of_a_clone(backend, prepared, build):
+    space = {"lr": hp_choice([0.1, 0.2])}
+    live = GridSearch(backend, prepared, build, space, 2, shuffle=False, verbose=0).start()
+    first = live.result().trials
+    models = [trial.keras() for trial in first]
+    clone = live.clone(0, epochs=2)
+    for trial in first:
+        live.extend(trial.id, 2)
+    trials = live.result().trials
+    assert trials[clone].status == "failed"
+    for kept in zip(trials, first, models, strict=False):
+        assert_kept(*kept)
