@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from cerebro.scheduling.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
 from cerebro.space.tree import Space
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder

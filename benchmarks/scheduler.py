@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 
-from cerebro.scheduling.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
 from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation

@@ -18,8 +18,8 @@ from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
-from cerebro.storage.local import LocalVolume
 from cerebro.storage.store import opened
+from cerebro.storage.volumes.local import LocalVolume
 from cerebro.tune import GridSearch
 from tests.faults import journalled
 

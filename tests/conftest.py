@@ -12,6 +12,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Workers have one thread each here, and a reference must add numbers in the same order.
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# So that workers and commands find the NumPy framework, as they would one that is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "frameworks"), os.environ.get("PYTHONPATH")])
+)
 
 from cerebro.backend import LocalBackend
 from cerebro.storage import LocalStore

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from cerebro.backend.base import engine_of
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.store import opened
 
@@ -85,11 +86,13 @@ def _overwrite(path, content):
 @contextmanager
 def without_memory_cache(backend):
     """Its warm workers then read their files at every hop."""
-    reading, backend._reading = backend._reading, replace(backend._reading, memory_cache_gb=0)
+    engine = engine_of(backend)
+    before = engine.options
+    engine.options = replace(before, reading=replace(before.reading, memory_cache_gb=0))
     try:
         yield backend
     finally:
-        backend._reading = reading
+        engine.options = before
 
 
 def victims(folder):

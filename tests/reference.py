@@ -1,25 +1,15 @@
 """Plain Keras, which knows nothing of hops, as the judge of what a trial should be."""
 
-from pathlib import Path
-
-import numpy as np
 import pandas as pd
 import pytest
 
-from cerebro.keras.engines.choice import chosen_backend
-from tests.models import features
+from cerebro.keras.backends.choice import chosen_backend
+from tests.linear import assert_same_weights
+from tests.tables import arrays, partitions
 
 needs_tensorflow = pytest.mark.skipif(
     chosen_backend() != "tensorflow", reason="only Keras's TensorFlow backend can do this"
 )
-
-
-def partitions(folder):
-    return [pd.read_parquet(file) for file in sorted(Path(folder).glob("*.parquet"))]
-
-
-def arrays(table):
-    return features(table), table["label"].to_numpy()
 
 
 def compiled(builder, params):
@@ -78,11 +68,6 @@ def fit_once(builder, trial, store, epochs):
 def evaluate(model, store):
     x, y = arrays(pd.concat(partitions(store.val_path)))
     return model.evaluate(x, y, return_dict=True, verbose=0)
-
-
-def assert_same_weights(one, other):
-    for left, right in zip(one.get_weights(), other.get_weights(), strict=True):
-        np.testing.assert_array_equal(left, right)
 
 
 def assert_sequential(result, builder, store):

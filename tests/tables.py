@@ -3,15 +3,16 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cerebro.data import wiring
-from cerebro.data.missing import Missing
-from cerebro.data.partitions import identified, in_threads, scan
-from cerebro.data.survey import usable_columns
-from cerebro.data.view import View
-from cerebro.driver.needs import Needs, lay_out
+from cerebro.data.prepare.partitions import identified, in_threads, scan
+from cerebro.data.profiling.missing import Missing
+from cerebro.data.profiling.profiles import usable_columns
+from cerebro.data.tensors import wiring
+from cerebro.data.tensors.view import View
+from cerebro.driver.requirements import DataRequirements, lay_out
 
 
 def put(path, columns, **options):
@@ -25,12 +26,20 @@ def put_both(store, columns, **options):
         put(f"{folder}/0.parquet", columns, **options)
 
 
+def partitions(folder):
+    return [pd.read_parquet(file) for file in sorted(Path(folder).glob("*.parquet"))]
+
+
+def arrays(table):
+    return np.stack(table["features"]).astype("float32"), table["label"].to_numpy()
+
+
 def layout_of(store, features=("features",), labels=("label",), parts=2, missing="error", **needs):
     train, val = (
         identified(store, scan(store, folder, parts), {}, in_threads)
         for folder in (store.train_path, store.val_path)
     )
-    needs = Needs(features, labels, Missing.of(missing), **needs)
+    needs = DataRequirements(features, labels, Missing.of(missing), **needs)
     return lay_out(store, (train, val), needs, in_threads)
 
 
@@ -45,9 +54,9 @@ def view_of(layout, *names, row_filter=None):
     return View(tuple(wires), columns, row_filter)
 
 
-def rows_of(feed, view, partition=0, seed=None, batch_size=7, split="train"):
+def rows_of(loader, view, partition=0, seed=None, batch_size=7, split="train"):
     """For each wire, its rows in the order of training."""
-    windows = feed.windows(view, (split, partition), batch_size, seed)
+    windows = loader.windows(view, (split, partition), batch_size, seed)
     ordered = [[array[window.order] for array in window.arrays] for window in windows]
     assert all(len(arrays[0]) % batch_size == 0 for arrays in ordered[:-1])
     return [np.concatenate(parts).tolist() for parts in zip(*ordered, strict=True)]

@@ -3,12 +3,13 @@
 from typing import Literal
 
 from cerebro.backend.base import Backend
+from cerebro.backend.engine import Engine, EngineOptions
 from cerebro.backend.pool import Plan
-from cerebro.data.reading import Reading
+from cerebro.data.loading.options import ReadOptions
 from cerebro.worker.devices import visible_cores, visible_gpus
 from cerebro.worker.process import WorkerProcess
 
-_MOST_BY_DEFAULT = 8  # each worker holds its own TensorFlow
+_MOST_BY_DEFAULT = 8  # each worker holds its own copy of the framework
 
 
 class LocalBackend(Backend):
@@ -47,7 +48,7 @@ class LocalBackend(Backend):
         heartbeat_timeout: float = 30,
         verbose: int = 1,
     ) -> None:
-        reading = Reading(
+        reading = ReadOptions(
             reader,
             prefetch,
             num_data_readers,
@@ -55,8 +56,18 @@ class LocalBackend(Backend):
             disk_cache_size_gb,
             data_readers_pool_type,
         )
-        super().__init__(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
+        options = EngineOptions(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
+        super().__init__(LocalEngine(options.checked()))
 
-    def _plan(self) -> Plan:
-        workers = self._asked or len(visible_gpus()) or min(len(visible_cores()), _MOST_BY_DEFAULT)
-        return Plan(workers, WorkerProcess, self._start_timeout, self._heartbeat_timeout)
+
+class LocalEngine(Engine):
+    """Starts each worker as a child of the driver."""
+
+    def plan(self) -> Plan:
+        options = self.options
+        workers = options.num_workers or default_workers()
+        return Plan(workers, WorkerProcess, options.start_timeout, options.heartbeat_timeout)
+
+
+def default_workers() -> int:
+    return len(visible_gpus()) or min(len(visible_cores()), _MOST_BY_DEFAULT)

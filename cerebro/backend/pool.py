@@ -8,13 +8,13 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import cerebro
-from cerebro.backend.gate import Arrivals, Gate
 from cerebro.backend.network import LOOPBACK
+from cerebro.comm.acceptor import Acceptor, Arrivals
+from cerebro.comm.channel import Channel
+from cerebro.comm.messages import Heartbeat, Hello, Ticket
 from cerebro.events import Place
-from cerebro.keras.engines.choice import chosen_backend
+from cerebro.training.frameworks import Setup
 from cerebro.worker import devices
-from cerebro.worker.channel import Channel
-from cerebro.worker.messages import Heartbeat, Hello, Ticket
 
 MAX_FAILED_STARTS = 3
 
@@ -94,10 +94,10 @@ News = Joined | Lost | Heard
 class Pool:
     """One thread looks after each worker, so the news of a worker always comes in order."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, setup: Setup) -> None:
         self.plan = plan
-        self.keras_backend = chosen_backend()
-        self._gate = Gate(plan.listen_on)
+        self.setup = setup
+        self._acceptor = Acceptor(plan.listen_on)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._news: SimpleQueue[News] | None = None
@@ -136,7 +136,7 @@ class Pool:
 
     def close(self) -> None:
         self._closed.set()
-        self._gate.close()
+        self._acceptor.close()
         with self._lock:
             for channel in self._channels.values():
                 channel.hang_up()
@@ -156,7 +156,7 @@ class Pool:
     def _keep(self, worker: int) -> None:
         failed_starts = 0
         while not self._closed.is_set() and failed_starts < MAX_FAILED_STARTS:
-            number, arrivals = self._gate.expect()
+            number, arrivals = self._acceptor.expect()
             launch = None
             try:
                 launch = self.plan.launch(self._ticket(number))
@@ -165,7 +165,7 @@ class Pool:
                 joined, reason = False, f"could not be started: {error!r}"
             failed_starts = 0 if joined else failed_starts + 1
             self._tell(worker, Lost(worker, reason, failed_starts == MAX_FAILED_STARTS))
-            self._gate.withdraw(number)
+            self._acceptor.withdraw(number)
             while not arrivals.empty():
                 arrivals.get()[0].close()
             if launch is not None:
@@ -177,11 +177,11 @@ class Pool:
     def _ticket(self, launch: int) -> Ticket:
         return Ticket(
             self.plan.dial,
-            self._gate.port,
-            self._gate.secret.hex(),
+            self._acceptor.port,
+            self._acceptor.secret.hex(),
             launch,
             self.plan.heartbeat_timeout,
-            keras_backend=self.keras_backend,
+            frameworks=self.setup,
         )
 
     def _follow(self, worker: int, launch: Launch, arrivals: Arrivals) -> tuple[bool, str]:
@@ -230,9 +230,9 @@ class Pool:
             ranks = itertools.chain([worker] if self._on_one_host else [], itertools.count())
             rank = next(rank for rank in ranks if (hello.host, rank) not in taken)
             self._ranks[worker] = hello.host, rank
-        placement = devices.place(hello, rank, self.plan.workers, self.plan.granted_cores)
-        channel.send(placement)
-        return Place(worker, hello.host, placement.device, hello.pid)
+        assignment = devices.place(hello, rank, self.plan.workers, self.plan.granted_cores)
+        channel.send(assignment)
+        return Place(worker, hello.host, assignment.device, hello.pid)
 
     @property
     def _on_one_host(self) -> bool:

@@ -1,25 +1,25 @@
-"""The models that an engine's process has loaded, so that its tasks load each only once."""
+"""The models that a cluster's process has loaded, so that its tasks load each only once."""
 
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from cerebro.keras.bundle import Bundle
-from cerebro.keras.engines.choice import adopt
-from cerebro.keras.quiet import quiet_import
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.predictor import Predictor
+from cerebro.training import frameworks
+from cerebro.training.frameworks import Setup
 from cerebro.worker.devices import share_gpu_memory
 
 _lock = threading.RLock()
-_loaded: dict[str, Any] = {}  # the one used last comes last
+_loaded: dict[str, Predictor] = {}  # the one used last comes last
 
 
 @contextmanager
 def predictor(
-    key: str, bundle: Callable[[], Bundle], backend: str, threads: int | None, keep: int
-) -> Iterator[Any]:
-    """One task predicts at a time, since Keras's state is global; it uses all the `threads`.
+    key: str, artifact: Callable[[], ModelArtifact], setup: Setup, threads: int | None, keep: int
+) -> Iterator[Predictor]:
+    """One task predicts at a time, since a framework's state is global; it uses all the `threads`.
 
     `threads` is None in the user's own process, whose settings are left alone.
     """
@@ -28,18 +28,15 @@ def predictor(
         if found is None:
             while len(_loaded) >= keep:
                 del _loaded[next(iter(_loaded))]
-            found = _load(bundle(), backend, threads)
+            found = _load(artifact(), setup, threads)
         _loaded[key] = found
         yield found
 
 
-def _load(bundle: Bundle, backend: str, threads: int | None) -> Any:
+def _load(artifact: ModelArtifact, setup: Setup, threads: int | None) -> Predictor:
     if threads is not None:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
         os.environ.setdefault("PJRT_NPROC", str(threads))
         share_gpu_memory()
-        adopt(backend)
-    with quiet_import():
-        from cerebro.keras.predictor import Predictor
-
-    return Predictor(bundle)
+        frameworks.adopt(setup)
+    return frameworks.predictor_of(artifact)

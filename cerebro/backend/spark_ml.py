@@ -13,10 +13,10 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
-from cerebro.backend.spark_cluster import drivers_python
-from cerebro.backend.spark_transform import transform
-from cerebro.keras.bundle import Bundle
-from cerebro.keras.predictions import predictions_of
+from cerebro.backend.spark.cluster import drivers_python
+from cerebro.backend.spark.transform import transform
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.predictions import predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
 
@@ -35,14 +35,14 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
 
     result: Any = None
 
-    def __init__(self, bundle: Bundle, output_columns: list[str] | None) -> None:
+    def __init__(self, artifact: ModelArtifact, output_columns: list[str] | None) -> None:
         super().__init__()
-        self._bundle = bundle
+        self._artifact = artifact
         self._output_columns = output_columns
 
     def _transform(self, dataset: Any) -> Any:
-        predictions = predictions_of(self._bundle.card.signature, self._output_columns)
-        return transform(dataset, self._bundle, predictions)
+        predictions = predictions_of(self._artifact.card.signature, self._output_columns)
+        return transform(dataset, self._artifact, predictions)
 
     def write(self) -> MLWriter:
         return _Writer(self)
@@ -70,9 +70,9 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def saveImpl(self, path: str) -> None:
-        stage, bundle = self._stage, self._stage._bundle
-        parts = bundle.parts()
-        details = {"format": FORMAT, "trial": bundle.trial, "outputs": stage._output_columns}
+        stage, artifact = self._stage, self._stage._artifact
+        parts = artifact.parts()
+        details = {"format": FORMAT, "trial": artifact.trial, "outputs": stage._output_columns}
         DefaultParamsWriter.saveMetadata(
             stage, path, self.sc, {"cerebro": {**details, "checksums": checksums(parts)}}
         )
@@ -96,9 +96,9 @@ class _Reader(MLReader[CerebroModel]):
         parts: dict[str, bytes] = {}
         for name, _, content in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
             parts[name] = parts.get(name, b"") + bytes(content)
-        bundle = Bundle.of_parts(
+        artifact = ModelArtifact.of_parts(
             details["trial"], parts, details.get("checksums", {}), lambda _: f"{path}/data"
         )
-        stage = CerebroModel(bundle, details["outputs"])
+        stage = CerebroModel(artifact, details["outputs"])
         stage._resetUid(metadata["uid"])
         return stage

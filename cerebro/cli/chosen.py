@@ -7,7 +7,7 @@ from cerebro.errors import ConfigError
 from cerebro.jobs.builders import load_builder
 from cerebro.tune import ModelSelectionResult, load_result
 from cerebro.tune.trained import TrainedModel
-from cerebro.tune.trial import Trial
+from cerebro.tune.trial import Trial, model_of
 
 
 def chosen_trial(result: ModelSelectionResult, number: int | None) -> Trial:
@@ -23,4 +23,4 @@ def chosen_model(arguments: Namespace) -> TrainedModel:
     result = load_result(arguments.store, arguments.name, builder)
     if result.status == "failed":
         raise ConfigError(f'The search "{result.name}" failed, so it has no model.')
-    return chosen_trial(result, arguments.trial)._model
+    return model_of(chosen_trial(result, arguments.trial))

@@ -9,23 +9,22 @@ from cerebro.checks import listed
 from cerebro.cli.chosen import chosen_model
 from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
-from cerebro.keras.quiet import quiet_import
+from cerebro.training import frameworks
+from cerebro.tune.trained import artifact_of
 
 
 def main(arguments: Namespace) -> None:
-    output = arguments.output or Path(f"{arguments.name}.keras")
-    if output.suffix != ".keras":
-        raise ConfigError(f"--output must end in .keras; got {output}.")
-    bundle = chosen_model(arguments)._bundle
+    artifact = artifact_of(chosen_model(arguments))
+    framework = frameworks.of_model(artifact)
+    output = arguments.output or Path(f"{arguments.name}{framework.file_suffix}")
+    if output.suffix != framework.file_suffix:
+        raise ConfigError(f"--output must end in {framework.file_suffix}; got {output}.")
     with replacing(output) as path:
-        with quiet_import():
-            from cerebro.keras.loading import checked_archive
-
-        path.write_bytes(checked_archive(bundle))
-    signature = bundle.card.signature
+        path.write_bytes(framework.exported(artifact))
+    signature = artifact.card.signature
     if signature.transformed:
         warnings.warn("The file lacks the transformation_fn that its inputs need.", stacklevel=1)
-    sys.stdout.write(f"Wrote trial {bundle.trial} to {output}\n")
+    sys.stdout.write(f"Wrote trial {artifact.trial} to {output}\n")
     for each in signature.outputs:
         if each.classes:
             sys.stdout.write(

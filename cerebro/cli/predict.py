@@ -15,6 +15,7 @@ from cerebro.cli.chosen import chosen_model
 from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
 from cerebro.jobs.reports import as_json
+from cerebro.tune.trained import transform_file
 
 
 def main(arguments: Namespace) -> None:
@@ -23,7 +24,7 @@ def main(arguments: Namespace) -> None:
         raise ConfigError(f"--output must end in .csv or .parquet; got {output}.")
     if output and output.resolve().is_relative_to(Path(arguments.data).resolve()):
         raise ConfigError(f"--output {output} would change the data itself. Give another path.")
-    tables = chosen_model(arguments)._transformed_parts(arguments.data)
+    tables = transform_file(chosen_model(arguments), arguments.data)
     if output is None:
         _write_csv(tables, sys.stdout.buffer)
         return

@@ -14,11 +14,12 @@ from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.reports import summary_of
 from cerebro.jobs.terms import in_job_terms
-from cerebro.keras import card
-from cerebro.keras.stored_model import StoredModel
-from cerebro.tracking.progress import plain_console
-from cerebro.tracking.standings import describe
-from cerebro.tune.preview import Preview, preview
+from cerebro.models.stored_model import StoredModel
+from cerebro.tracking.display.progress import plain_console
+from cerebro.tracking.display.standings import describe
+from cerebro.tune.dry_run import DryRun, dry_run
+from cerebro.tune.result import journal_of
+from cerebro.tune.search import definition_of
 
 
 def main(arguments: Namespace) -> None:
@@ -49,21 +50,23 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     builder, verbose = load_builder(job.estimator, folder), int(not arguments.quiet)
     checked = assembly.search_of(job, folder, builder, assembly.stand_in(job), verbose)
     if arguments.dry_run:
-        plan = preview(checked, data)
+        plan = dry_run(definition_of(checked), data)
         report({"status": "checked", **asdict(plan)})
         _show(plan, job.name, arguments.quiet)
         return
     with assembly.backend_of(job, verbose) as backend:
         search = assembly.search_of(job, folder, builder, backend, verbose)
         result = search.fit_on_prepared_data() if data is None else search.fit(data)
-    if (best := result._state.best) and best.model:  # a later step may deploy it by its path
-        StoredModel(result._archive.folder, best.model, best.model_checksums).file(card.ARCHIVE)
-    summary = summary_of(result._archive.folder, result._state)
+    stored, state = journal_of(result)
+    if (best := state.best) and best.model:  # a later step may deploy it by its path, so check it
+        model = StoredModel(stored, best.model, best.model_checksums)
+        model.file(model.model_file)
+    summary = summary_of(stored, state)
     report(summary)
     plain_console(arguments.quiet).print(f"Model: {summary['model_path']}", soft_wrap=True)
 
 
-def _show(plan: Preview, name: str | None, quiet: bool) -> None:
+def _show(plan: DryRun, name: str | None, quiet: bool) -> None:
     lines = [
         "The job, its data and the first trial's model are sound.",
         f"{plan.train_rows:,} training and {plan.val_rows:,} validation rows.",

@@ -14,9 +14,9 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import search_names
 from cerebro.storage.store import Store, opened
-from cerebro.tracking.progress import plain_console
-from cerebro.tracking.standings import Standings, describe, headline, score_name, short
-from cerebro.tune import load_result
+from cerebro.tracking.display.progress import plain_console
+from cerebro.tracking.display.standings import Standings, describe, headline, score_name, short
+from cerebro.tune.result import journal_of, load_result
 
 
 def main(arguments: Namespace) -> None:
@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> None:
         _searches(store, arguments.json)
         return
     result = load_result(store, arguments.name)
-    folder, state = result._archive.folder, result._state
+    folder, state = journal_of(result)
     if arguments.trial is not None:
         _trial(state, state.trials[chosen_trial(result, arguments.trial).id], arguments.json)
     elif arguments.json:
@@ -50,7 +50,8 @@ def _searches(store: Store, as_json: bool) -> None:
             summaries.append({"name": name, "status": "unreadable", "error": str(error)})
             table.add_row(name, "unreadable")
             continue
-        state, summary = result._state, summary_of(result._archive.folder, result._state)
+        folder, state = journal_of(result)
+        summary = summary_of(folder, state)
         summaries.append(summary)
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(state.created_at))
         score = summary["best_score"]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from cerebro.checks import listed
-from cerebro.data.decoding import Array
-from cerebro.data.survey import MAX_CLASSES, column_in
-from cerebro.data.wiring import natural_shape
+from cerebro.data.profiling.profiles import MAX_CLASSES, column_in
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import natural_shape
 from cerebro.errors import DataError
 from cerebro.layout import Column, Layout, Statistics, column_names
 

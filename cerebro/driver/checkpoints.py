@@ -21,18 +21,20 @@ _log = logging.getLogger("cerebro")
 
 
 class Checkpoints:
-    """`held` are files that travel through the driver, and are not in the store."""
+    """`in_memory` are files that travel through the driver, and are not in the store."""
 
     def __init__(self, folder: SearchFolder, state: SearchState) -> None:
-        self.held: dict[str, bytes] = {}
+        self.in_memory: dict[str, bytes] = {}
         self._folder = folder
         self._state = state
         self._recoveries = Counter[int]()
         self._needs = {trial.id: trial.files() for trial in state.trials}
         self._users = Counter(file for files in self._needs.values() for file in files)
 
-    def held_of(self, checkpoint: Checkpoint | None) -> dict[str, bytes]:
-        return {file: self.held[file] for file in files_of(checkpoint) if file in self.held}
+    def in_memory_of(self, checkpoint: Checkpoint | None) -> dict[str, bytes]:
+        return {
+            file: self.in_memory[file] for file in files_of(checkpoint) if file in self.in_memory
+        }
 
     def release(self, journalled: Iterable[Event]) -> None:
         """Delete what these events have made obsolete."""
@@ -44,16 +46,16 @@ class Checkpoints:
             self._users.subtract(old)
             self._users.update(self._needs[number])
             before |= old
-            for file in self.held_of(trial.epoch_checkpoint):  # the worker has stored it
-                del self.held[file]
+            for file in self.in_memory_of(trial.epoch_checkpoint):  # the worker has stored it
+                del self.in_memory[file]
         for file in before:
             if not self._users[file]:
                 del self._users[file]
-                if self.held.pop(file, None) is None:
+                if self.in_memory.pop(file, None) is None:
                     self._folder.delete(file)
 
-    def store_held(self) -> None:
-        for file, content in self.held.items():
+    def store_in_memory(self) -> None:
+        for file, content in self.in_memory.items():
             self._folder.write(file, content)
 
     def sweep(self) -> None:
@@ -92,7 +94,7 @@ class Checkpoints:
         try:
             for file in files_of(checkpoint):
                 assert checkpoint is not None
-                read_checkpoint_file(self._folder, checkpoint, file, self.held)
+                read_checkpoint_file(self._folder, checkpoint, file, self.in_memory)
         except DamagedCheckpoint as damage:
             return str(damage)
         return None
@@ -106,8 +108,9 @@ def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
 
     found: list[Event] = []
     for trial in state.trials:
-        if trial.stage == "ended" and not trial.extendable:
-            continue
+        has_model = trial.model is not None and folder.exists(trial.model)
+        if trial.stage == "ended" and (has_model or not trial.extendable):
+            continue  # if it is extended, `recovery` sees to it, and its model is kept meanwhile
         latest, origin = stored(trial.checkpoint), trial.origin.checkpoint if trial.origin else None
         if stored(trial.epoch_checkpoint) and stored(origin):
             found += [] if latest else [events.TrialRewound(trial.id, "epoch")]

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cerebro import events
+from cerebro.driver.actions import ActionQueue
 from cerebro.driver.checkpoints import Checkpoints, repairs
-from cerebro.driver.crew import Crew
-from cerebro.driver.desk import Desk
+from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import StoreError
 from cerebro.events import Event, Hop, Limits
 from cerebro.layout import SplitName
@@ -32,14 +32,14 @@ class Driver:
     folder: SearchFolder
     journal: Journal
     scheduler: Scheduler
-    crew: Crew
+    workers: WorkerGroup
     listeners: Sequence[Listener]
     store_every_hop: bool
-    desk: Desk | None = None
+    action_queue: ActionQueue | None = None
     _unreported: deque[Event] = field(default_factory=deque, init=False)
 
     def run(self, limits: Limits) -> None:
-        state, desk = self.scheduler.state, self.desk or Desk()
+        state, action_queue = self.scheduler.state, self.action_queue or ActionQueue()
         self._start(limits)
         checkpoints = Checkpoints(self.folder, state)
         checkpoints.sweep()
@@ -50,28 +50,28 @@ class Driver:
             return self._handle(signals.Steered(action), checkpoints)
 
         try:
-            with desk.attended(steer, self.crew.nudge):
+            with action_queue.handled_by(steer, self.workers.nudge):
                 signal: signals.Signal | None = signals.Nudged()
                 if deadline <= time.monotonic():
                     signal = None
                 while True:
                     if signal is None:
                         signal, deadline = signals.OutOfTime(), math.inf
-                        self.crew.hurry()
+                        self.workers.hurry()
                     elif isinstance(signal, signals.CheckpointUnread):
                         signal = checkpoints.recovery(signal, self.scheduler.flights.values())
                     self._handle(signal, checkpoints)
                     self._report()
-                    while desk.serve_one():
+                    while action_queue.serve_one():
                         self._report()
                     if self.scheduler.at_rest:
                         break
-                    signal = self.crew.next_signal(deadline)
+                    signal = self.workers.next_signal(deadline)
         except BaseException:
             with suppress(StoreError):  # a resumed trial then goes back to its last epoch
-                checkpoints.store_held()
+                checkpoints.store_in_memory()
             raise
-        checkpoints.store_held()
+        checkpoints.store_in_memory()
         self.journal.close()
         checkpoints.sweep()
 
@@ -79,7 +79,7 @@ class Driver:
         state, now = self.scheduler.state, time.time()
         planned, _ = self.scheduler.policy.outline(limits)
         opening = [events.RunStarted(limits, planned), *repairs(self.folder, state)]
-        opening += releases(state) if self.desk is None else []
+        opening += releases(state) if self.action_queue is None else []
         opening = [replace(event, at=now) for event in opening]
         self.journal.append(opening)
         for event in opening:
@@ -90,21 +90,23 @@ class Driver:
         step = self.scheduler.handle(signal, time.time())
         self.journal.append(step.events)
         if isinstance(signal, signals.HopSucceeded):
-            checkpoints.held.update(self.crew.files)
+            checkpoints.in_memory.update(self.workers.files)
         for worker in step.abandoned:
-            self.crew.abandon(worker)
+            self.workers.abandon(worker)
         for worker, hop in step.hops.items():
-            self.crew.run(worker, self._order(worker, hop, checkpoints))
+            self.workers.run(worker, self._order(worker, hop, checkpoints))
         checkpoints.release(step.events)
         self._unreported += step.events
         return step.events
 
     def _order(self, worker: int, hop: Hop, checkpoints: Checkpoints) -> RunHop:
         ownership = self.scheduler.ownership
-        held = frozenset((s, number) for s in _SPLITS for number in ownership.held(worker, s))
+        partitions = frozenset(
+            (s, number) for s in _SPLITS for number in ownership.partitions_of(worker, s)
+        )
         within_epoch = hop.kind == "train" or (hop.kind == "validate" and not hop.last)
         durable = self.store_every_hop or not within_epoch
-        return RunHop(hop, held, checkpoints.held_of(hop.checkpoint), durable)
+        return RunHop(hop, partitions, checkpoints.in_memory_of(hop.checkpoint), durable)
 
     def _report(self) -> None:
         """A listener may steer the search, and so add to what is still to be reported."""
@@ -112,6 +114,6 @@ class Driver:
         while self._unreported:
             event = self._unreported.popleft()
             if isinstance(event, events.TrialEvent) and ends_trial(event, state):
-                self.crew.tell_all(ForgetTrial(event.trial))
+                self.workers.tell_all(ForgetTrial(event.trial))
             for listener in self.listeners:
                 listener.hear(event, state)

@@ -9,22 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from cerebro.backend.base import Backend
+from cerebro.backend.engine import Engine
 from cerebro.checks import counted, listed
-from cerebro.driver.claim import Claim, is_finished
-from cerebro.driver.crew import Crew
-from cerebro.driver.desk import Desk
-from cerebro.driver.intake import Intake
+from cerebro.driver.actions import ActionQueue
+from cerebro.driver.locking import LockedSearch, is_finished
 from cerebro.driver.loop import Driver
-from cerebro.driver.needs import Needs, fault_in_own_columns
+from cerebro.driver.providers import DataProvider
+from cerebro.driver.requirements import DataRequirements, fault_in_own_columns
+from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
 from cerebro.events import Limits, SearchCreated, Settings
-from cerebro.keras.blueprint import Blueprint, PackedCode
-from cerebro.scheduling.policy import Policy
+from cerebro.scheduling.policies.base import Policy
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.tracking.listener import Listener
+from cerebro.training.frameworks import Setup
+from cerebro.training.spec import SearchSpec
+from cerebro.usercode.code import PackedCode
 from cerebro.worker.messages import OpenSearch
 
 _log = logging.getLogger("cerebro")
@@ -34,12 +36,12 @@ _log = logging.getLogger("cerebro")
 class Request:
     """What the user asked for, checked."""
 
-    backend: Backend
+    engine: Engine
     space: Space
     policy: Policy
     settings: Settings
     limits: Limits
-    needs: Needs
+    requirements: DataRequirements
     max_retries: int
     checkpoint_every: Literal["hop", "epoch"]
     hop_timeout_s: float | None
@@ -48,54 +50,59 @@ class Request:
 def run(
     request: Request,
     code: PackedCode,
-    intake: Intake,
-    claim: Claim,
+    setup: Setup,
+    provider: DataProvider,
+    locked: LockedSearch,
     fingerprint: dict[str, str],
     listeners: Sequence[Listener],
-    desk: Desk | None,
+    action_queue: ActionQueue | None,
 ) -> SearchState:
     """Returns a search that has a winner or that its user halted, or raises why it has none.
 
-    Without a `desk` nobody could resume what is paused, so the run does that itself.
+    Without a `action_queue` nobody could resume what is paused, so the run does that itself.
     """
-    backend, folder, state = request.backend, claim.folder, claim.stored
-    resting = state and desk and state.status == "paused" and not state.has_work
+    engine, folder, state = request.engine, locked.folder, locked.stored
+    resting = state and action_queue and state.status == "paused" and not state.has_work
     if state and (resting or is_finished(state, request.limits)):
-        intake.confirm(state)
+        provider.confirm(state)
         _warn_of_extensions(state)
         return state
     earlier_failures = len(state.failures) if state else 0
-    journal, plan = folder.journal(), backend._plan()
+    journal, plan = folder.journal(), engine.plan()
     with ExitStack() as stack:
-        # Where they can, workers load Keras while the data is prepared.
-        pool = None if backend._shares_slots else stack.enter_context(backend._workers(plan))
+        # Where they can, workers load their framework while the data is prepared.
+        pool = None if engine.shares_slots else stack.enter_context(engine.workers(plan, setup))
         if state:
-            layout = intake.restore(state)
+            layout = provider.restore(state)
         else:
-            layout = intake.lay_out(plan.workers)
+            layout = provider.lay_out(plan.workers)
             created = SearchCreated(
                 folder.name, fingerprint, request.settings, layout, at=time.time()
             )
             journal.clear()
             journal.append([created])
             state = SearchState(created)
-        intake.close()
+        provider.close()
         partitions = len(state.layout.train.partitions)
         if state.runs and partitions < plan.workers:
             _log.warning(
                 "This search has %d partitions, so only as many workers train.", partitions
             )
-        pool = pool or stack.enter_context(backend._workers(plan))
-        blueprint = Blueprint(code, state.settings, layout, request.limits.num_epochs)
+        pool = pool or stack.enter_context(engine.workers(plan, setup))
+        spec = SearchSpec(code, state.settings, layout, request.limits.num_epochs, tuple(setup))
         cwd, path = str(Path.cwd()), list(map(str, sys.path))
-        opening = OpenSearch(blueprint, folder, backend._reading, cwd, path, request.hop_timeout_s)
-        crew = stack.enter_context(Crew(pool, opening, echo=backend._verbose > 0))
-        scheduler = Scheduler(state, request.space, request.policy, crew.size, request.max_retries)
+        opening = OpenSearch(spec, folder, engine.options.reading, cwd, path, request.hop_timeout_s)
+        workers = stack.enter_context(WorkerGroup(pool, opening, echo=engine.options.verbose > 0))
+        scheduler = Scheduler(
+            state, request.space, request.policy, workers.size, request.max_retries
+        )
         every_hop = request.checkpoint_every == "hop"
         try:
-            Driver(folder, journal, scheduler, crew, listeners, every_hop, desk).run(request.limits)
+            Driver(folder, journal, scheduler, workers, listeners, every_hop, action_queue).run(
+                request.limits
+            )
         except DamagedData:
-            intake.distrust(layout)
+            provider.distrust(layout)
             raise
     if state.status == "failed":
         raise failure_of(state)

@@ -11,15 +11,16 @@ from typing import Any
 
 from cerebro import tune
 from cerebro.backend.base import Backend
-from cerebro.backend.dask import DaskBackend, dask_client
+from cerebro.backend.dask.backend import DaskBackend, dask_client
 from cerebro.backend.local import LocalBackend
-from cerebro.backend.spark import SparkBackend, spark_session
+from cerebro.backend.spark.backend import SparkBackend, spark_session
 from cerebro.errors import ConfigError
 from cerebro.jobs import schema
 from cerebro.jobs.spaces import space_of
-from cerebro.keras.estimator import Builder
 from cerebro.tracking import MLflowLogger
-from cerebro.tune.search import Options, Search
+from cerebro.tune.definition import Options
+from cerebro.tune.search import Search
+from cerebro.usercode.code import Builder
 
 _METHODS: dict[str, Any] = {
     "grid": tune.GridSearch,

@@ -8,8 +8,8 @@ from types import ModuleType
 
 from cerebro.checks import suggestion
 from cerebro.errors import ConfigError
-from cerebro.keras.estimator import Builder
-from cerebro.keras.quiet import quiet_import
+from cerebro.usercode.code import Builder
+from cerebro.usercode.quiet import quiet_import
 from cerebro.usercode.tracebacks import users_traceback
 
 

@@ -4,20 +4,22 @@ import json
 import math
 from typing import Any
 
-from cerebro.keras import card
+from cerebro.models.stored_model import StoredModel
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
 
 
 def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
-    best = state.best
-    archive = f"{best.model}/{card.ARCHIVE}" if best else None
+    best, path = state.best, None
+    if best and best.model:
+        file = f"{best.model}/{StoredModel(folder, best.model, best.model_checksums).model_file}"
+        path = folder.path(file) if folder.exists(file) else None
     return {
         "name": state.name,
         "status": state.status,
         **winner(best),
-        "model_path": folder.path(archive) if archive and folder.exists(archive) else None,
+        "model_path": path,
     }
 
 

@@ -1,46 +1,49 @@
-"""Calling the user's builder, the same way in every process."""
+"""Compiling a builder's model, and the scopes in which Keras runs for Cerebro."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 
-from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
-from cerebro.keras import engines, internals
-from cerebro.keras.estimator import Builder, Estimator, extras_of
-from cerebro.seeds import derive_seed
+from cerebro.keras import backends, internals
+from cerebro.keras.estimator import Estimator
 
 
-def build(
-    builder: Builder, params: dict[str, Any], seed: int, trial: int, summary: Summary
-) -> Estimator:
-    """The builder's Estimator, with its model compiled."""
-    engine = engines.current()
-    internals.start_afresh(derive_seed(seed, "build", trial))
-    extras = {"summary": summary, "trial_id": trial}
-    try:
-        estimator: Any = builder(params, **{name: extras[name] for name in extras_of(builder)})
-    except ImportError as error:
-        if "requires TensorFlow" not in str(error):
-            raise
-        raise ConfigError(
-            f"{str(error).partition('. ')[0]}, and Keras's backend is {engine.name}. Set "
-            "KERAS_BACKEND=tensorflow, or turn the column into numbers before the search."
-        ) from error
-    if not isinstance(estimator, Estimator):
-        raise ConfigError(
-            f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "
-            "cerebro.keras.Estimator. End it with: "
-            "return Estimator(model=model, optimizer=..., loss=...)"
-        )
+def compiled(estimator: Estimator) -> Estimator:
+    """Compiles its model, and refuses one that cannot be trained here."""
+    backend = backends.current()
     _compile(estimator)
     if estimator.model.run_eagerly:
         raise ConfigError(
             "The model was compiled with run_eagerly=True, but Cerebro trains in a traced graph. "
-            f"Remove it, and wrap code that needs Python values in {engine.python_call}."
+            f"Remove it, and wrap code that needs Python values in {backend.python_call}."
         )
-    engine.check(estimator)
+    backend.check(estimator)
     return estimator
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Within this, building a model neither reseeds the process nor uses up its layers' names."""
+    with internals.callers_state_kept(), backends.current().contained(), quiet_tracing():
+        yield
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """Hides TensorFlow's warning of retracing, which one trace of each of several models draws."""
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "triggered tf.function retracing" not in record.getMessage()
+
+    logging.getLogger("tensorflow").addFilter(wanted)
+    try:
+        yield
+    finally:
+        logging.getLogger("tensorflow").removeFilter(wanted)
 
 
 def custom_scope(estimator: Estimator) -> Any:
@@ -65,7 +68,7 @@ def _compile(estimator: Estimator) -> None:
         if value is not None
     }
     if given:
-        jit = engines.current().jit_compile(estimator.jit_compile)
+        jit = backends.current().jit_compile(estimator.jit_compile)
         earlier = internals.compile_arguments(model) or {"jit_compile": jit}
         with custom_scope(estimator):
             try:

@@ -1,20 +1,16 @@
 """A model together with the way to train it."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-import pyarrow.compute as pc
-
-from cerebro.checks import finite_number, whole_number
-from cerebro.data.wiring import as_selection
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
+from cerebro.training.estimator import BaseEstimator, check_common_options, check_function
 
 
 @dataclass(kw_only=True, eq=False)
-class Estimator:
+class Estimator(BaseEstimator):
     """What a builder returns for one trial.
 
     Args:
@@ -45,6 +41,8 @@ class Estimator:
     ...                      loss="binary_crossentropy", metrics=["accuracy"])
     """
 
+    framework: ClassVar[str] = "keras"
+
     model: Any
     optimizer: Any = None
     loss: Any = None
@@ -68,9 +66,7 @@ class Estimator:
 
         if not isinstance(self.model, keras.Model):
             raise ConfigError(f"Estimator's model must be a keras.Model; got {self.model!r}.")
-        size: Any = self.batch_size  # hp_quniform gives a float if its q is one
-        whole = isinstance(size, float) and size.is_integer()
-        self.batch_size = whole_number("batch_size", int(size) if whole else size)
+        check_common_options(self)
         self.callbacks = keras.tree.flatten(self.callbacks) if self.callbacks else []
         for callback in self.callbacks:
             if not isinstance(callback, keras.callbacks.Callback):
@@ -78,58 +74,12 @@ class Estimator:
                     f"callbacks must hold keras.callbacks.Callback objects; got {callback!r}. "
                     "Pass a plain function as on_epoch_end."
                 )
-        _check_function("transformation_fn", self.transformation_fn, "dataset")
-        _check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
+        check_function("transformation_fn", self.transformation_fn, "dataset")
+        check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
         if not isinstance(self.jit_compile, bool):
             raise ConfigError(f"jit_compile must be True or False; got {self.jit_compile!r}.")
-        self._check_options()
         if self.optimizer is None and not self.model.compiled:
             raise ConfigError(
                 'Estimator got no optimizer, and the model is not compiled. Pass optimizer="adam" '
                 "or another, or call model.compile first."
             )
-
-    def _check_options(self) -> None:
-        if self.feature_columns is not None:
-            self.feature_columns = as_selection("feature_columns", self.feature_columns)
-        if self.label_columns is not None:
-            self.label_columns = as_selection(
-                "label_columns", self.label_columns, may_be_empty=True
-            )
-        for name, kind, expected in (
-            (
-                "row_filter",
-                pc.Expression,
-                'an expression, such as pyarrow.compute.field("age") > 17',
-            ),
-            ("data_parallel", DataParallel, 'such as DataParallel("average", sync_every=10)'),
-            ("sample_weight_column", str, "the name of a column"),
-            ("class_weight", Mapping, "a dict from labels to weights, such as {0: 1, 1: 5}"),
-        ):
-            if not isinstance(getattr(self, name), kind | None):
-                raise ConfigError(f"{name} must be {expected}; got {getattr(self, name)!r}.")
-        for label, weight in (self.class_weight or {}).items():
-            if finite_number(f"class_weight[{label!r}]", weight) < 0:
-                raise ConfigError(f"class_weight[{label!r}] must not be negative; got {weight!r}.")
-
-
-def _check_function(name: str, function: Any, *parameters: str) -> None:
-    try:
-        if function is not None:
-            inspect.signature(function).bind(*parameters)
-    except TypeError as error:
-        raise ConfigError(
-            f"{name} must be a function of ({', '.join(parameters)}); got {function!r} ({error})."
-        ) from None
-    except ValueError:  # a built-in one, which does not say what it takes
-        pass
-
-
-Builder = Callable[..., Estimator]
-
-
-def extras_of(builder: Builder) -> list[str]:
-    """What it asks for, beside its parameters."""
-    return [
-        name for name in ("summary", "trial_id") if name in inspect.signature(builder).parameters
-    ]

@@ -12,9 +12,8 @@ from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
 
-from cerebro.keras import engines
-
 _KERAS_FOLDER = keras.__file__.removesuffix("__init__.py")
+_WRAPS = keras.config.backend() == "tensorflow"  # elsewhere a Keras variable holds a plain array
 _BOOKKEEPING = {
     # Indexes by id of what other attributes hold, and signatures of methods.
     *("_tracker", "_trainable_variables_indices", "_call_signature", "_loss_ids", "_nodes"),
@@ -42,8 +41,7 @@ def callers_state_kept() -> Iterator[None]:
     keys = ("object_name_uids", seed_generator.GLOBAL_SEED_GENERATOR, rng_utils.GLOBAL_RANDOM_SEED)
     keras_state = {key: global_state.get_global_attribute(key) for key in keys}
     try:
-        with engines.current().contained():
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
@@ -168,7 +166,7 @@ def rate_variable(optimizer: Any) -> Any:
 
 def raw(variable: Any) -> Any:
     """The backend's own variable inside a Keras one; or that itself, if the backend has none."""
-    return variable if isinstance(variable, engines.current().variable_types) else variable._value
+    return variable._value if isinstance(variable, keras.Variable) and _WRAPS else variable
 
 
 def close_summary_writers(callback: Any) -> None:
@@ -193,7 +191,7 @@ def traced_attributes(holder: Any) -> dict[str, Any] | None:
     if not hasattr(holder, "__dict__"):
         return None
     found = {name: value for name, value in vars(holder).items() if name not in _BOOKKEEPING}
-    if isinstance(holder, engines.current().variable_types):
+    if isinstance(holder, keras.Variable) and not _WRAPS:
         del found["_value"]
     if decays := found.get("_weight_decay_by_var_key"):  # its keys differ from build to build
         keys = map(holder._var_key, holder._trainable_variables)

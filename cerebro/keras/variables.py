@@ -1,17 +1,11 @@
-"""A trial's variables as arrays, and as safetensors. They are matched by position."""
+"""A trial's variables as arrays. They are matched by position."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
-from cerebro.data.decoding import Array
+from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
-from cerebro.keras import engines, internals
-
-Values = dict[str, list[Array]]
-"""Arrays in named groups: "weights", "seeds", "optimizers", "others", "centre"."""
+from cerebro.keras import backends, internals
 
 
 def grouped(**groups: Iterable[Any]) -> dict[str, list[Any]]:
@@ -26,7 +20,7 @@ def grouped(**groups: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def read(variables: Iterable[Any]) -> list[Array]:
-    return engines.current().read(list(variables))
+    return backends.current().read(list(variables))
 
 
 def fits(variables: Sequence[Any], values: Sequence[Array]) -> bool:
@@ -41,25 +35,4 @@ def assign(variables: Sequence[Any], values: Sequence[Array]) -> None:
             "the same model whenever it gets the same parameters."
         )
     for variable, value in zip(variables, values, strict=True):
-        engines.current().assign(variable, value)
-
-
-def same(one: Sequence[Array], other: Sequence[Array]) -> bool:
-    return len(one) == len(other) and all(map(np.array_equal, one, other))
-
-
-def dumps(values: Mapping[str, Sequence[Array]]) -> bytes:
-    flat = {
-        f"{group}/{number}": value.view("uint16") if value.dtype.name == "bfloat16" else value
-        for group, arrays in values.items()
-        for number, value in enumerate(arrays)
-    }
-    return bytes(safetensors.numpy.save(flat))
-
-
-def loads(content: bytes) -> Values:
-    flat = safetensors.numpy.load(content)
-    values: Values = {}
-    for key in sorted(flat, key=lambda key: int(key.rpartition("/")[2])):
-        values.setdefault(key.rpartition("/")[0], []).append(flat[key])
-    return values
+        backends.current().assign(variable, value)

@@ -8,7 +8,7 @@ from keras import ops
 
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
-from cerebro.keras.signature import Signature
+from cerebro.models.signature import Signature
 
 
 def class_weighting(given: Mapping[Any, float], signature: Signature) -> Callable[[Any], Any]:

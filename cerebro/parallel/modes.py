@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from cerebro.data.decoding import Array
+from cerebro.data.tensors.decoding import Array
 from cerebro.parallel import rules
 from cerebro.parallel.protocol import Push
 from cerebro.parallel.settings import DataParallel

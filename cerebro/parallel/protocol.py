@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from cerebro.data.decoding import Array
+from cerebro.data.tensors.decoding import Array
 from cerebro.parallel.settings import DataParallel
 
 
-class Line(Protocol):
+class ParameterClient(Protocol):
     """A copy's way to the centre. Each method raises once the team has broken up."""
 
     def send(self, message: object) -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cerebro.data.decoding import Array
+from cerebro.data.tensors.decoding import Array
 
 
 def average(copies: Sequence[Array], rows: Sequence[float]) -> Array:

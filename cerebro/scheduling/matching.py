@@ -58,7 +58,9 @@ class Matcher:
 
     def _team(self) -> Seats:
         workers = sorted(set(self._ownership.holders("train").values()))
-        return {worker: sorted(self._ownership.held(worker, "train")) for worker in workers}
+        return {
+            worker: sorted(self._ownership.partitions_of(worker, "train")) for worker in workers
+        }
 
     def _want(self, number: int) -> tuple[float, int, int]:
         """Its place in the queue, its id, and a bit for each worker that can serve it."""

@@ -18,15 +18,15 @@ class Ownership:
             "train": len(layout.train.partitions),
             "val": len(layout.val.partitions),
         }
-        self._held: dict[tuple[int, SplitName], list[int]] = {}
-        self._holders: dict[SplitName, dict[int, int]] = {"train": {}, "val": {}}
+        self._owned: dict[tuple[int, SplitName], list[int]] = {}
+        self._owners: dict[SplitName, dict[int, int]] = {"train": {}, "val": {}}
 
-    def held(self, worker: int, split: SplitName) -> list[int]:
-        return self._held.get((worker, split), [])
+    def partitions_of(self, worker: int, split: SplitName) -> list[int]:
+        return self._owned.get((worker, split), [])
 
     def holders(self, split: SplitName) -> dict[int, int]:
         """The worker of each partition that has one."""
-        return self._holders[split]
+        return self._owners[split]
 
     def join(self, place: Place) -> None:
         self.present[place.worker] = place
@@ -40,11 +40,11 @@ class Ownership:
 
     def _share_out(self) -> None:
         present = sorted(self.present)
-        self._held = {}
+        self._owned = {}
         for split, count in self._counts.items():
-            held = {worker: list(range(worker, count, self.workers)) for worker in present}
+            owned = {worker: list(range(worker, count, self.workers)) for worker in present}
             for partition in range(count):
                 if present and partition % self.workers in self._absent:
-                    min(held.values(), key=len).append(partition)
-            self._held.update({(worker, split): held[worker] for worker in present})
-            self._holders[split] = {p: worker for worker in present for p in held[worker]}
+                    min(owned.values(), key=len).append(partition)
+            self._owned.update({(worker, split): owned[worker] for worker in present})
+            self._owners[split] = {p: worker for worker in present for p in owned[worker]}

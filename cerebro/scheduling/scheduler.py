@@ -7,7 +7,7 @@ from cerebro.events import Event, Hop, Place, Share, split_of
 from cerebro.scheduling import signals, steering
 from cerebro.scheduling.matching import Matcher, Seats
 from cerebro.scheduling.ownership import Ownership
-from cerebro.scheduling.policy import Create, Extend, Policy
+from cerebro.scheduling.policies.base import Create, Extend, Policy
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
@@ -201,7 +201,7 @@ class Scheduler:
 
     def _conclude(self) -> None:
         state = self.state
-        if any(trial.held for trial in state.trials):
+        if any(trial.paused_by_user for trial in state.trials):
             self._record(events.SearchPaused())
             return
         for trial in state.trials:

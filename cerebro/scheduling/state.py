@@ -22,7 +22,7 @@ class SearchState:
         self.mode = created.settings.mode
         self.limits = Limits(0, 0)
         self.status: SearchStatus = "running"
-        self.held = False  # paused by the user, and not just for want of a trial to run
+        self.paused_by_user = False  # and not just for want of a trial to run
         self.cancelled = False
         self.trials: list[TrialRecord] = []
         self.searched: list[TrialRecord] = []  # those that the searcher made
@@ -102,14 +102,14 @@ class SearchState:
                     self.active[trial.id] = trial
                 else:
                     self.active.pop(trial.id, None)
-                if event.by_user and not self.held:
+                if event.by_user and not self.paused_by_user:
                     self.status = "running"
             case events.SearchPaused():
-                self.status, self.held = "paused", bool(event.by_user)
+                self.status, self.paused_by_user = "paused", bool(event.by_user)
             case events.SearchResumed():
-                self.status, self.held = "running", False
+                self.status, self.paused_by_user = "running", False
             case events.SearchCancelled():
-                self.status, self.held, self.cancelled = "running", False, True
+                self.status, self.paused_by_user, self.cancelled = "running", False, True
             case events.SearchEnded():
                 self.status = event.status
 
@@ -117,7 +117,7 @@ class SearchState:
         self.cancelled &= run.limits == self.limits or not self.runs
         more_epochs = run.limits.num_epochs > self.limits.num_epochs
         self.limits, self._clock = run.limits, run.at
-        self.status = "paused" if self.held else "running"
+        self.status = "paused" if self.paused_by_user else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
         self.runs += 1
         for trial in self.trials:
@@ -153,7 +153,7 @@ class SearchState:
             case events.TrialExtended():
                 self._extend(trial, event)
             case events.TrialPaused() | events.TrialResumed():
-                trial.held = isinstance(event, events.TrialPaused)
+                trial.paused_by_user = isinstance(event, events.TrialPaused)
             case events.TrialStopped():
                 trial.reason = event.reason
                 trial.manual |= event.reason == "user"
@@ -184,7 +184,7 @@ class SearchState:
         trial.score = trial.epochs[-1].score if scored else None
         if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
-        trial.held &= trial.reason is None
+        trial.paused_by_user &= trial.reason is None
         if trial.checkpoint is None:
             trial.stage = "ended" if trial.reason else "begin"
         elif trial.reason:
@@ -246,15 +246,15 @@ class SearchState:
         if trial.fallback:
             self._fall_back(trial, f"The cause:\n{error}")
             return
-        trial.stage, trial.error, trial.blame, trial.held = "ended", error, blame, False
+        trial.stage, trial.error, trial.blame, trial.paused_by_user = "ended", error, blame, False
         trial.score = trial.checkpoint = trial.epoch_checkpoint = trial.model = None
         if trial.origin:
             trial.origin.checkpoint = None
         self.failures.append(trial)
 
     def _settle(self, trial: TrialRecord) -> None:
-        """An ended trial needs no fallback, unless it has no model of its own."""
-        if trial.fallback and not trial.model:
+        """An ended trial needs no fallback, unless it started again and did not get as far."""
+        if trial.fallback and (not trial.model or len(trial.epochs) < len(trial.fallback.epochs)):
             self._fall_back(trial, "It was stopped while it was training again from the start.")
         trial.fallback = trial.unextended_target = None
 
@@ -263,7 +263,7 @@ class SearchState:
         target, manual = trial.target, trial.manual
         vars(trial).update(vars(trial.fallback))
         trial.target, trial.reason = len(trial.epochs), "fell back"
-        trial.manual, trial.held, trial.lost_hops = manual, False, 0
+        trial.manual, trial.paused_by_user, trial.lost_hops = manual, False, 0
         trial.extension_error = (
             f"Extending it to {target} epochs failed, so it keeps the model, score and history "
             f"that it had after {trial.target}. {why}"

@@ -72,7 +72,9 @@ def events_of(action: Action, state: SearchState, space: Space) -> list[Event]:
 
 def releases(state: SearchState) -> list[Event]:
     """What lets everything that is paused go on."""
-    found: list[Event] = [events.TrialResumed(t.id, by_user=True) for t in state.trials if t.held]
+    found: list[Event] = [
+        events.TrialResumed(t.id, by_user=True) for t in state.trials if t.paused_by_user
+    ]
     return [*found, events.SearchResumed(by_user=True)] if state.status == "paused" else found
 
 
@@ -86,7 +88,7 @@ def trial_of(state: SearchState, number: Any) -> TrialRecord:
 def _pause(state: SearchState) -> list[Event]:
     if state.ended:
         raise Untimely(f'"{state.name}" is {state.status}, so there is nothing to pause.')
-    return [] if state.held else [events.SearchPaused()]
+    return [] if state.paused_by_user else [events.SearchPaused()]
 
 
 def _resume(state: SearchState) -> list[Event]:
@@ -95,7 +97,7 @@ def _resume(state: SearchState) -> list[Event]:
             f'"{state.name}" is {state.status}, so there is nothing to resume. Add, clone or '
             "extend a trial, or run it again with more epochs or models."
         )
-    if state.held:
+    if state.paused_by_user:
         return [events.SearchResumed()]
     return releases(state) if state.status == "paused" else []
 
@@ -115,12 +117,12 @@ def _for_trial(action: Action, trial: TrialRecord, state: SearchState, space: Sp
     if trial.closed:
         raise Untimely(f"Trial {trial.id} has ended. To train it further, extend or clone it.")
     if isinstance(action, Pause):
-        return [] if trial.held else [events.TrialPaused(trial.id)]
-    if trial.held:
+        return [] if trial.paused_by_user else [events.TrialPaused(trial.id)]
+    if trial.paused_by_user:
         return [events.TrialResumed(trial.id)]
     if trial.stage == "paused":
         raise Untimely(f"Trial {trial.id} waits for the searcher. To train it now, extend it.")
-    if state.held:
+    if state.paused_by_user:
         raise Untimely(f"Trial {trial.id} is paused with the whole search. Resume the search.")
     return []
 

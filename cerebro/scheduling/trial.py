@@ -56,14 +56,14 @@ class TrialRecord:
     parallel: str | None = None  # its data-parallel mode
     added: bool = False  # by the user
     manual: bool = False  # the searcher gives it no epochs, and it is complete at its target
-    held: bool = False  # paused by the user
+    paused_by_user: bool = False
     fallback: "TrialRecord | None" = None  # what it goes back to, if its extension fails
     unextended_target: int | None = None  # where to take that, if it was extended on its way there
     extension_error: str | None = None  # why it went back
 
     @property
     def status(self) -> Status:
-        if self.held or self.stage == "paused":
+        if self.paused_by_user or self.stage == "paused":
             return "paused"
         if self.stage == "begin":
             return "pending"
@@ -90,7 +90,7 @@ class TrialRecord:
     @property
     def active(self) -> bool:
         """Whether it has a hop to make."""
-        return not self.held and self.stage not in ("paused", "ended")
+        return not self.paused_by_user and self.stage not in ("paused", "ended")
 
     @property
     def needs_team(self) -> bool:
@@ -110,7 +110,7 @@ class TrialRecord:
     @property
     def extendable(self) -> bool:
         """Whether a searcher may give it more epochs."""
-        if self.manual or self.held:
+        if self.manual or self.paused_by_user:
             return False
         if self.stage == "ended":
             return self.error is None and self.reason not in ("callback", "replaced", "fell back")

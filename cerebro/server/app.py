@@ -17,8 +17,8 @@ from cerebro.jobs.terms import in_job_terms
 from cerebro.server import bodies
 from cerebro.server.admission import Admission
 from cerebro.server.catalogue import Catalogue, NotFound
-from cerebro.server.dispatch import Dispatch
 from cerebro.server.guards import Guards
+from cerebro.server.job_queue import JobQueue
 from cerebro.server.routes import Reply, router
 from cerebro.storage.open_store import OpenStore
 
@@ -34,11 +34,11 @@ _BODIES: dict[str, type[schema.Table]] = {
 
 def create_app(store_uri: str, admission: Admission, token: str) -> FastAPI:
     catalogue = Catalogue(OpenStore(store_uri))
-    dispatch = Dispatch(catalogue, admission, store_uri)
+    job_queue = JobQueue(catalogue, admission, store_uri)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with dispatch:
+        with job_queue:
             yield
 
     app = FastAPI(
@@ -49,7 +49,7 @@ def create_app(store_uri: str, admission: Admission, token: str) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.catalogue, app.state.dispatch = catalogue, dispatch
+    app.state.catalogue, app.state.job_queue = catalogue, job_queue
     app.include_router(router)
     app.add_api_route("/", lambda: FileResponse(_DASHBOARD / "index.html"), include_in_schema=False)
     app.mount("/dashboard", StaticFiles(directory=_DASHBOARD))

@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cerebro.driver.claim import status_of
 from cerebro.driver.follower import Follower
 from cerebro.driver.run import failure_of
 from cerebro.errors import CerebroError, StoreError
 from cerebro.jobs.terms import in_job_terms
 from cerebro.scheduling.state import SearchState
-from cerebro.server.filing import FILE, MARK, Filing
+from cerebro.scheduling.status import supervised_status
+from cerebro.server.stored_job import FILE, MARK, StoredJob
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, is_name
 
@@ -23,41 +23,40 @@ class NotFound(CerebroError):
 
 
 @dataclass(frozen=True)
-class Sight:
+class SearchSnapshot:
     """A search now. It has no `state` until it begins, and a `filing` only if it was submitted."""
 
     folder: SearchFolder
     follower: Follower
     state: SearchState | None
-    filing: Filing | None
+    stored_job: StoredJob | None
     running_here: bool
 
     @property
     def error(self) -> str | None:
-        filing, state = self.filing, self.state
-        if filing and filing.error and filing.error_after == self.follower.seen:
-            return filing.error
+        stored_job, state = self.stored_job, self.state
+        if stored_job and stored_job.error and stored_job.error_after == self.follower.seen:
+            return stored_job.error
         return in_job_terms(failure_of(state)) if state and state.status == "failed" else None
 
     @property
     def status(self) -> str:
-        filing, state = self.filing, self.state
-        if self.error:
-            return "failed"
-        if state is None:
-            return (filing and filing.halted) or ("running" if self.running_here else "queued")
-        if filing and filing.halted == "stopped" and state.cancelled and not state.ended:
-            return "stopped"  # though it needs its turn, to store its models
-        if self.running_here:
-            return state.status
-        status = status_of(self.folder, state)
-        return "queued" if filing and status != state.status else status
+        state, halt = self.state, self.stored_job.halted if self.stored_job else None
+        # A search that was stopped while it waited still needs its turn, to store its models.
+        stopping = halt == "stopped" and state is not None and state.cancelled and not state.ended
+        return supervised_status(
+            state,
+            lambda: self.running_here or (state is not None and self.folder.is_locked()),
+            failed=bool(self.error),
+            halt=halt if state is None or stopping else None,
+            will_run=self.stored_job is not None,
+        )
 
     @property
     def wants_turn(self) -> bool:
-        if self.filing is None or self.error:
+        if self.stored_job is None or self.error:
             return False
-        return self.state.has_work if self.state else self.filing.halted is None
+        return self.state.has_work if self.state else self.stored_job.halted is None
 
 
 class Catalogue:
@@ -80,17 +79,17 @@ class Catalogue:
         self._since.pop(name, None)
 
     @contextmanager
-    def look(self, name: str) -> Iterator[Sight]:
+    def look(self, name: str) -> Iterator[SearchSnapshot]:
         if not is_name(name) or not self._is_folder(name):
             raise NotFound(f'There is no search with the name "{name}".')
         folder, follower = SearchFolder(self.store, name), self._follower(name)
-        running, filing = self.running == name, Filing.read(folder)
+        running, stored_job = self.running == name, StoredJob.read(folder)
         with follower.look() as state:
-            if state is None and filing is None:
+            if state is None and stored_job is None:
                 raise NotFound(f'There is no search with the name "{name}".')
-            if state and filing and state.fingerprint.get(MARK) != filing.mark:
-                filing = None  # its search came to nothing, and another has taken the name
-            yield Sight(folder, follower, state, filing, running)
+            if state and stored_job and state.fingerprint.get(MARK) != stored_job.mark:
+                stored_job = None  # its search came to nothing, and another has taken the name
+            yield SearchSnapshot(folder, follower, state, stored_job, running)
 
     def _is_folder(self, name: str) -> bool:
         entry = self.store.entry(f"{self.store.runs_path}/{name}")
@@ -99,8 +98,8 @@ class Catalogue:
     def _first_seen(self, name: str) -> float | None:
         folder = SearchFolder(self.store, name)
         with suppress(StoreError):
-            if filing := Filing.read(folder):
-                return filing.submitted_at
+            if stored_job := StoredJob.read(folder):
+                return stored_job.submitted_at
             first = next(folder.journal().read(), None)
             return first.at if first else None
         return 0.0 if folder.exists(FILE) or folder.journal().exists() else None

@@ -1,6 +1,6 @@
-"""The process that runs one search for the server, and passes actions to its live handle.
+"""The process that runs one search for the server, and passes actions on to it.
 
-A process of its own keeps one job's modules, Keras settings and crashes from the next.
+A process of its own keeps one job's modules, framework settings and crashes from the next.
 """
 
 import os
@@ -18,15 +18,15 @@ from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.terms import in_job_terms
-from cerebro.keras.blueprint import PackedCode
-from cerebro.keras.estimator import Builder
-from cerebro.keras.quiet import quiet_import
 from cerebro.server import kept_builder
-from cerebro.server.filing import MARK
+from cerebro.server.stored_job import MARK
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune.background import Background
-from cerebro.tune.live import LiveSearch
+from cerebro.tune.result import ModelSelectionResult
+from cerebro.tune.search import definition_of
+from cerebro.usercode.code import Builder, PackedCode
+from cerebro.usercode.quiet import quiet_import
 
 READY, ANSWER, ENDED = "ready", "answer", "ended"
 
@@ -58,21 +58,22 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
     packed = kept_builder.take_up(folder) if begun else None
     builder = _builder_in(packed) if packed else load_builder(job.estimator, home)
     with assembly.backend_of(job, 1) as backend:
-        search = assembly.search_of(job, home, builder, backend, 0)
-        launch = search._launch()
+        search = definition_of(assembly.search_of(job, home, builder, backend, 0))
+        launch = search.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
-            live = LiveSearch(launch, launch.stored_rows, 0)
+            background = Background(launch, launch.stored_rows, 0)
         else:
             launch.fingerprint.parts[MARK] = mark
-            kept_builder.keep(folder, launch.packed)
+            kept_builder.keep(folder, launch.packed, launch.setup)
             data = job.data.path and assembly.located(job.data.path, home)
-            live = LiveSearch(launch, search._table(data) if data else search._prepared, 0)
+            provider = search.provider_of(data) if data else search.prepared
+            background = Background(launch, provider, 0)
         try:
-            _pass_actions(server, live._background)
+            _pass_actions(server, background)
         finally:
-            live._background.leave()
-    if error := live._background.error:
+            background.leave()
+    if error := background.error:
         raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
 
 

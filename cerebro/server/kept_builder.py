@@ -1,35 +1,46 @@
 """The builder that a submitted search began with, stored beside its journal."""
 
 import pickle
-from dataclasses import asdict
+from dataclasses import replace
+from typing import Any
 
 from cerebro.errors import Damaged
-from cerebro.keras.blueprint import PackedCode
-from cerebro.keras.engines.choice import adopt, chosen_backend
-from cerebro.keras.session import Session
 from cerebro.storage.checksums import checksum, verified
 from cerebro.storage.formats import FORMAT, require_format
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.training import frameworks
+from cerebro.training.frameworks import Setup
+from cerebro.usercode import moved
+from cerebro.usercode.code import PackedCode
 
 FILE = "builder.pickle"
 
 
-def keep(folder: SearchFolder, code: PackedCode) -> None:
+def keep(folder: SearchFolder, code: PackedCode, setup: Setup) -> None:
     """The pickle is followed by its checksum, which unpickling passes over."""
-    fields = {"backend": chosen_backend(), "session": asdict(code.session), "content": code.content}
-    content = pickle.dumps({"format": FORMAT, **fields})
+    content = pickle.dumps({"format": FORMAT, "setup": setup, "code": code})
     folder.write(FILE, content + checksum(content).encode())
 
 
 def take_up(folder: SearchFolder) -> PackedCode:
-    """Also makes the Keras backend that it was kept with this process's."""
+    """The kept builder. This process adopts the environment that it was kept with."""
     path, content = folder.path(FILE), folder.read(FILE)
     if not content.endswith(pickle.STOP):  # as one of format 1 does
         verified(path, content[:-16], content[-16:].decode("latin-1"))
     try:
-        fields = pickle.loads(content)
+        fields = moved.loads(content)
     except (EOFError, pickle.UnpicklingError) as error:
         raise Damaged(f"{path} is damaged: {error}.") from error
     require_format(path, fields["format"], FORMAT)
-    adopt(fields["backend"])
-    return PackedCode(fields["content"], Session(**fields["session"]))
+    setup, code = (
+        _of_format_1(fields) if fields["format"] == 1 else (fields["setup"], fields["code"])
+    )
+    frameworks.adopt(setup)
+    return code
+
+
+def _of_format_1(fields: dict[str, Any]) -> tuple[Setup, PackedCode]:
+    """It knew only Keras, and kept that framework's settings as a dict."""
+    current: Any = frameworks.named("keras").settings()
+    code = PackedCode(fields["content"], (replace(current, **fields["session"]),))
+    return {"keras": {"keras_backend": fields["backend"]}}, code

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -14,13 +15,12 @@ from cerebro.errors import CerebroError, Damaged, Untimely
 from cerebro.events import TrialCreated
 from cerebro.jobs.reports import as_json
 from cerebro.jobs.schema import Order
-from cerebro.keras import card
-from cerebro.keras.stored_model import StoredModel
+from cerebro.models.stored_model import StoredModel
 from cerebro.scheduling import steering
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.server import bodies, views
-from cerebro.server.catalogue import Catalogue, NotFound, Sight
+from cerebro.server.catalogue import Catalogue, NotFound, SearchSnapshot
 from cerebro.server.stream import stream
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -58,7 +58,7 @@ class Reply(Response):
 @router.post("", status_code=202, response_model=bodies.SearchSummary)
 def submit_search(request: Request, job: Order) -> Reply:
     """Queue a search. The body is a job file's content, less `store`."""
-    name = request.app.state.dispatch.submit(job)
+    name = request.app.state.job_queue.submit(job)
     return Reply(_search(request, name), 202, {"Location": f"{router.prefix}/{quote(name)}"})
 
 
@@ -108,8 +108,8 @@ def list_trials(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
 ) -> Reply:
     """In the order of creation."""
-    with _catalogue(request).look(name) as sight:
-        state, status = sight.state, sight.status
+    with _catalogue(request).look(name) as snapshot:
+        state, status = snapshot.state, snapshot.status
         if state is None:
             return _page([], offset, limit, dict)
         return _page(state.trials, offset, limit, lambda trial: views.trial(state, trial, status))
@@ -165,9 +165,9 @@ def get_histories(
     request: Request, name: str, trial: Annotated[list[int], Query(default_factory=list)]
 ) -> Reply:
     """The history of each `trial` that is named, or else of all, by id."""
-    with _catalogue(request).look(name) as sight:
-        every = sight.state.trials if sight.state else []
-        chosen = [_record(sight, number)[1] for number in trial] or every
+    with _catalogue(request).look(name) as snapshot:
+        every = snapshot.state.trials if snapshot.state else []
+        chosen = [_record(snapshot, number)[1] for number in trial] or every
         return Reply({record.id: record.history for record in chosen})
 
 
@@ -176,8 +176,8 @@ def get_hops(
     request: Request, name: str, limit: Annotated[int, Query(ge=1, le=KEPT_HOPS)] = KEPT_HOPS
 ) -> Reply:
     """The latest hops that have ended, the oldest first."""
-    with _catalogue(request).look(name) as sight:
-        latest = list(sight.follower.hops)[-limit:]
+    with _catalogue(request).look(name) as snapshot:
+        latest = list(snapshot.follower.hops)[-limit:]
     return Reply([hop for event in latest for hop in views.hops(event)][-limit:])
 
 
@@ -206,21 +206,22 @@ def download_best_model(request: Request, name: str) -> Response:
 
 @router.get("/{name}/trials/{trial_id}/model", response_class=Response, responses=_FILE)
 def download_model(request: Request, name: str, trial_id: int) -> Response:
-    with _trial(request, name, trial_id) as (sight, _, record):
+    with _trial(request, name, trial_id) as (snapshot, _, record):
         if record.stage != "ended" or record.model is None:
             raise Untimely(f"Trial {trial_id} is {record.status}, and has no model.")
-        stored = StoredModel(sight.folder, record.model, record.model_checksums)
+        stored = StoredModel(snapshot.folder, record.model, record.model_checksums)
     try:
-        content = stored.file(card.ARCHIVE)
+        content = stored.file(stored.model_file)
         why = "" if content else stored.card().unsaved
     except Damaged:
         with _trial(request, name, trial_id) as (_, _, record):
             if record.model == stored.name:
                 raise
         content, why = None, "It is training again."
+    suffix = PurePosixPath(stored.model_file).suffix
     if content is None:
-        raise Untimely(f"Trial {trial_id} has no .keras file. {why}")
-    file = quote(f"{name}-{trial_id}.keras", safe="")
+        raise Untimely(f"Trial {trial_id} has no {suffix} file. {why}")
+    file = quote(f"{name}-{trial_id}{suffix}", safe="")
     return Response(
         content,
         headers={"Content-Disposition": f"attachment; filename*=UTF-8''{file}"},
@@ -239,27 +240,27 @@ def _page(things: list[Any], offset: int, limit: int, view: Callable[[Any], Any]
 
 
 def _search(request: Request, name: str) -> views.Json:
-    with _catalogue(request).look(name) as sight:
-        return views.search(sight)
+    with _catalogue(request).look(name) as snapshot:
+        return views.search(snapshot)
 
 
-def _record(sight: Sight, number: int) -> tuple[SearchState, TrialRecord]:
-    if sight.state is None or not 0 <= number < len(sight.state.trials):
-        raise NotFound(f'"{sight.folder.name}" has no trial with the trial_id {number}.')
-    return sight.state, sight.state.trials[number]
+def _record(snapshot: SearchSnapshot, number: int) -> tuple[SearchState, TrialRecord]:
+    if snapshot.state is None or not 0 <= number < len(snapshot.state.trials):
+        raise NotFound(f'"{snapshot.folder.name}" has no trial with the trial_id {number}.')
+    return snapshot.state, snapshot.state.trials[number]
 
 
 @contextmanager
 def _trial(
     request: Request, name: str, number: int
-) -> Iterator[tuple[Sight, SearchState, TrialRecord]]:
-    with _catalogue(request).look(name) as sight:
-        yield sight, *_record(sight, number)
+) -> Iterator[tuple[SearchSnapshot, SearchState, TrialRecord]]:
+    with _catalogue(request).look(name) as snapshot:
+        yield snapshot, *_record(snapshot, number)
 
 
 def _trial_detail(request: Request, name: str, number: int) -> views.Json:
-    with _trial(request, name, number) as (sight, state, record):
-        return views.trial_detail(state, record, sight.status)
+    with _trial(request, name, number) as (snapshot, state, record):
+        return views.trial_detail(state, record, snapshot.status)
 
 
 def _steer(request: Request, name: str, action: steering.Action) -> Reply:
@@ -267,7 +268,7 @@ def _steer(request: Request, name: str, action: steering.Action) -> Reply:
     number = None if isinstance(action, steering.Add) else action.trial
     if number is not None:
         _trial_detail(request, name, number)
-    journalled = request.app.state.dispatch.act(name, action)
+    journalled = request.app.state.job_queue.act(name, action)
     for event in journalled:
         if isinstance(event, TrialCreated) and event.by_user:
             return Reply(_trial_detail(request, name, event.trial), 201)

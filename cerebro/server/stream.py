@@ -23,8 +23,8 @@ async def stream(catalogue: Catalogue, name: str, after: int, follow: bool) -> A
 
     def read() -> tuple[bool, str]:
         nonlocal seen
-        with catalogue.look(name) as sight:  # first, so that no event before the end is missed
-            going = sight.status in ("queued", "running", "paused")
+        with catalogue.look(name) as snapshot:  # first, so that no event before the end is missed
+            going = snapshot.status in ("queued", "running", "paused")
         if not journal.holds(mark):
             return False, ""
         new = list(enumerate(journal.read_on(mark), seen + 1))

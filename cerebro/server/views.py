@@ -8,8 +8,8 @@ from cerebro import events
 from cerebro.jobs.reports import fields_of, winner
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
-from cerebro.server.catalogue import Sight
-from cerebro.tracking.standings import score_name
+from cerebro.server.catalogue import SearchSnapshot
+from cerebro.tracking.display.standings import score_name
 
 Json = dict[str, Any]
 
@@ -17,15 +17,15 @@ _INTERNAL = {"fingerprint", "layout", "point", "checkpoint", "model", "model_che
 _INTERNAL |= {"other_columns", "falls_back"}
 
 
-def search(sight: Sight) -> Json:
-    state, filing, status = sight.state, sight.filing, sight.status
-    view = _blank(sight.folder.name, status, sight.error)
-    view |= {"steerable": filing is not None, "events": sight.follower.seen}
+def search(snapshot: SearchSnapshot) -> Json:
+    state, stored_job, status = snapshot.state, snapshot.stored_job, snapshot.status
+    view = _blank(snapshot.folder.name, status, snapshot.error)
+    view |= {"steerable": stored_job is not None, "events": snapshot.follower.seen}
     if state is not None:
         view |= winner(state.best)
         view |= {"metric": score_name(state), "mode": state.mode, "comparable": state.comparable}
         view |= {"progress": _progress(state, status), "created_at": state.created_at}
-    return view | {"created_at": filing.submitted_at} if filing else view
+    return view | {"created_at": stored_job.submitted_at} if stored_job else view
 
 
 def unreadable(name: str, error: str) -> Json:
@@ -52,7 +52,7 @@ def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
     return fields_of(state, record) | {
         "status": _status(record, search_status),
         "target_epochs": record.target,
-        "held": record.held,
+        "held": record.paused_by_user,
         "has_model": record.stage == "ended" and record.model is not None,
     }
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from cerebro.storage.retry import with_retries
-from cerebro.storage.volume import Handle, Volume
+from cerebro.storage.volumes.base import Handle, Volume
 
 T = TypeVar("T")
 

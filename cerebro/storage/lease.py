@@ -9,19 +9,27 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import psutil
 
 from cerebro.errors import StoreError
-
-if TYPE_CHECKING:
-    from cerebro.storage.open_store import OpenStore
+from cerebro.storage.volumes.base import Entry
 
 LIFE_S = 60.0
 
 _in_use: set[str] = set()
 """The files of this process's leases, until each is released."""
+
+
+class LeaseFiles(Protocol):
+    """The operations of an `OpenStore` that a lease needs."""
+
+    def entries(self, folder: str, /) -> list[Entry]: ...
+    def exists(self, path: str, /) -> bool: ...
+    def read_if_present(self, path: str, /) -> bytes | None: ...
+    def write(self, path: str, content: bytes, /) -> None: ...
+    def delete(self, path: str, /) -> None: ...
 
 
 class Lease:
@@ -31,7 +39,7 @@ class Lease:
     and at once if its process is known to be dead. Ages are by the store's clock alone.
     """
 
-    def __init__(self, store: "OpenStore", folder: str) -> None:
+    def __init__(self, store: LeaseFiles, folder: str) -> None:
         self._store = store
         self._folder = folder
         self._name = f"{secrets.token_hex(8)}.json"
@@ -52,7 +60,7 @@ class Lease:
             self._store.delete(f"{self._folder}/{self._name}")
         return holder
 
-    def is_held(self) -> bool:
+    def is_locked(self) -> bool:
         """By anyone, going by this machine's clock."""
         entries = self._store.entries(self._folder)
         return any(self._holder(entry.name, time.time() - entry.modified) for entry in entries)

@@ -11,13 +11,13 @@ from typing import IO, Any
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.storage.addresses import Address, parse
-from cerebro.storage.cloud import CloudVolume
 from cerebro.storage.files import StoredFile
-from cerebro.storage.hdfs import HDFSVolume
 from cerebro.storage.lease import Lease
-from cerebro.storage.local import LocalVolume
 from cerebro.storage.retry import with_retries
-from cerebro.storage.volume import Entry, Volume
+from cerebro.storage.volumes.base import Entry, Volume
+from cerebro.storage.volumes.cloud import CloudVolume
+from cerebro.storage.volumes.hdfs import HDFSVolume
+from cerebro.storage.volumes.local import LocalVolume
 
 PathLike = str | os.PathLike[str]
 
@@ -181,7 +181,7 @@ class OpenStore:
         """Writes nothing, so it needs no right to, and keeps no claimant out."""
         if isinstance(self.volume, LocalVolume):
             return self.volume.is_locked(path)
-        return Lease(self, path).is_held()
+        return Lease(self, path).is_locked()
 
     def _check_leases(self, path: str) -> None:
         for lease, own in list(self._leases.items()):

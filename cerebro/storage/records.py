@@ -18,9 +18,9 @@ class Codec:
 
     def __init__(self, *modules: ModuleType) -> None:
         self._classes = {
-            name: value
+            _stored_name(value): value
             for module in modules
-            for name, value in vars(module).items()
+            for value in vars(module).values()
             if isinstance(value, type) and dataclasses.is_dataclass(value)
         }
         self._decoder = json.JSONDecoder(object_hook=self._untagged)
@@ -66,6 +66,11 @@ class Codec:
         return record
 
 
+def _stored_name(kind: type) -> str:
+    """Its own, unless it was stored under another before it was renamed."""
+    return str(getattr(kind, "stored_as", kind.__name__))
+
+
 def _tagged(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return {_TAG: "float", "text": str(value)}
@@ -83,5 +88,5 @@ def _tagged(value: Any) -> Any:
             for field in dataclasses.fields(value)
             if not (field.default is None and getattr(value, field.name) is None)
         }
-        return {_TAG: type(value).__name__, **fields}
+        return {_TAG: _stored_name(type(value)), **fields}
     return value

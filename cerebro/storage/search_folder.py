@@ -40,7 +40,7 @@ class SearchFolder:
     def lock(self) -> AbstractContextManager[str | None]:
         return self.store.lock(self.path("lock"))
 
-    def is_held(self) -> bool:
+    def is_locked(self) -> bool:
         return self.store.is_locked(self.path("lock"))
 
     def exists(self, file: str) -> bool:

@@ -2,15 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cerebro import events
 from cerebro.scheduling.state import SearchState
 from cerebro.tracking.listener import ends_epoch, ends_trial
-
-if TYPE_CHECKING:
-    from cerebro.tune.result import ModelSelectionResult
-    from cerebro.tune.trial import Trial
 
 _log = logging.getLogger("cerebro")
 
@@ -19,7 +15,7 @@ class Logger:
     """Hears of a search on the driver. Override any of the methods.
 
     They run in the driver's loop, so keep them quick. An error in one is logged, and the search
-    goes on.
+    goes on. `trial` is a `cerebro.tune.trial.Trial`, and `result` a `ModelSelectionResult`.
 
     >>> class PrintLosses(Logger):
     ...     def on_epoch_end(self, trial, epoch, logs):
@@ -30,16 +26,16 @@ class Logger:
     def on_search_begin(self, name: str) -> None:
         """The search starts or resumes."""
 
-    def on_trial_begin(self, trial: "Trial") -> None:
+    def on_trial_begin(self, trial: Any) -> None:
         """Comes before anything else that this run of the search says of the trial."""
 
-    def on_epoch_end(self, trial: "Trial", epoch: int, logs: dict[str, Any]) -> None:
+    def on_epoch_end(self, trial: Any, epoch: int, logs: dict[str, Any]) -> None:
         """`epoch` counts from 0, and `logs` has the names that `trial.history` has."""
 
-    def on_trial_end(self, trial: "Trial") -> None:
+    def on_trial_end(self, trial: Any) -> None:
         """The trial completed, was stopped or failed."""
 
-    def on_search_end(self, result: "ModelSelectionResult") -> None:
+    def on_search_end(self, result: Any) -> None:
         """`fit` is about to return this result."""
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from cerebro.checks import positive_number
 from cerebro.errors import ConfigError
-from cerebro.keras.bundle import Bundle
+from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking.exporter import Exporter
 from cerebro.tracking.logger import Logger
-from cerebro.tracking.mirror import Mirror
 
 
 class MLflowLogger(Logger):
@@ -68,8 +68,12 @@ class MLflowLogger(Logger):
         self.run_id: str | None = None
         self.model_uri: str | None = None
 
-    def _mirror(self, bundle: Callable[[SearchState, TrialRecord], Bundle]) -> Mirror:
-        from cerebro.tracking.mlflow_runs import MLflowRuns
 
-        self.run_id = self.model_uri = None
-        return MLflowRuns(self, bundle)
+def exporter_of(
+    logger: MLflowLogger, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
+) -> Exporter:
+    """What sends one run of a search to the logger's server."""
+    from cerebro.tracking.mlflow_runs import MLflowRuns
+
+    logger.run_id = logger.model_uri = None
+    return MLflowRuns(logger, artifact)

@@ -11,37 +11,37 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 import cerebro
-from cerebro.data.source import Wanted
-from cerebro.data.tables import to_arrow
-from cerebro.keras.bundle import Bundle
-from cerebro.keras.engines.choice import prefer
-from cerebro.keras.predictions import predictions_of
-from cerebro.keras.quiet import quiet_import
+from cerebro.data.sources.source import ColumnRequest
+from cerebro.data.sources.tables import to_arrow
 from cerebro.layout import Column
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.card import CARD_FILE, CHECK_ROWS_FILE
+from cerebro.models.predictions import predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
+from cerebro.training import frameworks
 
 FORMAT = 1
 
 _CONTENTS = "contents.json"
-_FILES = {"card": "card.json", "archive": "model.keras", "rebuild": "builder.pickle"}
-_FILES |= {"probe": "probe.safetensors", "variables": "variables.safetensors"}
 _TYPES = {"str": "string", "bytes": "binary", "bool": "boolean"}
 
 
-def save(bundle: Bundle, path: str) -> None:
-    signature, parts = bundle.card.signature, bundle.parts()
+def save(artifact: ModelArtifact, path: str) -> None:
+    signature, parts = artifact.card.signature, frameworks.portable(artifact).parts()
+    framework = frameworks.of_model(artifact)
+    files = _files(framework.file_suffix)
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
     outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
-    needed = [f"{name}=={version(name)}" for name in ("keras", bundle.card.backend)]
+    needed = [f"{name}=={version(name)}" for name in framework.requirements(artifact.card)]
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         data = Path(folder, "cerebro")
         data.mkdir()
         for name, content in parts.items():
-            (data / _FILES[name]).write_bytes(content)
-        contents = {"format": FORMAT, "trial": bundle.trial, "parts": list(parts)}
-        contents["checksums"] = checksums(parts)
+            (data / files[name]).write_bytes(content)
+        contents = {"format": FORMAT, "trial": artifact.trial, "parts": list(parts)}
+        contents |= {"checksums": checksums(parts), "suffix": framework.file_suffix}
         (data / _CONTENTS).write_text(json.dumps(contents))
         mlflow.pyfunc.save_model(
             path,
@@ -53,16 +53,13 @@ def save(bundle: Bundle, path: str) -> None:
 
 
 class _Pyfunc:
-    def __init__(self, bundle: Bundle) -> None:
-        prefer(bundle.card.backend)
-        with quiet_import():
-            from cerebro.keras.predictor import Predictor
-
-        self._signature = bundle.card.signature
-        self._predictor = Predictor(bundle)
+    def __init__(self, artifact: ModelArtifact) -> None:
+        frameworks.of_model(artifact).prefer(artifact.card)
+        self._signature = artifact.card.signature
+        self._predictor = frameworks.predictor_of(artifact)
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
-        table = to_arrow(model_input, Wanted(tuple(self._signature.input_columns), False))
+        table = to_arrow(model_input, ColumnRequest(tuple(self._signature.input_columns), False))
         predicted = self._predictor.predict(table, predictions_of(self._signature))
         return predicted.to_pandas().set_axis(model_input.index)
 
@@ -71,10 +68,22 @@ def _load_pyfunc(path: str) -> _Pyfunc:
     """MLflow calls this."""
     contents = json.loads(Path(path, _CONTENTS).read_text())
     require_format(path, contents["format"], FORMAT)
-    paths = {name: str(Path(path, _FILES[name])) for name in contents["parts"]}
+    files = _files(contents.get("suffix", ".keras"))
+    paths = {name: str(Path(path, files[name])) for name in contents["parts"]}
     parts = {name: Path(file).read_bytes() for name, file in paths.items()}
     known = contents.get("checksums", {})
-    return _Pyfunc(Bundle.of_parts(contents["trial"], parts, known, paths.__getitem__))
+    return _Pyfunc(ModelArtifact.of_parts(contents["trial"], parts, known, paths.__getitem__))
+
+
+def _files(suffix: str) -> dict[str, str]:
+    """The file of each of an artifact's parts."""
+    return {
+        "card": CARD_FILE,
+        "archive": f"model{suffix}",
+        "rebuild": "builder.pickle",
+        "probe": CHECK_ROWS_FILE,
+        "variables": "variables.safetensors",
+    }
 
 
 def _dtype(column: Column) -> str:

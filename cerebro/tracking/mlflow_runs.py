@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import mlflow
 from mlflow import MlflowClient
@@ -19,19 +19,28 @@ from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
 from cerebro.errors import ConfigError
-from cerebro.keras.bundle import Bundle
+from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import mlflow_model
+from cerebro.tracking.exporter import Ending, Exporter, Refused
 from cerebro.tracking.flattening import flat_params, scalars
-from cerebro.tracking.mirror import Ending, Mirror, Refused
-
-if TYPE_CHECKING:
-    from cerebro.tracking.mlflow_logger import MLflowLogger
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _LONGEST_KEY, _LONGEST_VALUE, _BATCH = 250, 6000, 100
 _PARENT = "mlflow.parentRunId"
+
+
+class Destination(Protocol):
+    """Where to log, and where the outcome is left for the user. `MLflowLogger` describes each."""
+
+    tracking_uri: str | None
+    experiment: str | None
+    log_model: bool
+    registered_model_name: str | None
+    flush_timeout_s: float
+    run_id: str | None
+    model_uri: str | None
 
 
 @dataclass
@@ -41,16 +50,16 @@ class _Run:
     status: str
 
 
-class MLflowRuns(Mirror):
+class MLflowRuns(Exporter):
     """It uses no fluent API after it is made, so the user's own active run is left alone."""
 
     title = "MLflow"
 
     def __init__(
-        self, logger: "MLflowLogger", bundle: Callable[[SearchState, TrialRecord], Bundle]
+        self, logger: Destination, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
     ) -> None:
         self._logger = logger
-        self._bundle = bundle
+        self._artifact = artifact
         self._uri = logger.tracking_uri or mlflow.get_tracking_uri()
         own = self._uri == mlflow.get_tracking_uri()
         self._registry = mlflow.get_registry_uri() if own else self._uri
@@ -138,7 +147,7 @@ class MLflowRuns(Mirror):
         if parent.tags.get("cerebro.model") != best.model:
             with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
                 try:
-                    mlflow_model.save(self._bundle(self._state, best).portable(), f"{folder}/model")
+                    mlflow_model.save(self._artifact(self._state, best), f"{folder}/model")
                 except Exception as error:
                     raise Refused(f"The best model cannot be logged: {error}") from error
                 self._client.log_artifacts(parent.id, f"{folder}/model", "model")

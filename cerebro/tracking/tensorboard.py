@@ -14,8 +14,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.exporter import Exporter
 from cerebro.tracking.flattening import flat_params, scalars
-from cerebro.tracking.mirror import Mirror
 
 _OURS = re.compile(r"(\d+)/events\.out\.tfevents\.\d+\.cerebro-(\d+)")
 _LONGEST_VALUE = 250
@@ -32,7 +32,7 @@ class _Log:
     size: int = 0
 
 
-class TensorBoard(Mirror):
+class TensorBoard(Exporter):
     """Each run of a search adds files of its own, with only the epochs that the earlier lack."""
 
     title, key = "TensorBoard", "tensorboard"

@@ -11,14 +11,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from cerebro.driver.claim import lowered, status_of
-from cerebro.driver.desk import Desk, Dismissed, steer_stored
+from cerebro.driver.actions import ActionQueue, Dismissed, steer_stored
 from cerebro.driver.follower import Follower
+from cerebro.driver.locking import lowered
 from cerebro.errors import Preempted, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.status import Halt, supervised_status
 from cerebro.scheduling.steering import Action, Pause, Resume, Stop
-from cerebro.tune.launch import Launch, OpenIntake
+from cerebro.tune.launch import Launch, OpenProvider
 
 NEVER_BEGAN = "The search was stopped before it began. The store is as it was."
 
@@ -30,12 +31,12 @@ _log = logging.getLogger("cerebro")
 class Background:
     """A paused or ended search has no thread, no workers and no lock. An action starts another."""
 
-    def __init__(self, launch: Launch, open_intake: OpenIntake, verbose: int) -> None:
+    def __init__(self, launch: Launch, open_provider: OpenProvider, verbose: int) -> None:
         self.launch = launch
         self.error: BaseException | None = None  # that ended the latest run
-        self._open_intake = open_intake
+        self._open_provider = open_provider
         self._verbose = verbose
-        self._desk = Desk()
+        self._action_queue = ActionQueue()
         self._change = threading.Condition()
         self._thread: threading.Thread | None = None
         self._queued = False
@@ -49,27 +50,28 @@ class Background:
     @property
     def steerable(self) -> bool:
         """Whether an action would be taken at once, by a driver's loop."""
-        return self._desk.attendant not in (None, self._steer_stored)
+        return self._action_queue.handler not in (None, self._steer_stored)
 
     @property
     def status(self) -> str:
-        early, idle, archive = self._early, self.idle, self.launch.archive
-        if self._withdrawn:
-            return "stopped"
-        if self.error is not None:
-            return "failed"
-        if early and early[0] == Stop() and not idle:
-            return "stopped"
-        if early and early[0] == Pause() and not early[1].done():
-            return "paused"
+        early, idle, stored = self._early, self.idle, self.launch.stored_search
+        halt: Halt | None = None
+        if self._withdrawn or (early and early[0] == Stop() and not idle):
+            halt = "stopped"
+        elif early and early[0] == Pause() and not early[1].done():
+            halt = "paused"
+
+        def is_driven() -> bool:
+            # Once this thread has ended, another handle may have taken the search up.
+            return stored.folder.is_locked() if idle and stored else not self._queued
+
+        failed = self.error is not None and not self._withdrawn
         with self.look() as state:
-            if state and archive and (idle or state.status != "running"):
-                return status_of(archive.folder, state)  # another handle may have taken it up
-        return "queued" if self._queued else "running"
+            return supervised_status(state, is_driven, failed=failed, halt=halt, will_run=not idle)
 
     @contextmanager
     def look(self) -> Iterator[SearchState | None]:
-        if self.launch.archive is None:
+        if self.launch.stored_search is None:
             yield None
             return
         with self._follower.look() as state:
@@ -78,14 +80,14 @@ class Background:
     def act(self, action: Action) -> list[Event]:
         """Returns once the journal has it. Before there is one, only what has an answer waits."""
         if threading.current_thread() is self._thread:
-            return self._desk.post(action).result()
+            return self._action_queue.post(action).result()
         with self._change:
             if self._withdrawn and action != Stop():
                 raise Untimely(NEVER_BEGAN)
-            early = action in (Pause(), Resume(), Stop()) and self.launch.archive is None
+            early = action in (Pause(), Resume(), Stop()) and self.launch.stored_search is None
             early &= self.error is None
-            answer = self._desk.post(action)
-            if early or self.launch.archive:
+            answer = self._action_queue.post(action)
+            if early or self.launch.stored_search:
                 self._early = (action, answer) if early else None
             self._wake()
         return [] if early else answer.result()
@@ -106,17 +108,19 @@ class Background:
         """Cut the run short, as Ctrl-C does to `fit`."""
         atexit.unregister(self._at_exit)
         if thread := self._thread:
-            self._desk.dismiss()
-            thread.join(_PARTING_S if self.launch.archive else 0)  # preparing cannot be cut short
+            self._action_queue.dismiss()
+            thread.join(
+                _PARTING_S if self.launch.stored_search else 0
+            )  # preparing cannot be cut short
 
     @cached_property
     def _follower(self) -> Follower:
-        assert self.launch.archive is not None
-        return Follower(self.launch.archive.folder)
+        assert self.launch.stored_search is not None
+        return Follower(self.launch.stored_search.folder)
 
     @property
     def _withdrawn(self) -> bool:
-        return self.launch.archive is None and (self._early or [None])[0] == Stop()
+        return self.launch.stored_search is None and (self._early or [None])[0] == Stop()
 
     def _wake(self) -> None:
         if self._thread is None:
@@ -131,7 +135,7 @@ class Background:
     def _work(self) -> None:
         while True:
             try:
-                with self._desk.attended(self._steer_stored):
+                with self._action_queue.handled_by(self._steer_stored):
                     while self._has_work():
                         self._take_turn()
             except Dismissed:
@@ -140,46 +144,46 @@ class Background:
                 self.error = error
                 _log.error("The search failed: %s", error)
             with self._change:
-                if self.launch.archive is None or self._desk.dismissed:
-                    self._desk.refuse_all(self.error or Untimely(NEVER_BEGAN))
-                if self._desk.empty:
+                if self.launch.stored_search is None or self._action_queue.dismissed:
+                    self._action_queue.refuse_all(self.error or Untimely(NEVER_BEGAN))
+                if self._action_queue.empty:
                     atexit.unregister(self._at_exit)
                     self._thread = None
                     self._change.notify_all()
                     return
 
     def _has_work(self) -> bool:
-        if self.launch.archive is None:
+        if self.launch.stored_search is None:
             return self.error is None and not self._withdrawn
-        while self._desk.serve_one():
+        while self._action_queue.serve_one():
             pass
         with self.look() as state:
             if self.error is not None or state is None or not state.has_work:
                 return False
             if lowered(state.limits, self.launch.request.limits):  # another run has raised them
                 self.launch.request = replace(self.launch.request, limits=state.limits)
-        return not self.launch.archive.folder.is_held()
+        return not self.launch.stored_search.folder.is_locked()
 
     def _steer_stored(self, action: Action) -> list[Event]:
         launch = self.launch
-        assert launch.archive is not None
-        found = steer_stored(launch.archive.folder, launch.code.space, action)
+        assert launch.stored_search is not None
+        found = steer_stored(launch.stored_search.folder, launch.code.space, action)
         if found or action == Resume():
             self.error = None
         return found
 
     def _take_turn(self) -> None:
         """Returns soon if the backend is busy, so that actions are served meanwhile."""
-        launch, turn = self.launch, self.launch.request.backend._turn
-        if self._desk.dismissed:
+        launch, turn = self.launch, self.launch.request.engine.turn
+        if self._action_queue.dismissed:
             raise Dismissed
         self._queued = not turn.acquire(blocking=False)
         if self._queued:
             time.sleep(0.05)
             return
         try:
-            first = launch.archive is None
-            intake = self._open_intake if first else launch.stored_rows
-            launch.run(intake, self._verbose, self._desk)
+            first = launch.stored_search is None
+            provider = self._open_provider if first else launch.stored_rows
+            launch.run(provider, self._verbose, self._action_queue)
         finally:
             turn.release()

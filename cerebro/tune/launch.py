@@ -3,82 +3,97 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import Any
 
-from cerebro.driver.claim import claim
-from cerebro.driver.desk import Desk
+from cerebro.backend.base import Backend
+from cerebro.driver.actions import ActionQueue
 from cerebro.driver.fingerprints import Fingerprint
-from cerebro.driver.intake import FromStored, Intake
 from cerebro.driver.interrupts import interruptible
+from cerebro.driver.locking import lock_search
+from cerebro.driver.providers import DataProvider, FromStored
 from cerebro.driver.run import Request, run
 from cerebro.events import Event
-from cerebro.keras.blueprint import PackedCode, UserCode
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.display.progress import Progress
 from cerebro.tracking.listener import Listener
 from cerebro.tracking.logger import Logger, Loggers
-from cerebro.tracking.progress import Progress
-from cerebro.tune.archive import Archive
-from cerebro.tune.mirrors import couriers
-from cerebro.tune.result import ModelSelectionResult
+from cerebro.training.frameworks import Setup
+from cerebro.tune.exporters import export_threads
+from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trial import trial_of
+from cerebro.usercode.code import PackedCode, UserCode
 
-OpenIntake = Callable[[Request], Intake]
+OpenProvider = Callable[[Request], DataProvider]
+ResultOf = Callable[[StoredSearch, SearchState], Any]
+"""Makes a `ModelSelectionResult`. It is handed in, since a result's `refit` launches a search."""
 
 
 @dataclass
 class Launch:
-    """`archive` is set once the store has a journal that is known to be this search's."""
+    """`stored_search` is set once the store has a journal that is known to be this search's."""
 
     store: OpenStore
     name: str | None
     request: Request
+    backend: Backend
     code: UserCode
     packed: PackedCode
+    setup: Setup
     fingerprint: Fingerprint
     loggers: list[Logger]
     tensorboard: bool
-    archive: Archive | None = None
+    result_of: ResultOf
+    stored_search: StoredSearch | None = None
 
     def run(
-        self, open_intake: OpenIntake, verbose: int, desk: Desk | None = None
-    ) -> ModelSelectionResult:
+        self, open_provider: OpenProvider, verbose: int, action_queue: ActionQueue | None = None
+    ) -> Any:
         request = self.request
         with interruptible(self.how_to_resume), ExitStack() as stack:
             progress = stack.enter_context(Progress(verbose))
-            intake = stack.enter_context(closing(open_intake(request)))
+            provider = stack.enter_context(closing(open_provider(request)))
             parts, older = (
-                self.fingerprint.parts | intake.fingerprint(),
-                intake.fingerprint_in_format_1,
+                self.fingerprint.parts | provider.fingerprint(),
+                provider.fingerprint_in_format_1,
             )
             fingerprint = replace(self.fingerprint, parts=parts, data_in_format_1=older)
-            claimed = stack.enter_context(claim(self.store, self.name, fingerprint, request.limits))
-            self.name = claimed.folder.name
-            archive = self._archive(self.name)
-            self.archive = archive if claimed.stored else self.archive
-            loggers = Loggers(self.loggers, lambda state, number: trial_of(archive, state, number))
-            mirrors = stack.enter_context(couriers(archive, self.loggers, self.tensorboard))
-            listeners: list[Listener] = [self, progress, loggers, *mirrors]
-            state = run(request, self.packed, intake, claimed, parts, listeners, desk)
-            for courier in mirrors:
-                courier.catch_up(state)
-        result = ModelSelectionResult(archive, state)
+            locked = stack.enter_context(
+                lock_search(self.store, self.name, fingerprint, request.limits)
+            )
+            self.name = locked.folder.name
+            stored_search = self._stored_search(self.name)
+            self.stored_search = stored_search if locked.stored else self.stored_search
+            loggers = Loggers(
+                self.loggers, lambda state, number: trial_of(stored_search, state, number)
+            )
+            exporters = stack.enter_context(
+                export_threads(stored_search, self.loggers, self.tensorboard)
+            )
+            listeners: list[Listener] = [self, progress, loggers, *exporters]
+            state = run(
+                request, self.packed, self.setup, provider, locked, parts, listeners, action_queue
+            )
+            for export_thread in exporters:
+                export_thread.catch_up(state)
+        result = self.result_of(stored_search, state)
         if state.ended:
             progress.conclude(state)
             loggers.call("on_search_end", result)
         return result
 
-    def stored_rows(self, request: Request) -> Intake:
+    def stored_rows(self, request: Request) -> DataProvider:
         """The way in for a search that has begun."""
-        return FromStored(self.store, request.needs, request.backend._map)
+        return FromStored(self.store, request.requirements, request.engine.map)
 
     def hear(self, event: Event, state: SearchState) -> None:
-        self.archive = self.archive or self._archive(state.name)
+        self.stored_search = self.stored_search or self._stored_search(state.name)
 
     def how_to_resume(self) -> str:
         which = f'Its progress is stored as "{self.name}"' if self.name else "It had not begun"
         return f"{which}, in {self.store.prefix_path}. Run it again to resume."
 
-    def _archive(self, name: str) -> Archive:
+    def _stored_search(self, name: str) -> StoredSearch:
         folder = SearchFolder(self.store, name)
-        return Archive(folder, self.code.builder, self.code.space, self.request.backend)
+        return StoredSearch(folder, self.code.builder, self.code.space, self.backend)

@@ -9,9 +9,9 @@ from cerebro.errors import SearchFailed
 from cerebro.scheduling import steering
 from cerebro.scheduling.state import SearchState
 from cerebro.space.locating import locate
-from cerebro.tracking.standings import Standings, headline
+from cerebro.tracking.display.standings import Standings, headline
 from cerebro.tune.background import NEVER_BEGAN, Background
-from cerebro.tune.launch import Launch, OpenIntake
+from cerebro.tune.launch import Launch, OpenProvider
 from cerebro.tune.result import ModelSelectionResult
 from cerebro.tune.trial import Trial, trial_of
 
@@ -28,8 +28,8 @@ class LiveSearch:
     >>> result = live.result()
     """
 
-    def __init__(self, launch: Launch, open_intake: OpenIntake, verbose: int) -> None:
-        self._background = Background(launch, open_intake, verbose)
+    def __init__(self, launch: Launch, open_provider: OpenProvider, verbose: int) -> None:
+        self._background = Background(launch, open_provider, verbose)
 
     def __repr__(self) -> str:
         with self._background.look() as state:
@@ -58,10 +58,10 @@ class LiveSearch:
     def trials(self) -> list[Trial]:
         """Each `Trial` as it stands now, in the order of creation."""
         with self._background.look() as state:
-            archive = self._background.launch.archive
-            if state is None or archive is None:
+            stored_search = self._background.launch.stored_search
+            if state is None or stored_search is None:
                 return []
-            return [trial_of(archive, state, trial.id) for trial in state.trials]
+            return [trial_of(stored_search, state, trial.id) for trial in state.trials]
 
     def result(self, timeout: float | None = None) -> ModelSelectionResult:
         """Wait for the end, and return or raise what `fit` would.
@@ -74,13 +74,13 @@ class LiveSearch:
             raise TimeoutError(f"The search is still {self.status} after {timeout:g} s.")
         if background.error is not None:
             raise background.error
-        archive = background.launch.archive
-        state = SearchState.fold(archive.folder.journal().read()) if archive else None
-        if archive is None or state is None:
+        stored_search = background.launch.stored_search
+        state = SearchState.fold(stored_search.folder.journal().read()) if stored_search else None
+        if stored_search is None or state is None:
             raise SearchFailed(NEVER_BEGAN)
         if state.status == "failed":
             raise failure_of(state)
-        return ModelSelectionResult(archive, state)
+        return ModelSelectionResult(stored_search, state)
 
     def pause(self, trial_id: int | None = None) -> None:
         """Let hops under way end, and send no more. A paused search frees its workers."""

@@ -7,39 +7,29 @@ from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.backend.local import LocalBackend
-from cerebro.driver.intake import FromWholeTable
+from cerebro.driver.providers import FromWholeTable
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import Point
-from cerebro.keras.estimator import Builder, Estimator
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import lineage
-from cerebro.scheduling.policy import Policy
-from cerebro.scheduling.retracing import Retracing
+from cerebro.scheduling.policies.retracing import Retracing
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.dimensions import hp_choice
-from cerebro.space.tree import Space
-from cerebro.tune.archive import Archive
-from cerebro.tune.search import Search
+from cerebro.tune.definition import SearchDefinition, Searcher
+from cerebro.tune.launch import ResultOf
+from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
+from cerebro.tune.trial import model_of
+from cerebro.usercode.code import Builder
 
 
-class RefitSearch(Search):
-    _from_table = FromWholeTable
-
-    def __init__(self, legs: list[tuple[Point, int]], *arguments: Any, **options: Any) -> None:
-        self._legs = legs
-        super().__init__(*arguments, **options)
-
-    def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return Retracing(self._legs)
-
-    def _searcher(self) -> str:
-        return f"RefitSearch(epochs={[end for _, end in self._legs]})"
+class RefitSearch:
+    """Stands for a refit in messages, and in the name that it is given."""
 
 
 def refit(
-    archive: Archive,
+    stored_search: StoredSearch,
     state: SearchState,
     best: TrialRecord,
     data: Any,
@@ -47,11 +37,12 @@ def refit(
     data_parallel: DataParallel | None,
     verbose: int,
     options: dict[str, Any],
+    result_of: ResultOf,
 ) -> TrainedModel:
     """A copy, as by PBT, is made again through its ancestors' parameters."""
     line, settings, layout = lineage(state, best), state.settings, state.layout
     try:
-        code = archive.code(line)
+        code = stored_search.code(line)
     except ConfigError as lack:
         raise ConfigError(f"refit needs the builder. {lack}") from None
     ends = [*(trial.inherited for trial in line[1:]), _epochs_of_weights(best)]
@@ -65,10 +56,11 @@ def refit(
         "missing": {name: rule for name, rule in rules.items() if rule is not None},
         "tensorboard": False,
     }
-    search = RefitSearch(
-        [({"": number}, end) for number, end in enumerate(ends)],
-        backend or archive.backend or LocalBackend(),
-        archive.folder.store,
+    legs: list[tuple[Point, int]] = [({"": number}, end) for number, end in enumerate(ends)]
+    search = SearchDefinition(
+        Searcher(RefitSearch, lambda *_: Retracing(legs), lambda: f"RefitSearch(epochs={ends})"),
+        backend or stored_search.backend or LocalBackend(),
+        stored_search.folder.store,
         _as_before(code.builder, [trial.id for trial in line], data_parallel),
         hp_choice([code.params(trial.point) for trial in line]),
         len(line),
@@ -78,13 +70,14 @@ def refit(
         layout.labels,
         layout.features,
         verbose,
-        **searchs_own | options,
+        searchs_own | options,
+        FromWholeTable,
     )
-    result = search.fit(data)
+    result = search.launch(result_of).run(search.provider_of(data), search.verbose)
     last = result.trials[-1]
     if last.error or len(result.trials) < len(line) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
-    return last._model
+    return model_of(last)
 
 
 def _epochs_of_weights(trial: TrialRecord) -> int:
@@ -104,7 +97,7 @@ def _as_before(builder: Builder, ids: list[int], data_parallel: DataParallel | N
         raise ConfigError(f"data_parallel must be a DataParallel; got {data_parallel!r}.")
 
     @functools.wraps(builder)  # so that it still asks for `summary` and `trial_id`
-    def build(params: dict[str, Any], **extras: Any) -> Estimator:
+    def build(params: dict[str, Any], **extras: Any) -> Any:
         if "trial_id" in extras:
             extras["trial_id"] = ids[extras["trial_id"]]
         estimator = builder(params, **extras)

@@ -6,26 +6,27 @@ from typing import Any, Self
 
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion
-from cerebro.data.partitions import in_threads, require_unchanged
-from cerebro.driver.claim import status_of
+from cerebro.data.prepare.partitions import in_threads, require_unchanged
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError, SearchFailed
-from cerebro.keras.blueprint import Blueprint
-from cerebro.keras.engines.choice import DEFAULT, chosen_backend
-from cerebro.keras.estimator import Builder
-from cerebro.keras.quiet import quiet_import
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.status import search_status
 from cerebro.storage.journal import Bookmark
 from cerebro.storage.open_store import PathLike
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
-from cerebro.tracking.standings import Standings, headline
-from cerebro.tune.archive import Archive
+from cerebro.tracking.display.standings import Standings, headline
+from cerebro.training import frameworks
+from cerebro.training.replay import replay
+from cerebro.training.spec import SearchSpec
 from cerebro.tune.code_digests import is_same_builder
+from cerebro.tune.refit import refit
+from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
-from cerebro.tune.trial import Trial, trial_of
+from cerebro.tune.trial import Trial, model_of, trial_of
+from cerebro.usercode.code import Builder
 
 History = dict[str, list[Any]]
 
@@ -46,12 +47,12 @@ class ModelSelectionResult:
     >>> result.keras().save("best.keras")
     """
 
-    def __init__(self, archive: Archive, state: SearchState) -> None:
+    def __init__(self, stored_search: StoredSearch, state: SearchState) -> None:
         self.name = state.name
         self.status = state.status
-        self.trials = [trial_of(archive, state, trial.id) for trial in state.trials]
+        self.trials = [trial_of(stored_search, state, trial.id) for trial in state.trials]
         self.comparable = state.comparable
-        self._archive = archive
+        self._stored_search = stored_search
         self._state = state
 
     def __repr__(self) -> str:
@@ -81,14 +82,14 @@ class ModelSelectionResult:
 
     def get_best_model(self) -> TrainedModel:
         """The best trial's `TrainedModel`."""
-        return self.best_trial._model
+        return model_of(self.best_trial)
 
     def get_all_models(self) -> list[TrainedModel]:
         """The `TrainedModel` of each trial that has one, in the order of creation.
 
         Failed trials have none, so to find one by its id, use `trials[id]`.
         """
-        return [self.trials[trial.id]._model for trial in self._state.trials if trial.model]
+        return [model_of(self.trials[trial.id]) for trial in self._state.trials if trial.model]
 
     def keras(self) -> Any:
         """The best `keras.Model`."""
@@ -147,7 +148,7 @@ class ModelSelectionResult:
 
     def plot_timeline(self) -> Any:
         """A matplotlib figure of the hops on each worker."""
-        return _plots().timeline(self._archive.folder.journal().read())
+        return _plots().timeline(self._stored_search.folder.journal().read())
 
     def refit(
         self,
@@ -171,11 +172,17 @@ class ModelSelectionResult:
             **options: A search's keyword arguments, such as `name` or `loggers`. The seed,
                 `shuffle` and `missing` are by default the search's own.
         """
-        from cerebro.tune.refit import refit  # it is a search, and those make results
-
         best = self._state.trials[self.best_trial.id]
         return refit(
-            self._archive, self._state, best, data, backend, data_parallel, verbose, options
+            self._stored_search,
+            self._state,
+            best,
+            data,
+            backend,
+            data_parallel,
+            verbose,
+            options,
+            ModelSelectionResult,
         )
 
     def replay(self, trial_id: int) -> Any:
@@ -185,7 +192,7 @@ class ModelSelectionResult:
 
         >>> model = result.replay(result.best_trial.id)
         """
-        state, archive = self._state, self._archive
+        state, stored_search = self._state, self._stored_search
         if trial_id not in range(len(self.trials)):
             raise ConfigError(
                 f"trial_id must be from 0 to {len(self.trials) - 1}; got {trial_id!r}."
@@ -199,26 +206,21 @@ class ModelSelectionResult:
                 "sequential SGD, so neither it nor a copy of it can be replayed. Use trial.keras()."
             )
         try:
-            code = archive.code(lineage(state, trial))
+            code = stored_search.code(lineage(state, trial))
         except ConfigError as lack:
             raise ConfigError(f"replay needs the builder. {lack}") from None
-        if (trained_on := state.fingerprint.get("keras_backend", DEFAULT)) != chosen_backend():
-            raise ConfigError(
-                f"The search ran on {trained_on}, and Keras's backend is now {chosen_backend()}, "
-                f"which draws other random numbers. To replay it, set KERAS_BACKEND={trained_on}."
-            )
-        if not is_same_builder(code.builder, state.fingerprint):
+        names = frameworks.used_by(code)
+        for name in names:
+            frameworks.named(name).check_replay(state.fingerprint)
+        if not is_same_builder(code.builder, names, state.fingerprint):
             warnings.warn(
                 "The builder, or a value that it uses, has changed since the search ran. The "
                 "replay may differ from the trial.",
                 stacklevel=2,
             )
-        layout = require_unchanged(archive.folder.store, state.layout, in_threads)
-        with quiet_import():
-            from cerebro.keras.replay import replay
-
-        blueprint = Blueprint(code.copy, state.settings, layout, state.limits.num_epochs)
-        return replay(blueprint, archive.folder.store, itinerary(state, trial))
+        layout = require_unchanged(stored_search.folder.store, state.layout, in_threads)
+        spec = SearchSpec(code.copy, state.settings, layout, state.limits.num_epochs, names)
+        return replay(spec, stored_search.folder.store, itinerary(state, trial))
 
 
 def load_result(
@@ -245,15 +247,20 @@ def load_result(
             f'{folder.store.runs_path} has no search named "{name}".{suggestion(name, names)} '
             f"It has {listed(names)}."
         )
-    if status_of(folder, state) != state.status:  # its driver may just have finished
+    if search_status(state, folder.is_locked) != state.status:  # its driver may just have finished
         state = SearchState.fold(journal.read_on(mark), state) or state
-        state.status = status_of(folder, state)
-    return ModelSelectionResult(Archive(folder, estimator_gen_fn, None), state)
+        state.status = search_status(state, folder.is_locked)
+    return ModelSelectionResult(StoredSearch(folder, estimator_gen_fn, None), state)
+
+
+def journal_of(result: ModelSelectionResult) -> tuple[SearchFolder, SearchState]:
+    """The search's folder, and the state of its journal when the result was made."""
+    return result._stored_search.folder, result._state
 
 
 def _plots() -> Any:
     try:
-        from cerebro.tracking import plots
+        from cerebro.tracking.display import plots
     except ImportError as error:
         raise ConfigError(
             f'Plots need an extra: pip install "cerebro-hopper[plots]" ({error})'

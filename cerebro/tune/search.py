@@ -1,56 +1,19 @@
 """What all searches share: their common arguments, and `fit`."""
 
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 from cerebro.backend.base import Backend
-from cerebro.backend.engines import engine_of, spark_ml
-from cerebro.checks import one_of, positive_number, suggestion, whole_number
-from cerebro.data.missing import Missing
-from cerebro.data.source import Recipe, check_validation
-from cerebro.data.tables import kind_of
-from cerebro.data.wiring import as_selection
-from cerebro.driver.fingerprints import PYTHON, VERSION, Fingerprint, python_version
-from cerebro.driver.intake import FromPrepared, FromTable, Intake
-from cerebro.driver.needs import Needs
-from cerebro.driver.run import Request
-from cerebro.errors import ConfigError
-from cerebro.events import Limits, Mode, Settings
-from cerebro.keras.blueprint import UserCode
-from cerebro.keras.engines.choice import chosen_backend
-from cerebro.keras.estimator import Builder, Estimator, extras_of
-from cerebro.scheduling.policy import Policy
+from cerebro.backend.frames import library_of, spark_ml
+from cerebro.data.sources.tables import kind_of
+from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
-from cerebro.storage.formats import FORMAT
-from cerebro.storage.search_folder import check_name
-from cerebro.storage.store import Store, opened
-from cerebro.tracking.logger import Logger
-from cerebro.tune.code_digests import code_parts, code_parts_in_format_1
-from cerebro.tune.launch import Launch, OpenIntake
+from cerebro.storage.store import Store
+from cerebro.tune.definition import Columns, Options, SearchDefinition, Searcher
+from cerebro.tune.launch import OpenProvider
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.result import ModelSelectionResult
-
-Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
-
-
-class Options(TypedDict, total=False):
-    """The keyword-only arguments of every search; see `Search`."""
-
-    mode: Mode | None
-    seed: int
-    name: str | None
-    shuffle: bool
-    missing: str | float | Mapping[str, str | float]
-    loggers: Sequence[Logger]
-    tensorboard: bool
-    max_retries: int
-    time_budget_s: float | None
-    visit_order: Literal["dynamic", "fixed"]
-    checkpoint_every: Literal["hop", "epoch"]
-    hop_timeout_s: float | None
+from cerebro.usercode.code import Builder
 
 
 class Search(ABC):
@@ -85,8 +48,6 @@ class Search(ABC):
             and its worker is replaced. Allow for building the model, which a hop may include.
     """
 
-    _from_table = FromTable
-
     def __init__(
         self,
         backend: Backend,
@@ -102,60 +63,11 @@ class Search(ABC):
         verbose: int,
         **options: Unpack[Options],
     ) -> None:
-        for name in options.keys() - Options.__annotations__.keys():
-            known = [*Options.__annotations__, *inspect.signature(type(self)).parameters]
-            hint = suggestion(name, known)
-            if name in inspect.signature(Estimator).parameters:
-                hint = " Give it to the Estimator that the builder returns."
-            raise TypeError(f'{type(self).__name__} has no argument "{name}".{hint}')
-        if not isinstance(backend, Backend):
-            raise ConfigError(
-                f"backend must be a backend, such as LocalBackend(); got {backend!r}."
-            )
-        if not isinstance(evaluation_metric, str):
-            raise ConfigError(
-                f'evaluation_metric must be a name, such as "accuracy"; got {evaluation_metric!r}.'
-            )
-        self._store = opened(store)
-        self._code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space))
-        self._validation = check_validation(validation)
-        self._verbose = int(one_of("verbose", verbose, (0, 1, 2)))
-        self._name = options.get("name")
-        if self._name is not None:
-            check_name(self._name)
-        self._loggers = _checked_loggers(options.get("loggers", ()))
-        self._tensorboard = one_of("tensorboard", options.get("tensorboard", True), (True, False))
-        settings = Settings(
-            evaluation_metric,
-            one_of("mode", options.get("mode"), ("min", "max", None)),
-            whole_number("seed", options.get("seed", 0), 0),
-            one_of("shuffle", options.get("shuffle", True), (True, False)),
-            one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
-            self._from_table.holds_out,
-        )
-        budget, timeout = options.get("time_budget_s"), options.get("hop_timeout_s")
-        num_epochs = whole_number("num_epochs", num_epochs)
-        policy = self._policy(self._code.space, num_epochs)
-        self._request = Request(
-            backend,
-            self._code.space,
-            policy,
-            settings,
-            Limits(
-                whole_number("num_models", num_models),
-                num_epochs,
-                None if budget is None else positive_number("time_budget_s", budget),
-            ),
-            Needs(
-                as_selection("feature_columns", feature_columns),
-                as_selection("label_columns", label_columns, may_be_empty=True),
-                Missing.of(options.get("missing", "error")),
-                summary="summary" in extras_of(estimator_gen_fn),
-            ),
-            whole_number("max_retries", options.get("max_retries", 3), 0),
-            one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
-            None if timeout is None else positive_number("hop_timeout_s", timeout),
-        )
+        self._definition = SearchDefinition(
+            Searcher(type(self), self._policy, self._searcher), backend, store, estimator_gen_fn,
+            search_space, num_models, num_epochs, evaluation_metric, validation, label_columns,
+            feature_columns, verbose, options,
+        )  # fmt: skip
 
     @abstractmethod
     def _policy(self, space: Space, num_epochs: int) -> Policy: ...
@@ -170,11 +82,11 @@ class Search(ABC):
         Args:
             data: A Spark, Dask or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
         """
-        return self._launch().run(self._table(data), self._verbose)
+        return self._run(self._definition.provider_of(data))
 
     def fit_on_prepared_data(self) -> ModelSelectionResult:
         """Search on the Parquet files in the store's training and validation folders."""
-        return self._launch().run(self._prepared, self._verbose)
+        return self._run(self._definition.prepared)
 
     def start(self, data: Any = None) -> LiveSearch:
         """Search in the background, and return at once a handle that steers the search.
@@ -186,11 +98,13 @@ class Search(ABC):
         >>> live.add({"lr": 0.003})
         >>> live.result().best_params
         """
-        if data is not None and not engine_of(data) and kind_of(data) == "pandas":
+        if data is not None and not library_of(data) and kind_of(data) == "pandas":
             data = data.copy(deep=False)  # the caller may go on to change its columns
-        open_intake = self._prepared if data is None else self._table(data)
+        definition = self._definition
+        open_provider = definition.prepared if data is None else definition.provider_of(data)
         # A table that redraws itself would write over whatever the user does meanwhile.
-        return LiveSearch(self._launch(), open_intake, 2 if self._verbose == 2 else 0)
+        verbose = 2 if definition.verbose == 2 else 0
+        return LiveSearch(definition.launch(ModelSelectionResult), open_provider, verbose)
 
     def to_spark(self) -> Any:
         """The search as a Spark ML `Estimator`, whose model is the best trial's.
@@ -200,63 +114,11 @@ class Search(ABC):
         """
         return spark_ml().CerebroSearch(self.fit)
 
-    def _table(self, data: Any) -> OpenIntake:
-        def intake(request: Request) -> Intake:
-            backend, recipe = request.backend, Recipe(self._validation, request.settings.seed, 1)
-            open_source = partial(backend._source, self._store, data)
-            return self._from_table(self._store, request.needs, backend._map, open_source, recipe)
-
-        return intake
-
-    def _prepared(self, request: Request) -> Intake:
-        return FromPrepared(self._store, request.needs, request.backend._map)
-
-    def _launch(self) -> Launch:
-        return Launch(
-            self._store,
-            self._name,
-            self._request,
-            self._code,
-            self._code.packed(),
-            self._fingerprint(),
-            self._loggers,
-            self._tensorboard,
-        )
-
-    def _fingerprint(self) -> Fingerprint:
-        """All but the data."""
-        request, settings = self._request, self._request.settings
-        parts = {
-            VERSION: str(FORMAT),
-            PYTHON: python_version(),
-            "searcher": self._searcher(),
-            **code_parts(self._code),
-            "keras_backend": chosen_backend(),
-            "evaluation_metric": settings.metric,
-            "mode": str(settings.mode),
-            "seed": str(settings.seed),
-            "shuffle": str(settings.shuffle),
-            "visit_order": settings.visit_order,
-            "feature_columns": str(request.needs.features),
-            "label_columns": str(request.needs.labels),
-            "missing": str(request.needs.missing),
-        }
-        return Fingerprint(parts, cache(partial(code_parts_in_format_1, self._code)))
+    def _run(self, open_provider: OpenProvider) -> ModelSelectionResult:
+        launch = self._definition.launch(ModelSelectionResult)
+        result: ModelSelectionResult = launch.run(open_provider, self._definition.verbose)
+        return result
 
 
-def _checked_builder(builder: Any) -> Builder:
-    try:
-        inspect.signature(builder).bind({}, **dict.fromkeys(extras_of(builder)))
-    except TypeError as error:
-        raise ConfigError(
-            "estimator_gen_fn must be a function that takes a dict of parameters and returns an "
-            f"Estimator; got {builder!r} ({error}). Pass the function itself, without calling it."
-        ) from None
-    return builder  # type: ignore[no-any-return]
-
-
-def _checked_loggers(loggers: Any) -> list[Logger]:
-    found = list(loggers) if isinstance(loggers, list | tuple) else [loggers]
-    if not all(isinstance(logger, Logger) for logger in found):
-        raise ConfigError(f"loggers must be a list of cerebro.tracking.Logger; got {loggers!r}.")
-    return found
+def definition_of(search: Search) -> SearchDefinition:
+    return search._definition

@@ -5,15 +5,16 @@ from typing import Any, Literal, Unpack
 from cerebro.backend.base import Backend
 from cerebro.checks import finite_number, one_of, whole_number
 from cerebro.errors import ConfigError
-from cerebro.keras.estimator import Builder
-from cerebro.scheduling.asha import ASHA, rung_epochs
-from cerebro.scheduling.full import AdaptiveFullTraining, FullTraining, random_sampler
-from cerebro.scheduling.pbt import PBT
-from cerebro.scheduling.policy import Policy
-from cerebro.scheduling.tpe import TPESampler
+from cerebro.scheduling.policies.asha import ASHA, rung_epochs
+from cerebro.scheduling.policies.base import Policy
+from cerebro.scheduling.policies.full import AdaptiveFullTraining, FullTraining, random_sampler
+from cerebro.scheduling.policies.pbt import PBT
+from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.space.tree import Space
 from cerebro.storage.store import Store
-from cerebro.tune.search import Columns, Options, Search
+from cerebro.tune.definition import Columns, Options
+from cerebro.tune.search import Search
+from cerebro.usercode.code import Builder
 
 
 class GridSearch(Search):

@@ -3,11 +3,11 @@
 from typing import Any, Unpack
 
 from cerebro.backend.base import Backend
-from cerebro.keras.estimator import Builder
 from cerebro.storage.store import Store
-from cerebro.tune.search import Columns, Options
+from cerebro.tune.definition import Columns, Options
 from cerebro.tune.searchers import GridSearch
 from cerebro.tune.trained import TrainedModel
+from cerebro.usercode.code import Builder
 
 
 def train(

@@ -7,14 +7,16 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from cerebro.backend.engines import engine_of, spark_ml
-from cerebro.data.opening import measure, open_rows
-from cerebro.data.source import Wanted
-from cerebro.data.tables import kind_of, to_arrow
-from cerebro.keras.bundle import Bundle
-from cerebro.keras.predictions import predictions_of
-from cerebro.keras.quiet import quiet_import
+from cerebro.backend.frames import library_of, spark_ml
+from cerebro.data.sources.opening import measure, open_rows
+from cerebro.data.sources.source import ColumnRequest
+from cerebro.data.sources.tables import kind_of, to_arrow
+from cerebro.errors import ConfigError
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.predictions import predictions_of
+from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore
+from cerebro.training import frameworks
 
 
 class TrainedModel:
@@ -28,7 +30,7 @@ class TrainedModel:
         self,
         params: dict[str, Any],
         history: dict[str, list[Any]],
-        load: Callable[[], Bundle],
+        load: Callable[[], ModelArtifact],
         store: OpenStore,
     ) -> None:
         self._store = store
@@ -42,7 +44,9 @@ class TrainedModel:
 
     def keras(self) -> Any:
         """The `keras.Model`. Every call returns the same object."""
-        return self._model
+        if (name := self._artifact.card.framework_name) != "keras":
+            raise ConfigError(f'This is a model of "{name}", not of Keras. Use its transform.')
+        return self._native
 
     def getHistory(self) -> dict[str, list[Any]]:
         """For each of "train_loss", "val_loss" and so on, a value an epoch."""
@@ -51,7 +55,7 @@ class TrainedModel:
     def set_output_columns(self, names: str | Sequence[str]) -> Self:
         """Name the columns that `transform` would call `<label>__output`."""
         names = [names] if isinstance(names, str) else list(names)
-        predictions_of(self._bundle.card.signature, names)
+        predictions_of(self._artifact.card.signature, names)
         self._output_columns = names
         return self
 
@@ -61,14 +65,14 @@ class TrainedModel:
         It returns the kind of table that it is given, and an Arrow table for a path. A Spark or
         Dask DataFrame stays lazy.
         """
-        signature = self._bundle.card.signature
+        signature = self._artifact.card.signature
         predictions = predictions_of(signature, self._output_columns)
-        if engine := engine_of(data):
-            return engine.transform(data, self._portable, predictions)
+        if library := library_of(data):
+            return library.transform(data, self._portable, predictions)
         if (kind := kind_of(data)) == "path":
-            return pa.concat_tables(self._transformed_parts(data))
+            return pa.concat_tables(transform_file(self, data))
         names = tuple(signature.input_columns)
-        added = self._predictor.predict(to_arrow(data, Wanted(names, False)), predictions)
+        added = self._predictor.predict(to_arrow(data, ColumnRequest(names, False)), predictions)
         if kind == "pandas":
             frame = added.to_pandas()
             return data.assign(**{name: frame[name].to_numpy() for name in frame})
@@ -81,40 +85,38 @@ class TrainedModel:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
         return spark_ml().CerebroModel(self._portable, self._output_columns)
 
-    def _transformed_parts(self, path: Any) -> Iterator[pa.Table]:
-        """At least one table, and all of one schema."""
-        signature = self._bundle.card.signature
-        names = tuple(signature.input_columns)
-        text = [name for name in names if signature.columns[name].is_text]
-        wanted = Wanted(names, True)
-        with closing(open_rows(self._store, path, wanted, text)) as rows:
-            schema = measure(rows, wanted).schema
-            for table in rows.tables():
-                yield self.transform(table.cast(schema))
-
     @cached_property
-    def _bundle(self) -> Bundle:
+    def _artifact(self) -> ModelArtifact:
         return self._load()
 
     @cached_property
-    def _portable(self) -> Bundle:
-        """Made once, so that an engine's processes can tell that they have loaded it before."""
-        bundle = self._bundle
-        if bundle.rebuild is None:  # better to hear now that it needs one than from an executor
+    def _portable(self) -> ModelArtifact:
+        """Made once, so that a cluster's processes can tell that they have loaded it before."""
+        artifact = self._artifact
+        if artifact.rebuild is None:  # better to hear now that it needs one than from an executor
             _ = self._predictor
-        return bundle.portable()
+        return frameworks.portable(artifact)
 
     @cached_property
-    def _model(self) -> Any:
-        bundle = self._bundle
-        with quiet_import():
-            from cerebro.keras.loading import load_model
-
-        return load_model(bundle)
+    def _native(self) -> Any:
+        return frameworks.of_model(self._artifact).load_model(self._artifact)
 
     @cached_property
-    def _predictor(self) -> Any:
-        with quiet_import():
-            from cerebro.keras.predictor import Predictor
+    def _predictor(self) -> Predictor:
+        return frameworks.predictor_of(self._artifact)
 
-        return Predictor(self._bundle)
+
+def artifact_of(model: TrainedModel) -> ModelArtifact:
+    return model._artifact
+
+
+def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:
+    """`transform`, a part at a time. It gives at least one table, and all of one schema."""
+    signature = model._artifact.card.signature
+    names = tuple(signature.input_columns)
+    text = [name for name in names if signature.columns[name].is_text]
+    columns = ColumnRequest(names, True)
+    with closing(open_rows(model._store, path, columns, text)) as rows:
+        schema = measure(rows, columns).schema
+        for table in rows.tables():
+            yield model.transform(table.cast(schema))

@@ -6,7 +6,7 @@ from typing import Any
 
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import Status
-from cerebro.tune.archive import Archive
+from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 
 
@@ -51,9 +51,9 @@ class Trial:
         return self._model.transform(data)
 
 
-def trial_of(archive: Archive, state: SearchState, number: int) -> Trial:
+def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Trial:
     record = copy.copy(state.trials[number])
-    history, params = record.history, archive.params(record)
+    history, params = record.history, stored_search.params(record)
     return Trial(
         record.id,
         params,
@@ -65,5 +65,14 @@ def trial_of(archive: Archive, state: SearchState, number: int) -> Trial:
         record.parent,
         record.last_epoch.val_rows,
         record.last_epoch.row_set,
-        TrainedModel(params, history, lambda: archive.bundle(state, record), archive.folder.store),
+        TrainedModel(
+            params,
+            history,
+            lambda: stored_search.artifact(state, record),
+            stored_search.folder.store,
+        ),
     )
+
+
+def model_of(trial: Trial) -> TrainedModel:
+    return trial._model

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import inspect
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -18,6 +20,7 @@ from cerebro.usercode.modules import imported_inside, is_own_name
 from cerebro.usercode.states import state_of
 
 _SCALARS = (type(None), bool, int, float, complex, str)
+_METHODS = (FunctionType, property, classmethod, staticmethod)
 _PLAIN = (*_SCALARS, range, Decimal, PurePath, Enum, date, time, timedelta, np.dtype)
 
 
@@ -31,18 +34,21 @@ class Digest:
     Attributes:
         text: The digest.
         late_imports: The user's modules that the code imports as it runs.
+        mentions: The modules of all that was met, and the names in the user's code.
         unseen: The types of objects whose state could not be read, and so does not count.
     """
 
     def __init__(self, value: Any, package: str | None = None) -> None:
         self.late_imports: dict[str, ModuleType] = {}
+        self.mentions: set[str] = set()
         self.unseen: set[str] = set()
         self._package = package
         self._known: dict[int, tuple[Any, bytes]] = {}  # holds each value, so that its id stays its
         self.text = self._of(value).hex()[:16]
 
     def _of(self, value: Any) -> bytes:
-        if isinstance(value, _PLAIN) and not isinstance(value, np.generic):
+        own_enum = isinstance(value, Enum) and self._is_own(type(value).__module__)
+        if isinstance(value, _PLAIN) and not isinstance(value, np.generic) and not own_enum:
             return _hash(repr(value).encode())
         if isinstance(value, bytes | bytearray):
             return _hash(b"b", value)
@@ -57,7 +63,10 @@ class Digest:
     def _parts(self, value: Any) -> list[Any]:
         """What tells `value` from others of its type."""
         if isinstance(value, ModuleType):
+            self.mentions.add(value.__name__)
             return [value.__name__]
+        if isinstance(value, FunctionType | type):
+            self.mentions.add(str(value.__module__))
         if isinstance(value, CodeType):
             return bytecode.instructions(value)
         if isinstance(value, FunctionType):
@@ -68,9 +77,15 @@ class Digest:
             return [value.func, value.args, value.keywords]
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
+        if isinstance(value, Enum):  # the user's own, whose methods count
+            methods = {k: v for k, v in vars(type(value)).items() if isinstance(v, _METHODS)}
+            return [value.name, value.value, methods]
+        if value is os.environ:  # every run has another, and `os.environ[...]` counts by name too
+            return ["os.environ"]
         own = self._is_own(type(value).__module__)
         if isinstance(value, list | tuple | Mapping | Set):
             extras = [type(value), getattr(value, "__dict__", None)] if own else []
+            extras += [value.default_factory] if isinstance(value, defaultdict) else []
             return [*self._items(value), *extras, getattr(type(value), "_fields", None)]
         try:
             return [type(value), self._of(state_of(value, self._own_attributes(type(value))))]
@@ -97,6 +112,7 @@ class Digest:
             made = "<locals>" in function.__qualname__ or self._is_own(function.__module__)
             return [_name(function), *((bytecode.enclosed_values(function), defaults) * made)]
         code, names = function.__code__, bytecode.names_in(function.__code__)
+        self.mentions.update(names)
         imports = imported_inside(code, function.__globals__.get("__package__"))
         self.late_imports.update({module.__name__: module for module in imports})
         reached = [*bytecode.global_values(function).values(), *bytecode.enclosed_values(function)]

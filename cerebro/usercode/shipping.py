@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from cerebro.errors import ConfigError
+from cerebro.usercode import moved
 from cerebro.usercode.digest import Digest
 from cerebro.usercode.modules import is_own
 
@@ -63,7 +64,7 @@ def unpack(packed: bytes) -> Any:
     for file, lines in sources.items():
         if lines:
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
-    value, late_imports = pickle.loads(content)
+    value, late_imports = moved.loads(content)
     for name, module in late_imports.items():
         if name not in sys.modules or getattr(sys.modules[name], "__shipped__", False):
             module.__shipped__ = True

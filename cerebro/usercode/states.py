@@ -56,7 +56,7 @@ def _pickled_state(value: Any) -> Any:
         return reduced
     rebuild, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if type(state) is dict and all(type(key) is str for key in state):
-        stamps = ("_sklearn_version", "transformers_version", "peft_version")
+        stamps = ("_sklearn_version", "transformers_version", "peft_version", "_stop_words_id")
         state = {key: state[key] for key in sorted(state) if key not in stamps}
     return [rebuild, arguments, state, list(items or ()), list(pairs or ())]
 
@@ -86,7 +86,15 @@ def _keras_object(value: Any, own_attributes: Collection[str]) -> Any:
     if getattr(value, "compiled", False):
         compiled = [_renamed(value.get_compile_config()), value.optimizer, value.loss]
     variables = getattr(value, "weights", None if compiled else getattr(value, "variables", None))
-    return [_renamed(config), attributes, compiled, variables, getattr(value, "layers", None)]
+    words = value.get_vocabulary() if hasattr(value, "get_vocabulary") else None  # once adapted
+    return [
+        _renamed(config),
+        attributes,
+        compiled,
+        variables,
+        getattr(value, "layers", None),
+        words,
+    ]
 
 
 def _renamed(config: Any) -> Any:

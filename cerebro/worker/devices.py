@@ -4,7 +4,7 @@ import os
 import subprocess
 from contextlib import suppress
 
-from cerebro.worker.messages import Hello, Placement
+from cerebro.comm.messages import DeviceAssignment, Hello
 
 
 def visible_cores() -> tuple[int, ...]:
@@ -31,7 +31,7 @@ def visible_gpus() -> tuple[str, ...]:
     return tuple(gpus)
 
 
-def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> Placement:
+def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> DeviceAssignment:
     """`rank` counts from 0 among the workers on one host, of which there are at most `workers`."""
     gpu = None
     if hello.granted_gpus:
@@ -43,7 +43,7 @@ def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> P
     count = len(hello.cores)
     share = min(count, max(1, count // workers, granted_cores or 1))
     cores = tuple(hello.cores[(rank * share + offset) % count] for offset in range(share))
-    return Placement(gpu, hello.cores if gpu else cores, min(share, granted_cores or share))
+    return DeviceAssignment(gpu, hello.cores if gpu else cores, min(share, granted_cores or share))
 
 
 def share_gpu_memory() -> None:
@@ -52,22 +52,22 @@ def share_gpu_memory() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def occupy(placement: Placement) -> None:
+def occupy(assignment: DeviceAssignment) -> None:
     """Must come before NumPy, TensorFlow or JAX is imported: they read all this once."""
-    threads = str(placement.threads)
+    threads = str(assignment.threads)
     os.environ.update(
-        CUDA_VISIBLE_DEVICES=placement.gpu or "",
+        CUDA_VISIBLE_DEVICES=assignment.gpu or "",
         OMP_NUM_THREADS=threads,
         OPENBLAS_NUM_THREADS=threads,
         MKL_NUM_THREADS=threads,
         PJRT_NPROC=threads,
         TF_NUM_INTRAOP_THREADS=threads,
-        TF_NUM_INTEROP_THREADS=str(min(placement.threads, 2)),
+        TF_NUM_INTEROP_THREADS=str(min(assignment.threads, 2)),
     )
     share_gpu_memory()
-    if placement.gpu is None:  # or JAX's CUDA plugin would look for a card, and complain
+    if assignment.gpu is None:  # or JAX's CUDA plugin would look for a card, and complain
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if hasattr(os, "sched_setaffinity"):
         with suppress(OSError):  # some containers forbid it; the thread counts still hold
-            os.sched_setaffinity(0, placement.cores)
+            os.sched_setaffinity(0, assignment.cores)

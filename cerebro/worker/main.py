@@ -15,11 +15,12 @@ from queue import SimpleQueue
 from typing import Any
 
 import cerebro
+from cerebro.comm.channel import Channel
+from cerebro.comm.messages import Heartbeat, Hello, Ticket
 from cerebro.errors import ConfigError
 from cerebro.usercode.tracebacks import current_stacks
 from cerebro.worker import devices
-from cerebro.worker.channel import Channel
-from cerebro.worker.messages import FromCentre, Heartbeat, Hello, ShowStack, Stack, Ticket
+from cerebro.worker.messages import FromParameterServer, ShowStack, Stack
 from cerebro.worker.relay import relay_output
 
 _PR_SET_PDEATHSIG = 1
@@ -46,26 +47,30 @@ def _work(ticket: Ticket) -> None:
     )
     devices.occupy(channel.receive())
     inbox: SimpleQueue[Any] = SimpleQueue()
-    from_centre: SimpleQueue[FromCentre] = SimpleQueue()  # read in the middle of a hop
+    from_server: SimpleQueue[FromParameterServer] = SimpleQueue()  # read in the middle of a hop
 
     def deliver() -> None:
         message = channel.receive()
         if isinstance(message, ShowStack):
             channel.send(Stack(message.worker, current_stacks()))
         else:
-            (from_centre if isinstance(message, FromCentre) else inbox).put(message)
+            (from_server if isinstance(message, FromParameterServer) else inbox).put(message)
 
     _until_driver_goes(deliver)
 
     gc.disable()  # what the libraries make as they load is never garbage, and slows each collection
-    _adopt(ticket.keras_backend)
-    from cerebro.keras import engines
+    from cerebro.training import frameworks  # not before pinning, since it loads NumPy
     from cerebro.worker.service import Service
 
-    engine = engines.current()
+    try:
+        frameworks.adopt(ticket.frameworks)
+    except ConfigError as error:
+        sys.exit(str(error))
+    for name in ticket.frameworks:
+        frameworks.named(name).load()
     gc.freeze()
     gc.enable()
-    service = Service(channel.send, from_centre)
+    service = Service(channel.send, from_server)
     _forget_start_up_chatter()
     relay_output(channel.send)
 
@@ -75,19 +80,10 @@ def _work(ticket: Ticket) -> None:
 
     channel.send(Heartbeat())
     _until_driver_goes(beat)
-    with engine.contained():
+    with frameworks.loaded(ticket.frameworks):
         while True:
             if reply := service.handle(inbox.get()):
                 channel.send(reply)
-
-
-def _adopt(keras_backend: str) -> None:
-    from cerebro.keras.engines.choice import adopt  # not before pinning: its package loads NumPy
-
-    try:
-        adopt(keras_backend)
-    except ConfigError as error:
-        sys.exit(str(error))
 
 
 def _dial(ticket: Ticket) -> Channel:

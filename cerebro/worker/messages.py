@@ -1,4 +1,4 @@
-"""What a worker and its driver say to each other. Importing this loads nothing heavy."""
+"""The driver's orders to a worker, and its replies. Importing this loads nothing heavy."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,58 +8,16 @@ from cerebro.events import Blame, Hop, Outcome
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
-    from cerebro.data.reading import Reading
-    from cerebro.keras.blueprint import Blueprint
+    from cerebro.data.loading.options import ReadOptions
     from cerebro.storage.search_folder import SearchFolder
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """All that a new process needs to join. `launch` admits one connection."""
-
-    host: str
-    port: int
-    secret: str
-    launch: int
-    heartbeat_timeout: float
-    granted_gpus: tuple[str, ...] = ()
-    keras_backend: str = "tensorflow"
-
-
-@dataclass(frozen=True)
-class Hello:
-    launch: int
-    version: str
-    host: str
-    pid: int
-    cores: tuple[int, ...]
-    gpus: tuple[str, ...]
-    granted_gpus: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Placement:
-    gpu: str | None
-    cores: tuple[int, ...]
-    threads: int
-
-    @property
-    def device(self) -> str:
-        if self.gpu is not None:
-            return f"gpu:{self.gpu}"
-        return f"cpu:{','.join(map(str, self.cores))}"
-
-
-@dataclass(frozen=True)
-class Heartbeat:
-    """The first one says that the worker is ready."""
+    from cerebro.training.spec import SearchSpec
 
 
 @dataclass(frozen=True)
 class OpenSearch:
-    blueprint: "Blueprint"
+    spec: "SearchSpec"
     folder: "SearchFolder"
-    reading: "Reading"
+    reading: "ReadOptions"
     cwd: str
     path: list[str]
     hop_timeout_s: float | None = None
@@ -78,7 +36,7 @@ class RunHop:
     """
 
     hop: Hop
-    held: frozenset[tuple[SplitName, int]]
+    partitions: frozenset[tuple[SplitName, int]]
     files: dict[str, bytes]
     durable: bool
 
@@ -130,14 +88,14 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class ToCentre:
+class ToParameterServer:
     team: str
     rank: int
     content: object
 
 
 @dataclass(frozen=True)
-class FromCentre:
+class FromParameterServer:
     """No `content` means that the team has broken up."""
 
     team: str

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict
 
-from cerebro.worker.messages import Ticket
+from cerebro.comm.messages import Ticket
 
 _LOG_TAIL = 4000
 # The ticket goes through a pipe, because other users can read a command line.

@@ -8,33 +8,40 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from cerebro.data.feed import Feed
+from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
 from cerebro.events import Checkpoint
-from cerebro.keras.trainer import Trainer
 from cerebro.storage.checkpoint_files import read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.training.trainer import Trainer
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import messages
-from cerebro.worker.line import Line
-from cerebro.worker.messages import FromCentre, HopDone, HopError, HopHalted, HopReply, RunHop
+from cerebro.worker.messages import (
+    FromParameterServer,
+    HopDone,
+    HopError,
+    HopHalted,
+    HopReply,
+    RunHop,
+)
+from cerebro.worker.parameter_client import RemoteParameterClient
 
 _UNANSWERED_S = 1.5
 
 
 class _Search(NamedTuple):
     folder: SearchFolder
-    feed: Feed
+    loader: DataLoader
     trainer: Trainer
     hop_timeout_s: float | None
 
 
 class Service:
     def __init__(
-        self, send: Callable[[object], None], from_centre: SimpleQueue[FromCentre]
+        self, send: Callable[[object], None], from_server: SimpleQueue[FromParameterServer]
     ) -> None:
         self._send = send
-        self._from_centre = from_centre
+        self._from_server = from_server
         self._search: _Search | None = None
 
     def handle(self, order: object) -> HopReply | None:
@@ -42,7 +49,7 @@ class Service:
             case messages.OpenSearch():
                 self._open(order)
             case messages.CloseSearch() if self._search:
-                self._search.feed.close()
+                self._search.loader.close()
                 self._search.trainer.forget_all()
                 self._search = None
             case messages.ForgetTrial() if self._search:
@@ -55,20 +62,20 @@ class Service:
         with contextlib.suppress(OSError):  # relative paths then mean what they do on the driver
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
-        feed = Feed(order.folder.store, order.blueprint.layout, order.reading)
-        trainer = Trainer(order.blueprint, order.folder.store, feed)
-        self._search = _Search(order.folder, feed, trainer, order.hop_timeout_s)
+        loader = DataLoader(order.folder.store, order.spec.layout, order.reading)
+        trainer = Trainer(order.spec, order.folder.store, loader)
+        self._search = _Search(order.folder, loader, trainer, order.hop_timeout_s)
 
     def _run(self, order: RunHop) -> HopReply:
         assert self._search is not None
-        folder, feed, trainer, timeout_s = self._search
+        folder, loader, trainer, timeout_s = self._search
         attempt, files = order.hop.attempt, _HopFiles(folder, order)
-        feed.keep_only(order.held)
+        loader.keep_only(order.partitions)
         share = order.hop.share
-        line = Line(share, self._send, self._from_centre) if share else None
+        client = RemoteParameterClient(share, self._send, self._from_server) if share else None
         try:
             with _exiting_after(timeout_s):
-                outcome, seconds = trainer.run(order.hop, files, line)
+                outcome, seconds = trainer.run(order.hop, files, client)
                 unstored = files.settle(list(outcome.checkpoint.checksums))
         except StoreError as error:
             return HopHalted(attempt, error)

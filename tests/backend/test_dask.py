@@ -14,15 +14,17 @@ import psutil
 import pytest
 from distributed import Worker
 
-from cerebro.backend import DaskBackend, dask_task
-from cerebro.backend.dask_cluster import Host
+from cerebro.backend import DaskBackend
+from cerebro.backend.base import engine_of
+from cerebro.backend.dask import task
+from cerebro.backend.dask.cluster import Host
 from cerebro.backend.pool import Joined, Lost
-from cerebro.data.prepared import PreparedData
-from cerebro.data.source import Recipe, Wanted
+from cerebro.comm.messages import Ticket
+from cerebro.data.prepare.prepared import PreparedData
+from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.errors import ConfigError, DataError, SearchFailed
 from cerebro.jobs import assembly, schema
 from cerebro.tune import hp_choice
-from cerebro.worker.messages import Ticket
 from tests import faults
 from tests.backend.dask_clusters import dask_frame, is_idle, local_cluster, task_keys
 from tests.faults import still_alive, striker, victims, wait_until
@@ -39,7 +41,7 @@ def children_of(client):
 
 @contextmanager
 def news_of(backend):
-    with backend._workers(backend._plan()) as pool:
+    with engine_of(backend).workers(engine_of(backend).plan(), {}) as pool:
         news = pool.subscribe()
 
         def next_of(kind):
@@ -65,12 +67,12 @@ def test_the_client_is_the_current_one_or_the_error_says_how_to_make_one(dask_cl
     with pytest.raises(ConfigError, match="no such interface"):
         DaskBackend(dask_client, nics="absent0")
     with dask_client.as_current():
-        plan = DaskBackend()._plan()
+        plan = engine_of(DaskBackend()).plan()
     assert (plan.workers, plan.listen_on, plan.dial) == (2, "127.0.0.1", "127.0.0.1")
 
 
 def test_without_dask_the_error_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "cerebro.backend.dask_cluster")
+    monkeypatch.delitem(sys.modules, "cerebro.backend.dask.cluster")
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ConfigError, match=r'pip install "cerebro-hopper\[dask\]"'):
         DaskBackend()
@@ -78,10 +80,10 @@ def test_without_dask_the_error_names_the_extra(monkeypatch):
 
 def test_workers_share_the_threads_that_dask_has():
     with local_cluster(n_workers=6, threads_per_worker=4, processes=False) as client:
-        plans = [DaskBackend(client, asked)._plan() for asked in (None, 1, 7, 24)]
+        plans = [engine_of(DaskBackend(client, asked)).plan() for asked in (None, 1, 7, 24)]
         assert [(p.workers, p.granted_cores) for p in plans] == [(6, 4), (1, 4), (7, 2), (24, 1)]
         with pytest.warns(UserWarning, match="num_workers is 25, but Dask has 24 thread"):
-            assert DaskBackend(client, 25, start_timeout=0.1)._plan().workers == 24
+            assert engine_of(DaskBackend(client, 25, start_timeout=0.1)).plan().workers == 24
 
 
 @pytest.mark.slow
@@ -92,7 +94,7 @@ def test_a_cluster_that_is_empty_or_closed_is_reported(store):
             with pytest.raises(SearchFailed, match=r"no worker for start_timeout=0.2 s. Scale"):
                 backend.prepare_data(store, dask_frame(make_table(9)), 0.25, count)
     with pytest.raises(ConfigError, match="Client has been closed"):
-        backend._plan()
+        engine_of(backend).plan()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_a_cluster_that_is_empty_or_closed_is_reported(store):
     [(["1,2,0", "2,0,1"], ["1", "2"]), (["3,4", "3,4"], ["3", "4"]), (["5", "5"], ["5", "5"])],
 )
 def test_a_worker_takes_the_first_free_gpu_of_its_dask_worker(lists, expected):
-    seats, hosts = dask_task.Seats(1), [Host(name, "machine", 1) for name in "ab"]
+    seats, hosts = task.Seats(1), [Host(name, "machine", 1) for name in "ab"]
     assert [seats.take(key, hosts) for key in "xyz"] == [*hosts, None]
     gpus = [tuple(each.split(",")) for each in lists]
     assert list(map(seats.take_gpu, "xy", gpus)) == expected
@@ -110,7 +112,7 @@ def test_a_worker_takes_the_first_free_gpu_of_its_dask_worker(lists, expected):
 
 @pytest.mark.slow
 def test_a_task_that_dask_runs_on_a_successor_starts_nothing(dask_client):
-    order = dask_task._Order("key", "Worker-gone", Ticket("127.0.0.1", 1, "c0ffee", 1, 30))
+    order = task._Order("key", "Worker-gone", Ticket("127.0.0.1", 1, "c0ffee", 1, 30))
     assert dask_client.submit(order.carry_out, pure=False).result() == "lost its Dask worker."
     assert "c0ffee" not in repr(order.carry_out)
 
@@ -122,20 +124,23 @@ def test_a_job_gets_a_cluster_on_loopback_or_joins_the_one_named(dask_client):
 
     before = listening()
     with assembly.backend_of(job_with(kind="dask", workers=3, prefetch=1), 0) as backend:
-        assert (backend._plan().workers, backend._reading.prefetch) == (3, 1)
+        assert (engine_of(backend).plan().workers, engine_of(backend).options.reading.prefetch) == (
+            3,
+            1,
+        )
         assert {address.ip for address in listening() - before} == {"127.0.0.1"}
     assert wait_until(lambda: listening() <= before, 30)
 
     address = dask_client.scheduler.address
     with assembly.backend_of(job_with(kind="dask", address=address), 0) as backend:
-        assert backend._plan().workers == 2
+        assert engine_of(backend).plan().workers == 2
     assert len(dask_client.nthreads()) == 2
 
 
 @pytest.mark.slow
 def test_a_with_block_keeps_the_tasks_until_it_ends(dask_client):
     with DaskBackend(dask_client) as backend:
-        with backend._workers(backend._plan()):
+        with engine_of(backend).workers(engine_of(backend).plan(), {}):
             assert wait_until(lambda: len(children_of(dask_client)) == 2)
         assert len(children_of(dask_client)) == 2
     assert not children_of(dask_client)
@@ -156,7 +161,7 @@ def test_a_jobs_bad_address_is_explained():
 
 @pytest.mark.slow
 def test_a_killed_dask_worker_costs_only_its_hop(dask_client, store, tmp_path, caplog, monkeypatch):
-    secrets, start = set(), dask_task.WorkerTask.__init__
+    secrets, start = set(), task.WorkerTask.__init__
 
     def noting(self, cluster, seats, ticket):
         secrets.add(ticket.secret)
@@ -165,7 +170,7 @@ def test_a_killed_dask_worker_costs_only_its_hop(dask_client, store, tmp_path, c
     def build(params):
         return stateful(params, callbacks=[striker(tmp_path, {1: faults.kill_task})])
 
-    monkeypatch.setattr(dask_task.WorkerTask, "__init__", noting)
+    monkeypatch.setattr(task.WorkerTask, "__init__", noting)
     backend, before = DaskBackend(dask_client), set(dask_client.nthreads())
     backend.prepare_data(store, dask_frame(make_table()), 0.25)
     with caplog.at_level(logging.WARNING, "cerebro"):
@@ -261,19 +266,21 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, s
     table = pd.DataFrame({"n": range(80), "flag": np.arange(80) % 4 == 0})
     frame = dask_frame(table, 8).map_partitions(part, meta=table[:0])
     prepared = PreparedData(store, store.train_path, store.val_path)
-    with closing(DaskBackend(dask_client)._source(store, frame, Wanted((), True))) as source:
+    with closing(
+        engine_of(DaskBackend(dask_client)).source(store, frame, ColumnRequest((), True))
+    ) as source:
         assert source.digests
         held = dask_client.has_what()
         os.kill(dask_client.run(os.getpid)[max(held, key=lambda a: len(held[a]))], signal.SIGKILL)
         if same_rows:
-            prepared.write(source, Recipe("flag", 0, 2))
+            prepared.write(source, PrepareOptions("flag", 0, 2))
             assert sorted(pd.concat(partitions(store.val_path))["n"]) == list(range(0, 80, 4))
             assert sorted(pd.concat(partitions(store.train_path))["n"]) == [
                 n for n in range(80) if n % 4
             ]
         else:
             with pytest.raises(DataError, match="changed while it was being prepared"):
-                prepared.write(source, Recipe("flag", 0, 2))
+                prepared.write(source, PrepareOptions("flag", 0, 2))
     dask_client.wait_for_workers(2)
 
 

@@ -13,9 +13,10 @@ import pandas as pd
 import pytest
 
 from cerebro.backend import DaskBackend, LocalBackend
-from cerebro.data import parallel_source
-from cerebro.data.prepared import PreparedData
-from cerebro.data.source import Recipe, Wanted
+from cerebro.backend.base import engine_of
+from cerebro.data.prepare.prepared import PreparedData
+from cerebro.data.sources import parallel
+from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
@@ -24,7 +25,7 @@ from tests.faults import wait_until
 from tests.models import make_table
 from tests.reference import partitions
 
-EVERYTHING = Wanted((), True)
+EVERYTHING = ColumnRequest((), True)
 
 
 def varied(rows=60):
@@ -51,7 +52,7 @@ def stored(store):
 
 
 def digest(store, frame):
-    with closing(LocalBackend(1)._source(store, frame, EVERYTHING)) as source:
+    with closing(engine_of(LocalBackend(1)).source(store, frame, EVERYTHING)) as source:
         return source.digests.whole
 
 
@@ -61,9 +62,9 @@ def test_the_split_ignores_the_partitions_and_where_dask_runs(tmp_path, monkeypa
     with local_cluster(processes=False) as client:
         DaskBackend(client).prepare_data(stores[0], dask_frame(table, 1), validation)
         assert wait_until(lambda: is_idle(client), 30)
-    monkeypatch.setattr(parallel_source, "RANGE_ROWS", 7)
-    monkeypatch.setattr(parallel_source, "BUCKET_BYTES", 1)
-    monkeypatch.setattr(parallel_source, "_PARCEL_BYTES", 1)
+    monkeypatch.setattr(parallel, "RANGE_ROWS", 7)
+    monkeypatch.setattr(parallel, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(parallel, "_PARCEL_BYTES", 1)
     padded = dask_frame(pd.concat([table.assign(n=-1), table[::-1]], ignore_index=True), 8)
     LocalBackend(2).prepare_data(stores[1], padded[padded["n"] >= 0], validation, None, 0.001)
 
@@ -98,11 +99,13 @@ def test_columns_that_the_search_does_not_name_leave_the_split_alone(tmp_path):
     table, orders = varied(), []
     for name, columns in (("a", ["n"]), ("b", ["ragged", "n"])):
         store = opened(LocalStore(tmp_path / name))
-        source = LocalBackend(1)._source(
-            store, dask_frame(table[columns]), Wanted((), True, ("n",))
+        source = engine_of(LocalBackend(1)).source(
+            store, dask_frame(table[columns]), ColumnRequest((), True, ("n",))
         )
         with closing(source):
-            PreparedData(store, store.train_path, store.val_path).write(source, Recipe(0.2, 0, 2))
+            PreparedData(store, store.train_path, store.val_path).write(
+                source, PrepareOptions(0.2, 0, 2)
+            )
         orders.append(stored(store)[0]["n"].tolist())
     assert orders[0] == orders[1]
 
@@ -128,7 +131,7 @@ def test_a_frame_is_computed_once_and_where_dask_would(dask_client, tmp_path, on
 @pytest.mark.slow
 def test_the_users_persisted_frame_survives(dask_client, store):
     frame = dask_client.persist(dask_frame(pd.DataFrame({"n": range(9)})))
-    DaskBackend(dask_client)._source(store, frame, EVERYTHING).close()
+    engine_of(DaskBackend(dask_client)).source(store, frame, EVERYTHING).close()
     DaskBackend(dask_client).prepare_data(store, frame, 0.3)
     assert dask_client.compute(frame["n"].sum()).result() == 36
 

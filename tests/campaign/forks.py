@@ -55,9 +55,8 @@ class ForkedBackend(LocalBackend):
     def __init__(self, workers, spares, **options):
         super().__init__(workers, **options)
         self._forks = [Fork() for _ in range(workers + spares)]
-
-    def _plan(self):
-        return replace(super()._plan(), launch=self._launch)
+        plan = replace(self._engine.plan(), launch=self._launch)
+        self._engine.plan = lambda: plan
 
     def _launch(self, ticket):
         return self._forks.pop().start(ticket) if self._forks else WorkerProcess(ticket)

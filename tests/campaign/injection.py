@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cerebro.errors import StoreError
-from cerebro.storage.cloud import CloudVolume
-from cerebro.storage.hdfs import HDFSVolume
-from cerebro.storage.local import LocalVolume
+from cerebro.storage.volumes.cloud import CloudVolume
+from cerebro.storage.volumes.hdfs import HDFSVolume
+from cerebro.storage.volumes.local import LocalVolume
 
 OPERATIONS = ("entry", "entries", "open", "write", "append", "make_folder", "move", "delete")
 WRITES = ("write", "append")

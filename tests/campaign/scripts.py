@@ -12,7 +12,7 @@ from pathlib import Path
 import keras
 
 from cerebro.errors import CerebroError
-from cerebro.keras import engines
+from cerebro.keras import backends
 from cerebro.storage import Store, lease, retry, segments
 from cerebro.storage.store import opened
 from cerebro.tune import ASHASearch, GridSearch, PBTSearch, hp_choice, hp_loguniform
@@ -23,7 +23,7 @@ from tests.models import make_table, tiny
 
 SCRIPTS = ("grid", "asha", "pbt")
 
-engines.current()
+backends.current()
 
 
 def build(params):

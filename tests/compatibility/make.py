@@ -15,7 +15,7 @@ import mlflow
 from pyspark.ml import PipelineModel
 
 from cerebro.backend import LocalBackend
-from cerebro.backend.spark import spark_session
+from cerebro.backend.spark.backend import spark_session
 from cerebro.storage import LocalStore
 from cerebro.tracking import Logger, MLflowLogger
 from tests.compatibility import program

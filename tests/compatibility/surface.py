@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from cerebro import events
 from cerebro.cli import main
-from cerebro.data.prepared import RowCounts
+from cerebro.data.prepare.prepared import RowCounts
 from cerebro.data.summary import ColumnSummary, Summary
 from cerebro.jobs import schema as job
 from cerebro.jobs.reports import fields_of, summary_of
@@ -113,7 +113,7 @@ def output_lines():
     state = result._state
     columns = result.to_pandas().drop(columns=list(result.trials[0].params))
     yield f"to_pandas: {', '.join(columns)}"
-    yield f"--json search: {', '.join(summary_of(result._archive.folder, state))}"
+    yield f"--json search: {', '.join(summary_of(result._stored_search.folder, state))}"
     yield f"--json trial: {', '.join(fields_of(state, state.trials[0]))}"
     for name in ("FAILED", "BAD_INPUT", "PREEMPTED", "INTERRUPTED"):
         yield f"exit status {getattr(main, name)}"

@@ -7,11 +7,12 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from cerebro.driver import claim
+from cerebro.driver import locking
 from cerebro.driver.fingerprints import PYTHON, python_version
 from cerebro.errors import ConfigError
 from cerebro.events import TrialRewound
 from cerebro.tune import load_result
+from cerebro.tune.search import definition_of
 from tests import faults
 from tests.compatibility import program, program_with_objects
 from tests.compatibility.outcomes import outcome_of
@@ -45,7 +46,10 @@ def resumed(search, folder):
     if python_version() != STORED_BY:
         segment = folder / "journal" / "00000000.jsonl"
         head, created, rest = segment.read_text().split("\n", 2)
-        record, own = json.loads(created), search._fingerprint().code_in_format_1()
+        record, own = (
+            json.loads(created),
+            definition_of(search).launch(None).fingerprint.code_in_format_1(),
+        )
         own = own | {PYTHON: python_version()}
         record["fingerprint"] |= {k: own[k] for k in own if k.startswith(("builder", PYTHON))}
         segment.write_text("\n".join([head, json.dumps(record), rest]))
@@ -74,7 +78,7 @@ def test_an_interrupted_search_is_found_and_ends_as_an_unbroken_one(backend, sto
 
 
 def test_another_python_is_named_as_the_reason_to_refuse(backend, stored, monkeypatch):
-    monkeypatch.setattr(claim, "python_version", lambda: "3.99")
+    monkeypatch.setattr(locking, "python_version", lambda: "3.99")
     monkeypatch.setattr(program, "change", lambda model, epoch, logs: None)
     with pytest.raises(ConfigError, match=rf"ran on Python {STORED_BY}, and this is 3\.99"):
         program.grid(backend, stored / "store", 3).fit(program.table())

@@ -6,9 +6,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from cerebro.data import csv_header, csv_rows
-from cerebro.data.opening import open_rows
-from cerebro.data.source import Wanted
+from cerebro.data.sources import csv_header, csv_rows
+from cerebro.data.sources.opening import open_rows
+from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import DataError
 
 CLEAN = "Light,room name,n\n1.5,café,1\n-1200.25,NA,2\nNA,hall,3\n"
@@ -21,7 +21,7 @@ def read(store, tmp_path):
     def read(content, required=tuple(EXPECTED), text=()):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with closing(open_rows(store, path, Wanted(required, not required), text)) as rows:
+        with closing(open_rows(store, path, ColumnRequest(required, not required), text)) as rows:
             return pa.concat_tables(rows.tables()).to_pydict()
 
     return read
@@ -162,7 +162,7 @@ def test_stray_quotes_in_tab_separated_text_merge_no_rows(read):
 def test_a_folder_of_files_is_one_table(store, tmp_path):
     for year, content in ((2025, "a,b\n1,2\n"), (2026, "b;a\n4;3\n")):
         store.write(f"{tmp_path}/table/year={year}/part.csv", content.encode())
-    with closing(open_rows(store, tmp_path / "table", Wanted((), True))) as rows:
+    with closing(open_rows(store, tmp_path / "table", ColumnRequest((), True))) as rows:
         table = pa.concat_tables(rows.tables()).to_pydict()
     assert table == {"a": [1, 3], "b": [2, 4], "year": [2025, 2026]}
 

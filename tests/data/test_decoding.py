@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cerebro.data.decoding import decode
+from cerebro.data.tensors.decoding import decode
 from cerebro.errors import DataError
 
 VECTOR = pa.struct(

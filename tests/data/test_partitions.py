@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cerebro.data.partitions import balance, scan
+from cerebro.data.prepare.partitions import balance, scan
 from cerebro.errors import DataError
 from cerebro.layout import Piece
 

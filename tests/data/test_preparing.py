@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cerebro.backend import LocalBackend
-from cerebro.data import arrow_source, opening
-from cerebro.data.arrow_source import ArrowSource
-from cerebro.data.shuffling import shuffled_places
-from cerebro.data.source import Wanted
+from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.sources import arrow, opening
+from cerebro.data.sources.arrow import ArrowSource
+from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
@@ -19,11 +19,11 @@ from tests.tables import put
 
 @given(st.integers(1, 3000), st.integers(0, 2**31))
 def test_places_are_a_permutation(count, seed):
-    assert sorted(shuffled_places(np.arange(count), count, seed)) == list(range(count))
+    assert sorted(shuffled_positions(np.arange(count), count, seed)) == list(range(count))
 
 
 def test_every_row_is_as_likely_to_land_in_every_place():
-    places = np.array([shuffled_places(np.arange(5), 5, seed) for seed in range(1000)])
+    places = np.array([shuffled_positions(np.arange(5), 5, seed) for seed in range(1000)])
     assert all(160 < count < 240 for row in places.T for count in np.bincount(row))
 
 
@@ -38,7 +38,7 @@ def test_a_table_of_many_buckets_is_shuffled_as_one_of_a_single_bucket(
 
     table = pa.table({"n": range(40_000), "flag": np.arange(40_000) % 9 == 0})
     whole = prepared("whole")
-    monkeypatch.setattr(arrow_source, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(arrow, "BUCKET_BYTES", 1)
     monkeypatch.setattr(opening, "BLOCK_BYTES", 10_000)
     assert prepared("buckets") == whole
     assert sorted(np.concatenate(whole)) == list(range(40_000))
@@ -72,7 +72,7 @@ def test_files_of_differing_schemas_are_joined_or_refused(store, tmp_path):
 )
 def test_the_digest_follows_the_rows_and_not_their_buffers(store, one, other):
     def digest(column):
-        return ArrowSource(store, pa.table({"c": column}), Wanted((), True)).digests.whole
+        return ArrowSource(store, pa.table({"c": column}), ColumnRequest((), True)).digests.whole
 
     one = pa.array(one)
     assert digest(one) == digest(pa.chunked_array([one, one]).slice(2)) != digest(other)

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from cerebro.data import feed as feeding
-from cerebro.data import reader as arrow
-from cerebro.data.feed import Feed
-from cerebro.data.reading import Reading
-from cerebro.data.view import View
+from cerebro.data.loading import loader as feeding
+from cerebro.data.loading import reader as arrow
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
+from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
 from cerebro.storage.files import StoredFile
@@ -27,10 +27,14 @@ POOLS = ["thread", "process"] if READER == "petastorm" else ["thread"]
 
 
 @pytest.fixture
-def feed_of():
+def loader_of():
     with ExitStack() as stack:
         yield lambda store, layout, **settings: stack.enter_context(
-            closing(Feed(store, layout, Reading(READER, **{"num_data_readers": 2, **settings})))
+            closing(
+                DataLoader(
+                    store, layout, ReadOptions(READER, **{"num_data_readers": 2, **settings})
+                )
+            )
         )
 
 
@@ -54,82 +58,84 @@ def decoded(monkeypatch):
 
 @pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.parametrize("sizes", [(3, 8, 2889, 111), (3011,)])
-def test_files_of_any_sizes_are_balanced_and_each_row_is_read_once(store, feed_of, sizes, pool):
+def test_files_of_any_sizes_are_balanced_and_each_row_is_read_once(store, loader_of, sizes, pool):
     for number, stop in enumerate(np.cumsum(sizes)):
         rows = {"n": range(stop - sizes[number], stop)}
         put(f"{store.train_path}/{number}.parquet", rows, row_group_size=100)
     put(f"{store.val_path}/only.parquet", {"n": [-1]})
     layout = open_layout(store, 4)
-    feed, view = feed_of(store, layout, data_readers_pool_type=pool), view_of(layout, "n")
-    read = [rows_of(feed, view, partition)[0] for partition in range(4)]
+    loader, view = loader_of(store, layout, data_readers_pool_type=pool), view_of(layout, "n")
+    read = [rows_of(loader, view, partition)[0] for partition in range(4)]
     assert list(map(len, read)) == [753, 753, 753, 752]
     assert [n for part in read for n in part] == list(range(3011))
-    assert (len(layout.val.partitions), rows_of(feed, view, split="val")) == (1, [[-1]])
+    assert (len(layout.val.partitions), rows_of(loader, view, split="val")) == (1, [[-1]])
 
 
-def test_hive_keys_are_columns(store, feed_of):
+def test_hive_keys_are_columns(store, loader_of):
     folders = ["year=02025/town=S%C3%A8te", "year=2026/town=__HIVE_DEFAULT_PARTITION__"]
     for split in (store.train_path, store.val_path):
         for number, folder in enumerate(folders):
             put(f"{split}/{folder}/part.parquet", {"n": [number] * 2})
     layout = open_layout(store, missing={"town": "none"})
-    assert rows_of(feed_of(store, layout), view_of(layout, "n", "year", "town")) == [
+    assert rows_of(loader_of(store, layout), view_of(layout, "n", "year", "town")) == [
         [0, 0, 1, 1],
         [2025, 2025, 2026, 2026],
         ["Sète", "Sète", "none", "none"],
     ]
 
 
-def test_the_order_of_rows_depends_on_no_setting(store, large, feed_of):
+def test_the_order_of_rows_depends_on_no_setting(store, large, loader_of):
     view = view_of(large, "n", "x")
-    expected = rows_of(Feed(store, large, Reading()), view, seed=5)
+    expected = rows_of(DataLoader(store, large, ReadOptions()), view, seed=5)
     assert sorted(expected[0]) == list(range(3000))
     assert max(expected[0][:300]) > 1000, "row groups come in a random order"
-    assert expected != rows_of(feed_of(store, large), view, seed=6)
+    assert expected != rows_of(loader_of(store, large), view, seed=6)
     for settings in [
         {"prefetch": 0, "memory_cache_gb": 0},
         {"prefetch": 1, "num_data_readers": 1, "disk_cache_size_gb": 0},
         {"prefetch": 50, "num_data_readers": 9, "memory_cache_gb": 40_000 / 2**30},
         {"data_readers_pool_type": POOLS[-1], "memory_cache_gb": 0},
     ]:
-        feed = feed_of(store, large, **settings)
-        assert [rows_of(feed, view, seed=5) for _ in "ab"] == [expected] * 2
+        loader = loader_of(store, large, **settings)
+        assert [rows_of(loader, view, seed=5) for _ in "ab"] == [expected] * 2
 
 
-def test_a_row_group_too_large_to_fetch_whole_is_read_in_pages(store, large, feed_of, monkeypatch):
+def test_a_row_group_too_large_to_fetch_whole_is_read_in_pages(
+    store, large, loader_of, monkeypatch
+):
     view = view_of(large, "n", "x")
-    expected = rows_of(feed_of(store, large), view)
+    expected = rows_of(loader_of(store, large), view)
     monkeypatch.setattr(arrow, "_FETCHED_WHOLE", 100)
-    assert rows_of(feed_of(store, large), view) == expected
+    assert rows_of(loader_of(store, large), view) == expected
 
 
 @pytest.mark.parametrize(("cache_bytes", "again"), [(120_000, 0), (50_000, 1750), (0, 3000)])
-def test_what_fits_in_memory_is_decoded_once(store, large, feed_of, decoded, cache_bytes, again):
-    feed = feed_of(store, large, memory_cache_gb=(cache_bytes + 1) / 2**30)
+def test_what_fits_in_memory_is_decoded_once(store, large, loader_of, decoded, cache_bytes, again):
+    loader = loader_of(store, large, memory_cache_gb=(cache_bytes + 1) / 2**30)
     for seed in range(3):
-        rows_of(feed, view_of(large, "n", "x"), seed=seed)
+        rows_of(loader, view_of(large, "n", "x"), seed=seed)
     assert sum(decoded) == 3000 + 2 * again
 
 
-def test_a_partition_that_moves_away_frees_its_memory(store, large, feed_of, decoded):
-    feed, view = feed_of(store, large), view_of(large, "n")
+def test_a_partition_that_moves_away_frees_its_memory(store, large, loader_of, decoded):
+    loader, view = loader_of(store, large), view_of(large, "n")
     for held in ({("train", 0)}, {("train", 0), ("val", 0)}, {("val", 0)}):
-        feed.keep_only(held)
-        rows_of(feed, view)
+        loader.keep_only(held)
+        rows_of(loader, view)
     assert sum(decoded) == 6000
 
 
 @pytest.mark.parametrize("prefetch", [0, 4])
 def test_reading_runs_ahead_by_prefetch_blocks_and_no_further(
-    store, large, feed_of, decoded, prefetch
+    store, large, loader_of, decoded, prefetch
 ):
     from tests.faults import wait_until
 
-    feed, view = (
-        feed_of(store, large, prefetch=prefetch, num_data_readers=9),
+    loader, view = (
+        loader_of(store, large, prefetch=prefetch, num_data_readers=9),
         view_of(large, "n", "x"),
     )
-    with closing(feed.windows(view, ("train", 0), 500, None)) as windows:
+    with closing(loader.windows(view, ("train", 0), 500, None)) as windows:
         assert len(next(windows).order) == 500
         assert wait_until(lambda: sum(decoded) >= 500 + 75 * prefetch, 10)
         assert not wait_until(lambda: sum(decoded) >= 500 + 75 * (prefetch + 1), 0.2)
@@ -138,7 +144,7 @@ def test_reading_runs_ahead_by_prefetch_blocks_and_no_further(
 
 @pytest.mark.parametrize(("gigabytes", "once"), [(1, True), (0, False), (1e-4, False)])
 def test_what_fits_on_disk_is_fetched_once(
-    store, large, feed_of, monkeypatch, tmp_path, gigabytes, once
+    store, large, loader_of, monkeypatch, tmp_path, gigabytes, once
 ):
     fetched, read = Counter(), StoredFile.read
     monkeypatch.setattr(OpenStore, "is_local", False)
@@ -146,50 +152,50 @@ def test_what_fits_on_disk_is_fetched_once(
         StoredFile, "read", lambda f, at, n: fetched.update(bytes=n) or read(f, at, n)
     )
     store.temp_dir = str(tmp_path / "scratch")
-    feed = feed_of(store, large, memory_cache_gb=0, disk_cache_size_gb=gigabytes)
+    loader = loader_of(store, large, memory_cache_gb=0, disk_cache_size_gb=gigabytes)
     first, view = None, view_of(large, "n", "x")
     for _ in range(2):
         first = fetched.pop("bytes", None)
-        assert rows_of(feed, view)[0] == list(range(3000))
+        assert rows_of(loader, view)[0] == list(range(3000))
     assert first > 200_000
     assert (fetched["bytes"] == 0) == once
-    assert rows_of(feed, view_of(large, "n")) == [list(range(3000))]
-    feed.close()
+    assert rows_of(loader, view_of(large, "n")) == [list(range(3000))]
+    loader.close()
     assert not list(tmp_path.glob("scratch/*"))
 
 
-def test_a_filter_may_empty_a_partition_and_equal_rows_have_one_checksum(store, feed_of):
+def test_a_filter_may_empty_a_partition_and_equal_rows_have_one_checksum(store, loader_of):
     put_both(store, {"n": range(10), "x": [None] * 5 + [1.0] * 5, "a": pa.nulls(10, pa.date32())})
     layout = open_layout(store, 2)
-    feed, checksums = feed_of(store, layout), []
+    loader, checksums = loader_of(store, layout), []
     for keep in (pc.field("n") > 4, pc.field("x").is_valid(), pc.field("n") > 5):
         view = view_of(layout, "x", row_filter=keep)
-        assert rows_of(feed, view, 0) == []
-        assert set(rows_of(feed, view, 1)[0]) == {1}
-        checksums.append(feed.checksum)
+        assert rows_of(loader, view, 0) == []
+        assert set(rows_of(loader, view, 1)[0]) == {1}
+        checksums.append(loader.checksum)
     assert checksums[0] == checksums[1] != checksums[2]
     with pytest.raises(DataError, match=r'Column "x" has a null.* in 1 of 1 rows'):
-        rows_of(feed, view_of(layout, "x", row_filter=pc.field("n") > 3))
+        rows_of(loader, view_of(layout, "x", row_filter=pc.field("n") > 3))
 
 
-def test_damage_is_reported_with_the_files_name(store, large, feed_of):
+def test_damage_is_reported_with_the_files_name(store, large, loader_of):
     with open(f"{store.train_path}/0.parquet", "r+b") as file:  # noqa: PTH123
         file.seek(4)
         file.write(bytes(range(200)))
     with pytest.raises(DataError, match=r"0\.parquet is no longer the file"):
-        rows_of(feed_of(store, large), view_of(large, "n", "x"))
+        rows_of(loader_of(store, large), view_of(large, "n", "x"))
     with pytest.raises(DataError, match=r"0\.parquet cannot be read as Parquet"):
         open_layout(store)
 
 
 @pytest.mark.parametrize("pool", POOLS)
-def test_a_dataset_that_petastorm_wrote_is_decoded(real_data, tmp_path, feed_of, pool):
+def test_a_dataset_that_petastorm_wrote_is_decoded(real_data, tmp_path, loader_of, pool):
     folders = [real_data / "petastorm_digits" / name for name in ("train", "val")]
     store = opened(LocalStore(tmp_path, *folders))
     layout = open_layout(store)
     view = view_of(layout, "features", "image", "label", "label_onehot")
     features, image, label, one_hot = rows_of(
-        feed_of(store, layout, data_readers_pool_type=pool), view
+        loader_of(store, layout, data_readers_pool_type=pool), view
     )
     assert np.shape(image) == (480, 8, 8)
     assert np.corrcoef(np.ravel(image), np.ravel(features))[0, 1] > 0.999

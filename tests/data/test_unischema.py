@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from cerebro.data.opening import open_rows
-from cerebro.data.source import Wanted
+from cerebro.data.sources.opening import open_rows
+from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import DataError
 from tests.tables import put
 
@@ -49,7 +49,7 @@ def read(store, folder, columns, pickled):
     put(folder / "part.parquet", columns)
     schema = pa.table(columns).schema.with_metadata({"dataset-toolkit.unischema.v1": pickled})
     pq.write_metadata(schema, folder / "_common_metadata")
-    return pa.concat_tables(open_rows(store, folder, Wanted((), True)).tables()).to_pydict()
+    return pa.concat_tables(open_rows(store, folder, ColumnRequest((), True)).tables()).to_pydict()
 
 
 def test_all_four_codecs_are_decoded(store, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from cerebro.data.wiring import Port, fitted_shape, route, wire_input
+from cerebro.data.tensors.wiring import Port, fitted_shape, route, wire_input
 from cerebro.errors import DataError
 from cerebro.layout import Column
 

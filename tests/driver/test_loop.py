@@ -12,12 +12,12 @@ from cerebro import events
 from cerebro.driver.loop import Driver
 from cerebro.events import Limits, Place, Settings
 from cerebro.scheduling import signals
-from cerebro.scheduling.asha import ASHA
-from cerebro.scheduling.full import FullTraining, random_sampler
-from cerebro.scheduling.pbt import PBT
+from cerebro.scheduling.policies.asha import ASHA
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.pbt import PBT
+from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.tpe import TPESampler
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import hp_uniform
@@ -92,7 +92,7 @@ def drive(folder, policy, every_hop, records=None):
 )
 def test_a_search_resumes_from_every_prefix_of_its_journal(store, monkeypatch, policy, every_hop):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("cerebro.driver.checkpoints.Checkpoints.store_held", lambda self: None)
+    monkeypatch.setattr("cerebro.driver.checkpoints.Checkpoints.store_in_memory", lambda self: None)
     for records in itertools.count(1):
         folder = SearchFolder(store, f"s{records}")
         with suppress(Killed):

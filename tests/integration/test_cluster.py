@@ -10,7 +10,7 @@ import pytest
 from pyspark.sql import SparkSession
 
 from cerebro.backend import SparkBackend
-from cerebro.driver import crew
+from cerebro.driver import worker_group
 from cerebro.events import HopFinished, HopLost
 from cerebro.tune import hp_choice
 from tests import faults
@@ -68,12 +68,12 @@ def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_
 def test_a_search_goes_on_while_another_job_holds_a_slot(cluster, prepared, monkeypatch, caplog):
     import time
 
-    from cerebro.backend.spark_cluster import Job
+    from cerebro.backend.spark.cluster import Job
 
     backend = SparkBackend(cluster, 2)
-    assert faults.wait_until(lambda: backend._cluster._slots() == 2)
+    assert faults.wait_until(lambda: backend._engine._cluster._slots() == 2)
     hog = Job(cluster.sparkContext, time.sleep, [600], "hog")
-    monkeypatch.setattr(crew, "LATE_AFTER_S", 2)
+    monkeypatch.setattr(worker_group, "LATE_AFTER_S", 2)
     try:
         assert hog.starts_within(120)
         result = search(backend, prepared, stateful)

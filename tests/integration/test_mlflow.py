@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from cerebro.errors import ConfigError, SearchFailed
-from cerebro.tracking import Logger, MLflowLogger, courier
+from cerebro.tracking import Logger, MLflowLogger, export_thread
 from cerebro.tune import hp_choice
 from tests.integration import servers
 from tests.models import make_table, search, tiny
@@ -132,7 +132,7 @@ def test_an_absent_server_stops_nothing_and_is_caught_up_later(
     backend, prepared, client, logger, monkeypatch, caplog
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(courier, "PATIENCE_S", 1)
+        patch.setattr(export_thread, "PATIENCE_S", 1)
         absent = MLflowLogger(f"http://127.0.0.1:{servers.free_port()}", logger.experiment)
         assert (
             search(backend, prepared, build, {"n": 2}, name="s", loggers=[absent]).status

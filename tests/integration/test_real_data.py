@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from cerebro.backend import LocalBackend
-from cerebro.data.feed import Feed
-from cerebro.data.reading import Reading
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
@@ -84,11 +84,11 @@ def test_every_column_of_parquet_testing_is_read_or_refused_by_name(real_data, t
         store = opened(LocalStore(tmp_path / file.name))
         LocalBackend(1).prepare_data(store, file, 0.25)
         layout = open_layout(store, missing=0)
-        feed, table = Feed(store, layout, Reading()), pq.read_table(file)
+        loader, table = DataLoader(store, layout, ReadOptions()), pq.read_table(file)
         assert {*layout.columns, *layout.unusable} == set(table.column_names)
         for name in layout.columns:
             view = view_of(layout, name)
-            read[name] = rows_of(feed, view)[0] + rows_of(feed, view, split="val")[0]
+            read[name] = rows_of(loader, view)[0] + rows_of(loader, view, split="val")[0]
             assert len(read[name]) == len(table)
         refused |= layout.unusable
     assert all(f'Column "{name}" has type' in why for name, why in refused.items())

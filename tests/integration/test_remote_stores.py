@@ -15,8 +15,9 @@ from pyspark.ml.functions import array_to_vector
 from cerebro.backend import SparkBackend
 from cerebro.driver.interrupts import interruptible
 from cerebro.errors import Preempted, StoreError
-from cerebro.storage import HDFSStore, LocalStore, Store, cloud
+from cerebro.storage import HDFSStore, LocalStore, Store
 from cerebro.storage.store import opened
+from cerebro.storage.volumes import cloud
 from cerebro.tracking import Logger
 from cerebro.tune import hp_choice, load_result
 from tests.campaign import campaign

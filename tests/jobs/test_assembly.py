@@ -8,6 +8,7 @@ from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.spaces import space_of
 from cerebro.space.tree import Space
+from cerebro.tune.search import definition_of
 from cerebro.usercode.tracebacks import condensed
 from tests.models import tiny
 
@@ -49,13 +50,13 @@ def search_of(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp_path, encoding):
     search = search_of(JOB.replace("\n", "\r\n").encode(encoding))
-    request = search._request
-    assert (type(search).__name__, search._name) == ("RandomSearch", "café")
-    assert (search._store.prefix_path, request.backend._plan().workers) == (
+    request = definition_of(search).request
+    assert (type(search).__name__, definition_of(search).name) == ("RandomSearch", "café")
+    assert (definition_of(search).store.prefix_path, request.engine.plan().workers) == (
         f"{tmp_path}/experiments",
         2,
     )
-    assert (request.needs.features, request.needs.labels) == (("a", "b"), ("y",))
+    assert (request.requirements.features, request.requirements.labels) == (("a", "b"), ("y",))
     assert (request.space.dimensions["lr"].low, request.limits.num_models) == (1e-4, 8)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cerebro.data.tables import no_such_column
+from cerebro.data.sources.tables import no_such_column
 from cerebro.errors import ConfigError
 from cerebro.jobs.terms import in_job_terms
 from cerebro.usercode.tracebacks import users_traceback

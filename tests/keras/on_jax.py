@@ -14,16 +14,18 @@ import pyarrow.compute as pc
 import pytest
 
 from cerebro.backend import SparkBackend
-from cerebro.data.feed import Feed
-from cerebro.data.reading import Reading
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
-from cerebro.keras import Estimator, engines, hops, variables
-from cerebro.keras.blueprint import Blueprint, UserCode
-from cerebro.keras.engines.jax.scans import Scans
-from cerebro.keras.trainee import Trainee
+from cerebro.keras import Estimator, backends, variables
+from cerebro.keras.backends.jax.scans import Scans
+from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.space.tree import Space
+from cerebro.training import hops
+from cerebro.training.spec import SearchSpec
 from cerebro.tune import PBTSearch, hp_choice, hp_uniform, load_result
+from cerebro.usercode.code import UserCode
 from tests.models import features, make_table, search, stateful, tiny
 from tests.reference import (
     arrays,
@@ -46,19 +48,24 @@ def no_tensorflow():
 
 def plain_keras():
     """Left alone, Keras would import TensorFlow just to seed it."""
-    return engines.current().contained()
+    return backends.current().contained()
 
 
 def trainee_of(builder, store, layout=None):
     code = UserCode(builder, Space({})).copy
     with plain_keras():
-        blueprint = Blueprint(code, Settings(), layout or layout_of(store), 1)
-        return Trainee(blueprint, Hop("", 0, "begin", 0, 0, {}))
+        spec = SearchSpec(code, Settings(), layout or layout_of(store), 1)
+        return KerasTrialModel(spec, Hop("", 0, "begin", 0, 0, {}))
 
 
 def train(trainee, store, hop=TRAIN):
     with plain_keras():
-        hops.train(trainee, Feed(store, layout_of(store), Reading()), hop, Settings(shuffle=False))
+        hops.train(
+            trainee,
+            DataLoader(store, layout_of(store), ReadOptions()),
+            hop,
+            Settings(shuffle=False),
+        )
 
 
 def note_the_worker(model, epoch, logs):
@@ -348,7 +355,7 @@ def test_an_mlflow_model_asks_for_jax_and_is_served_on_it(backend, prepared, tmp
     from cerebro.tracking import mlflow_model
 
     result, table = search(backend, prepared, tiny), make_table(5)[["features"]]
-    mlflow_model.save(result.get_best_model()._bundle, str(tmp_path / "model"))
+    mlflow_model.save(result.get_best_model()._artifact, str(tmp_path / "model"))
     needed = (tmp_path / "model/requirements.txt").read_text()
     assert f"jax=={version('jax')}" in needed
     assert "tensorflow" not in needed

@@ -13,7 +13,7 @@ import pytest
 
 from cerebro.backend import LocalBackend
 from cerebro.errors import ConfigError
-from cerebro.keras.engines.choice import adopt, chosen_backend
+from cerebro.keras.backends.choice import adopt, chosen_backend
 from cerebro.tune import load_result
 from tests.models import make_table, search, stateful
 from tests.reference import assert_same_weights, needs_tensorflow
@@ -84,7 +84,7 @@ assert "tensorflow" not in sys.modules
     on_jax("-c", script)
     for name in ("tensorflow", "jax"):
         result = load_result(prepared, name, stateful)
-        assert result.get_best_model()._bundle.card.backend == name, "a warm worker was reused"
+        assert result.get_best_model()._artifact.card.backend == name, "a warm worker was reused"
         assert_same_weights(result.keras(), keras.saving.load_model(tmp_path / f"{name}.keras"))
         predicted = pd.read_parquet(tmp_path / f"{name}.parquet")["label__output"]
         np.testing.assert_allclose(predicted, result.transform(table)["label__output"], rtol=1e-5)

@@ -10,20 +10,20 @@ import pyarrow.compute as pc
 import pytest
 from PIL import Image
 
-from cerebro.data import feed
-from cerebro.data.feed import Feed
-from cerebro.data.summary import Summary
-from cerebro.data.view import View
+from cerebro.data.loading import loader
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.tensors.view import View
 from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
-from cerebro.keras.blueprint import Blueprint, UserCode
-from cerebro.keras.building import build as built
-from cerebro.keras.replay import replay
+from cerebro.keras.building import compiled as with_compiled_model
 from cerebro.keras.weighting import class_weighting
 from cerebro.space.tree import Space
+from cerebro.training.replay import replay
+from cerebro.training.spec import SearchSpec
 from cerebro.tune import hp_choice, load_result
+from cerebro.usercode.code import UserCode
 from tests.models import features, make_table, search, tiny
 from tests.reference import (
     arrays,
@@ -48,7 +48,7 @@ def converted(store, x, y, shape=(1,), dtype=None, units=1, loss="mse", **option
     sizes = (None, *np.atleast_1d(units).tolist())
     outputs = keras.layers.Lambda(lambda x: x, output_shape=lambda _: sizes)(inputs)
     estimator = Estimator(model=keras.Model(inputs, outputs), optimizer="sgd", loss=loss, **options)
-    signature = bind(built(lambda _: estimator, {}, 0, 0, Summary(layout)), layout)
+    signature = bind(with_compiled_model(estimator), layout)
     view = View(signature.wires, signature.columns, estimator.row_filter)
     return signature, [a.tolist() for a in view.convert(table, view.filter_names(table.schema))[0]]
 
@@ -266,17 +266,17 @@ def test_a_partition_of_many_windows_trains_as_one(prepared, monkeypatch, functi
     def train():
         code = UserCode(lambda params: tiny(params, transformation_fn=function), Space({}))
         hops = [Hop("", 0, "begin", 0, 0, {}), Hop("", 0, "train", 0, 1, {}, first=True)]
-        blueprint = Blueprint(code.copy, Settings(shuffle=False), layout, 1)
-        return replay(blueprint, prepared, [*hops, Hop("", 0, "train", 0, 0, {}, last=True)])
+        spec = SearchSpec(code.copy, Settings(shuffle=False), layout, 1)
+        return replay(spec, prepared, [*hops, Hop("", 0, "train", 0, 0, {}, last=True)])
 
     def broken(*_):
         raise DataError("the second window is damaged")
         yield
 
     layout = layout_of(prepared)
-    monkeypatch.setattr(feed, "WINDOW_BYTES", 700)
+    monkeypatch.setattr(loader, "WINDOW_BYTES", 700)
     assert_same_weights(train(), fit_per_partition(tiny, Visits, prepared))
-    monkeypatch.setattr(Feed, "windows", broken)
+    monkeypatch.setattr(DataLoader, "windows", broken)
     with pytest.raises(DataError, match="is damaged"):
         train()
 

@@ -10,24 +10,27 @@ import pandas as pd
 import pytest
 
 from cerebro.backend import LocalBackend
-from cerebro.data.feed import Feed
-from cerebro.data.reading import Reading
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
 from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
-from cerebro.keras import Estimator, trainer, variables
+from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
-from cerebro.keras.blueprint import Blueprint, UserCode
 from cerebro.keras.building import custom_scope
-from cerebro.keras.bundle import Bundle, Rebuild
-from cerebro.keras.card import Card
-from cerebro.keras.inheritance import point_that_fits
-from cerebro.keras.loading import load_model
-from cerebro.keras.passes import hop_seed
-from cerebro.keras.probe import Probe
+from cerebro.keras.stored.loading import load_model
 from cerebro.layout import Piece
+from cerebro.models import arrays as stored_arrays
+from cerebro.models.artifact import ModelArtifact, Rebuild
+from cerebro.models.card import ModelCard
+from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
+from cerebro.training import trainer
+from cerebro.training.inheritance import point_that_fits
+from cerebro.training.spec import SearchSpec
+from cerebro.training.visit import hop_seed
 from cerebro.tune import hp_uniform
+from cerebro.usercode.code import UserCode
 from tests.models import make_table, tiny
 from tests.reference import arrays, compiled, needs_tensorflow, partitions
 from tests.tables import layout_of
@@ -42,8 +45,8 @@ class Files(dict):
 
 def trainer_for(builder, store, layout=None, **settings):
     layout = layout or layout_of(store)
-    blueprint = Blueprint(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
-    return trainer.Trainer(blueprint, store, Feed(store, layout, Reading()))
+    spec = SearchSpec(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
+    return trainer.Trainer(spec, store, DataLoader(store, layout, ReadOptions()))
 
 
 BEGIN = Hop("1-0", 0, "begin", 0, 0, {})
@@ -182,9 +185,9 @@ def test_a_child_keeps_only_changes_that_its_parents_weights_do_not_undo(prepare
 
     parent = {"bias": 0.5, "frozen": 0.5, "lr": 0.5}
     space = Space({name: hp_uniform(0, 2) for name in parent})
-    blueprint = Blueprint(UserCode(build, space).copy, Settings(), layout_of(prepared), 1)
+    spec = SearchSpec(UserCode(build, space).copy, Settings(), layout_of(prepared), 1)
     hop = replace(BEGIN, point=dict.fromkeys(parent, 1.5))
-    assert point_that_fits(blueprint, hop, parent) == parent | {"lr": 1.5}
+    assert point_that_fits(spec, hop, parent) == parent | {"lr": 1.5}
 
 
 class BuiltLate(keras.Model):
@@ -201,8 +204,8 @@ def built_late(params):
 
 def test_a_childs_model_finds_its_custom_objects(prepared):
     code = UserCode(built_late, Space({"lr": hp_uniform(0, 1)}))
-    blueprint = Blueprint(code.copy, Settings(), layout_of(prepared), 1)
-    assert point_that_fits(blueprint, replace(BEGIN, point={"lr": 0.2}), {"lr": 0.1}) == {"lr": 0.2}
+    spec = SearchSpec(code.copy, Settings(), layout_of(prepared), 1)
+    assert point_that_fits(spec, replace(BEGIN, point={"lr": 0.2}), {"lr": 0.1}) == {"lr": 0.2}
 
 
 def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared):
@@ -210,10 +213,12 @@ def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared)
     estimator = built_late({})
     with custom_scope(estimator):
         signature = bind(estimator, layout)
-    card = Card(signature, 16, ([True] * 2, [True] * 2), 0, "Keras could not save it.")
-    weights = variables.dumps({"weights": [np.full((4, 1), 3, "f4"), np.zeros(1, "f4")]})
+    card = ModelCard(signature, 16, ([True] * 2, [True] * 2), 0, "Keras could not save it.")
+    weights = stored_arrays.dumps({"weights": [np.full((4, 1), 3, "f4"), np.zeros(1, "f4")]})
     rebuild = Rebuild(UserCode(built_late, Space({})).copy, {}, 0, Summary(layout))
-    model = load_model(Bundle(0, card, None, Probe(rows, []).dumps(), weights, rebuild, ""))
+    model = load_model(
+        ModelArtifact(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild, "")
+    )
     assert np.asarray(model(rows)).tolist() == [[6]]
 
 

@@ -2,9 +2,9 @@ import keras
 import numpy as np
 import pytest
 
-from cerebro.data.wiring import Wire
+from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError, DataError
-from cerebro.keras.signature import Signature
+from cerebro.models.signature import Signature
 from cerebro.tune import load_result
 from tests.models import features, make_table, search, tiny
 from tests.reference import arrays, assert_same_weights, fit_per_partition, needs_tensorflow
@@ -58,7 +58,7 @@ def test_its_random_draws_are_seeded_per_hop(backend, prepared):
     ],
 )
 def test_transform_refuses_a_function_that_cannot_keep_rows_apart(function, why):
-    from cerebro.keras.engines.tensorflow.row_by_row import check_row_by_row
+    from cerebro.keras.backends.tensorflow.row_by_row import check_row_by_row
 
     wires = Wire(("features",), (4,), "float32"), Wire(("label",), (), "float32")
     with pytest.raises(DataError, match=why):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from cerebro.errors import ConfigError
 from cerebro.keras import DataParallel
 from cerebro.parallel import rules
-from cerebro.parallel.centre import Centre
+from cerebro.parallel.parameter_server import ParameterServer
 from cerebro.parallel.protocol import Done, Opening, Push, Ready
 
 C, X, X0 = np.array([1.0, 2.0]), np.array([3.0, -2.0]), np.array([2.0, 2.0])
@@ -43,7 +43,7 @@ def test_gem_scales_each_step_to_the_energy_that_is_left():
 
 
 def opened(settings, workers=2, memory=()):
-    centre = Centre(workers)
+    centre = ParameterServer(workers)
     assert centre.hear(0, Opening(settings, C, list(memory), "state")) == {}
     replies = [centre.hear(rank, Ready()) for rank in range(1, workers)][-1]
     assert [replies[rank].handover for rank in range(workers)] == [None] + ["state"] * (workers - 1)

@@ -8,11 +8,11 @@ from pyspark.ml import PipelineModel
 from pyspark.sql.types import IntegerType
 
 from cerebro.backend import LocalBackend, SparkBackend
-from cerebro.data import petastorm_reader
-from cerebro.data.feed import Feed
-from cerebro.data.opening import open_rows
-from cerebro.data.reading import Reading
-from cerebro.data.source import Wanted
+from cerebro.data.loading import petastorm_reader
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
+from cerebro.data.sources.opening import open_rows
+from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import StoreError
 from cerebro.storage.open_store import OpenStore
 from cerebro.tune import hp_choice
@@ -89,7 +89,7 @@ def test_the_arrow_reader_decodes_what_petastorm_encodes(spark, store, tmp_path)
     with materialize_dataset(spark, uri, schema, 1):
         encoded = dict_to_spark_row(schema, {name: value for name, (value, _) in row.items()})
         spark.createDataFrame([encoded], schema.as_spark_schema()).write.parquet(uri)
-    table = pa.concat_tables(open_rows(store, uri, Wanted((), True)).tables())
+    table = pa.concat_tables(open_rows(store, uri, ColumnRequest((), True)).tables())
     assert table.to_pylist() == [{name: value.tolist() for name, (value, _) in row.items()}]
 
 
@@ -105,20 +105,20 @@ def test_a_read_that_silently_gives_nothing_is_tried_again_and_never_trained_on(
         "process",
         lambda *a: faults.pop() if faults else process(*a),
     )
-    feed, view = Feed(store, layout, Reading("petastorm")), view_of(layout, "n")
+    loader, view = DataLoader(store, layout, ReadOptions("petastorm")), view_of(layout, "n")
     if silences == petastorm_reader.TRIES:
         with pytest.raises(StoreError, match="Petastorm gave 0 of the 9 rows"):
-            rows_of(feed, view)
-    assert rows_of(feed, view) == [list(range(9))]
-    feed.close()
+            rows_of(loader, view)
+    assert rows_of(loader, view) == [list(range(9))]
+    loader.close()
 
 
 def test_a_reading_process_that_is_killed_is_replaced(store):
     put_both(store, {"n": range(9)})
     layout, before = open_layout(store), set(psutil.Process().children())
-    feed = Feed(store, layout, Reading("petastorm", 8, 1, 0, 0, "process"))
-    rows_of(feed, view_of(layout, "n"))
+    loader = DataLoader(store, layout, ReadOptions("petastorm", 8, 1, 0, 0, "process"))
+    rows_of(loader, view_of(layout, "n"))
     (process,) = set(psutil.Process().children()) - before
     process.kill()
-    assert rows_of(feed, view_of(layout, "n")) == [list(range(9))]
-    feed.close()
+    assert rows_of(loader, view_of(layout, "n")) == [list(range(9))]
+    loader.close()

@@ -8,9 +8,9 @@ import pytest
 from cerebro import events
 from cerebro.events import Limits
 from cerebro.scheduling import signals
-from cerebro.scheduling.asha import ASHA
-from cerebro.scheduling.full import FullTraining, random_sampler
-from cerebro.scheduling.pbt import PBT
+from cerebro.scheduling.policies.asha import ASHA
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Prolong
 from cerebro.space.tree import Space

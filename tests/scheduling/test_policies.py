@@ -4,10 +4,10 @@ from statistics import median
 import pytest
 
 from cerebro import events
-from cerebro.scheduling.asha import ASHA, rung_epochs
-from cerebro.scheduling.full import AdaptiveFullTraining, FullTraining, random_sampler
-from cerebro.scheduling.pbt import PBT
-from cerebro.scheduling.tpe import TPESampler
+from cerebro.scheduling.policies.asha import ASHA, rung_epochs
+from cerebro.scheduling.policies.full import AdaptiveFullTraining, FullTraining, random_sampler
+from cerebro.scheduling.policies.pbt import PBT
+from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.space.tree import Space
 from cerebro.tune import hp_choice, hp_loguniform, hp_quniform, hp_uniform
 from tests.simulation import Simulation

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from cerebro import events
 from cerebro.events import Limits, Place, split_of
 from cerebro.scheduling import signals
-from cerebro.scheduling.asha import ASHA
-from cerebro.scheduling.full import FullTraining, random_sampler
-from cerebro.scheduling.pbt import PBT
+from cerebro.scheduling.policies.asha import ASHA
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
@@ -32,7 +32,7 @@ def invariants(simulation):
         if hop.kind != "begin":
             assert hop.checkpoint == state.trials[hop.trial].checkpoint
     for split in ("train", "val"):
-        held = [p for worker in ownership.present for p in ownership.held(worker, split)]
+        held = [p for worker in ownership.present for p in ownership.partitions_of(worker, split)]
         assert len(held) == len(set(held)), "a partition has two holders"
 
 
@@ -43,7 +43,7 @@ def no_needless_idling(simulation):
     for worker in set(scheduler.ownership.present) - set(scheduler.flights):
         for trial in simulation.state.active.values():
             if trial.id not in flying:
-                assert set(scheduler.ownership.held(worker, split_of(trial.stage))) <= set(
+                assert set(scheduler.ownership.partitions_of(worker, split_of(trial.stage))) <= set(
                     trial.met
                 )
 
@@ -180,11 +180,11 @@ def test_the_longest_remaining_work_goes_first():
 def test_others_take_a_lost_workers_partitions_until_it_is_replaced():
     scheduler = Simulation(FULL, SPACE, (2, 1)).scheduler
     scheduler.handle(signals.WorkerJoined(Place(0)), 0)
-    assert scheduler.ownership.held(0, "train") == [0]
+    assert scheduler.ownership.partitions_of(0, "train") == [0]
     scheduler.handle(signals.WorkerLost(1, "is late."), 0)
-    assert scheduler.ownership.held(0, "train") == [0, 1]
+    assert scheduler.ownership.partitions_of(0, "train") == [0, 1]
     scheduler.handle(signals.WorkerJoined(Place(1)), 0)
-    assert [scheduler.ownership.held(worker, "train") for worker in (0, 1)] == [[0], [1]]
+    assert [scheduler.ownership.partitions_of(worker, "train") for worker in (0, 1)] == [[0], [1]]
 
 
 def test_a_late_reply_changes_nothing():

@@ -8,11 +8,11 @@ from cerebro import events
 from cerebro.errors import ConfigError, Untimely
 from cerebro.events import Limits
 from cerebro.scheduling import signals
-from cerebro.scheduling.asha import ASHA
-from cerebro.scheduling.full import random_sampler
+from cerebro.scheduling.policies.asha import ASHA
+from cerebro.scheduling.policies.full import random_sampler
+from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Add, Clone, Pause, Prolong, Resume, Stop, events_of
-from cerebro.scheduling.tpe import TPESampler
 from tests.scheduling.test_scheduler import (
     FULL,
     POLICIES,

@@ -12,8 +12,8 @@ import pytest
 
 from cerebro import events
 from cerebro.backend import LocalBackend
-from cerebro.data.feed import Feed
-from cerebro.data.reading import Reading
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import StoreError
 from cerebro.storage import lease, retry, segments
 from cerebro.storage.search_folder import SearchFolder
@@ -86,9 +86,9 @@ def test_a_holder_that_is_killed_frees_the_name_at_once(any_store):
         assert process.stdout.readline() == b"None\n"
         with SearchFolder(any_store, "s").lock() as holder:
             assert holder.startswith(f"process {process.pid} on ")
-        assert SearchFolder(any_store, "s").is_held()
+        assert SearchFolder(any_store, "s").is_locked()
         process.kill()
-    assert not SearchFolder(any_store, "s").is_held()
+    assert not SearchFolder(any_store, "s").is_locked()
     with SearchFolder(any_store, "s").lock() as holder:
         assert holder is None
 
@@ -99,8 +99,10 @@ def test_a_table_is_prepared_replaced_and_read(any_store):
     LocalBackend(3).prepare_data(any_store, pd.DataFrame({"n": range(100, 200)}), 0.5)
     assert LocalBackend(2).prepare_data(any_store, path, 0.25) == (30, 10)
     layout = open_layout(any_store)
-    feed, view = Feed(any_store, layout, Reading()), view_of(layout, "n")
-    assert sorted(rows_of(feed, view)[0] + rows_of(feed, view, split="val")[0]) == list(range(40))
+    loader, view = DataLoader(any_store, layout, ReadOptions()), view_of(layout, "n")
+    assert sorted(rows_of(loader, view)[0] + rows_of(loader, view, split="val")[0]) == list(
+        range(40)
+    )
 
 
 def check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(store, monkeypatch):
@@ -139,12 +141,12 @@ def test_a_lease_that_could_not_be_released_keeps_nobody_out_for_long(any_store,
     with monkeypatch.context() as patch:
         patch.setattr(any_store, "delete", refuse)
         first.release()
-    assert not second.is_held()
+    assert not second.is_locked()
     with monkeypatch.context() as patch:  # as another process on this machine sees it
         patch.setattr(lease, "_is_alive", lambda claim, name: True)
-        assert second.is_held()
+        assert second.is_locked()
         patch.setattr(lease, "LIFE_S", -5)
-        assert not second.is_held()
+        assert not second.is_locked()
     assert second.acquire(wait=False) is None
     second.release()
     assert any_store.files(path) == []
@@ -156,4 +158,4 @@ def test_a_torn_lease_holds_until_it_expires(any_store, monkeypatch):
     claim = lease.Lease(any_store, path)
     assert "its hold ends in" in claim.acquire(wait=False)
     monkeypatch.setattr(lease, "LIFE_S", -5)
-    assert not claim.is_held()
+    assert not claim.is_locked()

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from cerebro.scheduling.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
-from cerebro.tracking.courier import Courier
+from cerebro.tracking.export_thread import ExportThread
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 
@@ -19,11 +19,11 @@ def journal_of(trials=3, epochs=4, created_at=1.7e9, **constants):
 
 def tell(mirror, folder, journal, start=2, stop=None):
     """One run, which finds `journal[:start]` stored and is cut short at `stop`."""
-    state, courier = SearchState.fold(journal[:start]), Courier(mirror, folder)
-    courier.hear(journal[1], state)
+    state, export_thread = SearchState.fold(journal[:start]), ExportThread(mirror, folder)
+    export_thread.hear(journal[1], state)
     for event in journal[start:stop]:
         state.apply(event)
-        courier.hear(event, state)
-    courier.end()
-    courier.flush()
+        export_thread.hear(event, state)
+    export_thread.end()
+    export_thread.flush()
     return state

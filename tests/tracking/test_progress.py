@@ -1,10 +1,10 @@
 import re
 
-from cerebro.scheduling.full import FullTraining, random_sampler
+from cerebro.scheduling.policies.full import FullTraining, random_sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
-from cerebro.tracking.progress import Progress
-from cerebro.tracking.standings import Standings
+from cerebro.tracking.display.progress import Progress
+from cerebro.tracking.display.standings import Standings
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 

@@ -148,7 +148,7 @@ def test_a_worker_stuck_in_a_stopped_trial_is_replaced(backend, prepared, tmp_pa
 
         return tiny(params, on_epoch_end=hang)
 
-    monkeypatch.setattr("cerebro.driver.crew.ABANDONED_FOR_S", 1)
+    monkeypatch.setattr("cerebro.driver.worker_group.ABANDONED_FOR_S", 1)
     live = grid(backend, prepared, build, epochs=30).start()
     assert wait_until((tmp_path / "stuck").exists)
     live.stop(0)

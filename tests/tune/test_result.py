@@ -203,5 +203,8 @@ def test_no_keras_file_is_stored_that_would_load_as_another_model(backend, prepa
         return tiny(params, model=keras.Sequential(layers))
 
     result = search(backend, prepared, build, {"factor": hp_choice([1.0, 3.0])}, 1)
-    assert [trial._model._bundle.archive is not None for trial in result.trials] == [True, False]
+    assert [trial._model._artifact.model_file is not None for trial in result.trials] == [
+        True,
+        False,
+    ]
     assert result.trials[1].keras().layers[0].factor == 3

@@ -1,12 +1,13 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
-from cerebro.keras.blueprint import UserCode
 from cerebro.space.tree import Space
 from cerebro.storage import LocalStore
 from cerebro.tune.code_digests import code_parts
+from cerebro.usercode.code import UserCode
 from cerebro.usercode.digest import Digest, package_of
 from cerebro.usercode.digest_format_1 import Format1Digest
 
@@ -100,6 +101,10 @@ OBJECTS = {
     "import numpy as np": "np.random.default_rng(N)",
     "import numpy.ma": "numpy.ma.array([5, 5], mask=[N == 1, N == 2])",
     "from scipy import stats": "stats.norm(N)",
+    "from collections import defaultdict": "defaultdict(eval(f'lambda: {N}'))",
+    "import enum": "enum.Enum('E', {'A': 1, 'lr': eval(f'lambda self: {N}')}, module='__main__').A",
+    "from keras.layers import StringLookup as S": "(s := S(), s.adapt(['a', 'b', 'ab'[N - 1]]))",
+    "from sklearn.feature_extraction import text": "text.TfidfVectorizer().fit(['aa' * N])",
     "import re": "re.compile('a' * N)",
     "import collections": "collections.Counter('a' * N).get",
     "from random import shuffle": "[shuffle, N]",
@@ -165,10 +170,16 @@ def test_an_installed_builders_own_package_counts(monkeypatch):
     assert (text() != before, Digest(json.tool.main).text) == (True, by_name)
 
 
+def test_the_environment_counts_by_its_name(monkeypatch):
+    before = Digest(os.environ).text
+    monkeypatch.setenv("JOB_ID", "another")
+    assert Digest(os.environ).text == before
+
+
 def test_a_state_that_cannot_be_read_is_warned_of():
     steps = (n for n in range(3))
     with pytest.warns(UserWarning, match='type "builtins.generator", whose state Cerebro cannot'):
-        code_parts(UserCode(lambda params: steps, Space({})))
+        code_parts(UserCode(lambda params: steps, Space({})), ())
 
 
 def test_format_1_is_digested_as_it_was():

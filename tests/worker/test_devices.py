@@ -1,7 +1,7 @@
 import pytest
 
+from cerebro.comm.messages import Hello
 from cerebro.worker.devices import place, visible_gpus
-from cerebro.worker.messages import Hello
 
 
 def hello(gpus=(), granted=()):

@@ -1,0 +1,60 @@
+"""Workers as long-lived Dask tasks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from cerebro.backend.dask import tables
+from cerebro.backend.dask.cluster import Cluster
+from cerebro.backend.dask.task import Seats, WorkerTask
+from cerebro.backend.engine import Engine, EngineOptions
+from cerebro.backend.frames import library_of
+from cerebro.backend.network import address_facing
+from cerebro.backend.pool import Plan
+from cerebro.backend.slots import workers_within
+from cerebro.data.sources.source import ColumnRequest, Source
+from cerebro.storage.open_store import OpenStore
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class DaskEngine(Engine):
+    """`address` is where the driver listens for workers, if the user has chosen that."""
+
+    def __init__(self, cluster: Cluster, address: str | None, options: EngineOptions) -> None:
+        super().__init__(options)
+        self._cluster = cluster
+        self._address = address
+
+    def plan(self) -> Plan:
+        cluster = self._cluster
+        hosts = cluster.ready_hosts(self.options.num_workers)
+        threads = [host.threads for host in hosts]
+        workers = workers_within(
+            self.options.num_workers or len(hosts), sum(threads), "Dask", "thread"
+        )
+        cores = max(
+            share
+            for share in range(1, min(threads) + 1)
+            if sum(count // share for count in threads) >= workers
+        )
+        address = self._address or address_facing(host.machine for host in hosts)
+        return Plan(
+            workers,
+            partial(WorkerTask, cluster, Seats(cores)),
+            self.options.start_timeout,
+            self.options.heartbeat_timeout,
+            cores,
+            address,
+            address,
+        )
+
+    def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
+        """A Dask DataFrame is prepared on this cluster, even if another client is current."""
+        if library_of(data) is tables:
+            return tables.source(store, data, columns, self._cluster)
+        return super().source(store, data, columns)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self._cluster.map(function, items)

@@ -1,0 +1,102 @@
+"""`Engine`: the side of a backend that the driver uses. A new one says how to launch a worker."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from cerebro.backend.frames import library_of
+from cerebro.backend.pool import Plan, Pool
+from cerebro.checks import positive_number, whole_number
+from cerebro.data.loading.options import ReadOptions
+from cerebro.data.sources.arrow import ArrowSource
+from cerebro.data.sources.source import ColumnRequest, Source
+from cerebro.storage.open_store import OpenStore
+from cerebro.training.frameworks import Setup
+from cerebro.worker.devices import visible_cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The arguments that every backend takes. `LocalBackend` describes them."""
+
+    num_workers: int | None
+    start_timeout: float
+    heartbeat_timeout: float
+    verbose: int
+    reading: ReadOptions
+
+    def checked(self) -> "EngineOptions":
+        return EngineOptions(
+            None if self.num_workers is None else whole_number("num_workers", self.num_workers),
+            positive_number("start_timeout", self.start_timeout),
+            positive_number("heartbeat_timeout", self.heartbeat_timeout),
+            int(self.verbose),
+            self.reading.checked(),
+        )
+
+
+class Engine(ABC):
+    """Runs workers, and the work of preparing data, on one machine or on a cluster.
+
+    Attributes:
+        shares_slots: Whether workers take the slots that prepare data, and so must start after.
+        turn: The lock of the search that has the workers.
+    """
+
+    shares_slots = False
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        self.turn = threading.RLock()
+        self._pool: Pool | None = None
+        self._kept_warm = 0
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """How many workers there will be, and how to launch one."""
+
+    def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
+        """The user's table, to be prepared by the library that holds it."""
+        if library := library_of(data):
+            return library.source(store, data, columns)
+        return ArrowSource(store, data, columns)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Applies `function`, which reads the store, where the workers will run."""
+        with ThreadPoolExecutor(len(visible_cores())) as threads:
+            return list(threads.map(function, items))
+
+    @contextmanager
+    def workers(self, plan: Plan, setup: Setup) -> Iterator[Pool]:
+        """A pool for one search. A second search on this engine waits for the first."""
+        with self.turn:
+            if self._pool is not None and not (self._pool.whole and self._pool.setup == setup):
+                self._stop()
+            self._pool = self._pool or Pool(plan, setup)
+            try:
+                yield self._pool
+            finally:
+                if not self._kept_warm:
+                    self._stop()
+
+    def keep_warm(self) -> None:
+        """Workers outlive each search until `let_go`, unless they would hold a cluster's slots."""
+        self._kept_warm += not self.shares_slots
+
+    def let_go(self) -> None:
+        self._kept_warm -= not self.shares_slots
+        if not self._kept_warm:
+            with self.turn:
+                self._stop()
+
+    def _stop(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()

@@ -1,0 +1,43 @@
+"""The libraries that hold DataFrames across a cluster. Another is a module, and a line here."""
+
+import importlib
+import sys
+from typing import Any, Protocol, cast
+
+from cerebro.data.sources.source import ColumnRequest, Source
+from cerebro.errors import ConfigError
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.predictions import Prediction
+from cerebro.storage.open_store import OpenStore
+
+# By the module that has the library's DataFrame. Whoever has made one has imported that.
+_LIBRARIES = {
+    "pyspark.sql": "cerebro.backend.spark.tables",
+    "dask.dataframe": "cerebro.backend.dask.tables",
+}
+
+
+class FrameLibrary(Protocol):
+    """A module that prepares and predicts one library's DataFrames, on any backend."""
+
+    def source(self, store: OpenStore, frame: Any, columns: ColumnRequest) -> Source: ...
+
+    def transform(self, frame: Any, artifact: ModelArtifact, predictions: list[Prediction]) -> Any:
+        """`frame` with the predictions added. The artifact is portable."""
+
+
+def library_of(data: Any) -> FrameLibrary | None:
+    for home, module in _LIBRARIES.items():
+        if isinstance(data, getattr(sys.modules.get(home), "DataFrame", ())):
+            return cast(FrameLibrary, importlib.import_module(module))
+    return None
+
+
+def spark_ml() -> Any:
+    """The module of the stages for Spark ML pipelines."""
+    try:
+        return importlib.import_module("cerebro.backend.spark_ml")
+    except ImportError as error:
+        raise ConfigError(
+            f'to_spark needs an extra: pip install "cerebro-hopper[spark]" ({error})'
+        ) from error

@@ -1,0 +1,90 @@
+"""`SparkBackend`, and a session for one job. Spark is imported only when one is made."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+from cerebro.backend.base import Backend
+from cerebro.backend.engine import EngineOptions
+from cerebro.backend.network import address_of
+from cerebro.data.loading.options import ReadOptions
+from cerebro.errors import ConfigError, SearchFailed
+
+
+class SparkBackend(Backend):
+    """Runs each worker in a Spark task, and frees the tasks when `fit` returns.
+
+    Args:
+        spark_context: A `SparkContext` or `SparkSession`; the active one by default.
+        num_workers: One for each task slot by default. With fewer slots, there are fewer workers.
+        start_timeout: Seconds to wait while there is no worker.
+        nics: Network interfaces, on the first of which the driver listens for remote workers.
+            By default it listens where Spark's own driver does.
+        verbose: 0 hides what builders and callbacks print.
+        heartbeat_timeout: Seconds of silence after which a worker is replaced.
+
+    `LocalBackend` describes the arguments for reading.
+
+    >>> backend = SparkBackend(spark, num_workers=4)
+    """
+
+    def __init__(
+        self,
+        spark_context: Any = None,
+        num_workers: int | None = None,
+        start_timeout: float = 600,
+        disk_cache_size_gb: float = 10,
+        data_readers_pool_type: Literal["thread", "process"] = "thread",
+        num_data_readers: int = 10,
+        nics: str | Sequence[str] | None = None,
+        verbose: int = 1,
+        *,
+        reader: Literal["arrow", "petastorm"] = "arrow",
+        prefetch: int = 8,
+        memory_cache_gb: float = 2,
+        heartbeat_timeout: float = 30,
+    ) -> None:
+        reading = ReadOptions(
+            reader,
+            prefetch,
+            num_data_readers,
+            memory_cache_gb,
+            disk_cache_size_gb,
+            data_readers_pool_type,
+        )
+        options = EngineOptions(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
+        options = options.checked()
+        address = None if nics is None else address_of(nics)
+        try:
+            from cerebro.backend.spark.cluster import Cluster
+            from cerebro.backend.spark.engine import SparkEngine
+        except ImportError as error:
+            raise ConfigError(
+                "SparkBackend needs pyspark: install Cerebro with its spark extra, or use "
+                f"LocalBackend. ({error})"
+            ) from error
+        super().__init__(SparkEngine(Cluster(spark_context), address, options))
+
+
+@contextmanager
+def spark_session(name: str, master: str | None, settings: dict[str, str]) -> Iterator[Any]:
+    """A session for one job. Under spark-submit, it has that command's settings too."""
+    try:
+        from pyspark.sql import SparkSession
+    except ImportError as error:
+        raise ConfigError('Spark needs an extra: pip install "cerebro-hopper[spark]"') from error
+    quiet = {"spark.log.level": "ERROR", "spark.ui.showConsoleProgress": "false"}
+    builder = SparkSession.builder.appName(name)
+    for key, value in (quiet | settings | ({"spark.master": master} if master else {})).items():
+        builder = builder.config(key, value)
+    try:
+        session = builder.getOrCreate()
+    except Exception as error:  # no Java, or anything that the JVM may say
+        from cerebro.backend.spark.cluster import first_line
+
+        raise SearchFailed(f"Spark did not start. It needs Java 17. {first_line(error)}") from error
+    try:
+        yield session
+    finally:
+        with suppress(Exception):  # the signal that ends a job may have ended the JVM too
+            session.stop()

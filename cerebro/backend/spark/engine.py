@@ -1,0 +1,62 @@
+"""Workers as long-lived Spark tasks."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from cerebro.backend.engine import Engine, EngineOptions
+from cerebro.backend.pool import Plan, Pool
+from cerebro.backend.slots import workers_within
+from cerebro.backend.spark.cluster import Cluster
+from cerebro.backend.spark.task import WorkerTask
+from cerebro.data.sources.opening import Files
+from cerebro.data.sources.source import ColumnRequest, Source
+from cerebro.storage.open_store import OpenStore
+from cerebro.training.frameworks import Setup
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class SparkEngine(Engine):
+    """`address` is where the driver listens for workers, if the user has chosen that."""
+
+    shares_slots = True
+
+    def __init__(self, cluster: Cluster, address: str | None, options: EngineOptions) -> None:
+        super().__init__(options)
+        self._cluster = cluster
+        self._address = address
+
+    def plan(self) -> Plan:
+        cluster = self._cluster
+        slots = cluster.wait_for_slots(self.options.num_workers, self.options.start_timeout)
+        workers = self.options.num_workers or slots
+        if not cluster.grows:
+            workers = workers_within(workers, slots, "Spark", "task slot")
+        listen_on, dial = (self._address,) * 2 if self._address else cluster.driver_addresses()
+        return Plan(
+            workers,
+            partial(WorkerTask, cluster),
+            self.options.start_timeout,
+            self.options.heartbeat_timeout,
+            cluster.cores_for_each(workers),
+            listen_on,
+            dial,
+        )
+
+    def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
+        if isinstance(data, str | os.PathLike):
+            frame = self._cluster.read_parquet(Files.at(store, data))
+            data = data if frame is None else frame
+        return super().source(store, data, columns)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self._cluster.map(function, items, self.options.start_timeout)
+
+    @contextmanager
+    def workers(self, plan: Plan, setup: Setup) -> Iterator[Pool]:
+        with self._cluster.without_progress_bar(), super().workers(plan, setup) as pool:
+            yield pool

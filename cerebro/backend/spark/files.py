@@ -1,0 +1,130 @@
+"""Writing a Spark DataFrame as files with given names, from the executors."""
+
+import json
+import math
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import functions as F
+from pyspark.sql import types
+
+from cerebro.backend.spark.cluster import Cluster, drivers_python, package_root
+from cerebro.data.prepare.partitions import data_files
+from cerebro.data.prepare.versions import stored_version
+from cerebro.data.prepare.writing import gathered, write_parquet
+from cerebro.data.sources.source import PrepareOptions, table_changed
+from cerebro.errors import DataError, StoreError
+from cerebro.layout import FileVersion
+from cerebro.storage.open_store import OpenStore
+
+FILE = "cerebro_file_"
+
+_SPARK_SCHEMA = "org.apache.spark.sql.parquet.row.metadata"
+
+
+def write_files(
+    frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
+) -> dict[str, FileVersion]:
+    """The column `FILE` numbers each row's target. One task has all of a file's rows, in order."""
+    for folder in {target.rpartition("/")[0] for target in targets}:
+        store.make_folder(folder)
+    versions = (_by_spark if store.is_local else _by_arrow)(frame, store, targets, preparation)
+    return dict(zip(targets, versions, strict=True))
+
+
+def _by_spark(
+    frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
+) -> list[FileVersion]:
+    """Spark writes page checksums of its own accord."""
+    written = f"{targets[-1].rpartition('/')[0]}/_spark"
+    options = {"parquet.block.size": preparation.row_group_bytes, "maxRecordsPerFile": 0}
+    frame.write.partitionBy(FILE).options(**options).parquet(f"file://{written}")
+    for number, target in enumerate(targets):
+        folder = f"{written}/{FILE}={number}"
+        files = data_files(store, folder)
+        if len(files) != 1:
+            raise DataError(
+                f"Spark wrote {len(files)} files to {folder}, not one. On a cluster, the "
+                "driver and every executor must see the store at the same path."
+            )
+        store.move(f"{folder}/{files[0]}", target)
+    cluster = Cluster(frame.sparkSession)
+    return cluster.map(partial(stored_version, store), targets, math.inf)
+
+
+def _by_arrow(
+    frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
+) -> list[FileVersion]:
+    """Spark may have no connector for the store, and would need its credentials in its settings."""
+    fields, root = frame.schema.fields, package_root()
+    job = pickle.dumps((store, targets, preparation, frame.drop(FILE).schema.json()))
+
+    def upload(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        if root not in sys.path:
+            sys.path.append(root)
+        from cerebro.backend.spark.files import upload_on_executor
+
+        return upload_on_executor(batches, *pickle.loads(job))
+
+    plain = [
+        F.unwrap_udt(F.col(f"c{n}"))
+        if isinstance(field.dataType, types.UserDefinedType)
+        else F.col(f"c{n}")
+        for n, field in enumerate(fields)
+    ]
+    numbered = frame.toDF(*(f"c{n}" for n in range(len(fields))))
+    with drivers_python(frame.sparkSession.sparkContext):
+        reports = numbered.select(*(c.alias(f"c{n}") for n, c in enumerate(plain))).mapInArrow(
+            upload, "report string"
+        )
+    versions = {}
+    for report in (json.loads(row.report) for row in reports.collect()):
+        if "error" in report:
+            raise StoreError(f"An executor failed to write to the store. {report['error']}")
+        versions[report["number"]] = FileVersion(**report["version"])
+    if len(versions) < len(targets):
+        raise table_changed()
+    return [versions[number] for number in range(len(targets))]
+
+
+def upload_on_executor(
+    batches: Iterator[pa.RecordBatch],
+    store: OpenStore,
+    targets: list[str],
+    preparation: PrepareOptions,
+    schema: str,
+) -> Iterator[pa.RecordBatch]:
+    """Reports each file, or the store's error. Raising that would bury it in a Java trace."""
+    names = [field["name"] for field in json.loads(schema)["fields"]]
+    try:
+        for number, runs in groupby(_runs(batches), key=lambda run: run[0]):
+            tables = (
+                pa.table(run.columns[:-1], names, metadata={_SPARK_SCHEMA: schema})
+                for _, run in runs
+            )
+            groups = gathered(tables, preparation.row_group_bytes)
+            version = write_parquet(store, targets[number], groups, preparation)
+            yield _report(number=number, version=asdict(version))
+    except StoreError as error:
+        for _ in batches:  # Spark expects its input to be consumed
+            pass
+        yield _report(error=str(error))
+
+
+def _report(**fields: Any) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict({"report": [json.dumps(fields)]})
+
+
+def _runs(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    for batch in batches:
+        numbers = batch.columns[-1].to_numpy()
+        starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, len(numbers)]):
+            yield int(numbers[start]), batch.slice(start, stop - start)

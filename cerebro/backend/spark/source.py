@@ -1,0 +1,164 @@
+"""Splitting and shuffling a Spark DataFrame. No row comes to the driver."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from pyspark.sql import Window, types
+from pyspark.sql import functions as F
+
+from cerebro.backend.spark.files import FILE, write_files
+from cerebro.data.sources import source
+from cerebro.data.sources.tables import require_columns
+from cerebro.errors import DataError
+from cerebro.layout import FileVersion
+from cerebro.seeds import derive_seed
+from cerebro.storage.open_store import OpenStore
+
+_BUCKET_BITS = 9
+_RANK = "cerebro_rank_"
+
+
+class SparkSource(source.Source):
+    """A row's place depends on the seed and on its values, not on how Spark partitioned it."""
+
+    def __init__(self, store: OpenStore, frame: Any, column_request: source.ColumnRequest) -> None:
+        self._store, names, everything = store, frame.columns, column_request.everything
+        required = [
+            *column_request.required,
+            *(name for name in column_request.optional if name in names),
+        ]
+        folded = Counter(name.lower() for name in names)
+        require_columns(required, names)
+        self._fields = {
+            f"c{number}": field
+            for number, field in enumerate(frame.schema)
+            if field.name in required
+            or (everything and folded[field.name.lower()] == 1 and _storable(field.dataType))
+        }
+        for field in self._fields.values():
+            if not _storable(field.dataType):
+                raise DataError(
+                    f'Column "{field.name}" has type {field.dataType.simpleString()}, which '
+                    "Parquet cannot hold. Cast it, or leave it out."
+                )
+        numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
+        own = [c for c, field in self._fields.items() if field.name in column_request.deciding]
+        self._required = [c for c, field in self._fields.items() if field.name in required]
+        hashes = (
+            self._hash(self._required).alias("required"),
+            self._hash(own or self._fields).alias("own"),
+            self._hash(self._fields).alias("content"),
+        )
+        # Cached, because a query with rand() or limit() may give other rows on each pass.
+        self._frame = numbered.select(*self._fields, *hashes)
+        self._frame.persist()
+
+    @cached_property
+    def _totals(self) -> tuple[int, Any, Any]:
+        totals = self._summed()
+        source.require_rows(totals[0])
+        return totals
+
+    def _summed(self) -> tuple[int, Any, Any]:
+        sums = (F.sum(F.col(name).cast("decimal(38)")) for name in ("content", "required"))
+        rows, whole, own = self._frame.agg(F.count("*"), *sums).first()
+        return rows, whole, own
+
+    def _digests(self) -> source.Digests:
+        schema = {c: (f.name, f.dataType.simpleString()) for c, f in self._fields.items()}
+        rows, whole, own = self._totals
+        return source.Digests(
+            source.short_digest([schema[c] for c in self._required], rows, own),
+            source.short_digest(list(schema.values()), (rows, whole)),
+        )
+
+    def write(
+        self, preparation: source.PrepareOptions, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
+        rows = self._totals[0]
+        if isinstance(preparation.validation, str):
+            held_out, val_rows = self._flags(preparation.validation, rows)
+        else:
+            held_out, val_rows = F.lit(True), source.validation_rows(rows, preparation.validation)
+        val_files, train_files = (
+            min(preparation.partitions, n) for n in (val_rows, rows - val_rows)
+        )
+        rank = F.col(_RANK)
+        file = F.when(rank < val_rows, _part(rank, val_rows, val_files)).otherwise(
+            val_files + _part(rank - val_rows, rows - val_rows, train_files)
+        )
+        columns = (F.col(c).alias(f.name) for c, f in self._fields.items())
+        ordered = (
+            self._ranked(held_out, preparation.seed)
+            .select(*columns, rank, file.alias(FILE))
+            .repartition(4 * (val_files + train_files), FILE)
+            .sortWithinPartitions(FILE, _RANK)
+            .drop(_RANK)
+        )
+        targets = [f"{val_folder}/{source.part_name(n)}" for n in range(val_files)]
+        targets += [f"{train_folder}/{source.part_name(n)}" for n in range(train_files)]
+        written = write_files(ordered, self._store, targets, preparation)
+        if self._summed() != self._totals:  # Spark lost its cache, and read the source again
+            raise source.table_changed()
+        return written
+
+    def close(self) -> None:
+        self._frame.unpersist()
+
+    def _hash(self, columns: Iterable[str]) -> Any:
+        hashable = [name for name in columns if _hashable(self._fields[name].dataType)]
+        parts = [part for name in hashable for part in (F.col(name), F.isnull(name))]
+        return F.xxhash64(F.lit(0), *parts)  # it passes over nulls
+
+    def _ranked(self, first: Any, seed: int) -> Any:
+        """Numbers the rows from 0 in a random order, with those that `first` marks ahead.
+
+        Rows are numbered within buckets, in parallel, and only the buckets' sizes are collected.
+        """
+        twin = F.row_number().over(Window.partitionBy("own").orderBy("content"))
+        key = F.xxhash64(F.lit(derive_seed(seed, "split")), "own", twin)
+        bucket = F.shiftrightunsigned("key", 64 - _BUCKET_BITS).cast("int")
+        keyed = self._frame.withColumn("key", key).withColumn(
+            "bucket", bucket + F.when(first, 0).otherwise(2**_BUCKET_BITS)
+        )
+        sizes = dict(keyed.groupBy("bucket").count().collect())
+        starts = accumulate((sizes.get(n, 0) for n in range(2 * 2**_BUCKET_BITS)), initial=0)
+        start = F.expr(f"array({','.join(f'{n}L' for n in starts)})[bucket]")
+        within = F.row_number().over(Window.partitionBy("bucket").orderBy("key"))
+        return keyed.withColumn(_RANK, start + within - 1)
+
+    def _flags(self, name: str, rows: int) -> tuple[Any, int]:
+        column, field = next((c, f) for c, f in self._fields.items() if f.name == name)
+        usable = isinstance(field.dataType, types.BooleanType | types.NumericType)
+        flag = (F.col(column) if usable else F.lit(None)).cast("double")
+        counts = self._frame.agg(*(F.count(F.when(flag == n, 1)) for n in (1, 0))).first()
+        return flag == 1, source.marked_rows(name, rows, [counts])
+
+
+def _part(rank: Any, rows: int, parts: int) -> Any:
+    """The run of `even_cuts(rows, parts)` in which `rank` lies."""
+    size, longer = divmod(rows, parts)
+    among_longer = rank < longer * (size + 1)
+    part = F.when(among_longer, rank / (size + 1)).otherwise((rank - longer) / size)
+    return F.floor(part)
+
+
+def _kinds(kind: Any) -> set[str]:
+    """The names of a type and of all types inside it."""
+    if isinstance(kind, types.UserDefinedType):
+        return _kinds(kind.sqlType())
+    inner = [getattr(kind, name, None) for name in ("elementType", "keyType", "valueType")]
+    if isinstance(kind, types.StructType):
+        inner = [field.dataType for field in kind] or [types.NullType()]
+    return {type(kind).__name__}.union(*(_kinds(each) for each in inner if each is not None))
+
+
+def _storable(kind: Any) -> bool:
+    return not _kinds(kind) & {"NullType", "CalendarIntervalType"}
+
+
+def _hashable(kind: Any) -> bool:
+    return not _kinds(kind) & {"MapType", "VariantType", "GeometryType", "GeographyType"}

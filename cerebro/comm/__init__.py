@@ -1,0 +1,1 @@
+"""Connections between the driver and its workers: the handshake, and pickled messages."""

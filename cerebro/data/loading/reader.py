@@ -1,0 +1,209 @@
+"""Reading a folder of Parquet with Arrow, a few rows at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cerebro.data.loading import hive, unischema
+from cerebro.data.loading.disk_cache import DiskCache
+from cerebro.data.prepare.versions import PinnedFile, changed
+from cerebro.errors import DamagedData, DataError
+from cerebro.layout import FileVersion, Piece, Split
+from cerebro.storage.files import Cursor, StoredFile
+from cerebro.storage.open_store import OpenStore
+
+BLOCK_BYTES = 4 << 20
+HAS_PAGE_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15  # Petastorm needs 14
+
+_FETCHED_WHOLE = 16 << 20  # a larger row group is read page by page
+_GAP = 256 << 10  # unwanted bytes that cost less than a second request
+_MOST_ROWS = 1 << 16
+_MOST_ENCODED_ROWS = 64  # an image may be a thousand times the size of its file
+
+
+@dataclass(frozen=True)
+class Span:
+    """Rows `start` to `stop` of one row group."""
+
+    file: str
+    group: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+class _Footer(NamedTuple):
+    file: StoredFile
+    metadata: Any
+    schema: pa.Schema
+
+
+class ArrowReader:
+    """Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it."""
+
+    def __init__(
+        self,
+        store: OpenStore,
+        folder: str,
+        keys: dict[str, str],
+        cache: DiskCache | None = None,
+        versions: Mapping[str, FileVersion] | None = None,
+    ) -> None:
+        """`versions` is None for a user's table. Those of a search's files must not change."""
+        self.store = store
+        self._versions = versions
+        self.folder = store.absolute(folder)
+        self._keys = keys
+        self._cache = cache
+        self._footers: dict[str, _Footer] = {}
+
+    @staticmethod
+    def of(store: OpenStore, split: Split, cache: DiskCache | None = None) -> "ArrowReader":
+        return ArrowReader(store, split.folder, split.keys, cache, split.files or {})
+
+    def schema(self, file: str) -> pa.Schema:
+        """With encoded columns as they are stored."""
+        own = self._footer(file).schema
+        keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in own.names]
+        return pa.schema([*own, *keys], own.metadata)
+
+    def whole(self, file: str) -> Piece:
+        return Piece(file, 0, self._footer(file).metadata.num_rows)
+
+    def spans(self, piece: Piece) -> list[Span]:
+        metadata, spans, first = self._footer(piece.file).metadata, [], 0
+        if metadata.num_rows < piece.stop:
+            raise changed(f"{self.folder}/{piece.file}")
+        for group in range(metadata.num_row_groups):
+            last = first + metadata.row_group(group).num_rows
+            start, stop = max(piece.start, first), min(piece.stop, last)
+            if start < stop:
+                spans.append(Span(piece.file, group, start - first, stop - first))
+            first = last
+        return spans
+
+    def read(
+        self, span: Span, names: Sequence[str], most_rows: int = _MOST_ROWS
+    ) -> Iterator[pa.Table]:
+        """The span's rows in order, in tables of about `BLOCK_BYTES`. What a file lacks is null."""
+        schema = self._footer(span.file).schema
+        present = set(schema.names)
+        stored = [name for name in names if name in present]
+        if self.encoded.keys() & stored:
+            most_rows = min(most_rows, _MOST_ENCODED_ROWS)
+        first = 0
+        with self._faults_named(span.file):
+            for table in self._group(span, stored or schema.names[:1], most_rows):
+                start, stop = max(span.start - first, 0), min(span.stop - first, len(table))
+                if start < stop:
+                    yield self._completed(table.slice(start, stop - start), span.file, names)
+                if (first := first + len(table)) >= span.stop:
+                    return
+        raise self._fault(
+            span.file, f"row group {span.group} gave {first:,} of its {span.stop:,} rows"
+        )
+
+    def close(self) -> None:
+        """Stop whatever works for it."""
+
+    @cached_property
+    def encoded(self) -> dict[str, unischema.Encoded]:
+        path = f"{self.folder}/{unischema.METADATA}"
+        metadata = self.store.read_if_present(path)
+        return unischema.encoded_columns(metadata, path) if metadata else {}
+
+    def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
+        """The whole row group, as it is stored."""
+        file, metadata, _ = self._footer(span.file)
+        chunks = _chunks(metadata.row_group(span.group), names)
+        small = sum(chunk.total_compressed_size for chunk in chunks) <= _FETCHED_WHOLE
+        fetched = {start: self._bytes(file, start, n) for start, n in _ranges(chunks) if small}
+
+        def read(offset: int, length: int) -> bytes:
+            for start, content in fetched.items():
+                if start <= offset and offset + length <= start + len(content):
+                    return content[offset - start : offset - start + length]
+            return self._bytes(file, offset, length)
+
+        buffer = 0 if small else max(64 << 10, BLOCK_BYTES // len(chunks))
+        options = {"metadata": metadata, "buffer_size": buffer, "pre_buffer": False}
+        options |= {"page_checksum_verification": True} if HAS_PAGE_CHECKSUMS else {}
+        parquet = pq.ParquetFile(Cursor(read, file.size), **options)
+        rows = min(most_rows, self._block_rows(span, names))
+        for batch in parquet.iter_batches(rows, [span.group], names, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+    def _block_rows(self, span: Span, names: list[str]) -> int:
+        group = self._footer(span.file).metadata.row_group(span.group)
+        size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in _chunks(group, names))
+        return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
+
+    def _completed(self, table: pa.Table, file: str, names: Sequence[str]) -> pa.Table:
+        keys, present, columns = hive.keys_in(file), set(table.schema.names), []
+        for name in names:
+            if name in present:
+                codec = self.encoded.get(name)
+                columns.append(codec.decode(table[name]) if codec else table[name])
+            elif name in self._keys:
+                value = pa.scalar(keys.get(name), pa.string()).cast(self._keys[name])
+                columns.append(pa.repeat(value, len(table)))
+            else:
+                columns.append(pa.nulls(len(table)))
+        return pa.table(columns, list(names)) if names else table
+
+    def _footer(self, file: str) -> _Footer:
+        if file not in self._footers:
+            path, version = f"{self.folder}/{file}", (self._versions or {}).get(file)
+            stored = PinnedFile(self.store, path, version) if version else self.store.open(path)
+            with self._faults_named(file):
+                parquet = pq.ParquetFile(Cursor(stored.read, stored.size))
+                self._footers[file] = _Footer(stored, parquet.metadata, parquet.schema_arrow)
+        return self._footers[file]
+
+    def _bytes(self, file: StoredFile, offset: int, length: int) -> bytes:
+        return self._cache.read(file, offset, length) if self._cache else file.read(offset, length)
+
+    @contextmanager
+    def _faults_named(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnicodeError) as error:  # none is the store's own
+            raise self._fault(file, str(error).strip()) from error
+
+    def _fault(self, file: str, detail: str) -> DataError:
+        cause = f"{self.folder}/{file} cannot be read as Parquet ({detail})."
+        if self._versions is None:
+            return DataError(f"{cause} Mend it, or move it out of the data's folder.")
+        return DamagedData(
+            cause, "Prepare the rows again, as fit does itself; or, if it is your own, mend it."
+        )
+
+
+def _chunks(group: Any, names: list[str]) -> list[Any]:
+    chunks = map(group.column, range(group.num_columns))
+    column_request, inside = set(names), tuple(f"{name}." for name in names)
+    return [
+        c
+        for c in chunks
+        if c.path_in_schema in column_request or c.path_in_schema.startswith(inside)
+    ]
+
+
+def _ranges(chunks: list[Any]) -> list[tuple[int, int]]:
+    """Offsets and lengths that cover the chunks in few requests."""
+    ranges: list[tuple[int, int]] = []
+    for start, size in sorted(
+        (min(c.dictionary_page_offset or 2**63, c.data_page_offset), c.total_compressed_size)
+        for c in chunks
+    ):
+        first = ranges.pop()[0] if ranges and start - sum(ranges[-1]) <= _GAP else start
+        ranges.append((first, start + size - first))
+    return ranges

@@ -1,0 +1,1 @@
+"""Splitting and shuffling rows into Parquet files, and knowing those files again."""

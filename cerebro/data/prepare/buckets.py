@@ -1,0 +1,78 @@
+"""From rows that know their places to the files that hold them in that order.
+
+The first places are for validation. A bucket is a run of places that fits in memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.prepare.partitions import even_cuts
+from cerebro.data.prepare.writing import write_parquet
+from cerebro.data.sources.opening import Measures
+from cerebro.data.sources.source import PrepareOptions, part_name
+from cerebro.data.tensors.decoding import Array, decode
+from cerebro.layout import FileVersion
+from cerebro.storage.open_store import OpenStore
+
+POSITION = "cerebro_place_"
+
+
+class Buckets:
+    """A bucket goes by its first place. `files` has those of each file."""
+
+    def __init__(
+        self,
+        preparation: PrepareOptions,
+        measures: Measures,
+        val_rows: int,
+        train_folder: str,
+        val_folder: str,
+        bucket_bytes: int,
+    ) -> None:
+        rows, size, _ = measures
+        step = max(1, max(bucket_bytes, preparation.row_group_bytes) * rows // size)
+        self.files = {
+            f"{folder}/{part_name(part)}": range(first + start, first + stop, step)
+            for folder, first, count in (
+                (val_folder, 0, val_rows),
+                (train_folder, val_rows, rows - val_rows),
+            )
+            for part, (start, stop) in enumerate(pairwise(even_cuts(count, preparation.partitions)))
+        }
+
+    def cut(self, table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
+        """The rows of `table` for each bucket that gets any."""
+        table = _in_order(table)
+        edges = [edge for starts in self.files.values() for edge in starts]
+        cuts = [*np.searchsorted(table[POSITION].to_numpy(), edges).tolist(), len(table)]
+        for edge, (start, stop) in zip(edges, pairwise(cuts), strict=True):
+            if start < stop:
+                yield edge, table.slice(start, stop - start)
+
+
+def write_buckets(
+    store: OpenStore, path: str, buckets: Iterable[pa.Table], preparation: PrepareOptions
+) -> FileVersion:
+    tables = (_in_order(bucket).drop_columns([POSITION]) for bucket in buckets)
+    return write_parquet(store, path, tables, preparation)
+
+
+def flags_of(table: pa.Table, name: str) -> Array:
+    """A validation column as numbers, with NaN for whatever is not one."""
+    cells = decode(name, table[name])
+    if cells.axes or cells.leaves.dtype == object:
+        return np.full(len(table), np.nan)
+    return np.where(cells.bad, np.nan, cells.leaves)
+
+
+def count_flags(table: pa.Table, name: str) -> tuple[int, int]:
+    """The ones and the zeros of a validation column."""
+    flags = flags_of(table, name)
+    return int((flags == 1).sum()), int((flags == 0).sum())
+
+
+def _in_order(table: pa.Table) -> pa.Table:
+    return table.take(np.argsort(table[POSITION].to_numpy()))

@@ -1,0 +1,51 @@
+"""Handing tables from many tasks to many others, through one file in the store for each sender.
+
+So an engine runs a task for each sender and each receiver, and not one for each pair.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from cerebro.data.prepare.spill import Spill
+from cerebro.storage.open_store import OpenStore
+
+_READERS = 8
+
+
+class Parcel(NamedTuple):
+    receiver: int
+    rows: int
+    path: str
+    start: int
+    size: int
+
+
+def post(store: OpenStore, path: str, tables: Iterable[tuple[int, pa.Table]]) -> list[Parcel]:
+    """Each table comes after the number of its receiver."""
+    with store.scratch_file() as file:
+        spill = Spill(file)
+        parcels = [Parcel(to, len(table), path, *spill.add(to, table)) for to, table in tables]
+        if parcels:
+            store.write(path, file)
+    return parcels
+
+
+def by_receiver(posted: Iterable[list[Parcel]]) -> dict[int, list[Parcel]]:
+    found = defaultdict(list)
+    for parcels in posted:
+        for parcel in parcels:
+            found[parcel.receiver].append(parcel)
+    return dict(sorted(found.items()))
+
+
+def receive(store: OpenStore, parcels: list[Parcel]) -> pa.Table:
+    def read(parcel: Parcel) -> pa.Table:
+        content = store.open(parcel.path).read(parcel.start, parcel.size)
+        return pa.ipc.open_stream(content).read_all()
+
+    with ThreadPoolExecutor(_READERS) as threads:
+        return pa.concat_tables(threads.map(read, parcels))

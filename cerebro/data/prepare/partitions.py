@@ -1,0 +1,128 @@
+"""Cutting a folder of Parquet files into partitions of equal size."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Protocol, TypeVar
+
+from cerebro.data.loading import hive
+from cerebro.data.loading.reader import ArrowReader
+from cerebro.data.prepare.versions import changed, ends_of, stored_version
+from cerebro.errors import DamagedData, DataError
+from cerebro.layout import FileVersion, Layout, Partition, Piece, Split
+from cerebro.storage.checksums import checksum
+from cerebro.storage.open_store import OpenStore
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Map(Protocol):
+    """Applies a function that reads the store, wherever that is best done."""
+
+    def __call__(self, function: Callable[[T], R], items: Sequence[T], /) -> list[R]: ...
+
+
+def even_cuts(rows: int, parts: int) -> list[int]:
+    """Boundaries of at most `parts` runs of rows, none empty, that differ by one row at most."""
+    parts = min(parts, rows)
+    size, longer = divmod(rows, parts)
+    return [part * size + min(part, longer) for part in range(parts + 1)]
+
+
+def balance(rows: dict[str, int], parts: int) -> tuple[Partition, ...]:
+    """Partitions over files with these row counts, in the order given."""
+    rows = {file: count for file, count in rows.items() if count}
+    if len(rows) == parts and max(rows.values()) <= 1.05 * min(rows.values()) + 1:
+        return tuple((Piece(file, 0, count),) for file, count in rows.items())
+    spans = list(zip(rows, pairwise(accumulate(rows.values(), initial=0)), strict=True))
+    return tuple(
+        tuple(
+            Piece(file, max(start, first) - first, min(stop, last) - first)
+            for file, (first, last) in spans
+            if first < stop and start < last
+        )
+        for start, stop in pairwise(even_cuts(sum(rows.values()), parts))
+    )
+
+
+def data_files(store: OpenStore, folder: str) -> list[str]:
+    """As in Spark, names that start with a dot or an underscore are not data."""
+    files = store.files(folder)
+    return [f for f in files if not any(part.startswith((".", "_")) for part in f.split("/"))]
+
+
+def scan(store: OpenStore, folder: str, parts: int) -> Split:
+    """Reads each file's footer, and its two ends for the digest, but not the rows between."""
+    files, reader = data_files(store, folder), ArrowReader(store, folder, {}, versions={})
+
+    def inspect(file: str) -> tuple[int, bytes, FileVersion]:
+        entry, stored = store.entry(f"{folder}/{file}"), store.open(f"{folder}/{file}")
+        rows, ends = reader.whole(file).stop, ends_of(stored.read, stored.size)
+        version = FileVersion(stored.size, checksum(ends), None, entry.modified if entry else 0)
+        return rows, hashlib.sha256(ends + repr(hive.keys_in(file)).encode()).digest(), version
+
+    with ThreadPoolExecutor(16) as threads:
+        found = dict(zip(files, threads.map(inspect, files), strict=True))
+    rows = {file: count for file, (count, _, _) in found.items()}
+    if not any(rows.values()):
+        raise DataError(
+            f"There are no rows of Parquet in {folder}. Write them with "
+            "backend.prepare_data(store, data, validation), or call search.fit(data)."
+        )
+    digest = hashlib.sha256(b"".join(sample for _, sample, _ in found.values())).hexdigest()[:16]
+    versions = {file: version for file, (_, _, version) in found.items()}
+    partitions, keys = balance(rows, parts), hive.key_types(files)
+    return Split(store.relative(folder), digest, partitions, keys, versions)
+
+
+def identified(store: OpenStore, split: Split, known: Mapping[str, FileVersion], run: Map) -> Split:
+    """With every file's checksum. A file that is as it was when it became `known` is not read."""
+    folder, versions, unread = store.absolute(split.folder), dict(split.files or {}), []
+    for file, now in versions.items():
+        then = known.get(file)
+        if then and (then.size, then.ends, then.modified) == (now.size, now.ends, now.modified):
+            versions[file] = then
+        else:
+            unread.append(file)
+    paths = [f"{folder}/{file}" for file in unread]
+    read = run(partial(stored_version, store), paths) if paths else []
+    for file, path, version in zip(unread, paths, read, strict=True):
+        if replace(version, checksum=None) != versions[file]:
+            raise changed(path)
+        versions[file] = version
+    return replace(split, files=versions)
+
+
+def require_unchanged(store: OpenStore, layout: Layout, run: Map, by_times: bool = True) -> Layout:
+    """`layout`, with the times that its files have now. Unless `by_times`, all are read."""
+
+    def checked(split: Split) -> Split:
+        folder, then = store.absolute(split.folder), split.files or {}
+        needed = {*then, *(piece.file for pieces in split.partitions for piece in pieces)}
+        for file in sorted(needed.difference(data_files(store, folder))):
+            raise _no_longer(folder, f"{folder}/{file} is missing")
+        now = identified(store, scan(store, folder, 1), then if by_times else {}, run)
+        for file in (file for file in then if then[file] != (now.files or {})[file]):
+            raise _no_longer(folder, f"{folder}/{file} is damaged, or has been replaced")
+        if now.digest != split.digest:
+            raise _no_longer(folder, "some have been added, replaced or damaged")
+        return replace(split, files=now.files)
+
+    return replace(layout, train=checked(layout.train), val=checked(layout.val))
+
+
+def _no_longer(folder: str, how: str) -> DamagedData:
+    return DamagedData(
+        f"The files in {folder} are no longer those that this search trained on: {how}.",
+        "Put those back, prepare the same rows again, or start a search under another name.",
+    )
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """A `Map` on this machine."""
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(function, items))

@@ -1,0 +1,183 @@
+"""Putting prepared data in place, whole, without touching files that Cerebro did not write."""
+
+import logging
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cerebro.checks import listed
+from cerebro.data.prepare.manifests import Manifest
+from cerebro.data.prepare.partitions import Map, data_files, identified, scan
+from cerebro.data.prepare.versions import stored_version
+from cerebro.data.sources.source import PrepareOptions, Source, is_part_name
+from cerebro.errors import Damaged, DamagedData, DataError
+from cerebro.layout import FileVersion, Split
+from cerebro.storage.open_store import OpenStore
+
+_STAGING = "_cerebro_staging"
+
+_log = logging.getLogger("cerebro")
+
+Staged = dict[str, dict[str, FileVersion]]
+"""For each of the two folders, the files that wait to be moved into it."""
+
+
+class RowCounts(NamedTuple):
+    train_rows: int
+    val_rows: int
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """Two folders of Parquet. One that Cerebro filled has a manifest, which names its files.
+
+    A `cache` is one that `fit` made, and can make again. The other kind may hold a user's files.
+    """
+
+    store: OpenStore
+    train: str
+    val: str
+    cache: bool = False
+
+    def write(self, source: Source, preparation: PrepareOptions) -> None:
+        """The earlier data stays until all of the new is written."""
+        with self._locked():
+            self._replace(source, preparation)
+
+    def ensure(self, source: Source, preparation: PrepareOptions, run: Map) -> tuple[Split, Split]:
+        """The splits of a cache, which is written first unless it is there and whole."""
+        with self._locked():
+            try:
+                if all(Manifest.read(self.store, f).whole for f in self._folders):
+                    return self.splits(1, run)
+            except (Damaged, DamagedData) as damage:
+                _log.warning("The table is prepared again. %s", getattr(damage, "cause", damage))
+            self._replace(source, preparation)
+            return self.splits(1, run)
+
+    def splits(self, workers: int, run: Map | None = None) -> tuple[Split, Split]:
+        """As many partitions as were prepared, and at least one for each worker.
+
+        With `run`, each file gets its checksum. It reads those that the manifest does not know.
+        """
+        manifests, splits = self._manifests(), []
+        for folder, manifest in zip(self._folders, manifests, strict=True):
+            if manifest.files and not manifest.whole:
+                raise DataError(
+                    f"Preparing {folder} was interrupted, or is still going on. Call prepare_data "
+                    "again, or wait for it."
+                )
+            if manifest.versions and not data_files(self.store, folder):
+                raise DamagedData(f"The files in {folder} are gone.", "Call prepare_data again.")
+            split = scan(self.store, folder, max(workers, len(manifest.files)))
+            split = identified(self.store, split, manifest.versions, run) if run else split
+            self._require_as_written(folder, split, manifest)
+            splits.append(split)
+        if self._manifests() != manifests:
+            raise DataError(f"{self.train} was prepared anew while it was being read. Run again.")
+        return splits[0], splits[1]
+
+    def distrust(self) -> None:
+        """A cache was found damaged, so the next search that needs it must look again."""
+        self.store.delete(Manifest.path(self.train))
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.store.exists(Manifest.path(self.train))
+
+    @property
+    def _folders(self) -> tuple[str, str]:
+        return self.train, self.val
+
+    def _locked(self) -> AbstractContextManager[str | None]:
+        return self.store.lock(f"{self.train}/_cerebro.lock", wait=True)
+
+    def _manifests(self) -> list[Manifest]:
+        try:
+            return [Manifest.read(self.store, folder) for folder in self._folders]
+        except Damaged as damage:
+            raise DamagedData(str(damage), "Call prepare_data again.") from None
+
+    def _require_as_written(self, folder: str, split: Split, manifest: Manifest) -> None:
+        """Outside a cache, a sound file of another size is one that the user has put there."""
+        found, written = split.files or {}, manifest.versions
+        for name in sorted(found.keys() | written.keys()) if written else ():
+            now, then = found.get(name), written.get(name)
+            if now and then and now.size == then.size:
+                same = now.ends == then.ends and now.checksum in (None, then.checksum)
+            else:
+                same = now is not None and not self.cache
+            if not same:
+                raise DamagedData(
+                    f"{folder}/{name} is damaged or missing, going by {Manifest.path(folder)}.",
+                    "Call prepare_data again. If you changed the files on purpose, delete that "
+                    "manifest.",
+                )
+
+    def _replace(self, source: Source, preparation: PrepareOptions) -> None:
+        store, earlier = self.store, {folder: self._own_files(folder) for folder in self._folders}
+        try:
+            if not self.cache and self._holds_in_format_1(source, preparation):
+                return
+            staged = self._staged(source, preparation)
+            for folder, files in staged.items():
+                Manifest(sorted({*earlier[folder], *files})).write(store, folder)
+            for folder, files in staged.items():
+                for file in files:  # over the old, so that a search on equal rows never misses one
+                    store.move(f"{folder}/{_STAGING}/{file}", f"{folder}/{file}")
+                for file in set(earlier[folder]).difference(files):
+                    store.delete(f"{folder}/{file}")
+            for folder, files in staged.items():
+                versions = {file: self._dated(f"{folder}/{file}", files[file]) for file in files}
+                Manifest(sorted(files), True, versions).write(store, folder)
+        finally:
+            self._clear_staging()
+
+    def _staged(self, source: Source, preparation: PrepareOptions) -> Staged:
+        self._clear_staging()
+        written = source.write(preparation, *(f"{folder}/{_STAGING}" for folder in self._folders))
+        staged: Staged = {folder: {} for folder in self._folders}
+        for path, version in written.items():
+            folder, _, file = path.rpartition(f"/{_STAGING}/")
+            staged[folder][file] = version
+        return staged
+
+    def _holds_in_format_1(self, source: Source, preparation: PrepareOptions) -> bool:
+        """Whether these very rows are here, without the checksums that would change their bytes.
+
+        They then stay, so that a script which prepares and searches resumes after an upgrade.
+        """
+        try:
+            manifests = self._manifests()
+        except DamagedData:
+            return False
+        if not all(manifest.whole and not manifest.versions for manifest in manifests):
+            return False
+        staged = self._staged(source, replace(preparation, page_checksums=False))
+        return all(
+            sorted(files) == data_files(self.store, folder)
+            and all(stored_version(self.store, f"{folder}/{f}") == files[f] for f in files)
+            for folder, files in staged.items()
+        )
+
+    def _clear_staging(self) -> None:
+        for folder in self._folders:
+            self.store.delete(f"{folder}/{_STAGING}")
+
+    def _dated(self, path: str, version: FileVersion) -> FileVersion:
+        entry = self.store.entry(path)
+        return replace(version, modified=entry.modified) if entry else version
+
+    def _own_files(self, folder: str) -> list[str]:
+        """Refuses a folder that has others. Where the manifest cannot say, their names do."""
+        files = data_files(self.store, folder)
+        own = list(filter(is_part_name, files))
+        with suppress(Damaged):
+            own = own if self.cache else Manifest.read(self.store, folder).files
+        if foreign := sorted(set(files).difference(own)):
+            raise DataError(
+                f"{folder} holds files that Cerebro did not write ({listed(foreign, 3)}), "
+                "and it will not delete them. Move them, give the store another train_path and "
+                "val_path, or train on them as they are with fit_on_prepared_data()."
+            )
+        return files

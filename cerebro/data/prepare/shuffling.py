@@ -1,0 +1,34 @@
+"""A seeded permutation of more rows than fit in memory."""
+
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.seeds import derive_seed
+
+_ROUNDS = 8
+
+
+def scrambled(numbers: Array) -> Array:
+    """SplitMix64's mixing function."""
+    x = numbers.astype("uint64") + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)))
+
+
+def shuffled_positions(rows: Array, count: int, seed: int) -> Array:
+    """Where these rows go in a seeded permutation of `count`, which is never held whole.
+
+    A Feistel network permutes a power of four. What lands beyond `count` goes round again.
+    """
+    bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << bits) - np.uint64(1)
+    keys = [np.uint64(derive_seed(seed, turn) << 32) for turn in range(_ROUNDS)]
+    places, pending = rows.astype("uint64"), np.arange(len(rows))
+    while len(pending):
+        left, right = places[pending] >> bits, places[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (scrambled(right ^ key) & mask)
+        places[pending] = (left << bits) | right
+        pending = pending[places[pending] >= count]
+    return places.astype("int64")

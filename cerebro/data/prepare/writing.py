@@ -1,0 +1,44 @@
+"""Writing a stream of tables to a store as one Parquet file."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cerebro.data.loading.reader import HAS_PAGE_CHECKSUMS
+from cerebro.data.prepare.versions import version_of
+from cerebro.data.sources.source import PrepareOptions
+from cerebro.layout import FileVersion
+from cerebro.storage.open_store import OpenStore
+
+
+def write_parquet(
+    store: OpenStore, path: str, tables: Iterator[pa.Table], preparation: PrepareOptions
+) -> FileVersion:
+    """It is staged on this machine, so that a failed upload can be tried again."""
+    first = next(tables)
+    options = (
+        {"write_page_checksum": True} if preparation.page_checksums and HAS_PAGE_CHECKSUMS else {}
+    )
+    with store.scratch_file() as file:
+        with pq.ParquetWriter(file, first.schema, **options) as writer:
+            for table in chain([first], tables):
+                groups = max(1, round(table.nbytes / preparation.row_group_bytes))
+                writer.write_table(table, row_group_size=-(-len(table) // groups))
+        store.write(path, file)
+        size = file.seek(0, os.SEEK_END)
+        return version_of(lambda offset, length: os.pread(file.fileno(), length, offset), size)
+
+
+def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """Joined into tables of at least `size` bytes, but for the last."""
+    pending, held = [], 0
+    for table in tables:
+        pending.append(table)
+        if (held := held + table.nbytes) >= size:
+            yield pa.concat_tables(pending)
+            pending, held = [], 0
+    if pending:
+        yield pa.concat_tables(pending)

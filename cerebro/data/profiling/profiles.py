@@ -1,0 +1,240 @@
+"""One pass over all rows before training, to find faults early and each column's shape."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cerebro.data.loading.reader import ArrowReader
+from cerebro.data.profiling.missing import Missing, Rule
+from cerebro.data.profiling.statistics import Gatherer
+from cerebro.data.sources.tables import no_such_column
+from cerebro.data.tensors.decoding import (
+    MAX_ROW_WIDTH,
+    Array,
+    Cells,
+    decode,
+    holding,
+    missing_error,
+    not_a_number,
+)
+from cerebro.errors import DataError
+from cerebro.layout import Column, Layout, Split
+from cerebro.storage.open_store import OpenStore
+
+MAX_CLASSES = 50_000
+
+_MAX_CLASS_BYTES = 1 << 20
+
+
+@dataclass
+class Tally:
+    """What some rows of one column hold. `dtype` is None until a value has been seen."""
+
+    name: str
+    classes: set[Any] | None
+    gatherer: Gatherer | None = None
+    present: int = 0
+    nbytes: int = 0
+    dtype: str | None = None
+    extents: tuple[tuple[int, int] | None, ...] = ()
+    low: float = math.inf
+    high: float = -math.inf
+    whole: bool = True
+    example: str | None = None
+    problem: str | None = None
+
+    def add(self, column: Any) -> None:
+        if self.problem:
+            return
+        try:
+            cells = decode(self.name, column)
+            self._absorb(self._of(cells, column.nbytes))
+        except DataError as error:
+            self.problem = str(error)
+            return
+        if self.gatherer:
+            self.gatherer.add(self.name, column, cells)
+
+    def merge(self, other: "Tally") -> None:
+        self.problem = self.problem or other.problem
+        try:
+            self._absorb(other)
+        except DataError as error:
+            self.problem = self.problem or str(error)
+        if self.gatherer and other.gatherer and not self.problem:
+            self.gatherer.merge(other.gatherer)
+
+    def conclude(self, rows: int, rule: Rule) -> Column:
+        if self.problem:
+            raise DataError(self.problem)
+        shape = tuple(extent[1] if extent else 0 for extent in self.extents)
+        if self.dtype is None or 0 in shape:
+            raise DataError(
+                f'Column "{self.name}" holds only nulls, NaNs or empty arrays, in all {rows:,} '
+                "rows. Fill it, or leave it out."
+            )
+        ragged = tuple(
+            n for n, extent in enumerate(self.extents) if extent and len(set(extent)) > 1
+        )
+        classes = None if self.classes is None else tuple(sorted(self.classes))
+        column = Column(self.name, self.dtype, shape, self.low, self.high, self.whole, ragged)
+        column = replace(
+            column, row_bytes=math.ceil(self.nbytes / rows), missing=rows - self.present
+        )
+        column = replace(column, drop=rule == "drop", classes=classes, example=self.example)
+        return column if rule in ("error", "drop") else _filled(column, rule)
+
+    def _of(self, cells: Cells, nbytes: int) -> "Tally":
+        values = cells.leaves[~cells.bad] if cells.bad.any() else cells.leaves
+        tally = Tally(self.name, set(), None, cells.rows - int(cells.missing.sum()), nbytes)
+        tally.extents = cells.extents
+        if len(values) and values.dtype == object:
+            tally.dtype, tally.low, tally.high, tally.whole = cells.dtype, 0, 0, False
+            tally.example = self.example or not_a_number(values)
+        elif len(values):
+            tally.dtype, tally.low, tally.high = (
+                cells.dtype,
+                float(values.min()),
+                float(values.max()),
+            )
+            if self.whole and values.dtype.kind == "f":
+                tally.whole = bool((values == np.rint(values)).all())
+            if any(axis.places is not None for axis in cells.axes):  # sparse, with zeros unstored
+                tally.low, tally.high = min(tally.low, 0), max(tally.high, 0)
+        column_request = self.classes is not None and (
+            values.dtype == object or (self.whole and tally.whole)
+        )
+        tally.classes = _distinct(values, cells) if column_request else None
+        return tally
+
+    def _absorb(self, other: "Tally") -> None:
+        self.present += other.present
+        self.nbytes += other.nbytes
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.whole &= other.whole
+        self.example = self.example or other.example
+        self.classes = _bounded(self.classes, other.classes)
+        if self.dtype is None and not any(self.extents):
+            self.dtype, self.extents = other.dtype, other.extents
+        elif other.dtype is not None or any(other.extents):
+            self._unite(other)
+        if math.prod(extent[1] for extent in self.extents if extent) > MAX_ROW_WIDTH:
+            raise DataError(
+                f'Column "{self.name}" has rows of over {MAX_ROW_WIDTH:,} values, which is the '
+                "most that Cerebro takes. Cut them, or pass indices to an Embedding."
+            )
+
+    def _unite(self, other: "Tally") -> None:
+        dtypes = {dtype for dtype in (self.dtype, other.dtype) if dtype}
+        text = dtypes & {"str", "bytes"}
+        if len(self.extents) != len(other.extents) or (text and text != dtypes):
+            kinds = [f"{each.dtype} with {len(each.extents)} axes" for each in (self, other)]
+            raise DataError(
+                f'Column "{self.name}" is {kinds[0]} in some files, and {kinds[1]} in others. '
+                "Give it one type."
+            )
+        self.dtype = min(text) if text else np.result_type(*dtypes).name if dtypes else None
+        self.extents = tuple(
+            (min(a[0], b[0]), max(a[1], b[1])) if a and b else a or b
+            for a, b in zip(self.extents, other.extents, strict=True)
+        )
+
+
+def profile_partition(
+    store: OpenStore, split: Split, partition: int, statistics: bool
+) -> dict[str, Tally]:
+    """Of every column that the partition has."""
+    reader, tallies = ArrowReader.of(store, split), dict[str, Tally]()
+    for piece in split.partitions[partition]:
+        names = Counter(reader.schema(piece.file).names)
+        for name, count in names.items():
+            tally = tallies.setdefault(name, Tally(name, set(), Gatherer() if statistics else None))
+            if count > 1:
+                tally.problem = f'The table has several columns named "{name}". Rename all but one.'
+        for span in reader.spans(piece):
+            usable = [name for name in names if not tallies[name].problem]
+            for table in reader.read(span, usable) if usable else ():
+                for name in usable:
+                    tallies[name].add(table[name])
+    return tallies
+
+
+def conclude(layout: Layout, profiles: Iterable[dict[str, Tally]], missing: Missing) -> Layout:
+    """`layout` with its columns, from the surveys of its partitions, training ones first."""
+    totals: dict[str, Tally] = {}
+    for profile in profiles:
+        for name, tally in profile.items():
+            if totals.setdefault(name, tally) is not tally:
+                totals[name].merge(tally)
+    columns, unusable, statistics = {}, {}, {}
+    for name, total in totals.items():
+        try:
+            columns[name] = total.conclude(layout.train.rows + layout.val.rows, missing.rule(name))
+        except DataError as error:
+            unusable[name] = str(error)
+            continue
+        if total.gatherer:
+            statistics[name] = total.gatherer.conclude(columns[name], layout.train.rows)
+    return replace(layout, columns=columns, unusable=unusable, statistics=statistics)
+
+
+def column_in(layout: Layout, name: str) -> Column:
+    if name in layout.unusable:
+        raise DataError(layout.unusable[name])
+    if name not in layout.columns:
+        raise no_such_column(name, [*layout.columns, *layout.unusable])
+    return layout.columns[name]
+
+
+def usable_columns(layout: Layout, names: Iterable[str], filtered: bool) -> dict[str, Column]:
+    """If the rows will be `filtered`, those with missing values may never be met."""
+    columns = {name: column_in(layout, name) for name in names}
+    for name, column in columns.items():
+        if column.missing and not (filtered or column.drop or column.fill is not None):
+            raise missing_error(name, column.missing, layout.train.rows + layout.val.rows)
+    return columns
+
+
+def _filled(column: Column, fill: Rule) -> Column:
+    if column.is_text:
+        fill = str(fill)
+    elif isinstance(fill, str):
+        raise DataError(
+            f'missing would fill column "{column.name}" with {fill!r}, but it holds numbers. Give '
+            'it a number, "drop" or "error".'
+        )
+    column = replace(column, fill=fill)
+    if not column.missing:
+        return column
+    if not isinstance(fill, str):
+        low, high, whole = min(column.low, fill), max(column.high, fill), isinstance(fill, int)
+        dtype = holding(np.dtype(column.dtype), fill).name
+        column = replace(column, dtype=dtype, low=low, high=high, whole=column.whole and whole)
+    usable = column.classes is not None and not isinstance(fill, float)
+    return replace(
+        column, classes=tuple(sorted({*(column.classes or ()), fill})) if usable else None
+    )
+
+
+def _distinct(values: Array, cells: Cells) -> set[Any] | None:
+    if values.dtype != object:
+        zero = {0} if any(axis.places is not None for axis in cells.axes) else set()
+        return {int(value) for value in np.unique(values)[: MAX_CLASSES + 1]} | zero
+    try:
+        return {value.decode() if cells.dtype == "bytes" else value for value in set(values)}
+    except UnicodeDecodeError:
+        return None
+
+
+def _bounded(one: set[Any] | None, other: set[Any] | None) -> set[Any] | None:
+    if one is None or other is None:
+        return None
+    if other <= one:
+        return one
+    both = one | other
+    size = sum(len(value) for value in both if isinstance(value, str))
+    return both if len(both) <= MAX_CLASSES and size <= _MAX_CLASS_BYTES else None

@@ -1,0 +1,1 @@
+"""A user's table, in any form, as rows to prepare."""

@@ -1,0 +1,162 @@
+"""Preparing a table in this process, in bounded memory."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.prepare.buckets import POSITION, Buckets, count_flags, flags_of, write_buckets
+from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.prepare.spill import Spill
+from cerebro.data.prepare.writing import gathered
+from cerebro.data.sources import source
+from cerebro.data.sources.hashing import column_hashes
+from cerebro.data.sources.opening import Measures, measure, open_rows
+from cerebro.data.tensors.decoding import decode, plain
+from cerebro.errors import DataError
+from cerebro.layout import FileVersion
+from cerebro.seeds import derive_seed
+from cerebro.storage.open_store import OpenStore
+
+BUCKET_BYTES = 16 << 20
+
+
+class ArrowSource(source.Source):
+    """Each row is given a place, and spilled to the bucket that holds that place."""
+
+    def __init__(
+        self,
+        store: OpenStore,
+        data: Any,
+        column_request: source.ColumnRequest,
+        through: OpenStore | None = None,
+    ) -> None:
+        """A path is read `through` that store's connection, if it is not `store`'s."""
+        self._store = store
+        self._column_request = column_request
+        self._rows = open_rows(through or store, data, column_request)
+
+    def _digests(self) -> source.Digests:
+        """A column's own digest is of its rows' hashes, so other columns cannot sway it."""
+        whole, count = hashlib.sha256(), 0
+        own: dict[str, Any] = defaultdict(hashlib.sha256)
+        kinds: dict[str, set[str]] = defaultdict(set)
+        for table in self._rows.tables():
+            count += len(table)
+            _absorb(whole, table)
+            for name in filter(self._column_request.requires, table.column_names):
+                own[name].update(column_hashes(table[name]).tobytes())
+                kinds[name].add(_kind(table[name].type))
+        source.require_rows(count)
+        columns = [(name, sorted(kinds[name]), own[name].hexdigest()) for name in sorted(own)]
+        return source.Digests(source.short_digest(columns), whole.hexdigest()[:16])
+
+    def write(
+        self, preparation: source.PrepareOptions, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
+        measures, val_rows = self._measures, self._validation_rows(preparation.validation)
+        size = max(BUCKET_BYTES, math.isqrt(measures.nbytes << 16))  # keeps the scraps above 64 KiB
+        buckets = Buckets(preparation, measures, val_rows, train_folder, val_folder, size)
+        written = {}
+        with self._store.scratch_file() as scratch:
+            spill = Spill(scratch)
+            for table in gathered(self._placed(preparation, val_rows), size):
+                for edge, scrap in buckets.cut(table):
+                    spill.add(edge, scrap)
+            for path, edges in buckets.files.items():
+                tables = (pa.concat_tables(spill.tables(edge)) for edge in edges)
+                written[path] = write_buckets(self._store, path, tables, preparation)
+        return written
+
+    def close(self) -> None:
+        self._rows.close()
+
+    @cached_property
+    def _measures(self) -> Measures:
+        measures = measure(self._rows, self._column_request)
+        source.require_rows(measures.rows)
+        return measures
+
+    def _validation_rows(self, validation: float | str) -> int:
+        rows = self._measures.rows
+        if not isinstance(validation, str):
+            return source.validation_rows(rows, validation)
+        counts = (count_flags(table, validation) for table in self._rows.tables())
+        return source.marked_rows(validation, rows, counts)
+
+    def _placed(self, preparation: source.PrepareOptions, val_rows: int) -> Iterator[pa.Table]:
+        """With each row's place. The first `val_rows` places are for validation."""
+        (rows, _, schema), seed = self._measures, derive_seed(preparation.seed, "split")
+        seen = {True: 0, False: 0}
+        for table in self._digested_tables():
+            places, marked = np.zeros(len(table), "int64"), np.zeros(len(table), bool)
+            sides = {False: (0, rows)}
+            if isinstance(preparation.validation, str):
+                marked = flags_of(table, preparation.validation) == 1
+                sides = {True: (0, val_rows), False: (val_rows, rows - val_rows)}
+            for side, (first, count) in sides.items():
+                numbers = seen[side] + np.arange((marked == side).sum())
+                seen[side] += len(numbers)
+                if seen[side] > count:
+                    raise source.table_changed()
+                places[marked == side] = first + shuffled_positions(numbers, count, seed)
+            yield table.select(schema.names).cast(schema).append_column(POSITION, pa.array(places))
+        if sum(seen.values()) != rows:
+            raise source.table_changed()
+
+    def _digested_tables(self) -> Iterator[pa.Table]:
+        """If a digest has been taken, they are kept under its name, and so must still match it."""
+        if "digests" not in vars(self):
+            yield from self._rows.tables()
+            return
+        whole = hashlib.sha256()
+        for table in self._rows.tables():
+            _absorb(whole, table)
+            yield table
+        if whole.hexdigest()[:16] != self.digests.whole:
+            raise source.table_changed()
+
+
+def _absorb(digest: Any, table: pa.Table) -> None:
+    for name in table.column_names:
+        digest.update(name.encode())
+        for part in _content(name, table[name]):
+            digest.update(part)
+
+
+def _kind(arrow_type: pa.DataType) -> str:
+    """The type of its values, whichever of Arrow's layouts holds them."""
+    while hasattr(arrow_type, "value_type"):
+        arrow_type = arrow_type.value_type
+    return str(arrow_type).removeprefix("large_").removesuffix("_view")
+
+
+def _printed(column: pa.Array) -> bytes:
+    try:
+        return repr(column.to_pylist()).encode()
+    except (OverflowError, ValueError):  # Python cannot hold a value, so no model can take it
+        return str(column.type).encode()
+
+
+def _content(name: str, column: Any) -> Iterator[bytes]:
+    """What the column holds, whatever Arrow's buffers happen to hold beside it."""
+    try:
+        cells = decode(name, column)
+    except DataError:
+        column = plain(column)
+        if pa.types.is_temporal(column.type) and column.type.bit_width <= 64:
+            yield from _content(f"{name} {column.type}", column.view(f"int{column.type.bit_width}"))
+        else:
+            yield _printed(column)
+        return
+    present = cells.leaves[~cells.bad]
+    yield repr(present.tolist()).encode() if present.dtype == object else present.tobytes()
+    yield cells.dtype.encode() + cells.bad.tobytes()
+    for axis in cells.axes:
+        for part in (axis.lengths, axis.counts, axis.nulls, axis.places):
+            yield b"" if part is None else part.astype("int64").tobytes()

@@ -1,0 +1,259 @@
+"""Preparing a table that an engine holds in pieces, by tasks. No row comes to the driver.
+
+Rows are numbered in the order of their hashes, and a seeded permutation of the numbers gives their
+places. So a row's place does not depend on how the table was cut, and equal rows are spread too.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.prepare.buckets import POSITION, Buckets, count_flags, flags_of, write_buckets
+from cerebro.data.prepare.exchange import Parcel, by_receiver, post, receive
+from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.sources import source
+from cerebro.data.sources.hashing import column_hashes, combined
+from cerebro.data.sources.opening import Measures
+from cerebro.data.sources.tables import common_schema, to_storable
+from cerebro.data.tensors.decoding import Array, plain
+from cerebro.errors import DataError
+from cerebro.layout import FileVersion
+from cerebro.seeds import derive_seed
+from cerebro.storage.open_store import OpenStore
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BUCKET_BYTES = 16 << 20
+RANGE_ROWS = 1 << 21  # how many rows' hashes one task sorts
+
+_PARCEL_BYTES = 64 << 10
+_OWN, _CONTENT, _REQUIRED = "cerebro_own_", "cerebro_content_", "cerebro_required_"
+
+
+class Pieces(Protocol):
+    """What the engine does. Its pieces begin as pandas DataFrames or Arrow tables."""
+
+    def __len__(self) -> int: ...
+
+    def replace(self, function: Callable[[Any], pa.Table]) -> None:
+        """Make each piece `function` of itself, and keep the result until `close`."""
+
+    def gather(self, function: Callable[[pa.Table, T], R], items: Sequence[T]) -> list[R]:
+        """`function` of each piece and its item."""
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]: ...
+
+    def close(self) -> None: ...
+
+
+class _Tally(NamedTuple):
+    rows: int
+    checksum: int
+    required: int  # the checksum of those columns alone
+
+
+class _Range(NamedTuple):
+    """Some rows' hashes. They are numbered from `first`, `among` those placed from `offset`."""
+
+    number: int
+    parcels: list[Parcel]
+    first: int
+    among: int
+    offset: int
+
+
+class ParallelSource(source.Source):
+    def __init__(
+        self, store: OpenStore, pieces: Pieces, column_request: source.ColumnRequest
+    ) -> None:
+        self._store = store
+        self._pieces = pieces
+        self._column_request = column_request
+
+    def _digests(self) -> source.Digests:
+        (rows, _, schema), tallies = self._hashed
+        fields = sorted((field.name, str(field.type)) for field in schema)
+        required = [field for field in fields if self._column_request.requires(field[0])]
+        _, whole, own = (sum(numbers) % 2**64 for numbers in zip(*tallies, strict=True))
+        return source.Digests(
+            source.short_digest(required, rows, own), source.short_digest(fields, rows, whole)
+        )
+
+    def write(
+        self, preparation: source.PrepareOptions, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
+        (measures, tallies), store, pieces = self._hashed, self._store, self._pieces
+        folder = f"{train_folder}/_exchange"
+        val_rows = self._validation_rows(preparation.validation)
+        places = self._places(preparation, val_rows, folder)
+        size = max(BUCKET_BYTES, _PARCEL_BYTES * len(pieces))
+        buckets = Buckets(preparation, measures, val_rows, train_folder, val_folder, size)
+        orders = [(n, tally, places.get(n, [])) for n, tally in enumerate(tallies)]
+        rows = by_receiver(pieces.gather(partial(_post_rows, store, folder, buckets), orders))
+        files = [(path, [rows[edge] for edge in edges]) for path, edges in buckets.files.items()]
+        versions = pieces.map(partial(_write_file, store, preparation), files)
+        self._require_seen(list(buckets.files))
+        return dict(zip(buckets.files, versions, strict=True))
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    @cached_property
+    def _hashed(self) -> tuple[Measures, list[_Tally]]:
+        """Values are hashed only once all pieces have the same types."""
+        pieces, column_request, nothing = (
+            self._pieces,
+            self._column_request,
+            [None] * len(self._pieces),
+        )
+        pieces.replace(partial(_as_arrow, column_request))
+        found = [each for each in pieces.gather(_measures, nothing) if each.rows]
+        source.require_rows(sum(each.rows for each in found))
+        schema = common_schema([each.schema for each in found], column_request, "partitions")
+        pieces.replace(partial(_with_hashes, schema, column_request))
+        tallies = pieces.gather(_tally, nothing)
+        rows, size = sum(tally.rows for tally in tallies), sum(each.nbytes for each in found)
+        return Measures(rows, size + 1, schema), tallies
+
+    def _validation_rows(self, validation: float | str) -> int:
+        rows = self._hashed[0].rows
+        if not isinstance(validation, str):
+            return source.validation_rows(rows, validation)
+        counts = self._pieces.gather(count_flags, [validation] * len(self._pieces))
+        return source.marked_rows(validation, rows, counts)
+
+    def _places(
+        self, preparation: source.PrepareOptions, val_rows: int, folder: str
+    ) -> dict[int, list[Parcel]]:
+        """For each piece, its rows' places. Only hashes travel to find them."""
+        (measures, tallies), store = self._hashed, self._store
+        flag = preparation.validation if isinstance(preparation.validation, str) else None
+        each_side = -(-measures.rows // RANGE_ROWS)
+        send = partial(_post_hashes, store, folder, flag, each_side)
+        posted = self._pieces.gather(send, list(enumerate(tallies)))
+        self._require_seen([parcels[0].path for parcels in posted if parcels])
+        ahead, ranges, seen = val_rows if flag else 0, [], 0
+        for number, parcels in by_receiver(posted).items():
+            count, offset = (ahead, 0) if number < each_side else (measures.rows - ahead, ahead)
+            ranges.append(_Range(number, parcels, seen - offset, count, offset))
+            seen += sum(parcel.rows for parcel in parcels)
+        answer = partial(_post_places, store, folder, derive_seed(preparation.seed, "split"))
+        return by_receiver(self._pieces.map(answer, ranges))
+
+    def _require_seen(self, paths: list[str]) -> None:
+        for folder in {path.rpartition("/")[0] for path in paths}:
+            seen = {f"{folder}/{file}" for file in self._store.files(folder)}
+            for path in paths:
+                if path.rpartition("/")[0] == folder and path not in seen:
+                    raise DataError(
+                        f"A task wrote {path}, but the driver does not find it. On a cluster, the "
+                        "driver and every worker must see the store at the same path."
+                    )
+
+
+def _as_arrow(column_request: source.ColumnRequest, piece: Any) -> pa.Table:
+    table = to_storable(piece, column_request)
+    columns = [plain(c) if pa.types.is_dictionary(c.type) else c for c in table.columns]
+    return pa.table(columns, table.column_names)
+
+
+def _measures(table: pa.Table, _: None) -> Measures:
+    return Measures(len(table), table.nbytes, table.schema)
+
+
+def _with_hashes(
+    schema: pa.Schema, column_request: source.ColumnRequest, table: pa.Table
+) -> pa.Table:
+    table = table.select(schema.names).cast(schema) if len(table) else schema.empty_table()
+    hashes = {name: column_hashes(table[name]) for name in sorted(schema.names)}
+    own = [
+        each for name, each in hashes.items() if name in column_request.deciding
+    ] or hashes.values()
+    required = [each for name, each in hashes.items() if column_request.requires(name)]
+    table = table.append_column(_REQUIRED, pa.array(combined(len(table), required)))
+    table = table.append_column(_OWN, pa.array(combined(len(table), own)))
+    return table.append_column(_CONTENT, pa.array(combined(len(table), hashes.values())))
+
+
+def _tally(table: pa.Table, _: None = None) -> _Tally:
+    return _Tally(
+        len(table), *(int(table[name].to_numpy().sum()) for name in (_CONTENT, _REQUIRED))
+    )
+
+
+def _by_hash(table: pa.Table) -> Array:
+    return np.lexsort((table[_CONTENT].to_numpy(), table[_OWN].to_numpy()))
+
+
+def _checked_order(table: pa.Table, tally: _Tally) -> Array:
+    """An engine makes a lost piece again, perhaps in another order, or even with other rows."""
+    if _tally(table) != tally:
+        raise source.table_changed()
+    return _by_hash(table)
+
+
+def _grouped(table: pa.Table, numbers: Array) -> Iterator[tuple[int, pa.Table]]:
+    order = np.argsort(numbers, kind="stable")
+    table = table.take(order)
+    for number, start, count in zip(
+        *np.unique(numbers[order], return_index=True, return_counts=True), strict=True
+    ):
+        yield int(number), table.slice(start, count)
+
+
+def _post_hashes(
+    store: OpenStore,
+    folder: str,
+    flag: str | None,
+    each_side: int,
+    table: pa.Table,
+    order: tuple[int, _Tally],
+) -> list[Parcel]:
+    """The rows that `flag` marks go to the first `each_side` ranges, and the others to the next."""
+    piece, tally = order
+    by_hash = _checked_order(table, tally)
+    hashes = table.select([_OWN, _CONTENT]).take(by_hash)
+    hashes = hashes.append_column("piece", pa.array(np.full(len(table), piece, "int32")))
+    hashes = hashes.append_column("row", pa.array(np.arange(len(table))))
+    high = (hashes[_OWN].to_numpy() >> np.uint64(33)).astype("int64")
+    marked = flags_of(table, flag)[by_hash] == 1 if flag else False
+    ranges = (high * each_side >> 31) + np.where(marked, 0, each_side)
+    return post(store, f"{folder}/hashes-{piece}", _grouped(hashes, ranges))
+
+
+def _post_places(store: OpenStore, folder: str, seed: int, own: _Range) -> list[Parcel]:
+    hashes = receive(store, own.parcels)
+    hashes = hashes.take(_by_hash(hashes))
+    places = own.offset + shuffled_positions(own.first + np.arange(len(hashes)), own.among, seed)
+    answers = _grouped(
+        pa.table({"row": hashes["row"], POSITION: places}), hashes["piece"].to_numpy()
+    )
+    return post(store, f"{folder}/places-{own.number}", answers)
+
+
+def _post_rows(
+    store: OpenStore,
+    folder: str,
+    buckets: Buckets,
+    table: pa.Table,
+    order: tuple[int, _Tally, list[Parcel]],
+) -> list[Parcel]:
+    piece, tally, parcels = order
+    if not parcels:
+        return []
+    answers, places = receive(store, parcels), np.empty(len(table), "int64")
+    places[_checked_order(table, tally)[answers["row"].to_numpy()]] = answers[POSITION].to_numpy()
+    placed = table.drop_columns([_OWN, _CONTENT, _REQUIRED])
+    placed = placed.append_column(POSITION, pa.array(places))
+    return post(store, f"{folder}/rows-{piece}", buckets.cut(placed))
+
+
+def _write_file(
+    store: OpenStore, preparation: source.PrepareOptions, file: tuple[str, list[list[Parcel]]]
+) -> FileVersion:
+    path, buckets = file
+    return write_buckets(store, path, (receive(store, parcels) for parcels in buckets), preparation)

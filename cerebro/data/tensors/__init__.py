@@ -1,0 +1,1 @@
+"""Turning columns into the arrays that a model takes."""

@@ -1,0 +1,201 @@
+"""A trial's view of a table: which rows it keeps, and the tensors that they become."""
+
+import math
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.checks import listed, suggestion
+from cerebro.data.tensors.decoding import (
+    Array,
+    Cells,
+    decode,
+    flat_rows,
+    missing_error,
+    not_a_number,
+)
+from cerebro.data.tensors.wiring import Wire, fitted_shape, holds
+from cerebro.errors import DataError
+from cerebro.layout import Column, column_names
+
+_ROW = "cerebro_row_"
+
+
+@dataclass(frozen=True)
+class View:
+    """Training and `transform` both convert through this."""
+
+    wires: tuple[Wire, ...]
+    columns: Mapping[str, Column]
+    row_filter: Any = None
+
+    @cached_property
+    def names(self) -> list[str]:
+        return column_names(*(wire.columns for wire in self.wires))
+
+    @cached_property
+    def key(self) -> tuple[tuple[Wire, ...], bytes]:
+        """Equal for views that give equal arrays."""
+        return self.wires, pickle.dumps(self.row_filter)
+
+    @property
+    def keeps_all(self) -> bool:
+        chosen = [self.columns[name] for name in self.names]
+        return self.row_filter is None and not any(c.drop and c.missing for c in chosen)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Of the arrays; for text, on average."""
+        return max(1, sum(map(self._row_bytes, self.wires)))
+
+    def filter_names(self, schema: pa.Schema) -> list[str]:
+        """The columns that the filter reads. Arrow does not say, so each is left out in turn."""
+        if self.row_filter is None:
+            return []
+        names = [name for name in schema.names if name in str(self.row_filter)]
+        empty = pa.schema([schema.field(name) for name in names]).empty_table()
+        if error := self._filter_error(empty):
+            unknown = error.partition("FieldRef.Name(")[2].partition(") in")[0]
+            lacking = f'there is no column "{unknown}".{suggestion(unknown, schema.names)}'
+            why = lacking if unknown else f"{error}."
+            raise DataError(
+                f"row_filter {self.row_filter} cannot be used: {why} "
+                f"The columns are {listed(f'{field.name}: {field.type}' for field in schema)}."
+            )
+        return [name for name in names if self._filter_error(empty.drop_columns([name]))]
+
+    def by_length(self, table: pa.Table) -> Iterator[tuple["View", Array]]:
+        """The numbers of the table's rows, in groups, each with a view that cuts none of them.
+
+        A row is padded no further than in training, so its neighbours cannot sway its prediction.
+        """
+        lengths = np.zeros((len(table), len(self.wires)), "int64")
+        for number, wire in enumerate(self.wires):
+            axes = decode(wire.columns[0], table[wire.columns[0]]).axes if wire.stretches else ()
+            if axes:
+                lengths[:, number] = np.where(axes[0].lengths > wire.shape[0], axes[0].lengths, 0)
+        for group in np.unique(lengths, axis=0).tolist() if lengths.any() else lengths[:1].tolist():
+            wires = tuple(
+                replace(w, shape=(n, *w.shape[1:]), padded_to=(n, *(w.padded_to or ())[1:]))
+                if n
+                else w
+                for w, n in zip(self.wires, group, strict=True)
+            )
+            yield replace(self, wires=wires), np.flatnonzero((lengths == group).all(axis=1))
+
+    def convert(self, table: pa.Table, filter_names: list[str]) -> tuple[list[Array], Array]:
+        """An array for each wire, and the numbers of the table's rows that they hold."""
+        kept = np.arange(len(table))
+        if self.row_filter is not None:
+            numbered = table.select(filter_names).append_column(_ROW, pa.array(kept))
+            kept = np.sort(numbered.filter(self.row_filter)[_ROW].to_numpy())
+            table = table.select(self.names).take(kept)
+        cells = {name: decode(name, table[name]) for name in self.names}
+        dropped = np.zeros(len(table), bool)
+        for name in self.names:
+            dropped |= cells[name].missing & self.columns[name].drop
+        if dropped.any():
+            kept, table = kept[~dropped], table.select(self.names).filter(pa.array(~dropped))
+            cells = {name: decode(name, table[name]) for name in self.names}
+        for name, each in cells.items():
+            if self.columns[name].fill is None and each.missing.any():
+                raise missing_error(
+                    name, int(each.missing.sum()), each.rows, "Fill or remove them here, or pass"
+                )
+        return [self._assemble(wire, cells, len(kept)) for wire in self.wires], kept
+
+    def _assemble(self, wire: Wire, cells: dict[str, Cells], rows: int) -> Array:
+        dtype = object if wire.dtype == "string" else wire.dtype
+        if not rows:
+            return np.zeros((0, *wire.shape), dtype)
+        parts = [_dense(self.columns[name], cells[name], wire) for name in wire.columns]
+        if wire.classes is not None:
+            parts = [_numbered(wire, parts[0])]
+        for name, part in zip(wire.columns, parts, strict=True):
+            _check_values(name, part, wire)
+        if wire.one_hot:
+            parts = [parts[0][..., None] == np.arange(wire.shape[-1])]
+        joined = np.concatenate([*map(flat_rows, parts)], axis=1, dtype=dtype, casting="unsafe")
+        return joined.reshape(rows, *wire.shape)
+
+    def _row_bytes(self, wire: Wire) -> int:
+        if wire.dtype != "string":
+            return math.prod(wire.shape) * np.dtype(wire.dtype).itemsize
+        stored = sum(self.columns[name].row_bytes for name in wire.columns)
+        return stored + 64 * math.prod(wire.shape)  # each string is a Python object
+
+    def _filter_error(self, table: pa.Table) -> str | None:
+        try:
+            table.filter(self.row_filter)
+        except (pa.ArrowException, TypeError) as error:
+            return str(error).partition("\n")[0]
+        return None
+
+
+def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
+    shape, name = wire.padded_to or column.shape, column.name
+    if cells.bad.all() and not any(cells.extents):  # nulls may come with any type
+        fill = str(column.fill) if column.is_text else column.fill
+        return np.full((cells.rows, *shape), fill, object if column.is_text else None)
+    if (cells.leaves.dtype == object) != column.is_text and not cells.bad.all():
+        odd = not_a_number(cells.leaves[~cells.bad]) if cells.leaves.dtype == object else None
+        found = f"text, such as {odd}" if odd else cells.dtype
+        raise DataError(
+            f'Column "{name}" holds {found}, but the model was trained on {column.dtype}. '
+            "Prepare it as the training table was."
+        )
+    even = [n for n in range(len(shape)) if n not in column.ragged]
+    if len(cells.axes) == len(shape) and all(
+        cells.extents[n] in (None, (shape[n], shape[n])) for n in even
+    ):
+        if any(found > size for found, size in zip(cells.shape, shape, strict=True)):
+            warnings.warn(
+                f'Column "{name}" has rows longer than {shape}, which are cut at their ends.',
+                stacklevel=1,
+            )
+        values = cells.dense(shape, column.fill)
+        return np.where(values == 0, "", values) if column.is_text and cells.bad.all() else values
+    if column.ragged or cells.ragged or fitted_shape(cells.shape, shape) is None:
+        found = "of different sizes, up to" if cells.ragged else "of shape"
+        raise DataError(
+            f'Column "{name}" has rows {found} {cells.shape}, but the model was trained on '
+            f"{column.shape}. Prepare it as the training table was."
+        )
+    return cells.dense(cells.shape, column.fill)
+
+
+def _numbered(wire: Wire, values: Array) -> Array:
+    places = {value: place for place, value in enumerate(wire.classes or ())}
+    places |= {value.encode(): place for value, place in places.items() if isinstance(value, str)}
+    try:
+        return np.array([places[value] for value in values.ravel().tolist()]).reshape(values.shape)
+    except KeyError as unknown:
+        raise DataError(
+            f'Column "{wire.columns[0]}" has the label {unknown}, which is not among its classes: '
+            f"{listed(wire.classes or ())}."
+        ) from None
+
+
+def _check_values(name: str, values: Array, wire: Wire) -> None:
+    """Casting would otherwise round or wrap them in silence."""
+    dtype = "int64" if wire.one_hot else wire.dtype
+    if dtype == "string" or not values.size:
+        return
+    if wire.bounds is None and np.can_cast(values.dtype, dtype):
+        return
+    low, high = float(values.min()), float(values.max())
+    whole = values.dtype.kind != "f" or "float" in dtype or bool((values % 1 == 0).all())
+    least, most = wire.bounds or (low, high)
+    if not holds(dtype, low, high, whole) or low < least or high > most:
+        limits = f" from {least:g} to {most:g}" if wire.bounds else ""
+        raise DataError(
+            f'Column "{name}" has {"values" if whole else "fractions"} from {low:g} to {high:g}, '
+            f"but the model takes {dtype}{limits} there. Convert the column, or filter out those "
+            "rows."
+        )

@@ -1,0 +1,105 @@
+"""Getting a user's actions into the journal, whether or not a driver is running the search."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from cerebro.errors import ConfigError, Untimely
+from cerebro.events import Event
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.steering import Action, events_of
+from cerebro.space.tree import Space
+from cerebro.storage.search_folder import SearchFolder
+
+Steer = Callable[[Action], list[Event]]
+
+
+class Dismissed(BaseException):
+    """Unwinds a run in another thread, as Ctrl-C does one in the main thread."""
+
+
+@dataclass(frozen=True)
+class _Handler:
+    thread: threading.Thread
+    steer: Steer
+    nudge: Callable[[], None]
+
+
+class ActionQueue:
+    """Any thread leaves actions here. The one that runs the search takes them, in order."""
+
+    def __init__(self) -> None:
+        self.dismissed = False
+        self._waiting: deque[tuple[Action, Future[list[Event]]]] = deque()
+        self._handler: _Handler | None = None
+
+    @property
+    def empty(self) -> bool:
+        return not self._waiting
+
+    @property
+    def handler(self) -> Steer | None:
+        return handler.steer if (handler := self._handler) else None
+
+    def post(self, action: Action) -> Future[list[Event]]:
+        answer: Future[list[Event]] = Future()
+        self._waiting.append((action, answer))
+        if handler := self._handler:
+            handler.nudge()
+            # A logger posts from the attendant's own thread, and would wait for itself.
+            while handler.thread is threading.current_thread() and not answer.done():
+                self.serve_one()
+        return answer
+
+    def dismiss(self) -> None:
+        self.dismissed = True
+        if handler := self._handler:
+            handler.nudge()
+
+    @contextmanager
+    def handled_by(self, steer: Steer, nudge: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """`nudge` tells this thread that there is something to serve."""
+        earlier = self._handler
+        self._handler = _Handler(threading.current_thread(), steer, nudge)
+        try:
+            yield
+        finally:
+            self._handler = earlier
+
+    def serve_one(self) -> bool:
+        """False if none was waiting."""
+        assert self._handler is not None
+        if self.dismissed:
+            raise Dismissed
+        if not self._waiting:
+            return False
+        action, answer = self._waiting.popleft()
+        try:
+            answer.set_result(self._handler.steer(action))
+        except BaseException as error:
+            answer.set_exception(error)
+            if not isinstance(error, ConfigError):
+                raise
+        return True
+
+    def refuse_all(self, error: BaseException) -> None:
+        while self._waiting:
+            self._waiting.popleft()[1].set_exception(error)
+
+
+def steer_stored(folder: SearchFolder, space: Space, action: Action) -> list[Event]:
+    """For a search that no driver is running. The next one carries out what is journalled here."""
+    with folder.lock() as holder:
+        if holder:
+            raise Untimely(f'"{folder.name}" is running in {holder}, and only that can steer it.')
+        journal = folder.journal()
+        state = SearchState.fold(journal.read())
+        if state is None:
+            raise Untimely(f'"{folder.name}" has not begun, so it has no trials yet.')
+        found = [replace(event, at=time.time()) for event in events_of(action, state, space)]
+        journal.append(found)
+        return found

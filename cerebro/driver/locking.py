@@ -1,0 +1,108 @@
+"""Taking up a search in a store: a new one, or a stored one that may be resumed."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cerebro.driver.fingerprints import PYTHON, Fingerprint, python_version
+from cerebro.errors import ConfigError, StoreError
+from cerebro.events import Limits, SearchCreated
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.open_store import OpenStore
+from cerebro.storage.search_folder import SearchFolder, search_names
+
+
+@dataclass(frozen=True)
+class LockedSearch:
+    """`stored` is None for a new search."""
+
+    folder: SearchFolder
+    stored: SearchState | None
+
+
+@contextmanager
+def lock_search(
+    store: OpenStore, name: str | None, fingerprint: Fingerprint, limits: Limits
+) -> Iterator[LockedSearch]:
+    """Holds the search's name against other drivers."""
+    if name is None:
+        for folder in _with_fingerprint(store, fingerprint):
+            with folder.lock() as holder:
+                stored = None if holder else SearchState.fold(folder.journal().read())
+                unfinished = stored and not stored.ended and not lowered(stored.limits, limits)
+                if stored and unfinished and not fingerprint.changes(stored):
+                    yield LockedSearch(folder, stored)
+                    return
+        searcher = fingerprint.parts["searcher"]
+        name = new_name(searcher.partition("(")[0].removesuffix("Search").lower())
+    folder = SearchFolder(store, name)
+    with folder.lock() as holder:
+        if holder:
+            raise ConfigError(
+                f'The search "{name}" is already running, in {holder}. Wait for it to end, or use '
+                "another name."
+            )
+        stored = SearchState.fold(folder.journal().read())
+        if stored and starts_afresh(stored):
+            stored = None
+        if stored:
+            check_resumable(stored, fingerprint, limits)
+        yield LockedSearch(folder, stored)
+
+
+def new_name(method: str) -> str:
+    return f"{method}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def starts_afresh(stored: SearchState) -> bool:
+    """It ended with no model to lose."""
+    return stored.ended and not stored.ranking()
+
+
+def is_finished(stored: SearchState, limits: Limits) -> bool:
+    """Whether a run with these limits would have nothing to do."""
+    old = stored.limits
+    if stored.cancelled and stored.ended:
+        return limits == old
+    if stored.status == "stopped":
+        return limits.time_budget_s is not None and limits.time_budget_s <= (old.time_budget_s or 0)
+    same = (old.num_models, old.num_epochs) == (limits.num_models, limits.num_epochs)
+    return stored.status == "completed" and same
+
+
+def _with_fingerprint(store: OpenStore, fingerprint: Fingerprint) -> Iterator[SearchFolder]:
+    for name in reversed(search_names(store)):
+        folder = SearchFolder(store, name)
+        try:
+            first = next(folder.journal().read(), None)
+        except StoreError:  # another search's damage is no reason to refuse this one
+            continue
+        if isinstance(first, SearchCreated) and fingerprint.resembles(first.fingerprint):
+            yield folder
+
+
+def lowered(old: Limits, new: Limits) -> list[str]:
+    return [
+        f"{name} (was {getattr(old, name)}, now {getattr(new, name)}; it can only be raised)"
+        for name in ("num_models", "num_epochs")
+        if getattr(new, name) < getattr(old, name)
+    ]
+
+
+def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limits) -> None:
+    changes = fingerprint.changes(stored)
+    if changes and (python := stored.fingerprint.get(PYTHON)) not in (None, python_version()):
+        raise ConfigError(
+            f'The search "{stored.name}" ran on Python {python}, and this is {python_version()}. '
+            f"Its builder is known by its bytecode, so only Python {python} can resume it. To "
+            "start afresh, use another name. To read it, call "
+            f'load_result(store, "{stored.name}").'
+        )
+    if changes := changes or lowered(stored.limits, limits):
+        raise ConfigError(
+            f'The store already has a search named "{stored.name}", and this one differs from it '
+            f"in {'; and in '.join(changes)}. To resume it, undo that. To start afresh, use "
+            f'another name. To read it, call load_result(store, "{stored.name}").'
+        )

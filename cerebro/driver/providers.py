@@ -1,0 +1,194 @@
+"""Where a search's rows come from, and making sure that they stay the same."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from cerebro.data.prepare.partitions import Map, identified, require_unchanged, scan
+from cerebro.data.prepare.prepared import PreparedData
+from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, short_digest
+from cerebro.driver.fingerprints import TABLE, VERSION, Parts
+from cerebro.driver.requirements import DataRequirements, lay_out, warn_of_unused_bulk
+from cerebro.errors import DamagedData, DataError, StoreError
+from cerebro.layout import Layout, Split
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.formats import FORMAT
+from cerebro.storage.open_store import OpenStore
+
+_log = logging.getLogger("cerebro")
+
+
+class DataProvider(ABC):
+    """`run` applies a function that reads the store, where the workers will be."""
+
+    def __init__(self, store: OpenStore, requirements: DataRequirements, run: Map) -> None:
+        self._store = store
+        self._requirements = requirements
+        self._run = run
+
+    @abstractmethod
+    def fingerprint(self) -> Parts:
+        """Says which rows these are, however many workers there will be."""
+
+    def fingerprint_in_format_1(self, stored: Parts) -> Parts:
+        """The parts that format 1 digested otherwise, to compare with those `stored`."""
+        return {}
+
+    @abstractmethod
+    def lay_out(self, workers: int) -> Layout:
+        """For a new search."""
+
+    def restore(self, state: SearchState) -> Layout:
+        """A stored search's layout, once its files are known to be in place, with their times."""
+        return require_unchanged(self._store, state.layout, self._run)
+
+    def confirm(self, state: SearchState) -> None:  # noqa: B027
+        """Checks what the fingerprint cannot, before a finished search's result is returned."""
+
+    def distrust(self, layout: Layout) -> None:  # noqa: B027
+        """A worker has found one of the files damaged."""
+
+    def close(self) -> None:  # noqa: B027
+        """The table is no longer needed."""
+
+
+class FromPrepared(DataProvider):
+    """The store's own training and validation folders."""
+
+    def fingerprint(self) -> Parts:
+        return {"data": "-".join(split.digest for split in self._prepared.splits(1))}
+
+    def lay_out(self, workers: int) -> Layout:
+        splits = self._prepared.splits(workers, self._run)
+        return lay_out(self._store, splits, self._requirements, self._run)
+
+    def confirm(self, state: SearchState) -> None:
+        """The digest is of the files' ends, so it can miss a change to a few rows."""
+        if state.layout.train.files:
+            self.restore(state)
+
+    @property
+    def _prepared(self) -> PreparedData:
+        return PreparedData(self._store, self._store.train_path, self._store.val_path)
+
+
+class FromStored(DataProvider):
+    """For a search that has begun: the files that it trained on, whatever became of its table."""
+
+    def fingerprint(self) -> Parts:
+        return {}
+
+    def lay_out(self, workers: int) -> Layout:
+        raise StoreError(f"The search is no longer in {self._store.runs_path}. Start it again.")
+
+
+class FromTable(DataProvider):
+    """Prepared under `data/<digest>/`, where later searches on the same table find it."""
+
+    holds_out = True
+
+    def __init__(
+        self,
+        store: OpenStore,
+        requirements: DataRequirements,
+        run: Map,
+        open_source: Callable[[ColumnRequest], Source],
+        preparation: PrepareOptions,
+    ) -> None:
+        super().__init__(store, requirements, run)
+        self._open_source = open_source
+        self._preparation = preparation
+        self._source = open_source(requirements.column_request(preparation.validation))
+
+    def fingerprint(self) -> Parts:
+        own, whole = self._source.digests
+        return {"data": own, TABLE: whole, "validation": repr(self._preparation.validation)}
+
+    def fingerprint_in_format_1(self, stored: Parts) -> Parts:
+        return {"data": stored["data"]} if self._columns_in_format_1(stored) else {}
+
+    def lay_out(self, workers: int) -> Layout:
+        preparation = replace(self._preparation, partitions=workers)
+        name = short_digest(FORMAT, *self._source.digests, preparation)
+        cache = self._cache(f"data/{name}/val_data")
+        splits = cache.ensure(self._source, preparation, self._run)
+        try:
+            layout = self._profiled(*splits, workers)
+        except DamagedData as damage:  # inside a page, where only reading it shows
+            _log.warning("The table is prepared again. %s", damage.cause)
+            cache.distrust()
+            layout = self._profiled(*cache.ensure(self._source, preparation, self._run), workers)
+        warn_of_unused_bulk(layout)
+        return layout
+
+    def restore(self, state: SearchState) -> Layout:
+        layout, stored = state.layout, state.fingerprint
+        cache = self._cache(layout.val.folder)
+        differs = VERSION in stored and stored.get(TABLE) != self._source.digests.whole
+        try:
+            layout = require_unchanged(self._store, layout, self._run, cache.is_trusted)
+        except DamagedData as damage:
+            if differs:
+                remedy = (
+                    "It cannot be prepared again as it was, since columns that no trial has used "
+                    "have changed. Give them their old values, restore the folder from a copy, or "
+                    "use another name."
+                )
+                raise DamagedData(damage.cause, remedy) from None
+            _log.warning("The table is prepared again. %s", damage.cause)
+        else:
+            if differs:
+                _log.warning(
+                    "The table has changed, but only in columns that no trial has used. The search "
+                    "goes on with those as they first were."
+                )
+            return layout
+        partitions = max(len(layout.train.partitions), len(layout.val.partitions))
+        preparation = replace(self._preparation, partitions=partitions)
+        if column_request := VERSION not in stored and self._columns_in_format_1(stored):
+            with closing(self._open_source(column_request)) as source:
+                cache.write(source, replace(preparation, page_checksums=False))
+        else:
+            cache.write(self._source, preparation)
+        return require_unchanged(self._store, layout, self._run)
+
+    def distrust(self, layout: Layout) -> None:
+        with suppress(StoreError):
+            self._cache(layout.val.folder).distrust()
+
+    def close(self) -> None:
+        self._source.close()
+
+    def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
+        return lay_out(self._store, (train, val), self._requirements, self._run)
+
+    def _cache(self, val_folder: str) -> PreparedData:
+        both = self._store.absolute(val_folder.rpartition("/")[0])
+        return PreparedData(self._store, f"{both}/train_data", f"{both}/val_data", cache=True)
+
+    def _columns_in_format_1(self, stored: Parts) -> ColumnRequest | None:
+        """That format kept either the search's own columns or all, and does not say which."""
+        for column_request in self._requirements.column_requests_in_format_1(
+            self._preparation.validation
+        ):
+            with suppress(DataError), closing(self._open_source(column_request)) as source:
+                if source.digests.whole == stored["data"]:
+                    return column_request
+        return None
+
+
+class FromWholeTable(FromTable):
+    """Trains on the validation rows too. It shares its files with a search on the same table."""
+
+    holds_out = False
+
+    def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
+        known = {
+            f"{split.folder.rpartition('/')[2]}/{file}": version
+            for split in (train, val)
+            for file, version in (split.files or {}).items()
+        }
+        both = scan(self._store, self._store.absolute(val.folder.rpartition("/")[0]), workers)
+        return super()._profiled(identified(self._store, both, known, self._run), val, workers)

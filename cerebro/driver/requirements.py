@@ -1,0 +1,121 @@
+"""What a search needs of its table, and the one pass over the rows that checks it."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import partial
+
+from cerebro.checks import listed, suggestion
+from cerebro.data.loading.reader import ArrowReader
+from cerebro.data.prepare.partitions import Map
+from cerebro.data.profiling import profiles
+from cerebro.data.profiling.missing import Missing
+from cerebro.data.sources.source import ColumnRequest
+from cerebro.data.sources.tables import require_columns
+from cerebro.errors import DataError
+from cerebro.layout import Layout, Selection, Split, column_names
+from cerebro.storage.open_store import OpenStore
+
+_DEFAULT_NAMES = ("features", "label")
+_MUCH_BYTES = 256 << 20
+
+_log = logging.getLogger("cerebro")
+
+
+@dataclass(frozen=True)
+class DataRequirements:
+    """The search's own columns, and how to treat them.
+
+    Only a trial's Estimator says which columns and rows it uses, and a trial may be added at any
+    time. So all columns are kept, and each trial is left to find the faults that it meets.
+    """
+
+    features: Selection
+    labels: Selection
+    missing: Missing = field(default_factory=Missing)
+    summary: bool = False
+
+    def column_request(self, validation: float | str | None) -> ColumnRequest:
+        """A default name that the table lacks is no mistake until a trial falls back on it."""
+        own = column_names(self.features, self.labels)
+        defaults = tuple(name for name in own if name in _DEFAULT_NAMES and name != validation)
+        required = [name for name in own if name not in defaults]
+        marks = [validation] if isinstance(validation, str) else []
+        return ColumnRequest(tuple(dict.fromkeys(required + marks)), True, tuple(own), defaults)
+
+    def column_requests_in_format_1(self, validation: float | str) -> list[ColumnRequest]:
+        """Its own columns alone, and all."""
+        column_request = self.column_request(validation)
+        own = tuple(dict.fromkeys([*column_request.deciding, *column_request.required]))
+        return [
+            ColumnRequest(own, False, column_request.deciding),
+            ColumnRequest(column_request.required, True, column_request.deciding),
+        ]
+
+
+def lay_out(
+    store: OpenStore, splits: tuple[Split, Split], requirements: DataRequirements, run: Map
+) -> Layout:
+    """Reads every row, to find each column's shape and range."""
+    tasks = [
+        (split, number, requirements.summary and split is splits[0])
+        for split in splits
+        for number in range(len(split.partitions))
+    ]
+    first = splits[0].partitions[0][0].file
+    present = ArrowReader.of(store, splits[0]).schema(first).names
+    tallies = run(partial(_profile, store), tasks)
+    layout = profiles.conclude(
+        Layout(*splits, requirements.features, requirements.labels, {}),
+        tallies,
+        requirements.missing,
+    )
+    present = list(dict.fromkeys([*present, *layout.columns, *layout.unusable]))
+    require_columns(requirements.column_request(None).required, present)
+    _warn_of_likely_mistakes(layout, requirements)
+    return layout
+
+
+def fault_in_own_columns(layout: Layout) -> str | None:
+    """What would stop a trial that takes the search's own columns, and all of their rows."""
+    present = {*layout.columns, *layout.unusable}
+    try:
+        own = filter(present.__contains__, column_names(layout.features, layout.labels))
+        profiles.usable_columns(layout, own, filtered=False)
+    except DataError as error:
+        return str(error)
+    return None
+
+
+def warn_of_unused_bulk(layout: Layout) -> None:
+    own, rows = column_names(layout.features, layout.labels), layout.train.rows + layout.val.rows
+    sizes = {name: column.row_bytes * rows for name, column in layout.columns.items()}
+    others = sorted(sizes.keys() - own, key=sizes.__getitem__, reverse=True)
+    if (size := sum(sizes[name] for name in others)) > max(_MUCH_BYTES, sum(sizes.values()) / 2):
+        _log.warning(
+            "%d MiB of the prepared data are columns that the search does not name (%s). Unless "
+            "trials choose them, leave them out of the table, and it is prepared sooner.",
+            *(size >> 20, listed(others, 3)),
+        )
+
+
+def _warn_of_likely_mistakes(layout: Layout, requirements: DataRequirements) -> None:
+    features, labels = column_names(requirements.features), column_names(requirements.labels)
+    for name in dict(requirements.missing.by_column).keys() - {*layout.columns, *layout.unusable}:
+        hint = suggestion(name, layout.columns)
+        _log.warning('missing names "%s", which no trial uses.%s', name, hint)
+    if set(labels) & set(features) and set(features) - set(labels):  # not an autoencoder
+        _log.warning(
+            "%s is in both feature_columns and label_columns, so models are shown the answer.",
+            listed(name for name in labels if name in features),
+        )
+    for name in set(labels).difference(features).intersection(layout.columns):
+        if (column := layout.columns[name]).missing and column.fill is not None:
+            _log.warning(
+                'The label "%s" is missing in %d rows, which will be trained on as %r. To leave '
+                'them out, give missing a dict with "drop" for it.',
+                *(name, column.missing, column.fill),
+            )
+
+
+def _profile(store: OpenStore, task: tuple[Split, int, bool]) -> dict[str, profiles.Tally]:
+    return profiles.profile_partition(store, *task)

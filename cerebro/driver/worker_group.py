@@ -1,0 +1,227 @@
+"""A pool's workers as the scheduler sees them: news in as signals, hops out as orders."""
+
+import logging
+import math
+import sys
+import time
+from queue import Empty
+from typing import Self
+
+from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
+from cerebro.driver.parameter_servers import ParameterServers
+from cerebro.driver.watchdog import Watch, Watchdog
+from cerebro.errors import SearchFailed
+from cerebro.scheduling import signals
+from cerebro.storage.checkpoint_files import DamagedCheckpoint
+from cerebro.worker import messages
+
+LATE_AFTER_S = 30.0
+ABANDONED_FOR_S = 30.0
+HURRIED_FOR_S = 2.0
+
+_log = logging.getLogger("cerebro")
+
+
+class WorkerGroup:
+    def __init__(self, pool: Pool, opening: messages.OpenSearch, echo: bool) -> None:
+        self.size = pool.plan.workers
+        self.files: dict[str, bytes] = {}  # that came with the latest signal
+        self._pool = pool
+        self._opening = opening
+        self._echo = echo
+        self._links: dict[int, Link] = {}
+        self._busy: dict[int, str] = {}
+        self._abandoned: dict[int, float] = {}  # by worker, when to stop waiting for its hop
+        self._grace_s = ABANDONED_FOR_S
+        self._dismissed: list[Link] = []
+        self._watchdog = Watchdog(opening.hop_timeout_s)
+        self._parameter_servers = ParameterServers()
+        self._awaited = set(range(self.size))
+        self._given_up: set[int] = set()
+        self._late_at = math.inf
+        self._hopeless_at = time.monotonic() + pool.plan.start_timeout
+        self._warnings: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._news = self._pool.subscribe()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.tell_all(messages.CloseSearch())
+        self._pool.unsubscribe([*map(self._links.__getitem__, self._busy), *self._dismissed])
+
+    def run(self, worker: int, order: messages.RunHop) -> None:
+        self._busy[worker] = order.hop.attempt
+        self._watchdog.sent(worker, order.hop, time.monotonic())
+        self._links[worker].send(order)
+        if order.hop.share:
+            self._parameter_servers.enlist(order.hop.share, self._links[worker])
+
+    def abandon(self, worker: int) -> None:
+        """A hop cannot be interrupted, so a worker that goes on with it for long is replaced."""
+        self._abandoned.setdefault(worker, time.monotonic() + self._grace_s)
+        self._watchdog.landed(worker, time.monotonic())
+        self._parameter_servers.disband(self._links[worker])
+
+    def hurry(self) -> None:
+        """The budget is spent, so no hop is waited for long."""
+        self._grace_s, latest = HURRIED_FOR_S, time.monotonic() + HURRIED_FOR_S
+        self._abandoned = {worker: min(end, latest) for worker, end in self._abandoned.items()}
+        self._watchdog.hurry()
+
+    def nudge(self) -> None:
+        """Makes `next_signal` return. Any thread may call it."""
+        self._news.put(Heard(signals.Nudged()))
+
+    def tell_all(self, order: object) -> None:
+        for link in self._links.values():
+            link.send(order)
+
+    def next_signal(self, until: float) -> signals.Signal | None:
+        """None if `time.monotonic()` reaches `until` first."""
+        self.files = {}
+        while (now := time.monotonic()) < until:
+            if self._awaited and now >= self._late_at:
+                worker = self._awaited.pop()
+                _log.warning(
+                    "Worker %d has not started; going on with %d until it does.",
+                    worker,
+                    len(self._links),
+                )
+                return signals.WorkerLost(worker, "is late.")
+            if now >= self._hopeless_at:
+                raise SearchFailed(
+                    f"There was no worker for start_timeout={self._pool.plan.start_timeout:g} s. "
+                    "Free some of the cluster, or raise start_timeout."
+                )
+            for worker, end in self._abandoned.items():
+                if now >= end:
+                    return self._dismiss(worker, "was still at an abandoned hop.")
+            if signal := self._watch(now):
+                return signal
+            late_at = self._late_at if self._awaited else math.inf
+            alarms = [until, late_at, self._hopeless_at, self._watchdog.next_alarm, now + 60]
+            alarms += self._abandoned.values()
+            try:
+                news = self._news.get(timeout=max(min(alarms) - now, 0))
+            except Empty:
+                continue
+            if signal := self._translate(news):
+                return signal
+        return None
+
+    def _translate(self, news: News) -> signals.Signal | None:
+        if isinstance(news, Joined):
+            worker = news.link.place.worker
+            self._links[worker] = news.link
+            self._awaited.discard(worker)
+            self._late_at = min(self._late_at, time.monotonic() + LATE_AFTER_S)
+            self._hopeless_at = math.inf
+            news.link.send(self._opening)
+            return signals.WorkerJoined(news.link.place)
+        return self._lose(news) if isinstance(news, Lost) else self._hear(news.message)
+
+    def _watch(self, now: float) -> signals.Signal | None:
+        """Asks the workers of overdue hops where they stand, and acts on their answers."""
+        for overdue in self._watchdog.overdue(now):
+            for worker in overdue.stacks:
+                self._links[worker].send(messages.ShowStack(worker))
+        if (watch := self._watchdog.answered(now)) is None:
+            return None
+        verdict, stacks = self._watchdog.verdict(watch), _stacks(watch)
+        if verdict != "fail":
+            then = "The budget is spent, so it starts again"
+            if verdict == "warn":
+                then = "If it hangs, hop_timeout_s would end it"
+            took = f"has taken {now - watch.sent:.0f} s, far longer than expected"
+            _log.warning("%s %s. %s. %s", _named(watch), took, then, stacks)
+        if verdict == "warn":
+            return None
+        error = self._timed_out(watch, stacks) if verdict == "fail" else None
+        first, *others = watch.stacks
+        self._abandoned |= dict.fromkeys(others, now)
+        return self._dismiss(first, "took too long over a hop.", error)
+
+    def _timed_out(self, watch: Watch, where: str) -> str:
+        return f"{_named(watch)} ran for over hop_timeout_s={self._watchdog.timeout_s:g} s. {where}"
+
+    def _dismiss(self, worker: int, reason: str, error: str | None = None) -> signals.Signal:
+        """The pool replaces it, and reports the loss once more."""
+        self._links[worker].hang_up()
+        self._dismissed.append(self._links[worker])
+        return self._lose(Lost(worker, reason), error)
+
+    def _lose(self, loss: Lost, error: str | None = None) -> signals.Signal:
+        watch = self._watchdog.watch_of(loss.worker)
+        if watch and watch.asked is not None and self._watchdog.timeout_s is not None:
+            error = error or self._timed_out(watch, f"Its worker {loss.reason}")
+        self._watchdog.landed(loss.worker, time.monotonic())
+        self._busy.pop(loss.worker, None)
+        self._awaited.discard(loss.worker)
+        self._abandoned.pop(loss.worker, None)
+        if link := self._links.pop(loss.worker, None):
+            self._parameter_servers.disband(link)
+            _log.warning("Worker %d is being replaced: it %s", loss.worker, _gist(loss.reason))
+            if not self._links:
+                self._hopeless_at = time.monotonic() + self._pool.plan.start_timeout
+        if loss.final:
+            self._given_up.add(loss.worker)
+            if len(self._given_up) == self.size:
+                raise SearchFailed(f"No worker could be started. The last one {loss.reason}")
+            _log.warning("Going on without worker %d, which %s", loss.worker, loss.reason)
+        return signals.WorkerLost(loss.worker, loss.reason, error)
+
+    def _hear(self, message: object) -> signals.Signal | None:
+        match message:
+            case signals.Nudged():
+                return message
+            case messages.ToParameterServer():
+                self._parameter_servers.hear(message)
+            case messages.HopDone() | messages.HopError() | messages.HopHalted():
+                return self._land(message)
+            case messages.Stack():
+                if (watch := self._watchdog.watch_of(message.worker)) and watch.asked:
+                    watch.stacks[message.worker] = message.text
+            case messages.Printed() if self._echo:
+                sys.stdout.write(f"{message.line}\n")
+            case messages.Warned() if message.text not in self._warnings:
+                self._warnings.add(message.text)
+                _log.warning("A worker warns: %s", message.text)
+        return None
+
+    def _land(self, reply: messages.HopReply) -> signals.Signal | None:
+        worker = next((w for w, attempt in self._busy.items() if attempt == reply.attempt), None)
+        if worker is None:  # it has been dismissed
+            return None
+        del self._busy[worker]
+        done = isinstance(reply, messages.HopDone)
+        self._watchdog.landed(worker, time.monotonic(), getattr(reply, "seconds", None))
+        if not done:
+            self._parameter_servers.disband(self._links[worker])
+        if self._abandoned.pop(worker, None):  # its files may be gone, which is no fault
+            return signals.HopRaised(reply.attempt, "It was abandoned.", "crash")
+        match reply:
+            case messages.HopDone():
+                self.files = reply.files
+                return signals.HopSucceeded(reply.attempt, reply.outcome, reply.seconds)
+            case messages.HopError():
+                return signals.HopRaised(reply.attempt, reply.error, reply.blame)
+            case messages.HopHalted(error=DamagedCheckpoint()):
+                return signals.CheckpointUnread(reply.attempt, str(reply.error))
+        raise reply.error
+
+
+def _named(watch: Watch) -> str:
+    hop = watch.hop
+    return f'The "{hop.kind}" hop of trial {hop.trial}, in epoch {hop.epoch},'
+
+
+def _stacks(watch: Watch) -> str:
+    return "\n".join(
+        f"Worker {worker} stood at:\n{stack}" if stack else f"Worker {worker} did not say where."
+        for worker, stack in watch.stacks.items()
+    )
+
+
+def _gist(reason: str) -> str:
+    return reason.partition(" Its last output")[0]

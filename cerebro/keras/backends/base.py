@@ -1,0 +1,116 @@
+"""What Cerebro asks of one of Keras's backends."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from cerebro.data.loading.loader import Window
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Port, Wire
+from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.estimator import Estimator
+from cerebro.models.signature import Signature
+
+
+class Transformation(Protocol):
+    """A user's `transformation_fn`, for rows of one signature."""
+
+    def refuse_batches(self, port: Port) -> None: ...
+
+    def symbolic_inputs(self) -> Any: ...
+
+    def batch_spec(self) -> Any: ...
+
+    def batches(
+        self, windows: Iterator[Window], small: bool, size: int, seed: int, spare: set[int]
+    ) -> AbstractContextManager[Any]:
+        """For `Loop.over_batches`. It reseeds random layers, but for the variables in `spare`."""
+
+    def first_inputs(self, arrays: list[Array], rows: int) -> Any:
+        """The model's inputs in the first batch; None if no row is left."""
+
+    def inputs_row_by_row(self, arrays: list[Array]) -> Any: ...
+
+    def check_row_by_row(self, arrays: list[Array]) -> None: ...
+
+
+class KerasBackend(ABC):
+    """A "variable" here is what `internals.raw` gives: the object that holds the value."""
+
+    name: str
+    python_call: str
+    """The function that runs Python code from within a traced step."""
+    variable_types: tuple[type, ...]
+    shared_types: tuple[type, ...] = ()
+    """Others of its objects that a builder makes, and that cannot be pickled."""
+
+    @abstractmethod
+    def contained(self) -> AbstractContextManager[None]:
+        """Within this, Keras leaves the libraries under it as the rest of the process has them."""
+
+    @abstractmethod
+    def jit_compile(self, asked: bool) -> bool | str:
+        """What to compile a model with, for an Estimator's `jit_compile`."""
+
+    @abstractmethod
+    def check(self, estimator: Estimator) -> None:
+        """Refuse a compiled Estimator that cannot be trained here."""
+
+    @abstractmethod
+    def check_wires(self, wires: Sequence[Wire]) -> None:
+        """Refuse tensors of a type that the backend lacks."""
+
+    @abstractmethod
+    def transformation(
+        self, function: Callable[[Any], Any], signature: Signature
+    ) -> Transformation: ...
+
+    @abstractmethod
+    def read(self, variables: Sequence[Any]) -> list[Array]: ...
+
+    @abstractmethod
+    def assign(self, variable: Any, value: Array) -> None:
+        """A stored bfloat16 comes as uint16."""
+
+    @abstractmethod
+    def item_size(self, variable: Any) -> int: ...
+
+    @abstractmethod
+    def words_for(self, value: Any) -> tuple[Any, ...] | None:
+        """All that a trace can tell of one of the backend's own objects; None if that is unsure."""
+
+    @abstractmethod
+    def is_tensor(self, value: Any) -> bool:
+        """Whether it is one with a value, which NumPy can read."""
+
+    @abstractmethod
+    def batch_spec(self, wire: Wire) -> Any:
+        """It has a `shape` that starts with None, and a `dtype`."""
+
+    def checked(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Array]:
+        """In types that the backend has, if those can hold the values."""
+        return list(arrays)
+
+    @abstractmethod
+    def tensors(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Any]:
+        """As a loop takes them, and still in the host's memory."""
+
+    @abstractmethod
+    def take(self, rows: Any, indices: Array) -> Any:
+        """These rows of a nest of `tensors`."""
+
+    @abstractmethod
+    def builds_before_tracing(self, model: Any) -> bool:
+        """Whether Keras's symbolic build must make the variables; if not, the trace does."""
+
+    @abstractmethod
+    def loop(self, step: Step) -> Loop: ...
+
+    @abstractmethod
+    def respond(self, model: Any, inputs: Any) -> Any:
+        """The outputs for one batch of arrays, with nothing compiled. It builds a new model."""
+
+    @abstractmethod
+    def predicting(self, model: Any) -> Callable[[Any], list[Array]]:
+        """A compiled function from a batch of arrays, of any length, to the flat outputs."""

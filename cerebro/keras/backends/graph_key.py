@@ -1,0 +1,123 @@
+"""Telling when two models are certain to trace to the same graph.
+
+A config would not do: it hides closures, subclasses, and attributes that were set afterwards. So
+every object that a step can reach is described. Any that is not plain data, or Keras's own, makes
+the model unlike all others.
+"""
+
+import collections
+import hashlib
+import weakref
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+from cerebro.keras import internals
+
+_PLAIN = (type(None), bool, int, float, str, bytes, slice, type(...), np.generic, np.dtype)
+
+
+class BackendObjects(Protocol):
+    """What a Keras backend tells of its own objects; `KerasBackend` describes each member."""
+
+    variable_types: tuple[type, ...]
+
+    def words_for(self, value: Any) -> tuple[Any, ...] | None: ...
+    def is_tensor(self, value: Any) -> bool: ...
+
+
+@dataclass(frozen=True)
+class GraphKey:
+    """Models with one `key` differ only in the values of `variables`, which correspond in order."""
+
+    key: bytes
+    variables: list[Any]
+    roots: tuple[Any, ...]
+    backend: BackendObjects
+
+    def still_holds(self) -> bool:
+        """A callback may since have changed a part of the model that no edit records."""
+        now = graph_key_of(self.backend, *self.roots)
+        return now is not None and now.key == self.key
+
+
+def graph_key_of(backend: BackendObjects, *roots: Any) -> GraphKey | None:
+    walk = _Walk(backend)
+    pending = collections.deque(roots)  # not recursion, since a deep model is a long chain
+    while pending:
+        parts = walk.parts_of(pending.popleft())
+        if parts is None:
+            return None
+        pending.extend(parts)
+    return GraphKey(
+        hashlib.sha256(repr(walk.notes).encode()).digest(), walk.variables, roots, backend
+    )
+
+
+class _Walk:
+    def __init__(self, backend: BackendObjects) -> None:
+        self._backend = backend
+        self.notes: list[Any] = []
+        self.variables: list[Any] = []
+        self._seen: dict[int, tuple[int, Any]] = {}
+
+    def parts_of(self, value: Any) -> list[Any] | None:
+        """Notes what `value` is, and gives what it holds; None if that cannot be known."""
+        if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
+            return self._note(value)
+        words = self._backend.words_for(value)
+        is_variable = isinstance(value, self._backend.variable_types)
+        if words is not None and not is_variable:
+            return self._note(*words)
+        if type(value) is not tuple:  # whether equal tuples are one object is chance
+            if id(value) in self._seen:
+                return self._note("again", self._seen[id(value)][0])
+            self._seen[id(value)] = len(self._seen), value
+        if is_variable:
+            self.variables.append(value)
+            return self._holder(value) if words is None else self._note(*words)
+        if isinstance(value, np.ndarray) or self._backend.is_tensor(value):
+            array = np.asarray(value)
+            content = hashlib.sha256(array.tobytes()).digest()
+            return None if array.dtype == object else self._note(array.shape, array.dtype, content)
+        if isinstance(value, MethodType):
+            return self._note("method", parts=[value.__func__, value.__self__])
+        if isinstance(value, ModuleType):
+            return self._note(value.__name__) if value.__name__.startswith("keras.src.") else None
+        if isinstance(value, weakref.ref):
+            return self._note("reference", parts=[value()])
+        if isinstance(value, type | FunctionType | BuiltinFunctionType):
+            return self._definition(value)
+        return self._holder(value)
+
+    def _definition(self, value: Any) -> list[Any] | None:
+        if isinstance(value, type) and value.__module__ == "builtins":
+            return self._note(value.__name__)
+        if not internals.is_keras_own(value):
+            return None
+        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+        return self._note(id(getattr(value, "__code__", value)), parts=cells)
+
+    def _holder(self, value: Any) -> list[Any] | None:
+        kind = type(value)
+        if not (internals.is_keras_own(kind) or internals.is_container(kind)):
+            return None
+        if isinstance(value, keras.initializers.Initializer):  # it has done its work
+            return self._note("initializer")
+        if isinstance(value, dict):
+            return self._note(id(kind), parts=[part for item in value.items() for part in item])
+        if isinstance(value, list | tuple):
+            return self._note(id(kind), parts=list(value))
+        if isinstance(value, set | frozenset):
+            return self._note(sorted(value)) if all(type(v) is str for v in value) else None
+        attributes = internals.traced_attributes(value)
+        if attributes is None:
+            return None
+        return self._note(id(kind), *attributes, parts=list(attributes.values()))
+
+    def _note(self, *words: Any, parts: list[Any] | None = None) -> list[Any]:
+        self.notes.append((*words, len(parts or ())))
+        return parts or []

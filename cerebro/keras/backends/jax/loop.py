@@ -1,0 +1,90 @@
+"""A step that runs as one compiled scan over a window's batches."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras.backends.jax import internals, scans
+from cerebro.keras.backends.jax.stepping import PureStep
+from cerebro.keras.backends.loops import Loop, Step
+
+
+class ScanLoop(Loop):
+    """The variables get the scan's results at once, as arrays that the device has yet to fill."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step)
+        self._batch = step.batch
+        self._graph_key = step.graph_key
+        self._step = PureStep(step)
+        key = (step.name, step.graph_key.key) if step.graph_key else None
+        self._scans = (scans.shared.get(key) if key else None) or self._traced(step.batch_size)
+        if key and not self._step.strangers:
+            scans.share(key, self._scans)
+        self.variables = self._step.variables
+        self.shapes = self._scans.shapes
+
+    def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
+        start, short = 0, len(order) % batch_size
+        for count in self._scans.counts(len(order) // batch_size, batch_size):
+            indices = order[start : start + count * batch_size].reshape(count, batch_size)
+            tally = self._run(take(rows, indices), tally)[1]
+            start += indices.size
+        return self._run(take(rows, order[None, start:]), tally)[1] if short else tally
+
+    def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
+        logs, tally = self._run(jax.tree.map(lambda array: array[None], batch), tally)
+        return {key: value[0].tolist() for key, value in jax.device_get(logs).items()}, tally
+
+    def expect(self, lengths: Iterable[int]) -> None:
+        for length in lengths:
+            self._scan(1, length)
+
+    def settled(self, tally: Any) -> Any:
+        jax.block_until_ready(self._step.values())
+        return tally
+
+    def _used(self) -> Iterable[Any]:
+        return [self.variables[place] for place in self._scans.written]
+
+    def _run(self, batches: Any, tally: Any) -> tuple[Any, Any]:
+        count, size = jax.tree.leaves(batches)[0].shape[:2]
+        scan, batches = self._scan(count, size), jax.device_put(batches)
+        # With the next window on its way, wait: or all of them would pile up on the device.
+        values = jax.block_until_ready(self._step.values())
+        logs, changes = scan(values, batches)
+        for place, value in changes.items():
+            internals.hold(self.variables[place], value)
+        reports = {key: np.asarray(logs[key], "float64") for key in self._tallied}
+        return logs, {
+            "rows": tally["rows"] + count * size,
+            "last": {key: each[-1] for key, each in reports.items()},
+            "sum": {key: tally["sum"][key] + size * each.sum(0) for key, each in reports.items()},
+        }
+
+    def _scan(self, count: int, size: int) -> Any:
+        if (count, size) not in self._scans.compiled:
+            if self._graph_key and not self._graph_key.still_holds():
+                self._scans = replace(self._scans, compiled=dict(self._scans.compiled))
+                self._graph_key = None
+            logged = self._custom or count == 1
+            scan = scans.compile_scan(self._step, self._specs(count, size), logged)
+            self._scans.compiled[count, size] = scan
+        return self._scans.compiled[count, size]
+
+    def _traced(self, batch_size: int) -> scans.Scans:
+        logs, changes = self._step.discover(self._specs(batch_size))
+        return scans.Scans({key: value.shape for key, value in logs.items()}, list(changes))
+
+    def _specs(self, *leading: int) -> Any:
+        return jax.tree.map(
+            lambda spec: jax.ShapeDtypeStruct((*leading, *spec.shape[1:]), spec.dtype), self._batch
+        )
+
+
+def take(rows: Any, indices: Array) -> Any:
+    return jax.tree.map(lambda array: array.take(indices, axis=0), rows)

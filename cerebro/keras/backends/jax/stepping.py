@@ -1,0 +1,107 @@
+"""A model's own step as a pure function, which JAX can trace."""
+
+from collections import OrderedDict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from cerebro.checks import listed
+from cerebro.errors import ConfigError
+from cerebro.keras.backends.jax import internals
+from cerebro.keras.backends.loops import NO_LOSS, Step
+
+Changes = dict[int, Any]
+"""New arrays, by their variables' places."""
+
+
+class PureStep:
+    """`function(values, batch)` gives the logs and the `Changes`, from an array for each variable.
+
+    Keras passes a step only the model's variables. Any other that it uses, such as one in a loss's
+    closure, would be compiled in as a constant; `discover` makes those arguments too.
+    """
+
+    def __init__(self, step: Step) -> None:
+        model = step.model
+        self._step = step
+        self._state = [model.trainable_variables, model.non_trainable_variables]
+        if step.name == "train_step":
+            self._state.append(list(model.optimizer.variables))
+        self._state.append(model.metrics_variables)
+        self.variables = list({id(v): v for group in self._state for v in group}.values())
+        self.strangers: list[Any] = []
+        self.function = self._jitted()
+
+    def values(self) -> list[Any]:
+        return [internals.held(variable) for variable in self.variables]
+
+    def discover(self, batch: Any) -> tuple[dict[str, Any], Changes]:
+        """Traces the step, and gives the shapes of its results."""
+        with internals.strangers_to(self.variables) as self.strangers:
+            results = self._shapes(batch)
+        if self._step.name == "train_step" and not self._has_loss(batch):
+            raise ConfigError(NO_LOSS)
+        if not self.strangers:
+            return results
+        if made := [v.path for v in self.strangers if internals.held(v) is None]:
+            raise ConfigError(
+                f"{self._step.name} makes the variables {listed(made, 5)}, which a step on JAX "
+                "cannot do. Build that layer, metric or optimizer in the builder."
+            )
+        self.variables += self.strangers
+        self.function = self._jitted()
+        return self._shapes(batch)
+
+    def _has_loss(self, batch: Any) -> bool:
+        """On JAX, Keras takes a lack of losses for a loss of zero."""
+        model = self._step.model
+        own_way = self._step.custom or type(model).compute_loss is not keras.Model.compute_loss
+        if own_way or getattr(model, "loss", None) is not None:
+            return True
+        inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        return bool(jax.eval_shape(lambda x: internals.added_losses(model, x), inputs))
+
+    def _shapes(self, batch: Any) -> tuple[dict[str, Any], Changes]:
+        try:
+            logs, changes = jax.eval_shape(self.function, self.values(), batch)
+        except ValueError as error:
+            if "[JAX RNG]" not in str(error):
+                raise
+            raise ConfigError(
+                "The model calls keras.random with no seed, which Keras cannot trace on JAX. Keep "
+                "a keras.random.SeedGenerator in the layer, and pass that as seed."
+            ) from error
+        except IndexError as error:
+            if "RandomCrop.call()" not in str(error):
+                raise
+            raise ConfigError(
+                "On JAX, keras.layers.RandomCrop runs only eagerly, and Cerebro compiles every "
+                "step. Use RandomTranslation and then CenterCrop, or set KERAS_BACKEND=tensorflow."
+            ) from error
+        return logs, changes
+
+    def _jitted(self) -> Any:
+        step, state, variables = self._step, self._state, self.variables
+
+        def pure(values: list[Any], batch: Any) -> tuple[dict[str, Any], Changes]:
+            with internals.holding(variables, values):
+                given = tuple([internals.held(v) for v in group] for group in state)
+                data = step.weighting(batch) if step.weighting else batch
+                logs, returned = getattr(step.model, step.name)(given, data)
+                new = {id(v): internals.held(v) for v in variables}
+            old = dict(zip(new, values, strict=True))
+            for group, arrays in zip(state, returned, strict=True):
+                for variable, array in zip(group, arrays, strict=True):
+                    if array is not old[id(variable)]:
+                        new[id(variable)] = array
+            changes = {
+                place: jnp.asarray(new[key], old[key].dtype)
+                for place, key in enumerate(new)
+                if new[key] is not old[key]
+            }
+            # JAX would sort a plain dict's keys.
+            return OrderedDict((k, jnp.asarray(v)) for k, v in (logs or {}).items()), changes
+
+        return jax.jit(pure)

@@ -1,0 +1,112 @@
+"""A model's own step, compiled and looped over many batches. Each engine has its own kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras import internals
+from cerebro.keras.backends.graph_key import GraphKey
+
+NO_LOSS = 'The Estimator has no loss. Pass one, as in loss="mse".'
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a loop repeats."""
+
+    model: Any
+    name: Literal["train_step", "test_step"]
+    batch: Any  # a nest of specs
+    batch_size: int
+    jit: bool
+    graph_key: GraphKey | None
+    weighting: Callable[[Any], Any] | None = None
+
+    @property
+    def custom(self) -> bool:
+        method = getattr(self.model, self.name)
+        return getattr(method, "__func__", None) is not getattr(keras.Model, self.name)
+
+
+class Loop(ABC):
+    """Runs `train_step` or `test_step` over batches of any length.
+
+    Each call starts from the model's variables, and leaves its results in them.
+
+    Keras's own step reports its metrics, which are read once at the end. A user's step may
+    report anything, so for such a step the loop keeps a `tally`: each value's last report, and
+    its sum over rows.
+    """
+
+    variables: list[Any]
+    """All that the step reads or writes."""
+    shapes: dict[str, tuple[int | None, ...]]
+    """Of the values that it reports."""
+
+    def __init__(self, step: Step) -> None:
+        self._model = step.model
+        self._custom = step.custom
+
+    @abstractmethod
+    def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
+        """Step through `rows`, a nest of the engine's tensors, in this order."""
+
+    @abstractmethod
+    def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
+        """Gives the step's logs, as plain values, and the new tally."""
+
+    def over_batches(self, batches: Any, tally: Any) -> Any:
+        for batch in batches:
+            tally = self.one(batch, tally)[1]
+        return tally
+
+    @abstractmethod
+    def expect(self, lengths: Iterable[int]) -> None:
+        """Get ready for `one` with batches of these lengths, before a hook can edit the model."""
+
+    @abstractmethod
+    def settled(self, tally: Any) -> Any:
+        """The tally as arrays, once the device has done every step."""
+
+    @abstractmethod
+    def _used(self) -> Iterable[Any]:
+        """Variables, among which are those of each metric that the step updates, and no other."""
+
+    def new_tally(self) -> Any:
+        zeros: dict[str, Any] = {key: np.zeros(shape) for key, shape in self._tallied.items()}
+        return {"rows": np.zeros(()), "last": zeros, "sum": dict(zeros)}
+
+    def logs(self, tally: Any) -> dict[str, Any]:
+        """The results so far. A value that no metric tracks is its mean over rows."""
+        tracked = {key: _plain(value) for key, value in self._model.get_metrics_result().items()}
+        if not self._tallied:
+            return tracked
+        logs = {}
+        for key in self._tallied:
+            last, mean = _plain(tally["last"][key]), tally["sum"][key] / max(tally["rows"], 1)
+            running = any(last == tracked[name] for name in self._updated(tracked))
+            logs[key] = last if running else _plain(mean)
+        return logs
+
+    @property
+    def _tallied(self) -> dict[str, Any]:
+        return self.shapes if self._custom else {}
+
+    def _updated(self, tracked: dict[str, Any]) -> list[str]:
+        """A step that reports a "loss" of its own may never touch Keras's tracker of that name."""
+        used, metrics = set(map(id, self._used())), internals.reported_metrics(self._model)
+        return [
+            name
+            for name in tracked
+            if name not in metrics
+            or any(id(internals.raw(variable)) in used for variable in metrics[name].variables)
+        ]
+
+
+def _plain(value: Any) -> Any:
+    return keras.ops.convert_to_numpy(value).astype("float64").tolist()

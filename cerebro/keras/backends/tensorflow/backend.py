@@ -1,0 +1,98 @@
+"""The engine for TensorFlow, whose variables live outside its graphs and are updated in place."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Wire
+from cerebro.keras.backends.base import KerasBackend, Transformation
+from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.tensorflow import graphs, internals
+from cerebro.keras.backends.tensorflow.loop import GraphLoop
+from cerebro.keras.backends.tensorflow.transformation import DatasetTransformation
+from cerebro.keras.estimator import Estimator
+from cerebro.models.signature import Signature
+
+
+class TensorFlowBackend(KerasBackend):
+    name = "tensorflow"
+    python_call = "tf.py_function"
+    variable_types = (tf.Variable,)
+    shared_types = (tf.data.Dataset, tf.types.experimental.PolymorphicFunction)
+
+    def contained(self) -> AbstractContextManager[None]:
+        return internals.seed_kept()
+
+    def jit_compile(self, asked: bool) -> bool | str:
+        return asked
+
+    def check(self, estimator: Estimator) -> None:
+        """It can do all that an Estimator asks."""
+
+    def check_wires(self, wires: Sequence[Wire]) -> None:
+        """It has every type."""
+
+    def transformation(
+        self, function: Callable[[Any], Any], signature: Signature
+    ) -> Transformation:
+        return DatasetTransformation(function, signature)
+
+    def read(self, variables: Sequence[Any]) -> list[Array]:
+        return [np.asarray(variable.numpy()) for variable in variables]
+
+    def assign(self, variable: Any, value: Array) -> None:
+        bfloat = variable.dtype.name == "bfloat16"
+        variable.assign(
+            value.view(variable.dtype.as_numpy_dtype) if bfloat else value, read_value=False
+        )
+
+    def item_size(self, variable: Any) -> int:
+        return int(variable.dtype.size)
+
+    def words_for(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, tf.TensorShape | tf.DType | tf.TensorSpec):
+            return (value,)
+        if isinstance(value, tf.Variable):
+            return "variable", value.shape, value.dtype, value.trainable, value.device
+        if isinstance(value, tf.distribute.Strategy) and value is tf.distribute.get_strategy():
+            return ("strategy",)
+        return None
+
+    def is_tensor(self, value: Any) -> bool:
+        return internals.is_eager_tensor(value)
+
+    def batch_spec(self, wire: Wire) -> Any:
+        return tf.TensorSpec((None, *wire.shape), wire.dtype)
+
+    def tensors(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Any]:
+        return graphs.tensors(arrays, wires)
+
+    def take(self, rows: Any, indices: Array) -> Any:
+        return graphs.take(rows, indices)
+
+    def builds_before_tracing(self, model: Any) -> bool:
+        """Otherwise `tf.function` traces the step twice. A user's step may never use `call`."""
+        return type(model).train_step is keras.Model.train_step
+
+    def loop(self, step: Step) -> Loop:
+        return GraphLoop(step)
+
+    def respond(self, model: Any, inputs: Any) -> Any:
+        return model.predict_step((keras.tree.map_structure(tf.convert_to_tensor, inputs),))
+
+    def predicting(self, model: Any) -> Callable[[Any], list[Array]]:
+        step = tf.function(lambda x: model.predict_step((x,)), reduce_retracing=True)
+
+        def predict(inputs: Any) -> list[Array]:
+            outputs = step(keras.tree.map_structure(tf.constant, inputs))
+            return [output.numpy() for output in keras.tree.flatten(outputs)]
+
+        return predict
+
+
+BACKEND = TensorFlowBackend()

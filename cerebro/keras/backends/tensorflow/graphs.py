@@ -1,0 +1,108 @@
+"""A traced step and the loops around it, which trials that are alike can share."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Wire
+from cerebro.keras.backends.graph_key import GraphKey
+from cerebro.keras.backends.tensorflow import internals
+
+MAX_SHARED = 32
+MAX_SHARED_BYTES = 16 << 20  # of one model, whose variables outlive its trial
+
+_shared: OrderedDict[tuple[str, bytes], tuple["Graphs", list[Any]]] = OrderedDict()
+
+
+class Graphs:
+    """It holds no model. `tallied` are the step's results that the loops keep count of."""
+
+    def __init__(self, step: Any, batch: Any, custom: bool) -> None:
+        self.step = step
+        self.shapes = {key: value.shape for key, value in step.structured_outputs.items()}
+        self.tallied = self.shapes if custom else {}
+        self._batch = batch
+        self._over_batches = tf.function(self._loop_batches, autograph=False)
+
+    @cached_property
+    def over_rows(self) -> Any:
+        order, size = tf.TensorSpec((None,), "int32"), tf.TensorSpec((), "int32")
+        loop = tf.function(self._loop_rows, autograph=False)
+        return loop.get_concrete_function(self._batch, order, size, self._tally)
+
+    def over_batches(self, iterator: Any) -> Any:
+        return self._over_batches.get_concrete_function(iterator, self._tally)
+
+    def counted(self, batch: Any, logs: Any, tally: Any) -> Any:
+        rows = tf.cast(length(batch), "float64")
+        last = {key: tf.cast(logs[key], "float64") for key in self.tallied}
+        sums = {key: tally["sum"][key] + rows * last[key] for key in last}
+        return {"rows": tally["rows"] + rows, "last": last, "sum": sums}
+
+    @property
+    def _tally(self) -> Any:
+        specs = {key: tf.TensorSpec(shape, "float64") for key, shape in self.tallied.items()}
+        return {"rows": tf.TensorSpec((), "float64"), "last": specs, "sum": dict(specs)}
+
+    def _loop_rows(self, rows: Any, order: Any, batch_size: Any, tally: Any) -> Any:
+        def body(start: Any, tally: Any) -> Any:
+            batch = take(rows, order[start : start + batch_size])
+            return start + batch_size, self.counted(batch, self.step(batch), tally)
+
+        end = tf.size(order)
+        return tf.while_loop(lambda at, _: at < end, body, (0, tally), parallel_iterations=1)[1]
+
+    def _loop_batches(self, iterator: Any, tally: Any) -> Any:
+        def body(upcoming: Any, tally: Any) -> Any:
+            batch = upcoming.get_value()
+            tally = self.counted(batch, self.step(batch), tally)
+            return iterator.get_next_as_optional(), tally
+
+        start = (iterator.get_next_as_optional(), tally)
+        return tf.while_loop(lambda up, _: up.has_value(), body, start, parallel_iterations=1)[1]
+
+
+def graphs_for(
+    name: str, graph_key: GraphKey | None, trace: Callable[[], Graphs]
+) -> tuple[Graphs, dict[int, Any]]:
+    """Also gives this model's variable for the id of each that the graphs were traced with."""
+    if graph_key is None:
+        return trace(), {}
+    key, own = (name, graph_key.key), graph_key.variables
+    if key in _shared:
+        _shared.move_to_end(key)
+        graphs, traced = _shared[key]
+        return graphs, dict(zip(map(id, traced), own, strict=True))
+    graphs, handles = trace(), {id(variable.handle) for variable in own}
+    captured = [
+        tensor for tensor in graphs.step.captured_inputs if not internals.is_eager_tensor(tensor)
+    ]
+    handles &= {id(variable.handle) for variable in graphs.step.variables}
+    size = sum(math.prod(variable.shape) * variable.dtype.size for variable in own)
+    if size <= MAX_SHARED_BYTES and handles.issuperset(map(id, captured)):
+        _shared[key] = graphs, own
+        if len(_shared) > MAX_SHARED:
+            _shared.popitem(last=False)
+    return graphs, {}
+
+
+def tensors(arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Any]:
+    with tf.device("/CPU:0"):
+        return [tf.convert_to_tensor(a, wire.dtype) for a, wire in zip(arrays, wires, strict=True)]
+
+
+def take(rows: Any, indices: Any) -> Any:
+    with tf.device("/CPU:0"):  # a whole window may not fit on the GPU
+        return keras.tree.map_structure(
+            lambda tensor: None if tensor is None else tf.gather(tensor, indices), rows
+        )
+
+
+def length(batch: Any) -> Any:
+    return tf.shape(next(tensor for tensor in keras.tree.flatten(batch) if tensor is not None))[0]

@@ -1,0 +1,76 @@
+"""A step that is traced once, for batches of any length, and looped inside the graph."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length
+from cerebro.keras.backends.tensorflow.internals import call_with
+from cerebro.keras.internals import loss_trackers
+
+
+class GraphLoop(Loop):
+    def __init__(self, step: Step) -> None:
+        super().__init__(step)
+        model, weighting, method = step.model, step.weighting, getattr(step.model, step.name)
+
+        def run(batch: Any) -> dict[str, Any]:
+            with _losses_weighted_by_rows(model, length(batch)):
+                logs = method(weighting(batch) if weighting else batch)
+            return {key: tf.convert_to_tensor(value) for key, value in (logs or {}).items()}
+
+        def trace() -> Graphs:
+            traced = tf.function(run, jit_compile=step.jit).get_concrete_function(step.batch)
+            return Graphs(traced, step.batch, step.custom)
+
+        self._graphs, own = graphs_for(step.name, step.graph_key, trace)
+        self._traced = list(self._graphs.step.variables)  # the graphs need them to live
+        self._handles = {id(v.handle): own[id(v)].handle for v in self._traced if own}
+        self.variables = [own.get(id(variable), variable) for variable in self._traced]
+        self.shapes = {key: tuple(shape or ()) for key, shape in self._graphs.shapes.items()}
+
+    def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
+        arguments = rows, tf.constant(order), tf.constant(batch_size), _tensors(tally)
+        return call_with(self._graphs.over_rows, arguments, self._handles)
+
+    def over_batches(self, batches: Any, tally: Any) -> Any:
+        iterator = iter(batches)
+        loop = self._graphs.over_batches(iterator)
+        return call_with(loop, (iterator, _tensors(tally)), self._handles)
+
+    def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
+        logs = call_with(self._graphs.step, (batch,), self._handles)
+        plain = {key: value.numpy().tolist() for key, value in logs.items()}
+        return plain, self._graphs.counted(batch, logs, tally)
+
+    def expect(self, lengths: Iterable[int]) -> None:
+        """The one trace serves every length."""
+
+    def settled(self, tally: Any) -> Any:
+        return keras.tree.map_structure(keras.ops.convert_to_numpy, tally)
+
+    def _used(self) -> Iterable[Any]:
+        return self.variables
+
+
+def _tensors(tally: Any) -> Any:
+    return keras.tree.map_structure(tf.convert_to_tensor, tally)
+
+
+@contextmanager
+def _losses_weighted_by_rows(model: Any, rows: Any) -> Iterator[None]:
+    """Keras weights each output's loss by the static batch length, which is unknown here."""
+    trackers = loss_trackers(model)
+    for tracker in trackers:
+        update = tracker.update_state
+        vars(tracker)["update_state"] = lambda value, sample_weight, f=update: f(value, rows)
+    try:
+        yield
+    finally:
+        for tracker in trackers:
+            del vars(tracker)["update_state"]

@@ -1,0 +1,86 @@
+"""A `transformation_fn` in `transform`, where each prediction must stay with its row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from cerebro.errors import DataError
+from cerebro.keras.backends.tensorflow import internals
+from cerebro.keras.backends.tensorflow.datasets import Function, transformed
+from cerebro.models.signature import Signature
+
+
+def inputs_row_by_row(function: Function, signature: Signature, tensors: list[Any]) -> Any:
+    """The model's inputs for these rows, in their order, whatever order `function` would leave.
+
+    `tensors` holds the inputs' wires only. The function meets each row alone, so it cannot move
+    one; labels are zeros, since a table to predict need not have any.
+    """
+    count = len(tensors[0])
+    try:
+        numbers, inputs = _each_alone(function, _with_labels(signature, tensors, 0), 0)
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        raise _refusal(f"fails on one row at a time ({error})") from error
+    if not np.array_equal(numbers, np.arange(count)):
+        raise _refusal("drops or adds rows")
+    return inputs
+
+
+def check_row_by_row(function: Function, signature: Signature, tensors: list[Any]) -> None:
+    """Refuse a function whose result for a row depends on its label or on other rows."""
+    alone = keras.tree.flatten(inputs_row_by_row(function, signature, tensors))
+    rows = _with_labels(signature, tensors, 0)
+
+    def differs(others: Any, order: Callable[[Any], Any] = np.asarray) -> bool:
+        pairs = zip(map(order, alone), map(order, keras.tree.flatten(others)), strict=True)
+        return not all(a.shape == b.shape and _close(a, b) for a, b in pairs)
+
+    if differs(_each_alone(function, rows, 1)[1]):
+        return  # it draws random numbers, so two results cannot be compared
+    if differs(_each_alone(function, _with_labels(signature, tensors, 1), 0)[1]):
+        raise _refusal("uses the labels to make the inputs")
+    together = _gathered(transformed(function, rows, 0).map(lambda *row: row[0]))
+    if differs(together, lambda values: np.sort(values, axis=0)):
+        raise _refusal("combines several rows")
+
+
+def _close(one: Any, other: Any) -> bool:
+    if one.dtype.kind != "f":
+        return bool(np.array_equal(one, other))
+    return bool(np.allclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+
+def _with_labels(signature: Signature, tensors: list[Any], value: int) -> Any:
+    wires = signature.wires[len(tensors) :]
+    labels = [np.full((len(tensors[0]), *wire.shape), value) for wire in wires]
+    labels = [
+        a.astype(w.dtype.replace("string", "bytes")) for a, w in zip(labels, wires, strict=True)
+    ]
+    return signature.nest([*tensors, *labels])
+
+
+def _each_alone(function: Function, rows: Any, seed: int) -> Any:
+    def one(number: Any, row: Any) -> Any:
+        return function(tf.data.Dataset.from_tensors(row)).map(lambda *out: (number, out[0]))
+
+    internals.seed_datasets(seed)
+    dataset = tf.data.Dataset.from_tensor_slices(rows).enumerate().flat_map(one)
+    internals.seed_layers_in(dataset, seed, set())
+    return _gathered(dataset)
+
+
+def _gathered(dataset: Any) -> Any:
+    whole = list(dataset.batch(4096).as_numpy_iterator())
+    if not whole:
+        raise _refusal("drops rows")
+    return keras.tree.map_structure(lambda *parts: np.concatenate(parts), *whole)
+
+
+def _refusal(why: str) -> DataError:
+    return DataError(
+        f"transform cannot keep each prediction with its row, because transformation_fn {why}. "
+        "Prepare the inputs yourself, and call .keras().predict on them."
+    )

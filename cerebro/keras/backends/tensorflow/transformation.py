@@ -1,0 +1,74 @@
+"""Running a user's `transformation_fn`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+
+from cerebro.data.loading.loader import Window
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Port
+from cerebro.errors import ConfigError
+from cerebro.keras.backends.tensorflow import internals
+from cerebro.keras.backends.tensorflow.datasets import (
+    Function,
+    batches,
+    rows_of,
+    transformed,
+    zeros,
+)
+from cerebro.keras.backends.tensorflow.row_by_row import check_row_by_row, inputs_row_by_row
+from cerebro.models.signature import Signature
+
+
+class DatasetTransformation:
+    def __init__(self, function: Function, signature: Signature) -> None:
+        self._function = function
+        self._signature = signature
+
+    def refuse_batches(self, port: Port) -> None:
+        shape = keras.tree.flatten(self._input_specs())[0].shape
+        if port.shape is not None and shape.rank == len(port.shape) + 1 and shape[0] is None:
+            raise ConfigError(
+                f"transformation_fn gives inputs of shape {shape}, and the model takes rows of "
+                f"{port.shape}. Leave the rows unbatched, and set the Estimator's batch_size."
+            )
+
+    def symbolic_inputs(self) -> Any:
+        return keras.tree.map_structure(
+            lambda spec: keras.KerasTensor((None, *spec.shape), spec.dtype.name),
+            self._input_specs(),
+        )
+
+    def batch_spec(self) -> Any:
+        return batches(self._of_one_row(), self._signature, 2).element_spec
+
+    @contextmanager
+    def batches(
+        self, windows: Iterator[Window], small: bool, size: int, seed: int, spare: set[int]
+    ) -> Iterator[Any]:
+        failures: list[Exception] = []
+        rows = rows_of(self._signature, windows, small, failures)
+        dataset = transformed(self._function, rows, seed)
+        internals.seed_layers_in(dataset, seed, spare)
+        yield batches(dataset, self._signature, size)
+        if failures:
+            raise failures[0]
+
+    def first_inputs(self, arrays: list[Array], rows: int) -> Any:
+        dataset = transformed(self._function, self._signature.nest(arrays), 0)
+        batch = next(iter(batches(dataset, self._signature, rows)), None)
+        return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]
+
+    def inputs_row_by_row(self, arrays: list[Array]) -> Any:
+        return inputs_row_by_row(self._function, self._signature, arrays)
+
+    def check_row_by_row(self, arrays: list[Array]) -> None:
+        check_row_by_row(self._function, self._signature, arrays)
+
+    def _of_one_row(self) -> Any:
+        return transformed(self._function, zeros(self._signature, 1), 0)
+
+    def _input_specs(self) -> Any:
+        return keras.utils.unpack_x_y_sample_weight(self._of_one_row().element_spec)[0]

@@ -1,0 +1,117 @@
+"""Keras as a `Framework`. Its methods import Keras only when they need it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from cerebro.errors import ConfigError
+from cerebro.keras import backends
+from cerebro.keras.backends import choice
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.session import Registry, Session
+from cerebro.layout import Layout
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.card import ModelCard
+from cerebro.models.predictor import Forward
+from cerebro.training.framework import Environment, Framework, Weight
+from cerebro.training.trial_model import TrialModel
+from cerebro.usercode.quiet import quiet_import
+
+_BACKEND = "keras_backend"
+
+
+class Keras(Framework):
+    """Keras 3, on TensorFlow or JAX."""
+
+    name, estimator, file_suffix = "keras", Estimator, ".keras"
+
+    def environment(self) -> Environment:
+        return {_BACKEND: choice.chosen_backend()}
+
+    def settings(self) -> Session:
+        return Session.current()
+
+    def registrations(self) -> Registry:
+        return Registry.current()
+
+    def adopt(self, environment: Environment) -> None:
+        choice.adopt(environment[_BACKEND])
+
+    def prefer(self, card: ModelCard) -> None:
+        choice.prefer(card.backend or choice.DEFAULT)
+
+    def check_replay(self, fingerprint: Mapping[str, str]) -> None:
+        then, now = fingerprint.get(_BACKEND, choice.DEFAULT), choice.chosen_backend()
+        if then != now:
+            raise ConfigError(
+                f"The search ran on {then}, and Keras's backend is now {now}, which draws other "
+                f"random numbers. To replay it, set KERAS_BACKEND={then}."
+            )
+
+    def load(self) -> None:
+        with quiet_import():
+            backends.current()
+            import cerebro.keras.trial_model  # noqa: F401
+
+    @contextmanager
+    def contained(self) -> Iterator[None]:
+        from cerebro.keras.building import contained
+
+        with contained():
+            yield
+
+    @contextmanager
+    def building(self, seed: int) -> Iterator[None]:
+        from cerebro.keras.internals import start_afresh
+
+        start_afresh(seed)
+        try:
+            yield
+        except ImportError as error:
+            if "requires TensorFlow" not in str(error):
+                raise
+            raise ConfigError(
+                f"{str(error).partition('. ')[0]}, and Keras's backend is "
+                f"{choice.chosen_backend()}. Set KERAS_BACKEND=tensorflow, or turn the column "
+                "into numbers before the search."
+            ) from error
+
+    def trial_model(self, estimator: Any, layout: Layout, num_epochs: int) -> TrialModel:
+        from cerebro.keras.trial_model import KerasTrialModel
+
+        return KerasTrialModel(estimator, layout, num_epochs)
+
+    def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
+        from cerebro.keras.binding import bind
+        from cerebro.keras.building import compiled
+
+        bind(compiled(estimator), layout)
+        return [Weight(np.asarray(w.numpy()), w.trainable) for w in estimator.model.weights]
+
+    def load_model(self, artifact: ModelArtifact) -> Any:
+        self.load()
+        from cerebro.keras.stored.loading import load_model
+
+        return load_model(artifact)
+
+    def forward(self, artifact: ModelArtifact) -> Forward:
+        self.load()
+        from cerebro.keras.stored.predicting import KerasForward
+
+        return KerasForward(artifact)
+
+    def exported(self, artifact: ModelArtifact) -> bytes:
+        archive = super().exported(artifact)
+        self.load()
+        from cerebro.keras.stored.loading import check_archive
+
+        check_archive(artifact, archive)
+        return archive
+
+    def requirements(self, card: ModelCard) -> list[str]:
+        return ["keras", card.backend or choice.DEFAULT]
+
+
+FRAMEWORK = Keras()

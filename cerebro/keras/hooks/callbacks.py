@@ -1,0 +1,128 @@
+"""A trial's callbacks, whose state travels from hop to hop."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from cerebro.errors import ConfigError
+from cerebro.keras import internals
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.hooks.pickling import SharedObjects, contents
+
+
+class Callbacks:
+    def __init__(self, estimator: Estimator, epochs: int, steps: int | None) -> None:
+        self._members = list(estimator.callbacks or [])
+        if estimator.on_epoch_end:
+            self._members.append(_EpochEnd(estimator.on_epoch_end))
+        self.shared = SharedObjects(estimator.model, self._members)
+        if self._members:  # callbacks may read model.history, as under fit
+            estimator.model.history = keras.callbacks.History()
+            self._members.append(estimator.model.history)
+        self._params = {"verbose": 0, "epochs": epochs, "steps": steps}
+        for member in self._members:
+            member.set_model(estimator.model)
+            member.set_params(self._params)
+
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
+    @property
+    def files(self) -> list[str]:
+        """Those that Keras's own callbacks write."""
+        names = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
+        return [
+            str(getattr(member, name))
+            for member in self._members
+            for kind, name in names.items()
+            if isinstance(member, kind)
+        ]
+
+    def call(self, hook: str, *args: Any) -> None:
+        for member in self._members:
+            if isinstance(member, keras.callbacks.CSVLogger) and hook == "on_epoch_end":
+                _reopen(member)
+            getattr(member, hook)(*args)
+
+    def watch_batches(self, phase: str) -> bool:
+        """Whether any callback hears of each "train" or "test" batch."""
+        hooks = [f"on_{phase}_batch_begin", f"on_{phase}_batch_end"]
+        if phase == "train":
+            hooks += ["on_batch_begin", "on_batch_end"]
+        return any(
+            getattr(getattr(member, hook), "__func__", None)
+            is not getattr(keras.callbacks.Callback, hook)
+            for member in self._members
+            if not _only_per_epoch(member)
+            for hook in hooks
+        )
+
+    def pack(self) -> bytes:
+        """One pickle for all, so that objects which callbacks share stay shared."""
+        for member in self._members:
+            _close_files(member)
+        attributes = [vars(member) for member in self._members]
+        cells = [contents(cell) for _, cell in self.shared.cells]
+        try:
+            return self.shared.dumps((attributes, cells))
+        except Exception as error:
+            raise ConfigError(
+                f"A trial moves between workers, and its callbacks' state must travel with it, but "
+                f"{self._culprit()} cannot be pickled: {error}. Create such an object inside the "
+                "hook that uses it, and do not keep it."
+            ) from error
+
+    def unpack(self, content: bytes) -> None:
+        attributes, cells = self.shared.loads(content)
+        for member, state in zip(self._members, attributes, strict=True):
+            vars(member).clear()
+            vars(member).update(state)
+            member.set_params(self._params)
+        for (_, cell), values in zip(self.shared.cells, cells, strict=True):
+            for value in values:
+                cell.cell_contents = value
+
+    def _culprit(self) -> str:
+        parts = [
+            (f"{type(member).__name__}.{name}", value)
+            for member in self._members
+            for name, value in vars(member).items()
+        ]
+        for name, value in parts + [(name, contents(cell)) for name, cell in self.shared.cells]:
+            try:
+                self.shared.dumps(value)
+            except Exception:
+                return str(name)
+        return "their state"
+
+
+class _EpochEnd(keras.callbacks.Callback):  # type: ignore[misc]
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.function(self.model, epoch, logs)
+
+
+def _only_per_epoch(member: Any) -> bool:
+    """These two define batch hooks, which by default do nothing."""
+    if type(member) is keras.callbacks.ModelCheckpoint:
+        return bool(member.save_freq == "epoch")
+    return type(member) is keras.callbacks.TensorBoard and member.update_freq == "epoch"
+
+
+def _close_files(member: Any) -> None:
+    if isinstance(member, keras.callbacks.CSVLogger):
+        if member.csv_file:
+            member.csv_file.close()
+        member.append_header &= member.keys is None
+        member.csv_file = member.writer = None
+    elif isinstance(member, keras.callbacks.TensorBoard):
+        internals.close_summary_writers(member)
+
+
+def _reopen(logger: Any) -> None:
+    if logger.csv_file is None or logger.csv_file.closed:
+        logger.csv_file = Path(logger.filename).open("a", newline="")  # noqa: SIM115

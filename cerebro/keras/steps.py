@@ -1,0 +1,92 @@
+"""A model's traced steps of training and validation, and the variables that they use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
+
+from cerebro.errors import ConfigError
+from cerebro.keras import backends, internals, variables
+from cerebro.keras.backends.graph_key import graph_key_of
+from cerebro.keras.backends.loops import NO_LOSS, Step
+from cerebro.keras.building import custom_scope
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.optimizers import optimizers_of, rebuilt
+from cerebro.keras.session import Session
+from cerebro.keras.weighting import class_weighting
+from cerebro.models.signature import Signature
+
+
+class Steps:
+    """The two loops of one model. They must be traced again after a callback has edited it.
+
+    Attributes:
+        plain: Whether the model is made of Keras's own parts, and nothing else.
+    """
+
+    def __init__(self, estimator: Estimator, signature: Signature, batch: Any) -> None:
+        """`batch` is the nest of specs that a step takes."""
+        self._estimator, self._model, self._batch = estimator, estimator.model, batch
+        self._backend = backends.current()
+        class_weight = estimator.class_weight
+        self._weighting = class_weighting(class_weight, signature) if class_weight else None
+        self._generator = internals.shared_seed_generator()
+        self._make_loops([])
+
+    def retrace(self) -> None:
+        changed = self._trained != [id(weight) for weight in self._model.trainable_weights]
+        self._make_loops(optimizers_of(self._model) if changed else [])
+
+    def use_seed_generator(self) -> None:
+        """Makes this trial's generator the one that `keras.random` draws from."""
+        internals.use_shared_seed_generator(self._generator)
+
+    def variables(self, of_callbacks: list[Any]) -> dict[str, list[Any]]:
+        """All of the trial's, in groups. "others" are those that only steps or callbacks know."""
+        model = self._model
+        return variables.grouped(
+            weights=model.weights,
+            seeds=[*model.variables, self._generator.state],
+            metrics=[variable for metric in model.metrics for variable in metric.variables],
+            optimizers=[v for optimizer in optimizers_of(model) for v in optimizer.variables],
+            others=[*of_callbacks, *self.train.variables, *self.test.variables],
+        )
+
+    def _make_loops(self, outgrown: list[Any]) -> None:
+        """The `outgrown` optimizers were built for other trainable variables."""
+        self.use_seed_generator()
+        build_first = self._backend.builds_before_tracing(self._model)
+        with custom_scope(self._estimator), _mistakes_named():
+            with rebuilt(outgrown):
+                if build_first:
+                    internals.build_symbolically(self._model, self._batch)
+                else:
+                    self._trace()
+            if build_first:
+                self._trace()
+        self._trained = [id(weight) for weight in self._model.trainable_weights]
+
+    def _trace(self) -> None:
+        model, batch, size = self._model, self._batch, self._estimator.batch_size
+        jit = bool(self._estimator.jit_compile or model.jit_compile)
+        around = self._generator, batch, jit, astuple(Session.current()), self._weighting
+        key = graph_key_of(self._backend, model, *around)
+        self.plain = key is not None
+        train = Step(model, "train_step", batch, size, jit, key, self._weighting)
+        self.train = self._backend.loop(train)
+        self.test = self._backend.loop(Step(model, "test_step", batch, size, jit, key))
+
+
+@contextmanager
+def _mistakes_named() -> Iterator[None]:
+    """Turns into a ConfigError what Keras finds only as it builds or traces a step."""
+    try:
+        yield
+    except ValueError as error:
+        if "No loss to compute" in str(error):
+            raise ConfigError(NO_LOSS) from None
+        if "Could not interpret" in str(error):
+            raise ConfigError(
+                f"{error}. Use one of Keras's names, or pass the object itself."
+            ) from error
+        raise

@@ -1,0 +1,1 @@
+"""Saving a trained Keras model, loading it, and predicting with it."""

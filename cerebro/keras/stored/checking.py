@@ -1,0 +1,35 @@
+"""Trying a Keras model on its check rows."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras import backends, internals
+from cerebro.models import arrays
+from cerebro.models.check_rows import CheckRows
+from cerebro.models.signature import fill
+
+
+def check_rows_of(model: Any, inputs: Any) -> tuple[CheckRows, Any]:
+    """The rows, and how their inputs nest. The calls may move seeds or a recurrent state."""
+    first, second = respond(model, inputs), respond(model, inputs)
+    leaves = [np.asarray(leaf) for leaf in keras.tree.flatten(inputs)]
+    numbers = range(len(leaves))
+    nesting = fill(keras.tree.pack_sequence_as(inputs, numbers), numbers)
+    return CheckRows(leaves, first if arrays.same(first, second) else []), nesting
+
+
+def answers_otherwise(model: Any, rows: CheckRows, nesting: Any) -> bool:
+    """Whether the rows show that this is not the model that was trained."""
+    if not rows.outputs:
+        return False
+    outputs = respond(model, fill(nesting, rows.inputs))
+    dtypes = {layer.compute_dtype for layer in internals.all_layers(model)}
+    return not rows.agree(outputs, 5e-2 if dtypes & {"float16", "bfloat16"} else 5e-3)
+
+
+def respond(model: Any, inputs: Any) -> list[Array]:
+    outputs = backends.current().respond(model, inputs)
+    return [np.asarray(output).astype("float32") for output in keras.tree.flatten(outputs)]

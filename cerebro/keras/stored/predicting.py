@@ -1,0 +1,50 @@
+"""Predicting with a stored Keras model, through its `transformation_fn` if it has one."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras import backends
+from cerebro.keras.building import contained, quiet_tracing
+from cerebro.keras.stored.loading import load_model
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.signature import fill
+from cerebro.training.spec import build_again
+
+_CHECKED_ROWS = 64
+
+
+class KerasForward:
+    """The `Forward` function of one model."""
+
+    def __init__(self, artifact: ModelArtifact) -> None:
+        self._signature = artifact.card.signature
+        self._backend = backends.current()
+        self._transformation = None
+        self._unchecked = self._signature.transformed
+        if self._signature.transformed:
+            estimator = build_again(artifact, "its rows pass through a transformation_fn")
+            if function := estimator.transformation_fn:
+                self._transformation = self._backend.transformation(function, self._signature)
+        self._step = self._backend.predicting(load_model(artifact))
+
+    def __call__(self, arrays: list[Array], batch_rows: int) -> list[Array]:
+        with quiet_tracing():
+            inputs, batches = self._inputs(arrays), []
+            for start in range(0, len(keras.tree.flatten(inputs)[0]), batch_rows):
+                rows = slice(start, start + batch_rows)
+                batch = keras.tree.map_structure(lambda array, rows=rows: array[rows], inputs)
+                batches.append(self._step(batch))
+        return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+
+    def _inputs(self, arrays: list[Array]) -> Any:
+        if self._transformation is None:
+            wires = self._signature.input_wires
+            return fill(self._signature.inputs, self._backend.checked(arrays, wires))
+        with contained():
+            if self._unchecked:
+                self._transformation.check_row_by_row([array[:_CHECKED_ROWS] for array in arrays])
+                self._unchecked = len(arrays[0]) < _CHECKED_ROWS
+            return self._transformation.inputs_row_by_row(arrays)

@@ -1,0 +1,266 @@
+"""A Keras model as a `TrialModel`: built and traced once, with its state swapped in and out."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from cerebro.data.loading.loader import Window
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import ConfigError
+from cerebro.events import Logs, Mode
+from cerebro.keras import backends, internals, variables
+from cerebro.keras.backends.loops import Loop
+from cerebro.keras.binding import bind
+from cerebro.keras.building import compiled, custom_scope
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.hooks.callbacks import Callbacks
+from cerebro.keras.hooks.edits import Edits
+from cerebro.keras.optimizers import optimizers_of
+from cerebro.keras.passes import Pass
+from cerebro.keras.replica import KerasReplica
+from cerebro.keras.steps import Steps
+from cerebro.keras.stored import saving
+from cerebro.layout import Layout
+from cerebro.models.arrays import Values
+from cerebro.models.card import ModelCard
+from cerebro.models.check_rows import CHECK_ROWS
+from cerebro.models.signature import fill
+from cerebro.storage.formats import require_known
+from cerebro.training.sidecar import Extras
+from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
+from cerebro.training.visit import Visit
+
+_EXTRAS = ("metrics", "edits", "flags", "optimizers", "callbacks")  # stored under these names
+
+
+class KerasTrialModel(TrialModel):
+    """Its hops add up to one `model.fit`, callbacks included."""
+
+    def __init__(self, estimator: Estimator, layout: Layout, num_epochs: int) -> None:
+        super().__init__(estimator, bind(compiled(estimator), layout))
+        self._estimator, self._model = estimator, estimator.model
+        self._backend = backend = backends.current()
+        function, signature = estimator.transformation_fn, self.signature
+        self._transformation = backend.transformation(function, signature) if function else None
+        if self._transformation:
+            batch = self._transformation.batch_spec()
+        else:
+            batch = signature.nest([backend.batch_spec(wire) for wire in signature.wires])
+        self._steps = Steps(estimator, signature, batch)
+        self._callbacks = Callbacks(estimator, num_epochs, self._steps_per_epoch(layout))
+        self._edits = Edits(self._model, self._callbacks.shared)
+        self.has_callbacks = bool(self._callbacks)
+        self._group_variables()
+
+    # Its state
+
+    def values(self) -> Values:
+        return {name: variables.read(group) for name, group in self._groups.items()}
+
+    def weights(self) -> list[Array]:
+        return variables.read(self._groups["weights"])
+
+    @property
+    def nbytes(self) -> int:
+        everything = [variable for group in self._groups.values() for variable in group]
+        return sum(math.prod(v.shape) * self._backend.item_size(v) for v in everything)
+
+    def extras(self) -> Extras:
+        return {
+            "metrics": variables.read(self._metrics),
+            "edits": self._edits.log,
+            "flags": self._edits.flags(),
+            "optimizers": self._optimizer_kinds(),
+            "callbacks": self._callbacks.pack() if self._callbacks else None,
+        }
+
+    def restore(self, extras: Extras, values: Values | None) -> None:
+        require_known("A trial's checkpoint", extras, _EXTRAS)
+        with self._retraced_if_edited():
+            self._edits.catch_up(extras["edits"])
+            if extras["callbacks"] is not None:  # before tracing: the model may read their state
+                self._callbacks.unpack(extras["callbacks"])
+        if values is not None:
+            for name, group in self._groups.items():
+                variables.assign(group, values.get(name, []))
+        variables.assign(self._metrics, extras["metrics"])
+
+    def can_restore(self, extras: Extras) -> bool:
+        """Edits cannot be undone, so going back before one takes a new build."""
+        return bool(extras["edits"][: len(self._edits.log)] == self._edits.log)
+
+    def inherit(self, extras: Extras, values: Values) -> None:
+        """It also takes the layers that the parent's callbacks froze."""
+        if extras["edits"]:  # otherwise what is frozen is the builder's choice, for each of the two
+            with self._retraced_if_edited():
+                self._edits.set_flags(extras["flags"])
+        variables.assign(self._groups["weights"], values.get("weights", []))
+        own, state = self._groups["optimizers"], values.get("optimizers", [])
+        alike = extras["optimizers"] == self._optimizer_kinds()
+        if alike and extras["flags"][1] == self._edits.flags()[1] and variables.fits(own, state):
+            rates = map(internals.rate_variable, optimizers_of(self._model))
+            kept = [internals.raw(rate) for rate in rates if rate is not None]
+            own_rates = variables.read(kept)
+            variables.assign(own, state)
+            variables.assign(kept, own_rates)
+
+    def check_inheritance(self, extras: Extras, freezes_others: bool) -> None:
+        if freezes_others and extras["edits"]:
+            raise ConfigError(
+                "The changed parameters freeze other layers, but the parent's callbacks have "
+                "edited its model, and a clone keeps what they froze. Clone it without its weights."
+            )
+
+    # Passes over the partitions
+
+    def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return self._steps.test.shapes
+
+    def direction(self, metric: str) -> Mode | None:
+        """Only a loss, or one of Keras's own metrics, has one that is certain."""
+        if metric in ("loss", *(loss.name for loss in internals.loss_trackers(self._model))):
+            return "min"
+        found = internals.reported_metrics(self._model).get(metric)
+        if type(found).__module__.startswith("keras.") and (way := internals.direction_of(found)):
+            return "max" if way == "up" else "min"
+        return None
+
+    def start_pass(self, training: bool) -> None:
+        self._model.reset_metrics()
+        self.progress.tally = self._loop(training).new_tally()
+
+    def run(self, visit: Visit, pace: Pace | None = None) -> None:
+        loop, phase = self._loop(visit.training), "train" if visit.training else "test"
+        with (
+            closing(visit.windows()) as windows,
+            self._transformed(visit, windows) as dataset,
+            custom_scope(self._estimator),  # a backend may trace again, for a new length of batch
+        ):
+            batches = Pass(loop, self.progress, self.signature, visit.batch_size, windows, dataset)
+            if pace:
+                batches.paced(pace)
+            elif visit.hop.kind != "rescore" and self._callbacks.watch_batches(phase):
+                loop.expect(_batch_lengths(visit))
+                with self._hooks() as call:
+                    batches.batch_by_batch(
+                        phase, call, lambda: visit.training and self._model.stop_training
+                    )
+            else:
+                batches.at_once()
+        self.progress.tally = loop.settled(self.progress.tally)
+
+    @property
+    def rows(self) -> int:
+        return int(self.progress.tally["rows"])
+
+    def results(self, training: bool) -> Logs:
+        return self._loop(training).logs(self.progress.tally)
+
+    def replica(self) -> Replica:
+        return KerasReplica(self._model, self._groups, self._metrics, self.progress)
+
+    # Hooks
+
+    def begin_training(self) -> None:
+        with self._hooks() as call:
+            call("on_train_begin", {})
+        if self._estimator.data_parallel and self._callbacks.watch_batches("train"):
+            warnings.warn(
+                "A data-parallel trial has no one sequence of batches, so callbacks do not hear of "
+                "its training batches. Their other hooks are called.",
+                stacklevel=1,
+            )
+
+    def begin_epoch(self, epoch: int) -> None:
+        with self._hooks() as call:
+            call("on_epoch_begin", epoch, {})
+
+    def begin_validation(self) -> None:
+        with self._hooks() as call:
+            call("on_test_begin", {})
+
+    def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:
+        with self._hooks() as call:
+            call("on_test_end", results)
+            call("on_epoch_end", epoch, self.progress.logs)
+            if diverged:
+                call("on_train_end", self.progress.logs)
+
+    def end_training(self, trained: bool) -> None:
+        """As `fit` does, it first gives the weights their moving averages, if they have any."""
+        if trained and getattr(self._model.optimizer, "built", False):
+            self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+        with self._hooks() as call:
+            call("on_train_end", self.progress.logs)
+
+    @property
+    def written_files(self) -> list[str]:
+        return self._callbacks.files
+
+    # The trained model
+
+    def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
+        inputs = None
+        if self.signature.outputs and self._transformation:  # which may leave out many rows
+            inputs = self._transformation.first_inputs(sample(1024), CHECK_ROWS)
+        elif self.signature.outputs:
+            inputs = fill(self.signature.inputs, sample(CHECK_ROWS))
+        files, nesting, unsaved = saving.save(self._estimator, inputs, self._steps.plain, scratch)
+        size, flags = self._estimator.batch_size, self._edits.flags()
+        return ModelCard(self.signature, size, flags, nesting, unsaved, self._backend.name), files
+
+    @property
+    def native(self) -> Any:
+        return self._model
+
+    def _loop(self, training: bool) -> Loop:
+        return self._steps.train if training else self._steps.test
+
+    @contextmanager
+    def _hooks(self) -> Iterator[Callable[..., None]]:
+        """Gives the way to call hooks. What they do to the model takes effect afterwards."""
+        if not self._callbacks:
+            yield lambda *_: None
+            return
+        self._model.stop_training = self.progress.stop
+        self._steps.use_seed_generator()
+        with self._retraced_if_edited(), self._edits.watching(), custom_scope(self._estimator):
+            yield self._callbacks.call
+        self.progress.stop = bool(self._model.stop_training)
+
+    @contextmanager
+    def _retraced_if_edited(self) -> Iterator[None]:
+        edits = len(self._edits.log)
+        yield
+        if len(self._edits.log) > edits:
+            self._steps.retrace()
+            self._group_variables()
+
+    def _transformed(self, visit: Visit, windows: Iterator[Window]) -> AbstractContextManager[Any]:
+        if self._transformation is None:
+            return nullcontext()
+        checkpointed = {id(variable) for variable in self._groups["seeds"][:-1]}
+        small, seed = visit.fits_one_window, visit.seed("transformation")
+        return self._transformation.batches(windows, small, visit.batch_size, seed, checkpointed)
+
+    def _group_variables(self) -> None:
+        self._groups = self._steps.variables(self._callbacks.shared.variables)
+        self._metrics = self._groups.pop("metrics")
+
+    def _optimizer_kinds(self) -> list[str]:
+        return [type(optimizer).__name__ for optimizer in optimizers_of(self._model)]
+
+    def _steps_per_epoch(self, layout: Layout) -> int | None:
+        if self._transformation or not self.view.keeps_all:
+            return None
+        train, size = layout.train, self._estimator.batch_size
+        return sum(math.ceil(train.rows_in(p) / size) for p in range(len(train.partitions)))
+
+
+def _batch_lengths(visit: Visit) -> Iterator[int]:
+    """Lazily, since only some backends need them, and the rows may have to be read."""
+    rows = visit.count_rows()
+    yield from sorted({min(rows, visit.batch_size), rows % visit.batch_size} - {0})

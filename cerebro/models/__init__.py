@@ -1,0 +1,1 @@
+"""A stored model in any framework: its description, classes, predictions and check rows."""

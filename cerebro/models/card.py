@@ -1,0 +1,60 @@
+"""The model card: the description that is stored beside a trained model.
+
+The names of its fields, and of the classes inside it, are the stored format.
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from cerebro import layout
+from cerebro.data.tensors import wiring
+from cerebro.errors import Damaged
+from cerebro.models import signature
+from cerebro.models.signature import Signature
+from cerebro.storage.formats import from_newer_release, require_format
+from cerebro.storage.records import Codec, UnknownName
+
+FORMAT = 1
+
+CARD_FILE = "card.json"
+CHECK_ROWS_FILE = "probe.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """How a table's columns reach a model, and what its framework needs to load it."""
+
+    stored_as: ClassVar[str] = "Card"
+
+    signature: Signature
+    batch_size: int
+    flags: tuple[list[bool], list[bool]] | None = None  # which layers and weights are trainable
+    probe_inputs: Any = None  # how the inputs of the check rows nest
+    unsaved: str | None = None  # why the model has no file of its framework's own
+    backend: str | None = None  # the framework's own, in training
+    framework: str | None = None  # None stands for Keras, which is all that format 1 had
+    format: int = FORMAT  # of the model's whole folder
+
+    @property
+    def framework_name(self) -> str:
+        return self.framework or "keras"
+
+    def dumps(self) -> bytes:
+        return _codec().dumps(self)
+
+    @staticmethod
+    def loads(content: bytes, path: str = CARD_FILE) -> "ModelCard":
+        try:
+            require_format(path, dict(json.loads(content))["format"], FORMAT)
+            card: ModelCard = _codec().loads(content)
+        except UnknownName as unknown:
+            raise from_newer_release(path, unknown.args) from None
+        except (KeyError, TypeError, ValueError) as error:
+            raise Damaged(f"{path} is damaged: {error}.") from None
+        return card
+
+
+def _codec() -> Codec:
+    return Codec(sys.modules[__name__], signature, wiring, layout)

@@ -1,0 +1,60 @@
+"""A few rows and a trained model's outputs for them, which prove a later load right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.models import arrays
+
+CHECK_ROWS = 4
+
+
+@dataclass(frozen=True)
+class CheckRows:
+    """An array for each of the model's inputs and outputs. A random model has no `outputs`."""
+
+    inputs: list[Array]
+    outputs: list[Array]
+
+    @classmethod
+    def loads(cls, content: bytes) -> "CheckRows":
+        values = arrays.loads(content)
+        return cls(_unpacked(values), values.get("outputs", []))
+
+    def dumps(self) -> bytes:
+        return arrays.dumps(_packed(self.inputs) | {"outputs": self.outputs})
+
+    def agree(self, outputs: Sequence[Array], tolerance: float = 5e-3) -> bool:
+        """Whether `outputs` differ from these by no more than another device's rounding."""
+        if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
+            return False
+        return all(
+            np.allclose(given, stored, rtol=0, atol=tolerance * _scale(stored), equal_nan=True)
+            for given, stored in zip(outputs, self.outputs, strict=True)
+        )
+
+
+def _scale(values: Array) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
+
+
+def _packed(inputs: list[Array]) -> arrays.Values:
+    """Safetensors has no strings, so one's length stands in its place, and its bytes apart."""
+    packed = {"inputs": list(inputs)}
+    for number, leaf in enumerate(inputs):
+        if leaf.dtype == object:
+            texts = [text.encode() if isinstance(text, str) else text for text in leaf.ravel()]
+            packed["inputs"][number] = np.array([*map(len, texts)]).reshape(leaf.shape)
+            packed[f"text{number}"] = [np.frombuffer(b"".join(texts), "uint8")]
+    return packed
+
+
+def _unpacked(stored: arrays.Values) -> list[Array]:
+    inputs = list(stored["inputs"])
+    for number, lengths in enumerate(inputs):
+        for content in stored.get(f"text{number}", ()):
+            texts = [part.tobytes() for part in np.split(content, np.cumsum(lengths)[:-1])]
+            inputs[number] = np.array(texts, object).reshape(lengths.shape)
+    return inputs

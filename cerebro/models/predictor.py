@@ -1,0 +1,58 @@
+"""Predicting a table's rows in batches, with a model of any framework."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.models.card import ModelCard
+from cerebro.models.predictions import Prediction
+
+Forward = Callable[[list[Array], int], list[Array]]
+"""From an array for each input wire, and the most rows in a batch, to one for each output."""
+
+_CHUNK_VALUES = 1 << 23
+_BATCH_VALUES = 1 << 18
+_TRANSFORMED_ROWS = 1024
+
+
+class Predictor:
+    """Converts columns as training did, and the model's outputs to new columns."""
+
+    def __init__(self, card: ModelCard, forward: Forward) -> None:
+        self._view = View(card.signature.input_wires, card.signature.columns)
+        self._forward = forward
+        width = max(1, self._view.row_bytes // 4)
+        self._chunk_rows = max(1, _CHUNK_VALUES // width)
+        if card.signature.transformed:  # which may decode a small file into a large image
+            self._chunk_rows = min(self._chunk_rows, _TRANSFORMED_ROWS)
+        # Prediction keeps no activations for gradients, so it can afford larger batches.
+        self._batch_rows = max(card.batch_size, min(16 * card.batch_size, _BATCH_VALUES // width))
+
+    def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
+        """Only the new columns. They are null in a row that training would have dropped."""
+        chunks: list[list[pa.Array]] = [[] for _ in predictions]
+        for start in range(0, table.num_rows, self._chunk_rows):
+            rows = table.slice(start, self._chunk_rows)
+            groups = [self._predict_group(rows, *group) for group in self._view.by_length(rows)]
+            kept = np.concatenate([numbers for numbers, _ in groups])
+            for prediction, parts in zip(predictions, chunks, strict=True):
+                found = [prediction.of(outputs) for _, outputs in groups if outputs]
+                column = pa.chunked_array(found, prediction.arrow_type).combine_chunks()
+                parts.append(_in_row_order(column, kept, len(rows)))
+        pairs = zip(predictions, chunks, strict=True)
+        return pa.table({p.name: pa.chunked_array(parts, p.arrow_type) for p, parts in pairs})
+
+    def _predict_group(self, table: pa.Table, view: View, rows: Array) -> tuple[Array, list[Array]]:
+        inputs, kept = view.convert(table if len(rows) == len(table) else table.take(rows), [])
+        return rows[kept], self._forward(inputs, self._batch_rows) if len(kept) else []
+
+
+def _in_row_order(column: pa.Array, kept: Array, rows: int) -> pa.Array:
+    if np.array_equal(kept, np.arange(rows)):
+        return column
+    positions = np.full(rows, -1)
+    positions[kept] = np.arange(len(kept))
+    return column.take(pa.array(positions, mask=positions < 0))

@@ -1,0 +1,69 @@
+"""How a table's columns become a model's batches, and its outputs become columns."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from cerebro.data.tensors.wiring import Wire
+from cerebro.layout import Column, column_names
+
+Task = Literal["binary", "categorical", "sparse", "elementwise", "other"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the model's outputs, in the order of `keras.tree.flatten`."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    labels: tuple[str, ...]
+    task: Task
+    from_logits: bool
+    ignores: bool  # the loss has an ignore_class, which may lie outside the classes
+    classes: tuple[Any, ...] | None = None  # the labels that its units stand for, if not 0, 1, ...
+
+    @property
+    def classifies(self) -> bool:
+        return self.task in ("binary", "categorical", "sparse")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`inputs` and `labels` nest as the model's own do; each leaf is an index into `wires`."""
+
+    wires: tuple[Wire, ...]
+    inputs: Any
+    labels: Any
+    outputs: tuple[Output, ...]
+    columns: dict[str, Column]
+    transformed: bool  # by a transformation_fn, before the model sees the rows
+    weights: int | None = None  # the wire of sample weights
+
+    def nest(self, tensors: Any) -> Any:
+        """What `train_step` takes, from one tensor for each wire."""
+        inputs = fill(self.inputs, tensors)
+        if self.weights is not None:
+            return inputs, fill(self.labels, tensors), tensors[self.weights]
+        return inputs if self.labels is None else (inputs, fill(self.labels, tensors))
+
+    @property
+    def input_wires(self) -> tuple[Wire, ...]:
+        return self.wires[: _leaves(self.inputs)]
+
+    @property
+    def input_columns(self) -> list[str]:
+        return column_names(*(wire.columns for wire in self.input_wires))
+
+
+def fill(structure: Any, leaves: Any) -> Any:
+    """Lists become tuples, which `tf.data` keeps apart and would otherwise stack."""
+    if isinstance(structure, dict):
+        return {key: fill(value, leaves) for key, value in structure.items()}
+    if isinstance(structure, list | tuple):
+        return tuple(fill(value, leaves) for value in structure)
+    return None if structure is None else leaves[structure]
+
+
+def _leaves(structure: Any) -> int:
+    if isinstance(structure, dict):
+        structure = list(structure.values())
+    return sum(map(_leaves, structure)) if isinstance(structure, list | tuple) else 1

@@ -1,0 +1,1 @@
+"""The searchers' decisions: which trial to create or extend next."""

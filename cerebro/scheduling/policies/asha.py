@@ -1,0 +1,92 @@
+"""Asynchronous successive halving (Li et al., arXiv 1810.05934), and Hyperband over it."""
+
+import math
+from bisect import bisect_left
+from itertools import pairwise
+
+from cerebro.events import Limits
+from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
+from cerebro.scheduling.policies.full import Sampler
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+
+
+def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
+    rungs = []
+    while min_epochs < num_epochs:
+        rungs.append(min_epochs)
+        min_epochs *= eta
+    return [*rungs, num_epochs]
+
+
+class ASHA(Policy):
+    """Bracket s starts its trials at rung s, and ranks them among themselves."""
+
+    def __init__(self, sampler: Sampler, min_epochs: int, eta: int, brackets: int) -> None:
+        self._sampler = sampler
+        self._min_epochs = min_epochs
+        self._eta = eta
+        self._brackets = brackets
+
+    def propose(self, state: SearchState) -> Proposal | None:
+        rungs = rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs)
+        brackets: list[list[TrialRecord]] = [[] for _ in range(self._brackets)]
+        for trial in state.searched:
+            brackets[bisect_left(rungs, trial.first_target)].append(trial)
+            if trial.extendable and len(trial.epochs) < trial.target:  # the budget cut it short
+                return Extend(trial.id, trial.target)
+        for rung in reversed(range(len(rungs) - 1)):
+            for bracket in brackets[: rung + 1]:
+                if promoted := self._promotable(state, bracket, rungs[rung], rungs[rung + 1]):
+                    return Extend(promoted.id, rungs[rung + 1])
+        if len(state.searched) < state.limits.num_models:
+            return Create(
+                self._sampler(state), rungs[self._emptiest([*map(len, brackets)], len(rungs))]
+            )
+        return self._carry_one_to_the_top(state)
+
+    def outline(self, limits: Limits) -> tuple[int, str]:
+        rungs = rung_epochs(self._min_epochs, self._eta, limits.num_epochs)
+        starts, dealt = [0] * self._brackets, min(limits.num_models, 10_000)
+        for _ in range(dealt):
+            starts[self._emptiest(starts, len(rungs))] += 1
+        starts = [count * limits.num_models // dealt for count in starts]
+        reach = [
+            max(1, sum(count // self._eta ** max(rung - s, 0) for s, count in enumerate(starts)))
+            for rung in range(len(rungs))
+        ]
+        epochs = sum(
+            n * (top - below) for n, (below, top) in zip(reach, pairwise([0, *rungs]), strict=True)
+        )
+        return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
+
+    def _promotable(
+        self, state: SearchState, bracket: list[TrialRecord], epochs: int, next_epochs: int
+    ) -> TrialRecord | None:
+        def cost(trial: TrialRecord) -> float:
+            return math.inf if trial.error else state.cost(trial.epochs[epochs - 1].score)
+
+        results = sorted((trial for trial in bracket if len(trial.epochs) >= epochs), key=cost)
+        best = results[: len(results) // self._eta]
+        return next((t for t in best if t.extendable and t.target < next_epochs), None)
+
+    def _emptiest(self, sizes: list[int], rungs: int) -> int:
+        """Hyperband's shares, which give each bracket about the same number of epochs."""
+
+        def fullness(bracket: int) -> float:
+            halvings = rungs - 1 - bracket
+            return float(sizes[bracket] * (halvings + 1) / self._eta**halvings)
+
+        return min(range(len(sizes)), key=fullness)
+
+    def _carry_one_to_the_top(self, state: SearchState) -> Proposal | None:
+        """Too few trials can leave the top rung empty, and then no model is fully trained."""
+        epochs = state.limits.num_epochs
+        own = [trial for trial in state.trials if not trial.manual and not trial.error]
+        if state.active or any(trial.target >= epochs or trial.paused_by_user for trial in own):
+            return None
+        waiting = [trial for trial in own if trial.extendable]
+        if not waiting:
+            return None
+        best = min(waiting, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))
+        return Extend(best.id, epochs)

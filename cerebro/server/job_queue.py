@@ -1,0 +1,202 @@
+"""The server's own searches: taking them, running one at a time, and steering them."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, Self
+
+from cerebro.driver.actions import steer_stored
+from cerebro.driver.locking import new_name
+from cerebro.errors import CerebroError, Untimely
+from cerebro.events import Event
+from cerebro.jobs import schema
+from cerebro.jobs.spaces import space_of
+from cerebro.jobs.terms import in_job_terms
+from cerebro.scheduling.steering import Action, Pause, Resume, Stop
+from cerebro.server.admission import Admission
+from cerebro.server.catalogue import Catalogue, NotFound
+from cerebro.server.runner import Runner
+from cerebro.server.stored_job import StoredJob
+from cerebro.space.tree import Space
+from cerebro.storage.search_folder import SearchFolder
+
+STARTING_S = 60.0
+"""How long an action waits for a search whose process is starting."""
+
+_log = logging.getLogger("cerebro")
+
+
+class JobQueue:
+    """The queue is not stored: it is every filed search that has work to do."""
+
+    def __init__(self, catalogue: Catalogue, admission: Admission, store_uri: str) -> None:
+        self._catalogue = catalogue
+        self._store_uri = store_uri  # with its options, which the store's own path lacks
+        self._admission = admission
+        self._queue: OrderedDict[str, None] = OrderedDict()
+        self._runners: dict[str, Runner] = {}
+        self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
+        self._closed = False
+        self._change = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="cerebro-dispatch", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._queue = OrderedDict.fromkeys(reversed(self._catalogue.names()))
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed = True
+        self._change.set()
+        for runner in list(self._runners.values()):
+            runner.dismiss()
+        self._thread.join(5)
+
+    def submit(self, order: schema.Order) -> str:
+        store, home = self._catalogue.store, self._admission.home
+        name = new_name(order.search.method) if order.name is None else order.name
+        stored_job = StoredJob(order.model_dump(exclude_unset=True), str(home), time.time())
+        folder = SearchFolder(store, name)
+        self._admission.admit(self._job(stored_job, name), home)
+        with self._locks[name]:
+            self._require_free(name)
+            with folder.lock() as holder:
+                if holder:
+                    raise Untimely(f'The "name" "{name}" is taken by a search in {holder}.')
+                folder.journal().clear()
+                stored_job.write(folder)
+            self._catalogue.forget(name)
+        self._enqueue(name)
+        return name
+
+    def act(self, name: str, action: Action) -> list[Event]:
+        with self._catalogue.look(name) as snapshot:
+            if snapshot.stored_job is None:
+                raise Untimely(
+                    f'"{name}" was not submitted to the server, which therefore lacks its code, '
+                    "and can only show it."
+                )
+            if action == Resume() and snapshot.status in ("running", "queued"):
+                return []
+        halting = action in (Pause(), Stop())
+        if (runner := self._runners.get(name)) and not halting:
+            runner.settled.wait(STARTING_S)
+        with self._locks[name]:
+            if runner := self._runners.get(name):
+                if runner.settled.is_set():
+                    if (found := runner.ask(action)) is not None:
+                        return found
+                elif halting:
+                    runner.dismiss()
+                else:
+                    raise Untimely(f'"{name}" is still starting. Try again when it has trials.')
+            found = self._act_on_store(name, action)
+        self._enqueue(name, first=action == Stop())  # storing models is soon done
+        return found
+
+    def _job(self, stored_job: StoredJob, name: str) -> schema.Job:
+        return schema.parse(stored_job.order | {"name": name, "store": self._store_uri})
+
+    def _require_free(self, name: str) -> None:
+        """A search that ended with no model has nothing to lose."""
+        store = self._catalogue.store
+        if (entry := store.entry(f"{store.runs_path}/{name}")) and entry.is_file:
+            raise Untimely(f'The "name" "{name}" is taken by a file in the store.')
+        with suppress(NotFound), self._catalogue.look(name) as snapshot:
+            trained = snapshot.state is not None and snapshot.state.epochs_trained
+            if trained or snapshot.running_here or snapshot.status not in ("failed", "stopped"):
+                raise Untimely(
+                    f'The "name" "{name}" is taken by a search that is {snapshot.status}.'
+                )
+
+    def _act_on_store(self, name: str, action: Action) -> list[Event]:
+        with self._catalogue.look(name) as snapshot:
+            folder, stored_job, status = snapshot.folder, snapshot.stored_job, snapshot.status
+            begun = snapshot.state is not None
+        assert stored_job is not None
+        found: list[Event] = []
+        if begun:
+            found = steer_stored(folder, Space(space_of(self._job(stored_job, name).space)), action)
+            changed = replace(stored_job, error=None) if action == Resume() else stored_job
+            if found:
+                changed = replace(changed, halted="stopped" if action == Stop() else None)
+        else:
+            changed = replace(stored_job, halted=_halted(name, status, action), error=None)
+        if changed != stored_job:
+            changed.write(folder)
+        return found
+
+    def _enqueue(self, name: str, first: bool = False) -> None:
+        with self._locks[name]:
+            self._queue.setdefault(name)
+            if first:
+                self._queue.move_to_end(name, last=False)
+        self._change.set()
+
+    def _work(self) -> None:
+        while not self._closed:
+            self._change.clear()
+            for name in list(self._queue):
+                try:
+                    if self._closed or self._take_turn(name):
+                        break
+                except Exception as error:  # one search's trouble must not stall the others
+                    _log.error('"%s" cannot be run: %s', name, error)
+                    self._queue.pop(name, None)
+            else:
+                self._change.wait(0.5)
+
+    def _take_turn(self, name: str) -> bool:
+        """False if the search had nothing to do, or another process has it."""
+        with self._locks[name]:
+            with self._catalogue.look(name) as snapshot:
+                stored_job, begun = snapshot.stored_job, snapshot.state is not None
+                if stored_job is None or not snapshot.wants_turn:
+                    del self._queue[name]
+                    return False
+                if snapshot.folder.is_locked():
+                    return False
+            runner, error = None, None
+            try:
+                job, home = self._job(stored_job, name), Path(stored_job.home)
+                if begun and not home.is_dir():  # the store has moved, with all that it needs
+                    home = self._admission.home
+                self._admission.admit(job, home, begun)  # the roots or the files may have changed
+                runner = self._runners[name] = Runner(job, home, stored_job.mark, begun)
+                self._catalogue.running = name
+            except (CerebroError, OSError) as refusal:
+                error = in_job_terms(refusal)
+        if runner:
+            _log.info('"%s" is running.', name)
+            error = runner.follow()
+        with self._locks[name]:
+            try:
+                self._conclude(name, error)
+            finally:
+                self._runners.pop(name, None)
+                self._catalogue.running = None
+        return True
+
+    def _conclude(self, name: str, error: str | None) -> None:
+        with self._catalogue.look(name) as snapshot:
+            if error and snapshot.stored_job and (snapshot.state or not snapshot.stored_job.halted):
+                failed = replace(
+                    snapshot.stored_job, error=error, error_after=snapshot.follower.seen
+                )
+                failed.write(snapshot.folder)
+            _log.info('"%s" %s', name, f"failed: {error}" if error else "has left the backend.")
+
+
+def _halted(name: str, status: str, action: Action) -> Literal["paused", "stopped"] | None:
+    """What an action makes of a search that has no journal yet."""
+    if action == Stop() and status != "failed":
+        return "stopped"
+    if action == Pause() and status not in ("stopped", "failed"):
+        return "paused"
+    if action == Resume() and status != "stopped":
+        return None
+    raise Untimely(f'"{name}" is {status} and has not begun, so it cannot take this action.')

@@ -1,0 +1,63 @@
+"""A job as the server keeps it, beside its search's journal."""
+
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from cerebro.errors import Damaged
+from cerebro.storage.formats import dump_header, load_header, require_known
+from cerebro.storage.search_folder import SearchFolder
+
+FILE = "job.json"
+MARK = "submitted"
+"""The key in a search's fingerprint that says which filing it came from."""
+
+_REVISIONS = "job.revisions"
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """It holds only what a journal cannot: the job, and what happened while there was no driver.
+
+    Attributes:
+        order: The request's body.
+        home: The folder at which its relative paths start.
+        halted: What its user asked for before the search had begun, or while it was not running.
+        error: Why its latest run broke off. That holds while the journal has `error_after` events.
+    """
+
+    order: dict[str, Any]
+    home: str
+    submitted_at: float
+    halted: Literal["paused", "stopped"] | None = None
+    error: str | None = None
+    error_after: int = 0
+
+    @property
+    def mark(self) -> str:
+        return repr(self.submitted_at)
+
+    @classmethod
+    def read(cls, folder: SearchFolder) -> "StoredJob | None":
+        """The latest revision. One whose upload was cut short was not accepted, and is skipped."""
+        for path in map(folder.path, reversed([FILE, *_revisions(folder)])):
+            content = folder.store.read_if_present(path)
+            if content is not None and (content.endswith(b"}") or path == folder.path(FILE)):
+                stored = load_header(path, content)
+                stored.pop("format", None)
+                require_known(path, stored, (field.name for field in fields(cls)))
+                try:
+                    return cls(**stored)
+                except TypeError as error:
+                    raise Damaged(f"{path} is damaged: {error}.") from error
+        return None
+
+    def write(self, folder: SearchFolder) -> None:
+        """A change is a new file, since a failed upload can empty the one that it replaces."""
+        file = f"{_REVISIONS}/{len(_revisions(folder)):08d}.json" if folder.exists(FILE) else FILE
+        folder.write(file, dump_header(asdict(self)))
+
+
+def _revisions(folder: SearchFolder) -> list[str]:
+    names = folder.store.files(folder.path(_REVISIONS))
+    return [f"{_REVISIONS}/{name}" for name in names if re.fullmatch(r"\d{8}\.json", name)]

@@ -1,0 +1,1 @@
+"""The kinds of file system that a store can be on."""

@@ -1,0 +1,102 @@
+"""S3, Google Cloud Storage and Azure, through Arrow's file systems."""
+
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import IO, Any
+
+from pyarrow import fs
+
+from cerebro.errors import ConfigError
+from cerebro.storage.volumes.base import CHUNK, Entry, Handle, Volume
+from cerebro.storage.volumes.local import entries_of, entry_of
+
+_CLASSES = {"s3": "S3FileSystem", "gs": "GcsFileSystem", "abfs": "AzureFileSystem"}
+LARGEST_COPY = 5 * 10**9  # that S3 makes in one request
+
+
+class CloudVolume(Volume):
+    def __init__(self, kind: str, example: str, options: dict[str, Any]) -> None:
+        """`example` is any path on it."""
+        self._kind = kind
+        self._bucket, _, account = example.split("/")[2].partition("@")
+        self._options = dict(options)
+        if account:
+            self._options.setdefault("account_name", account.partition(".")[0])
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        if kind == "s3" and endpoint:  # read here, because executors have another environment
+            self._options.setdefault("endpoint_override", endpoint)
+
+    def entry(self, path: str) -> Entry | None:
+        return entry_of(self._client.get_file_info(_key(path)), path)
+
+    def entries(self, folder: str, recursive: bool) -> list[Entry]:
+        return entries_of(self._client, _key(folder), recursive)
+
+    def open(self, path: str) -> Handle:
+        handle: Handle = self._client.open_input_file(_key(path))
+        return handle
+
+    def write(self, path: str, content: IO[bytes]) -> None:
+        if self._kind == "abfs":  # a blob can be seen, empty, from the moment that it is opened
+            folder, _, name = path.rpartition("/")
+            self.make_folder(folder)
+            self._upload(f"{folder}/.{name}.partial", content)
+            self.move(f"{folder}/.{name}.partial", path)
+        else:
+            self._upload(path, content)
+
+    def make_folder(self, folder: str) -> None:
+        if self._kind == "abfs":  # the others have no folders
+            self._client.create_dir(_key(folder))
+
+    def move(self, source: str, target: str) -> None:
+        if self._kind == "s3" and self.open(source).size() > LARGEST_COPY:
+            with self._client.open_input_stream(_key(source), compression=None) as content:
+                self._upload(target, content)
+        else:
+            self._client.copy_file(_key(source), _key(target))
+        self._client.delete_file(_key(source))
+
+    def delete(self, path: str) -> None:
+        if entry := self.entry(path):
+            (self._client.delete_file if entry.is_file else self._client.delete_dir)(_key(path))
+
+    def _upload(self, path: str, content: IO[bytes]) -> None:
+        """Arrow cannot abort an upload: an exception closes it, and stores the part that was sent.
+
+        Signals raise only in the main thread, so that hands the upload to another, and lets it end.
+        """
+
+        def upload() -> None:
+            with self._client.open_output_stream(_key(path), compression=None) as stream:
+                shutil.copyfileobj(content, stream, CHUNK)
+
+        if threading.current_thread() is not threading.main_thread():
+            return upload()
+        with ThreadPoolExecutor(1, "cerebro-upload") as thread:
+            return thread.submit(upload).result()
+
+    @cached_property
+    def _client(self) -> Any:
+        options, name = dict(self._options), _CLASSES[self._kind]
+        placed = {"region", "endpoint_override"} & options.keys() or "AWS_REGION" in os.environ
+        if self._kind == "s3" and not placed:
+            options["region"] = fs.resolve_s3_region(self._bucket)
+        try:
+            return getattr(fs, name)(**options)
+        except (AttributeError, ImportError):
+            raise ConfigError(f"This pyarrow has no {name}. Install a later one.") from None
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"The store's options ({', '.join(sorted(self._options))}) do not suit "
+                f"pyarrow.fs.{name}: {error}"
+            ) from None
+
+
+def _key(path: str) -> str:
+    """The bucket or container, then the path inside it."""
+    authority, slash, rest = path.partition("://")[2].partition("/")
+    return authority.partition("@")[0] + slash + rest

@@ -1,0 +1,139 @@
+"""A local or mounted file system."""
+
+import fcntl
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from pyarrow import fs
+
+from cerebro.storage.retry import with_retries
+from cerebro.storage.volumes.base import CHUNK, Entry, Handle, Volume
+
+
+class LocalVolume(Volume):
+    def entry(self, path: str) -> Entry | None:
+        return entry_of(fs.LocalFileSystem().get_file_info(path), path)
+
+    def entries(self, folder: str, recursive: bool) -> list[Entry]:
+        return entries_of(fs.LocalFileSystem(), folder, recursive)
+
+    def open(self, path: str) -> Handle:
+        return _Unheld(Path(path))
+
+    def write(self, path: str, content: IO[bytes]) -> None:
+        target = Path(path)
+        partial = target.with_name(f".{target.name}.partial")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                shutil.copyfileobj(content, file, CHUNK)
+                _sync_file(file)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        _sync_folder(target.parent)
+
+    def append(self, path: str, size: int, content: bytes) -> None:
+        """Make `content` durable after the first `size` bytes of an existing file."""
+        with Path(path).open("r+b") as file:
+            file.seek(size)
+            file.write(content)
+            file.truncate()
+            _sync_file(file)
+
+    def make_folder(self, folder: str) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+
+    def move(self, source: str, target: str) -> None:
+        shutil.move(source, target)
+
+    def delete(self, path: str) -> None:
+        if Path(path).is_dir():
+            shutil.rmtree(path)
+        else:
+            Path(path).unlink()
+
+    @contextmanager
+    def lock(self, path: str, wait: bool) -> Iterator[str | None]:
+        """The system releases it when its process dies, so nobody waits for a dead holder."""
+
+        def opened() -> IO[bytes]:
+            self.make_folder(str(Path(path).parent))
+            return Path(path).open("ab+", buffering=0)
+
+        with with_retries(f"open {path}", opened) as file:
+            holder = None
+            try:
+                _take(file, wait)
+            except BlockingIOError:
+                holder = Path(path).read_text() or "another process"
+            else:
+                with suppress(OSError):  # the name is a courtesy, and the disk may be full
+                    file.truncate(0)
+                    file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+            yield holder
+
+    def is_locked(self, path: str) -> bool:
+        try:
+            with Path(path).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+
+class _Unheld:
+    """Keeps no descriptor, since a partition may have thousands of files."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def size(self) -> int:
+        return self._path.stat().st_size
+
+    def read_at(self, length: int, offset: int, /) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+
+def entry_of(info: Any, name: str) -> Entry | None:
+    if info.type == fs.FileType.NotFound:
+        return None
+    return Entry(name, info.is_file, (info.mtime_ns or 0) / 1e9, info.size or 0)
+
+
+def entries_of(filesystem: Any, folder: str, recursive: bool) -> list[Entry]:
+    selector = fs.FileSelector(folder, allow_not_found=True, recursive=recursive)
+    start = len(folder.rstrip("/")) + 1
+    found = (entry_of(info, info.path[start:]) for info in filesystem.get_file_info(selector))
+    return [entry for entry in found if entry]
+
+
+def _take(file: IO[bytes], wait: bool) -> None:
+    mode = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
+    try:
+        fcntl.flock(file, mode)
+    except BlockingIOError:  # `is_locked` holds it for an instant
+        time.sleep(0.05)
+        fcntl.flock(file, mode)
+
+
+def _sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some mounted file systems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

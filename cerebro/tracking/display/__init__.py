@@ -1,0 +1,1 @@
+"""Showing a search to a person: tables, progress and plots."""

@@ -1,0 +1,134 @@
+"""A live table in a terminal or a notebook, plain lines elsewhere, and the final standings."""
+
+import io
+import math
+import sys
+import time
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from cerebro import events
+from cerebro.checks import counted
+from cerebro.scheduling.state import SearchState
+from cerebro.tracking.display.standings import Standings, describe, headline, score_name
+from cerebro.tracking.listener import ends_epoch, ends_trial
+
+_ROWS = 20
+_REDRAW_S = 0.25
+
+
+class Progress:
+    """`verbose` 0 shows nothing, 1 what suits the output, and 2 a line for every epoch."""
+
+    def __init__(self, verbose: int) -> None:
+        self._verbose = verbose
+        self._console = plain_console(quiet=not verbose)
+        self._live: _InTerminal | _InNotebook | None = None
+        self._drawn = 0.0
+
+    def __enter__(self) -> Self:
+        if self._verbose == 1 and _in_notebook():
+            self._live = _InNotebook()
+        elif self._verbose == 1 and self._console.is_interactive:
+            self._live = _InTerminal(self._console)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def hear(self, event: events.Event, state: SearchState) -> None:
+        if isinstance(event, events.RunStarted):
+            layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
+            self._say(
+                f'{verb} "{state.name}": {counted(state.limits.num_models, "trial")} of up to '
+                f"{counted(state.limits.num_epochs, 'epoch')}, on {layout.train.rows:,} training "
+                f"and {layout.val.rows:,} validation rows in "
+                f"{counted(len(layout.train.partitions), 'partition')}"
+            )
+        if self._live:
+            urgent = not isinstance(event, events.HopFinished) and len(state.trials) < 100
+            if urgent or time.monotonic() - self._drawn > _REDRAW_S:
+                self._drawn = time.monotonic()
+                self._live.draw(state)
+        elif isinstance(event, events.TrialEvent):
+            trial = state.trials[event.trial]
+            if ends_epoch(event, state):
+                name, value = score_name(state), trial.epochs[-1].score
+                if not state.settings.held_out:
+                    name, value = "train_loss", trial.epochs[-1].logs.get("train_loss", math.nan)
+                self._say(f"trial {trial.id} epoch {len(trial.epochs)}: {name} {value:#.4g}")
+            if ends_trial(event, state):
+                params = f": {describe(trial.params)}" if trial.params else ""
+                self._say(f"trial {trial.id} {trial.status}{params}")
+
+    def conclude(self, state: SearchState) -> None:
+        best = state.best
+        if best is None:
+            return
+        if isinstance(self._live, _InNotebook):
+            self._live.draw(state)
+        else:
+            self._console.print(Standings.of(state, _ROWS).for_terminal())
+        score = "no score" if best.score is None else f"{score_name(state)} {best.score:#.4g}"
+        self._say(
+            f'Best of "{state.name}": trial {best.id}, {score}, '
+            f"with {describe(best.params) or 'no parameters'}"
+        )
+
+    def _say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+
+
+class _InTerminal:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._live = Live(Spinner("dots", "Preparing"), console=console, transient=True)
+        self._live.start()
+
+    def draw(self, state: SearchState) -> None:
+        rows = max(3, min(_ROWS, self._console.height - 8))
+        table = Standings.of(state, rows, active_first=True).for_terminal()
+        self._live.update(Group(Spinner("dots", Text(headline(state))), table))
+
+    def stop(self) -> None:
+        self._live.stop()
+
+
+class _InNotebook:
+    """One output that is replaced, which needs no widgets."""
+
+    def __init__(self) -> None:
+        self._handle = sys.modules["IPython"].display.display(
+            _artifact("Preparing", "Preparing"), raw=True, display_id=True
+        )
+
+    def draw(self, state: SearchState) -> None:
+        table = Standings.of(state, _ROWS, active_first=True).as_html(headline(state))
+        self._handle.update(_artifact(headline(state), table), raw=True)
+
+    def stop(self) -> None:
+        pass
+
+
+def plain_console(quiet: bool = False) -> Console:
+    """Prints users' text as it is, and wraps no table in a log file."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
+        sys.stdout.reconfigure(errors="backslashreplace")  # an accent must not end a search
+    console = Console(highlight=False, markup=False, emoji=False, quiet=quiet, force_jupyter=False)
+    if not console.is_terminal or _in_notebook():
+        console.width = 160
+    return console
+
+
+def _artifact(text: str, html: str) -> dict[str, str]:
+    return {"text/plain": text, "text/html": html}
+
+
+def _in_notebook() -> bool:
+    ipython: Any = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

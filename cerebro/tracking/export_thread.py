@@ -1,0 +1,145 @@
+"""Feeding a mirror, so that a slow or absent one does not hold up the search."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from functools import partial
+
+from cerebro import events
+from cerebro.errors import Damaged, StoreError
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.status import search_status
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.storage.formats import dump_header, load_header
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.exporter import Ending, Exporter, Refused
+from cerebro.tracking.listener import ends_epoch, ends_trial
+
+PATIENCE_S = 10.0
+
+_log = logging.getLogger("cerebro")
+
+
+class ExportThread:
+    """Feeds a mirror from a thread. Work that waits is replaced by newer, so none piles up."""
+
+    def __init__(self, exporter: Exporter, folder: SearchFolder) -> None:
+        self._exporter = exporter
+        self._folder = folder
+        self._receipt = f"mirrors/{exporter.key}"
+        self._state: SearchState | None = None
+        self._jobs: dict[int | None, Callable[[], None]] = {}  # by trial; None for the ending
+        self._change = threading.Condition()
+        self._advanced = self._ended = 0.0
+        self._closing = self._stopped = self._complained = self._refused = False
+
+    def hear(self, event: events.Event, state: SearchState) -> None:
+        if isinstance(event, events.RunStarted):
+            self._start(state)
+        elif isinstance(event, events.TrialEvent):
+            begins = isinstance(event, events.HopFinished) and event.kind == "begin"
+            moves = isinstance(event, events.TrialExtended | events.TrialRewound)
+            if begins or moves or ends_epoch(event, state) or ends_trial(event, state):
+                self._update(state.trials[event.trial])
+
+    def catch_up(self, state: SearchState) -> None:
+        """For a search that had ended before this run, in case its record was left unfinished."""
+        if self._state is None:
+            receipt = {}
+            with suppress(Damaged):  # without it, the record is only checked again
+                receipt = load_header(self._receipt, self._folder.read(self._receipt))
+            if receipt.get("of") == _stamp(state):
+                self._exporter.recall(receipt)
+            else:
+                self._start(state)
+
+    def end(self) -> None:
+        state = self._state
+        if state is not None:
+            status = search_status(state, is_driven=lambda: False)
+            self._post(None, partial(self._exporter.close, Ending(status, state.best)))
+            self._advanced = self._ended = time.monotonic()
+
+    def flush(self) -> None:
+        """Waits while the mirror gets on, up to its timeout."""
+        if self._state is None:
+            return
+        deadline = self._ended + self._exporter.flush_timeout_s
+        with self._change:
+            try:
+                while self._jobs and (now := time.monotonic()) < deadline:
+                    if now > self._advanced + PATIENCE_S and not self._closing:
+                        break
+                    self._change.wait(0.1)
+            finally:
+                self._stopped = True
+                self._change.notify_all()
+        if self._jobs:
+            _log.warning(
+                '%s lacks the end of "%s". Run the search again under that name to send it.',
+                *(self._exporter.title, self._state.name),
+            )
+        elif self._state.ended and not self._refused:
+            receipt = {"of": _stamp(self._state), **self._exporter.receipt()}
+            with suppress(StoreError):
+                self._folder.write(self._receipt, dump_header(receipt))
+
+    def _start(self, state: SearchState) -> None:
+        self._state = state
+        for trial in state.trials:
+            self._update(trial)
+        threading.Thread(
+            target=self._work, args=(state,), name="cerebro-mirror", daemon=True
+        ).start()
+
+    def _update(self, trial: TrialRecord) -> None:
+        if trial.stage != "begin" or not trial.origin:  # a child's parameters may still change
+            still = copy(trial)
+            still.epochs = list(trial.epochs)
+            self._post(trial.id, partial(self._exporter.update, still))
+
+    def _post(self, key: int | None, job: Callable[[], None]) -> None:
+        with self._change:
+            self._jobs[key] = job
+            self._change.notify_all()
+
+    def _work(self, state: SearchState) -> None:
+        opened = False
+        while True:
+            with self._change:
+                self._change.wait_for(lambda: self._jobs or self._stopped)
+                if self._stopped:
+                    return
+                key = next((key for key in self._jobs if key is not None), None)
+                job = self._jobs[key]
+            try:
+                if not opened:
+                    self._exporter.open(state)
+                opened, self._closing = True, key is None
+                job()
+            except Exception as error:
+                self._complain(error)
+                if not (opened and isinstance(error, Refused)):
+                    opened = self._closing = False
+                    time.sleep(1)
+                    continue
+                self._refused = True  # so that a later run tries again
+            with self._change:
+                if (newest := self._jobs.pop(key)) is not job:
+                    self._jobs[key] = newest  # at the back, so that a quick trial starves no other
+                self._advanced = time.monotonic()
+                self._change.notify_all()
+
+    def _complain(self, error: Exception) -> None:
+        if not self._complained or isinstance(error, Refused):
+            self._complained = True
+            _log.warning(
+                "%s failed, and the search goes on: %s", self._exporter.title, str(error)[:500]
+            )
+
+
+def _stamp(state: SearchState) -> str:
+    return f"{state.created_at} {state.runs}"

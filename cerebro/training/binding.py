@@ -1,0 +1,121 @@
+"""Matching a table's columns with a model's inputs and outputs, in any framework."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cerebro.data.profiling.profiles import column_in, usable_columns
+from cerebro.data.tensors import wiring
+from cerebro.data.tensors.wiring import Port, Wire
+from cerebro.errors import DataError
+from cerebro.layout import Layout, column_names
+from cerebro.models.labels import narrowed, plain_labels, wire_labels
+from cerebro.models.signature import Output, Signature, Task
+from cerebro.training.estimator import BaseEstimator
+
+
+class Binding:
+    """Makes a `Signature` in two steps, since a model may have to see inputs to tell its outputs.
+
+    Args:
+        floatx: The type of labels and weights that are real numbers.
+        transformed: Whether a user's function stands between the rows and the model, so that
+            columns need not fit the model as they are.
+    """
+
+    def __init__(
+        self,
+        estimator: BaseEstimator,
+        layout: Layout,
+        floatx: str = "float32",
+        transformed: bool = False,
+    ) -> None:
+        self.features = estimator.feature_columns or layout.features
+        self._labels = layout.labels if estimator.label_columns is None else estimator.label_columns
+        self._row_filter, self._filtered = estimator.row_filter, estimator.row_filter is not None
+        self._floatx, self._strict = floatx, not transformed
+        self._weights = self._weight_wires(estimator.sample_weight_column, layout)
+        names = column_names(self.features, self._labels, *(w.columns for w in self._weights))
+        self._columns = usable_columns(layout, names, self._filtered)
+        self._inputs: list[Wire] = []
+        self._nesting: Any = None
+
+    def inputs(self, ports: Sequence[Port], nesting: Any) -> Signature:
+        """The first step. Its signature has no outputs, and takes the labels as they are.
+
+        `nesting` is how the model takes its inputs, with each port's number as a leaf.
+        """
+        groups = wiring.route(self.features, ports, self._columns, "input")
+        self._nesting, self._inputs = (
+            nesting,
+            [
+                wiring.wire_input(group, port, self._columns, self._strict, self._filtered)
+                for group, port in zip(groups, ports, strict=True)
+            ],
+        )
+        labels, first = self._labels, len(self._inputs)
+        if isinstance(labels, dict):
+            wires = [plain_labels(group, self._columns) for group in labels.values()]
+            return self._signature(wires, {key: first + n for n, key in enumerate(labels)}, [])
+        wires = [plain_labels(labels, self._columns)] if labels else []
+        return self._signature(wires, first if labels else None, [])
+
+    def outputs(
+        self,
+        ports: Sequence[Port],
+        losses: Sequence[Output | None],
+        nested: Callable[[list[int | None]], Any],
+    ) -> Signature:
+        """The second step, which converts the labels to what each output's loss takes.
+
+        Args:
+            losses: For each port, the output as its loss sees it, or None if it has no loss.
+            nested: From each port's wire of labels, if any, to how the model takes its labels.
+        """
+        # An output that has no loss needs no label, unless the labels are enough for all.
+        scored = [number for number, loss in enumerate(losses) if loss is not None]
+        if not scored or len(self._labels) >= len(ports):
+            scored = list(range(len(ports)))
+        routed: dict[int, tuple[str, ...]] = {}
+        if self._labels:
+            groups = wiring.route(self._labels, [ports[n] for n in scored], self._columns, "output")
+            routed = dict(zip(scored, groups, strict=True))
+        outputs, wires, numbers = [], list[Wire](), list[int | None]()
+        for number, (port, loss) in enumerate(zip(ports, losses, strict=True)):
+            output = replace(loss or output_of(port), labels=routed.get(number, ()))
+            numbers.append(len(self._inputs) + len(wires) if output.labels else None)
+            if output.labels:
+                kept = narrowed(output, self._columns, self._row_filter)
+                wires.append(wire_labels(output, kept, self._strict, self._filtered, self._floatx))
+                output = replace(output, classes=wires[-1].classes)
+            outputs.append(output)
+        return self._signature(wires, nested(numbers) if routed else None, outputs)
+
+    def _signature(self, labels: list[Wire], nesting: Any, outputs: list[Output]) -> Signature:
+        """Its columns lack what only binding needs, which may be large, or private."""
+        wires = (*self._inputs, *labels, *self._weights)
+        lean = {name: replace(c, classes=None, example=None) for name, c in self._columns.items()}
+        weights = len(wires) - 1 if self._weights else None
+        transformed = not self._strict
+        return Signature(wires, self._nesting, nesting, tuple(outputs), lean, transformed, weights)
+
+    def _weight_wires(self, name: str | None, layout: Layout) -> list[Wire]:
+        if name is None:
+            return []
+        column = column_in(layout, name)
+        if column.is_text or column.ragged or (column.low < 0 and not self._filtered):
+            found = "ragged rows" if column.ragged else f"{column.low:g}"
+            raise DataError(
+                f'sample_weight_column "{name}" holds {"text" if column.is_text else found}, but a '
+                "weight is a number from 0."
+            )
+        shape = () if column.shape == (1,) else column.shape
+        return [Wire((name,), shape, self._floatx, bounds=(0, math.inf))]
+
+
+def output_of(
+    port: Port, task: Task = "other", from_logits: bool = False, ignores: bool = False
+) -> Output:
+    """A port under a loss for that task, before it has its labels."""
+    return Output(port.name, port.shape or (), (), task, from_logits, ignores)

@@ -1,0 +1,58 @@
+"""A trial that a process has built, with the parts of its state that no framework knows of."""
+
+from dataclasses import replace
+
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.tensors.decoding import Array
+from cerebro.events import Checkpoint, Hop
+from cerebro.models.arrays import Values
+from cerebro.training import frameworks
+from cerebro.training.sidecar import Sidecar
+from cerebro.training.spec import SearchSpec
+from cerebro.training.trial_model import Pace
+from cerebro.training.visit import Visit
+
+_SERVER = "centre"  # the stored name of the group that holds `server_memory`
+
+
+class BuiltTrial:
+    """One trial's `TrialModel`, with the rows that it can be run on.
+
+    Attributes:
+        checkpoint: The one whose state it has now, if any.
+        server_memory: What a data-parallel trial's parameter server keeps between epochs.
+    """
+
+    def __init__(self, spec: SearchSpec, loader: DataLoader, hop: Hop) -> None:
+        code = spec.code()
+        self.space, self.point = code.space, hop.point
+        self.settings, self.loader = spec.settings, loader
+        self.estimator = spec.build(code, hop.point, hop.trial)
+        framework = frameworks.named(self.estimator.framework)
+        self.model = framework.trial_model(self.estimator, spec.layout, spec.num_epochs)
+        self.checkpoint: Checkpoint | None = None
+        self.server_memory: list[Array] = []
+
+    def values(self) -> Values:
+        values = self.model.values()
+        return values | {_SERVER: self.server_memory} if self.server_memory else values
+
+    def sidecar(self) -> bytes:
+        return Sidecar(self.model.progress, self.model.extras()).dumps()
+
+    def restore(self, sidecar: Sidecar, values: Values | None) -> None:
+        """`values` is None when the variables are already the right ones."""
+        self.model.restore(sidecar.extras, values)
+        self.model.progress = sidecar.progress
+        if values is not None:
+            self.server_memory = values.get(_SERVER, [])
+
+    def start_pass(self, training: bool) -> None:
+        self.model.progress.batches = self.model.progress.checksum = 0
+        self.model.start_pass(training)
+
+    def run(self, hop: Hop, partition: int, pace: Pace | None = None) -> None:
+        """Trains or validates on one partition, and notes which rows it had."""
+        model, size, hop = self.model, self.estimator.batch_size, replace(hop, partition=partition)
+        model.run(Visit(self.loader, model.view, size, hop, self.settings), pace)
+        model.progress.checksum = (model.progress.checksum + self.loader.checksum) % 2**64

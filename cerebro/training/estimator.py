@@ -1,0 +1,63 @@
+"""What the Estimators of all frameworks have in common, and the checks of it."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import pyarrow.compute as pc
+
+from cerebro.checks import finite_number, whole_number
+from cerebro.data.tensors.wiring import as_selection
+from cerebro.errors import ConfigError
+from cerebro.parallel.settings import DataParallel
+
+_KINDS = {
+    "row_filter": (pc.Expression, 'an expression, such as pyarrow.compute.field("age") > 17'),
+    "data_parallel": (DataParallel, 'such as DataParallel("average", sync_every=10)'),
+    "sample_weight_column": (str, "the name of a column"),
+    "class_weight": (Mapping, "a dict from labels to weights, such as {0: 1, 1: 5}"),
+}
+
+
+class BaseEstimator:
+    """What a builder returns. Each framework derives its own, whose `framework` names it."""
+
+    framework: ClassVar[str]
+
+    model: Any
+    batch_size: int = 32
+    feature_columns: Any = None
+    label_columns: Any = None
+    row_filter: Any = None
+    sample_weight_column: str | None = None
+    class_weight: Mapping[Any, float] | None = None
+    data_parallel: DataParallel | None = None
+
+
+def check_common_options(estimator: BaseEstimator) -> None:
+    """Refuses bad values, and puts the batch size and the columns in one form."""
+    size: Any = estimator.batch_size  # hp_quniform gives a float if its q is one
+    whole = isinstance(size, float) and size.is_integer()
+    estimator.batch_size = whole_number("batch_size", int(size) if whole else size)
+    for name in ("feature_columns", "label_columns"):
+        if (columns := getattr(estimator, name)) is not None:
+            setattr(estimator, name, as_selection(name, columns, name == "label_columns"))
+    for name, (kind, expected) in _KINDS.items():
+        if not isinstance(getattr(estimator, name), kind | None):
+            raise ConfigError(f"{name} must be {expected}; got {getattr(estimator, name)!r}.")
+    for label, weight in (estimator.class_weight or {}).items():
+        if finite_number(f"class_weight[{label!r}]", weight) < 0:
+            raise ConfigError(f"class_weight[{label!r}] must not be negative; got {weight!r}.")
+
+
+def check_function(name: str, function: Any, *parameters: str) -> None:
+    """Refuses an option that is not None, and cannot be called with these parameters."""
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise ConfigError(
+            f"{name} must be a function of ({', '.join(parameters)}); got {function!r} ({error})."
+        ) from None
+    except ValueError:  # a built-in one, which does not say what it takes
+        pass

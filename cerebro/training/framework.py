@@ -1,0 +1,99 @@
+"""`Framework`: what Cerebro asks of Keras, or of any other library that trains models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import ConfigError
+from cerebro.layout import Layout
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.card import ModelCard
+from cerebro.models.predictor import Forward
+from cerebro.training.estimator import BaseEstimator
+from cerebro.training.trial_model import TrialModel
+from cerebro.usercode.code import GlobalState
+
+Environment = Mapping[str, str]
+"""What must be decided before a framework's library is imported, such as Keras's backend."""
+
+
+class Weight(NamedTuple):
+    """One of a model's weights, as its builder made it."""
+
+    value: Array
+    trainable: bool
+
+
+class Framework(ABC):
+    """A library that trains models. `frameworks.named` finds each by its name.
+
+    The driver makes one too, so its module must not import the library. The first three methods
+    run there, and must not load it either.
+    """
+
+    name: str
+    estimator: type[BaseEstimator]
+    file_suffix: str
+    """Of the file, named "model", in which the library saves a model."""
+
+    def environment(self) -> Environment:
+        """This process's. It is part of a search's fingerprint, and every worker adopts it."""
+        return {}
+
+    def settings(self) -> GlobalState | None:
+        """What the user's script has set in the library. It counts as part of the builder."""
+        return None
+
+    def registrations(self) -> GlobalState | None:
+        """The user's own objects that the script has registered with the library."""
+        return None
+
+    def adopt(self, environment: Environment) -> None:  # noqa: B027
+        """Makes the driver's environment this process's, before the library is loaded."""
+
+    def prefer(self, card: ModelCard) -> None:  # noqa: B027
+        """Chooses the environment that a model was trained in, unless the user has chosen one."""
+
+    def check_replay(self, fingerprint: Mapping[str, str]) -> None:  # noqa: B027
+        """Refuses to replay a search in an environment that would give other results."""
+
+    def load(self) -> None:  # noqa: B027
+        """Imports the library."""
+
+    def contained(self) -> AbstractContextManager[object]:
+        """Within this, building and training leave the process's global state as it was."""
+        return nullcontext()
+
+    @abstractmethod
+    def building(self, seed: int) -> AbstractContextManager[object]:
+        """The builder is called within this. It seeds whatever draws a model's first weights."""
+
+    @abstractmethod
+    def trial_model(self, estimator: Any, layout: Layout, num_epochs: int) -> TrialModel:
+        """Binds the Estimator's model to the table's columns, and gets it ready to train."""
+
+    @abstractmethod
+    def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
+        """Those that `trial_model` would start from, found without getting ready to train."""
+
+    @abstractmethod
+    def load_model(self, artifact: ModelArtifact) -> Any:
+        """The library's own kind of model, proved right by its check rows."""
+
+    @abstractmethod
+    def forward(self, artifact: ModelArtifact) -> Forward:
+        """Loads the model, and gives the function that predicts with it."""
+
+    def exported(self, artifact: ModelArtifact) -> bytes:
+        """The model's file, for a program that has the library and not Cerebro."""
+        if artifact.model_file is None:
+            raise ConfigError(
+                f"Trial {artifact.trial} has no {self.file_suffix} file. {artifact.card.unsaved}"
+            )
+        return artifact.model_file
+
+    def requirements(self, card: ModelCard) -> list[str]:
+        """The distributions that loading this model needs, beside Cerebro."""
+        return []

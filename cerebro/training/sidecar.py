@@ -1,0 +1,43 @@
+"""The part of a checkpoint that is not variables, and that only training reads."""
+
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+from cerebro.storage.formats import require_format, require_known
+
+FORMAT = 1
+
+Extras = dict[str, Any]
+"""A framework's own part of a sidecar. It has no keys named "progress" or "format"."""
+
+
+@dataclass
+class Progress:
+    """Where a trial stands within its training."""
+
+    tally: Any = None  # the framework's running totals of this pass
+    batches: int = 0  # in this pass
+    checksum: int = 0  # of the rows in this pass
+    logs: dict[str, Any] = field(default_factory=dict)  # the latest epoch's, as hooks see them
+    stop: bool = False
+    stale: bool = True  # the weights are not those that were last validated
+
+
+@dataclass
+class Sidecar:
+    """A trial's progress and extras. It is stored as a dict, so the format names no class."""
+
+    progress: Progress
+    extras: Extras
+
+    def dumps(self) -> bytes:
+        return pickle.dumps({**self.extras, "progress": vars(self.progress), "format": FORMAT})
+
+    @classmethod
+    def loads(cls, content: bytes) -> "Sidecar":
+        fields = pickle.loads(content)
+        require_format("A trial's checkpoint", fields.pop("format"), FORMAT)
+        progress = fields.pop("progress")
+        require_known("A trial's checkpoint", progress, Progress.__annotations__)
+        return cls(Progress(**progress), fields)

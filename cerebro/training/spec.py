@@ -1,0 +1,69 @@
+"""All that is needed to build any trial of a search, and calling its builder."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from cerebro.checks import listed
+from cerebro.data.summary import Summary
+from cerebro.errors import ConfigError
+from cerebro.events import Point, Settings
+from cerebro.layout import Layout
+from cerebro.models.artifact import ModelArtifact
+from cerebro.seeds import derive_seed
+from cerebro.training import frameworks
+from cerebro.training.estimator import BaseEstimator
+from cerebro.usercode.code import UserCode, extras_of
+
+
+@dataclass(frozen=True)
+class SearchSpec:
+    """A search, as a worker sees it. Each call of `code` gives a copy for one build."""
+
+    code: Callable[[], UserCode]
+    settings: Settings
+    layout: Layout
+    num_epochs: int
+    frameworks: tuple[str, ...] = frameworks.BUILT_IN
+
+    def build(self, code: UserCode, point: Point, trial: int) -> BaseEstimator:
+        summary = Summary(self.layout)
+        return build(code, point, self.settings.seed, trial, summary, self.frameworks)
+
+
+def build(
+    code: UserCode, point: Point, seed: int, trial: int, summary: Summary, names: tuple[str, ...]
+) -> BaseEstimator:
+    """Calls the builder, the same way in every process. `names` are the frameworks to seed."""
+    params, extras = code.params(point), {"summary": summary, "trial_id": trial}
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(frameworks.named(name).building(derive_seed(seed, "build", trial)))
+        estimator = code.builder(params, **{name: extras[name] for name in extras_of(code.builder)})
+    if not isinstance(estimator, BaseEstimator):
+        raise ConfigError(
+            f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "
+            f"{frameworks.package(names[0])}.Estimator. End it with: "
+            "return Estimator(model=model, optimizer=..., loss=...)"
+        )
+    if estimator.framework not in names:
+        raise ConfigError(
+            f'The builder returned an Estimator of "{estimator.framework}", but its code refers '
+            f"only to {listed(names)}, so that framework was not seeded. Import the Estimator "
+            f"from {frameworks.package(estimator.framework)} in the builder."
+        )
+    return estimator
+
+
+def build_again(artifact: ModelArtifact, why: str) -> Any:
+    """The Estimator of a stored model's trial. `why` says what needs it, if there is no builder."""
+    rebuild, name = artifact.rebuild, artifact.card.framework_name
+    if rebuild is None:
+        raise ConfigError(
+            f"Trial {artifact.trial}'s model needs its builder, because {why.rstrip('.')}. "
+            f"{artifact.no_builder}"
+        )
+    with frameworks.loaded([name]):
+        code = rebuild.code()
+        return build(code, rebuild.point, rebuild.seed, artifact.trial, rebuild.summary, (name,))

@@ -1,0 +1,180 @@
+"""Running a worker's hops: whole state in, one part of the training, whole state out."""
+
+import gc
+import time
+import warnings
+from collections import OrderedDict
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from cerebro.data.loading.loader import DataLoader
+from cerebro.errors import CerebroError, StoreError
+from cerebro.events import Checkpoint, Hop, Outcome
+from cerebro.models import arrays
+from cerebro.models.card import CARD_FILE
+from cerebro.parallel.protocol import ParameterClient
+from cerebro.storage.checksums import checksum, checksums
+from cerebro.storage.open_store import OpenStore
+from cerebro.storage.search_folder import checkpoint_of, follows_earlier_run, model_folder_of
+from cerebro.training import data_parallel, hops, inheritance
+from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.sidecar import Sidecar
+from cerebro.training.spec import SearchSpec
+from cerebro.usercode.tracebacks import users_traceback
+
+MAX_CACHED_MODELS = 32
+MAX_CACHED_BYTES = 2 << 30
+
+
+class Files(Protocol):
+    """Where a hop reads its checkpoint, and writes the next."""
+
+    def read(self, checkpoint: Checkpoint, file: str) -> bytes: ...
+    def write(self, file: str, content: bytes) -> None: ...
+
+
+class Trainer:
+    """Runs the hops of one search. It keeps the trials that it ran lately, to build each once."""
+
+    def __init__(self, spec: SearchSpec, store: OpenStore, loader: DataLoader) -> None:
+        self._spec = spec
+        self._store = store
+        self._loader = loader
+        self._built: OrderedDict[int, BuiltTrial] = OrderedDict()
+        self._writers: dict[str, int] = {}
+
+    def forget(self, trial: int) -> None:
+        if self._built.pop(trial, None):
+            gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
+
+    def forget_all(self) -> None:
+        self._built.clear()
+        gc.collect()
+
+    def run(
+        self, hop: Hop, files: Files, client: ParameterClient | None = None
+    ) -> tuple[Outcome, float]:
+        """The outcome, and the seconds of the hop's own work. A share needs a `client`."""
+        try:
+            return self._run(hop, files, client)
+        except BaseException:
+            self.forget(hop.trial)  # its state is that of no checkpoint
+            raise
+
+    def _run(self, hop: Hop, files: Files, client: ParameterClient | None) -> tuple[Outcome, float]:
+        trial = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
+        before = None if hop.kind in ("begin", "train") else trial.values()
+        started, self._loader.waited = time.perf_counter(), 0.0
+        work = partial(data_parallel.train, client) if client else hops.BY_KIND[hop.kind]
+        findings = work(trial, hop)
+        seconds = time.perf_counter() - started
+        if hop.share and hop.share.rank:  # the leader writes the checkpoint
+            trial.checkpoint = None
+            return Outcome(checkpoint_of(hop)), seconds
+        findings["waited"] = round(self._loader.waited, 4) or None
+
+        checkpoint = trial.checkpoint = _checkpointed(trial, hop, files, before)
+        if hop.parent_point is not None:
+            findings |= {"point": trial.point, "params": trial.space.stored_params(trial.point)}
+        if hop.kind == "finish":
+            had_an_epoch = bool(trial.model.progress.logs)  # of its own
+            findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
+        return Outcome(checkpoint, **findings), seconds
+
+    def _save(self, trial: BuiltTrial, hop: Hop, files: Files) -> hops.Findings:
+        model, folder = trial.model, model_folder_of(hop)
+        trial.checkpoint = None  # trying the model may move a seed or a recurrent state
+        with self._store.scratch() as scratch:
+            card, saved = model.save(
+                partial(self._loader.sample, model.view, hop.partition), scratch
+            )
+        saved[CARD_FILE] = card.dumps()
+        for name, content in saved.items():
+            files.write(f"{folder}/{name}", content)
+        return {"model": folder, "model_checksums": checksums(saved)}
+
+    def _begin(self, hop: Hop, files: Files) -> BuiltTrial:
+        """A child also takes its parent's state."""
+        if hop.parent_point is None or hop.checkpoint is None:
+            return self._build(hop)
+        extras, freezes_others = _sidecar(hop.checkpoint, files).extras, False
+        if hop.exact:
+            freezes_others = inheritance.require_same_shapes(self._spec, hop, hop.parent_point)
+        else:
+            hop = replace(hop, point=inheritance.point_that_fits(self._spec, hop, hop.parent_point))
+        child = self._build(hop)
+        child.model.check_inheritance(extras, freezes_others)
+        assert hop.checkpoint is not None
+        child.model.inherit(extras, _values(hop.checkpoint, files))
+        return child
+
+    def _resume(self, hop: Hop, files: Files) -> BuiltTrial:
+        """A trial that trained in an earlier run does not fail for what has changed since."""
+        try:
+            return self._restored(hop, files)
+        except Exception as error:
+            if isinstance(error, StoreError) or not follows_earlier_run(hop):
+                raise
+            cause = str(error) if isinstance(error, CerebroError) else users_traceback(error)
+            raise StoreError(
+                f"Trial {hop.trial} trained in an earlier run, but cannot be taken up here. Its "
+                "checkpoint is kept: run the search again with the libraries and files that it "
+                f"had then. Or delete trials/{hop.trial} in the search's folder, and it will start "
+                f"afresh. The cause:\n{cause}"
+            ) from error
+
+    def _restored(self, hop: Hop, files: Files) -> BuiltTrial:
+        checkpoint, trial = hop.checkpoint, self._built.get(hop.trial)
+        assert checkpoint is not None
+        if trial is None or trial.checkpoint != checkpoint:
+            sidecar = _sidecar(checkpoint, files)
+            if not (trial and trial.point == hop.point and trial.model.can_restore(sidecar.extras)):
+                trial = self._build(hop)
+            has_them = trial.checkpoint and trial.checkpoint.variables == checkpoint.variables
+            trial.restore(sidecar, None if has_them else _values(checkpoint, files))
+        self._built.move_to_end(hop.trial)
+        return trial
+
+    def _build(self, hop: Hop) -> BuiltTrial:
+        cache = self._built
+        self.forget(hop.trial)
+        while cache and (
+            len(cache) >= MAX_CACHED_MODELS
+            or sum(trial.model.nbytes for trial in cache.values()) > MAX_CACHED_BYTES
+        ):
+            self.forget(next(iter(cache)))
+        cache[hop.trial] = BuiltTrial(self._spec, self._loader, hop)
+        for file in cache[hop.trial].model.written_files:
+            if self._writers.setdefault(file, hop.trial) != hop.trial:
+                warnings.warn(
+                    f"The callbacks of several trials write to {file}, and will spoil each other's "
+                    "work. Give the builder a parameter named trial_id, and put that in the name.",
+                    stacklevel=1,
+                )
+        return cache[hop.trial]
+
+
+def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
+    return Sidecar.loads(files.read(checkpoint, checkpoint.sidecar))
+
+
+def _values(checkpoint: Checkpoint, files: Files) -> arrays.Values:
+    return arrays.loads(files.read(checkpoint, checkpoint.variables))
+
+
+def _checkpointed(
+    trial: BuiltTrial, hop: Hop, files: Files, before: arrays.Values | None
+) -> Checkpoint:
+    """Writes the trial's state. Variables that are as `before` the hop keep their file."""
+
+    def written(file: str, content: bytes) -> str:
+        files.write(file, content)
+        return checksum(content)
+
+    names, values = checkpoint_of(hop), trial.values()
+    if before and hop.checkpoint and all(arrays.same(before[g], values[g]) for g in values):
+        file, digest = hop.checkpoint.variables, hop.checkpoint.variables_checksum
+    else:
+        file, digest = names.variables, written(names.variables, arrays.dumps(values))
+    return Checkpoint(file, names.sidecar, digest, written(names.sidecar, trial.sidecar()))

@@ -1,0 +1,162 @@
+"""`TrialModel`: one trial's model on one worker, as each framework implements it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.events import Logs, Mode
+from cerebro.models.arrays import Values
+from cerebro.models.card import ModelCard
+from cerebro.models.signature import Signature
+from cerebro.training.estimator import BaseEstimator
+from cerebro.training.sidecar import Extras, Progress
+from cerebro.training.visit import Visit
+
+Sample = Callable[[int], list[Array]]
+"""Gives up to that many training rows, as an array for each wire."""
+
+
+class Pace(Protocol):
+    """Has something to do after `room` more batches, and is told of those that have passed."""
+
+    room: int
+
+    def passed(self, batches: int) -> None: ...
+
+
+class Replica(ABC):
+    """A model as one of the copies of a data-parallel epoch."""
+
+    @abstractmethod
+    def trainable(self) -> list[Array]:
+        """The weights that the copies exchange during the epoch."""
+
+    @abstractmethod
+    def set_trainable(self, weights: list[Array]) -> None: ...
+
+    @abstractmethod
+    def averaged(self) -> list[Array]:
+        """The state that is averaged at the epoch's end, such as an optimizer's."""
+
+    @abstractmethod
+    def summed(self) -> list[Array]:
+        """The state that is added up at the epoch's end: that of the metrics."""
+
+    @abstractmethod
+    def merge(self, averaged: list[Array], summed: list[Array]) -> None:
+        """The leader takes what all copies' state came to, after their trainable weights."""
+
+    def draw_apart(self, seed: int) -> None:  # noqa: B027
+        """Reseeds a copy other than the leader, or all would drop out the same units."""
+
+
+class TrialModel(ABC):
+    """A model that is bound to its columns, and whose whole state can be swapped in and out.
+
+    A worker builds it once, and then uses it for every hop of its trial. Its state is `values`,
+    `extras` and `progress`: whatever is in none of them is lost when the trial moves on.
+    """
+
+    has_callbacks = False
+    """Whether the user's code runs between passes, and so may change the weights."""
+
+    def __init__(self, estimator: BaseEstimator, signature: Signature) -> None:
+        self.signature = signature
+        self.view = View(signature.wires, signature.columns, estimator.row_filter)
+        self.progress = Progress()
+
+    # Its state
+
+    @abstractmethod
+    def values(self) -> Values:
+        """A copy of every variable, in groups. "weights" are those of the model itself."""
+
+    def weights(self) -> list[Array]:
+        return self.values()["weights"]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for group in self.values().values() for array in group)
+
+    @abstractmethod
+    def extras(self) -> Extras:
+        """The rest of its state. Raises a ConfigError if some of that cannot be pickled."""
+
+    @abstractmethod
+    def restore(self, extras: Extras, values: Values | None) -> None:
+        """Takes the state that a copy of it had. `values` is None if it has those already."""
+
+    def can_restore(self, extras: Extras) -> bool:
+        """False if it has changed for good since that state, and must be built again."""
+        return True
+
+    @abstractmethod
+    def inherit(self, extras: Extras, values: Values) -> None:
+        """Takes a parent's weights and optimizer state, and keeps its own hyperparameters."""
+
+    def check_inheritance(self, extras: Extras, freezes_others: bool) -> None:  # noqa: B027
+        """Refuses to be a clone of a parent whose state would undo one of its parameters."""
+
+    # Passes over the partitions
+
+    @abstractmethod
+    def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """Of all that validation reports, "loss" included."""
+
+    def direction(self, metric: str) -> Mode | None:
+        """Whether less or more of a metric is better, if that is certain."""
+        return "min" if metric == "loss" else None
+
+    @abstractmethod
+    def start_pass(self, training: bool) -> None:
+        """Resets the metrics."""
+
+    @abstractmethod
+    def run(self, visit: Visit, pace: Pace | None = None) -> None:
+        """Trains or validates on one partition's batches, and adds them to the metrics."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """How many the pass has met so far."""
+
+    @abstractmethod
+    def results(self, training: bool) -> Logs:
+        """The metrics over the pass so far."""
+
+    @abstractmethod
+    def replica(self) -> Replica:
+        """For one data-parallel epoch, from how the model now stands."""
+
+    # Hooks. Any may set `progress.stop`, to end the training.
+
+    def begin_training(self) -> None: ...  # noqa: B027
+
+    def begin_epoch(self, epoch: int) -> None: ...  # noqa: B027
+
+    def begin_validation(self) -> None: ...  # noqa: B027
+
+    def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:  # noqa: B027
+        """It may add to `progress.logs`. A trial that has `diverged` gets no later hook."""
+
+    def end_training(self, trained: bool) -> None:  # noqa: B027
+        """`trained` is False for a trial that was stopped before its first epoch."""
+
+    @property
+    def written_files(self) -> list[str]:
+        """Those that its callbacks are known to write."""
+        return []
+
+    # The trained model
+
+    @abstractmethod
+    def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
+        """Its card, and its other files by name. It may leave its state changed."""
+
+    @property
+    @abstractmethod
+    def native(self) -> Any:
+        """The library's own model, as `replay` returns it."""

@@ -1,0 +1,68 @@
+"""The rows that one hop trains or validates on."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from cerebro.data.loading.loader import DataLoader, PartitionId, Window
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.events import Hop, Settings
+from cerebro.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One trial's view of one partition, in the order that the search's seed gives it."""
+
+    loader: DataLoader
+    view: View
+    batch_size: int
+    hop: Hop
+    settings: Settings
+
+    @property
+    def training(self) -> bool:
+        return self.hop.kind == "train"
+
+    def windows(self) -> Generator[Window, None, None]:
+        """Many batches at a time, for a framework that loops over them itself. Close it."""
+        seed = self.seed("rows") if self.settings.shuffle and self.training else None
+        return self.loader.windows(self.view, self._partition, self.batch_size, seed)
+
+    def batches(self) -> Iterator[list[Array]]:
+        """For each batch, an array for each wire."""
+        with closing(self.windows()) as windows:
+            for window in windows:
+                for start in range(0, len(window.order), self.batch_size):
+                    rows = window.order[start : start + self.batch_size]
+                    yield [array[rows] for array in window.arrays]
+
+    def seed(self, purpose: str) -> int:
+        return hop_seed(self.settings, self.hop, purpose)
+
+    @property
+    def fits_one_window(self) -> bool:
+        return self._stored_rows <= self.loader.window_rows(self.view, self.batch_size)
+
+    def count_rows(self) -> int:
+        """Under a filter they must be read to be counted, so call it before `windows` starts."""
+        if self.view.keeps_all:
+            return self._stored_rows
+        windows = self.loader.windows(self.view, self._partition, self.batch_size, None)
+        return sum(len(window.order) for window in windows)
+
+    @property
+    def _partition(self) -> PartitionId:
+        return self.hop.split, self.hop.partition
+
+    @property
+    def _stored_rows(self) -> int:
+        return self.loader.layout.split(self.hop.split).rows_in(self.hop.partition)
+
+
+def hop_seed(settings: Settings, hop: Hop, purpose: str) -> int:
+    """A seed for one hop. Validation draws alike for every trial and epoch, so scores compare."""
+    if hop.split == "val":
+        return derive_seed(settings.seed, purpose, "val", hop.partition)
+    return derive_seed(settings.seed, purpose, hop.trial, hop.epoch, hop.partition)

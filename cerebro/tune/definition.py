@@ -1,0 +1,213 @@
+"""A search's arguments, checked, and what follows from them: its fingerprint and its launch."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from cerebro.backend.base import Backend, engine_of
+from cerebro.checks import one_of, positive_number, suggestion, whole_number
+from cerebro.data.profiling.missing import Missing
+from cerebro.data.sources.source import PrepareOptions, check_validation
+from cerebro.data.tensors.wiring import as_selection
+from cerebro.driver.fingerprints import PYTHON, VERSION, Fingerprint, python_version
+from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
+from cerebro.driver.requirements import DataRequirements
+from cerebro.driver.run import Request
+from cerebro.errors import ConfigError
+from cerebro.events import Limits, Mode, Settings
+from cerebro.scheduling.policies.base import Policy
+from cerebro.space.tree import Space
+from cerebro.storage.formats import FORMAT
+from cerebro.storage.open_store import OpenStore
+from cerebro.storage.search_folder import check_name
+from cerebro.storage.store import Store, opened
+from cerebro.tracking.logger import Logger
+from cerebro.training import frameworks
+from cerebro.training.frameworks import Setup
+from cerebro.tune.code_digests import code_parts, code_parts_in_format_1
+from cerebro.tune.launch import Launch, OpenProvider, ResultOf
+from cerebro.usercode.code import Builder, UserCode, extras_of
+
+Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
+
+
+class Options(TypedDict, total=False):
+    """The keyword-only arguments of every search; see `Search`."""
+
+    mode: Mode | None
+    seed: int
+    name: str | None
+    shuffle: bool
+    missing: str | float | Mapping[str, str | float]
+    loggers: Sequence[Logger]
+    tensorboard: bool
+    max_retries: int
+    time_budget_s: float | None
+    visit_order: Literal["dynamic", "fixed"]
+    checkpoint_every: Literal["hop", "epoch"]
+    hop_timeout_s: float | None
+
+
+class Searcher(NamedTuple):
+    """A method of searching, such as ASHA.
+
+    Attributes:
+        kind: The class that the user called, for messages.
+        policy: Makes its policy, from the space and `num_epochs`.
+        description: Its name, with the arguments that a resumed search must not change.
+    """
+
+    kind: type
+    policy: Callable[[Space, int], Policy]
+    description: Callable[[], str]
+
+
+class SearchDefinition:
+    """All that defines a search but its data. `Search` describes the arguments."""
+
+    def __init__(
+        self,
+        searcher: Searcher,
+        backend: Backend,
+        store: Store | OpenStore,
+        estimator_gen_fn: Builder,
+        search_space: Any,
+        num_models: int,
+        num_epochs: int,
+        evaluation_metric: str,
+        validation: float | str,
+        label_columns: Columns,
+        feature_columns: Columns,
+        verbose: int,
+        options: Mapping[str, Any],
+        from_table: type[FromTable] = FromTable,
+    ) -> None:
+        _refuse_unknown(options, searcher.kind)
+        engine = engine_of(backend)
+        self._searcher, self._backend, self._from_table = searcher, backend, from_table
+        if not isinstance(evaluation_metric, str):
+            raise ConfigError(
+                f'evaluation_metric must be a name, such as "accuracy"; got {evaluation_metric!r}.'
+            )
+        self.store = opened(store)
+        self.code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space))
+        self.validation = check_validation(validation)
+        self.verbose = int(one_of("verbose", verbose, (0, 1, 2)))
+        self.name = options.get("name")
+        if self.name is not None:
+            check_name(self.name)
+        self._loggers = _checked_loggers(options.get("loggers", ()))
+        self._tensorboard = one_of("tensorboard", options.get("tensorboard", True), (True, False))
+        settings = Settings(
+            evaluation_metric,
+            one_of("mode", options.get("mode"), ("min", "max", None)),
+            whole_number("seed", options.get("seed", 0), 0),
+            one_of("shuffle", options.get("shuffle", True), (True, False)),
+            one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
+            from_table.holds_out,
+        )
+        budget, timeout = options.get("time_budget_s"), options.get("hop_timeout_s")
+        num_epochs = whole_number("num_epochs", num_epochs)
+        policy = searcher.policy(self.code.space, num_epochs)
+        self.request = Request(
+            engine,
+            self.code.space,
+            policy,
+            settings,
+            Limits(
+                whole_number("num_models", num_models),
+                num_epochs,
+                None if budget is None else positive_number("time_budget_s", budget),
+            ),
+            DataRequirements(
+                as_selection("feature_columns", feature_columns),
+                as_selection("label_columns", label_columns, may_be_empty=True),
+                Missing.of(options.get("missing", "error")),
+                summary="summary" in extras_of(estimator_gen_fn),
+            ),
+            whole_number("max_retries", options.get("max_retries", 3), 0),
+            one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
+            None if timeout is None else positive_number("hop_timeout_s", timeout),
+        )
+
+    def provider_of(self, data: Any) -> OpenProvider:
+        """What prepares this table in the store."""
+
+        def provider(request: Request) -> DataProvider:
+            engine = request.engine
+            options = PrepareOptions(self.validation, request.settings.seed, 1)
+            open_source = partial(engine.source, self.store, data)
+            return self._from_table(
+                self.store, request.requirements, engine.map, open_source, options
+            )
+
+        return provider
+
+    def prepared(self, request: Request) -> DataProvider:
+        """The provider of the data that is already in the store."""
+        return FromPrepared(self.store, request.requirements, request.engine.map)
+
+    def launch(self, result_of: ResultOf) -> Launch:
+        """The search with the user's code as it stands now."""
+        setup = frameworks.setup_of(frameworks.used_by(self.code))
+        return Launch(
+            self.store,
+            self.name,
+            self.request,
+            self._backend,
+            self.code,
+            frameworks.packed(self.code, setup),
+            setup,
+            self.fingerprint(setup),
+            self._loggers,
+            self._tensorboard,
+            result_of,
+        )
+
+    def fingerprint(self, setup: Setup) -> Fingerprint:
+        """All but the data."""
+        request, settings = self.request, self.request.settings
+        parts = {
+            VERSION: str(FORMAT),
+            PYTHON: python_version(),
+            "searcher": self._searcher.description(),
+            **code_parts(self.code, setup),
+            **{key: value for environment in setup.values() for key, value in environment.items()},
+            "evaluation_metric": settings.metric,
+            "mode": str(settings.mode),
+            "seed": str(settings.seed),
+            "shuffle": str(settings.shuffle),
+            "visit_order": settings.visit_order,
+            "feature_columns": str(request.requirements.features),
+            "label_columns": str(request.requirements.labels),
+            "missing": str(request.requirements.missing),
+        }
+        return Fingerprint(parts, cache(partial(code_parts_in_format_1, self.code, setup)))
+
+
+def _refuse_unknown(options: Mapping[str, Any], kind: type) -> None:
+    for name in options.keys() - Options.__annotations__.keys():
+        hint = suggestion(name, [*Options.__annotations__, *inspect.signature(kind).parameters])
+        estimators = (frameworks.named(each).estimator for each in frameworks.BUILT_IN)
+        if any(name in inspect.signature(estimator).parameters for estimator in estimators):
+            hint = " Give it to the Estimator that the builder returns."
+        raise TypeError(f'{kind.__name__} has no argument "{name}".{hint}')
+
+
+def _checked_builder(builder: Any) -> Builder:
+    try:
+        inspect.signature(builder).bind({}, **dict.fromkeys(extras_of(builder)))
+    except TypeError as error:
+        raise ConfigError(
+            "estimator_gen_fn must be a function that takes a dict of parameters and returns an "
+            f"Estimator; got {builder!r} ({error}). Pass the function itself, without calling it."
+        ) from None
+    return builder  # type: ignore[no-any-return]
+
+
+def _checked_loggers(loggers: Any) -> list[Logger]:
+    found = list(loggers) if isinstance(loggers, list | tuple) else [loggers]
+    if not all(isinstance(logger, Logger) for logger in found):
+        raise ConfigError(f"loggers must be a list of cerebro.tracking.Logger; got {loggers!r}.")
+    return found

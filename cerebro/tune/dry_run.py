@@ -1,0 +1,72 @@
+"""Checking a search, and saying what it would do, without training or writing to its store."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from cerebro import events
+from cerebro.data.prepare.partitions import in_threads
+from cerebro.data.prepare.prepared import PreparedData
+from cerebro.data.sources.arrow import ArrowSource
+from cerebro.data.sources.source import PrepareOptions
+from cerebro.driver.locking import check_resumable, is_finished, starts_afresh
+from cerebro.driver.providers import FromPrepared
+from cerebro.scheduling.policies.base import Create
+from cerebro.scheduling.state import SearchState
+from cerebro.storage.open_store import OpenStore
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.training import frameworks
+from cerebro.training.replay import check_first_trial
+from cerebro.training.spec import SearchSpec
+from cerebro.tune.definition import SearchDefinition
+
+SHOWN = 20
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """`params` are those of the first trials. `epochs` is about what all trials will train for."""
+
+    train_rows: int
+    val_rows: int
+    trials: int
+    epochs: int
+    schedule: str
+    params: list[dict[str, Any]]
+    stored: str | None  # "finished" or "unfinished", if the store has a search of this name
+
+
+def dry_run(search: SearchDefinition, data: Any) -> DryRun:
+    """It reads the whole table on this machine, and builds the first trial's model here."""
+    request, store = search.request, search.store
+    stored = (
+        SearchState.fold(SearchFolder(store, search.name).journal().read()) if search.name else None
+    )
+    setup, standing = frameworks.setup_of(frameworks.used_by(search.code)), None
+    if stored and not starts_afresh(stored):
+        check_resumable(stored, search.fingerprint(setup), request.limits)
+        standing = "finished" if is_finished(stored, request.limits) else "unfinished"
+    with store.scratch() as folder:
+        if data is not None:
+            column_request, store = (
+                request.requirements.column_request(search.validation),
+                OpenStore(folder),
+            )
+            with closing(ArrowSource(store, data, column_request, search.store)) as source:
+                preparation = PrepareOptions(search.validation, request.settings.seed, 1)
+                PreparedData(store, store.train_path, store.val_path).write(source, preparation)
+        layout = FromPrepared(store, request.requirements, in_threads).lay_out(1)
+        state = SearchState(events.SearchCreated("", {}, request.settings, layout))
+        state.apply(events.RunStarted(request.limits))
+        while len(state.trials) < SHOWN and isinstance(
+            new := request.policy.propose(state), Create
+        ):
+            params = request.space.stored_params(new.point)
+            state.apply(events.TrialCreated(len(state.trials), new.point, params, new.epochs))
+        code, num_epochs = frameworks.packed(search.code, setup), request.limits.num_epochs
+        spec = SearchSpec(code, request.settings, layout, num_epochs, tuple(setup))
+        check_first_trial(spec, store, state.trials[0].point)
+    epochs, schedule = request.policy.outline(request.limits)
+    params_shown = [trial.params for trial in state.trials]
+    rows = layout.train.rows, layout.val.rows
+    return DryRun(*rows, request.limits.num_models, epochs, schedule, params_shown, standing)

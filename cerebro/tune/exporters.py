@@ -1,0 +1,34 @@
+"""The outside records of one run of a search."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from cerebro.tracking.export_thread import ExportThread
+from cerebro.tracking.exporter import Exporter
+from cerebro.tracking.logger import Logger
+from cerebro.tracking.mlflow_logger import MLflowLogger, exporter_of
+from cerebro.tune.stored_search import StoredSearch
+
+
+@contextmanager
+def export_threads(
+    stored_search: StoredSearch, loggers: Sequence[Logger], tensorboard: bool
+) -> Iterator[list[ExportThread]]:
+    """However the run ends, they get a bounded time in which to deliver."""
+    exporters: list[Exporter] = [
+        exporter_of(logger, stored_search.artifact)
+        for logger in loggers
+        if isinstance(logger, MLflowLogger)
+    ]
+    if tensorboard:
+        from cerebro.tracking.tensorboard import TensorBoard
+
+        exporters.insert(0, TensorBoard(stored_search.folder))
+    started = [ExportThread(exporter, stored_search.folder) for exporter in exporters]
+    try:
+        yield started
+    finally:
+        for export_thread in started:
+            export_thread.end()
+        for export_thread in started:
+            export_thread.flush()

@@ -1,0 +1,124 @@
+"""A stored search together with whatever of the user's code is at hand."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cerebro.backend.base import Backend
+from cerebro.data.summary import Summary
+from cerebro.errors import ConfigError, Damaged
+from cerebro.events import Checkpoint, Opaque, Point
+from cerebro.models.artifact import ModelArtifact, Rebuild
+from cerebro.models.card import CHECK_ROWS_FILE
+from cerebro.models.stored_model import REMEDY, StoredModel
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.space.tree import Space
+from cerebro.storage.checkpoint_files import read_checkpoint_file
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.usercode.code import Builder, UserCode, extras_of
+
+_log = logging.getLogger("cerebro")
+
+
+@dataclass(frozen=True)
+class StoredSearch:
+    """After `load_result` there is no space and no backend, and there may be no builder."""
+
+    folder: SearchFolder
+    builder: Builder | None
+    space: Space | None
+    backend: Backend | None = None
+
+    def params(self, trial: TrialRecord) -> dict[str, Any]:
+        return self.space.params(trial.point) if self.space else dict(trial.params)
+
+    def code(self, trials: list[TrialRecord]) -> UserCode:
+        """What builds these trials. Raises a ConfigError that says what is lacking."""
+        name = self.folder.name
+        if self.builder is None:
+            raise ConfigError(f'Pass it: load_result(store, "{name}", estimator_gen_fn).')
+        if self.space is not None:
+            return UserCode(self.builder, self.space)
+        if any(_has_objects(trial.params) for trial in trials):
+            raise ConfigError(
+                "Its parameters hold objects, of which the store keeps only the names. Run the "
+                f'search again with name="{name}": it returns at once, with everything in place.'
+            )
+        return UserCode(self.builder, _Recorded([(t.point, t.params) for t in trials]))
+
+    def artifact(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
+        if trial.model is None or trial.checkpoint is None:
+            why = f": {trial.error}" if trial.error else ", and has stored no model."
+            raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
+        stored = StoredModel(self.folder, trial.model, trial.model_checksums)
+        if not self.folder.exists(trial.model) and self._is_outdated(trial):
+            raise ConfigError(
+                f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
+                "been extended since this result was made. Use the newer result."
+            )
+        artifact = ModelArtifact(
+            trial.id, stored.card(), None, stored.file(CHECK_ROWS_FILE), b"", None, ""
+        )
+        try:
+            code = self.code([trial])
+        except ConfigError as lack:
+            artifact = replace(artifact, no_builder=str(lack))
+        else:
+            rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, state))
+            artifact = replace(artifact, rebuild=rebuild)
+        return self._with_weights(artifact, stored, trial.checkpoint)
+
+    def _with_weights(
+        self, artifact: ModelArtifact, stored: StoredModel, checkpoint: Checkpoint
+    ) -> ModelArtifact:
+        """They are in the model's file and in the checkpoint, and one whole copy may be enough."""
+        try:
+            variables = read_checkpoint_file(self.folder, checkpoint, checkpoint.variables, {})
+            artifact = replace(artifact, variables=variables)
+        except Damaged as damage:
+            artifact = replace(artifact, damage=f"{damage} {REMEDY}")
+        try:
+            content = stored.file(stored.model_file)
+        except Damaged as damage:
+            if artifact.damage or artifact.rebuild is None:
+                raise
+            _log.warning("%s Meanwhile the builder makes the model, from its checkpoint.", damage)
+            return artifact
+        if artifact.damage and content:
+            _log.warning("%s Meanwhile the model's own file is used.", artifact.damage)
+        return replace(artifact, model_file=content)
+
+    def _is_outdated(self, trial: TrialRecord) -> bool:
+        now = SearchState.fold(self.folder.journal().read())
+        return (
+            now is None or trial.id >= len(now.trials) or now.trials[trial.id].model != trial.model
+        )
+
+
+def _summary(code: UserCode, state: SearchState) -> Summary:
+    """It goes along into pipelines and MLflow, so it holds no columns unless they are asked for."""
+    layout = state.layout
+    layout = replace(layout, train=replace(layout.train, files=None))
+    layout = replace(layout, val=replace(layout.val, files=None))
+    asked = "summary" in extras_of(code.builder)
+    return Summary(layout if asked else replace(layout, columns={}, unusable={}))
+
+
+class _Recorded(Space):
+    """Stands in for a space, knowing only the points that the journal has."""
+
+    def __init__(self, known: list[tuple[Point, dict[str, Any]]]) -> None:
+        super().__init__({})
+        self._known = known
+
+    def params(self, point: Point) -> dict[str, Any]:
+        return next(dict(params) for known, params in self._known if known == point)
+
+
+def _has_objects(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return any(map(_has_objects, value))
+    return isinstance(value, Opaque)

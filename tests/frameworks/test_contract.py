@@ -1,0 +1,167 @@
+"""What every framework must do. Another joins by adding a line to `SUBJECTS`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+import pytest
+from cerebro_numpy import Linear
+
+from cerebro.cli.main import main
+from cerebro.errors import ConfigError, DataError
+from cerebro.parallel.settings import DataParallel
+from cerebro.storage import LocalStore
+from cerebro.training import frameworks
+from cerebro.tune import PBTSearch, hp_choice, hp_loguniform, load_result
+from tests import linear, models, reference
+from tests.linear import assert_same_weights, native
+from tests.models import features, make_table, search
+from tests.tables import arrays, partitions
+
+
+class Subject(NamedTuple):
+    name: str
+    build: Callable  # with state in its optimizer and its random numbers
+    unseeded: Callable  # that leaves its first weights to Cerebro's seed
+    judge: Callable  # trains a trial's model with no hops
+    predict: Callable
+
+
+def unseeded_keras(params):
+    import keras
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
+    return models.tiny(params, model=model)
+
+
+SUBJECTS = [
+    Subject(
+        "numpy",
+        linear.linear,
+        lambda params: linear.linear(params, model=Linear()),
+        linear.fit_per_partition,
+        lambda model, x: model.predict(x),
+    ),
+    Subject(
+        "keras",
+        models.stateful,
+        unseeded_keras,
+        reference.fit_per_partition,
+        lambda model, x: np.asarray(model(x)),
+    ),
+]
+
+
+@pytest.fixture(scope="module", params=SUBJECTS, ids=lambda subject: subject.name)
+def subject(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def searched(subject, backend, tmp_path_factory):
+    """A finished search of two trials, and its store."""
+    store, space = LocalStore(tmp_path_factory.mktemp("store")), {"lr": hp_choice([0.03, 0.001])}
+    options = {"name": "two", "evaluation_metric": "accuracy"}
+    backend.prepare_data(store, make_table(), 0.25)
+    return search(backend, store, subject.build, space, **options), store
+
+
+def test_hopping_gives_the_weights_of_one_plain_run(subject, searched):
+    result, store = searched
+    assert [sorted(epoch) for trial in result.trials for epoch in trial.visits] == [[0, 1]] * 4
+    for trial in result.trials:
+        assert_same_weights(native(trial), subject.judge(subject.build, trial, store))
+
+
+def test_the_score_is_over_all_validation_rows_and_higher_accuracy_wins(subject, searched):
+    result, store = searched
+    x, y = arrays(pd.concat(partitions(store.val_path)))
+    for trial in result.trials:
+        hits = subject.predict(native(trial), x).round()[:, 0] == y
+        assert (trial.score, trial.val_rows) == (pytest.approx(hits.mean()), 50)
+    assert result.best_trial.score == max(trial.score for trial in result.trials)
+
+
+def test_a_stored_model_predicts_a_table_without_its_builder(subject, searched):
+    (result, store), table = searched, make_table(20, seed=3)
+    predicted = load_result(store, "two").transform(table)
+    expected = subject.predict(native(result.best_trial), features(table))[:, 0]
+    np.testing.assert_allclose(predicted["label__output"], expected, rtol=1e-5)
+    assert predicted["label__class"].tolist() == (expected > 0.5).astype(int).tolist()
+
+
+def test_a_replay_equals_its_trial(subject, searched):
+    result, store = searched
+    replayed = load_result(store, "two", subject.build).replay(1)
+    assert_same_weights(replayed, native(result.trials[1]))
+
+
+def test_the_exported_file_is_the_frameworks_own(subject, searched, tmp_path):
+    (_, store), suffix = searched, frameworks.named(subject.name).file_suffix
+    main(["export", store.prefix_path, "two", "--output", str(tmp_path / f"best{suffix}")])
+    assert (tmp_path / f"best{suffix}").read_bytes().startswith(b"PK")  # both are zip files
+
+
+def test_a_refit_trains_on_all_rows(subject, searched):
+    result, _ = searched
+    model, x = result.refit(make_table(), verbose=0), features(make_table(5))
+    assert (model.params, len(model.getHistory()["train_loss"])) == (result.best_params, 2)
+    assert not np.allclose(*(subject.predict(native(m), x) for m in (model, result.best_trial)))
+
+
+def test_an_extension_goes_on_from_the_checkpoint(subject, backend, prepared):
+    search(backend, prepared, subject.build, epochs=1, name="longer")
+    [trial] = search(backend, prepared, subject.build, epochs=2, name="longer").trials
+    assert len(trial.visits) == 2
+    assert_same_weights(native(trial), subject.judge(subject.build, trial, prepared))
+
+
+def test_first_weights_follow_the_seed_and_the_trial(subject, backend, prepared):
+    def starts(name):
+        space = {"lr": 0.0, "n": hp_choice([0, 1])}
+        result = search(backend, prepared, subject.unseeded, space, 1, name=name)
+        return [native(trial).get_weights()[0].tolist() for trial in result.trials]
+
+    first = starts("once")
+    assert first == starts("again")
+    assert first[0] != first[1]
+
+
+def test_a_child_goes_on_from_its_parents_state(subject, backend, prepared):
+    space = {"lr": hp_loguniform(-9, -2)}
+    result = PBTSearch(
+        backend, prepared, subject.build, space, 3, 3, perturbation_interval=1, verbose=0
+    ).fit_on_prepared_data()
+    child = next(trial for trial in result.trials if trial.parent is not None)
+    assert child.history["val_loss"][0] == result.trials[child.parent].history["val_loss"][0]
+    assert_same_weights(result.replay(child.id), native(child))
+
+
+def test_a_data_parallel_trial_learns_from_all_rows(subject, backend, prepared):
+    builder = subject.build
+
+    def build(params):
+        return builder({"lr": 0.05}, data_parallel=DataParallel("average", sync_every=2))
+
+    trial = search(backend, prepared, build, epochs=3).best_trial
+    assert trial.visits == [[0, 1]] * 3
+    assert trial.history["val_loss"][-1] < trial.history["val_loss"][0]
+    assert len(trial.history["train_accuracy"]) == 3
+
+
+def test_a_row_filter_leaves_rows_out(subject, backend, prepared):
+    builder = subject.build
+    result = search(
+        backend, prepared, lambda p: builder(p, row_filter=pc.field("label") == 1), epochs=1
+    )
+    assert result.best_trial.val_rows == pd.concat(partitions(prepared.val_path))["label"].sum()
+
+
+def test_mistakes_are_named_before_training(subject, backend, store):
+    narrow = make_table().assign(features=lambda table: [row[:3] for row in table["features"]])
+    with pytest.raises(DataError, match=r"shape \(4,\), but it is fed"):
+        search(backend, store, subject.build, data=narrow)
+    with pytest.raises(ConfigError, match='is "auc", but the model reports "loss", "accuracy"'):
+        search(backend, store, subject.build, data=make_table(), evaluation_metric="auc")
