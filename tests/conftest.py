@@ -35,6 +35,14 @@ def store(tmp_path):
 
 @pytest.fixture(scope="session")
 def backend():
+    """Warm workers for searches in Keras."""
+    with LocalBackend(2) as warm:
+        yield warm
+
+
+@pytest.fixture(scope="session")
+def numpy_backend():
+    """Warm workers for searches in NumPy. A backend restarts them when the framework changes."""
     with LocalBackend(2) as warm:
         yield warm
 

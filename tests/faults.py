@@ -39,19 +39,30 @@ def kill_executor():
     next(p for p in parents if "CoarseGrainedExecutorBackend" in " ".join(p.cmdline())).kill()
 
 
+def numpy_striker(folder, faults):
+    """An `on_batch_end` that causes `faults[epoch]` once, after that epoch's second batch."""
+
+    def strike(model, epoch, batch):
+        mark = Path(folder, f"struck-{epoch}")
+        if batch == 1 and epoch in faults and not mark.exists():
+            mark.write_text(str(os.getpid()))
+            faults[epoch]()
+
+    return strike
+
+
 def striker(folder, faults):
-    """A callback that causes `faults[epoch]` once, after that epoch's second batch."""
+    """The same as a Keras callback."""
     import keras
+
+    strike = numpy_striker(folder, faults)
 
     class Striker(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             self.epoch = epoch
 
         def on_train_batch_end(self, batch, logs=None):
-            mark = Path(folder, f"struck-{self.epoch}")
-            if batch == 1 and self.epoch in faults and not mark.exists():
-                mark.write_text(str(os.getpid()))
-                faults[self.epoch]()
+            strike(self.model, self.epoch, batch)
 
     return Striker()
 

@@ -17,8 +17,8 @@ ROWS = 40
 TABLE = pa.Table.from_pandas(make_table(ROWS))
 
 
-def fit(backend, store, data, **options):
-    return search(backend, store, linear, epochs=1, data=data, **options)
+def fit(numpy_backend, store, data, **options):
+    return search(numpy_backend, store, linear, epochs=1, data=data, **options)
 
 
 @pytest.mark.parametrize(
@@ -31,24 +31,24 @@ def fit(backend, store, data, **options):
     ],
     ids=["intervals", "sparse matrices", "times beyond Python's", "not UTF-8"],
 )
-def test_odd_cells(backend, store, cells):
+def test_odd_cells(numpy_backend, store, cells):
     in_arrow = isinstance(cells, pa.Array)
     data = TABLE.append_column("odd", cells) if in_arrow else make_table(ROWS).assign(odd=cells)
-    assert fit(backend, store, data).status == "completed"
+    assert fit(numpy_backend, store, data).status == "completed"
 
 
-def test_files_whose_types_have_no_common_one_for_these_values(backend, store, tmp_path):
+def test_files_whose_types_have_no_common_one_for_these_values(numpy_backend, store, tmp_path):
     for number, value in enumerate((2**60 + 1, 0.5)):
         put(tmp_path / f"t/{number}.parquet", TABLE.append_column("odd", pa.repeat(value, ROWS)))
-    assert fit(backend, store, tmp_path / "t").status == "completed"
+    assert fit(numpy_backend, store, tmp_path / "t").status == "completed"
     with pytest.raises(DataError, match='files disagree on column "odd"'):
-        fit(backend, store, tmp_path / "t", label_columns="odd")
+        fit(numpy_backend, store, tmp_path / "t", label_columns="odd")
 
 
-def test_deleted_data_cannot_be_prepared_again_once_it_has_changed(backend, store):
-    fit(backend, store, make_table(ROWS).assign(loaded=1), name="s")
+def test_deleted_data_cannot_be_prepared_again_once_it_has_changed(numpy_backend, store):
+    fit(numpy_backend, store, make_table(ROWS).assign(loaded=1), name="s")
     shutil.rmtree(f"{store.prefix_path}/data")
     with pytest.raises(DataError, match="columns that no trial has used have changed"):
-        search(backend, store, linear, data=make_table(ROWS).assign(loaded=2), name="s")
-    result = search(backend, store, linear, data=make_table(ROWS).assign(loaded=1), name="s")
+        search(numpy_backend, store, linear, data=make_table(ROWS).assign(loaded=2), name="s")
+    result = search(numpy_backend, store, linear, data=make_table(ROWS).assign(loaded=1), name="s")
     assert len(result.best_trial.visits) == 2

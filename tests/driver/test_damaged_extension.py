@@ -30,22 +30,26 @@ def troubled(mark, trouble):
 @pytest.mark.parametrize(
     ("trouble", "options"), [(lambda: 1 / 0, {}), (lambda: time.sleep(60), {"time_budget_s": 3})]
 )
-def test_a_new_start_that_does_not_get_as_far(backend, prepared, tmp_path, harm, trouble, options):
+def test_a_new_start_that_does_not_get_as_far(
+    numpy_backend, prepared, tmp_path, harm, trouble, options
+):
     build = troubled(tmp_path / "mark", trouble)
-    first = search(backend, prepared, build, epochs=3, name="s").best_trial
+    first = search(numpy_backend, prepared, build, epochs=3, name="s").best_trial
     model = native(first)
     harm(checkpoint_of(prepared))
     (tmp_path / "mark").touch()
-    kept = search(backend, prepared, build, epochs=4, name="s", **options).best_trial
+    kept = search(numpy_backend, prepared, build, epochs=4, name="s", **options).best_trial
     assert (kept.score, kept.history) == (first.score, first.history)
     assert "so it keeps the model" in kept.error
     assert_same_weights(native(kept), model)
 
 
-def test_more_trials_leave_it_alone(backend, prepared):
+def test_more_trials_leave_it_alone(numpy_backend, prepared):
     def fit(num_models):
         space = {"lr": hp_uniform(0, 1)}
-        random = RandomSearch(backend, prepared, linear, space, num_models, 2, name="s", verbose=0)
+        random = RandomSearch(
+            numpy_backend, prepared, linear, space, num_models, 2, name="s", verbose=0
+        )
         return random.fit_on_prepared_data().trials
 
     [first] = fit(1)
