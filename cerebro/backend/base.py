@@ -61,7 +61,7 @@ class Backend:
         return RowCounts(*(split.rows for split in prepared.splits(1)))
 
     def __enter__(self) -> Self:
-        """Keep the workers warm between searches, unless they would hold a cluster's slots."""
+        """Keep the workers warm between searches, unless they would take a cluster's slots."""
         self._engine.keep_warm()
         return self
 
@@ -70,7 +70,7 @@ class Backend:
 
 
 def engine_of(backend: Any) -> Engine:
-    """Refuses anything that is no backend."""
+    """The backend's `Engine`. Raises a ConfigError for anything that is not a backend."""
     if not isinstance(backend, Backend):
         raise ConfigError(f"backend must be a backend, such as LocalBackend(); got {backend!r}.")
     return backend._engine

@@ -63,7 +63,7 @@ class Engine(ABC):
         """How many workers there will be, and how to launch one."""
 
     def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
-        """The user's table, to be prepared by the library that holds it."""
+        """The user's table, to be prepared by the library that it belongs to."""
         if library := library_of(data):
             return library.source(store, data, columns)
         return ArrowSource(store, data, columns)
@@ -87,10 +87,11 @@ class Engine(ABC):
                     self._stop()
 
     def keep_warm(self) -> None:
-        """Workers outlive each search until `let_go`, unless they would hold a cluster's slots."""
+        """Workers outlive each search until `let_go`, unless they would take a cluster's slots."""
         self._kept_warm += not self.shares_slots
 
     def let_go(self) -> None:
+        """Undo one `keep_warm`. The last stops the workers."""
         self._kept_warm -= not self.shares_slots
         if not self._kept_warm:
             with self.turn:

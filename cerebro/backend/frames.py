@@ -1,4 +1,4 @@
-"""The libraries that hold DataFrames across a cluster. Another is a module, and a line here."""
+"""The libraries whose DataFrames span a cluster. To add one, write a module and list it here."""
 
 import importlib
 import sys
@@ -27,6 +27,7 @@ class FrameLibrary(Protocol):
 
 
 def library_of(data: Any) -> FrameLibrary | None:
+    """The module for a Spark or Dask DataFrame; None for any other table."""
     for home, module in _LIBRARIES.items():
         if isinstance(data, getattr(sys.modules.get(home), "DataFrame", ())):
             return cast(FrameLibrary, importlib.import_module(module))

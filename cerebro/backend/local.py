@@ -9,7 +9,7 @@ from cerebro.data.loading.options import ReadOptions
 from cerebro.worker.devices import visible_cores, visible_gpus
 from cerebro.worker.process import WorkerProcess
 
-_MOST_BY_DEFAULT = 8  # each worker holds its own copy of the framework
+_MOST_BY_DEFAULT = 8  # each worker loads its own copy of the framework
 
 
 class LocalBackend(Backend):

@@ -13,6 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def address_of(nics: str | Sequence[str]) -> str:
+    """The IPv4 address of the first of these network interfaces that has one."""
     interfaces = psutil.net_if_addrs()
     for name in [nics] if isinstance(nics, str) else nics:
         for address in interfaces.get(name, ()):
@@ -25,7 +26,7 @@ def address_of(nics: str | Sequence[str]) -> str:
 
 
 def address_facing(hosts: Iterable[str]) -> str:
-    """Loopback if all `hosts` are this machine; else its address on the way to one that is not."""
+    """This machine's address on the route to the first remote host; loopback if none is remote."""
     own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
     for host in hosts:
         try:

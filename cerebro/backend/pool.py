@@ -1,4 +1,4 @@
-"""Keeping a worker alive in each place: starting it, listening to it, and replacing it."""
+"""Keeping workers alive: starting each, listening to it, and replacing it."""
 
 import itertools
 import threading
@@ -20,15 +20,17 @@ MAX_FAILED_STARTS = 3
 
 
 class Launch(Protocol):
-    """One attempt to run a worker, on whatever engine."""
+    """One attempt to run a worker, on any engine."""
 
-    def ending(self, wait_s: float | None) -> str | None: ...
+    def ending(self, wait_s: float | None) -> str | None:
+        """How the worker ended, in words that follow "It"; None if it outlasts `wait_s`."""
+
     def stop(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a backend tells the pool."""
+    """What an engine tells the pool: how many workers, how to launch one, and the addresses."""
 
     workers: int
     launch: Callable[[Ticket], Launch]
@@ -40,7 +42,7 @@ class Plan:
 
 
 class Link:
-    """The way to one worker. Sending never blocks, even if the worker is frozen."""
+    """The driver's connection to one worker. Sending never blocks, even if the worker is frozen."""
 
     def __init__(self, channel: Channel, place: Place) -> None:
         self.place = place
@@ -57,7 +59,10 @@ class Link:
         self._outbox.put(None)
 
     def _forward(self) -> None:
-        """A worker that has missed a message is of no use, so the listening thread must wake."""
+        """Send the queued messages, and hang up if one fails.
+
+        A worker that has missed a message is of no use, so the listening thread must wake.
+        """
         try:
             while (message := self._outbox.get()) is not None:
                 self._channel.send(message)
@@ -71,12 +76,14 @@ class Link:
 
 @dataclass(frozen=True)
 class Joined:
+    """A worker is ready for orders."""
+
     link: Link
 
 
 @dataclass(frozen=True)
 class Lost:
-    """`final` when the pool has given up replacing the worker."""
+    """A worker is gone, or did not start. `final` when the pool has given up replacing it."""
 
     worker: int
     reason: str
@@ -85,6 +92,8 @@ class Lost:
 
 @dataclass(frozen=True)
 class Heard:
+    """A message from a worker."""
+
     message: Any
 
 
@@ -92,7 +101,10 @@ News = Joined | Lost | Heard
 
 
 class Pool:
-    """One thread looks after each worker, so the news of a worker always comes in order."""
+    """The worker processes of one engine, each replaced when it is lost.
+
+    One thread looks after each worker, so the news of a worker always comes in order.
+    """
 
     def __init__(self, plan: Plan, setup: Setup) -> None:
         self.plan = plan
@@ -105,7 +117,9 @@ class Pool:
         self._channels: dict[int, Channel] = {}
         self._ranks: dict[int, tuple[str, int]] = {}
         self._threads = [
-            threading.Thread(target=self._keep, args=(n,), name=f"cerebro-worker-{n}", daemon=True)
+            threading.Thread(
+                target=self._supervise, args=(n,), name=f"cerebro-worker-{n}", daemon=True
+            )
             for n in range(plan.workers)
         ]
         for thread in self._threads:
@@ -126,7 +140,7 @@ class Pool:
             return self._news
 
     def unsubscribe(self, busy: list[Link]) -> None:
-        """Workers that are `busy` with a hop that nobody wants now are replaced."""
+        """Stop the news. Workers that are `busy` with a hop that nobody wants now are replaced."""
         with self._lock:
             self._news = None
             for link in busy:
@@ -143,7 +157,7 @@ class Pool:
         for thread in self._threads:
             thread.join(30)
 
-    def _tell(self, worker: int, news: News) -> None:
+    def _publish(self, worker: int, news: News) -> None:
         with self._lock:
             dismissed = worker not in self._latest
             if isinstance(news, Heard) and dismissed:
@@ -153,7 +167,8 @@ class Pool:
             if self._news is not None:
                 self._news.put(news)
 
-    def _keep(self, worker: int) -> None:
+    def _supervise(self, worker: int) -> None:
+        """Launch one worker again and again, until the pool closes or too many starts fail."""
         failed_starts = 0
         while not self._closed.is_set() and failed_starts < MAX_FAILED_STARTS:
             number, arrivals = self._acceptor.expect()
@@ -164,7 +179,7 @@ class Pool:
             except Exception as error:
                 joined, reason = False, f"could not be started: {error!r}"
             failed_starts = 0 if joined else failed_starts + 1
-            self._tell(worker, Lost(worker, reason, failed_starts == MAX_FAILED_STARTS))
+            self._publish(worker, Lost(worker, reason, failed_starts == MAX_FAILED_STARTS))
             self._acceptor.withdraw(number)
             while not arrivals.empty():
                 arrivals.get()[0].close()
@@ -193,23 +208,23 @@ class Pool:
             except Empty:
                 if (ending := launch.ending(0)) or self._closed.is_set():
                     return False, ending or "was not needed."
-        link, patience = None, self.plan.start_timeout
+        link, timeout = None, self.plan.start_timeout
         try:
             if hello.version != cerebro.__version__:
                 return (
                     False,
                     f"has Cerebro {hello.version}, not the driver's {cerebro.__version__}.",
                 )
-            place = self._settle(worker, channel, hello)
+            place = self._assign_device(worker, channel, hello)
             while not self._closed.is_set():
-                message = channel.receive(patience)
+                message = channel.receive(timeout)
                 if link is None:
-                    link, patience = Link(channel, place), self.plan.heartbeat_timeout
-                    self._tell(worker, Joined(link))
+                    link, timeout = Link(channel, place), self.plan.heartbeat_timeout
+                    self._publish(worker, Joined(link))
                 if not isinstance(message, Heartbeat):
-                    self._tell(worker, Heard(message))
+                    self._publish(worker, Heard(message))
         except TimeoutError:
-            return link is not None, f"sent no heartbeat for {patience:g} s."
+            return link is not None, f"sent no heartbeat for {timeout:g} s."
         except OSError:
             pass
         finally:
@@ -222,8 +237,8 @@ class Pool:
         dropped = ending is None or ending.startswith("exited with status 0")
         return link is not None, "dropped its connection." if dropped else str(ending)
 
-    def _settle(self, worker: int, channel: Channel, hello: Hello) -> Place:
-        """A worker takes the lowest free rank on its host, and with it that rank's device."""
+    def _assign_device(self, worker: int, channel: Channel, hello: Hello) -> Place:
+        """Give a worker the lowest free rank on its host, and send it that rank's device."""
         with self._lock:
             self._channels[worker] = channel
             taken = set(self._ranks.values())

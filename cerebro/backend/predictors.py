@@ -19,7 +19,9 @@ _loaded: dict[str, Predictor] = {}  # the one used last comes last
 def predictor(
     key: str, artifact: Callable[[], ModelArtifact], setup: Setup, threads: int | None, keep: int
 ) -> Iterator[Predictor]:
-    """One task predicts at a time, since a framework's state is global; it uses all the `threads`.
+    """The model with this key, loaded if it is not among the `keep` that were used last.
+
+    One task predicts at a time, since a framework's state is global; it uses all the `threads`.
 
     `threads` is None in the user's own process, whose settings are left alone.
     """

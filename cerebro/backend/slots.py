@@ -8,7 +8,7 @@ _MORE_SLOTS_S = 15  # how long to wait for more, once there are some
 
 
 def awaited_slots(count: Callable[[], int], enough: Callable[[int], bool], timeout: float) -> int:
-    """The count when it is enough or has stopped growing. It is 0 only after `timeout`."""
+    """The slot count, once it is enough or has stopped growing. It is 0 only after `timeout`."""
     started = changed = time.monotonic()
     slots = count()
     while not (slots and (enough(slots) or time.monotonic() - changed > _MORE_SLOTS_S)):
@@ -20,10 +20,11 @@ def awaited_slots(count: Callable[[], int], enough: Callable[[int], bool], timeo
     return slots
 
 
-def workers_within(workers: int, slots: int, engine: str, unit: str) -> int:
+def workers_within(workers: int, slots: int, cluster: str, unit: str) -> int:
+    """As many of `workers` as fit in `slots`. It warns if that is not all."""
     if workers > slots:
         warnings.warn(
-            f"num_workers is {workers}, but {engine} has {slots} {unit}(s); going on with "
+            f"num_workers is {workers}, but {cluster} has {slots} {unit}(s); going on with "
             f"{slots} worker(s).",
             stacklevel=3,
         )

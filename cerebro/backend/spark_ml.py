@@ -25,7 +25,9 @@ _CHUNK = 8 << 20
 
 
 class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"]):
-    """It holds the whole model, so a saved pipeline does not need the store.
+    """A trained model as a Spark ML `Transformer`.
+
+    It contains the whole model, so a saved pipeline does not need the store.
 
     Saved pipelines name this class and its module: neither may move.
 
@@ -53,6 +55,8 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
 
 
 class CerebroSearch(Estimator[CerebroModel]):
+    """A search as a Spark ML `Estimator`, whose model is the best trial's."""
+
     def __init__(self, fit: Callable[[Any], Any]) -> None:
         super().__init__()
         self._search = fit
@@ -65,6 +69,8 @@ class CerebroSearch(Estimator[CerebroModel]):
 
 
 class _Writer(MLWriter):
+    """Saves a `CerebroModel`: its metadata, and its artifact's parts in chunks as Parquet."""
+
     def __init__(self, stage: CerebroModel) -> None:
         super().__init__()
         self._stage = stage
@@ -89,6 +95,8 @@ class _Writer(MLWriter):
 
 
 class _Reader(MLReader[CerebroModel]):
+    """Loads what `_Writer` saved."""
+
     def load(self, path: str) -> CerebroModel:
         metadata = DefaultParamsReader.loadMetadata(path, self.sc)
         details = metadata["cerebro"]

@@ -1,4 +1,4 @@
-"""`cerebro export`."""
+"""`cerebro export`: write a trial's model as its framework's own file."""
 
 import sys
 import warnings

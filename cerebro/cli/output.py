@@ -17,7 +17,10 @@ def print_json(value: Any) -> None:
 
 @contextmanager
 def only_json() -> Iterator[Callable[[Any], None]]:
-    """Gives the one way to standard output. All else goes to standard error, a JVM's lines too."""
+    """Yield a function that prints JSON, which is then the only way to standard output.
+
+    All else goes to standard error, a JVM's lines too.
+    """
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as kept:
         os.dup2(2, 1)

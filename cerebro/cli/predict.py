@@ -1,4 +1,4 @@
-"""`cerebro predict`."""
+"""`cerebro predict`: add a model's predictions to a table, and write it as CSV or Parquet."""
 
 import sys
 from argparse import Namespace
@@ -46,7 +46,7 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
 
 
 def _flat(column: pa.ChunkedArray) -> pa.Array:
-    """Arrays become JSON, and bytes that are no text hexadecimal."""
+    """The column as CSV can take it: arrays as JSON, and bytes that are no text in hexadecimal."""
     if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
         return pa.array([c if c is None else as_json(c) for c in column.to_pylist()], pa.string())
     if "binary" in str(column.type):

@@ -1,4 +1,4 @@
-"""`cerebro run`."""
+"""`cerebro run`: run a job file, or only check it."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -42,6 +42,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None:
+    """Run or check the job, and give `report` each field of the JSON report once it is known."""
     job, folder = assembly.read_job(arguments.job), arguments.job.resolve().parent
     if arguments.name is not None:
         job = job.model_copy(update={"name": arguments.name})
@@ -57,11 +58,11 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     with assembly.backend_of(job, verbose) as backend:
         search = assembly.search_of(job, folder, builder, backend, verbose)
         result = search.fit_on_prepared_data() if data is None else search.fit(data)
-    stored, state = journal_of(result)
+    search_folder, state = journal_of(result)
     if (best := state.best) and best.model:  # a later step may deploy it by its path, so check it
-        model = StoredModel(stored, best.model, best.model_checksums)
+        model = StoredModel(search_folder, best.model, best.model_checksums)
         model.file(model.model_file)
-    summary = summary_of(stored, state)
+    summary = summary_of(search_folder, state)
     report(summary)
     plain_console(arguments.quiet).print(f"Model: {summary['model_path']}", soft_wrap=True)
 

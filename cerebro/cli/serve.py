@@ -1,4 +1,4 @@
-"""`cerebro serve`."""
+"""`cerebro serve`: start the REST API and the dashboard on a store."""
 
 import logging
 import os

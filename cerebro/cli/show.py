@@ -1,4 +1,4 @@
-"""`cerebro show`."""
+"""`cerebro show`: print a store's searches, a search's trials, or a trial's history."""
 
 import time
 from argparse import Namespace

@@ -1,8 +1,9 @@
-"""The driver's port, which lets in only the workers that it expects."""
+"""The driver's listening socket, which admits only the workers that it expects."""
 
 import secrets
 import socket
 import threading
+import time
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -10,13 +11,16 @@ from cerebro.comm.channel import HANDSHAKE_TIMEOUT_S, Channel
 from cerebro.comm.messages import Hello
 from cerebro.errors import ConfigError
 
-MAX_STRANGERS = 256
+MAX_UNVERIFIED = 256  # connections that have yet to finish the handshake
 
 Arrivals = SimpleQueue[tuple[Channel, Hello]]
 
 
 class Acceptor:
-    """Each connection shakes hands in a thread of its own, so a silent one delays no other."""
+    """Accepts workers' connections, and hands each to the thread that launched that worker.
+
+    Each connection shakes hands in a thread of its own, so a silent one delays no other.
+    """
 
     def __init__(self, address: str) -> None:
         self.secret = secrets.token_bytes(32)
@@ -29,18 +33,19 @@ class Acceptor:
         self._lock = threading.Lock()
         self._expected: dict[int, Arrivals] = {}
         self._launches = 0
-        self._strangers: list[socket.socket] = []
+        self._unverified: list[socket.socket] = []
         self._closed = False
-        threading.Thread(target=self._accept, name="cerebro-gate", daemon=True).start()
+        threading.Thread(target=self._accept, name="cerebro-acceptor", daemon=True).start()
 
     def expect(self) -> tuple[int, Arrivals]:
-        """A launch number that admits one worker, and where that worker will appear."""
+        """A launch number that admits one worker, and the queue in which it will appear."""
         with self._lock:
             self._launches += 1
             arrivals = self._expected[self._launches] = SimpleQueue()
             return self._launches, arrivals
 
     def withdraw(self, launch: int) -> None:
+        """Stop expecting the worker with this launch number."""
         with self._lock:
             self._expected.pop(launch, None)
 
@@ -55,13 +60,13 @@ class Acceptor:
             try:
                 connection, _ = self._socket.accept()
             except OSError:
-                threading.Event().wait(0.05)  # out of descriptors, or closed
+                time.sleep(0.05)  # out of descriptors, or closed
                 continue
             with self._lock:
-                self._strangers.append(connection)
-                if len(self._strangers) > MAX_STRANGERS:  # a real worker is never the slowest
+                self._unverified.append(connection)
+                if len(self._unverified) > MAX_UNVERIFIED:  # a real worker is never the slowest
                     with suppress(OSError):
-                        self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
+                        self._unverified.pop(0).shutdown(socket.SHUT_RDWR)
             threading.Thread(target=self._admit, args=(connection,), daemon=True).start()
 
     def _admit(self, connection: socket.socket) -> None:
@@ -70,7 +75,7 @@ class Acceptor:
                 channel = Channel(connection, self.secret, is_driver=True)
             finally:
                 with self._lock, suppress(ValueError):
-                    self._strangers.remove(connection)
+                    self._unverified.remove(connection)
             hello = channel.receive(HANDSHAKE_TIMEOUT_S + 60)  # nvidia-smi can be slow
         except OSError:
             connection.close()

@@ -18,7 +18,10 @@ _LENGTH = struct.Struct("!Q")
 
 
 class Channel:
-    """Nothing is unpickled until the handshake, whose messages have fixed sizes, has passed."""
+    """One end of a connection between the driver and a worker.
+
+    Nothing is unpickled until the handshake, whose messages have fixed sizes, has passed.
+    """
 
     def __init__(self, connection: socket.socket, secret: bytes, is_driver: bool) -> None:
         self._socket = connection
@@ -38,12 +41,15 @@ class Channel:
             self._socket.sendall(content)
 
     def receive(self, silence_s: float | None = None) -> Any:
-        """Raises TimeoutError if no byte comes for `silence_s`, and OSError if the peer is gone."""
+        """The next message.
+
+        Raises TimeoutError if no byte comes for `silence_s`, and OSError if the peer is gone.
+        """
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size, silence_s))
         return pickle.loads(self._read(length, silence_s))
 
     def hang_up(self) -> None:
-        """Wakes any thread that is sending or receiving."""
+        """Shut the connection down, which wakes any thread that is sending or receiving."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -53,6 +59,8 @@ class Channel:
             self._socket.close()
 
     def _shake_hands(self, secret: bytes, is_driver: bool) -> None:
+        """Each side proves that it knows the secret, by an HMAC of both sides' nonces."""
+
         def proof(of_driver: bool, nonce: bytes) -> bytes:
             return hmac.digest(secret, bytes([of_driver]) + nonce, "sha256")
 

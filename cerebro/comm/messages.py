@@ -19,6 +19,8 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Hello:
+    """A worker's first message: its launch number, its version and the devices that it sees."""
+
     launch: int
     version: str
     host: str
@@ -30,6 +32,8 @@ class Hello:
 
 @dataclass(frozen=True)
 class DeviceAssignment:
+    """The driver's answer to `Hello`: the GPU, cores and threads that the worker is to use."""
+
     gpu: str | None
     cores: tuple[int, ...]
     threads: int
@@ -43,4 +47,4 @@ class DeviceAssignment:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """The first one says that the worker is ready."""
+    """A worker's sign of life. The first one says that the worker is ready."""

@@ -24,13 +24,15 @@ class Dismissed(BaseException):
 
 @dataclass(frozen=True)
 class _Handler:
+    """The thread that now serves the queue, how it carries out an action, and how to wake it."""
+
     thread: threading.Thread
     steer: Steer
     nudge: Callable[[], None]
 
 
 class ActionQueue:
-    """Any thread leaves actions here. The one that runs the search takes them, in order."""
+    """Carries actions from any thread to the one that runs the search, in order."""
 
     def __init__(self) -> None:
         self.dismissed = False
@@ -46,23 +48,28 @@ class ActionQueue:
         return handler.steer if (handler := self._handler) else None
 
     def post(self, action: Action) -> Future[list[Event]]:
+        """Queue an action. The future gets the events that it led to, or its error."""
         answer: Future[list[Event]] = Future()
         self._waiting.append((action, answer))
         if handler := self._handler:
             handler.nudge()
-            # A logger posts from the attendant's own thread, and would wait for itself.
+            # A logger posts from the handler's own thread, and would wait for itself.
             while handler.thread is threading.current_thread() and not answer.done():
                 self.serve_one()
         return answer
 
     def dismiss(self) -> None:
+        """Make the handler's next `serve_one` raise `Dismissed`, which ends the run."""
         self.dismissed = True
         if handler := self._handler:
             handler.nudge()
 
     @contextmanager
     def handled_by(self, steer: Steer, nudge: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """`nudge` tells this thread that there is something to serve."""
+        """Make this thread the handler during the block, with `steer` to carry out actions.
+
+        `nudge` tells this thread that there is something to serve.
+        """
         earlier = self._handler
         self._handler = _Handler(threading.current_thread(), steer, nudge)
         try:
@@ -71,7 +78,7 @@ class ActionQueue:
             self._handler = earlier
 
     def serve_one(self) -> bool:
-        """False if none was waiting."""
+        """Carry out the oldest action. False if none was waiting."""
         assert self._handler is not None
         if self.dismissed:
             raise Dismissed
@@ -92,7 +99,10 @@ class ActionQueue:
 
 
 def steer_stored(folder: SearchFolder, space: Space, action: Action) -> list[Event]:
-    """For a search that no driver is running. The next one carries out what is journalled here."""
+    """Journal an action on a search that no driver is running, and return its events.
+
+    The next driver carries them out.
+    """
     with folder.lock() as holder:
         if holder:
             raise Untimely(f'"{folder.name}" is running in {holder}, and only that can steer it.')

@@ -15,21 +15,26 @@ from cerebro.storage.checkpoint_files import DamagedCheckpoint, read_checkpoint_
 from cerebro.storage.search_folder import SearchFolder
 
 MAX_RECOVERIES = 3
-"""For one trial in one run. A store that goes on damaging files ends the run."""
+"""How often one trial may recover in one run. A store that goes on damaging files ends the run."""
 
 _log = logging.getLogger("cerebro")
 
 
 class Checkpoints:
-    """`in_memory` are files that travel through the driver, and are not in the store."""
+    """Tracks the checkpoint files that each trial needs, and deletes the others.
+
+    `in_memory` are files that travel through the driver, and are not in the store.
+    """
 
     def __init__(self, folder: SearchFolder, state: SearchState) -> None:
         self.in_memory: dict[str, bytes] = {}
         self._folder = folder
         self._state = state
         self._recoveries = Counter[int]()
-        self._needs = {trial.id: trial.files() for trial in state.trials}
-        self._users = Counter(file for files in self._needs.values() for file in files)
+        self._files_by_trial = {trial.id: trial.files() for trial in state.trials}
+        self._references = Counter(
+            file for files in self._files_by_trial.values() for file in files
+        )
 
     def in_memory_of(self, checkpoint: Checkpoint | None) -> dict[str, bytes]:
         return {
@@ -42,15 +47,18 @@ class Checkpoints:
         before: set[str] = set()
         for number in trials:
             trial = self._state.trials[number]
-            old, self._needs[number] = self._needs.get(number, set()), trial.files()
-            self._users.subtract(old)
-            self._users.update(self._needs[number])
+            old, self._files_by_trial[number] = (
+                self._files_by_trial.get(number, set()),
+                trial.files(),
+            )
+            self._references.subtract(old)
+            self._references.update(self._files_by_trial[number])
             before |= old
             for file in self.in_memory_of(trial.epoch_checkpoint):  # the worker has stored it
                 del self.in_memory[file]
         for file in before:
-            if not self._users[file]:
-                del self._users[file]
+            if not self._references[file]:
+                del self._references[file]
                 if self.in_memory.pop(file, None) is None:
                     self._folder.delete(file)
 
@@ -59,15 +67,16 @@ class Checkpoints:
             self._folder.write(file, content)
 
     def sweep(self) -> None:
-        self._folder.sweep(self._users)
+        """Delete the stored files that no trial needs."""
+        self._folder.sweep(self._references)
 
-    def recovery(self, unread: CheckpointUnread, flights: Iterable[Hop]) -> CheckpointUnread:
+    def recovery(self, unread: CheckpointUnread, in_flight: Iterable[Hop]) -> CheckpointUnread:
         """Decides where the trial goes back to, or raises if it could not then end as it should.
 
         The driver reads the files itself, so that a worker which has lost its way to the store
         cannot make a trial give up whole ones.
         """
-        hop = next((hop for hop in flights if hop.attempt == unread.attempt), None)
+        hop = next((hop for hop in in_flight if hop.attempt == unread.attempt), None)
         if hop is None:
             return unread
         trial, damage = self._state.trials[hop.trial], self._damage(hop.checkpoint)
@@ -91,6 +100,7 @@ class Checkpoints:
         return replace(unread, back_to="start")
 
     def _damage(self, checkpoint: Checkpoint | None) -> str | None:
+        """What is wrong with the checkpoint's files, or None if all are whole."""
         try:
             for file in files_of(checkpoint):
                 assert checkpoint is not None
@@ -101,7 +111,7 @@ class Checkpoints:
 
 
 def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
-    """Send each trial whose checkpoint never reached the store back to one that did."""
+    """The events that send each trial whose checkpoint was never stored back to one that was."""
 
     def stored(checkpoint: Checkpoint | None) -> bool:
         return all(map(folder.exists, files_of(checkpoint)))

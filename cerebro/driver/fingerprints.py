@@ -1,4 +1,4 @@
-"""Telling whether a search is the one that a store holds, and if not, how it differs."""
+"""Telling whether a search is the one in a store, and if not, how it differs."""
 
 import sys
 from collections.abc import Callable
@@ -8,12 +8,12 @@ from cerebro.checks import listed
 from cerebro.scheduling.state import SearchState
 
 Parts = dict[str, str]
-"""A key with a colon, such as "space:lr", only helps to explain a difference."""
+"""A fingerprint's values. A key with a colon, such as "space:lr", only explains a difference."""
 
 PYTHON = "about:python"
 """The Python whose bytecode was digested."""
 VERSION = "about:format"
-"""Absent from the fingerprints of format 1."""
+"""The store's format. It is absent from the fingerprints of format 1."""
 TABLE = "about:table"
 """The digest of all of a table's columns; "data" is that of the search's own."""
 
@@ -26,9 +26,10 @@ _DIGESTS = {
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """`code_in_format_1` and `data_in_format_1` give the parts that were digested otherwise then.
+    """Digests of all that defines a search, which tell whether a run may resume a stored one.
 
-    They are called only for a stored search of that format. The second gets its parts.
+    `code_in_format_1` and `data_in_format_1` give the parts that format 1 digested otherwise. They
+    are called only for a stored search of that format. The second gets that search's parts.
     """
 
     parts: Parts
@@ -43,7 +44,7 @@ class Fingerprint:
         return all(own.get(key) == stored.get(key) for key in keys)
 
     def changes(self, stored: SearchState) -> list[str]:
-        """How this differs from the stored search, as phrases. A part that it lacks does not."""
+        """How this differs from the stored search, as phrases. Parts that it lacks are skipped."""
         old, new = stored.fingerprint, self.parts
         if VERSION not in old:
             new = new | self.code_in_format_1() | self.data_in_format_1(old)
@@ -53,6 +54,7 @@ class Fingerprint:
         return [_change(key, old, new) for key in keys]
 
     def table_differs(self, stored: Parts) -> bool:
+        """Whether any column of the table has changed, even one that the search does not name."""
         return TABLE in stored and self.parts.get(TABLE, stored[TABLE]) != stored[TABLE]
 
 

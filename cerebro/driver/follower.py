@@ -14,7 +14,10 @@ KEPT_HOPS = 2000
 
 
 class Follower:
-    """Each look reads only what is new. `hops` are the latest, and `seen` counts all events."""
+    """Keeps a search's state up to date with its journal. Each `look` reads only what is new.
+
+    `hops` are the latest hops that have ended, and `seen` counts all events.
+    """
 
     def __init__(self, folder: SearchFolder) -> None:
         self._journal = folder.journal()

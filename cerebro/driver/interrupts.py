@@ -13,11 +13,15 @@ _log = logging.getLogger("cerebro")
 
 
 class _Terminated(BaseException):
-    """Not an Exception, so that no handler on the way mistakes it for a failure of its own."""
+    """Raised in the main thread on SIGTERM.
+
+    It is not an Exception, so that no handler on the way mistakes it for a failure of its own.
+    """
 
 
 @contextmanager
 def interruptible(how_to_resume: Callable[[], str]) -> Iterator[None]:
+    """Turn SIGTERM into `Preempted` during the block. After it or Ctrl-C, say how to resume."""
     previous: dict[int, Any] = {}
 
     def terminate(*_: object) -> None:

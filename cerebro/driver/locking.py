@@ -1,4 +1,4 @@
-"""Taking up a search in a store: a new one, or a stored one that may be resumed."""
+"""Locking a search in a store for one run: a new search, or a stored one that may be resumed."""
 
 import secrets
 import time
@@ -16,7 +16,7 @@ from cerebro.storage.search_folder import SearchFolder, search_names
 
 @dataclass(frozen=True)
 class LockedSearch:
-    """`stored` is None for a new search."""
+    """A search whose lock this driver has. `stored` is None for a new search."""
 
     folder: SearchFolder
     stored: SearchState | None
@@ -26,7 +26,10 @@ class LockedSearch:
 def lock_search(
     store: OpenStore, name: str | None, fingerprint: Fingerprint, limits: Limits
 ) -> Iterator[LockedSearch]:
-    """Holds the search's name against other drivers."""
+    """Lock the search against other drivers, and check that it may be resumed if it is stored.
+
+    Without a `name`, it takes an unfinished search with the same fingerprint, or else a new name.
+    """
     if name is None:
         for folder in _with_fingerprint(store, fingerprint):
             with folder.lock() as holder:
@@ -57,7 +60,7 @@ def new_name(method: str) -> str:
 
 
 def starts_afresh(stored: SearchState) -> bool:
-    """It ended with no model to lose."""
+    """Whether a new search may replace the stored one, which ended with no model to lose."""
     return stored.ended and not stored.ranking()
 
 
@@ -84,6 +87,7 @@ def _with_fingerprint(store: OpenStore, fingerprint: Fingerprint) -> Iterator[Se
 
 
 def lowered(old: Limits, new: Limits) -> list[str]:
+    """A phrase for each limit that `new` lowers, which a resumed search may not do."""
     return [
         f"{name} (was {getattr(old, name)}, now {getattr(new, name)}; it can only be raised)"
         for name in ("num_models", "num_epochs")
@@ -92,6 +96,7 @@ def lowered(old: Limits, new: Limits) -> list[str]:
 
 
 def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limits) -> None:
+    """Raise a ConfigError that says what differs, unless this search may resume the stored one."""
     changes = fingerprint.changes(stored)
     if changes and (python := stored.fingerprint.get(PYTHON)) not in (None, python_version()):
         raise ConfigError(

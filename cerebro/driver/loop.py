@@ -27,7 +27,10 @@ _SPLITS: tuple[SplitName, ...] = ("train", "val")
 
 @dataclass
 class Driver:
-    """Nothing is acted on, deleted or reported until the journal has it."""
+    """Passes signals to the scheduler, journals its events, and sends its hops to the workers.
+
+    Nothing is acted on, deleted or reported until the journal has it.
+    """
 
     folder: SearchFolder
     journal: Journal
@@ -39,6 +42,7 @@ class Driver:
     _unreported: deque[Event] = field(default_factory=deque, init=False)
 
     def run(self, limits: Limits) -> None:
+        """Loop until the scheduler is at rest."""
         state, action_queue = self.scheduler.state, self.action_queue or ActionQueue()
         self._start(limits)
         checkpoints = Checkpoints(self.folder, state)
@@ -76,6 +80,7 @@ class Driver:
         checkpoints.sweep()
 
     def _start(self, limits: Limits) -> None:
+        """Journal the start of the run, and the repairs that the last one left to do."""
         state, now = self.scheduler.state, time.time()
         planned, _ = self.scheduler.policy.outline(limits)
         opening = [events.RunStarted(limits, planned), *repairs(self.folder, state)]
@@ -109,7 +114,10 @@ class Driver:
         return RunHop(hop, partitions, checkpoints.in_memory_of(hop.checkpoint), durable)
 
     def _report(self) -> None:
-        """A listener may steer the search, and so add to what is still to be reported."""
+        """Tell the listeners of each new event.
+
+        A listener may steer the search, and so add to what is still to be reported.
+        """
         state = self.scheduler.state
         while self._unreported:
             event = self._unreported.popleft()

@@ -1,4 +1,4 @@
-"""Passing messages between the workers of a data-parallel epoch and its centre."""
+"""Passing messages between the workers of a data-parallel epoch and its parameter server."""
 
 from dataclasses import dataclass, field
 
@@ -11,31 +11,34 @@ from cerebro.worker.messages import FromParameterServer, ToParameterServer
 
 @dataclass
 class _Team:
-    centre: ParameterServer
+    """One data-parallel epoch's parameter server, and its workers."""
+
+    server: ParameterServer
     links: dict[int, Link] = field(default_factory=dict)  # by rank
 
 
 class ParameterServers:
+    """The parameter server of each data-parallel epoch that is under way."""
+
     def __init__(self) -> None:
-        self._parameter_servers: dict[str, _Team] = {}
+        self._teams: dict[str, _Team] = {}
 
     def enlist(self, share: Share, link: Link) -> None:
-        team = self._parameter_servers.setdefault(share.team, _Team(ParameterServer(share.size)))
+        """Add a worker to its share's team. The first one starts the team's server."""
+        team = self._teams.setdefault(share.team, _Team(ParameterServer(share.size)))
         team.links[share.rank] = link
 
     def hear(self, message: ToParameterServer) -> None:
-        if team := self._parameter_servers.get(message.team):
-            for rank, reply in team.centre.hear(message.rank, message.content).items():
+        if team := self._teams.get(message.team):
+            for rank, reply in team.server.hear(message.rank, message.content).items():
                 team.links[rank].send(FromParameterServer(message.team, reply))
-            if team.centre.finished:
-                del self._parameter_servers[message.team]
+            if team.server.finished:
+                del self._teams[message.team]
             elif message.rank and isinstance(message.content, Done):
                 del team.links[message.rank]  # what becomes of it now is no harm to the rest
 
     def disband(self, member: Link) -> None:
-        """The team, if any, that this worker is in."""
-        for name in [
-            name for name, team in self._parameter_servers.items() if member in team.links.values()
-        ]:
-            for link in self._parameter_servers.pop(name).links.values():
+        """Break up the team, if any, that this worker is in, and tell its members."""
+        for name in [name for name, team in self._teams.items() if member in team.links.values()]:
+            for link in self._teams.pop(name).links.values():
                 link.send(FromParameterServer(name))

@@ -21,16 +21,19 @@ _log = logging.getLogger("cerebro")
 
 
 class DataProvider(ABC):
-    """`run` applies a function that reads the store, where the workers will be."""
+    """Gives a search its layout: from a table, from prepared data, or from its journal.
 
-    def __init__(self, store: OpenStore, requirements: DataRequirements, run: Map) -> None:
+    `map_tasks` applies a function that reads the store, where the workers will be.
+    """
+
+    def __init__(self, store: OpenStore, requirements: DataRequirements, map_tasks: Map) -> None:
         self._store = store
         self._requirements = requirements
-        self._run = run
+        self._map = map_tasks
 
     @abstractmethod
     def fingerprint(self) -> Parts:
-        """Says which rows these are, however many workers there will be."""
+        """The parts that say which rows these are, however many workers there will be."""
 
     def fingerprint_in_format_1(self, stored: Parts) -> Parts:
         """The parts that format 1 digested otherwise, to compare with those `stored`."""
@@ -38,34 +41,37 @@ class DataProvider(ABC):
 
     @abstractmethod
     def lay_out(self, workers: int) -> Layout:
-        """For a new search."""
+        """A new search's layout, partitioned for this many workers."""
 
     def restore(self, state: SearchState) -> Layout:
         """A stored search's layout, once its files are known to be in place, with their times."""
-        return require_unchanged(self._store, state.layout, self._run)
+        return require_unchanged(self._store, state.layout, self._map)
 
     def confirm(self, state: SearchState) -> None:  # noqa: B027
         """Checks what the fingerprint cannot, before a finished search's result is returned."""
 
     def distrust(self, layout: Layout) -> None:  # noqa: B027
-        """A worker has found one of the files damaged."""
+        """Note that a worker has found one of the layout's files damaged."""
 
     def close(self) -> None:  # noqa: B027
-        """The table is no longer needed."""
+        """Free the user's table, which is no longer needed."""
 
 
 class FromPrepared(DataProvider):
-    """The store's own training and validation folders."""
+    """Provides the rows in the store's own training and validation folders."""
 
     def fingerprint(self) -> Parts:
         return {"data": "-".join(split.digest for split in self._prepared.splits(1))}
 
     def lay_out(self, workers: int) -> Layout:
-        splits = self._prepared.splits(workers, self._run)
-        return lay_out(self._store, splits, self._requirements, self._run)
+        splits = self._prepared.splits(workers, self._map)
+        return lay_out(self._store, splits, self._requirements, self._map)
 
     def confirm(self, state: SearchState) -> None:
-        """The digest is of the files' ends, so it can miss a change to a few rows."""
+        """Check that the files are unchanged.
+
+        The digest is of the files' ends, so it can miss a change to a few rows.
+        """
         if state.layout.train.files:
             self.restore(state)
 
@@ -75,7 +81,7 @@ class FromPrepared(DataProvider):
 
 
 class FromStored(DataProvider):
-    """For a search that has begun: the files that it trained on, whatever became of its table."""
+    """Provides the files that a stored search trained on, whatever became of its table."""
 
     def fingerprint(self) -> Parts:
         return {}
@@ -85,7 +91,7 @@ class FromStored(DataProvider):
 
 
 class FromTable(DataProvider):
-    """Prepared under `data/<digest>/`, where later searches on the same table find it."""
+    """Provides a user's table, prepared under `data/<digest>/`, where later searches find it."""
 
     holds_out = True
 
@@ -93,11 +99,11 @@ class FromTable(DataProvider):
         self,
         store: OpenStore,
         requirements: DataRequirements,
-        run: Map,
+        map_tasks: Map,
         open_source: Callable[[ColumnRequest], Source],
         preparation: PrepareOptions,
     ) -> None:
-        super().__init__(store, requirements, run)
+        super().__init__(store, requirements, map_tasks)
         self._open_source = open_source
         self._preparation = preparation
         self._source = open_source(requirements.column_request(preparation.validation))
@@ -113,13 +119,13 @@ class FromTable(DataProvider):
         preparation = replace(self._preparation, partitions=workers)
         name = short_digest(FORMAT, *self._source.digests, preparation)
         cache = self._cache(f"data/{name}/val_data")
-        splits = cache.ensure(self._source, preparation, self._run)
+        splits = cache.ensure(self._source, preparation, self._map)
         try:
             layout = self._profiled(*splits, workers)
         except DamagedData as damage:  # inside a page, where only reading it shows
             _log.warning("The table is prepared again. %s", damage.cause)
             cache.distrust()
-            layout = self._profiled(*cache.ensure(self._source, preparation, self._run), workers)
+            layout = self._profiled(*cache.ensure(self._source, preparation, self._map), workers)
         warn_of_unused_bulk(layout)
         return layout
 
@@ -128,7 +134,7 @@ class FromTable(DataProvider):
         cache = self._cache(layout.val.folder)
         differs = VERSION in stored and stored.get(TABLE) != self._source.digests.whole
         try:
-            layout = require_unchanged(self._store, layout, self._run, cache.is_trusted)
+            layout = require_unchanged(self._store, layout, self._map, cache.is_trusted)
         except DamagedData as damage:
             if differs:
                 remedy = (
@@ -152,7 +158,7 @@ class FromTable(DataProvider):
                 cache.write(source, replace(preparation, page_checksums=False))
         else:
             cache.write(self._source, preparation)
-        return require_unchanged(self._store, layout, self._run)
+        return require_unchanged(self._store, layout, self._map)
 
     def distrust(self, layout: Layout) -> None:
         with suppress(StoreError):
@@ -162,14 +168,17 @@ class FromTable(DataProvider):
         self._source.close()
 
     def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
-        return lay_out(self._store, (train, val), self._requirements, self._run)
+        return lay_out(self._store, (train, val), self._requirements, self._map)
 
     def _cache(self, val_folder: str) -> PreparedData:
         both = self._store.absolute(val_folder.rpartition("/")[0])
         return PreparedData(self._store, f"{both}/train_data", f"{both}/val_data", cache=True)
 
     def _columns_in_format_1(self, stored: Parts) -> ColumnRequest | None:
-        """That format kept either the search's own columns or all, and does not say which."""
+        """The columns whose digest a search of format 1 stored; None if no choice gives it.
+
+        That format kept either the search's own columns or all, and does not say which.
+        """
         for column_request in self._requirements.column_requests_in_format_1(
             self._preparation.validation
         ):
@@ -180,7 +189,10 @@ class FromTable(DataProvider):
 
 
 class FromWholeTable(FromTable):
-    """Trains on the validation rows too. It shares its files with a search on the same table."""
+    """Provides a table for a refit, which trains on the validation rows too.
+
+    It shares its files with a search on the same table.
+    """
 
     holds_out = False
 
@@ -191,4 +203,4 @@ class FromWholeTable(FromTable):
             for file, version in (split.files or {}).items()
         }
         both = scan(self._store, self._store.absolute(val.folder.rpartition("/")[0]), workers)
-        return super()._profiled(identified(self._store, both, known, self._run), val, workers)
+        return super()._profiled(identified(self._store, both, known, self._map), val, workers)

@@ -35,7 +35,10 @@ class DataRequirements:
     summary: bool = False
 
     def column_request(self, validation: float | str | None) -> ColumnRequest:
-        """A default name that the table lacks is no mistake until a trial falls back on it."""
+        """The columns to take from the table.
+
+        A default name that the table lacks is no mistake until a trial falls back on it.
+        """
         own = column_names(self.features, self.labels)
         defaults = tuple(name for name in own if name in _DEFAULT_NAMES and name != validation)
         required = [name for name in own if name not in defaults]
@@ -43,7 +46,7 @@ class DataRequirements:
         return ColumnRequest(tuple(dict.fromkeys(required + marks)), True, tuple(own), defaults)
 
     def column_requests_in_format_1(self, validation: float | str) -> list[ColumnRequest]:
-        """Its own columns alone, and all."""
+        """The two requests that format 1 may have made: for its own columns alone, and for all."""
         column_request = self.column_request(validation)
         own = tuple(dict.fromkeys([*column_request.deciding, *column_request.required]))
         return [
@@ -53,9 +56,9 @@ class DataRequirements:
 
 
 def lay_out(
-    store: OpenStore, splits: tuple[Split, Split], requirements: DataRequirements, run: Map
+    store: OpenStore, splits: tuple[Split, Split], requirements: DataRequirements, map_tasks: Map
 ) -> Layout:
-    """Reads every row, to find each column's shape and range."""
+    """The layout of these splits. It reads every row, to find each column's shape and range."""
     tasks = [
         (split, number, requirements.summary and split is splits[0])
         for split in splits
@@ -63,7 +66,7 @@ def lay_out(
     ]
     first = splits[0].partitions[0][0].file
     present = ArrowReader.of(store, splits[0]).schema(first).names
-    tallies = run(partial(_profile, store), tasks)
+    tallies = map_tasks(partial(_profile, store), tasks)
     layout = profiles.conclude(
         Layout(*splits, requirements.features, requirements.labels, {}),
         tallies,
@@ -87,6 +90,7 @@ def fault_in_own_columns(layout: Layout) -> str | None:
 
 
 def warn_of_unused_bulk(layout: Layout) -> None:
+    """Warn if the prepared data is large, and mostly columns that the search does not name."""
     own, rows = column_names(layout.features, layout.labels), layout.train.rows + layout.val.rows
     sizes = {name: column.row_bytes * rows for name, column in layout.columns.items()}
     others = sorted(sizes.keys() - own, key=sizes.__getitem__, reverse=True)

@@ -1,4 +1,4 @@
-"""One run of a search, from claiming its name to its verdict."""
+"""One run of a locked search: get its data and workers ready, drive it, and report failures."""
 
 import logging
 import sys
@@ -34,7 +34,7 @@ _log = logging.getLogger("cerebro")
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for, checked."""
+    """What the user asked of a search, checked."""
 
     engine: Engine
     space: Space
@@ -57,9 +57,10 @@ def run(
     listeners: Sequence[Listener],
     action_queue: ActionQueue | None,
 ) -> SearchState:
-    """Returns a search that has a winner or that its user halted, or raises why it has none.
+    """Run the search, and return its state once it has a winner or its user has halted it.
 
-    Without a `action_queue` nobody could resume what is paused, so the run does that itself.
+    Otherwise it raises why there is no winner. Without an `action_queue` nobody could resume what
+    is paused, so the run does that itself.
     """
     engine, folder, state = request.engine, locked.folder, locked.stored
     resting = state and action_queue and state.status == "paused" and not state.has_work
@@ -135,7 +136,10 @@ def _warn_of_extensions(state: SearchState) -> None:
 
 
 def failure_of(state: SearchState) -> CerebroError:
-    """A mistake that sank every trial is the user's mistake, and is raised as that."""
+    """The error to raise for a search that has no winner.
+
+    A mistake that sank every trial is the user's mistake, and is raised as that.
+    """
     if not state.failures:
         return SearchFailed(f'No trial has a finite "{state.settings.metric}", so none can win.')
     first = state.failures[0]

@@ -45,7 +45,7 @@ class Watchdog:
         self._watches[hop.trial].stacks[worker] = None
 
     def landed(self, worker: int, now: float, seconds: float | None = None) -> None:
-        """`seconds` are those of the hop's own work, if it succeeded."""
+        """Note that a worker's hop has ended. `seconds` are its own work's, if it succeeded."""
         if (watch := self.watch_of(worker)) is None:
             return
         del watch.stacks[worker]
@@ -69,6 +69,7 @@ class Watchdog:
 
     @property
     def next_alarm(self) -> float:
+        """The time at which `overdue` or `answered` may next have something to return."""
         return min(map(self._alarm, self._watches.values()), default=math.inf)
 
     def overdue(self, now: float) -> list[Watch]:
@@ -87,6 +88,7 @@ class Watchdog:
         return None
 
     def verdict(self, watch: Watch) -> Literal["fail", "retry", "warn"]:
+        """What to do about an overdue hop, which then counts as reported."""
         watch.reported = True
         if self.timeout_s is not None:
             return "fail"
@@ -105,7 +107,10 @@ class Watchdog:
         return watch.sent + patience * 4.0 ** self._retries[watch.hop.trial]
 
     def _usual(self, hop: Hop) -> float | None:
-        """A trial's first hop of training is judged by those of other trials, if there are any."""
+        """How long the hop may take, going by earlier ones; None if there are none.
+
+        A trial's first hop of training is judged by those of other trials, if there are any.
+        """
         own = self._longest.get(hop.trial, {})
         if "train" in own or hop.kind in own:
             return max(own.values())

@@ -23,6 +23,8 @@ _log = logging.getLogger("cerebro")
 
 
 class WorkerGroup:
+    """The workers of one run. It sends them hops, and turns the pool's news into signals."""
+
     def __init__(self, pool: Pool, opening: messages.OpenSearch, echo: bool) -> None:
         self.size = pool.plan.workers
         self.files: dict[str, bytes] = {}  # that came with the latest signal
@@ -39,7 +41,7 @@ class WorkerGroup:
         self._awaited = set(range(self.size))
         self._given_up: set[int] = set()
         self._late_at = math.inf
-        self._hopeless_at = time.monotonic() + pool.plan.start_timeout
+        self._give_up_at = time.monotonic() + pool.plan.start_timeout
         self._warnings: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -58,13 +60,16 @@ class WorkerGroup:
             self._parameter_servers.enlist(order.hop.share, self._links[worker])
 
     def abandon(self, worker: int) -> None:
-        """A hop cannot be interrupted, so a worker that goes on with it for long is replaced."""
+        """Give up on a worker's hop.
+
+        A hop cannot be interrupted, so a worker that goes on with it for long is replaced.
+        """
         self._abandoned.setdefault(worker, time.monotonic() + self._grace_s)
         self._watchdog.landed(worker, time.monotonic())
         self._parameter_servers.disband(self._links[worker])
 
     def hurry(self) -> None:
-        """The budget is spent, so no hop is waited for long."""
+        """From now on wait for no hop for long, because the budget is spent."""
         self._grace_s, latest = HURRIED_FOR_S, time.monotonic() + HURRIED_FOR_S
         self._abandoned = {worker: min(end, latest) for worker, end in self._abandoned.items()}
         self._watchdog.hurry()
@@ -78,7 +83,7 @@ class WorkerGroup:
             link.send(order)
 
     def next_signal(self, until: float) -> signals.Signal | None:
-        """None if `time.monotonic()` reaches `until` first."""
+        """Wait for the next signal. None if `time.monotonic()` reaches `until` first."""
         self.files = {}
         while (now := time.monotonic()) < until:
             if self._awaited and now >= self._late_at:
@@ -89,7 +94,7 @@ class WorkerGroup:
                     len(self._links),
                 )
                 return signals.WorkerLost(worker, "is late.")
-            if now >= self._hopeless_at:
+            if now >= self._give_up_at:
                 raise SearchFailed(
                     f"There was no worker for start_timeout={self._pool.plan.start_timeout:g} s. "
                     "Free some of the cluster, or raise start_timeout."
@@ -100,7 +105,7 @@ class WorkerGroup:
             if signal := self._watch(now):
                 return signal
             late_at = self._late_at if self._awaited else math.inf
-            alarms = [until, late_at, self._hopeless_at, self._watchdog.next_alarm, now + 60]
+            alarms = [until, late_at, self._give_up_at, self._watchdog.next_alarm, now + 60]
             alarms += self._abandoned.values()
             try:
                 news = self._news.get(timeout=max(min(alarms) - now, 0))
@@ -116,10 +121,10 @@ class WorkerGroup:
             self._links[worker] = news.link
             self._awaited.discard(worker)
             self._late_at = min(self._late_at, time.monotonic() + LATE_AFTER_S)
-            self._hopeless_at = math.inf
+            self._give_up_at = math.inf
             news.link.send(self._opening)
             return signals.WorkerJoined(news.link.place)
-        return self._lose(news) if isinstance(news, Lost) else self._hear(news.message)
+        return self._on_loss(news) if isinstance(news, Lost) else self._on_message(news.message)
 
     def _watch(self, now: float) -> signals.Signal | None:
         """Asks the workers of overdue hops where they stand, and acts on their answers."""
@@ -146,12 +151,12 @@ class WorkerGroup:
         return f"{_named(watch)} ran for over hop_timeout_s={self._watchdog.timeout_s:g} s. {where}"
 
     def _dismiss(self, worker: int, reason: str, error: str | None = None) -> signals.Signal:
-        """The pool replaces it, and reports the loss once more."""
+        """Hang up on a worker. The pool replaces it, and reports the loss once more."""
         self._links[worker].hang_up()
         self._dismissed.append(self._links[worker])
-        return self._lose(Lost(worker, reason), error)
+        return self._on_loss(Lost(worker, reason), error)
 
-    def _lose(self, loss: Lost, error: str | None = None) -> signals.Signal:
+    def _on_loss(self, loss: Lost, error: str | None = None) -> signals.Signal:
         watch = self._watchdog.watch_of(loss.worker)
         if watch and watch.asked is not None and self._watchdog.timeout_s is not None:
             error = error or self._timed_out(watch, f"Its worker {loss.reason}")
@@ -161,9 +166,11 @@ class WorkerGroup:
         self._abandoned.pop(loss.worker, None)
         if link := self._links.pop(loss.worker, None):
             self._parameter_servers.disband(link)
-            _log.warning("Worker %d is being replaced: it %s", loss.worker, _gist(loss.reason))
+            _log.warning(
+                "Worker %d is being replaced: it %s", loss.worker, _without_output(loss.reason)
+            )
             if not self._links:
-                self._hopeless_at = time.monotonic() + self._pool.plan.start_timeout
+                self._give_up_at = time.monotonic() + self._pool.plan.start_timeout
         if loss.final:
             self._given_up.add(loss.worker)
             if len(self._given_up) == self.size:
@@ -171,14 +178,14 @@ class WorkerGroup:
             _log.warning("Going on without worker %d, which %s", loss.worker, loss.reason)
         return signals.WorkerLost(loss.worker, loss.reason, error)
 
-    def _hear(self, message: object) -> signals.Signal | None:
+    def _on_message(self, message: object) -> signals.Signal | None:
         match message:
             case signals.Nudged():
                 return message
             case messages.ToParameterServer():
                 self._parameter_servers.hear(message)
             case messages.HopDone() | messages.HopError() | messages.HopHalted():
-                return self._land(message)
+                return self._on_reply(message)
             case messages.Stack():
                 if (watch := self._watchdog.watch_of(message.worker)) and watch.asked:
                     watch.stacks[message.worker] = message.text
@@ -189,7 +196,8 @@ class WorkerGroup:
                 _log.warning("A worker warns: %s", message.text)
         return None
 
-    def _land(self, reply: messages.HopReply) -> signals.Signal | None:
+    def _on_reply(self, reply: messages.HopReply) -> signals.Signal | None:
+        """The signal for a hop's reply. It raises a store's error, but for a damaged checkpoint."""
         worker = next((w for w, attempt in self._busy.items() if attempt == reply.attempt), None)
         if worker is None:  # it has been dismissed
             return None
@@ -223,5 +231,5 @@ def _stacks(watch: Watch) -> str:
     )
 
 
-def _gist(reason: str) -> str:
+def _without_output(reason: str) -> str:
     return reason.partition(" Its last output")[0]

@@ -1,1 +1,1 @@
-"""A search as data: what a job file holds."""
+"""A search as data: the keys of a job, the search that they describe, and its reports."""

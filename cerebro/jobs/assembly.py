@@ -48,6 +48,7 @@ def read_job(file: Path) -> schema.Job:
 
 
 def located(path: str, folder: Path) -> str:
+    """A URI as it is, or a path taken from `folder`."""
     return path if "://" in path else str(folder / Path(path).expanduser())
 
 
@@ -72,6 +73,7 @@ def stand_in(job: schema.Job) -> Backend:
 
 @contextmanager
 def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
+    """The job's backend. A Spark session or a Dask client for it lasts as long as the block."""
     settings = job.backend
     options = settings.given("kind", "workers", "master", "conf", "address")
     options["verbose"] = verbose
@@ -89,6 +91,7 @@ def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
 def search_of(
     job: schema.Job, folder: Path, builder: Builder, backend: Backend, verbose: int
 ) -> Search:
+    """The search that the job describes. Its relative paths start at `folder`."""
     method, data = job.search.method, job.data
     options = job.search.given("method", "epochs", "models", "metric")
     known = {*inspect.signature(_METHODS[method]).parameters, *Options.__annotations__}
@@ -133,7 +136,10 @@ def _mlflow(settings: schema.MLflow, folder: Path) -> dict[str, Any]:
 
 
 def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """TOML reads `spark.executor.cores = 1` as tables within tables."""
+    """A nested table as flat settings with dotted names and text values.
+
+    TOML reads `spark.executor.cores = 1` as tables within tables.
+    """
     flat: dict[str, str] = {}
     for key, value in table.items():
         if isinstance(value, dict):

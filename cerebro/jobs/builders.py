@@ -14,7 +14,7 @@ from cerebro.usercode.tracebacks import users_traceback
 
 
 def load_builder(reference: str, folder: Path) -> Builder:
-    """From a file or a module, either of which is looked for in `folder`."""
+    """Import the builder from a file or a module, either of which is looked for in `folder`."""
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise ConfigError(
@@ -27,7 +27,7 @@ def load_builder(reference: str, folder: Path) -> Builder:
     sys.path.insert(0, str(file.parent if file else folder))  # for the modules beside it
     try:
         with quiet_import():
-            module = _run(file) if file else importlib.import_module(source)
+            module = _import_file(file) if file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{source} cannot be imported:\n{users_traceback(error)}") from error
     builder: Builder | None = getattr(module, name, None)
@@ -37,7 +37,8 @@ def load_builder(reference: str, folder: Path) -> Builder:
     return builder
 
 
-def _run(file: Path) -> ModuleType:
+def _import_file(file: Path) -> ModuleType:
+    """Import a file as a module, under a name that displaces no loaded one."""
     name = file.stem if file.stem not in sys.modules else f"{file.stem}_{id(file)}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None

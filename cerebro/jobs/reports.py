@@ -11,6 +11,7 @@ from cerebro.storage.search_folder import SearchFolder
 
 
 def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
+    """A search's name, status and winner, with the path of the best model's file."""
     best, path = state.best, None
     if best and best.model:
         file = f"{best.model}/{StoredModel(folder, best.model, best.model_checksums).model_file}"
@@ -32,6 +33,7 @@ def winner(best: TrialRecord | None) -> dict[str, Any]:
 
 
 def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
+    """What every report says of a trial."""
     validated = trial.last_epoch
     return {
         "id": trial.id,

@@ -33,6 +33,7 @@ Columns = Annotated[
 
 
 def _sound(value: Any, depth: int = 0) -> Any:
+    """`value`, unless it has invalid Unicode or is nested too deep."""
     if isinstance(value, str) and any("\ud800" <= letter <= "\udfff" for letter in value):
         raise PydanticCustomError("text", "Input should hold only valid Unicode")
     if isinstance(value, dict | list):
@@ -43,7 +44,10 @@ def _sound(value: Any, depth: int = 0) -> Any:
     return value
 
 
+# Where a subclass is in the server's OpenAPI schema, its docstring is published there.
 class Table(BaseModel):
+    """A table of a job, or a request's body. It takes no unknown key, and converts no type."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     @field_validator("*", mode="before")
@@ -57,6 +61,7 @@ class Table(BaseModel):
 
 
 class Data(Table):
+    # [data]: the rows, and their columns.
     path: Text | None = None
     features: Columns = ["features"]
     labels: Columns = ["label"]
@@ -65,6 +70,7 @@ class Data(Table):
 
 
 class Search(Table):
+    # [search]: the method of searching, and its arguments.
     method: Literal["grid", "random", "asha", "tpe", "pbt"]
     epochs: int = Field(ge=1)
     models: int | None = Field(default=None, ge=1)
@@ -89,6 +95,7 @@ class Search(Table):
 
 
 class Backend(Table):
+    # [backend]: where the workers run, and how they read.
     kind: Literal["local", "spark", "dask"] = "local"
     workers: int | None = Field(default=None, ge=1)
     address: Text | None = None
@@ -106,6 +113,7 @@ class Backend(Table):
 
 
 class MLflow(Table):
+    # [mlflow]: the arguments of an `MLflowLogger`.
     tracking_uri: Text | None = None
     experiment: Text | None = None
     log_model: bool | None = None
@@ -126,6 +134,8 @@ class Order(Table):
 
 
 class Job(Order):
+    """A whole job, as a job file has it."""
+
     store: Text
 
 
@@ -163,6 +173,7 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
 
 
 def _inner(table: type[Table], key: str) -> type[Table] | None:
+    """The kind of table under `key`, or None if that is no table."""
     field = table.model_fields.get(key)
     kinds = (field.annotation, *typing.get_args(field.annotation)) if field else ()
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, Table)), None)

@@ -17,7 +17,10 @@ _KINDS = [*_RANGES, "choice", "constant"]
 
 
 def space_of(table: dict[str, Any], path: str = "space") -> dict[str, Any]:
-    """A list is a choice, a table names one kind of dimension, and anything else is a constant."""
+    """The search space that a job's table describes.
+
+    A list is a choice, a table names one kind of dimension, and anything else is a constant.
+    """
     return {key: _dimension(value, f"{path}.{key}") for key, value in table.items()}
 
 

@@ -24,7 +24,10 @@ _SQLITE = "sqlite:///"
 
 
 class Admission:
-    """Relative paths start at `home`. `roots` are further folders or URIs."""
+    """Checks that a submitted job uses only the files and addresses that the server allows.
+
+    Relative paths start at `home`. `roots` are further folders or URIs.
+    """
 
     def __init__(self, home: Path, roots: Sequence[str], addresses: Sequence[str]) -> None:
         self.home = home.resolve()
@@ -37,22 +40,23 @@ class Admission:
         self._addresses = set(addresses)
 
     def admit(self, job: schema.Job, folder: Path, begun: bool = False) -> None:
-        """Raises a ConfigError that names the key. None of the user's code is run."""
+        """Check the job, or raise a ConfigError that names the key. No user's code is run."""
         if job.name is not None:
             check_name(job.name)
         if not begun:  # after that, its builder and its rows are in the store
-            self._estimator(job.estimator, folder)
+            self._check_estimator(job.estimator, folder)
             if job.data.path is not None:
-                self._data(job.data.path, folder)
-        self._backend(job.backend)
+                self._check_data(job.data.path, folder)
+        self._check_backend(job.backend)
         if job.mlflow and (uri := job.mlflow.tracking_uri) is not None:
             if uri.startswith(_SQLITE) and not set(uri) & set("?%") and uri.count("://") == 1:
                 self._inside("mlflow.tracking_uri", uri.removeprefix(_SQLITE), folder)
             else:
-                self._address("mlflow.tracking_uri", uri)
+                self._check_address("mlflow.tracking_uri", uri)
         assembly.search_of(job, folder, _unbuilt, assembly.stand_in(job), 0)
 
     def _inside(self, key: str, path: str, folder: Path) -> Path:
+        """`path` with its links resolved. Raises a ConfigError unless it is under a root."""
         try:
             real = Path(assembly.located(path, folder)).resolve()
             real.exists()
@@ -65,7 +69,7 @@ class Admission:
             )
         return real
 
-    def _estimator(self, reference: str, folder: Path) -> None:
+    def _check_estimator(self, reference: str, folder: Path) -> None:
         source, _, name = reference.rpartition(":")
         is_file = source.endswith(".py") and "://" not in source
         if not name.isidentifier() or not (
@@ -92,7 +96,7 @@ class Admission:
         if name not in names and b"import *" not in text:
             raise ConfigError(f'"estimator": {source} has no "{name}".{suggestion(name, names)}')
 
-    def _data(self, path: str, folder: Path) -> None:
+    def _check_data(self, path: str, folder: Path) -> None:
         if "://" in path:
             under = any(f"{path}/".startswith(f"{root}/") for root in self._uris)
             if not under or ".." in path.split("/") or set(path) & set("?#%\\"):
@@ -101,21 +105,22 @@ class Admission:
         real = self._inside("data.path", path, folder)
         if not real.exists():
             raise ConfigError(f'"data.path" names {path!r}, and there is no such file or folder.')
-        self._links_in(real, set())
+        self._check_links(real, set())
 
-    def _links_in(self, top: Path, seen: set[Path]) -> None:
+    def _check_links(self, top: Path, seen: set[Path]) -> None:
+        """Check that no link under `top` leads out of the roots."""
         seen.add(top)
         for parent, folders, files in os.walk(top):
             for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
                 if (target := self._inside("data.path", str(link), top)) not in seen:
-                    self._links_in(target, seen)
+                    self._check_links(target, seen)
 
-    def _backend(self, backend: schema.Backend) -> None:
+    def _check_backend(self, backend: schema.Backend) -> None:
         most = max(8, 2 * len(visible_cores()), 2 * len(visible_gpus()))
         elsewhere = {k: v for k, v in backend.given().items() if k in ("master", "address")}
         for key, address in elsewhere.items():
             if not (key == "master" and _LOCAL_MASTER.fullmatch(address)):
-                self._address(f"backend.{key}", address)
+                self._check_address(f"backend.{key}", address)
         if backend.kind != "spark" and not elsewhere and (backend.workers or 0) > most:
             raise ConfigError(f'"backend.workers" must be at most {most} on this machine.')
         settings = assembly.dotted(backend.conf or {})
@@ -125,7 +130,7 @@ class Admission:
                 "those in the server's spark-defaults.conf."
             )
 
-    def _address(self, key: str, address: str) -> None:
+    def _check_address(self, key: str, address: str) -> None:
         if address not in self._addresses:
             raise ConfigError(f'"{key}" is {address!r}, which the server has no --allow for.')
 

@@ -60,11 +60,13 @@ def create_app(store_uri: str, admission: Admission, token: str) -> FastAPI:
 
 
 async def _refusal(request: Request, error: Exception) -> Reply:
+    """The reply for one of Cerebro's errors."""
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     return Reply({"detail": in_job_terms(error)}, status)
 
 
 async def _invalid(request: Request, error: Any) -> Reply:
+    """The reply for a request that fails validation, as one sentence that names the field."""
     faults = error.errors()
     where, *path = faults[0]["loc"]
     if faults[0]["type"] == "json_invalid":

@@ -1,4 +1,7 @@
-"""The shapes of requests and replies, from which OpenAPI's description is made."""
+"""The shapes of requests and replies, from which OpenAPI's description is made.
+
+A class's docstring would become part of that description, so they have comments.
+"""
 
 from typing import Any, Literal
 
@@ -9,25 +12,30 @@ from cerebro.scheduling.trial import Status
 
 
 class NewTrial(Table):
+    # A request to add a trial.
     params: dict[str, Any] = Field(description="Those left out are drawn from the space.")
     epochs: int | None = Field(None, ge=1, description="The search's own by default.")
 
 
 class Clone(Table):
+    # A request to copy a trial.
     params: dict[str, Any] = Field({}, description="Those that differ from the trial's own.")
     weights: bool = Field(True, description="Whether to go on from its last whole epoch.")
     epochs: int | None = Field(None, ge=1, description="How many to train.")
 
 
 class Extension(Table):
+    # A request to train a trial for longer.
     epochs: int = Field(ge=1, description="How many more.")
 
 
 class Problem(BaseModel):
+    # The reply to any request that fails.
     detail: str = Field(description="What is wrong, and with which field.")
 
 
 class Progress(BaseModel):
+    # How far a search has come.
     trials: dict[Status, int]
     epochs: int
     planned_epochs: int = Field(description="An estimate, while the search runs.")
@@ -36,6 +44,7 @@ class Progress(BaseModel):
 
 
 class SearchSummary(BaseModel):
+    # A search as it stands now.
     name: str
     status: Literal["queued", "running", "paused", "completed", "stopped", "failed"]
     best_trial: int | None = Field(description="Among the trials that have ended.")
@@ -52,6 +61,7 @@ class SearchSummary(BaseModel):
 
 
 class Trial(BaseModel):
+    # A trial as a list shows it.
     id: int
     status: Status
     score: float | None
@@ -67,11 +77,13 @@ class Trial(BaseModel):
 
 
 class TrialDetail(Trial):
+    # A trial, with what each of its epochs gave.
     history: dict[str, list[Any]]
     visits: list[list[int]]
 
 
 class Hop(BaseModel):
+    # One worker's part in a hop that has ended.
     trial: int
     kind: Literal["begin", "train", "validate", "finish", "rescore", "lost"]
     partition: int | None
@@ -84,14 +96,17 @@ class Hop(BaseModel):
 
 
 class Page(BaseModel):
+    # Where a page lies in its whole list.
     total: int
     offset: int
     limit: int
 
 
 class SearchPage(Page):
+    # A page of the store's searches.
     items: list[SearchSummary]
 
 
 class TrialPage(Page):
+    # A page of a search's trials.
     items: list[Trial]

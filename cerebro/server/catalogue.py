@@ -19,12 +19,15 @@ FOLLOWED = 200
 
 
 class NotFound(CerebroError):
-    pass
+    """There is no such search or trial."""
 
 
 @dataclass(frozen=True)
 class SearchSnapshot:
-    """A search now. It has no `state` until it begins, and a `filing` only if it was submitted."""
+    """A search as it stands now.
+
+    It has no `state` until it begins, and a `stored_job` only if it was submitted.
+    """
 
     folder: SearchFolder
     follower: Follower
@@ -54,29 +57,34 @@ class SearchSnapshot:
 
     @property
     def wants_turn(self) -> bool:
+        """Whether the server should run it: it was submitted, has work, and has no error."""
         if self.stored_job is None or self.error:
             return False
         return self.state.has_work if self.state else self.stored_job.halted is None
 
 
 class Catalogue:
-    """`running` is the search whose turn it is."""
+    """Lists a store's searches, and gives a snapshot of any.
+
+    `running` is the name of the search that this server is running, if any.
+    """
 
     def __init__(self, store: OpenStore) -> None:
         self.store = store
         self.running: str | None = None
         self._follower = lru_cache(FOLLOWED)(lambda name: Follower(SearchFolder(store, name)))
-        self._since: dict[str, float] = {}
+        self._started_at: dict[str, float] = {}
 
     def names(self) -> list[str]:
-        """The newest first."""
+        """The names of the store's searches, the newest first."""
         names = filter(is_name, self.store.folders(self.store.runs_path))
-        times = {name: self._since.get(name) or self._first_seen(name) for name in names}
-        self._since = {name: time for name, time in times.items() if time is not None}
-        return sorted(self._since, key=self._since.__getitem__, reverse=True)
+        times = {name: self._started_at.get(name) or self._start_time(name) for name in names}
+        self._started_at = {name: time for name, time in times.items() if time is not None}
+        return sorted(self._started_at, key=self._started_at.__getitem__, reverse=True)
 
     def forget(self, name: str) -> None:
-        self._since.pop(name, None)
+        """Drop the cached start time of a name that a new search has taken."""
+        self._started_at.pop(name, None)
 
     @contextmanager
     def look(self, name: str) -> Iterator[SearchSnapshot]:
@@ -95,7 +103,8 @@ class Catalogue:
         entry = self.store.entry(f"{self.store.runs_path}/{name}")
         return entry is not None and not entry.is_file
 
-    def _first_seen(self, name: str) -> float | None:
+    def _start_time(self, name: str) -> float | None:
+        """When the search was submitted or created; 0 if it is damaged, None if there is none."""
         folder = SearchFolder(self.store, name)
         with suppress(StoreError):
             if stored_job := StoredJob.read(folder):

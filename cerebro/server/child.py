@@ -36,7 +36,7 @@ def main(descriptor: int) -> None:
     server, failure = Connection(descriptor), None
     try:
         with interruptible(lambda: ""):
-            threading.Thread(target=_follow_server, daemon=True).start()
+            threading.Thread(target=_exit_with_server, daemon=True).start()
             _run(server, *server.recv())
     except (Preempted, EOFError, ConnectionError):
         pass
@@ -47,19 +47,23 @@ def main(descriptor: int) -> None:
         server.send((ENDED, failure))
 
 
-def _follow_server() -> None:
+def _exit_with_server() -> None:
+    """Send this process SIGTERM when the server has gone."""
     os.read(sys.stdin.fileno(), 1)  # returns only when the server has gone
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
-    """A search keeps the builder and the rows that it began with, whatever becomes of the files."""
+    """Run the job's search until it has no more to do.
+
+    A search keeps the builder and the rows that it began with, whatever becomes of the files.
+    """
     folder = SearchFolder(OpenStore(job.store), str(job.name))
     packed = kept_builder.take_up(folder) if begun else None
     builder = _builder_in(packed) if packed else load_builder(job.estimator, home)
     with assembly.backend_of(job, 1) as backend:
-        search = definition_of(assembly.search_of(job, home, builder, backend, 0))
-        launch = search.launch(ModelSelectionResult)
+        definition = definition_of(assembly.search_of(job, home, builder, backend, 0))
+        launch = definition.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
             background = Background(launch, launch.stored_rows, 0)
@@ -67,7 +71,7 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
             launch.fingerprint.parts[MARK] = mark
             kept_builder.keep(folder, launch.packed, launch.setup)
             data = job.data.path and assembly.located(job.data.path, home)
-            provider = search.provider_of(data) if data else search.prepared
+            provider = definition.provider_of(data) if data else definition.prepared
             background = Background(launch, provider, 0)
         try:
             _pass_actions(server, background)
@@ -83,6 +87,7 @@ def _builder_in(packed: PackedCode) -> Builder:
 
 
 def _pass_actions(server: Connection, background: Background) -> None:
+    """Tell the server when the search takes actions, and answer each until it is idle."""
     while not background.idle and not background.steerable:
         time.sleep(0.05)
     if not background.idle:

@@ -16,6 +16,8 @@ _HEADERS = {
 
 
 class Guards:
+    """ASGI middleware that checks an API request's token and size, and sets security headers."""
+
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
         self._token = token.encode()
@@ -47,7 +49,7 @@ class Guards:
 
 
 async def _read_body(receive: Receive, read: list[Message]) -> bool:
-    """False as soon as it is too long, whatever its headers claim."""
+    """Read the body into `read`. False as soon as it is too long, whatever its headers claim."""
     size = 0
     while size <= MAX_BODY_BYTES and (not read or read[-1].get("more_body")):
         read.append(await receive())

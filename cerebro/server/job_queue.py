@@ -31,7 +31,10 @@ _log = logging.getLogger("cerebro")
 
 
 class JobQueue:
-    """The queue is not stored: it is every filed search that has work to do."""
+    """Takes submitted jobs, runs them one at a time, and passes actions on to them.
+
+    The queue is not stored: it is every submitted search that has work to do.
+    """
 
     def __init__(self, catalogue: Catalogue, admission: Admission, store_uri: str) -> None:
         self._catalogue = catalogue
@@ -42,7 +45,7 @@ class JobQueue:
         self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._closed = False
         self._change = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="cerebro-dispatch", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="cerebro-job-queue", daemon=True)
 
     def __enter__(self) -> Self:
         self._queue = OrderedDict.fromkeys(reversed(self._catalogue.names()))
@@ -57,6 +60,7 @@ class JobQueue:
         self._thread.join(5)
 
     def submit(self, order: schema.Order) -> str:
+        """Check, store and queue a job, and return its search's name."""
         store, home = self._catalogue.store, self._admission.home
         name = new_name(order.search.method) if order.name is None else order.name
         stored_job = StoredJob(order.model_dump(exclude_unset=True), str(home), time.time())
@@ -74,6 +78,7 @@ class JobQueue:
         return name
 
     def act(self, name: str, action: Action) -> list[Event]:
+        """Carry out an action, in the search's process if it has one, and return its events."""
         with self._catalogue.look(name) as snapshot:
             if snapshot.stored_job is None:
                 raise Untimely(
@@ -102,7 +107,7 @@ class JobQueue:
         return schema.parse(stored_job.order | {"name": name, "store": self._store_uri})
 
     def _require_free(self, name: str) -> None:
-        """A search that ended with no model has nothing to lose."""
+        """Raise if the name is taken. A search that ended with no model does not keep its name."""
         store = self._catalogue.store
         if (entry := store.entry(f"{store.runs_path}/{name}")) and entry.is_file:
             raise Untimely(f'The "name" "{name}" is taken by a file in the store.')
@@ -114,6 +119,7 @@ class JobQueue:
                 )
 
     def _act_on_store(self, name: str, action: Action) -> list[Event]:
+        """Record an action on a search that has no process: in its journal, or its stored job."""
         with self._catalogue.look(name) as snapshot:
             folder, stored_job, status = snapshot.folder, snapshot.stored_job, snapshot.status
             begun = snapshot.state is not None
@@ -151,7 +157,7 @@ class JobQueue:
                 self._change.wait(0.5)
 
     def _take_turn(self, name: str) -> bool:
-        """False if the search had nothing to do, or another process has it."""
+        """Run the search, and wait. False if it had nothing to do, or another process has it."""
         with self._locks[name]:
             with self._catalogue.look(name) as snapshot:
                 stored_job, begun = snapshot.stored_job, snapshot.state is not None
@@ -182,6 +188,7 @@ class JobQueue:
         return True
 
     def _conclude(self, name: str, error: str | None) -> None:
+        """Log the end of a run, and store its error, if any, with the job."""
         with self._catalogue.look(name) as snapshot:
             if error and snapshot.stored_job and (snapshot.state or not snapshot.stored_job.halted):
                 failed = replace(

@@ -17,7 +17,7 @@ FILE = "builder.pickle"
 
 
 def keep(folder: SearchFolder, code: PackedCode, setup: Setup) -> None:
-    """The pickle is followed by its checksum, which unpickling passes over."""
+    """Store the builder as a pickle, followed by its checksum, which unpickling passes over."""
     content = pickle.dumps({"format": FORMAT, "setup": setup, "code": code})
     folder.write(FILE, content + checksum(content).encode())
 
@@ -40,7 +40,10 @@ def take_up(folder: SearchFolder) -> PackedCode:
 
 
 def _of_format_1(fields: dict[str, Any]) -> tuple[Setup, PackedCode]:
-    """It knew only Keras, and kept that framework's settings as a dict."""
+    """The setup and the code in a file of format 1.
+
+    That format knew only Keras, and kept that framework's settings as a dict.
+    """
     current: Any = frameworks.named("keras").settings()
     code = PackedCode(fields["content"], (replace(current, **fields["session"]),))
     return {"keras": {"keras_backend": fields["backend"]}}, code

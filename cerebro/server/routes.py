@@ -47,7 +47,7 @@ Offset = Annotated[int, Query(ge=0)]
 
 
 class Reply(Response):
-    """Made once, and not checked again, which for thousands of trials would take the longer."""
+    """A JSON reply that skips FastAPI's validation, which is slow for thousands of trials."""
 
     media_type = "application/json"
 
@@ -234,9 +234,9 @@ def _catalogue(request: Request) -> Catalogue:
     return catalogue
 
 
-def _page(things: list[Any], offset: int, limit: int, view: Callable[[Any], Any]) -> Reply:
-    items = [view(thing) for thing in things[offset : offset + limit]]
-    return Reply({"items": items, "total": len(things), "offset": offset, "limit": limit})
+def _page(entries: list[Any], offset: int, limit: int, view: Callable[[Any], Any]) -> Reply:
+    items = [view(entry) for entry in entries[offset : offset + limit]]
+    return Reply({"items": items, "total": len(entries), "offset": offset, "limit": limit})
 
 
 def _search(request: Request, name: str) -> views.Json:
@@ -264,7 +264,7 @@ def _trial_detail(request: Request, name: str, number: int) -> views.Json:
 
 
 def _steer(request: Request, name: str, action: steering.Action) -> Reply:
-    """Replies with what the action made, or else with what it was done to."""
+    """Carry out an action. The reply is the trial that it made, or else what it was done to."""
     number = None if isinstance(action, steering.Add) else action.trial
     if number is not None:
         _trial_detail(request, name, number)

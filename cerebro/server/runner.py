@@ -17,12 +17,15 @@ from cerebro.scheduling.steering import Action
 from cerebro.server.child import ANSWER, ENDED
 from cerebro.worker.process import how_it_ended
 
-_PARTING_S = 20.0
+_EXIT_WAIT_S = 20.0
 _BOOT = "import sys; from cerebro.server.child import main; main(int(sys.argv[1]))"
 
 
 class Runner:
-    """`settled` is set once the search takes actions, or its process has ended."""
+    """Starts the process that runs one search, and talks to it.
+
+    `settled` is set once the search takes actions, or its process has ended.
+    """
 
     def __init__(self, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
         self.settled = threading.Event()
@@ -42,7 +45,7 @@ class Runner:
             self._pipe.send((job, home, mark, begun))
 
     def follow(self) -> str | None:
-        """Returns when the process has ended, with its error if it had one."""
+        """Read the process's messages until it ends, and return its error if it had one."""
         error, orderly = None, False
         with suppress(EOFError, OSError):
             while self._process.poll() is None or self._pipe.poll():
@@ -62,7 +65,10 @@ class Runner:
         return error
 
     def ask(self, action: Action) -> list[Event] | None:
-        """None if the process ended without taking the action. One thread may ask at a time."""
+        """Send an action, and return its events; None if the process ended without taking it.
+
+        One thread may ask at a time.
+        """
         if self._process.poll() is not None:
             return None
         with suppress(OSError):
@@ -79,7 +85,7 @@ class Runner:
         self._dismissed = True
         self._process.terminate()
         try:
-            self._process.wait(_PARTING_S)
+            self._process.wait(_EXIT_WAIT_S)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -10,20 +10,20 @@ from cerebro.storage.search_folder import SearchFolder
 
 FILE = "job.json"
 MARK = "submitted"
-"""The key in a search's fingerprint that says which filing it came from."""
+"""The key in a search's fingerprint that says which submission it came from."""
 
 _REVISIONS = "job.revisions"
 
 
 @dataclass(frozen=True)
 class StoredJob:
-    """It holds only what a journal cannot: the job, and what happened while there was no driver.
+    """A submitted job, with what its journal cannot say: what happened while it had no driver.
 
     Attributes:
         order: The request's body.
         home: The folder at which its relative paths start.
         halted: What its user asked for before the search had begun, or while it was not running.
-        error: Why its latest run broke off. That holds while the journal has `error_after` events.
+        error: Why its latest run broke off. It applies while the journal has `error_after` events.
     """
 
     order: dict[str, Any]
@@ -35,6 +35,7 @@ class StoredJob:
 
     @property
     def mark(self) -> str:
+        """What tells this submission from others of the same name: the value under `MARK`."""
         return repr(self.submitted_at)
 
     @classmethod
@@ -53,7 +54,7 @@ class StoredJob:
         return None
 
     def write(self, folder: SearchFolder) -> None:
-        """A change is a new file, since a failed upload can empty the one that it replaces."""
+        """Store a revision as a new file: a failed upload can empty the one that it replaces."""
         file = f"{_REVISIONS}/{len(_revisions(folder)):08d}.json" if folder.exists(FILE) else FILE
         folder.write(file, dump_header(asdict(self)))
 

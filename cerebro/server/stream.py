@@ -17,7 +17,10 @@ _QUIET_POLLS = 60
 
 
 async def stream(catalogue: Catalogue, name: str, after: int, follow: bool) -> AsyncIterator[str]:
-    """Events are numbered from 1. It ends when the search has, or has been replaced."""
+    """The events after number `after`, counted from 1, as the text of server-sent events.
+
+    With `follow`, it goes on until the search has ended, or has been replaced.
+    """
     journal, mark = SearchFolder(catalogue.store, name).journal(), Bookmark()
     seen = quiet = 0
 

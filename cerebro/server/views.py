@@ -29,6 +29,7 @@ def search(snapshot: SearchSnapshot) -> Json:
 
 
 def unreadable(name: str, error: str) -> Json:
+    """The summary of a search whose files cannot be read."""
     return _blank(name, "failed", error)
 
 
@@ -63,7 +64,7 @@ def trial_detail(state: SearchState, record: TrialRecord, search_status: str) ->
 
 
 def hops(event: events.HopFinished | events.HopLost) -> list[Json]:
-    """One for each of its workers."""
+    """A `bodies.Hop` for each of the workers of the event's hop."""
     view: Json = {"trial": event.trial, "kind": "lost", "partition": None, "seconds": 0}
     view |= {"start": event.at, "end": event.at}
     places: tuple[events.Place, ...] = (event.place,)
@@ -75,6 +76,7 @@ def hops(event: events.HopFinished | events.HopLost) -> list[Json]:
 
 
 def event(journalled: events.Event) -> Json:
+    """An event's type and fields, less those that only Cerebro needs."""
     fields = asdict(
         journalled, dict_factory=lambda pairs: {k: v for k, v in pairs if k not in _INTERNAL}
     )
@@ -88,9 +90,9 @@ def _status(record: TrialRecord, search_status: str) -> str:
 def _progress(state: SearchState, status: str) -> Json:
     done = state.epochs_trained
     promised = done + sum(t.target - len(t.epochs) for t in state.trials if not t.closed)
-    unborn = max(0, state.limits.num_models - len(state.searched)) and not state.cancelled
+    more_to_create = max(0, state.limits.num_models - len(state.searched)) and not state.cancelled
     waiting = any(trial.stage == "paused" for trial in state.trials)
-    planned = max(promised, state.planned_epochs) if unborn or waiting else promised
+    planned = max(promised, state.planned_epochs) if more_to_create or waiting else promised
     return {
         "trials": Counter(_status(trial, status) for trial in state.trials),
         "epochs": done,

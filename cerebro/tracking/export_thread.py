@@ -1,4 +1,4 @@
-"""Feeding a mirror, so that a slow or absent one does not hold up the search."""
+"""Running an exporter in a thread, so that a slow or absent tracker does not delay the search."""
 
 import logging
 import threading
@@ -24,16 +24,19 @@ _log = logging.getLogger("cerebro")
 
 
 class ExportThread:
-    """Feeds a mirror from a thread. Work that waits is replaced by newer, so none piles up."""
+    """A listener that passes each changed trial to an `Exporter`, in a thread.
+
+    An update that waits is replaced by a newer one of the same trial, so none pile up.
+    """
 
     def __init__(self, exporter: Exporter, folder: SearchFolder) -> None:
         self._exporter = exporter
         self._folder = folder
-        self._receipt = f"mirrors/{exporter.key}"
+        self._receipt_file = f"mirrors/{exporter.key}"
         self._state: SearchState | None = None
-        self._jobs: dict[int | None, Callable[[], None]] = {}  # by trial; None for the ending
+        self._pending: dict[int | None, Callable[[], None]] = {}  # by trial; None for the ending
         self._change = threading.Condition()
-        self._advanced = self._ended = 0.0
+        self._progressed_at = self._ended_at = 0.0
         self._closing = self._stopped = self._complained = self._refused = False
 
     def hear(self, event: events.Event, state: SearchState) -> None:
@@ -46,38 +49,42 @@ class ExportThread:
                 self._update(state.trials[event.trial])
 
     def catch_up(self, state: SearchState) -> None:
-        """For a search that had ended before this run, in case its record was left unfinished."""
+        """Export a search that had ended before this run, unless a receipt shows it complete."""
         if self._state is None:
             receipt = {}
             with suppress(Damaged):  # without it, the record is only checked again
-                receipt = load_header(self._receipt, self._folder.read(self._receipt))
+                receipt = load_header(self._receipt_file, self._folder.read(self._receipt_file))
             if receipt.get("of") == _stamp(state):
                 self._exporter.recall(receipt)
             else:
                 self._start(state)
 
     def end(self) -> None:
+        """Queue the exporter's `close`, and start the time that `flush` allows."""
         state = self._state
         if state is not None:
             status = search_status(state, is_driven=lambda: False)
             self._post(None, partial(self._exporter.close, Ending(status, state.best)))
-            self._advanced = self._ended = time.monotonic()
+            self._progressed_at = self._ended_at = time.monotonic()
 
     def flush(self) -> None:
-        """Waits while the mirror gets on, up to its timeout."""
+        """Wait while the exporter makes progress, up to its timeout, and stop the thread.
+
+        If the search has ended and all was exported, it stores a receipt that says so.
+        """
         if self._state is None:
             return
-        deadline = self._ended + self._exporter.flush_timeout_s
+        deadline = self._ended_at + self._exporter.flush_timeout_s
         with self._change:
             try:
-                while self._jobs and (now := time.monotonic()) < deadline:
-                    if now > self._advanced + PATIENCE_S and not self._closing:
+                while self._pending and (now := time.monotonic()) < deadline:
+                    if now > self._progressed_at + PATIENCE_S and not self._closing:
                         break
                     self._change.wait(0.1)
             finally:
                 self._stopped = True
                 self._change.notify_all()
-        if self._jobs:
+        if self._pending:
             _log.warning(
                 '%s lacks the end of "%s". Run the search again under that name to send it.',
                 *(self._exporter.title, self._state.name),
@@ -85,41 +92,41 @@ class ExportThread:
         elif self._state.ended and not self._refused:
             receipt = {"of": _stamp(self._state), **self._exporter.receipt()}
             with suppress(StoreError):
-                self._folder.write(self._receipt, dump_header(receipt))
+                self._folder.write(self._receipt_file, dump_header(receipt))
 
     def _start(self, state: SearchState) -> None:
         self._state = state
         for trial in state.trials:
             self._update(trial)
         threading.Thread(
-            target=self._work, args=(state,), name="cerebro-mirror", daemon=True
+            target=self._work, args=(state,), name="cerebro-export", daemon=True
         ).start()
 
     def _update(self, trial: TrialRecord) -> None:
         if trial.stage != "begin" or not trial.origin:  # a child's parameters may still change
-            still = copy(trial)
-            still.epochs = list(trial.epochs)
-            self._post(trial.id, partial(self._exporter.update, still))
+            frozen = copy(trial)
+            frozen.epochs = list(trial.epochs)
+            self._post(trial.id, partial(self._exporter.update, frozen))
 
-    def _post(self, key: int | None, job: Callable[[], None]) -> None:
+    def _post(self, key: int | None, call: Callable[[], None]) -> None:
         with self._change:
-            self._jobs[key] = job
+            self._pending[key] = call
             self._change.notify_all()
 
     def _work(self, state: SearchState) -> None:
         opened = False
         while True:
             with self._change:
-                self._change.wait_for(lambda: self._jobs or self._stopped)
+                self._change.wait_for(lambda: self._pending or self._stopped)
                 if self._stopped:
                     return
-                key = next((key for key in self._jobs if key is not None), None)
-                job = self._jobs[key]
+                key = next((key for key in self._pending if key is not None), None)
+                call = self._pending[key]
             try:
                 if not opened:
                     self._exporter.open(state)
                 opened, self._closing = True, key is None
-                job()
+                call()
             except Exception as error:
                 self._complain(error)
                 if not (opened and isinstance(error, Refused)):
@@ -128,9 +135,11 @@ class ExportThread:
                     continue
                 self._refused = True  # so that a later run tries again
             with self._change:
-                if (newest := self._jobs.pop(key)) is not job:
-                    self._jobs[key] = newest  # at the back, so that a quick trial starves no other
-                self._advanced = time.monotonic()
+                if (newest := self._pending.pop(key)) is not call:
+                    self._pending[key] = (
+                        newest  # at the back, so that a quick trial starves no other
+                    )
+                self._progressed_at = time.monotonic()
                 self._change.notify_all()
 
     def _complain(self, error: Exception) -> None:
@@ -142,4 +151,5 @@ class ExportThread:
 
 
 def _stamp(state: SearchState) -> str:
+    """What ties a receipt to one search, and to its latest run."""
     return f"{state.created_at} {state.runs}"

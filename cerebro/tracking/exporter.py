@@ -9,21 +9,22 @@ from cerebro.scheduling.trial import TrialRecord
 
 
 class Refused(Exception):
-    """The other side will never take this, so trying again would only hold up the rest."""
+    """The tracker will never accept this, so trying again would only delay the rest."""
 
 
 @dataclass(frozen=True)
 class Ending:
-    """`status` is "paused" if the run was cut short."""
+    """How a run ended. `status` is "paused" if the run was cut short."""
 
     status: str
     best: TrialRecord | None
 
 
 class Exporter(ABC):
-    """Each method brings one part of the record up to date, and so is safe to repeat.
+    """Copies a search's progress to a tracker, such as MLflow.
 
-    They run in a thread, one at a time. After an error, `open` is called again.
+    Each method brings one part of the record up to date, and so is safe to repeat. They run in a
+    thread, one at a time. After an error, `open` is called again.
     """
 
     title: str
@@ -37,14 +38,18 @@ class Exporter(ABC):
         """Find what earlier runs left. Of `state`, read only what a search is created with."""
 
     @abstractmethod
-    def update(self, trial: TrialRecord) -> None: ...
+    def update(self, trial: TrialRecord) -> None:
+        """Write whatever the record lacks of this trial."""
 
     def close(self, ending: Ending) -> None:  # noqa: B027
-        """The run is over. This may take the rest of `flush_timeout_s`."""
+        """Record that the run is over. This may take the rest of `flush_timeout_s`."""
 
     def receipt(self) -> dict[str, Any]:
         """What to keep, as JSON, of a record that is complete."""
         return {}
 
     def recall(self, receipt: dict[str, Any]) -> None:  # noqa: B027
-        """Called in place of all the rest, if an earlier run completed the record."""
+        """Take back the `receipt` of a record that an earlier run completed.
+
+        It is then called in place of all the other methods.
+        """

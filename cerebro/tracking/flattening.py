@@ -6,7 +6,7 @@ from cerebro.events import Logs
 
 
 def flat_params(params: dict[str, Any]) -> dict[str, Any]:
-    """A nested dict's values go under dotted names."""
+    """The parameters as one flat dict, with a nested dict's values under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in params.items():
         if isinstance(value, dict) and value:
@@ -17,7 +17,10 @@ def flat_params(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def scalars(logs: Logs) -> dict[str, float]:
-    """A short list, such as a score for each class, gives a scalar for each of its items."""
+    """The numbers in `logs`, by name.
+
+    A short list, such as a score for each class, gives a scalar for each of its items.
+    """
     found: dict[str, Any] = {}
     for name, value in logs.items():
         if isinstance(value, list) and len(value) <= 100:

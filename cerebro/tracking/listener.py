@@ -1,4 +1,4 @@
-"""What the driver tells of a search, once the journal has it."""
+"""`Listener`, and the events that end an epoch or a trial."""
 
 from typing import Protocol
 
@@ -7,12 +7,14 @@ from cerebro.scheduling.state import SearchState
 
 
 class Listener(Protocol):
+    """What the driver tells of each event, once the journal has it."""
+
     def hear(self, event: events.Event, state: SearchState) -> None:
-        """`state` includes the event, and may include the decisions that followed from it."""
+        """Take one event. `state` includes it, and may include the decisions that followed."""
 
 
 def ends_epoch(event: events.Event, state: SearchState) -> bool:
-    """An epoch that diverged does not count if it undid an extension."""
+    """Whether the event completes an epoch. One that diverged and undid an extension does not."""
     if isinstance(event, events.HopFinished) and event.kind == "validate":
         return event.outcome.logs is not None and not state.trials[event.trial].extension_error
     return False

@@ -64,6 +64,7 @@ class Loggers:
             self.call("on_trial_end", self._view(state, event.trial))
 
     def call(self, hook: str, *args: Any) -> None:
+        """Call one method of every logger. Only a method's first error is logged."""
         for logger in self._loggers:
             try:
                 getattr(logger, hook)(*args)

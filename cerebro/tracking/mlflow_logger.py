@@ -1,4 +1,4 @@
-"""The logger that users make. MLflow is imported only then."""
+"""`MLflowLogger`. MLflow is imported only when one is made."""
 
 from collections.abc import Callable
 
@@ -72,7 +72,7 @@ class MLflowLogger(Logger):
 def exporter_of(
     logger: MLflowLogger, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
 ) -> Exporter:
-    """What sends one run of a search to the logger's server."""
+    """The exporter that sends one run of a search to the logger's server."""
     from cerebro.tracking.mlflow_runs import MLflowRuns
 
     logger.run_id = logger.model_uri = None

@@ -28,6 +28,7 @@ _TYPES = {"str": "string", "bytes": "binary", "bool": "boolean"}
 
 
 def save(artifact: ModelArtifact, path: str) -> None:
+    """Write the model to the folder `path`, in MLflow's format."""
     signature, parts = artifact.card.signature, frameworks.portable(artifact).parts()
     framework = frameworks.of_model(artifact)
     files = _files(framework.file_suffix)
@@ -53,6 +54,8 @@ def save(artifact: ModelArtifact, path: str) -> None:
 
 
 class _Pyfunc:
+    """A loaded model, with the `predict` that MLflow calls."""
+
     def __init__(self, artifact: ModelArtifact) -> None:
         frameworks.of_model(artifact).prefer(artifact.card)
         self._signature = artifact.card.signature
@@ -65,7 +68,7 @@ class _Pyfunc:
 
 
 def _load_pyfunc(path: str) -> _Pyfunc:
-    """MLflow calls this."""
+    """Load what `save` wrote. MLflow calls this, by its name."""
     contents = json.loads(Path(path, _CONTENTS).read_text())
     require_format(path, contents["format"], FORMAT)
     files = _files(contents.get("suffix", ".keras"))
@@ -87,7 +90,7 @@ def _files(suffix: str) -> dict[str, str]:
 
 
 def _dtype(column: Column) -> str:
-    """In pandas, integers with gaps are floats."""
+    """The column's type in pandas, where integers with gaps are floats."""
     return "float64" if column.missing and not column.is_text else column.dtype
 
 

@@ -45,13 +45,18 @@ class Destination(Protocol):
 
 @dataclass
 class _Run:
+    """An MLflow run, with the tags and the status that it is known to have."""
+
     id: str
     tags: dict[str, str]
     status: str
 
 
 class MLflowRuns(Exporter):
-    """It uses no fluent API after it is made, so the user's own active run is left alone."""
+    """Exports a search as a parent run in MLflow, with a child run for each trial.
+
+    It uses no fluent API after it is made, so the user's own active run is left alone.
+    """
 
     title = "MLflow"
 
@@ -176,6 +181,7 @@ class MLflowRuns(Exporter):
                 return
 
     def _run(self, key: str, name: str, tags: dict[str, str], at: float | None = None) -> _Run:
+        """The MLflow run with this key, created if there is none."""
         if key not in self._runs:
             tags, start = {"cerebro.search": self._id, **tags}, at and int(at * 1000)
             made = self._client.create_run(str(self._experiment_id), start, tags, name)
@@ -189,7 +195,7 @@ class MLflowRuns(Exporter):
         params: dict[str, Any] | None = None,
         tags: dict[str, str] | None = None,
     ) -> None:
-        """The tags go last, since they say what has been written."""
+        """Log to `run` in batches. The tags go last, since they say what has been written."""
         changed = {k: v for k, v in (tags or {}).items() if run.tags.get(_key(k)) != _value(v)}
         items = [
             *(("params", Param(_key(k), _value(v))) for k, v in (params or {}).items()),
@@ -215,13 +221,14 @@ class MLflowRuns(Exporter):
             run.status = status
 
     def _reach(self) -> None:
-        """Fails at once where MLflow's client would back off for minutes."""
+        """Raise at once if the server is down, where MLflow's client would back off for minutes."""
         if self._uri.startswith(("http://", "https://")):
             credentials = get_default_host_creds(self._uri)
             http_request(credentials, "/health", "GET", max_retries=0, timeout=5, retry_codes=())
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:
+        """Check that the server is up, and raise `Refused` for errors that no retry would mend."""
         self._reach()
         try:
             yield
@@ -252,7 +259,7 @@ def _score(name: str, trial: TrialRecord, step: int) -> list[Any]:
 
 
 def _key(name: str) -> str:
-    """MLflow takes few marks in a name. One that is changed gets a digest, to stay distinct."""
+    """`name` in the few characters that MLflow allows. If changed, a digest keeps it distinct."""
     safe = re.sub(r"[^\w. /-]|^[./]|/$|\.\.|/[./]", "_", name)
     return (
         name

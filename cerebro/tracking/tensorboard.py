@@ -23,7 +23,7 @@ _LONGEST_VALUE = 250
 
 @dataclass
 class _Log:
-    """What one trial's files hold. An epoch is known by the time at which it ended."""
+    """What is in one trial's files. An epoch is known by the time at which it ended."""
 
     epochs: list[float]
     ended_at: int | None = None  # epochs
@@ -33,7 +33,10 @@ class _Log:
 
 
 class TensorBoard(Exporter):
-    """Each run of a search adds files of its own, with only the epochs that the earlier lack."""
+    """Exports a search as TensorBoard's event files, in a folder for each trial.
+
+    Each run of a search adds files of its own, with only the epochs that the earlier lack.
+    """
 
     title, key = "TensorBoard", "tensorboard"
 
@@ -78,11 +81,14 @@ class TensorBoard(Exporter):
             self._append(trial.id, log, records)
 
     def _group(self, trial: int) -> str:
-        """The HParams page merges all runs of one group, across the searches that it shows."""
+        """A trial's group, which includes the search's name.
+
+        The HParams page merges all runs of one group, across the searches that it shows.
+        """
         return f"{self._search}/{trial}"
 
     def _append(self, trial: int, log: _Log, records: list[Any]) -> None:
-        """A remote store cannot append, so there each call adds a file."""
+        """Add records to a trial's log. A remote store cannot append, so it gets a new file."""
         if not log.size:
             name = f"events.out.tfevents.{time.time_ns()}.cerebro-{self._created}"
             log.path = f"{self._root}/{trial}/{name}"
@@ -139,7 +145,10 @@ def _hparams(tag: str, **data: Any) -> Any:
 
 
 def _events(content: bytes) -> Iterator[Any]:
-    """A record is its length, a checksum, its data and another. None stands for a broken one."""
+    """The events in a file, ending with None if a record is broken.
+
+    A record is its length, a checksum, its data and another checksum.
+    """
     start = 0
     while start < len(content):
         stop = start + 12 + int.from_bytes(content[start : start + 8], "little")

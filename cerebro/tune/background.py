@@ -23,13 +23,16 @@ from cerebro.tune.launch import Launch, OpenProvider
 
 NEVER_BEGAN = "The search was stopped before it began. The store is as it was."
 
-_PARTING_S = 15.0
+_EXIT_WAIT_S = 15.0
 
 _log = logging.getLogger("cerebro")
 
 
 class Background:
-    """A paused or ended search has no thread, no workers and no lock. An action starts another."""
+    """Runs a live search in a thread, and takes actions on it from any other.
+
+    A paused or ended search has no thread, no workers and no lock. An action starts another.
+    """
 
     def __init__(self, launch: Launch, open_provider: OpenProvider, verbose: int) -> None:
         self.launch = launch
@@ -71,6 +74,7 @@ class Background:
 
     @contextmanager
     def look(self) -> Iterator[SearchState | None]:
+        """The search's state, unchanged until the block ends; None until it has a journal."""
         if self.launch.stored_search is None:
             yield None
             return
@@ -78,7 +82,11 @@ class Background:
             yield state
 
     def act(self, action: Action) -> list[Event]:
-        """Returns once the journal has it. Before there is one, only what has an answer waits."""
+        """Carry out an action, and return its events once the journal has them.
+
+        Before there is a journal, an action that pauses, resumes or stops the whole search returns
+        at once, with no events.
+        """
         if threading.current_thread() is self._thread:
             return self._action_queue.post(action).result()
         with self._change:
@@ -93,7 +101,10 @@ class Background:
         return [] if early else answer.result()
 
     def wait(self, timeout: float | None) -> bool:
-        """Until the search has ended, and its workers and trackers have been seen to."""
+        """Wait until the search has ended, and its workers and trackers have been seen to.
+
+        False if `timeout` comes first.
+        """
         deadline, warned = time.monotonic() + (math.inf if timeout is None else timeout), False
         with self._change:
             while not (self.idle and self.status not in ("paused", "running")):
@@ -109,9 +120,8 @@ class Background:
         atexit.unregister(self._at_exit)
         if thread := self._thread:
             self._action_queue.dismiss()
-            thread.join(
-                _PARTING_S if self.launch.stored_search else 0
-            )  # preparing cannot be cut short
+            # Preparing the data cannot be cut short, so it is not waited for.
+            thread.join(_EXIT_WAIT_S if self.launch.stored_search else 0)
 
     @cached_property
     def _follower(self) -> Follower:
@@ -120,6 +130,7 @@ class Background:
 
     @property
     def _withdrawn(self) -> bool:
+        """Whether the search was stopped before it began."""
         return self.launch.stored_search is None and (self._early or [None])[0] == Stop()
 
     def _wake(self) -> None:
@@ -173,7 +184,7 @@ class Background:
         return found
 
     def _take_turn(self) -> None:
-        """Returns soon if the backend is busy, so that actions are served meanwhile."""
+        """Run the search once. If the backend is busy it returns soon, so actions are served."""
         launch, turn = self.launch, self.launch.request.engine.turn
         if self._action_queue.dismissed:
             raise Dismissed

@@ -15,7 +15,10 @@ from cerebro.usercode.digest_format_1 import Format1Digest
 
 
 def code_parts(code: UserCode, names: Iterable[str]) -> Parts:
-    """With the settings of the frameworks in `names`. It warns of state that it cannot read."""
+    """Digests of the builder and the space, with the settings of the frameworks in `names`.
+
+    It warns of state that it cannot read.
+    """
     unseen: set[str] = set()
 
     def text(value: Any) -> str:
@@ -39,6 +42,7 @@ def code_parts_in_format_1(code: UserCode, names: Iterable[str]) -> Parts:
 
 
 def is_same_builder(builder: Builder, names: Iterable[str], stored: Parts) -> bool:
+    """Whether `builder` has the digest that the `stored` fingerprint has."""
     digest = partial(Digest, package=package_of(builder)) if VERSION in stored else Format1Digest
     return digest((builder, *frameworks.settings_of(names))).text == stored["builder"]
 

@@ -132,7 +132,7 @@ class SearchDefinition:
         )
 
     def provider_of(self, data: Any) -> OpenProvider:
-        """What prepares this table in the store."""
+        """What opens the provider that prepares this table in the store."""
 
         def provider(request: Request) -> DataProvider:
             engine = request.engine
@@ -166,7 +166,7 @@ class SearchDefinition:
         )
 
     def fingerprint(self, setup: Setup) -> Fingerprint:
-        """All but the data."""
+        """The search's fingerprint, less the data's parts, which its provider adds."""
         request, settings = self.request, self.request.settings
         parts = {
             VERSION: str(FORMAT),

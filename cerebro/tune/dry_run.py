@@ -25,7 +25,10 @@ SHOWN = 20
 
 @dataclass(frozen=True)
 class DryRun:
-    """`params` are those of the first trials. `epochs` is about what all trials will train for."""
+    """What a search would do.
+
+    `params` are those of the first trials. `epochs` is about what all trials will train for.
+    """
 
     train_rows: int
     val_rows: int
@@ -37,7 +40,10 @@ class DryRun:
 
 
 def dry_run(search: SearchDefinition, data: Any) -> DryRun:
-    """It reads the whole table on this machine, and builds the first trial's model here."""
+    """Check a search, and return what it would do.
+
+    It reads the whole table on this machine, and builds the first trial's model here.
+    """
     request, store = search.request, search.store
     stored = (
         SearchState.fold(SearchFolder(store, search.name).journal().read()) if search.name else None
@@ -48,11 +54,9 @@ def dry_run(search: SearchDefinition, data: Any) -> DryRun:
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
         if data is not None:
-            column_request, store = (
-                request.requirements.column_request(search.validation),
-                OpenStore(folder),
-            )
-            with closing(ArrowSource(store, data, column_request, search.store)) as source:
+            store = OpenStore(folder)
+            columns = request.requirements.column_request(search.validation)
+            with closing(ArrowSource(store, data, columns, search.store)) as source:
                 preparation = PrepareOptions(search.validation, request.settings.seed, 1)
                 PreparedData(store, store.train_path, store.val_path).write(source, preparation)
         layout = FromPrepared(store, request.requirements, in_threads).lay_out(1)

@@ -1,4 +1,4 @@
-"""The outside records of one run of a search."""
+"""Setting up the exporters of one run of a search."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ from cerebro.tune.stored_search import StoredSearch
 def export_threads(
     stored_search: StoredSearch, loggers: Sequence[Logger], tensorboard: bool
 ) -> Iterator[list[ExportThread]]:
-    """However the run ends, they get a bounded time in which to deliver."""
+    """A thread for each of the run's exporters.
+
+    However the run ends, they get a bounded time in which to deliver.
+    """
     exporters: list[Exporter] = [
         exporter_of(logger, stored_search.artifact)
         for logger in loggers
@@ -24,11 +27,11 @@ def export_threads(
         from cerebro.tracking.tensorboard import TensorBoard
 
         exporters.insert(0, TensorBoard(stored_search.folder))
-    started = [ExportThread(exporter, stored_search.folder) for exporter in exporters]
+    threads = [ExportThread(exporter, stored_search.folder) for exporter in exporters]
     try:
-        yield started
+        yield threads
     finally:
-        for export_thread in started:
-            export_thread.end()
-        for export_thread in started:
-            export_thread.flush()
+        for thread in threads:
+            thread.end()
+        for thread in threads:
+            thread.flush()

@@ -32,7 +32,10 @@ ResultOf = Callable[[StoredSearch, SearchState], Any]
 
 @dataclass
 class Launch:
-    """`stored_search` is set once the store has a journal that is known to be this search's."""
+    """A search that is ready to run, with the user's code as it stood when it was started.
+
+    `stored_search` is set once the store has a journal that is known to be this search's.
+    """
 
     store: OpenStore
     name: str | None
@@ -50,15 +53,15 @@ class Launch:
     def run(
         self, open_provider: OpenProvider, verbose: int, action_queue: ActionQueue | None = None
     ) -> Any:
+        """Lock the search, run it once with all its listeners, and return its result."""
         request = self.request
         with interruptible(self.how_to_resume), ExitStack() as stack:
             progress = stack.enter_context(Progress(verbose))
             provider = stack.enter_context(closing(open_provider(request)))
-            parts, older = (
-                self.fingerprint.parts | provider.fingerprint(),
-                provider.fingerprint_in_format_1,
+            parts = self.fingerprint.parts | provider.fingerprint()
+            fingerprint = replace(
+                self.fingerprint, parts=parts, data_in_format_1=provider.fingerprint_in_format_1
             )
-            fingerprint = replace(self.fingerprint, parts=parts, data_in_format_1=older)
             locked = stack.enter_context(
                 lock_search(self.store, self.name, fingerprint, request.limits)
             )
@@ -68,15 +71,15 @@ class Launch:
             loggers = Loggers(
                 self.loggers, lambda state, number: trial_of(stored_search, state, number)
             )
-            exporters = stack.enter_context(
+            threads = stack.enter_context(
                 export_threads(stored_search, self.loggers, self.tensorboard)
             )
-            listeners: list[Listener] = [self, progress, loggers, *exporters]
+            listeners: list[Listener] = [self, progress, loggers, *threads]
             state = run(
                 request, self.packed, self.setup, provider, locked, parts, listeners, action_queue
             )
-            for export_thread in exporters:
-                export_thread.catch_up(state)
+            for thread in threads:
+                thread.catch_up(state)
         result = self.result_of(stored_search, state)
         if state.ended:
             progress.conclude(state)
@@ -84,10 +87,11 @@ class Launch:
         return result
 
     def stored_rows(self, request: Request) -> DataProvider:
-        """The way in for a search that has begun."""
+        """The provider for a search that has begun."""
         return FromStored(self.store, request.requirements, request.engine.map)
 
     def hear(self, event: Event, state: SearchState) -> None:
+        """As a listener, set `stored_search`: any event shows that the journal is this search's."""
         self.stored_search = self.stored_search or self._stored_search(state.name)
 
     def how_to_resume(self) -> str:

@@ -46,7 +46,7 @@ class LiveSearch:
 
     @property
     def name(self) -> str | None:
-        """A search without one is given its name once its data has been read."""
+        """The search's name. One that was given none gets it once its data has been read."""
         return self._background.launch.name
 
     @property
@@ -131,4 +131,5 @@ class LiveSearch:
 
 
 def _created(journalled: list[events.Event]) -> int:
+    """The id of the trial that a user's action created."""
     return next(e.trial for e in journalled if isinstance(e, events.TrialCreated) and e.by_user)

@@ -39,14 +39,17 @@ def refit(
     options: dict[str, Any],
     result_of: ResultOf,
 ) -> TrainedModel:
-    """A copy, as by PBT, is made again through its ancestors' parameters."""
-    line, settings, layout = lineage(state, best), state.settings, state.layout
+    """Train `best` anew on all rows of `data`, and return its model.
+
+    A trial that is a copy, as by PBT, is made again through its ancestors' parameters.
+    """
+    ancestry, settings, layout = lineage(state, best), state.settings, state.layout
     try:
-        code = stored_search.code(line)
+        code = stored_search.code(ancestry)
     except ConfigError as lack:
         raise ConfigError(f"refit needs the builder. {lack}") from None
-    ends = [*(trial.inherited for trial in line[1:]), _epochs_of_weights(best)]
-    held_out = ast.literal_eval(state.fingerprint.get("validation", "None"))
+    ends = [*(trial.inherited for trial in ancestry[1:]), _epochs_of_weights(best)]
+    validation = ast.literal_eval(state.fingerprint.get("validation", "None"))
     rules = {name: "drop" if c.drop else c.fill for name, c in layout.columns.items()}
     searchs_own = {
         "mode": state.mode,
@@ -61,12 +64,12 @@ def refit(
         Searcher(RefitSearch, lambda *_: Retracing(legs), lambda: f"RefitSearch(epochs={ends})"),
         backend or stored_search.backend or LocalBackend(),
         stored_search.folder.store,
-        _as_before(code.builder, [trial.id for trial in line], data_parallel),
-        hp_choice([code.params(trial.point) for trial in line]),
-        len(line),
+        _as_before(code.builder, [trial.id for trial in ancestry], data_parallel),
+        hp_choice([code.params(trial.point) for trial in ancestry]),
+        len(ancestry),
         state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
         settings.metric,
-        held_out if isinstance(held_out, float) else 0.25,
+        validation if isinstance(validation, float) else 0.25,
         layout.labels,
         layout.features,
         verbose,
@@ -75,13 +78,16 @@ def refit(
     )
     result = search.launch(result_of).run(search.provider_of(data), search.verbose)
     last = result.trials[-1]
-    if last.error or len(result.trials) < len(line) or result.status != "completed":
+    if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
     return model_of(last)
 
 
 def _epochs_of_weights(trial: TrialRecord) -> int:
-    """Fewer than it trained for, if a callback restored the weights of an earlier epoch."""
+    """How many epochs of training the trial's final weights have had.
+
+    Fewer than it trained for, if a callback restored the weights of an earlier epoch.
+    """
     own = (trial.rescored or {}).get("val_loss", math.nan)
     losses = {n: epoch.logs.get("val_loss", math.nan) for n, epoch in enumerate(trial.epochs, 1)}
     # Met in another order, the same partitions give a sum that is rounded otherwise.

@@ -232,7 +232,7 @@ def load_result(
         store: The search's store.
         name: Its name, as in `result.name`.
         estimator_gen_fn: Its builder. Only `replay`, `refit`, a `transformation_fn`, and models
-            that Keras cannot load safely need it, and they say so.
+            that their framework cannot load safely need it, and they say so.
 
     >>> load_result(LocalStore("experiments"), "occupancy").best_params
     """

@@ -70,10 +70,11 @@ class Search(ABC):
         )  # fmt: skip
 
     @abstractmethod
-    def _policy(self, space: Space, num_epochs: int) -> Policy: ...
+    def _policy(self, space: Space, num_epochs: int) -> Policy:
+        """Make the policy that picks the trials, and says how long each trains."""
 
     def _searcher(self) -> str:
-        """The searcher, with the arguments that a resumed search must not change."""
+        """The searcher's name, with the arguments that a resumed search must not change."""
         return type(self).__name__
 
     def fit(self, data: Any) -> ModelSelectionResult:

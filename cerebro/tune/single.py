@@ -40,4 +40,4 @@ def train(
 
 
 class TrainSearch(GridSearch):
-    """A class of its own, so that the name which it is given starts with "train"."""
+    """The one-trial search behind `train`, so that a name made up for it starts with "train"."""

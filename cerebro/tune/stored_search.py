@@ -23,7 +23,10 @@ _log = logging.getLogger("cerebro")
 
 @dataclass(frozen=True)
 class StoredSearch:
-    """After `load_result` there is no space and no backend, and there may be no builder."""
+    """A search's folder, with the builder, the space and the backend where they are known.
+
+    After `load_result` there is no space and no backend, and there may be no builder.
+    """
 
     folder: SearchFolder
     builder: Builder | None
@@ -48,6 +51,7 @@ class StoredSearch:
         return UserCode(self.builder, _Recorded([(t.point, t.params) for t in trials]))
 
     def artifact(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
+        """Read a trial's trained model from the store. Raises a ConfigError if it has none."""
         if trial.model is None or trial.checkpoint is None:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
@@ -72,7 +76,10 @@ class StoredSearch:
     def _with_weights(
         self, artifact: ModelArtifact, stored: StoredModel, checkpoint: Checkpoint
     ) -> ModelArtifact:
-        """They are in the model's file and in the checkpoint, and one whole copy may be enough."""
+        """`artifact` with its weights added.
+
+        The weights are in the model's file and in the checkpoint, and one whole copy may do.
+        """
         try:
             variables = read_checkpoint_file(self.folder, checkpoint, checkpoint.variables, {})
             artifact = replace(artifact, variables=variables)
@@ -90,6 +97,7 @@ class StoredSearch:
         return replace(artifact, model_file=content)
 
     def _is_outdated(self, trial: TrialRecord) -> bool:
+        """Whether the journal has moved on from this record's model."""
         now = SearchState.fold(self.folder.journal().read())
         return (
             now is None or trial.id >= len(now.trials) or now.trials[trial.id].model != trial.model
@@ -97,7 +105,10 @@ class StoredSearch:
 
 
 def _summary(code: UserCode, state: SearchState) -> Summary:
-    """It goes along into pipelines and MLflow, so it holds no columns unless they are asked for."""
+    """The `Summary` with which to rebuild a model.
+
+    It goes along into pipelines and MLflow, so it has no columns unless the builder asks for it.
+    """
     layout = state.layout
     layout = replace(layout, train=replace(layout.train, files=None))
     layout = replace(layout, val=replace(layout.val, files=None))

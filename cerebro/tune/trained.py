@@ -91,7 +91,10 @@ class TrainedModel:
 
     @cached_property
     def _portable(self) -> ModelArtifact:
-        """Made once, so that a cluster's processes can tell that they have loaded it before."""
+        """The artifact in the form that other processes can load.
+
+        Made once, so that a cluster's processes can tell that they have loaded it before.
+        """
         artifact = self._artifact
         if artifact.rebuild is None:  # better to hear now that it needs one than from an executor
             _ = self._predictor
@@ -99,6 +102,7 @@ class TrainedModel:
 
     @cached_property
     def _native(self) -> Any:
+        """The model as its framework's own object."""
         return frameworks.of_model(self._artifact).load_model(self._artifact)
 
     @cached_property

@@ -52,6 +52,7 @@ class Trial:
 
 
 def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Trial:
+    """The user's view of one trial, as it stands in `state`."""
     record = copy.copy(state.trials[number])
     history, params = record.history, stored_search.params(record)
     return Trial(

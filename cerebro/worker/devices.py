@@ -32,7 +32,10 @@ def visible_gpus() -> tuple[str, ...]:
 
 
 def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> DeviceAssignment:
-    """`rank` counts from 0 among the workers on one host, of which there are at most `workers`."""
+    """The GPU or the cores for the worker that sent `hello`.
+
+    `rank` counts from 0 among the workers on one host, of which there are at most `workers`.
+    """
     gpu = None
     if hello.granted_gpus:
         gpu = hello.granted_gpus[0]
@@ -47,13 +50,19 @@ def place(hello: Hello, rank: int, workers: int, granted_cores: int | None) -> D
 
 
 def share_gpu_memory() -> None:
-    """Left alone, the first process to use a card takes nearly all of its memory."""
+    """Have frameworks take GPU memory only as they need it.
+
+    Left alone, the first process to use a card takes nearly all of its memory.
+    """
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def occupy(assignment: DeviceAssignment) -> None:
-    """Must come before NumPy, TensorFlow or JAX is imported: they read all this once."""
+    """Confine this process to its assigned device and threads.
+
+    It must come before NumPy or a framework is imported: they read these settings only once.
+    """
     threads = str(assignment.threads)
     os.environ.update(
         CUDA_VISIBLE_DEVICES=assignment.gpu or "",
@@ -69,5 +78,5 @@ def occupy(assignment: DeviceAssignment) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if hasattr(os, "sched_setaffinity"):
-        with suppress(OSError):  # some containers forbid it; the thread counts still hold
+        with suppress(OSError):  # some containers forbid it; the thread counts still apply
             os.sched_setaffinity(0, assignment.cores)

@@ -1,4 +1,4 @@
-"""A worker's life: dial the driver, take a device, then serve until the driver goes."""
+"""A worker's entry point: connect to the driver, take a device, and serve until the driver goes."""
 
 import ctypes
 import faulthandler
@@ -33,7 +33,7 @@ def main(ticket: dict[str, Any], parent: int) -> None:
 
 
 def _work(ticket: Ticket) -> None:
-    channel = _dial(ticket)
+    channel = _connect(ticket)
     channel.send(
         Hello(
             ticket.launch,
@@ -71,7 +71,7 @@ def _work(ticket: Ticket) -> None:
     gc.freeze()
     gc.enable()
     service = Service(channel.send, from_server)
-    _forget_start_up_chatter()
+    _clear_log()
     relay_output(channel.send)
 
     def beat() -> None:
@@ -86,7 +86,7 @@ def _work(ticket: Ticket) -> None:
                 channel.send(reply)
 
 
-def _dial(ticket: Ticket) -> Channel:
+def _connect(ticket: Ticket) -> Channel:
     try:
         connection = socket.create_connection((ticket.host, ticket.port), timeout=30)
     except OSError as error:
@@ -95,8 +95,8 @@ def _dial(ticket: Ticket) -> Channel:
             "the backend's nics, or spark.driver.host, to an address that workers can reach."
         )
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # a driver's machine can vanish without a word
-        patience_ms = int(max(4 * ticket.heartbeat_timeout, 120) * 1000)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+        timeout_ms = int(max(4 * ticket.heartbeat_timeout, 120) * 1000)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
     return Channel(connection, bytes.fromhex(ticket.secret), is_driver=False)
 
 
@@ -117,14 +117,20 @@ def _until_driver_goes(step: Callable[[], None]) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """Works even when this process is frozen, and so cannot see its connection close."""
+    """Have this process killed when its parent dies.
+
+    Works even when this process is frozen, and so cannot see its connection close.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
 
 
-def _forget_start_up_chatter() -> None:
-    """The log's tail explains a crash; what TensorFlow says as it loads would only mislead."""
+def _clear_log() -> None:
+    """Empty the worker's log.
+
+    Its tail explains a crash, and what a framework prints as it loads would only mislead.
+    """
     os.ftruncate(2, 0)
     os.lseek(2, 0, os.SEEK_SET)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OpenSearch:
+    """Starts a search on a worker. `cwd` and `path` are the driver's folder and `sys.path`."""
+
     spec: "SearchSpec"
     folder: "SearchFolder"
     reading: "ReadOptions"
@@ -25,12 +27,14 @@ class OpenSearch:
 
 @dataclass(frozen=True)
 class CloseSearch:
-    pass
+    """Ends the search on a worker, which frees its cached rows and models."""
 
 
 @dataclass(frozen=True)
 class RunHop:
-    """`files` are those of the hop's checkpoint that the store does not have.
+    """Orders one hop. `partitions` are all those that the worker now owns.
+
+    `files` are those of the hop's checkpoint that the store does not have.
 
     Unless `durable`, the new checkpoint goes back to the driver in the same way.
     """
@@ -43,11 +47,15 @@ class RunHop:
 
 @dataclass(frozen=True)
 class ForgetTrial:
+    """Tells a worker that a trial has ended, so that it can free the trial's model."""
+
     trial: int
 
 
 @dataclass(frozen=True)
 class HopDone:
+    """The hop succeeded. `files` are the new checkpoint's, if they are not in the store."""
+
     attempt: str
     outcome: Outcome
     seconds: float
@@ -56,7 +64,7 @@ class HopDone:
 
 @dataclass(frozen=True)
 class HopError:
-    """The trial failed."""
+    """The hop raised an error, which fails its trial."""
 
     attempt: str
     error: str
@@ -65,7 +73,7 @@ class HopError:
 
 @dataclass(frozen=True)
 class HopHalted:
-    """The store failed, or holds something damaged, which is no trial's fault."""
+    """The store failed, or a file in it is damaged, which is no trial's fault."""
 
     attempt: str
     error: StoreError
@@ -76,19 +84,23 @@ HopReply = HopDone | HopError | HopHalted
 
 @dataclass(frozen=True)
 class ShowStack:
-    """Answered at once, in the middle of a hop."""
+    """Asks a worker for its threads' stacks. It answers at once, even in the middle of a hop."""
 
     worker: int
 
 
 @dataclass(frozen=True)
 class Stack:
+    """A worker's answer to `ShowStack`."""
+
     worker: int
     text: str
 
 
 @dataclass(frozen=True)
 class ToParameterServer:
+    """A message from one worker of a team to the team's parameter server."""
+
     team: str
     rank: int
     content: object
@@ -96,7 +108,7 @@ class ToParameterServer:
 
 @dataclass(frozen=True)
 class FromParameterServer:
-    """No `content` means that the team has broken up."""
+    """A parameter server's reply. No `content` means that the team has broken up."""
 
     team: str
     content: object = None
@@ -104,9 +116,13 @@ class FromParameterServer:
 
 @dataclass(frozen=True)
 class Printed:
+    """A line that the user's code printed on a worker."""
+
     line: str
 
 
 @dataclass(frozen=True)
 class Warned:
+    """A warning that was issued on a worker."""
+
     text: str

@@ -1,4 +1,4 @@
-"""A worker's way to the centre of a data-parallel epoch, which is in the driver."""
+"""A worker's connection to the parameter server of a data-parallel epoch."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,12 +11,14 @@ from cerebro.worker.messages import FromParameterServer, ToParameterServer
 
 
 class RemoteParameterClient:
+    """A `ParameterClient` that reaches its server, in the driver, over the worker's channel."""
+
     def __init__(
-        self, share: Share, send: Callable[[object], None], mail: SimpleQueue[FromParameterServer]
+        self, share: Share, send: Callable[[object], None], inbox: SimpleQueue[FromParameterServer]
     ) -> None:
         self._share = share
         self._send = send
-        self._mail = mail
+        self._inbox = inbox
         self._replies: deque[object] = deque()
 
     def send(self, message: object) -> None:
@@ -24,17 +26,17 @@ class RemoteParameterClient:
 
     def receive(self) -> Any:
         while not self._replies:
-            self._open(self._mail.get())
+            self._accept(self._inbox.get())
         return self._replies.popleft()
 
     def has_reply(self) -> bool:
-        while not self._mail.empty():
-            self._open(self._mail.get())
+        while not self._inbox.empty():
+            self._accept(self._inbox.get())
         return bool(self._replies)
 
-    def _open(self, letter: FromParameterServer) -> None:
-        if letter.team != self._share.team:  # it was for an epoch that broke off
+    def _accept(self, reply: FromParameterServer) -> None:
+        if reply.team != self._share.team:  # it was for an epoch that broke off
             return
-        if letter.content is None:
+        if reply.content is None:
             raise CerebroError("The epoch was broken off.")
-        self._replies.append(letter.content)
+        self._replies.append(reply.content)

@@ -20,7 +20,10 @@ _BOOT = (
 
 
 class WorkerProcess:
-    """On Linux the worker dies with the thread that makes this, so that thread must outlive it."""
+    """A worker, running as a child of this process.
+
+    On Linux the worker dies with the thread that makes this, so that thread must outlive it.
+    """
 
     def __init__(self, ticket: Ticket) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -38,7 +41,7 @@ class WorkerProcess:
             pipe.write(json.dumps(order).encode())
 
     def ending(self, wait_s: float | None) -> str | None:
-        """How the process ended, as a predicate; None if it still runs after `wait_s`."""
+        """How the process ended, such as "exited with status 1."; None if it outlasts `wait_s`."""
         try:
             code = self._process.wait(wait_s)
         except subprocess.TimeoutExpired:
@@ -56,6 +59,7 @@ class WorkerProcess:
 
 
 def how_it_ended(code: int) -> str:
+    """A return code in words, to follow "The process"."""
     if code >= 0:
         return f"exited with status {code}"
     hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""

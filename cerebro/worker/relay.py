@@ -1,4 +1,4 @@
-"""Passing on what the user's code prints or warns of. Native libraries' chatter stays behind."""
+"""Passing on what the user's code prints or warns of. Native libraries' output stays in the log."""
 
 import io
 import logging
@@ -11,6 +11,8 @@ from cerebro.worker.messages import Printed, Warned
 
 
 class _Lines(io.TextIOBase):
+    """A text stream that sends each whole line to the driver."""
+
     encoding = "utf-8"
 
     def __init__(self, send: Callable[[Any], None], descriptor: int) -> None:
@@ -30,6 +32,8 @@ class _Lines(io.TextIOBase):
 
 
 def relay_output(send: Callable[[Any], None]) -> None:
+    """From now on, send this process's Python output and warnings to the driver."""
+
     def warned(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
         if not issubclass(category, DeprecationWarning | FutureWarning):
             send(Warned(str(message)))

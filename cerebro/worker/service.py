@@ -30,6 +30,8 @@ _UNANSWERED_S = 1.5
 
 
 class _Search(NamedTuple):
+    """What a worker keeps of the search that is open."""
+
     folder: SearchFolder
     loader: DataLoader
     trainer: Trainer
@@ -37,6 +39,8 @@ class _Search(NamedTuple):
 
 
 class Service:
+    """Carries out the driver's orders, one at a time."""
+
     def __init__(
         self, send: Callable[[object], None], from_server: SimpleQueue[FromParameterServer]
     ) -> None:
@@ -45,6 +49,7 @@ class Service:
         self._search: _Search | None = None
 
     def handle(self, order: object) -> HopReply | None:
+        """Carry out an order, and return the reply. Only a hop has one."""
         match order:
             case messages.OpenSearch():
                 self._open(order)
@@ -76,7 +81,7 @@ class Service:
         try:
             with _exiting_after(timeout_s):
                 outcome, seconds = trainer.run(order.hop, files, client)
-                unstored = files.settle(list(outcome.checkpoint.checksums))
+                unstored = files.finish(list(outcome.checkpoint.checksums))
         except StoreError as error:
             return HopHalted(attempt, error)
         except ConfigError as error:
@@ -92,8 +97,8 @@ class Service:
 def _exiting_after(timeout_s: float | None) -> Iterator[None]:
     """Writes the stack to the worker's log and exits, a little after the hop has timed out.
 
-    The driver normally acts first. This is for native code that holds Python's lock, and so keeps
-    the worker from answering.
+    The driver normally acts first. This is for native code that does not release the GIL, and so
+    keeps the worker from answering.
     """
     if timeout_s is not None:
         faulthandler.dump_traceback_later(min(timeout_s, 1e9) + _UNANSWERED_S, file=2, exit=True)
@@ -121,8 +126,11 @@ class _HopFiles:
         else:
             self._made[file] = content
 
-    def settle(self, checkpoint: list[str]) -> dict[str, bytes]:
-        """The new files that the driver must hold."""
+    def finish(self, checkpoint: list[str]) -> dict[str, bytes]:
+        """Return the new files that the driver must keep in memory.
+
+        A durable hop has none. It also stores the given files that its `checkpoint` still uses.
+        """
         if self._durable:
             for file in set(checkpoint).intersection(self._given):
                 self._folder.write(file, self._given[file])

@@ -1,6 +1,7 @@
 """What Cerebro needs to know of a Dask cluster, and to ask of it."""
 
 import inspect
+import operator
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -29,6 +30,8 @@ class Host(NamedTuple):
 
 
 class Cluster:
+    """A Dask cluster, reached through the given client or else the current one."""
+
     def __init__(self, given: Any, start_timeout: float) -> None:
         client = given
         if given is None:
@@ -47,7 +50,7 @@ class Cluster:
             )
         self.client: Any = client
         self._start_timeout = start_timeout
-        self._settled = False
+        self._has_waited = False
 
     def hosts(self) -> list[Host]:
         self._require_open()
@@ -61,7 +64,7 @@ class Cluster:
         ]
 
     def ready_hosts(self, wanted: int | None) -> list[Host]:
-        """At least one, when enough threads for `wanted` workers have had time to register."""
+        """The hosts, at least one, once threads for `wanted` workers have had time to register."""
         hosts: list[Host] = []
 
         def threads() -> int:
@@ -69,16 +72,16 @@ class Cluster:
             return sum(host.threads for host in hosts)
 
         def enough(count: int) -> bool:
-            return self._settled or count >= (wanted or 1)
+            return self._has_waited or count >= (wanted or 1)
 
         if not awaited_slots(threads, enough, self._start_timeout):
-            raise self._deserted()
-        self._settled = True
+            raise self._no_hosts_error()
+        self._has_waited = True
         self._require_cerebro()
         return hosts
 
     def ask(self, host: Host, function: Callable[..., R], *arguments: Any) -> R | None:
-        """Calls `function` there, outside any task. None if the Dask worker does not answer."""
+        """What `function` returns on `host`, outside any task; None if that does not answer."""
         try:
             answers = self.client.run(
                 function, *arguments, workers=[host.address], callback_timeout=ANSWER_S
@@ -91,10 +94,13 @@ class Cluster:
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         self._require_open()
         calls = [partial(function, item) for item in items]  # or Dask looks for keys in the items
-        return self.results(self.client.map(_call, calls, pure=False))
+        return self.results(self.client.map(operator.call, calls, pure=False))
 
     def results(self, futures: list[Any]) -> list[Any]:
-        """Dask alone would wait for ever on a cluster with no workers, and not stop at an error."""
+        """The futures' results, or the first error.
+
+        Dask alone would wait for ever on a cluster with no workers, and not stop at an error.
+        """
         try:
             for future in futures:
                 self._await(future, futures)
@@ -113,7 +119,7 @@ class Cluster:
                 self.client.cancel(futures)
 
     def _await(self, future: Any, others: list[Any]) -> None:
-        last_manned = time.monotonic()
+        last_had_hosts = time.monotonic()
         while future.status != "finished":
             with suppress(TimeoutError):
                 future.exception(1)
@@ -122,9 +128,9 @@ class Cluster:
             for failed in (f for f in others if f.status in ("error", "cancelled")):
                 failed.result()
             if self.hosts():
-                last_manned = time.monotonic()
-            elif time.monotonic() - last_manned > self._start_timeout:
-                raise self._deserted()
+                last_had_hosts = time.monotonic()
+            elif time.monotonic() - last_had_hosts > self._start_timeout:
+                raise self._no_hosts_error()
 
     def _require_open(self) -> None:
         if self.client.status in ("closing", "closed"):
@@ -144,12 +150,8 @@ class Cluster:
                     '"cerebro-hopper[dask]" for the scheduler and for every Dask worker.'
                 )
 
-    def _deserted(self) -> SearchFailed:
+    def _no_hosts_error(self) -> SearchFailed:
         return SearchFailed(
             f"Dask had no worker for start_timeout={self._start_timeout:g} s. Scale the cluster "
             "up, or give an adaptive one a minimum."
         )
-
-
-def _call(function: Callable[[], R]) -> R:
-    return function()

@@ -20,7 +20,10 @@ R = TypeVar("R")
 
 
 class DaskEngine(Engine):
-    """`address` is where the driver listens for workers, if the user has chosen that."""
+    """Launches each worker in a Dask task.
+
+    `address` is where the driver listens for workers, if the user has chosen that.
+    """
 
     def __init__(self, cluster: Cluster, address: str | None, options: EngineOptions) -> None:
         super().__init__(options)
@@ -51,7 +54,10 @@ class DaskEngine(Engine):
         )
 
     def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
-        """A Dask DataFrame is prepared on this cluster, even if another client is current."""
+        """The user's table, opened to be prepared.
+
+        A Dask DataFrame is prepared on this cluster, even if another client is current.
+        """
         if library_of(data) is tables:
             return tables.source(store, data, columns, self._cluster)
         return super().source(store, data, columns)

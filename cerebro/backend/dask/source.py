@@ -1,4 +1,4 @@
-"""Holding a Dask DataFrame's partitions while they are prepared."""
+"""A Dask DataFrame as a `Source`."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -29,7 +29,10 @@ _START_TIMEOUT_S = 600
 def source(
     store: OpenStore, frame: Any, column_request: ColumnRequest, cluster: Cluster | None = None
 ) -> Source:
-    """Without a `cluster`, it runs wherever `frame.compute()` would."""
+    """Open `frame` to be prepared.
+
+    Without a `cluster`, it runs wherever `frame.compute()` would.
+    """
     chosen = chosen_columns([str(name) for name in frame.columns], column_request)
     frame = frame[[name for name in frame.columns if str(name) in chosen]]
     if cluster is None and isinstance(client := getattr(get_scheduler(), "__self__", 0), Client):
@@ -40,7 +43,10 @@ def source(
 
 
 class _Pieces:
-    """A cluster keeps the pieces, and spills them as it sees fit. Without one, files do."""
+    """A DataFrame's partitions, kept between the passes of a `ParallelSource`.
+
+    A cluster keeps them, and spills them as it sees fit. Without one, they go in scratch files.
+    """
 
     def __init__(self, store: OpenStore, parts: list[Any], cluster: Cluster | None) -> None:
         self._store = store
@@ -83,7 +89,10 @@ class _Pieces:
 
 
 def _task(function: Callable[..., Any], *parts: Any) -> Any:
-    """All other arguments are bound to `function`, where Dask neither searches nor hashes them."""
+    """A delayed call of `function` on `parts`.
+
+    All other arguments are bound to `function`, where Dask neither searches nor hashes them.
+    """
     return dask.delayed(function, name="cerebro", pure=False)(
         *parts, dask_key_name=f"{_TASK}-{uuid.uuid4().hex}"
     )

@@ -12,11 +12,15 @@ _PRINTED_ARRAY = re.compile(r"\[[\[\s]*(-?(\d|nan|inf)|True|False|np\.|array\().
 
 
 def columns_at_risk(names: Sequence[str]) -> Sequence[str]:
+    """The columns that Dask may have made text: all of `names`, unless it is told not to."""
     return () if dask.config.get("dataframe.convert-string", None) is False else names
 
 
 def without_printed_arrays(names: Sequence[str], part: pd.DataFrame) -> pd.DataFrame:
-    """Unless it is told not to, Dask turns every column of objects into text as it loads it."""
+    """`part` itself. Raises a DataError if a column in `names` has arrays that became text.
+
+    Unless it is told not to, Dask turns every column of objects into text as it loads it.
+    """
     for name, column in part.items():
         if str(name) in names and isinstance(column.dtype, pd.StringDtype):
             sample = column.head(100).dropna().tolist()

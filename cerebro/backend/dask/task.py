@@ -18,7 +18,7 @@ from cerebro.errors import CerebroError
 from cerebro.worker.devices import visible_gpus
 from cerebro.worker.process import WorkerProcess
 
-_LOOK_EVERY_S = 1.0
+_POLL_S = 1.0
 _LOST = "lost its Dask worker."
 
 _dismissals: dict[str, threading.Event] = {}  # on a Dask worker, by the key of the task
@@ -34,7 +34,7 @@ class Seats:
         self._gpus: dict[str, tuple[str, str]] = {}
 
     def take(self, key: str, hosts: list[Host]) -> Host | None:
-        """The first of the emptiest, or None if none has threads to spare."""
+        """Reserve and return the first of the emptiest hosts; None if none has threads to spare."""
         with self._lock:
             load = Counter(self._hosts.values())
             free = [host for host in hosts if load[host] < max(1, host.threads // self._cores)]
@@ -43,7 +43,10 @@ class Seats:
             return self._hosts.get(key)
 
     def take_gpu(self, key: str, gpus: tuple[str, ...]) -> str:
-        """dask-cuda shows a Dask worker every GPU, with its own first. Others may share a list."""
+        """Reserve and return the first of the least used GPUs on the worker's machine.
+
+        dask-cuda shows a Dask worker every GPU, with its own first. Others may share a list.
+        """
         with self._lock:
             load, machine = Counter(self._gpus.values()), self._hosts[key].machine
             gpu = min(gpus, key=lambda gpu: load[machine, gpu])
@@ -57,7 +60,10 @@ class Seats:
 
 
 class WorkerTask:
-    """It waits, for as long as the pool does, until some Dask worker has room."""
+    """A `Launch` of one worker in a Dask task.
+
+    It waits, for as long as the pool does, until some Dask worker has room.
+    """
 
     def __init__(self, cluster: Cluster, seats: Seats, ticket: Ticket) -> None:
         self._cluster = cluster
@@ -67,19 +73,22 @@ class WorkerTask:
         self._host: Host | None = None
         self._future: Any = None
         self._refusals = Counter[Host]()
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def ending(self, wait_s: float | None) -> str | None:
         deadline = time.monotonic() + (float("inf") if wait_s is None else wait_s)
         try:
-            while (ending := self._look()) is None and time.monotonic() < deadline:
+            while (ending := self._poll()) is None and time.monotonic() < deadline:
                 time.sleep(0.05)
         except (CerebroError, OSError) as error:
             return f"lost its Dask cluster: {error}"
         return ending
 
     def stop(self) -> None:
-        """Cancelling does not interrupt a task that runs, so the task is asked to end first."""
+        """End the worker, and free its seat.
+
+        Cancelling does not interrupt a task that runs, so the task is asked to end first.
+        """
         future, host = self._future, self._host
         if host is not None:
             with suppress(Exception):  # the client may be closing, in any of many ways
@@ -89,15 +98,16 @@ class WorkerTask:
             self._cluster.cancel([future])
         self._seats.leave(self._key)
 
-    def _look(self) -> str | None:
+    def _poll(self) -> str | None:
+        """How the task ended, or None if it has not. It submits the task once there is room."""
         if self._future is not None and self._future.done():
             try:
                 return str(self._future.result(ANSWER_S))
             except (Exception, CancelledError) as error:
                 return f"lost its Dask task: {error!r}"
-        if time.monotonic() < self._next_look:
+        if time.monotonic() < self._next_poll:
             return None
-        self._next_look = time.monotonic() + _LOOK_EVERY_S
+        self._next_poll = time.monotonic() + _POLL_S
         hosts = self._cluster.hosts()
         if self._host is None:
             self._submit(sorted(hosts, key=lambda host: self._refusals[host]))
@@ -127,12 +137,17 @@ class WorkerTask:
 
 @dataclass(frozen=True)
 class _Order:
+    """What the Dask task runs. `identity` is the id of the Dask worker that it is meant for."""
+
     key: str
     identity: str
     ticket: Ticket = field(repr=False)  # it has the secret, and Dask logs a task's repr
 
     def carry_out(self) -> str:
-        """A Dask worker has loaded libraries and is not pinned, so the worker is a fresh child."""
+        """Run the worker, and return how it ended.
+
+        A Dask worker has loaded libraries and is not pinned, so the worker is a fresh child.
+        """
         host = get_worker()
         if host.id != self.identity:  # Dask runs the task again if the address comes back
             return _LOST
@@ -152,14 +167,14 @@ class _Order:
 
 
 def _introduce(dask_worker: Any) -> tuple[str, tuple[str, ...]] | None:
-    """None from a Dask worker that is paused or retiring, and would not start the task."""
+    """A Dask worker's id and GPUs; None if it is paused or retiring, and would start no task."""
     if dask_worker.status.name != "running":
         return None
     return dask_worker.id, visible_gpus() if "CUDA_VISIBLE_DEVICES" in os.environ else ()
 
 
 def _dismiss(key: str) -> bool:
-    """Whether the task had started."""
+    """Ask the task with this key to end. Returns whether it had started."""
     started = key in _dismissals
     _dismissals.setdefault(key, threading.Event()).set()
     return started

@@ -26,6 +26,7 @@ _MODELS_KEPT = 4  # Dask interleaves the tasks of the frames that it computes to
 
 
 def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]) -> Any:
+    """`frame` with the predictions added, lazily."""
     signature = artifact.card.signature
     require_columns(signature.input_columns, [str(name) for name in frame.columns])
     packed = pickle.dumps(artifact)
@@ -44,7 +45,10 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
 
 
 class _Scorer:
-    """With `nullable`, rows may lack a prediction, and every partition gets types that allow it."""
+    """Adds a model's predictions to one partition at a time.
+
+    With `nullable`, rows may lack a prediction, and every partition gets types that allow it.
+    """
 
     def __init__(
         self,

@@ -31,6 +31,8 @@ _PYTHON_LOCK = threading.RLock()
 
 
 class Cluster:
+    """A Spark application, reached through the given context or session, or else the active one."""
+
     def __init__(self, given: Any) -> None:
         context: Any = given if given is not None else SparkContext._active_spark_context
         if not isinstance(context, SparkContext):
@@ -43,7 +45,7 @@ class Cluster:
                 "SparkSession.builder.getOrCreate(), or use LocalBackend."
             )
         self.context: Any = context
-        self._settled = False
+        self._has_waited = False
 
     @property
     def grows(self) -> bool:
@@ -51,7 +53,7 @@ class Cluster:
         dynamic = self._setting("spark.dynamicAllocation.enabled", "false").lower() == "true"
         return dynamic and not self.context.master.startswith("local")
 
-    def wait_for_slots(self, column_request: int | None, timeout: float) -> int:
+    def wait_for_slots(self, wanted: int | None, timeout: float) -> int:
         """The number of tasks that can run at once, when executors have had time to register."""
         if self.context._jsc is None:
             raise ConfigError("The SparkContext has been stopped. Make a backend on a new one.")
@@ -59,27 +61,23 @@ class Cluster:
             return max(self._slots(), 1)
 
         def enough(slots: int) -> bool:
-            return (
-                self._in_one_jvm
-                or self._settled
-                or (column_request is not None and slots >= column_request)
-            )
+            return self._in_one_jvm or self._has_waited or (wanted is not None and slots >= wanted)
 
         if not (slots := awaited_slots(self._slots, enough, timeout)):
             raise SearchFailed(
                 f"Spark had no task slot after start_timeout={timeout:g} s. Check that the "
                 "cluster has room for this application's executors."
             )
-        self._settled = True
+        self._has_waited = True
         return slots
 
     def cores_for_each(self, workers: int) -> int:
-        """On a cluster, what Spark grants a task. In local mode, a share of all its cores."""
+        """Each worker's cores: what Spark grants a task, or in local mode a share of them all."""
         per_task = max(1, int(float(self._setting("spark.task.cpus", "1"))))
         return per_task * max(1, self._slots() // workers) if self._in_one_jvm else per_task
 
     def driver_addresses(self) -> tuple[str, str]:
-        """Where the driver listens, and where workers dial."""
+        """The address on which the driver listens, and the one to which workers connect."""
         if self.context.master.startswith("local"):
             return LOOPBACK, LOOPBACK
         host = self._setting("spark.driver.host", "")
@@ -128,7 +126,10 @@ class Cluster:
 
     @contextmanager
     def without_progress_bar(self) -> Iterator[None]:
-        """Spark would draw a bar for each worker, for the whole search, across Cerebro's table."""
+        """Hide Spark's progress bar during the block.
+
+        Spark would draw a bar for each worker, for the whole search, across Cerebro's table.
+        """
         scala, field = self.context._jsc.sc(), None
         with suppress(Py4JError):
             if scala.progressBar().isDefined():
@@ -159,7 +160,7 @@ class Cluster:
 
 
 class Job:
-    """`function` on each item, a task each, in a job that can be cancelled on its own."""
+    """A Spark job that calls `function` on each item, a task each, and can be cancelled alone."""
 
     def __init__(
         self, context: Any, function: Callable[[Any], Any], items: Sequence[Any], title: str
@@ -171,6 +172,7 @@ class Job:
         threading.Thread(target=self._run, args=(packed, title), daemon=True).start()
 
     def starts_within(self, timeout: float) -> bool:
+        """Wait until a task has started or the job has ended. False if `timeout` comes first."""
         deadline, tracker = time.monotonic() + timeout, self._context.statusTracker()
         while not wait([self.future], 0.5).done:
             jobs = map(tracker.getJobInfo, tracker.getJobIdsForGroup(self._group))
@@ -202,7 +204,7 @@ class Job:
 
 @contextmanager
 def drivers_python(context: Any) -> Iterator[None]:
-    """On one machine, tasks use this Python. Spark's default is the first on the PATH."""
+    """In local mode, have tasks use this Python. Spark's default is the first on the PATH."""
     with _PYTHON_LOCK:
         chosen = context.pythonExec
         if context.master.startswith("local") and chosen == "python3":
@@ -214,6 +216,7 @@ def drivers_python(context: Any) -> Iterator[None]:
 
 
 def package_root() -> str:
+    """The folder that must be on `sys.path` to import this copy of Cerebro."""
     return str(Path(cerebro.__file__).parent.parent)
 
 
@@ -223,7 +226,10 @@ def first_line(error: Exception) -> str:
 
 
 def _portable_call() -> Callable[[bytes], Any]:
-    """A closure, and so pickled by value: it can find Cerebro where that is not installed."""
+    """A function that runs a pickled `(function, item)` on an executor.
+
+    It is a closure, and so pickled by value: it can find Cerebro where that is not installed.
+    """
     root = package_root()
 
     def call(packed: bytes) -> Any:
@@ -236,7 +242,10 @@ def _portable_call() -> Callable[[bytes], Any]:
 
 
 def _reporting_errors(task: tuple[Callable[[Any], Any], Any]) -> Any:
-    """A task that raised would be retried, and bury the message in a Java trace."""
+    """Run a `(function, item)`, and return a CerebroError rather than raise it.
+
+    A task that raised would be retried, and bury the message in a Java trace.
+    """
     try:
         return task[0](task[1])
     except CerebroError as error:

@@ -21,7 +21,10 @@ R = TypeVar("R")
 
 
 class SparkEngine(Engine):
-    """`address` is where the driver listens for workers, if the user has chosen that."""
+    """Launches each worker in a Spark task.
+
+    `address` is where the driver listens for workers, if the user has chosen that.
+    """
 
     shares_slots = True
 

@@ -32,7 +32,10 @@ _SPARK_SCHEMA = "org.apache.spark.sql.parquet.row.metadata"
 def write_files(
     frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
 ) -> dict[str, FileVersion]:
-    """The column `FILE` numbers each row's target. One task has all of a file's rows, in order."""
+    """Write the rows to `targets`, and return each file's version.
+
+    The column `FILE` numbers each row's target. One task has all of a file's rows, in order.
+    """
     for folder in {target.rpartition("/")[0] for target in targets}:
         store.make_folder(folder)
     versions = (_by_spark if store.is_local else _by_arrow)(frame, store, targets, preparation)
@@ -42,7 +45,7 @@ def write_files(
 def _by_spark(
     frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
 ) -> list[FileVersion]:
-    """Spark writes page checksums of its own accord."""
+    """Write with Spark's own Parquet writer, which adds page checksums of its own accord."""
     written = f"{targets[-1].rpartition('/')[0]}/_spark"
     options = {"parquet.block.size": preparation.row_group_bytes, "maxRecordsPerFile": 0}
     frame.write.partitionBy(FILE).options(**options).parquet(f"file://{written}")
@@ -62,16 +65,19 @@ def _by_spark(
 def _by_arrow(
     frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
 ) -> list[FileVersion]:
-    """Spark may have no connector for the store, and would need its credentials in its settings."""
+    """Write with Arrow on the executors, to a remote store.
+
+    Spark may have no connector for the store, and would need its credentials in its settings.
+    """
     fields, root = frame.schema.fields, package_root()
-    job = pickle.dumps((store, targets, preparation, frame.drop(FILE).schema.json()))
+    packed = pickle.dumps((store, targets, preparation, frame.drop(FILE).schema.json()))
 
     def upload(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if root not in sys.path:
             sys.path.append(root)
         from cerebro.backend.spark.files import upload_on_executor
 
-        return upload_on_executor(batches, *pickle.loads(job))
+        return upload_on_executor(batches, *pickle.loads(packed))
 
     plain = [
         F.unwrap_udt(F.col(f"c{n}"))
@@ -101,7 +107,10 @@ def upload_on_executor(
     preparation: PrepareOptions,
     schema: str,
 ) -> Iterator[pa.RecordBatch]:
-    """Reports each file, or the store's error. Raising that would bury it in a Java trace."""
+    """Write a task's files, and yield a report of each, or of the store's error.
+
+    Raising that error would bury it in a Java trace.
+    """
     names = [field["name"] for field in json.loads(schema)["fields"]]
     try:
         for number, runs in groupby(_runs(batches), key=lambda run: run[0]):
@@ -123,6 +132,7 @@ def _report(**fields: Any) -> pa.RecordBatch:
 
 
 def _runs(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The batches, cut where the file number changes, each slice with its number."""
     for batch in batches:
         numbers = batch.columns[-1].to_numpy()
         starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()

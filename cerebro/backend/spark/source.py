@@ -22,7 +22,10 @@ _RANK = "cerebro_rank_"
 
 
 class SparkSource(source.Source):
-    """A row's place depends on the seed and on its values, not on how Spark partitioned it."""
+    """A Spark DataFrame as a `Source`.
+
+    A row's place depends on the seed and on its values, not on how Spark partitioned it.
+    """
 
     def __init__(self, store: OpenStore, frame: Any, column_request: source.ColumnRequest) -> None:
         self._store, names, everything = store, frame.columns, column_request.everything
@@ -63,6 +66,7 @@ class SparkSource(source.Source):
         return totals
 
     def _summed(self) -> tuple[int, Any, Any]:
+        """The count of rows, and the sums of their hashes over all and over required columns."""
         sums = (F.sum(F.col(name).cast("decimal(38)")) for name in ("content", "required"))
         rows, whole, own = self._frame.agg(F.count("*"), *sums).first()
         return rows, whole, own
@@ -131,6 +135,7 @@ class SparkSource(source.Source):
         return keyed.withColumn(_RANK, start + within - 1)
 
     def _flags(self, name: str, rows: int) -> tuple[Any, int]:
+        """The condition that marks validation rows in the column `name`, and how many it marks."""
         column, field = next((c, f) for c, f in self._fields.items() if f.name == name)
         usable = isinstance(field.dataType, types.BooleanType | types.NumericType)
         flag = (F.col(column) if usable else F.lit(None)).cast("double")

@@ -11,6 +11,8 @@ from cerebro.worker.process import WorkerProcess
 
 
 class WorkerTask:
+    """A `Launch` of one worker in a Spark task."""
+
     def __init__(self, cluster: Cluster, ticket: Ticket) -> None:
         self._job = Job(cluster.context, _host_worker, [ticket], "worker")
 
@@ -28,7 +30,10 @@ class WorkerTask:
 
 
 def _host_worker(ticket: Ticket) -> str | None:
-    """Spark reuses its Python processes and pins nothing, so the worker is a fresh child."""
+    """Run a worker from a Spark task, and return how it ended.
+
+    Spark reuses its Python processes and pins nothing, so the worker is a fresh child.
+    """
     context = TaskContext.get()
     assert context is not None
     if context.attemptNumber():

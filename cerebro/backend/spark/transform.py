@@ -26,11 +26,14 @@ _RESULT = "cerebro_predictions_"
 
 
 def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]) -> Any:
-    """Only the feature columns pass through Python, so the others may have any type."""
+    """`frame` with the predictions added, lazily.
+
+    Only the feature columns pass through Python, so the others may have any type.
+    """
     names = artifact.card.signature.input_columns
     require_columns(names, frame.columns)
     context, root, key = frame.sparkSession.sparkContext, package_root(), uuid.uuid4().hex
-    job = context.broadcast(pickle.dumps(artifact))
+    packed = context.broadcast(pickle.dumps(artifact))
     setup = frameworks.setup_of([artifact.card.framework_name])
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
@@ -38,7 +41,7 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
             sys.path.append(root)
         from cerebro.backend.spark.transform import predict_on_executor
 
-        return predict_on_executor(key, job, setup, names, predictions, batches)
+        return predict_on_executor(key, packed, setup, names, predictions, batches)
 
     def predict_frames(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         batches = (pa.RecordBatch.from_pandas(each, given, preserve_index=False) for each in frames)
@@ -64,7 +67,7 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
 
 def predict_on_executor(
     key: str,
-    job: Any,
+    packed: Any,
     setup: Setup,
     names: list[str],
     predictions: list[Prediction],
@@ -72,13 +75,14 @@ def predict_on_executor(
 ) -> Iterator[Any]:
     threads = int(os.environ.get("OMP_NUM_THREADS", "1"))  # Spark sets it to the task's cores
     for batch in batches:
-        with predictor(key, lambda: pickle.loads(job.value), setup, threads, keep=1) as model:
+        with predictor(key, lambda: pickle.loads(packed.value), setup, threads, keep=1) as model:
             predicted = model.predict(pa.table(batch.flatten(), names), predictions)
         columns = [column.combine_chunks() for column in predicted.columns]
         yield pa.StructArray.from_arrays(columns, [f"p{n}" for n in range(len(columns))])
 
 
 def _plain(frame: Any, name: str) -> Any:
+    """The column as Arrow can take it: a Spark ML vector becomes an array."""
     column = F.col(f"`{name.replace('`', '``')}`")
     is_vector = type(frame.schema[name].dataType).__name__ == "VectorUDT"
     return vector_to_array(column) if is_vector else column

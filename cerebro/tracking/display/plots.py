@@ -21,14 +21,20 @@ _COLOURS = colormaps["tab10"].colors  # type: ignore[attr-defined]
 
 
 class _Figure(Figure):
+    """A figure that shows itself in a notebook."""
+
     def _repr_png_(self) -> bytes:
-        """A notebook shows a figure by itself only once pyplot has been imported."""
+        """The figure as a PNG.
+
+        A notebook shows matplotlib's own figures only once pyplot has been imported.
+        """
         stream = io.BytesIO()
         self.savefig(stream, format="png")
         return stream.getvalue()
 
 
 def curves(state: SearchState, metric: str | None) -> Figure:
+    """Each trial's `metric` by epoch, with the best trials coloured and named."""
     known = list(dict.fromkeys(n for t in state.trials for epoch in t.epochs for n in epoch.logs))
     metric = metric or state.settings.metric.removeprefix("val_")
     names = [name for name in (f"train_{metric}", f"val_{metric}", metric) if name in known]
@@ -70,6 +76,7 @@ def curves(state: SearchState, metric: str | None) -> Figure:
 
 
 def params(state: SearchState) -> Figure:
+    """The trials' scores against each parameter that varies."""
     trials = [trial for trial in state.trials if state.cost(trial.score) < math.inf]
     points = varying(trials)
     names = list(dict.fromkeys(name for point in points for name in point))
@@ -87,14 +94,14 @@ def params(state: SearchState) -> Figure:
         having = [
             (t, point[name]) for t, point in zip(trials, points, strict=True) if name in point
         ]
-        places = _placed(axes, [value for _, value in having])
+        positions = _positions(axes, [value for _, value in having])
         scores, epochs = [t.score for t, _ in having], [len(t.epochs) for t, _ in having]
-        dots = axes.scatter(places, scores, c=epochs, cmap="viridis_r", vmin=0, vmax=most, zorder=2)
-        for (trial, _), place in zip(having, places, strict=True):
+        dots = axes.scatter(
+            positions, scores, c=epochs, cmap="viridis_r", vmin=0, vmax=most, zorder=2
+        )
+        for (trial, _), x in zip(having, positions, strict=True):
             if trial is best:
-                axes.scatter(
-                    place, trial.score, 170, facecolors="none", edgecolors="crimson", zorder=3
-                )
+                axes.scatter(x, trial.score, 170, facecolors="none", edgecolors="crimson", zorder=3)
         axes.set(xlabel=_literal(name), yscale=_scale([trial.score for trial in trials]))
         _tidy(axes)
     for axes in panels.flat[len(names) :]:
@@ -111,7 +118,7 @@ def params(state: SearchState) -> Figure:
 
 
 def timeline(journal: Iterable[events.Event]) -> Figure:
-    """The time between two runs of a search is left out."""
+    """Each worker's hops as bars. The time between two runs of a search is left out."""
     bars: dict[int, list[tuple[float, float, Any]]] = {}
     losses, names, skipped, latest = [], {}, 0.0, 0.0
     for event in journal:
@@ -155,8 +162,11 @@ def timeline(journal: Iterable[events.Event]) -> Figure:
     return figure
 
 
-def _placed(axes: Any, values: list[Any]) -> list[float]:
-    """Numbers lie on a scale; a few of them, or anything else, at even steps."""
+def _positions(axes: Any, values: list[Any]) -> list[float]:
+    """Set up the x axis for `values`, and return their positions on it.
+
+    Numbers lie on a scale; a few of them, or anything else, at even steps.
+    """
     numbers = all(type(value) in (int, float) for value in values)
     if numbers and len(set(values)) > 5:
         axes.set_xscale(_scale(values))
@@ -179,6 +189,7 @@ def _number(value: Any) -> float:
 
 
 def _literal(text: str) -> str:
+    """`text`, escaped so that matplotlib does not read it as mathematics."""
     return text.replace("$", r"\$")
 
 

@@ -22,7 +22,10 @@ _REDRAW_S = 0.25
 
 
 class Progress:
-    """`verbose` 0 shows nothing, 1 what suits the output, and 2 a line for every epoch."""
+    """A listener that shows a search's progress on standard output.
+
+    `verbose` 0 shows nothing, 1 what suits the output, and 2 a line for every epoch.
+    """
 
     def __init__(self, verbose: int) -> None:
         self._verbose = verbose
@@ -67,6 +70,7 @@ class Progress:
                 self._say(f"trial {trial.id} {trial.status}{params}")
 
     def conclude(self, state: SearchState) -> None:
+        """Show the final standings and the best trial, if there is one."""
         best = state.best
         if best is None:
             return
@@ -85,6 +89,8 @@ class Progress:
 
 
 class _InTerminal:
+    """The live table in a terminal, which is erased when the run ends."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._live = Live(Spinner("dots", "Preparing"), console=console, transient=True)
@@ -100,23 +106,23 @@ class _InTerminal:
 
 
 class _InNotebook:
-    """One output that is replaced, which needs no widgets."""
+    """The live table in a notebook: one output that is replaced, which needs no widgets."""
 
     def __init__(self) -> None:
         self._handle = sys.modules["IPython"].display.display(
-            _artifact("Preparing", "Preparing"), raw=True, display_id=True
+            _display_data("Preparing", "Preparing"), raw=True, display_id=True
         )
 
     def draw(self, state: SearchState) -> None:
         table = Standings.of(state, _ROWS, active_first=True).as_html(headline(state))
-        self._handle.update(_artifact(headline(state), table), raw=True)
+        self._handle.update(_display_data(headline(state), table), raw=True)
 
     def stop(self) -> None:
         pass
 
 
 def plain_console(quiet: bool = False) -> Console:
-    """Prints users' text as it is, and wraps no table in a log file."""
+    """A console that prints users' text as it is, and wraps no table in a log file."""
     if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
         sys.stdout.reconfigure(errors="backslashreplace")  # an accent must not end a search
     console = Console(highlight=False, markup=False, emoji=False, quiet=quiet, force_jupyter=False)
@@ -125,7 +131,7 @@ def plain_console(quiet: bool = False) -> Console:
     return console
 
 
-def _artifact(text: str, html: str) -> dict[str, str]:
+def _display_data(text: str, html: str) -> dict[str, str]:
     return {"text/plain": text, "text/html": html}
 
 

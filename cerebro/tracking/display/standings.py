@@ -29,10 +29,10 @@ class Standings:
 
     @classmethod
     def of(cls, state: SearchState, most: int, active_first: bool = False) -> "Standings":
-        def place(trial: TrialRecord) -> tuple[bool, float]:
+        def order(trial: TrialRecord) -> tuple[bool, float]:
             return active_first and not trial.active, state.cost(trial.score)
 
-        trials, marked = sorted(state.trials, key=place)[:most], not state.comparable
+        trials, marked = sorted(state.trials, key=order)[:most], not state.comparable
         headings = ["trial", "status", "epochs", score_name(state)] + ["validated on"] * marked
         rows = [
             [str(trial.id), state.status_of(trial), str(len(trial.epochs))]
@@ -79,6 +79,7 @@ def varying(trials: list[TrialRecord]) -> list[dict[str, Any]]:
 
 
 def headline(state: SearchState) -> str:
+    """One line on a search: its trials by status, its epochs and its time."""
     counts = Counter(map(state.status_of, state.trials))
     if not counts:
         return "Starting workers"
@@ -91,6 +92,7 @@ def score_name(state: SearchState) -> str:
 
 
 def rows_of(trial: TrialRecord) -> str:
+    """Which rows the trial was last validated on, in a few words."""
     epoch = trial.last_epoch
     return f"{epoch.val_rows:,} rows, set {epoch.row_set[:4]}" if epoch.row_set else ""
 
@@ -100,6 +102,7 @@ def describe(params: dict[str, Any]) -> str:
 
 
 def short(value: Any) -> str:
+    """A value as text for a table's cell, with numbers rounded and long text cut."""
     if isinstance(value, dict):
         return f"{{{describe(value)}}}"
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
