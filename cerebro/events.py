@@ -149,7 +149,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Event:
-    """One that is `by_user` records an action, and may be written while no driver runs."""
+    """One record in the journal.
+
+    One that is `by_user` records an action, and may be written while no driver runs.
+    """
 
     at: float = field(default=0.0, kw_only=True)
     by_user: Literal[True] | None = field(default=None, kw_only=True)
@@ -157,6 +160,8 @@ class Event:
 
 @dataclass(frozen=True)
 class SearchCreated(Event):
+    """The first event, with all that defines the search."""
+
     name: str
     fingerprint: dict[str, str]
     settings: Settings
@@ -173,12 +178,15 @@ class RunStarted(Event):
 
 @dataclass(frozen=True)
 class SearchPaused(Event):
-    """Unless `by_user`, only paused trials were left, and it goes on as soon as one does."""
+    """The search is paused.
+
+    Unless `by_user`, only paused trials were left, and it goes on as soon as one does.
+    """
 
 
 @dataclass(frozen=True)
 class SearchResumed(Event):
-    pass
+    """A paused search goes on."""
 
 
 @dataclass(frozen=True)
@@ -188,19 +196,24 @@ class SearchCancelled(Event):
 
 @dataclass(frozen=True)
 class SearchEnded(Event):
+    """The search has no more work, unless a later run or an action gives it some."""
+
     status: Literal["completed", "stopped", "failed"]
 
 
 @dataclass(frozen=True)
 class TrialEvent(Event):
+    """An event that concerns one trial."""
+
     trial: int
 
 
 @dataclass(frozen=True)
 class TrialCreated(TrialEvent):
-    """A trial with a `parent` goes on from the end of the parent's latest epoch.
+    """A new trial, which is to train until it has `epochs`.
 
-    One that is only `like` another is its clone without the weights.
+    One with a `parent` goes on from the end of the parent's latest epoch. One that is only `like`
+    another is its clone without the weights.
     """
 
     point: Point
@@ -213,7 +226,10 @@ class TrialCreated(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialExtended(TrialEvent):
-    """With `falls_back`, which format 1 lacks, a failure undoes the extension."""
+    """The trial is to train until it has `epochs`.
+
+    With `falls_back`, which format 1 lacks, a failure undoes the extension.
+    """
 
     epochs: int
     falls_back: Literal[True] | None = None
@@ -221,12 +237,12 @@ class TrialExtended(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialPaused(TrialEvent):
-    pass
+    """The user paused the trial."""
 
 
 @dataclass(frozen=True)
 class TrialResumed(TrialEvent):
-    pass
+    """The user let the trial go on."""
 
 
 @dataclass(frozen=True)
@@ -245,12 +261,16 @@ class TrialRewound(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialFailed(TrialEvent):
+    """An error ended the trial, or its extension."""
+
     error: str
     blame: Blame
 
 
 @dataclass(frozen=True)
 class HopFinished(TrialEvent):
+    """A hop succeeded, and its checkpoint is now the trial's."""
+
     kind: HopKind
     partition: int
     place: Place
@@ -266,5 +286,7 @@ class HopFinished(TrialEvent):
 
 @dataclass(frozen=True)
 class HopLost(TrialEvent):
+    """A hop's worker was lost before it replied."""
+
     place: Place
     reason: str

@@ -23,7 +23,7 @@ Partition: TypeAlias = tuple[Piece, ...]
 
 @dataclass(frozen=True)
 class FileVersion:
-    """What a Parquet file held. While its size and time stay, it need not be read again."""
+    """One version of a Parquet file. While its size and time stay, it need not be read again."""
 
     size: int
     ends: str  # a checksum of its first and last bytes, with its footer
@@ -89,7 +89,10 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Layout:
-    """`unusable` says, of each column that no model can take, why not."""
+    """The prepared data's files, partitions and columns.
+
+    `unusable` says, of each column that no model can take, why not.
+    """
 
     train: Split
     val: Split

@@ -47,6 +47,7 @@ def bind(estimator: Estimator, layout: Layout) -> Signature:
 
 
 def _under_loss(port: Port, loss: Any) -> Output | None:
+    """The output as its loss sees it; None if it has no loss."""
     if loss is None:
         return None
     logits, ignored = getattr(loss, "from_logits", False), getattr(loss, "ignore_class", None)
@@ -81,6 +82,7 @@ def _input_ports(model: Any, features: Selection) -> tuple[list[Port], Any]:
 
 
 def _declared(model: Any, side: str) -> Any:
+    """A model's symbolic "input" or "output"; None if it declares none, like a subclass."""
     if isinstance(model, keras.Sequential):
         return internals.sequential_ends(model, side)
     return getattr(model, side) if isinstance(model, keras.Function) else None

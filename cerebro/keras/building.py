@@ -13,7 +13,7 @@ from cerebro.keras.estimator import Estimator
 
 
 def compiled(estimator: Estimator) -> Estimator:
-    """Compiles its model, and refuses one that cannot be trained here."""
+    """The Estimator, with its model compiled. It refuses one that cannot be trained here."""
     backend = backends.current()
     _compile(estimator)
     if estimator.model.run_eagerly:
@@ -47,12 +47,18 @@ def quiet_tracing() -> Iterator[None]:
 
 
 def custom_scope(estimator: Estimator) -> Any:
-    """A model may deserialize a part of itself long after the builder has returned."""
+    """A scope in which Keras knows the Estimator's `custom_objects`.
+
+    A model may deserialize a part of itself long after the builder has returned.
+    """
     return keras.saving.custom_object_scope(dict(estimator.custom_objects or {}))
 
 
 def _compile(estimator: Estimator) -> None:
-    """What the Estimator gives replaces that part, and only that part, of an earlier compile."""
+    """Compiles the Estimator's model.
+
+    What the Estimator gives replaces that part, and only that part, of an earlier compile.
+    """
     model = estimator.model
     metrics = estimator.metrics
     given = {

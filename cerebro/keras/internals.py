@@ -1,4 +1,4 @@
-"""Every use of a private part of Keras that all engines share. An engine keeps its own apart."""
+"""Every use of a private part of Keras, but for those that only one Keras backend needs."""
 
 import collections
 import random
@@ -36,7 +36,10 @@ def start_afresh(seed: int) -> None:
 
 @contextmanager
 def callers_state_kept() -> Iterator[None]:
-    """Building a model in the user's process must not reseed it or reuse its layers' names."""
+    """Restores the random generators and Keras's automatic names after the block.
+
+    Building a model in the user's process must not reseed it or reuse its layers' names.
+    """
     python, numpy = random.getstate(), np.random.get_state()
     keys = ("object_name_uids", seed_generator.GLOBAL_SEED_GENERATOR, rng_utils.GLOBAL_RANDOM_SEED)
     keras_state = {key: global_state.get_global_attribute(key) for key in keys}
@@ -76,7 +79,7 @@ def is_trainable(layer: Any) -> bool:
 
 
 def set_trainable_alone(layer: Any, trainable: bool) -> None:
-    """The public setter would also change the layers inside."""
+    """Sets one layer's flag. The public setter would also change the layers inside."""
     layer._trainable = trainable
 
 
@@ -128,7 +131,7 @@ def schedule_of(optimizer: Any) -> Any:
 
 
 def optimizer_config(optimizer: Any) -> dict[str, Any]:
-    """With a schedule as the object itself, since a user's own may have no config."""
+    """Its config, with a schedule as the object itself, since a user's own may have no config."""
     if (rate := schedule_of(optimizer)) is None:
         return dict(optimizer.get_config())
     vars(optimizer)["_learning_rate"] = None
@@ -175,7 +178,10 @@ def close_summary_writers(callback: Any) -> None:
 
 
 def is_keras_own(definition: Any) -> bool:
-    """By its file for a function, whose module a wrapper may have copied."""
+    """Whether Keras defines this class or function.
+
+    A function goes by its file, since a wrapper may have copied its module's name.
+    """
     if code := getattr(definition, "__code__", None):
         return bool(code.co_filename.startswith(_KERAS_FOLDER))
     return str(getattr(definition, "__module__", "")).startswith("keras.src.")
@@ -187,7 +193,7 @@ def is_container(kind: type) -> bool:
 
 
 def traced_attributes(holder: Any) -> dict[str, Any] | None:
-    """Those of one of Keras's objects that can bear on a traced step."""
+    """The attributes of one of Keras's objects that can bear on a traced step."""
     if not hasattr(holder, "__dict__"):
         return None
     found = {name: value for name, value in vars(holder).items() if name not in _BOOKKEEPING}

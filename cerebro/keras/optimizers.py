@@ -10,7 +10,7 @@ from cerebro.keras import internals
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """The compiled one, those that a custom `train_step` keeps, and those that these wrap."""
+    """The compiled optimizer, those that a custom `train_step` keeps, and those that these wrap."""
     found: dict[int, Any] = {}
     holders = [model]
     for holder in holders:

@@ -1,4 +1,4 @@
-"""Feeding one partition's rows to a traced loop, in the quickest way that the trial allows."""
+"""Running one partition's rows through a traced loop, in the quickest way that the trial allows."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ class Pass:
     dataset: Any
 
     def at_once(self) -> None:
-        """All of a window's batches in one call of the graph."""
+        """Runs all of a window's batches in one call of the graph."""
         progress = self.progress
         if self.dataset is not None:
             progress.tally = self.loop.over_batches(self.dataset, progress.tally)
@@ -37,7 +37,7 @@ class Pass:
             )
 
     def paced(self, pace: Pace) -> None:
-        """As many batches in a call as there is room for."""
+        """Runs as many batches in each call as `pace` has room for."""
         progress, size = self.progress, self.batch_size
         if self.dataset is not None:
             for batch in self.dataset:
@@ -55,7 +55,7 @@ class Pass:
     def batch_by_batch(
         self, phase: str, call: Callable[..., None], stopped: Callable[[], bool]
     ) -> None:
-        """With the hooks of the "train" or "test" phase around each batch."""
+        """Runs one batch at a time, with the hooks of the "train" or "test" phase around each."""
         progress = self.progress
         for batch in self._batches() if self.dataset is None else self.dataset:
             call(f"on_{phase}_batch_begin", progress.batches, {})

@@ -13,7 +13,10 @@ from cerebro.training.trial_model import Replica
 
 
 class KerasReplica(Replica):
-    """`groups` and `metrics` are the trial's variables, as its checkpoint has them."""
+    """The `Replica` of a Keras model.
+
+    `groups` and `metrics` are the trial's variables, as its checkpoint has them.
+    """
 
     def __init__(
         self, model: Any, groups: dict[str, list[Any]], metrics: list[Any], progress: Progress

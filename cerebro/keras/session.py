@@ -9,6 +9,8 @@ from cerebro.usercode.modules import is_own_name
 
 @dataclass(frozen=True)
 class Session:
+    """Keras's global settings of types, image layout and epsilon."""
+
     floatx: str = "float32"
     policy: str = "float32"
     image_format: str = "channels_last"

@@ -42,7 +42,7 @@ class Steps:
         internals.use_shared_seed_generator(self._generator)
 
     def variables(self, of_callbacks: list[Any]) -> dict[str, list[Any]]:
-        """All of the trial's, in groups. "others" are those that only steps or callbacks know."""
+        """The trial's variables, in groups. Only steps or callbacks know the "others"."""
         model = self._model
         return variables.grouped(
             weights=model.weights,
@@ -53,7 +53,7 @@ class Steps:
         )
 
     def _make_loops(self, outgrown: list[Any]) -> None:
-        """The `outgrown` optimizers were built for other trainable variables."""
+        """Builds and traces. The `outgrown` optimizers were built for other trainable variables."""
         self.use_seed_generator()
         build_first = self._backend.builds_before_tracing(self._model)
         with custom_scope(self._estimator), _mistakes_named():

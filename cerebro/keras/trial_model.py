@@ -37,7 +37,7 @@ _EXTRAS = ("metrics", "edits", "flags", "optimizers", "callbacks")  # stored und
 
 
 class KerasTrialModel(TrialModel):
-    """Its hops add up to one `model.fit`, callbacks included."""
+    """A trial's Keras model. Its hops add up to one `model.fit`, callbacks included."""
 
     def __init__(self, estimator: Estimator, layout: Layout, num_epochs: int) -> None:
         super().__init__(estimator, bind(compiled(estimator), layout))
@@ -89,11 +89,11 @@ class KerasTrialModel(TrialModel):
         variables.assign(self._metrics, extras["metrics"])
 
     def can_restore(self, extras: Extras) -> bool:
-        """Edits cannot be undone, so going back before one takes a new build."""
+        """False for a state from before one of its edits, which cannot be undone."""
         return bool(extras["edits"][: len(self._edits.log)] == self._edits.log)
 
     def inherit(self, extras: Extras, values: Values) -> None:
-        """It also takes the layers that the parent's callbacks froze."""
+        """Takes a parent's weights and optimizer state, and what the parent's callbacks froze."""
         if extras["edits"]:  # otherwise what is frozen is the builder's choice, for each of the two
             with self._retraced_if_edited():
                 self._edits.set_flags(extras["flags"])
@@ -120,7 +120,7 @@ class KerasTrialModel(TrialModel):
         return self._steps.test.shapes
 
     def direction(self, metric: str) -> Mode | None:
-        """Only a loss, or one of Keras's own metrics, has one that is certain."""
+        """Which way is better. That is certain only for a loss, or one of Keras's own metrics."""
         if metric in ("loss", *(loss.name for loss in internals.loss_trackers(self._model))):
             return "min"
         found = internals.reported_metrics(self._model).get(metric)
@@ -261,6 +261,9 @@ class KerasTrialModel(TrialModel):
 
 
 def _batch_lengths(visit: Visit) -> Iterator[int]:
-    """Lazily, since only some backends need them, and the rows may have to be read."""
+    """The lengths that a visit's batches have.
+
+    It is lazy, since only some Keras backends need them, and the rows may have to be read.
+    """
     rows = visit.count_rows()
     yield from sorted({min(rows, visit.batch_size), rows % visit.batch_size} - {0})

@@ -12,7 +12,10 @@ from cerebro.models.signature import Signature
 
 
 def class_weighting(given: Mapping[Any, float], signature: Signature) -> Callable[[Any], Any]:
-    """As in Keras, a class that is not named has weight 1. Sample weights are multiplied in."""
+    """A function that adds each row's class weight to a batch.
+
+    As in Keras, a class that is not named has weight 1. Sample weights are multiplied in.
+    """
     labelled = [output for output in signature.outputs if output.labels]
     units = labelled[0].shape[-1] if len(labelled) == 1 and len(labelled[0].shape) == 1 else None
     if units is None or (units > 1 and labelled[0].task in ("binary", "elementwise")):

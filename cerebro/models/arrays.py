@@ -16,7 +16,7 @@ def same(one: Sequence[Array], other: Sequence[Array]) -> bool:
 
 
 def dumps(values: Mapping[str, Sequence[Array]]) -> bytes:
-    """A bfloat16 array is stored, and comes back, as uint16."""
+    """The groups as safetensors. A bfloat16 array is stored, and comes back, as uint16."""
     flat = {
         f"{group}/{number}": value.view("uint16") if value.dtype.name == "bfloat16" else value
         for group, arrays in values.items()

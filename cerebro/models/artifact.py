@@ -67,7 +67,10 @@ class ModelArtifact:
         checksums: Mapping[str, str],
         path_of: Callable[[str], str],
     ) -> "ModelArtifact":
-        """`path_of` names a part, for an error. What earlier releases saved has no `checksums`."""
+        """The inverse of `parts`.
+
+        `path_of` names a part, for an error. What earlier releases saved has no `checksums`.
+        """
         for name, checksum in checksums.items():
             verified(path_of(name), parts.get(name, b""), checksum)
         return cls(

@@ -41,7 +41,10 @@ def _scale(values: Array) -> float:
 
 
 def _packed(inputs: list[Array]) -> arrays.Values:
-    """Safetensors has no strings, so one's length stands in its place, and its bytes apart."""
+    """The inputs as arrays that can be stored.
+
+    Safetensors has no strings, so one's length stands in its place, and its bytes apart.
+    """
     packed = {"inputs": list(inputs)}
     for number, leaf in enumerate(inputs):
         if leaf.dtype == object:

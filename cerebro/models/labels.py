@@ -18,7 +18,7 @@ from cerebro.models.signature import Output
 
 
 def plain_labels(names: tuple[str, ...], columns: Mapping[str, Column]) -> Wire:
-    """As they are, except that text classes are numbered."""
+    """A wire of the labels as they are, except that text classes are numbered."""
     chosen, shape = [columns[name] for name in names], wiring.natural_shape(names, columns)
     text = [column for column in chosen if column.is_text]
     if text and len(chosen) > 1:
@@ -32,7 +32,10 @@ def plain_labels(names: tuple[str, ...], columns: Mapping[str, Column]) -> Wire:
 
 
 def narrowed(output: Output, columns: Mapping[str, Column], row_filter: Any) -> dict[str, Column]:
-    """If the filter is on the label alone, and leaves a class for each unit, only those."""
+    """`columns`, with the label's classes cut to those that the filter keeps.
+
+    That is done only if the filter is on the label alone, and leaves a class for each unit.
+    """
     column = columns[output.labels[0]]
     if row_filter is not None and column.classes and output.shape:
         with suppress(pa.ArrowException):
@@ -47,7 +50,10 @@ def narrowed(output: Output, columns: Mapping[str, Column], row_filter: Any) -> 
 def wire_labels(
     output: Output, columns: Mapping[str, Column], strict: bool, filtered: bool, floatx: str
 ) -> Wire:
-    """Unless `strict`, a function may change them. If `filtered`, they are checked as read."""
+    """The wire of an output's labels, in the form that its loss takes.
+
+    Unless `strict`, a function may change them. If `filtered`, they are checked as read.
+    """
     plain, chosen = plain_labels(output.labels, columns), [columns[n] for n in output.labels]
     if not strict:
         numbered = plain.classes and output.classifies
@@ -117,7 +123,10 @@ def _class_numbers(
 
 
 def _renumbers(output: Output, chosen: Sequence[Column]) -> bool:
-    """Numbers such as 3 to 8 are taken for names if the output has exactly one unit for each."""
+    """Whether numeric labels are to be numbered from 0.
+
+    Numbers such as 3 to 8 are taken for names if the output has exactly one unit for each.
+    """
     return len(chosen) == 1 and len(chosen[0].classes or ()) == _classes_of(output)
 
 
@@ -140,7 +149,10 @@ def _numbered(wire: Wire, output: Output, column: Column) -> Wire:
 
 
 def _padded(plain: Wire, output: Output, column: Column) -> Wire:
-    """Only a label for each step of a sequence can be padded. A set of classes would be misread."""
+    """The wire of ragged labels.
+
+    Only a label for each step of a sequence can be padded. A set of classes would be misread.
+    """
     steps = output.shape[:-1] if len(column.shape) < len(output.shape) else output.shape
     if (
         len(output.labels) > 1

@@ -41,6 +41,7 @@ class Prediction:
         return kind
 
     def of(self, outputs: list[Array]) -> pa.Array:
+        """This column's values, from all of the model's outputs."""
         values = outputs[self.number]
         if self.part:
             values = flat_rows(values)[:, self.part[0] : self.part[1]]
@@ -58,7 +59,7 @@ class Prediction:
 
 
 def predictions_of(signature: Signature, names: list[str] | None = None) -> list[Prediction]:
-    """`names` replaces the names of the `__output` columns."""
+    """The columns that a model adds. `names` replaces the names of the `__output` columns."""
     if not signature.outputs:
         raise ConfigError("The model has no call method, so it cannot predict. Use .keras().")
     raw, classes = [], []
@@ -90,7 +91,7 @@ def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, i
 
 
 def _class_dtype(output: Output, label: Column | None) -> str:
-    """The label's own, unless that is one-hot or Spark has no such type."""
+    """The type of a `__class` column: the label's own, unless that is one-hot or Spark lacks it."""
     if label is None or (output.task == "categorical" and label.shape and not output.classes):
         return "int64"
     dtype = label.dtype

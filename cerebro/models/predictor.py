@@ -32,7 +32,7 @@ class Predictor:
         self._batch_rows = max(card.batch_size, min(16 * card.batch_size, _BATCH_VALUES // width))
 
     def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
-        """Only the new columns. They are null in a row that training would have dropped."""
+        """A table of only the new columns. They are null in a row that training would drop."""
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, self._chunk_rows)

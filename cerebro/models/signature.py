@@ -11,7 +11,7 @@ Task = Literal["binary", "categorical", "sparse", "elementwise", "other"]
 
 @dataclass(frozen=True)
 class Output:
-    """One of the model's outputs, in the order of `keras.tree.flatten`."""
+    """One of the model's outputs, in the order in which the framework flattens them."""
 
     name: str
     shape: tuple[int | None, ...]
@@ -28,7 +28,10 @@ class Output:
 
 @dataclass(frozen=True)
 class Signature:
-    """`inputs` and `labels` nest as the model's own do; each leaf is an index into `wires`."""
+    """A model's wires and outputs.
+
+    `inputs` and `labels` nest as the model's own do; each leaf is an index into `wires`.
+    """
 
     wires: tuple[Wire, ...]
     inputs: Any
@@ -39,7 +42,7 @@ class Signature:
     weights: int | None = None  # the wire of sample weights
 
     def nest(self, tensors: Any) -> Any:
-        """What `train_step` takes, from one tensor for each wire."""
+        """A batch as the framework's step takes it, from one tensor for each wire."""
         inputs = fill(self.inputs, tensors)
         if self.weights is not None:
             return inputs, fill(self.labels, tensors), tensors[self.weights]
@@ -55,7 +58,10 @@ class Signature:
 
 
 def fill(structure: Any, leaves: Any) -> Any:
-    """Lists become tuples, which `tf.data` keeps apart and would otherwise stack."""
+    """`structure`, with each index replaced by that one of the `leaves`.
+
+    Lists become tuples, which `tf.data` keeps apart and would otherwise stack.
+    """
     if isinstance(structure, dict):
         return {key: fill(value, leaves) for key, value in structure.items()}
     if isinstance(structure, list | tuple):

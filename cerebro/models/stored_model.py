@@ -36,7 +36,7 @@ class StoredModel:
         return file in self.checksums
 
     def file(self, file: str) -> bytes | None:
-        """None if the model never had it. Raises `Damaged` if it is not as it was written."""
+        """A file's content; None if the model never had it. Raises `Damaged` if it has changed."""
         return self._read(file) if self.has(file) else None
 
     def _read(self, file: str) -> bytes:

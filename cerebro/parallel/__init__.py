@@ -1,1 +1,1 @@
-"""Training one trial on many workers: the modes, and the centre that applies them. No I/O."""
+"""Training one trial on many workers: the modes, and their parameter server. No I/O."""

@@ -13,7 +13,10 @@ Replies = dict[int, Array]
 
 
 class Mode(ABC):
-    """`memory` outlasts the epoch, and suits any number of workers."""
+    """The central model `c` through one epoch, and the rule that updates it.
+
+    `memory` outlasts the epoch, and suits any number of workers.
+    """
 
     def __init__(self, settings: DataParallel, workers: int, c: Array, memory: list[Array]) -> None:
         self.c = c
@@ -25,9 +28,11 @@ class Mode(ABC):
         self._pulled = dict.fromkeys(range(workers), c)  # by each worker that is still training
 
     @abstractmethod
-    def push(self, rank: int, push: Push) -> Replies: ...
+    def push(self, rank: int, push: Push) -> Replies:
+        """Takes a worker's push, and gives the replies that are now due, by rank."""
 
     def leave(self, rank: int) -> Replies:
+        """Notes that a worker has finished, and gives any replies that waited for it."""
         del self._pulled[rank]
         return {}
 
@@ -40,6 +45,8 @@ class Mode(ABC):
 
 
 class Average(Mode):
+    """Waits for a push from every worker that is still training, and gives all their mean."""
+
     def __init__(self, settings: DataParallel, workers: int, c: Array, memory: list[Array]) -> None:
         super().__init__(settings, workers, c, memory)
         self._waiting: dict[int, Push] = {}
@@ -61,18 +68,24 @@ class Average(Mode):
 
 
 class Async(Mode):
+    """Adds a share of each copy's change since its last pull, and replies at once."""
+
     def push(self, rank: int, push: Push) -> Replies:
         self.c = rules.add_change(self.c, push.weights, self._pulled[rank], self._rate)
         return self._pull(rank)
 
 
 class Hogwild(Mode):
+    """Like `Async`, but a copy sends its change, and trains on without waiting for the reply."""
+
     def push(self, rank: int, push: Push) -> Replies:
         self.c = rules.apply_change(self.c, push.weights, self._rate)
         return {rank: self.c}
 
 
 class Downpour(Mode):
+    """Takes each copy's change as a gradient, for an optimizer of the server's own."""
+
     def push(self, rank: int, push: Push) -> Replies:
         gradient, rate = self._pulled[rank] - push.weights, self._settings.learning_rate
         zeros, momentum = np.zeros_like(self.c), self._momentum(0.5)
@@ -89,13 +102,18 @@ class Downpour(Mode):
 
 
 class Elastic(Mode):
+    """Elastic averaging (EASGD): a copy and the central model move towards each other."""
+
     def push(self, rank: int, push: Push) -> Replies:
         self.c, x = rules.easgd(self.c, push.weights, self._settings.alpha or 0.9 / self._workers)
         return {rank: x}
 
 
 class Gem(Mode):
-    """Each worker has its own momentum within an epoch, and starts the next from their mean."""
+    """Gradient energy matching, which rescales each copy's change.
+
+    Each worker has its own momentum within an epoch, and starts the next from their mean.
+    """
 
     def __init__(self, settings: DataParallel, workers: int, c: Array, memory: list[Array]) -> None:
         super().__init__(settings, workers, c, memory)

@@ -1,4 +1,4 @@
-"""The centre of one data-parallel epoch: a message in, replies out."""
+"""The parameter server of one data-parallel epoch: a message in, replies out."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,10 @@ from cerebro.parallel.protocol import Done, Merged, Opening, Push, Start
 
 
 class ParameterServer:
-    """It takes one message at a time, which is the lock of the modes that need one."""
+    """Starts a team together, applies its mode to each push, and merges the copies at the end.
+
+    It takes one message at a time, which is the lock of the modes that need one.
+    """
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -25,7 +28,7 @@ class ParameterServer:
         return len(self._done) == self._workers
 
     def hear(self, rank: int, message: object) -> Mapping[int, object]:
-        """The replies, by rank."""
+        """Takes one worker's message, and gives the replies, by rank."""
         with np.errstate(all="ignore"):  # a trial that diverges is failed by its loss
             if isinstance(message, Push | Done):
                 assert self._mode is not None
@@ -52,7 +55,10 @@ class ParameterServer:
 
 
 def _mean(parts: Sequence[Array], rows: Sequence[int]) -> Array:
-    """What no copy changed stays exact. A count, such as of steps, is that of the busiest copy."""
+    """The copies' mean, weighted by rows.
+
+    What no copy changed stays exact. A count, such as of steps, is that of the busiest copy.
+    """
     busiest = parts[rows.index(max(rows))]
     if busiest.dtype.kind in "biuOS" or all(np.array_equal(part, busiest) for part in parts):
         return busiest

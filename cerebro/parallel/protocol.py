@@ -1,4 +1,4 @@
-"""What the copies of a trial and its centre say to each other in one epoch."""
+"""What the copies of a trial and its parameter server say to each other in one epoch."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from cerebro.parallel.settings import DataParallel
 
 
 class ParameterClient(Protocol):
-    """A copy's way to the centre. Each method raises once the team has broken up."""
+    """A copy's connection to the parameter server. Each method raises once the team breaks up."""
 
     def send(self, message: object) -> None: ...
     def receive(self) -> Any: ...
@@ -18,7 +18,10 @@ class ParameterClient(Protocol):
 
 @dataclass(frozen=True)
 class Opening:
-    """From the leader. `handover` is what its callbacks made of the model as the epoch began."""
+    """The leader's first message, with the state that the epoch starts from.
+
+    `handover` is what its callbacks made of the model as the epoch began.
+    """
 
     settings: DataParallel
     weights: Array
@@ -28,12 +31,12 @@ class Opening:
 
 @dataclass(frozen=True)
 class Ready:
-    """From each of the others."""
+    """The first message of each worker but the leader."""
 
 
 @dataclass(frozen=True)
 class Start:
-    """To all at once, so that a worker which is slow to build is not an epoch behind."""
+    """The reply to all at once, so that a worker which is slow to build is not an epoch behind."""
 
     handover: Any
 
@@ -42,7 +45,7 @@ class Start:
 class Push:
     """A copy's trainable weights after `rows` more rows. The reply is the weights to go on from.
 
-    Under `hogwild` it is their change instead, and the reply is the centre.
+    Under `hogwild` it is their change instead, and the reply is the central model.
     """
 
     weights: Array
@@ -60,7 +63,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Merged:
-    """To the leader, once all are done."""
+    """The state that the epoch ends with. It goes to the leader, once all are done."""
 
     weights: Array
     memory: list[Array]

@@ -11,7 +11,7 @@ from cerebro.data.tensors.decoding import Array
 
 
 def average(copies: Sequence[Array], rows: Sequence[float]) -> Array:
-    """Their mean, weighted by rows."""
+    """The copies' mean, weighted by rows."""
     total = sum(rows)
     shares = [float(count / total) if total else 1 / len(rows) for count in rows]
     mean: Array = np.asarray(sum(share * x for share, x in zip(shares, copies, strict=True)))
@@ -19,18 +19,18 @@ def average(copies: Sequence[Array], rows: Sequence[float]) -> Array:
 
 
 def add_change(c: Array, x: Array, x0: Array, rate: float = 1) -> Array:
-    """The centre under `async`; and under `hogwild`, a copy that hears from the centre."""
+    """The next c under `async`; and under `hogwild`, the next x of a copy that is sent c."""
     return apply_change(c, x - x0, rate)
 
 
 def apply_change(c: Array, change: Array, rate: float) -> Array:
-    """The centre under `hogwild`, where it is sent only the change."""
+    """The next c under `hogwild`, where the server is sent only the change."""
     moved: Array = c + rate * change
     return moved
 
 
 def sgd(c: Array, gradient: Array, velocity: Array, rate: float, momentum: float) -> list[Array]:
-    """A step of `downpour`'s centre: c and the velocity."""
+    """A step of `downpour`'s optimizer: the next c and velocity."""
     velocity = momentum * velocity - rate * gradient
     return [c + velocity, velocity]
 
@@ -57,7 +57,7 @@ def gem(
 ) -> tuple[Array, Array]:
     """c and the worker's momentum m (Hermans and Louppe's gradient energy matching).
 
-    A copy starts from the centre, so `x0` is also the centre at the worker's last pull.
+    A copy starts from the central model, so `x0` is also c at the worker's last pull.
     """
     u = x - x0
     m = momentum * m + u

@@ -25,13 +25,13 @@ class DataParallel:
     Args:
         mode: "average", "async", "hogwild", "downpour", "easgd" or "gem".
         sync_every: A worker's batches between its exchanges; by default, one exchange an epoch.
-        optimizer: For "downpour", the centre's own: "sgd", the default, or "adam".
-        learning_rate: For "async" and "hogwild", the share of a copy's change that the centre
-            takes; 1 / workers by default. For "downpour", its optimizer's; by default
+        optimizer: For "downpour", the central model's own: "sgd", the default, or "adam".
+        learning_rate: For "async" and "hogwild", the share of a copy's change that the central
+            model takes; 1 / workers by default. For "downpour", its optimizer's; by default
             (1 - momentum) / workers for "sgd", and 0.003 for "adam".
         momentum: For "downpour", 0.5 by default; for "gem", 0.9.
-        alpha: For "easgd", the share of their distance that a copy and the centre move towards
-            each other; 0.9 / workers by default.
+        alpha: For "easgd", the share of their distance that a copy and the central model move
+            towards each other; 0.9 / workers by default.
         kappa: For "gem", the energy allowed, as a multiple of the momentum's; 0.25 by default.
 
     >>> Estimator(model=model, optimizer="adam", loss="mse",

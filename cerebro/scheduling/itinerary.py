@@ -16,6 +16,7 @@ def lineage(state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
 
 
 def itinerary(state: SearchState, trial: TrialRecord) -> list[Hop]:
+    """The hops that would train this trial again, its ancestors' included, in their order."""
     line = lineage(state, trial)
     hops = []
     for member, end in zip(

@@ -17,33 +17,39 @@ Seats = dict[int, list[int]]
 
 
 class Matcher:
-    """Greedy, with the longest remaining work first, judged by measured hop times."""
+    """Gives ready trials to idle workers.
+
+    It is greedy, with the longest remaining work first, judged by measured hop times.
+    """
 
     def __init__(self, state: SearchState, ownership: Ownership) -> None:
         self._state = state
         self._ownership = ownership
         self._seconds: dict[int, float] = {}  # of a training hop, by trial
         self._last_worker: dict[int, int] = {}
-        self._wants: dict[int | None, tuple[float, int, int]] = {}
+        self._entries: dict[int | None, tuple[float, int, int]] = {}
 
     def observe(self, trial: int, kind: HopKind, worker: int, seconds: float) -> None:
+        """Notes where a trial's hop ran, and how long it took."""
         self._last_worker[trial] = worker
         if kind == "train":  # the least, because a worker's first hop also optimises the graph
             self._seconds[trial] = min(seconds, self._seconds.get(trial, math.inf))
 
     def forget(self, trial: int | None = None) -> None:
-        """The trial has changed; or with none, who holds which partition."""
+        """Drops a changed trial's entry; or with none, every entry, since ownership has changed."""
         if trial is None:
-            self._wants.clear()
-        self._wants.pop(trial, None)
+            self._entries.clear()
+        self._entries.pop(trial, None)
 
     def match(self, idle: list[int], ready: list[int]) -> Iterator[tuple[TrialRecord, Seats]]:
-        """Until no idle worker can serve a ready trial."""
-        free, known = sum(1 << worker for worker in idle), self._wants.get
-        wants = [want for trial in ready if (want := known(trial) or self._want(trial))[2] & free]
-        heapq.heapify(wants)
-        while wants and free:
-            _, number, workers = heapq.heappop(wants)
+        """Yields trials with their workers, until no idle worker can serve a ready trial."""
+        free, known = sum(1 << worker for worker in idle), self._entries.get
+        queue = [
+            entry for trial in ready if (entry := known(trial) or self._entry(trial))[2] & free
+        ]
+        heapq.heapify(queue)
+        while queue and free:
+            _, number, workers = heapq.heappop(queue)
             trial = self._state.trials[number]
             if trial.needs_team:
                 if workers & free == workers:
@@ -54,7 +60,8 @@ class Matcher:
                 if not workers >> worker & 1:
                     worker = (workers & -workers).bit_length() - 1
                 free ^= 1 << worker
-                yield trial, {worker: [next(p for p, w in self._open(trial) if w == worker)]}
+                partition = next(p for p, w in self._next_partitions(trial) if w == worker)
+                yield trial, {worker: [partition]}
 
     def _team(self) -> Seats:
         workers = sorted(set(self._ownership.holders("train").values()))
@@ -62,15 +69,19 @@ class Matcher:
             worker: sorted(self._ownership.partitions_of(worker, "train")) for worker in workers
         }
 
-    def _want(self, number: int) -> tuple[float, int, int]:
-        """Its place in the queue, its id, and a bit for each worker that can serve it."""
+    def _entry(self, number: int) -> tuple[float, int, int]:
+        """A trial's priority, its id, and a bit for each worker that can serve it."""
         trial = self._state.trials[number]
-        workers = sum(1 << worker for worker in {worker for _, worker in self._open(trial)})
-        self._wants[number] = -self._remaining(trial), number, workers
-        return self._wants[number]
+        owners = {worker for _, worker in self._next_partitions(trial)}
+        workers = sum(1 << worker for worker in owners)
+        self._entries[number] = -self._remaining(trial), number, workers
+        return self._entries[number]
 
     def _remaining(self, trial: TrialRecord) -> float:
-        """Unmeasured trials go first, and so do those with only short hops left."""
+        """The work that a trial has left.
+
+        Unmeasured trials go first, and so do those with only short hops left.
+        """
         if trial.stage in ("finish", "rescore") or trial.id not in self._seconds:
             return math.inf
         hops = (trial.target - len(trial.epochs)) * len(self._state.layout.train.partitions)
@@ -78,7 +89,7 @@ class Matcher:
         seconds = 1 if self._state.limits.time_budget_s else self._seconds[trial.id]
         return (hops - len(trial.current.trained) + 1) * seconds
 
-    def _open(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
+    def _next_partitions(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
         """The partitions that the trial may go to next, each with its worker."""
         assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
         split, settings = split_of(trial.stage), self._state.settings
@@ -100,6 +111,9 @@ class Matcher:
 
 @lru_cache(maxsize=1024)
 def _ring(seed: int, epoch: int, count: int) -> list[int]:
-    """Trials go round one shuffled ring from different starts, so that they seldom collide."""
+    """An epoch's fixed order of partitions.
+
+    Trials go round one shuffled ring from different starts, so that they seldom collide.
+    """
     rng = random.Random(derive_seed(seed, "visits", epoch))
     return sorted(range(count), key=lambda _: rng.random())

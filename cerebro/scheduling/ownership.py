@@ -1,13 +1,14 @@
-"""Which worker holds which partitions."""
+"""Which worker owns which partitions."""
 
 from cerebro.events import Place
 from cerebro.layout import Layout, SplitName
 
 
 class Ownership:
-    """Partition p belongs to worker p mod W, and is lent to others while that one is absent.
+    """The workers that are present, and the partitions of each.
 
-    A worker that has not joined yet is not absent: its partitions wait for it.
+    Partition p belongs to worker p mod W, and is lent to others while that one is absent. A worker
+    that has not joined yet is not absent: its partitions wait for it.
     """
 
     def __init__(self, layout: Layout, workers: int) -> None:

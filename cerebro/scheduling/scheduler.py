@@ -17,7 +17,10 @@ HOPELESS_FAILURES = 5
 
 @dataclass
 class Step:
-    """The events are already in the state. Journal them before sending any hop to its worker."""
+    """What the driver must do after one signal.
+
+    The events are already in the state. Journal them before sending any hop to its worker.
+    """
 
     events: list[Event] = field(default_factory=list)
     hops: dict[int, Hop] = field(default_factory=dict)
@@ -25,7 +28,7 @@ class Step:
 
 
 class Scheduler:
-    """A trial is in one place at a time, and a worker runs one hop at a time."""
+    """Decides every hop. A trial has one hop under way at most, and so has a worker."""
 
     def __init__(
         self, state: SearchState, space: Space, policy: Policy, workers: int, max_retries: int
@@ -41,7 +44,7 @@ class Scheduler:
         self._matcher = Matcher(state, self.ownership)
         self._attempts = 0
         self._out_of_time = False
-        self._policy_is_spent = False
+        self._policy_has_nothing = False
         self._step = Step()
         self._now = 0.0
 
@@ -52,10 +55,11 @@ class Scheduler:
 
     @property
     def at_rest(self) -> bool:
-        """Whether the run is over: the search has ended, or is paused and its hops have landed."""
+        """Whether the run is over: the search has ended, or is paused and its hops have ended."""
         return not self.state.has_work and not self.flights
 
     def handle(self, signal: signals.Signal, now: float) -> Step:
+        """Applies one signal to the state, and says what to journal and to run."""
         self._step, self._now = Step(), now
         if self.state.ended and not isinstance(signal, signals.Steered):
             return self._step
@@ -68,7 +72,7 @@ class Scheduler:
             case signals.OutOfTime():
                 self._out_of_time = True
             case signals.HopSucceeded() | signals.HopRaised() | signals.CheckpointUnread():
-                self._land(signal)
+                self._take_reply(signal)
             case signals.Steered():
                 self._steer(signal.action)
         if self.state.status == "running":
@@ -82,41 +86,44 @@ class Scheduler:
         self._step.events.append(event)
         if isinstance(event, events.TrialEvent):
             self._matcher.forget(event.trial)
-            self._policy_is_spent &= event.trial in self.state.active
+            self._policy_has_nothing &= event.trial in self.state.active
 
     def _steer(self, action: steering.Action) -> None:
         for event in steering.events_of(action, self.state, self._space):
             if isinstance(event, events.TrialStopped) or (
                 isinstance(event, events.TrialExtended) and self.state.trials[event.trial].closed
             ):
-                self._step.abandoned += self._recall(event.trial)
+                self._step.abandoned += self._abandon(event.trial)
             self._record(event)
 
-    def _recall(self, trial: int) -> list[int]:
-        """The workers that are at the trial. They stay busy, and their replies change nothing."""
+    def _abandon(self, trial: int) -> list[int]:
+        """Gives up a trial's hops, and returns their workers.
+
+        Those stay busy, and their replies change nothing.
+        """
         workers = [worker for worker, hop in self.flights.items() if hop.trial == trial]
         self._abandoned |= {self.flights.pop(worker).attempt: worker for worker in workers}
         return workers
 
-    def _land(self, reply: signals.Reply) -> None:
+    def _take_reply(self, reply: signals.Reply) -> None:
         self._abandoned.pop(reply.attempt, None)
         worker = next((w for w, hop in self.flights.items() if hop.attempt == reply.attempt), None)
         if worker is None:
             return
         hop = self.flights.pop(worker)
         if isinstance(reply, signals.HopRaised):
-            self._step.abandoned += self._recall(hop.trial)
+            self._step.abandoned += self._abandon(hop.trial)
             self._record(events.TrialFailed(hop.trial, reply.error, reply.blame))
             return
         if isinstance(reply, signals.CheckpointUnread):
-            self._step.abandoned += self._recall(hop.trial)
+            self._step.abandoned += self._abandon(hop.trial)
             if reply.back_to:
                 self._record(events.TrialRewound(hop.trial, reply.back_to))
             return
         if hop.share:
             if hop.share.rank:
                 return
-            self._recall(hop.trial)  # they have done their shares, and are about to say so
+            self._abandon(hop.trial)  # they have done their shares, and are about to say so
         self._matcher.observe(hop.trial, hop.kind, worker, reply.seconds)
         place = self.ownership.present[worker]
         self._record(
@@ -133,7 +140,7 @@ class Scheduler:
 
     def _lose(self, loss: signals.WorkerLost) -> None:
         if hop := self.flights.pop(loss.worker, None):
-            self._step.abandoned += self._recall(hop.trial)
+            self._step.abandoned += self._abandon(hop.trial)
             place = self.ownership.present[loss.worker]
             self._record(events.HopLost(hop.trial, place, loss.reason))
             lost = self.state.trials[hop.trial].lost_hops
@@ -154,24 +161,28 @@ class Scheduler:
 
     @property
     def _hopeless(self) -> bool:
-        """No more trials begin, though one that is under way may still prove the builder."""
+        """Whether so many trials have failed, with no epoch trained, that no more may begin.
+
+        One that is under way may still prove the builder.
+        """
         state = self.state
         failures = (not trial.added for trial in state.failures)
         return not (state.epochs_trained or state.cancelled) and sum(failures) >= HOPELESS_FAILURES
 
     @property
     def _winding_down(self) -> bool:
-        """The budget is spent, and there is a result to return."""
+        """Whether the budget is spent, and there is a result to return."""
         return self._out_of_time and any(
             trial.epochs and not trial.error for trial in self.state.trials
         )
 
     def _plan(self) -> None:
+        """Creates, extends or stops trials, and ends the search when nothing is left."""
         state = self.state
         if self._winding_down:
             for trial in state.trials:
                 if trial.stage != "ended" and not trial.reason:
-                    self._step.abandoned += self._recall(trial.id)
+                    self._step.abandoned += self._abandon(trial.id)
                     self._record(events.TrialStopped(trial.id, "budget"))
         elif self._hopeless:
             if not self.flights and not any(map(_under_way, state.active.values())):
@@ -187,7 +198,7 @@ class Scheduler:
         if state.settings.visit_order == "fixed" and self.policy.adaptive and state.active:
             return  # otherwise the order in which results arrive would steer the search
         room = 1 if self._out_of_time else self.concurrency
-        while len(state.active) < room and not self._policy_is_spent:
+        while len(state.active) < room and not self._policy_has_nothing:
             match self.policy.propose(state):
                 case Create(point, epochs, parent, replaces):
                     number, params = len(state.trials), self._space.stored_params(point)
@@ -197,9 +208,10 @@ class Scheduler:
                 case Extend(trial, epochs):
                     self._record(events.TrialExtended(trial, epochs, falls_back=True))
                 case None:
-                    self._policy_is_spent = True
+                    self._policy_has_nothing = True
 
     def _conclude(self) -> None:
+        """With no trial active: pauses the search, stops its waiting trials, or ends it."""
         state = self.state
         if any(trial.paused_by_user for trial in state.trials):
             self._record(events.SearchPaused())
@@ -218,11 +230,12 @@ class Scheduler:
         self._record(events.SearchEnded("stopped" if cut_short or state.cancelled else "completed"))
 
     def _dispatch(self) -> None:
+        """Gives the idle workers their next hops."""
         if self.state.ended:
             return
-        flying = {hop.trial for hop in self.flights.values()}
+        running = {hop.trial for hop in self.flights.values()}
         active = self.state.active
-        ready = [trial for trial in active if trial not in flying]
+        ready = [trial for trial in active if trial not in running]
         if self.state.status == "paused":
             ready = [trial for trial in ready if active[trial].closed]
         elif self._hopeless:
@@ -257,6 +270,7 @@ class Scheduler:
 
 
 def _shared(hop: Hop, seats: Seats) -> dict[int, Hop]:
+    """A data-parallel hop, as a share for each worker. The first leads."""
     return {
         worker: replace(
             hop,

@@ -9,6 +9,8 @@ from cerebro.scheduling.steering import Action
 
 @dataclass(frozen=True)
 class WorkerJoined:
+    """A worker is ready for hops."""
+
     place: Place
 
 
@@ -26,6 +28,8 @@ class WorkerLost:
 
 @dataclass(frozen=True)
 class HopSucceeded:
+    """A hop ended, and wrote its checkpoint."""
+
     attempt: str
     outcome: Outcome
     seconds: float  # of training or validation, without building and moving the model
@@ -33,6 +37,8 @@ class HopSucceeded:
 
 @dataclass(frozen=True)
 class HopRaised:
+    """A hop ended with an error, which fails its trial."""
+
     attempt: str
     error: str
     blame: Blame
@@ -49,7 +55,7 @@ class CheckpointUnread:
 
 @dataclass(frozen=True)
 class OutOfTime:
-    pass
+    """The search's time budget is spent."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,10 @@ class Nudged:
 
 @dataclass(frozen=True)
 class Steered:
-    """If the action cannot be taken, the scheduler raises a ConfigError, and changes nothing."""
+    """A user's action.
+
+    If the action cannot be taken, the scheduler raises a ConfigError, and changes nothing.
+    """
 
     action: Action
 

@@ -13,6 +13,8 @@ SearchStatus = Literal["running", "paused", "completed", "stopped", "failed"]
 
 
 class SearchState:
+    """All that the journal says of a search. Only `apply` changes it."""
+
     def __init__(self, created: SearchCreated) -> None:
         self.name = created.name
         self.created_at = created.at
@@ -40,7 +42,10 @@ class SearchState:
     def fold(
         cls, journal: Iterable[Event], state: "SearchState | None" = None
     ) -> "SearchState | None":
-        """`state` is the fold of the events before these, and is changed in place."""
+        """The state after these events; None if the search has not been created.
+
+        `state` is the fold of the events before these, and is changed in place.
+        """
         for event in journal:
             if isinstance(event, SearchCreated):
                 state = cls(event)
@@ -54,7 +59,7 @@ class SearchState:
 
     @property
     def has_work(self) -> bool:
-        """A paused search still stores the models of trials that have been stopped."""
+        """Whether it needs a driver. A paused search still stores the models of stopped trials."""
         if self.status == "paused":
             return any(trial.closed for trial in self.active.values())
         return self.status == "running"
@@ -126,6 +131,7 @@ class SearchState:
                 trial.reason = "unpromoted"  # until the searcher extends it
 
     def _all_epochs(self, trial: TrialRecord) -> int:
+        """The epochs at which a trial is complete."""
         return trial.target if trial.manual else max(trial.target, self.limits.num_epochs)
 
     def _create(self, event: events.TrialCreated) -> None:
@@ -253,7 +259,10 @@ class SearchState:
         self.failures.append(trial)
 
     def _settle(self, trial: TrialRecord) -> None:
-        """An ended trial needs no fallback, unless it started again and did not get as far."""
+        """Drops an ended trial's fallback, or goes back to it.
+
+        It goes back if the trial started again and did not get as far.
+        """
         if trial.fallback and (not trial.model or len(trial.epochs) < len(trial.fallback.epochs)):
             self._fall_back(trial, "It was stopped while it was training again from the start.")
         trial.fallback = trial.unextended_target = None
@@ -273,6 +282,7 @@ class SearchState:
 
 
 def _keep_fallback(trial: TrialRecord) -> None:
+    """Keeps a copy of the trial as it stands, to go back to if its extension fails."""
     trial.unextended_target = None
     if len(trial.epochs) > trial.inherited:
         trial.fallback = replace(trial, epochs=list(trial.epochs), current=Epoch(), fallback=None)

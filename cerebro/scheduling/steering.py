@@ -16,35 +16,45 @@ from cerebro.space.tree import Space
 
 @dataclass(frozen=True)
 class Pause:
-    """As for `Resume` and `Stop`, no trial means the whole search."""
+    """Pause a trial. As for `Resume` and `Stop`, no trial means the whole search."""
 
     trial: int | None = None
 
 
 @dataclass(frozen=True)
 class Resume:
+    """Let a paused trial or search go on."""
+
     trial: int | None = None
 
 
 @dataclass(frozen=True)
 class Stop:
+    """End a trial, or cancel the search."""
+
     trial: int | None = None
 
 
 @dataclass(frozen=True)
 class Prolong:
+    """Extend a trial by `epochs` more."""
+
     trial: int
     epochs: int
 
 
 @dataclass(frozen=True)
 class Add:
+    """Add a trial with these parameters. The others are drawn at random."""
+
     params: Any
     epochs: int | None = None
 
 
 @dataclass(frozen=True)
 class Clone:
+    """Copy a trial, with these parameters changed, and with or without its weights."""
+
     trial: int
     params: Any
     weights: bool = True
@@ -55,7 +65,10 @@ Action = Pause | Resume | Stop | Prolong | Add | Clone
 
 
 def events_of(action: Action, state: SearchState, space: Space) -> list[Event]:
-    """No events if things already are as asked. Raises a ConfigError if they cannot be."""
+    """The events that carry out an action.
+
+    No events if things already are as asked. Raises a ConfigError if they cannot be.
+    """
     match action:
         case Pause(None):
             found = _pause(state)
@@ -71,7 +84,7 @@ def events_of(action: Action, state: SearchState, space: Space) -> list[Event]:
 
 
 def releases(state: SearchState) -> list[Event]:
-    """What lets everything that is paused go on."""
+    """The events that let everything that is paused go on."""
     found: list[Event] = [
         events.TrialResumed(t.id, by_user=True) for t in state.trials if t.paused_by_user
     ]

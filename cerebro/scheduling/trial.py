@@ -33,6 +33,8 @@ class Origin:
 
 @dataclass
 class TrialRecord:
+    """One trial's state. `stage` is its next kind of hop, and `target` the epochs it is due."""
+
     id: int
     point: Point
     params: dict[str, Any]
@@ -118,7 +120,7 @@ class TrialRecord:
 
     @property
     def last_epoch(self) -> Epoch:
-        """An empty one, unless the trial has a score."""
+        """Its latest epoch; an empty one, unless the trial has a score."""
         return self.epochs[-1] if self.score is not None else Epoch()
 
     @property

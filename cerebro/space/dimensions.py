@@ -13,6 +13,8 @@ from cerebro.errors import ConfigError
 
 @dataclass(frozen=True)
 class Choice:
+    """The dimension that `hp_choice` makes: one of some options."""
+
     options: tuple[Any, ...]
 
     def at(self, unit: float) -> int:
@@ -61,6 +63,7 @@ class Range:
         return self.nearest(math.exp(value) if self.log else value)
 
     def unit_of(self, value: float) -> float:
+        """How far through the range `value` lies, from 0 to 1: the inverse of `at`."""
         start, end = self._ends()
         unit = ((math.log(value) if self.log else value) - start) / (end - start)
         return min(max(unit, 0.0), 1.0)
@@ -168,6 +171,7 @@ def _range(name: str, low: Any, high: Any, log: bool = False, q: float | None = 
 def _bounds(
     name: str, first: Any, second: Any, low: Any, high: Any, rest: str = ""
 ) -> tuple[float, float]:
+    """A logarithmic range's bounds, from two exponents or from `low` and `high`."""
     if first is None and second is None:
         return positive_number(f"{name}'s low", low), positive_number(f"{name}'s high", high)
     if low is not None or high is not None:
@@ -186,7 +190,10 @@ def _bounds(
 
 
 def _look_like_bounds(first: float, second: float) -> bool:
-    """Nobody means exponents that reach 10**10, or that start just above 10**0."""
+    """Whether two exponents were probably meant as the bounds themselves.
+
+    Nobody means exponents that reach 10**10, or that start just above 10**0.
+    """
     low, high = sorted((first, second))
     return high >= 10 or 0 < low <= 0.1 or (low >= 0 and high < 1) or (low > 0 and high == 1)
 

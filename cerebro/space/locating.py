@@ -41,8 +41,8 @@ def _branch(root: Choice, params: Mapping[Any, Any], current: int) -> int:
 
     def fit(index: int) -> tuple[int, int, bool]:
         option = root.options[index]
-        held = [_within(option[k], "", value) for k, value in params.items() if k in option]
-        return len(held), sum(found is not None for found in held), index == current
+        matches = [_within(option[k], "", value) for k, value in params.items() if k in option]
+        return len(matches), sum(found is not None for found in matches), index == current
 
     return max(range(len(root.options)), key=fit)
 
@@ -76,6 +76,7 @@ def _within(node: Any, path: str, value: Any) -> Point | None:
 
 
 def _given(node: Any, name: str, value: Any) -> Given:
+    """A value that the space does not hold, checked so that the journal can store it."""
     options = node.options if isinstance(node, Choice) else [node]
     if all(isinstance(option, Range) or _is_number(option) for option in options):
         return Given(finite_number(name, value))

@@ -43,7 +43,10 @@ class Space:
         return point
 
     def random_point(self, seed: int, trial: int) -> Point:
-        """Each dimension has its own stream, so adding one leaves the others' draws alone."""
+        """A trial's random point.
+
+        Each dimension has its own stream, so adding one leaves the others' draws alone.
+        """
         return self.point(
             lambda path, dim: dim.at(random.Random(derive_seed(seed, trial, path)).random())
         )
@@ -59,7 +62,7 @@ class Space:
         return _grid(self.root, "")
 
     def params(self, point: Point) -> dict[str, Any]:
-        """What the builder gets."""
+        """What the builder gets for a point."""
         return dict(_resolve(self.root, "", lambda path, _: point[path], point, False))
 
     def stored_params(self, point: Point) -> dict[str, Any]:
@@ -86,6 +89,7 @@ class Space:
 
 
 def children(node: Any, path: str) -> list[tuple[str, Any]]:
+    """The nodes directly inside `node`, each with its path."""
     items: Any
     if isinstance(node, Choice):
         items = enumerate(node.options)
@@ -123,6 +127,7 @@ def _grid(node: Any, path: str) -> list[Point]:
 def _resolve(
     node: Any, path: str, pick: Pick, given: Point, stored: bool, index: int | None = None
 ) -> Any:
+    """`node` with a value for each dimension, and if `stored`, as the journal holds it."""
     if isinstance(given.get(path), Given):
         return copy.deepcopy(given[path].value)
     if isinstance(node, Range):

@@ -21,7 +21,10 @@ _URI = re.compile(
 
 @dataclass(frozen=True)
 class Address:
-    """`path` is absolute, and safe to show. `options` are what else the URI held."""
+    """A parsed path or URI.
+
+    `path` is absolute, and safe to show. `options` are whatever else was in the URI.
+    """
 
     kind: str
     path: str
@@ -29,13 +32,14 @@ class Address:
 
     @property
     def volume(self) -> str:
-        """Equal for addresses that one connection reaches."""
+        """A name that is equal for addresses that one connection reaches."""
         if self.kind in ("hdfs", "abfs"):
             return f"{self.kind}://{self.path.split('/')[2].rpartition('@')[2]}"
         return self.kind
 
 
 def parse(name: str, value: Any) -> Address:
+    """The address of a path or a URI. `name` is the argument's, for errors."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ConfigError(f"{name} must be a path or a URI; got {value!r}.")
     text = os.fspath(value).removeprefix("file://")

@@ -17,12 +17,12 @@ class DamagedCheckpoint(Damaged):
 
 
 def read_checkpoint_file(
-    folder: SearchFolder, checkpoint: Checkpoint, file: str, held: Mapping[str, bytes]
+    folder: SearchFolder, checkpoint: Checkpoint, file: str, relayed: Mapping[str, bytes]
 ) -> bytes:
-    """One of its two files. `held` are those that travel through the driver, not the store."""
+    """One of a checkpoint's two files. `relayed` has those that came through the driver."""
     path, expected = folder.path(file), checkpoint.checksums[file]
     try:
-        content = verified(path, held[file] if file in held else folder.read(file), expected)
+        content = verified(path, relayed[file] if file in relayed else folder.read(file), expected)
     except Damaged as damage:
         raise DamagedCheckpoint(str(damage)) from None
     try:

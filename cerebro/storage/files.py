@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 class StoredFile:
-    """Opened when first read, and again after an error. Threads may share it."""
+    """A file to read at any offset, which threads may share.
+
+    It is opened when first read, and again after an error.
+    """
 
     def __init__(self, volume: Volume, path: str) -> None:
         self.path = path

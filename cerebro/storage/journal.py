@@ -28,9 +28,10 @@ class Bookmark(Position):
 
 
 class Journal:
-    """Each writer starts a segment of its own, so it never appends to a torn record.
+    """Reads and appends a search's events.
 
-    A segment's first line gives its format, and the number of lines in the segment before it.
+    Each writer starts a segment of its own, so it never appends to a torn record. A segment's first
+    line gives its format, and the number of lines in the segment before it.
     """
 
     def __init__(self, store: OpenStore, folder: str) -> None:
@@ -57,7 +58,7 @@ class Journal:
         return not mark.head or self._segments.start(len(mark.head)) == mark.head
 
     def append(self, batch: Sequence[Event]) -> None:
-        """The events are durable when this returns."""
+        """Adds the events, which are durable when this returns."""
         if not batch:
             return
         # An append that is cut short may or may not land, so its writer is never used again.
@@ -87,6 +88,7 @@ class Journal:
 
 
 def _events_in(chunk: Chunk, mark: Bookmark) -> Iterator[Event]:
+    """The events on a chunk's whole lines. `mark` moves past each."""
     if chunk.segment > mark.segment:
         mark.lines_before, mark.lines = mark.lines, 0
     mark.enter(chunk)

@@ -33,10 +33,11 @@ class LeaseFiles(Protocol):
 
 
 class Lease:
-    """Each claimant writes a file of its own, then lists the folder. One that is alone holds it.
+    """A lock made of files in one folder.
 
-    Of two that write at once, at least one sees the other. A file expires unless it is renewed,
-    and at once if its process is known to be dead. Ages are by the store's clock alone.
+    Each claimant writes a file of its own, then lists the folder. One that is alone has the lock.
+    Of two that write at once, at least one sees the other. A file expires unless it is renewed, and
+    at once if its process is known to be dead. Ages are by the store's clock alone.
     """
 
     def __init__(self, store: LeaseFiles, folder: str) -> None:
@@ -48,7 +49,7 @@ class Lease:
         self._released = threading.Event()
 
     def acquire(self, wait: bool) -> str | None:
-        """None if it is now held, or else who holds it."""
+        """Tries to take the lock. Returns None if it did, or else who has it."""
         _in_use.add(self._name)
         for attempt in range(10**9 if wait else 3):
             time.sleep(random.SystemRandom().uniform(0, min(attempt / 5, 5)))
@@ -61,17 +62,23 @@ class Lease:
         return holder
 
     def is_locked(self) -> bool:
-        """By anyone, going by this machine's clock."""
+        """Whether anyone has the lock, going by this machine's clock."""
         entries = self._store.entries(self._folder)
         return any(self._holder(entry.name, time.time() - entry.modified) for entry in entries)
 
     def check(self) -> None:
-        """Call it before each write: a holder that was suspended may have lost its place."""
+        """Renews the lease if that is overdue, and raises if it is lost.
+
+        Call it before each write: a holder that was suspended may have lost the lock.
+        """
         if time.time() - self._renewed > LIFE_S / 2:
             self._renew()
 
     def release(self) -> None:
-        """If the file cannot be deleted, this process passes over it, and for others it expires."""
+        """Gives up the lock.
+
+        If the file cannot be deleted, this process passes over it, and for others it expires.
+        """
         self._released.set()
         _in_use.discard(self._name)
         with self._renewing, suppress(StoreError):
@@ -101,6 +108,7 @@ class Lease:
         self._renewed = started
 
     def _rival(self) -> str | None:
+        """Who else has a live claim, if anyone. Expired claims are deleted on the way."""
         entries = {entry.name: entry for entry in self._store.entries(self._folder)}
         mine = entries.pop(self._name, None)
         if mine is None:
@@ -113,6 +121,7 @@ class Lease:
         return None
 
     def _holder(self, name: str, age: float) -> str | None:
+        """Who made the claim in this file; None if it is gone or has expired."""
         path = f"{self._folder}/{name}"
         content = self._store.read_if_present(path) if name.endswith(".json") else None
         if content is None:
@@ -130,7 +139,10 @@ class Lease:
 
 
 def _machine() -> str:
-    """Equal for processes that see the same process ids. Containers may share a host name."""
+    """A name that is equal for processes that see the same process ids.
+
+    The host's name would not do, since containers may share one.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

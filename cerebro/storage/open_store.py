@@ -1,4 +1,4 @@
-"""A store's folders, and the few file operations that the other rooms use."""
+"""A store's folders, and the few file operations that the other packages use."""
 
 import io
 import os
@@ -23,7 +23,10 @@ PathLike = str | os.PathLike[str]
 
 
 class OpenStore:
-    """`Store` has the arguments. Every operation is retried, and takes a whole path."""
+    """A store's paths and file operations.
+
+    `Store` has the arguments. Every operation is retried, and takes a whole path.
+    """
 
     def __init__(
         self,
@@ -162,7 +165,7 @@ class OpenStore:
 
     @contextmanager
     def lock(self, path: str, wait: bool = False) -> Iterator[str | None]:
-        """Hold `path`, and with it the folder that it is in, and yield None; or yield who does."""
+        """Locks `path`, and with it the folder that it is in. Yields None, or else who has it."""
         if isinstance(self.volume, LocalVolume):
             with self.volume.lock(path, wait) as holder:
                 yield holder
@@ -178,7 +181,10 @@ class OpenStore:
             lease.release()
 
     def is_locked(self, path: str) -> bool:
-        """Writes nothing, so it needs no right to, and keeps no claimant out."""
+        """Whether anyone has the lock.
+
+        It writes nothing, so it needs no right to, and keeps no claimant out.
+        """
         if isinstance(self.volume, LocalVolume):
             return self.volume.is_locked(path)
         return Lease(self, path).is_locked()

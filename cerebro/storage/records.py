@@ -50,7 +50,10 @@ class Codec:
                 return self._record(name, fields)
 
     def _record(self, name: str, fields: dict[str, Any]) -> Any:
-        """Frozen classes are slow to construct, so that is done only to check new fields."""
+        """The dataclass of that stored name, with these fields.
+
+        Frozen classes are slow to construct, so that is done only to check new fields.
+        """
         if name not in self._classes:
             raise UnknownName(name)
         kind, form = self._classes[name], (name, *fields)
@@ -67,11 +70,12 @@ class Codec:
 
 
 def _stored_name(kind: type) -> str:
-    """Its own, unless it was stored under another before it was renamed."""
+    """The name that a class is stored under: its own, or the one it had before it was renamed."""
     return str(getattr(kind, "stored_as", kind.__name__))
 
 
 def _tagged(value: Any) -> Any:
+    """`value` as plain JSON, with a tag on whatever JSON lacks."""
     if isinstance(value, float) and not math.isfinite(value):
         return {_TAG: "float", "text": str(value)}
     if isinstance(value, list):

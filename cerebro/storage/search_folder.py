@@ -19,7 +19,10 @@ _WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?
 
 @dataclass(frozen=True)
 class SearchFolder:
-    """Files in it go by their names relative to it, which is how the journal holds them."""
+    """A search's files, its journal and its lock.
+
+    Files in it go by their names relative to it, which is how the journal holds them.
+    """
 
     store: OpenStore
     name: str
@@ -65,7 +68,10 @@ class SearchFolder:
 
 
 def checkpoint_of(hop: Hop) -> Checkpoint:
-    """Each attempt writes new files, so a late one cannot harm those in use."""
+    """The names of the checkpoint that a hop writes.
+
+    Each attempt writes new files, so a late one cannot harm those in use.
+    """
     stem = f"trials/{hop.trial}/{hop.attempt}"
     return Checkpoint(f"{stem}.safetensors", f"{stem}.sidecar")
 

@@ -67,7 +67,7 @@ class SegmentWriter:
         return len(self._batches) >= BATCHES
 
     def append(self, batch: bytes) -> None:
-        """It is durable when this returns."""
+        """Adds a batch of lines, which is durable when this returns."""
         if self._store.is_local:
             self._store.append(_path(self._stem, 0), self._size, batch)
         else:
@@ -76,6 +76,7 @@ class SegmentWriter:
         self._size += len(batch)
 
     def close(self) -> None:
+        """Writes the joined copy, if the segment is several objects."""
         if len(self._batches) > 1:
             content = b"".join(self._batches)
             with suppress(StoreError):  # the batches are enough
@@ -130,7 +131,10 @@ class Segments:
                 yield from self._batches(number, several, *places.get(number, (0, 0)))
 
     def clear(self) -> None:
-        """A mark stands while the files go, so that no reader takes a part of them for all."""
+        """Deletes every segment.
+
+        A mark stands while the files go, so that no reader takes a part of them for all.
+        """
         names = [entry.name for entry in self._store.entries(self._folder)]
         mark = f"{self._folder}/{_CLEARING}"
         own = list(filter(_NAME.fullmatch, names))
@@ -141,7 +145,10 @@ class Segments:
             self._store.delete(mark)
 
     def _joined(self, number: int, size: int | None, file: int, offset: int) -> Chunk | None:
-        """None if there is no whole copy, or the reader is already among the batches."""
+        """What follows `offset` in a segment's joined copy.
+
+        None if there is no whole copy, or the reader is already among the batches.
+        """
         if size is None or (file != _JOINED and (file or offset)):
             return None
         path = _path(self._stem(number), _JOINED)
@@ -176,7 +183,10 @@ def _path(stem: str, file: int) -> str:
 
 
 def _fetched(fetch: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """Several at a time, after the first, which is all that some readers want."""
+    """`fetch` of each item, in order.
+
+    They are fetched several at a time, after the first, which is all that some readers want.
+    """
     yield from map(fetch, items[:1])
     for start in range(1, len(items), _READERS):
         with ThreadPoolExecutor(_READERS) as threads:

@@ -120,6 +120,7 @@ class HDFSStore(Store):
 
 
 def opened(store: Any) -> OpenStore:
+    """The `OpenStore` of a user's `store` argument."""
     if isinstance(store, str | os.PathLike):
         return OpenStore(store)
     if isinstance(store, Store):
@@ -130,6 +131,7 @@ def opened(store: Any) -> OpenStore:
 
 
 def _on_name_node(path: Any, host: str | None, port: int | None) -> str:
+    """The store's URI, with `host` and `port` in it."""
     uri = f"hdfs://{path}" if isinstance(path, str) and path.startswith("/") else path
     address = parse("prefix_path", uri)
     if address.kind != "hdfs":

@@ -93,7 +93,10 @@ class Binding:
         return self._signature(wires, nested(numbers) if routed else None, outputs)
 
     def _signature(self, labels: list[Wire], nesting: Any, outputs: list[Output]) -> Signature:
-        """Its columns lack what only binding needs, which may be large, or private."""
+        """The signature, with these wires of labels.
+
+        Its columns lack what only binding needs, which may be large, or private.
+        """
         wires = (*self._inputs, *labels, *self._weights)
         lean = {name: replace(c, classes=None, example=None) for name, c in self._columns.items()}
         weights = len(wires) - 1 if self._weights else None

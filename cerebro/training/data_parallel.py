@@ -18,6 +18,7 @@ from cerebro.training.trial_model import TrialModel
 
 
 def train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Findings:
+    """Trains on the share's partitions. Only the leader has findings."""
     share, parallel, model = hop.share, trial.estimator.data_parallel, trial.model
     assert share is not None
     if parallel is None:

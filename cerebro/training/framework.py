@@ -76,7 +76,7 @@ class Framework(ABC):
 
     @abstractmethod
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
-        """Those that `trial_model` would start from, found without getting ready to train."""
+        """The weights that `trial_model` would start from, found without getting ready to train."""
 
     @abstractmethod
     def load_model(self, artifact: ModelArtifact) -> Any:

@@ -58,7 +58,7 @@ def settings_of(names: Iterable[str]) -> list[GlobalState]:
 
 
 def packed(code: UserCode, names: Iterable[str]) -> PackedCode:
-    """With what the user's script has set in those frameworks."""
+    """The pickled code, with what the user's script has set in those frameworks."""
     registrations = [state for name in names if (state := named(name).registrations())]
     return code.packed(settings_of(names), registrations)
 
@@ -87,7 +87,7 @@ def predictor_of(artifact: ModelArtifact) -> Predictor:
 
 
 def portable(artifact: ModelArtifact) -> ModelArtifact:
-    """With its builder packed, so that it can be pickled for another process."""
+    """The artifact with its builder packed, so that it can be pickled for another process."""
     if artifact.rebuild is None:
         return artifact
     code = packed(artifact.rebuild.code(), [artifact.card.framework_name])

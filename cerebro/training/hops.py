@@ -62,7 +62,7 @@ def trained(model: TrialModel, hop: Hop, stopping: bool) -> Findings:
 
 
 def validate(trial: BuiltTrial, hop: Hop) -> Findings:
-    """The last of a pass also ends the epoch."""
+    """Validates on one partition. The last of a pass also ends the epoch."""
     model, progress = trial.model, trial.model.progress
     if hop.first:
         model.begin_validation()
@@ -104,7 +104,7 @@ BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
 
 
 def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
-    """The results over all partitions, on the last of them."""
+    """Validates on one partition. On the last, it gives the results over all of them."""
     if hop.first:
         trial.start_pass(training=False)
     trial.run(hop, hop.partition)
@@ -170,7 +170,7 @@ def _diverged(logs: Logs) -> bool:
 
 
 def _storable(value: Any) -> Any:
-    """As the journal can hold it, since callbacks may put anything in the logs."""
+    """A logged value as the journal can hold it, since callbacks may put anything in the logs."""
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, list) or hasattr(value, "__array__"):

@@ -95,7 +95,7 @@ class Trainer:
         return {"model": folder, "model_checksums": checksums(saved)}
 
     def _begin(self, hop: Hop, files: Files) -> BuiltTrial:
-        """A child also takes its parent's state."""
+        """Builds a trial. A child also takes its parent's state."""
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
         extras, freezes_others = _sidecar(hop.checkpoint, files).extras, False
@@ -110,7 +110,10 @@ class Trainer:
         return child
 
     def _resume(self, hop: Hop, files: Files) -> BuiltTrial:
-        """A trial that trained in an earlier run does not fail for what has changed since."""
+        """The trial, in the state of the hop's checkpoint.
+
+        A trial that trained in an earlier run does not fail for what has changed since.
+        """
         try:
             return self._restored(hop, files)
         except Exception as error:

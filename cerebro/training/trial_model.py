@@ -104,7 +104,7 @@ class TrialModel(ABC):
 
     @abstractmethod
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        """Of all that validation reports, "loss" included."""
+        """The shapes of all that validation reports, "loss" included."""
 
     def direction(self, metric: str) -> Mode | None:
         """Whether less or more of a metric is better, if that is certain."""
@@ -121,7 +121,7 @@ class TrialModel(ABC):
     @property
     @abstractmethod
     def rows(self) -> int:
-        """How many the pass has met so far."""
+        """How many rows the pass has met so far."""
 
     @abstractmethod
     def results(self, training: bool) -> Logs:
@@ -129,7 +129,7 @@ class TrialModel(ABC):
 
     @abstractmethod
     def replica(self) -> Replica:
-        """For one data-parallel epoch, from how the model now stands."""
+        """The model as it now stands, as a copy for one data-parallel epoch."""
 
     # Hooks. Any may set `progress.stop`, to end the training.
 
@@ -140,14 +140,17 @@ class TrialModel(ABC):
     def begin_validation(self) -> None: ...  # noqa: B027
 
     def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:  # noqa: B027
-        """It may add to `progress.logs`. A trial that has `diverged` gets no later hook."""
+        """Called after validation.
+
+        It may add to `progress.logs`. A trial that has `diverged` gets no later hook.
+        """
 
     def end_training(self, trained: bool) -> None:  # noqa: B027
         """`trained` is False for a trial that was stopped before its first epoch."""
 
     @property
     def written_files(self) -> list[str]:
-        """Those that its callbacks are known to write."""
+        """The files that its callbacks are known to write."""
         return []
 
     # The trained model

@@ -46,7 +46,7 @@ class Visit:
         return self._stored_rows <= self.loader.window_rows(self.view, self.batch_size)
 
     def count_rows(self) -> int:
-        """Under a filter they must be read to be counted, so call it before `windows` starts."""
+        """How many rows the view keeps. A filter has them read, so call it before `windows`."""
         if self.view.keeps_all:
             return self._stored_rows
         windows = self.loader.windows(self.view, self._partition, self.batch_size, None)

@@ -12,7 +12,7 @@ _NOTES = ("__firstlineno__", "__doc__")  # that a class's body stores
 
 
 def instructions(code: CodeType) -> list[Any]:
-    """Its parameters, steps and handlers, with no trace of where in a file it stands."""
+    """The code's parameters, steps and handlers, with no trace of where in a file it stands."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in _LAYOUT]
     notes = [n for n, s in enumerate(steps) if s.opname == "STORE_NAME" and s.argval in _NOTES]
     skipped = {*notes, *(n - 1 for n in notes)}

@@ -32,13 +32,16 @@ class UserCode:
         return self.space.params(point)
 
     def copy(self) -> "UserCode":
-        """With a space of its own, since training changes an optimizer that stands in one."""
+        """A copy with its own space, since training changes an optimizer that stands in one."""
         return UserCode(self.builder, copy.deepcopy(self.space))
 
     def packed(
         self, settings: Sequence[GlobalState] = (), registrations: Sequence[GlobalState] = ()
     ) -> "PackedCode":
-        """`registrations` hold the user's own classes, and so are pickled along with the code."""
+        """The code, pickled for another process.
+
+        `registrations` hold the user's own classes, and so are pickled along with the code.
+        """
         return PackedCode(pack((self, *registrations)), tuple(settings))
 
 
@@ -60,7 +63,7 @@ class PackedCode:
         return code
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "session" in state:  # format 1 held Keras's settings alone
+        if "session" in state:  # format 1 had Keras's settings alone
             state["settings"] = (state.pop("session"),)
         vars(self).update(state)
 

@@ -25,7 +25,7 @@ _PLAIN = (*_SCALARS, range, Decimal, PurePath, Enum, date, time, timedelta, np.d
 
 
 class Digest:
-    """Follows functions into their closures, globals and the user's own modules.
+    """The digest of a value. It follows functions into closures, globals and the user's modules.
 
     Objects count by their type and their state, whoever defined them. A library's code counts by
     its name, unless it is in `package`. Comments, docstrings, line numbers, file names and memory

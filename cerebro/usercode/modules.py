@@ -16,6 +16,7 @@ from types import CodeType, ModuleType
 
 @cache
 def is_library_file(file: str) -> bool:
+    """Whether a file belongs to Python, to an installed package or to Cerebro."""
     if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(Path(file).parts):
         return True
     if ".zip/" in file and ("/pyspark/" in file or "/py4j/" in file):  # as spark-submit has them
@@ -60,11 +61,15 @@ def is_own(module: object) -> bool:
 
 
 def is_own_name(module: str | None) -> bool:
-    """Also true of a notebook's cells, and of a file that was run but never imported."""
+    """Whether the module of this name is the user's.
+
+    Also true of a notebook's cells, and of a file that was run but never imported.
+    """
     return module in (None, "__main__") or module not in sys.modules or is_own(sys.modules[module])
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of every function and class inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def quiet_import() -> Iterator[None]:
-    """Its native code writes straight to descriptor 2, some of it before any setting is read.
+    """Hides what TensorFlow's native code prints while it is imported within the block.
 
-    That descriptor is shut meanwhile. What Python code says, such as the warnings of a user's
-    module, goes through a copy of it.
+    That code writes straight to descriptor 2, some of it before any setting is read, so the
+    descriptor is shut meanwhile. What Python code says, such as the warnings of a user's module,
+    goes through a copy of it.
     """
     if "tensorflow" in sys.modules or "keras" in sys.modules:
         yield

@@ -22,7 +22,7 @@ _REGISTRY_LOCK = threading.Lock()  # cloudpickle's list of modules is global
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names that cloudpickle erases, and notes them in `files`."""
+    """A pickler that keeps the file names which cloudpickle erases, and notes them in `files`."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
@@ -36,7 +36,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(value: Any) -> bytes:
-    """Source lines go along: tracebacks show them, and TensorFlow's AutoGraph needs them."""
+    """Pickles a value, with the user's own modules by value.
+
+    Source lines go along: tracebacks show them, and TensorFlow's AutoGraph needs them.
+    """
     stream = io.BytesIO()
     pickler = CodePickler(stream)
     try:
@@ -54,7 +57,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
-    """A new copy on each call, so that no closure or global is shared between copies."""
+    """What `pack` pickled: a new copy on each call, so copies share no closure or global."""
     python, sources, content = pickle.loads(packed)
     if python != sys.version_info[:2]:
         raise ConfigError(

@@ -23,7 +23,10 @@ _SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type
 
 
 def state_of(value: Any, own_attributes: Collection[str] | None) -> Any:
-    """`own_attributes` is None unless the user's code defines the class, or derives it."""
+    """What tells an object from others of its type.
+
+    `own_attributes` is None unless the user's code defines the class, or derives it.
+    """
     kind = type(value)
     libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
     # Workers seed the shared generators, which `from random import shuffle` brings along.
@@ -72,7 +75,10 @@ def _array(array: Any) -> Any:
 
 
 def _keras_object(value: Any, own_attributes: Collection[str]) -> Any:
-    """Its config names functions and classes, so the objects that hold their code go with it."""
+    """The state of a layer, a model or another of Keras's objects.
+
+    Its config names functions and classes, so the objects that hold their code go with it.
+    """
     config = None
     with suppress(NotImplementedError):  # a subclass need not have one
         config = value.get_config()
@@ -98,7 +104,7 @@ def _keras_object(value: Any, own_attributes: Collection[str]) -> Any:
 
 
 def _renamed(config: Any) -> Any:
-    """With "dense_7" as, say, "dense 2": automatic names depend on what was made before."""
+    """`config` with "dense_7" as, say, "dense 2": automatic names depend on what came before."""
     names = dict.fromkeys(_names(config))
     numbered = {name: re.sub(r"(_\d+)?$", "", name) + f" {n}" for n, name in enumerate(names)}
 

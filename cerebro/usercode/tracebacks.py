@@ -16,6 +16,7 @@ _OURS = (f"{Path(__file__).parent.parent}{os.sep}", contextlib.__file__)
 
 
 def users_traceback(error: BaseException) -> str:
+    """The error's traceback, without Cerebro's frames unless it has no others."""
     report = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
     if theirs:

@@ -14,7 +14,10 @@ Extent = tuple[int, int, int]
 
 
 class DiskCache:
-    """When full, it keeps what it has. Epochs read in cycles, so evicting would never hit."""
+    """Ranges of remote files, kept in one scratch file of at most `capacity` bytes.
+
+    When full, it keeps what it has. Epochs read in cycles, so evicting would never hit.
+    """
 
     def __init__(self, scratch: IO[bytes], capacity: int) -> None:
         self._descriptor = scratch.fileno()
@@ -25,6 +28,7 @@ class DiskCache:
         weakref.finalize(self, scratch.close)
 
     def read(self, file: StoredFile, offset: int, length: int) -> bytes:
+        """These bytes of the file. Only the parts that are not cached are fetched."""
         parts, end = [], offset + length
         while offset < end:
             with self._lock:

@@ -13,6 +13,7 @@ _TYPES = {
 
 
 def keys_in(file: str) -> dict[str, str | None]:
+    """The columns that a file's path gives, with their values as text."""
     pairs = (part.partition("=") for part in file.split("/")[:-1])
     return {unquote(k): None if v == _NULL else unquote(v) for k, equals, v in pairs if equals}
 

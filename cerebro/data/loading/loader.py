@@ -18,7 +18,7 @@ from cerebro.data.loading.reader import BLOCK_BYTES, ArrowReader, Span
 from cerebro.data.prepare.shuffling import scrambled
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
-from cerebro.layout import Layout, SplitName
+from cerebro.layout import Layout, Partition, SplitName
 from cerebro.storage.open_store import OpenStore
 
 WINDOW_BYTES = 16 << 20
@@ -28,7 +28,7 @@ PartitionId = tuple[SplitName, int]
 
 @dataclass(frozen=True)
 class Block:
-    """What is left of `size` rows of a file, and a checksum of which those are."""
+    """The arrays that a view keeps of `size` rows of a file, and a checksum of which it kept."""
 
     size: int
     arrays: list[Array]
@@ -37,44 +37,49 @@ class Block:
 
 @dataclass(frozen=True)
 class Window:
-    """An array for each wire, and the order in which to take their rows."""
+    """Many batches of a partition: an array for each wire, and the order to take their rows in."""
 
     arrays: list[Array]
     order: Array
 
 
 class DataLoader:
-    """`waited` and `checksum` are of the latest pass over a partition."""
+    """Reads partitions as windows of arrays, with caching and reading ahead.
 
-    def __init__(self, store: OpenStore, layout: Layout, reading: ReadOptions) -> None:
+    `waited` and `checksum` are of the latest pass over a partition.
+    """
+
+    def __init__(self, store: OpenStore, layout: Layout, options: ReadOptions) -> None:
         self.layout = layout
         self.waited = 0.0
         self.checksum = 0
-        self._reading = reading
-        self._memory = MemoryCache[tuple[PartitionId, Span], list[Block]](reading.memory_bytes)
-        self._held: Collection[PartitionId] = ()
+        self._options = options
+        self._memory = MemoryCache[tuple[PartitionId, Span], list[Block]](options.memory_bytes)
+        self._owned: Collection[PartitionId] = ()
         self._spans: dict[PartitionId, list[Span]] = {}
-        self._readers = _readers(store, layout, reading)
+        self._readers = _readers(store, layout, options)
 
-    def keep_only(self, held: Collection[PartitionId]) -> None:
-        if held != self._held:
-            self._held = held
-            self._memory.keep_only(lambda key: key[0] in held)
+    def keep_only(self, owned: Collection[PartitionId]) -> None:
+        """Drops from memory the rows of every partition but these."""
+        if owned != self._owned:
+            self._owned = owned
+            self._memory.keep_only(lambda key: key[0] in owned)
 
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()
 
     def window_rows(self, view: View, batch_size: int) -> int:
+        """The rows in a full window: whole batches, of about `WINDOW_BYTES` in all."""
         return max(1, WINDOW_BYTES // view.row_bytes // batch_size) * batch_size
 
-    def filter_names(self, view: View, held: PartitionId) -> list[str]:
-        """Raises a DataError if the view's filter does not suit the table."""
-        first = self.layout.split(held[0]).partitions[held[1]][0]
-        return view.filter_names(self._readers[held[0]].schema(first.file))
+    def filter_names(self, view: View, partition_id: PartitionId) -> list[str]:
+        """The columns that the view's filter reads. Raises a DataError if it does not suit them."""
+        first = self._pieces(partition_id)[0]
+        return view.filter_names(self._readers[partition_id[0]].schema(first.file))
 
     def windows(
-        self, view: View, held: PartitionId, batch_size: int, seed: int | None
+        self, view: View, partition_id: PartitionId, batch_size: int, seed: int | None
     ) -> Generator[Window, None, None]:
         """Each kept row once, in whole batches but for the last. With no seed, in file order.
 
@@ -82,13 +87,13 @@ class DataLoader:
         does not depend on what is cached or on which thread read it.
         """
         started, self.checksum = time.perf_counter(), 0
-        rng, spans = np.random.default_rng(seed), self._spans_of(held)
+        rng, spans = np.random.default_rng(seed), self._spans_of(partition_id)
         if seed is not None:
             spans = [spans[number] for number in rng.permutation(len(spans))]
         first = rows = self.window_rows(view, batch_size)
         if sum(span.rows for span in spans) > rows:  # nothing trains until this one is read
             first = max(1, rows // 4 // batch_size) * batch_size
-        with closing(self._blocks(view, held, spans, first)) as blocks:
+        with closing(self._blocks(view, partition_id, spans, first)) as blocks:
             for arrays in _regrouped(map(self._counted, blocks), first, rows):
                 order = np.arange(len(arrays[0]), dtype="int32")
                 if seed is not None:
@@ -101,57 +106,66 @@ class DataLoader:
     def sample(self, view: View, partition: int, rows: int) -> list[Array]:
         """A few training rows, from this partition unless the view keeps none of it."""
         others = range(len(self.layout.train.partitions))
-        for held in (("train", number) for number in (partition, *others)):
-            names = self.filter_names(view, held)
-            for span in self._spans_of(held):
-                cached = self._memory.get(view.key, (held, span))
-                for block in cached or self._decoded(view, held, span, names):
+        for partition_id in (("train", number) for number in (partition, *others)):
+            names = self.filter_names(view, partition_id)
+            for span in self._spans_of(partition_id):
+                cached = self._memory.get(view.key, (partition_id, span))
+                for block in cached or self._decoded(view, partition_id, span, names):
                     if len(block.arrays[0]):
                         return [array[:rows] for array in block.arrays]
         return []
 
-    def _spans_of(self, held: PartitionId) -> list[Span]:
-        if held not in self._spans:
-            pieces = self.layout.split(held[0]).partitions[held[1]]
-            with ThreadPoolExecutor(self._reading.num_data_readers) as threads:
-                found = threads.map(self._readers[held[0]].spans, pieces)
-            self._spans[held] = [span for spans in found for span in spans]
-        return self._spans[held]
+    def _pieces(self, partition_id: PartitionId) -> Partition:
+        split, number = partition_id
+        return self.layout.split(split).partitions[number]
+
+    def _spans_of(self, partition_id: PartitionId) -> list[Span]:
+        if partition_id not in self._spans:
+            reader = self._readers[partition_id[0]]
+            with ThreadPoolExecutor(self._options.num_data_readers) as threads:
+                found = threads.map(reader.spans, self._pieces(partition_id))
+            self._spans[partition_id] = [span for spans in found for span in spans]
+        return self._spans[partition_id]
 
     def _blocks(
-        self, view: View, held: PartitionId, spans: list[Span], first: int
+        self, view: View, partition_id: PartitionId, spans: list[Span], first: int
     ) -> Generator[Block, None, None]:
-        cached = [self._memory.get(view.key, (held, span)) for span in spans]
-        names = [] if all(cached) else self.filter_names(view, held)
+        cached = [self._memory.get(view.key, (partition_id, span)) for span in spans]
+        names = [] if all(cached) else self.filter_names(view, partition_id)
+        load = partial(self._loaded, view, partition_id)
         tasks = [
-            (span.rows, partial(iter, hit) if hit else partial(self._kept, view, held, span, names))
+            (span.rows, partial(iter, hit) if hit else partial(load, span, names))
             for span, hit in zip(spans, cached, strict=True)
         ]
-        ahead = 0 if all(cached) else self._reading.prefetch * _block_rows(view)
-        return read_ahead(tasks, ahead, self._reading.num_data_readers, first)
+        ahead = 0 if all(cached) else self._options.prefetch * _block_rows(view)
+        return read_ahead(tasks, ahead, self._options.num_data_readers, first)
 
-    def _kept(self, view: View, held: PartitionId, span: Span, names: list[str]) -> Iterator[Block]:
-        """Decodes a span, and keeps it if there is room."""
-        fits, blocks = self._memory.reserve(view.key, (held, span), span.rows * view.row_bytes), []
-        for block in self._decoded(view, held, span, names):
+    def _loaded(
+        self, view: View, partition_id: PartitionId, span: Span, names: list[str]
+    ) -> Iterator[Block]:
+        """Decodes a span, and caches it if there is room."""
+        fits = self._memory.reserve(view.key, (partition_id, span), span.rows * view.row_bytes)
+        blocks = []
+        for block in self._decoded(view, partition_id, span, names):
             if fits:
                 blocks.append(block)
             yield block
         if fits:
             rows = sum(len(block.arrays[0]) for block in blocks)
-            self._memory.put(view.key, (held, span), blocks, rows * view.row_bytes)
+            self._memory.put(view.key, (partition_id, span), blocks, rows * view.row_bytes)
 
     def _decoded(
-        self, view: View, held: PartitionId, span: Span, names: list[str]
+        self, view: View, partition_id: PartitionId, span: Span, names: list[str]
     ) -> Iterator[Block]:
-        column_request = list(dict.fromkeys([*view.names, *names]))
+        wanted = list(dict.fromkeys([*view.names, *names]))
         first = (zlib.crc32(f"{span.file} {span.group}".encode()) << 30) + span.start
-        for table in self._readers[held[0]].read(span, column_request, _block_rows(view)):
+        for table in self._readers[partition_id[0]].read(span, wanted, _block_rows(view)):
             arrays, kept = view.convert(table, names)
             yield Block(len(table), arrays, int(scrambled(kept + first).sum()))
             first += len(table)
 
     def _counted(self, block: Block) -> list[Array]:
+        """The block's arrays. Its rows are added to the pass's checksum."""
         self.checksum = (self.checksum + block.checksum) % 2**64
         return block.arrays
 
@@ -161,6 +175,7 @@ def _block_rows(view: View) -> int:
 
 
 def _regrouped(blocks: Iterable[list[Array]], first: int, rows: int) -> Iterator[list[Array]]:
+    """The blocks' rows as one window of `first` rows, and then windows of `rows`."""
     pending: list[list[Array]] = []
     room = first
     for arrays in blocks:
@@ -175,22 +190,22 @@ def _regrouped(blocks: Iterable[list[Array]], first: int, rows: int) -> Iterator
 
 
 def _joined(pending: list[list[Array]]) -> list[Array]:
-    """Empties `pending`, so that its blocks can be freed while the window is in use."""
+    """The blocks as one. It empties `pending`, so they can be freed while the window is in use."""
     joined = [p[0] if len(p) == 1 else np.concatenate(p) for p in zip(*pending, strict=True)]
     pending.clear()
     return joined
 
 
 def _readers(
-    store: OpenStore, layout: Layout, reading: ReadOptions
+    store: OpenStore, layout: Layout, options: ReadOptions
 ) -> dict[SplitName, ArrowReader]:
     splits: tuple[SplitName, ...] = ("train", "val")
-    if reading.reader == "petastorm":
+    if options.reader == "petastorm":
         from cerebro.data.loading.petastorm_reader import PetastormReader, Pools
 
-        pools = Pools(store, reading.data_readers_pool_type == "process", reading.disk_bytes)
+        pools = Pools(store, options.data_readers_pool_type == "process", options.disk_bytes)
         return {s: PetastormReader(store, layout.split(s), pools) for s in splits}
     cache = None
-    if reading.disk_bytes and not store.is_local:
-        cache = DiskCache(store.scratch_file(), reading.disk_bytes)
+    if options.disk_bytes and not store.is_local:
+        cache = DiskCache(store.scratch_file(), options.disk_bytes)
     return {s: ArrowReader.of(store, layout.split(s), cache) for s in splits}

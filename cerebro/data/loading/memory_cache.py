@@ -10,10 +10,11 @@ V = TypeVar("V")
 
 
 class MemoryCache(Generic[K, V]):
-    """Each entry belongs to a view, and makes room only by evicting those of other views.
+    """A cache of at most `capacity` bytes, which threads may share.
 
-    Epochs read in cycles. So a partition that is too large keeps a fixed part of itself here,
-    where evicting the oldest would never hit.
+    Each entry belongs to a view, and makes room only by evicting those of other views. Epochs read
+    in cycles. So a partition that is too large keeps a fixed part of itself here, where evicting
+    the oldest would never hit.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -29,7 +30,7 @@ class MemoryCache(Generic[K, V]):
             return entries.get(key, (0, None))[1]
 
     def reserve(self, view: Hashable, key: K, size: int) -> bool:
-        """Whether there is room, which is then held until `put`."""
+        """Whether there is room, which is then set aside until `put`."""
         with self._lock:
             own = self._views.setdefault(view, {})
             self.used -= own.pop(key, (0, None))[0]
@@ -47,8 +48,8 @@ class MemoryCache(Generic[K, V]):
             with self._lock:
                 self._views[view][key] = size, value
 
-    def keep_only(self, column_request: Callable[[K], bool]) -> None:
+    def keep_only(self, wanted: Callable[[K], bool]) -> None:
         with self._lock:
             for entries in self._views.values():
-                for key in [key for key in entries if not column_request(key)]:
+                for key in [key for key in entries if not wanted(key)]:
                     self.used -= entries.pop(key)[0]

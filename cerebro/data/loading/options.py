@@ -10,6 +10,8 @@ from cerebro.errors import ConfigError
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """A backend's arguments about reading: the reader, its threads and its caches."""
+
     reader: Literal["arrow", "petastorm"] = "arrow"
     prefetch: int = 8
     num_data_readers: int = 10

@@ -36,7 +36,7 @@ warnings.filterwarnings("ignore", category=FutureWarning, module=f"petastorm|{__
 
 
 class PetastormReader(ArrowReader):
-    """It holds a whole row group at a time, as Petastorm does."""
+    """An `ArrowReader` whose row groups Petastorm fetches. Each is in memory whole."""
 
     def __init__(self, store: OpenStore, split: Split, pools: "Pools") -> None:
         super().__init__(store, split.folder, split.keys, versions=split.files or {})
@@ -71,7 +71,10 @@ class PetastormReader(ArrowReader):
 
 
 class Pools:
-    """A pool of one for each reading thread, since a pool cannot be shared between threads."""
+    """Petastorm's pools of readers, and its disk cache.
+
+    Each reading thread takes a pool of one, since a pool cannot be shared between threads.
+    """
 
     def __init__(self, store: OpenStore, in_processes: bool, disk_bytes: int) -> None:
         self._store = store
@@ -119,7 +122,10 @@ class Pools:
 
 
 class _Worker(WorkerBase):  # type: ignore[misc]
-    """Errors are sent as results, because one that is raised ends the pool."""
+    """Reads one row group, in one of Petastorm's pools.
+
+    Errors are sent as results, because one that is raised ends the pool.
+    """
 
     def process(self, path: str, group: int, names: list[str]) -> None:
         files = _Files(self.args)
@@ -166,7 +172,10 @@ class _Files(FileSystem):  # type: ignore[misc]
 
 
 class _Watch:
-    """Takes a ventilator's place, which a pool asks while it waits: it would wait for ever."""
+    """Raises if a pool's process has died, since the pool itself would wait for ever.
+
+    It takes the place of Petastorm's ventilator, which a pool polls while it waits.
+    """
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool

@@ -8,6 +8,8 @@ from typing import Generic, Protocol, TypeVar
 
 
 class Sized(Protocol):
+    """An item that counts as `size` towards the limit on reading ahead."""
+
     @property
     def size(self) -> int: ...
 
@@ -45,6 +47,8 @@ def read_ahead(
 
 
 class _Readers(Generic[T]):
+    """What the reading threads and the consumer share: a queue for each task, and the limit."""
+
     def __init__(self, tasks: Sequence[Task[T]], ahead: int, first: int) -> None:
         starts = accumulate((size for size, _ in tasks), initial=0)
         self._queues = [deque[T | BaseException | None]() for _ in tasks]

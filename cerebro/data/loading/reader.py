@@ -41,13 +41,18 @@ class Span:
 
 
 class _Footer(NamedTuple):
+    """An open Parquet file, with what its footer says."""
+
     file: StoredFile
     metadata: Any
     schema: pa.Schema
 
 
 class ArrowReader:
-    """Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it."""
+    """Reads the Parquet files in one folder as small Arrow tables.
+
+    Hive's keys come out as columns, and Petastorm's cells decoded. Threads may share it.
+    """
 
     def __init__(
         self,
@@ -70,7 +75,7 @@ class ArrowReader:
         return ArrowReader(store, split.folder, split.keys, cache, split.files or {})
 
     def schema(self, file: str) -> pa.Schema:
-        """With encoded columns as they are stored."""
+        """A file's columns and Hive's keys. Encoded columns have the types that are stored."""
         own = self._footer(file).schema
         keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in own.names]
         return pa.schema([*own, *keys], own.metadata)
@@ -79,6 +84,7 @@ class ArrowReader:
         return Piece(file, 0, self._footer(file).metadata.num_rows)
 
     def spans(self, piece: Piece) -> list[Span]:
+        """The piece, cut at the ends of row groups."""
         metadata, spans, first = self._footer(piece.file).metadata, [], 0
         if metadata.num_rows < piece.stop:
             raise changed(f"{self.folder}/{piece.file}")
@@ -112,10 +118,11 @@ class ArrowReader:
         )
 
     def close(self) -> None:
-        """Stop whatever works for it."""
+        """Stops any threads or processes that read for it."""
 
     @cached_property
     def encoded(self) -> dict[str, unischema.Encoded]:
+        """The columns whose cells Petastorm encoded, by name."""
         path = f"{self.folder}/{unischema.METADATA}"
         metadata = self.store.read_if_present(path)
         return unischema.encoded_columns(metadata, path) if metadata else {}
@@ -142,11 +149,13 @@ class ArrowReader:
             yield pa.Table.from_batches([batch])
 
     def _block_rows(self, span: Span, names: list[str]) -> int:
+        """How many rows of these columns take about `BLOCK_BYTES`."""
         group = self._footer(span.file).metadata.row_group(span.group)
         size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in _chunks(group, names))
         return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
 
     def _completed(self, table: pa.Table, file: str, names: Sequence[str]) -> pa.Table:
+        """The named columns: decoded, taken from the file's path, or else null."""
         keys, present, columns = hive.keys_in(file), set(table.schema.names), []
         for name in names:
             if name in present:
@@ -188,13 +197,10 @@ class ArrowReader:
 
 
 def _chunks(group: Any, names: list[str]) -> list[Any]:
+    """The metadata of a row group's column chunks, for these columns and those inside them."""
     chunks = map(group.column, range(group.num_columns))
-    column_request, inside = set(names), tuple(f"{name}." for name in names)
-    return [
-        c
-        for c in chunks
-        if c.path_in_schema in column_request or c.path_in_schema.startswith(inside)
-    ]
+    wanted, inside = set(names), tuple(f"{name}." for name in names)
+    return [c for c in chunks if c.path_in_schema in wanted or c.path_in_schema.startswith(inside)]
 
 
 def _ranges(chunks: list[Any]) -> list[tuple[int, int]]:

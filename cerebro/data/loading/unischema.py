@@ -50,7 +50,7 @@ class Encoded:
 
 
 def encoded_columns(metadata: bytes, path: str) -> dict[str, Encoded]:
-    """From the content of a `_common_metadata` file; none if Petastorm did not write it."""
+    """The encoded columns that a `_common_metadata` file lists; none unless Petastorm wrote it."""
     try:
         pickled = (pq.read_metadata(pa.BufferReader(metadata)).metadata or {}).get(_KEY)
         if pickled is None:
@@ -75,7 +75,7 @@ class _Inert:
 
 
 class _Field(tuple[Any, ...]):
-    """Name, dtype, shape, codec and whether it may be null."""
+    """Stands in for a `UnischemaField`: name, dtype, shape, codec and whether it may be null."""
 
     def __new__(cls, *values: Any) -> "_Field":
         return super().__new__(cls, values)
@@ -86,6 +86,8 @@ def _reconstruct(kind: type, base: type, state: Any) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads Petastorm's schema as stand-ins, and refuses any class that a schema does not need."""
+
     def find_class(self, module: str, name: str) -> Any:
         found = _OLD_MODULES.get(module, module), name
         if found in _INERT:
@@ -121,6 +123,7 @@ def _image(cell: bytes) -> Array:
 
 
 def _column(cells: list[Array | None]) -> pa.Array:
+    """The arrays as one column of nested lists."""
     present = [cell for cell in cells if cell is not None]
     if not present:
         return pa.nulls(len(cells))

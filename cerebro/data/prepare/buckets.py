@@ -1,6 +1,6 @@
-"""From rows that know their places to the files that hold them in that order.
+"""Sorting rows into files, once each row has its position in the shuffled order.
 
-The first places are for validation. A bucket is a run of places that fits in memory.
+The first positions are for validation. A bucket is a run of positions that fits in memory.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,11 +21,14 @@ POSITION = "cerebro_place_"
 
 
 class Buckets:
-    """A bucket goes by its first place. `files` has those of each file."""
+    """The division of the positions into files, and of each file into buckets.
+
+    A bucket is known by its first position. `files` has the buckets of each file's path.
+    """
 
     def __init__(
         self,
-        preparation: PrepareOptions,
+        options: PrepareOptions,
         measures: Measures,
         val_rows: int,
         train_folder: str,
@@ -33,14 +36,14 @@ class Buckets:
         bucket_bytes: int,
     ) -> None:
         rows, size, _ = measures
-        step = max(1, max(bucket_bytes, preparation.row_group_bytes) * rows // size)
+        step = max(1, max(bucket_bytes, options.row_group_bytes) * rows // size)
         self.files = {
             f"{folder}/{part_name(part)}": range(first + start, first + stop, step)
             for folder, first, count in (
                 (val_folder, 0, val_rows),
                 (train_folder, val_rows, rows - val_rows),
             )
-            for part, (start, stop) in enumerate(pairwise(even_cuts(count, preparation.partitions)))
+            for part, (start, stop) in enumerate(pairwise(even_cuts(count, options.partitions)))
         }
 
     def cut(self, table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
@@ -54,10 +57,11 @@ class Buckets:
 
 
 def write_buckets(
-    store: OpenStore, path: str, buckets: Iterable[pa.Table], preparation: PrepareOptions
+    store: OpenStore, path: str, buckets: Iterable[pa.Table], options: PrepareOptions
 ) -> FileVersion:
+    """Writes these buckets as one Parquet file, with the rows of each in order of position."""
     tables = (_in_order(bucket).drop_columns([POSITION]) for bucket in buckets)
-    return write_parquet(store, path, tables, preparation)
+    return write_parquet(store, path, tables, options)
 
 
 def flags_of(table: pa.Table, name: str) -> Array:

@@ -1,6 +1,6 @@
 """Handing tables from many tasks to many others, through one file in the store for each sender.
 
-So an engine runs a task for each sender and each receiver, and not one for each pair.
+So a cluster runs a task for each sender and each receiver, and not one for each pair.
 """
 
 from collections import defaultdict
@@ -17,6 +17,8 @@ _READERS = 8
 
 
 class Parcel(NamedTuple):
+    """Where one table for one receiver lies, within its sender's file."""
+
     receiver: int
     rows: int
     path: str
@@ -25,7 +27,7 @@ class Parcel(NamedTuple):
 
 
 def post(store: OpenStore, path: str, tables: Iterable[tuple[int, pa.Table]]) -> list[Parcel]:
-    """Each table comes after the number of its receiver."""
+    """Writes a sender's tables to one file. Each is paired with the number of its receiver."""
     with store.scratch_file() as file:
         spill = Spill(file)
         parcels = [Parcel(to, len(table), path, *spill.add(to, table)) for to, table in tables]
@@ -43,6 +45,8 @@ def by_receiver(posted: Iterable[list[Parcel]]) -> dict[int, list[Parcel]]:
 
 
 def receive(store: OpenStore, parcels: list[Parcel]) -> pa.Table:
+    """Reads a receiver's parcels, as one table."""
+
     def read(parcel: Parcel) -> pa.Table:
         content = store.open(parcel.path).read(parcel.start, parcel.size)
         return pa.ipc.open_stream(content).read_all()

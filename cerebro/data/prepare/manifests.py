@@ -10,7 +10,10 @@ from cerebro.storage.open_store import OpenStore
 
 @dataclass(frozen=True)
 class Manifest:
-    """It is not `whole` while its files are being replaced. Format 1 has no `versions`."""
+    """The files that Cerebro wrote in one folder.
+
+    It is not `whole` while its files are being replaced. Format 1 has no `versions`.
+    """
 
     files: list[str] = field(default_factory=list)
     whole: bool = False
@@ -22,7 +25,7 @@ class Manifest:
 
     @classmethod
     def read(cls, store: OpenStore, folder: str) -> "Manifest":
-        """An empty one, for a folder that has none."""
+        """The folder's manifest; an empty one if it has none."""
         path = cls.path(folder)
         if (content := store.read_if_present(path)) is None:
             return cls()

@@ -50,13 +50,16 @@ def balance(rows: dict[str, int], parts: int) -> tuple[Partition, ...]:
 
 
 def data_files(store: OpenStore, folder: str) -> list[str]:
-    """As in Spark, names that start with a dot or an underscore are not data."""
+    """The files under a folder. As in Spark, a name that starts with "." or "_" is not data."""
     files = store.files(folder)
     return [f for f in files if not any(part.startswith((".", "_")) for part in f.split("/"))]
 
 
 def scan(store: OpenStore, folder: str, parts: int) -> Split:
-    """Reads each file's footer, and its two ends for the digest, but not the rows between."""
+    """The folder's files as a `Split` of at most `parts` partitions.
+
+    It reads each file's footer, and its two ends for the digest, but not the rows between.
+    """
     files, reader = data_files(store, folder), ArrowReader(store, folder, {}, versions={})
 
     def inspect(file: str) -> tuple[int, bytes, FileVersion]:
@@ -80,7 +83,7 @@ def scan(store: OpenStore, folder: str, parts: int) -> Split:
 
 
 def identified(store: OpenStore, split: Split, known: Mapping[str, FileVersion], run: Map) -> Split:
-    """With every file's checksum. A file that is as it was when it became `known` is not read."""
+    """`split`, with every file's checksum. A file that is unchanged since `known` is not read."""
     folder, versions, unread = store.absolute(split.folder), dict(split.files or {}), []
     for file, now in versions.items():
         then = known.get(file)
@@ -98,7 +101,10 @@ def identified(store: OpenStore, split: Split, known: Mapping[str, FileVersion],
 
 
 def require_unchanged(store: OpenStore, layout: Layout, run: Map, by_times: bool = True) -> Layout:
-    """`layout`, with the times that its files have now. Unless `by_times`, all are read."""
+    """Refuses files that have changed, and returns `layout` with the times that they have now.
+
+    With `by_times`, a file whose size, ends and time are the same is not read whole.
+    """
 
     def checked(split: Split) -> Split:
         folder, then = store.absolute(split.folder), split.files or {}

@@ -23,6 +23,8 @@ Staged = dict[str, dict[str, FileVersion]]
 
 
 class RowCounts(NamedTuple):
+    """How many rows were prepared for training and for validation."""
+
     train_rows: int
     val_rows: int
 
@@ -39,12 +41,12 @@ class PreparedData:
     val: str
     cache: bool = False
 
-    def write(self, source: Source, preparation: PrepareOptions) -> None:
-        """The earlier data stays until all of the new is written."""
+    def write(self, source: Source, options: PrepareOptions) -> None:
+        """Prepares the source's rows. The earlier data stays until all of the new is written."""
         with self._locked():
-            self._replace(source, preparation)
+            self._replace(source, options)
 
-    def ensure(self, source: Source, preparation: PrepareOptions, run: Map) -> tuple[Split, Split]:
+    def ensure(self, source: Source, options: PrepareOptions, run: Map) -> tuple[Split, Split]:
         """The splits of a cache, which is written first unless it is there and whole."""
         with self._locked():
             try:
@@ -52,11 +54,11 @@ class PreparedData:
                     return self.splits(1, run)
             except (Damaged, DamagedData) as damage:
                 _log.warning("The table is prepared again. %s", getattr(damage, "cause", damage))
-            self._replace(source, preparation)
+            self._replace(source, options)
             return self.splits(1, run)
 
     def splits(self, workers: int, run: Map | None = None) -> tuple[Split, Split]:
-        """As many partitions as were prepared, and at least one for each worker.
+        """The two splits, with as many partitions as were prepared, and at least one a worker.
 
         With `run`, each file gets its checksum. It reads those that the manifest does not know.
         """
@@ -78,7 +80,7 @@ class PreparedData:
         return splits[0], splits[1]
 
     def distrust(self) -> None:
-        """A cache was found damaged, so the next search that needs it must look again."""
+        """Marks a cache as damaged, so that the next search that needs it must look again."""
         self.store.delete(Manifest.path(self.train))
 
     @property
@@ -99,7 +101,10 @@ class PreparedData:
             raise DamagedData(str(damage), "Call prepare_data again.") from None
 
     def _require_as_written(self, folder: str, split: Split, manifest: Manifest) -> None:
-        """Outside a cache, a sound file of another size is one that the user has put there."""
+        """Refuses files that differ from the manifest.
+
+        Outside a cache, a sound file of another size is one that the user has put there.
+        """
         found, written = split.files or {}, manifest.versions
         for name in sorted(found.keys() | written.keys()) if written else ():
             now, then = found.get(name), written.get(name)
@@ -114,12 +119,12 @@ class PreparedData:
                     "manifest.",
                 )
 
-    def _replace(self, source: Source, preparation: PrepareOptions) -> None:
+    def _replace(self, source: Source, options: PrepareOptions) -> None:
         store, earlier = self.store, {folder: self._own_files(folder) for folder in self._folders}
         try:
-            if not self.cache and self._holds_in_format_1(source, preparation):
+            if not self.cache and self._holds_in_format_1(source, options):
                 return
-            staged = self._staged(source, preparation)
+            staged = self._staged(source, options)
             for folder, files in staged.items():
                 Manifest(sorted({*earlier[folder], *files})).write(store, folder)
             for folder, files in staged.items():
@@ -133,16 +138,16 @@ class PreparedData:
         finally:
             self._clear_staging()
 
-    def _staged(self, source: Source, preparation: PrepareOptions) -> Staged:
+    def _staged(self, source: Source, options: PrepareOptions) -> Staged:
         self._clear_staging()
-        written = source.write(preparation, *(f"{folder}/{_STAGING}" for folder in self._folders))
+        written = source.write(options, *(f"{folder}/{_STAGING}" for folder in self._folders))
         staged: Staged = {folder: {} for folder in self._folders}
         for path, version in written.items():
             folder, _, file = path.rpartition(f"/{_STAGING}/")
             staged[folder][file] = version
         return staged
 
-    def _holds_in_format_1(self, source: Source, preparation: PrepareOptions) -> bool:
+    def _holds_in_format_1(self, source: Source, options: PrepareOptions) -> bool:
         """Whether these very rows are here, without the checksums that would change their bytes.
 
         They then stay, so that a script which prepares and searches resumes after an upgrade.
@@ -153,7 +158,7 @@ class PreparedData:
             return False
         if not all(manifest.whole and not manifest.versions for manifest in manifests):
             return False
-        staged = self._staged(source, replace(preparation, page_checksums=False))
+        staged = self._staged(source, replace(options, page_checksums=False))
         return all(
             sorted(files) == data_files(self.store, folder)
             and all(stored_version(self.store, f"{folder}/{f}") == files[f] for f in files)
@@ -169,7 +174,10 @@ class PreparedData:
         return replace(version, modified=entry.modified) if entry else version
 
     def _own_files(self, folder: str) -> list[str]:
-        """Refuses a folder that has others. Where the manifest cannot say, their names do."""
+        """The folder's data files. It refuses a folder with any that Cerebro did not write.
+
+        Where the manifest cannot say which those are, their names do.
+        """
         files = data_files(self.store, folder)
         own = list(filter(is_part_name, files))
         with suppress(Damaged):

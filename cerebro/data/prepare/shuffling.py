@@ -17,18 +17,18 @@ def scrambled(numbers: Array) -> Array:
 
 
 def shuffled_positions(rows: Array, count: int, seed: int) -> Array:
-    """Where these rows go in a seeded permutation of `count`, which is never held whole.
+    """Where these rows go in a seeded permutation of `count`, which is never built whole.
 
     A Feistel network permutes a power of four. What lands beyond `count` goes round again.
     """
     bits = np.uint64(max(2, ((count - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
     keys = [np.uint64(derive_seed(seed, turn) << 32) for turn in range(_ROUNDS)]
-    places, pending = rows.astype("uint64"), np.arange(len(rows))
+    positions, pending = rows.astype("uint64"), np.arange(len(rows))
     while len(pending):
-        left, right = places[pending] >> bits, places[pending] & mask
+        left, right = positions[pending] >> bits, positions[pending] & mask
         for key in keys:
             left, right = right, left ^ (scrambled(right ^ key) & mask)
-        places[pending] = (left << bits) | right
-        pending = pending[places[pending] >= count]
-    return places.astype("int64")
+        positions[pending] = (left << bits) | right
+        pending = pending[positions[pending] >= count]
+    return positions.astype("int64")

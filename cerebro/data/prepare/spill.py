@@ -14,7 +14,7 @@ class Spill:
         self._extents: dict[int, list[tuple[int, int]]] = {}
 
     def add(self, number: int, table: pa.Table) -> tuple[int, int]:
-        """Returns where in the file it starts, and its size."""
+        """Appends a table under `number`. Returns where in the file it starts, and its size."""
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)

@@ -19,14 +19,14 @@ _SAMPLED_BYTES = 1 << 16
 
 
 def ends_of(read: Read, size: int) -> bytes:
-    """Its first and its last bytes, which include all of the footer."""
+    """A Parquet file's first and last bytes, which include all of its footer."""
     footer = int.from_bytes(read(max(size - 8, 0), 4), "little")
     head, tail = min(size, _SAMPLED_BYTES), min(size, _SAMPLED_BYTES + footer)
     return read(0, head) + read(size - tail, tail)
 
 
 def version_of(read: Read, size: int) -> FileVersion:
-    """Reads the whole file."""
+    """A file's size and checksums. It reads the whole file."""
     whole = xxhash.xxh3_64()
     for start in range(0, size, CHUNK):
         whole.update(read(start, min(CHUNK, size - start)))
@@ -34,7 +34,7 @@ def version_of(read: Read, size: int) -> FileVersion:
 
 
 def stored_version(store: OpenStore, path: str) -> FileVersion:
-    """Its time is taken first, so a change while it is read shows later."""
+    """The version of a stored file. Its time is taken first, so a change meanwhile shows later."""
     entry, file = store.entry(path), store.open(path)
     if entry is None:
         raise changed(path)
@@ -75,11 +75,11 @@ class PinnedFile(StoredFile):
             raise changed(self.path) from None
 
     def check(self) -> None:
-        """For after a library has read the file by its path."""
+        """Raises if the file has changed. It is for after a library has read it by its path."""
         self._is_still(self._version)
 
     def _is_still(self, version: FileVersion) -> bool:
-        """False if it has been written again, with the same content."""
+        """Whether the file is untouched; False if it was written again with the same content."""
         entry = self._store.entry(self.path)
         if entry and (entry.size, entry.modified) == (version.size, version.modified):
             return True

@@ -15,17 +15,17 @@ from cerebro.storage.open_store import OpenStore
 
 
 def write_parquet(
-    store: OpenStore, path: str, tables: Iterator[pa.Table], preparation: PrepareOptions
+    store: OpenStore, path: str, tables: Iterator[pa.Table], options: PrepareOptions
 ) -> FileVersion:
-    """It is staged on this machine, so that a failed upload can be tried again."""
+    """Writes the file, staging it on this machine so that a failed upload can be tried again."""
     first = next(tables)
-    options = (
-        {"write_page_checksum": True} if preparation.page_checksums and HAS_PAGE_CHECKSUMS else {}
+    checksums = (
+        {"write_page_checksum": True} if options.page_checksums and HAS_PAGE_CHECKSUMS else {}
     )
     with store.scratch_file() as file:
-        with pq.ParquetWriter(file, first.schema, **options) as writer:
+        with pq.ParquetWriter(file, first.schema, **checksums) as writer:
             for table in chain([first], tables):
-                groups = max(1, round(table.nbytes / preparation.row_group_bytes))
+                groups = max(1, round(table.nbytes / options.row_group_bytes))
                 writer.write_table(table, row_group_size=-(-len(table) // groups))
         store.write(path, file)
         size = file.seek(0, os.SEEK_END)
@@ -33,12 +33,12 @@ def write_parquet(
 
 
 def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
-    """Joined into tables of at least `size` bytes, but for the last."""
-    pending, held = [], 0
+    """The tables, joined into ones of at least `size` bytes, but for the last."""
+    pending, nbytes = [], 0
     for table in tables:
         pending.append(table)
-        if (held := held + table.nbytes) >= size:
+        if (nbytes := nbytes + table.nbytes) >= size:
             yield pa.concat_tables(pending)
-            pending, held = [], 0
+            pending, nbytes = [], 0
     if pending:
         yield pa.concat_tables(pending)

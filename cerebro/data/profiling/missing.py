@@ -16,6 +16,8 @@ _COMMANDS = ("error", "drop", "mean", "median", "mode")  # none is meant as text
 
 @dataclass(frozen=True)
 class Missing:
+    """A search's `missing` argument: a rule for all columns, or one for each named column."""
+
     default: Rule = "error"
     by_column: tuple[tuple[str, Rule], ...] = ()
 
@@ -34,7 +36,7 @@ class Missing:
 
 
 def _rule(given: Any, text: bool) -> Rule:
-    """Only a dict may fill with text, or a misspelt "drop" would become a value."""
+    """A checked rule. Only a dict may fill with text, or a misspelt "drop" would become a value."""
     if isinstance(given, str) and given.strip().lower() in _COMMANDS:
         text = False
     if isinstance(given, str) and (text or given in ("error", "drop")):

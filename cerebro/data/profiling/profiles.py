@@ -69,6 +69,7 @@ class Tally:
             self.gatherer.merge(other.gatherer)
 
     def conclude(self, rows: int, rule: Rule) -> Column:
+        """The `Column` of all `rows`, under its rule for missing values. Raises if unusable."""
         if self.problem:
             raise DataError(self.problem)
         shape = tuple(extent[1] if extent else 0 for extent in self.extents)
@@ -105,10 +106,10 @@ class Tally:
                 tally.whole = bool((values == np.rint(values)).all())
             if any(axis.places is not None for axis in cells.axes):  # sparse, with zeros unstored
                 tally.low, tally.high = min(tally.low, 0), max(tally.high, 0)
-        column_request = self.classes is not None and (
+        may_be_label = self.classes is not None and (
             values.dtype == object or (self.whole and tally.whole)
         )
-        tally.classes = _distinct(values, cells) if column_request else None
+        tally.classes = _distinct(values, cells) if may_be_label else None
         return tally
 
     def _absorb(self, other: "Tally") -> None:
@@ -129,6 +130,7 @@ class Tally:
             )
 
     def _unite(self, other: "Tally") -> None:
+        """Widens the type and the extents to cover `other`'s too."""
         dtypes = {dtype for dtype in (self.dtype, other.dtype) if dtype}
         text = dtypes & {"str", "bytes"}
         if len(self.extents) != len(other.extents) or (text and text != dtypes):
@@ -147,7 +149,7 @@ class Tally:
 def profile_partition(
     store: OpenStore, split: Split, partition: int, statistics: bool
 ) -> dict[str, Tally]:
-    """Of every column that the partition has."""
+    """A tally of every column that the partition has."""
     reader, tallies = ArrowReader.of(store, split), dict[str, Tally]()
     for piece in split.partitions[partition]:
         names = Counter(reader.schema(piece.file).names)
@@ -164,7 +166,7 @@ def profile_partition(
 
 
 def conclude(layout: Layout, profiles: Iterable[dict[str, Tally]], missing: Missing) -> Layout:
-    """`layout` with its columns, from the surveys of its partitions, training ones first."""
+    """`layout` with its columns, from the profiles of its partitions, training ones first."""
     totals: dict[str, Tally] = {}
     for profile in profiles:
         for name, tally in profile.items():
@@ -191,7 +193,10 @@ def column_in(layout: Layout, name: str) -> Column:
 
 
 def usable_columns(layout: Layout, names: Iterable[str], filtered: bool) -> dict[str, Column]:
-    """If the rows will be `filtered`, those with missing values may never be met."""
+    """The named columns. It refuses one whose missing values are neither dropped nor filled.
+
+    If the rows will be `filtered` it does not, since those with missing values may never be met.
+    """
     columns = {name: column_in(layout, name) for name in names}
     for name, column in columns.items():
         if column.missing and not (filtered or column.drop or column.fill is not None):
@@ -200,6 +205,7 @@ def usable_columns(layout: Layout, names: Iterable[str], filtered: bool) -> dict
 
 
 def _filled(column: Column, fill: Rule) -> Column:
+    """The column, with its type, range and classes widened to take the fill value."""
     if column.is_text:
         fill = str(fill)
     elif isinstance(fill, str):
@@ -231,6 +237,7 @@ def _distinct(values: Array, cells: Cells) -> set[Any] | None:
 
 
 def _bounded(one: set[Any] | None, other: set[Any] | None) -> set[Any] | None:
+    """The union of two sets of classes; None if either is, or if it would be too large."""
     if one is None or other is None:
         return None
     if other <= one:

@@ -21,7 +21,10 @@ _WORD = re.compile(r"\S+", re.ASCII)  # as TextVectorization splits by default
 
 
 class Gatherer:
-    """Of values that are present. Those of two partitions merge into that of both."""
+    """Running statistics of the values that are present in one column.
+
+    Those of two partitions merge into that of both.
+    """
 
     def __init__(self) -> None:
         self._moments: tuple[Any, Any, Any] | None = None  # count, mean, sum of squares about it
@@ -56,14 +59,14 @@ class Gatherer:
             self._combine(*other._moments)
 
     def conclude(self, column: Column, rows: int) -> Statistics:
-        """A fill value counts wherever it will stand."""
+        """The statistics of all training `rows`. A fill value counts wherever it will stand."""
         mean = variance = None
         if self._moments and not self._uneven and not column.ragged:
             if column.fill is not None:
                 self._combine(rows - self._moments[0], column.fill, 0)
-            count, centre, squares = self._moments
+            count, means, squares = self._moments
             mean, variance = (
-                tuple(centre.tolist()),
+                tuple(means.tolist()),
                 tuple((squares / np.maximum(count, 1)).tolist()),
             )
         if not (column.is_text or column.whole):
@@ -92,7 +95,7 @@ class Gatherer:
         self._combine(count, mean, np.nansum((values - mean) ** 2, axis=0))
 
     def _combine(self, count: Any, mean: Any, squares: Any) -> None:
-        """Chan's update, which loses nothing to a large mean."""
+        """Adds other rows' moments, by Chan's update, which loses nothing to a large mean."""
         if self._moments is None:
             self._moments = count, mean, squares
         elif count.shape != self._moments[0].shape:

@@ -27,29 +27,32 @@ BUCKET_BYTES = 16 << 20
 
 
 class ArrowSource(source.Source):
-    """Each row is given a place, and spilled to the bucket that holds that place."""
+    """A table that this process reads. Each row is given a position, and spilled to its bucket."""
 
     def __init__(
         self,
         store: OpenStore,
         data: Any,
-        column_request: source.ColumnRequest,
+        request: source.ColumnRequest,
         through: OpenStore | None = None,
     ) -> None:
         """A path is read `through` that store's connection, if it is not `store`'s."""
         self._store = store
-        self._column_request = column_request
-        self._rows = open_rows(through or store, data, column_request)
+        self._request = request
+        self._rows = open_rows(through or store, data, request)
 
     def _digests(self) -> source.Digests:
-        """A column's own digest is of its rows' hashes, so other columns cannot sway it."""
+        """Reads every row.
+
+        A column's own digest is of its rows' hashes, so other columns cannot sway it.
+        """
         whole, count = hashlib.sha256(), 0
         own: dict[str, Any] = defaultdict(hashlib.sha256)
         kinds: dict[str, set[str]] = defaultdict(set)
         for table in self._rows.tables():
             count += len(table)
-            _absorb(whole, table)
-            for name in filter(self._column_request.requires, table.column_names):
+            _add_to_digest(whole, table)
+            for name in filter(self._request.requires, table.column_names):
                 own[name].update(column_hashes(table[name]).tobytes())
                 kinds[name].add(_kind(table[name].type))
         source.require_rows(count)
@@ -57,20 +60,20 @@ class ArrowSource(source.Source):
         return source.Digests(source.short_digest(columns), whole.hexdigest()[:16])
 
     def write(
-        self, preparation: source.PrepareOptions, train_folder: str, val_folder: str
+        self, options: source.PrepareOptions, train_folder: str, val_folder: str
     ) -> dict[str, FileVersion]:
-        measures, val_rows = self._measures, self._validation_rows(preparation.validation)
+        measures, val_rows = self._measures, self._validation_rows(options.validation)
         size = max(BUCKET_BYTES, math.isqrt(measures.nbytes << 16))  # keeps the scraps above 64 KiB
-        buckets = Buckets(preparation, measures, val_rows, train_folder, val_folder, size)
+        buckets = Buckets(options, measures, val_rows, train_folder, val_folder, size)
         written = {}
         with self._store.scratch_file() as scratch:
             spill = Spill(scratch)
-            for table in gathered(self._placed(preparation, val_rows), size):
+            for table in gathered(self._with_positions(options, val_rows), size):
                 for edge, scrap in buckets.cut(table):
                     spill.add(edge, scrap)
             for path, edges in buckets.files.items():
                 tables = (pa.concat_tables(spill.tables(edge)) for edge in edges)
-                written[path] = write_buckets(self._store, path, tables, preparation)
+                written[path] = write_buckets(self._store, path, tables, options)
         return written
 
     def close(self) -> None:
@@ -78,7 +81,7 @@ class ArrowSource(source.Source):
 
     @cached_property
     def _measures(self) -> Measures:
-        measures = measure(self._rows, self._column_request)
+        measures = measure(self._rows, self._request)
         source.require_rows(measures.rows)
         return measures
 
@@ -89,40 +92,42 @@ class ArrowSource(source.Source):
         counts = (count_flags(table, validation) for table in self._rows.tables())
         return source.marked_rows(validation, rows, counts)
 
-    def _placed(self, preparation: source.PrepareOptions, val_rows: int) -> Iterator[pa.Table]:
-        """With each row's place. The first `val_rows` places are for validation."""
-        (rows, _, schema), seed = self._measures, derive_seed(preparation.seed, "split")
+    def _with_positions(self, options: source.PrepareOptions, val_rows: int) -> Iterator[pa.Table]:
+        """The tables, with each row's position. The first `val_rows` are for validation."""
+        (rows, _, schema), seed = self._measures, derive_seed(options.seed, "split")
         seen = {True: 0, False: 0}
         for table in self._digested_tables():
-            places, marked = np.zeros(len(table), "int64"), np.zeros(len(table), bool)
+            positions, marked = np.zeros(len(table), "int64"), np.zeros(len(table), bool)
             sides = {False: (0, rows)}
-            if isinstance(preparation.validation, str):
-                marked = flags_of(table, preparation.validation) == 1
+            if isinstance(options.validation, str):
+                marked = flags_of(table, options.validation) == 1
                 sides = {True: (0, val_rows), False: (val_rows, rows - val_rows)}
             for side, (first, count) in sides.items():
                 numbers = seen[side] + np.arange((marked == side).sum())
                 seen[side] += len(numbers)
                 if seen[side] > count:
                     raise source.table_changed()
-                places[marked == side] = first + shuffled_positions(numbers, count, seed)
-            yield table.select(schema.names).cast(schema).append_column(POSITION, pa.array(places))
+                positions[marked == side] = first + shuffled_positions(numbers, count, seed)
+            yield (
+                table.select(schema.names).cast(schema).append_column(POSITION, pa.array(positions))
+            )
         if sum(seen.values()) != rows:
             raise source.table_changed()
 
     def _digested_tables(self) -> Iterator[pa.Table]:
-        """If a digest has been taken, they are kept under its name, and so must still match it."""
+        """The tables. If a digest has been taken they must still match it, since it names them."""
         if "digests" not in vars(self):
             yield from self._rows.tables()
             return
         whole = hashlib.sha256()
         for table in self._rows.tables():
-            _absorb(whole, table)
+            _add_to_digest(whole, table)
             yield table
         if whole.hexdigest()[:16] != self.digests.whole:
             raise source.table_changed()
 
 
-def _absorb(digest: Any, table: pa.Table) -> None:
+def _add_to_digest(digest: Any, table: pa.Table) -> None:
     for name in table.column_names:
         digest.update(name.encode())
         for part in _content(name, table[name]):

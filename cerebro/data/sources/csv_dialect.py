@@ -44,6 +44,8 @@ csv = _own_parser()
 
 @dataclass(frozen=True)
 class Dialect:
+    """A CSV file, with the settings that read it."""
+
     file: StoredFile
     encoding: str
     separator: str = ","
@@ -78,7 +80,10 @@ class Dialect:
 
 
 def sniff(file: StoredFile, wanted: Collection[str]) -> Dialect:
-    """The header is the row that has most of the `wanted` names, or else the first full one."""
+    """Works out a file's dialect.
+
+    The header is the row that has most of the `wanted` names, or else the first full one.
+    """
     dialect = Dialect(file, _encoding(file))
     samples = {each: _sample(replace(dialect, separator=each)) for each in _SEPARATORS}
     if not samples[","]:
@@ -110,11 +115,12 @@ def sniff(file: StoredFile, wanted: Collection[str]) -> Dialect:
 
 
 def fold(name: str) -> str:
-    """Equal for names that differ only in case, spaces, and the marks that stand for spaces."""
+    """A key that is equal for names that differ only in case, spaces, and marks for spaces."""
     return re.sub(r"[\s_.\ufeff-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _is_indexed(cells: list[str], width: int) -> bool:
+    """Whether this is the header of an unnamed index and one column, as pandas writes it."""
     return width == 2 == len(cells) and not cells[0] and bool(cells[1])
 
 
@@ -134,7 +140,10 @@ def _usual_width(rows: list[list[str]]) -> int:
 
 
 def _quotes_are_text(dialect: Dialect) -> bool:
-    """Many tab-separated files use no quoting. Read as if they did, rows would merge."""
+    """Whether the file's quotes are ordinary characters.
+
+    Many tab-separated files use no quoting. Read as if they did, rows would merge.
+    """
     if dialect.separator != "\t":
         return False
     lines = Counter(len(cells) for _, cells in replace(dialect, quoted=False).records())

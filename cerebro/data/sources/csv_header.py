@@ -14,14 +14,15 @@ from cerebro.errors import DataError
 
 
 def names_of(
-    header: list[str], sample: list[list[str]], columns: ColumnRequest, dialect: Dialect
+    header: list[str], sample: list[list[str]], request: ColumnRequest, dialect: Dialect
 ) -> list[str]:
-    required = columns.required
+    """The columns' names. It refuses a file whose first row seems to be values."""
+    required = request.required
     sample = [cells for cells in sample if cells != header]  # files that were joined end to end
     header = _with_row_names(_without_empty_end(header, sample), sample, dialect)
     typed = [name.strip() for name in header]
     names = _respelt([name or f"column_{n + 1}" for n, name in enumerate(typed)], required)
-    if {*required, *columns.optional}.intersection(names) or aliases_among(names, columns.optional):
+    if {*required, *request.optional}.intersection(names) or aliases_among(names, request.optional):
         return names
     path, advice = dialect.file.path, _headerless_advice(dialect)
     if is_number(typed[0]) and all(is_number(name) for name in typed if name):
@@ -40,19 +41,25 @@ def names_of(
 
 
 def aliases_among(names: list[str], optional: Collection[str]) -> dict[str, str]:
-    """For "label", a header's "Label". Both are kept, since a trial may ask for either."""
+    """The header's name for each `optional` one that it spells otherwise, as "Label" for "label".
+
+    Both are kept, since a trial may ask for either.
+    """
     respelt = zip(_respelt(names, optional) if optional else names, names, strict=True)
     return {alias: name for alias, name in respelt if alias != name}
 
 
 def _without_empty_end(header: list[str], sample: list[list[str]]) -> list[str]:
-    """Spreadsheets end each line with a separator for every column that was once in use."""
+    """The header, less the unnamed and empty columns at its end.
+
+    Spreadsheets end each line with a separator for every column that was once in use.
+    """
     ends = (n for cells in (header, *sample) for n, cell in enumerate(cells, 1) if cell.strip())
     return header[: max(ends, default=1)]
 
 
 def _with_row_names(header: list[str], sample: list[list[str]], dialect: Dialect) -> list[str]:
-    """R leaves the first column, of row names, out of the header."""
+    """The header, with a blank for a first column of row names, which R leaves out of it."""
     longer = [cells for cells in sample if len(cells) == len(header) + 1]
     if not sample or len(longer) < len(sample) or not any(cells[-1].strip() for cells in longer):
         return header
@@ -66,7 +73,10 @@ def _with_row_names(header: list[str], sample: list[list[str]], dialect: Dialect
 
 
 def _are_row_names(firsts: list[str], names: int, dialect: Dialect) -> bool:
-    """Unquoted numbers before a comma may just as well be the whole parts of decimals."""
+    """Whether the rows' first fields are their names.
+
+    Unquoted numbers before a comma may just as well be the whole parts of decimals.
+    """
     if len(set(firsts)) < len(firsts):
         return False
     if dialect.separator != "," or not all(map(str.isdigit, firsts)):
@@ -78,7 +88,7 @@ def _are_row_names(firsts: list[str], names: int, dialect: Dialect) -> bool:
 
 
 def _respelt(names: list[str], required: Collection[str]) -> list[str]:
-    """A wanted name replaces the one that differs from it only in case and spacing."""
+    """The names, each replaced by a required one that differs from it only in case and spacing."""
     present, asked, near = set(names), set(required), defaultdict(list)
     for place, name in enumerate(names):
         if name not in asked:
@@ -103,7 +113,10 @@ def _value_among(header: list[str], sample: list[list[str]]) -> str | None:
 
 
 def _headerless_advice(dialect: Dialect) -> str:
-    """With its defaults, pandas would merge the rows of a file whose quotes are text."""
+    """How to read a file that has no header, with the options that pandas needs for it.
+
+    With its defaults, pandas would merge the rows of a file whose quotes are text.
+    """
     options = [f"sep={dialect.separator!r}"] if dialect.separator != "," else []
     if not dialect.quoted:
         options.append(f"quoting={csv.QUOTE_NONE}")

@@ -25,26 +25,26 @@ Record = tuple[int, list[str]]
 
 
 class CSVRows:
-    """The files are parsed once, into a scratch file, since any row may decide a column's type."""
+    """The `Rows` of CSV files.
+
+    The files are parsed once, into a scratch file, since any row may decide a column's type.
+    """
 
     def __init__(
         self,
         store: OpenStore,
         folder: str,
         files: list[str],
-        column_request: ColumnRequest,
+        request: ColumnRequest,
         text: Collection[str],
     ) -> None:
-        self._column_request = column_request
+        self._request = request
         self._spill = Spill(store.scratch_file())
         self._forms: dict[str, Forms] = {}
         self._commas_separate = True
         try:
             for file in files:
-                dialect = sniff(
-                    store.open(f"{folder}/{file}"),
-                    column_request.required + column_request.optional,
-                )
+                dialect = sniff(store.open(f"{folder}/{file}"), request.required + request.optional)
                 self._parse(dialect, hive.keys_in(file))
             self._chosen = {n: None if n in text else self._form(n) for n in self._forms}
         except BaseException:
@@ -64,14 +64,14 @@ class CSVRows:
         _, header = next(records)
         records = (record for record in records if len(header) == 1 or record[1] != [""])
         sample = list(islice(records, 1000))
-        names = names_of(header, [cells for _, cells in sample], self._column_request, dialect)
+        names = names_of(header, [cells for _, cells in sample], self._request, dialect)
         rows = _checked(chain(sample, records), header, len(names), dialect)
         keys = {key: value for key, value in keys.items() if key not in names}
         names += keys
-        aliases = aliases_among(names, self._column_request.optional)
-        chosen = chosen_columns([*names, *aliases], self._column_request)
+        aliases = aliases_among(names, self._request.optional)
+        chosen = chosen_columns([*names, *aliases], self._request)
         if self._forms:
-            if not all(map(self._column_request.spares, odd := set(chosen) ^ set(self._forms))):
+            if not all(map(self._request.spares, odd := set(chosen) ^ set(self._forms))):
                 raise DataError(
                     f"{path} has the columns {listed(chosen)}, unlike the files before it."
                 )
@@ -91,8 +91,9 @@ class CSVRows:
             first = False
 
     def _form(self, name: str) -> Form | None:
+        """How to read a column, going by the other columns if it is ambiguous; None for text."""
         forms = self._forms[name]
-        if forms.coded and not self._column_request.requires(name):
+        if forms.coded and not self._request.requires(name):
             return None
         if not forms.is_ambiguous:
             return forms.possible[0] if forms.possible and forms.seen else None
@@ -101,7 +102,7 @@ class CSVRows:
             return "point"
         if len(votes) == 1:
             return votes.pop()
-        if not self._column_request.requires(name):
+        if not self._request.requires(name):
             return None
         raise DataError(
             f'Column "{name}" has numbers such as {forms.marked}, and nothing shows whether that '
@@ -113,6 +114,7 @@ class CSVRows:
 def _checked(
     records: Iterator[Record], header: list[str], width: int, dialect: Dialect
 ) -> Iterator[list[str]]:
+    """The records' cells. It refuses a line of the wrong width, and a row of totals."""
     path, above = dialect.file.path, header
     for line, cells in records:
         if cells == header:  # files that were joined end to end
@@ -130,7 +132,10 @@ def _checked(
 
 
 def _sums_up(cells: list[str], above: list[str]) -> bool:
-    """An "average" may be a rating, so it counts only where it stands in a number's place."""
+    """Whether this is a row of totals.
+
+    An "average" may be a rating, so it counts only where it stands in a number's place.
+    """
     if len(cells) < 2 or not (word := _TOTAL.fullmatch(cells[0].strip() or cells[1].strip())):
         return False
     others = [cell.strip() for cell in cells if cell.strip() not in ("", word[0])]

@@ -54,7 +54,7 @@ class Forms:
 
     @property
     def is_ambiguous(self) -> bool:
-        """As with 1,234 or 1.234."""
+        """Whether a mark could stand before decimals or between thousands, as in 1,234."""
         return self.possible == ["point", "comma"] and self.marked is not None
 
 
@@ -64,7 +64,7 @@ def is_number(cell: str) -> bool:
 
 
 def cleaned(cells: list[str]) -> pa.Array:
-    """Without spaces around them, and null where they say that they are missing."""
+    """The cells without spaces around them, and null where they say that they are missing."""
     text = pc.utf8_trim_whitespace(pa.array(cells, pa.string()))
     return pc.if_else(pc.is_in(text, pa.array(_NULLS)), None, text)
 

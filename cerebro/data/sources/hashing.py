@@ -22,7 +22,7 @@ def column_hashes(column: pa.ChunkedArray) -> Array:
 
 
 def combined(rows: int, hashes: Iterable[Array]) -> Array:
-    """The order of the columns counts."""
+    """One hash for each row, from those of its columns. The order of the columns counts."""
     total = np.zeros(rows, "uint64")
     for each in hashes:
         for start in range(0, rows, _CACHED_ROWS):

@@ -28,8 +28,13 @@ _CSV_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
 
 class Rows(Protocol):
+    """A table that this process can read as often as it needs to."""
+
     def tables(self) -> Iterator[pa.Table]:
-        """The same on every call. They have the same columns, but their types may differ."""
+        """The rows, the same on every call.
+
+        The tables have the same columns, but their types may differ.
+        """
 
     def close(self) -> None: ...
 
@@ -71,7 +76,10 @@ class Files:
 
     @contextmanager
     def unchanged_since(self, stamps: list[Entry | None]) -> Iterator[None]:
-        """A file that is rewritten while it is read gives mixed rows, or an error that misleads."""
+        """Raises if the files have changed by the end of the block.
+
+        A file that is rewritten while it is read gives mixed rows, or an error that misleads.
+        """
         try:
             yield
         except CerebroError:
@@ -84,26 +92,28 @@ class Files:
 
 
 def open_rows(
-    store: OpenStore, data: Any, column_request: ColumnRequest, text: Collection[str] = ()
+    store: OpenStore, data: Any, request: ColumnRequest, text: Collection[str] = ()
 ) -> Rows:
-    """`text` are columns of a CSV file that stay text, even if they look like numbers."""
+    """Opens a table or a path. In CSV, the `text` columns stay text even if they look numeric."""
     if kind_of(data) != "path":
-        return _InMemory(to_storable(data, column_request))
+        return _InMemory(to_storable(data, request))
     files = Files.at(store, data)
     stamps = files.stamps()
     with files.unchanged_since(stamps):
         if files.are_csv:  # it is read now, and only once
-            return CSVRows(files.store, files.folder, files.names, column_request, text)
-        return _Parquet(files, column_request, stamps)
+            return CSVRows(files.store, files.folder, files.names, request, text)
+        return _Parquet(files, request, stamps)
 
 
 class Measures(NamedTuple):
+    """A table's size and schema."""
+
     rows: int
     nbytes: int
     schema: pa.Schema  # with types that hold the rows of every file
 
 
-def measure(rows: Rows, column_request: ColumnRequest) -> Measures:
+def measure(rows: Rows, request: ColumnRequest) -> Measures:
     count, size, schemas = 0, 1, {}
     for table in rows.tables():
         count, size = count + len(table), size + table.nbytes
@@ -111,16 +121,16 @@ def measure(rows: Rows, column_request: ColumnRequest) -> Measures:
     try:
         schema = pa.unify_schemas(list(schemas.values()), promote_options="permissive")
     except pa.ArrowException as error:
-        if not column_request.deciding:
+        if not request.deciding:
             raise DataError(f"The table's files disagree: {error}. Give it one type.") from error
-        schema = common_schema(list(schemas.values()), column_request, "files")
-    return Measures(count, size, _holding_all(rows, schema, schemas.values(), column_request))
+        schema = common_schema(list(schemas.values()), request, "files")
+    return Measures(count, size, _without_uncastable(rows, schema, schemas.values(), request))
 
 
-def _holding_all(
-    rows: Rows, schema: pa.Schema, parts: Iterable[pa.Schema], column_request: ColumnRequest
+def _without_uncastable(
+    rows: Rows, schema: pa.Schema, parts: Iterable[pa.Schema], request: ColumnRequest
 ) -> pa.Schema:
-    """Without the spare columns whose common type cannot hold some value, such as a huge int64."""
+    """`schema`, less the spare columns whose type cannot hold some value, such as a huge int64."""
     types = dict(zip(schema.names, schema.types, strict=True))
     promoted = {f.name for part in parts for f in part if f.type != types.get(f.name, f.type)}
     for table in rows.tables() if promoted else ():
@@ -128,7 +138,7 @@ def _holding_all(
             try:
                 table[name].cast(types[name])
             except pa.ArrowException as error:
-                if not column_request.spares(name):
+                if not request.spares(name):
                     raise DataError(
                         f'The table\'s files disagree on column "{name}": {error}. Give it one '
                         "type in every row."
@@ -138,6 +148,8 @@ def _holding_all(
 
 
 class _InMemory:
+    """The `Rows` of an Arrow table."""
+
     def __init__(self, table: pa.Table) -> None:
         self._table = table
 
@@ -153,9 +165,9 @@ class _InMemory:
 
 
 class _Parquet:
-    def __init__(
-        self, files: Files, column_request: ColumnRequest, stamps: list[Entry | None]
-    ) -> None:
+    """The `Rows` of Parquet files. A column that a file lacks is null there."""
+
+    def __init__(self, files: Files, request: ColumnRequest, stamps: list[Entry | None]) -> None:
         self._files = files
         self._stamps = stamps
         self._reader = files.reader()
@@ -164,12 +176,9 @@ class _Parquet:
         first = set(names)
         names += dict.fromkeys(n for schema in schemas for n in schema.names if n not in first)
         unfit = {
-            f.name
-            for s in schemas
-            for f in s
-            if column_request.spares(f.name) and not is_storable(f.type)
+            f.name for s in schemas for f in s if request.spares(f.name) and not is_storable(f.type)
         }
-        self._names = [name for name in chosen_columns(names, column_request) if name not in unfit]
+        self._names = [name for name in chosen_columns(names, request) if name not in unfit]
         self._empty = pa.schema(
             next(s.field(name) for s in schemas if name in s.names) for name in self._names
         ).empty_table()

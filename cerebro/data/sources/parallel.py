@@ -1,7 +1,7 @@
-"""Preparing a table that an engine holds in pieces, by tasks. No row comes to the driver.
+"""Preparing a table that a cluster holds in pieces, by tasks. No row comes to the driver.
 
 Rows are numbered in the order of their hashes, and a seeded permutation of the numbers gives their
-places. So a row's place does not depend on how the table was cut, and equal rows are spread too.
+positions. So those do not depend on how the table was cut, and equal rows are spread too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ _OWN, _CONTENT, _REQUIRED = "cerebro_own_", "cerebro_content_", "cerebro_require
 
 
 class Pieces(Protocol):
-    """What the engine does. Its pieces begin as pandas DataFrames or Arrow tables."""
+    """A table's pieces, as Spark or Dask has them. They begin as DataFrames or Arrow tables."""
 
     def __len__(self) -> int: ...
 
@@ -45,19 +45,25 @@ class Pieces(Protocol):
     def gather(self, function: Callable[[pa.Table, T], R], items: Sequence[T]) -> list[R]:
         """`function` of each piece and its item."""
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]: ...
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """`function` of each item, as tasks that need no piece."""
 
     def close(self) -> None: ...
 
 
 class _Tally(NamedTuple):
+    """A piece's rows and the sums of their hashes, which show whether it has changed."""
+
     rows: int
     checksum: int
     required: int  # the checksum of those columns alone
 
 
 class _Range(NamedTuple):
-    """Some rows' hashes. They are numbered from `first`, `among` those placed from `offset`."""
+    """The hashes that one task sorts. Their rows are numbered from `first`.
+
+    They are shuffled `among` that many rows, whose positions start at `offset`.
+    """
 
     number: int
     parcels: list[Parcel]
@@ -67,35 +73,35 @@ class _Range(NamedTuple):
 
 
 class ParallelSource(source.Source):
-    def __init__(
-        self, store: OpenStore, pieces: Pieces, column_request: source.ColumnRequest
-    ) -> None:
+    """A table that is spread over a cluster, and is prepared there."""
+
+    def __init__(self, store: OpenStore, pieces: Pieces, request: source.ColumnRequest) -> None:
         self._store = store
         self._pieces = pieces
-        self._column_request = column_request
+        self._request = request
 
     def _digests(self) -> source.Digests:
         (rows, _, schema), tallies = self._hashed
         fields = sorted((field.name, str(field.type)) for field in schema)
-        required = [field for field in fields if self._column_request.requires(field[0])]
+        required = [field for field in fields if self._request.requires(field[0])]
         _, whole, own = (sum(numbers) % 2**64 for numbers in zip(*tallies, strict=True))
         return source.Digests(
             source.short_digest(required, rows, own), source.short_digest(fields, rows, whole)
         )
 
     def write(
-        self, preparation: source.PrepareOptions, train_folder: str, val_folder: str
+        self, options: source.PrepareOptions, train_folder: str, val_folder: str
     ) -> dict[str, FileVersion]:
         (measures, tallies), store, pieces = self._hashed, self._store, self._pieces
         folder = f"{train_folder}/_exchange"
-        val_rows = self._validation_rows(preparation.validation)
-        places = self._places(preparation, val_rows, folder)
+        val_rows = self._validation_rows(options.validation)
+        positions = self._positions(options, val_rows, folder)
         size = max(BUCKET_BYTES, _PARCEL_BYTES * len(pieces))
-        buckets = Buckets(preparation, measures, val_rows, train_folder, val_folder, size)
-        orders = [(n, tally, places.get(n, [])) for n, tally in enumerate(tallies)]
+        buckets = Buckets(options, measures, val_rows, train_folder, val_folder, size)
+        orders = [(n, tally, positions.get(n, [])) for n, tally in enumerate(tallies)]
         rows = by_receiver(pieces.gather(partial(_post_rows, store, folder, buckets), orders))
         files = [(path, [rows[edge] for edge in edges]) for path, edges in buckets.files.items()]
-        versions = pieces.map(partial(_write_file, store, preparation), files)
+        versions = pieces.map(partial(_write_file, store, options), files)
         self._require_seen(list(buckets.files))
         return dict(zip(buckets.files, versions, strict=True))
 
@@ -104,17 +110,13 @@ class ParallelSource(source.Source):
 
     @cached_property
     def _hashed(self) -> tuple[Measures, list[_Tally]]:
-        """Values are hashed only once all pieces have the same types."""
-        pieces, column_request, nothing = (
-            self._pieces,
-            self._column_request,
-            [None] * len(self._pieces),
-        )
-        pieces.replace(partial(_as_arrow, column_request))
+        """Hashes the rows, once all pieces have the same types. Gives each piece's tally too."""
+        pieces, request, nothing = self._pieces, self._request, [None] * len(self._pieces)
+        pieces.replace(partial(_as_arrow, request))
         found = [each for each in pieces.gather(_measures, nothing) if each.rows]
         source.require_rows(sum(each.rows for each in found))
-        schema = common_schema([each.schema for each in found], column_request, "partitions")
-        pieces.replace(partial(_with_hashes, schema, column_request))
+        schema = common_schema([each.schema for each in found], request, "partitions")
+        pieces.replace(partial(_with_hashes, schema, request))
         tallies = pieces.gather(_tally, nothing)
         rows, size = sum(tally.rows for tally in tallies), sum(each.nbytes for each in found)
         return Measures(rows, size + 1, schema), tallies
@@ -126,12 +128,12 @@ class ParallelSource(source.Source):
         counts = self._pieces.gather(count_flags, [validation] * len(self._pieces))
         return source.marked_rows(validation, rows, counts)
 
-    def _places(
-        self, preparation: source.PrepareOptions, val_rows: int, folder: str
+    def _positions(
+        self, options: source.PrepareOptions, val_rows: int, folder: str
     ) -> dict[int, list[Parcel]]:
-        """For each piece, its rows' places. Only hashes travel to find them."""
+        """For each piece, its rows' positions. Only hashes are exchanged to find them."""
         (measures, tallies), store = self._hashed, self._store
-        flag = preparation.validation if isinstance(preparation.validation, str) else None
+        flag = options.validation if isinstance(options.validation, str) else None
         each_side = -(-measures.rows // RANGE_ROWS)
         send = partial(_post_hashes, store, folder, flag, each_side)
         posted = self._pieces.gather(send, list(enumerate(tallies)))
@@ -141,10 +143,11 @@ class ParallelSource(source.Source):
             count, offset = (ahead, 0) if number < each_side else (measures.rows - ahead, ahead)
             ranges.append(_Range(number, parcels, seen - offset, count, offset))
             seen += sum(parcel.rows for parcel in parcels)
-        answer = partial(_post_places, store, folder, derive_seed(preparation.seed, "split"))
+        answer = partial(_post_positions, store, folder, derive_seed(options.seed, "split"))
         return by_receiver(self._pieces.map(answer, ranges))
 
     def _require_seen(self, paths: list[str]) -> None:
+        """Refuses a store in which the driver does not find the files that tasks wrote."""
         for folder in {path.rpartition("/")[0] for path in paths}:
             seen = {f"{folder}/{file}" for file in self._store.files(folder)}
             for path in paths:
@@ -155,8 +158,8 @@ class ParallelSource(source.Source):
                     )
 
 
-def _as_arrow(column_request: source.ColumnRequest, piece: Any) -> pa.Table:
-    table = to_storable(piece, column_request)
+def _as_arrow(request: source.ColumnRequest, piece: Any) -> pa.Table:
+    table = to_storable(piece, request)
     columns = [plain(c) if pa.types.is_dictionary(c.type) else c for c in table.columns]
     return pa.table(columns, table.column_names)
 
@@ -165,15 +168,11 @@ def _measures(table: pa.Table, _: None) -> Measures:
     return Measures(len(table), table.nbytes, table.schema)
 
 
-def _with_hashes(
-    schema: pa.Schema, column_request: source.ColumnRequest, table: pa.Table
-) -> pa.Table:
+def _with_hashes(schema: pa.Schema, request: source.ColumnRequest, table: pa.Table) -> pa.Table:
     table = table.select(schema.names).cast(schema) if len(table) else schema.empty_table()
     hashes = {name: column_hashes(table[name]) for name in sorted(schema.names)}
-    own = [
-        each for name, each in hashes.items() if name in column_request.deciding
-    ] or hashes.values()
-    required = [each for name, each in hashes.items() if column_request.requires(name)]
+    own = [each for name, each in hashes.items() if name in request.deciding] or hashes.values()
+    required = [each for name, each in hashes.items() if request.requires(name)]
     table = table.append_column(_REQUIRED, pa.array(combined(len(table), required)))
     table = table.append_column(_OWN, pa.array(combined(len(table), own)))
     return table.append_column(_CONTENT, pa.array(combined(len(table), hashes.values())))
@@ -190,7 +189,10 @@ def _by_hash(table: pa.Table) -> Array:
 
 
 def _checked_order(table: pa.Table, tally: _Tally) -> Array:
-    """An engine makes a lost piece again, perhaps in another order, or even with other rows."""
+    """The order of a piece's rows by hash, if they are still those of its tally.
+
+    A cluster makes a lost piece again, perhaps in another order, or even with other rows.
+    """
     if _tally(table) != tally:
         raise source.table_changed()
     return _by_hash(table)
@@ -213,7 +215,10 @@ def _post_hashes(
     table: pa.Table,
     order: tuple[int, _Tally],
 ) -> list[Parcel]:
-    """The rows that `flag` marks go to the first `each_side` ranges, and the others to the next."""
+    """Sends a piece's hashes to the ranges that will sort them.
+
+    The rows that `flag` marks go to the first `each_side` ranges, and the others to the next.
+    """
     piece, tally = order
     by_hash = _checked_order(table, tally)
     hashes = table.select([_OWN, _CONTENT]).take(by_hash)
@@ -225,12 +230,13 @@ def _post_hashes(
     return post(store, f"{folder}/hashes-{piece}", _grouped(hashes, ranges))
 
 
-def _post_places(store: OpenStore, folder: str, seed: int, own: _Range) -> list[Parcel]:
+def _post_positions(store: OpenStore, folder: str, seed: int, own: _Range) -> list[Parcel]:
+    """Sorts one range's hashes, and sends each row's position back to its piece."""
     hashes = receive(store, own.parcels)
     hashes = hashes.take(_by_hash(hashes))
-    places = own.offset + shuffled_positions(own.first + np.arange(len(hashes)), own.among, seed)
+    positions = own.offset + shuffled_positions(own.first + np.arange(len(hashes)), own.among, seed)
     answers = _grouped(
-        pa.table({"row": hashes["row"], POSITION: places}), hashes["piece"].to_numpy()
+        pa.table({"row": hashes["row"], POSITION: positions}), hashes["piece"].to_numpy()
     )
     return post(store, f"{folder}/places-{own.number}", answers)
 
@@ -242,18 +248,20 @@ def _post_rows(
     table: pa.Table,
     order: tuple[int, _Tally, list[Parcel]],
 ) -> list[Parcel]:
+    """Sends a piece's rows to their buckets."""
     piece, tally, parcels = order
     if not parcels:
         return []
-    answers, places = receive(store, parcels), np.empty(len(table), "int64")
-    places[_checked_order(table, tally)[answers["row"].to_numpy()]] = answers[POSITION].to_numpy()
-    placed = table.drop_columns([_OWN, _CONTENT, _REQUIRED])
-    placed = placed.append_column(POSITION, pa.array(places))
-    return post(store, f"{folder}/rows-{piece}", buckets.cut(placed))
+    answers, positions = receive(store, parcels), np.empty(len(table), "int64")
+    rows = _checked_order(table, tally)[answers["row"].to_numpy()]
+    positions[rows] = answers[POSITION].to_numpy()
+    positioned = table.drop_columns([_OWN, _CONTENT, _REQUIRED])
+    positioned = positioned.append_column(POSITION, pa.array(positions))
+    return post(store, f"{folder}/rows-{piece}", buckets.cut(positioned))
 
 
 def _write_file(
-    store: OpenStore, preparation: source.PrepareOptions, file: tuple[str, list[list[Parcel]]]
+    store: OpenStore, options: source.PrepareOptions, file: tuple[str, list[list[Parcel]]]
 ) -> FileVersion:
     path, buckets = file
-    return write_buckets(store, path, (receive(store, parcels) for parcels in buckets), preparation)
+    return write_buckets(store, path, (receive(store, parcels) for parcels in buckets), options)

@@ -15,6 +15,8 @@ from cerebro.layout import FileVersion
 
 @dataclass(frozen=True)
 class PrepareOptions:
+    """How to split and shuffle a table. `validation` is a fraction, or the name of a column."""
+
     validation: float | str
     seed: int
     partitions: int
@@ -26,7 +28,7 @@ class PrepareOptions:
 class ColumnRequest:
     """The columns to take from a table. With `everything`, also all others that can be stored.
 
-    Where an engine splits rows by their values, it goes by the `deciding` columns, if any. Those
+    Where a cluster splits rows by their values, it goes by the `deciding` columns, if any. Those
     are a search's own. One that is `optional` is required if the table has it.
     """
 
@@ -44,14 +46,17 @@ class ColumnRequest:
 
 
 class Digests(NamedTuple):
-    """Of the columns that are required, and of all that are taken. Each changes when rows do."""
+    """Two digests of a table: of the columns that are required, and of all that are taken.
+
+    Each changes when rows do.
+    """
 
     own: str
     whole: str
 
 
 class Source(ABC):
-    """Each engine that can hold a table has one of these."""
+    """A user's table, opened to be prepared: in this process, or on a cluster."""
 
     @cached_property
     def digests(self) -> Digests:
@@ -62,7 +67,7 @@ class Source(ABC):
 
     @abstractmethod
     def write(
-        self, preparation: PrepareOptions, train_folder: str, val_folder: str
+        self, options: PrepareOptions, train_folder: str, val_folder: str
     ) -> dict[str, FileVersion]:
         """Write one Parquet file a partition, with `even_cuts` rows, under `part_name`s.
 
@@ -70,7 +75,7 @@ class Source(ABC):
         """
 
     def close(self) -> None:  # noqa: B027
-        """Release whatever the engine has cached."""
+        """Release whatever was cached or set aside for it."""
 
 
 def part_name(partition: int) -> str:
@@ -112,6 +117,7 @@ def table_changed() -> DataError:
 
 
 def validation_rows(rows: int, fraction: float) -> int:
+    """How many rows a fraction stands for, with at least one left on each side."""
     return min(max(round(rows * fraction), 1), rows - 1)
 
 

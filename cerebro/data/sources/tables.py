@@ -41,15 +41,16 @@ def no_such_column(name: str, present: Sequence[str]) -> DataError:
     )
 
 
-def chosen_columns(names: Sequence[str], column_request: ColumnRequest) -> list[str]:
+def chosen_columns(names: Sequence[str], request: ColumnRequest) -> list[str]:
+    """Which of a table's columns to take. It refuses a table that lacks a required one."""
     counts = Counter(names)
-    require_columns([*column_request.required, *filter(counts.get, column_request.optional)], names)
-    others = [name for name in names if column_request.everything and counts[name] == 1]
-    return list(dict.fromkeys([*others, *column_request.required]))
+    require_columns([*request.required, *filter(counts.get, request.optional)], names)
+    others = [name for name in names if request.everything and counts[name] == 1]
+    return list(dict.fromkeys([*others, *request.required]))
 
 
-def common_schema(schemas: list[pa.Schema], column_request: ColumnRequest, parts: str) -> pa.Schema:
-    """Of a table's `parts`. A column that nothing requires is left out if it has no one type."""
+def common_schema(schemas: list[pa.Schema], request: ColumnRequest, parts: str) -> pa.Schema:
+    """The schema that fits all `parts`. A column that nothing requires is left out if none does."""
     fields = []
     for name in schemas[0].names:
         with suppress(KeyError):
@@ -57,7 +58,7 @@ def common_schema(schemas: list[pa.Schema], column_request: ColumnRequest, parts
             try:
                 fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
             except pa.ArrowException as error:
-                if column_request.requires(name):
+                if request.requires(name):
                     raise DataError(
                         f'The table\'s {parts} disagree on column "{name}": {error}. Give it one '
                         "type in every row."
@@ -65,39 +66,39 @@ def common_schema(schemas: list[pa.Schema], column_request: ColumnRequest, parts
     return pa.schema(fields)
 
 
-def require_columns(column_request: Sequence[str], present: Sequence[str]) -> None:
+def require_columns(required: Sequence[str], present: Sequence[str]) -> None:
     counts = Counter(present)
-    for name in column_request:
+    for name in required:
         if name not in counts:
             raise no_such_column(name, present)
         if counts[name] > 1:
             raise DataError(f'The table has several columns named "{name}". Rename all but one.')
 
 
-def to_arrow(data: Any, column_request: ColumnRequest) -> pa.Table:
-    """The columns of a pandas DataFrame or an Arrow table."""
+def to_arrow(data: Any, request: ColumnRequest) -> pa.Table:
+    """The requested columns of a pandas DataFrame or an Arrow table."""
     kind = kind_of(data)
     names = [str(name) for name in data.columns] if kind == "pandas" else data.schema.names
-    chosen = chosen_columns(names, column_request)
+    chosen = chosen_columns(names, request)
     if kind == "arrow":
         return data.select(chosen).replace_schema_metadata()
-    columns, places = {}, {name: place for place, name in enumerate(names)}
+    columns, indices = {}, {name: index for index, name in enumerate(names)}
     for name in chosen:
         try:
-            columns[name] = from_series(data.iloc[:, places[name]])
+            columns[name] = from_series(data.iloc[:, indices[name]])
         except Exception as error:  # its cells may be any objects
-            if column_request.requires(name):
+            if request.requires(name):
                 raise DataError(
                     f'Column "{name}" cannot be read: {error}. Give it one type in every row.'
                 ) from error
     return pa.table(columns)
 
 
-def to_storable(data: Any, column_request: ColumnRequest) -> pa.Table:
+def to_storable(data: Any, request: ColumnRequest) -> pa.Table:
     """As `to_arrow`, less the columns that nothing requires and that Parquet cannot hold."""
-    table = to_arrow(data, column_request)
+    table = to_arrow(data, request)
     return table.select(
-        [f.name for f in table.schema if column_request.requires(f.name) or is_storable(f.type)]
+        [f.name for f in table.schema if request.requires(f.name) or is_storable(f.type)]
     )
 
 
@@ -114,6 +115,7 @@ def from_series(series: Any) -> pa.Array:
 
 @lru_cache(256)
 def is_storable(kind: pa.DataType) -> bool:
+    """Whether a column of this type can be shuffled, and written as Parquet."""
     try:
         rows = pa.table([pa.nulls(1, kind)], ["c"]).take([0])  # as shuffling will
         pq.write_table(rows.slice(1), pa.BufferOutputStream())

@@ -97,6 +97,7 @@ class Cells:
 
 
 def decode(name: str, column: Any) -> Cells:
+    """A column's `Cells`. It refuses a type that no model can take."""
     column, axes = plain(column), list[Axis]()
     rows = len(column)
     while is_list(column.type):
@@ -122,7 +123,7 @@ def missing_error(name: str, missing: int, rows: int, advice: str = "Pass") -> D
 
 
 def plain(column: Any) -> Any:
-    """In one piece, and without a dictionary or an extension type around its values."""
+    """The column in one piece, and without a dictionary or an extension type around its values."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.FixedShapeTensorArray) and len(column) and not column.null_count:
@@ -150,7 +151,7 @@ def holding(dtype: np.dtype[Any], fill: Any) -> np.dtype[Any]:
 
 
 def not_a_number(texts: Array) -> str | None:
-    """The start of the first such text, for a message."""
+    """The start of the first text that is not a number, for a message."""
     for text in texts:
         try:
             float(text)
@@ -207,6 +208,7 @@ def _leaves(
 
 
 def _vectors(name: str, column: Any) -> tuple[Axis, Any]:
+    """Spark ML vectors, dense or sparse, as their axis and their stored values."""
     nulls = _nulls(column)
     kinds, sizes, indices, numbers = column.flatten()
     sparse = kinds.fill_null(1).to_numpy() == 0

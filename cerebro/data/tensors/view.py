@@ -29,7 +29,7 @@ _ROW = "cerebro_row_"
 
 @dataclass(frozen=True)
 class View:
-    """Training and `transform` both convert through this."""
+    """Converts a table's rows to an array for each wire, in training and in `transform` alike."""
 
     wires: tuple[Wire, ...]
     columns: Mapping[str, Column]
@@ -41,7 +41,7 @@ class View:
 
     @cached_property
     def key(self) -> tuple[tuple[Wire, ...], bytes]:
-        """Equal for views that give equal arrays."""
+        """A cache key, which is equal for views that give equal arrays."""
         return self.wires, pickle.dumps(self.row_filter)
 
     @property
@@ -51,7 +51,7 @@ class View:
 
     @cached_property
     def row_bytes(self) -> int:
-        """Of the arrays; for text, on average."""
+        """The size of one row of the arrays; for text, on average."""
         return max(1, sum(map(self._row_bytes, self.wires)))
 
     def filter_names(self, schema: pa.Schema) -> list[str]:
@@ -139,6 +139,7 @@ class View:
 
 
 def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
+    """A column's cells as one array. It refuses a type or a shape unlike that of training."""
     shape, name = wire.padded_to or column.shape, column.name
     if cells.bad.all() and not any(cells.extents):  # nulls may come with any type
         fill = str(column.fill) if column.is_text else column.fill
@@ -171,6 +172,7 @@ def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
 
 
 def _numbered(wire: Wire, values: Array) -> Array:
+    """Each label's number among the wire's classes."""
     places = {value: place for place, value in enumerate(wire.classes or ())}
     places |= {value.encode(): place for value, place in places.items() if isinstance(value, str)}
     try:
@@ -183,7 +185,7 @@ def _numbered(wire: Wire, values: Array) -> Array:
 
 
 def _check_values(name: str, values: Array, wire: Wire) -> None:
-    """Casting would otherwise round or wrap them in silence."""
+    """Refuses values that the wire cannot take. Casting would round or wrap them in silence."""
     dtype = "int64" if wire.one_hot else wire.dtype
     if dtype == "string" or not values.size:
         return

@@ -1,4 +1,4 @@
-"""Which columns feed which of a model's inputs and outputs."""
+"""Which columns go to which of a model's inputs and outputs."""
 
 import math
 import warnings
@@ -38,6 +38,8 @@ class Wire:
 
 
 def as_selection(name: str, value: Any, may_be_empty: bool = False) -> Selection:
+    """A user's `feature_columns` or `label_columns`, checked, as tuples of names."""
+
     def names(group: Any) -> tuple[str, ...]:
         if isinstance(group, str):
             return (group,)
@@ -81,6 +83,7 @@ def route(
 
 
 def natural_shape(names: Sequence[str], columns: Mapping[str, Column]) -> tuple[int, ...]:
+    """The shape of a row of these columns: a lone one's own, or else all flat, side by side."""
     if len(names) == 1:
         return columns[names[0]].shape
     return (sum(math.prod(columns[name].shape) for name in names),)
@@ -121,9 +124,10 @@ def wire_input(
     strict: bool,
     filtered: bool = False,
 ) -> Wire:
-    """Without `strict`, columns that do not fit go as they are, for a function to mend.
+    """The wire from these columns to one of the model's inputs.
 
-    If the rows are `filtered`, only those that are kept need fit, and they are checked as read.
+    Without `strict`, columns that do not fit go as they are, for a function to mend. If the rows
+    are `filtered`, only those that are kept need fit, and they are checked as read.
     """
     chosen = [columns[name] for name in names]
     padded = padded_shape(chosen[0], port.shape) if len(chosen) == 1 else None
@@ -174,6 +178,7 @@ def natural_dtype(chosen: Sequence[Column]) -> str:
 
 
 def holds(dtype: str, low: float, high: float, whole: bool) -> bool:
+    """Whether `dtype` can take the values from `low` to `high`, which may all be `whole`."""
     if dtype == "bool":
         return whole and low >= 0 and high <= 1
     if dtype.startswith(("int", "uint")):

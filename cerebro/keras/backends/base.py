@@ -16,7 +16,8 @@ from cerebro.models.signature import Signature
 class Transformation(Protocol):
     """A user's `transformation_fn`, for rows of one signature."""
 
-    def refuse_batches(self, port: Port) -> None: ...
+    def refuse_batches(self, port: Port) -> None:
+        """Raises a ConfigError if the function gives batches, where the port takes rows."""
 
     def symbolic_inputs(self) -> Any: ...
 
@@ -25,18 +26,26 @@ class Transformation(Protocol):
     def batches(
         self, windows: Iterator[Window], small: bool, size: int, seed: int, spare: set[int]
     ) -> AbstractContextManager[Any]:
-        """For `Loop.over_batches`. It reseeds random layers, but for the variables in `spare`."""
+        """The dataset of batches, for `Loop.over_batches`.
+
+        It reseeds random layers, but for the variables in `spare`. `small` means one window.
+        """
 
     def first_inputs(self, arrays: list[Array], rows: int) -> Any:
         """The model's inputs in the first batch; None if no row is left."""
 
-    def inputs_row_by_row(self, arrays: list[Array]) -> Any: ...
+    def inputs_row_by_row(self, arrays: list[Array]) -> Any:
+        """The model's inputs for these rows, in their order."""
 
-    def check_row_by_row(self, arrays: list[Array]) -> None: ...
+    def check_row_by_row(self, arrays: list[Array]) -> None:
+        """Refuses a function whose result for a row depends on its label or on other rows."""
 
 
 class KerasBackend(ABC):
-    """A "variable" here is what `internals.raw` gives: the object that holds the value."""
+    """All that differs between Keras on TensorFlow and on JAX.
+
+    A "variable" here is what `internals.raw` gives: the object that holds the value.
+    """
 
     name: str
     python_call: str
@@ -71,7 +80,7 @@ class KerasBackend(ABC):
 
     @abstractmethod
     def assign(self, variable: Any, value: Array) -> None:
-        """A stored bfloat16 comes as uint16."""
+        """Sets a variable. A stored bfloat16 comes as uint16."""
 
     @abstractmethod
     def item_size(self, variable: Any) -> int: ...
@@ -82,19 +91,19 @@ class KerasBackend(ABC):
 
     @abstractmethod
     def is_tensor(self, value: Any) -> bool:
-        """Whether it is one with a value, which NumPy can read."""
+        """Whether it is a tensor with a value, which NumPy can read."""
 
     @abstractmethod
     def batch_spec(self, wire: Wire) -> Any:
-        """It has a `shape` that starts with None, and a `dtype`."""
+        """The spec of a wire's batches: a `shape` that starts with None, and a `dtype`."""
 
     def checked(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Array]:
-        """In types that the backend has, if those can hold the values."""
+        """The arrays in types that the backend has, if those can hold the values."""
         return list(arrays)
 
     @abstractmethod
     def tensors(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Any]:
-        """As a loop takes them, and still in the host's memory."""
+        """The arrays as a loop takes them, and still in the host's memory."""
 
     @abstractmethod
     def take(self, rows: Any, indices: Array) -> Any:

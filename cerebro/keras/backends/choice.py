@@ -10,11 +10,11 @@ from cerebro.errors import ConfigError
 
 DEFAULT = "tensorflow"
 BACKENDS = (DEFAULT, "jax")
-"""Each is the name of an engine's package, and of the library that it needs."""
+"""Each is the name of a Keras backend's package here, and of the library that it needs."""
 
 
 def chosen_backend() -> str:
-    """Found as Keras would find it, since a driver need not load Keras at all."""
+    """The Keras backend's name, found as Keras would, since a driver need not load Keras at all."""
     keras = sys.modules.get("keras")
     name = keras.config.backend() if keras else os.environ.get("KERAS_BACKEND") or _configured()
     if name not in BACKENDS:

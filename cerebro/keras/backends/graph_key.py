@@ -31,7 +31,10 @@ class BackendObjects(Protocol):
 
 @dataclass(frozen=True)
 class GraphKey:
-    """Models with one `key` differ only in the values of `variables`, which correspond in order."""
+    """What identifies the graph that a model traces to.
+
+    Models with one `key` differ only in the values of `variables`, which correspond in order.
+    """
 
     key: bytes
     variables: list[Any]
@@ -39,12 +42,16 @@ class GraphKey:
     backend: BackendObjects
 
     def still_holds(self) -> bool:
-        """A callback may since have changed a part of the model that no edit records."""
+        """Whether the model still has this key.
+
+        A callback may since have changed a part of the model that no edit records.
+        """
         now = graph_key_of(self.backend, *self.roots)
         return now is not None and now.key == self.key
 
 
 def graph_key_of(backend: BackendObjects, *roots: Any) -> GraphKey | None:
+    """The key of all that `roots` reach; None if some part cannot be described for certain."""
     walk = _Walk(backend)
     pending = collections.deque(roots)  # not recursion, since a deep model is a long chain
     while pending:
@@ -58,6 +65,8 @@ def graph_key_of(backend: BackendObjects, *roots: Any) -> GraphKey | None:
 
 
 class _Walk:
+    """Describes objects one at a time, and collects the variables among them."""
+
     def __init__(self, backend: BackendObjects) -> None:
         self._backend = backend
         self.notes: list[Any] = []

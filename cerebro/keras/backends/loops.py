@@ -1,4 +1,4 @@
-"""A model's own step, compiled and looped over many batches. Each engine has its own kind."""
+"""A model's own step, compiled and looped over many batches. Each Keras backend has its loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ NO_LOSS = 'The Estimator has no loss. Pass one, as in loss="mse".'
 
 @dataclass(frozen=True)
 class Step:
-    """What a loop repeats."""
+    """What a loop repeats: one of a model's steps, on batches of one spec."""
 
     model: Any
     name: Literal["train_step", "test_step"]
@@ -29,6 +29,7 @@ class Step:
 
     @property
     def custom(self) -> bool:
+        """Whether the user has replaced Keras's own step."""
         method = getattr(self.model, self.name)
         return getattr(method, "__func__", None) is not getattr(keras.Model, self.name)
 
@@ -54,11 +55,11 @@ class Loop(ABC):
 
     @abstractmethod
     def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
-        """Step through `rows`, a nest of the engine's tensors, in this order."""
+        """Step through `rows`, a nest of the Keras backend's tensors, in this order."""
 
     @abstractmethod
     def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
-        """Gives the step's logs, as plain values, and the new tally."""
+        """Steps on one batch. Gives its logs, as plain values, and the new tally."""
 
     def over_batches(self, batches: Any, tally: Any) -> Any:
         for batch in batches:
@@ -98,7 +99,10 @@ class Loop(ABC):
         return self.shapes if self._custom else {}
 
     def _updated(self, tracked: dict[str, Any]) -> list[str]:
-        """A step that reports a "loss" of its own may never touch Keras's tracker of that name."""
+        """The names of the tracked metrics that the step updates.
+
+        A step that reports a "loss" of its own may never touch Keras's tracker of that name.
+        """
         used, metrics = set(map(id, self._used())), internals.reported_metrics(self._model)
         return [
             name

@@ -1,4 +1,4 @@
-"""A trial's callbacks, whose state travels from hop to hop."""
+"""A trial's callbacks, whose state is carried from hop to hop."""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from cerebro.keras.hooks.pickling import SharedObjects, contents
 
 
 class Callbacks:
+    """Calls a trial's callbacks and its `on_epoch_end`, and pickles their state between hops."""
+
     def __init__(self, estimator: Estimator, epochs: int, steps: int | None) -> None:
         self._members = list(estimator.callbacks or [])
         if estimator.on_epoch_end:
@@ -30,7 +32,7 @@ class Callbacks:
 
     @property
     def files(self) -> list[str]:
-        """Those that Keras's own callbacks write."""
+        """The files that Keras's own callbacks write."""
         names = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
         return [
             str(getattr(member, name))
@@ -59,7 +61,7 @@ class Callbacks:
         )
 
     def pack(self) -> bytes:
-        """One pickle for all, so that objects which callbacks share stay shared."""
+        """The state of all callbacks in one pickle, so that what they share stays shared."""
         for member in self._members:
             _close_files(member)
         attributes = [vars(member) for member in self._members]
@@ -84,6 +86,7 @@ class Callbacks:
                 cell.cell_contents = value
 
     def _culprit(self) -> str:
+        """The name of the first attribute or variable that cannot be pickled."""
         parts = [
             (f"{type(member).__name__}.{name}", value)
             for member in self._members
@@ -98,6 +101,8 @@ class Callbacks:
 
 
 class _EpochEnd(keras.callbacks.Callback):  # type: ignore[misc]
+    """An Estimator's `on_epoch_end`, as a callback."""
+
     def __init__(self, function: Any) -> None:
         super().__init__()
         self.function = function
@@ -107,7 +112,7 @@ class _EpochEnd(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _only_per_epoch(member: Any) -> bool:
-    """These two define batch hooks, which by default do nothing."""
+    """Whether it is one of Keras's two callbacks whose batch hooks are set to do nothing."""
     if type(member) is keras.callbacks.ModelCheckpoint:
         return bool(member.save_freq == "epoch")
     return type(member) is keras.callbacks.TensorBoard and member.update_freq == "epoch"

@@ -48,17 +48,19 @@ class Edits:
         self._layers = internals.all_layers(model)
 
     def flags(self) -> Flags:
+        """Which layers, and which weights, are trainable."""
         layers = [internals.is_trainable(layer) for layer in self._layers]
         return layers, [bool(weight.trainable) for weight in self._model.weights]
 
     def set_flags(self, flags: Flags) -> None:
-        """As an edit of this trial's own."""
+        """Freezes and thaws to match `flags`, and logs that as an edit of this trial's own."""
         if flags != self.flags() and len(flags[0]) == len(self._layers):
             self._record("flags", flags)
             self._apply("flags", flags)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Logs the edits that are made to the model within the block."""
         model, flags, compile_model = self._model, self.flags(), self._model.compile
         settings = self._settings()
 
@@ -85,11 +87,11 @@ class Edits:
             self.log.append(edit)
 
     def _holders(self) -> list[Any]:
-        """Each comes after those that hold it."""
+        """The objects whose settings may be edited. Each comes after those that contain it."""
         owners = [*self._layers, *self._model.weights]
-        held = [value for owner in owners for value in vars(owner).values()]
-        held += keras.tree.flatten(self._model.loss if self._model.compiled else [])
-        parts = [value for value in held if isinstance(value, _PARTS)]
+        attributes = [value for owner in owners for value in vars(owner).values()]
+        attributes += keras.tree.flatten(self._model.loss if self._model.compiled else [])
+        parts = [value for value in attributes if isinstance(value, _PARTS)]
         return [*owners, *optimizers_of(self._model), *parts]
 
     def _settings(self) -> list[tuple[Any, dict[str, Any]]]:

@@ -19,6 +19,7 @@ from cerebro.usercode.modules import is_library_file, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
 _LARGEST_GLOBAL = 1 << 20
+_SHARED = "landmark"  # the stored tag of a shared object's number
 _VARIABLES = (keras.Variable, *backends.current().variable_types)
 _MADE_BY_BUILDER = (
     *_VARIABLES,
@@ -37,8 +38,8 @@ _MADE_BY_BUILDER = (
 class SharedObjects:
     """Objects that every build of a trial makes, numbered alike. Only the number is pickled.
 
-    A function is a landmark too; its closure and the globals that it may change hold state, in
-    `cells`, which travels.
+    A function is one of them too. Its closure and the globals that it may change hold state, so
+    they are listed in `cells`, whose contents are pickled.
     """
 
     def __init__(self, model: Any, callbacks: Iterable[Any]) -> None:
@@ -70,6 +71,7 @@ class SharedObjects:
         return _Unpickler(io.BytesIO(content), self._find).load()
 
     def _identify(self, value: Any) -> Any:
+        """The key to pickle in place of `value`; None if it is pickled itself."""
         if isinstance(value, keras.optimizers.Optimizer):
             current = [id(optimizer) for optimizer in optimizers_of(self._model)]
             if id(value) in current:
@@ -77,7 +79,7 @@ class SharedObjects:
         number = self._numbers.get(id(value))
         if isinstance(value, keras.optimizers.Optimizer) and value.built:
             return None
-        return None if number is None else ("landmark", number)
+        return None if number is None else (_SHARED, number)
 
     def _find(self, key: tuple[str, int]) -> Any:
         return (optimizers_of(self._model) if key[0] == "optimizer" else self._objects)[key[1]]
@@ -90,7 +92,10 @@ class SharedObjects:
         return True
 
     def _discover(self, root: Any) -> None:
-        """Let a pickler do the walking, so that exactly what would be pickled is found."""
+        """Numbers the shared objects that `root` reaches.
+
+        A pickler does the walking, so that exactly what would be pickled is found.
+        """
         new = []
 
         def note(value: Any) -> int | None:
@@ -167,7 +172,10 @@ Cell = CellType | _Global
 
 
 def _may_be_state(value: Any) -> bool:
-    """A large container is taken for data, which would slow every hop."""
+    """Whether a global's value is to be carried between hops.
+
+    A large container is taken for data, which would slow every hop.
+    """
     own = is_own_name(type(value).__module__) and not isinstance(value, _MADE_BY_BUILDER)
     if not (own or isinstance(value, list | dict | set | deque | SimpleNamespace | np.ndarray)):
         return False
@@ -180,6 +188,7 @@ def _may_be_state(value: Any) -> bool:
 
 
 def contents(cell: Cell) -> list[Any]:
+    """The cell's value in a list, which is empty if it has none."""
     try:
         return [cell.cell_contents]
     except ValueError:  # not assigned yet
@@ -187,6 +196,8 @@ def contents(cell: Cell) -> list[Any]:
 
 
 class _Pickler(CodePickler):
+    """Pickles shared objects as their keys, and other optimizers and metrics by their configs."""
+
     def __init__(self, stream: io.BytesIO, identify: Callable[[Any], Any], model: Any) -> None:
         super().__init__(stream)
         self._identify = identify
@@ -217,6 +228,8 @@ class _Pickler(CodePickler):
 
 
 class _Unpickler(moved.Unpickler):
+    """Finds each shared object in this process's own build."""
+
     def __init__(self, stream: io.BytesIO, find: Callable[[Any], Any]) -> None:
         super().__init__(stream)
         self._find = find
@@ -226,7 +239,10 @@ class _Unpickler(moved.Unpickler):
 
 
 def _from_config(kind: Any, config: dict[str, Any], values: Iterable[Any] = ()) -> Any:
-    """Stored checkpoints name this function, so `usercode/moved.py` must know if it moves."""
+    """Makes a pickled optimizer or metric again.
+
+    Stored checkpoints name this function, so `usercode/moved.py` must know if it moves.
+    """
     live = callable(config.get("fn") or config.get("learning_rate"))
     made = kind(**config) if live else kind.from_config(config)
     for variable, value in zip(made.variables, values, strict=False):

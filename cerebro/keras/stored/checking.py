@@ -13,7 +13,7 @@ from cerebro.models.signature import fill
 
 
 def check_rows_of(model: Any, inputs: Any) -> tuple[CheckRows, Any]:
-    """The rows, and how their inputs nest. The calls may move seeds or a recurrent state."""
+    """The check rows, and how their inputs nest. It may move seeds or a recurrent state."""
     first, second = respond(model, inputs), respond(model, inputs)
     leaves = [np.asarray(leaf) for leaf in keras.tree.flatten(inputs)]
     numbers = range(len(leaves))

@@ -22,7 +22,7 @@ ARCHIVE = "model.keras"
 
 
 def load_model(artifact: ModelArtifact) -> Any:
-    """From its archive, if Keras loads that safely and rightly; or else from its builder."""
+    """The model from its archive, if Keras loads that safely and rightly; else from its builder."""
     card, rows = artifact.card, _check_rows(artifact)
     if not card.signature.transformed:
         backends.current().check_wires(card.signature.input_wires)
@@ -69,6 +69,7 @@ def from_archive(archive: bytes, compile_it: bool) -> Any:
 
 
 def _rebuilt(artifact: ModelArtifact, rows: CheckRows, why: str) -> Any:
+    """The model that the builder makes, with the stored weights. `why` says what needs that."""
     card, estimator = artifact.card, build_again(artifact, why)
     with contained():
         model = compiled(estimator).model

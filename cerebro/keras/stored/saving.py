@@ -25,7 +25,10 @@ class Saved(NamedTuple):
 
 
 def save(estimator: Estimator, inputs: Any, plain: bool, scratch: Path) -> Saved:
-    """`inputs` are the check rows', if any. A `plain` model has only Keras's own parts."""
+    """Makes a trained model's files.
+
+    `inputs` are the check rows', if any. A `plain` model has only Keras's own parts.
+    """
     files, unsaved, nesting = {}, None, None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about lambdas, which loading deals with

@@ -12,6 +12,7 @@ from cerebro.scheduling.trial import TrialRecord
 
 
 def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
+    """The epochs at which trials are compared, up to `num_epochs`."""
     rungs = []
     while min_epochs < num_epochs:
         rungs.append(min_epochs)
@@ -20,7 +21,10 @@ def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
 
 
 class ASHA(Policy):
-    """Bracket s starts its trials at rung s, and ranks them among themselves."""
+    """Promotes the best 1 / `eta` of each rung's trials to the next rung.
+
+    Bracket s starts its trials at rung s, and ranks them among themselves.
+    """
 
     def __init__(self, sampler: Sampler, min_epochs: int, eta: int, brackets: int) -> None:
         self._sampler = sampler
@@ -71,7 +75,10 @@ class ASHA(Policy):
         return next((t for t in best if t.extendable and t.target < next_epochs), None)
 
     def _emptiest(self, sizes: list[int], rungs: int) -> int:
-        """Hyperband's shares, which give each bracket about the same number of epochs."""
+        """The bracket that is furthest below its share.
+
+        The shares are Hyperband's, which give each bracket about the same number of epochs.
+        """
 
         def fullness(bracket: int) -> float:
             halvings = rungs - 1 - bracket
@@ -80,7 +87,10 @@ class ASHA(Policy):
         return min(range(len(sizes)), key=fullness)
 
     def _carry_one_to_the_top(self, state: SearchState) -> Proposal | None:
-        """Too few trials can leave the top rung empty, and then no model is fully trained."""
+        """Extends the best waiting trial to the last epoch, if no other will get there.
+
+        Too few trials can leave the top rung empty, and then no model is fully trained.
+        """
         epochs = state.limits.num_epochs
         own = [trial for trial in state.trials if not trial.manual and not trial.error]
         if state.active or any(trial.target >= epochs or trial.paused_by_user for trial in own):

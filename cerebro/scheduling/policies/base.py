@@ -1,4 +1,4 @@
-"""What a searcher is: one method that reads the state and says what to train next."""
+"""`Policy`: one method that reads a search's state and says what to train next."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ class Create:
 
 @dataclass(frozen=True)
 class Extend:
+    """Train a trial on, until it has `epochs`."""
+
     trial: int
     epochs: int
 
@@ -28,7 +30,9 @@ Proposal = Create | Extend
 
 
 class Policy(ABC):
-    """A policy keeps no state of its own, so a resumed search decides as the first run would.
+    """A method of searching: it picks the trials' points, and says how long each trains.
+
+    It keeps no state of its own, so a resumed search decides as the first run would.
 
     A trial that reaches its epochs short of the search's `num_epochs` pauses. When no trial is
     active and the policy proposes nothing, paused trials are stopped and the search ends. Count

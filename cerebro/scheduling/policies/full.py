@@ -16,7 +16,7 @@ def random_sampler(space: Space) -> Sampler:
 
 
 class FullTraining(Policy):
-    """For points that do not depend on results."""
+    """Trains every trial for all epochs, at points that do not depend on results."""
 
     adaptive = False
 
@@ -38,7 +38,10 @@ class FullTraining(Policy):
 
 
 class AdaptiveFullTraining(FullTraining):
-    """For a sampler that learns from results: fewer trials at once give it more to learn from."""
+    """Full training, with a sampler that learns from results.
+
+    Fewer trials run at once, which gives the sampler more to learn from.
+    """
 
     adaptive = True
 

@@ -66,7 +66,10 @@ class PBT(Policy):
         return sorted(able, key=lambda t: sum(beats(other, t) for other in better))[:share]
 
     def _perturbed(self, point: Point, rng: random.Random) -> Point:
-        """The worker that builds the child takes back any change that alters the model's shape."""
+        """A child's point: each of its parent's values is moved a step, or drawn again.
+
+        The worker that builds the child takes back any change that alters the model's shape.
+        """
 
         def pick(path: str, dimension: Choice | Range) -> float:
             value: float = point[path]

@@ -8,7 +8,10 @@ from cerebro.scheduling.state import SearchState
 
 
 class Retracing(Policy):
-    """Each leg is a point, and the epoch to which it trains from where the last leg ended."""
+    """Trains a chain of trials, one for each leg, each the child of the one before.
+
+    Each leg is a point, and the epoch to which it trains from where the last leg ended.
+    """
 
     adaptive = False
 

@@ -9,7 +9,10 @@ CHUNK = 8 << 20
 
 @dataclass(frozen=True)
 class Entry:
-    """`name` is relative to the folder that was listed; `modified` is by the volume's clock."""
+    """A file or a folder.
+
+    `name` is relative to the folder that was listed; `modified` is by the volume's clock.
+    """
 
     name: str
     is_file: bool
@@ -25,21 +28,21 @@ class Handle(Protocol):
 
 
 class Volume(ABC):
-    """Each method may raise OSError, and is safe to repeat."""
+    """A kind of file system. Each method may raise OSError, and is safe to repeat."""
 
     @abstractmethod
     def entry(self, path: str) -> Entry | None: ...
 
     @abstractmethod
     def entries(self, folder: str, recursive: bool) -> list[Entry]:
-        """Empty for a folder that does not exist."""
+        """What is in a folder; nothing if it does not exist."""
 
     @abstractmethod
     def open(self, path: str) -> Handle: ...
 
     @abstractmethod
     def write(self, path: str, content: IO[bytes]) -> None:
-        """Durably, with any folders that it needs. A reader sees all of it or none."""
+        """Writes a file durably, and any missing folders. A reader sees all of it or none."""
 
     @abstractmethod
     def make_folder(self, folder: str) -> None: ...
@@ -49,8 +52,8 @@ class Volume(ABC):
 
     @abstractmethod
     def delete(self, path: str) -> None:
-        """A file or a whole folder. Raises FileNotFoundError, or nothing, if it is not there."""
+        """Deletes a file or a folder. If it is not there, this may raise FileNotFoundError."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each process makes its own connection."""
+        """All but the connection, since each process makes its own."""
         return {name: value for name, value in vars(self).items() if name != "_client"}

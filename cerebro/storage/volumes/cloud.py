@@ -18,6 +18,8 @@ LARGEST_COPY = 5 * 10**9  # that S3 makes in one request
 
 
 class CloudVolume(Volume):
+    """The `Volume` for s3://, gs:// and abfs://."""
+
     def __init__(self, kind: str, example: str, options: dict[str, Any]) -> None:
         """`example` is any path on it."""
         self._kind = kind
@@ -65,8 +67,9 @@ class CloudVolume(Volume):
             (self._client.delete_file if entry.is_file else self._client.delete_dir)(_key(path))
 
     def _upload(self, path: str, content: IO[bytes]) -> None:
-        """Arrow cannot abort an upload: an exception closes it, and stores the part that was sent.
+        """Uploads a file, in a thread that no signal can interrupt.
 
+        Arrow cannot abort an upload: an exception closes it, and stores the part that was sent.
         Signals raise only in the main thread, so that hands the upload to another, and lets it end.
         """
 

@@ -16,6 +16,8 @@ _users: dict[str, str] = {}
 
 
 class HDFSVolume(Volume):
+    """The `Volume` for hdfs://."""
+
     def __init__(
         self,
         example: str,
@@ -93,6 +95,8 @@ class HDFSVolume(Volume):
 
 
 class _Handle:
+    """An open HDFS file."""
+
     def __init__(self, reader: Any) -> None:
         self._reader = reader
 

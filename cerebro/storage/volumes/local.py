@@ -17,6 +17,8 @@ from cerebro.storage.volumes.base import CHUNK, Entry, Handle, Volume
 
 
 class LocalVolume(Volume):
+    """The `Volume` for folders. Unlike the others, it can append and lock."""
+
     def entry(self, path: str) -> Entry | None:
         return entry_of(fs.LocalFileSystem().get_file_info(path), path)
 
@@ -24,7 +26,7 @@ class LocalVolume(Volume):
         return entries_of(fs.LocalFileSystem(), folder, recursive)
 
     def open(self, path: str) -> Handle:
-        return _Unheld(Path(path))
+        return _Handle(Path(path))
 
     def write(self, path: str, content: IO[bytes]) -> None:
         target = Path(path)
@@ -61,7 +63,10 @@ class LocalVolume(Volume):
 
     @contextmanager
     def lock(self, path: str, wait: bool) -> Iterator[str | None]:
-        """The system releases it when its process dies, so nobody waits for a dead holder."""
+        """Locks a file with `flock`. Yields None, or else who has it.
+
+        The system releases it when its process dies, so nobody waits for a dead holder.
+        """
 
         def opened() -> IO[bytes]:
             self.make_folder(str(Path(path).parent))
@@ -88,8 +93,8 @@ class LocalVolume(Volume):
         return False
 
 
-class _Unheld:
-    """Keeps no descriptor, since a partition may have thousands of files."""
+class _Handle:
+    """A file that is opened for each read, since a partition may have thousands of files."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

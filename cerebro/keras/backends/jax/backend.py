@@ -1,4 +1,4 @@
-"""The engine for JAX, whose steps are pure: Keras's variables hold the arrays between calls."""
+"""Keras on JAX, whose steps are pure: Keras's variables hold the arrays between calls."""
 
 import inspect
 import warnings
@@ -29,11 +29,15 @@ _NEEDS_TENSORFLOW = "needs TensorFlow, and Keras's backend is jax. Set KERAS_BAC
 
 @dataclass(frozen=True)
 class _Spec:
+    """The shape and type of a wire's batches."""
+
     shape: tuple[int | None, ...]
     dtype: np.dtype[Any]
 
 
 class JaxBackend(KerasBackend):
+    """The `KerasBackend` for JAX. It has no strings and no `transformation_fn`."""
+
     name = "jax"
     python_call = "jax.pure_callback"
     variable_types = (keras.Variable,)
@@ -42,7 +46,7 @@ class JaxBackend(KerasBackend):
         return internals.tensorflow_hidden()
 
     def jit_compile(self, asked: bool) -> bool | str:
-        """To Keras on JAX, False means running eagerly, which a stored model would keep doing."""
+        """Always "auto": on JAX, False means running eagerly, which a stored model would keep."""
         return "auto"
 
     def check(self, estimator: Estimator) -> None:
@@ -84,18 +88,18 @@ class JaxBackend(KerasBackend):
         raise _no_datasets()
 
     def read(self, variables: Sequence[Any]) -> list[Array]:
-        """Copies, since JAX's own arrays may not be written to."""
-        return [np.array(a) for a in jax.device_get([internals.held(v) for v in variables])]
+        """The values as copies, since JAX's own arrays may not be written to."""
+        return [np.array(a) for a in jax.device_get([internals.array_of(v) for v in variables])]
 
     def assign(self, variable: Any, value: Array) -> None:
-        dtype = internals.held(variable).dtype
+        dtype = internals.array_of(variable).dtype
         if dtype == jnp.bfloat16 and value.dtype == "uint16":
             value = value.view(dtype)
         # A copy, since on a CPU JAX may go on using the caller's memory.
-        internals.hold(variable, jax.device_put(np.array(value, dtype)))
+        internals.set_array(variable, jax.device_put(np.array(value, dtype)))
 
     def item_size(self, variable: Any) -> int:
-        return int(internals.held(variable).dtype.itemsize)
+        return int(internals.array_of(variable).dtype.itemsize)
 
     def words_for(self, value: Any) -> tuple[Any, ...] | None:
         return (value,) if isinstance(value, _Spec) else None
@@ -150,7 +154,7 @@ def _check_stateless(model: Any, name: str) -> None:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    """JAX has no 64-bit types unless it is told to."""
+    """The type that JAX uses for this one. It has no 64-bit types unless it is told to."""
     dtype: np.dtype[Any] = jax.dtypes.canonicalize_dtype(jnp.dtype(name))
     return dtype
 

@@ -13,7 +13,10 @@ _watching = threading.RLock()
 
 @contextmanager
 def tensorflow_hidden() -> Iterator[None]:
-    """On any backend Keras imports TensorFlow if it can, to seed it or to test for its types."""
+    """Within this, Keras takes TensorFlow for not installed.
+
+    On any backend Keras imports TensorFlow if it can, to seed it or to test for its types.
+    """
     modules = module_utils.tensorflow, module_utils.gfile
     before = [module._available for module in modules]
     for module in modules:
@@ -25,26 +28,29 @@ def tensorflow_hidden() -> Iterator[None]:
             module._available = available
 
 
-def held(variable: Any) -> Any:
-    """Its array, whatever scope is open."""
+def array_of(variable: Any) -> Any:
+    """A variable's array, whatever scope is open."""
     return variable._value
 
 
-def hold(variable: Any, value: Any) -> None:
+def set_array(variable: Any, value: Any) -> None:
     """Like `assign`, without the checks that would take longer than a small step."""
     variable._value = value
 
 
 def added_losses(model: Any, inputs: Any) -> list[Any]:
-    """Those of regularizers and of `add_loss`, in training."""
+    """The losses of regularizers and of `add_loss`, in training."""
     options = {"training": True} if model._call_has_training_arg else {}
     state = model.trainable_variables, model.non_trainable_variables
     return list(model.stateless_call(*state, inputs, return_losses=True, **options)[2])
 
 
 @contextmanager
-def holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
-    """Keras's stateless scopes do not nest, so a trace must put its values in the variables."""
+def arrays_set(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
+    """Within this, the variables have these values.
+
+    Keras's stateless scopes do not nest, so a trace must put its values in the variables.
+    """
     before = [variable._value for variable in variables]
     try:
         for variable, value in zip(variables, values, strict=True):
@@ -56,7 +62,7 @@ def holding(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def strangers_to(known: Sequence[Any]) -> Iterator[list[Any]]:
+def variables_beyond(known: Sequence[Any]) -> Iterator[list[Any]]:
     """Collects the other variables that this thread reads or assigns, and then restores them.
 
     One that was made meanwhile is left with None for its array.

@@ -14,7 +14,10 @@ from cerebro.keras.backends.loops import Loop, Step
 
 
 class ScanLoop(Loop):
-    """The variables get the scan's results at once, as arrays that the device has yet to fill."""
+    """The `Loop` for JAX.
+
+    The variables get the scan's results at once, as arrays that the device has yet to fill.
+    """
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)
@@ -23,7 +26,7 @@ class ScanLoop(Loop):
         self._step = PureStep(step)
         key = (step.name, step.graph_key.key) if step.graph_key else None
         self._scans = (scans.shared.get(key) if key else None) or self._traced(step.batch_size)
-        if key and not self._step.strangers:
+        if key and not self._step.extra_variables:
             scans.share(key, self._scans)
         self.variables = self._step.variables
         self.shapes = self._scans.shapes
@@ -58,7 +61,7 @@ class ScanLoop(Loop):
         values = jax.block_until_ready(self._step.values())
         logs, changes = scan(values, batches)
         for place, value in changes.items():
-            internals.hold(self.variables[place], value)
+            internals.set_array(self.variables[place], value)
         reports = {key: np.asarray(logs[key], "float64") for key in self._tallied}
         return logs, {
             "rows": tally["rows"] + count * size,
@@ -67,6 +70,7 @@ class ScanLoop(Loop):
         }
 
     def _scan(self, count: int, size: int) -> Any:
+        """The compiled scan over `count` batches of `size` rows."""
         if (count, size) not in self._scans.compiled:
             if self._graph_key and not self._graph_key.still_holds():
                 self._scans = replace(self._scans, compiled=dict(self._scans.compiled))

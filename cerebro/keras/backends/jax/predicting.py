@@ -21,7 +21,10 @@ def respond(model: Any, inputs: Any) -> Any:
 
 
 def predicting(model: Any) -> Callable[[Any], list[Array]]:
-    """A batch is filled up to a power of two with its last row, so few lengths are compiled."""
+    """A compiled function from a batch of inputs to the flat outputs.
+
+    A batch is filled up to a power of two with its last row, so few lengths are compiled.
+    """
     step = _stateful(model, jax.jit(lambda state, data: model.predict_step(state, data)))
     longest = 0
 
@@ -38,14 +41,14 @@ def predicting(model: Any) -> Callable[[Any], list[Array]]:
 
 
 def _stateful(model: Any, step: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
-    """A prediction may move a seed or a recurrent state."""
+    """`step` as a function of the inputs. It keeps any seed or recurrent state that it moves."""
     groups = model.trainable_variables, model.non_trainable_variables
 
     def run(inputs: Any) -> Any:
         state = tuple([variable.value for variable in group] for group in groups)
         outputs, moved = step(state, (inputs,))
         for variable, value in zip(groups[1], moved, strict=True):
-            internals.hold(variable, value)
+            internals.set_array(variable, value)
         return outputs
 
     return run

@@ -18,7 +18,7 @@ shared: OrderedDict[tuple[str, bytes], "Scans"] = OrderedDict()
 
 @dataclass
 class Scans:
-    """Programs by their number of batches and their rows in a batch. It holds no model.
+    """One step's programs, by their number of batches and their batch size. It holds no model.
 
     The number is fixed in each, because on a GPU a loop of open length asks the host after every
     step whether to go on.
@@ -29,7 +29,7 @@ class Scans:
     compiled: dict[tuple[int, int], Any] = field(default_factory=dict)
 
     def counts(self, batches: int, size: int) -> Iterator[int]:
-        """Scans that add up to `batches`. After the first few, only powers of 8 are compiled."""
+        """Lengths of scans that add up to `batches`. After the first few, only powers of 8."""
         while batches:
             exact = {n for n, rows in self.compiled if rows == size and n != _power_within(n)}
             whole = batches in exact or len(exact) < EXACT_COUNTS
@@ -46,9 +46,10 @@ def share(key: tuple[str, bytes], scans: Scans) -> None:
 
 
 def compile_scan(step: PureStep, batches: Any, logged: bool) -> Any:
-    """From the values and stacked batches, it gives the stacked logs if `logged`, and the changes.
+    """Compiles a scan from the values and stacked batches to the logs and the changes.
 
-    Only what the step changes is carried, so frozen weights are never copied.
+    The logs are stacked, and empty unless `logged`. Only what the step changes is carried, so
+    frozen weights are never copied.
     """
     values, function = step.values(), step.function
     batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batches)

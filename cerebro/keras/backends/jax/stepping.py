@@ -17,10 +17,11 @@ Changes = dict[int, Any]
 
 
 class PureStep:
-    """`function(values, batch)` gives the logs and the `Changes`, from an array for each variable.
+    """A step as `function(values, batch)`, which gives the logs and the `Changes`.
 
-    Keras passes a step only the model's variables. Any other that it uses, such as one in a loss's
-    closure, would be compiled in as a constant; `discover` makes those arguments too.
+    `values` has an array for each variable. Keras passes a step only the model's variables. Any
+    other that it uses, such as one in a loss's closure, would be compiled in as a constant;
+    `discover` makes those arguments too.
     """
 
     def __init__(self, step: Step) -> None:
@@ -31,31 +32,31 @@ class PureStep:
             self._state.append(list(model.optimizer.variables))
         self._state.append(model.metrics_variables)
         self.variables = list({id(v): v for group in self._state for v in group}.values())
-        self.strangers: list[Any] = []
+        self.extra_variables: list[Any] = []
         self.function = self._jitted()
 
     def values(self) -> list[Any]:
-        return [internals.held(variable) for variable in self.variables]
+        return [internals.array_of(variable) for variable in self.variables]
 
     def discover(self, batch: Any) -> tuple[dict[str, Any], Changes]:
         """Traces the step, and gives the shapes of its results."""
-        with internals.strangers_to(self.variables) as self.strangers:
+        with internals.variables_beyond(self.variables) as self.extra_variables:
             results = self._shapes(batch)
         if self._step.name == "train_step" and not self._has_loss(batch):
             raise ConfigError(NO_LOSS)
-        if not self.strangers:
+        if not self.extra_variables:
             return results
-        if made := [v.path for v in self.strangers if internals.held(v) is None]:
+        if made := [v.path for v in self.extra_variables if internals.array_of(v) is None]:
             raise ConfigError(
                 f"{self._step.name} makes the variables {listed(made, 5)}, which a step on JAX "
                 "cannot do. Build that layer, metric or optimizer in the builder."
             )
-        self.variables += self.strangers
+        self.variables += self.extra_variables
         self.function = self._jitted()
         return self._shapes(batch)
 
     def _has_loss(self, batch: Any) -> bool:
-        """On JAX, Keras takes a lack of losses for a loss of zero."""
+        """Whether the model has any loss. On JAX, Keras takes a lack of them for a loss of zero."""
         model = self._step.model
         own_way = self._step.custom or type(model).compute_loss is not keras.Model.compute_loss
         if own_way or getattr(model, "loss", None) is not None:
@@ -86,11 +87,11 @@ class PureStep:
         step, state, variables = self._step, self._state, self.variables
 
         def pure(values: list[Any], batch: Any) -> tuple[dict[str, Any], Changes]:
-            with internals.holding(variables, values):
-                given = tuple([internals.held(v) for v in group] for group in state)
+            with internals.arrays_set(variables, values):
+                given = tuple([internals.array_of(v) for v in group] for group in state)
                 data = step.weighting(batch) if step.weighting else batch
                 logs, returned = getattr(step.model, step.name)(given, data)
-                new = {id(v): internals.held(v) for v in variables}
+                new = {id(v): internals.array_of(v) for v in variables}
             old = dict(zip(new, values, strict=True))
             for group, arrays in zip(state, returned, strict=True):
                 for variable, array in zip(group, arrays, strict=True):

@@ -1,4 +1,4 @@
-"""The engine for TensorFlow, whose variables live outside its graphs and are updated in place."""
+"""Keras on TensorFlow, whose variables live outside its graphs and are updated in place."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +20,8 @@ from cerebro.models.signature import Signature
 
 
 class TensorFlowBackend(KerasBackend):
+    """The `KerasBackend` for TensorFlow."""
+
     name = "tensorflow"
     python_call = "tf.py_function"
     variable_types = (tf.Variable,)
@@ -76,7 +78,10 @@ class TensorFlowBackend(KerasBackend):
         return graphs.take(rows, indices)
 
     def builds_before_tracing(self, model: Any) -> bool:
-        """Otherwise `tf.function` traces the step twice. A user's step may never use `call`."""
+        """True for Keras's own step, which `tf.function` would otherwise trace twice.
+
+        A user's step may never use `call`.
+        """
         return type(model).train_step is keras.Model.train_step
 
     def loop(self, step: Step) -> Loop:

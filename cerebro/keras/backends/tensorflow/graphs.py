@@ -21,7 +21,10 @@ _shared: OrderedDict[tuple[str, bytes], tuple["Graphs", list[Any]]] = OrderedDic
 
 
 class Graphs:
-    """It holds no model. `tallied` are the step's results that the loops keep count of."""
+    """A traced step, with the loops that run it over rows or over a dataset.
+
+    It holds no model. `tallied` are the step's results that the loops keep count of.
+    """
 
     def __init__(self, step: Any, batch: Any, custom: bool) -> None:
         self.step = step
@@ -40,6 +43,7 @@ class Graphs:
         return self._over_batches.get_concrete_function(iterator, self._tally)
 
     def counted(self, batch: Any, logs: Any, tally: Any) -> Any:
+        """The tally after one more batch."""
         rows = tf.cast(length(batch), "float64")
         last = {key: tf.cast(logs[key], "float64") for key in self.tallied}
         sums = {key: tally["sum"][key] + rows * last[key] for key in last}
@@ -71,7 +75,10 @@ class Graphs:
 def graphs_for(
     name: str, graph_key: GraphKey | None, trace: Callable[[], Graphs]
 ) -> tuple[Graphs, dict[int, Any]]:
-    """Also gives this model's variable for the id of each that the graphs were traced with."""
+    """The graphs of a model with the same key, or else newly traced ones.
+
+    It also gives this model's variable for the id of each that shared graphs were traced with.
+    """
     if graph_key is None:
         return trace(), {}
     key, own = (name, graph_key.key), graph_key.variables

@@ -14,6 +14,7 @@ from cerebro.seeds import derive_seed
 
 @contextmanager
 def seed_kept() -> Iterator[None]:
+    """Restores TensorFlow's global seed after the block."""
     eager = context.context()
     seed, rng = eager._seed, getattr(eager, "_rng", None)
     try:

@@ -15,6 +15,8 @@ from cerebro.keras.internals import loss_trackers
 
 
 class GraphLoop(Loop):
+    """The `Loop` for TensorFlow. It may call another trial's graphs on this model's variables."""
+
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         model, weighting, method = step.model, step.weighting, getattr(step.model, step.name)
@@ -64,7 +66,10 @@ def _tensors(tally: Any) -> Any:
 
 @contextmanager
 def _losses_weighted_by_rows(model: Any, rows: Any) -> Iterator[None]:
-    """Keras weights each output's loss by the static batch length, which is unknown here."""
+    """Within this, each output's mean loss counts a batch as `rows`.
+
+    Keras weights each output's loss by the static batch length, which is unknown here.
+    """
     trackers = loss_trackers(model)
     for tracker in trackers:
         update = tracker.update_state

@@ -23,6 +23,8 @@ from cerebro.models.signature import Signature
 
 
 class DatasetTransformation:
+    """The `Transformation` for TensorFlow, whose function maps a `tf.data.Dataset`."""
+
     def __init__(self, function: Function, signature: Signature) -> None:
         self._function = function
         self._signature = signature
