@@ -19,7 +19,7 @@ from cerebro.worker import devices
 MAX_FAILED_STARTS = 3
 
 
-class Launch(Protocol):
+class WorkerHandle(Protocol):
     """One attempt to run a worker, on any engine."""
 
     def ending(self, wait_s: float | None) -> str | None:
@@ -33,7 +33,7 @@ class Plan:
     """What an engine tells the pool: how many workers, how to launch one, and the addresses."""
 
     workers: int
-    launch: Callable[[Ticket], Launch]
+    launch: Callable[[Ticket], WorkerHandle]
     start_timeout: float
     heartbeat_timeout: float
     granted_cores: int | None = None
@@ -199,7 +199,7 @@ class Pool:
             frameworks=self.setup,
         )
 
-    def _follow(self, worker: int, launch: Launch, arrivals: Arrivals) -> tuple[bool, str]:
+    def _follow(self, worker: int, launch: WorkerHandle, arrivals: Arrivals) -> tuple[bool, str]:
         """Returns when the worker is gone: whether it had joined, and what became of it."""
         while True:
             try:

@@ -55,7 +55,7 @@ class DataParallel:
             if getattr(self, name) is not None and name not in _OPTIONS[self.mode]:
                 modes = listed(mode for mode, has in _OPTIONS.items() if name in has)
                 raise ConfigError(f'{name} is for {modes}, and not "{self.mode}". Remove it.')
-        one_of("The centre's optimizer", self.optimizer or "sgd", ("sgd", "adam"))
+        one_of("The parameter server's optimizer", self.optimizer or "sgd", ("sgd", "adam"))
         for name in ("learning_rate", "alpha", "kappa"):
             if getattr(self, name) is not None:
                 positive_number(name, getattr(self, name))

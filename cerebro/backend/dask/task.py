@@ -60,7 +60,7 @@ class Seats:
 
 
 class WorkerTask:
-    """A `Launch` of one worker in a Dask task.
+    """The `WorkerHandle` of a worker in a Dask task.
 
     It waits, for as long as the pool does, until some Dask worker has room.
     """

@@ -103,7 +103,7 @@ class Cluster:
             return None
 
     def map(self, function: Callable[[T], R], items: Sequence[T], timeout: float) -> list[R]:
-        job = Job(
+        job = SparkJob(
             self.context, _reporting_errors, [(function, item) for item in items], "check data"
         )
         try:
@@ -159,7 +159,7 @@ class Cluster:
         return str(self.context._conf.get(key, default))
 
 
-class Job:
+class SparkJob:
     """A Spark job that calls `function` on each item, a task each, and can be cancelled alone."""
 
     def __init__(

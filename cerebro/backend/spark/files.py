@@ -30,7 +30,7 @@ _SPARK_SCHEMA = "org.apache.spark.sql.parquet.row.metadata"
 
 
 def write_files(
-    frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
+    frame: Any, store: OpenStore, targets: list[str], options: PrepareOptions
 ) -> dict[str, FileVersion]:
     """Write the rows to `targets`, and return each file's version.
 
@@ -38,17 +38,17 @@ def write_files(
     """
     for folder in {target.rpartition("/")[0] for target in targets}:
         store.make_folder(folder)
-    versions = (_by_spark if store.is_local else _by_arrow)(frame, store, targets, preparation)
+    versions = (_by_spark if store.is_local else _by_arrow)(frame, store, targets, options)
     return dict(zip(targets, versions, strict=True))
 
 
 def _by_spark(
-    frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
+    frame: Any, store: OpenStore, targets: list[str], options: PrepareOptions
 ) -> list[FileVersion]:
     """Write with Spark's own Parquet writer, which adds page checksums of its own accord."""
     written = f"{targets[-1].rpartition('/')[0]}/_spark"
-    options = {"parquet.block.size": preparation.row_group_bytes, "maxRecordsPerFile": 0}
-    frame.write.partitionBy(FILE).options(**options).parquet(f"file://{written}")
+    settings = {"parquet.block.size": options.row_group_bytes, "maxRecordsPerFile": 0}
+    frame.write.partitionBy(FILE).options(**settings).parquet(f"file://{written}")
     for number, target in enumerate(targets):
         folder = f"{written}/{FILE}={number}"
         files = data_files(store, folder)
@@ -63,14 +63,14 @@ def _by_spark(
 
 
 def _by_arrow(
-    frame: Any, store: OpenStore, targets: list[str], preparation: PrepareOptions
+    frame: Any, store: OpenStore, targets: list[str], options: PrepareOptions
 ) -> list[FileVersion]:
     """Write with Arrow on the executors, to a remote store.
 
     Spark may have no connector for the store, and would need its credentials in its settings.
     """
     fields, root = frame.schema.fields, package_root()
-    packed = pickle.dumps((store, targets, preparation, frame.drop(FILE).schema.json()))
+    packed = pickle.dumps((store, targets, options, frame.drop(FILE).schema.json()))
 
     def upload(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if root not in sys.path:
@@ -104,7 +104,7 @@ def upload_on_executor(
     batches: Iterator[pa.RecordBatch],
     store: OpenStore,
     targets: list[str],
-    preparation: PrepareOptions,
+    options: PrepareOptions,
     schema: str,
 ) -> Iterator[pa.RecordBatch]:
     """Write a task's files, and yield a report of each, or of the store's error.
@@ -118,8 +118,8 @@ def upload_on_executor(
                 pa.table(run.columns[:-1], names, metadata={_SPARK_SCHEMA: schema})
                 for _, run in runs
             )
-            groups = gathered(tables, preparation.row_group_bytes)
-            version = write_parquet(store, targets[number], groups, preparation)
+            groups = gathered(tables, options.row_group_bytes)
+            version = write_parquet(store, targets[number], groups, options)
             yield _report(number=number, version=asdict(version))
     except StoreError as error:
         for _ in batches:  # Spark expects its input to be consumed

@@ -80,23 +80,21 @@ class SparkSource(source.Source):
         )
 
     def write(
-        self, preparation: source.PrepareOptions, train_folder: str, val_folder: str
+        self, options: source.PrepareOptions, train_folder: str, val_folder: str
     ) -> dict[str, FileVersion]:
         rows = self._totals[0]
-        if isinstance(preparation.validation, str):
-            held_out, val_rows = self._flags(preparation.validation, rows)
+        if isinstance(options.validation, str):
+            held_out, val_rows = self._flags(options.validation, rows)
         else:
-            held_out, val_rows = F.lit(True), source.validation_rows(rows, preparation.validation)
-        val_files, train_files = (
-            min(preparation.partitions, n) for n in (val_rows, rows - val_rows)
-        )
+            held_out, val_rows = F.lit(True), source.validation_rows(rows, options.validation)
+        val_files, train_files = (min(options.partitions, n) for n in (val_rows, rows - val_rows))
         rank = F.col(_RANK)
         file = F.when(rank < val_rows, _part(rank, val_rows, val_files)).otherwise(
             val_files + _part(rank - val_rows, rows - val_rows, train_files)
         )
         columns = (F.col(c).alias(f.name) for c, f in self._fields.items())
         ordered = (
-            self._ranked(held_out, preparation.seed)
+            self._ranked(held_out, options.seed)
             .select(*columns, rank, file.alias(FILE))
             .repartition(4 * (val_files + train_files), FILE)
             .sortWithinPartitions(FILE, _RANK)
@@ -104,7 +102,7 @@ class SparkSource(source.Source):
         )
         targets = [f"{val_folder}/{source.part_name(n)}" for n in range(val_files)]
         targets += [f"{train_folder}/{source.part_name(n)}" for n in range(train_files)]
-        written = write_files(ordered, self._store, targets, preparation)
+        written = write_files(ordered, self._store, targets, options)
         if self._summed() != self._totals:  # Spark lost its cache, and read the source again
             raise source.table_changed()
         return written

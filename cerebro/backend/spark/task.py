@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from pyspark import TaskContext
 
-from cerebro.backend.spark.cluster import Cluster, Job, first_line
+from cerebro.backend.spark.cluster import Cluster, SparkJob, first_line
 from cerebro.comm.messages import Ticket
 from cerebro.worker.process import WorkerProcess
 
 
 class WorkerTask:
-    """A `Launch` of one worker in a Spark task."""
+    """The `WorkerHandle` of a worker in a Spark task."""
 
     def __init__(self, cluster: Cluster, ticket: Ticket) -> None:
-        self._job = Job(cluster.context, _host_worker, [ticket], "worker")
+        self._job = SparkJob(cluster.context, _host_worker, [ticket], "worker")
 
     def ending(self, wait_s: float | None) -> str | None:
         future = self._job.future
