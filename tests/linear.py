@@ -1,6 +1,7 @@
 """Builders for the NumPy framework, and a plain loop as the judge of what a trial should be."""
 
 import numpy as np
+import pandas as pd
 from cerebro_numpy import Estimator, Linear
 
 from cerebro.training import frameworks
@@ -15,20 +16,52 @@ def linear(params, **overrides):
     return Estimator(**{**defaults, **overrides})
 
 
+def decaying(params, **overrides):
+    """Its hook shrinks the weights by a factor that only the hook's own notes remember."""
+
+    def decay(model, epoch, logs):
+        model.notes["factor"] = model.notes.get("factor", 1.0) * 0.9
+        model.weights = [weight * model.notes["factor"] for weight in model.weights]
+
+    return linear(params, on_epoch_end=decay, **overrides)
+
+
 def native(trial):
     """The framework's own model, of a `Trial` or a `TrainedModel`."""
     artifact = artifact_of(trial if isinstance(trial, TrainedModel) else model_of(trial))
     return frameworks.of_model(artifact).load_model(artifact)
 
 
+def fit_rows(estimator, table):
+    x, y = arrays(table)
+    for start in range(0, len(x), estimator.batch_size):
+        rows = slice(start, start + estimator.batch_size)
+        estimator.step(x[rows], y[rows])
+
+
 def fit_per_partition(builder, trial, store):
     estimator, tables = builder(trial.params), partitions(store.train_path)
     for partition in (partition for epoch in trial.visits for partition in epoch):
-        x, y = arrays(tables[partition])
-        for start in range(0, len(x), estimator.batch_size):
-            rows = slice(start, start + estimator.batch_size)
-            estimator.step(x[rows], y[rows])
+        fit_rows(estimator, tables[partition])
     return estimator.model
+
+
+def fit_with_hooks(builder, trial, store):
+    """As `fit_per_partition`, with the hooks at each epoch's end and at the end of training."""
+    estimator, tables = builder(trial.params), partitions(store.train_path)
+    for epoch, visited in enumerate(trial.visits):
+        for partition in visited:
+            fit_rows(estimator, tables[partition])
+        if estimator.on_epoch_end:
+            estimator.on_epoch_end(estimator.model, epoch, {})
+    if estimator.on_train_end:
+        estimator.on_train_end(estimator.model)
+    return estimator.model
+
+
+def validation_loss(model, store):
+    x, y = arrays(pd.concat(partitions(store.val_path)))
+    return model.losses(model.predict(x), y.reshape(-1, 1)).mean()
 
 
 def assert_same_weights(one, other):

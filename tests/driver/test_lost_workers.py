@@ -11,8 +11,8 @@ from cerebro.errors import SearchFailed
 from cerebro.events import HopFinished, HopLost
 from cerebro.tune import hp_choice
 from tests import faults
-from tests.models import search, stateful, tiny
-from tests.reference import assert_sequential
+from tests.linear import assert_sequential, linear
+from tests.models import search, tiny
 
 
 @pytest.mark.slow
@@ -20,7 +20,8 @@ def test_spark_workers_that_die_freeze_or_drop_out_cost_only_their_hops(spark, p
     plan = {0: faults.kill, 1: faults.freeze, 2: faults.drop_connection, 3: lambda: time.sleep(6)}
 
     def build(params):
-        return stateful(params, callbacks=[faults.striker(tmp_path, plan)] * (params["lr"] > 0.05))
+        strike = faults.numpy_striker(tmp_path, plan)
+        return linear(params, on_batch_end=strike if params["lr"] > 0.05 else None)
 
     backend, space = SparkBackend(spark, heartbeat_timeout=4), {"lr": hp_choice([0.1, 0.01])}
     result = search(backend, prepared, build, space, 4, name="s", checkpoint_every="epoch")
@@ -34,7 +35,7 @@ def test_spark_workers_that_die_freeze_or_drop_out_cost_only_their_hops(spark, p
     hops = faults.journalled(prepared, "s", HopFinished)
     assert any(hop.partition != hop.place.worker for hop in hops), "nobody stood in"
     assert faults.still_alive(faults.victims(tmp_path)) == []
-    assert_sequential(result, stateful, prepared)
+    assert_sequential(result, linear, prepared)
 
 
 @pytest.mark.slow
@@ -43,7 +44,7 @@ def test_a_trial_that_keeps_aborting_is_named_and_its_gpu_is_passed_on(
 ):
     def build(params):
         (tmp_path / f"gpu-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-        return tiny(params, on_epoch_end=lambda *_: params["abort"] and os.abort())
+        return linear(params, on_epoch_end=lambda *_: params["abort"] and os.abort())
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "14,16")  # declared; no machine has so many
     space = {"abort": hp_choice([True, False])}

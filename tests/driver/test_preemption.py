@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import keras
 import pytest
 
 from cerebro.errors import ConfigError, Preempted
@@ -15,8 +14,15 @@ from cerebro.storage.search_folder import search_names
 from cerebro.tracking import Logger
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests import faults
-from tests.models import search, stateful
-from tests.reference import assert_same_weights, assert_sequential, fit_once
+from tests.linear import (
+    assert_same_weights,
+    assert_sequential,
+    decaying,
+    fit_with_hooks,
+    linear,
+    native,
+)
+from tests.models import search
 
 SPACE = {"lr": hp_choice([0.1, 0.01])}
 # It has no __main__ guard, and it hangs once both trials are under way.
@@ -36,11 +42,6 @@ search(LocalBackend(2), sys.argv[1], decaying, SPACE, 4, name="s", loggers=[Hang
 """
 
 
-def decaying(params):
-    callback = keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=9.0)
-    return stateful(params, callbacks=[callback])
-
-
 class Interrupt(Logger):
     def __init__(self, number):
         self.number = number
@@ -49,35 +50,36 @@ class Interrupt(Logger):
         os.kill(os.getpid(), self.number)
 
 
-def test_a_killed_driver_takes_its_workers_and_the_next_one_goes_on(backend, prepared):
+def test_a_killed_driver_takes_its_workers_and_the_next_one_goes_on(numpy_backend, prepared):
     command = [sys.executable, "-c", SCRIPT, prepared.prefix_path]
     root = Path(__file__).parents[2]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as driver:
         try:
             assert driver.stdout.readline() == "hanging\n"
             with pytest.raises(ConfigError, match=f"already running, in process {driver.pid}"):
-                search(backend, prepared, decaying, SPACE, 4, name="s")
+                search(numpy_backend, prepared, decaying, SPACE, 4, name="s")
         finally:
             driver.kill()
     before = faults.journalled(prepared, "s", HopFinished)
     assert faults.still_alive({hop.place.pid for hop in before}) == []
     assert load_result(prepared, "s").status == "paused"
 
-    result = search(backend, prepared, decaying, SPACE, 4, name="s")
+    result = search(numpy_backend, prepared, decaying, SPACE, 4, name="s")
     hops = faults.journalled(prepared, "s", HopFinished)
     assert hops[: len(before)] == before
     assert sum(hop.kind == "train" for hop in hops) == 2 * 4 * 2
     for trial in result.trials:
-        assert_same_weights(trial.keras(), fit_once(decaying, trial, prepared, 4)[0])
+        assert_same_weights(native(trial), fit_with_hooks(decaying, trial, prepared))
 
 
-@pytest.mark.slow
 def test_sigterm_and_ctrl_c_store_the_search_and_an_unnamed_one_finds_itself(
-    backend, prepared, caplog
+    numpy_backend, prepared, caplog
 ):
     def fit(*loggers):
         options = {"shuffle": False, "verbose": 0, "checkpoint_every": "epoch", "loggers": loggers}
-        return GridSearch(backend, prepared, stateful, SPACE, 3, **options).fit_on_prepared_data()
+        return GridSearch(
+            numpy_backend, prepared, linear, SPACE, 3, **options
+        ).fit_on_prepared_data()
 
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(Preempted, match=r'stored as "grid-.*Run it again to resume'):
@@ -90,4 +92,4 @@ def test_sigterm_and_ctrl_c_store_the_search_and_an_unnamed_one_finds_itself(
     result = fit()
     assert search_names(prepared) == [result.name]
     assert faults.journalled(prepared, result.name, TrialRewound) == []
-    assert_sequential(result, stateful, prepared)
+    assert_sequential(result, linear, prepared)

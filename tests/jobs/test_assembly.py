@@ -10,7 +10,7 @@ from cerebro.jobs.spaces import space_of
 from cerebro.space.tree import Space
 from cerebro.tune.search import definition_of
 from cerebro.usercode.tracebacks import condensed
-from tests.models import tiny
+from tests.linear import linear
 
 JOB = """
 name = "café"
@@ -42,7 +42,7 @@ def search_of(tmp_path):
         file = tmp_path / "job.toml"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
         job = assembly.read_job(file)
-        return assembly.search_of(job, tmp_path, tiny, assembly.stand_in(job), 0)
+        return assembly.search_of(job, tmp_path, linear, assembly.stand_in(job), 0)
 
     return search_of
 

@@ -1,4 +1,4 @@
-"""Each rule, and the centre, against values worked out by hand."""
+"""Each rule, and the parameter server, against values worked out by hand."""
 
 import numpy as np
 import pytest
@@ -43,17 +43,17 @@ def test_gem_scales_each_step_to_the_energy_that_is_left():
 
 
 def opened(settings, workers=2, memory=()):
-    centre = ParameterServer(workers)
-    assert centre.hear(0, Opening(settings, C, list(memory), "state")) == {}
-    replies = [centre.hear(rank, Ready()) for rank in range(1, workers)][-1]
+    server = ParameterServer(workers)
+    assert server.hear(0, Opening(settings, C, list(memory), "state")) == {}
+    replies = [server.hear(rank, Ready()) for rank in range(1, workers)][-1]
     assert [replies[rank].handover for rank in range(workers)] == [None] + ["state"] * (workers - 1)
-    return centre
+    return server
 
 
 def test_average_waits_for_all_who_are_still_training():
-    centre = opened(DataParallel("average"), 3)
-    assert centre.hear(2, Push(X, 10)) == centre.hear(0, Push(C, 30)) == {}
-    replies = centre.hear(1, Done(0, [], []))
+    server = opened(DataParallel("average"), 3)
+    assert server.hear(2, Push(X, 10)) == server.hear(0, Push(C, 30)) == {}
+    replies = server.hear(1, Done(0, [], []))
     assert_allclose([replies[0], replies[2]], [[1.5, 1]] * 2)
 
 
@@ -69,23 +69,23 @@ def test_average_waits_for_all_who_are_still_training():
     ],
 )
 def test_each_modes_defaults_answer_two_workers_in_turn(settings, first, second):
-    centre = opened(settings)
-    replies = [centre.hear(rank, Push(X, 1))[rank] for rank in (0, 1)]
+    server = opened(settings)
+    replies = [server.hear(rank, Push(X, 1))[rank] for rank in (0, 1)]
     assert_allclose(replies, [first, second])
 
 
 def test_the_rest_of_the_state_is_merged_by_its_kind():
-    centre, frozen = opened(DataParallel("async")), np.float32([0.1, 0.7])
-    centre.hear(1, Done(20, [np.float32([4]), np.array(7), frozen], [np.array(2.0)]))
-    merged = centre.hear(0, Done(10, [np.float32([1]), np.array(5), frozen], [np.array(3.0)]))[0]
+    server, frozen = opened(DataParallel("async")), np.float32([0.1, 0.7])
+    server.hear(1, Done(20, [np.float32([4]), np.array(7), frozen], [np.array(2.0)]))
+    merged = server.hear(0, Done(10, [np.float32([1]), np.array(5), frozen], [np.array(3.0)]))[0]
     assert [value.tolist() for value in merged.averaged] == [[3], 7, frozen.tolist()]
     assert merged.summed == [5]
 
 
 @pytest.mark.parametrize(("memory", "expected"), [([np.ones(2)], [2, 1.5]), ([C[:1]], [1.5, 1])])
-def test_the_centres_optimizer_goes_on_unless_layers_have_thawed(memory, expected):
-    centre = opened(DataParallel("downpour"), memory=memory)
-    assert_allclose(centre.hear(0, Push(X, 1))[0], expected)
+def test_the_servers_optimizer_goes_on_unless_layers_have_thawed(memory, expected):
+    server = opened(DataParallel("downpour"), memory=memory)
+    assert_allclose(server.hear(0, Push(X, 1))[0], expected)
 
 
 @pytest.mark.parametrize(

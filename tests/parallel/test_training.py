@@ -14,6 +14,7 @@ from cerebro.keras import DataParallel
 from cerebro.tracking import Logger
 from cerebro.tune import hp_choice
 from tests import faults
+from tests.linear import linear, native
 from tests.models import make_table, search, stateful, tiny
 from tests.parallel import tasks
 from tests.reference import (
@@ -105,29 +106,16 @@ def test_every_mode_ends_within_three_points_of_sequential_training(backend, sto
 @pytest.mark.slow
 def test_a_killed_worker_costs_the_epoch_and_an_error_fails_only_its_trial(prepared, tmp_path):
     def build(params):
-        import keras
-        import tensorflow as tf
-
-        def strike():
-            armed, struck = tmp_path / f"armed-{params['fault']}", tmp_path / "struck"
-            if armed.exists() and params["fault"] == "raise":
+        def strike(model, epoch, batch):
+            if epoch and params["fault"] == "raise":
                 raise ValueError("no more")
             with suppress(FileExistsError):
-                if armed.exists():
-                    struck.touch(exist_ok=False)
+                if epoch:
+                    (tmp_path / "struck").touch(exist_ok=False)
                     faults.kill()
 
-        class Struck(keras.Sequential):
-            def train_step(self, data):
-                tf.py_function(strike, [], [])
-                return super().train_step(data)
-
-        return tiny(
-            params,
-            model=Struck([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")]),
-            on_epoch_end=lambda *_: (tmp_path / f"armed-{params['fault']}").touch(),
-            data_parallel=DataParallel("average", sync_every=1),
-        )
+        parallel = DataParallel("average", sync_every=1)
+        return linear(params, on_batch_end=strike, data_parallel=parallel)
 
     space = {"fault": hp_choice(["kill", "raise"])}
     result = search(LocalBackend(2), prepared, build, space, 4, name="s")
@@ -137,8 +125,7 @@ def test_a_killed_worker_costs_the_epoch_and_an_error_fails_only_its_trial(prepa
     assert len(result.trials[0].history["val_loss"]) == 4
 
 
-@pytest.mark.slow
-def test_a_resumed_trial_has_its_centres_optimizer(prepared):
+def test_a_resumed_trial_has_its_parameter_servers_optimizer(prepared):
     """With one worker there is one order of exchanges, so runs can be compared exactly."""
 
     class Interrupt(Logger):
@@ -146,18 +133,22 @@ def test_a_resumed_trial_has_its_centres_optimizer(prepared):
             raise KeyboardInterrupt
 
     def build(params):
-        return stateful(params, data_parallel=DataParallel("downpour", 3, optimizer="adam"))
+        return linear(params, data_parallel=DataParallel("downpour", 3, optimizer="adam"))
 
     with LocalBackend(1) as backend:
         whole = search(backend, prepared, build, epochs=3)
         with pytest.raises(KeyboardInterrupt):
             search(backend, prepared, build, epochs=3, name="s", loggers=[Interrupt()])
-        assert_same_weights(
-            search(backend, prepared, build, epochs=3, name="s").keras(), whole.keras()
-        )
-        alone = search(
-            backend, prepared, lambda p: stateful(p, data_parallel=DataParallel("average", 2))
-        )
+        resumed = search(backend, prepared, build, epochs=3, name="s")
+    assert_same_weights(native(resumed.best_trial), native(whole.best_trial))
+
+
+@pytest.mark.slow
+def test_averaging_on_one_worker_equals_plain_keras(prepared):
+    def build(params):
+        return stateful(params, data_parallel=DataParallel("average", 2))
+
+    alone = search(LocalBackend(1), prepared, build)
     assert_same_weights(alone.keras(), fit_per_partition(stateful, alone.trials[0], prepared))
 
 

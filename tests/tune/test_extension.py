@@ -1,11 +1,10 @@
 """An extension that fails leaves what was finished."""
 
-import keras
 import pytest
 
 from cerebro.tune import GridSearch, hp_choice, load_result
-from tests.models import search, tiny
-from tests.reference import assert_same_weights, assert_sequential
+from tests.linear import assert_same_weights, assert_sequential, linear, native
+from tests.models import search
 
 
 @pytest.fixture
@@ -14,10 +13,7 @@ def build(tmp_path):
         if epoch == 3 and not (tmp_path / "mended").exists():
             raise ValueError("in the fourth epoch")
 
-    callback = keras.callbacks.LambdaCallback
-    return lambda params: tiny(
-        params, callbacks=[callback(on_epoch_end=lambda *a: end_epoch(None, *a))]
-    )
+    return lambda params: linear(params, on_epoch_end=end_epoch)
 
 
 def assert_kept(trial, earlier, model):
@@ -29,29 +25,31 @@ def assert_kept(trial, earlier, model):
     assert trial.status == "stopped"
     assert "failed, so it keeps the model" in trial.error
     assert "ValueError: in the fourth epoch" in trial.error
-    assert_same_weights(trial.keras(), model)
+    assert_same_weights(native(trial), model)
 
 
-def test_a_search_that_is_run_with_more_epochs(backend, prepared, build, tmp_path, caplog):
-    first = search(backend, prepared, build, name="s").best_trial
-    model = first.keras()
+def test_a_search_that_is_run_with_more_epochs(numpy_backend, prepared, build, tmp_path, caplog):
+    first = search(numpy_backend, prepared, build, name="s").best_trial
+    model = native(first)
     for _ in range(2):
         caplog.clear()
-        assert_kept(search(backend, prepared, build, epochs=4, name="s").best_trial, first, model)
+        assert_kept(
+            search(numpy_backend, prepared, build, epochs=4, name="s").best_trial, first, model
+        )
         assert "The extension of 1 trial failed" in caplog.text
     assert_kept(load_result(prepared, "s").best_trial, first, model)
     (tmp_path / "mended").touch()
-    result = search(backend, prepared, build, epochs=5, name="s")
+    result = search(numpy_backend, prepared, build, epochs=5, name="s")
     assert (result.best_trial.error, len(result.best_trial.visits)) == (None, 5)
-    assert_sequential(result, tiny, prepared)
+    assert_sequential(result, linear, prepared)
     assert len(prepared.folders(f"{prepared.runs_path}/s/trials/0")) == 1
 
 
-def test_an_extended_trial_and_the_parent_of_a_clone(backend, prepared, build):
+def test_an_extended_trial_and_the_parent_of_a_clone(numpy_backend, prepared, build):
     space = {"lr": hp_choice([0.1, 0.2])}
-    live = GridSearch(backend, prepared, build, space, 2, shuffle=False, verbose=0).start()
+    live = GridSearch(numpy_backend, prepared, build, space, 2, shuffle=False, verbose=0).start()
     first = live.result().trials
-    models = [trial.keras() for trial in first]
+    models = [native(trial) for trial in first]
     clone = live.clone(0, epochs=2)
     for trial in first:
         live.extend(trial.id, 2)

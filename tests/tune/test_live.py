@@ -3,20 +3,22 @@
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from cerebro.errors import ConfigError, DataError, SearchFailed
 from cerebro.tracking import Logger
 from cerebro.tune import GridSearch, hp_choice, load_result
+from tests import reference
 from tests.faults import wait_until
-from tests.models import make_table, stateful, tiny
-from tests.reference import assert_same_weights, fit_per_partition
+from tests.linear import assert_same_weights, fit_per_partition, linear, native
+from tests.models import make_table, stateful
 
 SPACE = {"lr": hp_choice([0.1, 0.01])}
 
 
-def grid(backend, store, builder=tiny, space=SPACE, epochs=2, **options):
+def grid(backend, store, builder=linear, space=SPACE, epochs=2, **options):
     options = {"shuffle": False, "verbose": 0, "name": "s", "tensorboard": False, **options}
     return GridSearch(backend, store, builder, space, epochs, **options)
 
@@ -25,8 +27,11 @@ def standings(live):
     return [(trial.status, len(trial.visits)) for trial in live.trials]
 
 
-def test_steered_trials_are_sequential_training(backend, prepared):
+def test_steered_trials_are_sequential_training(numpy_backend, prepared):
     started = threading.Event()
+
+    def build(params):
+        return linear(params, dropout=0.0)  # a clone does not inherit its parent's random draws
 
     class Steer(Logger):
         def on_epoch_end(self, trial, epoch, logs):
@@ -36,7 +41,7 @@ def test_steered_trials_are_sequential_training(backend, prepared):
                 live.stop(0)
                 live.extend(1, 1)
 
-    live = grid(backend, prepared, loggers=[Steer()]).start()
+    live = grid(numpy_backend, prepared, build, loggers=[Steer()]).start()
     started.set()
     result = live.result(120)
     assert standings(live) == [("stopped", 1), ("completed", 3), ("completed", 2)]
@@ -53,12 +58,12 @@ def test_steered_trials_are_sequential_training(backend, prepared):
     ]
     assert load_result(prepared, "s").trials[3].params == {"lr": 0.3}
     for trial in result.trials:
-        assert_same_weights(trial.keras(), fit_per_partition(tiny, trial, prepared))
+        assert_same_weights(native(trial), fit_per_partition(build, trial, prepared))
 
 
-def test_a_pause_outlasts_its_handle_and_fit_undoes_it(backend, store):
+def test_a_pause_outlasts_its_handle_and_fit_undoes_it(numpy_backend, store):
     table = make_table()
-    live = grid(backend, store).start(table)
+    live = grid(numpy_backend, store).start(table)
     live.pause()
     assert live.status == "paused"
     live.pause(1)
@@ -66,32 +71,34 @@ def test_a_pause_outlasts_its_handle_and_fit_undoes_it(backend, store):
         live.result(0.2)
     assert wait_until(lambda: live._background.idle)
 
-    again = grid(backend, store).start(table)
+    again = grid(numpy_backend, store).start(table)
     assert wait_until(lambda: again.status == "paused")
     again.resume()
     assert wait_until(lambda: again._background.idle)
     assert (again.status, standings(again)) == ("paused", [("completed", 2), ("paused", 0)])
     assert "1 completed, 1 paused" in repr(again)
-    assert [trial.status for trial in grid(backend, store).fit(table).trials] == ["completed"] * 2
+    assert [trial.status for trial in grid(numpy_backend, store).fit(table).trials] == [
+        "completed"
+    ] * 2
     assert live.result(10).status == "completed"
-    grid(backend, store, epochs=3).fit(table)
+    grid(numpy_backend, store, epochs=3).fit(table)
     live.extend(0, 1)
     assert [len(trial.visits) for trial in live.result(120).trials] == [4, 3]
 
 
-def test_a_paused_search_that_is_started_with_more_epochs_gets_them(backend, prepared):
-    first = grid(backend, prepared, space={}, epochs=1).start()
+def test_a_paused_search_that_is_started_with_more_epochs_gets_them(numpy_backend, prepared):
+    first = grid(numpy_backend, prepared, space={}, epochs=1).start()
     first.pause()
     assert wait_until(lambda: first._background.idle)
-    again = grid(backend, prepared, space={}, epochs=3).start()
+    again = grid(numpy_backend, prepared, space={}, epochs=3).start()
     again.resume()
     assert len(again.result(120).trials[0].visits) == 3
 
 
-def test_a_second_search_queues_and_both_can_be_cancelled(backend, prepared):
-    first = grid(backend, prepared, epochs=10_000).start()
+def test_a_second_search_queues_and_both_can_be_cancelled(numpy_backend, prepared):
+    first = grid(numpy_backend, prepared, epochs=10_000).start()
     assert wait_until(lambda: any(trial.visits for trial in first.trials))
-    second = grid(backend, prepared, name="t").start()
+    second = grid(numpy_backend, prepared, name="t").start()
     assert wait_until(lambda: second.status == "queued")
     second.stop()
     with pytest.raises(SearchFailed, match="stopped before it began"):
@@ -102,12 +109,12 @@ def test_a_second_search_queues_and_both_can_be_cancelled(backend, prepared):
     first.stop()
     result = first.result(120)
     assert (result.status, result.best_trial.status) == ("stopped", "stopped")
-    rerun = grid(backend, prepared, epochs=10_000).fit_on_prepared_data()
+    rerun = grid(numpy_backend, prepared, epochs=10_000).fit_on_prepared_data()
     assert rerun.trials == result.trials
 
 
-def test_an_error_is_raised_by_result_and_by_actions(backend, store):
-    live = grid(backend, store, label_columns=["absent"]).start(make_table())
+def test_an_error_is_raised_by_result_and_by_actions(numpy_backend, store):
+    live = grid(numpy_backend, store, label_columns=["absent"]).start(make_table())
     for use in (lambda: live.add({}), lambda: live.result(60), live.pause):
         with pytest.raises(DataError, match="absent"):
             use()
@@ -133,23 +140,25 @@ def test_a_clone_gets_all_of_its_changes_or_fails(backend, prepared):
     assert "where it has (4, 8), the changed parameters make (4, 9)" in trials[wider].error
     assert (trials[thawed].keras().weights[0].numpy() != parent.weights[0].numpy()).any()
     assert_same_weights(trials[thawed].keras(), result.replay(thawed))
-    assert_same_weights(trials[fresh].keras(), fit_per_partition(build, trials[fresh], prepared))
+    assert_same_weights(
+        trials[fresh].keras(), reference.fit_per_partition(build, trials[fresh], prepared)
+    )
 
 
 @pytest.mark.slow
-def test_a_worker_stuck_in_a_stopped_trial_is_replaced(backend, prepared, tmp_path, monkeypatch):
+def test_a_worker_stuck_in_a_stopped_trial_is_replaced(
+    numpy_backend, prepared, tmp_path, monkeypatch
+):
     def build(params):
-        import time
-
         def hang(model, epoch, logs):
             if epoch == 1 and params["lr"] == 0.1:
                 (tmp_path / "stuck").touch()
                 time.sleep(1000)
 
-        return tiny(params, on_epoch_end=hang)
+        return linear(params, on_epoch_end=hang)
 
     monkeypatch.setattr("cerebro.driver.worker_group.ABANDONED_FOR_S", 1)
-    live = grid(backend, prepared, build, epochs=30).start()
+    live = grid(numpy_backend, prepared, build, epochs=30).start()
     assert wait_until((tmp_path / "stuck").exists)
     live.stop(0)
     live.result(240)

@@ -10,23 +10,41 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from cerebro_numpy import Linear
 
 from cerebro.errors import ConfigError, DataError
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
 from cerebro.tracking import Logger
 from cerebro.tune import hp_choice, load_result
+from tests.linear import assert_same_weights, linear, native
 from tests.models import features, make_table, search, tiny
-from tests.reference import assert_same_weights
+
+
+class NotFinite(Linear):
+    """It learns as well as any, but its loss is not finite."""
+
+    def losses(self, predicted, y):
+        return super().losses(predicted, y) + np.nan
 
 
 def build(params):
     if params["kind"] == "bug":
         raise ValueError("no such layer")
-    if params["kind"] == "nan":  # it learns as well as any, but its loss is not finite
+    if params["kind"] == "nan":
+        return linear({}, model=NotFinite(seed=1))
+    return linear({"lr": {"slow": 1e-5, "good": 0.5}[params["kind"]]})
+
+
+def build_in_keras(params):
+    if params["kind"] == "nan":
         loss = keras.losses.binary_crossentropy
         return tiny({}, metrics=["accuracy"], loss=lambda y, p: loss(y, p) + float("nan"))
-    return tiny({"lr": {"slow": 1e-5, "good": 0.5}[params["kind"]]}, metrics=["accuracy"])
+    return tiny({"lr": 0.5}, metrics=["accuracy"])
+
+
+def odd_table():
+    return make_table().assign(label=lambda t: t["label"] == 1, odd=[object()] * 200)
 
 
 class Recorder(Logger):
@@ -58,12 +76,19 @@ class Broken(Logger):
 
 
 @pytest.fixture(scope="module")
-def searched(backend, tmp_path_factory):
+def searched(numpy_backend, tmp_path_factory):
     store, recorder = LocalStore(tmp_path_factory.mktemp("store")), Recorder()
-    table = make_table().assign(label=lambda t: t["label"] == 1, odd=[object()] * 200)
     space = {"kind": hp_choice(["nan", "slow", "bug", "good"]), "sizes": (1, [2.5, None])}
     options = {"evaluation_metric": "accuracy", "name": "s", "loggers": [Broken(), recorder]}
-    return search(backend, store, build, space, data=table, **options), store, recorder
+    return search(numpy_backend, store, build, space, data=odd_table(), **options), store, recorder
+
+
+@pytest.fixture(scope="module")
+def searched_in_keras(backend, tmp_path_factory):
+    store = LocalStore(tmp_path_factory.mktemp("store"))
+    space = {"kind": hp_choice(["nan", "good"]), "sizes": (1, [2.5, None])}
+    options = {"evaluation_metric": "accuracy", "name": "s"}
+    return search(backend, store, build_in_keras, space, data=odd_table(), **options), store
 
 
 @pytest.fixture
@@ -77,6 +102,13 @@ def test_the_most_accurate_model_wins_and_a_nan_loss_never_does(result):
     assert result.best_trial.score == result.get_history()["val_accuracy"][-1] > 0.8
     assert result.trials[0].history["val_accuracy"][0] > result.trials[1].score
     assert result.trials[0].score is None
+
+
+def test_a_nan_loss_in_keras_fails_its_trial(searched_in_keras):
+    diverged, good = searched_in_keras[0].trials
+    assert (diverged.status, diverged.score, good.status) == ("failed", None, "completed")
+    assert [len(trial.history["val_accuracy"]) for trial in (diverged, good)] == [1, 2]
+    assert good.score == good.history["val_accuracy"][-1] > 0.8
 
 
 def test_a_bug_fails_its_trial_with_the_users_traceback(result):
@@ -109,9 +141,9 @@ def test_a_logger_hears_everything_in_order_whatever_another_does(searched):
 
 
 def test_a_moved_store_opens_without_the_builder_and_without_unpickling(
-    searched, tmp_path, monkeypatch
+    searched_in_keras, tmp_path, monkeypatch
 ):
-    result, store, _ = searched
+    result, store = searched_in_keras
     moved = shutil.copytree(store.prefix_path, tmp_path / "moved")
 
     def refuse(real, *arguments):
@@ -132,14 +164,24 @@ def test_a_moved_store_opens_without_the_builder_and_without_unpickling(
         load_result(moved, "ss")
 
 
-def test_replay_leaves_the_callers_random_state_alone(searched):
+def test_a_loaded_result_has_the_same_trials_and_model(searched):
     result, store, _ = searched
+    loaded = load_result(store, "s")
+    assert loaded.trials[1:] == result.trials[1:]  # the first has NaN in its history
+    assert_same_weights(native(loaded.best_trial), native(result.best_trial))
+    with pytest.raises(ConfigError, match='a model of "numpy", not of Keras'):
+        loaded.keras()
+
+
+def test_replay_leaves_the_callers_random_state_alone(searched_in_keras):
+    result, store = searched_in_keras
     before = random.getstate()
-    assert_same_weights(load_result(store, "s", build).replay(3), result.keras())
+    assert_same_weights(load_result(store, "s", build_in_keras).replay(1), result.keras())
     assert random.getstate() == before
 
 
-def test_transform_returns_the_kind_of_table_that_it_was_given(result, tmp_path):
+def test_transform_returns_the_kind_of_table_that_it_was_given(searched_in_keras, tmp_path):
+    result, _ = searched_in_keras
     table = make_table(1100, seed=9).set_axis(np.arange(1100)[::-1] // 2)
     expected = result.keras().predict(features(table), verbose=0)[:, 0]
     table.to_parquet(tmp_path / "rows.parquet", index=False)

@@ -5,6 +5,7 @@ import keras
 import pytest
 
 from cerebro.backend import LocalBackend
+from cerebro.backend.base import engine_of
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
 from cerebro.keras import Estimator
 from cerebro.tune import (
@@ -17,8 +18,17 @@ from cerebro.tune import (
     hp_quniform,
     load_result,
 )
-from tests.models import make_table, search, stateful, tiny
-from tests.reference import assert_same_weights, assert_sequential, evaluate, fit_once
+from tests.linear import (
+    assert_same_weights,
+    assert_sequential,
+    decaying,
+    fit_with_hooks,
+    linear,
+    native,
+    validation_loss,
+)
+from tests.models import make_table, search, tiny
+from tests.reference import fit_once
 
 QUIET = {"shuffle": False, "verbose": 0}
 
@@ -42,12 +52,9 @@ def test_a_fixed_order_repeats_exactly_under_one_seed(backend, store):
     assert len({trial.score for trial in first.trials + other.trials}) == 4
 
 
-def test_a_promoted_trial_equals_an_unbroken_run(backend, prepared):
-    def build(params):
-        return tiny(params, callbacks=[keras.callbacks.LearningRateScheduler(lambda _, lr: lr / 2)])
-
+def test_a_promoted_trial_equals_an_unbroken_run(numpy_backend, prepared):
     space = {"lr": hp_loguniform(low=0.01, high=1)}
-    asha = ASHASearch(backend, prepared, build, space, 4, 4, reduction_factor=2, **QUIET)
+    asha = ASHASearch(numpy_backend, prepared, decaying, space, 4, 4, reduction_factor=2, **QUIET)
     result = asha.fit_on_prepared_data()
     ends = {(len(trial.visits), trial.status) for trial in result.trials}
     assert (
@@ -56,7 +63,7 @@ def test_a_promoted_trial_equals_an_unbroken_run(backend, prepared):
         <= {(1, "stopped"), (2, "stopped"), (4, "completed")}
     )
     for trial in result.trials:
-        assert_same_weights(trial.keras(), fit_once(build, trial, prepared, len(trial.visits))[0])
+        assert_same_weights(native(trial), fit_with_hooks(decaying, trial, prepared))
 
 
 @pytest.mark.slow
@@ -82,54 +89,72 @@ def test_pbt_children_continue_their_parents_in_the_same_shape(backend, prepared
     assert_same_weights(result.replay(children[-1].id), children[-1].keras())
 
 
-def test_a_budget_ends_the_search_with_scored_models(backend, prepared):
-    result = search(backend, prepared, tiny, epochs=10**6, time_budget_s=3)
+def test_a_budget_ends_the_search_with_scored_models(numpy_backend, prepared):
+    result = search(numpy_backend, prepared, linear, epochs=10**6, time_budget_s=3)
     trial = result.best_trial
     assert (result.status, trial.status) == ("stopped", "stopped")
-    assert trial.score == pytest.approx(evaluate(trial.keras(), prepared)["loss"], rel=1e-5)
+    assert trial.score == pytest.approx(validation_loss(native(trial), prepared), rel=1e-5)
 
 
-def test_a_named_search_returns_at_once_extends_and_refuses_changes(backend, prepared, tmp_path):
+def test_a_named_search_returns_at_once_extends_and_refuses_changes(
+    numpy_backend, prepared, tmp_path
+):
     def build(params):
-        def note(logs):
+        def finish(model):  # an extension must go on from the weights before this
+            model.weights = [weight / 2 for weight in model.weights]
             with (tmp_path / "ends").open("a") as file:
                 file.write(".")
 
-        optimizer = keras.optimizers.SGD(params["lr"], use_ema=True, ema_momentum=0.5)
-        callbacks = [keras.callbacks.LambdaCallback(on_train_end=note)]
-        return tiny(params, optimizer=optimizer, callbacks=callbacks)
+        return linear(params, on_train_end=finish)
 
-    def fit(models, epochs, backend=backend, builder=build, high=1, **options):
+    def fit(models, epochs, backend=numpy_backend, builder=build, high=1, **options):
         space = {"lr": hp_loguniform(low=0.01, high=high)}
         options = {"name": "s", **QUIET, **options}
         random = RandomSearch(backend, prepared, builder, space, models, epochs, **options)
         return random.fit_on_prepared_data()
 
-    class Unusable(LocalBackend):
-        def _plan(self):
-            pytest.fail("workers were started")
+    unusable = LocalBackend()
+    engine_of(unusable).plan = lambda: pytest.fail("workers were started")
 
     first = fit(1, 1)
-    assert fit(1, 1, Unusable()).trials == first.trials
+    assert fit(1, 1, unusable).trials == first.trials
     extended = fit(2, 3)
     assert (tmp_path / "ends").read_text() == "..."
     assert extended.trials[0].visits[:1] == first.trials[0].visits
     for trial in extended.trials:
-        assert_same_weights(trial.keras(), fit_once(build, trial, prepared, 3)[0])
+        assert_same_weights(native(trial), fit_with_hooks(build, trial, prepared))
     for change, message in [
         ({"seed": 1}, r"seed \(was 0, now 1\)"),
         ({"high": 2}, r'the search space \("lr"\)'),
-        ({"builder": stateful}, "the builder's code"),
+        ({"builder": linear}, "the builder's code"),
         ({"feature_columns": ["label"]}, "feature_columns"),
     ]:
         with pytest.raises(ConfigError, match=f"differs from it in {message}.*another name"):
             fit(2, 3, **change)
     with pytest.raises(ConfigError, match=r"num_epochs .* can only be raised"):
         fit(2, 2)
-    backend.prepare_data(prepared, make_table(seed=1), 0.25)
+    numpy_backend.prepare_data(prepared, make_table(seed=1), 0.25)
     with pytest.raises(ConfigError, match="differs from it in the data"):
         fit(2, 3)
     assert load_result(prepared, "s").trials == extended.trials
+
+
+def test_an_extension_goes_on_from_the_weights_before_keras_averaged_them(
+    backend, prepared, tmp_path
+):
+    def build(params):
+        def note(logs):
+            with (tmp_path / "ends").open("a") as file:
+                file.write(".")
+
+        optimizer = keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)
+        callbacks = [keras.callbacks.LambdaCallback(on_train_end=note)]
+        return tiny(params, optimizer=optimizer, callbacks=callbacks)
+
+    search(backend, prepared, build, epochs=1, name="s")
+    trial = search(backend, prepared, build, epochs=3, name="s").best_trial
+    assert (tmp_path / "ends").read_text() == ".."
+    assert_same_weights(trial.keras(), fit_once(build, trial, prepared, 3)[0])
 
 
 def test_trials_that_a_later_run_cannot_take_up_are_kept_for_one_that_can(
@@ -157,19 +182,21 @@ def test_trials_that_a_later_run_cannot_take_up_are_kept_for_one_that_can(
     assert fit(3).keras().layers[0].units == 3
 
 
-def test_when_all_fail_the_first_cause_is_shown_and_the_name_is_free(backend, prepared, tmp_path):
+def test_when_all_fail_the_first_cause_is_shown_and_the_name_is_free(
+    numpy_backend, prepared, tmp_path
+):
     def build(params):
         (tmp_path / f"built-{params['n']}").touch()
-        return params["missing"]
+        return linear(params["missing"])
 
     with pytest.raises(
         SearchFailed, match=r"(?s)No trial succeeded.*in build.*KeyError: 'missing'"
     ):
-        search(backend, prepared, build, {"n": hp_choice(range(100))}, name="s")
+        search(numpy_backend, prepared, build, {"n": hp_choice(range(100))}, name="s")
     assert 5 <= len(list(tmp_path.glob("built-*"))) <= 6
     with pytest.raises(ConfigError, match='evaluation_metric is "auc"'):
-        search(backend, prepared, tiny, name="s", evaluation_metric="auc")
-    assert_sequential(search(backend, prepared, tiny, name="s"), tiny, prepared)
+        search(numpy_backend, prepared, linear, name="s", evaluation_metric="auc")
+    assert_sequential(search(numpy_backend, prepared, linear, name="s"), linear, prepared)
 
 
 def test_a_bug_anywhere_in_the_users_code_fails_one_trial_once(backend, prepared, tmp_path):
@@ -199,12 +226,12 @@ def test_a_builder_can_start_from_a_stored_model(backend, prepared):
     assert_same_weights(search(backend, prepared, build).keras(), first.keras())
 
 
-def test_only_the_latest_checkpoint_and_the_model_are_kept(backend, prepared):
-    search(backend, prepared, tiny, epochs=5, name="s")
+def test_only_the_latest_checkpoint_and_the_model_are_kept(numpy_backend, prepared):
+    search(numpy_backend, prepared, linear, epochs=5, name="s")
     files = prepared.files(f"{prepared.runs_path}/s/trials")
     kinds = itertools.groupby(sorted(file.rpartition(".")[2] for file in files))
     counts = {kind: len(list(group)) for kind, group in kinds}
-    assert counts == {"json": 1, "keras": 1, "safetensors": 2, "sidecar": 2}
+    assert counts == {"json": 1, "npz": 1, "safetensors": 2, "sidecar": 2}
 
 
 @pytest.mark.parametrize(
@@ -224,14 +251,14 @@ def test_only_the_latest_checkpoint_and_the_model_are_kept(backend, prepared):
     ],
 )
 def test_bad_arguments_are_refused_at_once(store, change, message):
-    arguments = {"backend": LocalBackend(1), "store": store, "estimator_gen_fn": tiny}
+    arguments = {"backend": LocalBackend(1), "store": store, "estimator_gen_fn": linear}
     with pytest.raises(ConfigError, match=message):
         GridSearch(**{**arguments, "search_space": {}, "num_epochs": 1, **change})
 
 
 def test_a_misspelt_option_is_not_ignored(store):
     with pytest.raises(TypeError, match=r'no argument "sead". Did you mean "seed"'):
-        GridSearch(LocalBackend(1), store, tiny, {}, 1, sead=1)
+        GridSearch(LocalBackend(1), store, linear, {}, 1, sead=1)
 
 
 @pytest.mark.parametrize(
@@ -244,11 +271,11 @@ def test_a_misspelt_option_is_not_ignored(store):
 )
 def test_a_habit_from_keras_is_pointed_to_its_place(store, slip, message):
     with pytest.raises((TypeError, ConfigError), match=message):
-        GridSearch(LocalBackend(), store, tiny, {}, 1, **slip)
+        GridSearch(LocalBackend(), store, linear, {}, 1, **slip)
 
 
-def test_what_is_not_a_table_is_refused(backend, store):
+def test_what_is_not_a_table_is_refused(numpy_backend, store):
     with pytest.raises(DataError, match="got list"):
-        search(backend, store, tiny, data=[1, 2])
+        search(numpy_backend, store, linear, data=[1, 2])
     with pytest.raises(DataError, match=r"no rows of Parquet.*prepare_data"):
-        search(backend, store, tiny)
+        search(numpy_backend, store, linear)

@@ -13,8 +13,9 @@ from cerebro.scheduling.trial import Epoch, TrialRecord
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.tune import GridSearch, hp_choice, load_result, train
 from cerebro.tune.refit import _epochs_of_weights
+from tests.linear import assert_same_weights, fit_rows, linear, native
 from tests.models import make_table, search, tiny
-from tests.reference import arrays, assert_same_weights, compiled, partitions
+from tests.tables import partitions
 
 
 def refitted(store):
@@ -22,11 +23,14 @@ def refitted(store):
     return SearchState.fold(SearchFolder(store, name).journal().read())
 
 
-def test_refit_trains_the_winner_on_every_row(backend, store, capsys):
+def test_refit_trains_the_winner_on_every_row(numpy_backend, store, capsys):
     table = make_table()
-    result = search(backend, store, tiny, {"lr": hp_choice([0.0, 0.1])}, data=table)
+    result = search(numpy_backend, store, linear, {"lr": hp_choice([0.0, 0.1])}, data=table)
     model = result.refit(table)
-    assert (model.params, list(model.getHistory())) == ({"lr": 0.1}, ["train_loss"])
+    assert (model.params, list(model.getHistory())) == (
+        {"lr": 0.1},
+        ["train_loss", "train_accuracy"],
+    )
     assert re.search(r"(?s)epoch 2: train_loss .*trial 0, no score", capsys.readouterr().out)
 
     state = refitted(store)
@@ -35,10 +39,10 @@ def test_refit_trains_the_winner_on_every_row(backend, store, capsys):
     folder = store.absolute(state.layout.train.folder)
     rows = pd.concat(partitions(f"{folder}/train_data") + partitions(f"{folder}/val_data"))
     assert (len(rows), len(store.folders(store.absolute("data")))) == (200, 1)
-    reference = compiled(tiny, model.params).model
+    reference = linear(model.params)
     for part in (part for epoch in state.trials[0].epochs for part in epoch.trained):
-        reference.fit(*arrays(rows[100 * part : 100 * part + 100]), 16, shuffle=False, verbose=0)
-    assert_same_weights(model.keras(), reference)
+        fit_rows(reference, rows[100 * part : 100 * part + 100])
+    assert_same_weights(native(model), reference.model)
     with pytest.raises(ConfigError, match="refit needs the builder"):
         load_result(store, result.name).refit(table)
 
@@ -98,9 +102,9 @@ def test_refit_of_a_copy_goes_through_its_ancestors(backend, store):
     assert load_result(store, refitted(store).name).best_params == {"lr": 0.1}
 
 
-def test_train_gives_one_model_that_is_stored_like_a_search(backend, store):
+def test_train_gives_one_model_that_is_stored_like_a_search(numpy_backend, store):
     table = make_table()
-    model = train(backend, store, tiny, table, 3, verbose=0)
+    model = train(numpy_backend, store, linear, table, 3, verbose=0)
     assert (model.transform(table)["label__class"] == table["label"]).mean() > 0.8
     (name,) = search_names(store)
     assert name.startswith("train-")
@@ -108,14 +112,14 @@ def test_train_gives_one_model_that_is_stored_like_a_search(backend, store):
 
 
 @pytest.mark.slow
-def test_a_search_is_a_stage_of_a_spark_pipeline(spark, backend, store, tmp_path):
+def test_a_search_is_a_stage_of_a_spark_pipeline(spark, numpy_backend, store, tmp_path):
     from pyspark.ml import Pipeline, PipelineModel
     from pyspark.ml.feature import VectorAssembler
 
     table = make_table()
     wide = pd.DataFrame(np.stack(table["features"]), columns=[*"abcd"]).assign(label=table["label"])
     frame = spark.createDataFrame(wide)
-    grid = GridSearch(backend, store, tiny, {"lr": hp_choice([0.0, 0.1])}, 3, verbose=0)
+    grid = GridSearch(numpy_backend, store, linear, {"lr": hp_choice([0.0, 0.1])}, 3, verbose=0)
     stages = [VectorAssembler(inputCols=[*"abcd"], outputCol="features"), grid.to_spark()]
     fitted = Pipeline(stages=stages).fit(frame)
     assert fitted.stages[-1].result.best_params == {"lr": 0.1}
@@ -124,6 +128,8 @@ def test_a_search_is_a_stage_of_a_spark_pipeline(spark, backend, store, tmp_path
     assert scored.where("label = label__class").count() > 160
 
 
-def test_train_says_that_its_builder_gets_no_parameters(backend, prepared):
+def test_train_says_that_its_builder_gets_no_parameters(numpy_backend, prepared):
     with pytest.raises(SearchFailed, match=r"KeyError: 'lr'\nWith no search space"):
-        train(backend, prepared, lambda params: params["lr"], None, 1, verbose=0)
+        train(
+            numpy_backend, prepared, lambda params: linear({}, lr=params["lr"]), None, 1, verbose=0
+        )
