@@ -13,8 +13,7 @@ from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
-from tests.reference import partitions
-from tests.tables import put
+from tests.tables import partitions, put
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**31))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from cerebro.data.loading import loader as feeding
+from cerebro.data.loading import loader as loading
 from cerebro.data.loading import reader as arrow
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
@@ -41,8 +41,8 @@ def loader_of():
 @pytest.fixture
 def large(store, monkeypatch):
     """A partition of many row groups, blocks and windows."""
-    monkeypatch.setattr(feeding, "WINDOW_BYTES", 20_000)
-    monkeypatch.setattr(feeding, "BLOCK_BYTES", 3_000)
+    monkeypatch.setattr(loading, "WINDOW_BYTES", 20_000)
+    monkeypatch.setattr(loading, "BLOCK_BYTES", 3_000)
     x = list(np.random.default_rng(0).normal(size=(3000, 8)))
     put_both(store, {"n": range(3000), "x": x}, row_group_size=250)
     return open_layout(store)
@@ -119,8 +119,8 @@ def test_what_fits_in_memory_is_decoded_once(store, large, loader_of, decoded, c
 
 def test_a_partition_that_moves_away_frees_its_memory(store, large, loader_of, decoded):
     loader, view = loader_of(store, large), view_of(large, "n")
-    for held in ({("train", 0)}, {("train", 0), ("val", 0)}, {("val", 0)}):
-        loader.keep_only(held)
+    for kept in ({("train", 0)}, {("train", 0), ("val", 0)}, {("val", 0)}):
+        loader.keep_only(kept)
         rows_of(loader, view)
     assert sum(decoded) == 6000
 

@@ -32,8 +32,8 @@ def invariants(simulation):
         if hop.kind != "begin":
             assert hop.checkpoint == state.trials[hop.trial].checkpoint
     for split in ("train", "val"):
-        held = [p for worker in ownership.present for p in ownership.partitions_of(worker, split)]
-        assert len(held) == len(set(held)), "a partition has two holders"
+        owned = [p for worker in ownership.present for p in ownership.partitions_of(worker, split)]
+        assert len(owned) == len(set(owned)), "a partition has two owners"
 
 
 def no_needless_idling(simulation):

@@ -17,9 +17,9 @@ def journal_of(trials=3, epochs=4, created_at=1.7e9, **constants):
     return [replace(event, at=created_at + n) for n, event in enumerate(simulation.journal)]
 
 
-def tell(mirror, folder, journal, start=2, stop=None):
+def tell(exporter, folder, journal, start=2, stop=None):
     """One run, which finds `journal[:start]` stored and is cut short at `stop`."""
-    state, export_thread = SearchState.fold(journal[:start]), ExportThread(mirror, folder)
+    state, export_thread = SearchState.fold(journal[:start]), ExportThread(exporter, folder)
     export_thread.hear(journal[1], state)
     for event in journal[start:stop]:
         state.apply(event)

@@ -59,7 +59,7 @@ def test_a_passing_error_loses_nothing_and_a_refusal_only_its_own_part(folder, c
     assert run_again(folder, state).recalled
 
 
-def test_a_mirror_that_hangs_is_left_behind_and_caught_up_later(folder, monkeypatch, caplog):
+def test_an_exporter_that_hangs_is_left_behind_and_caught_up_later(folder, monkeypatch, caplog):
     monkeypatch.setattr("cerebro.tracking.export_thread.PATIENCE_S", 0.2)
     release = threading.Event()
     hanging = Record(lambda trial: release.wait())

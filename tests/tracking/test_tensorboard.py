@@ -26,7 +26,7 @@ def logged(folder, trial, tag):
     ]
 
 
-def assert_mirrored(folder, state):
+def assert_exported(folder, state):
     for trial in state.trials:
         expected = [(n, pytest.approx(e.logs["val_loss"])) for n, e in enumerate(trial.epochs)]
         assert [
@@ -53,7 +53,7 @@ def test_a_resumed_search_has_each_point_once(folder, unlogged):
     journal = journal_of()
     half = len(journal) // 2
     tell(TensorBoard(folder), folder, journal, stop=half - unlogged)
-    assert_mirrored(folder, tell(TensorBoard(folder), folder, journal, start=half))
+    assert_exported(folder, tell(TensorBoard(folder), folder, journal, start=half))
 
 
 def test_a_torn_record_is_written_again(folder):
@@ -61,7 +61,7 @@ def test_a_torn_record_is_written_again(folder):
     tell(TensorBoard(folder), folder, journal, stop=len(journal) // 2)
     (file,) = Path(folder.logs_path).glob("0/*")
     file.write_bytes(file.read_bytes()[:-3])
-    assert_mirrored(folder, tell(TensorBoard(folder), folder, journal, start=len(journal)))
+    assert_exported(folder, tell(TensorBoard(folder), folder, journal, start=len(journal)))
 
 
 def test_old_points_go_when_a_trial_or_a_search_starts_again_but_others_files_stay(folder):
@@ -69,8 +69,8 @@ def test_old_points_go_when_a_trial_or_a_search_starts_again_but_others_files_st
     folder.store.write(f"{folder.logs_path}/0/notes.txt", b"mine")
     tell(TensorBoard(folder), folder, journal)
     rewound = [*journal, events.TrialRewound(0, "start")]
-    assert_mirrored(folder, tell(TensorBoard(folder), folder, rewound, start=len(journal)))
-    assert_mirrored(
+    assert_exported(folder, tell(TensorBoard(folder), folder, rewound, start=len(journal)))
+    assert_exported(
         folder, tell(TensorBoard(folder), folder, journal_of(epochs=2, created_at=1.8e9))
     )
     assert folder.store.read(f"{folder.logs_path}/0/notes.txt") == b"mine"
@@ -95,5 +95,5 @@ def test_a_remote_store_gets_only_new_files_and_damaged_ones_are_replaced(folder
     )
     tell(TensorBoard(folder), folder, journal, stop=len(journal) // 2)
     faults.flip(written[0])
-    assert_mirrored(folder, tell(TensorBoard(folder), folder, journal, start=len(journal) // 2))
+    assert_exported(folder, tell(TensorBoard(folder), folder, journal, start=len(journal) // 2))
     assert len(set(written)) == len(written)
