@@ -8,7 +8,10 @@ import safetensors.numpy
 from cerebro.data.tensors.decoding import Array
 
 Values = dict[str, list[Array]]
-"""Arrays in named groups, matched by position. The group "weights" is the model itself."""
+"""Arrays in named groups, matched by position. The group "weights" is the model itself.
+
+A group that is empty is not stored, and so is absent from what `loads` gives.
+"""
 
 
 def same(one: Sequence[Array], other: Sequence[Array]) -> bool:
@@ -18,11 +21,17 @@ def same(one: Sequence[Array], other: Sequence[Array]) -> bool:
 def dumps(values: Mapping[str, Sequence[Array]]) -> bytes:
     """The groups as safetensors. A bfloat16 array is stored, and comes back, as uint16."""
     flat = {
-        f"{group}/{number}": value.view("uint16") if value.dtype.name == "bfloat16" else value
+        f"{group}/{number}": _storable(value)
         for group, arrays in values.items()
         for number, value in enumerate(arrays)
     }
     return bytes(safetensors.numpy.save(flat))
+
+
+def _storable(value: Array) -> Array:
+    """Safetensors copies an array's memory as it lies, whatever its strides."""
+    value = np.asarray(value, order="C")
+    return value.view("uint16") if value.dtype.name == "bfloat16" else value
 
 
 def loads(content: bytes) -> Values:

@@ -3,10 +3,10 @@
 import functools
 import importlib
 import importlib.util
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
@@ -21,15 +21,15 @@ BUILT_IN = ("keras",)
 Setup = Mapping[str, Environment]
 """The frameworks that a process is to load, by name, each with its environment."""
 
-_MODULE = re.compile(r"(?:cerebro\.)?(\w+)(?:\..*)?")
-
 
 @functools.cache
 def named(name: str) -> Framework:
     """The `FRAMEWORK` in the module `framework` of that name's package."""
-    if not _exists(name):
-        raise ConfigError(f'The framework "{name}" is not installed here, as {package(name)}.')
-    found: Framework = importlib.import_module(f"{package(name)}.framework").FRAMEWORK
+    if not (found := _find(name)):
+        raise ConfigError(
+            f'The framework "{name}" cannot be imported here. Install {package(name)}, or put its '
+            "folder on PYTHONPATH."
+        )
     return found
 
 
@@ -38,15 +38,17 @@ def package(name: str) -> str:
 
 
 def used_by(code: UserCode) -> tuple[str, ...]:
-    """The frameworks whose packages the code refers to; if it refers to none, the built-in ones.
+    """The frameworks whose packages the code refers to; failing that, whose libraries; or Keras.
 
     A framework must be loaded and seeded before the builder runs, and so before its Estimator can
     name it. `build` then holds the Estimator to this list.
     """
-    modules = Digest(code, package_of(code.builder)).mentions
-    packages = {found[1] for found in map(_MODULE.fullmatch, modules) if found}
-    outside = {name.removeprefix("cerebro_") for name in packages if name.startswith("cerebro_")}
-    return tuple(sorted({*packages.intersection(BUILT_IN), *filter(_exists, outside)})) or BUILT_IN
+    paths = [name.split(".") for name in Digest(code, package_of(code.builder)).mentions]
+    tops = {path[0] for path in paths}
+    inside = {path[1] for path in paths if path[0] == "cerebro" and len(path) > 1}
+    outside = {top.removeprefix("cerebro_") for top in tops if top.startswith("cerebro_")}
+    by_package = {*inside.intersection(BUILT_IN), *filter(_find, outside.difference(BUILT_IN))}
+    return tuple(sorted(by_package or tops.intersection(BUILT_IN) or ["keras"]))
 
 
 def setup_of(names: Iterable[str]) -> Setup:
@@ -94,8 +96,13 @@ def portable(artifact: ModelArtifact) -> ModelArtifact:
     return replace(artifact, rebuild=replace(artifact.rebuild, code=code))
 
 
-def _exists(name: str) -> bool:
-    """A user's own module, such as `cerebro_job.py`, is no framework."""
-    with suppress(ImportError, ValueError):
-        return name.isidentifier() and bool(importlib.util.find_spec(f"{package(name)}.framework"))
-    return False
+def _find(name: str) -> Framework | None:
+    """Nothing is imported unless it has that form, so a user's `cerebro_job.py` is never run."""
+    with suppress(ValueError):  # a module that was made by hand has no spec
+        spec = importlib.util.find_spec(package(name)) if name.isidentifier() else None
+        folders = (spec and spec.submodule_search_locations) or ()
+        if any(Path(folder, "framework.py").is_file() for folder in folders):
+            module = importlib.import_module(f"{package(name)}.framework")
+            found = getattr(module, "FRAMEWORK", None)
+            return found if isinstance(found, Framework) else None
+    return None

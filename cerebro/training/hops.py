@@ -166,7 +166,7 @@ def _no_rows(model: TrialModel, split: str) -> DataError:
 
 
 def _diverged(logs: Logs) -> bool:
-    return isinstance(logs.get("loss"), float) and not math.isfinite(logs["loss"])
+    return isinstance(logs.get("loss"), numbers.Real) and not math.isfinite(logs["loss"])
 
 
 def _storable(value: Any) -> Any:

@@ -89,6 +89,8 @@ class Trainer:
             card, saved = model.save(
                 partial(self._loader.sample, model.view, hop.partition), scratch
             )
+        if card.framework_name != trial.estimator.framework:
+            card = replace(card, framework=trial.estimator.framework)
         saved[CARD_FILE] = card.dumps()
         for name, content in saved.items():
             files.write(f"{folder}/{name}", content)

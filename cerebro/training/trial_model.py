@@ -157,7 +157,10 @@ class TrialModel(ABC):
 
     @abstractmethod
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
-        """Its card, and its other files by name. It may leave its state changed."""
+        """Its card, and its other files by name. It may leave its state changed.
+
+        The library's own file must be named "model" and its framework's `file_suffix`.
+        """
 
     @property
     @abstractmethod

@@ -146,7 +146,7 @@ class Digest:
 
 def package_of(builder: Any) -> str | None:
     """The package that holds a builder. Its code counts as the user's, even if it is installed."""
-    while isinstance(builder, functools.partial):
+    while isinstance(builder := inspect.unwrap(builder), functools.partial):
         builder = builder.func
     package = str(getattr(builder, "__module__", None)).partition(".")[0]
     return None if package == "cerebro" else package
