@@ -1,4 +1,4 @@
-"""Real workers that are forked from a process which has loaded TensorFlow, and so start at once."""
+"""Real workers that are forked from their driver, so that they inherit its injected faults."""
 
 import json
 import os

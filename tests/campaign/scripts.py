@@ -9,30 +9,17 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-import keras
-
 from cerebro.errors import CerebroError
-from cerebro.keras import backends
 from cerebro.storage import Store, lease, retry, segments
 from cerebro.storage.store import opened
 from cerebro.tune import ASHASearch, GridSearch, PBTSearch, hp_choice, hp_loguniform
 from cerebro.worker import service  # noqa: F401  # loaded once, for all forks
 from tests.campaign.forks import ForkedBackend
 from tests.campaign.injection import Injector, subject_of
-from tests.models import make_table, tiny
+from tests.linear import linear, native
+from tests.models import make_table
 
 SCRIPTS = ("grid", "asha", "pbt")
-
-backends.current()
-
-
-def build(params):
-    layers = [
-        keras.Input((4,)),
-        keras.layers.Dropout(0.2, seed=1),
-        keras.layers.Dense(1, "sigmoid"),
-    ]
-    return tiny(params, model=keras.Sequential(layers))
 
 
 def table(version=0):
@@ -80,14 +67,14 @@ class Run:
         if self.script == "asha":
             backend.prepare_data(store, table(), 0.25)
             options |= {"reduction_factor": 2, "checkpoint_every": "epoch"}
-            return ASHASearch(backend, store, build, space, 2, 2, **options).fit_on_prepared_data()
+            return ASHASearch(backend, store, linear, space, 2, 2, **options).fit_on_prepared_data()
         if self.script == "pbt":
-            return PBTSearch(backend, store, build, space, 2, 2, **options).fit(table())
+            return PBTSearch(backend, store, linear, space, 2, 2, **options).fit(table())
         space, extending = {"lr": hp_choice([0.1, 0.3])}, self.notes / f"extending-{self.name}"
         if not extending.exists():
-            GridSearch(backend, store, build, space, 1, **options).fit(self.source)
+            GridSearch(backend, store, linear, space, 1, **options).fit(self.source)
             extending.touch()
-        return GridSearch(backend, store, build, space, 2, **options).fit(self.source)
+        return GridSearch(backend, store, linear, space, 2, **options).fit(self.source)
 
     def _replace(self, rng):
         """Puts other rows in the place of a prepared file, or of the source before it is read."""
@@ -109,6 +96,6 @@ class Run:
 
 
 def _seen(trial):
-    weights = trial.keras().get_weights() if trial.score is not None else []
+    weights = native(trial).get_weights() if trial.score is not None else []
     digest = hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
     return [trial.params, trial.status, trial.error, trial.score, trial.history, digest]
