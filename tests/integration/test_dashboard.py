@@ -35,7 +35,7 @@ def test_a_user_watches_a_search_stops_one_trial_and_clones_another(tmp_path):
         press("Sign in")
         expect(page.get_by_text("This store has no searches yet.")).to_be_visible()
 
-        client.post("/searches", json=job("my rings", 10_000, 0.2, note=["plain", MARKUP]))
+        client.post("/searches", json=job("my points", 10_000, 0.2, note=["plain", MARKUP]))
         expect(page.locator("#curves .curve")).to_have_count(2)
         expect(page.locator("#timeline .hop").first).to_be_attached()
         line = page.locator('.curve[data-trial="0"] .line')
@@ -59,7 +59,7 @@ def test_a_user_watches_a_search_stops_one_trial_and_clones_another(tmp_path):
         expect(row(4)).to_contain_text(re.compile("from 0.*completed.*0.02"))
         expect(page.locator('.curve[data-trial="4"]')).to_be_attached()
         page.screenshot(path=tmp_path / "dashboard.png")
-        trials = trials_of(client, "my rings")
+        trials = trials_of(client, "my points")
         assert [t["status"] for t in trials] == [
             "running",
             "failed",

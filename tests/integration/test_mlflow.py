@@ -13,6 +13,7 @@ from cerebro.errors import ConfigError, SearchFailed
 from cerebro.tracking import Logger, MLflowLogger, export_thread
 from cerebro.tune import hp_choice
 from tests.integration import servers
+from tests.linear import linear
 from tests.models import make_table, search, tiny
 
 
@@ -57,16 +58,20 @@ def assert_mirrored(client, logger, result):
 
 
 def build(params):
+    return linear({"lr": 1 / params["n"]})
+
+
+def on_keras(params):
     return tiny({"lr": 1 / params["n"]}, metrics=["accuracy"])
 
 
-def test_a_search_is_logged_and_its_model_loads_and_registers(
+def test_a_search_is_logged_and_its_keras_model_loads_and_registers(
     backend, store, client, uri, tmp_path
 ):
     logger = MLflowLogger(uri, uuid.uuid4().hex, registered_model_name="winner")
     space = {"n": hp_choice([2, 0, 10]), "long": "x" * 10_000, "odd [name]": {"a": 1}}
     table = make_table()
-    result = search(backend, store, build, space, data=table, name="s", loggers=[logger])
+    result = search(backend, store, on_keras, space, data=table, name="s", loggers=[logger])
     assert_mirrored(client, logger, result)
     runs, count = runs_of(client, logger)
     params = runs["s/2"].data.params
@@ -95,30 +100,34 @@ class Interrupter(Logger):
 
 
 def test_a_resumed_search_reuses_its_runs_and_another_shares_the_experiment(
-    backend, prepared, client, logger
+    numpy_backend, prepared, client, logger
 ):
     space = {"n": hp_choice([2, 10])}
     with pytest.raises(KeyboardInterrupt):
-        search(backend, prepared, build, space, 4, name="s", loggers=[logger, Interrupter()])
+        search(numpy_backend, prepared, build, space, 4, name="s", loggers=[logger, Interrupter()])
     assert {run.info.status for run in runs_of(client, logger)[0].values()} == {"KILLED"}
     for epochs in (4, 6, 6):
-        result = search(backend, prepared, build, space, epochs, name="s", loggers=[logger])
+        result = search(numpy_backend, prepared, build, space, epochs, name="s", loggers=[logger])
         assert_mirrored(client, logger, result)
         assert logger.model_uri == f"runs:/{logger.run_id}/model"
     with pytest.raises(SearchFailed):
-        search(backend, prepared, build, {"n": 0}, name="other", loggers=[logger])
+        search(numpy_backend, prepared, build, {"n": 0}, name="other", loggers=[logger])
     runs, count = runs_of(client, logger)
     assert (count, runs["other"].info.status) == (5, "FAILED")
 
 
-def test_inside_an_active_run_the_search_is_its_child(backend, store, client, uri, monkeypatch):
+def test_inside_an_active_run_the_search_is_its_child(
+    numpy_backend, store, client, uri, monkeypatch
+):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     table = make_table().assign(count=np.arange(200, dtype="int32") % 3, ratio=np.float32(0.5))
     table["features"] = [row[:2].astype("float32") for row in table["features"]]
     columns = ["features", "count", "ratio"]
     with mlflow.start_run() as outer:
         logger = MLflowLogger()
-        result = search(backend, store, tiny, data=table, feature_columns=columns, loggers=[logger])
+        result = search(
+            numpy_backend, store, linear, data=table, feature_columns=columns, loggers=[logger]
+        )
         assert mlflow.active_run().info.run_id == outer.info.run_id
         assert client.get_run(outer.info.run_id).info.status == "RUNNING"
     assert client.get_run(logger.run_id).data.tags["mlflow.parentRunId"] == outer.info.run_id
@@ -129,25 +138,27 @@ def test_inside_an_active_run_the_search_is_its_child(backend, store, client, ur
 
 
 def test_an_absent_server_stops_nothing_and_is_caught_up_later(
-    backend, prepared, client, logger, monkeypatch, caplog
+    numpy_backend, prepared, client, logger, monkeypatch, caplog
 ):
     with monkeypatch.context() as patch:
         patch.setattr(export_thread, "PATIENCE_S", 1)
         absent = MLflowLogger(f"http://127.0.0.1:{servers.free_port()}", logger.experiment)
         assert (
-            search(backend, prepared, build, {"n": 2}, name="s", loggers=[absent]).status
+            search(numpy_backend, prepared, build, {"n": 2}, name="s", loggers=[absent]).status
             == "completed"
         )
     assert 'MLflow lacks the end of "s"' in caplog.text
     assert_mirrored(
-        client, logger, search(backend, prepared, build, {"n": 2}, name="s", loggers=[logger])
+        client, logger, search(numpy_backend, prepared, build, {"n": 2}, name="s", loggers=[logger])
     )
 
 
-def test_a_database_takes_the_model_without_a_server(backend, prepared, tmp_path, monkeypatch):
+def test_a_database_takes_the_model_without_a_server(
+    numpy_backend, prepared, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     logger = MLflowLogger(f"sqlite:///{tmp_path}/runs.db")
-    search(backend, prepared, tiny, loggers=[logger])
+    search(numpy_backend, prepared, linear, loggers=[logger])
     assert logger.model_uri == f"runs:/{logger.run_id}/model"
     with pytest.raises(ConfigError, match='scheme "htp"'):
         MLflowLogger("htp://127.0.0.1")

@@ -1,7 +1,6 @@
 """The driver and the executors on two hosts, which are network namespaces made here."""
 
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -11,8 +10,7 @@ import pyspark
 import pytest
 
 from cerebro.tune import load_result
-from tests.models import stateful
-from tests.reference import assert_sequential
+from tests.linear import assert_sequential, linear
 
 DRIVER, EXECUTOR = "10.77.0.1", "10.77.0.2"
 SCRIPT = f"""
@@ -33,11 +31,14 @@ search = GridSearch(backend, sys.argv[1], own.build, space, 2, shuffle=False, na
 search.fit_on_prepared_data()
 """
 BUILD = """
+from cerebro_numpy import Estimator, Linear
+
+
 def build(params):
     import psutil
     for connection in psutil.Process().net_connections("tcp"):
         print("connection", connection.laddr.ip, connection.raddr.ip)
-    return stateful(params)
+    return Estimator(Linear(seed=1), params["lr"], dropout=0.2)
 """
 
 
@@ -68,8 +69,7 @@ def hosts():
 def test_a_search_crosses_hosts_with_a_builder_that_executors_lack(hosts, prepared, tmp_path):
     home = Path(pyspark.__file__).parent
     (tmp_path / "private").mkdir()
-    source = Path(shutil.copy(Path(__file__).parents[1] / "models.py", tmp_path / "private"))
-    (tmp_path / "private" / "only_on_the_driver.py").write_text(source.read_text() + BUILD)
+    (tmp_path / "private" / "only_on_the_driver.py").write_text(BUILD)
 
     def on(address, *command):
         settings = [f"SPARK_LOCAL_IP={address}", f"SPARK_LOCAL_HOSTNAME={address}"]
@@ -91,4 +91,4 @@ def test_a_search_crosses_hosts_with_a_builder_that_executors_lack(hosts, prepar
 
     connections = {line for line in output.splitlines() if line.startswith("connection")}
     assert connections == {f"connection {EXECUTOR} {DRIVER}"}
-    assert_sequential(load_result(prepared, "s"), stateful, prepared)
+    assert_sequential(load_result(prepared, "s"), linear, prepared)

@@ -22,8 +22,8 @@ from cerebro.tracking import Logger
 from cerebro.tune import hp_choice, load_result
 from tests.campaign import campaign
 from tests.integration import servers
-from tests.models import features, make_table, search, stateful
-from tests.reference import assert_sequential
+from tests.linear import assert_sequential, linear, native
+from tests.models import features, make_table, search
 from tests.storage import contract
 from tests.storage.contract import *  # noqa: F403
 
@@ -91,9 +91,9 @@ def test_a_spark_search_is_interrupted_and_resumed(any_store, spark, tmp_path, c
     backend, space = SparkBackend(spark, 2, memory_cache_gb=0), {"lr": hp_choice([0.1, 0.01])}
     assert backend.prepare_data(any_store, frame, 0.25) == (150, 50)
     with pytest.raises(KeyboardInterrupt):
-        search(backend, any_store, stateful, space, 3, name="s", loggers=[Interrupter()])
+        search(backend, any_store, linear, space, 3, name="s", loggers=[Interrupter()])
     assert load_result(any_store, "s").status == "paused"
-    result = search(backend, any_store, stateful, space, 3, name="s", verbose=1)
+    result = search(backend, any_store, linear, space, 3, name="s", verbose=1)
 
     stored = {
         name: any_store.read(any_store.absolute(name))
@@ -111,17 +111,17 @@ def test_a_spark_search_is_interrupted_and_resumed(any_store, spark, tmp_path, c
             features=[row.features.toArray() for row in rows], label=[row.label for row in rows]
         )
         plain.write(f"{plain.train_path}/{name}", table.to_parquet())
-    assert_sequential(result, stateful, plain)
+    assert_sequential(result, linear, plain)
     assert load_result(copy, "s").trials == result.trials
 
 
 @pytest.mark.filterwarnings("ignore:.*is prepared on the driver")
-def test_a_table_in_the_store_is_prepared_and_scored_by_its_uri(any_store, backend, spark):
+def test_a_table_in_the_store_is_prepared_and_scored_by_its_uri(any_store, numpy_backend, spark):
     table, path = make_table(), f"{any_store.prefix_path}/table"
     any_store.write(f"{path}/0.parquet", table.to_parquet())
     assert SparkBackend(spark, 2).prepare_data(any_store, path, 0.25) == (150, 50)
-    result = search(backend, any_store, stateful, data=path)
-    expected = result.keras().predict(features(table), verbose=0)[:, 0]
+    result = search(numpy_backend, any_store, linear, data=path)
+    expected = native(result.best_trial).predict(features(table))[:, 0]
     np.testing.assert_allclose(result.transform(path)["label__output"], expected, rtol=1e-5)
 
 

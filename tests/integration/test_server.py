@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 
-import keras
 import psutil
 import pytest
 
@@ -16,7 +15,19 @@ from tests.cli.running import COMMAND, cerebro
 from tests.faults import journalled, still_alive, wait_until
 from tests.integration import servers
 from tests.integration.serving import TOKEN, await_status, home_in, job, server, trials_of
-from tests.reference import assert_same_weights
+from tests.linear import assert_same_weights
+
+ON_KERAS = """
+from cerebro.keras import Estimator
+
+
+def build(params):
+    import keras
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, "sigmoid")])
+    options = {"loss": "binary_crossentropy", "metrics": ["accuracy"]}
+    return Estimator(model=model, optimizer=keras.optimizers.Adam(params["lr"]), **options)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +42,31 @@ def served(tmp_path_factory):
         yield home, client
 
 
-def test_an_ended_search_is_extended_and_its_model_downloaded(served):
+def test_an_ended_search_is_extended_and_takes_a_new_trial(served):
     home, client = served
     assert client.post("/searches/done/trials/1/extend", json={"epochs": 1}).status_code == 200
     added = client.post("/searches/done/trials", json={"params": {"lr": 0.05}})
     assert (added.status_code, added.json()["id"]) == (201, 2)
     search = await_status(client, "done", "completed")
     assert [trial["epochs"] for trial in trials_of(client, "done")] == [2, 3, 2]
-    result = load_result(home / "store", "done")
-    assert search["best_params"] == result.best_params
-    (home / "best.keras").write_bytes(client.get("/searches/done/model").content)
-    assert_same_weights(keras.saving.load_model(home / "best.keras"), result.keras())
+    assert search["best_params"] == load_result(home / "store", "done").best_params
+
+
+def test_a_keras_search_is_extended_by_its_kept_builder_and_its_model_downloaded(served):
+    import keras
+
+    home, client = served
+    (home / "on_keras.py").write_text(ON_KERAS)
+    changes = {"estimator": "on_keras.py:build", "backend": {"workers": 1}}
+    client.post("/searches", json=job("keras", 1) | changes)
+    await_status(client, "keras", "completed")
+    (home / "on_keras.py").unlink()
+    assert client.post("/searches/keras/trials/1/extend", json={"epochs": 1}).status_code == 200
+    await_status(client, "keras", "completed")
+    assert [trial["epochs"] for trial in trials_of(client, "keras")] == [1, 2]
+    (home / "best.keras").write_bytes(client.get("/searches/keras/model").content)
+    best = load_result(home / "store", "keras").keras()
+    assert_same_weights(keras.saving.load_model(home / "best.keras"), best)
 
 
 def test_a_search_that_is_cancelled_in_the_queue_is_stopped_and_stores_its_models(served):
@@ -63,7 +88,7 @@ def test_a_job_that_fails_says_why_and_can_be_resumed(served):
     home, client = served
     (home / "crash.py").write_text("import os\nos._exit(0)\nbuild = None")
     client.post("/searches", json=job("crash", 1) | {"estimator": "crash.py:build"})
-    client.post("/searches", json=job("column", 1) | {"data": {"path": "rings.csv"}})
+    client.post("/searches", json=job("column", 1) | {"data": {"path": "points.csv"}})
     assert "exited with status 0" in await_status(client, "crash", "failed")["error"]
     assert '"features"' in await_status(client, "column", "failed")["error"]
     (home / "crash.py").write_text("import time\ntime.sleep(1000)\nbuild = None")
@@ -107,7 +132,7 @@ def test_killing_the_server_loses_nothing(tmp_path):
     home, store = home_in(tmp_path), opened(Store(tmp_path / "store"))
     with server(home) as (process, client):
         for name in ("first", "second", "held"):
-            client.post("/searches", json=job(name, 30 if name == "first" else 1, 0.1))
+            client.post("/searches", json=job(name, 30 if name == "first" else 1, 0.5))
         client.post("/searches/held/pause")
         assert wait_until(
             lambda: sum(t["epochs"] > 0 for t in trials_of(client, "first")) == 2, 300
@@ -120,9 +145,10 @@ def test_killing_the_server_loses_nothing(tmp_path):
     assert still_alive(children, 60) == []
     before = journalled(store, "first", events.Event)
     assert not isinstance(before[-1], events.SearchEnded)
-    rows = (home / "rings.csv").read_text().splitlines()
-    (home / "rings.csv").write_text("\n".join(rows[:500]))  # a search that has begun has its rows
-    (home / "model.py").write_text((home / "model.py").read_text().replace("Adam", "SGD"))
+    rows = (home / "points.csv").read_text().splitlines()
+    (home / "points.csv").write_text("\n".join(rows[:100]))  # a search that has begun has its rows
+    (home / "model.py").write_text((home / "model.py").read_text().replace("= 1", "= 2"))
+    (home / "hurry").touch()
 
     with server(home) as (_, client):
         await_status(client, "first", "completed")
@@ -130,6 +156,11 @@ def test_killing_the_server_loses_nothing(tmp_path):
         assert client.get("/searches/held").json()["status"] == "paused"
         trials = trials_of(client, "first")
     assert [trial["status"] for trial in trials] == ["completed", "stopped", "completed"]
+    editions = {
+        name: {n for trial in load_result(store, name).trials for n in trial.history["edition"]}
+        for name in ("first", "second")
+    }
+    assert editions == {"first": {1}, "second": {2}}, "a search that has begun has its builder"
     assert journalled(store, "first", events.Event)[: len(before)] == before
     hops = [e for e in journalled(store, "first", events.HopFinished) if e.kind == "train"]
     assert sum(hop.trial == 0 for hop in hops) == 2 * 30

@@ -12,10 +12,11 @@ from cerebro.tune import hp_choice
 from tests.faults import wait_until
 from tests.integration import servers
 from tests.integration.test_mlflow import Interrupter
-from tests.models import search, tiny
+from tests.linear import linear
+from tests.models import search
 
 
-def test_curves_and_hparams_of_a_resumed_search_are_shown(backend, prepared, tmp_path):
+def test_curves_and_hparams_of_a_resumed_search_are_shown(numpy_backend, prepared, tmp_path):
     space, port = {"lr": hp_choice([0.5, 0.03125])}, servers.free_port()
     command = [sys.executable, "-m", "tensorboard.main", "--logdir", f"{prepared.runs_path}/logs"]
     command += ["--host", "127.0.0.1", "--port", port, "--reload_interval", 1]
@@ -29,10 +30,10 @@ def test_curves_and_hparams_of_a_resumed_search_are_shown(backend, prepared, tmp
             return []
 
     with pytest.raises(KeyboardInterrupt):
-        search(backend, prepared, tiny, space, 5, name="s", loggers=[Interrupter()])
+        search(numpy_backend, prepared, linear, space, 5, name="s", loggers=[Interrupter()])
     with servers.serving(command, tmp_path / "log", port), sync_playwright() as playwright:
         assert wait_until(lambda: points(0) or points(1))
-        result = search(backend, prepared, tiny, space, 5, name="s")
+        result = search(numpy_backend, prepared, linear, space, 5, name="s")
         assert wait_until(lambda: len(points(0)) >= 5 <= len(points(1)))
         for trial in result.trials:
             assert points(trial.id) == [
