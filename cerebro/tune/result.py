@@ -203,7 +203,7 @@ class ModelSelectionResult:
         if other := next((t for t in lineage(state, trial) if t.parallel), None):
             raise ConfigError(
                 f'Trial {other.id} was trained data-parallel ("{other.parallel}"), which is not '
-                "sequential SGD, so neither it nor a copy of it can be replayed. Use its stored model."
+                "sequential SGD, so neither it nor a copy of it can be replayed."
             )
         try:
             code = stored_search.code(lineage(state, trial))
