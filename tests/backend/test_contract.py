@@ -16,40 +16,45 @@ from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.store import opened
 from cerebro.tune import hp_choice
 from cerebro.worker.devices import visible_cores
+from tests import reference
 from tests.backend.dask_clusters import dask_frame
-from tests.models import make_table, search, stateful, tiny
-from tests.reference import assert_same_weights, assert_sequential, partitions
+from tests.linear import assert_same_weights, assert_sequential, linear, native
+from tests.models import features, make_table, search, stateful
+from tests.tables import partitions
 
 
 @pytest.fixture(params=["local", "spark", "dask"])
 def engine(request):
     """A backend, and the way to make its own kind of table."""
     if request.param == "local":
-        return request.getfixturevalue("backend"), lambda frame: frame
+        return request.getfixturevalue("numpy_backend"), lambda frame: frame
     if request.param == "dask":
         return DaskBackend(request.getfixturevalue("dask_client")), dask_frame
     spark = request.getfixturevalue("spark")
     return SparkBackend(spark, 2), lambda frame: spark.createDataFrame(pa.table(frame))
 
 
+def in_pandas(frame):
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    return frame.toPandas() if hasattr(frame, "toPandas") else frame.compute(scheduler="threads")
+
+
 def numbers(folder):
     return [table["n"].tolist() for table in partitions(folder)]
 
 
-@pytest.mark.parametrize(
-    "engine", ["local", "spark", pytest.param("dask", marks=pytest.mark.slow)], indirect=True
-)
 def test_hopping_is_sequential_training_on_pinned_workers(engine, store, tmp_path):
-    backend, native = engine
+    backend, own_table = engine
 
     def build(params):
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        (tmp_path / f"built-{params['width']}-{os.getpid()}").open("a").write(f"{cores}\n")
-        return stateful(params)
+        (tmp_path / f"built-{params['lr']}-{os.getpid()}").open("a").write(f"{cores}\n")
+        return linear(params)
 
-    backend.prepare_data(store, native(make_table(203)), 0.25)
+    backend.prepare_data(store, own_table(make_table(203)), 0.25)
     environment = dict(os.environ)
-    result = search(backend, store, build, {"width": hp_choice([4, 8, 16])}, epochs=3)
+    result = search(backend, store, build, {"lr": hp_choice([0.1, 0.03, 0.01])}, epochs=3)
 
     assert dict(os.environ) == environment
     builds = [file.read_text().splitlines() for file in tmp_path.glob("built-*")]
@@ -60,16 +65,35 @@ def test_hopping_is_sequential_training_on_pinned_workers(engine, store, tmp_pat
     assert {(hop.place.worker, hop.partition) for hop in hops} == {(0, 0), (1, 1)}
     assert all(hop.place.host and hop.place.device.startswith("cpu:") for hop in hops)
     assert [sorted(epoch) for t in result.trials for epoch in t.visits] == [[0, 1]] * 9
-    assert_sequential(result, stateful, store)
+    assert_sequential(result, linear, store)
+    assert_same_weights(result.replay(1), native(result.trials[1]))
+
+
+@pytest.mark.slow
+def test_keras_trains_and_predicts_the_backends_own_kind_of_table(engine, request, store):
+    backend, own_table = engine
+    if isinstance(backend, LocalBackend):
+        backend = request.getfixturevalue("backend")
+    table, environment = make_table(203).assign(n=range(203)), dict(os.environ)
+    backend.prepare_data(store, own_table(table), 0.25)
+    result = search(backend, store, stateful, {"width": hp_choice([4, 8])})
+
+    assert dict(os.environ) == environment
+    assert [sorted(epoch) for t in result.trials for epoch in t.visits] == [[0, 1]] * 4
+    reference.assert_sequential(result, stateful, store)
     assert_same_weights(result.replay(1), result.trials[1].keras())
+    predicted = in_pandas(result.transform(own_table(table))).sort_values("n")
+    expected = result.keras().predict(features(table), verbose=0)[:, 0]
+    np.testing.assert_allclose(predicted["label__output"], expected, rtol=1e-5)
+    assert predicted["label__class"].tolist() == (expected > 0.5).astype(int).tolist()
 
 
 def test_prepare_splits_and_shuffles_by_the_seed(engine, tmp_path):
-    backend, native = engine
+    backend, own_table = engine
     frame = pd.DataFrame({"n": range(103)})
     stores = [opened(LocalStore(tmp_path / name)) for name in ("a b", "c%20d", "e")]
     for store, seed in zip(stores, (1, 1, 2), strict=True):
-        assert backend.prepare_data(store, native(frame), 0.2, 3, seed=seed) == (82, 21)
+        assert backend.prepare_data(store, own_table(frame), 0.2, 3, seed=seed) == (82, 21)
     train, val = numbers(stores[0].train_path), numbers(stores[0].val_path)
     assert [list(map(len, train)), list(map(len, val))] == [[28, 27, 27], [7, 7, 7]]
     assert sorted(np.concatenate(train + val)) == list(range(103))
@@ -78,39 +102,42 @@ def test_prepare_splits_and_shuffles_by_the_seed(engine, tmp_path):
 
 
 def test_equal_rows_are_spread_like_any_others(engine, store):
-    backend, native = engine
-    backend.prepare_data(store, native(pd.DataFrame({"n": [0] * 100 + [1] * 100})), 0.25)
+    backend, own_table = engine
+    backend.prepare_data(store, own_table(pd.DataFrame({"n": [0] * 100 + [1] * 100})), 0.25)
     for part in numbers(store.train_path) + numbers(store.val_path):
         assert 0.2 < np.mean(part) < 0.8
 
 
 def test_a_column_can_mark_the_validation_rows(engine, store):
-    backend, native = engine
+    backend, own_table = engine
     frame = pd.DataFrame({"n": range(9), "flag": [1] + [0] * 8, "wrong": range(9), "none": False})
-    assert backend.prepare_data(store, native(frame), "flag") == (8, 1)
+    assert backend.prepare_data(store, own_table(frame), "flag") == (8, 1)
     with pytest.raises(DataError, match="7 of 9 rows hold something else"):
-        backend.prepare_data(store, native(frame), "wrong")
+        backend.prepare_data(store, own_table(frame), "wrong")
     with pytest.raises(DataError, match="leaves no validation rows"):
-        backend.prepare_data(store, native(frame), "none")
+        backend.prepare_data(store, own_table(frame), "none")
     assert numbers(store.val_path) == [[0]], "a refused table leaves the prepared data as it was"
 
 
 def test_preparing_again_replaces_only_cerebros_own_files(engine, store):
-    backend, native = engine
+    backend, own_table = engine
     LocalBackend(1).prepare_data(store, pd.DataFrame({"n": range(50)}), 0.5, 5)
-    backend.prepare_data(store, native(pd.DataFrame({"n": range(8)})), 0.5)
+    backend.prepare_data(store, own_table(pd.DataFrame({"n": range(8)})), 0.5)
     assert list(map(len, numbers(store.train_path))) == [2, 2]
     Path(store.val_path, "mine.parquet").write_text("precious")
     with pytest.raises(DataError, match=r'did not write \("mine.parquet"\)'):
-        backend.prepare_data(store, native(pd.DataFrame({"n": range(8)})), 0.5)
+        backend.prepare_data(store, own_table(pd.DataFrame({"n": range(8)})), 0.5)
     assert Path(store.val_path, "mine.parquet").read_text() == "precious"
 
 
 def test_bad_tables_are_refused_before_any_trial_trains(engine, store):
-    backend, native = engine
+    backend, own_table = engine
+
+    def build(params):
+        return linear(pytest.fail("built"))
 
     def fit(frame, **options):
-        search(backend, store, lambda params: pytest.fail("built"), data=native(frame), **options)
+        search(backend, store, build, data=own_table(frame), **options)
 
     table = make_table(20).assign(Light=1.0)
     with pytest.raises(DataError, match=r'no column "Lihgt". Did you mean "Light"'):
@@ -122,16 +149,16 @@ def test_bad_tables_are_refused_before_any_trial_trains(engine, store):
         fit(table, feature_columns=["Light"])
 
 
-def test_a_warm_backend_reuses_its_workers_and_not_their_data(backend, store):
+def test_a_warm_backend_reuses_its_workers_and_not_their_data(numpy_backend, store):
     def pids(result):
         journal = SearchFolder(store, result.name).journal().read()
         return {event.place.pid for event in journal if isinstance(event, HopFinished)}
 
     results = []
     for seed in (0, 1):
-        backend.prepare_data(store, make_table(seed=seed), 0.25)
-        results.append(search(backend, store, tiny))
+        numpy_backend.prepare_data(store, make_table(seed=seed), 0.25)
+        results.append(search(numpy_backend, store, linear))
     assert pids(results[0]) == pids(results[1])
-    assert_sequential(results[1], tiny, store)
+    assert_sequential(results[1], linear, store)
     with pytest.raises(DataError, match="no longer those that this search trained on"):
         results[0].replay(0)

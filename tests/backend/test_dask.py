@@ -27,9 +27,10 @@ from cerebro.jobs import assembly, schema
 from cerebro.tune import hp_choice
 from tests import faults
 from tests.backend.dask_clusters import dask_frame, is_idle, local_cluster, task_keys
-from tests.faults import still_alive, striker, victims, wait_until
-from tests.models import make_table, search, stateful, tiny
-from tests.reference import assert_sequential, partitions
+from tests.faults import numpy_striker, still_alive, victims, wait_until
+from tests.linear import assert_sequential, linear
+from tests.models import make_table, search, tiny
+from tests.tables import partitions
 
 
 def children_of(client):
@@ -168,17 +169,17 @@ def test_a_killed_dask_worker_costs_only_its_hop(dask_client, store, tmp_path, c
         start(self, cluster, seats, ticket)
 
     def build(params):
-        return stateful(params, callbacks=[striker(tmp_path, {1: faults.kill_task})])
+        return linear(params, on_batch_end=numpy_striker(tmp_path, {1: faults.kill_task}))
 
     monkeypatch.setattr(task.WorkerTask, "__init__", noting)
     backend, before = DaskBackend(dask_client), set(dask_client.nthreads())
     backend.prepare_data(store, dask_frame(make_table()), 0.25)
     with caplog.at_level(logging.WARNING, "cerebro"):
-        result = search(backend, store, build, {"width": hp_choice([4, 8])}, epochs=3)
+        result = search(backend, store, build, {"lr": hp_choice([0.1, 0.01])}, epochs=3)
 
     assert [trial.status for trial in result.trials] == ["completed"] * 2
     assert [sorted(epoch) for t in result.trials for epoch in t.visits] == [[0, 1]] * 6
-    assert_sequential(result, stateful, store)
+    assert_sequential(result, linear, store)
     assert "is being replaced: it lost its Dask worker" in caplog.text
     assert victims(tmp_path)
     assert not still_alive(victims(tmp_path), 0)
@@ -241,7 +242,7 @@ def test_on_a_threaded_cluster_a_retired_dask_worker_is_replaced_when_another_co
 @pytest.mark.slow
 def test_an_interrupted_search_leaves_no_task_and_no_process(dask_client, store, tmp_path):
     def build(params):
-        return tiny(params, callbacks=[striker(tmp_path, {0: faults.freeze})])
+        return linear(params, on_batch_end=numpy_striker(tmp_path, {0: faults.freeze}))
 
     def interrupt():
         if wait_until(lambda: any(mark.read_text() for mark in tmp_path.glob("struck-*"))):
@@ -270,8 +271,8 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, s
         engine_of(DaskBackend(dask_client)).source(store, frame, ColumnRequest((), True))
     ) as source:
         assert source.digests
-        held = dask_client.has_what()
-        os.kill(dask_client.run(os.getpid)[max(held, key=lambda a: len(held[a]))], signal.SIGKILL)
+        keys = dask_client.has_what()
+        os.kill(dask_client.run(os.getpid)[max(keys, key=lambda a: len(keys[a]))], signal.SIGKILL)
         if same_rows:
             prepared.write(source, PrepareOptions("flag", 0, 2))
             assert sorted(pd.concat(partitions(store.val_path))["n"]) == list(range(0, 80, 4))

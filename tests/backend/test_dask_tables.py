@@ -23,7 +23,7 @@ from cerebro.storage.store import opened
 from tests.backend.dask_clusters import dask_frame, is_idle, local_cluster
 from tests.faults import wait_until
 from tests.models import make_table
-from tests.reference import partitions
+from tests.tables import partitions
 
 EVERYTHING = ColumnRequest((), True)
 

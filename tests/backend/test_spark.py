@@ -14,7 +14,7 @@ from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
 from cerebro.tune import TPESearch, hp_choice, hp_loguniform
 from tests.models import features, make_table, search, tiny
-from tests.reference import partitions
+from tests.tables import partitions
 
 NAMES = ["t0", "t 1", "t.2", "t3"]
 
