@@ -23,7 +23,7 @@ from tests.models import features, make_table, search, stateful
 from tests.tables import partitions
 
 
-@pytest.fixture(params=["local", "spark", "dask"])
+@pytest.fixture(params=["local", pytest.param("spark", marks=pytest.mark.slow), "dask"])
 def engine(request):
     """A backend, and the way to make its own kind of table."""
     if request.param == "local":
@@ -44,6 +44,8 @@ def numbers(folder):
     return [table["n"].tolist() for table in partitions(folder)]
 
 
+# Spark is not marked slow here, so that `make test` prepares and trains on it once.
+@pytest.mark.parametrize("engine", ["local", "spark", "dask"], indirect=True)
 def test_hopping_is_sequential_training_on_pinned_workers(engine, store, tmp_path):
     backend, own_table = engine
 

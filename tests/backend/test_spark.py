@@ -60,6 +60,7 @@ def test_double_columns_feed_one_input_and_the_model_joins_a_pipeline(
         result.transform(frame.drop("t0"))
 
 
+@pytest.mark.slow
 def test_the_split_ignores_how_spark_partitioned_the_table(spark, frame, tmp_path):
     stores = [opened(LocalStore(tmp_path / name)) for name in "ab"]
     for store, count in zip(stores, (1, 5), strict=True):
@@ -105,6 +106,7 @@ def test_a_script_in_cerebro_dls_style_runs(spark, store, tmp_path):
     assert [row.label__class for row in rows] == [row.label for row in rows]
 
 
+@pytest.mark.slow
 def test_spark_reads_a_parquet_path_with_dense_and_sparse_vectors(spark, store, tmp_path):
     backend = SparkBackend(spark)
     assembled = VectorAssembler(inputCols=list("abcd"), outputCol="features").transform(

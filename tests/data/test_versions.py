@@ -40,6 +40,7 @@ def rows(store, layout):
     )
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_of_a_prepared_file_changes_a_row_in_silence(store, monkeypatch):
     monkeypatch.setattr(versions, "_SAMPLED_BYTES", 0)  # as in the middle of a large file
     layout = provider(store, table()).lay_out(1)

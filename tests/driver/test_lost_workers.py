@@ -61,6 +61,7 @@ def test_a_trial_that_keeps_aborting_is_named_and_its_gpu_is_passed_on(
         assert f"gpu:{(tmp_path / f'gpu-{place.pid}').read_text()}" == place.device
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_start_end_the_search_with_their_output(
     prepared, tmp_path, monkeypatch
 ):

@@ -103,7 +103,6 @@ def test_every_mode_ends_within_three_points_of_sequential_training(backend, sto
     assert min(scores.values()) >= scores[None] - 0.03, scores
 
 
-@pytest.mark.slow
 def test_a_killed_worker_costs_the_epoch_and_an_error_fails_only_its_trial(prepared, tmp_path):
     def build(params):
         def strike(model, epoch, batch):

@@ -90,7 +90,8 @@ def test_pbt_children_continue_their_parents_in_the_same_shape(backend, prepared
 
 
 def test_a_budget_ends_the_search_with_scored_models(numpy_backend, prepared):
-    result = search(numpy_backend, prepared, linear, epochs=10**6, time_budget_s=3)
+    search(numpy_backend, prepared, linear, epochs=1)  # so that the budget is not spent on starting
+    result = search(numpy_backend, prepared, linear, epochs=10**6, time_budget_s=1.5)
     trial = result.best_trial
     assert (result.status, trial.status) == ("stopped", "stopped")
     assert trial.score == pytest.approx(validation_loss(native(trial), prepared), rel=1e-5)
