@@ -20,22 +20,16 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator, backends, variables
 from cerebro.keras.backends.jax.scans import Scans
-from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.space.tree import Space
 from cerebro.training import hops
+from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.spec import SearchSpec
 from cerebro.tune import PBTSearch, hp_choice, hp_uniform, load_result
+from cerebro.tune.trained import artifact_of
 from cerebro.usercode.code import UserCode
 from tests.models import features, make_table, search, stateful, tiny
-from tests.reference import (
-    arrays,
-    assert_same_weights,
-    assert_sequential,
-    compiled,
-    fit_per_partition,
-    partitions,
-)
-from tests.tables import layout_of, put_both
+from tests.reference import assert_same_weights, assert_sequential, compiled, fit_per_partition
+from tests.tables import arrays, layout_of, partitions, put_both
 
 TRAIN = Hop("", 0, "train", 0, 0, {}, first=True)
 
@@ -51,21 +45,18 @@ def plain_keras():
     return backends.current().contained()
 
 
-def trainee_of(builder, store, layout=None):
-    code = UserCode(builder, Space({})).copy
+def built(builder, store):
+    code, layout = UserCode(builder, Space({})).copy, layout_of(store)
+    spec = SearchSpec(code, Settings(shuffle=False), layout, 1)
     with plain_keras():
-        spec = SearchSpec(code, Settings(), layout or layout_of(store), 1)
-        return KerasTrialModel(spec, Hop("", 0, "begin", 0, 0, {}))
-
-
-def train(trainee, store, hop=TRAIN):
-    with plain_keras():
-        hops.train(
-            trainee,
-            DataLoader(store, layout_of(store), ReadOptions()),
-            hop,
-            Settings(shuffle=False),
+        return BuiltTrial(
+            spec, DataLoader(store, layout, ReadOptions()), Hop("", 0, "begin", 0, 0, {})
         )
+
+
+def train(trial, hop=TRAIN):
+    with plain_keras():
+        hops.train(trial, hop)
 
 
 def note_the_worker(model, epoch, logs):
@@ -82,15 +73,12 @@ def assert_on_jax_alone(result):
         assert not any(trial.history["tensorflow"] + trial.history["preallocates"])
 
 
-@pytest.mark.parametrize("rates", [[0.1], pytest.param([0.1, 0.01], marks=pytest.mark.slow)])
-def test_hopping_equals_fit_and_no_process_imports_tensorflow(
-    backend, prepared, monkeypatch, rates
-):
+def test_hopping_equals_fit_and_no_process_imports_tensorflow(backend, prepared, monkeypatch):
     def build(params):
         return stateful(params, on_epoch_end=note_the_worker)
 
     monkeypatch.delenv("KERAS_BACKEND")  # so the workers can only have it from the driver
-    result = search(backend, prepared, build, {"lr": hp_choice(rates)})
+    result = search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])})
     assert_on_jax_alone(result)
     assert len(result.transform(make_table(5))["label__class"]) == 5
     with plain_keras():
@@ -146,7 +134,7 @@ def around(*layers, kind=keras.Sequential, **options):
 )
 def test_what_jax_cannot_do_is_refused_before_training(prepared, build, message):
     with pytest.raises(ConfigError, match=message):
-        trainee_of(build, prepared)
+        built(build, prepared)
 
 
 class Open(keras.Model):
@@ -157,13 +145,13 @@ class Open(keras.Model):
 def test_a_string_input_is_refused(store):
     put_both(store, {"features": ["a", "b"], "label": [0, 1]})
     with pytest.raises(ConfigError, match='string input, as for "features", needs TensorFlow'):
-        trainee_of(lambda p: tiny(p, model=Open()), store)
+        built(lambda p: tiny(p, model=Open()), store)
 
 
 def test_integers_that_would_wrap_around_are_refused(store):
     put_both(store, {"features": [2**40, 1], "label": [0, 1]})
     with pytest.raises(DataError, match=r'"features" run from .* 1099511627776, .* in int32'):
-        train(trainee_of(lambda p: tiny(p, model=Open()), store), store)
+        train(built(lambda p: tiny(p, model=Open()), store))
 
 
 def test_a_model_that_turns_xla_off_is_told_that_it_stays_on(prepared):
@@ -173,7 +161,7 @@ def test_a_model_that_turns_xla_off_is_told_that_it_stays_on(prepared):
         return Estimator(model=model)
 
     with pytest.warns(UserWarning, match="compiles every step with XLA all the same"):
-        trainee_of(build, prepared)
+        built(build, prepared)
 
 
 def test_windows_of_any_length_need_only_a_few_scans():
@@ -187,7 +175,7 @@ def test_windows_of_any_length_need_only_a_few_scans():
 
 
 def test_arrays_that_were_read_or_assigned_are_the_callers_own(prepared):
-    weights = trainee_of(tiny, prepared).groups["weights"]
+    weights = built(tiny, prepared).model._groups["weights"]
     given = [np.ones_like(value) for value in variables.read(weights)]
     variables.assign(weights, given)
     for array in given + variables.read(weights):
@@ -221,7 +209,6 @@ class TwoOptimizers(keras.Model):
         return {"loss": self.error(state[0], data)}, state
 
 
-@pytest.mark.slow
 def test_a_custom_step_with_its_own_optimizer_and_logs(backend, prepared):
     def build(params):
         keras.utils.set_random_seed(3)
@@ -238,25 +225,26 @@ def test_a_custom_step_with_its_own_optimizer_and_logs(backend, prepared):
     errors = np.asarray(result.keras()(x)) - y
     assert result.best_trial.score == pytest.approx(np.mean(errors**2), 1e-5)
     with pytest.raises(ConfigError, match=r"train_step makes the variables .*momentum"):
-        trainee_of(lambda p: Estimator(model=TwoOptimizers(False), optimizer="sgd"), prepared)
+        built(lambda p: Estimator(model=TwoOptimizers(False), optimizer="sgd"), prepared)
 
 
-@pytest.mark.slow
 def test_alike_trials_compile_once_unless_one_has_changed_unseen(prepared):
     def build(params):
         return around(keras.layers.Dropout(0.25), loss="mae")
 
-    first, second, changed = (trainee_of(build, prepared) for _ in range(3))
-    changed.model.layers[0].rate = 0.5
-    train(changed, prepared)
-    assert not first.train._scans.compiled
-    train(first, prepared)
-    assert list(second.train._scans.compiled) == [(4, 16), (1, 11)]
-    train(second, prepared)
-    assert_same_weights(first.model, second.model)
+    def programs(trial):
+        return list(trial.model._steps.train._scans.compiled)
+
+    first, second, changed = (built(build, prepared) for _ in range(3))
+    changed.model.native.layers[0].rate = 0.5
+    train(changed)
+    assert not programs(first)
+    train(first)
+    assert programs(second) == [(4, 16), (1, 11)]
+    train(second)
+    assert_same_weights(first.model.native, second.model.native)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("row_filter", [None, pc.field("label") == 1])
 def test_a_batch_hooks_edit_waits_for_the_next_hop_even_if_the_last_batch_is_short(
     prepared, row_filter
@@ -268,16 +256,16 @@ def test_a_batch_hooks_edit_waits_for_the_next_hop_even_if_the_last_batch_is_sho
     def build(*callbacks):
         return lambda p: around(keras.layers.Dense(2), callbacks=callbacks, row_filter=row_filter)
 
-    hooked, plain = trainee_of(build(Freeze()), prepared), trainee_of(build(), prepared)
-    plain.model.set_weights(hooked.model.get_weights())
-    for trainee in (hooked, plain):
-        train(trainee, prepared)
-    assert_same_weights(hooked.model, plain.model)
-    train(hooked, prepared, replace(TRAIN, partition=1, first=False))
-    assert_same_weights(hooked.model.layers[0], plain.model.layers[0])
+    trials = built(build(Freeze()), prepared), built(build(), prepared)
+    hooked, plain = (trial.model.native for trial in trials)
+    plain.set_weights(hooked.get_weights())
+    for trial in trials:
+        train(trial)
+    assert_same_weights(hooked, plain)
+    train(trials[0], replace(TRAIN, partition=1, first=False))
+    assert_same_weights(hooked.layers[0], plain.layers[0])
 
 
-@pytest.mark.slow
 def test_a_variable_in_the_losss_closure_is_no_constant(backend, prepared):
     def build(params):
         weight = keras.Variable(1.0, trainable=False)
@@ -298,22 +286,41 @@ def test_a_variable_in_the_losss_closure_is_no_constant(backend, prepared):
     assert_same_weights(trial.keras(), estimator.model)
 
 
-@pytest.mark.slow
 def test_freezing_keeps_the_optimizers_state_for_the_rest(prepared):
-    trainee = trainee_of(lambda p: around(keras.layers.Dense(2), loss="mse"), prepared)
-    train(trainee, prepared)
-    model, before = trainee.model, trainee.values()
-    with plain_keras(), trainee.retraced_if_edited(), trainee.edits.watching():
+    def freeze(model, epoch, logs):
         model.layers[0].trainable = False
+
+    trial = built(
+        lambda p: around(keras.layers.Dense(2), loss="mse", on_epoch_end=freeze), prepared
+    )
+    train(trial)
+    before = trial.values()
+    with plain_keras():
+        trial.model.begin_training()
+        trial.model.end_epoch(0, {}, diverged=False)
     iterations, rate, _, _, *last_momenta = before["optimizers"]
-    np.testing.assert_equal(trainee.values()["optimizers"], [iterations, rate, *last_momenta])
-    train(trainee, prepared)
-    same = list(map(np.array_equal, trainee.weights(), before["weights"]))
+    np.testing.assert_equal(trial.values()["optimizers"], [iterations, rate, *last_momenta])
+    train(trial)
+    same = list(map(np.array_equal, trial.model.weights(), before["weights"]))
     assert same == [True, True, False, False]
 
 
 def test_a_regularizer_counts_as_a_loss(prepared):
-    trainee_of(lambda p: around(keras.layers.ActivityRegularization(0.1), loss=None), prepared)
+    def build(params):
+        layer = keras.layers.Dense(
+            1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(0.5)
+        )
+        model = keras.Sequential([keras.Input((4,)), layer])
+        return Estimator(model=model, optimizer=keras.optimizers.SGD(0.1), batch_size=75)
+
+    trial = built(build, prepared)
+    train(trial)  # one step, in which each weight's gradient is the weight itself
+    assert trial.model.progress.logs["loss"] == pytest.approx(0.5 * 4)
+    np.testing.assert_allclose(trial.model.weights()[0], 0.9, rtol=1e-6)
+
+    trial = built(lambda p: around(keras.layers.ActivityRegularization(0.1), loss=None), prepared)
+    train(trial)
+    assert trial.model.progress.logs["loss"] > 0
 
 
 class Scaled(keras.Model):
@@ -325,7 +332,6 @@ class Scaled(keras.Model):
         return self.last(x * self.scale)
 
 
-@pytest.mark.slow
 def test_a_model_that_needs_its_builder_is_loaded_and_predicts_any_number_of_rows(
     backend, prepared
 ):
@@ -342,7 +348,6 @@ def test_a_model_that_needs_its_builder_is_loaded_and_predicts_any_number_of_row
     np.testing.assert_allclose(predicted, model(features(table))[:, 0], rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_child_inherits_and_replays(backend, prepared):
     space = {"lr": hp_uniform(0.01, 0.5)}
     result = PBTSearch(backend, prepared, tiny, space, 3, 3, verbose=0).fit_on_prepared_data()
@@ -350,12 +355,11 @@ def test_a_child_inherits_and_replays(backend, prepared):
     assert_same_weights(result.replay(child.id), child.keras())
 
 
-@pytest.mark.slow
 def test_an_mlflow_model_asks_for_jax_and_is_served_on_it(backend, prepared, tmp_path):
     from cerebro.tracking import mlflow_model
 
     result, table = search(backend, prepared, tiny), make_table(5)[["features"]]
-    mlflow_model.save(result.get_best_model()._artifact, str(tmp_path / "model"))
+    mlflow_model.save(artifact_of(result.get_best_model()), str(tmp_path / "model"))
     needed = (tmp_path / "model/requirements.txt").read_text()
     assert f"jax=={version('jax')}" in needed
     assert "tensorflow" not in needed
@@ -372,7 +376,6 @@ assert "tensorflow" not in sys.modules
     np.testing.assert_allclose(predicted, result.transform(table)["label__output"], rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_spark_executors_take_the_drivers_backend_over_their_own(prepared, request, monkeypatch):
     class OnlyOnJax(keras.layers.Layer):
         def call(self, x):

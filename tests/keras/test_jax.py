@@ -15,6 +15,7 @@ from cerebro.backend import LocalBackend
 from cerebro.errors import ConfigError
 from cerebro.keras.backends.choice import adopt, chosen_backend
 from cerebro.tune import load_result
+from cerebro.tune.trained import artifact_of
 from tests.models import make_table, search, stateful
 from tests.reference import assert_same_weights, needs_tensorflow
 
@@ -25,7 +26,8 @@ pytestmark = needs_tensorflow
 
 def on_jax(*arguments):
     # Workers have one thread each here, and a reference must add numbers in the same order.
-    settings = {"KERAS_BACKEND": "jax", "PJRT_NPROC": "1", "PYTHONPATH": str(ROOT)}
+    settings = {"KERAS_BACKEND": "jax", "PJRT_NPROC": "1"}
+    settings["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
     ran = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=ROOT,
@@ -41,13 +43,8 @@ def pytest_on_jax(tmp_path, *arguments):
 
 
 @pytest.mark.slow
-def test_hopping_equals_fit_without_tensorflow_and_what_needs_it_says_so(tmp_path):
-    pytest_on_jax(tmp_path, "tests/keras/on_jax.py", "-m", "not slow")
-
-
-@pytest.mark.slow
-def test_custom_steps_inheritance_spark_and_mlflow(tmp_path):
-    pytest_on_jax(tmp_path, "tests/keras/on_jax.py", "-m", "slow")
+def test_all_that_is_particular_to_jax(tmp_path):
+    pytest_on_jax(tmp_path, "tests/keras/on_jax.py")
 
 
 @pytest.mark.slow
@@ -84,7 +81,7 @@ assert "tensorflow" not in sys.modules
     on_jax("-c", script)
     for name in ("tensorflow", "jax"):
         result = load_result(prepared, name, stateful)
-        assert result.get_best_model()._artifact.card.backend == name, "a warm worker was reused"
+        assert artifact_of(result.get_best_model()).card.backend == name, "a warm worker was reused"
         assert_same_weights(result.keras(), keras.saving.load_model(tmp_path / f"{name}.keras"))
         predicted = pd.read_parquet(tmp_path / f"{name}.parquet")["label__output"]
         np.testing.assert_allclose(predicted, result.transform(table)["label__output"], rtol=1e-5)
