@@ -13,7 +13,7 @@ from cerebro.backend import SparkBackend
 from cerebro.driver import worker_group
 from cerebro.events import HopFinished, HopLost
 from cerebro.tune import hp_choice
-from tests import faults
+from tests import faults, linear
 from tests.models import make_table, search, stateful
 from tests.reference import assert_sequential
 
@@ -68,16 +68,16 @@ def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_
 def test_a_search_goes_on_while_another_job_holds_a_slot(cluster, prepared, monkeypatch, caplog):
     import time
 
-    from cerebro.backend.spark.cluster import Job
+    from cerebro.backend.spark.cluster import SparkJob
 
     backend = SparkBackend(cluster, 2)
     assert faults.wait_until(lambda: backend._engine._cluster._slots() == 2)
-    hog = Job(cluster.sparkContext, time.sleep, [600], "hog")
+    hog = SparkJob(cluster.sparkContext, time.sleep, [600], "hog")
     monkeypatch.setattr(worker_group, "LATE_AFTER_S", 2)
     try:
         assert hog.starts_within(120)
-        result = search(backend, prepared, stateful)
+        result = search(backend, prepared, linear.linear)
     finally:
         hog.cancel()
     assert "has not started; going on with 1" in caplog.text
-    assert_sequential(result, stateful, prepared)
+    linear.assert_sequential(result, linear.linear, prepared)

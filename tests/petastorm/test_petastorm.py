@@ -16,6 +16,7 @@ from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import StoreError
 from cerebro.storage.open_store import OpenStore
 from cerebro.tune import hp_choice
+from tests import linear
 from tests.models import features, make_table, search, stateful
 from tests.reference import assert_sequential
 from tests.tables import open_layout, put_both, rows_of, view_of
@@ -55,7 +56,7 @@ def test_a_search_with_process_pools_leaves_nothing_behind(prepared, tmp_path):
     backend = LocalBackend(
         2, reader="petastorm", data_readers_pool_type="process", memory_cache_gb=0
     )
-    assert_sequential(search(backend, prepared, stateful), stateful, prepared)
+    linear.assert_sequential(search(backend, prepared, linear.linear), linear.linear, prepared)
     assert wait_until(lambda: not list(tmp_path.glob("scratch/*")), 10)
 
 
