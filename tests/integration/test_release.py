@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -73,8 +74,14 @@ def test_it_refuses_a_bad_version_a_dirty_tree_a_used_tag_and_failed_checks(
 
 @pytest.mark.timeout(1200)
 def test_a_dry_run_does_all_but_tag_and_upload_and_a_release_does_those(project, release, tmp_path):
-    for arguments, tags, files in [(["--dry-run"], "", 0), ([], "v9.8.7", 2)]:
-        run = release("9.8.7", *arguments)
+    # The release installs every dependency, so the dry run can borrow this environment's.
+    borrowing = {"PIP_NO_DEPS": "1", "PIP_IGNORE_INSTALLED": "1"}
+    borrowing["PYTHONPATH"] = os.pathsep.join(site.getsitepackages())
+    for arguments, settings, tags, files in [
+        (["--dry-run"], borrowing, "", 0),
+        ([], {}, "v9.8.7", 2),
+    ]:
+        run = release("9.8.7", *arguments, **settings)
         assert run.returncode == 0, run.stdout + run.stderr
         assert 'Best of "rings"' in run.stdout
         assert (git(project, "tag"), git(project, "status", "--short")) == (tags, "")
