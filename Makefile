@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_VENV ?= .venv-petastorm
+TORCH_ENV ?= .tools/torch
 BENCH_VENV ?= .venv-bench
 FAULTS ?= 1000
 SEED ?= 0
-UNIT := --ignore tests/integration --ignore tests/petastorm
+UNIT := --ignore tests/integration --ignore tests/petastorm --ignore tests/torch
 
-.PHONY: demo test test-integration test-petastorm faults lint docs install tools bench
+.PHONY: demo test test-integration test-petastorm test-torch faults lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -15,12 +16,17 @@ demo: install
 test: install
 	$(BIN)/python -m pytest $(UNIT) -m 'not slow'
 
-test-integration: install tools test-petastorm
+test-integration: install tools test-petastorm test-torch
 	$(BIN)/python -m pytest $(UNIT) -m slow
 	CEREBRO_TEST_OLD_VENV=$(abspath $(OLD_VENV)) $(BIN)/python -m pytest tests/integration
 
 test-petastorm: $(OLD_VENV)/installed
 	CEREBRO_TEST_READER=petastorm $(OLD_VENV)/bin/python -m pytest tests/data/test_readers.py tests/petastorm
+
+# Spark's Python loads the system's C++ library first, and that is too old for conda-forge's torch.
+test-torch: $(TORCH_ENV)/installed
+	CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
+		$(TORCH_ENV)/bin/python -m pytest tests/torch tests/frameworks
 
 faults: install tools
 	$(BIN)/python -m tests.campaign.campaign --faults $(FAULTS) --seed $(SEED)
@@ -47,6 +53,19 @@ $(OLD_VENV)/installed: pyproject.toml constraints-petastorm.txt
 	$(PYTHON) -m venv $(OLD_VENV)
 	$(OLD_VENV)/bin/python -m pip install --quiet --constraint constraints-petastorm.txt \
 		--editable '.[petastorm,spark]' hypothesis opencv-python-headless pytest pytest-timeout spark-nlp
+	touch $@
+
+# PyPI's torch is the CUDA build, of several gigabytes. Keras and TensorFlow are left out, which
+# proves that a PyTorch search imports neither.
+$(TORCH_ENV)/installed: pyproject.toml constraints.txt
+	rm -rf $(TORCH_ENV)
+	micromamba create --quiet --yes --prefix $(abspath $(TORCH_ENV)) --channel conda-forge \
+		python=3.11 pip pytorch-cpu=2.13
+	$(TORCH_ENV)/bin/python -m pip install --quiet --no-deps --editable .
+	$(TORCH_ENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+		hypothesis pyspark pytest pytest-timeout scikit-learn torchmetrics==1.9.0 \
+		$$($(TORCH_ENV)/bin/python -c 'from importlib.metadata import requires; \
+			print(*(r for r in requires("cerebro-hopper") if not r.startswith(("keras", "tensorflow")) and ";" not in r))')
 	touch $@
 
 tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio

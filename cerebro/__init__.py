@@ -1,3 +1,3 @@
-"""Model selection for Keras by model hopping. Start at `cerebro.tune`."""
+"""Model selection for Keras and PyTorch by model hopping. Start at `cerebro.tune`."""
 
 __version__ = "0.1.0"

@@ -8,8 +8,8 @@ def loaded_by(statement, candidates):
 
 
 def test_the_public_modules_load_neither_tensorflow_nor_an_engine():
-    public = "import cerebro.tune, cerebro.backend, cerebro.keras, cerebro.tracking"
-    heavy = ["tensorflow", "keras", "pyspark", "dask", "distributed", "optuna"]
+    public = "import cerebro.tune, cerebro.backend, cerebro.keras, cerebro.torch, cerebro.tracking"
+    heavy = ["tensorflow", "keras", "torch", "pyspark", "dask", "distributed", "optuna"]
     assert loaded_by(public, heavy) == []
 
 

@@ -50,7 +50,7 @@ def _show_warning(
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cerebro",
-        description="Choose the best of many Keras models by model hopping.",
+        description="Choose the best of many Keras or PyTorch models by model hopping.",
         epilog="Exit status: 0 success, 1 failure, 2 bad job or data, 75 preempted, 130 Ctrl-C.",
     )
     parser.add_argument("--version", action="version", version=cerebro.__version__)
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 
     show = command("show", "List a store's searches, or rank one's trials, also while it runs.")
     predict = command("predict", "Score a Parquet or CSV table with a search's best model.")
-    export = command("export", "Write a search's best model as a .keras file.")
+    export = command("export", "Write a search's best model as a .keras or .safetensors file.")
     for each in (show, predict, export):
         each.add_argument("store", help="a folder or a URI")
         each.add_argument("name", nargs="?" if each is show else None, help="the search's name")
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "-o", "--output", type=Path, help="a .csv or .parquet file; by default, CSV is printed"
     )
-    export.add_argument("-o", "--output", type=Path, help="by default, NAME.keras")
+    export.add_argument("-o", "--output", type=Path, help="by default, NAME with that suffix")
     for each in (predict, export):
         each.add_argument("--trial", type=int, metavar="ID", help="use this trial, not the best")
     export.set_defaults(estimator=None)

@@ -35,6 +35,7 @@ class ModelCard:
     unsaved: str | None = None  # why the model has no file of its framework's own
     backend: str | None = None  # the framework's own, in training
     framework: str | None = None  # None stands for Keras, which is all that format 1 had
+    attributes: Any = None  # PyTorch: plain attributes that training set, by their module's number
     format: int = FORMAT  # of the model's whole folder
 
     @property

@@ -61,7 +61,10 @@ class Prediction:
 def predictions_of(signature: Signature, names: list[str] | None = None) -> list[Prediction]:
     """The columns that a model adds. `names` replaces the names of the `__output` columns."""
     if not signature.outputs:
-        raise ConfigError("The model has no call method, so it cannot predict. Use .keras().")
+        raise ConfigError(
+            "The model has no call method, or none that takes the features alone, so it "
+            "cannot predict. Use .keras() or .torch()."
+        )
     raw, classes = [], []
     for number, output in enumerate(signature.outputs):
         for label, part in _parts(output, signature):

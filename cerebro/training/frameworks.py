@@ -15,8 +15,10 @@ from cerebro.training.framework import Environment, Framework
 from cerebro.usercode.code import GlobalState, PackedCode, UserCode
 from cerebro.usercode.digest import Digest, package_of
 
-BUILT_IN = ("keras",)
+BUILT_IN = ("keras", "torch")
 """Each is the package `cerebro.<name>`. Any other is `cerebro_<name>`, installed beside it."""
+
+DEFAULT = ("keras",)
 
 Setup = Mapping[str, Environment]
 """The frameworks that a process is to load, by name, each with its environment."""
@@ -38,7 +40,7 @@ def package(name: str) -> str:
 
 
 def used_by(code: UserCode) -> tuple[str, ...]:
-    """The frameworks whose packages the code refers to; failing that, whose libraries; or Keras.
+    """The frameworks whose packages the code refers to; failing that, whose library; or Keras.
 
     A framework must be loaded and seeded before the builder runs, and so before its Estimator can
     name it. `build` then holds the Estimator to this list.
@@ -48,7 +50,7 @@ def used_by(code: UserCode) -> tuple[str, ...]:
     inside = {path[1] for path in paths if path[0] == "cerebro" and len(path) > 1}
     outside = {top.removeprefix("cerebro_") for top in tops if top.startswith("cerebro_")}
     by_package = {*inside.intersection(BUILT_IN), *filter(_find, outside.difference(BUILT_IN))}
-    return tuple(sorted(by_package or tops.intersection(BUILT_IN) or ["keras"]))
+    return tuple(sorted(by_package or [next((n for n in BUILT_IN if n in tops), *DEFAULT)]))
 
 
 def setup_of(names: Iterable[str]) -> Setup:

@@ -25,7 +25,7 @@ class SearchSpec:
     settings: Settings
     layout: Layout
     num_epochs: int
-    frameworks: tuple[str, ...] = frameworks.BUILT_IN
+    frameworks: tuple[str, ...] = frameworks.DEFAULT
 
     def build(self, code: UserCode, point: Point, trial: int) -> BaseEstimator:
         summary = Summary(self.layout)

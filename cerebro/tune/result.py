@@ -95,6 +95,14 @@ class ModelSelectionResult:
         """The best `keras.Model`."""
         return self.best_trial.keras()
 
+    def torch(self) -> Any:
+        """The best `nn.Module`, in eval mode. After `load_result` it needs the builder."""
+        return self.best_trial.torch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best PyTorch model's tensors by name. It needs no builder, and unpickles nothing."""
+        return self.best_trial.state_dict()
+
     def transform(self, data: Any) -> Any:
         """`data` with `<label>__output` and, for a classifier, `<label>__class` added."""
         return self.get_best_model().transform(data)

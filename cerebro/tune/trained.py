@@ -44,9 +44,17 @@ class TrainedModel:
 
     def keras(self) -> Any:
         """The `keras.Model`. Every call returns the same object."""
-        if (name := self._artifact.card.framework_name) != "keras":
-            raise ConfigError(f'This is a model of "{name}", not of Keras. Use its transform.')
-        return self._native
+        return self._native_of("keras")
+
+    def torch(self) -> Any:
+        """The `nn.Module`, in eval mode. It needs the builder. Every call returns the same one."""
+        return self._native_of("torch")
+
+    def state_dict(self) -> dict[str, Any]:
+        """A PyTorch model's tensors by name. It needs no builder, and unpickles nothing."""
+        self._require("torch")
+        framework: Any = frameworks.of_model(self._artifact)
+        return dict(framework.state_dict(self._artifact))
 
     def getHistory(self) -> dict[str, list[Any]]:
         """For each of "train_loss", "val_loss" and so on, a value an epoch."""
@@ -84,6 +92,15 @@ class TrainedModel:
     def to_spark(self) -> Any:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
         return spark_ml().CerebroModel(self._portable, self._output_columns)
+
+    def _native_of(self, framework: str) -> Any:
+        self._require(framework)
+        return self._native
+
+    def _require(self, framework: str) -> None:
+        if (name := self._artifact.card.framework_name) != framework:
+            own = f".{name}()" if name in frameworks.BUILT_IN else "its transform"
+            raise ConfigError(f'This is a model of "{name}", not of "{framework}". Use {own}.')
 
     @cached_property
     def _artifact(self) -> ModelArtifact:

@@ -18,8 +18,7 @@ class Trial:
         id: Counts from 0, in the order of creation.
         params: What the builder got.
         status: "completed", "stopped" or "failed"; while live, "pending", "running" or "paused".
-        score: The validation metric of the weights that `keras()` returns; None if there are none,
-            and for a refit.
+        score: The validation metric of its stored model; None if there is none, and for a refit.
         history: For each of "train_loss", "val_loss" and so on, a value an epoch.
         visits: For each epoch, the partitions in the order that they were trained on; for a
             data-parallel trial, which trains on all at once, in numerical order.
@@ -45,6 +44,14 @@ class Trial:
     def keras(self) -> Any:
         """The trained `keras.Model`, loaded on the first call."""
         return self._model.keras()
+
+    def torch(self) -> Any:
+        """The trained `nn.Module`, in eval mode. After `load_result` it needs the builder."""
+        return self._model.torch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The trained PyTorch model's tensors by name. It needs no builder."""
+        return self._model.state_dict()
 
     def transform(self, data: Any) -> Any:
         """`data` with this trial's predictions added, as `result.transform` adds the best one's."""

@@ -1,6 +1,8 @@
-"""What every framework must do. Another joins by adding a line to `SUBJECTS`."""
+"""What every framework must do. Another joins by adding a `Subject` to `SUBJECTS`."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +29,7 @@ class Subject(NamedTuple):
     unseeded: Callable  # that leaves its first weights to Cerebro's seed
     judge: Callable  # trains a trial's model with no hops
     predict: Callable
+    needs_builder: bool = False  # to load a stored model
 
 
 def unseeded_keras(params):
@@ -52,6 +55,12 @@ SUBJECTS = [
         lambda model, x: np.asarray(model(x)),
     ),
 ]
+if os.environ.get("CEREBRO_TEST_FRAMEWORK") == "torch":  # it has an environment of its own
+    from tests.torch import plain
+
+    SUBJECTS = [
+        Subject("torch", plain.stateful, plain.unseeded, plain.fit, plain.predict, True),
+    ]
 
 
 @pytest.fixture(scope="module", params=SUBJECTS, ids=lambda subject: subject.name)
@@ -84,9 +93,10 @@ def test_the_score_is_over_all_validation_rows_and_higher_accuracy_wins(subject,
     assert result.best_trial.score == max(trial.score for trial in result.trials)
 
 
-def test_a_stored_model_predicts_a_table_without_its_builder(subject, searched):
+def test_a_stored_model_predicts_a_table(subject, searched):
     (result, store), table = searched, make_table(20, seed=3)
-    predicted = load_result(store, "two").transform(table)
+    builder = subject.build if subject.needs_builder else None
+    predicted = load_result(store, "two", builder).transform(table)
     expected = subject.predict(native(result.best_trial), features(table))[:, 0]
     np.testing.assert_allclose(predicted["label__output"], expected, rtol=1e-5)
     assert predicted["label__class"].tolist() == (expected > 0.5).astype(int).tolist()
@@ -99,9 +109,10 @@ def test_a_replay_equals_its_trial(subject, searched):
 
 
 def test_the_exported_file_is_the_frameworks_own(subject, searched, tmp_path):
-    (_, store), suffix = searched, frameworks.named(subject.name).file_suffix
+    (result, store), suffix = searched, frameworks.named(subject.name).file_suffix
     main(["export", store.prefix_path, "two", "--output", str(tmp_path / f"best{suffix}")])
-    assert (tmp_path / f"best{suffix}").read_bytes().startswith(b"PK")  # both are zip files
+    stored = Path(store.runs_path).glob(f"two/trials/{result.best_trial.id}/*.model/model{suffix}")
+    assert [(tmp_path / f"best{suffix}").read_bytes()] == [file.read_bytes() for file in stored]
 
 
 def test_a_refit_trains_on_all_rows(subject, searched):
@@ -161,7 +172,7 @@ def test_a_row_filter_leaves_rows_out(subject, backend, prepared):
 
 def test_mistakes_are_named_before_training(subject, backend, store):
     narrow = make_table().assign(features=lambda table: [row[:3] for row in table["features"]])
-    with pytest.raises(DataError, match=r"shape \(4,\), but it is fed"):
+    with pytest.raises(DataError, match=r'"features" (as float32 )?\(3,\)'):
         search(backend, store, subject.build, data=narrow)
     with pytest.raises(ConfigError, match='is "auc", but the model reports "loss", "accuracy"'):
         search(backend, store, subject.build, data=make_table(), evaluation_metric="auc")

@@ -10,7 +10,7 @@ from cerebro.data.summary import Summary
 from cerebro.errors import StoreError
 from cerebro.events import Given
 from cerebro.keras.hooks.edits import Edits
-from cerebro.keras.hooks.pickling import SharedObjects
+from cerebro.keras.hooks.pickling import KerasObjects
 from cerebro.models.artifact import Rebuild
 from cerebro.models.card import ModelCard
 from cerebro.models.signature import Signature
@@ -48,7 +48,7 @@ def test_a_card_and_a_sidecar_are_read_back_unless_their_format_is_unknown():
 
 def test_a_checkpoint_names_one_function_whose_moves_must_be_recorded():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    edits = Edits(model, SharedObjects(model, []))
+    edits = Edits(model, KerasObjects(model, []))
     with edits.watching():
         model.compile(keras.optimizers.SGD(), "mse")
         model.optimizer = keras.optimizers.Adam()

@@ -22,6 +22,8 @@ def frameworks_of(body):
         ("from cerebro.keras import Estimator", ("keras",)),
         ("import cerebro_numpy; earlier.keras()", ("numpy",)),
         ("import cerebro_numpy, cerebro.keras", ("keras", "numpy")),
+        ("import cerebro.torch; earlier.keras()", ("torch",)),
+        ("import keras, torch, some_library", ("keras",)),
         ("return params['factory']()", ("keras",)),
     ],
 )

@@ -114,6 +114,9 @@ class View:
         dtype = object if wire.dtype == "string" else wire.dtype
         if not rows:
             return np.zeros((0, *wire.shape), dtype)
+        if wire.lengths:
+            axes = cells[wire.columns[0]].axes  # a column of nulls has none
+            return axes[0].lengths.astype(dtype) if axes else np.zeros(rows, dtype)
         parts = [_dense(self.columns[name], cells[name], wire) for name in wire.columns]
         if wire.classes is not None:
             parts = [_numbered(wire, parts[0])]

@@ -35,6 +35,7 @@ class Wire:
     one_hot: bool = False
     bounds: tuple[float, float] | None = None  # what a loss can take
     stretches: bool = False  # the input's length is open, so a longer row need not be cut
+    lengths: bool | None = None  # it gives the length of each ragged row, and not its values
 
 
 def as_selection(name: str, value: Any, may_be_empty: bool = False) -> Selection:

@@ -8,7 +8,8 @@ import keras
 from cerebro.errors import ConfigError
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.hooks.pickling import SharedObjects, contents
+from cerebro.keras.hooks.pickling import KerasObjects
+from cerebro.training.shared_objects import contents
 
 
 class Callbacks:
@@ -18,7 +19,7 @@ class Callbacks:
         self._members = list(estimator.callbacks or [])
         if estimator.on_epoch_end:
             self._members.append(_EpochEnd(estimator.on_epoch_end))
-        self.shared = SharedObjects(estimator.model, self._members)
+        self.shared = KerasObjects(estimator.model, self._members)
         if self._members:  # callbacks may read model.history, as under fit
             estimator.model.history = keras.callbacks.History()
             self._members.append(estimator.model.history)
@@ -71,8 +72,8 @@ class Callbacks:
         except Exception as error:
             raise ConfigError(
                 f"A trial moves between workers, and its callbacks' state must travel with it, but "
-                f"{self._culprit()} cannot be pickled: {error}. Create such an object inside the "
-                "hook that uses it, and do not keep it."
+                f"{self.shared.culprit(self._members)} cannot be pickled: {error}. "
+                "Create such an object inside the hook that uses it, and do not keep it."
             ) from error
 
     def unpack(self, content: bytes) -> None:
@@ -81,23 +82,7 @@ class Callbacks:
             vars(member).clear()
             vars(member).update(state)
             member.set_params(self._params)
-        for (_, cell), values in zip(self.shared.cells, cells, strict=True):
-            for value in values:
-                cell.cell_contents = value
-
-    def _culprit(self) -> str:
-        """The name of the first attribute or variable that cannot be pickled."""
-        parts = [
-            (f"{type(member).__name__}.{name}", value)
-            for member in self._members
-            for name, value in vars(member).items()
-        ]
-        for name, value in parts + [(name, contents(cell)) for name, cell in self.shared.cells]:
-            try:
-                self.shared.dumps(value)
-            except Exception:
-                return str(name)
-        return "their state"
+        self.shared.fill_cells(cells)
 
 
 class _EpochEnd(keras.callbacks.Callback):  # type: ignore[misc]

@@ -10,7 +10,7 @@ import keras
 
 from cerebro.errors import ConfigError
 from cerebro.keras import internals
-from cerebro.keras.hooks.pickling import SharedObjects
+from cerebro.keras.hooks.pickling import KerasObjects
 from cerebro.keras.optimizers import optimizers_of
 
 _SETTING = (
@@ -41,7 +41,7 @@ Flags = tuple[list[bool], list[bool]]
 class Edits:
     """A log of recompiles, freezes and changed attributes. Each makes the traced step stale."""
 
-    def __init__(self, model: Any, shared: SharedObjects) -> None:
+    def __init__(self, model: Any, shared: KerasObjects) -> None:
         self.log: list[bytes] = []
         self._model = model
         self._shared = shared

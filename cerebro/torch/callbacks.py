@@ -1,0 +1,78 @@
+"""The callbacks that users derive from, or use as they are."""
+
+import math
+from typing import Any
+
+from cerebro.checks import finite_number, listed, one_of, whole_number
+from cerebro.errors import ConfigError
+
+
+class Callback:
+    """Runs between a trial's epochs. Override any of the methods.
+
+    Its attributes move with the trial, and so must be picklable. To end the trial, set
+    `self.model.stop_training = True`.
+
+    Attributes:
+        model: The trial's `nn.Module`.
+        optimizer: Its optimizer.
+        lr_scheduler: Its scheduler, or None.
+
+    >>> class Thaw(Callback):
+    ...     def on_epoch_begin(self, epoch, logs):
+    ...         self.model.base.requires_grad_(epoch >= 2)
+    """
+
+    model: Any = None
+    optimizer: Any = None
+    lr_scheduler: Any = None
+
+    def on_train_begin(self, logs: dict[str, Any]) -> None:
+        """Comes once, before the trial's first epoch."""
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any]) -> None:
+        """Comes after `model.train()`, so a part that it puts in eval mode stays so."""
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        """Comes after validation. `logs` has "loss", "val_loss" and the metrics likewise."""
+
+    def on_train_end(self, logs: dict[str, Any]) -> None:
+        """Comes before the model is stored. If it changes the weights, they are scored again."""
+
+
+class EarlyStopping(Callback):
+    """Ends a trial once a metric has stopped improving.
+
+    Args:
+        monitor: A name in the logs.
+        patience: It stops after this many epochs with no improvement, and at least one.
+        min_delta: The least change that counts as one.
+        mode: "min" or "max". By default "min" for a loss, and "max" for "accuracy".
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        patience: int = 0,
+        min_delta: float = 0,
+        *,
+        mode: str | None = None,
+    ) -> None:
+        known = {"loss": "min", "accuracy": "max"}.get(monitor.removeprefix("val_"))
+        if not (mode := one_of("mode", mode, ("min", "max", None)) or known):
+            raise ConfigError(f'EarlyStopping needs mode="min" or mode="max" for "{monitor}".')
+        self._monitor, self._sign = monitor, 1 if mode == "min" else -1
+        self._patience = whole_number("patience", patience, 0)
+        self._min_delta = abs(finite_number("min_delta", min_delta))
+        self._best, self._waited = math.inf, 0
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        if self._monitor not in logs:
+            raise ConfigError(f'EarlyStopping monitors "{self._monitor}", not in {listed(logs)}.')
+        cost = self._sign * logs[self._monitor]
+        if cost < self._best - self._min_delta:
+            self._best, self._waited = cost, 0
+            return
+        self._waited += 1
+        if self._waited >= self._patience:
+            self.model.stop_training = True

@@ -1,0 +1,90 @@
+"""PyTorch as a `Framework`. Its methods import PyTorch only when they need it."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cerebro.errors import ConfigError
+from cerebro.layout import Layout
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.card import ModelCard
+from cerebro.models.predictor import Forward
+from cerebro.torch.estimator import Estimator
+from cerebro.training.framework import Environment, Framework, Weight
+from cerebro.training.trial_model import TrialModel
+
+
+class Torch(Framework):
+    """PyTorch, on a CPU or one CUDA device."""
+
+    name, estimator, file_suffix = "torch", Estimator, ".safetensors"
+
+    def environment(self) -> Environment:
+        _require_torch()
+        return {}
+
+    def adopt(self, environment: Environment) -> None:
+        _require_torch()
+
+    def load(self) -> None:
+        _require_torch()
+        import cerebro.torch.trial_model  # noqa: F401
+
+    @contextmanager
+    def contained(self) -> Iterator[None]:
+        from cerebro.torch.generators import Generators
+
+        with Generators.current().in_use():
+            yield
+
+    @contextmanager
+    def building(self, seed: int) -> Iterator[None]:
+        from cerebro.torch.generators import seed_all
+
+        seed_all(seed)
+        yield
+
+    def trial_model(self, estimator: Any, layout: Layout, num_epochs: int) -> TrialModel:
+        from cerebro.torch.trial_model import TorchTrialModel
+
+        return TorchTrialModel(estimator, layout, num_epochs)
+
+    def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
+        from cerebro.torch.binding import bind
+        from cerebro.torch.tensors import to_array
+        from cerebro.torch.weights import Weights
+
+        weights = Weights(estimator)
+        bind(estimator, layout)
+        return [Weight(to_array(each), each.requires_grad) for each in weights.tensors()]
+
+    def load_model(self, artifact: ModelArtifact) -> Any:
+        self.load()
+        from cerebro.torch.stored import load
+
+        return load(artifact).model
+
+    def state_dict(self, artifact: ModelArtifact) -> dict[str, Any]:
+        """The trained model's tensors by name, which need no builder."""
+        self.load()
+        from cerebro.torch.stored import state_dict
+
+        return state_dict(self.exported(artifact))
+
+    def forward(self, artifact: ModelArtifact) -> Forward:
+        self.load()
+        from cerebro.torch.stored import TorchForward
+
+        return TorchForward(artifact)
+
+    def requirements(self, card: ModelCard) -> list[str]:
+        return ["torch"]
+
+
+def _require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ConfigError('PyTorch needs an extra: pip install "cerebro-hopper[torch]"')
+
+
+FRAMEWORK = Torch()

@@ -1,0 +1,56 @@
+"""The global random generators, whose state is part of a trial's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass
+class Generators:
+    """The state of torch's generators, and of NumPy's and Python's, as plain data."""
+
+    states: dict[str, Any]
+
+    @classmethod
+    def current(cls) -> "Generators":
+        states = {"torch": torch.get_rng_state().numpy(), "python": random.getstate()}
+        states["numpy"] = np.random.get_state()
+        if torch.cuda.is_available():
+            states["cuda"] = torch.cuda.get_rng_state().numpy()
+        return cls(states)
+
+    @classmethod
+    def seeded(cls, seed: int) -> "Generators":
+        made = cls.current()
+        with made.in_use():
+            seed_all(seed)
+        return made
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within this, draws come from these states and advance them, and from no others."""
+        outer = Generators.current()
+        self._install()
+        try:
+            yield
+        finally:
+            self.states = Generators.current().states
+            outer._install()
+
+    def _install(self) -> None:
+        torch.set_rng_state(torch.tensor(self.states["torch"]))
+        random.setstate(self.states["python"])
+        np.random.set_state(self.states["numpy"])
+        if "cuda" in self.states and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.tensor(self.states["cuda"]))
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed % 2**63)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

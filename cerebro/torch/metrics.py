@@ -1,0 +1,127 @@
+"""A pass's metrics, whose state adds up over partitions and workers."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from cerebro.checks import listed
+from cerebro.errors import ConfigError
+from cerebro.events import Logs, Mode
+from cerebro.torch.binding import task_of
+from cerebro.torch.estimator import Estimator
+from cerebro.torch.tensors import device
+
+
+class Accuracy:
+    """The share of labels that are predicted, for users who have no torchmetrics."""
+
+    higher_is_better = True
+
+    def __init__(self, threshold: float) -> None:
+        self._threshold = threshold
+        self.reset()
+
+    def reset(self) -> None:
+        self.metric_state = {"counts": torch.zeros(2, dtype=torch.int64, device=device())}
+
+    def update(self, outputs: Any, labels: Any) -> None:
+        if outputs.shape == labels.shape:
+            hits, counted = (outputs > self._threshold) == (labels > 0.5), labels >= 0
+        else:
+            hits, counted = outputs.argmax(1) == labels, labels >= 0  # -100 marks one to ignore
+        self.metric_state["counts"] += torch.stack([(hits & counted).sum(), counted.sum()])
+
+    def compute(self) -> Any:
+        hits, count = self.metric_state["counts"].double()
+        return hits / count
+
+
+class Metrics:
+    """The Estimator's metrics by name. `objects` is their whole state."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._task, self._from_logits = task_of(estimator.loss)
+        given = estimator.metrics or {}
+        if not hasattr(given, "items"):
+            given = given if isinstance(given, list | tuple) else [given]
+            names = [_name(metric) for metric in given]
+            if len(set(names)) < len(names):
+                raise ConfigError(f"The metrics {listed(names)} need distinct names. Pass a dict.")
+            given = dict(zip(names, given, strict=True))
+        self.objects = {name: self._checked(name, metric) for name, metric in given.items()}
+        if estimator.data_parallel:
+            _require_sums(self.objects)
+
+    def direction(self, name: str) -> Mode | None:
+        higher = getattr(self.objects.get(name), "higher_is_better", None)
+        return "min" if name == "loss" or higher is False else "max" if higher else None
+
+    def reset(self) -> None:
+        for metric in self.objects.values():
+            metric.reset()
+
+    def update(self, outputs: Any, labels: Any) -> None:
+        if not self.objects:
+            return
+        if outputs is None:
+            raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
+        if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
+            outputs, labels = self._comparable(outputs.detach().float(), labels)
+        for metric in self.objects.values():
+            metric.update(outputs, labels)
+
+    def results(self) -> Logs:
+        return {name: _plain(metric.compute()) for name, metric in self.objects.items()}
+
+    def sums(self) -> list[Any]:
+        """The tensors that the copies of a data-parallel epoch add up."""
+        return [each for metric in self.objects.values() for each in metric.metric_state.values()]
+
+    def _comparable(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
+        """Probabilities and class numbers. Left to torchmetrics, each batch would be guessed at."""
+        if self._task == "sparse":
+            return outputs.softmax(1), labels.argmax(
+                1
+            ) if labels.ndim == outputs.ndim else labels.long()
+        if outputs.shape[1:] in ((), (1,)) and labels.shape[1:] in ((), (1,)):
+            outputs, labels = outputs.flatten(), labels.flatten()
+        if self._task == "binary":
+            return outputs.sigmoid() if self._from_logits else outputs, (labels > 0.5).long()
+        return outputs, labels
+
+    def _checked(self, name: str, metric: Any) -> Any:
+        if name == "loss":
+            raise ConfigError('No metric may be named "loss".')
+        if isinstance(metric, str) and metric == "accuracy":
+            return Accuracy(0.5 if self._task in ("binary", "elementwise") else 0.0)
+        if not isinstance(metric, torch.nn.Module) or not hasattr(metric, "compute"):
+            raise ConfigError(f'A metric is "accuracy" or a torchmetrics object; got {metric!r}.')
+        return metric.to(device())
+
+
+def _name(metric: Any) -> str:
+    """Such as "binary_auroc" for a `BinaryAUROC`."""
+    name = metric if isinstance(metric, str) else type(metric).__name__
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    return (
+        [*map(_plain, value)]
+        if isinstance(value, list | tuple)
+        else torch.as_tensor(value).tolist()
+    )
+
+
+def _require_sums(metrics: dict[str, Any]) -> None:
+    for name, metric in metrics.items():
+        reductions = getattr(metric, "_reductions", {}).values()
+        if any(getattr(each, "__name__", None) != "dim_zero_sum" for each in reductions):
+            raise ConfigError(
+                f'A data-parallel trial adds up its workers\' metrics, but the state of "{name}" '
+                "is no sum. Use another, or for a curve such as AUROC, give it thresholds."
+            )

@@ -1,0 +1,98 @@
+"""One batch's loss."""
+
+import copy
+from typing import Any
+
+import torch
+
+from cerebro.checks import listed
+from cerebro.errors import ConfigError
+from cerebro.models.signature import Signature
+from cerebro.torch.binding import task_of
+from cerebro.torch.estimator import Estimator
+from cerebro.torch.tensors import call, device, logits_of
+
+_HALF = {"bf16": torch.bfloat16, "16": torch.float16}
+
+
+class Objective:
+    """Runs the model and the loss, or the `step_fn`, in the trial's precision."""
+
+    def __init__(self, estimator: Estimator, signature: Signature) -> None:
+        self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
+        self._loss, self._step_fn = estimator.loss, estimator.step_fn
+        self._half = _HALF.get(estimator.precision)
+        self._task = task_of(estimator.loss)[0]
+        self._class_weights = _class_weights(estimator, signature)
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether the loss is the sum of the rows' losses, and not their mean."""
+        return getattr(self._loss, "reduction", None) == "sum"
+
+    def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> tuple[Any, Any]:
+        """The loss and the outputs, which a `step_fn` may leave as None."""
+        if self._half is None:
+            return self._run(inputs, labels, weights, training)
+        with torch.autocast(device().type, self._half):
+            return self._run(inputs, labels, weights, training)
+
+    def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> tuple[Any, Any]:
+        if self._step_fn:
+            found = self._step_fn(self._model, inputs, labels)
+            loss, outputs = found if type(found) in (tuple, list) else (found, None)
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
+            return loss, logits_of(outputs)
+        outputs = logits_of(call(self._model, inputs))
+        labels = self._fitted(labels, outputs)
+        if training and self._class_weights is not None:
+            numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
+            of_class = self._class_weights[numbers.clamp(0, len(self._class_weights) - 1)]
+            weights = of_class if weights is None else weights * of_class
+        if weights is None:
+            return self._loss(outputs, labels), outputs
+        unreduced = copy.copy(self._loss)
+        unreduced.reduction = "none"
+        losses = unreduced(outputs, labels)
+        losses = losses * weights.reshape(weights.shape + (1,) * (losses.ndim - weights.ndim))
+        return losses.sum() if self.is_sum else losses.mean(), outputs
+
+    def _fitted(self, labels: Any, outputs: Any) -> Any:
+        """Labels as a known loss takes them. Otherwise (n,) against (n, 1) would broadcast."""
+        if not (isinstance(labels, torch.Tensor) and isinstance(outputs, torch.Tensor)):
+            return labels
+        if self._task == "sparse" and labels.ndim < outputs.ndim:
+            return labels.long()
+        if self._task in ("binary", "elementwise") and labels.numel() == outputs.numel():
+            labels = labels if labels.is_floating_point() else labels.float()
+            squeezed = labels.squeeze().shape == outputs.squeeze().shape
+            return labels.reshape(outputs.shape) if squeezed else labels
+        return labels
+
+
+def _class_weights(estimator: Estimator, signature: Signature) -> Any:
+    """A weight for each class number. A class that is not named has weight 1."""
+    if not estimator.class_weight:
+        return None
+    numbers = (
+        signature.labels.values() if isinstance(signature.labels, dict) else [signature.labels]
+    )
+    wires = [signature.wires[number] for number in numbers if isinstance(number, int)]
+    task = task_of(estimator.loss)[0]
+    single = len(wires) == 1 and (wires[0].shape in ((), (1,)) or task == "sparse")
+    if not single or len(wires[0].shape) > 1 or task not in ("sparse", "binary"):
+        raise ConfigError(
+            "class_weight needs a cross-entropy loss, and one class for each row. Use "
+            "sample_weight_column instead."
+        )
+    wire = wires[0]
+    highest = int((wire.bounds or (0, signature.columns[wire.columns[0]].high))[1])
+    count = wire.shape[0] if wire.shape not in ((), (1,)) else max(highest, 1) + 1
+    classes = wire.classes or tuple(range(count))
+    if unknown := [label for label in estimator.class_weight if label not in classes]:
+        raise ConfigError(
+            f"class_weight names {listed(unknown)}, but the classes are {listed(classes)}."
+        )
+    weights = [float(estimator.class_weight.get(label, 1)) for label in classes]
+    return torch.tensor(weights, device=device())

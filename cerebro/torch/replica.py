@@ -1,0 +1,63 @@
+"""A PyTorch model as one copy of a data-parallel epoch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.torch.generators import Generators
+from cerebro.torch.metrics import Metrics
+from cerebro.torch.optimization import Optimization
+from cerebro.torch.tensors import to_numbers
+from cerebro.torch.weights import Weights
+from cerebro.training.sidecar import Progress
+from cerebro.training.trial_model import Replica
+
+
+class TorchReplica(Replica):
+    """It exchanges the parameters that train, and averages buffers and the optimizer's moments."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        optimization: Optimization,
+        metrics: Metrics,
+        generators: Generators,
+        progress: Progress,
+    ) -> None:
+        self._weights, self._optimization, self._metrics = weights, optimization, metrics
+        self._generators, self._progress = generators, progress
+        self._trainable = [each for each in weights.parameters if each.requires_grad]
+
+    def trainable(self) -> list[Array]:
+        return list(map(to_numbers, self._trainable))
+
+    def set_trainable(self, weights: list[Array]) -> None:
+        _assign(self._trainable, weights)
+
+    def averaged(self) -> list[Array]:
+        return list(map(to_numbers, self._averaged()))
+
+    def summed(self) -> list[Array]:
+        return [self._progress.tally, *map(to_numbers, self._metrics.sums())]
+
+    def merge(self, averaged: list[Array], summed: list[Array]) -> None:
+        _assign(self._averaged(), averaged)
+        self._progress.tally = summed[0]
+        _assign(self._metrics.sums(), summed[1:])
+
+    def draw_apart(self, seed: int) -> None:
+        self._generators.states = Generators.seeded(seed).states
+
+    def _averaged(self) -> list[Any]:
+        """Counts of steps and batches stay the leader's."""
+        buffers = self._weights.tensors()[len(self._weights.parameters) :]
+        state = [*buffers, *self._optimization.tensors()]
+        return [tensor for tensor in state if tensor.is_floating_point() and tensor.ndim]
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _assign(tensors: Iterable[Any], arrays: Iterable[Array]) -> None:
+    for tensor, array in zip(tensors, arrays, strict=True):
+        tensor.copy_(torch.tensor(array))

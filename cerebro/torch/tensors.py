@@ -1,0 +1,61 @@
+"""Between tensors and arrays, and between the host and the device."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from cerebro.data.tensors.decoding import Array
+
+
+@cache
+def device() -> Any:
+    """A worker sees only the GPU that it is pinned to."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def to_array(tensor: Any) -> Array:
+    """A contiguous copy, bit for bit. NumPy lacks bfloat16, so that comes as int16."""
+    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    array: Array = (copy.view(torch.int16) if copy.dtype == torch.bfloat16 else copy).numpy()
+    return array
+
+
+def from_array(array: Array, dtype: Any) -> Any:
+    """The inverse of `to_array`. It shares no memory with the array."""
+    return torch.tensor(array).view(dtype)
+
+
+def to_numbers(tensor: Any) -> Array:
+    """A copy to compute with, in which half precision is widened."""
+    return to_array(tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor)
+
+
+def on_device(value: Any) -> Any:
+    """A batch's tensors, however they nest. The copy does not wait for the device."""
+    if isinstance(value, torch.Tensor):
+        if device().type == "cpu" or value.is_cuda:
+            return value
+        return value.pin_memory().to(device(), non_blocking=True)
+    if isinstance(value, Mapping):
+        return {key: on_device(each) for key, each in value.items()}
+    return type(value)(map(on_device, value)) if type(value) in (list, tuple) else value
+
+
+def logits_of(outputs: Any) -> Any:
+    """What a loss or a metric gets: the `.logits` of a Hugging Face model's output."""
+    return getattr(outputs, "logits", outputs)
+
+
+def named_outputs(outputs: Any) -> dict[str, Any]:
+    """Each tensor that a model returns."""
+    outputs = logits_of(outputs)
+    if isinstance(outputs, list | tuple):
+        outputs = {f"output_{number}": each for number, each in enumerate(outputs)}
+    named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+    return {str(k): v for k, v in named.items() if isinstance(v, torch.Tensor) and v.ndim}
+
+
+def call(model: Any, inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)

@@ -1,0 +1,185 @@
+"""A trial equals its builder followed by a plain loop, bit for bit, wherever its state lies."""
+
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from cerebro.torch import Callback
+from cerebro.tune import ASHASearch, GridSearch, hp_choice, hp_loguniform
+from tests.linear import assert_same_weights
+from tests.models import search
+from tests.torch import plain
+from tests.torch.plain import Net, estimator_of, network, stateful
+
+
+def scheduled(params, **overrides):
+    """Five batches in a partition and three in a step, so that gradients wait across hops."""
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), params.get("lr", 0.01))
+    return estimator_of(
+        model,
+        params,
+        optimizer=optimizer,
+        lr_scheduler=lr_scheduler.OneCycleLR(optimizer, params.get("lr", 0.01), total_steps=20),
+        scheduler_interval="step",
+        accumulate_grad_batches=3,
+        gradient_clip_val=0.5,
+        **overrides,
+    )
+
+
+def in_half(precision):
+    def build(params):
+        model = Net(*list(network())[:-1])
+        return estimator_of(model, params, loss=nn.BCEWithLogitsLoss(), precision=precision)
+
+    return build
+
+
+class Odd(Net):
+    """Tied weights, a non-persistent buffer that is replaced, and a counter that is no tensor."""
+
+    def __init__(self):
+        torch.manual_seed(1)
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1), nn.Sigmoid())
+        self[1].weight, self.steps = self[0].weight, 0
+        self.register_buffer("mean", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.mean, self.steps = 0.9 * self.mean + 0.1 * x.mean(0), self.steps + 1
+        return super().forward((x - self.mean) * (1 + self.steps / 50))
+
+
+class Buckets(nn.Module):
+    def forward(self, x):
+        return (x > 0).long() + 2 * torch.arange(4)
+
+
+def sparse(params):
+    torch.manual_seed(1)
+    model = Net(Buckets(), nn.EmbeddingBag(8, 1, sparse=True), nn.Sigmoid())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    return estimator_of(model, params, optimizer=optimizer, accumulate_grad_batches=2)
+
+
+def channels_last(params):
+    torch.manual_seed(1)
+    layers = nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 1), nn.Conv2d(3, 1, 2), nn.Flatten()
+    return estimator_of(Net(*layers, nn.Sigmoid()).to(memory_format=torch.channels_last), params)
+
+
+class Thaw(Callback):
+    def on_epoch_begin(self, epoch, logs):
+        self.seen = getattr(self, "seen", 0) + 1
+        if self.seen == 1:
+            self.model[1].eval()
+        if self.seen == 2:
+            self.model[0].requires_grad_(True)
+            self.model[2].p = 0.1
+            self.optimizer.add_param_group({"params": self.model[0].parameters(), "lr": 0.003})
+
+
+def thawed(params):
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer, rates = torch.optim.Adam(model[3].parameters(), 0.01), []
+
+    def halve(model, epoch, logs):
+        rates.append(0.5)
+        optimizer.param_groups[0]["lr"] = 0.01 * np.prod(rates).item()
+
+    return estimator_of(model, params, optimizer=optimizer, callbacks=[Thaw()], on_epoch_end=halve)
+
+
+def augmented(params):
+    random.seed(1)
+    np.random.seed(1)
+    calls = 0
+
+    def augment(x, y):
+        return x + random.random() / 9 + np.random.rand() / 9 + torch.rand_like(x) / 9, y
+
+    def step(model, x, y):
+        nonlocal calls
+        calls += model.training
+        outputs = model(x)
+        return nn.functional.binary_cross_entropy(outputs, y) * min(1, calls / 12), outputs
+
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    decay = lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+    options = {"optimizer": optimizer, "lr_scheduler": decay, "augment_fn": augment}
+    return estimator_of(model, params, loss=None, step_fn=step, **options)
+
+
+BUILDERS = {
+    "one cycle, accumulated and clipped": scheduled,
+    "bf16": in_half("bf16"),
+    "16, with a scaler": in_half("16"),
+    "tied and unregistered state": lambda params: estimator_of(Odd(), params),
+    "sparse gradients": sparse,
+    "channels last": channels_last,
+    "thawed by a callback": thawed,
+    "a step_fn with a counter, and random augmentation": augmented,
+}
+
+
+def assert_sequential(result, builder, store):
+    for trial in result.trials:
+        assert trial.error is None
+        assert_same_weights(trial.torch(), plain.fit(builder, trial, store))
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_hopping(backend, prepared, name):
+    result = search(backend, prepared, BUILDERS[name], {"n": hp_choice([0, 1])}, epochs=3)
+    assert_sequential(result, BUILDERS[name], prepared)
+
+
+def test_a_lazy_model_is_called_once_after_its_builder(backend, prepared):
+    def build(params, call=False):
+        torch.manual_seed(1)
+        model = Net(nn.LazyLinear(3), nn.Dropout(), nn.LazyLinear(1), nn.Sigmoid())
+        if call:
+            plain.predict(model, np.zeros((2, 4), "f4"))
+        return estimator_of(model, params)
+
+    assert_sequential(search(backend, prepared, build), lambda p: build(p, True), prepared)
+
+
+def test_through_a_killed_worker(backend, prepared, tmp_path):
+    def strike(x, y):
+        with (tmp_path / "batches").open("a") as file:
+            file.write(".")
+        if (tmp_path / "batches").stat().st_size == 17:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x, y
+
+    result = search(backend, prepared, lambda p: scheduled(p, augment_fn=strike), epochs=3)
+    assert (tmp_path / "batches").stat().st_size > 30
+    assert_sequential(result, scheduled, prepared)
+
+
+def test_through_promotions(backend, prepared):
+    space = {"lr": hp_loguniform(-6, -3)}
+    asha = ASHASearch(backend, prepared, scheduled, space, 4, 3, shuffle=False, verbose=0)
+    result = asha.fit_on_prepared_data()
+    assert len({len(trial.visits) for trial in result.trials}) > 1
+    assert_sequential(result, scheduled, prepared)
+
+
+def test_a_clone_takes_its_parents_weights_and_keeps_its_own_rate(backend, prepared):
+    space = {"lr": hp_choice([0.01])}
+    live = GridSearch(backend, prepared, stateful, space, 1, shuffle=False, verbose=0).start()
+    live.result()
+    still = live.clone(0, {"lr": 0.0}, epochs=1)
+    trials = live.result().trials
+    for own, parents in zip(*(trials[n].torch().parameters() for n in (still, 0)), strict=True):
+        assert torch.equal(own, parents)
