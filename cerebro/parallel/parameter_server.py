@@ -48,8 +48,9 @@ class ParameterServer:
 
     def _merged(self, mode: Mode) -> Merged:
         done = [self._done[rank] for rank in range(self._workers)]
-        rows = [each.rows for each in done]
-        averaged = [_mean(parts, rows) for parts in zip(*(d.averaged for d in done), strict=True)]
+        busy = [each for each in done if each.rows] or done  # an idle optimizer may have no state
+        rows = [each.rows for each in busy]
+        averaged = [_mean(parts, rows) for parts in zip(*(d.averaged for d in busy), strict=True)]
         summed = [np.asarray(sum(parts)) for parts in zip(*(d.summed for d in done), strict=True)]
         return Merged(mode.c, mode.memory, averaged, summed)
 

@@ -1,58 +1,110 @@
 """Calling a trial's callbacks, and carrying the state of its functions from hop to hop."""
 
-from types import FunctionType
+import pickle
+import random
 from typing import Any
+
+import numpy as np
+import torch
 
 from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.weights import Weights
 from cerebro.training.shared_objects import SharedObjects, contents
 
+_PARTS = ("model", "optimizer", "lr_scheduler")
+_FUNCTIONS = ("on_epoch_end", "loss", "step_fn", "augment_fn")
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
-class Hooks:
-    """The callbacks and `on_epoch_end`. It also keeps what `step_fn` and `augment_fn` enclose."""
+
+class TorchObjects(SharedObjects):
+    """A PyTorch trial's shared objects. An alias of a weight, as in a `state_dict`, stays one."""
+
+    mutable = (*SharedObjects.mutable, *_GENERATORS, torch.Tensor)
 
     def __init__(self, estimator: Estimator, weights: Weights) -> None:
-        self._model, self._on_epoch_end = estimator.model, estimator.on_epoch_end
+        self._tensors = weights.tensors()
+        self._by_memory = {_memory(each): n for n, each in enumerate(self._tensors)}
+        self._by_memory.pop(0, None)  # where every empty tensor is
+        optimizer, callbacks = estimator.optimizer, estimator.callbacks or ()
+        known = [*weights.modules, *self._tensors, estimator, optimizer, optimizer.state]
+        known += [optimizer.param_groups, *optimizer.param_groups, *callbacks]
+        known += filter(None, [estimator.lr_scheduler])
+        roots = [getattr(estimator, name) for name in _FUNCTIONS]
+        super().__init__(known, [*roots, *map(type, callbacks), *map(vars, callbacks)])
+
+    def _identify(self, value: Any) -> Any:
+        key = super()._identify(value)
+        if key is None and isinstance(value, torch.Tensor) and _memory(value) in self._by_memory:
+            number = self._by_memory[_memory(value)]
+            weight = self._tensors[number]
+            if (value.shape, value.stride()) != (weight.shape, weight.stride()):
+                raise pickle.PicklingError("it is a view of one of the model's weights")
+            return "alias", number
+        return key
+
+    def _find(self, key: tuple[str, int]) -> Any:
+        return self._tensors[key[1]].detach() if key[0] == "alias" else super()._find(key)
+
+
+class Hooks:
+    """The callbacks and `on_epoch_end`. It also carries the state of the Estimator's functions."""
+
+    def __init__(self, estimator: Estimator, weights: Weights) -> None:
+        self._estimator, self._weights = estimator, weights
         self._callbacks = list(estimator.callbacks or ())
-        parts = {name: getattr(estimator, name) for name in ("model", "optimizer", "lr_scheduler")}
+        self._parts = {name: getattr(estimator, name) for name in _PARTS}
         for callback in self._callbacks:
-            vars(callback).update(parts)
-        known = [*weights.modules, *weights.tensors(), estimator, estimator.optimizer]
-        known += [*filter(None, [estimator.lr_scheduler]), *self._callbacks]
-        functions = [estimator.on_epoch_end, estimator.step_fn, estimator.augment_fn]
-        # An object with `__call__` keeps its state in attributes, as a callback does.
-        objects = [f for f in functions if f and isinstance(type(f).__call__, FunctionType)]
-        self._objects: list[Any] = [*objects, *self._callbacks]
-        roots = [*functions, *map(type, self._objects), *map(vars, self._objects)]
-        self.shared = SharedObjects([*known, *self._objects], roots)
+            vars(callback).update(self._parts)
+        self.shared = TorchObjects(estimator, weights)
 
     def __bool__(self) -> bool:
-        return bool(self._callbacks or self._on_epoch_end)
+        return bool(self._callbacks or self._estimator.on_epoch_end)
 
     def call(self, hook: str, *arguments: Any) -> bool:
         """Returns whether one of them has asked to stop."""
-        self._model.stop_training = False
+        model, registered = self._estimator.model, self._registered()
+        model.stop_training = False
         for callback in self._callbacks:
             getattr(callback, hook)(*arguments)
-        if hook == "on_epoch_end" and self._on_epoch_end:
-            self._on_epoch_end(self._model, *arguments)
-        return bool(self._model.stop_training)
+            if swapped := [n for n in _PARTS if getattr(callback, n) is not self._parts[n]]:
+                raise ConfigError(f"A callback may change the {swapped[0]}, but not replace it.")
+        if hook == "on_epoch_end" and self._estimator.on_epoch_end:
+            self._estimator.on_epoch_end(model, *arguments)
+        if self._registered() != registered:
+            raise ConfigError(
+                "A callback registered or removed a hook of a module or a parameter, and that "
+                "cannot move to another worker. Register it in the builder."
+            )
+        return bool(model.stop_training)
 
     def pack(self) -> bytes:
+        """All in one pickle, so that what they share stays shared."""
+        functions = {name: getattr(self._estimator, name) for name in _FUNCTIONS}
         cells = [contents(cell) for _, cell in self.shared.cells]
         try:
-            return self.shared.dumps(([vars(each) for each in self._objects], cells))
+            return self.shared.dumps(([vars(each) for each in self._callbacks], functions, cells))
         except Exception as error:
             raise ConfigError(
                 "A trial moves between workers with the state of its callbacks and functions, but "
-                f"{self.shared.culprit(self._objects)} cannot be pickled: {error}. Create such an "
-                "object where it is used, and do not keep it."
+                f"{self.shared.culprit(self._callbacks)} cannot be pickled: {error}. Create such "
+                "an object where it is used, and do not keep it."
             ) from error
 
     def unpack(self, content: bytes) -> None:
-        attributes, cells = self.shared.loads(content)
-        for each, state in zip(self._objects, attributes, strict=True):
-            vars(each).clear()
-            vars(each).update(state)
+        attributes, functions, cells = self.shared.loads(content)
+        for callback, state in zip(self._callbacks, attributes, strict=True):
+            vars(callback).clear()
+            vars(callback).update(state)
+        vars(self._estimator).update(functions)
         self.shared.fill_cells(cells)
+
+    def _registered(self) -> int:
+        """How many of torch's own hooks there are. It has no public way to list them."""
+        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+        owners = (*self._weights.modules, *self._weights.parameters)
+        return sum(len(getattr(owner, kind, None) or ()) for owner in owners for kind in kinds)
+
+
+def _memory(tensor: Any) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None

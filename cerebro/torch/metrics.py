@@ -19,18 +19,18 @@ class Accuracy:
 
     higher_is_better = True
 
-    def __init__(self, threshold: float) -> None:
-        self._threshold = threshold
+    def __init__(self, binary: bool, ignore_index: int) -> None:
+        self._binary, self._ignore_index = binary, ignore_index
         self.reset()
 
     def reset(self) -> None:
         self.metric_state = {"counts": torch.zeros(2, dtype=torch.int64, device=device())}
 
     def update(self, outputs: Any, labels: Any) -> None:
-        if outputs.shape == labels.shape:
-            hits, counted = (outputs > self._threshold) == (labels > 0.5), labels >= 0
+        if self._binary:
+            hits, counted = (outputs > 0.5) == labels, torch.ones_like(labels, dtype=torch.bool)
         else:
-            hits, counted = outputs.argmax(1) == labels, labels >= 0  # -100 marks one to ignore
+            hits, counted = outputs.argmax(1) == labels, labels != self._ignore_index
         self.metric_state["counts"] += torch.stack([(hits & counted).sum(), counted.sum()])
 
     def compute(self) -> Any:
@@ -43,6 +43,7 @@ class Metrics:
 
     def __init__(self, estimator: Estimator) -> None:
         self._task, self._from_logits = task_of(estimator.loss)
+        self._ignore_index = getattr(estimator.loss, "ignore_index", -100)
         given = estimator.metrics or {}
         if not hasattr(given, "items"):
             given = given if isinstance(given, list | tuple) else [given]
@@ -69,7 +70,12 @@ class Metrics:
             raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
         if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
             outputs, labels = self._comparable(outputs.detach().float(), labels)
-        for metric in self.objects.values():
+        for metric in {id(each): each for each in self.objects.values()}.values():
+            if isinstance(metric, Accuracy) and not self._can_judge(outputs, labels):
+                raise ConfigError(
+                    '"accuracy" needs one of torch\'s cross-entropy losses, or outputs of shape '
+                    "(rows, classes) and a class number a row. Use a torchmetrics object."
+                )
             metric.update(outputs, labels)
 
     def results(self) -> Logs:
@@ -77,7 +83,15 @@ class Metrics:
 
     def sums(self) -> list[Any]:
         """The tensors that the copies of a data-parallel epoch add up."""
-        return [each for metric in self.objects.values() for each in metric.metric_state.values()]
+        parts = {id(part): part for metric in self.objects.values() for part in _parts(metric)}
+        return [each for part in parts.values() for each in part.metric_state.values()]
+
+    def _can_judge(self, outputs: Any, labels: Any) -> bool:
+        """Whether it is certain which class an output stands for."""
+        if not (isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor)):
+            return False
+        numbered = labels.ndim == 1 and not labels.is_floating_point()
+        return self._task in ("sparse", "binary") or (numbered and outputs.ndim == 2)
 
     def _comparable(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
         """Probabilities and class numbers. Left to torchmetrics, each batch would be guessed at."""
@@ -95,7 +109,7 @@ class Metrics:
         if name == "loss":
             raise ConfigError('No metric may be named "loss".')
         if isinstance(metric, str) and metric == "accuracy":
-            return Accuracy(0.5 if self._task in ("binary", "elementwise") else 0.0)
+            return Accuracy(self._task == "binary", self._ignore_index)
         if not isinstance(metric, torch.nn.Module) or not hasattr(metric, "compute"):
             raise ConfigError(f'A metric is "accuracy" or a torchmetrics object; got {metric!r}.')
         return metric.to(device())
@@ -117,9 +131,17 @@ def _plain(value: Any) -> Any:
     )
 
 
+def _parts(metric: Any) -> list[Any]:
+    """The metric, and those that it wraps or is composed of."""
+    modules = metric.modules() if isinstance(metric, torch.nn.Module) else [metric]
+    return [each for each in modules if hasattr(each, "metric_state")]
+
+
 def _require_sums(metrics: dict[str, Any]) -> None:
     for name, metric in metrics.items():
-        reductions = getattr(metric, "_reductions", {}).values()
+        reductions = [
+            r for part in _parts(metric) for r in getattr(part, "_reductions", {}).values()
+        ]
         if any(getattr(each, "__name__", None) != "dim_zero_sum" for each in reductions):
             raise ConfigError(
                 f'A data-parallel trial adds up its workers\' metrics, but the state of "{name}" '

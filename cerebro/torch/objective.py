@@ -1,7 +1,7 @@
 """One batch's loss."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,48 +15,73 @@ from cerebro.torch.tensors import call, device, logits_of
 _HALF = {"bf16": torch.bfloat16, "16": torch.float16}
 
 
+class Scored(NamedTuple):
+    """A batch's loss, and its outputs if there are any. `divisor` is None if it is the rows."""
+
+    loss: Any
+    outputs: Any
+    divisor: Any
+
+
 class Objective:
     """Runs the model and the loss, or the `step_fn`, in the trial's precision."""
 
     def __init__(self, estimator: Estimator, signature: Signature) -> None:
         self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
-        self._loss, self._step_fn = estimator.loss, estimator.step_fn
+        self._estimator = estimator  # whose functions are replaced as the trial's state is restored
         self._half = _HALF.get(estimator.precision)
         self._task = task_of(estimator.loss)[0]
         self._class_weights = _class_weights(estimator, signature)
 
-    @property
-    def is_sum(self) -> bool:
-        """Whether the loss is the sum of the rows' losses, and not their mean."""
-        return getattr(self._loss, "reduction", None) == "sum"
-
-    def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> tuple[Any, Any]:
-        """The loss and the outputs, which a `step_fn` may leave as None."""
+    def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if self._half is None:
             return self._run(inputs, labels, weights, training)
         with torch.autocast(device().type, self._half):
             return self._run(inputs, labels, weights, training)
 
-    def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> tuple[Any, Any]:
-        if self._step_fn:
-            found = self._step_fn(self._model, inputs, labels)
+    def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
+        loss_fn, step_fn = self._estimator.loss, self._estimator.step_fn
+        if step_fn:
+            found = step_fn(self._model, inputs, labels)
             loss, outputs = found if type(found) in (tuple, list) else (found, None)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
-            return loss, logits_of(outputs)
+            return Scored(loss, logits_of(outputs), None)
         outputs = logits_of(call(self._model, inputs))
         labels = self._fitted(labels, outputs)
+        divisor = self._divisor(labels, outputs)
         if training and self._class_weights is not None:
             numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
             of_class = self._class_weights[numbers.clamp(0, len(self._class_weights) - 1)]
             weights = of_class if weights is None else weights * of_class
         if weights is None:
-            return self._loss(outputs, labels), outputs
-        unreduced = copy.copy(self._loss)
+            return Scored(loss_fn(outputs, labels), outputs, divisor)
+        unreduced = copy.copy(loss_fn)
         unreduced.reduction = "none"
         losses = unreduced(outputs, labels)
+        if losses.shape[:1] != weights.shape[:1]:
+            raise ConfigError(
+                'To be weighted, the loss must heed reduction="none", with a loss a row.'
+            )
         losses = losses * weights.reshape(weights.shape + (1,) * (losses.ndim - weights.ndim))
-        return losses.sum() if self.is_sum else losses.mean(), outputs
+        if loss_fn.reduction == "mean":
+            return Scored(
+                losses.mean() if divisor is None else losses.sum() / divisor, outputs, divisor
+            )
+        return Scored(
+            losses.sum() / (1 if loss_fn.reduction == "sum" else len(losses)), outputs, None
+        )
+
+    def _divisor(self, labels: Any, outputs: Any) -> Any:
+        """What a mean cross-entropy divides by: its counted targets, by their classes' weights."""
+        loss_fn = self._estimator.loss
+        is_mean = self._task == "sparse" and getattr(loss_fn, "reduction", None) == "mean"
+        if not is_mean or labels.ndim >= outputs.ndim:
+            return None
+        counted = labels != loss_fn.ignore_index
+        if loss_fn.weight is None:
+            return counted.sum()
+        return (loss_fn.weight[labels * counted] * counted).sum()
 
     def _fitted(self, labels: Any, outputs: Any) -> Any:
         """Labels as a known loss takes them. Otherwise (n,) against (n, 1) would broadcast."""

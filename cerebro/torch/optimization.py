@@ -29,6 +29,7 @@ class Optimization:
         self._every, self._clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
         self._parameters = parameters
         self._scaler = torch.amp.GradScaler(device().type, enabled=estimator.precision == "16")
+        self._first_rates = self._rates(self._optimizer.param_groups)
         self._pending = 0  # batches whose gradients await a step
         self._scheduled = 0  # the scheduler's steps
         for parameter, state in self._optimizer.state.items():  # Adagrad has made it already
@@ -95,6 +96,10 @@ class Optimization:
                 for n, key, value in self._entries()
             ],
             "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "first_rates": self._first_rates,
+            "attributes": {
+                k: v for k, v in vars(self._optimizer).items() if isinstance(v, int | float)
+            },
             "scaler": self._scaler.state_dict(),
             "counts": (self._pending, self._scheduled),
         }
@@ -109,6 +114,7 @@ class Optimization:
         self._take_entries(outline, self.arrays() if arrays is None else arrays)
         if self._scheduler is not None:
             self._scheduler.load_state_dict(outline["scheduler"])
+        vars(self._optimizer).update(outline["attributes"])
         if outline["scaler"]:
             self._scaler.load_state_dict(outline["scaler"])
         self._pending, self._scheduled = outline["counts"]
@@ -128,10 +134,31 @@ class Optimization:
         )
         for added in map(self._group, outline["groups"][len(groups) :]):  # by a callback
             self._optimizer.add_param_group(added if alike else {"params": added["params"]})
+        if isinstance(self._scheduler, ReduceLROnPlateau) and "best" in (
+            outline["scheduler"] or ()
+        ):
+            for name in ("best", "num_bad_epochs", "cooldown_counter"):
+                setattr(self._scheduler, name, outline["scheduler"][name])
+            rates = zip(
+                groups, outline["first_rates"], self._rates(outline["groups"]), strict=False
+            )
+            for group, first, latest in rates:
+                group["lr"] *= latest / first if first else 1
         if alike:
             self._take_entries(outline, arrays)
 
+    @staticmethod
+    def _rates(groups: list[dict[str, Any]]) -> list[float]:
+        return [float(group.get("lr") or 0) for group in groups]
+
     def _advance(self) -> None:
+        if (
+            isinstance(self._scheduler, OneCycleLR)
+            and self._scheduled >= self._scheduler.total_steps
+        ):
+            raise ConfigError(
+                f"OneCycleLR has run out, after {self._scheduled:,} steps. Raise total_steps."
+            )
         self._scheduler.step()
         self._scheduled += 1
 

@@ -43,7 +43,8 @@ class TorchReplica(Replica):
         return [self._progress.tally, *map(to_numbers, self._metrics.sums())]
 
     def merge(self, averaged: list[Array], summed: list[Array]) -> None:
-        _assign(self._averaged(), averaged)
+        own = self._averaged()  # a leader that has never had a row has only its buffers
+        _assign(own, averaged if self._optimization.tensors() else averaged[: len(own)])
         self._progress.tally = summed[0]
         _assign(self._metrics.sums(), summed[1:])
 

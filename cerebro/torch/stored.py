@@ -71,8 +71,7 @@ def load(artifact: ModelArtifact) -> Estimator:
         estimator.model.load_state_dict(state_dict(artifact.model_file))
     else:  # the checkpoint has non-persistent buffers too
         weights.assign(artifact.weights())
-    for number, attributes in artifact.card.attributes or ():
-        vars(weights.modules[number]).update(attributes)
+    weights.set_scalars(artifact.card.attributes or ())
     estimator.model.eval()
     if check and check.outputs and not check.agree(_outputs(estimator, signature, rows, 0)):
         raise ConfigError(
@@ -105,7 +104,11 @@ def _outputs(
         with Generators.seeded(seed).in_use():
             return _outputs(estimator, signature, rows)
     inputs = Batches(signature, estimator.collate_fn).inputs([each.copy() for each in rows])
-    return list(map(to_numbers, named_outputs(evaluate(estimator.model, inputs)).values()))
+    outputs = list(map(to_numbers, named_outputs(evaluate(estimator.model, inputs)).values()))
+    if len(rows[0]) == 1 and len(outputs) == 1:  # a model that ends in squeeze() has lost the axis
+        lone, shape = outputs[0], signature.outputs[0].shape
+        return [lone[None] if lone.shape == shape else lone]
+    return outputs
 
 
 def _as_text(rows: list[Array], signature: Signature) -> list[Array]:

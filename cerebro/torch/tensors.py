@@ -53,7 +53,9 @@ def named_outputs(outputs: Any) -> dict[str, Any]:
     outputs = logits_of(outputs)
     if isinstance(outputs, list | tuple):
         outputs = {f"output_{number}": each for number, each in enumerate(outputs)}
-    named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+    if isinstance(outputs, torch.Tensor):
+        return {"output": outputs}
+    named = outputs if isinstance(outputs, Mapping) else {}
     return {str(k): v for k, v in named.items() if isinstance(v, torch.Tensor) and v.ndim}
 
 

@@ -1,5 +1,8 @@
 """A PyTorch model as a `TrialModel`."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +37,7 @@ class TorchTrialModel(TrialModel):
     """Its hops add up to the builder, followed by one plain loop over the partitions.
 
     It must be made straight after the builder has run, to take the generators as that left them.
-    Its tally is the rows of the pass, and the sum of their losses.
+    Its tally is the pass's rows, the sum of their losses, and what that is to be divided by.
     """
 
     def __init__(self, estimator: Estimator, layout: Layout, num_epochs: int) -> None:
@@ -67,6 +70,7 @@ class TorchTrialModel(TrialModel):
         return {
             "generators": self._generators.states,
             "flags": self._weights.changed_flags(),
+            "scalars": self._weights.changed_scalars(),
             "attributes": self._hooks.shared.dumps(self._weights.attributes()),
             "optimization": self._hooks.shared.dumps(self._optimization.outline()),
             "metrics": self._hooks.shared.dumps(self._metrics.objects),
@@ -88,6 +92,7 @@ class TorchTrialModel(TrialModel):
     def inherit(self, extras: Extras, values: Values) -> None:
         """Takes a parent's weights and optimizer state, and what the parent's callbacks froze."""
         self._weights.set_flags(extras["flags"])
+        self._weights.set_scalars(extras["scalars"])
         self._weights.assign(values.get("weights", []))
         outline = self._hooks.shared.loads(extras["optimization"])
         self._optimization.inherit(outline, values.get("optimizer", []))
@@ -109,7 +114,7 @@ class TorchTrialModel(TrialModel):
         return self._metrics.direction(metric)
 
     def start_pass(self, training: bool) -> None:
-        self.progress.tally = np.zeros(2)
+        self.progress.tally = np.zeros(3)
         self._metrics.reset()
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
@@ -119,7 +124,7 @@ class TorchTrialModel(TrialModel):
             metric, visit.settings.mode or self.direction(self._ranked_by)
         )
         if visit.training:
-            with self._generators.in_use(), torch.enable_grad():
+            with self._generators.in_use(), torch.enable_grad(), _no_broadcasting():
                 self._run(visit, pace)
                 if visit.hop.last or pace:
                     self._optimization.step()
@@ -132,21 +137,28 @@ class TorchTrialModel(TrialModel):
         """The losses are added on the device, so that no step waits for it."""
         training, progress = visit.training, self.progress
         augment = self._estimator.augment_fn if training else None
-        total = torch.zeros((), dtype=torch.float64, device=device())
+        total = torch.zeros(2, dtype=torch.float64, device=device())
+        is_sum = getattr(self._estimator.loss, "reduction", None) == "sum"
         for arrays in visit.batches():
             rows, (inputs, labels, weights) = len(arrays[0]), self._batches(arrays)
             if augment:
                 inputs, labels = augment(inputs, labels)
-            loss, outputs = self._objective(inputs, labels, weights, training)
+            loss, outputs, divisor = self._objective(inputs, labels, weights, training)
             if training:
                 self._optimization.learn(loss)
-            total.add_(loss.detach().reshape(()), alpha=1 if self._objective.is_sum else rows)
+            if divisor is None:
+                total[0].add_(loss.detach().reshape(()), alpha=1 if is_sum else rows)
+                progress.tally[2] += rows
+            else:  # a batch with no counted target has a loss of NaN
+                total += torch.stack(
+                    [torch.where(divisor > 0, loss.detach() * divisor, 0), divisor]
+                )
             self._metrics.update(outputs, labels)
             progress.tally[0] += rows
             progress.batches += 1
             if pace:
                 pace.passed(1)
-        progress.tally[1] += total.item()
+        progress.tally[1:] += total.tolist()
 
     @property
     def rows(self) -> int:
@@ -155,7 +167,10 @@ class TorchTrialModel(TrialModel):
     def results(self, training: bool) -> Logs:
         if not self.rows:
             return {"loss": 0.0}
-        logs = {"loss": float(self.progress.tally[1] / self.rows), **self._metrics.results()}
+        logs = {
+            "loss": float(self.progress.tally[1] / (self.progress.tally[2] or 1)),
+            **self._metrics.results(),
+        }
         if not isinstance(logs[self._ranked_by], int | float):
             raise ConfigError(
                 f'evaluation_metric "{self._ranked_by}" is several numbers, and trials are ranked '
@@ -205,3 +220,14 @@ class TorchTrialModel(TrialModel):
     @property
     def native(self) -> Any:
         return self._model.eval()
+
+
+@contextmanager
+def _no_broadcasting() -> Iterator[None]:
+    """Torch only warns when a loss pairs every output with every label, and learns nonsense."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using a target size", UserWarning)
+        try:
+            yield
+        except UserWarning as warning:
+            raise ConfigError(f"{warning} Give the labels the output's shape.") from warning

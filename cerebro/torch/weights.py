@@ -1,8 +1,9 @@
 """The state that lies in a trial's modules: its model's and its loss's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from cerebro.data.tensors.decoding import Array
@@ -10,7 +11,7 @@ from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.tensors import device, from_array, to_array
 
-_SCALARS = (bool, int, float, str, type(None))
+_SCALARS = (bool, int, float, str, type(None), np.generic)
 _TORCHS_OWN = vars(torch.nn.Module()).keys() - {"training"}
 _MODES = ("training", "stop_training")
 
@@ -27,12 +28,22 @@ class Weights:
         self.modules = list(self._all.modules())[1:]
         self.parameters = list(self._all.parameters())
         self._buffers = self._buffer_places()
+        # A tensor that the builder set as a plain attribute is a weight in all but name.
+        self._plain = [
+            (module, name)
+            for module in self.modules
+            for name, value in vars(module).items()
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided
+        ]
         self._as_built = self._flags()
         self._scalars_as_built = self.attributes(_SCALARS)
 
     def tensors(self) -> list[Any]:
         """A module may assign a new tensor to a buffer, so those are looked up each time."""
-        return [*self.parameters, *(getattr(module, name) for module, name in self._buffers)]
+        others = [getattr(module, name, None) for module, name in self._buffers + self._plain]
+        if not all(isinstance(each, torch.Tensor) for each in others):
+            raise ConfigError("A tensor that the model was built with must stay a tensor.")
+        return [*self.parameters, *others]
 
     def read(self) -> list[Array]:
         return [to_array(tensor) for tensor in self.tensors()]
@@ -48,7 +59,8 @@ class Weights:
             if tensor.shape == value.shape:
                 tensor.copy_(value)
             else:
-                setattr(*self._buffers[number - count], value.to(tensor.device))
+                module, name = (self._buffers + self._plain)[number - count]
+                setattr(module, name, value.to(tensor.device))
 
     def require_as_built(self) -> None:
         """Refuses a model with other layers or parameters than another worker's build has."""
@@ -72,11 +84,14 @@ class Weights:
         self, kinds: tuple[type, ...] = (*_SCALARS, torch.Tensor)
     ) -> list[dict[str, Any]]:
         """Each module's plain attributes, such as `training`, a dropout's `p` or a counter."""
+        among_tensors = set(self._plain)
         return [
             {
                 name: value.detach() if isinstance(value, torch.Tensor) else value
                 for name, value in vars(module).items()
-                if (type(value) in kinds) and name not in _TORCHS_OWN
+                if isinstance(value, kinds)
+                and name not in _TORCHS_OWN
+                and (module, name) not in among_tensors
             }
             for module in self.modules
         ]
@@ -87,8 +102,12 @@ class Weights:
         for number, now in enumerate(self.attributes(_SCALARS)):
             known = self._scalars_as_built[number].items()
             if own := {k: v for k, v in now.items() if (k, v) not in known and k not in _MODES}:
-                found.append((number, own))
+                found.append((number, {k: _plain_value(v) for k, v in own.items()}))
         return found
+
+    def set_scalars(self, changed: Iterable[tuple[int, dict[str, Any]]]) -> None:
+        for number, own in changed:
+            vars(self.modules[number]).update(own)
 
     def set_attributes(self, attributes: list[dict[str, Any]]) -> None:
         for module, own in zip(self.modules, attributes, strict=True):
@@ -99,3 +118,8 @@ class Weights:
 
     def _buffer_places(self) -> list[tuple[Any, str]]:
         return [(m, name) for m in self.modules for name, _ in m.named_buffers(recurse=False)]
+
+
+def _plain_value(value: Any) -> Any:
+    """As JSON can hold it."""
+    return value.item() if isinstance(value, np.generic) else value

@@ -33,6 +33,8 @@ class SharedObjects:
     """
 
     made_by_builder: tuple[type, ...] = (FunctionType, ModuleType, type)
+    mutable: tuple[type, ...] = (list, dict, set, deque, SimpleNamespace, np.ndarray)
+    """The libraries' types whose objects are state, where a function has one as a global."""
 
     def __init__(self, known: Iterable[Any], roots: Iterable[Any]) -> None:
         self._objects: list[Any] = []
@@ -143,7 +145,7 @@ class SharedObjects:
             value = space.get(name)
             if isinstance(value, FunctionType):
                 self._discover(value)
-            elif step.opname == "STORE_GLOBAL" or _may_be_state(value, self.made_by_builder):
+            elif step.opname == "STORE_GLOBAL" or _may_be_state(value, self):
                 self._globals.add((id(space), name))
                 self.cells.append(
                     (f'the global "{name}" of {function.__name__}', _Global(space, name))
@@ -172,13 +174,13 @@ class _Global:
 Cell = CellType | _Global
 
 
-def _may_be_state(value: Any, made_by_builder: tuple[type, ...]) -> bool:
+def _may_be_state(value: Any, shared: SharedObjects) -> bool:
     """Whether a global's value is to be carried between hops.
 
     A large container is taken for data, which would slow every hop.
     """
-    own = is_own_name(type(value).__module__) and not isinstance(value, made_by_builder)
-    if not (own or isinstance(value, list | dict | set | deque | SimpleNamespace | np.ndarray)):
+    own = is_own_name(type(value).__module__) and not isinstance(value, shared.made_by_builder)
+    if not (own or isinstance(value, shared.mutable)):
         return False
     stream = io.BytesIO()
     try:

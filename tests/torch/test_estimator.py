@@ -4,6 +4,8 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import torch
 import torchmetrics
@@ -12,12 +14,12 @@ from torch.optim import lr_scheduler
 
 from cerebro.backend import LocalBackend, SparkBackend
 from cerebro.errors import ConfigError, DataError
-from cerebro.torch import DataParallel, EarlyStopping
-from cerebro.tune import load_result
+from cerebro.torch import Callback, DataParallel, EarlyStopping
+from cerebro.tune import hp_choice, load_result
 from cerebro.usercode.digest import Digest
 from tests.linear import assert_same_weights
 from tests.models import features, make_table, search
-from tests.tables import arrays, partitions
+from tests.tables import arrays, partitions, put
 from tests.torch import plain
 from tests.torch.plain import Net, estimator_of, network, stateful
 
@@ -111,6 +113,61 @@ def test_sample_and_class_weights_scale_each_rows_loss(backend, store):
     assert_same_weights(trial.torch(), plain.fit(judge, trial, store, tensors))
 
 
+def test_a_weighted_cross_entropy_is_over_all_counted_targets(backend, store):
+    LocalBackend(2).prepare_data(
+        store, make_table().assign(label=np.arange(200) % 3, one=1.0), 0.25
+    )
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 2.0]), ignore_index=2)
+
+    def build(params):
+        torch.manual_seed(0)
+        return estimator_of(nn.Linear(4, 3), {"lr": 0.0}, loss=loss, **params)
+
+    space = {"batch_size": hp_choice([1, 64]), "sample_weight_column": hp_choice([None, "one"])}
+    result, (x, y) = search(backend, store, build, space, 1), validation(store)
+    logits = plain.predict(result.torch(), x)
+    expected = (
+        loss(torch.tensor(logits), torch.tensor(y)).item(),
+        (logits.argmax(1) == y)[y != 2].mean(),
+    )
+    for trial in result.trials:
+        assert (trial.score, *trial.history["val_accuracy"]) == pytest.approx(expected, rel=1e-5)
+
+
+class Squeezed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+def test_a_model_that_squeezes_predicts_one_row(backend, prepared):
+    result = search(
+        backend, prepared, lambda p: estimator_of(Squeezed(4, 1), p, loss=nn.BCEWithLogitsLoss())
+    )
+    one, both = (result.transform(make_table(2)[:n])["label__output"][0] for n in (1, 2))
+    assert one == pytest.approx(both)
+
+
+@pytest.mark.parametrize("idle", [0, 1])
+def test_a_data_parallel_trial_counts_each_row_once_though_a_worker_has_none(backend, store, idle):
+    for number in (0, 1):
+        rows = pa.Table.from_pandas(make_table(40, number).assign(part=number))
+        put(f"{store.train_path}/{number}.parquet", rows)
+    put(f"{store.val_path}/0.parquet", pa.Table.from_pandas(make_table(9).assign(part=2)))
+
+    def build(params):
+        counts = torchmetrics.StatScores("binary")
+        metrics = {
+            "once": counts,
+            "again": counts,
+            "composed": torchmetrics.StatScores("binary") + 0,
+        }
+        options = {"row_filter": pc.field("part") != idle, "data_parallel": DataParallel("average")}
+        return stateful(params, metrics=metrics, **options)
+
+    history = search(backend, store, build).get_history()
+    assert [sum(history[f"train_{n}"][-1][:4]) for n in ("once", "again", "composed")] == [40] * 3
+
+
 def test_early_stopping_and_a_plateau_hear_the_validation_loss(backend, prepared):
     def build(params):
         estimator = estimator_of(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 1e-6})
@@ -182,6 +239,24 @@ def with_scheduler(kind, interval, **options):
     return build
 
 
+class Switch(Callback):
+    def on_train_begin(self, logs):
+        self.optimizer = torch.optim.SGD(self.model.parameters())
+
+
+class Unreducible(nn.BCELoss):
+    def forward(self, outputs, labels):
+        return (outputs - labels).abs().mean()
+
+
+def add_hook(model, epoch, logs):
+    model[0].weight.register_hook(torch.zeros_like)
+
+
+def broadcasting(outputs, labels):
+    return nn.functional.mse_loss(outputs[:, 0], labels)
+
+
 def replace_head(model, epoch, logs):
     model[3] = nn.Linear(8, 1)
 
@@ -200,6 +275,15 @@ def replace_head(model, epoch, logs):
         (lambda p: stateful(p, metrics=["auc"]), ConfigError, "or a torchmetrics object"),
         (lambda p: stateful(p, class_weight={2: 1}), ConfigError, "the classes are 0, 1"),
         (lambda p: stateful(p, on_epoch_end=replace_head), ConfigError, "added to or replaced"),
+        (lambda p: stateful(p, on_epoch_end=add_hook), ConfigError, "Register it in the builder"),
+        (lambda p: stateful(p, callbacks=[Switch()]), ConfigError, "but not replace it"),
+        (lambda p: stateful(p, loss=nn.MSELoss()), ConfigError, '"accuracy" needs one of'),
+        (lambda p: stateful(p, loss=broadcasting), ConfigError, "the output's shape"),
+        (
+            lambda p: stateful(p, loss=Unreducible(), class_weight={0: 2}),
+            ConfigError,
+            "a loss a row",
+        ),
         (
             with_scheduler(lr_scheduler.OneCycleLR, "step", max_lr=1, total_steps=19),
             ConfigError,

@@ -116,10 +116,76 @@ def augmented(params):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     decay = lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
     options = {"optimizer": optimizer, "lr_scheduler": decay, "augment_fn": augment}
-    return estimator_of(model, params, loss=None, step_fn=step, **options)
+    return estimator_of(model, params, loss=None, metrics=None, step_fn=step, **options)
+
+
+NOISE = np.random.default_rng(0)
+
+
+class Noisy:
+    def __init__(self):
+        self.rng = np.random.default_rng(1)
+
+    def apply(self, x, y):
+        return x + self.rng.random() / 9, y
+
+
+class Annealed:
+    scale = 1.0
+
+    def __call__(self, outputs, labels):
+        return nn.functional.binary_cross_entropy(outputs, labels) * self.scale
+
+
+class Counting(torch.optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        self.param_groups[0]["momentum"] = 1 / (1 + self.steps)
+        return super().step()
+
+
+def aliased(params):
+    """Its hook changes the training through other names for its parts."""
+    model, loss = network(), Annealed()
+    optimizer = Counting(model.parameters(), 0.1)
+    group, live = optimizer.param_groups[0], model.state_dict()
+
+    def meddle(model, epoch, logs):
+        group["lr"] /= 2
+        loss.scale *= 3
+        live["0.bias"].mul_(0.5)
+        model[2].p = np.linspace(0.1, 0.5, 3)[epoch]
+
+    options = {"on_epoch_end": meddle, "augment_fn": Noisy().apply, "metrics": None}
+    return estimator_of(model, params, optimizer=optimizer, loss=loss, **options)
+
+
+def globally_noisy(params):
+    NOISE.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    return stateful(params, augment_fn=lambda x, y: (x + NOISE.random() / 9, y))
+
+
+class Centred(Net):
+    """It has a tensor that is no buffer, and that training changes."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 1), nn.Sigmoid())
+        self.shift = torch.randn(4)
+
+    def forward(self, x):
+        if self.training:
+            self.shift = self.shift * 0.99
+        return super().forward(x + self.shift)
 
 
 BUILDERS = {
+    "aliases, a bound method and an optimizer's own attribute": aliased,
+    "a global generator": globally_noisy,
+    "a tensor as a plain attribute": lambda p: estimator_of(
+        (torch.manual_seed(1), Centred())[1], p
+    ),
     "one cycle, accumulated and clipped": scheduled,
     "bf16": in_half("bf16"),
     "16, with a scaler": in_half("16"),
@@ -183,3 +249,22 @@ def test_a_clone_takes_its_parents_weights_and_keeps_its_own_rate(backend, prepa
     trials = live.result().trials
     for own, parents in zip(*(trials[n].torch().parameters() for n in (still, 0)), strict=True):
         assert torch.equal(own, parents)
+
+
+def test_a_clone_takes_plain_tensors_and_what_a_plateau_has_done(backend, prepared):
+    def build(params):
+        model = Centred()
+        optimizer = torch.optim.SGD(model.parameters(), params["lr"])
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+
+        def note(model, epoch, logs):
+            logs["lr"] = optimizer.param_groups[0]["lr"]
+
+        return estimator_of(model, {}, optimizer=optimizer, lr_scheduler=plateau, on_epoch_end=note)
+
+    live = GridSearch(backend, prepared, build, {"lr": hp_choice([0.1])}, 2, verbose=0).start()
+    live.result()
+    clone = live.clone(0, {"lr": 0.2}, epochs=1)
+    trials = live.result().trials
+    assert trials[clone].history["lr"] == pytest.approx([0.1, 0.01, 0.002])
+    torch.testing.assert_close(trials[clone].torch().shift, trials[0].torch().shift * 0.99**10)
