@@ -34,7 +34,9 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
         422: "A field is wrong.",
     }.items()
 }
-_FILE: Any = {200: {"content": {"application/octet-stream": {}}, "description": "A .keras file."}}
+_FILE: Any = {
+    200: {"content": {"application/octet-stream": {}}, "description": "The model's file."}
+}
 _EVENTS: Any = {200: {"content": {"text/event-stream": {}}, "description": "The journal's events."}}
 
 router = APIRouter(

@@ -9,7 +9,10 @@ _MOVED = {
     ("cerebro.keras.blueprint", "PackedCode"): "cerebro.usercode.code",
     ("cerebro.keras.bundle", "Rebuild"): "cerebro.models.artifact",
     ("cerebro.keras.travel", "_from_config"): "cerebro.keras.hooks.pickling",
-    # A builder may refer to these public classes, and its pickle then names their modules.
+    # A builder may refer to a store, or to a backend's class, and its pickle then names these.
+    ("cerebro.storage.local", "LocalVolume"): "cerebro.storage.volumes.local",
+    ("cerebro.storage.cloud", "CloudVolume"): "cerebro.storage.volumes.cloud",
+    ("cerebro.storage.hdfs", "HDFSVolume"): "cerebro.storage.volumes.hdfs",
     ("cerebro.backend.spark", "SparkBackend"): "cerebro.backend",
     ("cerebro.backend.dask", "DaskBackend"): "cerebro.backend",
 }

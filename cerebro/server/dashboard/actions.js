@@ -31,8 +31,7 @@ async function send(page, path, body) {
 addEventListener("hashchange", () => $("dialog").close());
 
 function save(page, trial) {
-  const name = page.search.name;
-  return download(`${pathOf(name)}/trials/${trial}/model`, `${name}-${trial}.keras`);
+  return download(`${pathOf(page.search.name)}/trials/${trial}/model`);
 }
 
 export function searchButtons(page) {

@@ -30,8 +30,10 @@ export const get = async (path) =>
 export const post = async (path, body) =>
   (await request(path, { method: "POST", body: body && JSON.stringify(body) })).json();
 
-export async function download(path, file) {
-  const href = URL.createObjectURL(await (await request(path)).blob());
+export async function download(path) {
+  const response = await request(path);
+  const file = decodeURIComponent(response.headers.get("Content-Disposition").split("UTF-8''")[1]);
+  const href = URL.createObjectURL(await response.blob());
   Object.assign(document.createElement("a"), { href, download: file }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
