@@ -8,7 +8,7 @@ FAULTS ?= 1000
 SEED ?= 0
 UNIT := --ignore tests/integration --ignore tests/petastorm --ignore tests/torch
 
-.PHONY: demo test test-integration test-petastorm test-torch faults lint docs install tools bench
+.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch faults lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -16,16 +16,23 @@ demo: install
 test: install
 	$(BIN)/python -m pytest $(UNIT) -m 'not slow'
 
-test-integration: install tools test-petastorm test-torch
-	$(BIN)/python -m pytest $(UNIT) -m slow
+# Two at a time, since much of each waits on one core, for an install, an import or a JVM.
+test-integration: install
+	$(MAKE) --jobs 2 --keep-going --output-sync=target tools $(OLD_VENV)/installed $(TORCH_ENV)/installed
+	$(MAKE) --jobs 2 --keep-going --output-sync=target test-services test-slow test-torch test-petastorm
+
+test-services: install tools $(OLD_VENV)/installed
 	CEREBRO_TEST_OLD_VENV=$(abspath $(OLD_VENV)) $(BIN)/python -m pytest tests/integration
+
+test-slow: install
+	$(BIN)/python -m pytest $(UNIT) -m slow
 
 test-petastorm: $(OLD_VENV)/installed
 	CEREBRO_TEST_READER=petastorm $(OLD_VENV)/bin/python -m pytest tests/data/test_readers.py tests/petastorm
 
 # Spark's Python loads the system's C++ library first, and that is too old for conda-forge's torch.
 test-torch: $(TORCH_ENV)/installed
-	CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
+	PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 		$(TORCH_ENV)/bin/python -m pytest tests/torch tests/frameworks
 
 faults: install tools
@@ -61,11 +68,10 @@ $(TORCH_ENV)/installed: pyproject.toml constraints.txt
 	rm -rf $(TORCH_ENV)
 	micromamba create --quiet --yes --prefix $(abspath $(TORCH_ENV)) --channel conda-forge \
 		python=3.11 pip pytorch-cpu=2.13
-	$(TORCH_ENV)/bin/python -m pip install --quiet --no-deps --editable .
 	$(TORCH_ENV)/bin/python -m pip install --quiet --constraint constraints.txt \
 		hypothesis pyspark pytest pytest-timeout scikit-learn torchmetrics==1.9.0 \
-		$$($(TORCH_ENV)/bin/python -c 'from importlib.metadata import requires; \
-			print(*(r for r in requires("cerebro-hopper") if not r.startswith(("keras", "tensorflow")) and ";" not in r))')
+		$$($(TORCH_ENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+			print(*(d for d in project["dependencies"] if not d.startswith(("keras", "tensorflow"))))')
 	touch $@
 
 tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio

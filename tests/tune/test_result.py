@@ -169,7 +169,7 @@ def test_a_loaded_result_has_the_same_trials_and_model(searched):
     loaded = load_result(store, "s")
     assert loaded.trials[1:] == result.trials[1:]  # the first has NaN in its history
     assert_same_weights(native(loaded.best_trial), native(result.best_trial))
-    with pytest.raises(ConfigError, match='a model of "numpy", not of Keras'):
+    with pytest.raises(ConfigError, match='a model of "numpy", not of "keras"'):
         loaded.keras()
 
 
