@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/python examples/digits.py
 
 test: install
-	$(BIN)/python -m pytest $(UNIT) -m 'not slow'
+	$(BIN)/python -m pytest $(UNIT) -m 'not slow' --numprocesses 2 --dist loadfile
 
 # Two at a time, since much of each waits on one core, for an install, an import or a JVM.
 test-integration: install
