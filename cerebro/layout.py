@@ -52,6 +52,10 @@ class Split:
     def rows(self) -> int:
         return sum(map(self.rows_in, range(len(self.partitions))))
 
+    def batches(self, size: int) -> int:
+        """How many one pass over all rows takes. Each partition may end in a short one."""
+        return sum(-(-self.rows_in(number) // size) for number in range(len(self.partitions)))
+
 
 @dataclass(frozen=True)
 class Column:

@@ -256,8 +256,7 @@ class KerasTrialModel(TrialModel):
     def _steps_per_epoch(self, layout: Layout) -> int | None:
         if self._transformation or not self.view.keeps_all:
             return None
-        train, size = layout.train, self._estimator.batch_size
-        return sum(math.ceil(train.rows_in(p) / size) for p in range(len(train.partitions)))
+        return layout.train.batches(self._estimator.batch_size)
 
 
 def _batch_lengths(visit: Visit) -> Iterator[int]:

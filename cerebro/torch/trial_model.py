@@ -28,6 +28,7 @@ from cerebro.torch.optimization import Optimization
 from cerebro.torch.replica import TorchReplica
 from cerebro.torch.tensors import device
 from cerebro.torch.weights import Weights
+from cerebro.training.hops import reported_name
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
@@ -119,7 +120,7 @@ class TorchTrialModel(TrialModel):
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
         metric = visit.settings.metric
-        self._ranked_by = metric if metric in self._metrics.objects else metric.removeprefix("val_")
+        self._ranked_by = reported_name(metric, list(self.metric_shapes()))
         self._optimization.check_direction(
             metric, visit.settings.mode or self.direction(self._ranked_by)
         )
@@ -185,9 +186,8 @@ class TorchTrialModel(TrialModel):
     # Hooks
 
     def begin_training(self) -> None:
-        train, size = self._layout.train, self._estimator.batch_size
         if self.view.keeps_all and not self._estimator.data_parallel:
-            batches = sum(-(-train.rows_in(n) // size) for n in range(len(train.partitions)))
+            batches = self._layout.train.batches(self._estimator.batch_size)
             self._optimization.check_length(batches, self._num_epochs)
         self._call("on_train_begin", {})
 

@@ -50,7 +50,8 @@ def used_by(code: UserCode) -> tuple[str, ...]:
     inside = {path[1] for path in paths if path[0] == "cerebro" and len(path) > 1}
     outside = {top.removeprefix("cerebro_") for top in tops if top.startswith("cerebro_")}
     by_package = {*inside.intersection(BUILT_IN), *filter(_find, outside.difference(BUILT_IN))}
-    return tuple(sorted(by_package or [next((n for n in BUILT_IN if n in tops), *DEFAULT)]))
+    by_library = tuple(name for name in BUILT_IN if name in tops)
+    return tuple(sorted(by_package)) or by_library[:1] or DEFAULT
 
 
 def setup_of(names: Iterable[str]) -> Setup:

@@ -118,14 +118,14 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
 def _scored(trial: BuiltTrial, results: Logs, history: dict[str, Any]) -> Findings:
     model = trial.model
     return {
-        "score": float(results[_reported_name(trial.settings.metric, list(results))]),
+        "score": float(results[reported_name(trial.settings.metric, list(results))]),
         "logs": {str(name): _storable(value) for name, value in history.items()},
         "val_rows": model.rows,
         "row_set": f"{derive_seed(model.progress.checksum, model.rows):08x}",
     }
 
 
-def _reported_name(metric: str, names: list[str]) -> str:
+def reported_name(metric: str, names: list[str]) -> str:
     """`metric` as the model reports it; "val_loss" is taken for "loss"."""
     for name in (metric, metric.removeprefix("val_")):
         if name in names:
@@ -139,7 +139,7 @@ def _reported_name(metric: str, names: list[str]) -> str:
 def _mode(trial: BuiltTrial) -> Mode:
     """Whether less or more of the search's metric is better."""
     shapes = trial.model.metric_shapes()
-    name = _reported_name(trial.settings.metric, list(shapes))
+    name = reported_name(trial.settings.metric, list(shapes))
     if shapes[name]:
         raise ConfigError(
             f'evaluation_metric "{name}" has shape {shapes[name]}, and trials are ranked by one '

@@ -19,6 +19,7 @@ from cerebro.data.sources.tables import (
     is_storable,
     kind_of,
     to_storable,
+    types_disagree,
 )
 from cerebro.errors import CerebroError, DataError
 from cerebro.storage.open_store import OpenStore
@@ -139,10 +140,7 @@ def _without_uncastable(
                 table[name].cast(types[name])
             except pa.ArrowException as error:
                 if not request.spares(name):
-                    raise DataError(
-                        f'The table\'s files disagree on column "{name}": {error}. Give it one '
-                        "type in every row."
-                    ) from error
+                    raise types_disagree("files", name, error) from error
                 del types[name]
     return pa.schema(field for field in schema if field.name in types)
 

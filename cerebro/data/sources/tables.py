@@ -49,6 +49,12 @@ def chosen_columns(names: Sequence[str], request: ColumnRequest) -> list[str]:
     return list(dict.fromkeys([*others, *request.required]))
 
 
+def types_disagree(parts: str, name: str, error: Exception) -> DataError:
+    return DataError(
+        f'The table\'s {parts} disagree on column "{name}": {error}. Give it one type in every row.'
+    )
+
+
 def common_schema(schemas: list[pa.Schema], request: ColumnRequest, parts: str) -> pa.Schema:
     """The schema that fits all `parts`. A column that nothing requires is left out if none does."""
     fields = []
@@ -59,10 +65,7 @@ def common_schema(schemas: list[pa.Schema], request: ColumnRequest, parts: str) 
                 fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
             except pa.ArrowException as error:
                 if request.requires(name):
-                    raise DataError(
-                        f'The table\'s {parts} disagree on column "{name}": {error}. Give it one '
-                        "type in every row."
-                    ) from error
+                    raise types_disagree(parts, name, error) from error
     return pa.schema(fields)
 
 
