@@ -56,7 +56,7 @@ def _work(ticket: Ticket) -> None:
         else:
             (from_server if isinstance(message, FromParameterServer) else inbox).put(message)
 
-    _until_driver_goes(deliver)
+    _in_background(deliver)
 
     gc.disable()  # what the libraries make as they load is never garbage, and slows each collection
     from cerebro.training import frameworks  # not before pinning, since it loads NumPy
@@ -79,11 +79,14 @@ def _work(ticket: Ticket) -> None:
         channel.send(Heartbeat())
 
     channel.send(Heartbeat())
-    _until_driver_goes(beat)
+    _in_background(beat)
+
+    def serve() -> None:
+        if reply := service.handle(inbox.get()):
+            channel.send(reply)
+
     with frameworks.loaded(ticket.frameworks):
-        while True:
-            if reply := service.handle(inbox.get()):
-                channel.send(reply)
+        _repeat(serve)
 
 
 def _connect(ticket: Ticket) -> Channel:
@@ -100,20 +103,23 @@ def _connect(ticket: Ticket) -> Channel:
     return Channel(connection, bytes.fromhex(ticket.secret), is_driver=False)
 
 
-def _until_driver_goes(step: Callable[[], None]) -> None:
-    """Repeat `step` in a thread. When it fails, exit, even in the middle of a hop."""
+def _in_background(step: Callable[[], None]) -> None:
+    threading.Thread(target=_repeat, args=(step,), daemon=True).start()
 
-    def repeat() -> None:
-        try:
-            while True:
-                step()
-        except OSError:
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc(file=sys.__stderr__)
-            os._exit(1)
 
-    threading.Thread(target=repeat, daemon=True).start()
+def _repeat(step: Callable[[], None]) -> None:
+    """Repeat `step` until it fails, and then exit, even in the middle of a hop.
+
+    Any thread may be the first to find the connection gone, and all must then exit alike.
+    """
+    try:
+        while True:
+            step()
+    except OSError:
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)
 
 
 def _die_with(parent: int) -> None:

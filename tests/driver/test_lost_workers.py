@@ -38,6 +38,22 @@ def test_spark_workers_that_die_freeze_or_drop_out_cost_only_their_hops(spark, p
     assert_sequential(result, linear, prepared)
 
 
+def test_a_dropped_connection_is_named_whichever_thread_meets_it_first(prepared, tmp_path):
+    def drop_while_the_listening_thread_is_slow():
+        leave = os._exit
+        os._exit = lambda status: (time.sleep(1), leave(status))
+        faults.drop_connection()
+
+    def build(params):
+        strike = faults.numpy_striker(tmp_path, {0: drop_while_the_listening_thread_is_slow})
+        return linear(params, on_batch_end=strike)
+
+    search(LocalBackend(1), prepared, build, {"lr": hp_choice([0.1])}, 1, name="s")
+
+    (lost,) = faults.journalled(prepared, "s", HopLost)
+    assert lost.reason == "dropped its connection."
+
+
 @pytest.mark.slow
 def test_a_trial_that_keeps_aborting_is_named_and_its_gpu_is_passed_on(
     prepared, tmp_path, monkeypatch
