@@ -1,12 +1,16 @@
 """A trial that a process has built, with the parts of its state that no framework knows of."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.tensors.decoding import Array
 from cerebro.events import Checkpoint, Hop
 from cerebro.models.arrays import Values
+from cerebro.models.card import CARD_FILE
 from cerebro.training import frameworks
+from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.training.trial_model import Pace
@@ -23,8 +27,10 @@ class BuiltTrial:
         server_memory: What a data-parallel trial's parameter server keeps between epochs.
     """
 
-    def __init__(self, spec: SearchSpec, loader: DataLoader, hop: Hop) -> None:
-        code = spec.code()
+    def __init__(
+        self, spec: SearchSpec, loader: DataLoader, hop: Hop, sharing: Sharing | None = None
+    ) -> None:
+        code, self._sharing = spec.code(), sharing or Sharing()
         self.space, self.point = code.space, hop.point
         self.settings, self.loader = spec.settings, loader
         self.estimator = spec.build(code, hop.point, hop.trial)
@@ -46,6 +52,14 @@ class BuiltTrial:
         self.model.progress = sidecar.progress
         if values is not None:
             self.server_memory = values.get(_SERVER, [])
+
+    def model_files(self, partition: int, scratch: Path) -> dict[str, bytes]:
+        """The files of its trained model, by name. Its check rows come from `partition`."""
+        sample = partial(self.loader.sample, self.model.view, partition)
+        card, files = self.model.save(sample, scratch)
+        if card.framework_name != self.estimator.framework:
+            card = replace(card, framework=self.estimator.framework)
+        return files | {CARD_FILE: card.dumps()}
 
     def start_pass(self, training: bool) -> None:
         self.model.progress.batches = self.model.progress.checksum = 0

@@ -12,13 +12,17 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, StoreError
 from cerebro.events import Checkpoint, Hop, Outcome
 from cerebro.models import arrays
-from cerebro.models.card import CARD_FILE
 from cerebro.parallel.protocol import ParameterClient
 from cerebro.storage.checksums import checksum, checksums
-from cerebro.storage.open_store import OpenStore
-from cerebro.storage.search_folder import checkpoint_of, follows_earlier_run, model_folder_of
+from cerebro.storage.search_folder import (
+    SearchFolder,
+    checkpoint_of,
+    follows_earlier_run,
+    model_folder_of,
+)
 from cerebro.training import data_parallel, hops, inheritance
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
@@ -37,9 +41,10 @@ class Files(Protocol):
 class Trainer:
     """Runs the hops of one search. It keeps the trials that it ran lately, to build each once."""
 
-    def __init__(self, spec: SearchSpec, store: OpenStore, loader: DataLoader) -> None:
+    def __init__(self, spec: SearchSpec, folder: SearchFolder, loader: DataLoader) -> None:
         self._spec = spec
-        self._store = store
+        self._store = folder.store
+        self._sharing = Sharing(folder)
         self._loader = loader
         self._built: OrderedDict[int, BuiltTrial] = OrderedDict()
         self._writers: dict[str, int] = {}
@@ -83,15 +88,10 @@ class Trainer:
         return Outcome(checkpoint, **findings), seconds
 
     def _save(self, trial: BuiltTrial, hop: Hop, files: Files) -> hops.Findings:
-        model, folder = trial.model, model_folder_of(hop)
+        folder = model_folder_of(hop)
         trial.checkpoint = None  # trying the model may move a seed or a recurrent state
         with self._store.scratch() as scratch:
-            card, saved = model.save(
-                partial(self._loader.sample, model.view, hop.partition), scratch
-            )
-        if card.framework_name != trial.estimator.framework:
-            card = replace(card, framework=trial.estimator.framework)
-        saved[CARD_FILE] = card.dumps()
+            saved = trial.model_files(hop.partition, scratch)
         for name, content in saved.items():
             files.write(f"{folder}/{name}", content)
         return {"model": folder, "model_checksums": checksums(saved)}
@@ -149,7 +149,7 @@ class Trainer:
             or sum(trial.model.nbytes for trial in cache.values()) > MAX_CACHED_BYTES
         ):
             self.forget(next(iter(cache)))
-        cache[hop.trial] = BuiltTrial(self._spec, self._loader, hop)
+        cache[hop.trial] = BuiltTrial(self._spec, self._loader, hop, self._sharing)
         for file in cache[hop.trial].model.written_files:
             if self._writers.setdefault(file, hop.trial) != hop.trial:
                 warnings.warn(

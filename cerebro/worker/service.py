@@ -68,7 +68,7 @@ class Service:
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
         loader = DataLoader(order.folder.store, order.spec.layout, order.reading)
-        trainer = Trainer(order.spec, order.folder.store, loader)
+        trainer = Trainer(order.spec, order.folder, loader)
         self._search = _Search(order.folder, loader, trainer, order.hop_timeout_s)
 
     def _run(self, order: RunHop) -> HopReply:

@@ -25,6 +25,7 @@ from cerebro.models.artifact import ModelArtifact, Rebuild
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
+from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import trainer
 from cerebro.training.inheritance import point_that_fits
 from cerebro.training.spec import SearchSpec
@@ -46,7 +47,7 @@ class Files(dict):
 def trainer_for(builder, store, layout=None, **settings):
     layout = layout or layout_of(store)
     spec = SearchSpec(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
-    return trainer.Trainer(spec, store, DataLoader(store, layout, ReadOptions()))
+    return trainer.Trainer(spec, SearchFolder(store, "s"), DataLoader(store, layout, ReadOptions()))
 
 
 BEGIN = Hop("1-0", 0, "begin", 0, 0, {})
