@@ -63,6 +63,7 @@ class Settings:
     shuffle: bool = True
     visit_order: Literal["dynamic", "fixed"] = "dynamic"
     held_out: bool = True  # False if trials train on the validation rows too, and so have no score
+    keeps_outputs: bool = False  # of frozen layers. A search of format 1 goes on without.
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,27 @@
 """Searches and trials as JSON, for the command line and the server alike."""
 
 import json
+import logging
 import math
 from typing import Any
 
+from cerebro.errors import StoreError
 from cerebro.models.stored_model import StoredModel
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
+
+_log = logging.getLogger("cerebro")
 
 
 def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
     """A search's name, status and winner, with the path of the best model's file."""
     best, path = state.best, None
     if best and best.model:
-        file = f"{best.model}/{StoredModel(folder, best.model, best.model_checksums).model_file}"
-        path = folder.path(file) if folder.exists(file) else None
+        try:
+            path = StoredModel(folder, best.model, best.model_checksums).model_path()
+        except StoreError as error:  # as for a reader who may not write there
+            _log.warning("The best model has no path, since its file cannot be made: %s", error)
     return {
         "name": state.name,
         "status": state.status,

@@ -16,6 +16,7 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.training.framework import Environment, Framework, Weight
+from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.quiet import quiet_import
 
@@ -78,7 +79,9 @@ class Keras(Framework):
                 "into numbers before the search."
             ) from error
 
-    def trial_model(self, estimator: Any, layout: Layout, num_epochs: int) -> TrialModel:
+    def trial_model(
+        self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing
+    ) -> TrialModel:
         from cerebro.keras.trial_model import KerasTrialModel
 
         return KerasTrialModel(estimator, layout, num_epochs)

@@ -12,6 +12,8 @@ from cerebro.storage.checksums import verified
 from cerebro.storage.journal import Journal
 from cerebro.storage.open_store import OpenStore
 
+FROZEN_FOLDER = "frozen"
+
 _NAME = re.compile(r"\w[\w\u0300-\u036f .:=+@-]{0,127}")  # macOS writes accents apart
 _RESERVED = "logs"
 _WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\..*partial|/.+)?")
@@ -65,6 +67,9 @@ class SearchFolder:
             written = _WRITTEN.fullmatch(f"trials/{file}")
             if written and written[1] not in keep:
                 self.delete(written[0] if file.endswith(".partial") else written[1])
+        for file in self.store.files(self.path(FROZEN_FOLDER)):
+            if file.endswith(".partial"):
+                self.delete(f"{FROZEN_FOLDER}/{file}")
 
 
 def checkpoint_of(hop: Hop) -> Checkpoint:

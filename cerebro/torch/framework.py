@@ -12,6 +12,7 @@ from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.torch.estimator import Estimator
 from cerebro.training.framework import Environment, Framework, Weight
+from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 
 
@@ -45,7 +46,9 @@ class Torch(Framework):
         seed_all(seed)
         yield
 
-    def trial_model(self, estimator: Any, layout: Layout, num_epochs: int) -> TrialModel:
+    def trial_model(
+        self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing
+    ) -> TrialModel:
         from cerebro.torch.trial_model import TorchTrialModel
 
         return TorchTrialModel(estimator, layout, num_epochs)

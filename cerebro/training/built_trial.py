@@ -9,6 +9,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.events import Checkpoint, Hop
 from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE
+from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
@@ -30,12 +31,14 @@ class BuiltTrial:
     def __init__(
         self, spec: SearchSpec, loader: DataLoader, hop: Hop, sharing: Sharing | None = None
     ) -> None:
-        code, self._sharing = spec.code(), sharing or Sharing()
+        code, sharing = spec.code(), sharing or Sharing(loader, spec.settings.keeps_outputs)
         self.space, self.point = code.space, hop.point
         self.settings, self.loader = spec.settings, loader
         self.estimator = spec.build(code, hop.point, hop.trial)
-        framework = frameworks.named(self.estimator.framework)
-        self.model = framework.trial_model(self.estimator, spec.layout, spec.num_epochs)
+        self._framework = frameworks.named(self.estimator.framework)
+        self.model = self._framework.trial_model(
+            self.estimator, spec.layout, spec.num_epochs, sharing
+        )
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
 
@@ -57,6 +60,12 @@ class BuiltTrial:
         """The files of its trained model, by name. Its check rows come from `partition`."""
         sample = partial(self.loader.sample, self.model.view, partition)
         card, files = self.model.save(sample, scratch)
+        name, frozen = f"model{self._framework.file_suffix}", self.model.frozen
+        if frozen:
+            frozen.settle()
+            if name in files and (thin := thinned(files[name], frozen.shared_arrays())):
+                del files[name]
+                files[name + THIN] = thin
         if card.framework_name != self.estimator.framework:
             card = replace(card, framework=self.estimator.framework)
         return files | {CARD_FILE: card.dumps()}

@@ -12,6 +12,7 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.training.estimator import BaseEstimator
+from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.code import GlobalState
 
@@ -71,8 +72,13 @@ class Framework(ABC):
         """The builder is called within this. It seeds whatever draws a model's first weights."""
 
     @abstractmethod
-    def trial_model(self, estimator: Any, layout: Layout, num_epochs: int) -> TrialModel:
-        """Binds the Estimator's model to the table's columns, and gets it ready to train."""
+    def trial_model(
+        self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing
+    ) -> TrialModel:
+        """Binds the Estimator's model to the table's columns, and gets it ready to train.
+
+        It need not use `sharing`; its frozen weights then travel like the others.
+        """
 
     @abstractmethod
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:

@@ -10,6 +10,7 @@ from cerebro.events import Hop, Point
 from cerebro.storage.open_store import OpenStore
 from cerebro.training import frameworks, hops
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
@@ -18,10 +19,11 @@ from cerebro.usercode.tracebacks import users_traceback
 def replay(spec: SearchSpec, store: OpenStore, itinerary: Sequence[Hop]) -> Any:
     """The model after these hops. A later "begin" starts a child of the trial before it."""
     loader, trial = DataLoader(store, spec.layout, ReadOptions()), None
+    sharing = Sharing(loader, spec.settings.keeps_outputs)
     with frameworks.loaded(spec.frameworks):
         for hop in itinerary:
             if hop.kind == "begin":
-                parent, trial = trial, BuiltTrial(spec, loader, hop)
+                parent, trial = trial, BuiltTrial(spec, loader, hop, sharing)
                 if parent:
                     trial.model.inherit(Sidecar.loads(parent.sidecar()).extras, parent.values())
             assert trial is not None

@@ -44,7 +44,7 @@ class Trainer:
     def __init__(self, spec: SearchSpec, folder: SearchFolder, loader: DataLoader) -> None:
         self._spec = spec
         self._store = folder.store
-        self._sharing = Sharing(folder)
+        self._sharing = Sharing(loader, spec.settings.keeps_outputs, folder)
         self._loader = loader
         self._built: OrderedDict[int, BuiltTrial] = OrderedDict()
         self._writers: dict[str, int] = {}

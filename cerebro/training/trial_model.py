@@ -10,8 +10,10 @@ from cerebro.data.tensors.view import View
 from cerebro.events import Logs, Mode
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
+from cerebro.models.frozen import GROUP as FROZEN
 from cerebro.models.signature import Signature
 from cerebro.training.estimator import BaseEstimator
+from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.sidecar import Extras, Progress
 from cerebro.training.visit import Visit
 
@@ -63,6 +65,9 @@ class TrialModel(ABC):
     has_callbacks = False
     """Whether the user's code runs between passes, and so may change the weights."""
 
+    frozen: FrozenWeights | None = None
+    """If it shares frozen weights: what gives and takes its groups "weights" and "frozen"."""
+
     def __init__(self, estimator: BaseEstimator, signature: Signature) -> None:
         self.signature = signature
         self.view = View(signature.wires, signature.columns, estimator.row_filter)
@@ -75,7 +80,9 @@ class TrialModel(ABC):
         """A copy of every variable, in groups. "weights" are those of the model itself."""
 
     def weights(self) -> list[Array]:
-        return self.values()["weights"]
+        """Arrays that are equal at two times only if the model's weights are."""
+        values = self.frozen.values() if self.frozen else self.values()
+        return [*values["weights"], *values.get(FROZEN, ())]
 
     @property
     def nbytes(self) -> int:

@@ -4,11 +4,12 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from cerebro.data.loading.loader import DataLoader, PartitionId, Window
+from cerebro.data.loading.loader import DataLoader, PartitionId, Window, window_rows
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.events import Hop, Settings
 from cerebro.seeds import derive_seed
+from cerebro.training.frozen.outputs import block_rows
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,14 @@ class Visit:
     def training(self) -> bool:
         return self.hop.kind == "train"
 
-    def windows(self) -> Generator[Window, None, None]:
-        """Many batches at a time, for a framework that loops over them itself. Close it."""
+    def windows(self, in_blocks: bool = False) -> Generator[Window, None, None]:
+        """Many batches at a time, for a framework that loops over them itself. Close it.
+
+        `in_blocks` adds their fixed blocks, for kept outputs. It changes no row's place.
+        """
+        rows = block_rows(self.batch_size) if in_blocks else None
         seed = self.seed("rows") if self.settings.shuffle and self.training else None
-        return self.loader.windows(self.view, self._partition, self.batch_size, seed)
+        return self.loader.windows(self.view, self._partition, self.batch_size, seed, rows)
 
     def batches(self) -> Iterator[list[Array]]:
         """For each batch, an array for each wire."""
@@ -43,7 +48,7 @@ class Visit:
 
     @property
     def fits_one_window(self) -> bool:
-        return self._stored_rows <= self.loader.window_rows(self.view, self.batch_size)
+        return self._stored_rows <= window_rows(self.view, self.batch_size)
 
     def count_rows(self) -> int:
         """How many rows the view keeps. A filter has them read, so call it before `windows`."""

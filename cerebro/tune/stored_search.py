@@ -2,20 +2,25 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.data.summary import Summary
+from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.models.artifact import ModelArtifact, Rebuild
 from cerebro.models.card import CHECK_ROWS_FILE
+from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
 from cerebro.storage.checkpoint_files import read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.training import frameworks
+from cerebro.training.spec import build_again
 from cerebro.usercode.code import Builder, UserCode, extras_of
 
 _log = logging.getLogger("cerebro")
@@ -71,6 +76,7 @@ class StoredSearch:
         else:
             rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, state))
             artifact = replace(artifact, rebuild=rebuild)
+            stored = replace(stored, spares=cache(partial(_as_built, artifact, state)))
         return self._with_weights(artifact, stored, trial.checkpoint)
 
     def _with_weights(
@@ -82,7 +88,7 @@ class StoredSearch:
         """
         try:
             variables = read_checkpoint_file(self.folder, checkpoint, checkpoint.variables, {})
-            artifact = replace(artifact, variables=variables)
+            artifact = replace(artifact, variables=whole_variables(variables, stored.frozen_files))
         except Damaged as damage:
             artifact = replace(artifact, damage=f"{damage} {REMEDY}")
         try:
@@ -102,6 +108,14 @@ class StoredSearch:
         return (
             now is None or trial.id >= len(now.trials) or now.trials[trial.id].model != trial.model
         )
+
+
+def _as_built(artifact: ModelArtifact, state: SearchState) -> list[Array]:
+    """The weights that the builder gives a model, among which its frozen ones normally are."""
+    _log.warning("A frozen weight's file is damaged, so the builder is asked for that weight.")
+    estimator, framework = build_again(artifact, ""), frameworks.of_model(artifact)
+    with frameworks.loaded([framework.name]):
+        return [weight.value for weight in framework.initial_weights(estimator, state.layout)]
 
 
 def _summary(code: UserCode, state: SearchState) -> Summary:

@@ -2,11 +2,13 @@
 
 import time
 import zlib
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -33,14 +35,31 @@ class Block:
     size: int
     arrays: list[Array]
     checksum: int
+    span: Span
+
+
+@dataclass(frozen=True)
+class FixedBlock:
+    """Rows that follow one another in a file, as an array for each wire.
+
+    Which rows they are depends on no seed, cache or reader. Blocks with one `id` have the same
+    rows, even under views with other wires.
+    """
+
+    id: Hashable
+    arrays: list[Array]
 
 
 @dataclass(frozen=True)
 class Window:
-    """Many batches of a partition: an array for each wire, and the order to take their rows in."""
+    """Many batches of a partition: an array for each wire, and the order to take their rows in.
+
+    `blocks`, if they were asked for, are where its rows come from: a slice of each, in turn.
+    """
 
     arrays: list[Array]
     order: Array
+    blocks: tuple[tuple[FixedBlock, slice], ...] = ()
 
 
 class DataLoader:
@@ -50,10 +69,9 @@ class DataLoader:
     """
 
     def __init__(self, store: OpenStore, layout: Layout, options: ReadOptions) -> None:
-        self.layout = layout
+        self.store, self.layout, self.options = store, layout, options
         self.waited = 0.0
         self.checksum = 0
-        self._options = options
         self._memory = MemoryCache[tuple[PartitionId, Span], list[Block]](options.memory_bytes)
         self._owned: Collection[PartitionId] = ()
         self._spans: dict[PartitionId, list[Span]] = {}
@@ -69,37 +87,43 @@ class DataLoader:
         for reader in self._readers.values():
             reader.close()
 
-    def window_rows(self, view: View, batch_size: int) -> int:
-        """The rows in a full window: whole batches, of about `WINDOW_BYTES` in all."""
-        return max(1, WINDOW_BYTES // view.row_bytes // batch_size) * batch_size
-
     def filter_names(self, view: View, partition_id: PartitionId) -> list[str]:
         """The columns that the view's filter reads. Raises a DataError if it does not suit them."""
         first = self._pieces(partition_id)[0]
         return view.filter_names(self._readers[partition_id[0]].schema(first.file))
 
     def windows(
-        self, view: View, partition_id: PartitionId, batch_size: int, seed: int | None
+        self,
+        view: View,
+        partition_id: PartitionId,
+        batch_size: int,
+        seed: int | None,
+        block_rows: int | None = None,
     ) -> Generator[Window, None, None]:
         """Each kept row once, in whole batches but for the last. With no seed, in file order.
 
         With one, the row groups come in a random order, and each window is shuffled. The order
-        does not depend on what is cached or on which thread read it.
+        does not depend on what is cached or on which thread read it. With `block_rows`, each window
+        also names its `FixedBlock`s, which have up to that many rows.
         """
         started, self.checksum = time.perf_counter(), 0
         rng, spans = np.random.default_rng(seed), self._spans_of(partition_id)
         if seed is not None:
             spans = [spans[number] for number in rng.permutation(len(spans))]
-        first = rows = self.window_rows(view, batch_size)
+        first = rows = window_rows(view, batch_size)
         if sum(span.rows for span in spans) > rows:  # nothing trains until this one is read
             first = max(1, rows // 4 // batch_size) * batch_size
         with closing(self._blocks(view, partition_id, spans, first)) as blocks:
-            for arrays in _regrouped(map(self._counted, blocks), first, rows):
+            stream: Iterable[list[Array]] = map(self._counted, blocks)
+            unused: deque[tuple[FixedBlock, int]] = deque()
+            if block_rows:
+                stream = self._fixed(blocks, (partition_id, view.rows_key), block_rows, unused)
+            for arrays in _regrouped(stream, first, rows):
                 order = np.arange(len(arrays[0]), dtype="int32")
                 if seed is not None:
                     rng.shuffle(order)
                 self.waited += time.perf_counter() - started
-                yield Window(arrays, order)
+                yield Window(arrays, order, _taken(unused, len(order)))
                 started = time.perf_counter()
         self.waited += time.perf_counter() - started
 
@@ -122,7 +146,7 @@ class DataLoader:
     def _spans_of(self, partition_id: PartitionId) -> list[Span]:
         if partition_id not in self._spans:
             reader = self._readers[partition_id[0]]
-            with ThreadPoolExecutor(self._options.num_data_readers) as threads:
+            with ThreadPoolExecutor(self.options.num_data_readers) as threads:
                 found = threads.map(reader.spans, self._pieces(partition_id))
             self._spans[partition_id] = [span for spans in found for span in spans]
         return self._spans[partition_id]
@@ -137,8 +161,8 @@ class DataLoader:
             (span.rows, partial(iter, hit) if hit else partial(load, span, names))
             for span, hit in zip(spans, cached, strict=True)
         ]
-        ahead = 0 if all(cached) else self._options.prefetch * _block_rows(view)
-        return read_ahead(tasks, ahead, self._options.num_data_readers, first)
+        ahead = 0 if all(cached) else self.options.prefetch * _block_rows(view)
+        return read_ahead(tasks, ahead, self.options.num_data_readers, first)
 
     def _loaded(
         self, view: View, partition_id: PartitionId, span: Span, names: list[str]
@@ -161,13 +185,46 @@ class DataLoader:
         first = (zlib.crc32(f"{span.file} {span.group}".encode()) << 30) + span.start
         for table in self._readers[partition_id[0]].read(span, wanted, _block_rows(view)):
             arrays, kept = view.convert(table, names)
-            yield Block(len(table), arrays, int(scrambled(kept + first).sum()))
+            yield Block(len(table), arrays, int(scrambled(kept + first).sum()), span)
             first += len(table)
+
+    def _fixed(
+        self,
+        blocks: Iterable[Block],
+        source: Hashable,
+        rows: int,
+        unused: deque[tuple[FixedBlock, int]],
+    ) -> Iterator[list[Array]]:
+        """The same rows in fixed blocks. Each joins `unused`, with its first unused row."""
+        for span, parts in groupby(blocks, lambda block: block.span):
+            for number, arrays in enumerate(_regrouped(map(self._counted, parts), rows, rows)):
+                unused.append((FixedBlock((source, span, rows, number), arrays), 0))
+                yield arrays
 
     def _counted(self, block: Block) -> list[Array]:
         """The block's arrays. Its rows are added to the pass's checksum."""
         self.checksum = (self.checksum + block.checksum) % 2**64
         return block.arrays
+
+
+def window_rows(view: View, batch_size: int) -> int:
+    """The rows in a full window: whole batches, of about `WINDOW_BYTES` in all."""
+    return max(1, WINDOW_BYTES // view.row_bytes // batch_size) * batch_size
+
+
+def _taken(
+    unused: deque[tuple[FixedBlock, int]], rows: int
+) -> tuple[tuple[FixedBlock, slice], ...]:
+    """The parts of blocks that hold the next so many rows, which then count as used."""
+    taken = []
+    while rows and unused:
+        block, start = unused.popleft()
+        stop = min(start + rows, len(block.arrays[0]))
+        taken.append((block, slice(start, stop)))
+        rows -= stop - start
+        if stop < len(block.arrays[0]):
+            unused.appendleft((block, stop))
+    return tuple(taken)
 
 
 def _block_rows(view: View) -> int:

@@ -44,10 +44,15 @@ class View:
         """A cache key, which is equal for views that give equal arrays."""
         return self.wires, pickle.dumps(self.row_filter)
 
+    @cached_property
+    def rows_key(self) -> tuple[frozenset[str], bytes]:
+        """A cache key, which is equal for views that keep the same rows."""
+        chosen = [self.columns[name] for name in self.names]
+        return frozenset(c.name for c in chosen if c.drop and c.missing), self.key[1]
+
     @property
     def keeps_all(self) -> bool:
-        chosen = [self.columns[name] for name in self.names]
-        return self.row_filter is None and not any(c.drop and c.missing for c in chosen)
+        return self.row_filter is None and not self.rows_key[0]
 
     @cached_property
     def row_bytes(self) -> int:

@@ -1,10 +1,38 @@
-"""All that the trials in one process share."""
+"""All that the trials of one search share within one process."""
 
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+from cerebro.data.loading.loader import DataLoader
+from cerebro.models.frozen import FrozenFiles
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.training.frozen.outputs import KeptOutputs
+from cerebro.training.frozen.weights import WeightPool
+
+_log = logging.getLogger("cerebro")
 
 
 class Sharing:
-    """One search's frozen weights and kept outputs, in one process."""
+    """Frozen weights, and frozen layers' outputs. With no `folder`, as in a replay, it stores none.
 
-    def __init__(self, folder: SearchFolder | None = None) -> None:
-        self.folder = folder
+    Attributes:
+        outputs: None in a search that began before outputs were kept, and must round as it did.
+        findings: Whatever a framework has found out about a frozen part, for the next trial.
+    """
+
+    def __init__(
+        self, loader: DataLoader, keeps_outputs: bool, folder: SearchFolder | None = None
+    ) -> None:
+        options = loader.options
+        budgets = options.memory_bytes // 4, options.disk_bytes
+        self.weights = WeightPool(FrozenFiles(folder) if folder else None)
+        self.outputs = KeptOutputs(*budgets, loader.store.scratch_file) if keeps_outputs else None
+        self.findings: dict[Hashable, Any] = {}
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        """Tells the user, once in a search, what is shared or why nothing is."""
+        if text not in self._said:
+            self._said.add(text)
+            _log.info(text)

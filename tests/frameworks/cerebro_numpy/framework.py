@@ -135,7 +135,7 @@ class Numpy(Framework):
         finally:
             np.random.set_state(before)
 
-    def trial_model(self, estimator, layout, num_epochs):
+    def trial_model(self, estimator, layout, num_epochs, sharing):
         return NumpyTrialModel(estimator, layout)
 
     def initial_weights(self, estimator, layout):

@@ -1,0 +1,157 @@
+"""Frozen weights in a store: once each, by content, with references to them in other files.
+
+They lie in their search's own folder, so deleting one search never breaks another.
+"""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import safetensors
+import xxhash
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import Damaged
+from cerebro.models import arrays
+from cerebro.models.arrays import Values
+from cerebro.storage.search_folder import FROZEN_FOLDER, SearchFolder
+
+GROUP = "frozen"
+"""The group of `Values` that refers to frozen weights, which "weights" then leaves out."""
+
+THIN = ".thin"
+"""Ends the name of a model's file from which the frozen weights have been cut."""
+
+_THREADS = 16
+_LEAST_CUT = 16 << 10  # each cut costs a search of the whole file
+
+References = dict[int, str]
+"""Digests of frozen weights, by their positions in a model or their offsets in a file."""
+
+
+def digest_of(weight: Array) -> str:
+    """XXH3, of 128 bits, of the type, the shape and the values."""
+    dtype = "uint16" if weight.dtype.name == "bfloat16" else weight.dtype.name  # as it is stored
+    digest = xxhash.xxh3_128(f"{dtype} {weight.shape}".encode())
+    digest.update(_bytes_of(weight))
+    return digest.hexdigest()
+
+
+class FrozenFiles:
+    """A search's frozen weights, as a file each.
+
+    Args:
+        spares: Gives weights from elsewhere, among which may be one whose file is damaged.
+    """
+
+    def __init__(self, folder: SearchFolder, spares: Callable[[], Iterable[Array]] = tuple) -> None:
+        self._folder, self._spares = folder, spares
+        self._stored: set[str] = set()
+
+    def lacks(self, digest: str) -> bool:
+        """False once this process has seen to that weight's file."""
+        return digest not in self._stored
+
+    def write(self, weights: Mapping[str, Array]) -> None:
+        """Makes these weights, given by their digests, durable."""
+        with ThreadPoolExecutor(_THREADS) as threads:
+            self._stored.update(threads.map(self._write, weights, weights.values()))
+
+    def read(self, digests: Iterable[str]) -> dict[str, Array]:
+        """The weights by their digests. Raises `Damaged` for one that is nowhere whole."""
+        wanted = list(dict.fromkeys(digests))
+        with ThreadPoolExecutor(_THREADS) as threads:
+            found = dict(zip(wanted, threads.map(self._read, wanted), strict=True))
+        whole = {digest: weight for digest, weight in found.items() if weight is not None}
+        if len(whole) < len(wanted):
+            whole = {digest_of(weight): weight for weight in self._spares()} | whole
+        if lost := next((digest for digest in wanted if digest not in whole), None):
+            raise Damaged(
+                f"{self._path(lost)}, a frozen weight, is missing or does not match its name."
+            )
+        return whole
+
+    def _write(self, digest: str, weight: Array) -> str:
+        store, path = self._folder.store, self._path(digest)
+        entry = store.entry(path)
+        if entry is None or entry.size <= weight.nbytes:
+            partial = f"{path}.{secrets.token_hex(4)}.partial"  # other workers may write it too
+            store.write(partial, arrays.dumps({"weights": [weight]}))
+            store.move(partial, path)
+        return digest
+
+    def _read(self, digest: str) -> Array | None:
+        content = self._folder.store.read_if_present(self._path(digest))
+        with suppress(safetensors.SafetensorError, KeyError, ValueError):
+            weight = arrays.loads(content or b"")["weights"][0]
+            return weight if digest_of(weight) == digest else None
+        return None
+
+    def _path(self, digest: str) -> str:
+        return self._folder.path(f"{FROZEN_FOLDER}/{digest}.safetensors")
+
+
+def as_arrays(references: References) -> list[Array]:
+    """The references as a group of `Values`: their numbers, and their digests' bytes."""
+    numbers = sorted(references)
+    digests = np.frombuffer(bytes.fromhex("".join(references[n] for n in numbers)), "uint8")
+    return [np.array(numbers, "int64"), digests.reshape(-1, 16)] if numbers else []
+
+
+def references_in(values: Values) -> References:
+    numbers, digests = values.get(GROUP) or ((), ())
+    return {int(n): digest.tobytes().hex() for n, digest in zip(numbers, digests, strict=True)}
+
+
+def whole_variables(content: bytes, files: FrozenFiles) -> bytes:
+    """A checkpoint's variables, with the frozen weights in their places."""
+    values = arrays.loads(content)
+    if not (references := references_in(values)):
+        return content
+    frozen, weights = files.read(references.values()), values.setdefault("weights", [])
+    for position, digest in references.items():
+        weights.insert(position, frozen[digest])
+    del values[GROUP]
+    return arrays.dumps(values)
+
+
+def thinned(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None:
+    """A model's file without the bytes of these weights; None if it holds none of them.
+
+    Both `.keras` and safetensors hold a weight's bytes as they are, so this needs no framework,
+    and neither does `whole_file`. A weight that is not found stays in the file.
+    """
+    cuts: list[tuple[int, int, str]] = []
+    latest: dict[str, int] = {}  # for a weight that the model has several times
+    for digest, weight in frozen:
+        if weight.nbytes >= _LEAST_CUT:
+            start = content.find(_bytes_of(weight), latest.get(digest, 0))
+            if start >= 0:
+                latest[digest] = start + weight.nbytes
+                cuts.append((start, latest[digest], digest))
+    references, rest, end = {}, [], 0
+    for start, stop, digest in sorted(cuts):
+        if start >= end:  # zeros may be found within other zeros
+            rest.append(content[end:start])
+            references[start], end = digest, stop
+    if not references:
+        return None
+    remainder = np.frombuffer(b"".join([*rest, content[end:]]), "uint8")
+    return arrays.dumps({"rest": [remainder], GROUP: as_arrays(references)})
+
+
+def whole_file(thin: bytes, files: FrozenFiles) -> bytes:
+    """The very bytes that `thinned` was given."""
+    values = arrays.loads(thin)
+    references, rest = references_in(values), _bytes_of(values["rest"][0])
+    frozen, parts, end = files.read(references.values()), [], 0
+    for start, digest in references.items():
+        parts += [rest[: start - end], _bytes_of(frozen[digest])]
+        rest, end = rest[start - end :], start + frozen[digest].nbytes
+    return b"".join([*parts, rest])
+
+
+def _bytes_of(weight: Array) -> memoryview:
+    return np.ascontiguousarray(weight).reshape(-1).view("uint8").data

@@ -1,0 +1,201 @@
+"""Frozen weights, which a worker holds once for all trials, and which checkpoints only name."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakSet, WeakValueDictionary
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import ConfigError
+from cerebro.models import frozen
+from cerebro.models.arrays import Values
+from cerebro.models.frozen import FrozenFiles, References, digest_of
+
+LEAST_BYTES = 16 << 10
+"""Frozen weights that come to less than this in all simply travel with their trial."""
+
+
+class ModelWeights(Protocol):
+    """A model's weights by position, as a framework gives `FrozenWeights` access to them.
+
+    A "tensor" is the framework's own handle on a weight's memory.
+    """
+
+    def __len__(self) -> int: ...
+
+    def frozen(self) -> Iterable[int]:
+        """The positions of those that do not train at present."""
+
+    def kind(self, position: int) -> Hashable:
+        """What else than its values must agree for two weights to use one tensor."""
+
+    def peek(self, position: int) -> Array:
+        """Its values, as `read` gives them, but with no copy where that can be avoided."""
+
+    def tensor(self, position: int) -> Any:
+        """Its tensor, for another trial to use."""
+
+    def use(self, position: int, tensor: Any) -> None:
+        """Makes it use this tensor, in place of memory of its own."""
+
+    def is_unchanged(self, position: int, tensor: Any) -> bool:
+        """True only if it is certain, without reading them, that it has the values first shared."""
+
+    def release(self, position: int, tensor: Any, original: Callable[[], Array] | None) -> None:
+        """Stops it from using this tensor, and leaves it its present values.
+
+        With `original`, its values have changed and others use the tensor too. If the change was
+        made in the tensor, this must put `original()` back there.
+        """
+
+    def read(self, positions: list[int]) -> list[Array]:
+        """Copies of their values."""
+
+    def assign(self, arrays: dict[int, Array]) -> None:
+        """Sets weights that use no shared tensor. Raises a ConfigError for another shape."""
+
+
+@dataclass(eq=False)
+class _Shared:
+    """One tensor, and the trials that use it. It is `spoiled` if a change could not be undone."""
+
+    key: Hashable
+    digest: str
+    tensor: Any
+    users: "WeakSet[FrozenWeights]" = field(default_factory=WeakSet)
+    spoiled: Exception | None = None
+
+
+class WeightPool:
+    """The frozen weights that one process holds. With no `files`, it keeps copies in memory."""
+
+    def __init__(self, files: FrozenFiles | None) -> None:
+        self.tensors = WeakValueDictionary[Hashable, _Shared]()
+        self._files = files
+        self._copies: dict[str, Array] = {}
+
+    def store(self, weights: Mapping[str, Callable[[], Array]]) -> None:
+        """Makes sure that `fetch` will find these, which are given by their digests."""
+        if self._files is None:
+            self._copies |= {d: get().copy() for d, get in weights.items() if d not in self._copies}
+        elif new := {d: get() for d, get in weights.items() if self._files.lacks(d)}:
+            self._files.write(new)
+
+    def fetch(self, digests: Iterable[str]) -> Mapping[str, Array]:
+        return self._copies if self._files is None else self._files.read(digests)
+
+
+class FrozenWeights:
+    """Divides one trial's weights into those that it shares and those that travel with it.
+
+    Those that are frozen when this is made are shared. One that thaws or changes travels from then
+    on. Call `settle` after the user's code has run and before a step does, so that no step trains
+    a shared tensor.
+    """
+
+    def __init__(self, weights: ModelWeights, pool: WeightPool) -> None:
+        self._weights, self._pool = weights, pool
+        self._shared: dict[int, _Shared] = {}
+        arrays = {position: weights.peek(position) for position in weights.frozen()}
+        if sum(array.nbytes for array in arrays.values()) >= LEAST_BYTES:
+            digests = {position: digest_of(array) for position, array in arrays.items()}
+            for position, key in self._keys(digests).items():
+                self._join(position, key, digests[position])
+
+    @property
+    def digests(self) -> References:
+        """Those of the shared weights, by position, as of the last `settle`."""
+        return {position: shared.digest for position, shared in self._shared.items()}
+
+    @property
+    def travelling(self) -> list[int]:
+        return [position for position in range(len(self._weights)) if position not in self._shared]
+
+    def settle(self) -> list[int]:
+        """Stops sharing each weight that has thawed or changed. Returns those that changed."""
+        weights, changed = self._weights, []
+        still_frozen = set(weights.frozen()) if self._shared else set()
+        for position, shared in list(self._shared.items()):
+            if shared.spoiled:
+                raise shared.spoiled
+            same = weights.is_unchanged(position, shared.tensor)
+            if not same and digest_of(weights.peek(position)) != shared.digest:
+                changed.append(position)
+                self._leave(position, changed=True)
+            elif position not in still_frozen:
+                self._leave(position)
+        return changed
+
+    def values(self) -> Values:
+        """The groups "weights" and "frozen" of a checkpoint. It stores what they refer to."""
+        self.settle()
+        peek = self._weights.peek
+        self._pool.store({s.digest: partial(peek, n) for n, s in self._shared.items()})
+        own = self._weights.read(self.travelling)
+        return {"weights": own, frozen.GROUP: frozen.as_arrays(self.digests)}
+
+    def assign(self, values: Values) -> None:
+        """Takes the weights that `values` gave, in any process, for this trial or its parent."""
+        references, own = frozen.references_in(values), values.get("weights", [])
+        count = len(self._weights)
+        if len(references) + len(own) != count:
+            raise ConfigError(
+                f"The builder made {count} weights, but {len(references) + len(own)} are stored. "
+                "A builder must make the same model whenever it gets the same parameters."
+            )
+        self.settle()
+        still_frozen = set(self._weights.frozen())
+        keys = self._keys({n: digest for n, digest in references.items() if n in still_frozen})
+        for position in [n for n, shared in self._shared.items() if shared.key != keys.get(n)]:
+            self._leave(position)
+        lacking = {n: digest for n, digest in references.items() if n not in self._shared}
+        fetched = self._pool.fetch(lacking.values()) if lacking else {}
+        others = (position for position in range(count) if position not in references)
+        arrays = dict(zip(others, own, strict=True))
+        self._weights.assign(arrays | {n: fetched[digest] for n, digest in lacking.items()})
+        for position in lacking.keys() & keys.keys():
+            self._join(position, keys[position], lacking[position])
+
+    def shared_arrays(self) -> Iterator[tuple[str, Array]]:
+        """Each shared weight's digest and values."""
+        return ((s.digest, self._weights.peek(n)) for n, s in self._shared.items())
+
+    def _keys(self, digests: References) -> dict[int, Hashable]:
+        """Each weight's key in the pool.
+
+        Equal weights of one model, such as biases of zero, get different keys, since one of them
+        may change alone.
+        """
+        seen, keys = Counter[Hashable](), dict[int, Hashable]()
+        for position, digest in sorted(digests.items()):
+            content = digest, self._weights.kind(position)
+            seen[content] += 1
+            keys[position] = content, seen[content]
+        return keys
+
+    def _join(self, position: int, key: Hashable, digest: str) -> None:
+        shared = self._pool.tensors.get(key)
+        if shared is None:
+            shared = self._pool.tensors[key] = _Shared(key, digest, self._weights.tensor(position))
+        self._weights.use(position, shared.tensor)
+        shared.users.add(self)
+        self._shared[position] = shared
+
+    def _leave(self, position: int, changed: bool = False) -> None:
+        shared = self._shared.pop(position)
+        shared.users.discard(self)
+
+        def original() -> Array:
+            return self._pool.fetch([shared.digest])[shared.digest]
+
+        try:
+            mend = original if changed and shared.users else None
+            self._weights.release(position, shared.tensor, mend)
+        except Exception as error:
+            shared.spoiled = error
+            raise
+        finally:
+            if shared.spoiled or not shared.users:
+                self._pool.tensors.pop(shared.key, None)
