@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from cerebro.checks import one_of
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
 from cerebro.training.estimator import BaseEstimator, check_common_options, check_function
@@ -34,6 +35,8 @@ class Estimator(BaseEstimator):
         jit_compile: Compile each step with XLA. It is often faster, and changes rounding.
             On JAX every step is compiled so, whichever this is.
         data_parallel: A `DataParallel`, to train on all workers at once instead of hopping.
+        cache_frozen: Whether frozen layers at the model's start run once for each row, for all
+            trials and epochs. That changes only rounding; False gives the bits of `model.fit`.
 
     >>> def build(params):
     ...     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
@@ -60,6 +63,7 @@ class Estimator(BaseEstimator):
     class_weight: Mapping[Any, float] | None = None
     jit_compile: bool = False
     data_parallel: DataParallel | None = None
+    cache_frozen: bool = True
 
     def __post_init__(self) -> None:
         import keras
@@ -76,6 +80,7 @@ class Estimator(BaseEstimator):
                 )
         check_function("transformation_fn", self.transformation_fn, "dataset")
         check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
+        one_of("cache_frozen", self.cache_frozen, (True, False))
         if not isinstance(self.jit_compile, bool):
             raise ConfigError(f"jit_compile must be True or False; got {self.jit_compile!r}.")
         if self.optimizer is None and not self.model.compiled:

@@ -84,7 +84,7 @@ class Keras(Framework):
     ) -> TrialModel:
         from cerebro.keras.trial_model import KerasTrialModel
 
-        return KerasTrialModel(estimator, layout, num_epochs)
+        return KerasTrialModel(estimator, layout, num_epochs, sharing)
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
         from cerebro.keras.binding import bind

@@ -2,13 +2,14 @@
 
 import collections
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, masking
+from keras.src.models import functional
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils
 
@@ -26,6 +27,14 @@ _BOOKKEEPING = {
     # What only callbacks use.
     *("history", "stop_training"),
 }
+_SURROUNDINGS = {
+    # Where a layer or a variable stands, what it is called, and what its last call left.
+    *("_inbound_nodes", "_outbound_nodes", "name", "_name", "_path", "_parent_path"),
+    *("_auto_config", "build", "_build_shapes_dict", "_losses", "_losses_override"),
+}
+
+Context = tuple[tuple[str, Any], ...]
+"""The arguments, such as `training`, that Keras passes on to the layers that a model calls."""
 
 
 def start_afresh(seed: int) -> None:
@@ -72,6 +81,82 @@ def is_fully_built(model: Any) -> bool:
 def sequential_ends(model: Any, side: str) -> Any:
     """A Sequential's symbolic "input" or "output"; None until it knows its input's shape."""
     return getattr(model._functional, side) if model._functional is not None else None
+
+
+def functional_of(model: Any) -> Any:
+    """The graph of a Functional model, or of a Sequential that has one; else None."""
+    if isinstance(model, keras.Sequential):
+        return model._functional
+    return model if isinstance(model, functional.Functional) else None
+
+
+def has_own(model: Any, *methods: str) -> bool:
+    """Whether these methods of the model are Keras's own."""
+    return all(is_keras_own(getattr(getattr(model, name), "__func__", None)) for name in methods)
+
+
+def nodes_of(model: Any) -> list[Any]:
+    """A Functional model's calls, in the order in which it makes them."""
+    levels = [model._nodes_by_depth[depth] for depth in sorted(model._nodes_by_depth, reverse=True)]
+    return [node for level in levels for node in level if node.operation and not node.is_input]
+
+
+def as_returned(model: Any, outputs: list[Any]) -> Any:
+    """A Functional model's flat outputs, nested as a call of it gives them."""
+    return functional.unpack_singleton(keras.tree.pack_sequence_as(model._outputs_struct, outputs))
+
+
+def autocast_dtype(model: Any) -> str | None:
+    """The type to which a model casts inputs that are real numbers, if it does."""
+    return model.input_dtype if model._convert_input_args and model.autocast else None
+
+
+def mask_of(tensor: Any) -> Any:
+    return masking.get_keras_mask(tensor)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
+    if mask is not None:
+        masking.set_keras_mask(tensor, mask)
+    return tensor
+
+
+def call_context() -> Context:
+    """That of the model which is being called."""
+    found = vars(global_state.get_global_attribute("current_call_ctx"))
+    return tuple(sorted(item for item in found.items() if item[0] != "entry_layer"))
+
+
+def set_call_context(context: Context, training: bool | None = None) -> None:
+    """Sets it, and then does as a call of a layer with this `training` would."""
+    found = vars(global_state.get_global_attribute("current_call_ctx"))
+    kept = {"entry_layer": found["entry_layer"]}
+    found.clear()
+    found.update(context, **kept, **{} if training is None else {"training": training})
+
+
+def within_call(model: Any, training: bool, function: Callable[[], None]) -> None:
+    """Runs `function`, in which layers act as if the model had called them, but change nothing."""
+    nothing = keras.ops.zeros(1)
+
+    def call() -> Any:
+        function()
+        return nothing
+
+    with keras.StatelessScope(), call_replaced(model, call):
+        model(nothing, training=training)
+
+
+@contextmanager
+def call_replaced(model: Any, function: Callable[[], Any]) -> Iterator[None]:
+    """Within this, the model takes any inputs, and its outputs are those of `function`."""
+    stand_ins = {"call": lambda *_, **__: function(), "_assert_input_compatibility": lambda _: None}
+    vars(model).update(stand_ins)
+    try:
+        yield
+    finally:
+        for name in stand_ins:
+            del vars(model)[name]
 
 
 def is_trainable(layer: Any) -> bool:
@@ -192,11 +277,16 @@ def is_container(kind: type) -> bool:
     return kind in plain or kind.__module__ == "tensorflow.python.trackable.data_structures"
 
 
-def traced_attributes(holder: Any) -> dict[str, Any] | None:
-    """The attributes of one of Keras's objects that can bear on a traced step."""
+def traced_attributes(holder: Any, in_isolation: bool = False) -> dict[str, Any] | None:
+    """The attributes of one of Keras's objects that can bear on a traced step.
+
+    `in_isolation` leaves out those that only tell of its place in a model.
+    """
     if not hasattr(holder, "__dict__"):
         return None
     found = {name: value for name, value in vars(holder).items() if name not in _BOOKKEEPING}
+    if in_isolation and isinstance(holder, keras.Operation | keras.Variable):
+        found = {name: value for name, value in found.items() if name not in _SURROUNDINGS}
     if isinstance(holder, keras.Variable) and not _WRAPS:
         del found["_value"]
     if decays := found.get("_weight_decay_by_var_key"):  # its keys differ from build to build

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.graph_key import graph_key_of
-from cerebro.keras.backends.loops import NO_LOSS, Step
+from cerebro.keras.backends.loops import NO_LOSS, Loop, Step
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
+from cerebro.keras.frozen.cut import Cut, Misjudged
+from cerebro.keras.frozen.planning import Cuts, FrozenPart
 from cerebro.keras.optimizers import optimizers_of, rebuilt
 from cerebro.keras.session import Session
 from cerebro.keras.weighting import class_weighting
@@ -22,15 +24,19 @@ class Steps:
 
     Attributes:
         plain: Whether the model is made of Keras's own parts, and nothing else.
+        cuts: Where each loop starts from frozen layers' kept outputs, if it does.
     """
 
-    def __init__(self, estimator: Estimator, signature: Signature, batch: Any) -> None:
+    def __init__(
+        self, estimator: Estimator, signature: Signature, batch: Any, frozen: FrozenPart
+    ) -> None:
         """`batch` is the nest of specs that a step takes."""
         self._estimator, self._model, self._batch = estimator, estimator.model, batch
         self._backend = backends.current()
         class_weight = estimator.class_weight
         self._weighting = class_weighting(class_weight, signature) if class_weight else None
         self._generator = internals.shared_seed_generator()
+        self._frozen = frozen
         self._make_loops([])
 
     def retrace(self) -> None:
@@ -67,14 +73,29 @@ class Steps:
         self._trained = [id(weight) for weight in self._model.trainable_weights]
 
     def _trace(self) -> None:
+        try:
+            self._trace_from(self._frozen.plan())
+        except Misjudged:
+            self._frozen.give_up("a layer passes another `training` to the layers after it")
+            self._trace_from((None, None))
+
+    def _trace_from(self, cuts: Cuts) -> None:
         model, batch, size = self._model, self._batch, self._estimator.batch_size
         jit = bool(self._estimator.jit_compile or model.jit_compile)
-        around = self._generator, batch, jit, astuple(Session.current()), self._weighting
+        kept = [cut and cut.kept for cut in cuts]
+        around = self._generator, batch, jit, astuple(Session.current()), self._weighting, kept
         key = graph_key_of(self._backend, model, *around)
-        self.plain = key is not None
-        train = Step(model, "train_step", batch, size, jit, key, self._weighting)
-        self.train = self._backend.loop(train)
-        self.test = self._backend.loop(Step(model, "test_step", batch, size, jit, key))
+        self.plain, self.cuts = key is not None, cuts
+        self.train = self._loop(
+            Step(model, "train_step", batch, size, jit, key, self._weighting), cuts[0]
+        )
+        self.test = self._loop(Step(model, "test_step", batch, size, jit, key), cuts[1])
+
+    def _loop(self, step: Step, cut: Cut | None) -> Loop:
+        if cut:
+            specs = [self._backend.batch_spec(wire) for wire in cut.signature.wires]
+            step = replace(step, batch=cut.signature.nest(specs), scope=cut.stepping)
+        return self._backend.loop(step)
 
 
 @contextmanager

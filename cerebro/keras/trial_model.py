@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from cerebro.data.loading.loader import Window
-from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.keras import backends, internals, variables
@@ -16,6 +15,7 @@ from cerebro.keras.backends.loops import Loop
 from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled, custom_scope
 from cerebro.keras.estimator import Estimator
+from cerebro.keras.frozen.planning import FrozenPart
 from cerebro.keras.hooks.callbacks import Callbacks
 from cerebro.keras.hooks.edits import Edits
 from cerebro.keras.optimizers import optimizers_of
@@ -29,6 +29,8 @@ from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.models.signature import fill
 from cerebro.storage.formats import require_known
+from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
@@ -39,7 +41,9 @@ _EXTRAS = ("metrics", "edits", "flags", "optimizers", "callbacks")  # stored und
 class KerasTrialModel(TrialModel):
     """A trial's Keras model. Its hops add up to one `model.fit`, callbacks included."""
 
-    def __init__(self, estimator: Estimator, layout: Layout, num_epochs: int) -> None:
+    def __init__(
+        self, estimator: Estimator, layout: Layout, num_epochs: int, sharing: Sharing
+    ) -> None:
         super().__init__(estimator, bind(compiled(estimator), layout))
         self._estimator, self._model = estimator, estimator.model
         self._backend = backend = backends.current()
@@ -49,7 +53,8 @@ class KerasTrialModel(TrialModel):
             batch = self._transformation.batch_spec()
         else:
             batch = signature.nest([backend.batch_spec(wire) for wire in signature.wires])
-        self._steps = Steps(estimator, signature, batch)
+        self._part = FrozenPart(estimator, signature, self.view, layout, sharing)
+        self._steps = Steps(estimator, signature, batch, self._part)
         self._callbacks = Callbacks(estimator, num_epochs, self._steps_per_epoch(layout))
         self._edits = Edits(self._model, self._callbacks.shared)
         self.has_callbacks = bool(self._callbacks)
@@ -58,14 +63,13 @@ class KerasTrialModel(TrialModel):
     # Its state
 
     def values(self) -> Values:
-        return {name: variables.read(group) for name, group in self._groups.items()}
-
-    def weights(self) -> list[Array]:
-        return variables.read(self._groups["weights"])
+        others = {name: variables.read(group) for name, group in self._groups.items()}
+        return self.frozen.values() | others
 
     @property
     def nbytes(self) -> int:
-        everything = [variable for group in self._groups.values() for variable in group]
+        """Shared weights do not count."""
+        everything = [variable for group in self._own_groups().values() for variable in group]
         return sum(math.prod(v.shape) * self._backend.item_size(v) for v in everything)
 
     def extras(self) -> Extras:
@@ -84,6 +88,7 @@ class KerasTrialModel(TrialModel):
             if extras["callbacks"] is not None:  # before tracing: the model may read their state
                 self._callbacks.unpack(extras["callbacks"])
         if values is not None:
+            self.frozen.assign(values)
             for name, group in self._groups.items():
                 variables.assign(group, values.get(name, []))
         variables.assign(self._metrics, extras["metrics"])
@@ -97,7 +102,7 @@ class KerasTrialModel(TrialModel):
         if extras["edits"]:  # otherwise what is frozen is the builder's choice, for each of the two
             with self._retraced_if_edited():
                 self._edits.set_flags(extras["flags"])
-        variables.assign(self._groups["weights"], values.get("weights", []))
+        self.frozen.assign(values)
         own, state = self._groups["optimizers"], values.get("optimizers", [])
         alike = extras["optimizers"] == self._optimizer_kinds()
         if alike and extras["flags"][1] == self._edits.flags()[1] and variables.fits(own, state):
@@ -133,13 +138,20 @@ class KerasTrialModel(TrialModel):
         self.progress.tally = self._loop(training).new_tally()
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
+        if self._part.is_outdated():
+            self._steps.retrace()
+            self._group_variables()
         loop, phase = self._loop(visit.training), "train" if visit.training else "test"
+        cut = self._steps.cuts[0 if visit.training else 1]
         with (
-            closing(visit.windows()) as windows,
+            closing(visit.windows(in_blocks=cut is not None)) as windows,
             self._transformed(visit, windows) as dataset,
             custom_scope(self._estimator),  # a backend may trace again, for a new length of batch
         ):
-            batches = Pass(loop, self.progress, self.signature, visit.batch_size, windows, dataset)
+            signature, rows = (
+                (cut.signature, cut.windows(windows)) if cut else (self.signature, windows)
+            )
+            batches = Pass(loop, self.progress, signature, visit.batch_size, rows, dataset)
             if pace:
                 batches.paced(pace)
             elif visit.hop.kind != "rescore" and self._callbacks.watch_batches(phase):
@@ -151,6 +163,7 @@ class KerasTrialModel(TrialModel):
             else:
                 batches.at_once()
         self.progress.tally = loop.settled(self.progress.tally)
+        self._part.require_untouched()
 
     @property
     def rows(self) -> int:
@@ -160,7 +173,7 @@ class KerasTrialModel(TrialModel):
         return self._loop(training).logs(self.progress.tally)
 
     def replica(self) -> Replica:
-        return KerasReplica(self._model, self._groups, self._metrics, self.progress)
+        return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)
 
     # Hooks
 
@@ -249,6 +262,13 @@ class KerasTrialModel(TrialModel):
     def _group_variables(self) -> None:
         self._groups = self._steps.variables(self._callbacks.shared.variables)
         self._metrics = self._groups.pop("metrics")
+        self._weights = self._groups.pop("weights")
+        self.frozen: FrozenWeights = self._part.weights()
+
+    def _own_groups(self) -> dict[str, list[Any]]:
+        """The variables that are in a checkpoint, but for the metrics'."""
+        self.frozen.settle()
+        return {"weights": [self._weights[n] for n in self.frozen.travelling], **self._groups}
 
     def _optimizer_kinds(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in optimizers_of(self._model)]

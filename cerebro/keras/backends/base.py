@@ -83,6 +83,31 @@ class KerasBackend(ABC):
         """Sets a variable. A stored bfloat16 comes as uint16."""
 
     @abstractmethod
+    def tensor_of(self, variable: Any) -> Any:
+        """Its value, with no copy. Later changes of the variable leave that as it is."""
+
+    @abstractmethod
+    def use_tensor(self, variable: Any, tensor: Any) -> None:
+        """Sets a variable, with no copy."""
+
+    @abstractmethod
+    def peek(self, tensor: Any) -> Array:
+        """Its values, which must not be written to. On a CPU they are not copied."""
+
+    @abstractmethod
+    def same_memory(self, one: Any, other: Any) -> bool:
+        """True only if two tensors are certain to lie in one place."""
+
+    @abstractmethod
+    def program_of(
+        self, function: Callable[[Any, Any], Any], weights: Sequence[Any], wires: Sequence[Wire]
+    ) -> bytes | None:
+        """A digest of what `function(values of weights, batches of wires)` traces to.
+
+        None if that has a side effect, draws from a generator, or reads another variable.
+        """
+
+    @abstractmethod
     def item_size(self, variable: Any) -> int: ...
 
     @abstractmethod

@@ -50,9 +50,14 @@ class GraphKey:
         return now is not None and now.key == self.key
 
 
-def graph_key_of(backend: BackendObjects, *roots: Any) -> GraphKey | None:
-    """The key of all that `roots` reach; None if some part cannot be described for certain."""
-    walk = _Walk(backend)
+def graph_key_of(
+    backend: BackendObjects, *roots: Any, in_isolation: bool = False
+) -> GraphKey | None:
+    """The key of all that `roots` reach; None if some part cannot be described for certain.
+
+    `in_isolation` describes a layer without its name, and without the model around it.
+    """
+    walk = _Walk(backend, in_isolation)
     pending = collections.deque(roots)  # not recursion, since a deep model is a long chain
     while pending:
         parts = walk.parts_of(pending.popleft())
@@ -67,8 +72,8 @@ def graph_key_of(backend: BackendObjects, *roots: Any) -> GraphKey | None:
 class _Walk:
     """Describes objects one at a time, and collects the variables among them."""
 
-    def __init__(self, backend: BackendObjects) -> None:
-        self._backend = backend
+    def __init__(self, backend: BackendObjects, in_isolation: bool) -> None:
+        self._backend, self._in_isolation = backend, in_isolation
         self.notes: list[Any] = []
         self.variables: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -122,7 +127,7 @@ class _Walk:
             return self._note(id(kind), parts=list(value))
         if isinstance(value, set | frozenset):
             return self._note(sorted(value)) if all(type(v) is str for v in value) else None
-        attributes = internals.traced_attributes(value)
+        attributes = internals.traced_attributes(value, self._in_isolation)
         if attributes is None:
             return None
         return self._note(id(kind), *attributes, parts=list(attributes.values()))

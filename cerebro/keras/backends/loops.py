@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ class Step:
     jit: bool
     graph_key: GraphKey | None
     weighting: Callable[[Any], Any] | None = None
+    scope: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a call on a batch
 
     @property
     def custom(self) -> bool:

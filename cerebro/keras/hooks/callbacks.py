@@ -50,15 +50,9 @@ class Callbacks:
 
     def watch_batches(self, phase: str) -> bool:
         """Whether any callback hears of each "train" or "test" batch."""
-        hooks = [f"on_{phase}_batch_begin", f"on_{phase}_batch_end"]
-        if phase == "train":
-            hooks += ["on_batch_begin", "on_batch_end"]
         return any(
-            getattr(getattr(member, hook), "__func__", None)
-            is not getattr(keras.callbacks.Callback, hook)
-            for member in self._members
-            if not _only_per_epoch(member)
-            for hook in hooks
+            function is not getattr(keras.callbacks.Callback, hook)
+            for hook, function in _batch_hooks(self._members, phase)
         )
 
     def pack(self) -> bytes:
@@ -94,6 +88,28 @@ class _EpochEnd(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.function(self.model, epoch, logs)
+
+
+def hears_batches(estimator: Estimator) -> bool:
+    """Whether any of the user's own code runs between batches, where it could change the model."""
+    hooks = [
+        *_batch_hooks(estimator.callbacks, "train"),
+        *_batch_hooks(estimator.callbacks, "test"),
+    ]
+    return not all(internals.is_keras_own(function) for _, function in hooks)
+
+
+def _batch_hooks(members: Any, phase: str) -> list[tuple[str, Any]]:
+    """Each member's hooks for a "train" or "test" batch: a name, and a method's function."""
+    hooks = [f"on_{phase}_batch_begin", f"on_{phase}_batch_end"]
+    if phase == "train":
+        hooks += ["on_batch_begin", "on_batch_end"]
+    return [
+        (hook, getattr(getattr(member, hook), "__func__", None))
+        for member in members
+        if not _only_per_epoch(member)
+        for hook in hooks
+    ]
 
 
 def _only_per_epoch(member: Any) -> bool:

@@ -1,5 +1,6 @@
 """Keras on JAX, whose steps are pure: Keras's variables hold the arrays between calls."""
 
+import hashlib
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
@@ -97,6 +98,27 @@ class JaxBackend(KerasBackend):
             value = value.view(dtype)
         # A copy, since on a CPU JAX may go on using the caller's memory.
         internals.set_array(variable, jax.device_put(np.array(value, dtype)))
+
+    def tensor_of(self, variable: Any) -> Any:
+        return internals.array_of(variable)
+
+    def use_tensor(self, variable: Any, tensor: Any) -> None:
+        internals.set_array(variable, tensor)
+
+    def peek(self, tensor: Any) -> Array:
+        return np.asarray(tensor)
+
+    def same_memory(self, one: Any, other: Any) -> bool:
+        return one is other
+
+    def program_of(
+        self, function: Callable[[Any, Any], Any], weights: Sequence[Any], wires: Sequence[Wire]
+    ) -> bytes | None:
+        values = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
+        batches = [jax.ShapeDtypeStruct((3, *wire.shape), _dtype(wire.dtype)) for wire in wires]
+        with internals.variables_beyond(weights) as others:
+            text = jax.jit(function).lower(values, batches).as_text()
+        return None if others or "callback" in text else hashlib.sha256(text.encode()).digest()
 
     def item_size(self, variable: Any) -> int:
         return int(internals.array_of(variable).dtype.itemsize)

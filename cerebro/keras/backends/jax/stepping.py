@@ -61,8 +61,13 @@ class PureStep:
         own_way = self._step.custom or type(model).compute_loss is not keras.Model.compute_loss
         if own_way or getattr(model, "loss", None) is not None:
             return True
-        inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
-        return bool(jax.eval_shape(lambda x: internals.added_losses(model, x), inputs))
+
+        def added_losses(traced: Any) -> list[Any]:
+            with self._step.scope(traced):
+                inputs = keras.utils.unpack_x_y_sample_weight(traced)[0]
+                return internals.added_losses(model, inputs)
+
+        return bool(jax.eval_shape(added_losses, batch))
 
     def _shapes(self, batch: Any) -> tuple[dict[str, Any], Changes]:
         try:
@@ -87,7 +92,7 @@ class PureStep:
         step, state, variables = self._step, self._state, self.variables
 
         def pure(values: list[Any], batch: Any) -> tuple[dict[str, Any], Changes]:
-            with internals.arrays_set(variables, values):
+            with internals.arrays_set(variables, values), step.scope(batch):
                 given = tuple([internals.array_of(v) for v in group] for group in state)
                 data = step.weighting(batch) if step.weighting else batch
                 logs, returned = getattr(step.model, step.name)(given, data)

@@ -1,5 +1,6 @@
 """Keras on TensorFlow, whose variables live outside its graphs and are updated in place."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -52,6 +53,34 @@ class TensorFlowBackend(KerasBackend):
         variable.assign(
             value.view(variable.dtype.as_numpy_dtype) if bfloat else value, read_value=False
         )
+
+    def tensor_of(self, variable: Any) -> Any:
+        return variable.value()
+
+    def use_tensor(self, variable: Any, tensor: Any) -> None:
+        variable.assign(tensor, read_value=False)
+
+    def peek(self, tensor: Any) -> Array:
+        return np.asarray(internals.uncopied(tensor))
+
+    def same_memory(self, one: Any, other: Any) -> bool:
+        if "CPU" not in one.device:  # only a copy of it could be looked at
+            return False
+        arrays = self.peek(one), self.peek(other)
+        return arrays[0].ctypes.data == arrays[1].ctypes.data
+
+    def program_of(
+        self, function: Callable[[Any, Any], Any], weights: Sequence[Any], wires: Sequence[Wire]
+    ) -> bytes | None:
+        specs = [tf.TensorSpec(w.shape, w.dtype) for w in weights], [*map(self.batch_spec, wires)]
+        traced = tf.function(function).get_concrete_function(*specs)
+        stateful = any(each.op_def.is_stateful for each in traced.graph.get_operations())
+        if stateful or not all(map(internals.is_eager_tensor, traced.captured_inputs)):
+            return None
+        program = hashlib.sha256(traced.graph.as_graph_def().SerializeToString(deterministic=True))
+        for tensor in traced.captured_inputs:
+            program.update(tf.io.serialize_tensor(tensor).numpy())
+        return program.digest()
 
     def item_size(self, variable: Any) -> int:
         return int(variable.dtype.size)

@@ -15,7 +15,7 @@ from cerebro.keras.backends.graph_key import GraphKey
 from cerebro.keras.backends.tensorflow import internals
 
 MAX_SHARED = 32
-MAX_SHARED_BYTES = 16 << 20  # of one model, whose variables outlive its trial
+MAX_SHARED_BYTES = 16 << 20  # of the variables that a step uses, which outlive their trial
 
 _shared: OrderedDict[tuple[str, bytes], tuple["Graphs", list[Any]]] = OrderedDict()
 
@@ -91,9 +91,10 @@ def graphs_for(
         tensor for tensor in graphs.step.captured_inputs if not internals.is_eager_tensor(tensor)
     ]
     handles &= {id(variable.handle) for variable in graphs.step.variables}
-    size = sum(math.prod(variable.shape) * variable.dtype.size for variable in own)
+    used = [variable if id(variable.handle) in handles else None for variable in own]
+    size = sum(math.prod(v.shape) * v.dtype.size for v in used if v is not None)
     if size <= MAX_SHARED_BYTES and handles.issuperset(map(id, captured)):
-        _shared[key] = graphs, own
+        _shared[key] = graphs, used
         if len(_shared) > MAX_SHARED:
             _shared.popitem(last=False)
     return graphs, {}

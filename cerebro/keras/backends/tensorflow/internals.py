@@ -47,6 +47,11 @@ def is_eager_tensor(value: Any) -> bool:
     return isinstance(value, ops.EagerTensor) and value.dtype not in (tf.resource, tf.variant)
 
 
+def uncopied(tensor: Any) -> Any:
+    """Like `numpy`, which copies what is already in the host's memory."""
+    return tensor._numpy()
+
+
 def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]) -> Any:
     """Call a concrete function on other variables than those that it was traced with."""
     captured = [handles.get(id(tensor), tensor) for tensor in function.captured_inputs]

@@ -22,7 +22,7 @@ class GraphLoop(Loop):
         model, weighting, method = step.model, step.weighting, getattr(step.model, step.name)
 
         def run(batch: Any) -> dict[str, Any]:
-            with _losses_weighted_by_rows(model, length(batch)):
+            with _losses_weighted_by_rows(model, length(batch)), step.scope(batch):
                 logs = method(weighting(batch) if weighting else batch)
             return {key: tf.convert_to_tensor(value) for key, value in (logs or {}).items()}
 

@@ -1,0 +1,1 @@
+"""Sharing the frozen weights of Keras models, and the outputs of their frozen layers."""

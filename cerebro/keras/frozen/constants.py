@@ -1,0 +1,210 @@
+"""Finding the calls in a model whose outputs depend on their own row, and on nothing else.
+
+Nothing is taken on trust from a layer's class. Each call is tried on a few made-up rows, and one
+with code that is not Keras's own is traced as well.
+"""
+
+import hashlib
+import math
+import random
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Wire
+from cerebro.keras import backends, internals
+from cerebro.keras.backends.graph_key import graph_key_of
+from cerebro.keras.frozen.graph import Call, Conversion, Graph, Ref
+from cerebro.layout import Column
+
+_ROWS, _SOME_ROWS = 3, [2, 1]
+_VARIES = "draws random numbers, or has state that changes"
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A call whose outputs for a row never change.
+
+    Attributes:
+        key: Covers its code, its settings and its weights, and those of all calls before it.
+        outputs: The shape and the type of each, for one row.
+        masked: Whether one has a mask, which could not be kept.
+        operations: About how many multiplications a row takes.
+        before, after: Keras's call context, such as `training`, which a layer may leave changed.
+    """
+
+    key: Hashable
+    outputs: tuple[Wire, ...]
+    masked: bool = False
+    operations: float = 0
+    before: internals.Context = ()
+    after: internals.Context = ()
+
+
+class Constants:
+    """Examines a model's calls, in training or in validation.
+
+    Args:
+        digests: Those of the frozen weights, by the ids of their variables.
+        findings: What earlier trials have found, by key.
+
+    Attributes:
+        found: The constant calls, by number.
+        causes: For each other call, why it is not one.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        columns: Mapping[str, Column],
+        digests: Mapping[int, str],
+        findings: dict[Hashable, Any],
+        training: bool,
+    ) -> None:
+        self._graph, self._columns, self._digests = graph, columns, digests
+        self._findings, self._backend = findings, backends.current()
+        self._tried: dict[int, list[Any]] = {}
+        self.found: dict[int, Constant] = {}
+        self.causes: dict[int, str] = {}
+        internals.within_call(graph.model, training, self._examine_all)
+
+    def _examine_all(self) -> None:
+        for number, call in enumerate(self._graph.calls):
+            before = internals.call_context()
+            verdict = self._examined(number, call)
+            if isinstance(verdict, Constant):
+                self.found[number] = verdict
+                internals.set_call_context(verdict.after if call.operation else before)
+            else:
+                self.causes[number] = verdict
+                internals.set_call_context(before, (call.kwargs or {}).get("training"))
+
+    def _examined(self, number: int, call: Call) -> Constant | str:
+        if call.operation is None:
+            wire = self._graph.wires[number]
+            is_text = wire.dtype == "string"
+            return f'"{wire.columns[0]}" is text' if is_text else Constant(wire, (wire,))
+        if causes := [self.causes[s.call] for s in call.sources if s.call in self.causes]:
+            return causes[0]
+        name = f'"{getattr(call.operation, "name", "input")}"'
+        if any(id(internals.raw(weight)) not in self._digests for weight in call.weights):
+            return f"{name} has weights that train or have changed"
+        before, generators = internals.call_context(), _generators()
+        try:
+            if (identity := self._identity(call)) is None:
+                return f"{name} may draw random numbers, or use state from outside it"
+            sources = [(self.found[source.call].key, source.output) for source in call.sources]
+            key = hashlib.sha256(repr((identity, sources, before)).encode()).digest()
+            if key not in self._findings:
+                self._findings[key] = self._tried_out(number, call, key)
+            verdict = self._findings[key] if _generators() == generators else _VARIES
+        except (
+            Exception
+        ) as error:  # training will meet it too, unless the made-up rows are at fault
+            verdict = f"could not be tried on {_ROWS} rows ({type(error).__name__})"
+        finally:
+            random.setstate(generators[0])
+            np.random.set_state(generators[1])
+        return verdict if isinstance(verdict, Constant) else f"{name} {verdict}"
+
+    def _identity(self, call: Call) -> object:
+        """What the call computes from its tensors; None if more than those may count."""
+        if isinstance(call.operation, Conversion):
+            return call.operation
+        arguments = call.arguments(lambda source: f"tensor {call.sources.index(source)}")
+        own = graph_key_of(self._backend, call.operation, arguments, in_isolation=True)
+        if own:
+            known = set(map(id, map(internals.raw, getattr(call.operation, "variables", ()))))
+            used = [id(variable) for variable in own.variables]
+            return (own.key, *map(self._digests.get, used)) if known.issuperset(used) else None
+        if any(self.found[source.call].masked for source in call.sources):
+            return None
+        weights, before = call.weights, internals.call_context()
+
+        def function(values: list[Any], inputs: list[Any]) -> list[Any]:
+            internals.set_call_context(before)
+            with keras.StatelessScope(list(zip(weights, values, strict=True))):
+                return call.run(lambda source: inputs[call.sources.index(source)])
+
+        wires = [self.found[source.call].outputs[source.output] for source in call.sources]
+        program = self._backend.program_of(function, weights, wires)
+        internals.set_call_context(before)
+        return program and (program, [self._digests[id(internals.raw(w))] for w in weights])
+
+    def _tried_out(self, number: int, call: Call, key: Hashable) -> Constant | str:
+        before = internals.call_context()
+        self._compute([source.call for source in call.sources])
+        with keras.StatelessScope(collect_losses=True) as scope:
+            internals.set_call_context(before)
+            fewer = call.run(lambda source: _some_rows(self._value(source)))
+            internals.set_call_context(before)
+            outputs = self._tried[number] = call.run(self._value)
+        if scope.state_mapping:
+            return _VARIES
+        if scope.losses:
+            return "adds to the loss"
+        if not all(map(_agree, map(np.asarray, outputs), map(np.asarray, fewer))):
+            return "gives outputs that depend on the other rows in a batch"
+        wires = tuple(Wire((), a.shape[1:], a.dtype.name) for a in map(np.asarray, outputs))
+        masked = any(internals.mask_of(output) is not None for output in outputs)
+        inputs = [self.found[source.call].outputs[source.output] for source in call.sources]
+        cost = _operations(call, inputs, wires)
+        return Constant(key, wires, masked, cost, before, internals.call_context())
+
+    def _compute(self, numbers: list[int]) -> None:
+        """Runs, on the made-up rows, the constant calls that an earlier trial has tried."""
+        for number in self._graph.needed_for(numbers, self._tried.__contains__):
+            call = self._graph.calls[number]
+            if call.operation is None:
+                wire = self._graph.wires[number]
+                rows = _made_up(wire, [self._columns[name] for name in wire.columns])
+                self._tried[number] = self._backend.tensors([rows], [wire])
+            else:
+                internals.set_call_context(self.found[number].before)
+                self._tried[number] = call.run(self._value)
+
+    def _value(self, source: Ref) -> Any:
+        return self._tried[source.call][source.output]
+
+
+def _made_up(wire: Wire, columns: list[Column]) -> Array:
+    """Rows of random values, within what all of the wire's columns have if that is a range."""
+    low, high = max(column.low for column in columns), min(column.high for column in columns)
+    low, high = (low, high) if low < high else (0, 1)
+    values = np.random.default_rng(0).uniform(low, high, (_ROWS, *wire.shape))
+    return (values.round() if all(c.whole for c in columns) else values).astype(wire.dtype)
+
+
+def _some_rows(tensor: Any) -> Any:
+    def taken(rows: Any) -> Any:
+        return None if rows is None else keras.ops.convert_to_tensor(np.asarray(rows)[_SOME_ROWS])
+
+    return internals.with_mask(taken(tensor), taken(internals.mask_of(tensor)))
+
+
+def _agree(outputs: Array, fewer: Array) -> bool:
+    """Whether some rows, in another order, got what they got among all, but for rounding."""
+    if outputs.shape[:1] != (_ROWS,) or fewer.shape != (len(_SOME_ROWS), *outputs.shape[1:]):
+        return False
+    tolerance = 3e-2 if outputs.itemsize == 2 else 1e-3
+    expected, found = outputs[_SOME_ROWS].astype("float64"), fewer.astype("float64")
+    return bool(np.allclose(found, expected, 0, tolerance * np.abs(expected).max(initial=0)))
+
+
+def _operations(call: Call, inputs: list[Wire], outputs: tuple[Wire, ...]) -> float:
+    """One for each output value, and one for each weight at each place in an image or sequence."""
+    values = sum(math.prod(wire.shape) for wire in outputs)
+    if isinstance(call.operation, keras.layers.Embedding):
+        return values
+    places = max(math.prod(wire.shape[:-1]) for wire in (*inputs, *outputs))
+    return float(values + places * sum(math.prod(weight.shape) for weight in call.weights))
+
+
+def _generators() -> tuple[Any, Any]:
+    """The states of Python's and NumPy's generators, from which a traced step draws only once."""
+    kind, words, *rest = np.random.get_state()
+    return random.getstate(), (kind, tuple(words.tolist()), *rest)  # type: ignore[attr-defined]

@@ -1,0 +1,66 @@
+"""A Keras model's weights, as `FrozenWeights` takes them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import keras
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras import backends, internals, variables
+
+
+class KerasWeights:
+    """The `ModelWeights` of a Keras model.
+
+    Both Keras backends copy a tensor before they change it, so no trial can spoil a shared one.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._backend = backends.current()
+        self._weights = list({id(weight): weight for weight in model.weights}.values())
+        self._raw = list(map(internals.raw, self._weights))
+        self._norms = {
+            id(weight): layer
+            for layer in internals.all_layers(model)
+            if isinstance(layer, keras.layers.BatchNormalization)
+            for weight in layer.weights
+        }
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def are_those_of(self, model: Any) -> bool:
+        """False once a callback has given the model further weights."""
+        return set(map(id, model.weights)) == set(map(id, self._weights))
+
+    def variable(self, position: int) -> Any:
+        return self._raw[position]
+
+    def frozen(self) -> list[int]:
+        """It goes by the variables: a model's `trainable=False` need not reach its layers."""
+        learning = {key for key, layer in self._norms.items() if layer.trainable}
+        return [n for n, w in enumerate(self._weights) if not w.trainable and id(w) not in learning]
+
+    def kind(self, position: int) -> Hashable:
+        return "keras", self._weights[position].dtype
+
+    def peek(self, position: int) -> Array:
+        return self._backend.peek(self.tensor(position))
+
+    def tensor(self, position: int) -> Any:
+        return self._backend.tensor_of(self._raw[position])
+
+    def use(self, position: int, tensor: Any) -> None:
+        self._backend.use_tensor(self._raw[position], tensor)
+
+    def is_unchanged(self, position: int, tensor: Any) -> bool:
+        return self._backend.same_memory(self.tensor(position), tensor)
+
+    def release(self, position: int, tensor: Any, original: Callable[[], Array] | None) -> None:
+        """There is nothing to do: it gets memory of its own when it is next assigned."""
+
+    def read(self, positions: list[int]) -> list[Array]:
+        return variables.read(self._raw[position] for position in positions)
+
+    def assign(self, arrays: dict[int, Array]) -> None:
+        variables.assign([self._raw[position] for position in arrays], list(arrays.values()))
