@@ -74,7 +74,7 @@ def _compile(estimator: Estimator) -> None:
         if value is not None
     }
     if given:
-        jit = backends.current().jit_compile(estimator.jit_compile)
+        jit = backends.current().jit_compile(estimator.jit_compile is True)
         earlier = internals.compile_arguments(model) or {"jit_compile": jit}
         with custom_scope(estimator):
             try:

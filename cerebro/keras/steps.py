@@ -16,6 +16,8 @@ from cerebro.keras.frozen.planning import Cuts, FrozenPart
 from cerebro.keras.optimizers import optimizers_of, rebuilt
 from cerebro.keras.session import Session
 from cerebro.keras.weighting import class_weighting
+from cerebro.keras.xla import xla_pays
+from cerebro.layout import Layout
 from cerebro.models.signature import Signature
 
 
@@ -28,7 +30,12 @@ class Steps:
     """
 
     def __init__(
-        self, estimator: Estimator, signature: Signature, batch: Any, frozen: FrozenPart
+        self,
+        estimator: Estimator,
+        signature: Signature,
+        layout: Layout,
+        batch: Any,
+        frozen: FrozenPart,
     ) -> None:
         """`batch` is the nest of specs that a step takes."""
         self._estimator, self._model, self._batch = estimator, estimator.model, batch
@@ -36,7 +43,7 @@ class Steps:
         class_weight = estimator.class_weight
         self._weighting = class_weighting(class_weight, signature) if class_weight else None
         self._generator = internals.shared_seed_generator()
-        self._frozen = frozen
+        self._frozen, self._layout = frozen, layout
         self._make_loops([])
 
     def retrace(self) -> None:
@@ -81,14 +88,15 @@ class Steps:
 
     def _trace_from(self, cuts: Cuts) -> None:
         model, batch, size = self._model, self._batch, self._estimator.batch_size
-        jit = bool(self._estimator.jit_compile or model.jit_compile)
+        jit = self._estimator.jit_compile is True or bool(model.jit_compile)
         kept = [cut and cut.kept for cut in cuts]
         around = self._generator, batch, jit, astuple(Session.current()), self._weighting, kept
         key = graph_key_of(self._backend, model, *around)
         self.plain, self.cuts = key is not None, cuts
-        self.train = self._loop(
-            Step(model, "train_step", batch, size, jit, key, self._weighting), cuts[0]
-        )
+        auto = self._estimator.jit_compile == "auto" and self.plain and not jit
+        train = Step(model, "train_step", batch, size, jit, key, self._weighting)
+        train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
+        self.train = self._loop(train, cuts[0])
         self.test = self._loop(Step(model, "test_step", batch, size, jit, key), cuts[1])
 
     def _loop(self, step: Step, cut: Cut | None) -> Loop:

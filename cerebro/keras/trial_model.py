@@ -54,7 +54,7 @@ class KerasTrialModel(TrialModel):
         else:
             batch = signature.nest([backend.batch_spec(wire) for wire in signature.wires])
         self._part = FrozenPart(estimator, signature, self.view, layout, sharing)
-        self._steps = Steps(estimator, signature, batch, self._part)
+        self._steps = Steps(estimator, signature, layout, batch, self._part)
         self._callbacks = Callbacks(estimator, num_epochs, self._steps_per_epoch(layout))
         self._edits = Edits(self._model, self._callbacks.shared)
         self.has_callbacks = bool(self._callbacks)

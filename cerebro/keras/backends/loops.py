@@ -28,6 +28,7 @@ class Step:
     graph_key: GraphKey | None
     weighting: Callable[[Any], Any] | None = None
     scope: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a call on a batch
+    jit_loop: bool = False  # XLA compiles a loop of whole batches as one
 
     @property
     def custom(self) -> bool:

@@ -48,7 +48,7 @@ def test_the_base_is_stored_once_and_every_model_comes_back_whole(backend, prepa
     assert_same_weights(result.replay(best.id), best.keras())
     assert_same_weights(load_result(prepared, "kept").keras(), best.keras())
     path = shutil.copy(summary_of(*journal_of(result))["model_path"], tmp_path)
-    artifact = artifact_of(result.best_model)
+    artifact = artifact_of(result.get_best_model())
     shutil.rmtree(prepared.runs_path)
     assert_same_weights(keras.saving.load_model(path), best.keras())
     assert sum(weight.nbytes for weight in artifact.weights()) > BASE_BYTES

@@ -16,6 +16,7 @@ from cerebro.keras.backends.tensorflow import internals
 
 MAX_SHARED = 32
 MAX_SHARED_BYTES = 16 << 20  # of the variables that a step uses, which outlive their trial
+_STACK_BYTES, _MOST_STACKED = 4 << 20, 256
 
 _shared: OrderedDict[tuple[str, bytes], tuple["Graphs", list[Any]]] = OrderedDict()
 
@@ -32,12 +33,27 @@ class Graphs:
         self.tallied = self.shapes if custom else {}
         self._batch = batch
         self._over_batches = tf.function(self._loop_batches, autograph=False)
+        self._over_stacks: dict[int, tuple[Any, int]] = {}
 
     @cached_property
     def over_rows(self) -> Any:
         order, size = tf.TensorSpec((None,), "int32"), tf.TensorSpec((), "int32")
         loop = tf.function(self._loop_rows, autograph=False)
         return loop.get_concrete_function(self._batch, order, size, self._tally)
+
+    def over_stack(self, size: int) -> tuple[Any, int]:
+        """XLA's loop over a stack of batches of this size, and how many a stack has."""
+        if size not in self._over_stacks:
+            specs = [spec for spec in keras.tree.flatten(self._batch) if spec is not None]
+            row_bytes = sum(math.prod(spec.shape[1:]) * spec.dtype.size for spec in specs)
+            depth = min(max(1, _STACK_BYTES // (row_bytes * size)), _MOST_STACKED)
+            stack = keras.tree.map_structure(
+                lambda s: s and tf.TensorSpec((depth, size, *s.shape[1:]), s.dtype), self._batch
+            )
+            loop = tf.function(self._loop_stack, autograph=False, jit_compile=True)
+            count = tf.TensorSpec((), "int32")
+            self._over_stacks[size] = loop.get_concrete_function(stack, count, self._tally), depth
+        return self._over_stacks[size]
 
     def over_batches(self, iterator: Any) -> Any:
         return self._over_batches.get_concrete_function(iterator, self._tally)
@@ -61,6 +77,13 @@ class Graphs:
 
         end = tf.size(order)
         return tf.while_loop(lambda at, _: at < end, body, (0, tally), parallel_iterations=1)[1]
+
+    def _loop_stack(self, stack: Any, count: Any, tally: Any) -> Any:
+        def body(at: Any, tally: Any) -> Any:
+            batch = keras.tree.map_structure(lambda t: None if t is None else t[at], stack)
+            return at + 1, self.counted(batch, self.step(batch), tally)
+
+        return tf.while_loop(lambda at, _: at < count, body, (0, tally), parallel_iterations=1)[1]
 
     def _loop_batches(self, iterator: Any, tally: Any) -> Any:
         def body(upcoming: Any, tally: Any) -> Any:

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras.backends.loops import Loop, Step
-from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length
+from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length, take
 from cerebro.keras.backends.tensorflow.internals import call_with
 from cerebro.keras.internals import loss_trackers
 
@@ -30,6 +31,7 @@ class GraphLoop(Loop):
             traced = tf.function(run, jit_compile=step.jit).get_concrete_function(step.batch)
             return Graphs(traced, step.batch, step.custom)
 
+        self._jit_loop = step.jit_loop
         self._graphs, own = graphs_for(step.name, step.graph_key, trace)
         self._traced = list(self._graphs.step.variables)  # the graphs need them to live
         self._handles = {id(v.handle): own[id(v)].handle for v in self._traced if own}
@@ -37,6 +39,11 @@ class GraphLoop(Loop):
         self.shapes = {key: tuple(shape or ()) for key, shape in self._graphs.shapes.items()}
 
     def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
+        if self._jit_loop:
+            whole = len(order) - len(order) % batch_size
+            tally = self._over_stacks(rows, order[:whole].reshape(-1, batch_size), tally)
+            if not len(order := order[whole:]):  # a short batch would be compiled anew
+                return tally
         arguments = rows, tf.constant(order), tf.constant(batch_size), _tensors(tally)
         return call_with(self._graphs.over_rows, arguments, self._handles)
 
@@ -55,6 +62,15 @@ class GraphLoop(Loop):
 
     def settled(self, tally: Any) -> Any:
         return keras.tree.map_structure(keras.ops.convert_to_numpy, tally)
+
+    def _over_stacks(self, rows: Any, batches: Array, tally: Any) -> Any:
+        """Every stack is filled up to one depth, so that XLA compiles once."""
+        loop, depth = self._graphs.over_stack(batches.shape[1])
+        for start in range(0, len(batches), depth):
+            part = batches[start : start + depth]
+            stack = take(rows, np.resize(part, (depth, part.shape[1])))
+            tally = call_with(loop, (stack, tf.constant(len(part)), _tensors(tally)), self._handles)
+        return tally
 
     def _used(self) -> Iterable[Any]:
         return self.variables
