@@ -110,6 +110,12 @@ class StoredSearch:
         )
 
 
+class Archive(StoredSearch):
+    """A `StoredSearch` as format 1 pickled it, within a result that a builder refers to."""
+
+    bundle = StoredSearch.artifact
+
+
 def _as_built(artifact: ModelArtifact, state: SearchState) -> list[Array]:
     """The weights that the builder gives a model, among which its frozen ones normally are."""
     _log.warning("A frozen weight's file is damaged, so the builder is asked for that weight.")

@@ -15,14 +15,35 @@ _MOVED = {
     ("cerebro.storage.hdfs", "HDFSVolume"): "cerebro.storage.volumes.hdfs",
     ("cerebro.backend.spark", "SparkBackend"): "cerebro.backend",
     ("cerebro.backend.dask", "DaskBackend"): "cerebro.backend",
+    # It may also refer to an earlier result, to start from that one's model.
+    ("cerebro.tune.archive", "Archive"): "cerebro.tune.stored_search",
 }
+
+
+class _Retired:
+    """Stands for an object of a class that is gone, such as what a result had cached."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f'The stored builder needs "{name}" of an object that another release of Cerebro '
+            "pickled. Pass the builder itself, and save or submit it again."
+        )
 
 
 class Unpickler(pickle.Unpickler):
     """Finds each class or function in the module where it now is."""
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(_MOVED.get((module, name), module), name)
+        try:
+            return super().find_class(_MOVED.get((module, name), module), name)
+        except (ImportError, AttributeError):
+            if not module.startswith("cerebro."):
+                raise
+            return _Retired
 
 
 def loads(content: bytes) -> Any:

@@ -11,12 +11,15 @@ from cerebro.driver import locking
 from cerebro.driver.fingerprints import PYTHON, python_version
 from cerebro.errors import ConfigError
 from cerebro.events import TrialRewound
+from cerebro.storage.store import opened
 from cerebro.tune import load_result
 from cerebro.tune.search import definition_of
+from cerebro.usercode import moved
 from tests import faults
 from tests.compatibility import program, program_with_objects
 from tests.compatibility.outcomes import outcome_of
 from tests.integration import serving
+from tests.linear import assert_same_weights
 
 STORED_BY = "3.11"
 
@@ -61,6 +64,19 @@ def test_a_finished_search_opens_without_its_builder(stored, expected):
     assert outcome_of(result) == expected["finished"]
     assert result.trials[0].params["layer"] == (3, "tanh")
     assert "no such activation" in result.trials[2].error
+
+
+@pytest.mark.skipif(python_version() != STORED_BY, reason="the pickle holds Python 3.11's bytecode")
+def test_a_result_that_a_stored_builder_refers_to_still_gives_its_model(tmp_path):
+    """The pickle is of format_1's "grid", with its best model's files read."""
+    here = Path(__file__).parent
+    store = shutil.copytree(here / "format_1" / "store", tmp_path / "store")
+    pickled = moved.loads((here / "result_in_format_1" / "result.pickle").read_bytes())
+    vars(pickled._archive.folder.store).update(vars(opened(store)))
+
+    loaded = load_result(store, "grid")
+    assert pickled.best_params == loaded.best_params
+    assert_same_weights(pickled.keras(), loaded.keras())
 
 
 def test_a_finished_search_is_extended_as_if_it_had_never_ended(backend, stored, expected):
