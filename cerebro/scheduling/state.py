@@ -1,12 +1,13 @@
 """A search as the fold of its events. Live runs, resumed runs and results all use this one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Literal
 
 from cerebro import events
 from cerebro.events import Blame, Event, HopFinished, Limits, Outcome, SearchCreated
+from cerebro.scheduling.indexes import Indexes, SortedTrials
 from cerebro.scheduling.trial import Epoch, Origin, Status, TrialRecord
 
 SearchStatus = Literal["running", "paused", "completed", "stopped", "failed"]
@@ -30,6 +31,7 @@ class SearchState:
         self.searched: list[TrialRecord] = []  # those that the searcher made
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
+        self.indexes = Indexes(self.trials)
         self.uses_other_columns = bool(created.layout.statistics)  # than those that it names
         self.has_begun = False  # some trial has been built, and found to fit the table
         self.epochs_trained = 0
@@ -73,6 +75,14 @@ class SearchState:
             return math.inf
         return -score if self.mode == "max" else score
 
+    def sorted_by(self, key: Callable[..., float | None], *arguments: Hashable) -> SortedTrials:
+        """The trials in order of `key(state, *arguments, trial)`, less those for which it is None.
+
+        Asking again costs only as much as has changed since. So `key` must be the same function
+        each time, and may read only its trial and the search's settings, limits and `cost`.
+        """
+        return self.indexes.get(SortedTrials, key, self, *arguments)
+
     def ranking(self) -> list[TrialRecord]:
         """The trials that can win, best first."""
         if not self.settings.held_out:  # each goes on from the one before
@@ -101,6 +111,7 @@ class SearchState:
                     self._create(event)
                 trial = self.trials[event.trial]
                 self._change(trial, event)
+                self.indexes.note_change(trial.id)
                 if trial.stage == "ended":
                     self._settle(trial)
                 if trial.active:
@@ -125,6 +136,7 @@ class SearchState:
         self.status = "paused" if self.paused_by_user else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
         self.runs += 1
+        self.indexes.clear()
         for trial in self.trials:
             goes_on = trial.reason == "epochs" or (trial.reason == "fell back" and more_epochs)
             if goes_on and len(trial.epochs) < self._all_epochs(trial):
@@ -217,8 +229,10 @@ class SearchState:
                 self._validated(trial, outcome, outcome.logs)
 
     def _begin(self, trial: TrialRecord, outcome: Outcome) -> None:
-        self.mode, trial.parallel = self.mode or outcome.mode, outcome.parallel
-        self.has_begun = True
+        if outcome.mode and not self.mode:
+            self.mode = outcome.mode
+            self.indexes.clear()
+        self.has_begun, trial.parallel = True, outcome.parallel
         self.uses_other_columns |= bool(outcome.other_columns)
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params

@@ -10,6 +10,8 @@ from cerebro.scheduling.policies.full import Sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 
+Rungs = tuple[int, ...]
+
 
 def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
     """The epochs at which trials are compared, up to `num_epochs`."""
@@ -33,20 +35,18 @@ class ASHA(Policy):
         self._brackets = brackets
 
     def propose(self, state: SearchState) -> Proposal | None:
-        rungs = rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs)
-        brackets: list[list[TrialRecord]] = [[] for _ in range(self._brackets)]
-        for trial in state.searched:
-            brackets[bisect_left(rungs, trial.first_target)].append(trial)
-            if trial.extendable and len(trial.epochs) < trial.target:  # the budget cut it short
-                return Extend(trial.id, trial.target)
+        if trial := state.sorted_by(_id_if_cut_short).first:
+            return Extend(trial.id, trial.target)
+        rungs = tuple(rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs))
         for rung in reversed(range(len(rungs) - 1)):
-            for bracket in brackets[: rung + 1]:
-                if promoted := self._promotable(state, bracket, rungs[rung], rungs[rung + 1]):
+            for bracket in range(min(rung + 1, self._brackets)):
+                if promoted := self._promotable(state, rungs, bracket, rung):
                     return Extend(promoted.id, rungs[rung + 1])
         if len(state.searched) < state.limits.num_models:
-            return Create(
-                self._sampler(state), rungs[self._emptiest([*map(len, brackets)], len(rungs))]
-            )
+            by_bracket = state.sorted_by(_bracket, rungs)
+            ends = map(by_bracket.count_below, range(self._brackets + 1))
+            sizes = [end - start for start, end in pairwise(ends)]
+            return Create(self._sampler(state), rungs[self._emptiest(sizes, len(rungs))])
         return self._carry_one_to_the_top(state)
 
     def outline(self, limits: Limits) -> tuple[int, str]:
@@ -65,14 +65,14 @@ class ASHA(Policy):
         return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
 
     def _promotable(
-        self, state: SearchState, bracket: list[TrialRecord], epochs: int, next_epochs: int
+        self, state: SearchState, rungs: Rungs, bracket: int, rung: int
     ) -> TrialRecord | None:
-        def cost(trial: TrialRecord) -> float:
-            return math.inf if trial.error else state.cost(trial.epochs[epochs - 1].score)
-
-        results = sorted((trial for trial in bracket if len(trial.epochs) >= epochs), key=cost)
-        best = results[: len(results) // self._eta]
-        return next((t for t in best if t.extendable and t.target < next_epochs), None)
+        """The best trial that waits at a bracket's rung, if it is among the best of all there."""
+        best = state.sorted_by(_cost_if_waiting, rungs, bracket, rung).first
+        if best is None:
+            return None
+        results = state.sorted_by(_cost_at_rung, rungs, bracket, rung)
+        return best if results.rank(best) < len(results) // self._eta else None
 
     def _emptiest(self, sizes: list[int], rungs: int) -> int:
         """The bracket that is furthest below its share.
@@ -91,12 +91,39 @@ class ASHA(Policy):
 
         Too few trials can leave the top rung empty, and then no model is fully trained.
         """
+        if state.active:
+            return None
         epochs = state.limits.num_epochs
         own = [trial for trial in state.trials if not trial.manual and not trial.error]
-        if state.active or any(trial.target >= epochs or trial.paused_by_user for trial in own):
+        if any(trial.target >= epochs or trial.paused_by_user for trial in own):
             return None
         waiting = [trial for trial in own if trial.extendable]
         if not waiting:
             return None
         best = min(waiting, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))
         return Extend(best.id, epochs)
+
+
+def _id_if_cut_short(state: SearchState, trial: TrialRecord) -> int | None:
+    """A trial's id, if the budget stopped it before it had reached its rung."""
+    is_short = len(trial.epochs) < trial.target and trial.extendable
+    return trial.id if is_short and not trial.added else None
+
+
+def _bracket(state: SearchState, rungs: Rungs, trial: TrialRecord) -> int | None:
+    return None if trial.added else bisect_left(rungs, trial.first_target)
+
+
+def _cost_at_rung(
+    state: SearchState, rungs: Rungs, bracket: int, rung: int, trial: TrialRecord
+) -> float | None:
+    if len(trial.epochs) < rungs[rung] or _bracket(state, rungs, trial) != bracket:
+        return None
+    return math.inf if trial.error else state.cost(trial.epochs[rungs[rung] - 1].score)
+
+
+def _cost_if_waiting(
+    state: SearchState, rungs: Rungs, bracket: int, rung: int, trial: TrialRecord
+) -> float | None:
+    waits = trial.target < rungs[rung + 1] and trial.extendable
+    return _cost_at_rung(state, rungs, bracket, rung, trial) if waits else None

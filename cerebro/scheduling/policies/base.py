@@ -36,7 +36,8 @@ class Policy(ABC):
 
     A trial that reaches its epochs short of the search's `num_epochs` pauses. When no trial is
     active and the policy proposes nothing, paused trials are stopped and the search ends. Count
-    trials in `state.searched`, which leaves out those that a user added.
+    trials in `state.searched`, which leaves out those that a user added. It is asked about once
+    for each trial and each pause, so find trials with `state.sorted_by`, and not in a loop.
     """
 
     adaptive = True

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from cerebro.events import Point
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
 
 Sampler = Callable[[SearchState], Point]
@@ -28,10 +29,9 @@ class FullTraining(Policy):
 
     def propose(self, state: SearchState) -> Proposal | None:
         epochs = state.limits.num_epochs
-        if state.runs > 1:  # only a later run can find trials that ended short of the limit
-            for trial in state.trials:
-                if trial.extendable and len(trial.epochs) < epochs:
-                    return Extend(trial.id, epochs)
+        # Only a later run can find trials that ended short of the limit.
+        if state.runs > 1 and (trial := state.sorted_by(_id_if_short).first):
+            return Extend(trial.id, epochs)
         if len(state.searched) < state.limits.num_models:
             return Create(self._sampler(state), epochs)
         return None
@@ -51,3 +51,7 @@ class AdaptiveFullTraining(FullTraining):
 
     def concurrency(self, workers: int) -> int:
         return self._parallelism or workers + workers // 2
+
+
+def _id_if_short(state: SearchState, trial: TrialRecord) -> int | None:
+    return trial.id if trial.extendable and len(trial.epochs) < state.limits.num_epochs else None

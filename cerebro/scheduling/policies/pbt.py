@@ -5,6 +5,7 @@ import random
 
 from cerebro.events import Point
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
+from cerebro.scheduling.policies.population import Ids, Population
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -31,39 +32,28 @@ class PBT(Policy):
 
     def propose(self, state: SearchState) -> Proposal | None:
         last = state.limits.num_epochs
-        if sum(trial.origin is None for trial in state.searched) < state.limits.num_models:
+        if len(state.sorted_by(_id_if_founder)) < state.limits.num_models:
             point = self._space.random_point(state.settings.seed, len(state.searched))
             return Create(point, min(self._interval, last))
-        waiting = [t for t in state.trials if t.extendable and len(t.epochs) < last]
-        if not waiting:
+        trial = state.sorted_by(_epochs_if_waiting).first
+        if trial is None:
             return None
-        trial = min(waiting, key=lambda trial: len(trial.epochs))
-        rng = random.Random(derive_seed(state.settings.seed, "pbt", len(state.trials)))
-        donors = self._donors(state, trial) if trial.stage == "paused" else []
-        if not donors:
+        donors = self._donors(state, trial) if trial.stage == "paused" else ()
+        if not len(donors):
             return Extend(trial.id, min(len(trial.epochs) + self._interval, last))
-        donor = rng.choice(donors)
+        rng = random.Random(derive_seed(state.settings.seed, "pbt", len(state.trials)))
+        donor = state.trials[donors[rng.choice(range(len(donors)))]]
         epochs = min(len(donor.epochs) + self._interval, last)
         return Create(self._perturbed(donor.point, rng), epochs, donor.id, replaces=trial.id)
 
-    def _donors(self, state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
+    def _donors(self, state: SearchState, trial: TrialRecord) -> Ids:
         """The strong trials that can replace `trial`; none unless it is weak."""
-        population = [
-            t
-            for t in state.trials
-            if t.epochs and not (t.error or t.manual or t.reason == "replaced")
-        ]
-
-        def beats(one: TrialRecord, other: TrialRecord) -> bool:
-            epoch = min(len(one.epochs), len(other.epochs)) - 1
-            return state.cost(one.epochs[epoch].score) < state.cost(other.epochs[epoch].score)
-
+        population = state.indexes.get(Population, state)
         share = max(1, math.floor(len(population) * self._quantile))
-        better = [other for other in population if beats(other, trial)]
+        better = population.better_than(trial)
         if len(better) < len(population) - share:
-            return []
-        able = [t for t in better if t.inherited < len(t.epochs) < state.limits.num_epochs]
-        return sorted(able, key=lambda t: sum(beats(other, t) for other in better))[:share]
+            return better[:0]
+        return population.donors_among(better)[:share]
 
     def _perturbed(self, point: Point, rng: random.Random) -> Point:
         """A child's point: each of its parent's values is moved a step, or drawn again.
@@ -86,3 +76,12 @@ class PBT(Policy):
             return moved
 
         return self._space.point(pick)
+
+
+def _id_if_founder(state: SearchState, trial: TrialRecord) -> int | None:
+    return None if trial.added or trial.origin else trial.id
+
+
+def _epochs_if_waiting(state: SearchState, trial: TrialRecord) -> int | None:
+    epochs = len(trial.epochs)
+    return epochs if trial.extendable and epochs < state.limits.num_epochs else None

@@ -4,17 +4,26 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from cerebro.events import Given, Point
+from cerebro.scheduling.indexes import Index
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.tree import Space
 
+MAX_RESULTS = 250
+"""The most results that one draw learns from, since its cost is in proportion to them."""
+
+BEST_RESULTS = 25
+"""How many results Optuna takes as good, of `MAX_RESULTS` or any greater number."""
+
 
 class TPESampler:
-    """Tells a new study all that is known, then asks it for one trial.
+    """Shows a new study what is known, then asks it for one trial.
 
     The journal is thus the sampler's only memory. Optuna sees each range as the unit interval,
     so a dimension keeps the scale and steps that it has under every other searcher.
@@ -25,64 +34,118 @@ class TPESampler:
 
     def __call__(self, state: SearchState) -> Point:
         seed, number = state.settings.seed, len(state.searched)
-        enough = min(10, max(3, state.limits.num_models // 4))
-        costs = _costs(state, enough)
-        if not costs:
+        epochs = _epochs_to_compare(state, enough=min(10, max(3, state.limits.num_models // 4)))
+        if epochs is None:
             return self._space.random_point(seed, number)
         with _quiet_optuna() as optuna:
-            study = optuna.create_study(
+            from cerebro.scheduling.policies.optuna_storage import StorageWithHistory
+
+            history = state.indexes.get(_History, state, self._space, epochs)
+            asked = optuna.create_study(
+                storage=StorageWithHistory(history.of(_chosen(state, epochs))),
                 sampler=optuna.samplers.TPESampler(
                     n_startup_trials=0, constant_liar=True, seed=derive_seed(seed, "tpe", number)
-                )
-            )
-            shapes = {
-                path: optuna.distributions.CategoricalDistribution(range(len(dimension.options)))
-                if isinstance(dimension, Choice)
-                else optuna.distributions.FloatDistribution(0.0, 1.0)
-                for path, dimension in self._space.dimensions.items()
-            }
-            for trial in state.trials:
-                if any(isinstance(value, Given) for value in trial.point.values()):
-                    continue
-                if trial.id in costs or trial.active:  # TPE steers away from unfinished trials
-                    study.enqueue_trial(self._units(trial.point))
-                    told = study.ask({path: shapes[path] for path in trial.point})
-                    if trial.id in costs:
-                        study.tell(told, costs[trial.id])
-            asked = study.ask()
+                ),
+            ).ask()
 
             def suggest(path: str, dimension: Choice | Range) -> float:
                 if isinstance(dimension, Choice):
-                    return int(asked.suggest_categorical(path, shapes[path].choices))
+                    return int(asked.suggest_categorical(path, history.shapes[path].choices))
                 return dimension.at(asked.suggest_float(path, 0.0, 1.0))
 
             return self._space.point(suggest)
 
-    def _units(self, point: Point) -> Point:
-        dimensions = self._space.dimensions
-        return {
-            path: dim.unit_of(value) if isinstance(dim := dimensions[path], Range) else value
-            for path, value in point.items()
+
+class _History(Index):
+    """The trials as Optuna's own, with their costs after `epochs`. Each is made when needed."""
+
+    def __init__(self, state: SearchState, space: Space, epochs: int) -> None:
+        from optuna import distributions
+
+        self.shapes: dict[str, Any] = {
+            path: distributions.CategoricalDistribution(range(len(dimension.options)))
+            if isinstance(dimension, Choice)
+            else distributions.FloatDistribution(0.0, 1.0)
+            for path, dimension in space.dimensions.items()
         }
+        self._state = state
+        self._dimensions = space.dimensions
+        self._epochs = epochs
+        self._made: dict[int, Any] = {}
+
+    def update(self, trial: TrialRecord) -> None:
+        self._made.pop(trial.id, None)
+
+    def of(self, ids: list[int]) -> list[Any]:
+        return [self._made.get(number) or self._add(self._state.trials[number]) for number in ids]
+
+    def _add(self, trial: TrialRecord) -> Any:
+        from optuna.trial import TrialState, create_trial
+
+        cost = _cost(self._state, self._epochs, trial)
+        made = self._made[trial.id] = create_trial(
+            state=TrialState.RUNNING if cost is None else TrialState.COMPLETE,
+            value=cost,
+            params={
+                path: dim.unit_of(at) if isinstance(dim := self._dimensions[path], Range) else at
+                for path, at in trial.point.items()
+            },
+            distributions={path: self.shapes[path] for path in trial.point},
+        )
+        made.number = trial.id + 1  # 0 is the one that is asked for
+        return made
 
 
-def _costs(state: SearchState, enough: int) -> dict[int, float]:
-    """Costs at the greatest number of epochs that `enough` trials have a result for.
+def _epochs_to_compare(state: SearchState, enough: int) -> int | None:
+    """The greatest of the trials' targets for which `enough` trials have a finite cost."""
+    by_target = state.sorted_by(_target)
+    left = len(by_target)
+    while left:
+        epochs = by_target[left - 1].target
+        if state.sorted_by(_cost, epochs).count_below(math.inf) >= enough:
+            return epochs
+        left = by_target.count_below(epochs)
+    return None
+
+
+def _chosen(state: SearchState, epochs: int) -> list[int]:
+    """The ids of the trials that a draw goes by, in order.
+
+    Of too many results it takes the best and the latest, as Optuna gives old ones little weight.
+    Unfinished trials are among them too, since TPE steers away from those.
+    """
+    results = state.sorted_by(_id_if_result, epochs)
+    best = islice(filter(_is_in_space, state.sorted_by(_cost, epochs)), BEST_RESULTS)
+    chosen = {trial.id for trial in best}
+    for trial in reversed(results):
+        if len(chosen) >= MAX_RESULTS:
+            break
+        chosen.add(trial.id)
+    return sorted(chosen.union(t.id for t in state.active.values() if _is_in_space(t)))
+
+
+def _target(state: SearchState, trial: TrialRecord) -> int:
+    return trial.target
+
+
+def _cost(state: SearchState, epochs: int, trial: TrialRecord) -> float | None:
+    """A trial's cost after `epochs`, if it has one.
 
     Scores after unequal training are not compared, unless the shorter trial is completed.
     """
-    for epochs in sorted({trial.target for trial in state.trials}, reverse=True):
-        costs = {}
-        for trial in state.trials:
-            if trial.status == "failed":
-                costs[trial.id] = math.inf
-            elif trial.status == "completed" and len(trial.epochs) <= epochs:
-                costs[trial.id] = state.cost(trial.score)
-            elif len(trial.epochs) >= epochs:
-                costs[trial.id] = state.cost(trial.epochs[epochs - 1].score)
-        if sum(cost < math.inf for cost in costs.values()) >= enough:
-            return costs
-    return {}
+    if trial.status == "failed":
+        return math.inf
+    if trial.status == "completed" and len(trial.epochs) <= epochs:
+        return state.cost(trial.score)
+    return state.cost(trial.epochs[epochs - 1].score) if len(trial.epochs) >= epochs else None
+
+
+def _id_if_result(state: SearchState, epochs: int, trial: TrialRecord) -> int | None:
+    return trial.id if _cost(state, epochs, trial) is not None and _is_in_space(trial) else None
+
+
+def _is_in_space(trial: TrialRecord) -> bool:
+    return not any(isinstance(value, Given) for value in trial.point.values())
 
 
 @contextmanager

@@ -1,0 +1,123 @@
+"""A PBT population, sorted at each epoch at which two of its members can be compared."""
+
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cerebro.scheduling.indexes import Index
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+
+Ids = NDArray[np.int64]
+
+
+class _Standing:
+    """The members that have finished some number of epochs, in order of their cost there."""
+
+    def __init__(self, costs: dict[int, float]) -> None:
+        self.cost_of = costs
+        self.ids = array("q", sorted(costs, key=costs.__getitem__))
+        self.costs = array("d", map(costs.__getitem__, self.ids))
+
+    def add(self, trial: int, cost: float) -> None:
+        place = bisect_left(self.costs, cost)
+        self.cost_of[trial] = cost
+        self.ids.insert(place, trial)
+        self.costs.insert(place, cost)
+
+    def discard(self, trial: int) -> None:
+        if trial in self.cost_of:
+            place = self.ids.index(trial, bisect_left(self.costs, self.cost_of.pop(trial)))
+            del self.ids[place], self.costs[place]
+
+    def ahead_of(self, trial: int) -> Ids:
+        return np.array(self.ids[: bisect_left(self.costs, self.cost_of[trial])])
+
+
+class Population(Index):
+    """The trials that PBT compares.
+
+    One beats another if it has the lower cost at the latest epoch that both have finished. That
+    is the last epoch of one of them, so there is a standing for each length that a member has.
+    """
+
+    def __init__(self, state: SearchState) -> None:
+        self._state = state
+        self._lengths = array("q")  # in epochs, by id; 0 for a trial that is not a member
+        self._can_donate = array("b")
+        self._by_length: dict[int, set[int]] = defaultdict(set)
+        self._standings: dict[int, _Standing] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._by_length.values()))
+
+    def update(self, trial: TrialRecord) -> None:
+        for column in (self._lengths, self._can_donate):
+            column.extend([0] * (trial.id + 1 - len(column)))
+        is_member = not (trial.error or trial.manual or trial.reason == "replaced")
+        before, length = self._lengths[trial.id], len(trial.epochs) if is_member else 0
+        self._lengths[trial.id] = length
+        self._can_donate[trial.id] = trial.inherited < length < self._state.limits.num_epochs
+        if before:
+            self._by_length[before].remove(trial.id)
+        if length:
+            self._by_length[length].add(trial.id)
+        if before and not self._by_length[before]:
+            del self._by_length[before]
+            self._standings.pop(before, None)
+        for epochs, standing in self._standings.items():
+            cost = self._cost(trial.id, epochs) if epochs <= length else None
+            if cost != standing.cost_of.get(trial.id):
+                standing.discard(trial.id)
+                if cost is not None:
+                    standing.add(trial.id, cost)
+
+    def better_than(self, member: TrialRecord) -> Ids:
+        """The members that beat this one."""
+        own = len(member.epochs)
+        found = [self._standing(own).ahead_of(member.id)]
+        for epochs in (epochs for epochs in self._by_length if epochs < own):
+            ahead = self._standing(epochs).ahead_of(member.id)
+            found.append(ahead[_viewed(self._lengths)[ahead] == epochs])
+        return np.concatenate(found)
+
+    def donors_among(self, members: Ids) -> Ids:
+        """Those that can have a child, in order of how many of `members` beat them, then of id."""
+        count = len(self._lengths)
+        lengths, defeats = np.zeros(count, "int64"), np.zeros(count, "int64")
+        lengths[members] = _viewed(self._lengths)[members]
+        for epochs in self._by_length:
+            standing = self._standing(epochs)
+            places = np.flatnonzero(lengths[_viewed(standing.ids)])
+            ids, costs = _viewed(standing.ids)[places], _viewed(standing.costs)[places]
+            ahead, end_here = _first_of_equals(costs), lengths[ids] == epochs
+            # One that goes further is compared here only with those that end here.
+            defeats[ids] += np.where(end_here, ahead, (end_here.cumsum() - end_here)[ahead])
+        able = members[_viewed(self._can_donate)[members] == 1]
+        return np.sort(defeats[able] * count + able) % count
+
+    def _standing(self, epochs: int) -> _Standing:
+        if epochs not in self._standings:
+            groups = (ids for length, ids in self._by_length.items() if length >= epochs)
+            costs = {trial: self._cost(trial, epochs) for ids in groups for trial in ids}
+            self._standings[epochs] = _Standing(costs)
+        return self._standings[epochs]
+
+    def _cost(self, trial: int, epochs: int) -> float:
+        return self._state.cost(self._state.trials[trial].epochs[epochs - 1].score)
+
+
+def _viewed(values: "array[Any]") -> NDArray[Any]:
+    """The array's own memory. It cannot grow or shrink until the view has been dropped."""
+    return np.frombuffer(values, values.typecode)
+
+
+def _first_of_equals(ordered: NDArray[Any]) -> Ids:
+    """For each of these sorted values, the place of the first that equals it."""
+    places = np.arange(len(ordered))
+    places[1:] *= ordered[1:] != ordered[:-1]
+    return np.maximum.accumulate(places)
