@@ -103,11 +103,11 @@ def warn_of_unused_bulk(layout: Layout) -> None:
 
 
 def _warn_of_likely_mistakes(layout: Layout, requirements: DataRequirements) -> None:
-    features, labels = column_names(requirements.features), column_names(requirements.labels)
+    features, labels = set(column_names(requirements.features)), column_names(requirements.labels)
     for name in dict(requirements.missing.by_column).keys() - {*layout.columns, *layout.unusable}:
         hint = suggestion(name, layout.columns)
         _log.warning('missing names "%s", which no trial uses.%s', name, hint)
-    if set(labels) & set(features) and set(features) - set(labels):  # not an autoencoder
+    if features & set(labels) and features - set(labels):  # not an autoencoder
         _log.warning(
             "%s is in both feature_columns and label_columns, so models are shown the answer.",
             listed(name for name in labels if name in features),

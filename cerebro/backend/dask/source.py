@@ -34,7 +34,8 @@ def source(
     Without a `cluster`, it runs wherever `frame.compute()` would.
     """
     chosen = chosen_columns([str(name) for name in frame.columns], column_request)
-    frame = frame[[name for name in frame.columns if str(name) in chosen]]
+    taken = set(chosen)
+    frame = frame[[name for name in frame.columns if str(name) in taken]]
     if cluster is None and isinstance(client := getattr(get_scheduler(), "__self__", 0), Client):
         cluster = Cluster(client, _START_TIMEOUT_S)
     check = partial(without_printed_arrays, columns_at_risk(column_request.deciding or chosen))

@@ -29,16 +29,13 @@ class SparkSource(source.Source):
 
     def __init__(self, store: OpenStore, frame: Any, column_request: source.ColumnRequest) -> None:
         self._store, names, everything = store, frame.columns, column_request.everything
-        required = [
-            *column_request.required,
-            *(name for name in column_request.optional if name in names),
-        ]
-        folded = Counter(name.lower() for name in names)
-        require_columns(required, names)
+        folded, requires = Counter(name.lower() for name in names), column_request.requires
+        optional = (name for name in column_request.optional if name in names)
+        require_columns([*column_request.required, *optional], names)
         self._fields = {
             f"c{number}": field
             for number, field in enumerate(frame.schema)
-            if field.name in required
+            if requires(field.name)
             or (everything and folded[field.name.lower()] == 1 and _storable(field.dataType))
         }
         for field in self._fields.values():
@@ -48,8 +45,9 @@ class SparkSource(source.Source):
                     "Parquet cannot hold. Cast it, or leave it out."
                 )
         numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
-        own = [c for c, field in self._fields.items() if field.name in column_request.deciding]
-        self._required = [c for c, field in self._fields.items() if field.name in required]
+        deciding = set(column_request.deciding)
+        own = [c for c, field in self._fields.items() if field.name in deciding]
+        self._required = [c for c, field in self._fields.items() if requires(field.name)]
         hashes = (
             self._hash(self._required).alias("required"),
             self._hash(own or self._fields).alias("own"),

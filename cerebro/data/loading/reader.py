@@ -77,7 +77,8 @@ class ArrowReader:
     def schema(self, file: str) -> pa.Schema:
         """A file's columns and Hive's keys. Encoded columns have the types that are stored."""
         own = self._footer(file).schema
-        keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in own.names]
+        stored = set(own.names)
+        keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in stored]
         return pa.schema([*own, *keys], own.metadata)
 
     def whole(self, file: str) -> Piece:
@@ -130,7 +131,8 @@ class ArrowReader:
     def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
         """The whole row group, as it is stored."""
         file, metadata, _ = self._footer(span.file)
-        chunks = _chunks(metadata.row_group(span.group), names)
+        group = metadata.row_group(span.group)
+        chunks = _chunks(group, names)
         small = sum(chunk.total_compressed_size for chunk in chunks) <= _FETCHED_WHOLE
         fetched = {start: self._bytes(file, start, n) for start, n in _ranges(chunks) if small}
 
@@ -144,15 +146,14 @@ class ArrowReader:
         options = {"metadata": metadata, "buffer_size": buffer, "pre_buffer": False}
         options |= {"page_checksum_verification": True} if HAS_PAGE_CHECKSUMS else {}
         parquet = pq.ParquetFile(Cursor(read, file.size), **options)
-        rows = min(most_rows, self._block_rows(span, names))
+        rows = min(most_rows, _rows_in_block(group, chunks))
         for batch in parquet.iter_batches(rows, [span.group], names, use_threads=False):
             yield pa.Table.from_batches([batch])
 
     def _block_rows(self, span: Span, names: list[str]) -> int:
         """How many rows of these columns take about `BLOCK_BYTES`."""
         group = self._footer(span.file).metadata.row_group(span.group)
-        size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in _chunks(group, names))
-        return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
+        return _rows_in_block(group, _chunks(group, names))
 
     def _completed(self, table: pa.Table, file: str, names: Sequence[str]) -> pa.Table:
         """The named columns: decoded, taken from the file's path, or else null."""
@@ -196,11 +197,25 @@ class ArrowReader:
         )
 
 
+def _rows_in_block(group: Any, chunks: list[Any]) -> int:
+    size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in chunks)
+    return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
+
+
 def _chunks(group: Any, names: list[str]) -> list[Any]:
     """The metadata of a row group's column chunks, for these columns and those inside them."""
     chunks = map(group.column, range(group.num_columns))
-    wanted, inside = set(names), tuple(f"{name}." for name in names)
-    return [c for c in chunks if c.path_in_schema in wanted or c.path_in_schema.startswith(inside)]
+    wanted = set(names)
+    return [c for c in chunks if _lies_in(c.path_in_schema, wanted)]
+
+
+def _lies_in(path: str, names: set[str]) -> bool:
+    """Whether a path such as "a.list.element" is one of these columns, or is inside one."""
+    while path not in names:
+        path, dot, _ = path.rpartition(".")
+        if not dot:
+            return False
+    return True
 
 
 def _ranges(chunks: list[Any]) -> list[tuple[int, int]]:

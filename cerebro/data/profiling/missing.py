@@ -2,8 +2,10 @@
 
 import math
 import numbers
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from cerebro.errors import ConfigError
@@ -19,7 +21,7 @@ class Missing:
     """A search's `missing` argument: a rule for all columns, or one for each named column."""
 
     default: Rule = "error"
-    by_column: tuple[tuple[str, Rule], ...] = ()
+    by_column: tuple[tuple[str, Rule], ...] = ()  # in order of name
 
     @classmethod
     def of(cls, given: Any) -> "Missing":
@@ -32,7 +34,8 @@ class Missing:
         return repr(dict(self.by_column) or self.default)
 
     def rule(self, column: str) -> Rule:
-        return dict(self.by_column).get(column, self.default)
+        place = bisect_left(self.by_column, column, key=itemgetter(0))
+        return dict(self.by_column[place : place + 1]).get(column, self.default)
 
 
 def _rule(given: Any, text: bool) -> Rule:

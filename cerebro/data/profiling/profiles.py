@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from cerebro.data.loading.reader import ArrowReader
+from cerebro.data.loading.stacking import stacked
 from cerebro.data.profiling.missing import Missing, Rule
 from cerebro.data.profiling.statistics import Gatherer
 from cerebro.data.sources.tables import no_such_column
@@ -22,7 +24,7 @@ from cerebro.data.tensors.decoding import (
     not_a_number,
 )
 from cerebro.errors import DataError
-from cerebro.layout import Column, Layout, Split
+from cerebro.layout import Column, Layout, Piece, Split
 from cerebro.storage.open_store import OpenStore
 
 MAX_CLASSES = 50_000
@@ -157,12 +159,17 @@ def profile_partition(
             tally = tallies.setdefault(name, Tally(name, set(), Gatherer() if statistics else None))
             if count > 1:
                 tally.problem = f'The table has several columns named "{name}". Rename all but one.'
-        for span in reader.spans(piece):
-            usable = [name for name in names if not tallies[name].problem]
-            for table in reader.read(span, usable) if usable else ():
-                for name in usable:
-                    tallies[name].add(table[name])
+        for table in stacked(_usable_blocks(reader, piece, [tallies[name] for name in names])):
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                tallies[name].add(column)
     return tallies
+
+
+def _usable_blocks(reader: ArrowReader, piece: Piece, tallies: list[Tally]) -> Iterator[pa.Table]:
+    """The piece's rows. A column is read no further once its tally has a problem."""
+    for span in reader.spans(piece):
+        if usable := [tally.name for tally in tallies if not tally.problem]:
+            yield from reader.read(span, usable)
 
 
 def conclude(layout: Layout, profiles: Iterable[dict[str, Tally]], missing: Missing) -> Layout:

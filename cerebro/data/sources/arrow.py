@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from cerebro.data.loading.stacking import joined, rows_of, stacks
 from cerebro.data.prepare.buckets import POSITION, Buckets, count_flags, flags_of, write_buckets
 from cerebro.data.prepare.shuffling import shuffled_positions
 from cerebro.data.prepare.spill import Spill
@@ -17,7 +18,7 @@ from cerebro.data.prepare.writing import gathered
 from cerebro.data.sources import source
 from cerebro.data.sources.hashing import column_hashes
 from cerebro.data.sources.opening import Measures, measure, open_rows
-from cerebro.data.tensors.decoding import decode, plain
+from cerebro.data.tensors.decoding import decode, plain, plain_numbers
 from cerebro.errors import DataError
 from cerebro.layout import FileVersion
 from cerebro.seeds import derive_seed
@@ -49,9 +50,10 @@ class ArrowSource(source.Source):
         whole, count = hashlib.sha256(), 0
         own: dict[str, Any] = defaultdict(hashlib.sha256)
         kinds: dict[str, set[str]] = defaultdict(set)
-        for table in self._rows.tables():
+        for stack in stacks(self._rows.tables()):
+            table = joined(stack)
             count += len(table)
-            _add_to_digest(whole, table)
+            _add_to_digest(whole, stack)
             for name in filter(self._request.requires, table.column_names):
                 own[name].update(column_hashes(table[name]).tobytes())
                 kinds[name].add(_kind(table[name].type))
@@ -108,9 +110,9 @@ class ArrowSource(source.Source):
                 if seen[side] > count:
                     raise source.table_changed()
                 positions[marked == side] = first + shuffled_positions(numbers, count, seed)
-            yield (
-                table.select(schema.names).cast(schema).append_column(POSITION, pa.array(positions))
-            )
+            if not table.schema.equals(schema, check_metadata=True):
+                table = table.select(schema.names).cast(schema)
+            yield table.append_column(POSITION, pa.array(positions))
         if sum(seen.values()) != rows:
             raise source.table_changed()
 
@@ -120,18 +122,27 @@ class ArrowSource(source.Source):
             yield from self._rows.tables()
             return
         whole = hashlib.sha256()
-        for table in self._rows.tables():
-            _add_to_digest(whole, table)
-            yield table
+        for stack in stacks(self._rows.tables()):
+            _add_to_digest(whole, stack)
+            yield from stack
         if whole.hexdigest()[:16] != self.digests.whole:
             raise source.table_changed()
 
 
-def _add_to_digest(digest: Any, table: pa.Table) -> None:
-    for name in table.column_names:
-        digest.update(name.encode())
-        for part in _content(name, table[name]):
-            digest.update(part)
+def _add_to_digest(digest: Any, stack: list[pa.Table]) -> None:
+    """Adds each column of each block in turn. Plain numbers are converted once for all blocks."""
+    table = joined(stack)
+    names, numbers = table.column_names, list(map(plain_numbers, table.columns))
+    kinds = [None if values is None else values.dtype.name.encode() for values in numbers]
+    for block, rows in zip(stack, rows_of(stack), strict=True):
+        none_bad = bytes(len(block))
+        for name, values, kind in zip(names, numbers, kinds, strict=True):
+            digest.update(name.encode())
+            if values is not None and kind:
+                digest.update(values[rows].tobytes() + kind + none_bad)  # as `_content` would give
+                continue
+            for part in _content(name, block[name]):
+                digest.update(part)
 
 
 def _kind(arrow_type: pa.DataType) -> str:

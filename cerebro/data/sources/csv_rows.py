@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from itertools import chain, islice
 
 import pyarrow as pa
 
 from cerebro.checks import listed
 from cerebro.data.loading import hive
+from cerebro.data.loading.stacking import joined, rows_of, stacked, stacks
 from cerebro.data.prepare.spill import Spill
 from cerebro.data.sources import csv_values
 from cerebro.data.sources.csv_dialect import Dialect, sniff
@@ -15,6 +17,7 @@ from cerebro.data.sources.csv_header import aliases_among, names_of
 from cerebro.data.sources.csv_values import Form, Forms, is_number
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import chosen_columns
+from cerebro.data.tensors.decoding import plain
 from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore
 
@@ -27,7 +30,13 @@ Record = tuple[int, list[str]]
 class CSVRows:
     """The `Rows` of CSV files.
 
-    The files are parsed once, into a scratch file, since any row may decide a column's type.
+    The files are parsed once, into a scratch file, since any row may decide a column's type. Then
+    they are converted once, into another.
+
+    Attributes:
+        dropped_bytes: The size of the validity bitmaps of converted columns that have no null,
+            which a scratch file drops. They count towards the table's size, since that decides
+            the prepared files' row groups, and those must be the same in every release.
     """
 
     def __init__(
@@ -42,24 +51,42 @@ class CSVRows:
         self._spill = Spill(store.scratch_file())
         self._forms: dict[str, Forms] = {}
         self._commas_separate = True
+        self.dropped_bytes = 0
         try:
-            for file in files:
-                dialect = sniff(store.open(f"{folder}/{file}"), request.required + request.optional)
-                self._parse(dialect, hive.keys_in(file))
-            self._chosen = {n: None if n in text else self._form(n) for n in self._forms}
+            with closing(Spill(store.scratch_file())) as texts:
+                for file in files:
+                    wanted = request.required + request.optional
+                    dialect = sniff(store.open(f"{folder}/{file}"), wanted)
+                    for block in self._parsed(dialect, hive.keys_in(file)):
+                        texts.add(0, block)
+                self._convert(texts, set(text))
         except BaseException:
             self.close()
             raise
 
     def tables(self) -> Iterator[pa.Table]:
-        for table in self._spill.tables(0):
-            forms = self._chosen.items()
-            yield pa.table({name: csv_values.converted(table[name], form) for name, form in forms})
+        return self._spill.tables(0)
 
     def close(self) -> None:
         self._spill.close()
 
-    def _parse(self, dialect: Dialect, keys: dict[str, str | None]) -> None:
+    def _convert(self, texts: Spill, stay_text: set[str]) -> None:
+        """Finds each column's form, and keeps the blocks in their types."""
+        for table in stacked(texts.tables(0)):
+            for name, forms in self._forms.items():
+                forms.narrow(plain(table[name]))
+        votes = {forms.vote for forms in self._forms.values() if forms.vote}
+        chosen = {n: None if n in stay_text else self._form(n, votes) for n in self._forms}
+        for stack in stacks(texts.tables(0)):
+            table = joined(stack)
+            typed = pa.table({n: csv_values.converted(plain(table[n]), chosen[n]) for n in chosen})
+            for rows in rows_of(stack):  # the table's digest depends on where it is cut
+                self._spill.add(0, block := typed[rows])
+                full = sum(not block[name].null_count for name, form in chosen.items() if form)
+                self.dropped_bytes += full * -(-len(block) // 8)
+
+    def _parsed(self, dialect: Dialect, keys: dict[str, str | None]) -> Iterator[pa.Table]:
+        """One file's rows as blocks of text: at least one, though it may be empty."""
         records, path = dialect.records(empty=True), dialect.file.path
         _, header = next(records)
         records = (record for record in records if len(header) == 1 or record[1] != [""])
@@ -78,30 +105,28 @@ class CSVRows:
             chosen = [name for name in chosen if name not in odd]
             self._forms = {name: forms for name, forms in self._forms.items() if name not in odd}
         self._commas_separate &= dialect.separator == "," and len(header) > 1
-        forms = {name: self._forms.setdefault(name, Forms()) for name in chosen}
+        self._forms = self._forms or {name: Forms() for name in chosen}
         first = True
         while (chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names))))) or first:
             cells = dict(zip(names, zip(*chunk, strict=True), strict=False))
             cells |= {key: (value or "",) * len(chunk) for key, value in keys.items()}
             cells |= {alias: cells.get(name, ()) for alias, name in aliases.items()}
-            columns = {name: csv_values.cleaned(list(cells.get(name, ()))) for name in chosen}
-            for name, column in columns.items():
-                forms[name].narrow(column)
-            self._spill.add(0, pa.table(columns))
+            flat = csv_values.cleaned(list(chain.from_iterable(cells.get(n, ()) for n in chosen)))
+            height = len(chunk)
+            yield pa.table({name: flat.slice(n * height, height) for n, name in enumerate(chosen)})
             first = False
 
-    def _form(self, name: str) -> Form | None:
-        """How to read a column, going by the other columns if it is ambiguous; None for text."""
+    def _form(self, name: str, votes: set[Form]) -> Form | None:
+        """How to read a column, by the others' `votes` if it is ambiguous; None for text."""
         forms = self._forms[name]
         if forms.coded and not self._request.requires(name):
             return None
         if not forms.is_ambiguous:
             return forms.possible[0] if forms.possible and forms.seen else None
-        votes = {vote for other in self._forms.values() if (vote := other.vote)}
         if not votes and "." in (forms.marked or "") and self._commas_separate:
             return "point"
         if len(votes) == 1:
-            return votes.pop()
+            return next(iter(votes))
         if not self._request.requires(name):
             return None
         raise DataError(

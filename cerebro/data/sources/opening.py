@@ -115,7 +115,7 @@ class Measures(NamedTuple):
 
 
 def measure(rows: Rows, request: ColumnRequest) -> Measures:
-    count, size, schemas = 0, 1, {}
+    count, size, schemas = 0, 1 + (rows.dropped_bytes if isinstance(rows, CSVRows) else 0), {}
     for table in rows.tables():
         count, size = count + len(table), size + table.nbytes
         schemas[tuple(table.schema.types)] = table.schema
@@ -177,9 +177,8 @@ class _Parquet:
             f.name for s in schemas for f in s if request.spares(f.name) and not is_storable(f.type)
         }
         self._names = [name for name in chosen_columns(names, request) if name not in unfit]
-        self._empty = pa.schema(
-            next(s.field(name) for s in schemas if name in s.names) for name in self._names
-        ).empty_table()
+        fields = {field.name: field for schema in reversed(schemas) for field in schema}
+        self._schema = pa.schema(fields[name] for name in self._names)
 
     def tables(self) -> Iterator[pa.Table]:
         reader = self._reader
@@ -188,7 +187,7 @@ class _Parquet:
             for span in spans:
                 yield from reader.read(span, self._names)
         if not spans:
-            yield self._empty
+            yield self._schema.empty_table()
 
     def close(self) -> None:
         pass

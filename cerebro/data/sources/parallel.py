@@ -171,7 +171,8 @@ def _measures(table: pa.Table, _: None) -> Measures:
 def _with_hashes(schema: pa.Schema, request: source.ColumnRequest, table: pa.Table) -> pa.Table:
     table = table.select(schema.names).cast(schema) if len(table) else schema.empty_table()
     hashes = {name: column_hashes(table[name]) for name in sorted(schema.names)}
-    own = [each for name, each in hashes.items() if name in request.deciding] or hashes.values()
+    deciding = set(request.deciding)
+    own = [each for name, each in hashes.items() if name in deciding] or hashes.values()
     required = [each for name, each in hashes.items() if request.requires(name)]
     table = table.append_column(_REQUIRED, pa.array(combined(len(table), required)))
     table = table.append_column(_OWN, pa.array(combined(len(table), own)))

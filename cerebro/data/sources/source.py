@@ -38,11 +38,15 @@ class ColumnRequest:
     optional: tuple[str, ...] = ()
 
     def requires(self, name: str) -> bool:
-        return name in self.required or name in self.optional
+        return name in self._named
 
     def spares(self, name: str) -> bool:
         """Whether a column that cannot be prepared is left out, since a search may not need it."""
         return bool(self.deciding) and not self.requires(name)
+
+    @cached_property
+    def _named(self) -> frozenset[str]:
+        return frozenset(self.required + self.optional)
 
 
 class Digests(NamedTuple):

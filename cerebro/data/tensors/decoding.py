@@ -115,6 +115,15 @@ def decode(name: str, column: Any) -> Cells:
         raise DataError(f'Column "{name}" cannot be read: {error}.') from error
 
 
+def plain_numbers(column: pa.ChunkedArray) -> Array | None:
+    """The column's values, if each row is one finite number. It is far quicker than `decode`."""
+    kind = column.type
+    if column.null_count or not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        return None
+    values: Array = plain(column).to_numpy()
+    return values if values.dtype.kind != "f" or np.isfinite(values).all() else None
+
+
 def missing_error(name: str, missing: int, rows: int, advice: str = "Pass") -> DataError:
     return DataError(
         f'Column "{name}" has a null, NaN or infinite value in {missing:,} of {rows:,} rows. '

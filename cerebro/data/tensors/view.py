@@ -19,12 +19,14 @@ from cerebro.data.tensors.decoding import (
     flat_rows,
     missing_error,
     not_a_number,
+    plain_numbers,
 )
 from cerebro.data.tensors.wiring import Wire, fitted_shape, holds
 from cerebro.errors import DataError
 from cerebro.layout import Column, column_names
 
 _ROW = "cerebro_row_"
+_FLOATS = ("float16", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class View:
         """The columns that the filter reads. Arrow does not say, so each is left out in turn."""
         if self.row_filter is None:
             return []
-        names = [name for name in schema.names if name in str(self.row_filter)]
+        text = str(self.row_filter)
+        names = [name for name in schema.names if name in text]
         empty = pa.schema([schema.field(name) for name in names]).empty_table()
         if error := self._filter_error(empty):
             unknown = error.partition("FieldRef.Name(")[2].partition(") in")[0]
@@ -101,19 +104,44 @@ class View:
             numbered = table.select(filter_names).append_column(_ROW, pa.array(kept))
             kept = np.sort(numbered.filter(self.row_filter)[_ROW].to_numpy())
             table = table.select(self.names).take(kept)
-        cells = {name: decode(name, table[name]) for name in self.names}
+        ready = [self._side_by_side(wire, table) for wire in self.wires]
+        pairs = list(zip(self.wires, ready, strict=True))
+        names = column_names(*(wire.columns for wire, array in pairs if array is None))
+        cells = {name: decode(name, table[name]) for name in names}
         dropped = np.zeros(len(table), bool)
-        for name in self.names:
+        for name in names:
             dropped |= cells[name].missing & self.columns[name].drop
         if dropped.any():
-            kept, table = kept[~dropped], table.select(self.names).filter(pa.array(~dropped))
-            cells = {name: decode(name, table[name]) for name in self.names}
+            kept, table = kept[~dropped], table.select(names).filter(pa.array(~dropped))
+            cells = {name: decode(name, table[name]) for name in names}
+            pairs = [(wire, None if array is None else array[~dropped]) for wire, array in pairs]
         for name, each in cells.items():
             if self.columns[name].fill is None and each.missing.any():
                 raise missing_error(
                     name, int(each.missing.sum()), each.rows, "Fill or remove them here, or pass"
                 )
-        return [self._assemble(wire, cells, len(kept)) for wire in self.wires], kept
+        return [self._assemble(w, cells, len(kept)) if a is None else a for w, a in pairs], kept
+
+    def _side_by_side(self, wire: Wire, table: pa.Table) -> Array | None:
+        """A wire of many columns, if they hold plain numbers that it can take as they are.
+
+        This spares a wide table the steps that `_assemble` takes for each column. Anything
+        unusual is left to that, which fills or drops it, or names the column at fault.
+        """
+        if len(wire.columns) < 2 or wire.dtype not in _FLOATS or wire.bounds or wire.classes:
+            return None
+        if wire.one_hot or wire.lengths:
+            return None
+        by_column = np.empty((len(wire.columns), len(table)), wire.dtype)
+        with np.errstate(over="ignore"):
+            for row, name in zip(by_column, wire.columns, strict=True):
+                column, values = self.columns[name], plain_numbers(table[name])
+                if values is None or column.shape or column.is_text:
+                    return None
+                row[:] = values
+        if not (np.abs(by_column) < np.finfo(wire.dtype).max).all():
+            return None
+        return np.ascontiguousarray(by_column.T).reshape(len(table), *wire.shape)
 
     def _assemble(self, wire: Wire, cells: dict[str, Cells], rows: int) -> Array:
         dtype = object if wire.dtype == "string" else wire.dtype

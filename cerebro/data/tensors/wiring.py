@@ -63,8 +63,8 @@ def route(
     side: Literal["input", "output"],
 ) -> list[tuple[str, ...]]:
     """The columns of each port: as spelled out, else by name, else all in one, else by position."""
-    given = list(selection)
-    matches = [next((n for n in (p.name, *p.aliases) if n in given), None) for p in ports]
+    given, known = list(selection), set(selection)
+    matches = [next((n for n in (p.name, *p.aliases) if n in known), None) for p in ports]
     by_name = [name for name in matches if name is not None]
     if len(set(by_name)) == len(ports) == len(given):
         return [selection[n] if isinstance(selection, dict) else (n,) for n in by_name]
