@@ -90,14 +90,16 @@ def sniff(file: StoredFile, wanted: Collection[str]) -> Dialect:
         raise DataError(f"{file.path} has no rows, so the table is empty.")
     folded = set(map(fold, wanted))
 
-    def named(cells: list[str]) -> int:
-        return len(folded.intersection(map(fold, cells)))
+    named = {  # for each row, how many of the wanted names it has
+        separator: [len(folded.intersection(map(fold, cells))) for _, cells in sample]
+        for separator, sample in samples.items()
+    }
 
     def merit(separator: str) -> tuple[int, int]:
         rows = [cells for _, cells in samples[separator]]
         width = _usual_width(rows)
         fitting = sum(len(cells) > 1 and width - 1 <= len(cells) <= width for cells in rows)
-        return max(map(named, rows), default=0), fitting
+        return max(named[separator], default=0), fitting
 
     separator = max(_SEPARATORS, key=merit)
     if merit(separator)[1] == merit(",")[1] == 0:
@@ -107,9 +109,8 @@ def sniff(file: StoredFile, wanted: Collection[str]) -> Dialect:
     full = (
         row for row in sample if 2 * sum(map(bool, row[1])) > width or _is_indexed(row[1], width)
     )
-    line, header = max(sample, key=lambda row: named(row[1]))
-    if not named(header):
-        line, header = next(full, sample[0])
+    most = max(named[separator])
+    line, _ = sample[named[separator].index(most)] if most else next(full, sample[0])
     dialect = replace(dialect, separator=separator, skipped=line - 1)
     return replace(dialect, quoted=not _quotes_are_text(dialect))
 
