@@ -93,7 +93,10 @@ def simulation_of(method, trials, journal=None, epochs=4):
 
 
 def decide(method, trials):
-    return timed(simulation_of(method, trials).run)
+    def forget(simulation):  # a driver keeps neither
+        del simulation.journal[:], simulation.hops[:]
+
+    return timed(partial(simulation_of(method, trials).run, forget))
 
 
 def ended(trials):
@@ -127,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["columns", "trials"])
     parser.add_argument("--size", type=int, default=200, help="the smaller count")
-    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=500)
     arguments = parser.parse_args()
     size, rows = arguments.size, arguments.rows
     if arguments.only != "trials":

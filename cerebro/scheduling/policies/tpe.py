@@ -15,11 +15,11 @@ from cerebro.seeds import derive_seed
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.tree import Space
 
-MAX_RESULTS = 250
+MAX_RESULTS = 200
 """The most results that one draw learns from, since its cost is in proportion to them."""
 
-BEST_RESULTS = 25
-"""How many results Optuna takes as good, of `MAX_RESULTS` or any greater number."""
+BEST_RESULTS = 20
+"""How many results Optuna takes as good, of `MAX_RESULTS`."""
 
 
 class TPESampler:
