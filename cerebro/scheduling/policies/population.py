@@ -98,7 +98,7 @@ class Population(Index):
             # One that goes further is compared here only with those that end here.
             defeats[ids] += np.where(end_here, ahead, (end_here.cumsum() - end_here)[ahead])
         able = members[_viewed(self._can_donate)[members] == 1]
-        return np.sort(defeats[able] * count + able) % count
+        return np.asarray(np.sort(defeats[able] * count + able) % count)
 
     def _standing(self, epochs: int) -> _Standing:
         if epochs not in self._standings:
