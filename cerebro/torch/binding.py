@@ -16,7 +16,7 @@ from cerebro.layout import Column, Layout, column_names
 from cerebro.models.signature import Output, Signature, Task
 from cerebro.torch.batches import Batches, zeros
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.generators import Generators
+from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import call, named_outputs
 from cerebro.training.binding import Binding, output_of
 

@@ -34,14 +34,14 @@ class Torch(Framework):
 
     @contextmanager
     def contained(self) -> Iterator[None]:
-        from cerebro.torch.generators import Generators
+        from cerebro.torch.state.generators import Generators
 
         with Generators.current().in_use():
             yield
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
-        from cerebro.torch.generators import seed_all
+        from cerebro.torch.state.generators import seed_all
 
         seed_all(seed)
         yield
@@ -55,8 +55,8 @@ class Torch(Framework):
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
         from cerebro.torch.binding import bind
+        from cerebro.torch.state.weights import Weights
         from cerebro.torch.tensors import to_array
-        from cerebro.torch.weights import Weights
 
         weights = Weights(estimator)
         bind(estimator, layout)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.torch.generators import Generators
 from cerebro.torch.metrics import Metrics
-from cerebro.torch.optimization import Optimization
+from cerebro.torch.state.generators import Generators
+from cerebro.torch.state.optimization import Optimization
+from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import to_numbers
-from cerebro.torch.weights import Weights
 from cerebro.training.sidecar import Progress
 from cerebro.training.trial_model import Replica
 

@@ -18,9 +18,9 @@ from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import evaluate, has_lazy_weights, with_outputs
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.generators import Generators
+from cerebro.torch.state.generators import Generators
+from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import named_outputs, to_numbers
-from cerebro.torch.weights import Weights
 from cerebro.training.spec import build_again
 
 MODEL_FILE = "model.safetensors"

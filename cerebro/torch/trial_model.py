@@ -20,14 +20,14 @@ from cerebro.torch import stored
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.generators import Generators
-from cerebro.torch.hooks import Hooks
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import Objective
-from cerebro.torch.optimization import Optimization
 from cerebro.torch.replica import TorchReplica
+from cerebro.torch.state.generators import Generators
+from cerebro.torch.state.hooks import Hooks
+from cerebro.torch.state.optimization import Optimization
+from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import device
-from cerebro.torch.weights import Weights
 from cerebro.training.hops import reported_name
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel

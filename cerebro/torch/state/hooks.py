@@ -9,7 +9,7 @@ import torch
 
 from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.weights import Weights
+from cerebro.torch.state.weights import Weights
 from cerebro.training.shared_objects import SharedObjects, contents
 
 _PARTS = ("model", "optimizer", "lr_scheduler")

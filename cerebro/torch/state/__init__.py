@@ -1,0 +1,1 @@
+"""The parts of a PyTorch trial's state, each of which can be given and taken."""
