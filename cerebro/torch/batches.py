@@ -1,5 +1,6 @@
 """From an array for each wire to what a model and its loss take."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,21 +19,29 @@ class Batches:
     def __init__(self, signature: Signature, collate_fn: Callable[[Any], Any] | None) -> None:
         self._signature = signature
         self._collate_fn = collate_fn
+        self._one_at_a_time = threading.Lock()  # a fast tokenizer cannot serve two threads
 
     def __call__(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
+        inputs, labels, weights = on_device(self.on_host(arrays))
+        return inputs, labels, weights
+
+    def on_host(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
         signature = self._signature
+        if self._collate_fn is not None:  # it may write to its columns, and be called again
+            arrays = [each.copy() for each in arrays]
         values = [a if a.dtype == object else torch.from_numpy(a) for a in arrays]
         weights = None if signature.weights is None else values[signature.weights]
         if self._collate_fn is None:
             batch = fill(signature.inputs, values), fill(signature.labels, values)
         else:
             wires = {**signature.inputs, **(signature.labels or {})}
-            batch = self._collate_fn({k: _column(v) for k, v in fill(wires, values).items()})
+            with self._one_at_a_time:
+                batch = self._collate_fn({k: _column(v) for k, v in fill(wires, values).items()})
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise ConfigError(
                     f"collate_fn must return (inputs, labels); got {type(batch).__name__}."
                 )
-        return on_device(batch[0]), on_device(batch[1]), on_device(weights)
+        return batch[0], batch[1], weights
 
     def inputs(self, arrays: list[Array]) -> Any:
         """From the input wires alone. A `collate_fn` gets zeros for the labels."""

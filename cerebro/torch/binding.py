@@ -29,10 +29,28 @@ _TASKS: dict[str, tuple[Task, bool]] = {  # by the name of torch's loss, with `f
         ("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"), ("elementwise", False)
     ),
 }
+_TERMS = {  # in the errors that both frameworks share: Keras's words, and PyTorch's
+    '"sparse_categorical_crossentropy"': "nn.CrossEntropyLoss()",
+    'For one-hot labels, use "categorical_crossentropy"': "One-hot labels need the output's shape",
+    "a sparse cross-entropy": "a cross-entropy",
+    "a categorical cross-entropy": "a cross-entropy",
+    "Give keras.Input another dtype, or convert": "Rescale",
+}
 
 
 def bind(estimator: Estimator, layout: Layout) -> Signature:
     """The signature. Under a `collate_fn` it lacks outputs, until `with_outputs` has seen some."""
+    try:
+        return _bound(estimator, layout)
+    except DataError as error:
+        message = str(error)
+        for theirs, ours in _TERMS.items():
+            message = message.replace(theirs, ours)
+        error.args = (message,)
+        raise
+
+
+def _bound(estimator: Estimator, layout: Layout) -> Signature:
     features = estimator.feature_columns or layout.features
     labels = layout.labels if estimator.label_columns is None else estimator.label_columns
     names = column_names(features, labels)
@@ -132,6 +150,8 @@ def _probed(estimator: Estimator, draft: Signature) -> list[Port]:
     try:
         with nullcontext() if lazy else Generators.current().in_use():
             return _ports(evaluate(estimator.model, Batches(draft, None).inputs(rows)))
+    except torch.cuda.OutOfMemoryError:
+        raise
     except Exception as error:
         if estimator.step_fn and not lazy:  # it may call the model in a way of its own
             return []

@@ -15,6 +15,8 @@ from cerebro.training.framework import Environment, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 
+_TOO_LARGE = "The model itself does not fit. Use a smaller one, or weights in bfloat16."
+
 
 class Torch(Framework):
     """PyTorch, on a CPU or one CUDA device."""
@@ -41,17 +43,21 @@ class Torch(Framework):
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
+        from cerebro.torch.memory import freeing_on_overflow
         from cerebro.torch.state.generators import seed_all
 
         seed_all(seed)
-        yield
+        with freeing_on_overflow(_TOO_LARGE):
+            yield
 
     def trial_model(
         self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing
     ) -> TrialModel:
+        from cerebro.torch.memory import freeing_on_overflow
         from cerebro.torch.trial_model import TorchTrialModel
 
-        return TorchTrialModel(estimator, layout, num_epochs)
+        with freeing_on_overflow(_TOO_LARGE):
+            return TorchTrialModel(estimator, layout, num_epochs)
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
         from cerebro.torch.binding import bind

@@ -1,7 +1,8 @@
 """A pass's metrics, whose state adds up over partitions and workers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,20 +64,42 @@ class Metrics:
         for metric in self.objects.values():
             metric.reset()
 
-    def update(self, outputs: Any, labels: Any) -> None:
-        if not self.objects:
-            return
-        if outputs is None:
+    def check(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
+        """The outputs and labels as the metrics take them. Refuses what they cannot judge."""
+        if self.objects and outputs is None:
             raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
         if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
             outputs, labels = self._comparable(outputs.detach().float(), labels)
+        own = any(isinstance(metric, Accuracy) for metric in self.objects.values())
+        if own and not self._can_judge(outputs, labels):
+            raise ConfigError(
+                '"accuracy" needs one of torch\'s cross-entropy losses, or outputs of shape '
+                "(rows, classes) and a class number a row. Use a torchmetrics object."
+            )
+        return outputs, labels
+
+    def update(self, outputs: Any, labels: Any) -> None:
+        if self.objects:
+            outputs, labels = self.check(outputs, labels)
         for metric in {id(each): each for each in self.objects.values()}.values():
-            if isinstance(metric, Accuracy) and not self._can_judge(outputs, labels):
-                raise ConfigError(
-                    '"accuracy" needs one of torch\'s cross-entropy losses, or outputs of shape '
-                    "(rows, classes) and a class number a row. Use a torchmetrics object."
-                )
             metric.update(outputs, labels)
+
+    @contextmanager
+    def without_validation(self) -> Iterator[None]:
+        """Turns off torchmetrics' checks of each batch's values, which wait for the device.
+
+        That is safe under a cross-entropy loss, whose labels are known to be classes.
+        """
+        parts = [part for metric in self.objects.values() for part in _parts(metric)]
+        known = self._task in ("sparse", "binary")
+        checking = [part for part in parts if known and getattr(part, "validate_args", False)]
+        for part in checking:
+            part.validate_args = False
+        try:
+            yield
+        finally:
+            for part in checking:
+                part.validate_args = True
 
     def results(self) -> Logs:
         return {name: _plain(metric.compute()) for name, metric in self.objects.items()}

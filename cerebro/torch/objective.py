@@ -1,6 +1,9 @@
 """One batch's loss."""
 
 import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +97,17 @@ class Objective:
             squeezed = labels.squeeze().shape == outputs.squeeze().shape
             return labels.reshape(outputs.shape) if squeezed else labels
         return labels
+
+
+@contextmanager
+def no_broadcasting() -> Iterator[None]:
+    """Torch only warns when a loss pairs every output with every label, and learns nonsense."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using a target size", UserWarning)
+        try:
+            yield
+        except UserWarning as warning:
+            raise ConfigError(f"{warning} Give the labels the output's shape.") from warning
 
 
 def _class_weights(estimator: Estimator, signature: Signature) -> Any:

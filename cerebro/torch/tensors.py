@@ -1,6 +1,6 @@
 """Between tensors and arrays, and between the host and the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -32,15 +32,29 @@ def to_numbers(tensor: Any) -> Array:
     return to_array(tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor)
 
 
-def on_device(value: Any) -> Any:
+def pinned(batch: Any) -> Any:
+    """A batch in memory from which a GPU can copy while it computes."""
+    if device().type == "cpu":
+        return batch
+    return _mapped(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
+
+
+def on_device(batch: Any) -> Any:
     """A batch's tensors, however they nest. The copy does not wait for the device."""
+    if device().type == "cpu":
+        return _mapped(lambda tensor: tensor, batch)
+    return _mapped(lambda tensor: tensor.to(device(), non_blocking=True), pinned(batch))
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """Any mapping, such as a tokenizer's result, becomes a dict."""
     if isinstance(value, torch.Tensor):
-        if device().type == "cpu" or value.is_cuda:
-            return value
-        return value.pin_memory().to(device(), non_blocking=True)
+        return change(value)
     if isinstance(value, Mapping):
-        return {key: on_device(each) for key, each in value.items()}
-    return type(value)(map(on_device, value)) if type(value) in (list, tuple) else value
+        return {key: _mapped(change, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, each) for each in value)
+    return value
 
 
 def logits_of(outputs: Any) -> Any:

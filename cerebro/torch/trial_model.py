@@ -1,10 +1,10 @@
 """A PyTorch model as a `TrialModel`."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,22 +16,37 @@ from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
-from cerebro.torch import stored
+from cerebro.torch import dry_run, stored
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
-from cerebro.torch.objective import Objective
+from cerebro.torch.objective import Objective, no_broadcasting
+from cerebro.torch.prefetch import pays_to_prefetch, prefetched
 from cerebro.torch.replica import TorchReplica
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.hooks import Hooks
 from cerebro.torch.state.optimization import Optimization
 from cerebro.torch.state.weights import Weights
-from cerebro.torch.tensors import device
+from cerebro.torch.tensors import device, on_device
 from cerebro.training.hops import reported_name
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _within_memory(method: Method) -> Method:
+    """If the method runs out of GPU memory, the trial fails and gives back all that it had."""
+
+    @wraps(method)
+    def guarded(self: "TorchTrialModel", *arguments: Any, **options: Any) -> Any:
+        with freeing_on_overflow(self._how_to_fit, self._release):
+            return method(self, *arguments, **options)
+
+    return cast(Method, guarded)
 
 
 class TorchTrialModel(TrialModel):
@@ -53,6 +68,12 @@ class TorchTrialModel(TrialModel):
         self._hooks = Hooks(estimator, self._weights)
         self.has_callbacks = bool(self._hooks)
         self._layout, self._num_epochs, self._ranked_by = layout, num_epochs, "loss"
+        self._untried = False  # whether its dry run still awaits real rows
+        self._prefetches = pays_to_prefetch(estimator)
+        self._how_to_fit = (
+            f"Lower batch_size from {estimator.batch_size}, and raise accumulate_grad_batches to "
+            'keep the rows in a step. Or use precision="bf16", or a smaller model.'
+        )
 
     # Its state
 
@@ -76,8 +97,10 @@ class TorchTrialModel(TrialModel):
             "optimization": self._hooks.shared.dumps(self._optimization.outline()),
             "metrics": self._hooks.shared.dumps(self._metrics.objects),
             "hooks": self._hooks.pack(),
+            "untried": self._untried,
         }
 
+    @_within_memory
     def restore(self, extras: Extras, values: Values | None) -> None:
         loads = self._hooks.shared.loads
         self._generators.states = extras["generators"]
@@ -89,7 +112,9 @@ class TorchTrialModel(TrialModel):
         self._optimization.restore(loads(extras["optimization"]), arrays)
         self._metrics.objects = loads(extras["metrics"])
         self._hooks.unpack(extras["hooks"])
+        self._untried = extras.get("untried", False)
 
+    @_within_memory
     def inherit(self, extras: Extras, values: Values) -> None:
         """Takes a parent's weights and optimizer state, and what the parent's callbacks froze."""
         self._weights.set_flags(extras["flags"])
@@ -105,6 +130,12 @@ class TorchTrialModel(TrialModel):
                 "callbacks froze or thawed. Clone it without its weights."
             )
 
+    def _release(self) -> None:
+        """Empties its tensors, since a closure or a traceback may hold the model for longer."""
+        self._estimator.optimizer.state.clear()
+        for tensor in self._weights.tensors():
+            tensor.grad, tensor.data = None, tensor.new_empty(0)
+
     # Passes over the partitions
 
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
@@ -118,15 +149,21 @@ class TorchTrialModel(TrialModel):
         self.progress.tally = np.zeros(3)
         self._metrics.reset()
 
+    @_within_memory
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
         metric = visit.settings.metric
         self._ranked_by = reported_name(metric, list(self.metric_shapes()))
         self._optimization.check_direction(
             metric, visit.settings.mode or self.direction(self._ranked_by)
         )
+        if self._untried and visit.training and not pace:  # as when collate_fn decodes images
+            self._untried = False
+            if rows := visit.loader.sample(self.view, visit.hop.partition, dry_run.ROWS):
+                self._try([each.copy() for each in rows])
         if visit.training:
-            with self._generators.in_use(), torch.enable_grad(), _no_broadcasting():
-                self._run(visit, pace)
+            with self._generators.in_use(), torch.enable_grad(), no_broadcasting():
+                with self._naming_lone_rows():
+                    self._run(visit, pace)
                 if visit.hop.last or pace:
                     self._optimization.step()
         else:
@@ -135,13 +172,16 @@ class TorchTrialModel(TrialModel):
                 self._run(visit, None)
 
     def _run(self, visit: Visit, pace: Pace | None) -> None:
+        with ExitStack() as stack:
+            self._loop(visit, pace, stack)
+
+    def _loop(self, visit: Visit, pace: Pace | None, stack: ExitStack) -> None:
         """The losses are added on the device, so that no step waits for it."""
         training, progress = visit.training, self.progress
         augment = self._estimator.augment_fn if training else None
         total = torch.zeros(2, dtype=torch.float64, device=device())
         is_sum = getattr(self._estimator.loss, "reduction", None) == "sum"
-        for arrays in visit.batches():
-            rows, (inputs, labels, weights) = len(arrays[0]), self._batches(arrays)
+        for rows, (inputs, labels, weights) in self._each_batch(visit, stack):
             if augment:
                 inputs, labels = augment(inputs, labels)
             loss, outputs, divisor = self._objective(inputs, labels, weights, training)
@@ -161,10 +201,36 @@ class TorchTrialModel(TrialModel):
                 pace.passed(1)
         progress.tally[1:] += total.tolist()
 
+    def _each_batch(self, visit: Visit, stack: ExitStack) -> Iterator[tuple[int, Any]]:
+        """Each batch with its number of rows. The metrics check only the first one's values."""
+        made: Iterator[Any] = ((each, self._batches.on_host(each)) for each in visit.batches())
+        if self._prefetches:
+            made = stack.enter_context(closing(prefetched(visit.batches(), self._batches.on_host)))
+        for number, (arrays, batch) in enumerate(made):
+            if number == 1:
+                stack.enter_context(self._metrics.without_validation())
+            yield len(arrays[0]), on_device(batch)
+
+    @contextmanager
+    def _naming_lone_rows(self) -> Iterator[None]:
+        """For a trial whose filter or callbacks kept the dry run from foreseeing it."""
+        try:
+            yield
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            size, train = self._estimator.batch_size, self._layout.train
+            counted = dry_run.lone_row_error(size, train) if self.view.keeps_all else None
+            raise counted or ConfigError(
+                f"Batch norm cannot train on one row, but with batch_size={size} it got such a "
+                "batch. Use another batch_size."
+            ) from error
+
     @property
     def rows(self) -> int:
         return int(self.progress.tally[0])
 
+    @_within_memory
     def results(self, training: bool) -> Logs:
         if not self.rows:
             return {"loss": 0.0}
@@ -185,10 +251,21 @@ class TorchTrialModel(TrialModel):
 
     # Hooks
 
+    @_within_memory
+    def _try(self, rows: list[Array]) -> bool:
+        """Names the mistakes that a few rows show, and leaves the trial's state as it was."""
+        extras, values = self.extras(), self.values()
+        whole = self._layout.train if self.view.keeps_all else None
+        with Generators.seeded(0).in_use():
+            shown = dry_run.dry_run(self._estimator, self.signature, rows, whole)
+        self.restore(extras, values)
+        return shown
+
     def begin_training(self) -> None:
         if self.view.keeps_all and not self._estimator.data_parallel:
             batches = self._layout.train.batches(self._estimator.batch_size)
             self._optimization.check_length(batches, self._num_epochs)
+        self._untried = not self._try(dry_run.made_up_rows(self.signature))
         self._call("on_train_begin", {})
 
     def begin_epoch(self, epoch: int) -> None:
@@ -205,6 +282,7 @@ class TorchTrialModel(TrialModel):
     def end_training(self, trained: bool) -> None:
         self._call("on_train_end", self.progress.logs)
 
+    @_within_memory
     def _call(self, hook: str, *arguments: Any) -> None:
         if self._hooks:
             with self._generators.in_use():
@@ -212,6 +290,7 @@ class TorchTrialModel(TrialModel):
 
     # The trained model
 
+    @_within_memory
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
         rows = sample(CHECK_ROWS)[: len(self.signature.input_wires)]
         changed = self._weights.changed_scalars()
@@ -220,14 +299,3 @@ class TorchTrialModel(TrialModel):
     @property
     def native(self) -> Any:
         return self._model.eval()
-
-
-@contextmanager
-def _no_broadcasting() -> Iterator[None]:
-    """Torch only warns when a loss pairs every output with every label, and learns nonsense."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Using a target size", UserWarning)
-        try:
-            yield
-        except UserWarning as warning:
-            raise ConfigError(f"{warning} Give the labels the output's shape.") from warning

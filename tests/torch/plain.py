@@ -48,6 +48,10 @@ def tensors(table):
     return torch.tensor(x), torch.tensor(y).float()[:, None]
 
 
+def logits(outputs):
+    return getattr(outputs, "logits", outputs)
+
+
 def fit(builder, trial, store, to_tensors=tensors):
     e, tables = builder(trial.params), partitions(store.train_path)
     model, optimizer, every = e.model, e.optimizer, e.accumulate_grad_batches
@@ -60,14 +64,14 @@ def fit(builder, trial, store, to_tensors=tensors):
         for callback in e.callbacks:
             callback.on_epoch_begin(epoch, {})
         batches = [
-            to_tensors(tables[partition][start : start + e.batch_size])
+            tables[partition][start : start + e.batch_size]
             for partition in visited
             for start in range(0, len(tables[partition]), e.batch_size)
         ]
-        for number, (x, y) in enumerate(batches, 1):
+        for number, (x, y) in enumerate(map(to_tensors, batches), 1):
             x, y = e.augment_fn(x, y) if e.augment_fn else (x, y)
             with torch.autocast("cpu", half, enabled=half is not None):
-                loss = e.step_fn(model, x, y)[0] if e.step_fn else e.loss(model(x), y)
+                loss = e.step_fn(model, x, y)[0] if e.step_fn else e.loss(logits(model(x)), y)
             scaler.scale(loss / every).backward()
             if number % every == 0 or number == len(batches):
                 if e.gradient_clip_val:

@@ -268,3 +268,62 @@ def test_a_clone_takes_plain_tensors_and_what_a_plateau_has_done(backend, prepar
     trials = live.result().trials
     assert trials[clone].history["lr"] == pytest.approx([0.1, 0.01, 0.002])
     torch.testing.assert_close(trials[clone].torch().shift, trials[0].torch().shift * 0.99**10)
+
+
+def test_clones_share_no_moments_with_their_parent_or_each_other(backend, prepared):
+    space, options = {"lr": hp_choice([0.01])}, {"shuffle": False, "verbose": 0}
+    live = GridSearch(backend, prepared, scheduled, space, 1, **options).start()
+    live.result()
+    clones = [live.clone(0, {}, epochs=1) for _ in range(2)]
+    live.extend(0, 1)
+    result = live.result()
+    assert_same_weights(result.trials[0].torch(), plain.fit(scheduled, result.trials[0], prepared))
+    for clone in clones:
+        assert_same_weights(result.trials[clone].torch(), result.replay(clone))
+
+
+def test_one_cycle_names_itself_when_a_trial_is_extended_past_it(backend, prepared):
+    live = GridSearch(backend, prepared, scheduled, {"n": hp_choice([0, 1])}, 5, verbose=0).start()
+    live.result()
+    live.extend(1, 1)
+    assert "OneCycleLR has run out, after 20 steps" in live.result().trials[1].error
+
+
+def test_batch_norm_without_gradients_still_learns_its_statistics(backend, prepared):
+    def build(params):
+        torch.manual_seed(1)
+        base = nn.Linear(4, 2048), nn.BatchNorm1d(2048)
+        model = Net(*(part.requires_grad_(False) for part in base), nn.Linear(2048, 1))
+        return estimator_of(model, params, loss=nn.BCEWithLogitsLoss())
+
+    result = search(backend, prepared, build, {"lr": hp_choice([0.01, 0.02])})
+    assert_sequential(result, build, prepared)
+    assert result.torch()[1].running_mean.any()
+
+
+def lazy(params):
+    return estimator_of(Net(nn.LazyLinear(1), nn.Sigmoid()), params)
+
+
+@pytest.mark.parametrize("build", [lambda p: estimator_of(Odd(), p), channels_last, lazy, sparse])
+def test_the_stored_file_has_what_safetensors_refuses(backend, prepared, build):
+    result = search(backend, prepared, build, epochs=1)
+    torch.testing.assert_close(result.state_dict(), result.torch().state_dict(), rtol=0, atol=0)
+
+
+class Mixed(Net):
+    def forward(self, x):
+        return super().forward((self.links @ x.T).T)
+
+
+def test_a_sparse_tensor_moves_as_an_attribute_and_is_refused_as_a_buffer(backend, prepared):
+    def build(params):
+        torch.manual_seed(1)
+        model = Mixed(nn.Linear(4, 1), nn.Sigmoid())
+        keep = model.register_buffer if params["buffer"] else model.__setattr__
+        keep("links", torch.eye(4).flip(0).to_sparse())
+        return estimator_of(model, params)
+
+    kept, refused = search(backend, prepared, build, {"buffer": hp_choice([False, True])}).trials
+    assert_same_weights(kept.torch(), plain.fit(build, kept, prepared))
+    assert "keep it as a plain attribute" in refused.error

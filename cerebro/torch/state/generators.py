@@ -1,5 +1,6 @@
 """The global random generators, whose state is part of a trial's."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,10 @@ class Generators:
         with made.in_use():
             seed_all(seed)
         return made
+
+    def are_current(self) -> bool:
+        """Whether nothing has been drawn since these were taken."""
+        return pickle.dumps(self.states) == pickle.dumps(Generators.current().states)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -27,6 +27,11 @@ class Weights:
         self._all = torch.nn.ModuleList(roots).to(device())
         self.modules = list(self._all.modules())[1:]
         self.parameters = list(self._all.parameters())
+        if any(t.layout != torch.strided for t in (*self.parameters, *self._all.buffers())):
+            raise ConfigError(
+                "A sparse parameter or buffer cannot be stored. Make it dense, or keep it as a "
+                "plain attribute of its module."
+            )
         self._buffers = self._buffer_places()
         # A tensor that the builder set as a plain attribute is a weight in all but name.
         self._plain = [

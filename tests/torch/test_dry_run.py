@@ -1,0 +1,127 @@
+"""Mistakes that are named before a trial's first step, in PyTorch's terms."""
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+from torch import nn
+
+from cerebro.errors import ConfigError, DataError
+from cerebro.torch import Callback
+from tests.models import make_table, search
+from tests.torch.plain import estimator_of, stateful
+
+
+def as_they_are(columns):
+    return columns["features"], columns["label"]
+
+
+def linear(units, loss, **options):
+    return lambda p: estimator_of(nn.Linear(4, units), p, **{"metrics": None, **options}, loss=loss)
+
+
+def squared(outputs, labels):
+    return ((outputs - labels) ** 2).mean()
+
+
+def two_a_row(columns):
+    return columns["features"], torch.ones(len(columns["label"]), 2)
+
+
+COLLATED = {"collate_fn": as_they_are}
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (linear(1, nn.CrossEntropyLoss(), **COLLATED), DataError, "from 0 to 1, but .* 1 classes"),
+        (
+            linear(3, nn.BCEWithLogitsLoss(), **COLLATED),
+            DataError,
+            r"labels of int64 \(rows\) with outputs of float32 \(rows, 3\)",
+        ),
+        (linear(3, nn.CrossEntropyLoss(), collate_fn=two_a_row), DataError, "collate_fn returns"),
+        (linear(1, squared, **COLLATED), ConfigError, "pairs every output with every label"),
+        (linear(1, lambda o, y: squared(o[:, 0], y)), ConfigError, "pairs every output"),
+        (linear(1, nn.MSELoss(), metrics=["accuracy"]), ConfigError, '"accuracy" needs'),
+        (linear(3, nn.BCEWithLogitsLoss()), DataError, r"use nn.CrossEntropyLoss\(\)\.$"),
+        (lambda p: stateful(p, batch_size=37), ConfigError, "of 75 rows .* Use batch_size=36"),
+        (lambda p: stateful(p, batch_size=1), ConfigError, "Use batch_size=3"),
+    ],
+)
+def test_before_the_first_hook(backend, prepared, tmp_path, build, error, message):
+    def watched(params):
+        estimator = build(params)
+        estimator.model.register_forward_pre_hook(
+            lambda module, _: (tmp_path / "trained").touch() if module.training else None
+        )
+        return estimator
+
+    with pytest.raises(error, match=message):
+        search(backend, prepared, watched)
+    assert not (tmp_path / "trained").exists()
+
+
+def test_real_rows_are_tried_if_collate_fn_cannot_take_made_up_ones(backend, store):
+    table = make_table(60).assign(text="1.5", label=["a", "b", "c"] * 20)
+
+    def parse(columns):
+        return torch.tensor([[float(text)] * 4 for text in columns["text"]]), columns["label"]
+
+    build = linear(2, nn.CrossEntropyLoss(), collate_fn=parse)
+    with pytest.raises(DataError, match=r"have 3 classes, but .* the model has 2"):
+        search(backend, store, build, data=table, feature_columns=["text"])
+
+
+def test_a_lone_row_that_a_filter_leaves_is_named_when_it_comes(backend, store):
+    def build(params):
+        return stateful(params, batch_size=1, row_filter=pc.field("label") >= 0)
+
+    with pytest.raises(ConfigError, match="with batch_size=1 it got such a batch"):
+        search(backend, store, build, data=make_table(40))
+
+
+class Still(Callback):
+    def on_epoch_begin(self, epoch, logs):
+        self.model[1].eval()
+
+
+def images(params):
+    layers = nn.Unflatten(1, (1, 2, 2)), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(4, 1)
+    return estimator_of(nn.Sequential(*layers, nn.Sigmoid()), params, batch_size=37)
+
+
+def pinball(outputs, labels):
+    return ((outputs - torch.tensor([0.1, 0.5, 0.9])) * labels).mean()
+
+
+SOUND = {
+    "batch norm over an image's pixels": images,
+    "batch norm that a callback holds still": lambda p: stateful(
+        p, batch_size=37, callbacks=[Still()]
+    ),
+    "a constant as long as the rows tried": linear(1, pinball),
+    "all pairs, on purpose": linear(1, lambda o, y: ((o - o[:, 0]) * (y - y[:, 0])).mean()),
+    "labels that collate_fn renumbers": linear(
+        1, nn.CrossEntropyLoss(), collate_fn=lambda c: (c["features"], c["label"] * 0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_what_only_looks_like_a_mistake_trains(backend, prepared, name):
+    assert np.isfinite(search(backend, prepared, SOUND[name], epochs=1).best_trial.score)
+
+
+@pytest.mark.parametrize(
+    ("labels", "units", "loss"),
+    [
+        (["a", "b", "c"], 2, nn.CrossEntropyLoss()),
+        ([0, 1, 7], 1, nn.BCEWithLogitsLoss()),
+        ([[0, 1], [1, 0], [0, 1]], 3, nn.CrossEntropyLoss()),
+    ],
+)
+def test_no_advice_is_in_kerass_terms(backend, store, labels, units, loss):
+    with pytest.raises(DataError, match="The labels") as raised:
+        search(backend, store, linear(units, loss), data=make_table(30).assign(label=labels * 10))
+    assert not [word for word in ("crossentropy", "sparse", "keras") if word in str(raised.value)]

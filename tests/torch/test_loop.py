@@ -1,0 +1,284 @@
+"""What goes on around a step: collating ahead, waiting for the device, compiling and memory."""
+
+import os
+import random
+import threading
+import weakref
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cerebro.errors import ConfigError
+from cerebro.torch.memory import freeing_on_overflow
+from cerebro.torch.prefetch import pays_to_prefetch, prefetched
+from cerebro.torch.state.generators import Generators
+from cerebro.tune import hp_choice
+from tests.linear import assert_same_weights
+from tests.models import search
+from tests.torch import plain
+from tests.torch.plain import Net, estimator_of, stateful
+
+DRAWS = {"torch": lambda: torch.rand(()).item(), "numpy": np.random.rand, "python": random.random}
+WHEN = {"never": (), "always": range(6), "first": [0], "second": [1], "later": [3, 5]}
+
+
+def drawn(order, collating, stepping):
+    """All that six batches and their steps draw, each being (a generator, in which batches)."""
+
+    def draw(number, kind, when):
+        return DRAWS[kind]() if number in WHEN[when] else None
+
+    with Generators.seeded(0).in_use():
+        batches = order(range(6), lambda number: (draw(number, *collating),))
+        found = [(number, batch, draw(number, *stepping)) for number, batch in batches]
+        return found, [each() for each in DRAWS.values()]
+
+
+def in_turn(source, collate):
+    return ((rows, collate(rows)) for rows in source)
+
+
+@pytest.mark.parametrize("collates_with", DRAWS)
+@pytest.mark.parametrize("steps_with", DRAWS)
+def test_collating_ahead_draws_as_collating_in_turn_does(collates_with, steps_with):
+    for collates in WHEN:
+        for steps in WHEN:
+            both = (collates_with, collates), (steps_with, steps)
+            assert drawn(prefetched, *both) == drawn(in_turn, *both), both
+
+
+def test_draws_that_first_meet_in_mid_partition_are_refused():
+    def run():
+        for number, _ in prefetched(range(6), lambda n: (n == 3 and np.random.rand(),)):
+            if number == 2:
+                np.random.rand()
+
+    with pytest.raises(ConfigError, match="only in some batches"):
+        run()
+
+
+def test_the_next_batch_is_collated_during_a_step_with_dropout():
+    begun = [threading.Event() for _ in range(5)]
+    for number, _ in prefetched(range(5), lambda n: (begun[n].set(),)):
+        nn.functional.dropout(torch.ones(3))
+        assert number in (0, 4) or begun[number + 1].wait(60)
+
+
+def test_an_error_ahead_is_raised_in_its_turn_and_no_thread_is_left():
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(number for number, _ in prefetched(range(6), lambda n: (1 / (n - 3),)))
+    with closing(prefetched(range(6), lambda n: (n,))) as batches:
+        seen += [next(batches)[0], next(batches)[0]]
+    assert seen == [0, 1, 2, 0, 1]
+    assert not [each for each in threading.enumerate() if "collate" in each.name]
+
+
+def test_a_tokenizer_that_the_step_also_uses_is_not_run_ahead():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    options = {"collate_fn": lambda columns: tokenizer.encode_batch(columns["text"])}
+    assert pays_to_prefetch(stateful({}, **options))
+    assert not pays_to_prefetch(stateful({}, augment_fn=lambda x, y: (tokenizer, y), **options))
+
+
+@pytest.mark.parametrize("above", [-9, 0.3, 9], ids=["always", "at times", "never"])
+def test_a_trial_whose_collate_fn_draws_equals_a_plain_loop(backend, prepared, above):
+    def mask(x, y):
+        return x * (torch.rand_like(x) > 0.2) + np.random.rand() if x[0, 0] > above else x, y
+
+    def build(params):
+        np.random.seed(0)
+        return stateful(params, collate_fn=lambda c: mask(c["features"], c["label"]))
+
+    trial = search(backend, prepared, build).best_trial
+    judge = plain.fit(build, trial, prepared, lambda rows: mask(*plain.tensors(rows)))
+    assert_same_weights(trial.torch(), judge)
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations whose result the host needs, and so on a GPU would wait for."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        needed = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
+        if op is torch.ops.aten.index.Tensor:
+            needed = any(each is not None and each.dtype == torch.bool for each in args[1])
+        self.count += bool(needed)
+        return op(*args, **(kwargs or {}))
+
+
+class Checking(torchmetrics.classification.MulticlassAccuracy):
+    """Like many of torchmetrics' own, it looks at each batch's values unless told not to."""
+
+    def update(self, outputs, labels):
+        if self.validate_args:
+            labels.max().item()
+        super().update(outputs, labels)
+
+
+def test_no_step_waits_for_the_device(backend, prepared):
+    def build(params):
+        model = nn.Linear(4, 2)
+        return estimator_of(
+            model,
+            params,
+            optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
+            loss=nn.CrossEntropyLoss(torch.tensor([1.0, 2.0])),
+            metrics=["accuracy", Checking(2, average="micro")],
+            class_weight={0: 2},
+            gradient_clip_val=1,
+            batch_size=params["size"],
+        )
+
+    result, counts = search(backend, prepared, build, {"size": hp_choice([4, 16])}, 1), []
+    for trial in result.trials:
+        with Waits() as waits:
+            result.replay(trial.id)
+        counts.append(waits.count)
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="it needs torch 2.6")
+def test_a_compiled_trial_is_traced_and_equals_a_plain_loop(backend, prepared):
+    def build(params):
+        torch.compiler.set_stance(force_backend="aot_eager")  # compiling C++ takes most of a minute
+        torch.manual_seed(0)
+        model = Net(nn.Linear(4, 1), nn.Sigmoid())
+        model.compiled = False
+
+        def note(module, inputs):
+            module.compiled = module.compiled or torch.compiler.is_compiling()
+
+        model.register_forward_pre_hook(note)
+        return estimator_of(model, params, compile=True, batch_size=25)
+
+    trial = search(backend, prepared, build).best_trial
+    assert trial.torch().compiled
+    assert_same_weights(trial.torch(), plain.fit(build, trial, prepared))
+
+
+def overflow():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has...")
+
+
+@pytest.mark.parametrize(
+    ("where", "advice"), [("builder", "does not fit"), ("step", "Lower batch_size from 16")]
+)
+def test_running_out_of_memory_fails_that_trial_alone(backend, prepared, where, advice):
+    def build(params):
+        if params["large"] and where == "builder":
+            overflow()
+        return stateful(params, augment_fn=lambda x, y: overflow() if params["large"] else (x, y))
+
+    small, large = search(backend, prepared, build, {"large": hp_choice([False, True])}).trials
+    assert "(CUDA out of memory. Tried to allocate 2.00 GiB)" in large.error
+    assert advice in large.error
+    assert_same_weights(small.torch(), plain.fit(build, small, prepared))
+
+
+def test_the_error_for_running_out_of_memory_holds_no_tensor():
+    held = []
+
+    def step():
+        activations = torch.ones(9)
+        held.append(weakref.ref(activations))
+        overflow()
+
+    with pytest.raises(MemoryError) as raised, freeing_on_overflow("Use less."):
+        step()
+    assert isinstance(raised.value, ConfigError)
+    assert held[0]() is None
+
+
+def test_a_model_that_ran_out_of_memory_is_emptied_though_something_holds_it(
+    backend, prepared, tmp_path
+):
+    def build(params):
+        estimator = stateful(
+            params, augment_fn=lambda x, y: overflow() if (tmp_path / "full").exists() else (x, y)
+        )
+        torch.held_by_a_test = estimator.model
+        return estimator
+
+    result = search(backend, prepared, build, epochs=1)
+    (tmp_path / "full").touch()
+    with pytest.raises(ConfigError, match="ran out of GPU memory"):
+        result.replay(0)
+    assert not any(each.numel() for each in vars(torch).pop("held_by_a_test").parameters())
+
+
+def bytes_read():
+    """By `read`, and from the disk in any way, which covers a mapped file's pages."""
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counts["rchar"]) + int(counts["read_bytes"])
+
+
+def saved_encoder(folder):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(hidden_size=32, **sizes)).save_pretrained(folder)
+
+    def load():
+        from transformers import AutoModelForSequenceClassification
+
+        model = AutoModelForSequenceClassification.from_pretrained(folder)
+        model.bert.requires_grad_(False)
+        return model
+
+    return load, lambda x: (x.abs() * 9).long() + 1
+
+
+def saved_image_model(folder):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet", num_classes=40_000)
+    timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
+
+    def load():
+        import timm
+
+        return timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=2)
+
+    return load, lambda x: x.reshape(-1, 1, 2, 2).repeat(1, 3, 1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="it counts reads as Linux does")
+@pytest.mark.parametrize("saved", [saved_encoder, saved_image_model])
+def test_a_worker_reads_a_pretrained_base_once(backend, prepared, tmp_path, saved):
+    load, as_input = saved(tmp_path / "base")
+
+    def build(params):
+        torch.manual_seed(params["n"])
+        before, model = bytes_read(), load()
+        for each in model.parameters():
+            each.sum()
+        with (tmp_path / f"{os.getpid()}.reads").open("a") as file:
+            print(bytes_read() - before, file=file)
+        return estimator_of(
+            model,
+            params,
+            loss=nn.CrossEntropyLoss(),
+            collate_fn=lambda c: (as_input(c["features"]), c["label"]),
+            batch_size=75,
+        )
+
+    result = search(backend, prepared, build, {"n": hp_choice([0, 1, 2, 3])}, 1)
+    later = [int(n) for file in tmp_path.glob("*.reads") for n in file.read_text().split()[1:]]
+    assert len(later) >= 6
+    assert max(later) < (tmp_path / "base" / "model.safetensors").stat().st_size / 20
+
+    def tensors(rows):
+        x, y = plain.tensors(rows)
+        return as_input(x), y[:, 0].long()
+
+    judge = plain.fit(build, result.trials[3], prepared, tensors).state_dict()
+    torch.testing.assert_close(result.trials[3].torch().state_dict(), judge, rtol=0, atol=0)
