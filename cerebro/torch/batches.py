@@ -14,12 +14,16 @@ from cerebro.torch.tensors import on_device
 
 
 class Batches:
-    """Makes a batch's inputs, labels and sample weights, on the device."""
+    """Makes a batch's inputs, labels and sample weights, on the device.
+
+    Attributes:
+        collating: Held while `collate_fn` runs, since a fast tokenizer cannot serve two threads.
+    """
 
     def __init__(self, signature: Signature, collate_fn: Callable[[Any], Any] | None) -> None:
         self._signature = signature
         self._collate_fn = collate_fn
-        self._one_at_a_time = threading.Lock()  # a fast tokenizer cannot serve two threads
+        self.collating = threading.RLock()
 
     def __call__(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
         inputs, labels, weights = on_device(self.on_host(arrays))
@@ -27,21 +31,30 @@ class Batches:
 
     def on_host(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
         signature = self._signature
-        if self._collate_fn is not None:  # it may write to its columns, and be called again
-            arrays = [each.copy() for each in arrays]
+        """The tensors are views of `arrays`, and the user's code may write to them."""
         values = [a if a.dtype == object else torch.from_numpy(a) for a in arrays]
         weights = None if signature.weights is None else values[signature.weights]
         if self._collate_fn is None:
             batch = fill(signature.inputs, values), fill(signature.labels, values)
         else:
             wires = {**signature.inputs, **(signature.labels or {})}
-            with self._one_at_a_time:
+            with self.collating:
                 batch = self._collate_fn({k: _column(v) for k, v in fill(wires, values).items()})
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise ConfigError(
                     f"collate_fn must return (inputs, labels); got {type(batch).__name__}."
                 )
         return batch[0], batch[1], weights
+
+    def shortest(self, arrays: list[Array]) -> int:
+        """The number of the row that a `collate_fn` is likely to pad the most."""
+        sizes = np.zeros(len(arrays[0]))
+        for wire, array in zip(self._signature.wires, arrays, strict=True):
+            if wire.lengths:
+                sizes += array
+            elif array.dtype == object:
+                sizes += [sum(map(len, row)) for row in array.reshape(len(array), -1)]
+        return int(sizes.argmin())
 
     def inputs(self, arrays: list[Array]) -> Any:
         """From the input wires alone. A `collate_fn` gets zeros for the labels."""

@@ -32,7 +32,11 @@ def dry_run(
     `train` is None if the trial does not have all of its rows. Returns False if these rows show
     nothing: they may be made up, so an error that their values could cause is left to training.
     """
-    estimator, batches = replace(estimator, compile=False), Batches(signature, estimator.collate_fn)
+
+    def batches(rows: list[Array]) -> tuple[Any, Any, Any]:
+        return Batches(signature, estimator.collate_fn)([each.copy() for each in rows])
+
+    estimator = replace(estimator, compile=False)
     norms = [m for m in estimator.model.train().modules() if is_batch_norm(m) and m.training]
     estimator.model.eval()
     try:

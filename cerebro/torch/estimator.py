@@ -40,6 +40,8 @@ class Estimator(BaseEstimator):
         sample_weight_column: Weights each row's loss, in training and in validation.
         class_weight: A dict from labels to weights of the loss, in training only.
         data_parallel: A `DataParallel`, to train on all workers at once instead of hopping.
+        cache_frozen: Whether a worker may compute a `Frozen` part once for each row. That may
+            round differently from plain training; False gives the same bits.
 
     >>> def build(params):
     ...     model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
@@ -71,6 +73,7 @@ class Estimator(BaseEstimator):
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None
     data_parallel: DataParallel | None = None
+    cache_frozen: bool = True
 
     def __post_init__(self) -> None:
         import torch
@@ -84,6 +87,7 @@ class Estimator(BaseEstimator):
         self._check_hooks()
         one_of("precision", self.precision, ("32", "bf16", "16"))
         one_of("compile", self.compile, (True, False))
+        one_of("cache_frozen", self.cache_frozen, (True, False))
         whole_number("accumulate_grad_batches", self.accumulate_grad_batches)
         if self.gradient_clip_val is not None:
             positive_number("gradient_clip_val", self.gradient_clip_val)

@@ -57,7 +57,7 @@ class Torch(Framework):
         from cerebro.torch.trial_model import TorchTrialModel
 
         with freeing_on_overflow(_TOO_LARGE):
-            return TorchTrialModel(estimator, layout, num_epochs)
+            return TorchTrialModel(estimator, layout, num_epochs, sharing)
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
         from cerebro.torch.binding import bind

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
 class Drew(BaseException):
@@ -34,3 +37,76 @@ def no_draws() -> Iterator[None]:
 
 def is_batch_norm(module: Any) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def is_innermost(mode: Any) -> bool:
+    """Whether no other `TorchFunctionMode` has been entered within this one."""
+    return torch.overrides._get_current_function_mode() is mode
+
+
+def version(tensor: Any) -> int:
+    """It grows with each in-place operation on the tensor or a view of it."""
+    return int(tensor._version)
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested tuples, lists, dicts and Hugging Face outputs, and their nesting."""
+    leaves, nesting = _pytree.tree_flatten(value)
+    return leaves, nesting
+
+
+def unflatten(leaves: list[Any], nesting: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, nesting)
+
+
+def tables_of(module: Any) -> tuple[dict[Any, Any], ...]:
+    """The dicts that hold a module's attributes, weights, layers and forward hooks."""
+    own = module._parameters, module._buffers, module._modules
+    return vars(module), *own, module._forward_pre_hooks, module._forward_hooks
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    """All that a module holds, without torch's empty tables and the numbers that it gives hooks."""
+    state = {}
+    for name, value in vars(module).items():
+        if name not in _BOOKKEEPING or not isinstance(value, dict | set):
+            state[name] = value
+        elif value and isinstance(value, dict):
+            state[name] = list(value.values() if "hook" in name else value.items())
+    return state
+
+
+def is_compiled(module: Any) -> bool:
+    wrapped = type(module).__name__ == "OptimizedModule"
+    return wrapped or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def storage_id(tensor: Any) -> int:
+    """Equal for a tensor and its views. Asking for its `data_ptr` would count as a write."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def address(tensor: Any) -> int:
+    """Where its memory is. A lazy copy has the same, until either is written to."""
+    return int(torch._C._data_address(tensor))
+
+
+def has_aliases(tensor: Any) -> bool:
+    """Whether another tensor or an array is a view of its memory."""
+    storage = tensor.untyped_storage()  # which counts as one more user
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def can_copy_on_write(tensor: Any) -> bool:
+    """False for memory that a mapped file or NumPy has, and for a tensor of a special kind."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return bool(plain and tensor.untyped_storage().resizable() and not _is_in_shm(tensor))
+
+
+def lazy_copy(tensor: Any) -> Any:
+    """A copy that shares the tensor's memory until either is written to."""
+    return torch._lazy_clone(tensor.detach())
+
+
+def _is_in_shm(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and tensor.is_shared())

@@ -52,8 +52,10 @@ class TorchReplica(Replica):
         self._generators.states = Generators.seeded(seed).states
 
     def _averaged(self) -> list[Any]:
-        """Counts of steps and batches stay the leader's."""
-        buffers = self._weights.tensors()[len(self._weights.parameters) :]
+        """Counts of steps and batches stay the leader's, and so do a `Frozen`'s buffers."""
+        weights, frozen = self._weights, set(self._weights.frozen())
+        others = range(len(weights.parameters), len(weights))
+        buffers = [weights.at(position) for position in others if position not in frozen]
         state = [*buffers, *self._optimization.tensors()]
         return [tensor for tensor in state if tensor.is_floating_point() and tensor.ndim]
 

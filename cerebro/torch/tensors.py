@@ -17,8 +17,13 @@ def device() -> Any:
 
 def to_array(tensor: Any) -> Array:
     """A contiguous copy, bit for bit. NumPy lacks bfloat16, so that comes as int16."""
-    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    array: Array = (copy.view(torch.int16) if copy.dtype == torch.bfloat16 else copy).numpy()
+    return as_array(tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def as_array(tensor: Any) -> Array:
+    """Like `to_array`, but a view of the tensor's memory if that is on the host."""
+    host = tensor.detach().cpu()
+    array: Array = (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy()
     return array
 
 

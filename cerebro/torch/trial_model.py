@@ -1,14 +1,16 @@
 """A PyTorch model as a `TrialModel`."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
+from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
@@ -20,6 +22,8 @@ from cerebro.torch import dry_run, stored
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
+from cerebro.torch.frozen.weights import SharedWeights
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import Objective, no_broadcasting
@@ -30,6 +34,9 @@ from cerebro.torch.state.hooks import Hooks
 from cerebro.torch.state.optimization import Optimization
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import device, on_device
+from cerebro.training.frozen.outputs import largest_window
+from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.hops import reported_name
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
@@ -49,6 +56,15 @@ def _within_memory(method: Method) -> Method:
     return cast(Method, guarded)
 
 
+class _Batch(NamedTuple):
+    """Some of a window's rows, as tensors. `drew` is whether collating them drew random numbers."""
+
+    window: Window
+    rows: Array
+    tensors: tuple[Any, Any, Any]
+    drew: bool
+
+
 class TorchTrialModel(TrialModel):
     """Its hops add up to the builder, followed by one plain loop over the partitions.
 
@@ -56,12 +72,24 @@ class TorchTrialModel(TrialModel):
     Its tally is the pass's rows, the sum of their losses, and what that is to be divided by.
     """
 
-    def __init__(self, estimator: Estimator, layout: Layout, num_epochs: int) -> None:
+    frozen: FrozenWeights
+
+    def __init__(
+        self, estimator: Estimator, layout: Layout, num_epochs: int, sharing: Sharing
+    ) -> None:
         self._estimator, self._model = estimator, estimator.model
         self._weights = Weights(estimator)
         super().__init__(estimator, bind(estimator, layout))
         self._generators = Generators.current()
         self._batches = Batches(self.signature, estimator.collate_fn)
+        self._keeper: Keeper | None = None
+        if keeps := may_keep(estimator, sharing):
+            take_from_files(estimator)
+        self.frozen = FrozenWeights(SharedWeights(self._weights), sharing.weights)
+        if keeps:
+            rows = largest_window(layout, self.view, estimator.batch_size)
+            parts = self.signature, self._batches, self._weights, self.frozen
+            self._keeper = Keeper(estimator, *parts, sharing, rows)
         self._objective = Objective(estimator, self.signature)
         self._optimization = Optimization(estimator, self._weights.parameters)
         self._metrics = Metrics(estimator)
@@ -78,14 +106,12 @@ class TorchTrialModel(TrialModel):
     # Its state
 
     def values(self) -> Values:
-        return {"weights": self._weights.read(), "optimizer": self._optimization.arrays()}
-
-    def weights(self) -> list[Array]:
-        return self._weights.read()
+        return self.frozen.values() | {"optimizer": self._optimization.arrays()}
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in [*self._weights.tensors(), *self._optimization.tensors()])
+        own = map(self._weights.at, self.frozen.travelling)
+        return sum(tensor.nbytes for tensor in [*own, *self._optimization.tensors()])
 
     def extras(self) -> Extras:
         self._weights.require_as_built()
@@ -98,6 +124,7 @@ class TorchTrialModel(TrialModel):
             "metrics": self._hooks.shared.dumps(self._metrics.objects),
             "hooks": self._hooks.pack(),
             "untried": self._untried,
+            "not kept": dict(self._keeper.given_up) if self._keeper else {},
         }
 
     @_within_memory
@@ -107,19 +134,21 @@ class TorchTrialModel(TrialModel):
         self._weights.set_flags(extras["flags"])
         self._weights.set_attributes(loads(extras["attributes"]))
         if values is not None:
-            self._weights.assign(values.get("weights", []))
+            self.frozen.assign(values)
         arrays = None if values is None else values.get("optimizer", [])
         self._optimization.restore(loads(extras["optimization"]), arrays)
         self._metrics.objects = loads(extras["metrics"])
         self._hooks.unpack(extras["hooks"])
         self._untried = extras.get("untried", False)
+        if self._keeper:
+            self._keeper.given_up = dict(extras.get("not kept", {}))
 
     @_within_memory
     def inherit(self, extras: Extras, values: Values) -> None:
         """Takes a parent's weights and optimizer state, and what the parent's callbacks froze."""
         self._weights.set_flags(extras["flags"])
         self._weights.set_scalars(extras["scalars"])
-        self._weights.assign(values.get("weights", []))
+        self.frozen.assign(values)
         outline = self._hooks.shared.loads(extras["optimization"])
         self._optimization.inherit(outline, values.get("optimizer", []))
 
@@ -159,7 +188,7 @@ class TorchTrialModel(TrialModel):
         if self._untried and visit.training and not pace:  # as when collate_fn decodes images
             self._untried = False
             if rows := visit.loader.sample(self.view, visit.hop.partition, dry_run.ROWS):
-                self._try([each.copy() for each in rows])
+                self._try(rows)
         if visit.training:
             with self._generators.in_use(), torch.enable_grad(), no_broadcasting():
                 with self._naming_lone_rows():
@@ -173,7 +202,10 @@ class TorchTrialModel(TrialModel):
 
     def _run(self, visit: Visit, pace: Pace | None) -> None:
         with ExitStack() as stack:
+            if self._keeper:
+                stack.callback(self._keeper.end_visit)
             self._loop(visit, pace, stack)
+        self.frozen.settle()
 
     def _loop(self, visit: Visit, pace: Pace | None, stack: ExitStack) -> None:
         """The losses are added on the device, so that no step waits for it."""
@@ -181,10 +213,15 @@ class TorchTrialModel(TrialModel):
         augment = self._estimator.augment_fn if training else None
         total = torch.zeros(2, dtype=torch.float64, device=device())
         is_sum = getattr(self._estimator.loss, "reduction", None) == "sum"
-        for rows, (inputs, labels, weights) in self._each_batch(visit, stack):
-            if augment:
-                inputs, labels = augment(inputs, labels)
-            loss, outputs, divisor = self._objective(inputs, labels, weights, training)
+        for window, numbers, tensors, drew in self._each_batch(visit, stack):
+            rows, (inputs, labels, weights) = len(numbers), on_device(tensors)
+            keeping = self._keeper and self._keeper.answering(
+                window, numbers, inputs, training, drew
+            )
+            with keeping or nullcontext(inputs) as inputs:
+                if augment:
+                    inputs, labels = augment(inputs, labels)
+                loss, outputs, divisor = self._objective(inputs, labels, weights, training)
             if training:
                 self._optimization.learn(loss)
             if divisor is None:
@@ -201,15 +238,27 @@ class TorchTrialModel(TrialModel):
                 pace.passed(1)
         progress.tally[1:] += total.tolist()
 
-    def _each_batch(self, visit: Visit, stack: ExitStack) -> Iterator[tuple[int, Any]]:
-        """Each batch with its number of rows. The metrics check only the first one's values."""
-        made: Iterator[Any] = ((each, self._batches.on_host(each)) for each in visit.batches())
+    def _each_batch(self, visit: Visit, stack: ExitStack) -> Iterator[_Batch]:
+        """The visit's batches, on the host. The metrics check only the first one's values."""
+        size, own_thread = visit.batch_size, threading.get_ident()
+        windows = stack.enter_context(closing(visit.windows(in_blocks=bool(self._keeper))))
+        cuts = ((w, w.order[n : n + size]) for w in windows for n in range(0, len(w.order), size))
+
+        def collate(cut: tuple[Window, Array]) -> tuple[Any, bool]:
+            window, rows = cut
+            in_turn = threading.get_ident() == own_thread  # one that is made ahead never draws
+            watched = self._keeper and self._estimator.collate_fn and in_turn
+            before = Generators.current() if watched else None
+            tensors = self._batches.on_host([array[rows] for array in window.arrays])
+            return tensors, bool(before and not before.are_current())
+
+        made: Iterator[Any] = ((cut, collate(cut)) for cut in cuts)
         if self._prefetches:
-            made = stack.enter_context(closing(prefetched(visit.batches(), self._batches.on_host)))
-        for number, (arrays, batch) in enumerate(made):
+            made = stack.enter_context(closing(prefetched(cuts, collate)))
+        for number, (cut, collated) in enumerate(made):
             if number == 1:
                 stack.enter_context(self._metrics.without_validation())
-            yield len(arrays[0]), on_device(batch)
+            yield _Batch(*cut, *collated)
 
     @contextmanager
     def _naming_lone_rows(self) -> Iterator[None]:
@@ -287,6 +336,7 @@ class TorchTrialModel(TrialModel):
         if self._hooks:
             with self._generators.in_use():
                 self.progress.stop |= self._hooks.call(hook, *arguments)
+            self.frozen.settle()
 
     # The trained model
 

@@ -9,6 +9,7 @@ import torch
 
 from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.internals import storage_id
 from cerebro.torch.state.weights import Weights
 from cerebro.training.shared_objects import SharedObjects, contents
 
@@ -24,14 +25,20 @@ class TorchObjects(SharedObjects):
 
     def __init__(self, estimator: Estimator, weights: Weights) -> None:
         self._tensors = weights.tensors()
-        self._by_memory = {_memory(each): n for n, each in enumerate(self._tensors)}
-        self._by_memory.pop(0, None)  # where every empty tensor is
+        self._by_memory = self._memories()
         optimizer, callbacks = estimator.optimizer, estimator.callbacks or ()
         known = [*weights.modules, *self._tensors, estimator, optimizer, optimizer.state]
         known += [optimizer.param_groups, *optimizer.param_groups, *callbacks]
         known += filter(None, [estimator.lr_scheduler])
         roots = [getattr(estimator, name) for name in _FUNCTIONS]
         super().__init__(known, [*roots, *map(type, callbacks), *map(vars, callbacks)])
+
+    def dumps(self, value: Any) -> bytes:
+        self._by_memory = self._memories()  # a frozen weight may have moved to shared memory
+        return super().dumps(value)
+
+    def _memories(self) -> dict[int | None, int]:
+        return {_memory(each): n for n, each in enumerate(self._tensors)}
 
     def _identify(self, value: Any) -> Any:
         key = super()._identify(value)
@@ -107,4 +114,4 @@ class Hooks:
 
 
 def _memory(tensor: Any) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
+    return storage_id(tensor) if tensor.layout == torch.strided else None

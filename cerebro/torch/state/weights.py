@@ -9,10 +9,12 @@ import torch
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.tensors import device, from_array, to_array
+from cerebro.torch.frozen.module import Frozen
+from cerebro.torch.tensors import device, from_array
 
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 _TORCHS_OWN = vars(torch.nn.Module()).keys() - {"training"}
+_OTHER_SHAPES = "The builder now makes a model whose weights have other shapes."
 _MODES = ("training", "stop_training")
 
 
@@ -40,31 +42,48 @@ class Weights:
             for name, value in vars(module).items()
             if isinstance(value, torch.Tensor) and value.layout == torch.strided
         ]
+        self._places = self._buffers + self._plain
+        inside = {m for part in self.modules if isinstance(part, Frozen) for m in part.modules()}
+        places = enumerate(self._places, len(self.parameters))
+        self._within_frozen = [position for position, (module, _) in places if module in inside]
         self._as_built = self._flags()
         self._scalars_as_built = self.attributes(_SCALARS)
 
-    def tensors(self) -> list[Any]:
-        """A module may assign a new tensor to a buffer, so those are looked up each time."""
-        others = [getattr(module, name, None) for module, name in self._buffers + self._plain]
-        if not all(isinstance(each, torch.Tensor) for each in others):
-            raise ConfigError("A tensor that the model was built with must stay a tensor.")
-        return [*self.parameters, *others]
+    def __len__(self) -> int:
+        return len(self.parameters) + len(self._places)
 
-    def read(self) -> list[Array]:
-        return [to_array(tensor) for tensor in self.tensors()]
+    def at(self, position: int) -> Any:
+        """A module may assign a new tensor to a buffer, so those are looked up each time."""
+        if position < len(self.parameters):
+            return self.parameters[position]
+        module, name = self._places[position - len(self.parameters)]
+        if not isinstance(tensor := getattr(module, name, None), torch.Tensor):
+            raise ConfigError("A tensor that the model was built with must stay a tensor.")
+        return tensor
+
+    def tensors(self) -> list[Any]:
+        return list(map(self.at, range(len(self))))
+
+    def frozen(self) -> list[int]:
+        """The positions of the parameters that do not train, and of all else within a `Frozen`."""
+        return [n for n, flag in enumerate(self._flags()) if not flag] + self._within_frozen
+
+    def assign(self, arrays: Sequence[Array]) -> None:
+        if len(arrays) != len(self):
+            raise ConfigError(_OTHER_SHAPES)
+        self.assign_some(dict(enumerate(arrays)))
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def assign(self, arrays: Sequence[Array]) -> None:
-        tensors, count = self.tensors(), len(self.parameters)
-        shapes = [tuple(parameter.shape) for parameter in self.parameters]
-        if len(arrays) != len(tensors) or shapes != [array.shape for array in arrays[:count]]:
-            raise ConfigError("The builder now makes a model whose weights have other shapes.")
-        for number, (tensor, array) in enumerate(zip(tensors, arrays, strict=True)):
+    def assign_some(self, arrays: dict[int, Array]) -> None:
+        for position, array in arrays.items():
+            tensor = self.at(position)
             value = from_array(array, tensor.dtype)
             if tensor.shape == value.shape:
                 tensor.copy_(value)
+            elif position < len(self.parameters):
+                raise ConfigError(_OTHER_SHAPES)
             else:
-                module, name = (self._buffers + self._plain)[number - count]
+                module, name = self._places[position - len(self.parameters)]
                 setattr(module, name, value.to(tensor.device))
 
     def require_as_built(self) -> None:

@@ -1,0 +1,1 @@
+"""What PyTorch trials share: frozen weights, and the outputs of `Frozen` modules."""

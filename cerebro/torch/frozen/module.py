@@ -1,0 +1,63 @@
+"""`Frozen`: the mark on a part of a model whose outputs may be kept."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from cerebro.errors import ConfigError
+
+interceptor: ContextVar[Callable[["Frozen", Any, Any], Any] | None] = ContextVar(
+    "interceptor", default=None
+)
+"""During a trial's step: what answers a `Frozen`'s call, given its arguments and keywords."""
+
+
+class Frozen(torch.nn.Module):  # type: ignore[misc]
+    """A part of a model that does not train: it has no gradients, and is always in eval mode.
+
+    Where its output depends on a row alone, a worker computes that once, for all trials and epochs.
+    A callback may thaw all or part of it with `requires_grad_(True)`. It stays in eval mode, and
+    its outputs are no longer kept.
+
+    Attributes:
+        module: The module that it wraps, whose attributes it also answers to.
+
+    >>> base = timm.create_model("resnet18", pretrained=True, num_classes=0)
+    >>> model = nn.Sequential(Frozen(base), nn.Linear(base.num_features, 10))
+    """
+
+    def __init__(self, module: Any) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise ConfigError(f"Frozen takes an nn.Module; got {module!r}.")
+        super().__init__()
+        self.module = module
+        for parameter in module.parameters():
+            parameter.requires_grad = False  # a lazy one refuses `requires_grad_`
+        self.eval()
+
+    def train(self, mode: bool = True) -> Any:
+        """Stays in eval mode."""
+        return super().train(False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module returns."""
+        if not torch.compiler.is_compiling() and (answer := interceptor.get()):
+            return answer(self, args, kwargs)
+        return computed(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+
+def computed(part: Frozen, args: Any, kwargs: Any) -> Any:
+    """Runs the wrapped module in eval mode, even if something has set a layer's mode itself."""
+    if any(module.training for module in part.modules()):
+        part.eval()
+    return part.module(*args, **kwargs)

@@ -1,0 +1,129 @@
+"""A `Frozen` module at one moment: a key for all that it is, and a watch for changes."""
+
+import weakref
+from collections.abc import Hashable
+from functools import partial
+from operator import is_
+from types import MethodType
+from typing import Any
+
+import torch
+
+from cerebro.torch import internals
+from cerebro.torch.frozen.module import Frozen, computed
+from cerebro.torch.frozen.snapshots import Snapshot
+from cerebro.usercode.digest import Digest
+
+
+class NotKept(Exception):
+    """Why a part's outputs are not kept, as a clause that follows "because"."""
+
+
+def key_of(value: Any, owner: object) -> Hashable:
+    """Equal for values that are certainly alike. If that cannot be seen, it is `owner`'s alone."""
+    digest = Digest(value)
+    return (digest.text, owner) if digest.unseen else digest.text
+
+
+def tensors_of(frozen: Frozen) -> list[Any]:
+    """Its parameters, its buffers, and the tensors that are its modules' plain attributes."""
+    return _tensors_in(_attributes_of(list(frozen.modules())))
+
+
+class Part:
+    """A `Frozen` as it is now.
+
+    Args:
+        digests: Those of `tensors_of(frozen)`.
+        owner: Stands for the trial, in the key of a part that can share with no other.
+
+    Attributes:
+        key: Covers its weights, layers, code, plain attributes and hooks.
+    """
+
+    def __init__(self, frozen: Frozen, digests: list[str], owner: object) -> None:
+        self.frozen, self._owner = frozen, owner
+        self._has_run = True  # since it was described
+        self._modules = list(frozen.modules())
+        self._tensors = tensors_of(frozen)
+        self._snapshots = list(map(Snapshot, self._tensors))
+        self._addresses = [internals.address(each.copy) for each in self._snapshots]
+        self.accept_attributes()
+        self.key = self._description, tuple(digests)
+
+    def accept_attributes(self) -> None:
+        """Takes them as they now are. A module may set up a cache when it first runs."""
+        self._attributes = _attributes_of(self._modules)
+        if self._has_run:
+            self._description, self._has_run = self.description(), False
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        self._has_run = True
+        return computed(self.frozen, args, kwargs)
+
+    def description(self) -> Hashable:
+        """A digest of all but the weights' values."""
+        own = {id(each): n for n, each in enumerate([*self._modules, *self._tensors])}
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, weakref.ref):
+                return plain(value())
+            if id(value) in own:
+                return "own", own[id(value)]
+            if isinstance(value, MethodType):
+                return value.__func__, plain(value.__self__)
+            if type(value) is partial:
+                return plain((value.func, value.args, value.keywords))
+            if type(value) in (list, tuple):
+                return tuple(map(plain, value))
+            return value
+
+        layers = []
+        for module in self._modules:
+            state = internals.state_of(module).items()
+            kind = type(module)
+            layers.append((kind, kind.__module__, [(k, plain(v)) for k, v in state]))
+        return key_of([layers, [str(tensor.dtype) for tensor in self._tensors]], self._owner)
+
+    def has_changed(self, thoroughly: bool = False) -> bool:
+        """Whether a weight or an attribute has. `thoroughly` also looks within the attributes."""
+        now, then = _attributes_of(self._modules), self._attributes
+        if len(now) != len(then) or not (all(map(is_, now, then)) or all(map(_same, now, then))):
+            return True
+        unwritten = list(map(internals.address, self._tensors)) == self._addresses
+        if any(t.requires_grad for t in self._tensors) or (
+            not unwritten and self.weights_changed()
+        ):
+            return True
+        return thoroughly and self.description() != self._description
+
+    def weights_changed(self) -> bool:
+        tensors = tensors_of(self.frozen)
+        same = len(tensors) == len(self._tensors) and all(map(is_, tensors, self._tensors))
+        return not (same and all(map(Snapshot.matches, self._snapshots, tensors)))
+
+    def places(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """Each of its modules' tables of attributes with a copy, for `put_back`."""
+        return [(table, dict(table)) for m in self._modules for table in internals.tables_of(m)]
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def put_back(self, places: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+        """Undoes what running it on rows outside the batch did to its attributes and weights."""
+        for table, before in places:
+            table.clear()
+            table.update(before)
+        for tensor, snapshot in zip(self._tensors, self._snapshots, strict=True):
+            if not snapshot.matches(tensor):
+                tensor.data.copy_(snapshot.copy)
+
+
+def _attributes_of(modules: list[Any]) -> list[Any]:
+    return [value for m in modules for table in internals.tables_of(m) for value in table.values()]
+
+
+def _tensors_in(values: list[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in (int, float) and one == other)
