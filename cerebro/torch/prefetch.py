@@ -102,9 +102,9 @@ def _host_state(of: Generators | None = None) -> tuple[Any, Any]:
 
 
 def _set_host_state(state: tuple[Any, Any]) -> None:
-    python, (kind, key, *rest) = state
+    python, (kind, key, position, has_gauss, gauss) = state
     random.setstate(python)
-    np.random.set_state((kind, np.frombuffer(key, "uint32"), *rest))
+    np.random.set_state((kind, np.frombuffer(key, "uint32"), position, has_gauss, gauss))
 
 
 def _tokenizers(roots: list[Any]) -> set[int]:

@@ -12,7 +12,10 @@ import torch
 from cerebro.torch import internals
 from cerebro.torch.frozen.module import Frozen, computed
 from cerebro.torch.frozen.snapshots import Snapshot
+from cerebro.torch.internals import state_of
 from cerebro.usercode.digest import Digest
+
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 class NotKept(Exception):
@@ -62,28 +65,31 @@ class Part:
         return computed(self.frozen, args, kwargs)
 
     def description(self) -> Hashable:
-        """A digest of all but the weights' values."""
+        """A digest of all but the weights' values. Plain data goes as text, which is quicker."""
+        others: dict[int, tuple[int, Any]] = {}
         own = {id(each): n for n, each in enumerate([*self._modules, *self._tensors])}
 
         def plain(value: Any) -> Any:
+            if type(value) in _SCALARS:
+                return value
             if isinstance(value, weakref.ref):
                 return plain(value())
             if id(value) in own:
-                return "own", own[id(value)]
+                return {"own": own[id(value)]}
             if isinstance(value, MethodType):
-                return value.__func__, plain(value.__self__)
+                return {"method": plain((value.__func__, value.__self__))}
             if type(value) is partial:
-                return plain((value.func, value.args, value.keywords))
+                return {"partial": plain((value.func, value.args, [*value.keywords.items()]))}
             if type(value) in (list, tuple):
-                return tuple(map(plain, value))
-            return value
+                return type(value)(map(plain, value))
+            return {"other": others.setdefault(id(value), (len(others), value))[0]}
 
-        layers = []
-        for module in self._modules:
-            state = internals.state_of(module).items()
-            kind = type(module)
-            layers.append((kind, kind.__module__, [(k, plain(v)) for k, v in state]))
-        return key_of([layers, [str(tensor.dtype) for tensor in self._tensors]], self._owner)
+        layers = [
+            (plain(type(m)), type(m).__module__, {k: plain(v) for k, v in state_of(m).items()})
+            for m in self._modules
+        ]
+        text = repr([layers, [tensor.dtype for tensor in self._tensors]])
+        return key_of([text, *(value for _, value in others.values())], self._owner)
 
     def has_changed(self, thoroughly: bool = False) -> bool:
         """Whether a weight or an attribute has. `thoroughly` also looks within the attributes."""

@@ -23,7 +23,8 @@ _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 _COPIES = {"contiguous", "clone", "detach"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "true_divide", "neg", "pow", "abs", "clamp", "relu"}
-_ELEMENTWISE |= {"__rsub__", "__rdiv__", "__rtruediv__", "ne", "eq", "log1p", "sqrt", "tanh"}
+_ELEMENTWISE |= {"__rsub__", "__rdiv__", "__rtruediv__", "log1p", "sqrt", "tanh"}
+_ELEMENTWISE |= {"eq", "ne", "gt", "ge", "lt", "le", "__eq__"}
 _OTHERS = {"permute", "transpose", "__getitem__", "repeat", "expand", "interpolate"}
 _ROW_WISE = _RESHAPES | _CASTS | _COPIES | _ELEMENTWISE | _OTHERS
 
