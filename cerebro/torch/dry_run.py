@@ -1,8 +1,8 @@
 """Trying a few rows before training, to name the mistakes that a batch would meet later."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,8 @@ def dry_run(
     def batches(rows: list[Array]) -> tuple[Any, Any, Any]:
         return Batches(signature, estimator.collate_fn)([each.copy() for each in rows])
 
-    estimator = replace(estimator, compile=False)
+    estimator = copy.copy(estimator)
+    estimator.compile = False
     norms = [m for m in estimator.model.train().modules() if is_batch_norm(m) and m.training]
     estimator.model.eval()
     try:

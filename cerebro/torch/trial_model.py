@@ -305,7 +305,7 @@ class TorchTrialModel(TrialModel):
         """Names the mistakes that a few rows show, and leaves the trial's state as it was."""
         extras, values = self.extras(), self.values()
         whole = self._layout.train if self.view.keeps_all else None
-        with Generators.seeded(0).in_use():
+        with Generators.seeded(0).in_use(), self._weights.dropping_new_tensors():
             shown = dry_run.dry_run(self._estimator, self.signature, rows, whole)
         self.restore(extras, values)
         return shown

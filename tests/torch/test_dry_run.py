@@ -8,8 +8,10 @@ from torch import nn
 
 from cerebro.errors import ConfigError, DataError
 from cerebro.torch import Callback
+from tests.linear import assert_same_weights
 from tests.models import make_table, search
-from tests.torch.plain import estimator_of, stateful
+from tests.torch import plain
+from tests.torch.plain import Net, estimator_of, stateful
 
 
 def as_they_are(columns):
@@ -79,6 +81,27 @@ def test_a_lone_row_that_a_filter_leaves_is_named_when_it_comes(backend, store):
 
     with pytest.raises(ConfigError, match="with batch_size=1 it got such a batch"):
         search(backend, store, build, data=make_table(40))
+
+
+class Calibrated(Net):
+    """It takes a scale from the first batch that it sees, and counts its calls."""
+
+    def forward(self, x):
+        if not hasattr(self, "scale"):
+            self.scale = x.std()
+        self.calls += torch.is_grad_enabled()
+        return super().forward(x / (self.scale + self.calls / 9))
+
+
+def test_the_rows_that_are_tried_leave_no_trace(backend, prepared):
+    def build(params):
+        torch.manual_seed(0)
+        model = Calibrated(nn.Linear(4, 1), nn.Sigmoid())
+        model.calls = 0
+        return estimator_of(model, params, **COLLATED)
+
+    result = search(backend, prepared, build)
+    assert_same_weights(result.replay(0), plain.fit(build, result.best_trial, prepared))
 
 
 class Still(Callback):

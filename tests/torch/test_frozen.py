@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from cerebro.data.loading import loader
 from cerebro.errors import ConfigError
 from cerebro.torch import Callback, DataParallel, Frozen
 from cerebro.torch.frozen.weights import SharedWeights
@@ -248,6 +249,12 @@ def test_the_base_runs_once_for_each_row(backend, prepared, tmp_path, caplog, sh
     for own, other in zip(result.trials, judge.trials, strict=True):
         assert_close(own.torch(), other.torch())
         assert own.history["val_loss"] == pytest.approx(other.history["val_loss"], rel=1e-5)
+
+
+def test_windows_that_cut_through_blocks_change_no_bit(backend, prepared, caplog, monkeypatch):
+    result = search(backend, prepared, lambda params: headed(params, Frozen(base())))
+    monkeypatch.setattr(loader, "WINDOW_BYTES", 1000)
+    assert "every batch" not in said_in_replay(result, caplog)
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -1,6 +1,7 @@
 """The state that lies in a trial's modules: its model's and its loss's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -136,6 +137,15 @@ class Weights:
     def set_attributes(self, attributes: list[dict[str, Any]]) -> None:
         for module, own in zip(self.modules, attributes, strict=True):
             vars(module).update(own)
+
+    @contextmanager
+    def dropping_new_tensors(self) -> Iterator[None]:
+        """Afterwards deletes each tensor that a module has set as a new attribute."""
+        before = [set(vars(module)) for module in self.modules]
+        yield
+        for own, names in zip(map(vars, self.modules), before, strict=True):
+            for name in [n for n in own.keys() - names if isinstance(own[n], torch.Tensor)]:
+                del own[name]
 
     def _flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.parameters]
