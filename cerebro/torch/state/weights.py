@@ -143,7 +143,8 @@ class Weights:
         """Afterwards deletes each tensor that a module has set as a new attribute."""
         before = [set(vars(module)) for module in self.modules]
         yield
-        for own, names in zip(map(vars, self.modules), before, strict=True):
+        for module, names in zip(self.modules, before, strict=True):
+            own = vars(module)
             for name in [n for n in own.keys() - names if isinstance(own[n], torch.Tensor)]:
                 del own[name]
 
