@@ -63,7 +63,12 @@ class Settings:
     shuffle: bool = True
     visit_order: Literal["dynamic", "fixed"] = "dynamic"
     held_out: bool = True  # False if trials train on the validation rows too, and so have no score
-    keeps_outputs: bool = False  # of frozen layers. A search of format 1 goes on without.
+    format: int = 1  # that it began in, whose rules it goes on by
+
+    @property
+    def keeps_outputs(self) -> bool:
+        """Whether frozen layers' outputs may be kept, which changes how its trials round."""
+        return self.format > 1
 
 
 @dataclass(frozen=True)

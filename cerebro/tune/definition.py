@@ -106,7 +106,7 @@ class SearchDefinition:
             one_of("shuffle", options.get("shuffle", True), (True, False)),
             one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
             from_table.holds_out,
-            keeps_outputs=True,
+            FORMAT,
         )
         budget, timeout = options.get("time_budget_s"), options.get("hop_timeout_s")
         num_epochs = whole_number("num_epochs", num_epochs)

@@ -4,9 +4,12 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import sys
 import tempfile
 import typing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from pydantic import BaseModel
 
@@ -35,6 +38,14 @@ def exported():
     for module in (importlib.import_module(f"cerebro.{name}") for name in MODULES):
         for name in sorted(module.__all__):
             yield f"{module.__name__}.{name}", getattr(module, name)
+    yield "cerebro.torch.Frozen", frozen_class()
+
+
+def frozen_class():
+    """It is an `nn.Module`, so its file is run here with a stand-in for PyTorch."""
+    torch = SimpleNamespace(nn=SimpleNamespace(Module=object))
+    with mock.patch.dict(sys.modules, torch=torch):
+        return importlib.import_module("cerebro.torch.frozen.module").Frozen
 
 
 def members(kind):

@@ -142,8 +142,9 @@ def test_first_weights_follow_the_seed_and_the_trial(subject, backend, prepared)
 
 def test_a_child_goes_on_from_its_parents_state(subject, backend, prepared):
     space = {"lr": hp_loguniform(-9, -2)}
+    options = {"perturbation_interval": 1, "visit_order": "fixed", "verbose": 0}  # so one is copied
     result = PBTSearch(
-        backend, prepared, subject.build, space, 3, 3, perturbation_interval=1, verbose=0
+        backend, prepared, subject.build, space, 3, 3, **options
     ).fit_on_prepared_data()
     child = next(trial for trial in result.trials if trial.parent is not None)
     assert child.history["val_loss"][0] == result.trials[child.parent].history["val_loss"][0]

@@ -16,8 +16,8 @@ from cerebro.training.frozen.weights import FrozenWeights, WeightPool
 SIZE = 8192
 
 
-class InPlace:
-    """`ModelWeights` that are changed where they lie, as PyTorch's are."""
+class Plain:
+    """`ModelWeights` whose arrays are replaced, and never written to."""
 
     def __init__(self, *fills):
         self.arrays = [np.full(SIZE, fill, "float32") for fill in fills]
@@ -43,17 +43,12 @@ class InPlace:
     def is_unchanged(self, position, tensor):
         return False
 
-    def release(self, position, tensor, original):
-        self.arrays[position] = tensor.copy()
-        if original:
-            tensor[:] = original()
-
     def read(self, positions):
         return [self.arrays[n].copy() for n in positions]
 
     def assign(self, values):
         for position, value in values.items():
-            self.arrays[position][:] = value
+            self.arrays[position] = value.copy()
 
 
 @pytest.fixture
@@ -69,7 +64,7 @@ ACTIONS = st.tuples(
 @given(st.lists(ACTIONS, max_size=10))
 def test_trials_that_share_memory_behave_as_if_they_did_not(actions):
     pool, starts = WeightPool(None), [(0, 0, 1), (0, 0, 1), (0, 2, 1)]
-    models, expected = [InPlace(*start) for start in starts], [list(start) for start in starts]
+    models, expected = [Plain(*start) for start in starts], [list(start) for start in starts]
     trials = [FrozenWeights(model, pool) for model in models]
     saved = [trial.values() for trial in trials]
     assert models[0].arrays[0] is models[2].arrays[0] is not models[0].arrays[1]
@@ -82,26 +77,22 @@ def test_trials_that_share_memory_behave_as_if_they_did_not(actions):
             if action == "thaw":
                 models[trial].trains.add(other)
                 trials[trial].settle()
-            models[trial].arrays[other] += 10
+            models[trial].arrays[other] = models[trial].arrays[other] + 10
             expected[trial][other] += 10
         saved[trial] = trials[trial].values()
         assert [[array[0] for array in model.arrays] for model in models] == expected
 
 
-def test_a_shared_weight_that_cannot_be_put_back_stops_every_trial_that_uses_it(store, files):
-    pool, models = WeightPool(files), [InPlace(1), InPlace(1)]
-    spoiler, bystander = (FrozenWeights(model, pool) for model in models)
-    bystander.values()
+def test_a_weight_that_must_come_from_a_missing_file_is_named(store, files):
+    values = FrozenWeights(Plain(1), WeightPool(files)).values()
     store.delete(f"{store.runs_path}/s/frozen")
-    models[0].arrays[0] += 1
 
-    for trial in (spoiler, bystander):
-        with pytest.raises(StoreError, match="a frozen weight, is missing"):
-            trial.values()
+    with pytest.raises(StoreError, match="a frozen weight, is missing"):
+        FrozenWeights(Plain(2), WeightPool(files)).assign(values)
 
 
 def test_a_checkpoint_holds_only_what_travels_and_can_be_made_whole(files):
-    model = InPlace(1, 2, 3)
+    model = Plain(1, 2, 3)
     model.trains = {1}
     content = arrays.dumps(FrozenWeights(model, WeightPool(files)).values())
 
@@ -127,7 +118,7 @@ def test_a_thin_file_gives_back_the_very_bytes(files):
 
 
 def test_outputs_fill_memory_and_then_disk_and_give_way_only_when_unwanted(store):
-    kept, user = KeptOutputs(80, 160, store.scratch_file), InPlace()
+    kept, user = KeptOutputs(80, 160, store.scratch_file), Plain()
     blocks = [FixedBlock(number, []) for number in range(4)]
 
     def fill(key):

@@ -1,6 +1,6 @@
 """A Keras model's weights, as `FrozenWeights` takes them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -55,9 +55,6 @@ class KerasWeights:
 
     def is_unchanged(self, position: int, tensor: Any) -> bool:
         return self._backend.same_memory(self.tensor(position), tensor)
-
-    def release(self, position: int, tensor: Any, original: Callable[[], Array] | None) -> None:
-        """There is nothing to do: it gets memory of its own when it is next assigned."""
 
     def read(self, positions: list[int]) -> list[Array]:
         return variables.read(self._raw[position] for position in positions)

@@ -117,8 +117,9 @@ def _chosen(state: SearchState, epochs: int) -> list[int]:
     results = state.sorted_by(_id_if_result, epochs)
     best = islice(filter(_is_in_space, state.sorted_by(_cost, epochs)), BEST_RESULTS)
     chosen = {trial.id for trial in best}
+    most = MAX_RESULTS if state.settings.format > 1 else math.inf  # it must draw as it began
     for trial in reversed(results):
-        if len(chosen) >= MAX_RESULTS:
+        if len(chosen) >= most:
             break
         chosen.add(trial.id)
     return sorted(chosen.union(t.id for t in state.active.values() if _is_in_space(t)))

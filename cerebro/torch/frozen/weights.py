@@ -1,6 +1,6 @@
 """A PyTorch trial's weights, as `FrozenWeights` shares them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.torch.frozen.snapshots import Snapshot, fills_own_memory
@@ -42,11 +42,6 @@ class SharedWeights:
 
     def is_unchanged(self, position: int, tensor: Snapshot | None) -> bool:
         return bool(tensor and tensor.has_memory_of(self._weights.at(position)))
-
-    def release(
-        self, position: int, tensor: Snapshot | None, original: Callable[[], Array] | None
-    ) -> None:
-        """Its first write takes care of that."""
 
     def read(self, positions: list[int]) -> list[Array]:
         return [to_array(self._weights.at(position)) for position in positions]

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
@@ -20,7 +20,8 @@ LEAST_BYTES = 16 << 10
 class ModelWeights(Protocol):
     """A model's weights by position, as a framework gives `FrozenWeights` access to them.
 
-    A "tensor" is the framework's own handle on a weight's memory.
+    A "tensor" is the framework's own handle on a weight's memory. It must be copied on write, so
+    that a weight which trains or is assigned changes no other that has used its tensor.
     """
 
     def __len__(self) -> int: ...
@@ -43,29 +44,20 @@ class ModelWeights(Protocol):
     def is_unchanged(self, position: int, tensor: Any) -> bool:
         """True only if it is certain, without reading them, that it has the values first shared."""
 
-    def release(self, position: int, tensor: Any, original: Callable[[], Array] | None) -> None:
-        """Stops it from using this tensor, and leaves it its present values.
-
-        With `original`, its values have changed and others use the tensor too. If the change was
-        made in the tensor, this must put `original()` back there.
-        """
-
     def read(self, positions: list[int]) -> list[Array]:
         """Copies of their values."""
 
     def assign(self, arrays: dict[int, Array]) -> None:
-        """Sets weights that use no shared tensor. Raises a ConfigError for another shape."""
+        """Sets these weights. Raises a ConfigError for another shape."""
 
 
 @dataclass(eq=False)
 class _Shared:
-    """One tensor, and the trials that use it. It is `spoiled` if a change could not be undone."""
+    """One tensor, which lives as long as a trial uses it."""
 
     key: Hashable
     digest: str
     tensor: Any
-    users: "WeakSet[FrozenWeights]" = field(default_factory=WeakSet)
-    spoiled: Exception | None = None
 
 
 class WeightPool:
@@ -91,8 +83,7 @@ class FrozenWeights:
     """Divides one trial's weights into those that it shares and those that travel with it.
 
     Those that are frozen when this is made are shared. One that thaws or changes travels from then
-    on. Call `settle` after the user's code has run and before a step does, so that no step trains
-    a shared tensor.
+    on.
     """
 
     def __init__(self, weights: ModelWeights, pool: WeightPool) -> None:
@@ -113,20 +104,19 @@ class FrozenWeights:
     def travelling(self) -> list[int]:
         return [position for position in range(len(self._weights)) if position not in self._shared]
 
-    def settle(self) -> list[int]:
-        """Stops sharing each weight that has thawed or changed. Returns those that changed."""
-        weights, changed = self._weights, []
+    def settle(self) -> None:
+        """Stops sharing each weight that has thawed or changed."""
+        weights = self._weights
         still_frozen = set(weights.frozen()) if self._shared else set()
-        for position, shared in list(self._shared.items()):
-            if shared.spoiled:
-                raise shared.spoiled
-            same = weights.is_unchanged(position, shared.tensor)
-            if not same and digest_of(weights.peek(position)) != shared.digest:
-                changed.append(position)
-                self._leave(position, changed=True)
-            elif position not in still_frozen:
-                self._leave(position)
-        return changed
+        self._shared = {
+            n: shared
+            for n, shared in self._shared.items()
+            if n in still_frozen
+            and (
+                weights.is_unchanged(n, shared.tensor)
+                or digest_of(weights.peek(n)) == shared.digest
+            )
+        }
 
     def values(self) -> Values:
         """The groups "weights" and "frozen" of a checkpoint. It stores what they refer to."""
@@ -148,8 +138,7 @@ class FrozenWeights:
         self.settle()
         still_frozen = set(self._weights.frozen())
         keys = self._keys({n: digest for n, digest in references.items() if n in still_frozen})
-        for position in [n for n, shared in self._shared.items() if shared.key != keys.get(n)]:
-            self._leave(position)
+        self._shared = {n: each for n, each in self._shared.items() if each.key == keys.get(n)}
         lacking = {n: digest for n, digest in references.items() if n not in self._shared}
         fetched = self._pool.fetch(lacking.values()) if lacking else {}
         others = (position for position in range(count) if position not in references)
@@ -180,22 +169,4 @@ class FrozenWeights:
         if shared is None:
             shared = self._pool.tensors[key] = _Shared(key, digest, self._weights.tensor(position))
         self._weights.use(position, shared.tensor)
-        shared.users.add(self)
         self._shared[position] = shared
-
-    def _leave(self, position: int, changed: bool = False) -> None:
-        shared = self._shared.pop(position)
-        shared.users.discard(self)
-
-        def original() -> Array:
-            return self._pool.fetch([shared.digest])[shared.digest]
-
-        try:
-            mend = original if changed and shared.users else None
-            self._weights.release(position, shared.tensor, mend)
-        except Exception as error:
-            shared.spoiled = error
-            raise
-        finally:
-            if shared.spoiled or not shared.users:
-                self._pool.tensors.pop(shared.key, None)
