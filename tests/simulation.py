@@ -11,6 +11,7 @@ from cerebro.layout import Layout, Piece, Split
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.formats import FORMAT
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
 
 
@@ -55,7 +56,8 @@ class Simulation:
     ):
         layout = layout_of(*(partitions or (workers, workers)))
         self.journal = list(
-            journal or [events.SearchCreated("s", {}, Settings(**settings), layout)]
+            journal
+            or [events.SearchCreated("s", {}, Settings(**{"format": FORMAT} | settings), layout)]
         )
         self.journal.append(
             events.RunStarted(limits if type(limits) is Limits else Limits(*limits))

@@ -350,7 +350,8 @@ def test_a_model_that_needs_its_builder_is_loaded_and_predicts_any_number_of_row
 
 def test_a_child_inherits_and_replays(backend, prepared):
     space = {"lr": hp_uniform(0.01, 0.5)}
-    result = PBTSearch(backend, prepared, tiny, space, 3, 3, verbose=0).fit_on_prepared_data()
+    options = {"visit_order": "fixed", "verbose": 0}
+    result = PBTSearch(backend, prepared, tiny, space, 3, 3, **options).fit_on_prepared_data()
     child = [t for t in result.trials if t.parent is not None and t.status == "completed"][-1]
     assert_same_weights(result.replay(child.id), child.keras())
 
