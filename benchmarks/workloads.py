@@ -28,14 +28,29 @@ WORKLOADS = {
         10_000, (32, 32, 3), 2, {"lr": [2e-4, 4e-4, 7e-4, 1e-3], "width": [16, 24], "batch": [64]}
     ),
 }
+IMAGES = Workload(
+    5000, (32, 32, 3), 4, {"lr": [2e-4, 4e-4, 7e-4, 1e-3], "dropout": [0.1, 0.3], "batch": [64]}
+)
+STREAMED = Workload(
+    500_000,
+    (64,),
+    1,
+    {"lr": [1e-3, 2e-3, 4e-3, 8e-3], "width": [24, 32, 48, 64], "batch": [1024]},
+)
+ALL = WORKLOADS | {"D": IMAGES, "D-resnet": IMAGES, "E": STREAMED}
+
+
+def seed_of(params):
+    """So that a trial's first weights depend on its parameters alone."""
+    return params.get("width", 0) + params["batch"] + int(params["lr"] * 1e4)
 
 
 def model_of(workload, params):
-    """Compiled, and with first weights that depend on its parameters alone."""
+    """A compiled Keras model of workload A or B."""
     import keras
     from keras import layers
 
-    keras.utils.set_random_seed(params["width"] + params["batch"] + int(params["lr"] * 1e4))
+    keras.utils.set_random_seed(seed_of(params))
     width = params["width"]
     hidden = [layers.Dense(width, "relu"), layers.Dense(width, "relu")]
     if workload == "B":
@@ -55,30 +70,65 @@ def model_of(workload, params):
     return model
 
 
-def prepare(workload, folder):
+def torch_model_of(workload, params):
+    """The same network in PyTorch, and its optimizer. Workload E's has one hidden layer."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(seed_of(params))
+    width = params["width"]
+    if workload == "B":
+        layers = [
+            *(nn.Conv2d(3, width, 3), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(width, 2 * width, 3), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Flatten(), nn.Linear(72 * width, 10)),
+        ]
+    else:
+        second = [nn.Linear(width, width), nn.ReLU()] if workload == "A" else []
+        layers = [nn.Linear(64, width), nn.ReLU(), *second, nn.Linear(width, 10)]
+    model = nn.Sequential(*([channels_first()] if workload == "B" else []), *layers)
+    return model, torch.optim.Adam(model.parameters(), params["lr"])
+
+
+def channels_first():
+    """A module from rows of 32 by 32 by 3, flat or not, to the axes that PyTorch takes."""
+    from torch import nn
+
+    class ChannelsFirst(nn.Module):
+        def forward(self, rows):
+            return rows.reshape(-1, 32, 32, 3).permute(0, 3, 1, 2)
+
+    return ChannelsFirst()
+
+
+def prepare(workload, store, rows=None):
     """Each row is its class's pattern, under much noise. A fifth are for validation."""
     import numpy as np
     import pyarrow as pa
 
     from cerebro.backend import LocalBackend
 
-    rng, rows, shape = np.random.default_rng(0), WORKLOADS[workload].rows, WORKLOADS[workload].shape
-    patterns = rng.normal(size=(10, 64)) * 0.3
-    if workload == "B":
-        patterns = rng.normal(size=(10, 4, 4, 3)).repeat(8, 1).repeat(8, 2).reshape(10, -1) * 0.3
+    rng, rows, shape = np.random.default_rng(0), rows or ALL[workload].rows, ALL[workload].shape
+    patterns, are_images = rng.normal(size=(10, 64)) * 0.3, len(shape) == 3
+    if are_images:  # a frozen base cannot learn to see a faint pattern
+        patterns = rng.normal(size=(10, 4, 4, 3)).repeat(8, 1).repeat(8, 2).reshape(10, -1)
+        patterns *= 0.3 if workload == "B" else 1
     labels = rng.integers(0, 10, rows)
     x = (patterns[labels] + rng.normal(size=(rows, np.prod(shape)))).astype("float32")
-    if workload == "B":  # wrong labels set a floor under the loss, at which contenders can meet
+    if are_images:  # wrong labels set a floor under the loss, at which contenders can meet
         labels = np.where(rng.random(rows) < 0.2, rng.integers(0, 10, rows), labels)
     features = pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1])
     LocalBackend(WORKERS).prepare_data(
-        folder, pa.table({"features": features, "label": labels}), 0.2
+        store, pa.table({"features": features, "label": labels}), 0.2
     )
 
 
 def arrays(workload, folder, split):
     import pyarrow.parquet as pq
 
-    table = pq.read_table(Path(folder, f"{split}_data"))
+    return arrays_of(workload, pq.read_table(Path(folder, f"{split}_data")))
+
+
+def arrays_of(workload, table):
     x = table["features"].combine_chunks().flatten().to_numpy()
-    return x.reshape(-1, *WORKLOADS[workload].shape), table["label"].to_numpy()
+    return x.reshape(-1, *ALL[workload].shape), table["label"].to_numpy()

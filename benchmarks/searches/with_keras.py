@@ -1,53 +1,27 @@
-"""One contender's whole search: `python -m benchmarks.contenders NAME WORKLOAD FOLDER`.
+"""The contenders on workloads A and B in Keras."""
 
-Its last line of output is JSON, with each trial's last validation loss in the grid's order.
-"""
-
-import json
-import os
-import sys
 import tempfile
 from functools import cache, partial
-from multiprocessing import get_context
 
+from benchmarks.harness import grids, rounds
 from benchmarks.workloads import WORKERS, WORKLOADS, arrays, model_of
-
-ONE_THREAD = dict.fromkeys(
-    ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"), "1"
-)
 
 
 def cerebro(workload, folder, spark=False, jit=False):
-    from cerebro.backend import LocalBackend, SparkBackend
-    from cerebro.events import HopFinished
+    from cerebro.backend import SparkBackend
     from cerebro.keras import Estimator
-    from cerebro.storage import LocalStore
-    from cerebro.tune import GridSearch, hp_choice
-    from tests.faults import journalled
 
     def build(params):
         return Estimator(
             model=model_of(workload, params), batch_size=params["batch"], jit_compile=jit
         )
 
-    backend = LocalBackend(WORKERS)
+    backend = None
     if spark:
         from pyspark.sql import SparkSession
 
         backend = SparkBackend(SparkSession.builder.master(f"local[{WORKERS}]").getOrCreate())
-    store, work = LocalStore(folder), WORKLOADS[workload]
-    space = {name: hp_choice(options) for name, options in work.space.items()}
-    result = GridSearch(backend, store, build, space, work.epochs).fit_on_prepared_data()
-    hops = journalled(store, result.name, HopFinished)
-    computing = sum(
-        hop.seconds - (hop.outcome.waited or 0) for hop in hops if hop.kind in ("train", "validate")
-    )
-    busy = computing / WORKERS / (hops[-1].at - hops[0].sent)
-    return {
-        "losses": [trial.score for trial in result.trials],
-        "computing": busy,
-        "name": result.name,
-    }
+    return grids.with_cerebro(WORKLOADS[workload], folder, build, backend)
 
 
 @cache
@@ -71,32 +45,14 @@ def keras_fit(workload, folder, params, steps_per_execution=1, report=None):
 def ray_trial(workload, folder, steps_per_execution, params):
     from ray import tune
 
-    from benchmarks.contenders import keras_fit  # so that a reused actor keeps its data
+    from benchmarks.searches.with_keras import keras_fit  # so that a reused actor keeps its data
 
     keras_fit(workload, folder, params, steps_per_execution, tune.report)
 
 
 def ray_tune(workload, folder, tuned=False):
-    os.environ.update(
-        ONE_THREAD, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
-    )
-    os.environ["PYTHONPATH"] = os.getcwd()  # noqa: PTH109
-    import ray
-    from ray import tune
-
-    ray.init(num_cpus=WORKERS, num_gpus=0, include_dashboard=False)
-    work = WORKLOADS[workload]
-    with tempfile.TemporaryDirectory() as results:
-        trials = tune.Tuner(
-            partial(ray_trial, workload, folder, 256 if tuned else 1),
-            param_space={name: tune.grid_search(options) for name, options in work.space.items()},
-            tune_config=tune.TuneConfig(reuse_actors=tuned),
-            run_config=tune.RunConfig(storage_path=results, verbose=0),
-        ).fit()
-    ray.shutdown()
-    return {
-        "losses": [next(t.metrics["val_loss"] for t in trials if t.config == p) for p in work.grid]
-    }
+    trial = partial(ray_trial, workload, folder, 256 if tuned else 1)
+    return grids.with_ray(WORKLOADS[workload], trial, reuse_actors=tuned)
 
 
 def optuna_worker(workload, folder, steps_per_execution, storage):
@@ -118,11 +74,11 @@ def optuna_study(workload, folder, tuned=False):
     with tempfile.TemporaryDirectory() as results:
         storage, grid = f"sqlite:///{results}/study", WORKLOADS[workload].grid
         study = optuna.create_study(study_name="study", storage=storage)
-        order = dearest_first(grid) if tuned else grid
+        order = grids.dearest_first(grid) if tuned else grid
         for params in order:
             study.enqueue_trial(params)
         worker = partial(optuna_worker, workload, folder, 256 if tuned else 1)
-        in_processes(worker, [storage] * WORKERS)
+        grids.in_processes(worker, [storage] * WORKERS)
         return {"losses": [study.trials[order.index(params)].value for params in grid]}
 
 
@@ -154,26 +110,13 @@ def bare_trial(workload, folder, params):
 
 
 def bare_loop(workload, folder):
-    grid = WORKLOADS[workload].grid
-    order = dearest_first(grid)
-    losses = in_processes(partial(bare_trial, workload, folder), order)
-    return {"losses": [losses[order.index(params)] for params in grid]}
-
-
-def dearest_first(grid):
-    """So that the two processes end together."""
-    return sorted(grid, key=lambda params: (-params["width"], params["batch"]))
-
-
-def in_processes(function, items):
-    os.environ.update(ONE_THREAD)
-    with get_context("spawn").Pool(WORKERS) as pool:
-        return pool.map(function, items, chunksize=1)
+    return grids.with_processes(WORKLOADS[workload], partial(bare_trial, workload, folder))
 
 
 CONTENDERS = {
     "cerebro": cerebro,
     "cerebro-jit": partial(cerebro, jit=True),
+    "cerebro-auto": partial(cerebro, jit="auto"),
     "cerebro-spark": partial(cerebro, spark=True),
     "bare-loop": bare_loop,
     "ray-tuned": partial(ray_tune, tuned=True),
@@ -183,4 +126,4 @@ CONTENDERS = {
 }
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(CONTENDERS[sys.argv[1]](*sys.argv[2:])))
+    rounds.answer(CONTENDERS)

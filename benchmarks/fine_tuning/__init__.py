@@ -1,0 +1,1 @@
+"""Workload D: heads on a frozen base, in each framework."""

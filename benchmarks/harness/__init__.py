@@ -1,0 +1,1 @@
+"""What the comparisons share: timing in turns, and the ways to run a grid of trials."""

@@ -1,0 +1,1 @@
+"""Workload E: data larger than the workers' memory, behind a link of limited rate."""
