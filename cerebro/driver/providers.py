@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from cerebro.data.prepare.partitions import Map, identified, require_unchanged, scan
 from cerebro.data.prepare.prepared import PreparedData
+from cerebro.data.profiling.stored import profiled_once
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, short_digest
 from cerebro.driver.fingerprints import TABLE, VERSION, Parts
 from cerebro.driver.requirements import DataRequirements, lay_out, warn_of_unused_bulk
@@ -56,6 +58,10 @@ class DataProvider(ABC):
     def close(self) -> None:  # noqa: B027
         """Free the user's table, which is no longer needed."""
 
+    def _laid_out(self, splits: tuple[Split, Split]) -> Layout:
+        profiling = partial(profiled_once, self._store, self._map)
+        return lay_out(self._store, splits, self._requirements, profiling)
+
 
 class FromPrepared(DataProvider):
     """Provides the rows in the store's own training and validation folders."""
@@ -65,7 +71,7 @@ class FromPrepared(DataProvider):
 
     def lay_out(self, workers: int) -> Layout:
         splits = self._prepared.splits(workers, self._map)
-        return lay_out(self._store, splits, self._requirements, self._map)
+        return self._laid_out(splits)
 
     def confirm(self, state: SearchState) -> None:
         """Check that the files are unchanged.
@@ -168,7 +174,7 @@ class FromTable(DataProvider):
         self._source.close()
 
     def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
-        return lay_out(self._store, (train, val), self._requirements, self._map)
+        return self._laid_out((train, val))
 
     def _cache(self, val_folder: str) -> PreparedData:
         both = self._store.absolute(val_folder.rpartition("/")[0])

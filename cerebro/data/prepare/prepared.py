@@ -2,11 +2,12 @@
 
 import logging
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from cerebro.checks import listed
 from cerebro.data.prepare.manifests import Manifest
+from cerebro.data.prepare.notes import Note
 from cerebro.data.prepare.partitions import Map, data_files, identified, scan
 from cerebro.data.prepare.versions import stored_version
 from cerebro.data.sources.source import PrepareOptions, Source, is_part_name
@@ -72,7 +73,7 @@ class PreparedData:
             if manifest.versions and not data_files(self.store, folder):
                 raise DamagedData(f"The files in {folder} are gone.", "Call prepare_data again.")
             split = scan(self.store, folder, max(workers, len(manifest.files)))
-            split = identified(self.store, split, manifest.versions, run) if run else split
+            split = self._identified(split, manifest, run) if run else split
             self._require_as_written(folder, split, manifest)
             splits.append(split)
         if self._manifests() != manifests:
@@ -99,6 +100,17 @@ class PreparedData:
             return [Manifest.read(self.store, folder) for folder in self._folders]
         except Damaged as damage:
             raise DamagedData(str(damage), "Call prepare_data again.") from None
+
+    def _identified(self, split: Split, manifest: Manifest, run: Map) -> Split:
+        """`split`, with its checksums. Those of a user's own files are noted for later searches."""
+        if manifest.versions or self.store.is_local:
+            return identified(self.store, split, manifest.versions, run)
+        note = Note(self.store, "versions", split.folder)
+        known = {file: FileVersion(**fields) for file, fields in note.read().items()}
+        split = identified(self.store, split, known, run)
+        if (found := _fields(split.files or {})) != _fields(known):
+            note.write(found)
+        return split
 
     def _require_as_written(self, folder: str, split: Split, manifest: Manifest) -> None:
         """Refuses files that differ from the manifest.
@@ -189,3 +201,7 @@ class PreparedData:
                 "val_path, or train on them as they are with fit_on_prepared_data()."
             )
         return files
+
+
+def _fields(versions: dict[str, FileVersion]) -> dict[str, Any]:
+    return {file: asdict(version) for file, version in versions.items()}

@@ -1,0 +1,35 @@
+"""What reading a remote store's data has shown, kept so that no later search must fetch it."""
+
+import hashlib
+from contextlib import suppress
+from typing import Any
+
+import cerebro
+from cerebro.errors import StoreError
+from cerebro.storage.formats import dump_header, load_header
+from cerebro.storage.open_store import OpenStore
+
+
+class Note:
+    """A JSON object under `notes/`, named by its `subject` and by the release that wrote it.
+
+    It only saves work. So one that is damaged counts as missing, and a failed write is no error.
+    """
+
+    def __init__(self, store: OpenStore, *subject: object) -> None:
+        self._store = store
+        self._name = hashlib.sha256(repr((cerebro.__version__, subject)).encode()).hexdigest()[:32]
+        self._path = store.absolute(f"notes/{self._name}.json")
+
+    def read(self) -> dict[str, Any]:
+        """Its content; nothing if it is missing, damaged, or another note in this one's place."""
+        with suppress(StoreError):
+            content = self._store.read_if_present(self._path)
+            stored = load_header(self._path, content) if content else {}
+            if stored.get("name") == self._name:
+                return dict(stored["content"])
+        return {}
+
+    def write(self, content: dict[str, Any]) -> None:
+        with suppress(StoreError):
+            self._store.write(self._path, dump_header({"name": self._name, "content": content}))
