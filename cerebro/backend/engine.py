@@ -47,10 +47,12 @@ class Engine(ABC):
 
     Attributes:
         shares_slots: Whether workers take the slots that prepare data, and so must start after.
+        plans_at_once: Whether `plan` waits for no cluster, so that workers may start early.
         turn: The lock of the search that has the workers.
     """
 
     shares_slots = False
+    plans_at_once = False
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
@@ -86,6 +88,23 @@ class Engine(ABC):
                 if not self._kept_warm:
                     self._stop()
 
+    @contextmanager
+    def head_start(self, setup: Setup) -> Iterator[None]:
+        """Has workers load their frameworks now, for a search that will soon ask for them.
+
+        It never waits for another search. If none takes these workers, they stop with the block.
+        """
+        started = None
+        with self._turn_if_free() as is_free:
+            if is_free and self.plans_at_once and self._pool is None:
+                started = self._pool = Pool(self.plan(), setup)
+        try:
+            yield
+        finally:
+            with self._turn_if_free() as is_free:
+                if is_free and started and self._pool is started and not self._kept_warm:
+                    self._stop()
+
     def keep_warm(self) -> None:
         """Workers outlive each search until `let_go`, unless they would take a cluster's slots."""
         self._kept_warm += not self.shares_slots
@@ -96,6 +115,15 @@ class Engine(ABC):
         if not self._kept_warm:
             with self.turn:
                 self._stop()
+
+    @contextmanager
+    def _turn_if_free(self) -> Iterator[bool]:
+        is_free = self.turn.acquire(blocking=False)
+        try:
+            yield is_free
+        finally:
+            if is_free:
+                self.turn.release()
 
     def _stop(self) -> None:
         pool, self._pool = self._pool, None

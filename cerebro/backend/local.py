@@ -63,6 +63,8 @@ class LocalBackend(Backend):
 class LocalEngine(Engine):
     """Starts each worker as a child of the driver."""
 
+    plans_at_once = True
+
     def plan(self) -> Plan:
         options = self.options
         workers = options.num_workers or default_workers()

@@ -10,6 +10,7 @@ from cerebro.models.predictor import Predictor
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
 from cerebro.worker.devices import share_gpu_memory
+from cerebro.worker.imports import quick_imports
 
 _lock = threading.RLock()
 _loaded: dict[str, Predictor] = {}  # the one used last comes last
@@ -41,4 +42,7 @@ def _load(artifact: ModelArtifact, setup: Setup, threads: int | None) -> Predict
         os.environ.setdefault("PJRT_NPROC", str(threads))
         share_gpu_memory()
         frameworks.adopt(setup)
+        with quick_imports():
+            for name in setup:
+                frameworks.named(name).load()
     return frameworks.predictor_of(artifact)

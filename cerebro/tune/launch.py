@@ -56,6 +56,8 @@ class Launch:
         """Lock the search, run it once with all its listeners, and return its result."""
         request = self.request
         with interruptible(self.how_to_resume), ExitStack() as stack:
+            if self._is_sure_to_train():
+                stack.enter_context(request.engine.head_start(self.setup))
             progress = stack.enter_context(Progress(verbose))
             provider = stack.enter_context(closing(open_provider(request)))
             parts = self.fingerprint.parts | provider.fingerprint()
@@ -97,6 +99,10 @@ class Launch:
     def how_to_resume(self) -> str:
         which = f'Its progress is stored as "{self.name}"' if self.name else "It had not begun"
         return f"{which}, in {self.store.prefix_path}. Run it again to resume."
+
+    def _is_sure_to_train(self) -> bool:
+        """Whether it cannot be a finished search, which would need no worker."""
+        return self.name is None or not SearchFolder(self.store, self.name).exists("journal")
 
     def _stored_search(self, name: str) -> StoredSearch:
         folder = SearchFolder(self.store, name)

@@ -20,6 +20,7 @@ from cerebro.comm.messages import Heartbeat, Hello, Ticket
 from cerebro.errors import ConfigError
 from cerebro.usercode.tracebacks import current_stacks
 from cerebro.worker import devices
+from cerebro.worker.imports import quick_imports
 from cerebro.worker.messages import FromParameterServer, ShowStack, Stack
 from cerebro.worker.relay import relay_output
 
@@ -58,18 +59,17 @@ def _work(ticket: Ticket) -> None:
 
     _in_background(deliver)
 
-    gc.disable()  # what the libraries make as they load is never garbage, and slows each collection
-    from cerebro.training import frameworks  # not before pinning, since it loads NumPy
-    from cerebro.worker.service import Service
+    with quick_imports():
+        from cerebro.training import frameworks  # not before pinning, since it loads NumPy
+        from cerebro.worker.service import Service
 
-    try:
-        frameworks.adopt(ticket.frameworks)
-    except ConfigError as error:
-        sys.exit(str(error))
-    for name in ticket.frameworks:
-        frameworks.named(name).load()
-    gc.freeze()
-    gc.enable()
+        try:
+            frameworks.adopt(ticket.frameworks)
+        except ConfigError as error:
+            sys.exit(str(error))
+        for name in ticket.frameworks:
+            frameworks.named(name).load()
+        gc.freeze()
     service = Service(channel.send, from_server)
     _clear_log()
     relay_output(channel.send)
