@@ -37,10 +37,14 @@ def answer(contenders):
     print("\n" + json.dumps(contenders[sys.argv[1]](*sys.argv[2:])))
 
 
+def compile_cerebro():
+    """As installing has done for the peers, since Python may be set to write no bytecode."""
+    compileall.compile_dir(Path(__file__).parents[2] / "cerebro", quiet=2)
+
+
 def run(module, contender, workload, *arguments):
     """The contender's report, with its "seconds" and its mean "loss"."""
-    # As installing does for the peers. Where Python may not write bytecode, it would never be.
-    compileall.compile_dir(Path(__file__).parents[2] / "cerebro", quiet=2)
+    compile_cerebro()
     command = [sys.executable, "-m", module, contender, workload, *arguments]
     started = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | LOOPBACK_ONLY)
