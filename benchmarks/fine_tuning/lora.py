@@ -23,6 +23,8 @@ def build(path, params):
 
     from cerebro.torch import Estimator
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     model = peft.get_peft_model(
         transformers.AutoModelForSequenceClassification.from_pretrained(path, num_labels=2),

@@ -33,6 +33,7 @@ def with_cerebro(work, store, build, backend=None, **options):
 def with_ray(work, trial, reuse_actors, order=None):
     """`trial(params)` reports "val_loss". Ray takes the points in `order`, or else its own."""
     os.environ.update(ONE_THREAD | LOOPBACK_ONLY)
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # or trials yield to all else
     paths = [str(Path.cwd()), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     import ray
