@@ -86,6 +86,15 @@ def write_own(store, table):
         pq.write_table(rows, f"{folder}/own.parquet")
 
 
+def test_preparing_and_a_first_search_fetch_no_rows_before_it_trains(store, fetched):
+    LocalBackend(2).prepare_data(store, table_of(), 0.2)
+    assert fetched() < ENDS
+    layout = layout_of(store)
+    assert fetched() < ENDS
+    assert layout == read_afresh(store, layout)
+    assert fetched() > 0.99
+
+
 @pytest.mark.parametrize("own", [False, True])
 def test_a_later_search_fetches_no_rows_before_it_trains(store, fetched, own):
     write_own(store, table_of()) if own else LocalBackend(2).prepare_data(store, table_of(), 0.2)

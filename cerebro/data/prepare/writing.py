@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from cerebro.data.loading.reader import HAS_PAGE_CHECKSUMS
 from cerebro.data.prepare.versions import version_of
+from cerebro.data.profiling.stored import note_profile
 from cerebro.data.sources.source import PrepareOptions
 from cerebro.layout import FileVersion
 from cerebro.storage.open_store import OpenStore
@@ -29,7 +30,9 @@ def write_parquet(
                 writer.write_table(table, row_group_size=-(-len(table) // groups))
         store.write(path, file)
         size = file.seek(0, os.SEEK_END)
-        return version_of(lambda offset, length: os.pread(file.fileno(), length, offset), size)
+        version = version_of(lambda offset, length: os.pread(file.fileno(), length, offset), size)
+        note_profile(store, file, version)
+        return version
 
 
 def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
