@@ -1,6 +1,7 @@
 """One batch's loss."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,43 @@ class Scored(NamedTuple):
     divisor: Any
 
 
+class LossTotal:
+    """The sum of a hop's losses, and what to divide it by. No step waits for the device.
+
+    Batches are added many at a time, since each operation costs a small model's step a percent.
+    """
+
+    def __init__(self, is_sum: bool) -> None:
+        self._is_sum = is_sum
+        self._sums = torch.zeros(2, dtype=torch.float64, device=device())
+        self._pending: list[tuple[Any, Any, int]] = []
+
+    def add(self, loss: Any, divisor: Any, rows: int) -> None:
+        self._pending.append((loss.detach(), divisor, rows))
+        if len(self._pending) == 256:
+            self._add_pending()
+
+    def sums(self) -> list[float]:
+        self._add_pending()
+        return list(self._sums.tolist())
+
+    def _add_pending(self) -> None:
+        if plain := [(loss, rows) for loss, divisor, rows in self._pending if divisor is None]:
+            losses = _stacked([loss for loss, _ in plain])
+            rows = torch.tensor([rows for _, rows in plain]).to(device(), non_blocking=True)
+            self._sums += torch.stack([(losses if self._is_sum else losses * rows), rows]).sum(1)
+        if divided := [each[:2] for each in self._pending if each[1] is not None]:
+            losses, divisors = map(_stacked, zip(*divided, strict=True))
+            weighted = torch.where(divisors > 0, losses * divisors, 0)  # NaN with no counted target
+            self._sums += torch.stack([weighted, divisors]).sum(1)
+        self._pending.clear()
+
+
+def _stacked(numbers: Any) -> Any:
+    stacked = torch.stack([each.reshape(()) if each.ndim else each for each in numbers])
+    return stacked.to(device(), torch.float64)
+
+
 class Objective:
     """Runs the model and the loss, or the `step_fn`, in the trial's precision."""
 
@@ -35,6 +73,9 @@ class Objective:
         self._half = _HALF.get(estimator.precision)
         self._task = task_of(estimator.loss)[0]
         self._class_weights = _class_weights(estimator, signature)
+        wire = signature.wires[signature.labels] if isinstance(signature.labels, int) else None
+        lows = [signature.columns[name].low for name in wire.columns] if wire else [-math.inf]
+        self._lowest = min(0, *lows)  # of the labels
 
     def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if self._half is None:
@@ -52,11 +93,13 @@ class Objective:
             return Scored(loss, logits_of(outputs), None)
         outputs = logits_of(call(self._model, inputs))
         labels = self._fitted(labels, outputs)
-        divisor = self._divisor(labels, outputs)
         if training and self._class_weights is not None:
             numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
             of_class = self._class_weights[numbers.clamp(0, len(self._class_weights) - 1)]
             weights = of_class if weights is None else weights * of_class
+        if weights is None and self._counts_every_row(labels):
+            return Scored(loss_fn(outputs, labels), outputs, None)
+        divisor = self._divisor(labels, outputs)
         if weights is None:
             return Scored(loss_fn(outputs, labels), outputs, divisor)
         unreduced = copy.copy(loss_fn)
@@ -74,6 +117,14 @@ class Objective:
         return Scored(
             losses.sum() / (1 if loss_fn.reduction == "sum" else len(losses)), outputs, None
         )
+
+    def _counts_every_row(self, labels: Any) -> bool:
+        """Whether the column's range shows that a cross-entropy divides by the rows."""
+        estimator = self._estimator
+        if self._task != "sparse" or estimator.collate_fn or estimator.augment_fn:
+            return False
+        ignored = getattr(estimator.loss, "ignore_index", 0)
+        return bool(ignored < self._lowest and labels.ndim == 1 and estimator.loss.weight is None)
 
     def _divisor(self, labels: Any, outputs: Any) -> Any:
         """What a mean cross-entropy divides by: its counted targets, by their classes' weights."""

@@ -26,7 +26,7 @@ from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
 from cerebro.torch.frozen.weights import SharedWeights
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
-from cerebro.torch.objective import Objective, no_broadcasting
+from cerebro.torch.objective import LossTotal, Objective, no_broadcasting
 from cerebro.torch.prefetch import pays_to_prefetch, prefetched
 from cerebro.torch.replica import TorchReplica
 from cerebro.torch.state.generators import Generators
@@ -211,10 +211,10 @@ class TorchTrialModel(TrialModel):
         """The losses are added on the device, so that no step waits for it."""
         training, progress = visit.training, self.progress
         augment = self._estimator.augment_fn if training else None
-        total = torch.zeros(2, dtype=torch.float64, device=device())
-        is_sum = getattr(self._estimator.loss, "reduction", None) == "sum"
+        moves = device().type != "cpu" or self._estimator.collate_fn
+        total = LossTotal(getattr(self._estimator.loss, "reduction", None) == "sum")
         for window, numbers, tensors, drew in self._each_batch(visit, stack):
-            rows, (inputs, labels, weights) = len(numbers), on_device(tensors)
+            rows, (inputs, labels, weights) = len(numbers), on_device(tensors) if moves else tensors
             keeping = self._keeper and self._keeper.answering(
                 window, numbers, inputs, training, drew
             )
@@ -224,19 +224,13 @@ class TorchTrialModel(TrialModel):
                 loss, outputs, divisor = self._objective(inputs, labels, weights, training)
             if training:
                 self._optimization.learn(loss)
-            if divisor is None:
-                total[0].add_(loss.detach().reshape(()), alpha=1 if is_sum else rows)
-                progress.tally[2] += rows
-            else:  # a batch with no counted target has a loss of NaN
-                total += torch.stack(
-                    [torch.where(divisor > 0, loss.detach() * divisor, 0), divisor]
-                )
+            total.add(loss, divisor, rows)
             self._metrics.update(outputs, labels)
             progress.tally[0] += rows
             progress.batches += 1
             if pace:
                 pace.passed(1)
-        progress.tally[1:] += total.tolist()
+        progress.tally[1:] += total.sums()
 
     def _each_batch(self, visit: Visit, stack: ExitStack) -> Iterator[_Batch]:
         """The visit's batches, on the host. The metrics check only the first one's values."""
@@ -249,7 +243,7 @@ class TorchTrialModel(TrialModel):
             in_turn = threading.get_ident() == own_thread  # one that is made ahead never draws
             watched = self._keeper and self._estimator.collate_fn and in_turn
             before = Generators.current() if watched else None
-            tensors = self._batches.on_host([array[rows] for array in window.arrays])
+            tensors = self._batches.on_host([array.take(rows, 0) for array in window.arrays])
             return tensors, bool(before and not before.are_current())
 
         made: Iterator[Any] = ((cut, collate(cut)) for cut in cuts)
