@@ -67,9 +67,10 @@ $(OLD_VENV)/installed: pyproject.toml constraints-petastorm.txt
 $(TORCH_ENV)/installed: pyproject.toml constraints.txt
 	rm -rf $(TORCH_ENV)
 	micromamba create --quiet --yes --prefix $(abspath $(TORCH_ENV)) --channel conda-forge \
-		python=3.11 pip pytorch-cpu=2.13
+		python=3.11 pip pytorch-cpu=2.13 'torchvision=0.28=cpu*'
 	$(TORCH_ENV)/bin/python -m pip install --quiet --constraint constraints.txt \
-		hypothesis pyspark pytest pytest-timeout scikit-learn torchmetrics==1.9.0 \
+		'dask[dataframe,distributed]' fastapi httpx hypothesis mlflow peft pyspark pytest \
+		pytest-timeout scikit-learn timm torchmetrics transformers uvicorn \
 		$$($(TORCH_ENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 			print(*(d for d in project["dependencies"] if not d.startswith(("keras", "tensorflow"))))')
 	touch $@
