@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import mlflow.pyfunc
 from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
-import cerebro
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import to_arrow
 from cerebro.layout import Column
@@ -19,6 +17,7 @@ from cerebro.models.card import CARD_FILE, CHECK_ROWS_FILE
 from cerebro.models.predictions import predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
+from cerebro.tracking.requirements import requirements_of
 from cerebro.training import frameworks
 
 FORMAT = 1
@@ -35,7 +34,6 @@ def save(artifact: ModelArtifact, path: str) -> None:
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
     outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
-    needed = [f"{name}=={version(name)}" for name in framework.requirements(artifact.card)]
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         data = Path(folder, "cerebro")
         data.mkdir()
@@ -49,7 +47,7 @@ def save(artifact: ModelArtifact, path: str) -> None:
             loader_module=__name__,
             data_path=str(data),
             mlflow_model=Model(signature=ModelSignature(Schema(inputs), Schema(outputs))),
-            pip_requirements=[f"cerebro-hopper=={cerebro.__version__}", *needed],
+            pip_requirements=requirements_of(artifact),
         )
 
 
