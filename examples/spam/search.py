@@ -1,4 +1,4 @@
-"""The search that both scripts here run. They differ in how a message becomes word numbers.
+"""The search that both Keras scripts here run. They differ in how they number a message's words.
 
 The data is the file SMSSpamCollection of UCI's SMS Spam Collection, by Almeida and Gómez Hidalgo.
 Each line is "ham" or "spam", a tab and a message.
