@@ -21,6 +21,8 @@ from cerebro.tune import load_result
 from tests.cli.running import cerebro
 from tests.integration.serving import await_status, server
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 from torchmetrics import AUROC
 
