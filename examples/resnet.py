@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 
 from cerebro.backend import LocalBackend
 from cerebro.storage import LocalStore
-from cerebro.torch import Callback, Estimator
+from cerebro.torch import Callback, Estimator, Frozen
 from cerebro.tune import GridSearch, hp_choice
 
 EPOCHS, FROZEN_EPOCHS = 4, 2
@@ -22,7 +22,6 @@ EPOCHS, FROZEN_EPOCHS = 4, 2
 
 class Thaw(Callback):
     def on_epoch_begin(self, epoch, logs):
-        self.model.eval()  # so that batch norm keeps its pretrained statistics
         self.model.block.requires_grad_(epoch >= FROZEN_EPOCHS)
 
 
@@ -41,8 +40,8 @@ def build(params):
     from torch import nn
 
     resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
-    stem = nn.Sequential(*list(resnet.children())[:-3]).requires_grad_(False)  # up to layer3
-    block = resnet.layer4
+    stem = Frozen(nn.Sequential(*list(resnet.children())[:-3]))  # up to layer3; run once a row
+    block = Frozen(resnet.layer4)  # its batch norm keeps the pretrained statistics, even thawed
     head = nn.Sequential(resnet.global_pool, resnet.fc)
     groups = [{"params": head.parameters()}, {"params": block.parameters(), "lr": params["lr"]}]
     optimizer = torch.optim.AdamW(groups, lr=1e-2, fused=True)
