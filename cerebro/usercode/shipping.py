@@ -1,5 +1,6 @@
 """Pickling the user's code so that a machine without their modules can run it."""
 
+import importlib
 import io
 import linecache
 import marshal
@@ -8,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -32,7 +33,18 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             self.files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        if _is_special_module(value):
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
+
+
+def _is_special_module(value: Any) -> bool:
+    """Whether it is a library's module of a class of its own, which cloudpickle cannot pickle.
+
+    A function that uses `torch`, and has an attribute `classes` anywhere, brings `torch.classes`.
+    """
+    special = issubclass(type(value), ModuleType) and type(value) is not ModuleType
+    return special and sys.modules.get(value.__name__) is value and not is_own(value)
 
 
 def pack(value: Any) -> bytes:
