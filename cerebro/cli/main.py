@@ -20,9 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.write(f"{Path(cerebro.__file__).with_name('__main__.py')}\n")
         return 0
     warnings.showwarning = _show_warning
-    # Before pyarrow: in a conda environment, pip's would load the system's C++ library, and
-    # conda's PyTorch cannot use that one. conda's NumPy loads conda's own.
-    importlib.import_module("numpy")
+    importlib.import_module("numpy")  # before pyarrow, as in cerebro.storage
     try:
         importlib.import_module(f"cerebro.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()

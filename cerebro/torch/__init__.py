@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy  # noqa: F401  (before pyarrow, as in cerebro.storage)
+
 from cerebro.parallel.settings import DataParallel
 from cerebro.torch.callbacks import Callback, EarlyStopping
 from cerebro.torch.estimator import Estimator

@@ -8,6 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from cerebro.backend.frames import library_of, spark_ml
+from cerebro.data.loading.stacking import stacked
 from cerebro.data.sources.opening import measure, open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import kind_of, to_arrow
@@ -139,5 +140,5 @@ def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:
     columns = ColumnRequest(names, True)
     with closing(open_rows(model._store, path, columns, text)) as rows:
         schema = measure(rows, columns).schema
-        for table in rows.tables():
+        for table in stacked(rows.tables()):
             yield model.transform(table.cast(schema))

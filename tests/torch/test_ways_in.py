@@ -147,3 +147,10 @@ def test_the_same_job_over_rest_gives_the_same_model(home, result):
         reply = client.get("/searches/moods/model")
     assert ".safetensors" in reply.headers["content-disposition"]
     assert_same_state(reply.content, result)
+
+
+@pytest.mark.parametrize("package", ["storage", "torch", "tune"])
+def test_torch_loads_after_whichever_package_a_script_imports_first(package, monkeypatch):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
+    ran = subprocess.run([sys.executable, "-c", f"import cerebro.{package}, torch"])
+    assert ran.returncode == 0

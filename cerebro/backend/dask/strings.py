@@ -21,8 +21,9 @@ def without_printed_arrays(names: Sequence[str], part: pd.DataFrame) -> pd.DataF
 
     Unless it is told not to, Dask turns every column of objects into text as it loads it.
     """
+    wanted = set(names)
     for name, column in part.items():
-        if str(name) in names and isinstance(column.dtype, pd.StringDtype):
+        if str(name) in wanted and isinstance(column.dtype, pd.StringDtype):
             sample = column.head(100).dropna().tolist()
             if sample and all(map(_PRINTED_ARRAY.fullmatch, sample)):
                 raise DataError(

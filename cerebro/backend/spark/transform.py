@@ -54,7 +54,8 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
             for n, p in enumerate(predictions)
         ]
     )
-    features = F.struct(*(_plain(frame, name).alias(f"c{n}") for n, name in enumerate(names)))
+    kinds = {field.name: field.dataType for field in frame.schema}
+    features = F.struct(*(_plain(name, kinds[name]).alias(f"c{n}") for n, name in enumerate(names)))
     with drivers_python(context):
         if hasattr(F, "arrow_udf") and int(pa.__version__.partition(".")[0]) >= 18:
             result = F.arrow_udf(predict, schema)(features)
@@ -81,8 +82,8 @@ def predict_on_executor(
         yield pa.StructArray.from_arrays(columns, [f"p{n}" for n in range(len(columns))])
 
 
-def _plain(frame: Any, name: str) -> Any:
+def _plain(name: str, kind: Any) -> Any:
     """The column as Arrow can take it: a Spark ML vector becomes an array."""
     column = F.col(f"`{name.replace('`', '``')}`")
-    is_vector = type(frame.schema[name].dataType).__name__ == "VectorUDT"
+    is_vector = type(kind).__name__ == "VectorUDT"
     return vector_to_array(column) if is_vector else column
