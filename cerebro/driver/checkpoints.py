@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from cerebro import events
+from cerebro.driver.deleter import Deleter
 from cerebro.errors import StoreError
 from cerebro.events import Checkpoint, Event, Hop
 from cerebro.scheduling.signals import CheckpointUnread
@@ -23,11 +24,13 @@ _log = logging.getLogger("cerebro")
 class Checkpoints:
     """Tracks the checkpoint files that each trial needs, and deletes the others.
 
-    `in_memory` are files that travel through the driver, and are not in the store.
+    `in_memory` are files that travel through the driver, and are not in the store. `release`
+    may be called only within `with deleter`.
     """
 
     def __init__(self, folder: SearchFolder, state: SearchState) -> None:
         self.in_memory: dict[str, bytes] = {}
+        self.deleter = Deleter(folder)
         self._folder = folder
         self._state = state
         self._recoveries = Counter[int]()
@@ -60,7 +63,7 @@ class Checkpoints:
             if not self._references[file]:
                 del self._references[file]
                 if self.in_memory.pop(file, None) is None:
-                    self._folder.delete(file)
+                    self.deleter.delete(file)
 
     def store_in_memory(self) -> None:
         for file, content in self.in_memory.items():

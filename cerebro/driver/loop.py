@@ -54,7 +54,7 @@ class Driver:
             return self._handle(signals.Steered(action), checkpoints)
 
         try:
-            with action_queue.handled_by(steer, self.workers.nudge):
+            with checkpoints.deleter, action_queue.handled_by(steer, self.workers.nudge):
                 signal: signals.Signal | None = signals.Nudged()
                 if deadline <= time.monotonic():
                     signal = None
@@ -96,10 +96,13 @@ class Driver:
         self.journal.append(step.events)
         if isinstance(signal, signals.HopSucceeded):
             checkpoints.in_memory.update(self.workers.files)
-        for worker in step.abandoned:
-            self.workers.abandon(worker)
+        for attempt in step.abandoned:
+            self.workers.abandon(attempt)
         for worker, hop in step.hops.items():
             self.workers.run(worker, self._order(worker, hop, checkpoints))
+        for worker, (trial, checkpoint) in step.likely.items():
+            if not checkpoints.in_memory_of(checkpoint):
+                self.workers.prefetch(worker, trial, checkpoint)
         checkpoints.release(step.events)
         self._unreported += step.events
         return step.events

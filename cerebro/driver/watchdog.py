@@ -15,13 +15,17 @@ STACK_WAIT_S = 3.0
 
 @dataclass
 class Watch:
-    """A hop in flight. A data-parallel one has several workers, each with its stack once asked."""
+    """A hop in flight. A data-parallel one has several workers, each with its stack once asked.
+
+    One that is `writing` its checkpoint shares its worker with the hop after it.
+    """
 
     hop: Hop
     sent: float
     stacks: dict[int, str | None] = field(default_factory=dict)
     asked: float | None = None
     reported: bool = False
+    writing: bool = False
 
 
 class Watchdog:
@@ -44,9 +48,19 @@ class Watchdog:
             self._watches[hop.trial] = Watch(hop, now)
         self._watches[hop.trial].stacks[worker] = None
 
-    def landed(self, worker: int, now: float, seconds: float | None = None) -> None:
+    def computed(self, worker: int, held_up: float) -> None:
+        """Note that a worker's hop is now writing. The seconds it was `held_up` do not count."""
+        if watch := self.watch_of(worker):
+            watch.writing = True
+            watch.sent += held_up
+            if not watch.reported:
+                watch.asked = None
+
+    def landed(
+        self, worker: int, now: float, seconds: float | None = None, writing: bool = False
+    ) -> None:
         """Note that a worker's hop has ended. `seconds` are its own work's, if it succeeded."""
-        if (watch := self.watch_of(worker)) is None:
+        if (watch := self.watch_of(worker, writing)) is None:
             return
         del watch.stacks[worker]
         hop = watch.hop
@@ -58,8 +72,18 @@ class Watchdog:
                 patience = 10 * seconds + 2 * (now - watch.sent - seconds)
                 longest[hop.kind] = max(longest.get(hop.kind, 0), patience)
 
-    def watch_of(self, worker: int) -> Watch | None:
-        return next((w for w in self._watches.values() if worker in w.stacks), None)
+    def watch_of(self, worker: int, writing: bool = False) -> Watch | None:
+        watches = self._watches.values()
+        return next((w for w in watches if worker in w.stacks and w.writing == writing), None)
+
+    def heard(self, worker: int, stack: str) -> None:
+        for watch in self._watches.values():
+            if worker in watch.stacks and watch.asked is not None:
+                watch.stacks[worker] = stack
+
+    def restart(self, watch: Watch, now: float) -> None:
+        """Gives an overdue hop its whole time again."""
+        watch.sent, watch.asked = now, None
 
     def hurry(self) -> None:
         self._hurried = True

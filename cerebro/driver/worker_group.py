@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from dataclasses import dataclass
 from queue import Empty
 from typing import Self
 
@@ -11,6 +12,7 @@ from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
 from cerebro.driver.parameter_servers import ParameterServers
 from cerebro.driver.watchdog import Watch, Watchdog
 from cerebro.errors import SearchFailed
+from cerebro.events import Checkpoint
 from cerebro.scheduling import signals
 from cerebro.storage.checkpoint_files import DamagedCheckpoint
 from cerebro.worker import messages
@@ -20,6 +22,15 @@ ABANDONED_FOR_S = 30.0
 HURRIED_FOR_S = 2.0
 
 _log = logging.getLogger("cerebro")
+
+
+@dataclass
+class _Attempt:
+    """A hop that has had no reply yet."""
+
+    worker: int
+    is_share: bool
+    writing: bool = False
 
 
 class WorkerGroup:
@@ -32,8 +43,9 @@ class WorkerGroup:
         self._opening = opening
         self._echo = echo
         self._links: dict[int, Link] = {}
-        self._busy: dict[int, str] = {}
-        self._abandoned: dict[int, float] = {}  # by worker, when to stop waiting for its hop
+        self._attempts: dict[str, _Attempt] = {}
+        self._latest: dict[int, str] = {}  # by worker, the attempt that it was last sent
+        self._abandoned: dict[str, float] = {}  # by attempt, when to stop waiting for it
         self._grace_s = ABANDONED_FOR_S
         self._dismissed: list[Link] = []
         self._watchdog = Watchdog(opening.hop_timeout_s)
@@ -50,28 +62,36 @@ class WorkerGroup:
 
     def __exit__(self, *exception: object) -> None:
         self.tell_all(messages.CloseSearch())
-        self._pool.unsubscribe([*map(self._links.__getitem__, self._busy), *self._dismissed])
+        busy = {attempt.worker for attempt in self._attempts.values()}
+        self._pool.unsubscribe([*map(self._links.__getitem__, busy), *self._dismissed])
 
     def run(self, worker: int, order: messages.RunHop) -> None:
-        self._busy[worker] = order.hop.attempt
+        self._attempts[order.hop.attempt] = _Attempt(worker, order.hop.share is not None)
+        self._latest[worker] = order.hop.attempt
         self._watchdog.sent(worker, order.hop, time.monotonic())
         self._links[worker].send(order)
         if order.hop.share:
             self._parameter_servers.enlist(order.hop.share, self._links[worker])
 
-    def abandon(self, worker: int) -> None:
-        """Give up on a worker's hop.
+    def prefetch(self, worker: int, trial: int, checkpoint: Checkpoint) -> None:
+        """Have a busy worker read a checkpoint that it is likely to need next."""
+        self._links[worker].send(messages.Prefetch(self._latest[worker], trial, checkpoint))
+
+    def abandon(self, name: str) -> None:
+        """Give up on an attempt.
 
         A hop cannot be interrupted, so a worker that goes on with it for long is replaced.
         """
-        self._abandoned.setdefault(worker, time.monotonic() + self._grace_s)
-        self._watchdog.landed(worker, time.monotonic())
-        self._parameter_servers.disband(self._links[worker])
+        attempt = self._attempts[name]
+        self._abandoned.setdefault(name, time.monotonic() + self._grace_s)
+        self._watchdog.landed(attempt.worker, time.monotonic(), writing=attempt.writing)
+        if attempt.is_share:
+            self._parameter_servers.disband(self._links[attempt.worker])
 
     def hurry(self) -> None:
         """From now on wait for no hop for long, because the budget is spent."""
         self._grace_s, latest = HURRIED_FOR_S, time.monotonic() + HURRIED_FOR_S
-        self._abandoned = {worker: min(end, latest) for worker, end in self._abandoned.items()}
+        self._abandoned = {name: min(end, latest) for name, end in self._abandoned.items()}
         self._watchdog.hurry()
 
     def nudge(self) -> None:
@@ -99,9 +119,10 @@ class WorkerGroup:
                     f"There was no worker for start_timeout={self._pool.plan.start_timeout:g} s. "
                     "Free some of the cluster, or raise start_timeout."
                 )
-            for worker, end in self._abandoned.items():
+            for name, end in self._abandoned.items():
                 if now >= end:
-                    return self._dismiss(worker, "was still at an abandoned hop.")
+                    worker = self._attempts[name].worker
+                    return self._dismiss(worker, name, "was still at an abandoned hop.")
             if signal := self._watch(now):
                 return signal
             late_at = self._late_at if self._awaited else math.inf
@@ -133,6 +154,11 @@ class WorkerGroup:
                 self._links[worker].send(messages.ShowStack(worker))
         if (watch := self._watchdog.answered(now)) is None:
             return None
+        first, *others = watch.stacks
+        latest = self._attempts.get(self._latest[first])
+        if watch.writing and not watch.stacks[first] and latest and not latest.writing:
+            self._watchdog.restart(watch, now)  # the next hop holds the GIL, and so stops the write
+            return None
         verdict, stacks = self._watchdog.verdict(watch), _stacks(watch)
         if verdict != "fail":
             then = "The budget is spent, so it starts again"
@@ -143,27 +169,40 @@ class WorkerGroup:
         if verdict == "warn":
             return None
         error = self._timed_out(watch, stacks) if verdict == "fail" else None
-        first, *others = watch.stacks
-        self._abandoned |= dict.fromkeys(others, now)
-        return self._dismiss(first, "took too long over a hop.", error)
+        self._abandoned |= {self._latest[worker]: now for worker in others}
+        culprit = watch.hop.attempt if watch.writing else self._latest[first]
+        return self._dismiss(first, culprit, "took too long over a hop.", error)
 
     def _timed_out(self, watch: Watch, where: str) -> str:
         return f"{_named(watch)} ran for over hop_timeout_s={self._watchdog.timeout_s:g} s. {where}"
 
-    def _dismiss(self, worker: int, reason: str, error: str | None = None) -> signals.Signal:
-        """Hang up on a worker. The pool replaces it, and reports the loss once more."""
+    def _dismiss(
+        self, worker: int, culprit: str, reason: str, error: str | None = None
+    ) -> signals.Signal:
+        """Hang up on a worker because of an attempt.
+
+        The pool replaces it, and reports the loss once more.
+        """
         self._links[worker].hang_up()
         self._dismissed.append(self._links[worker])
-        return self._on_loss(Lost(worker, reason), error)
+        return self._on_loss(Lost(worker, reason), error, culprit)
 
-    def _on_loss(self, loss: Lost, error: str | None = None) -> signals.Signal:
+    def _on_loss(
+        self, loss: Lost, error: str | None = None, culprit: str | None = None
+    ) -> signals.Signal:
         watch = self._watchdog.watch_of(loss.worker)
-        if watch and watch.asked is not None and self._watchdog.timeout_s is not None:
+        if (
+            watch
+            and watch.asked is not None
+            and not culprit
+            and self._watchdog.timeout_s is not None
+        ):
             error = error or self._timed_out(watch, f"Its worker {loss.reason}")
-        self._watchdog.landed(loss.worker, time.monotonic())
-        self._busy.pop(loss.worker, None)
+        for name in [name for name, each in self._attempts.items() if each.worker == loss.worker]:
+            writing = self._attempts.pop(name).writing
+            self._watchdog.landed(loss.worker, time.monotonic(), writing=writing)
+            self._abandoned.pop(name, None)
         self._awaited.discard(loss.worker)
-        self._abandoned.pop(loss.worker, None)
         if link := self._links.pop(loss.worker, None):
             self._parameter_servers.disband(link)
             _log.warning(
@@ -176,7 +215,7 @@ class WorkerGroup:
             if len(self._given_up) == self.size:
                 raise SearchFailed(f"No worker could be started. The last one {loss.reason}")
             _log.warning("Going on without worker %d, which %s", loss.worker, loss.reason)
-        return signals.WorkerLost(loss.worker, loss.reason, error)
+        return signals.WorkerLost(loss.worker, loss.reason, error, culprit)
 
     def _on_message(self, message: object) -> signals.Signal | None:
         match message:
@@ -184,11 +223,14 @@ class WorkerGroup:
                 return message
             case messages.ToParameterServer():
                 self._parameter_servers.hear(message)
+            case messages.Writing() if attempt := self._attempts.get(message.attempt):
+                attempt.writing = True
+                self._watchdog.computed(attempt.worker, message.held_up)
+                return signals.HopComputed(message.attempt, message.seconds)
             case messages.HopDone() | messages.HopError() | messages.HopHalted():
                 return self._on_reply(message)
             case messages.Stack():
-                if (watch := self._watchdog.watch_of(message.worker)) and watch.asked:
-                    watch.stacks[message.worker] = message.text
+                self._watchdog.heard(message.worker, message.text)
             case messages.Printed() if self._echo:
                 sys.stdout.write(f"{message.line}\n")
             case messages.Warned() if message.text not in self._warnings:
@@ -198,15 +240,13 @@ class WorkerGroup:
 
     def _on_reply(self, reply: messages.HopReply) -> signals.Signal | None:
         """The signal for a hop's reply. It raises a store's error, but for a damaged checkpoint."""
-        worker = next((w for w, attempt in self._busy.items() if attempt == reply.attempt), None)
-        if worker is None:  # it has been dismissed
+        if (attempt := self._attempts.pop(reply.attempt, None)) is None:  # its worker was dismissed
             return None
-        del self._busy[worker]
-        done = isinstance(reply, messages.HopDone)
-        self._watchdog.landed(worker, time.monotonic(), getattr(reply, "seconds", None))
-        if not done:
-            self._parameter_servers.disband(self._links[worker])
-        if self._abandoned.pop(worker, None):  # its files may be gone, which is no fault
+        seconds = getattr(reply, "seconds", None)
+        self._watchdog.landed(attempt.worker, time.monotonic(), seconds, attempt.writing)
+        if attempt.is_share and not isinstance(reply, messages.HopDone):
+            self._parameter_servers.disband(self._links[attempt.worker])
+        if self._abandoned.pop(reply.attempt, None):  # its files may be gone, which is no fault
             return signals.HopRaised(reply.attempt, "It was abandoned.", "crash")
         match reply:
             case messages.HopDone():
@@ -225,6 +265,8 @@ def _named(watch: Watch) -> str:
 
 
 def _stacks(watch: Watch) -> str:
+    if watch.writing:
+        return f"Worker {next(iter(watch.stacks))} was writing its checkpoint to the store."
     return "\n".join(
         f"Worker {worker} stood at:\n{stack}" if stack else f"Worker {worker} did not say where."
         for worker, stack in watch.stacks.items()

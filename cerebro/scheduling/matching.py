@@ -3,11 +3,12 @@
 import heapq
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 
-from cerebro.events import HopKind, split_of
+from cerebro.events import Hop, HopKind, split_of
 from cerebro.scheduling.ownership import Ownership
+from cerebro.scheduling.ready_queue import Entry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -27,7 +28,9 @@ class Matcher:
         self._ownership = ownership
         self._seconds: dict[int, float] = {}  # of a training hop, by trial
         self._last_worker: dict[int, int] = {}
-        self._entries: dict[int | None, tuple[float, int, int]] = {}
+        self._ready = ReadyQueue()
+        self._changed: set[int] = set()  # the trials whose entries are out of date
+        self._expected: dict[int, int] = {}  # by trial, the worker that fetches its state
 
     def observe(self, trial: int, kind: HopKind, worker: int, seconds: float) -> None:
         """Notes where a trial's hop ran, and how long it took."""
@@ -38,30 +41,101 @@ class Matcher:
     def forget(self, trial: int | None = None) -> None:
         """Drops a changed trial's entry; or with none, every entry, since ownership has changed."""
         if trial is None:
-            self._entries.clear()
-        self._entries.pop(trial, None)
+            self._ready, self._changed, self._expected = ReadyQueue(), set(self._state.active), {}
+        else:
+            self._ready.discard(trial)
+            self._expected.pop(trial, None)
+            self._changed.add(trial)
 
-    def match(self, idle: list[int], ready: list[int]) -> Iterator[tuple[TrialRecord, Seats]]:
-        """Yields trials with their workers, until no idle worker can serve a ready trial."""
-        free, known = sum(1 << worker for worker in idle), self._entries.get
-        queue = [
-            entry for trial in ready if (entry := known(trial) or self._entry(trial))[2] & free
-        ]
-        heapq.heapify(queue)
-        while queue and free:
-            _, number, workers = heapq.heappop(queue)
+    def match(
+        self,
+        idle: list[int],
+        running: Container[int],
+        writing: Mapping[int, Hop],
+        allowed: Callable[[TrialRecord], bool],
+    ) -> list[tuple[TrialRecord, Seats]]:
+        """Pairs trials with workers, until no idle worker can serve a ready trial.
+
+        Args:
+            idle: The workers that are not computing.
+            running: The trials that have a hop under way.
+            writing: By worker, the hop whose checkpoint it is still writing.
+            allowed: Whether a trial may have a hop now.
+        """
+        self._refresh(running)
+        free, matches = _bits(idle), dict[int, Seats]()
+        entries: Iterable[Entry] = self._ready.best_for(lambda: free)
+        if claims := sorted(self._claims(free, writing)):
+            entries = heapq.merge(entries, claims)
+        for _, number, workers in entries:
             trial = self._state.trials[number]
-            if trial.needs_team:
+            if number in matches or not workers & free or not allowed(trial):
+                continue
+            if number in running:
+                free &= ~workers
+            elif trial.needs_team:
                 if workers & free == workers:
-                    yield trial, self._team()
+                    matches[number] = self._team()
                 free &= ~workers  # if some are busy the others wait, or it would never have all
-            elif workers := workers & free:
+            else:
+                workers &= free
                 worker = self._last_worker.get(number, 0)  # it still has the trial's state loaded
                 if not workers >> worker & 1:
                     worker = (workers & -workers).bit_length() - 1
                 free ^= 1 << worker
                 partition = next(p for p, w in self._next_partitions(trial) if w == worker)
-                yield trial, {worker: [partition]}
+                matches[number] = {worker: [partition]}
+        for number in matches:
+            self.forget(number)
+        return [(self._state.trials[number], seats) for number, seats in matches.items()]
+
+    def forecast(
+        self, busy: Mapping[int, tuple[int, float]], allowed: Callable[[TrialRecord], bool]
+    ) -> dict[int, TrialRecord]:
+        """The trial that each busy worker is likely to get next, unless one is expected already.
+
+        `busy` gives each worker's present trial, and when it got that. Call this after `match`.
+        """
+        taken = set(self._expected.values())
+        ends = {w: at + self._seconds.get(t, 0) for w, (t, at) in busy.items() if w not in taken}
+        free, found = _bits(ends), {}
+        entries = self._ready.best_for(lambda: free)
+        for _, number, workers in entries:
+            trial = self._state.trials[number]
+            if number not in self._expected and not trial.needs_team and allowed(trial):
+                worker = min((w for w in ends if (workers & free) >> w & 1), key=ends.__getitem__)
+                free ^= 1 << worker
+                self._expected[number], found[worker] = worker, trial
+        return found
+
+    def _refresh(self, running: Container[int]) -> None:
+        for number in [number for number in self._changed if number not in running]:
+            self._changed.remove(number)
+            if trial := self._state.active.get(number):
+                workers = _bits({worker for _, worker in self._next_partitions(trial)})
+                self._ready.add(Entry(-self._remaining(trial), number, workers))
+
+    def _claims(self, free: int, writing: Mapping[int, Hop]) -> Iterable[Entry]:
+        """Further entries, each of which is for one free worker.
+
+        A trial whose state the worker has fetched counts as one hop longer, unless trials are so
+        few that a change of order would leave a worker idle.
+
+        A trial whose checkpoint the worker is writing keeps its rank, if it could go on there. The
+        worker then waits for the write, or the longest trial would wait for a shorter one's hop.
+        """
+        plenty = len(self._state.active) >= 2 * len(self._ownership.present)
+        for number, worker in self._expected.items() if plenty else ():
+            if free >> worker & 1:
+                rank = self._ready.entries[number].rank - self._seconds.get(number, 0)
+                yield Entry(rank, number, 1 << worker)
+        for worker, hop in writing.items():
+            if free >> worker & 1 and hop.kind != "finish":
+                trial = self._state.trials[hop.trial]
+                unmet = set(self._ownership.partitions_of(worker, hop.split)) - set(trial.met)
+                if hop.kind == "begin" or hop.last or unmet - {hop.partition}:
+                    rank = -self._remaining(trial, more_hops=hop.kind == "train")
+                    yield Entry(rank, hop.trial, 1 << worker)
 
     def _team(self) -> Seats:
         workers = sorted(set(self._ownership.holders("train").values()))
@@ -69,16 +143,8 @@ class Matcher:
             worker: sorted(self._ownership.partitions_of(worker, "train")) for worker in workers
         }
 
-    def _entry(self, number: int) -> tuple[float, int, int]:
-        """A trial's priority, its id, and a bit for each worker that can serve it."""
-        trial = self._state.trials[number]
-        owners = {worker for _, worker in self._next_partitions(trial)}
-        workers = sum(1 << worker for worker in owners)
-        self._entries[number] = -self._remaining(trial), number, workers
-        return self._entries[number]
-
-    def _remaining(self, trial: TrialRecord) -> float:
-        """The work that a trial has left.
+    def _remaining(self, trial: TrialRecord, more_hops: int = 0) -> float:
+        """The work that a trial has left, after `more_hops` of training.
 
         Unmeasured trials go first, and so do those with only short hops left.
         """
@@ -87,7 +153,7 @@ class Matcher:
         hops = (trial.target - len(trial.epochs)) * len(self._state.layout.train.partitions)
         # A budget may end the search at any time, and trials should then be equally far along.
         seconds = 1 if self._state.limits.time_budget_s else self._seconds[trial.id]
-        return (hops - len(trial.current.trained) + 1) * seconds
+        return (hops - len(trial.current.trained) - more_hops + 1) * seconds
 
     def _next_partitions(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
         """The partitions that the trial may go to next, each with its worker."""
@@ -107,6 +173,10 @@ class Matcher:
             return [(wanted, holders[wanted])] if wanted in holders else []
         met = set(trial.met)
         return (pair for pair in holders.items() if pair[0] not in met)
+
+
+def _bits(workers: Iterable[int]) -> int:
+    return sum(1 << worker for worker in workers)
 
 
 @lru_cache(maxsize=1024)

@@ -1,9 +1,10 @@
 """The hop scheduler: a signal in; events to journal and hops to run out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from cerebro import events
-from cerebro.events import Event, Hop, Place, Share, split_of
+from cerebro.events import Checkpoint, Event, Hop, Place, Share, split_of
 from cerebro.scheduling import signals, steering
 from cerebro.scheduling.matching import Matcher, Seats
 from cerebro.scheduling.ownership import Ownership
@@ -24,11 +25,18 @@ class Step:
 
     events: list[Event] = field(default_factory=list)
     hops: dict[int, Hop] = field(default_factory=dict)
-    abandoned: list[int] = field(default_factory=list)  # workers whose hop nobody wants now
+    abandoned: list[str] = field(default_factory=list)  # the attempts that nobody wants now
+    # By worker, the trial and the checkpoint that its hop after this one is likely to need.
+    likely: dict[int, tuple[int, Checkpoint]] = field(default_factory=dict)
 
 
 class Scheduler:
-    """Decides every hop. A trial has one hop under way at most, and so has a worker."""
+    """Decides every hop. A trial has one hop under way at most.
+
+    Attributes:
+        flights: By worker, the hop that occupies it.
+        writing: By worker, an earlier hop whose checkpoint it is writing in the background.
+    """
 
     def __init__(
         self, state: SearchState, space: Space, policy: Policy, workers: int, max_retries: int
@@ -36,14 +44,17 @@ class Scheduler:
         self.state = state
         self.ownership = Ownership(state.layout, workers)
         self.flights: dict[int, Hop] = {}
+        self.writing: dict[int, Hop] = {}
         self._abandoned: dict[str, int] = {}  # by attempt, the worker that is still at it
-        self._sent: dict[int, tuple[float, tuple[Place, ...] | None]] = {}  # when, and with whom
+        self._sent: dict[str, tuple[float, tuple[Place, ...] | None]] = {}  # when, and with whom
         self._space = space
         self.policy = policy
         self._max_retries = max_retries
         self._matcher = Matcher(state, self.ownership)
         self._attempts = 0
         self._out_of_time = False
+        self._may_be_open = set(range(len(state.trials)))  # for the budget to stop
+        self._looks_ahead = False  # some state is large enough to be written in the background
         self._policy_has_nothing = False
         self._step = Step()
         self._now = 0.0
@@ -56,7 +67,11 @@ class Scheduler:
     @property
     def at_rest(self) -> bool:
         """Whether the run is over: the search has ended, or is paused and its hops have ended."""
-        return not self.state.has_work and not self.flights
+        return not self.state.has_work and not self._has_hops
+
+    @property
+    def _has_hops(self) -> bool:
+        return bool(self.flights or self.writing)
 
     def handle(self, signal: signals.Signal, now: float) -> Step:
         """Applies one signal to the state, and says what to journal and to run."""
@@ -71,6 +86,8 @@ class Scheduler:
                 self._lose(signal)
             case signals.OutOfTime():
                 self._out_of_time = True
+            case signals.HopComputed():
+                self._free_worker(signal)
             case signals.HopSucceeded() | signals.HopRaised() | signals.CheckpointUnread():
                 self._take_reply(signal)
             case signals.Steered():
@@ -87,6 +104,9 @@ class Scheduler:
         if isinstance(event, events.TrialEvent):
             self._matcher.forget(event.trial)
             self._policy_has_nothing &= event.trial in self.state.active
+            self._may_be_open.add(event.trial)
+        if isinstance(event, events.TrialCreated) and event.replaces is not None:
+            self._matcher.forget(event.replaces)
 
     def _steer(self, action: steering.Action) -> None:
         for event in steering.events_of(action, self.state, self._space):
@@ -96,21 +116,33 @@ class Scheduler:
                 self._step.abandoned += self._abandon(event.trial)
             self._record(event)
 
-    def _abandon(self, trial: int) -> list[int]:
-        """Gives up a trial's hops, and returns their workers.
+    def _abandon(self, trial: int) -> list[str]:
+        """Gives up a trial's hops, and returns their attempts.
 
-        Those stay busy, and their replies change nothing.
+        Their workers stay busy, and their replies change nothing.
         """
-        workers = [worker for worker, hop in self.flights.items() if hop.trial == trial]
-        self._abandoned |= {self.flights.pop(worker).attempt: worker for worker in workers}
-        return workers
+        attempts = {}
+        for hops in (self.flights, self.writing):
+            for worker in [worker for worker, hop in hops.items() if hop.trial == trial]:
+                attempt = hops.pop(worker).attempt
+                attempts[attempt] = worker
+                del self._sent[attempt]
+        self._abandoned |= attempts
+        return list(attempts)
+
+    def _free_worker(self, computed: signals.HopComputed) -> None:
+        if (worker := _worker_of(computed.attempt, self.flights)) is not None:
+            assert worker not in self.writing  # it replies for one write before it begins another
+            hop = self.writing[worker] = self.flights.pop(worker)
+            self._matcher.observe(hop.trial, hop.kind, worker, computed.seconds)
+            self._looks_ahead = True
 
     def _take_reply(self, reply: signals.Reply) -> None:
         self._abandoned.pop(reply.attempt, None)
-        worker = next((w for w, hop in self.flights.items() if hop.attempt == reply.attempt), None)
-        if worker is None:
+        hops = self.flights if _worker_of(reply.attempt, self.writing) is None else self.writing
+        if (worker := _worker_of(reply.attempt, hops)) is None:
             return
-        hop = self.flights.pop(worker)
+        hop, sent = hops.pop(worker), self._sent.pop(reply.attempt)
         if isinstance(reply, signals.HopRaised):
             self._step.abandoned += self._abandon(hop.trial)
             self._record(events.TrialFailed(hop.trial, reply.error, reply.blame))
@@ -134,13 +166,18 @@ class Scheduler:
                 place,
                 reply.seconds,
                 reply.outcome,
-                *self._sent[worker],
+                *sent,
             )
         )
 
     def _lose(self, loss: signals.WorkerLost) -> None:
-        if hop := self.flights.pop(loss.worker, None):
-            self._step.abandoned += self._abandon(hop.trial)
+        hops = [
+            each.pop(loss.worker) for each in (self.flights, self.writing) if loss.worker in each
+        ]
+        for each in hops:
+            del self._sent[each.attempt]
+            self._step.abandoned += self._abandon(each.trial)
+        if hop := next((hop for hop in hops if loss.culprit in (None, hop.attempt)), None):
             place = self.ownership.present[loss.worker]
             self._record(events.HopLost(hop.trial, place, loss.reason))
             lost = self.state.trials[hop.trial].lost_hops
@@ -180,17 +217,18 @@ class Scheduler:
         """Creates, extends or stops trials, and ends the search when nothing is left."""
         state = self.state
         if self._winding_down:
-            for trial in state.trials:
+            for trial in map(state.trials.__getitem__, sorted(self._may_be_open)):
                 if trial.stage != "ended" and not trial.reason:
                     self._step.abandoned += self._abandon(trial.id)
                     self._record(events.TrialStopped(trial.id, "budget"))
+            self._may_be_open.clear()
         elif self._hopeless:
-            if not self.flights and not any(map(_under_way, state.active.values())):
+            if not self._has_hops and not any(map(_under_way, state.active.values())):
                 self._record(events.SearchEnded("failed"))
             return
         elif not state.cancelled:
             self._consult_policy()
-        if not state.active and not self.flights:
+        if not state.active and not self._has_hops:
             self._conclude()
 
     def _consult_policy(self) -> None:
@@ -233,25 +271,33 @@ class Scheduler:
         """Gives the idle workers their next hops."""
         if self.state.ended:
             return
-        running = {hop.trial for hop in self.flights.values()}
-        active = self.state.active
-        ready = [trial for trial in active if trial not in running]
-        if self.state.status == "paused":
-            ready = [trial for trial in ready if active[trial].closed]
-        elif self._hopeless:
-            ready = [trial for trial in ready if _under_way(active[trial])]
-        elif self._out_of_time and not self._winding_down and active:
-            foremost = max(active.values(), key=_progress)
-            ready = [trial for trial in ready if trial == foremost.id]
-        busy = {*self.flights, *self._abandoned.values()}
+        running = {hop.trial for hops in (self.flights, self.writing) for hop in hops.values()}
+        busy, allowed = {*self.flights, *self._abandoned.values()}, self._allowed()
         idle = [worker for worker in self.ownership.present if worker not in busy]
-        for trial, seats in self._matcher.match(idle, ready):
+        for trial, seats in self._matcher.match(idle, running, self.writing, allowed):
             leader, *others = seats
             hop = self._hop(trial, seats[leader][0])
             hops = _shared(hop, seats) if trial.needs_team else {leader: hop}
             self.flights |= hops
             self._step.hops |= hops
-            self._sent[leader] = self._now, tuple(self.ownership.present[w] for w in others) or None
+            sent = self._now, tuple(self.ownership.present[w] for w in others) or None
+            self._sent |= {each.attempt: sent for each in hops.values()}
+        if self._looks_ahead:
+            since = {w: (hop.trial, self._sent[hop.attempt][0]) for w, hop in self.flights.items()}
+            for worker, trial in self._matcher.forecast(since, allowed).items():
+                if checkpoint := trial.checkpoint or (trial.origin and trial.origin.checkpoint):
+                    self._step.likely[worker] = trial.id, checkpoint
+
+    def _allowed(self) -> Callable[[TrialRecord], bool]:
+        """The test of whether an active trial may have a hop now."""
+        if self.state.status == "paused":
+            return lambda trial: trial.closed
+        if self._hopeless:
+            return _under_way
+        if self._out_of_time and not self._winding_down and self.state.active:
+            foremost = max(self.state.active.values(), key=_progress)
+            return lambda trial: trial is foremost
+        return lambda trial: True
 
     def _hop(self, trial: TrialRecord, partition: int) -> Hop:
         assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
@@ -267,6 +313,10 @@ class Scheduler:
         count = len(self.state.layout.split(split_of(trial.stage)).partitions)
         met = len(trial.met)
         return replace(hop, checkpoint=trial.checkpoint, first=met == 0, last=met == count - 1)
+
+
+def _worker_of(attempt: str, hops: dict[int, Hop]) -> int | None:
+    return next((worker for worker, hop in hops.items() if hop.attempt == attempt), None)
 
 
 def _shared(hop: Hop, seats: Seats) -> dict[int, Hop]:

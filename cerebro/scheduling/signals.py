@@ -18,12 +18,23 @@ class WorkerJoined:
 class WorkerLost:
     """The worker died, fell silent or is late. Others take its partitions until it joins.
 
-    Its hop is tried again, unless that fails its trial with `error`.
+    Its hops are tried again. One of them counts against its trial, which `error` fails at once:
+    the attempt that is the `culprit`, or else the hop that was computing, or else the one that was
+    being written.
     """
 
     worker: int
     reason: str
     error: str | None = None
+    culprit: str | None = None
+
+
+@dataclass(frozen=True)
+class HopComputed:
+    """A hop's worker is free for another, and writes this one's checkpoint meanwhile."""
+
+    attempt: str
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -74,4 +85,4 @@ class Steered:
 
 
 Reply = HopSucceeded | HopRaised | CheckpointUnread
-Signal = WorkerJoined | WorkerLost | Reply | OutOfTime | Nudged | Steered
+Signal = WorkerJoined | WorkerLost | HopComputed | Reply | OutOfTime | Nudged | Steered

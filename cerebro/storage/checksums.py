@@ -1,25 +1,36 @@
 """Checksums of stored files, and JSON records that carry their own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import xxhash
 
 from cerebro.errors import Damaged
 
+Content = TypeVar("Content", bound=bytes | memoryview)
+
 _KEY = b',"#":"'
 _SEAL_BYTES = len(_KEY) + 16 + len(b'"}')
 
 
-def checksum(content: bytes, seed: int = 0) -> str:
+def checksum(content: bytes | memoryview, seed: int = 0) -> str:
     """XXH3 as 16 hex digits. It runs at about the speed of memory."""
     return xxhash.xxh3_64_hexdigest(content, seed)
+
+
+def checksum_of_pieces(pieces: Iterable[memoryview]) -> str:
+    """The `checksum` that the pieces would have if they were joined."""
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: checksum(content) for name, content in files.items()}
 
 
-def verified(path: str, content: bytes, expected: str | None) -> bytes:
+def verified(path: str, content: Content, expected: str | None) -> Content:
     """`content`, if it has the checksum. Files of format 1 have none, and are believed."""
     if expected is not None and checksum(content) != expected:
         raise Damaged(f"{path} is damaged: it does not match its checksum.")

@@ -12,14 +12,17 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, StoreError
 from cerebro.events import Checkpoint, Hop, Outcome
 from cerebro.models import arrays
+from cerebro.models.spent_states import SpentStates
 from cerebro.parallel.protocol import ParameterClient
-from cerebro.storage.checksums import checksum, checksums
+from cerebro.storage.checkpoint_files import content_of
+from cerebro.storage.checksums import checksum, checksum_of_pieces, checksums
 from cerebro.storage.search_folder import (
     SearchFolder,
     checkpoint_of,
     follows_earlier_run,
     model_folder_of,
 )
+from cerebro.storage.volumes.pieces import Pieces
 from cerebro.training import data_parallel, hops, inheritance
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.frozen.sharing import Sharing
@@ -34,14 +37,15 @@ MAX_CACHED_BYTES = 2 << 30
 class Files(Protocol):
     """Where a hop reads its checkpoint, and writes the next."""
 
-    def read(self, checkpoint: Checkpoint, file: str) -> bytes: ...
-    def write(self, file: str, content: bytes) -> None: ...
+    def read(self, checkpoint: Checkpoint, file: str) -> bytes | memoryview: ...
+    def write(self, file: str, content: bytes | Pieces) -> None: ...
 
 
 class Trainer:
     """Runs the hops of one search. It keeps the trials that it ran lately, to build each once."""
 
     def __init__(self, spec: SearchSpec, folder: SearchFolder, loader: DataLoader) -> None:
+        self.spent = SpentStates()
         self._spec = spec
         self._store = folder.store
         self._sharing = Sharing(loader, spec.settings.keeps_outputs, folder)
@@ -57,6 +61,13 @@ class Trainer:
         self._built.clear()
         gc.collect()
 
+    def lacks(self, trial: int, checkpoint: Checkpoint) -> list[str]:
+        """The files that a hop from this checkpoint would read. Any thread may call it."""
+        built = self._built.get(trial)
+        loaded = built.checkpoint if built else None
+        has = loaded.checksums if loaded else {}
+        return [file for file in checkpoint.checksums if file not in has]
+
     def run(
         self, hop: Hop, files: Files, client: ParameterClient | None = None
     ) -> tuple[Outcome, float]:
@@ -69,7 +80,6 @@ class Trainer:
 
     def _run(self, hop: Hop, files: Files, client: ParameterClient | None) -> tuple[Outcome, float]:
         trial = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
-        before = None if hop.kind in ("begin", "train") else trial.values()
         started, self._loader.waited = time.perf_counter(), 0.0
         work = partial(data_parallel.train, client) if client else hops.BY_KIND[hop.kind]
         findings = work(trial, hop)
@@ -79,13 +89,28 @@ class Trainer:
             return Outcome(checkpoint_of(hop)), seconds
         findings["waited"] = round(self._loader.waited, 4) or None
 
-        checkpoint = trial.checkpoint = _checkpointed(trial, hop, files, before)
+        checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
         if hop.parent_point is not None:
             findings |= {"point": trial.point, "params": trial.space.stored_params(trial.point)}
         if hop.kind == "finish":
             had_an_epoch = bool(trial.model.progress.logs)  # of its own
             findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
         return Outcome(checkpoint, **findings), seconds
+
+    def _checkpointed(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
+        """Writes the trial's state. Variables that a hop without training left keep their file."""
+        self.spent.free_one()
+        names, pieces = checkpoint_of(hop), arrays.pieces(trial.values())
+        file, digest = names.variables, checksum_of_pieces(pieces)
+        before = None if hop.kind in ("begin", "train") else hop.checkpoint
+        if before and before.variables_checksum == digest:
+            file = before.variables
+            self.spent.keep(pieces)
+        else:
+            files.write(file, content_of(pieces))
+        sidecar = trial.sidecar()
+        files.write(names.sidecar, sidecar)
+        return Checkpoint(file, names.sidecar, digest, checksum(sidecar))
 
     def _save(self, trial: BuiltTrial, hop: Hop, files: Files) -> hops.Findings:
         folder = model_folder_of(hop)
@@ -138,6 +163,8 @@ class Trainer:
                 trial = self._build(hop)
             has_them = trial.checkpoint and trial.checkpoint.variables == checkpoint.variables
             trial.restore(sidecar, None if has_them else _values(checkpoint, files))
+            # A view would keep the whole file in memory, for as long as the trial is cached.
+            trial.server_memory = [array.copy() for array in trial.server_memory]
         self._built.move_to_end(hop.trial)
         return trial
 
@@ -161,25 +188,8 @@ class Trainer:
 
 
 def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
-    return Sidecar.loads(files.read(checkpoint, checkpoint.sidecar))
+    return Sidecar.loads(bytes(files.read(checkpoint, checkpoint.sidecar)))
 
 
 def _values(checkpoint: Checkpoint, files: Files) -> arrays.Values:
     return arrays.loads(files.read(checkpoint, checkpoint.variables))
-
-
-def _checkpointed(
-    trial: BuiltTrial, hop: Hop, files: Files, before: arrays.Values | None
-) -> Checkpoint:
-    """Writes the trial's state. Variables that are as `before` the hop keep their file."""
-
-    def written(file: str, content: bytes) -> str:
-        files.write(file, content)
-        return checksum(content)
-
-    names, values = checkpoint_of(hop), trial.values()
-    if before and hop.checkpoint and all(arrays.same(before[g], values[g]) for g in values):
-        file, digest = hop.checkpoint.variables, hop.checkpoint.variables_checksum
-    else:
-        file, digest = names.variables, written(names.variables, arrays.dumps(values))
-    return Checkpoint(file, names.sidecar, digest, written(names.sidecar, trial.sidecar()))

@@ -21,7 +21,7 @@ from cerebro.errors import ConfigError
 from cerebro.usercode.tracebacks import current_stacks
 from cerebro.worker import devices
 from cerebro.worker.imports import quick_imports
-from cerebro.worker.messages import FromParameterServer, ShowStack, Stack
+from cerebro.worker.messages import FromParameterServer, Prefetch, ShowStack, Stack
 from cerebro.worker.relay import relay_output
 
 _PR_SET_PDEATHSIG = 1
@@ -54,6 +54,8 @@ def _work(ticket: Ticket) -> None:
         message = channel.receive()
         if isinstance(message, ShowStack):
             channel.send(Stack(message.worker, current_stacks()))
+        elif isinstance(message, Prefetch):  # none comes before the first heartbeat
+            service.prefetch(message)
         else:
             (from_server if isinstance(message, FromParameterServer) else inbox).put(message)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cerebro.errors import StoreError
-from cerebro.events import Blame, Hop, Outcome
+from cerebro.events import Blame, Checkpoint, Hop, Outcome
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
@@ -46,10 +46,34 @@ class RunHop:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Names the checkpoint that is likely to come after the attempt `during`.
+
+    The worker takes it up at once, even in the middle of a hop.
+    """
+
+    during: str
+    trial: int
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
 class ForgetTrial:
     """Tells a worker that a trial has ended, so that it can free the trial's model."""
 
     trial: int
+
+
+@dataclass(frozen=True)
+class Writing:
+    """The worker can take another hop. This one's reply follows when its files are durable.
+
+    `held_up` are the seconds for which it had to wait for the write before it.
+    """
+
+    attempt: str
+    seconds: float
+    held_up: float
 
 
 @dataclass(frozen=True)

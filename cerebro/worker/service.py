@@ -4,15 +4,13 @@ import contextlib
 import faulthandler
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
-from cerebro.events import Checkpoint
-from cerebro.storage.checkpoint_files import read_checkpoint_file
-from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.trainer import Trainer
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import messages
@@ -25,6 +23,7 @@ from cerebro.worker.messages import (
     RunHop,
 )
 from cerebro.worker.parameter_client import RemoteParameterClient
+from cerebro.worker.transfers import HopFiles, Transfers
 
 _UNANSWERED_S = 1.5
 
@@ -32,7 +31,7 @@ _UNANSWERED_S = 1.5
 class _Search(NamedTuple):
     """What a worker keeps of the search that is open."""
 
-    folder: SearchFolder
+    transfers: Transfers
     loader: DataLoader
     trainer: Trainer
     hop_timeout_s: float | None
@@ -49,11 +48,15 @@ class Service:
         self._search: _Search | None = None
 
     def handle(self, order: object) -> HopReply | None:
-        """Carry out an order, and return the reply. Only a hop has one."""
+        """Carry out an order, and return the reply.
+
+        Only a hop has one, unless its files are written in the background, which then replies.
+        """
         match order:
             case messages.OpenSearch():
                 self._open(order)
             case messages.CloseSearch() if self._search:
+                self._search.transfers.close()
                 self._search.loader.close()
                 self._search.trainer.forget_all()
                 self._search = None
@@ -63,34 +66,57 @@ class Service:
                 return self._run(order)
         return None
 
+    def prefetch(self, hint: messages.Prefetch) -> None:
+        """Start to read a checkpoint. Any thread may call it."""
+        if search := self._search:
+            search.transfers.prefetch(hint)
+
     def _open(self, order: messages.OpenSearch) -> None:
         with contextlib.suppress(OSError):  # relative paths then mean what they do on the driver
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
         loader = DataLoader(order.folder.store, order.spec.layout, order.reading)
         trainer = Trainer(order.spec, order.folder, loader)
-        self._search = _Search(order.folder, loader, trainer, order.hop_timeout_s)
+        transfers = Transfers(order.folder, trainer)
+        self._search = _Search(transfers, loader, trainer, order.hop_timeout_s)
 
-    def _run(self, order: RunHop) -> HopReply:
+    def _run(self, order: RunHop) -> HopReply | None:
         assert self._search is not None
-        folder, loader, trainer, timeout_s = self._search
-        attempt, files = order.hop.attempt, _HopFiles(folder, order)
+        transfers, loader, trainer, timeout_s = self._search
+        attempt, files = order.hop.attempt, transfers.files_for(order)
         loader.keep_only(order.partitions)
         share = order.hop.share
         client = RemoteParameterClient(share, self._send, self._from_server) if share else None
         try:
             with _exiting_after(timeout_s):
                 outcome, seconds = trainer.run(order.hop, files, client)
-                unstored = files.finish(list(outcome.checkpoint.checksums))
-        except StoreError as error:
-            return HopHalted(attempt, error)
-        except ConfigError as error:
-            return HopError(attempt, str(error), "config")
-        except DataError as error:
-            return HopError(attempt, str(error), "data")
+                done = HopDone(attempt, outcome, seconds, files.finish(outcome.checkpoint))
+                if share or not files.are_large:
+                    return _stored(files, done)
         except BaseException as error:  # sys.exit in a builder is that trial's error too
-            return HopError(attempt, users_traceback(error), "code")
-        return HopDone(attempt, outcome, seconds, unstored)
+            return _failure(attempt, error)
+        started = time.monotonic()
+        transfers.wait_for_write()
+        self._send(messages.Writing(attempt, seconds, time.monotonic() - started))
+        transfers.start_write(lambda: self._send(_stored(files, done)))
+        return None
+
+
+def _stored(files: HopFiles, done: HopDone) -> HopReply:
+    """Makes the hop's files durable, and only then gives its reply."""
+    try:
+        files.store()
+    except Exception as error:
+        return _failure(done.attempt, error)
+    return done
+
+
+def _failure(attempt: str, error: BaseException) -> HopReply:
+    if isinstance(error, StoreError):
+        return HopHalted(attempt, error)
+    if isinstance(error, ConfigError | DataError):
+        return HopError(attempt, str(error), "config" if isinstance(error, ConfigError) else "data")
+    return HopError(attempt, users_traceback(error), "code")
 
 
 @contextlib.contextmanager
@@ -106,32 +132,3 @@ def _exiting_after(timeout_s: float | None) -> Iterator[None]:
         yield
     finally:
         faulthandler.cancel_dump_traceback_later()
-
-
-class _HopFiles:
-    """The store, overlaid with files that travel through the driver instead."""
-
-    def __init__(self, folder: SearchFolder, order: RunHop) -> None:
-        self._folder = folder
-        self._durable = order.durable
-        self._given = order.files
-        self._made: dict[str, bytes] = {}
-
-    def read(self, checkpoint: Checkpoint, file: str) -> bytes:
-        return read_checkpoint_file(self._folder, checkpoint, file, self._given)
-
-    def write(self, file: str, content: bytes) -> None:
-        if self._durable:
-            self._folder.write(file, content)
-        else:
-            self._made[file] = content
-
-    def finish(self, checkpoint: list[str]) -> dict[str, bytes]:
-        """Return the new files that the driver must keep in memory.
-
-        A durable hop has none. It also stores the given files that its `checkpoint` still uses.
-        """
-        if self._durable:
-            for file in set(checkpoint).intersection(self._given):
-                self._folder.write(file, self._given[file])
-        return self._made

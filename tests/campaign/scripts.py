@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cerebro.errors import CerebroError
-from cerebro.storage import Store, lease, retry, segments
+from cerebro.storage import Store, checkpoint_files, lease, retry, segments
 from cerebro.storage.store import opened
 from cerebro.tune import ASHASearch, GridSearch, PBTSearch, hp_choice, hp_loguniform
 from cerebro.worker import service  # noqa: F401  # loaded once, for all forks
@@ -48,6 +48,8 @@ class Run:
             os.dup2(log.fileno(), 2)
         logging.basicConfig(level=logging.WARNING, force=True)
         retry.BACK_OFF_S, lease.LIFE_S, segments.BATCHES = (0.01,) * 6, 6.0, 8
+        if self.script != "pbt":  # all that their workers write then moves in the background
+            checkpoint_files.LARGE_BYTES = 0
         store = Store(self.uri, **self.options)
         Injector(self.faults, self.notes, opened(store), self._replace).install()
         spares = 2 + sum(fault.label.startswith("worker") for fault in self.faults)
@@ -70,7 +72,7 @@ class Run:
             return ASHASearch(backend, store, linear, space, 2, 2, **options).fit_on_prepared_data()
         if self.script == "pbt":
             return PBTSearch(backend, store, linear, space, 2, 2, **options).fit(table())
-        space, extending = {"lr": hp_choice([0.1, 0.3])}, self.notes / f"extending-{self.name}"
+        space, extending = {"lr": hp_choice([0.1, 0.2, 0.3])}, self.notes / f"extending-{self.name}"
         if not extending.exists():
             GridSearch(backend, store, linear, space, 1, **options).fit(self.source)
             extending.touch()

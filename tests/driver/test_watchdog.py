@@ -62,3 +62,13 @@ def test_a_timeout_is_the_only_limit_and_waits_briefly_for_a_whole_teams_stacks(
     watch.stacks[0] = "a stack"
     assert watchdog.answered(601) is None
     assert watchdog.verdict(watchdog.answered(watchdog.next_alarm)) == "fail"
+
+
+def test_a_write_keeps_its_own_deadline_less_its_wait_for_the_write_before():
+    watchdog = Watchdog(10)
+    watchdog.sent(0, hop(trial=0), 0)
+    watchdog.computed(0, held_up=2)
+    watchdog.sent(0, hop(trial=1), 5)
+    assert watchdog.next_alarm == 12
+    watchdog.landed(0, 6, 1, writing=True)
+    assert (watchdog.next_alarm, watchdog.watch_of(0).hop.trial) == (15, 1)

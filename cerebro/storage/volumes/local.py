@@ -13,7 +13,9 @@ from typing import IO, Any
 from pyarrow import fs
 
 from cerebro.storage.retry import with_retries
+from cerebro.storage.volumes import direct
 from cerebro.storage.volumes.base import CHUNK, Entry, Handle, Volume
+from cerebro.storage.volumes.pieces import Pieces
 
 
 class LocalVolume(Volume):
@@ -34,7 +36,10 @@ class LocalVolume(Volume):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                shutil.copyfileobj(content, file, CHUNK)
+                if isinstance(content, Pieces):
+                    direct.write(file.fileno(), content)
+                else:
+                    shutil.copyfileobj(content, file, CHUNK)
                 _sync_file(file)
             partial.replace(target)
         finally:

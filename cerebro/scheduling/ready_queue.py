@@ -1,0 +1,46 @@
+"""The trials that wait for a worker, in order of priority."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A waiting trial. The lowest `rank` goes first. `workers` has a bit for each that suits it."""
+
+    rank: float
+    trial: int
+    workers: int
+
+
+class ReadyQueue:
+    """Entries, grouped by the workers that suit them, so that a search skips whole groups."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}  # by trial
+        self._groups: dict[int, list[Entry]] = {}
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.trial] = entry
+        insort(self._groups.setdefault(entry.workers, []), entry)
+
+    def discard(self, trial: int) -> None:
+        if entry := self.entries.pop(trial, None):
+            group = self._groups[entry.workers]
+            del group[bisect_left(group, entry)]
+            if not group:
+                del self._groups[entry.workers]
+
+    def best_for(self, free: Callable[[], int]) -> Iterator[Entry]:
+        """The entries that suit a free worker, best first. Workers may be taken meanwhile."""
+        workers = free()
+        heads = [group[0] for suited, group in self._groups.items() if suited & workers]
+        heapq.heapify(heads)
+        while heads and (workers := free()):
+            entry = heapq.heappop(heads)
+            if entry.workers & workers:
+                yield entry
+                group = self._groups[entry.workers]
+                if (after := bisect_left(group, entry) + 1) < len(group):
+                    heapq.heappush(heads, group[after])
