@@ -27,7 +27,7 @@ def spending(hops, whole):
     for visit in visits(hops):
         hop, waited = visit.hop, visit.hop.outcome.waited or 0
         if hop.kind == "finish":
-            spent["storing finished models"] += hop.at - hop.sent
+            spent["storing finished models"] += visit.occupied
         else:
             spent["validating" if hop.kind == "validate" else "training"] += hop.seconds - waited
             spent["waiting for rows"] += waited

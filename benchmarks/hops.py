@@ -1,9 +1,9 @@
 """What a hop costs beside its training: for a small model, and for workload C's large one."""
 
+import math
 import statistics
 import sys
 import tempfile
-import timeit
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,6 @@ from benchmarks.visits import visits
 from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.keras import Estimator
-from cerebro.storage.checksums import checksum
 from cerebro.tune import GridSearch, hp_choice
 from tests.faults import journalled
 
@@ -29,12 +28,8 @@ def build(params):
     )
 
 
-def added(width, rows, trials, epochs):
-    """Medians over training hops, from the driver's order to its hearing of the checkpoint.
-
-    Only hops that load the state from another worker count. Those in which a worker first meets a
-    trial, and so builds its model, do not.
-    """
+def searched(width, rows, trials, epochs):
+    """The hops of a grid search, and the bytes of its largest state."""
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
         {"features": list(rng.normal(size=(rows, 64))), "label": rng.integers(0, 10, rows)}
@@ -44,28 +39,41 @@ def added(width, rows, trials, epochs):
         result = GridSearch(
             LocalBackend(2), folder, build, space, epochs, validation=0.05, verbose=0
         ).fit(table)
-        hops = journalled(folder, result.name, HopFinished)
-        state = max((file.read_bytes() for file in Path(folder).rglob("*.safetensors")), key=len)
-    size, hashing = (
-        len(state),
-        2 * statistics.median(timeit.repeat(lambda: checksum(state), number=1)),
-    )
-    built = [visit for visit in visits(hops) if not visit.builds]
-    all_moving = sum(visit.beside for visit in built if visit.hop.kind != "finish")
-    found = [(v.beside, v.hop.seconds) for v in built if v.arrives and v.hop.kind == "train"]
-    moving, training = map(statistics.median, zip(*found, strict=True))
+        size = max(file.stat().st_size for file in Path(folder).rglob("*.safetensors"))
+        return journalled(folder, result.name, HopFinished), size
+
+
+def report(width, rows, trials, epochs):
+    """Prints what keeps a worker from computing.
+
+    Hops in which a worker first meets a trial, and so builds its model, do not count.
+    """
+    hops, size = searched(width, rows, trials, epochs)
+    built = [v for v in visits(hops) if not v.builds and v.hop.kind in ("train", "validate")]
+    print(f"{size / 1e6:.1f} MB of state, {trials} trials on 2 workers")
+    for kind in ("train", "validate"):
+        found = [v for v in built if v.arrives and v.hop.kind == kind]
+        moving = statistics.median(v.beside for v in found)
+        durable = statistics.median(v.hop.at - v.hop.sent - v.hop.seconds for v in found)
+        print(
+            f"  {len(found)} {kind} hops from another worker, as medians: "
+            f"{1000 * statistics.median(v.hop.seconds for v in found):.0f} ms of computing; "
+            f"the worker is held {1000 * moving:.0f} ms more ({moving / 10:.1%} of 10 s), "
+            f"and the trial {1000 * durable:.0f} ms more"
+        )
+    followed = [v for v in built if math.isfinite(v.next_sent)]
+    between = [v.next_sent - v.hop.sent - v.hop.seconds for v in followed]
     print(
-        f"{size / 1e6:.1f} MB of state, {len(found)} hops: {1000 * moving:.0f} ms beside "
-        f"{1000 * training:.0f} ms of training ({moving / (moving + training):.1%} of the hop); "
-        f"over all kinds of hop, {all_moving / sum(hop.at - hop.sent for hop in hops):.1%}; "
-        f"checksums of the state in and out, {1000 * hashing:.1f} ms "
-        f"({hashing / (moving + training):.2%} of the hop)",
+        f"  between a worker's computing, waits for the other included: median "
+        f"{1000 * statistics.median(between):.0f} ms, mean {1000 * statistics.mean(between):.0f} "
+        f"ms, of which moving state {1000 * statistics.mean(v.beside for v in followed):.0f} ms",
         flush=True,
     )
 
 
+# Width, rows, trials and epochs. "C" is workload C, and "queued" has trials to fetch meanwhile.
+CASES = {"small": (64, 4000, 8, 20), "C": (2900, 12_000, 2, 3), "queued": (2900, 3000, 6, 3)}
+
 if __name__ == "__main__":
-    if "C" not in sys.argv:
-        added(64, 4000, 8, 20)
-    if "small" not in sys.argv:
-        added(2900, 12_000, 2, 4)
+    for name in sys.argv[1:] or CASES:
+        report(*CASES[name])

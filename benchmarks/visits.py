@@ -1,5 +1,6 @@
 """What each hop in a journal had to do beside its computing."""
 
+import math
 from typing import NamedTuple
 
 from cerebro.events import HopFinished
@@ -9,17 +10,27 @@ class Visit(NamedTuple):
     hop: HopFinished
     builds: bool  # the worker meets the trial for the first time
     arrives: bool  # the trial's last hop was not on this worker
+    next_sent: float  # when the worker got its next hop; infinite for its last
+
+    @property
+    def occupied(self):
+        """The seconds until the worker was free, which may be before the checkpoint is durable."""
+        return min(self.hop.at, self.next_sent) - self.hop.sent
 
     @property
     def beside(self):
-        """The seconds from the driver's order to its hearing of the end, less the computing."""
-        return self.hop.at - self.hop.sent - self.hop.seconds
+        """The seconds for which the hop occupied its worker, less the computing."""
+        return self.occupied - self.hop.seconds
 
 
 def visits(hops):
-    met, last = set(), {}
+    met, last, later, next_sent = set(), {}, {}, {}
+    for hop in sorted(hops, key=lambda hop: -hop.sent):
+        worker = hop.place.worker
+        next_sent[worker, hop.sent], later[worker] = later.get(worker, math.inf), hop.sent
     for hop in hops:
         trial, worker = hop.trial, hop.place.worker
-        yield Visit(hop, (trial, worker) not in met, last.get(trial) != worker)
+        builds, arrives = (trial, worker) not in met, last.get(trial) != worker
+        yield Visit(hop, builds, arrives, next_sent[worker, hop.sent])
         met.add((trial, worker))
         last[trial] = worker
