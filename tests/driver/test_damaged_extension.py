@@ -33,6 +33,7 @@ def troubled(mark, trouble):
 def test_a_new_start_that_does_not_get_as_far(
     numpy_backend, prepared, tmp_path, harm, trouble, options
 ):
+    search(numpy_backend, prepared, linear, epochs=1)  # so that the budget is not spent on starting
     build = troubled(tmp_path / "mark", trouble)
     first = search(numpy_backend, prepared, build, epochs=3, name="s").best_trial
     model = native(first)
