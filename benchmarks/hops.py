@@ -72,7 +72,7 @@ def report(width, rows, trials, epochs):
 
 
 # Width, rows, trials and epochs. "C" is workload C, and "queued" has trials to fetch meanwhile.
-CASES = {"small": (64, 4000, 8, 20), "C": (2900, 12_000, 2, 3), "queued": (2900, 3000, 6, 3)}
+CASES = {"small": (64, 4000, 8, 20), "C": (2900, 12_000, 2, 3), "queued": (2900, 2000, 5, 3)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
