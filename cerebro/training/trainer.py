@@ -71,7 +71,21 @@ class Trainer:
     def run(
         self, hop: Hop, files: Files, client: ParameterClient | None = None
     ) -> tuple[Outcome, float]:
-        """The outcome, and the seconds of the hop's own work. A share needs a `client`."""
+        """The outcome, and the seconds of the hop's own work. A share needs a `client`.
+
+        A hop that runs out of memory beside other trials' models is run once more without them.
+        """
+        try:
+            return self._run_or_forget(hop, files, client)
+        except MemoryError:
+            if client or not self._built:
+                raise
+        self.forget_all()  # only now, since the error's frames held the trial
+        return self._run_or_forget(hop, files, client)
+
+    def _run_or_forget(
+        self, hop: Hop, files: Files, client: ParameterClient | None
+    ) -> tuple[Outcome, float]:
         try:
             return self._run(hop, files, client)
         except BaseException:

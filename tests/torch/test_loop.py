@@ -282,3 +282,17 @@ def test_a_worker_reads_a_pretrained_base_once(backend, prepared, tmp_path, save
 
     judge = plain.fit(build, result.trials[3], prepared, tensors).state_dict()
     torch.testing.assert_close(result.trials[3].torch().state_dict(), judge, rtol=0, atol=0)
+
+
+def test_a_trial_is_not_blamed_for_the_memory_of_others(backend, prepared):
+    def crowded(x, y):
+        return overflow() if len(torch.models_of_a_test) > 1 else (x, y)
+
+    def build(params):
+        estimator = stateful(params, augment_fn=crowded)
+        vars(torch).setdefault("models_of_a_test", weakref.WeakSet()).add(estimator.model)
+        return estimator
+
+    for trial in search(backend, prepared, build, {"lr": hp_choice([0.01, 0.02])}, 1).trials:
+        assert trial.error is None
+        assert_same_weights(trial.torch(), plain.fit(stateful, trial, prepared))
