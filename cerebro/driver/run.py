@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +56,7 @@ def run(
     fingerprint: dict[str, str],
     listeners: Sequence[Listener],
     action_queue: ActionQueue | None,
+    say: Callable[[str], None],
 ) -> SearchState:
     """Run the search, and return its state once it has a winner or its user has halted it.
 
@@ -93,7 +94,7 @@ def run(
         spec = SearchSpec(code, state.settings, layout, request.limits.num_epochs, tuple(setup))
         cwd, path = str(Path.cwd()), list(map(str, sys.path))
         opening = OpenSearch(spec, folder, engine.options.reading, cwd, path, request.hop_timeout_s)
-        workers = stack.enter_context(WorkerGroup(pool, opening, echo=engine.options.verbose > 0))
+        workers = stack.enter_context(WorkerGroup(pool, opening, engine.options.verbose > 0, say))
         scheduler = Scheduler(
             state, request.space, request.policy, workers.size, request.max_retries
         )

@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty
 from typing import Self
@@ -34,14 +35,19 @@ class _Attempt:
 
 
 class WorkerGroup:
-    """The workers of one run. It sends them hops, and turns the pool's news into signals."""
+    """The workers of one run. It sends them hops, and turns the pool's news into signals.
 
-    def __init__(self, pool: Pool, opening: messages.OpenSearch, echo: bool) -> None:
+    With `echo` it prints what they print. `say` shows their notes.
+    """
+
+    def __init__(
+        self, pool: Pool, opening: messages.OpenSearch, echo: bool, say: Callable[[str], None]
+    ) -> None:
         self.size = pool.plan.workers
         self.files: dict[str, bytes] = {}  # that came with the latest signal
         self._pool = pool
         self._opening = opening
-        self._echo = echo
+        self._echo, self._say = echo, say
         self._links: dict[int, Link] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._latest: dict[int, str] = {}  # by worker, the attempt that it was last sent
@@ -54,7 +60,7 @@ class WorkerGroup:
         self._given_up: set[int] = set()
         self._late_at = math.inf
         self._give_up_at = time.monotonic() + pool.plan.start_timeout
-        self._warnings: set[str] = set()
+        self._told: set[str] = set()  # the warnings and notes that the user has had
 
     def __enter__(self) -> Self:
         self._news = self._pool.subscribe()
@@ -233,9 +239,13 @@ class WorkerGroup:
                 self._watchdog.heard(message.worker, message.text)
             case messages.Printed() if self._echo:
                 sys.stdout.write(f"{message.line}\n")
-            case messages.Warned() if message.text not in self._warnings:
-                self._warnings.add(message.text)
+            case messages.Warned() if message.text not in self._told:
+                self._told.add(message.text)
                 _log.warning("A worker warns: %s", message.text)
+            case messages.Noted() if message.text not in self._told:
+                self._told.add(message.text)
+                _log.info(message.text)
+                self._say(message.text)
         return None
 
     def _on_reply(self, reply: messages.HopReply) -> signals.Signal | None:

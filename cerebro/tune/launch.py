@@ -77,9 +77,8 @@ class Launch:
                 export_threads(stored_search, self.loggers, self.tensorboard)
             )
             listeners: list[Listener] = [self, progress, loggers, *threads]
-            state = run(
-                request, self.packed, self.setup, provider, locked, parts, listeners, action_queue
-            )
+            search = request, self.packed, self.setup, provider, locked, parts
+            state = run(*search, listeners, action_queue, progress.say)
             for thread in threads:
                 thread.catch_up(state)
         result = self.result_of(stored_search, state)

@@ -146,6 +146,13 @@ class Printed:
 
 
 @dataclass(frozen=True)
+class Noted:
+    """A line for the search's progress, such as which frozen layers are shared."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Warned:
     """A warning that was issued on a worker."""
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from cerebro.worker.messages import Printed, Warned
+from cerebro.worker.messages import Noted, Printed, Warned
 
 
 class _Lines(io.TextIOBase):
@@ -31,6 +31,17 @@ class _Lines(io.TextIOBase):
         return self._descriptor
 
 
+class _Notes(logging.Handler):
+    """Sends each record to the driver."""
+
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Noted(record.getMessage()))
+
+
 def relay_output(send: Callable[[Any], None]) -> None:
     """From now on, send this process's Python output and warnings to the driver."""
 
@@ -40,5 +51,9 @@ def relay_output(send: Callable[[Any], None]) -> None:
 
     sys.stdout, sys.stderr = _Lines(send, 1), _Lines(send, 2)
     warnings.showwarning = warned
+    notes = logging.getLogger("cerebro.sharing")
+    notes.setLevel(logging.INFO)
+    notes.addHandler(_Notes(send))
+    notes.propagate = False
     for library in ("tensorflow", "absl"):
         logging.getLogger(library).setLevel(logging.ERROR)

@@ -59,6 +59,7 @@ class LocalVolume(Volume):
 
     def move(self, source: str, target: str) -> None:
         shutil.move(source, target)
+        _sync_folder(Path(target).parent)
 
     def delete(self, path: str) -> None:
         if Path(path).is_dir():

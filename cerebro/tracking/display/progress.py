@@ -47,7 +47,7 @@ class Progress:
     def hear(self, event: events.Event, state: SearchState) -> None:
         if isinstance(event, events.RunStarted):
             layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
-            self._say(
+            self.say(
                 f'{verb} "{state.name}": {counted(state.limits.num_models, "trial")} of up to '
                 f"{counted(state.limits.num_epochs, 'epoch')}, on {layout.train.rows:,} training "
                 f"and {layout.val.rows:,} validation rows in "
@@ -64,10 +64,10 @@ class Progress:
                 name, value = score_name(state), trial.epochs[-1].score
                 if not state.settings.held_out:
                     name, value = "train_loss", trial.epochs[-1].logs.get("train_loss", math.nan)
-                self._say(f"trial {trial.id} epoch {len(trial.epochs)}: {name} {value:#.4g}")
+                self.say(f"trial {trial.id} epoch {len(trial.epochs)}: {name} {value:#.4g}")
             if ends_trial(event, state):
                 params = f": {describe(trial.params)}" if trial.params else ""
-                self._say(f"trial {trial.id} {trial.status}{params}")
+                self.say(f"trial {trial.id} {trial.status}{params}")
 
     def conclude(self, state: SearchState) -> None:
         """Show the final standings and the best trial, if there is one."""
@@ -79,12 +79,12 @@ class Progress:
         else:
             self._console.print(Standings.of(state, _ROWS).for_terminal())
         score = "no score" if best.score is None else f"{score_name(state)} {best.score:#.4g}"
-        self._say(
+        self.say(
             f'Best of "{state.name}": trial {best.id}, {score}, '
             f"with {describe(best.params) or 'no parameters'}"
         )
 
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
 
 

@@ -10,7 +10,7 @@ from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.frozen.outputs import KeptOutputs
 from cerebro.training.frozen.weights import WeightPool
 
-_log = logging.getLogger("cerebro")
+_log = logging.getLogger("cerebro.sharing")  # a worker passes it on to the driver
 
 
 class Sharing:

@@ -354,5 +354,5 @@ def test_it_says_why_nothing_is_shared(prepared, caplog, case, because):
         trial = Worker(prepared).build(build)
 
     assert trial.model._steps.cuts == (None, None)
-    (said,) = [record.message for record in caplog.records if record.name == "cerebro"]
+    (said,) = [record.message for record in caplog.records if record.name == "cerebro.sharing"]
     assert said.startswith(f"Frozen layers: all run at every step, because {because}")

@@ -37,10 +37,13 @@ def stored_bytes(store, name):
     return sum(f.stat().st_size for f in Path(store.runs_path, name).rglob("*") if f.is_file())
 
 
-def test_the_base_is_stored_once_and_every_model_comes_back_whole(backend, prepared, tmp_path):
-    result = search(backend, prepared, build, SPACE, name="kept")
+def test_the_base_is_stored_once_and_every_model_comes_back_whole(
+    backend, prepared, tmp_path, capsys
+):
+    result = search(backend, prepared, build, SPACE, name="kept", verbose=1)
     size, best = stored_bytes(prepared, "kept"), result.best_trial
 
+    assert capsys.readouterr().out.count('those up to "base2" run once for each row') == 1
     assert BASE_BYTES < size < 1.5 * BASE_BYTES
     plain = fit_per_partition(build, best, prepared)
     for ours, theirs in zip(best.keras().get_weights(), plain.get_weights(), strict=True):
