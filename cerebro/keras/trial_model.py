@@ -264,6 +264,7 @@ class KerasTrialModel(TrialModel):
         self._metrics = self._groups.pop("metrics")
         self._weights = self._groups.pop("weights")
         self.frozen: FrozenWeights = self._part.weights()
+        self._callbacks.shared.frozen = self.frozen
 
     def _own_groups(self) -> dict[str, list[Any]]:
         """The variables that are in a checkpoint, but for the metrics'."""

@@ -48,16 +48,11 @@ class FrozenFiles:
 
     def __init__(self, folder: SearchFolder, spares: Callable[[], Iterable[Array]] = tuple) -> None:
         self._folder, self._spares = folder, spares
-        self._stored: set[str] = set()
-
-    def lacks(self, digest: str) -> bool:
-        """False once this process has seen to that weight's file."""
-        return digest not in self._stored
 
     def write(self, weights: Mapping[str, Array]) -> None:
         """Makes these weights, given by their digests, durable."""
         with ThreadPoolExecutor(_THREADS) as threads:
-            self._stored.update(threads.map(self._write, weights, weights.values()))
+            list(threads.map(self._write, weights, weights.values()))
 
     def read(self, digests: Iterable[str]) -> dict[str, Array]:
         """The weights by their digests. Raises `Damaged` for one that is nowhere whole."""
@@ -73,14 +68,13 @@ class FrozenFiles:
             )
         return whole
 
-    def _write(self, digest: str, weight: Array) -> str:
+    def _write(self, digest: str, weight: Array) -> None:
         store, path = self._folder.store, self._path(digest)
         entry = store.entry(path)
         if entry is None or entry.size <= weight.nbytes:
             partial = f"{path}.{secrets.token_hex(4)}.partial"  # other workers may write it too
             store.write(partial, arrays.dumps({"weights": [weight]}))
             store.move(partial, path)
-        return digest
 
     def _read(self, digest: str) -> Array | None:
         content = self._folder.store.read_if_present(self._path(digest))

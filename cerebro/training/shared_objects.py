@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.usercode import moved
 from cerebro.usercode.modules import is_library_file, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
 _LARGEST_GLOBAL = 1 << 20
 _SHARED = "landmark"  # the stored tag of a shared object's number
+_FROZEN = "frozen"
 
 
 class SharedObjects:
@@ -30,11 +32,14 @@ class SharedObjects:
 
     Attributes:
         found: The shared objects that only the roots reach.
+        frozen: If set, a copy of a frozen weight is pickled as a reference. A callback that keeps
+            the best weights would otherwise carry the whole base.
     """
 
     made_by_builder: tuple[type, ...] = (FunctionType, ModuleType, type)
     mutable: tuple[type, ...] = (list, dict, set, deque, SimpleNamespace, np.ndarray)
     """The libraries' types whose objects are state, where a function has one as a global."""
+    frozen: FrozenWeights | None = None
 
     def __init__(self, known: Iterable[Any], roots: Iterable[Any]) -> None:
         self._objects: list[Any] = []
@@ -82,9 +87,16 @@ class SharedObjects:
     def _identify(self, value: Any) -> Any:
         """The key to pickle in place of `value`; None if it is pickled itself."""
         number = self._numbers.get(id(value))
-        return None if number is None else (_SHARED, number)
+        if number is not None:
+            return _SHARED, number
+        plain = type(value) is np.ndarray and value.dtype.kind in "fiu"
+        digest = self.frozen.reference_to(value) if self.frozen and plain else None
+        return digest and (_FROZEN, digest)
 
-    def _find(self, key: tuple[str, int]) -> Any:
+    def _find(self, key: tuple[str, Any]) -> Any:
+        if key[0] == _FROZEN:
+            assert self.frozen is not None
+            return self.frozen.copy_of(key[1])
         return self._objects[key[1]]
 
     def _mark(self, value: Any) -> bool:

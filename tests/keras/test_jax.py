@@ -55,6 +55,12 @@ def test_callbacks_weights_and_dicts_act_as_on_tensorflow(tmp_path):
 
 
 @pytest.mark.slow
+def test_frozen_layers_outputs_are_kept_as_on_tensorflow(tmp_path):
+    words = ["inside", "lambda", "spent", "meets_the_base_once", "changes_only_its_own"]
+    pytest_on_jax(tmp_path, "tests/keras/frozen/test_outputs.py", "-k", " or ".join(words))
+
+
+@pytest.mark.slow
 def test_a_model_loads_on_the_other_backend_but_its_search_does_not_go_on_there(prepared, tmp_path):
     script = f"""
 import os, sys

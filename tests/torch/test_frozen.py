@@ -586,3 +586,38 @@ def test_a_data_parallel_trial_shares_too(backend, store, tmp_path):
     assert rows_in(tmp_path / "rows") <= ROWS
     assert_close(results[0].torch(), results[1].torch())
     assert torch.equal(results[0].torch()[0].module[2].running_mean, base()[2].running_mean)
+
+
+def test_a_callbacks_copy_of_the_base_does_not_travel(backend, prepared):
+    class FirstEpoch(Callback):
+        def on_epoch_end(self, epoch, logs):
+            if epoch == 0:
+                self.kept = {name: each.clone() for name, each in self.model.state_dict().items()}
+
+        def on_train_end(self, logs):
+            self.model.load_state_dict(self.kept)
+
+    def build(params):
+        return headed(params, Frozen(base()), callbacks=[FirstEpoch()])
+
+    first, later = (
+        search(backend, prepared, build, epochs=n, name=f"s{n}", **FIXED) for n in (1, 2)
+    )
+
+    assert_same_weights(later.torch(), first.torch())
+    sidecars = list(Path(prepared.runs_path, "s2").rglob("*.sidecar"))
+    assert max(file.stat().st_size for file in sidecars) < WIDTH**2
+
+
+def test_it_says_when_a_part_is_reached_only_through_a_method(backend, prepared, capsys):
+    class Encoding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = Frozen(base())
+
+        def forward(self, x):
+            return self.base.module(x)
+
+    search(backend, prepared, lambda params: headed(params, Encoding()), epochs=1, verbose=1)
+
+    assert capsys.readouterr().out.count('Frozen "0.base" was never called itself') == 1

@@ -95,8 +95,8 @@ class KerasBackend(ABC):
         """Its values, which must not be written to. On a CPU they are not copied."""
 
     @abstractmethod
-    def same_memory(self, one: Any, other: Any) -> bool:
-        """True only if two tensors are certain to lie in one place."""
+    def same_values(self, one: Any, other: Any) -> bool:
+        """True only if two tensors are certain to be equal. It copies neither to the host."""
 
     @abstractmethod
     def program_of(

@@ -9,6 +9,7 @@ import math
 import random
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
@@ -21,8 +22,10 @@ from cerebro.keras.backends.graph_key import graph_key_of
 from cerebro.keras.frozen.graph import Call, Conversion, Graph, Ref
 from cerebro.layout import Column
 
-_ROWS, _SOME_ROWS = 3, [2, 1]
+_SCALES = 1, 1e-5, 0.5  # of the made-up rows, so that what goes by a batch's range shows
+_ROWS = len(_SCALES)
 _VARIES = "draws random numbers, or has state that changes"
+_DROPS_OUT = "draws random numbers; calling a base with training=False turns its dropout off"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Constant:
     operations: float = 0
     before: internals.Context = ()
     after: internals.Context = ()
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(wire.shape) * np.dtype(wire.dtype).itemsize for wire in self.outputs)
 
 
 class Constants:
@@ -139,15 +146,18 @@ class Constants:
         before = internals.call_context()
         self._compute([source.call for source in call.sources])
         with keras.StatelessScope(collect_losses=True) as scope:
-            internals.set_call_context(before)
-            fewer = call.run(lambda source: _some_rows(self._value(source)))
+            alone = []
+            for row in range(_ROWS):
+                internals.set_call_context(before)
+                alone.append(call.run(partial(self._one_row, row)))
             internals.set_call_context(before)
             outputs = self._tried[number] = call.run(self._value)
         if scope.state_mapping:
-            return _VARIES
+            is_dropout = isinstance(call.operation, keras.layers.Dropout)
+            return _DROPS_OUT if is_dropout else _VARIES
         if scope.losses:
             return "adds to the loss"
-        if not all(map(_agree, map(np.asarray, outputs), map(np.asarray, fewer))):
+        if not all(map(_agree, outputs, zip(*alone, strict=True))):
             return "gives outputs that depend on the other rows in a batch"
         wires = tuple(Wire((), a.shape[1:], a.dtype.name) for a in map(np.asarray, outputs))
         masked = any(internals.mask_of(output) is not None for output in outputs)
@@ -170,29 +180,34 @@ class Constants:
     def _value(self, source: Ref) -> Any:
         return self._tried[source.call][source.output]
 
+    def _one_row(self, row: int, source: Ref) -> Any:
+        def taken(rows: Any) -> Any:
+            return None if rows is None else keras.ops.convert_to_tensor(np.asarray(rows)[[row]])
+
+        tensor = self._value(source)
+        return internals.with_mask(taken(tensor), taken(internals.mask_of(tensor)))
+
 
 def _made_up(wire: Wire, columns: list[Column]) -> Array:
     """Rows of random values, within what all of the wire's columns have if that is a range."""
     low, high = max(column.low for column in columns), min(column.high for column in columns)
     low, high = (low, high) if low < high else (0, 1)
     values = np.random.default_rng(0).uniform(low, high, (_ROWS, *wire.shape))
-    return (values.round() if all(c.whole for c in columns) else values).astype(wire.dtype)
+    least = np.clip(0, low, high)
+    values = least + (values - least) * np.reshape(_SCALES, (-1,) + (1,) * len(wire.shape))
+    return np.asarray(values.round() if all(c.whole for c in columns) else values, wire.dtype)
 
 
-def _some_rows(tensor: Any) -> Any:
-    def taken(rows: Any) -> Any:
-        return None if rows is None else keras.ops.convert_to_tensor(np.asarray(rows)[_SOME_ROWS])
-
-    return internals.with_mask(taken(tensor), taken(internals.mask_of(tensor)))
-
-
-def _agree(outputs: Array, fewer: Array) -> bool:
-    """Whether some rows, in another order, got what they got among all, but for rounding."""
-    if outputs.shape[:1] != (_ROWS,) or fewer.shape != (len(_SOME_ROWS), *outputs.shape[1:]):
+def _agree(together: Any, alone: tuple[Any, ...]) -> bool:
+    """Whether each row got alone what it got among the others, but for rounding."""
+    outputs, rows = np.asarray(together), list(map(np.asarray, alone))
+    if outputs.shape[:1] != (_ROWS,) or any(r.shape != (1, *outputs.shape[1:]) for r in rows):
         return False
     tolerance = 3e-2 if outputs.itemsize == 2 else 1e-3
-    expected, found = outputs[_SOME_ROWS].astype("float64"), fewer.astype("float64")
-    return bool(np.allclose(found, expected, 0, tolerance * np.abs(expected).max(initial=0)))
+    return all(
+        np.allclose(row.astype("float64"), own, 0, tolerance * np.abs(own).max(initial=0))
+        for row, own in zip(rows, outputs.astype("float64"), strict=True)
+    )
 
 
 def _operations(call: Call, inputs: list[Wire], outputs: tuple[Wire, ...]) -> float:

@@ -1,6 +1,5 @@
 """Cutting a model in two: a frozen part that runs once for each row, and the rest."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,6 +38,7 @@ class Cut:
     Attributes:
         kept: The numbers of the calls whose outputs are kept; empty if none is worth it.
         skipped: Those of all that a step does not make.
+        relied_on: Those of all that the kept outputs depend on. A step may make some of them too.
         signature: Of the windows that `windows` gives. Its inputs are one flat tuple.
     """
 
@@ -61,6 +61,7 @@ class Cut:
         used = {*ends, *(source.call for number in made for source in graph.calls[number].sources)}
         self.kept = sorted(used & worthwhile)
         self.skipped = set(range(len(graph.calls))).difference(made)
+        self.relied_on = set(graph.needed_for(self.kept, lambda _: False))
         self._raw = [number for number in made if number < len(self._wires)]
         added = [wire for number in self.kept for wire in constants[number].outputs]
         first = len(signature.wires)
@@ -125,7 +126,7 @@ class Cut:
 
     def _take_keys(self, constants: dict[int, Constant]) -> None:
         """Goes by these from now on. Other trials use what it keeps, so its keys must be true."""
-        if not constants.keys() >= self.skipped:
+        if not constants.keys() >= self.relied_on:
             raise ConfigError(
                 "A callback has changed a frozen layer whose outputs are kept, so that they now "
                 "vary. Pass cache_frozen=False to the Estimator."
@@ -171,17 +172,14 @@ def _worthwhile(graph: Graph, constants: dict[int, Constant], window: int) -> se
     often differ there, and can share what comes before it.
     """
     upstream: dict[int, frozenset[int]] = {}
-    sizes, chosen, passed_over = dict[int, int](), set[int](), set[int]()
+    chosen, passed_over = set[int](), set[int]()
     for number, constant in constants.items():
         call = graph.calls[number]
         sources = {source.call for source in call.sources}
         upstream[number] = frozenset([number]).union(*map(upstream.__getitem__, sources))
-        sizes[number] = sum(
-            math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in constant.outputs
-        )
         operations = sum(constants[each].operations for each in upstream[number])
-        if constant.masked or not worth_keeping(operations, sizes[number], window):
+        if constant.masked or not worth_keeping(operations, constant.row_bytes, window):
             continue
-        gains = call.weights or sizes[number] < sum(map(sizes.__getitem__, sources))
+        gains = call.weights or constant.row_bytes < sum(constants[s].row_bytes for s in sources)
         (chosen if gains or not sources <= chosen | passed_over else passed_over).add(number)
     return chosen

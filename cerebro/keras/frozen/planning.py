@@ -16,7 +16,7 @@ from cerebro.keras.frozen.weights import KerasWeights
 from cerebro.keras.hooks.callbacks import hears_batches
 from cerebro.layout import Layout
 from cerebro.models.signature import Signature
-from cerebro.training.frozen.outputs import largest_window
+from cerebro.training.frozen.outputs import largest_window, too_large
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
 
@@ -44,6 +44,7 @@ class FrozenPart:
         self._window = largest_window(layout, view, estimator.batch_size)
         self._wanted = estimator.cache_frozen and sharing.outputs is not None
         self._has_callbacks = bool(estimator.callbacks or estimator.on_epoch_end)
+        self._is_parallel = estimator.data_parallel is not None
         self._obstacle = _obstacle(estimator)
         self._shared: tuple[KerasWeights, FrozenWeights] | None = None
         self._planned: dict[int, str] | None = None
@@ -52,7 +53,7 @@ class FrozenPart:
     def weights(self) -> FrozenWeights:
         """The first call begins to share them, so the model must have made all of its weights."""
         if self._shared is None or not self._shared[0].are_those_of(self._model):
-            own = KerasWeights(self._model)
+            own = KerasWeights(self._model, self._is_parallel)
             self._shared = own, FrozenWeights(own, self._sharing.weights)
             if self._wanted and self._obstacle and self._digests():
                 self.give_up(self._obstacle)
@@ -111,7 +112,7 @@ class FrozenPart:
             graph, constants.found, self._signature, sharing.outputs, self._window, training, again
         )
         weights = [[id(internals.raw(weight)) for weight in call.weights] for call in graph.calls]
-        self._relied_on.update(weight for number in cut.skipped for weight in weights[number])
+        self._relied_on.update(weight for number in cut.relied_on for weight in weights[number])
         left = [
             number
             for number, own in enumerate(weights)
@@ -122,10 +123,20 @@ class FrozenPart:
             names = listed(_name_of(graph, number) for number in cut.kept)
             phrases.append(f"those up to {names} run once for each row")
         if left or not cut.kept:
-            cause = constants.causes.get(left[0]) if left else None
-            cause = cause or "their outputs are cheap to compute, very large, or masked"
+            causes = (constants.causes[number] for number in left if number in constants.causes)
+            cause = next(causes, None) or self._not_worthwhile(graph, constants, left)
             phrases.append(f"{'others' if cut.kept else 'all'} run at every step, because {cause}")
         return cut if cut.kept else None, "; ".join(phrases)
+
+    def _not_worthwhile(self, graph: Graph, constants: Constants, calls: list[int]) -> str:
+        """Why the last of these constant calls has no outputs kept."""
+        if not calls:
+            return "no layer uses their weights alone"
+        name, last = _name_of(graph, calls[-1]), constants.found[calls[-1]]
+        if too_large(last.row_bytes, self._window):
+            return f'the outputs of "{name}" take {last.row_bytes:,} bytes a row, which is too much'
+        why = "have a mask" if last.masked else "are quicker to compute than to keep"
+        return f'the outputs of "{name}" {why}'
 
 
 def _obstacle(estimator: Estimator) -> str | None:

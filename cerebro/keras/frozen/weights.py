@@ -13,16 +13,19 @@ class KerasWeights:
     """The `ModelWeights` of a Keras model.
 
     Both Keras backends copy a tensor before they change it, so no trial can spoil a shared one.
+
+    A layer that is not frozen may keep state in weights that do not train. Batch norm's never
+    counts as frozen. Nor does any layer's if the trial `is_parallel`, since copies average it.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, is_parallel: bool) -> None:
         self._backend = backends.current()
         self._weights = list({id(weight): weight for weight in model.weights}.values())
         self._raw = list(map(internals.raw, self._weights))
-        self._norms = {
+        self._stateful = {
             id(weight): layer
-            for layer in internals.all_layers(model)
-            if isinstance(layer, keras.layers.BatchNormalization)
+            for layer in internals.all_layers(model)  # so a weight's own layer comes last
+            if is_parallel or isinstance(layer, keras.layers.BatchNormalization)
             for weight in layer.weights
         }
 
@@ -38,7 +41,7 @@ class KerasWeights:
 
     def frozen(self) -> list[int]:
         """It goes by the variables: a model's `trainable=False` need not reach its layers."""
-        learning = {key for key, layer in self._norms.items() if layer.trainable}
+        learning = {key for key, layer in self._stateful.items() if layer.trainable}
         return [n for n, w in enumerate(self._weights) if not w.trainable and id(w) not in learning]
 
     def kind(self, position: int) -> Hashable:
@@ -54,7 +57,7 @@ class KerasWeights:
         self._backend.use_tensor(self._raw[position], tensor)
 
     def is_unchanged(self, position: int, tensor: Any) -> bool:
-        return self._backend.same_memory(self.tensor(position), tensor)
+        return self._backend.same_values(self.tensor(position), tensor)
 
     def read(self, positions: list[int]) -> list[Array]:
         return variables.read(self._raw[position] for position in positions)

@@ -87,6 +87,7 @@ class Keeper:
         wires = signature.wires if self._collates else signature.input_wires
         self._source = wires, key_of([estimator.collate_fn, signature.inputs], self._token)
         self._constants: Constants = {}
+        self._called: set[str] = set()
         self._wanted: dict[Site, Hashable] = {}
         self._round: _Round | None = None
         self.given_up: dict[Site, str] = {}
@@ -124,7 +125,20 @@ class Keeper:
 
     def end_visit(self) -> None:
         """Lets go of the window's outputs."""
+        for name in self._uncalled() if self._round else ():
+            self._sharing.say(
+                f'Frozen "{name}" was never called itself, so no outputs are kept for it. For a '
+                "method such as forward_features, freeze a module whose forward calls that."
+            )
         self._round, self._constants = None, {}
+
+    def _uncalled(self) -> list[str]:
+        """The outermost parts that no step has called. One within a kept part never is."""
+        names = list(self._names.values())
+        outermost = [
+            n for n in names if not any(n.startswith(f"{o}.") or (n and not o) for o in names)
+        ]
+        return [name for name in outermost if name not in self._called]
 
     def _answer(
         self, round_: "_Round", step: "_Step", frozen: Frozen, args: Any, kwargs: Any
@@ -134,6 +148,7 @@ class Keeper:
         name = self._names[frozen]
         site = name, step.training, step.calls[name]
         step.calls[name] += 1
+        self._called.add(name)
         try:
             with step.tracer.paused(), _unintercepted():
                 outputs = self._kept(round_, step, site, frozen, (args, kwargs))

@@ -11,6 +11,8 @@ from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.internals import storage_id
 from cerebro.torch.state.weights import Weights
+from cerebro.torch.tensors import device, from_array, to_array
+from cerebro.training.frozen.weights import LEAST_BYTES
 from cerebro.training.shared_objects import SharedObjects, contents
 
 _PARTS = ("model", "optimizer", "lr_scheduler")
@@ -48,9 +50,15 @@ class TorchObjects(SharedObjects):
             if (value.shape, value.stride()) != (weight.shape, weight.stride()):
                 raise pickle.PicklingError("it is a view of one of the model's weights")
             return "alias", number
+        if key is None and self.frozen and _is_plain(value):
+            digest = self.frozen.reference_to(to_array(value))
+            return digest and ("copy", (digest, value.dtype, value.is_cpu))
         return key
 
-    def _find(self, key: tuple[str, int]) -> Any:
+    def _find(self, key: tuple[str, Any]) -> Any:
+        if key[0] == "copy" and self.frozen:
+            digest, dtype, on_cpu = key[1]
+            return from_array(self.frozen.copy_of(digest), dtype).to("cpu" if on_cpu else device())
         return self._tensors[key[1]].detach() if key[0] == "alias" else super()._find(key)
 
 
@@ -111,6 +119,17 @@ class Hooks:
         kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
         owners = (*self._weights.modules, *self._weights.parameters)
         return sum(len(getattr(owner, kind, None) or ()) for owner in owners for kind in kinds)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a tensor that is large, and is no more than its values."""
+    dense = type(value) is torch.Tensor and value.layout == torch.strided
+    return bool(
+        dense
+        and value.nbytes >= LEAST_BYTES
+        and value.is_floating_point()
+        and not value.requires_grad
+    )
 
 
 def _memory(tensor: Any) -> int | None:

@@ -41,7 +41,12 @@ def worth_keeping(operations: float, row_bytes: int, window: int) -> bool:
     trial rounds.
     """
     cheap = operations < max(_LEAST_OPERATIONS, _OPERATIONS_A_BYTE * row_bytes)
-    return not cheap and row_bytes * window <= _MOST_WINDOW_BYTES
+    return not cheap and not too_large(row_bytes, window)
+
+
+def too_large(row_bytes: int, window: int) -> bool:
+    """Whether a window of such outputs would take too much memory."""
+    return row_bytes * window > _MOST_WINDOW_BYTES
 
 
 def for_window(window: Window, outputs_of: Callable[[FixedBlock], list[Array]]) -> list[Array]:

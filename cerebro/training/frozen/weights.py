@@ -61,22 +61,31 @@ class _Shared:
 
 
 class WeightPool:
-    """The frozen weights that one process holds. With no `files`, it keeps copies in memory."""
+    """The frozen weights that one process holds. With no `files`, it keeps copies in memory.
+
+    Attributes:
+        stored: The digests that `fetch` is known to find.
+    """
 
     def __init__(self, files: FrozenFiles | None) -> None:
         self.tensors = WeakValueDictionary[Hashable, _Shared]()
         self._files = files
         self._copies: dict[str, Array] = {}
+        self.stored: set[str] = set()
 
     def store(self, weights: Mapping[str, Callable[[], Array]]) -> None:
         """Makes sure that `fetch` will find these, which are given by their digests."""
+        new = {digest: get() for digest, get in weights.items() if digest not in self.stored}
         if self._files is None:
-            self._copies |= {d: get().copy() for d, get in weights.items() if d not in self._copies}
-        elif new := {d: get() for d, get in weights.items() if self._files.lacks(d)}:
+            self._copies |= {digest: array.copy() for digest, array in new.items()}
+        elif new:
             self._files.write(new)
+        self.stored.update(new)
 
     def fetch(self, digests: Iterable[str]) -> Mapping[str, Array]:
-        return self._copies if self._files is None else self._files.read(digests)
+        found = self._copies if self._files is None else self._files.read(digests)
+        self.stored.update(found)
+        return found
 
 
 class FrozenWeights:
@@ -108,15 +117,14 @@ class FrozenWeights:
         """Stops sharing each weight that has thawed or changed."""
         weights = self._weights
         still_frozen = set(weights.frozen()) if self._shared else set()
-        self._shared = {
-            n: shared
-            for n, shared in self._shared.items()
-            if n in still_frozen
-            and (
-                weights.is_unchanged(n, shared.tensor)
-                or digest_of(weights.peek(n)) == shared.digest
-            )
-        }
+        for position, shared in list(self._shared.items()):
+            if position not in still_frozen:
+                del self._shared[position]
+            elif not weights.is_unchanged(position, shared.tensor):
+                if digest_of(weights.peek(position)) == shared.digest:
+                    weights.use(position, shared.tensor)
+                else:
+                    del self._shared[position]
 
     def values(self) -> Values:
         """The groups "weights" and "frozen" of a checkpoint. It stores what they refer to."""
@@ -150,6 +158,19 @@ class FrozenWeights:
     def shared_arrays(self) -> Iterator[tuple[str, Array]]:
         """Each shared weight's digest and values."""
         return ((s.digest, self._weights.peek(n)) for n, s in self._shared.items())
+
+    def reference_to(self, array: Array) -> str | None:
+        """The digest of a stored frozen weight that has these values, as a callback's copy may."""
+        stored = self._pool.stored
+        digest = digest_of(array) if stored and array.nbytes >= LEAST_BYTES else None
+        return digest if digest in stored else None
+
+    def copy_of(self, digest: str) -> Array:
+        """The array for which `reference_to` gave this, in any process."""
+        for position, shared in self._shared.items():
+            if shared.digest == digest and self._weights.is_unchanged(position, shared.tensor):
+                return self._weights.read([position])[0]
+        return self._pool.fetch([digest])[digest].copy()
 
     def _keys(self, digests: References) -> dict[int, Hashable]:
         """Each weight's key in the pool.

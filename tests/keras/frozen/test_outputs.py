@@ -12,6 +12,8 @@ from keras import layers, ops
 from cerebro.data.loading import loader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError
+from cerebro.keras import DataParallel
+from cerebro.training.sidecar import Sidecar
 from tests.keras.frozen.hopping import (
     WIDE,
     Worker,
@@ -124,6 +126,14 @@ CASES = {
         LAST,
     ),
     "rows mixed": (functional(lambda x: base()(x - ops.mean(x, axis=0))), (None, None)),
+    "scaled by the batch": (
+        lambda: headed(layers.Lambda(lambda x: x / ops.max(x)), base()),
+        (None, None),
+    ),
+    "clipped by the batch": (
+        lambda: headed(layers.Lambda(lambda x: ops.maximum(abs(x), ops.max(x) / 1e3)), base()),
+        (None, None),
+    ),
     "activity regularizer": (
         lambda: headed(base(), dense(9, activity_regularizer=keras.regularizers.L2(1e-3))),
         LAST,
@@ -269,6 +279,53 @@ def test_a_callbacks_change_ends_the_sharing_at_that_layer(prepared, change):
 
     kept = ["base2" if change == "setting" else "base1"]
     assert compared(prepared, lambda: headed(base(), on_epoch_end=after)) == (kept, kept)
+
+
+@pytest.mark.slow
+def test_a_changed_layer_that_feeds_both_the_kept_part_and_the_head_is_seen(prepared):
+    def halve(model, epoch, logs):
+        model.get_layer("stem").kernel.assign(model.get_layer("stem").kernel / 2)
+
+    def body(x):
+        stem = dense(0, name="stem")(x)
+        return layers.Concatenate()([stem, dense(2)(dense(1)(stem))])
+
+    assert compared(prepared, functional(body, on_epoch_end=halve)) == (None, None)
+
+
+def test_a_callbacks_copy_of_the_base_does_not_travel(prepared):
+    def build():
+        return headed(base(), callbacks=[keras.callbacks.EarlyStopping(restore_best_weights=True)])
+
+    worker = Worker(prepared)
+    trial, other = worker.build(build), worker.build(build)
+    epochs(trial, [0])
+    values, sidecar = trial.values(), trial.sidecar()
+    other.restore(Sidecar.loads(sidecar), values)
+
+    assert len(sidecar) < 20_000
+    for copied, own in zip(
+        other.estimator.callbacks[0].best_weights, weights_of(trial), strict=True
+    ):
+        np.testing.assert_array_equal(copied, own)
+
+
+def test_a_data_parallel_trial_averages_a_layers_own_state_beside_a_base(prepared):
+    class Counting(keras.layers.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight((7,), "zeros", trainable=False)
+
+        def call(self, x):
+            self.seen.assign_add(ops.ones(7))
+            return x
+
+    trial = Worker(prepared).build(
+        lambda: headed(base(), Counting(), data_parallel=DataParallel("average"))
+    )
+
+    shapes = [array.shape for array in trial.model.replica().averaged()]
+    assert (7,) in shapes
+    assert (WIDE, WIDE) not in shapes
 
 
 @pytest.mark.slow

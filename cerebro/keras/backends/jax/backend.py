@@ -108,7 +108,7 @@ class JaxBackend(KerasBackend):
     def peek(self, tensor: Any) -> Array:
         return np.asarray(tensor)
 
-    def same_memory(self, one: Any, other: Any) -> bool:
+    def same_values(self, one: Any, other: Any) -> bool:
         return one is other
 
     def program_of(

@@ -63,9 +63,9 @@ class TensorFlowBackend(KerasBackend):
     def peek(self, tensor: Any) -> Array:
         return np.asarray(internals.uncopied(tensor))
 
-    def same_memory(self, one: Any, other: Any) -> bool:
-        if "CPU" not in one.device:  # only a copy of it could be looked at
-            return False
+    def same_values(self, one: Any, other: Any) -> bool:
+        if "CPU" not in one.device:
+            return bool(tf.reduce_all(one == other))
         arrays = self.peek(one), self.peek(other)
         return arrays[0].ctypes.data == arrays[1].ctypes.data
 
