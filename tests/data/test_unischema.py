@@ -3,7 +3,9 @@ import io
 import os
 import pickle
 import sys
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import png
@@ -12,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from cerebro.data.loading.unischema import Encoded
 from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import DataError
@@ -101,3 +104,20 @@ def test_neither_a_schema_nor_a_cell_can_run_code(store, tmp_path, monkeypatch):
             pickled_schema(monkeypatch, {"a": "NdarrayCodec"}),
         )
     assert not mark.exists()
+
+
+def test_no_two_threads_parse_an_arrays_header_at_once(monkeypatch):
+    file, load, inside, most = io.BytesIO(), np.load, [], []
+    np.save(file, np.ones(2))
+
+    def slowly(*arguments, **options):
+        inside.append(1)
+        time.sleep(0.005)
+        most.append(len(inside))
+        inside.pop()
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(np, "load", slowly)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(Encoded("x", False).decode, [pa.array([file.getvalue()] * 3)] * 2))
+    assert most == [1] * 6

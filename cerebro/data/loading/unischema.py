@@ -3,6 +3,7 @@
 import collections
 import io
 import pickle
+import threading
 import zipfile
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ _INERT = {
     *(("builtins", name) for name in ("object", "str", "unicode", "bytes", "int", "float", "bool")),
 }
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# NumPy parses a header with `ast`, which in Python 3.11.7 can fail if two threads use it at once.
+_PARSING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -106,8 +109,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _array(cell: bytes) -> Array:
-    loaded = np.load(io.BytesIO(cell), allow_pickle=False)
-    return np.asarray(loaded if isinstance(loaded, np.ndarray) else loaded["arr"])
+    with _PARSING:
+        loaded = np.load(io.BytesIO(cell), allow_pickle=False)
+        return np.asarray(loaded if isinstance(loaded, np.ndarray) else loaded["arr"])
 
 
 def _image(cell: bytes) -> Array:
