@@ -44,7 +44,7 @@ def head_of(params, width):
 
 
 def model_of(workload, folder, params, frozen):
-    """The model and its optimizer. `frozen` marks the part that never trains."""
+    """The model and its optimizer. `frozen` marks a part that does not train at first."""
     import torch
     from torch import nn
 
@@ -56,7 +56,7 @@ def model_of(workload, folder, params, frozen):
         {"params": head.parameters()},
         {"params": block.parameters(), "lr": params["lr"] / 10},
     ]
-    model = nn.Sequential(frozen(body), block.requires_grad_(False), head)
+    model = nn.Sequential(frozen(body), frozen(block), head)
     return model, torch.optim.Adam(groups, params["lr"])
 
 

@@ -12,6 +12,11 @@ from dataclasses import asdict
 from cerebro.comm.messages import Ticket
 
 _LOG_TAIL = 4000
+# Otherwise glibc gives a step's temporaries back to the system, and the next step faults them in.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": f"{32 << 20}",
+    "MALLOC_TRIM_THRESHOLD_": f"{128 << 20}",
+}
 # The ticket goes through a pipe, because other users can read a command line.
 _BOOT = (
     "import json, sys; order = json.load(sys.stdin); sys.path[:] = order.pop('path'); "
@@ -32,7 +37,11 @@ class WorkerProcess:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env={**os.environ, "PYTHONHASHSEED": "0"},  # so that all builds order a set alike
+            env={
+                **_KEEP_FREED_MEMORY,
+                **os.environ,
+                "PYTHONHASHSEED": "0",
+            },  # builds order sets alike
             start_new_session=True,  # Ctrl-C is for the driver to handle
         )
         order = {"ticket": asdict(ticket), "parent": os.getpid(), "path": list(map(str, sys.path))}

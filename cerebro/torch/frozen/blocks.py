@@ -98,8 +98,15 @@ class Blocks:
         rows = len(block.arrays[0])
         if rows < 2:
             raise NotKept("one row cannot show that it treats rows apart")
+        like, kept = self._findings.get((call.key, "any form")), self._kept.get(call.key, block)
         with _undisturbed(call):
-            leaves, nesting = self._run(call, block.arrays, block)
+            if like and kept:  # running the whole block again would give the same
+                given = (
+                    from_array(*each).to(device()) for each in zip(kept, like.dtypes, strict=True)
+                )
+                leaves, nesting = internals.flatten(like.filled(list(given)))
+            else:
+                leaves, nesting = self._run(call, block.arrays, block)
             tensors, before = _tensors_in(leaves, rows), call.part.description()
             operations = self._prove(call, block, tensors)
             if call.part.description() != before:
@@ -112,7 +119,8 @@ class Blocks:
             sum(tensor.nbytes for tensor in tensors) // rows,
             operations,
         )
-        if self.is_worth_keeping(form) and self._kept.get(call.key, block) is None:
+        self._findings[call.key, "any form"] = form
+        if self.is_worth_keeping(form) and kept is None:
             self._kept.put(call.key, block, list(map(to_array, tensors)))
         return form
 
