@@ -85,7 +85,7 @@ tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
-	for name in searches fine_tuning breakdown hops transform scheduler growth listing data_parallel fusion streaming worker_memory limits; do \
+	for name in searches fine_tuning folds breakdown hops transform scheduler growth listing data_parallel fusion streaming worker_memory limits; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \

@@ -20,6 +20,13 @@ HopKind: TypeAlias = Literal["begin", "train", "validate", "finish", "rescore"]
 StopReason: TypeAlias = Literal["replaced", "unpromoted", "budget", "cancelled", "user"]
 Blame: TypeAlias = Literal["code", "config", "data", "diverged", "crash"]
 
+ModelKey: TypeAlias = int | tuple[int, int]
+"""Tells apart the models that hop: a trial's id, with its fold's number if it has folds."""
+
+
+def model_key(trial: int, fold: int | None) -> ModelKey:
+    return trial if fold is None else (trial, fold)
+
 
 @dataclass(frozen=True)
 class Opaque:
@@ -64,6 +71,8 @@ class Settings:
     visit_order: Literal["dynamic", "fixed"] = "dynamic"
     held_out: bool = True  # False if trials train on the validation rows too, and so have no score
     format: int = 1  # that it began in, whose rules it goes on by
+    keep: Literal["last", "best"] = "last"
+    has_scorer: bool = False  # which gives the metric
 
     @property
     def keeps_outputs(self) -> bool:
@@ -96,7 +105,8 @@ class Hop:
 
     `first` and `last` mark the ends of a pass over the partitions. Hops that begin or finish a
     trial only look at a few rows of `partition`. A child begins from its parent's checkpoint;
-    if `exact`, with all of its parameters or not at all.
+    if `exact`, with all of its parameters or not at all. A trial that finishes with `best` stores
+    the model of that checkpoint.
     """
 
     attempt: str
@@ -111,6 +121,12 @@ class Hop:
     parent_point: Point | None = None
     exact: bool = False
     share: Share | None = None
+    fold: int | None = None
+    best: Checkpoint | None = None
+
+    @property
+    def key(self) -> ModelKey:
+        return model_key(self.trial, self.fold)
 
     @property
     def split(self) -> SplitName:
@@ -141,6 +157,8 @@ class Outcome:
     waited: float | None = None  # of the hop's seconds, those in which it had no rows to work on
     model_checksums: dict[str, str] | None = None  # finish: of each file in that folder
     other_columns: Literal[True] | None = None  # begin: it reads some that the search does not name
+    baseline: float | None = None  # finish: the score of the best constant prediction
+    logged_score: Literal[True] | None = None  # finish: a callback gave its score
 
 
 @dataclass(frozen=True)
@@ -165,13 +183,26 @@ class Event:
 
 
 @dataclass(frozen=True)
+class EarlierTrial:
+    """A trial of another search, placed in this one's space.
+
+    `point` lacks the dimensions that are new. Of two trials, that with less `cost` did better. It
+    has none if it was scored at another point, or by another metric.
+    """
+
+    point: Point
+    cost: float | None
+
+
+@dataclass(frozen=True)
 class SearchCreated(Event):
-    """The first event, with all that defines the search."""
+    """The first event, with all that defines the search. `warm_start` has the best first."""
 
     name: str
     fingerprint: dict[str, str]
     settings: Settings
     layout: Layout
+    warm_start: tuple[EarlierTrial, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -284,6 +315,7 @@ class HopFinished(TrialEvent):
     outcome: Outcome
     sent: float | None = None  # when the driver sent it; `seconds` are of its own work only
     team: tuple[Place, ...] | None = None  # the others, if it trained all partitions at once
+    fold: int | None = None
 
     @property
     def places(self) -> tuple[Place, ...]:
@@ -296,3 +328,4 @@ class HopLost(TrialEvent):
 
     place: Place
     reason: str
+    fold: int | None = None

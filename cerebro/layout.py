@@ -1,12 +1,15 @@
 """Where a search's rows lie and what its columns hold. The journal stores these."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 SplitName: TypeAlias = Literal["train", "val"]
 
 Selection: TypeAlias = tuple[str, ...] | dict[str, tuple[str, ...]]
 """Columns, in order, or the columns of each named input or output."""
+
+Fill: TypeAlias = float | str | tuple[float, ...]
+"""What stands in for a missing value. A tuple has a number for each position in a flat row."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ class Split:
     def rows(self) -> int:
         return sum(map(self.rows_in, range(len(self.partitions))))
 
+    @property
+    def rows_by_file(self) -> dict[str, int]:
+        rows: dict[str, int] = {}
+        for piece in (piece for partition in self.partitions for piece in partition):
+            rows[piece.file] = rows.get(piece.file, 0) + piece.stop - piece.start
+        return rows
+
     def batches(self, size: int) -> int:
         """How many one pass over all rows takes. Each partition may end in a short one."""
         return sum(-(-self.rows_in(number) // size) for number in range(len(self.partitions)))
@@ -71,9 +81,10 @@ class Column:
     row_bytes: int = 8
     missing: int = 0  # rows with a null, a NaN or an infinity
     drop: bool = False  # such rows
-    fill: float | str | None = None
+    fill: Fill | None = None
     classes: tuple[Any, ...] | None = None  # its distinct values in order, if it may be a label
     example: str | None = None  # of text that is not a number
+    strategy: str | None = None  # by which `fill` was learnt from the training rows
 
     @property
     def is_text(self) -> bool:
@@ -92,10 +103,24 @@ class Statistics:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """One fold's rows, and what was learnt from those that it trains on.
+
+    `columns` are only those that differ from the search's.
+    """
+
+    train: tuple[Partition, ...]
+    val: tuple[Partition, ...]
+    columns: dict[str, Column]
+    statistics: dict[str, Statistics]
+
+
+@dataclass(frozen=True)
 class Layout:
     """The prepared data's files, partitions and columns.
 
-    `unusable` says, of each column that no model can take, why not.
+    `unusable` says, of each column that no model can take, why not. With `folds`, `train` has all
+    rows, and a model's own are those of `of_fold`.
     """
 
     train: Split
@@ -105,6 +130,22 @@ class Layout:
     columns: dict[str, Column]
     unusable: dict[str, str] = field(default_factory=dict)
     statistics: dict[str, Statistics] = field(default_factory=dict)
+    folds: tuple[Fold, ...] | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.train.rows + (0 if self.folds else self.val.rows)
+
+    def of_fold(self, number: int | None) -> "Layout":
+        """The layout that one fold's model sees. Without folds, `number` is None."""
+        if number is None or self.folds is None:
+            return self
+        fold = self.folds[number]
+        train, val = (replace(self.train, partitions=each) for each in (fold.train, fold.val))
+        columns = self.columns | fold.columns
+        return replace(
+            self, train=train, val=val, columns=columns, statistics=fold.statistics, folds=None
+        )
 
     def split(self, name: SplitName) -> Split:
         return self.train if name == "train" else self.val

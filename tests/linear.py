@@ -29,7 +29,11 @@ def decaying(params, **overrides):
 def native(trial):
     """The framework's own model, of a `Trial` or a `TrainedModel`."""
     artifact = artifact_of(trial if isinstance(trial, TrainedModel) else model_of(trial))
-    return frameworks.of_model(artifact).load_model(artifact)
+    return frameworks.native_model(artifact)
+
+
+def native_folds(trial):
+    return [frameworks.native_model(fold) for fold in artifact_of(model_of(trial)).members]
 
 
 def fit_rows(estimator, table):

@@ -7,7 +7,7 @@ import random
 
 from cerebro import events
 from cerebro.events import Limits, Outcome, Place, Settings
-from cerebro.layout import Layout, Piece, Split
+from cerebro.layout import Fold, Layout, Piece, Split
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
@@ -15,11 +15,13 @@ from cerebro.storage.formats import FORMAT
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
 
 
-def layout_of(train, val):
+def layout_of(train, val, folds=0):
     def split(count):
         return Split("data", "digest", tuple((Piece(f"{n}", 0, 10),) for n in range(count)))
 
-    return Layout(split(train), split(val), ("features",), ("label",), {})
+    each = Fold(split(train).partitions, split(val).partitions, {}, {})
+    columns = ("features",), ("label",), {}
+    return Layout(split(train), split(val), *columns, folds=(each,) * folds or None)
 
 
 def pretend(hop, score, parallel=False):
@@ -52,12 +54,18 @@ class Simulation:
         max_retries=3,
         timing=0,
         parallel=lambda trial: False,
+        folds=0,
+        warm_start=None,
         **settings,
     ):
-        layout = layout_of(*(partitions or (workers, workers)))
+        layout = layout_of(*(partitions or (workers, workers)), folds)
         self.journal = list(
             journal
-            or [events.SearchCreated("s", {}, Settings(**{"format": FORMAT} | settings), layout)]
+            or [
+                events.SearchCreated(
+                    "s", {}, Settings(**{"format": FORMAT} | settings), layout, warm_start
+                )
+            ]
         )
         self.journal.append(
             events.RunStarted(limits if type(limits) is Limits else Limits(*limits))
@@ -94,6 +102,7 @@ class Simulation:
         self.hops.append((self.now, worker, hop))
         end = self.now + seconds
         score = self.objective(self.space.params(hop.point), hop.epoch + 1)
+        score += (hop.fold or 0) / 100
         reply = signals.HopSucceeded(
             hop.attempt, pretend(hop, score, self.parallel(hop.trial)), seconds
         )

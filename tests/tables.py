@@ -60,3 +60,11 @@ def rows_of(loader, view, partition=0, seed=None, batch_size=7, split="train"):
     ordered = [[array[window.order] for array in window.arrays] for window in windows]
     assert all(len(arrays[0]) % batch_size == 0 for arrays in ordered[:-1])
     return [np.concatenate(parts).tolist() for parts in zip(*ordered, strict=True)]
+
+
+def rows_in(store, split, partition=None):
+    """A split's rows, or those of one partition, in file order."""
+    chosen = split.partitions if partition is None else [split.partitions[partition]]
+    folder, pieces = store.absolute(split.folder), [piece for each in chosen for piece in each]
+    parts = [pd.read_parquet(f"{folder}/{p.file}")[p.start : p.stop] for p in pieces]
+    return pd.concat(parts, ignore_index=True)

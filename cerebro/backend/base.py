@@ -6,7 +6,9 @@ from typing import Any, Self
 from cerebro.backend.engine import Engine
 from cerebro.checks import positive_number, whole_number
 from cerebro.data.prepare.prepared import PreparedData, RowCounts
-from cerebro.data.sources.source import ColumnRequest, PrepareOptions, check_validation
+from cerebro.data.sources.source import ColumnRequest, PrepareOptions
+from cerebro.data.splitting.sources import SplitSource
+from cerebro.data.splitting.splitters import Holdout, KFold, check_validation, columns_of
 from cerebro.errors import ConfigError
 from cerebro.storage.store import Store, opened
 
@@ -21,7 +23,7 @@ class Backend:
         self,
         store: Store,
         dataset: Any,
-        validation: float | str,
+        validation: float | str | Holdout,
         num_partitions: int | None = None,
         parquet_row_group_size_mb: float = 8,
         *,
@@ -32,7 +34,7 @@ class Backend:
         Args:
             store: Its training and validation folders get one Parquet file for each partition.
             dataset: A Spark, Dask or pandas DataFrame, an Arrow table, or a Parquet or CSV path.
-            validation: The fraction of rows to hold out, or a boolean or 0/1 column marking them.
+            validation: A fraction of the rows, a boolean or 0/1 column of marks, or a `Holdout`.
             num_partitions: One for each worker by default.
             parquet_row_group_size_mb: The size of the unit in which files are read.
             seed: Decides the split and the shuffle.
@@ -42,21 +44,25 @@ class Backend:
 
         >>> train_rows, val_rows = backend.prepare_data(store, df, validation=0.25)
         """
-        target, validation = opened(store), check_validation(validation)
+        target, split = opened(store), check_validation(validation)
+        if isinstance(split, KFold):
+            raise ConfigError(
+                "Prepared data has one split. Give the KFold to the search, and call fit(data)."
+            )
         if num_partitions is None:
             num_partitions = self._engine.plan().workers
         megabytes = positive_number("parquet_row_group_size_mb", parquet_row_group_size_mb)
         options = PrepareOptions(
-            validation,
+            None if isinstance(split, Holdout) else split,
             whole_number("seed", seed, 0),
             whole_number("num_partitions", num_partitions),
             max(1, int(megabytes * 2**20)),
         )
         prepared = PreparedData(target, target.train_path, target.val_path)
-        columns = ColumnRequest(
-            (validation,) if isinstance(validation, str) else (), everything=True
-        )
-        with closing(self._engine.source(target, dataset, columns)) as source:
+        source = self._engine.source(target, dataset, ColumnRequest(columns_of(split), True))
+        if isinstance(split, Holdout):
+            source = SplitSource(target, source, split, self._engine.map)
+        with closing(source):
             prepared.write(source, options)
         return RowCounts(*(split.rows for split in prepared.splits(1)))
 

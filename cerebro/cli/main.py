@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "Run a job file. Run again, it resumes or returns the finished result.")
     run.add_argument("job", type=Path, help="a TOML file")
     run.add_argument("--name", help="the search's name, in place of the job's")
+    run.add_argument("--warm-start", metavar="NAME", help="an earlier search to learn from")
     run.add_argument(
         "--dry-run", action="store_true", help="check the job and its data, and show the trials"
     )

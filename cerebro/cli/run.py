@@ -11,7 +11,7 @@ from cerebro.cli.output import only_json
 from cerebro.driver.interrupts import interruptible
 from cerebro.errors import Preempted
 from cerebro.jobs import assembly
-from cerebro.jobs.builders import load_builder
+from cerebro.jobs.builders import load_builder, load_scorer
 from cerebro.jobs.reports import summary_of
 from cerebro.jobs.terms import in_job_terms
 from cerebro.models.stored_model import StoredModel
@@ -46,25 +46,31 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     job, folder = assembly.read_job(arguments.job), arguments.job.resolve().parent
     if arguments.name is not None:
         job = job.model_copy(update={"name": arguments.name})
+    if arguments.warm_start is not None:
+        search_table = job.search.model_copy(update={"warm_start": arguments.warm_start})
+        job = job.model_copy(update={"search": search_table})
     report({"name": job.name})
-    data = job.data.path and assembly.located(job.data.path, folder)
+    data, held_out = assembly.tables_of(job, folder)
     builder, verbose = load_builder(job.estimator, folder), int(not arguments.quiet)
-    checked = assembly.search_of(job, folder, builder, assembly.stand_in(job), verbose)
+    score_fn = load_scorer(job.search.scorer, folder)
+    checked = assembly.search_of(job, folder, builder, assembly.stand_in(job), verbose, score_fn)
     if arguments.dry_run:
-        plan = dry_run(definition_of(checked), data)
+        plan = dry_run(definition_of(checked), data, held_out)
         report({"status": "checked", **asdict(plan)})
         _show(plan, job.name, arguments.quiet)
         return
     with assembly.backend_of(job, verbose) as backend:
-        search = assembly.search_of(job, folder, builder, backend, verbose)
-        result = search.fit_on_prepared_data() if data is None else search.fit(data)
+        search = assembly.search_of(job, folder, builder, backend, verbose, score_fn)
+        result = search.fit_on_prepared_data() if data is None else search.fit(data, held_out)
     search_folder, state = journal_of(result)
-    if (best := state.best) and best.model:  # a later step may deploy it by its path, so check it
-        model = StoredModel(search_folder, best.model, best.model_checksums)
-        model.file(model.model_file)
+    for each in state.best.hoppers if state.best else ():
+        if each.model:  # a later step may deploy it by its path, so check it
+            model = StoredModel(search_folder, each.model, each.model_checksums)
+            model.file(model.model_file)
     summary = summary_of(search_folder, state)
     report(summary)
-    plain_console(arguments.quiet).print(f"Model: {summary['model_path']}", soft_wrap=True)
+    for path in summary.get("fold_model_paths") or [summary["model_path"]]:
+        plain_console(arguments.quiet).print(f"Model: {path}", soft_wrap=True)
 
 
 def _show(plan: DryRun, name: str | None, quiet: bool) -> None:

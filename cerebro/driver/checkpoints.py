@@ -57,8 +57,9 @@ class Checkpoints:
             self._references.subtract(old)
             self._references.update(self._files_by_trial[number])
             before |= old
-            for file in self.in_memory_of(trial.epoch_checkpoint):  # the worker has stored it
-                del self.in_memory[file]
+            for hopper in trial.hoppers:
+                for file in self.in_memory_of(hopper.epoch_checkpoint):  # the worker has stored it
+                    del self.in_memory[file]
         for file in before:
             if not self._references[file]:
                 del self._references[file]
@@ -82,7 +83,7 @@ class Checkpoints:
         hop = next((hop for hop in in_flight if hop.attempt == unread.attempt), None)
         if hop is None:
             return unread
-        trial, damage = self._state.trials[hop.trial], self._damage(hop.checkpoint)
+        trial, damage = self._state.trials[hop.trial], self._damage(hop.checkpoint, hop.best)
         self._recoveries[trial.id] += 1
         if self._recoveries[trial.id] > MAX_RECOVERIES:
             cause = "the store keeps what is written" if damage else "all workers see the store"
@@ -90,7 +91,8 @@ class Checkpoints:
         if damage is None:
             _log.warning("%s The driver finds it whole, so the hop is tried again.", unread.error)
             return unread
-        earlier = self._damage(trial.epoch_checkpoint) if trial.epoch_checkpoint else damage
+        own = trial.of_fold(hop.fold).epoch_checkpoint
+        earlier = self._damage(own, hop.best) if own else damage
         if earlier is None:
             _log.warning("%s Trial %d goes back to the end of its last epoch.", damage, trial.id)
             return replace(unread, back_to="epoch")
@@ -102,12 +104,12 @@ class Checkpoints:
         _log.warning("%s Trial %d has no whole checkpoint, and starts again.", earlier, trial.id)
         return replace(unread, back_to="start")
 
-    def _damage(self, checkpoint: Checkpoint | None) -> str | None:
-        """What is wrong with the checkpoint's files, or None if all are whole."""
+    def _damage(self, *checkpoints: Checkpoint | None) -> str | None:
+        """What is wrong with the checkpoints' files, or None if all are whole."""
         try:
-            for file in files_of(checkpoint):
-                assert checkpoint is not None
-                read_checkpoint_file(self._folder, checkpoint, file, self.in_memory)
+            for checkpoint in filter(None, checkpoints):
+                for file in files_of(checkpoint):
+                    read_checkpoint_file(self._folder, checkpoint, file, self.in_memory)
         except DamagedCheckpoint as damage:
             return str(damage)
         return None
@@ -116,16 +118,18 @@ class Checkpoints:
 def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
     """The events that send each trial whose checkpoint was never stored back to one that was."""
 
-    def stored(checkpoint: Checkpoint | None) -> bool:
-        return all(map(folder.exists, files_of(checkpoint)))
+    def stored(checkpoints: Iterable[Checkpoint | None]) -> bool:
+        return all(folder.exists(file) for each in checkpoints for file in files_of(each))
 
     found: list[Event] = []
     for trial in state.trials:
-        has_model = trial.model is not None and folder.exists(trial.model)
+        hoppers = trial.hoppers
+        has_model = all(each.model is not None and folder.exists(each.model) for each in hoppers)
         if trial.stage == "ended" and (has_model or not trial.extendable):
             continue  # if it is extended, `recovery` sees to it, and its model is kept meanwhile
-        latest, origin = stored(trial.checkpoint), trial.origin.checkpoint if trial.origin else None
-        if stored(trial.epoch_checkpoint) and stored(origin):
+        latest = stored(each.checkpoint for each in hoppers)
+        kept = (part.checkpoint for each in hoppers for part in (each.origin, each.best) if part)
+        if stored([*(each.epoch_checkpoint for each in hoppers), *kept]):
             found += [] if latest else [events.TrialRewound(trial.id, "epoch")]
         elif trial.origin:
             error = "Its checkpoints are missing from the store, and its parent has moved on."

@@ -17,7 +17,11 @@ VERSION = "about:format"
 TABLE = "about:table"
 """The digest of all of a table's columns; "data" is that of the search's own."""
 
+_DEFAULTS = {"keep": "last", "warm_start": "None"}
+"""Parts that are left out at their defaults, so that searches from before them keep their own."""
+
 _DIGESTS = {
+    "scorer": "the Scorer's function",
     "space": "the search space",
     "data": "the data",
     "builder": "the builder's code, or a value that it uses",
@@ -48,6 +52,9 @@ class Fingerprint:
         old, new = stored.fingerprint, self.parts
         if VERSION not in old:
             new = new | self.code_in_format_1() | self.data_in_format_1(old)
+        if "searcher" in new:  # a server's resumed search has no parts to compare
+            optional = _DEFAULTS | {"scorer": ""}
+            old, new = optional | old, optional | new
         keys = [key for key in old if ":" not in key and new.get(key, old[key]) != old[key]]
         if "data" not in keys and stored.uses_other_columns and self.table_differs(old):
             keys.append("data")

@@ -29,7 +29,8 @@ _SPLITS: tuple[SplitName, ...] = ("train", "val")
 class Driver:
     """Passes signals to the scheduler, journals its events, and sends its hops to the workers.
 
-    Nothing is acted on, deleted or reported until the journal has it.
+    Nothing is acted on, deleted or reported until the journal has it. Workers free the model of a
+    trial that ends, unless it is among the `spared` best.
     """
 
     folder: SearchFolder
@@ -39,6 +40,8 @@ class Driver:
     listeners: Sequence[Listener]
     store_every_hop: bool
     action_queue: ActionQueue | None = None
+    spared: int = 0
+    _unforgotten: list[int] = field(default_factory=list, init=False)
     _unreported: deque[Event] = field(default_factory=deque, init=False)
 
     def run(self, limits: Limits) -> None:
@@ -116,6 +119,16 @@ class Driver:
         durable = self.store_every_hop or not within_epoch
         return RunHop(hop, partitions, checkpoints.in_memory_of(hop.checkpoint), durable)
 
+    def _forget_worst(self, ended: int) -> None:
+        state = self.scheduler.state
+        trials = [state.trials[number] for number in {*self._unforgotten, ended}]
+        trials = sorted(
+            (t for t in trials if t.stage == "ended"), key=lambda t: (state.cost(t.score), t.id)
+        )
+        self._unforgotten = [trial.id for trial in trials[: self.spared] if trial.model]
+        for number in {trial.id for trial in trials}.difference(self._unforgotten):
+            self.workers.tell_all(ForgetTrial(number))
+
     def _report(self) -> None:
         """Tell the listeners of each new event.
 
@@ -125,6 +138,6 @@ class Driver:
         while self._unreported:
             event = self._unreported.popleft()
             if isinstance(event, events.TrialEvent) and ends_trial(event, state):
-                self.workers.tell_all(ForgetTrial(event.trial))
+                self._forget_worst(event.trial)
             for listener in self.listeners:
                 listener.hear(event, state)

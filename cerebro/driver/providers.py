@@ -5,14 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 
-from cerebro.data.prepare.partitions import Map, identified, require_unchanged, scan
+from cerebro.data.prepare.partitions import Map, balance, identified, require_unchanged, scan
 from cerebro.data.prepare.prepared import PreparedData
-from cerebro.data.profiling.stored import profiled_once
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, short_digest
+from cerebro.data.splitting.folds import Sections
+from cerebro.data.splitting.sources import SplitSource
+from cerebro.data.splitting.splitters import Holdout, KFold, Validation
 from cerebro.driver.fingerprints import TABLE, VERSION, Parts
-from cerebro.driver.requirements import DataRequirements, lay_out, warn_of_unused_bulk
+from cerebro.driver.requirements import (
+    DataRequirements,
+    lay_out,
+    lay_out_folds,
+    warn_of_unused_bulk,
+)
 from cerebro.errors import DamagedData, DataError, StoreError
 from cerebro.layout import Layout, Split
 from cerebro.scheduling.state import SearchState
@@ -59,8 +65,7 @@ class DataProvider(ABC):
         """Free the user's table, which is no longer needed."""
 
     def _laid_out(self, splits: tuple[Split, Split]) -> Layout:
-        profiling = partial(profiled_once, self._store, self._map)
-        return lay_out(self._store, splits, self._requirements, profiling)
+        return lay_out(self._store, splits, self._requirements, self._map)
 
 
 class FromPrepared(DataProvider):
@@ -97,7 +102,10 @@ class FromStored(DataProvider):
 
 
 class FromTable(DataProvider):
-    """Provides a user's table, prepared under `data/<digest>/`, where later searches find it."""
+    """Provides a user's table, prepared under `data/<digest>/`, where later searches find it.
+
+    `validation` is None if the source has its own validation rows.
+    """
 
     holds_out = True
 
@@ -107,23 +115,28 @@ class FromTable(DataProvider):
         requirements: DataRequirements,
         map_tasks: Map,
         open_source: Callable[[ColumnRequest], Source],
-        preparation: PrepareOptions,
+        validation: Validation | None,
+        seed: int,
     ) -> None:
         super().__init__(store, requirements, map_tasks)
         self._open_source = open_source
-        self._preparation = preparation
-        self._source = open_source(requirements.column_request(preparation.validation))
+        self._validation = validation
+        self._source = open_source(requirements.column_request(validation))
+        if isinstance(validation, Holdout | KFold):
+            self._source, validation = SplitSource(store, self._source, validation, map_tasks), None
+        self._preparation = PrepareOptions(validation, seed, 1)
 
     def fingerprint(self) -> Parts:
         own, whole = self._source.digests
-        return {"data": own, TABLE: whole, "validation": repr(self._preparation.validation)}
+        validation = "validation_data" if self._validation is None else repr(self._validation)
+        return {"data": own, TABLE: whole, "validation": validation}
 
     def fingerprint_in_format_1(self, stored: Parts) -> Parts:
         return {"data": stored["data"]} if self._columns_in_format_1(stored) else {}
 
     def lay_out(self, workers: int) -> Layout:
         preparation = replace(self._preparation, partitions=workers)
-        name = short_digest(FORMAT, *self._source.digests, preparation)
+        name = short_digest(FORMAT, *self._source.digests, preparation, self._validation)
         cache = self._cache(f"data/{name}/val_data")
         splits = cache.ensure(self._source, preparation, self._map)
         try:
@@ -157,7 +170,9 @@ class FromTable(DataProvider):
                     "goes on with those as they first were."
                 )
             return layout
-        partitions = max(len(layout.train.partitions), len(layout.val.partitions))
+        partitions = max(
+            map(len, (layout.train.partitions, layout.val.files or layout.val.partitions))
+        )
         preparation = replace(self._preparation, partitions=partitions)
         if column_request := VERSION not in stored and self._columns_in_format_1(stored):
             with closing(self._open_source(column_request)) as source:
@@ -174,7 +189,21 @@ class FromTable(DataProvider):
         self._source.close()
 
     def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
-        return self._laid_out((train, val))
+        if not isinstance(self._validation, KFold):
+            return self._laid_out((train, val))
+        sections = Sections.of(self._validation, self._joined(train, val, 1), workers)
+        val = replace(val, partitions=balance(val.rows_by_file, len(sections.partitions[0])))
+        return lay_out_folds(self._store, sections, val, self._requirements, self._map)
+
+    def _joined(self, train: Split, val: Split, workers: int) -> Split:
+        """The rows of both, as one split of the folder that holds them."""
+        known = {
+            f"{split.folder.rpartition('/')[2]}/{file}": version
+            for split in (train, val)
+            for file, version in (split.files or {}).items()
+        }
+        both = scan(self._store, self._store.absolute(val.folder.rpartition("/")[0]), workers)
+        return identified(self._store, both, known, self._map)
 
     def _cache(self, val_folder: str) -> PreparedData:
         both = self._store.absolute(val_folder.rpartition("/")[0])
@@ -185,9 +214,7 @@ class FromTable(DataProvider):
 
         That format kept either the search's own columns or all, and does not say which.
         """
-        for column_request in self._requirements.column_requests_in_format_1(
-            self._preparation.validation
-        ):
+        for column_request in self._requirements.column_requests_in_format_1(self._validation):
             with suppress(DataError), closing(self._open_source(column_request)) as source:
                 if source.digests.whole == stored["data"]:
                     return column_request
@@ -203,10 +230,4 @@ class FromWholeTable(FromTable):
     holds_out = False
 
     def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
-        known = {
-            f"{split.folder.rpartition('/')[2]}/{file}": version
-            for split in (train, val)
-            for file, version in (split.files or {}).items()
-        }
-        both = scan(self._store, self._store.absolute(val.folder.rpartition("/")[0]), workers)
-        return super()._profiled(identified(self._store, both, known, self._map), val, workers)
+        return super()._profiled(self._joined(train, val, workers), val, workers)

@@ -1,6 +1,8 @@
 """What a search needs of its table, and the one pass over the rows that checks it."""
 
+import copy
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,11 +10,15 @@ from cerebro.checks import listed, suggestion
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare.partitions import Map
 from cerebro.data.profiling import profiles
+from cerebro.data.profiling.imputing import learnt_fills
 from cerebro.data.profiling.missing import Missing
+from cerebro.data.profiling.stored import profiled_once
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import require_columns
+from cerebro.data.splitting.folds import Sections
+from cerebro.data.splitting.splitters import Validation, columns_of
 from cerebro.errors import DataError
-from cerebro.layout import Layout, Selection, Split, column_names
+from cerebro.layout import Fold, Layout, Selection, Split, column_names
 from cerebro.storage.open_store import OpenStore
 
 _DEFAULT_NAMES = ("features", "label")
@@ -34,18 +40,17 @@ class DataRequirements:
     missing: Missing = field(default_factory=Missing)
     summary: bool = False
 
-    def column_request(self, validation: float | str | None) -> ColumnRequest:
+    def column_request(self, validation: Validation | None) -> ColumnRequest:
         """The columns to take from the table.
 
         A default name that the table lacks is no mistake until a trial falls back on it.
         """
-        own = column_names(self.features, self.labels)
-        defaults = tuple(name for name in own if name in _DEFAULT_NAMES and name != validation)
+        own, marks = column_names(self.features, self.labels), list(columns_of(validation))
+        defaults = tuple(name for name in own if name in _DEFAULT_NAMES and name not in marks)
         required = [name for name in own if name not in defaults]
-        marks = [validation] if isinstance(validation, str) else []
         return ColumnRequest(tuple(dict.fromkeys(required + marks)), True, tuple(own), defaults)
 
-    def column_requests_in_format_1(self, validation: float | str) -> list[ColumnRequest]:
+    def column_requests_in_format_1(self, validation: Validation | None) -> list[ColumnRequest]:
         """The two requests that format 1 may have made: for its own columns alone, and for all."""
         column_request = self.column_request(validation)
         own = tuple(dict.fromkeys([*column_request.deciding, *column_request.required]))
@@ -64,15 +69,69 @@ def lay_out(
         for split in splits
         for number in range(len(split.partitions))
     ]
-    first = splits[0].partitions[0][0].file
-    present = ArrowReader.of(store, splits[0]).schema(first).names
-    tallies = map_tasks(partial(_profile, store), tasks)
-    layout = profiles.conclude(
+    tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
+    return _checked(
+        store, _concluded(store, splits, tallies, requirements, map_tasks), requirements
+    )
+
+
+def lay_out_folds(
+    store: OpenStore, sections: Sections, val: Split, requirements: DataRequirements, map_tasks: Map
+) -> Layout:
+    """The layout of a cross-validation. Each row is profiled once, for all folds.
+
+    All folds have the whole table's shapes and classes, so that their models' outputs agree.
+    """
+    numbers, count = range(len(sections.partitions)), len(sections.partitions[0])
+    tasks = [(sections.split([n]), p, requirements.summary) for n in numbers for p in range(count)]
+    tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
+
+    def of_fold(trained: list[int]) -> Layout:
+        others = [number for number in numbers if number not in trained]
+        own = copy.deepcopy(
+            [tallies[n * count + p] for n in trained + others for p in range(count)]
+        )
+        for profile in own[len(trained) * count :]:
+            for tally in profile.values():
+                tally.gatherer = None
+        splits = sections.split(trained), sections.split(others)
+        return _concluded(store, splits, own, requirements, map_tasks)
+
+    layouts = [of_fold(trained) for trained, _ in sections.folds]
+    unusable = {name: why for each in layouts for name, why in each.unusable.items()}
+    columns = {name: c for name, c in layouts[-1].columns.items() if name not in unusable}
+    folds = tuple(
+        Fold(
+            each.train.partitions,
+            sections.partitions[own],
+            {name: each.columns[name] for name, c in columns.items() if each.columns[name] != c},
+            each.statistics,
+        )
+        for each, (_, own) in zip(layouts, sections.folds, strict=True)
+    )
+    own_columns = requirements.features, requirements.labels
+    layout = Layout(sections.split(numbers), val, *own_columns, columns, unusable, {}, folds)
+    return _checked(store, layout, requirements)
+
+
+def _concluded(
+    store: OpenStore,
+    splits: tuple[Split, Split],
+    tallies: Iterable[dict[str, profiles.Tally]],
+    requirements: DataRequirements,
+    map_tasks: Map,
+) -> Layout:
+    bare, missing = (
         Layout(*splits, requirements.features, requirements.labels, {}),
-        tallies,
         requirements.missing,
     )
-    present = list(dict.fromkeys([*present, *layout.columns, *layout.unusable]))
+    learn = partial(learnt_fills, store, bare.train, missing=missing, run=map_tasks)
+    return profiles.conclude(bare, tallies, missing, learn)
+
+
+def _checked(store: OpenStore, layout: Layout, requirements: DataRequirements) -> Layout:
+    first = ArrowReader.of(store, layout.train).schema(layout.train.partitions[0][0].file)
+    present = list(dict.fromkeys([*first.names, *layout.columns, *layout.unusable]))
     require_columns(requirements.column_request(None).required, present)
     _warn_of_likely_mistakes(layout, requirements)
     return layout
@@ -80,7 +139,7 @@ def lay_out(
 
 def fault_in_own_columns(layout: Layout) -> str | None:
     """What would stop a trial that takes the search's own columns, and all of their rows."""
-    present = {*layout.columns, *layout.unusable}
+    present, layout = {*layout.columns, *layout.unusable}, layout.of_fold(-1)
     try:
         own = filter(present.__contains__, column_names(layout.features, layout.labels))
         profiles.usable_columns(layout, own, filtered=False)
@@ -91,7 +150,7 @@ def fault_in_own_columns(layout: Layout) -> str | None:
 
 def warn_of_unused_bulk(layout: Layout) -> None:
     """Warn if the prepared data is large, and mostly columns that the search does not name."""
-    own, rows = column_names(layout.features, layout.labels), layout.train.rows + layout.val.rows
+    own, rows = column_names(layout.features, layout.labels), layout.rows
     sizes = {name: column.row_bytes * rows for name, column in layout.columns.items()}
     others = sorted(sizes.keys() - own, key=sizes.__getitem__, reverse=True)
     if (size := sum(sizes[name] for name in others)) > max(_MUCH_BYTES, sum(sizes.values()) / 2):

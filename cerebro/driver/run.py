@@ -18,7 +18,7 @@ from cerebro.driver.providers import DataProvider
 from cerebro.driver.requirements import DataRequirements, fault_in_own_columns
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
-from cerebro.events import Limits, SearchCreated, Settings
+from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings
 from cerebro.scheduling.policies.base import Policy
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
@@ -45,6 +45,7 @@ class Request:
     max_retries: int
     checkpoint_every: Literal["hop", "epoch"]
     hop_timeout_s: float | None
+    warm_start: Callable[[], tuple[EarlierTrial, ...] | None] = lambda: None
 
 
 def run(
@@ -57,11 +58,13 @@ def run(
     listeners: Sequence[Listener],
     action_queue: ActionQueue | None,
     say: Callable[[str], None],
+    judge: Callable[[SearchState, WorkerGroup], None] | None,
 ) -> SearchState:
     """Run the search, and return its state once it has a winner or its user has halted it.
 
     Otherwise it raises why there is no winner. Without an `action_queue` nobody could resume what
-    is paused, so the run does that itself.
+    is paused, so the run does that itself. `judge` is called at the end, while the workers still
+    have the two best trials' models.
     """
     engine, folder, state = request.engine, locked.folder, locked.stored
     resting = state and action_queue and state.status == "paused" and not state.has_work
@@ -70,6 +73,7 @@ def run(
         _warn_of_extensions(state)
         return state
     earlier_failures = len(state.failures) if state else 0
+    earlier_trials = None if state else request.warm_start()
     journal, plan = folder.journal(), engine.plan()
     with ExitStack() as stack:
         # Where they can, workers load their framework while the data is prepared.
@@ -79,7 +83,7 @@ def run(
         else:
             layout = provider.lay_out(plan.workers)
             created = SearchCreated(
-                folder.name, fingerprint, request.settings, layout, at=time.time()
+                folder.name, fingerprint, request.settings, layout, earlier_trials, at=time.time()
             )
             journal.clear()
             journal.append([created])
@@ -100,12 +104,13 @@ def run(
         )
         every_hop = request.checkpoint_every == "hop"
         try:
-            Driver(folder, journal, scheduler, workers, listeners, every_hop, action_queue).run(
-                request.limits
-            )
+            parts = folder, journal, scheduler, workers, listeners, every_hop, action_queue
+            Driver(*parts, spared=2 if judge else 0).run(request.limits)
         except DamagedData:
             provider.distrust(layout)
             raise
+        if judge:
+            judge(state, workers)
     if state.status == "failed":
         raise failure_of(state)
     if state.failures[earlier_failures:]:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cerebro.events import Hop, HopKind
+from cerebro.events import Hop, HopKind, ModelKey
 
 LEAST_PATIENCE_S = 20.0
 FIRST_PATIENCE_S = 600.0
@@ -39,14 +39,14 @@ class Watchdog:
     def __init__(self, timeout_s: float | None) -> None:
         self.timeout_s = timeout_s
         self._hurried = False
-        self._watches: dict[int, Watch] = {}  # by trial
+        self._watches: dict[ModelKey, Watch] = {}
         self._longest: dict[int | None, dict[HopKind, float]] = {}  # by trial; None for all trials
         self._retries = Counter[int]()
 
     def sent(self, worker: int, hop: Hop, now: float) -> None:
         if not (hop.share and hop.share.rank):  # the leader is sent first
-            self._watches[hop.trial] = Watch(hop, now)
-        self._watches[hop.trial].stacks[worker] = None
+            self._watches[hop.key] = Watch(hop, now)
+        self._watches[hop.key].stacks[worker] = None
 
     def computed(self, worker: int, held_up: float) -> None:
         """Note that a worker's hop is now writing. The seconds it was `held_up` do not count."""
@@ -65,7 +65,7 @@ class Watchdog:
         del watch.stacks[worker]
         hop = watch.hop
         if not watch.stacks:
-            del self._watches[hop.trial]
+            del self._watches[hop.key]
         if seconds is not None:  # building and moving take longer at times, but not ten times
             for trial in (hop.trial, None):
                 longest = self._longest.setdefault(trial, {})

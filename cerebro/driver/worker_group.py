@@ -4,16 +4,17 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty
-from typing import Self
+from typing import Any, Self
 
 from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
 from cerebro.driver.parameter_servers import ParameterServers
 from cerebro.driver.watchdog import Watch, Watchdog
 from cerebro.errors import SearchFailed
-from cerebro.events import Checkpoint
+from cerebro.events import Checkpoint, ModelKey
 from cerebro.scheduling import signals
 from cerebro.storage.checkpoint_files import DamagedCheckpoint
 from cerebro.worker import messages
@@ -79,7 +80,7 @@ class WorkerGroup:
         if order.hop.share:
             self._parameter_servers.enlist(order.hop.share, self._links[worker])
 
-    def prefetch(self, worker: int, trial: int, checkpoint: Checkpoint) -> None:
+    def prefetch(self, worker: int, trial: ModelKey, checkpoint: Checkpoint) -> None:
         """Have a busy worker read a checkpoint that it is likely to need next."""
         self._links[worker].send(messages.Prefetch(self._latest[worker], trial, checkpoint))
 
@@ -107,6 +108,28 @@ class WorkerGroup:
     def tell_all(self, order: object) -> None:
         for link in self._links.values():
             link.send(order)
+
+    @property
+    def idle(self) -> list[int]:
+        return sorted(self._links.keys() - {attempt.worker for attempt in self._attempts.values()})
+
+    def ask(
+        self, questions: Mapping[int, messages.Predict | messages.Contrast], until: float
+    ) -> dict[int, Any] | None:
+        """Each worker's answer, once the hops are over. None unless all have one by `until`."""
+        answers: dict[int, Any] = {}
+        for worker, content in questions.items():
+            self._dismissed.append(self._links[worker])  # unless it answers
+            self._links[worker].send(messages.Question(worker, content))
+        with suppress(Empty):
+            while len(answers) < len(questions):
+                news = self._news.get(timeout=max(until - time.monotonic(), 0))
+                if isinstance(news, Lost) and news.worker in questions:
+                    break
+                if isinstance(news, Heard) and isinstance(news.message, messages.Answer):
+                    self._dismissed.remove(self._links[news.message.worker])
+                    answers[news.message.worker] = news.message.value
+        return answers if all(answers.get(worker) is not None for worker in questions) else None
 
     def next_signal(self, until: float) -> signals.Signal | None:
         """Wait for the next signal. None if `time.monotonic()` reaches `until` first."""
@@ -271,7 +294,8 @@ class WorkerGroup:
 
 def _named(watch: Watch) -> str:
     hop = watch.hop
-    return f'The "{hop.kind}" hop of trial {hop.trial}, in epoch {hop.epoch},'
+    fold = "" if hop.fold is None else f"fold {hop.fold} of "
+    return f'The "{hop.kind}" hop of {fold}trial {hop.trial}, in epoch {hop.epoch},'
 
 
 def _stacks(watch: Watch) -> str:

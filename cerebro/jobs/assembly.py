@@ -4,7 +4,7 @@ import inspect
 import os
 import tomllib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -89,11 +89,19 @@ def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
 
 
 def search_of(
-    job: schema.Job, folder: Path, builder: Builder, backend: Backend, verbose: int
+    job: schema.Job,
+    folder: Path,
+    builder: Builder,
+    backend: Backend,
+    verbose: int,
+    score_fn: Callable[[Any, Any], float] | None = None,
 ) -> Search:
-    """The search that the job describes. Its relative paths start at `folder`."""
+    """The search that the job describes. Its relative paths start at `folder`.
+
+    `score_fn` is the function that "search.scorer" names.
+    """
     method, data = job.search.method, job.data
-    options = job.search.given("method", "epochs", "models", "metric")
+    options = job.search.given("method", "epochs", "models", "metric", "scorer")
     known = {*inspect.signature(_METHODS[method]).parameters, *Options.__annotations__}
     for key in options.keys() - known:
         raise ConfigError(f'"search.{key}" does not apply to method = "{method}". Remove it.')
@@ -105,27 +113,56 @@ def search_of(
         )
     if job.search.models:
         options["num_models"] = job.search.models
-    if data.path is None and data.validation is not None:
+    splits = [f'"data.{key}"' for key in ("validation", "validation_data") if key in data.given()]
+    if splits and data.path is None:
         raise ConfigError(
-            '"data.validation" needs "data.path". Without a path, the store\'s prepared data is '
-            "used as it is split."
+            f'{splits[0]} needs "data.path". Without a path, the store\'s prepared data is used as '
+            "it is split."
         )
+    if len(splits) > 1:
+        raise ConfigError(f"The job has both {' and '.join(splits)}. Remove one.")
+    if isinstance(data.validation, schema.Split):
+        options["validation"] = _splitter(data.validation)
     search: Search = _METHODS[method](
         backend,
         located(job.store, folder),
         builder,
         space_of(job.space),
         num_epochs=job.search.epochs,
-        evaluation_metric=job.search.metric,
+        evaluation_metric=_metric(job.search, score_fn),
         feature_columns=data.features,
         label_columns=data.labels,
         name=job.name,
         verbose=verbose,
         loggers=[MLflowLogger(**_mlflow(job.mlflow, folder))] if job.mlflow else [],
-        **data.given("path", "features", "labels"),
-        **options,
+        **data.given("path", "validation_data", "features", "labels") | options,
     )
     return search
+
+
+def tables_of(job: schema.Job, folder: Path) -> tuple[str | None, str | None]:
+    """The paths of the job's data and of its validation data."""
+    data, held_out = (p and located(p, folder) for p in (job.data.path, job.data.validation_data))
+    return data, held_out
+
+
+def _splitter(split: schema.Split) -> tune.Holdout | tune.KFold:
+    if (split.fraction is None) == (split.k is None):
+        raise ConfigError(
+            '"data.validation" needs either "fraction", for a holdout, or "k", for folds.'
+        )
+    return (tune.Holdout if split.k is None else tune.KFold)(**split.given())
+
+
+def _metric(search: schema.Search, score_fn: Any) -> str | tune.Scorer:
+    if search.scorer is None:
+        return search.metric
+    if search.mode is None:
+        raise ConfigError('"search.scorer" needs "search.mode": "min" or "max".')
+    named = "metric" in search.model_fields_set and search.metric != "loss"
+    return tune.Scorer(
+        score_fn, search.mode, search.metric if named else search.scorer.rpartition(":")[2]
+    )
 
 
 def _mlflow(settings: schema.MLflow, folder: Path) -> dict[str, Any]:

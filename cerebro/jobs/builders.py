@@ -13,17 +13,21 @@ from cerebro.usercode.quiet import quiet_import
 from cerebro.usercode.tracebacks import users_traceback
 
 
-def load_builder(reference: str, folder: Path) -> Builder:
+def load_scorer(reference: str | None, folder: Path) -> Builder | None:
+    return load_builder(reference, folder, "scorer") if reference else None
+
+
+def load_builder(reference: str, folder: Path, role: str = "estimator") -> Builder:
     """Import the builder from a file or a module, either of which is looked for in `folder`."""
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise ConfigError(
-            'The estimator must be like "model.py:build" or "package.module:build"; got '
+            f'The {role} must be like "model.py:build" or "package.module:build"; got '
             f"{reference!r}."
         )
     file = (folder / Path(source).expanduser()).resolve() if source.endswith(".py") else None
     if file and not file.is_file():
-        raise ConfigError(f"The estimator's file {file} does not exist.")
+        raise ConfigError(f"The {role}'s file {file} does not exist.")
     sys.path.insert(0, str(file.parent if file else folder))  # for the modules beside it
     try:
         with quiet_import():

@@ -15,19 +15,26 @@ _log = logging.getLogger("cerebro")
 
 
 def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
-    """A search's name, status and winner, with the path of the best model's file."""
-    best, path = state.best, None
-    if best and best.model:
-        try:
-            path = StoredModel(folder, best.model, best.model_checksums).model_path()
-        except StoreError as error:  # as for a reader who may not write there
-            _log.warning("The best model has no path, since its file cannot be made: %s", error)
-    return {
-        "name": state.name,
-        "status": state.status,
-        **winner(best),
-        "model_path": path,
-    }
+    """A search's name, status and winner, with the path of the best model's file.
+
+    A cross-validated winner has no such file, but one for each fold.
+    """
+    best = state.best
+    paths = [_model_path(folder, each) for each in best.hoppers] if best else [None]
+    summary = {"name": state.name, "status": state.status, **winner(best)}
+    if best and best.folds:
+        return summary | {"model_path": None, "fold_model_paths": paths}
+    return summary | {"model_path": paths[0]}
+
+
+def _model_path(folder: SearchFolder, record: TrialRecord) -> str | None:
+    try:
+        return (
+            record.model and StoredModel(folder, record.model, record.model_checksums).model_path()
+        )
+    except StoreError as error:  # as for a reader who may not write there
+        _log.warning("The best model has no path, since its file cannot be made: %s", error)
+        return None
 
 
 def winner(best: TrialRecord | None) -> dict[str, Any]:
@@ -45,6 +52,8 @@ def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
         "id": trial.id,
         "status": state.status_of(trial),
         "score": trial.score,
+        "fold_scores": trial.fold_scores,
+        "best_epoch": trial.best.epochs if trial.best else None,
         "params": trial.params,
         "parent": trial.parent,
         "val_rows": validated.val_rows,

@@ -6,7 +6,16 @@ import typing
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from cerebro.checks import listed, suggestion
@@ -24,6 +33,8 @@ KEYS = {
     "search_space": "space",
 }
 """The arguments in Python whose keys have other names."""
+
+_TABLE, _VALUE = "(table)", "(value)"  # pydantic puts these into the path of a fault
 
 Text = Annotated[str, Field(min_length=1)]
 Columns = Annotated[
@@ -60,12 +71,25 @@ class Table(BaseModel):
         return self.model_dump(exclude_none=True, exclude=set(left_out))
 
 
+class Split(Table):
+    # data.validation as a table: a `Holdout` if it has a fraction, and a `KFold` if it has k.
+    fraction: float | None = None
+    k: int | None = None
+    stratify: Text | None = None
+    group: Text | None = None
+    time: Text | None = None
+
+
 class Data(Table):
     # [data]: the rows, and their columns.
     path: Text | None = None
     features: Columns = ["features"]
     labels: Columns = ["label"]
-    validation: float | str | None = None
+    validation: Annotated[
+        Annotated[Split, Tag(_TABLE)] | Annotated[float | str | None, Tag(_VALUE)],
+        Discriminator(lambda value: _TABLE if isinstance(value, dict | Split) else _VALUE),
+    ] = None
+    validation_data: Text | None = None
     missing: float | str | dict[str, float | str] | None = None
 
 
@@ -75,6 +99,9 @@ class Search(Table):
     epochs: int = Field(ge=1)
     models: int | None = Field(default=None, ge=1)
     metric: Text = "loss"
+    scorer: Text | None = None
+    keep: Literal["last", "best"] | None = None
+    warm_start: Text | None = None
     mode: Literal["min", "max"] | None = None
     seed: int | None = None
     shuffle: bool | None = None
@@ -151,9 +178,10 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
     # A misspelt key also leaves the right one missing, and is the better thing to say.
     fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
     table, path = top, list[str]()
-    for key in map(str, fault["loc"]):
+    keys = [str(key) for key in fault["loc"] if key not in (_TABLE, _VALUE)]
+    for key in keys:
         path.append(key)
-        if (inner := _inner(table, key)) is None or len(path) == len(fault["loc"]):
+        if (inner := _inner(table, key)) is None or len(path) == len(keys):
             break
         table = inner
     key, name, got = path[-1], ".".join(path), reprlib.repr(fault["input"])
@@ -176,4 +204,5 @@ def _inner(table: type[Table], key: str) -> type[Table] | None:
     """The kind of table under `key`, or None if that is no table."""
     field = table.model_fields.get(key)
     kinds = (field.annotation, *typing.get_args(field.annotation)) if field else ()
+    kinds += tuple(inner for kind in kinds for inner in typing.get_args(kind))
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, Table)), None)

@@ -25,6 +25,8 @@ class Estimator(BaseEstimator):
         custom_objects: Classes and functions that the model, loss or metrics name by a string.
         transformation_fn: Maps a `tf.data.Dataset` of `(inputs, labels)` rows to another. It runs
             in training, in validation and in `transform`. It needs Keras's TensorFlow backend.
+        augment_fn: As `transformation_fn`, and after it, but in training only. Whatever draws
+            random numbers belongs here.
         on_epoch_end: `fn(model, epoch, logs)`, called after the callbacks; epochs count from 0.
         feature_columns: This trial's own, in place of the search's.
         label_columns: Likewise.
@@ -56,6 +58,7 @@ class Estimator(BaseEstimator):
     callbacks: Sequence[Any] | None = None
     custom_objects: Mapping[str, Any] | None = None
     transformation_fn: Callable[[Any], Any] | None = None
+    augment_fn: Callable[[Any], Any] | None = None
     on_epoch_end: Callable[[Any, int, dict[str, Any]], object] | None = None
     feature_columns: Any = None
     label_columns: Any = None
@@ -80,6 +83,7 @@ class Estimator(BaseEstimator):
                     "Pass a plain function as on_epoch_end."
                 )
         check_function("transformation_fn", self.transformation_fn, "dataset")
+        check_function("augment_fn", self.augment_fn, "dataset")
         check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
         one_of("cache_frozen", self.cache_frozen, (True, False))
         if not isinstance(self.jit_compile, bool) and self.jit_compile != "auto":

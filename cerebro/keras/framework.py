@@ -1,6 +1,6 @@
 """Keras as a `Framework`. Its methods import Keras only when they need it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from cerebro.layout import Layout
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
+from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.framework import Environment, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
@@ -104,6 +105,18 @@ class Keras(Framework):
         from cerebro.keras.stored.predicting import KerasForward
 
         return KerasForward(artifact)
+
+    def evaluator(self, artifact: ModelArtifact) -> Evaluator:
+        self.load()
+        from cerebro.keras.stored.predicting import evaluator_of
+
+        return evaluator_of(artifact)
+
+    def averaging(self, models: Sequence[Any]) -> Any:
+        from cerebro.keras.stored.averaging import averaging
+
+        with self.contained():
+            return averaging(models)
 
     def exported(self, artifact: ModelArtifact) -> bytes:
         archive = super().exported(artifact)

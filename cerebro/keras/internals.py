@@ -191,6 +191,23 @@ def compiled_losses(model: Any, labels: Any, outputs: Any) -> list[tuple[tuple[A
     return [(entry.path, entry.loss) for entry in copy._flat_losses]
 
 
+def compiled_results(
+    model: Any, labels: Any, outputs: Any, weights: Any, with_loss: bool
+) -> dict[str, Any]:
+    """The compiled loss and metrics, of these rows alone."""
+    found, loss, metrics = {}, model._compile_loss, model._compile_metrics
+    if loss is not None and with_loss:
+        for tracker in loss.metrics:
+            tracker.reset_state()
+        found["loss"] = loss(labels, outputs, weights)
+        found |= {tracker.name: tracker.result() for tracker in loss.metrics}
+    if metrics is not None:
+        metrics.reset_state()
+        metrics.update_state(labels, outputs, weights)
+        found |= metrics.result()
+    return found
+
+
 def reported_metrics(model: Any) -> dict[str, Any]:
     """The metric objects, by the names under which the model reports them."""
     found = {metric.name: metric for metric in model.metrics}

@@ -34,11 +34,11 @@ class Steps:
         estimator: Estimator,
         signature: Signature,
         layout: Layout,
-        batch: Any,
+        batches: tuple[Any, Any],
         frozen: FrozenPart,
     ) -> None:
-        """`batch` is the nest of specs that a step takes."""
-        self._estimator, self._model, self._batch = estimator, estimator.model, batch
+        """`batches` are the nests of specs that a step of training and of validation takes."""
+        self._estimator, self._model, self._batches = estimator, estimator.model, batches
         self._backend = backends.current()
         class_weight = estimator.class_weight
         self._weighting = class_weighting(class_weight, signature) if class_weight else None
@@ -72,7 +72,7 @@ class Steps:
         with custom_scope(self._estimator), _mistakes_named():
             with rebuilt(outgrown):
                 if build_first:
-                    internals.build_symbolically(self._model, self._batch)
+                    internals.build_symbolically(self._model, self._batches[0])
                 else:
                     self._trace()
             if build_first:
@@ -87,17 +87,17 @@ class Steps:
             self._trace_from((None, None))
 
     def _trace_from(self, cuts: Cuts) -> None:
-        model, batch, size = self._model, self._batch, self._estimator.batch_size
+        model, batches, size = self._model, self._batches, self._estimator.batch_size
         jit = self._estimator.jit_compile is True or bool(model.jit_compile)
         kept = [cut and cut.kept for cut in cuts]
-        around = self._generator, batch, jit, astuple(Session.current()), self._weighting, kept
+        around = self._generator, batches, jit, astuple(Session.current()), self._weighting, kept
         key = graph_key_of(self._backend, model, *around)
         self.plain, self.cuts = key is not None, cuts
         auto = self._estimator.jit_compile == "auto" and self.plain and not jit
-        train = Step(model, "train_step", batch, size, jit, key, self._weighting)
+        train = Step(model, "train_step", batches[0], size, jit, key, self._weighting)
         train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
         self.train = self._loop(train, cuts[0])
-        self.test = self._loop(Step(model, "test_step", batch, size, jit, key), cuts[1])
+        self.test = self._loop(Step(model, "test_step", batches[1], size, jit, key), cuts[1])
 
     def _loop(self, step: Step, cut: Cut | None) -> Loop:
         if cut:

@@ -13,8 +13,9 @@ from cerebro.events import Logs, Mode
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.loops import Loop
 from cerebro.keras.binding import bind
-from cerebro.keras.building import compiled, custom_scope
+from cerebro.keras.building import compiled, contained, custom_scope
 from cerebro.keras.estimator import Estimator
+from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.frozen.planning import FrozenPart
 from cerebro.keras.hooks.callbacks import Callbacks
 from cerebro.keras.hooks.edits import Edits
@@ -29,6 +30,7 @@ from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.models.signature import fill
 from cerebro.storage.formats import require_known
+from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.sidecar import Extras
@@ -49,12 +51,17 @@ class KerasTrialModel(TrialModel):
         self._backend = backend = backends.current()
         function, signature = estimator.transformation_fn, self.signature
         self._transformation = backend.transformation(function, signature) if function else None
-        if self._transformation:
-            batch = self._transformation.batch_spec()
-        else:
-            batch = signature.nest([backend.batch_spec(wire) for wire in signature.wires])
+        self._augmentation = self._transformation
+        if estimator.augment_fn:
+            first = self._transformation or backend.transformation(lambda rows: rows, signature)
+            self._augmentation = first.then(estimator.augment_fn)
+        plain = signature.nest([backend.batch_spec(wire) for wire in signature.wires])
+        test = self._transformation.batch_spec() if self._transformation else plain
+        train = (
+            self._augmentation.batch_spec() if self._augmentation and estimator.augment_fn else test
+        )
         self._part = FrozenPart(estimator, signature, self.view, layout, sharing)
-        self._steps = Steps(estimator, signature, layout, batch, self._part)
+        self._steps = Steps(estimator, signature, layout, (train, test), self._part)
         self._callbacks = Callbacks(estimator, num_epochs, self._steps_per_epoch(layout))
         self._edits = Edits(self._model, self._callbacks.shared)
         self.has_callbacks = bool(self._callbacks)
@@ -138,6 +145,8 @@ class KerasTrialModel(TrialModel):
         self.progress.tally = self._loop(training).new_tally()
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
+        if visit.training and visit.hop.first and not visit.hop.epoch:
+            self._warn_if_random(visit)
         if self._part.is_outdated():
             self._steps.retrace()
             self._group_variables()
@@ -164,6 +173,27 @@ class KerasTrialModel(TrialModel):
                 batches.at_once()
         self.progress.tally = loop.settled(self.progress.tally)
         self._part.require_untouched()
+
+    def run_and_predict(self, visit: Visit) -> list[Predicted]:
+        """Its second pass starts from the kept outputs too, and meets the same random numbers."""
+        self.run(visit)
+        evaluator, cut = self.evaluator(), self._steps.cuts[1]
+        with (
+            self._seeds_kept(),
+            closing(visit.windows(in_blocks=cut is not None)) as windows,
+            self._transformed(visit, windows) as dataset,
+            custom_scope(self._estimator),
+        ):
+            if dataset is not None:
+                return evaluator.predict_batches(dataset)
+            if cut:
+                rows = cut.windows(windows)
+                return [evaluator.predict_window(w, cut.signature, cut.stepping) for w in rows]
+            return [evaluator.predict_window(window, self.signature) for window in windows]
+
+    def evaluator(self) -> KerasEvaluator:
+        size = self._estimator.batch_size
+        return KerasEvaluator(self._model, self.signature, size, self._transformation)
 
     @property
     def rows(self) -> int:
@@ -253,11 +283,28 @@ class KerasTrialModel(TrialModel):
             self._group_variables()
 
     def _transformed(self, visit: Visit, windows: Iterator[Window]) -> AbstractContextManager[Any]:
-        if self._transformation is None:
+        transformation = self._augmentation if visit.training else self._transformation
+        if transformation is None:
             return nullcontext()
         checkpointed = {id(variable) for variable in self._groups["seeds"][:-1]}
         small, seed = visit.fits_one_window, visit.seed("transformation")
-        return self._transformation.batches(windows, small, visit.batch_size, seed, checkpointed)
+        return transformation.batches(windows, small, visit.batch_size, seed, checkpointed)
+
+    def _warn_if_random(self, visit: Visit) -> None:
+        if self._transformation and (
+            rows := visit.loader.sample(self.view, visit.hop.partition, 32)
+        ):
+            with self._seeds_kept(), contained():
+                self._transformation.warn_if_random(
+                    self._backend.tensors(rows, self.signature.wires)
+                )
+
+    @contextmanager
+    def _seeds_kept(self) -> Iterator[None]:
+        """What is drawn within this leaves the trial's training as it would have been."""
+        seeds = variables.read(self._groups["seeds"])
+        yield
+        variables.assign(self._groups["seeds"], seeds)
 
     def _group_variables(self) -> None:
         self._groups = self._steps.variables(self._callbacks.shared.variables)
@@ -275,7 +322,7 @@ class KerasTrialModel(TrialModel):
         return [type(optimizer).__name__ for optimizer in optimizers_of(self._model)]
 
     def _steps_per_epoch(self, layout: Layout) -> int | None:
-        if self._transformation or not self.view.keeps_all:
+        if self._augmentation or not self.view.keeps_all:
             return None
         return layout.train.batches(self._estimator.batch_size)
 

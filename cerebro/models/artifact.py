@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cerebro.data.summary import Summary
 from cerebro.data.tensors.decoding import Array
@@ -34,6 +34,8 @@ class ModelArtifact:
         variables: The trial's last checkpoint of its variables.
         no_builder: What to tell a user who needs `rebuild`, when it is None.
         damage: Why there are no `variables`.
+        other_folds: Of a cross-validated trial, whose first fold the rest describes. Its model
+            averages the outputs of all.
     """
 
     trial: int
@@ -44,6 +46,12 @@ class ModelArtifact:
     rebuild: Rebuild | None
     no_builder: str
     damage: str | None = None
+    other_folds: tuple["ModelArtifact", ...] = ()
+
+    @property
+    def members(self) -> list["ModelArtifact"]:
+        """The single models whose outputs it averages: itself, or each fold's."""
+        return [replace(self, other_folds=()), *self.other_folds] if self.other_folds else [self]
 
     def weights(self) -> list[Array]:
         return arrays.loads(self._whole_variables()).get("weights", [])
@@ -57,6 +65,8 @@ class ModelArtifact:
             "variables": self._whole_variables(),
             "rebuild": pickle.dumps(self.rebuild) if self.rebuild else None,
         }
+        for number, fold in enumerate(self.other_folds, 1):
+            parts |= {f"fold{number}-{name}": content for name, content in fold.parts().items()}
         return {name: content for name, content in parts.items() if content}
 
     @classmethod
@@ -73,15 +83,22 @@ class ModelArtifact:
         """
         for name, checksum in checksums.items():
             verified(path_of(name), parts.get(name, b""), checksum)
-        return cls(
-            trial,
-            ModelCard.loads(parts["card"], path_of("card")),
-            parts.get("archive"),
-            parts.get("probe"),
-            parts["variables"],
-            moved.loads(parts["rebuild"]) if "rebuild" in parts else None,
-            "Save it again, from a result that has its builder.",
+        first, *others = (
+            cls(
+                trial,
+                ModelCard.loads(parts[f"{fold}card"], path_of(f"{fold}card")),
+                parts.get(f"{fold}archive"),
+                parts.get(f"{fold}probe"),
+                parts[f"{fold}variables"],
+                moved.loads(parts[f"{fold}rebuild"]) if f"{fold}rebuild" in parts else None,
+                "Save it again, from a result that has its builder.",
+            )
+            for fold in [
+                "",
+                *(f"fold{n}-" for n in range(1, sum(k.endswith("card") for k in parts))),
+            ]
         )
+        return replace(first, other_folds=tuple(others))
 
     def _whole_variables(self) -> bytes:
         if self.damage:

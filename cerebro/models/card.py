@@ -36,6 +36,7 @@ class ModelCard:
     backend: str | None = None  # the framework's own, in training
     framework: str | None = None  # None stands for Keras, which is all that format 1 had
     attributes: Any = None  # PyTorch: plain attributes that training set, by their module's number
+    filtered: bool | None = None  # whether a row_filter chose its rows
     format: int = FORMAT  # of the model's whole folder
 
     @property

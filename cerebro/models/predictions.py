@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -80,6 +81,21 @@ def predictions_of(signature: Signature, names: list[str] | None = None) -> list
             )
         raw = [replace(each, name=name) for name, each in zip(names, raw, strict=True)]
     return sorted(raw + classes, key=lambda each: each.number)
+
+
+def classes_of(signature: Signature) -> dict[str, list[Any]]:
+    """By label, what the units of each output that picks one class stand for."""
+    found = {}
+    for output in (output for output in signature.outputs if output.classifies):
+        units = output.shape[-1] if output.shape else 1
+        if units is None or (output.task == "binary" and units > 1):
+            continue
+        label = signature.columns[output.labels[0]] if len(output.labels) == 1 else None
+        kind = bool if label and label.dtype == "bool" and not label.shape else int
+        named = output.labels if len(output.labels) == units > 1 else None  # one-hot columns
+        classes = output.classes or named or map(kind, range(max(units, 2)))
+        found["_".join(output.labels) or output.name] = list(classes)
+    return found
 
 
 def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, int] | None]]:

@@ -1,6 +1,6 @@
 """Predicting a table's rows in batches, with a model of any framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +19,14 @@ _TRANSFORMED_ROWS = 1024
 
 
 class Predictor:
-    """Converts columns as training did, and the model's outputs to new columns."""
+    """Converts columns as training did, and the model's outputs to new columns.
 
-    def __init__(self, card: ModelCard, forward: Forward) -> None:
-        self._view = View(card.signature.input_wires, card.signature.columns)
-        self._forward = forward
-        width = max(1, self._view.row_bytes // 4)
+    Several `models` are a trial's folds. Each has its own fills, and their outputs are averaged.
+    """
+
+    def __init__(self, models: Sequence[tuple[ModelCard, Forward]]) -> None:
+        self._models = [(View(c.signature.input_wires, c.signature.columns), f) for c, f in models]
+        card, width = models[0][0], max(1, self._models[0][0].row_bytes // 4)
         self._chunk_rows = max(1, _CHUNK_VALUES // width)
         if card.signature.transformed:  # which may decode a small file into a large image
             self._chunk_rows = min(self._chunk_rows, _TRANSFORMED_ROWS)
@@ -36,7 +38,8 @@ class Predictor:
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, self._chunk_rows)
-            groups = [self._predict_group(rows, *group) for group in self._view.by_length(rows)]
+            views = zip(*(view.by_length(rows) for view, _ in self._models), strict=True)
+            groups = [self._predict_group(rows, group) for group in views]
             kept = np.concatenate([numbers for numbers, _ in groups])
             for prediction, parts in zip(predictions, chunks, strict=True):
                 found = [prediction.of(outputs) for _, outputs in groups if outputs]
@@ -45,9 +48,18 @@ class Predictor:
         pairs = zip(predictions, chunks, strict=True)
         return pa.table({p.name: pa.chunked_array(parts, p.arrow_type) for p, parts in pairs})
 
-    def _predict_group(self, table: pa.Table, view: View, rows: Array) -> tuple[Array, list[Array]]:
-        inputs, kept = view.convert(table if len(rows) == len(table) else table.take(rows), [])
-        return rows[kept], self._forward(inputs, self._batch_rows) if len(kept) else []
+    def _predict_group(
+        self, table: pa.Table, views: Sequence[tuple[View, Array]]
+    ) -> tuple[Array, list[Array]]:
+        """The numbers of the group's rows that are kept, and their outputs."""
+        rows, outputs = views[0][1], []
+        table = table if len(rows) == len(table) else table.take(rows)
+        for (view, _), (_, forward) in zip(views, self._models, strict=True):
+            inputs, kept = view.convert(table, [])
+            outputs.append(forward(inputs, self._batch_rows) if len(kept) else [])
+        if len(outputs) == 1:
+            return rows[kept], outputs[0]
+        return rows[kept], [np.mean(each, axis=0) for each in zip(*outputs, strict=True)]
 
 
 def _in_row_order(column: pa.Array, kept: Array, rows: int) -> pa.Array:

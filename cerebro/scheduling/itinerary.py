@@ -16,11 +16,14 @@ def lineage(state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
 
 
 def itinerary(state: SearchState, trial: TrialRecord) -> list[Hop]:
-    """The hops that would train this trial again, its ancestors' included, in their order."""
-    line = lineage(state, trial)
+    """The hops that would train this trial or fold again, its ancestors' included, in order.
+
+    Under `keep="best"` they end with its best epoch.
+    """
+    line = [member.of_fold(trial.fold) for member in lineage(state, state.trials[trial.id])]
     hops = []
     for member, end in zip(
-        line, [*(t.inherited for t in line[1:]), len(trial.epochs)], strict=True
+        line, [*(t.inherited for t in line[1:]), trial.kept_epochs], strict=True
     ):
         hops.append(Hop("", member.id, "begin", member.inherited, 0, member.point))
         for number in range(member.inherited, end):
@@ -31,6 +34,6 @@ def itinerary(state: SearchState, trial: TrialRecord) -> list[Hop]:
                     hop = Hop("", member.id, kind, number, partition, member.point)
                     first, last = partition == visits[0], partition == visits[-1]
                     hops.append(replace(hop, first=first, last=last))
-    if not trial.error:
+    if not (state.trials[trial.id].error or trial.best):
         hops.append(Hop("", trial.id, "finish", len(trial.epochs), 0, trial.point))
-    return hops
+    return [replace(hop, fold=trial.fold) for hop in hops]

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 
-from cerebro.events import Hop, HopKind, split_of
+from cerebro.events import Hop, HopKind, ModelKey, split_of
 from cerebro.scheduling.ownership import Ownership
 from cerebro.scheduling.ready_queue import Entry, ReadyQueue
 from cerebro.scheduling.state import SearchState
@@ -20,19 +20,20 @@ Seats = dict[int, list[int]]
 class Matcher:
     """Gives ready trials to idle workers.
 
-    It is greedy, with the longest remaining work first, judged by measured hop times.
+    It is greedy, with the longest remaining work first, judged by measured hop times. Each fold of
+    a cross-validated trial counts here as a trial of its own.
     """
 
     def __init__(self, state: SearchState, ownership: Ownership) -> None:
         self._state = state
         self._ownership = ownership
-        self._seconds: dict[int, float] = {}  # of a training hop, by trial
-        self._last_worker: dict[int, int] = {}
+        self._seconds: dict[ModelKey, float] = {}  # of a training hop, by trial
+        self._last_worker: dict[ModelKey, int] = {}
         self._ready = ReadyQueue()
-        self._changed: set[int] = set()  # the trials whose entries are out of date
-        self._expected: dict[int, int] = {}  # by trial, the worker that fetches its state
+        self._changed: set[ModelKey] = set()  # the trials whose entries are out of date
+        self._expected: dict[ModelKey, int] = {}  # by trial, the worker that fetches its state
 
-    def observe(self, trial: int, kind: HopKind, worker: int, seconds: float) -> None:
+    def observe(self, trial: ModelKey, kind: HopKind, worker: int, seconds: float) -> None:
         """Notes where a trial's hop ran, and how long it took."""
         self._last_worker[trial] = worker
         if kind == "train":  # the least, because a worker's first hop also optimises the graph
@@ -41,16 +42,20 @@ class Matcher:
     def forget(self, trial: int | None = None) -> None:
         """Drops a changed trial's entry; or with none, every entry, since ownership has changed."""
         if trial is None:
-            self._ready, self._changed, self._expected = ReadyQueue(), set(self._state.active), {}
-        else:
-            self._ready.discard(trial)
-            self._expected.pop(trial, None)
-            self._changed.add(trial)
+            self._ready, self._changed, self._expected = ReadyQueue(), set(), {}
+        for number in self._state.active if trial is None else [trial]:
+            for hopper in self._state.trials[number].hoppers:
+                self._drop(hopper.key)
+
+    def _drop(self, key: ModelKey) -> None:
+        self._ready.discard(key)
+        self._expected.pop(key, None)
+        self._changed.add(key)
 
     def match(
         self,
         idle: list[int],
-        running: Container[int],
+        running: Container[ModelKey],
         writing: Mapping[int, Hop],
         allowed: Callable[[TrialRecord], bool],
     ) -> list[tuple[TrialRecord, Seats]]:
@@ -63,12 +68,12 @@ class Matcher:
             allowed: Whether a trial may have a hop now.
         """
         self._refresh(running)
-        free, matches = _bits(idle), dict[int, Seats]()
+        free, matches = _bits(idle), dict[ModelKey, Seats]()
         entries: Iterable[Entry] = self._ready.best_for(lambda: free)
         if claims := sorted(self._claims(free, writing)):
             entries = heapq.merge(entries, claims)
         for _, number, workers in entries:
-            trial = self._state.trials[number]
+            trial = self._state.hopper(number)
             if number in matches or not workers & free or not allowed(trial):
                 continue
             if number in running:
@@ -86,11 +91,11 @@ class Matcher:
                 partition = next(p for p, w in self._next_partitions(trial) if w == worker)
                 matches[number] = {worker: [partition]}
         for number in matches:
-            self.forget(number)
-        return [(self._state.trials[number], seats) for number, seats in matches.items()]
+            self._drop(number)
+        return [(self._state.hopper(number), seats) for number, seats in matches.items()]
 
     def forecast(
-        self, busy: Mapping[int, tuple[int, float]], allowed: Callable[[TrialRecord], bool]
+        self, busy: Mapping[int, tuple[ModelKey, float]], allowed: Callable[[TrialRecord], bool]
     ) -> dict[int, TrialRecord]:
         """The trial that each busy worker is likely to get next, unless one is expected already.
 
@@ -101,17 +106,17 @@ class Matcher:
         free, found = _bits(ends), {}
         entries = self._ready.best_for(lambda: free)
         for _, number, workers in entries:
-            trial = self._state.trials[number]
+            trial = self._state.hopper(number)
             if number not in self._expected and not trial.needs_team and allowed(trial):
                 worker = min((w for w in ends if (workers & free) >> w & 1), key=ends.__getitem__)
                 free ^= 1 << worker
                 self._expected[number], found[worker] = worker, trial
         return found
 
-    def _refresh(self, running: Container[int]) -> None:
+    def _refresh(self, running: Container[ModelKey]) -> None:
         for number in [number for number in self._changed if number not in running]:
             self._changed.remove(number)
-            if trial := self._state.active.get(number):
+            if (trial := self._state.hopper(number)).active:
                 workers = _bits({worker for _, worker in self._next_partitions(trial)})
                 self._ready.add(Entry(-self._remaining(trial), number, workers))
 
@@ -124,18 +129,19 @@ class Matcher:
         A trial whose checkpoint the worker is writing keeps its rank, if it could go on there. The
         worker then waits for the write, or the longest trial would wait for a shorter one's hop.
         """
-        plenty = len(self._state.active) >= 2 * len(self._ownership.present)
+        models = len(self._state.active) * (self._state.num_folds or 1)
+        plenty = models >= 2 * len(self._ownership.present)
         for number, worker in self._expected.items() if plenty else ():
             if free >> worker & 1:
                 rank = self._ready.entries[number].rank - self._seconds.get(number, 0)
                 yield Entry(rank, number, 1 << worker)
         for worker, hop in writing.items():
             if free >> worker & 1 and hop.kind != "finish":
-                trial = self._state.trials[hop.trial]
+                trial = self._state.hopper(hop.key)
                 unmet = set(self._ownership.partitions_of(worker, hop.split)) - set(trial.met)
                 if hop.kind == "begin" or hop.last or unmet - {hop.partition}:
                     rank = -self._remaining(trial, more_hops=hop.kind == "train")
-                    yield Entry(rank, hop.trial, 1 << worker)
+                    yield Entry(rank, hop.key, 1 << worker)
 
     def _team(self) -> Seats:
         workers = sorted(set(self._ownership.holders("train").values()))
@@ -148,11 +154,11 @@ class Matcher:
 
         Unmeasured trials go first, and so do those with only short hops left.
         """
-        if trial.stage in ("finish", "rescore") or trial.id not in self._seconds:
+        if trial.stage in ("finish", "rescore") or trial.key not in self._seconds:
             return math.inf
         hops = (trial.target - len(trial.epochs)) * len(self._state.layout.train.partitions)
         # A budget may end the search at any time, and trials should then be equally far along.
-        seconds = 1 if self._state.limits.time_budget_s else self._seconds[trial.id]
+        seconds = 1 if self._state.limits.time_budget_s else self._seconds[trial.key]
         return (hops - len(trial.current.trained) - more_hops + 1) * seconds
 
     def _next_partitions(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
@@ -169,7 +175,7 @@ class Matcher:
         if settings.visit_order == "fixed":
             count = len(self._state.layout.split(split).partitions)
             ring = _ring(settings.seed, len(trial.epochs), count)
-            wanted = ring[(trial.id + len(trial.met)) % count]
+            wanted = ring[(trial.id + (trial.fold or 0) + len(trial.met)) % count]
             return [(wanted, holders[wanted])] if wanted in holders else []
         met = set(trial.met)
         return (pair for pair in holders.items() if pair[0] not in met)

@@ -5,12 +5,14 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from cerebro.events import ModelKey
+
 
 class Entry(NamedTuple):
     """A waiting trial. The lowest `rank` goes first. `workers` has a bit for each that suits it."""
 
     rank: float
-    trial: int
+    trial: ModelKey
     workers: int
 
 
@@ -18,14 +20,14 @@ class ReadyQueue:
     """Entries, grouped by the workers that suit them, so that a search skips whole groups."""
 
     def __init__(self) -> None:
-        self.entries: dict[int, Entry] = {}  # by trial
+        self.entries: dict[ModelKey, Entry] = {}  # by trial
         self._groups: dict[int, list[Entry]] = {}
 
     def add(self, entry: Entry) -> None:
         self.entries[entry.trial] = entry
         insort(self._groups.setdefault(entry.workers, []), entry)
 
-    def discard(self, trial: int) -> None:
+    def discard(self, trial: ModelKey) -> None:
         if entry := self.entries.pop(trial, None):
             group = self._groups[entry.workers]
             del group[bisect_left(group, entry)]

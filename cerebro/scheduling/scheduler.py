@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from cerebro import events
-from cerebro.events import Checkpoint, Event, Hop, Place, Share, split_of
+from cerebro.events import Checkpoint, Event, Hop, ModelKey, Place, Share, split_of
 from cerebro.scheduling import signals, steering
 from cerebro.scheduling.matching import Matcher, Seats
 from cerebro.scheduling.ownership import Ownership
@@ -27,11 +27,11 @@ class Step:
     hops: dict[int, Hop] = field(default_factory=dict)
     abandoned: list[str] = field(default_factory=list)  # the attempts that nobody wants now
     # By worker, the trial and the checkpoint that its hop after this one is likely to need.
-    likely: dict[int, tuple[int, Checkpoint]] = field(default_factory=dict)
+    likely: dict[int, tuple[ModelKey, Checkpoint]] = field(default_factory=dict)
 
 
 class Scheduler:
-    """Decides every hop. A trial has one hop under way at most.
+    """Decides every hop. A trial, or each of its folds, has one hop under way at most.
 
     Attributes:
         flights: By worker, the hop that occupies it.
@@ -62,7 +62,9 @@ class Scheduler:
     @property
     def concurrency(self) -> int:
         # Counted in partitions, which never change, so that a fixed order survives a resume.
-        return self.policy.concurrency(len(self.state.layout.train.partitions))
+        return self.policy.trials_at_once(
+            len(self.state.layout.train.partitions), self.state.num_folds
+        )
 
     @property
     def at_rest(self) -> bool:
@@ -116,14 +118,14 @@ class Scheduler:
                 self._step.abandoned += self._abandon(event.trial)
             self._record(event)
 
-    def _abandon(self, trial: int) -> list[str]:
-        """Gives up a trial's hops, and returns their attempts.
+    def _abandon(self, key: ModelKey) -> list[str]:
+        """Gives up the hops of a whole trial, or of one fold, and returns their attempts.
 
         Their workers stay busy, and their replies change nothing.
         """
         attempts = {}
         for hops in (self.flights, self.writing):
-            for worker in [worker for worker, hop in hops.items() if hop.trial == trial]:
+            for worker in [worker for worker, hop in hops.items() if key in (hop.trial, hop.key)]:
                 attempt = hops.pop(worker).attempt
                 attempts[attempt] = worker
                 del self._sent[attempt]
@@ -134,7 +136,7 @@ class Scheduler:
         if (worker := _worker_of(computed.attempt, self.flights)) is not None:
             assert worker not in self.writing  # it replies for one write before it begins another
             hop = self.writing[worker] = self.flights.pop(worker)
-            self._matcher.observe(hop.trial, hop.kind, worker, computed.seconds)
+            self._matcher.observe(hop.key, hop.kind, worker, computed.seconds)
             self._looks_ahead = True
 
     def _take_reply(self, reply: signals.Reply) -> None:
@@ -144,19 +146,20 @@ class Scheduler:
             return
         hop, sent = hops.pop(worker), self._sent.pop(reply.attempt)
         if isinstance(reply, signals.HopRaised):
-            self._step.abandoned += self._abandon(hop.trial)
-            self._record(events.TrialFailed(hop.trial, reply.error, reply.blame))
+            self._fail(hop, reply.error, reply.blame)
             return
         if isinstance(reply, signals.CheckpointUnread):
-            self._step.abandoned += self._abandon(hop.trial)
+            self._step.abandoned += self._abandon(hop.trial if reply.back_to else hop.key)
             if reply.back_to:
                 self._record(events.TrialRewound(hop.trial, reply.back_to))
             return
         if hop.share:
             if hop.share.rank:
                 return
-            self._abandon(hop.trial)  # they have done their shares, and are about to say so
-        self._matcher.observe(hop.trial, hop.kind, worker, reply.seconds)
+            self._abandon(hop.key)  # they have done their shares, and are about to say so
+        if reply.outcome.diverged:  # which ends its other folds too
+            self._step.abandoned += self._abandon(hop.trial)
+        self._matcher.observe(hop.key, hop.kind, worker, reply.seconds)
         place = self.ownership.present[worker]
         self._record(
             events.HopFinished(
@@ -167,8 +170,13 @@ class Scheduler:
                 reply.seconds,
                 reply.outcome,
                 *sent,
+                hop.fold,
             )
         )
+
+    def _fail(self, hop: Hop, error: str, blame: events.Blame) -> None:
+        self._step.abandoned += self._abandon(hop.trial)
+        self._record(events.TrialFailed(hop.trial, error, blame))
 
     def _lose(self, loss: signals.WorkerLost) -> None:
         hops = [
@@ -176,13 +184,13 @@ class Scheduler:
         ]
         for each in hops:
             del self._sent[each.attempt]
-            self._step.abandoned += self._abandon(each.trial)
+            self._step.abandoned += self._abandon(each.key)
         if hop := next((hop for hop in hops if loss.culprit in (None, hop.attempt)), None):
             place = self.ownership.present[loss.worker]
-            self._record(events.HopLost(hop.trial, place, loss.reason))
-            lost = self.state.trials[hop.trial].lost_hops
+            self._record(events.HopLost(hop.trial, place, loss.reason, hop.fold))
+            lost = self.state.hopper(hop.key).lost_hops
             if loss.error:
-                self._record(events.TrialFailed(hop.trial, loss.error, "crash"))
+                self._fail(hop, loss.error, "crash")
             elif lost > self._max_retries:
                 error = (
                     f"Trial {hop.trial} lost its worker {lost} time(s) in a row, so it is the "
@@ -191,7 +199,7 @@ class Scheduler:
                     f"{self._max_retries}). The last was worker {place.worker} on {place.host}, "
                     f"in epoch {hop.epoch}, which {loss.reason}"
                 )
-                self._record(events.TrialFailed(hop.trial, error, "crash"))
+                self._fail(hop, error, "crash")
         self._abandoned = {a: w for a, w in self._abandoned.items() if w != loss.worker}
         self.ownership.leave(loss.worker)
         self._matcher.forget()
@@ -271,7 +279,7 @@ class Scheduler:
         """Gives the idle workers their next hops."""
         if self.state.ended:
             return
-        running = {hop.trial for hops in (self.flights, self.writing) for hop in hops.values()}
+        running = {hop.key for hops in (self.flights, self.writing) for hop in hops.values()}
         busy, allowed = {*self.flights, *self._abandoned.values()}, self._allowed()
         idle = [worker for worker in self.ownership.present if worker not in busy]
         for trial, seats in self._matcher.match(idle, running, self.writing, allowed):
@@ -283,20 +291,20 @@ class Scheduler:
             sent = self._now, tuple(self.ownership.present[w] for w in others) or None
             self._sent |= {each.attempt: sent for each in hops.values()}
         if self._looks_ahead:
-            since = {w: (hop.trial, self._sent[hop.attempt][0]) for w, hop in self.flights.items()}
+            since = {w: (hop.key, self._sent[hop.attempt][0]) for w, hop in self.flights.items()}
             for worker, trial in self._matcher.forecast(since, allowed).items():
                 if checkpoint := trial.checkpoint or (trial.origin and trial.origin.checkpoint):
-                    self._step.likely[worker] = trial.id, checkpoint
+                    self._step.likely[worker] = trial.key, checkpoint
 
     def _allowed(self) -> Callable[[TrialRecord], bool]:
         """The test of whether an active trial may have a hop now."""
         if self.state.status == "paused":
             return lambda trial: trial.closed
         if self._hopeless:
-            return _under_way
+            return lambda trial: _under_way(self.state.trials[trial.id])
         if self._out_of_time and not self._winding_down and self.state.active:
             foremost = max(self.state.active.values(), key=_progress)
-            return lambda trial: trial is foremost
+            return lambda trial: trial.id == foremost.id
         return lambda trial: True
 
     def _hop(self, trial: TrialRecord, partition: int) -> Hop:
@@ -304,6 +312,9 @@ class Scheduler:
         self._attempts += 1
         attempt = f"{self.state.runs}-{self._attempts}"
         hop = Hop(attempt, trial.id, trial.stage, len(trial.epochs), partition, trial.point)
+        hop = replace(hop, fold=trial.fold) if trial.fold is not None else hop
+        if trial.stage == "finish" and trial.best:
+            hop = replace(hop, best=trial.best.checkpoint)
         if trial.stage == "begin":
             if trial.origin is None:
                 return hop
@@ -338,4 +349,5 @@ def _under_way(trial: TrialRecord) -> bool:
 
 
 def _progress(trial: TrialRecord) -> tuple[bool, int]:
-    return trial.stage != "begin", len(trial.current.trained) + len(trial.current.validated)
+    hops = (len(each.current.trained) + len(each.current.validated) for each in trial.hoppers)
+    return trial.stage != "begin", sum(hops)

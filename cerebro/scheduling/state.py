@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 from typing import Literal
 
 from cerebro import events
-from cerebro.events import Blame, Event, HopFinished, Limits, Outcome, SearchCreated
+from cerebro.events import Blame, Event, HopFinished, Limits, ModelKey, Outcome, SearchCreated
+from cerebro.scheduling.folds import mean, mean_epoch, mean_logs
 from cerebro.scheduling.indexes import Indexes, SortedTrials
-from cerebro.scheduling.trial import Epoch, Origin, Status, TrialRecord
+from cerebro.scheduling.trial import BestEpoch, Epoch, Origin, Status, TrialRecord
+from cerebro.seeds import derive_seed
 
 SearchStatus = Literal["running", "paused", "completed", "stopped", "failed"]
 
@@ -22,6 +23,10 @@ class SearchState:
         self.fingerprint = created.fingerprint
         self.settings = created.settings
         self.layout = created.layout
+        self.warm_start = created.warm_start or ()
+        self.sampling_seed = created.settings.seed
+        if self.warm_start:  # or it would draw the earlier search's points again
+            self.sampling_seed = derive_seed(self.sampling_seed, "warm", repr(self.warm_start))
         self.mode = created.settings.mode
         self.limits = Limits(0, 0)
         self.status: SearchStatus = "running"
@@ -32,7 +37,8 @@ class SearchState:
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
         self.indexes = Indexes(self.trials)
-        self.uses_other_columns = bool(created.layout.statistics)  # than those that it names
+        summarized = created.layout.of_fold(0).statistics
+        self.uses_other_columns = bool(summarized)  # than those that it names
         self.has_begun = False  # some trial has been built, and found to fit the table
         self.epochs_trained = 0
         self.planned_epochs = 0
@@ -56,6 +62,11 @@ class SearchState:
         return state
 
     @property
+    def num_folds(self) -> int:
+        """0 for a holdout."""
+        return len(self.layout.folds or ())
+
+    @property
     def ended(self) -> bool:
         return self.status not in ("running", "paused")
 
@@ -68,6 +79,9 @@ class SearchState:
 
     def status_of(self, trial: TrialRecord) -> Status:
         return trial.status_at_rest() if self.status == "paused" else trial.status
+
+    def hopper(self, key: ModelKey) -> TrialRecord:
+        return self.trials[key] if isinstance(key, int) else self.trials[key[0]].folds[key[1]]
 
     def cost(self, score: float | None) -> float:
         """`score` turned so that less is better, and no score is worst."""
@@ -114,6 +128,9 @@ class SearchState:
                 self.indexes.note_change(trial.id)
                 if trial.stage == "ended":
                     self._settle(trial)
+                for fold in trial.folds:
+                    fold.point, fold.target = trial.point, trial.target
+                    fold.paused_by_user = trial.paused_by_user
                 if trial.active:
                     self.active[trial.id] = trial
                 else:
@@ -147,13 +164,18 @@ class SearchState:
         return trial.target if trial.manual else max(trial.target, self.limits.num_epochs)
 
     def _create(self, event: events.TrialCreated) -> None:
-        trial = TrialRecord(event.trial, event.point, event.params, event.epochs, event.epochs)
+        def record(fold: int | None) -> TrialRecord:
+            made = TrialRecord(event.trial, event.point, event.params, event.epochs, event.epochs)
+            made.added, made.fold = bool(event.by_user), fold
+            if event.parent is not None:
+                parent = self.trials[event.parent].of_fold(fold)
+                made.origin = Origin(parent.id, list(parent.epochs), parent.epoch_checkpoint)
+                made.epochs = list(parent.epochs)
+            return made
+
+        trial = record(None)
         trial.parent = event.like if event.parent is None else event.parent
-        trial.added = trial.manual = bool(event.by_user)
-        if event.parent is not None:
-            parent = self.trials[event.parent]
-            trial.origin = Origin(parent.id, list(parent.epochs), parent.epoch_checkpoint)
-            trial.epochs = list(parent.epochs)
+        trial.manual, trial.folds = trial.added, tuple(map(record, range(self.num_folds)))
         self.trials.append(trial)
         if not trial.added:
             self.searched.append(trial)
@@ -163,9 +185,9 @@ class SearchState:
     def _change(self, trial: TrialRecord, event: events.TrialEvent) -> None:
         match event:
             case HopFinished():
-                self._advance(trial, event)
+                self._advance(trial, trial.of_fold(event.fold), event)
             case events.HopLost():
-                trial.lost_hops += 1
+                trial.of_fold(event.fold).lost_hops += 1
             case events.TrialFailed():
                 self._fail(trial, event.error, event.blame)
             case events.TrialExtended():
@@ -177,9 +199,9 @@ class SearchState:
                 trial.manual |= event.reason == "user"
                 self._rewind(trial)
             case events.TrialRewound():
-                if event.to == "start":
-                    trial.epochs, trial.epoch_checkpoint = trial.epochs[: trial.inherited], None
-                    trial.reason = None
+                for each in [trial, *trial.folds] if event.to == "start" else ():
+                    each.epochs = each.epochs[: each.inherited]
+                    each.epoch_checkpoint = each.best = each.reason = None
                 self._rewind(trial)
 
     def _extend(self, trial: TrialRecord, event: events.TrialExtended) -> None:
@@ -196,80 +218,115 @@ class SearchState:
 
     def _rewind(self, trial: TrialRecord) -> None:
         """Stand at the end of the latest whole epoch, and face what comes next."""
-        trial.checkpoint, trial.current, trial.model = trial.epoch_checkpoint, Epoch(), None
-        trial.rescored = None
-        scored = self.settings.held_out and len(trial.epochs) > trial.inherited
-        trial.score = trial.epochs[-1].score if scored else None
+        for each in [trial, *trial.folds]:
+            each.checkpoint, each.current, each.model = each.epoch_checkpoint, Epoch(), None
+            scored = self.settings.held_out and len(each.epochs) > each.inherited
+            each.score = each.epochs[each.kept_epochs - 1].score if scored else None
+            each.rescored = None
         if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
         trial.paused_by_user &= trial.reason is None
-        if trial.checkpoint is None:
+        if not all(hopper.checkpoint for hopper in trial.hoppers):
             trial.stage = "ended" if trial.reason else "begin"
         elif trial.reason:
             trial.stage = "finish"
         else:
             trial.stage = "train" if len(trial.epochs) < trial.target else "paused"
+        for fold in trial.folds:
+            fold.stage = "train" if trial.stage == "begin" and fold.checkpoint else trial.stage
+            if fold.stage == "train" and fold.reason:  # its own callback has ended it
+                fold.stage = "paused"
 
-    def _advance(self, trial: TrialRecord, hop: HopFinished) -> None:
+    def _advance(self, trial: TrialRecord, hopper: TrialRecord, hop: HopFinished) -> None:
+        """`hopper` made the hop: the trial itself, or one of its folds."""
         outcome = hop.outcome
-        trial.checkpoint, trial.lost_hops = outcome.checkpoint, 0
+        hopper.checkpoint, hopper.lost_hops = outcome.checkpoint, 0
         if hop.kind == "begin":
-            self._begin(trial, outcome)
+            self._begin(trial, hopper, outcome)
         elif hop.kind == "train":
             everything = range(len(self.layout.train.partitions))
-            trial.current.trained += everything if trial.parallel else [hop.partition]
-            if outcome.stop or len(trial.current.trained) == len(everything):
-                trial.stage = "validate"
+            hopper.current.trained += everything if hopper.parallel else [hop.partition]
+            if outcome.stop or len(hopper.current.trained) == len(everything):
+                hopper.stage = "validate"
         elif hop.kind == "finish":
-            trial.model, trial.model_checksums = outcome.model, outcome.model_checksums
-            trial.stage = "rescore" if outcome.rescore else "ended"
+            hopper.model, hopper.model_checksums = outcome.model, outcome.model_checksums
+            hopper.stage = "rescore" if outcome.rescore else "ended"
+            hopper.baseline, trial.logged_score = outcome.baseline, bool(outcome.logged_score)
         else:
-            trial.current.validated.append(hop.partition)
+            hopper.current.validated.append(hop.partition)
             if outcome.logs is not None:
-                self._validated(trial, outcome, outcome.logs)
+                self._validated(trial, hopper, outcome, outcome.logs)
+        if trial.stage != "ended" and all(each.stage == "ended" for each in trial.hoppers):
+            _gather_folds(trial)
 
-    def _begin(self, trial: TrialRecord, outcome: Outcome) -> None:
+    def _begin(self, trial: TrialRecord, hopper: TrialRecord, outcome: Outcome) -> None:
         if outcome.mode and not self.mode:
             self.mode = outcome.mode
             self.indexes.clear()
-        self.has_begun, trial.parallel = True, outcome.parallel
+        self.has_begun, trial.parallel, hopper.parallel = True, outcome.parallel, outcome.parallel
         self.uses_other_columns |= bool(outcome.other_columns)
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
-        if trial.origin:
-            trial.origin.checkpoint = None
-        trial.epoch_checkpoint, trial.stage = outcome.checkpoint, "train"
+        if hopper.origin:
+            hopper.origin.checkpoint = None
+        hopper.epoch_checkpoint, hopper.stage, trial.stage = outcome.checkpoint, "train", "train"
 
-    def _validated(self, trial: TrialRecord, outcome: Outcome, logs: events.Logs) -> None:
+    def _validated(
+        self, trial: TrialRecord, hopper: TrialRecord, outcome: Outcome, logs: events.Logs
+    ) -> None:
         score = math.nan if outcome.score is None else outcome.score
-        held_out = self.settings.held_out
+        held_out, epoch = self.settings.held_out, len(trial.epochs)
         kept = logs if held_out else {k: v for k, v in logs.items() if not k.startswith("val_")}
-        if trial.stage == "rescore":
-            trial.score, trial.rescored, trial.stage = score if held_out else None, kept, "ended"
+        if rescored := hopper.stage == "rescore":
+            hopper.score, hopper.rescored, hopper.stage = score if held_out else None, kept, "ended"
         else:
-            trial.current.logs, trial.current.score, trial.current.at = kept, score, self._clock
-            trial.current.val_rows, trial.current.row_set = outcome.val_rows, outcome.row_set
-            trial.epochs.append(trial.current)
-            trial.epoch_checkpoint = outcome.checkpoint
-            trial.reason = "callback" if outcome.stop else None
-            self.epochs_trained += 1
+            current = hopper.current
+            current.logs, current.score, current.at = kept, score, self._clock
+            current.val_rows, current.row_set = outcome.val_rows, outcome.row_set
+            current.stop, hopper.stage = outcome.stop, "paused"
+            if all(each.stage == "paused" for each in trial.hoppers):
+                self._end_epoch(trial, outcome.diverged)
+        if outcome.diverged and trial.best and not (rescored or trial.fallback):
+            trial.reason = "diverged"
             self._rewind(trial)
-        if outcome.diverged:
+        elif outcome.diverged:
             losses = ", ".join(f"{k} is {logs[k]}" for k in ("train_loss", "val_loss") if k in logs)
-            error = f"The loss is not finite after epoch {len(trial.epochs) - 1}: {losses}."
+            where = "" if hopper.fold is None else f" of fold {hopper.fold}"
+            error = f"The loss{where} is not finite after epoch {epoch - rescored}: {losses}."
             self._fail(trial, error, "diverged")
         elif len(trial.epochs) == trial.unextended_target:
             _keep_fallback(trial)
+
+    def _end_epoch(self, trial: TrialRecord, diverged: bool) -> None:
+        for hopper in (each for each in trial.hoppers if each.current.validated):
+            hopper.epochs.append(hopper.current)
+            hopper.epoch_checkpoint = hopper.checkpoint
+            hopper.reason = "callback" if hopper.current.stop else None
+        if trial.folds:
+            trial.epochs.append(mean_epoch(trial.folds))
+            trial.reason = "callback" if all(fold.reason for fold in trial.folds) else None
+        to_beat = self.cost(trial.score if trial.best else None)
+        if (
+            self.settings.keep == "best"
+            and not diverged
+            and self.cost(trial.epochs[-1].score) < to_beat
+        ):
+            for each in [trial, *trial.folds]:
+                each.best = BestEpoch(len(each.epochs), each.epoch_checkpoint)
+        self.epochs_trained += 1
+        self._rewind(trial)
 
     def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:
         self.uses_other_columns |= blame == "data"  # one of them may be what it lacked
         if trial.fallback:
             self._fall_back(trial, f"The cause:\n{error}")
             return
-        trial.stage, trial.error, trial.blame, trial.paused_by_user = "ended", error, blame, False
-        trial.score = trial.checkpoint = trial.epoch_checkpoint = trial.model = None
-        if trial.origin:
-            trial.origin.checkpoint = None
+        trial.error, trial.blame, trial.paused_by_user = error, blame, False
+        for each in [trial, *trial.folds]:
+            each.score = each.checkpoint = each.epoch_checkpoint = each.model = each.best = None
+            each.stage = "ended"
+            if each.origin:
+                each.origin.checkpoint = None
         self.failures.append(trial)
 
     def _settle(self, trial: TrialRecord) -> None:
@@ -286,7 +343,9 @@ class SearchState:
         target, manual = trial.target, trial.manual
         vars(trial).update(vars(trial.fallback))
         trial.target, trial.reason = len(trial.epochs), "fell back"
-        trial.manual, trial.paused_by_user, trial.lost_hops = manual, False, 0
+        trial.manual, trial.paused_by_user = manual, False
+        for hopper in trial.hoppers:
+            hopper.lost_hops = 0
         trial.extension_error = (
             f"Extending it to {target} epochs failed, so it keeps the model, score and history "
             f"that it had after {trial.target}. {why}"
@@ -295,8 +354,21 @@ class SearchState:
             self._rewind(trial)
 
 
+def _gather_folds(trial: TrialRecord) -> None:
+    """Ends a trial whose folds have all ended. Its `model` is then the first one's."""
+    folds, trial.stage = trial.folds, "ended"
+    if all(fold.model for fold in folds):
+        trial.model, trial.score = folds[0].model, mean([fold.score for fold in folds])
+        baselines = [fold.baseline for fold in folds]
+        trial.baseline = None if None in baselines else mean(baselines)
+        if any(fold.rescored for fold in folds):
+            trial.rescored = mean_logs([fold.rescored or fold.epochs[-1].logs for fold in folds])
+
+
 def _keep_fallback(trial: TrialRecord) -> None:
     """Keeps a copy of the trial as it stands, to go back to if its extension fails."""
     trial.unextended_target = None
     if len(trial.epochs) > trial.inherited:
-        trial.fallback = replace(trial, epochs=list(trial.epochs), current=Epoch(), fallback=None)
+        copy = trial.snapshot()
+        copy.current, copy.fallback = Epoch(), None
+        trial.fallback = copy

@@ -1,10 +1,10 @@
 """All that the journal says of one trial."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from cerebro.events import Blame, Checkpoint, HopKind, Logs, Point, StopReason
+from cerebro.events import Blame, Checkpoint, HopKind, Logs, ModelKey, Point, StopReason, model_key
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
 
@@ -20,6 +20,15 @@ class Epoch:
     at: float = field(default=0.0, compare=False)
     val_rows: int | None = None
     row_set: str | None = None
+    stop: bool = False  # a callback asked that it be the last
+
+
+@dataclass(frozen=True)
+class BestEpoch:
+    """Under `keep="best"`: how many epochs a model had had at its best, and its state then."""
+
+    epochs: int
+    checkpoint: Checkpoint | None
 
 
 @dataclass
@@ -33,7 +42,11 @@ class Origin:
 
 @dataclass
 class TrialRecord:
-    """One trial's state. `stage` is its next kind of hop, and `target` the epochs it is due."""
+    """One trial's state. `stage` is its next kind of hop, and `target` the epochs it is due.
+
+    A cross-validated trial makes no hops itself. Its `folds` do, and each is a record too, with
+    its own stage, epochs and files. They end each epoch together: a fold that is early waits.
+    """
 
     id: int
     point: Point
@@ -47,7 +60,7 @@ class TrialRecord:
     current: Epoch = field(default_factory=Epoch)
     checkpoint: Checkpoint | None = None
     epoch_checkpoint: Checkpoint | None = None  # to stop, extend or fork from
-    reason: StopReason | Literal["epochs", "callback", "fell back"] | None = None
+    reason: StopReason | Literal["epochs", "callback", "diverged", "fell back"] | None = None
     model: str | None = None
     model_checksums: dict[str, str] | None = None
     score: float | None = None
@@ -62,6 +75,40 @@ class TrialRecord:
     fallback: "TrialRecord | None" = None  # what it goes back to, if its extension fails
     unextended_target: int | None = None  # where to take that, if it was extended on its way there
     extension_error: str | None = None  # why it went back
+    best: BestEpoch | None = None
+    baseline: float | None = None  # the score of the best constant prediction
+    logged_score: bool = False  # by a callback, so that it cannot be measured again
+    folds: "tuple[TrialRecord, ...]" = ()
+    fold: int | None = None  # its number, if this is a fold's record
+
+    @property
+    def key(self) -> ModelKey:
+        return model_key(self.id, self.fold)
+
+    @property
+    def hoppers(self) -> "tuple[TrialRecord, ...]":
+        """The records that make its hops, and have its checkpoints and models."""
+        return self.folds or (self,)
+
+    def of_fold(self, number: int | None) -> "TrialRecord":
+        return self if number is None else self.folds[number]
+
+    def snapshot(self) -> "TrialRecord":
+        """A copy that later events leave as it is."""
+        return replace(
+            self, epochs=list(self.epochs), folds=tuple(map(TrialRecord.snapshot, self.folds))
+        )
+
+    @property
+    def fold_scores(self) -> list[float] | None:
+        """None without folds, or without a score."""
+        scores = [fold.score for fold in self.folds if fold.score is not None]
+        return scores if scores and self.score is not None else None
+
+    @property
+    def kept_epochs(self) -> int:
+        """How many epochs its model has had, or will have had if it is stored now."""
+        return self.best.epochs if self.best else len(self.epochs)
 
     @property
     def status(self) -> Status:
@@ -115,7 +162,8 @@ class TrialRecord:
         if self.manual or self.paused_by_user:
             return False
         if self.stage == "ended":
-            return self.error is None and self.reason not in ("callback", "replaced", "fell back")
+            final = ("callback", "diverged", "replaced", "fell back")
+            return self.error is None and self.reason not in final
         return self.stage == "paused"
 
     @property
@@ -137,7 +185,8 @@ class TrialRecord:
         """The stored files that it still needs."""
         inherited = self.origin.checkpoint if self.origin else None
         files = {*files_of(self.checkpoint), *files_of(self.epoch_checkpoint), *files_of(inherited)}
-        files |= self.fallback.files() if self.fallback else set()
+        files.update(files_of(self.best.checkpoint if self.best else None))
+        files.update(*(other.files() for other in [*self.folds, self.fallback] if other))
         return files | {self.model} if self.model else files
 
 

@@ -44,16 +44,19 @@ class Admission:
         if job.name is not None:
             check_name(job.name)
         if not begun:  # after that, its builder and its rows are in the store
-            self._check_estimator(job.estimator, folder)
-            if job.data.path is not None:
-                self._check_data(job.data.path, folder)
+            self._check_function("estimator", job.estimator, folder)
+            if job.search.scorer is not None:
+                self._check_function("search.scorer", job.search.scorer, folder)
+            for key in ("path", "validation_data"):
+                if (path := getattr(job.data, key)) is not None:
+                    self._check_data(f"data.{key}", path, folder)
         self._check_backend(job.backend)
         if job.mlflow and (uri := job.mlflow.tracking_uri) is not None:
             if uri.startswith(_SQLITE) and not set(uri) & set("?%") and uri.count("://") == 1:
                 self._inside("mlflow.tracking_uri", uri.removeprefix(_SQLITE), folder)
             else:
                 self._check_address("mlflow.tracking_uri", uri)
-        assembly.search_of(job, folder, _unbuilt, assembly.stand_in(job), 0)
+        assembly.search_of(job, folder, _unbuilt, assembly.stand_in(job), 0, _unscored)
 
     def _inside(self, key: str, path: str, folder: Path) -> Path:
         """`path` with its links resolved. Raises a ConfigError unless it is under a root."""
@@ -69,51 +72,49 @@ class Admission:
             )
         return real
 
-    def _check_estimator(self, reference: str, folder: Path) -> None:
+    def _check_function(self, key: str, reference: str, folder: Path) -> None:
         source, _, name = reference.rpartition(":")
         is_file = source.endswith(".py") and "://" not in source
         if not name.isidentifier() or not (
             is_file or all(map(str.isidentifier, source.split(".")))
         ):
-            raise ConfigError(f'"estimator" must be like "model.py:build"; got {reference!r}.')
+            raise ConfigError(f'"{key}" must be like "model.py:build"; got {reference!r}.')
         stem = source.replace(".", "/")
         paths = [source] if is_file else [f"{stem}/__init__.py", f"{stem}.py"]
-        files = [self._inside("estimator", path, folder) for path in paths]
+        files = [self._inside(key, path, folder) for path in paths]
         for package in () if is_file else Path(stem).parents[:-1]:
-            self._inside("estimator", f"{package}/__init__.py", folder)
+            self._inside(key, f"{package}/__init__.py", folder)
         file = next((file for file in files if file.is_file()), None)
         if file is None:
-            raise ConfigError(f'"estimator" names {paths[-1]}, and there is no such file.')
+            raise ConfigError(f'"{key}" names {paths[-1]}, and there is no such file.')
         if not is_file and (loaded := source.partition(".")[0]) in sys.modules:
-            raise ConfigError(
-                f'"estimator": "{loaded}" is a library\'s name. Give the file\'s path.'
-            )
+            raise ConfigError(f'"{key}": "{loaded}" is a library\'s name. Give the file\'s path.')
         try:
             text = file.read_bytes()
             names = symtable.symtable(text, paths[-1], "exec").get_identifiers()  # type: ignore[arg-type]
         except (OSError, SyntaxError, ValueError) as error:
-            raise ConfigError(f'"estimator" names a file that cannot be run: {error}.') from None
+            raise ConfigError(f'"{key}" names a file that cannot be run: {error}.') from None
         if name not in names and b"import *" not in text:
-            raise ConfigError(f'"estimator": {source} has no "{name}".{suggestion(name, names)}')
+            raise ConfigError(f'"{key}": {source} has no "{name}".{suggestion(name, names)}')
 
-    def _check_data(self, path: str, folder: Path) -> None:
+    def _check_data(self, key: str, path: str, folder: Path) -> None:
         if "://" in path:
             under = any(f"{path}/".startswith(f"{root}/") for root in self._uris)
             if not under or ".." in path.split("/") or set(path) & set("?#%\\"):
-                raise ConfigError(f'"data.path" must be a plain URI under a --root; got {path!r}.')
+                raise ConfigError(f'"{key}" must be a plain URI under a --root; got {path!r}.')
             return
-        real = self._inside("data.path", path, folder)
+        real = self._inside(key, path, folder)
         if not real.exists():
-            raise ConfigError(f'"data.path" names {path!r}, and there is no such file or folder.')
-        self._check_links(real, set())
+            raise ConfigError(f'"{key}" names {path!r}, and there is no such file or folder.')
+        self._check_links(key, real, set())
 
-    def _check_links(self, top: Path, seen: set[Path]) -> None:
+    def _check_links(self, key: str, top: Path, seen: set[Path]) -> None:
         """Check that no link under `top` leads out of the roots."""
         seen.add(top)
         for parent, folders, files in os.walk(top):
             for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
-                if (target := self._inside("data.path", str(link), top)) not in seen:
-                    self._check_links(target, seen)
+                if (target := self._inside(key, str(link), top)) not in seen:
+                    self._check_links(key, target, seen)
 
     def _check_backend(self, backend: schema.Backend) -> None:
         most = max(8, 2 * len(visible_cores()), 2 * len(visible_gpus()))
@@ -137,3 +138,7 @@ class Admission:
 
 def _unbuilt(params: dict[str, Any]) -> Any:
     """Stands in for the builder while a search's other arguments are checked."""
+
+
+def _unscored(y_true: Any, y_pred: Any) -> Any:
+    """Likewise for the scorer."""

@@ -65,6 +65,8 @@ class Trial(BaseModel):
     id: int
     status: Status
     score: float | None
+    fold_scores: list[float | None] | None = Field(description="Their mean is the score.")
+    best_epoch: int | None = Field(description='Under keep = "best", that of its model, from 1.')
     params: dict[str, Any]
     parent: int | None
     val_rows: int | None
@@ -87,6 +89,7 @@ class Hop(BaseModel):
     trial: int
     kind: Literal["begin", "train", "validate", "finish", "rescore", "lost"]
     partition: int | None
+    fold: int | None
     worker: int
     host: str
     device: str

@@ -16,7 +16,7 @@ from cerebro.driver.fingerprints import Fingerprint
 from cerebro.driver.interrupts import interruptible
 from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
-from cerebro.jobs.builders import load_builder
+from cerebro.jobs.builders import load_builder, load_scorer
 from cerebro.jobs.terms import in_job_terms
 from cerebro.server import kept_builder
 from cerebro.server.stored_job import MARK
@@ -60,9 +60,9 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
     """
     folder = SearchFolder(OpenStore(job.store), str(job.name))
     packed = kept_builder.take_up(folder) if begun else None
-    builder = _builder_in(packed) if packed else load_builder(job.estimator, home)
+    builder, score_fn = _functions_in(packed) if packed else _functions_of(job, home)
     with assembly.backend_of(job, 1) as backend:
-        definition = definition_of(assembly.search_of(job, home, builder, backend, 0))
+        definition = definition_of(assembly.search_of(job, home, builder, backend, 0, score_fn))
         launch = definition.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
@@ -70,8 +70,8 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
         else:
             launch.fingerprint.parts[MARK] = mark
             kept_builder.keep(folder, launch.packed, launch.setup)
-            data = job.data.path and assembly.located(job.data.path, home)
-            provider = definition.provider_of(data) if data else definition.prepared
+            data, held_out = assembly.tables_of(job, home)
+            provider = definition.provider_of(data, held_out) if data else definition.prepared
             background = Background(launch, provider, 0)
         try:
             _pass_actions(server, background)
@@ -81,9 +81,14 @@ def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool
         raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
 
 
-def _builder_in(packed: PackedCode) -> Builder:
+def _functions_of(job: schema.Job, home: Path) -> tuple[Builder, Builder | None]:
+    return load_builder(job.estimator, home), load_scorer(job.search.scorer, home)
+
+
+def _functions_in(packed: PackedCode) -> tuple[Builder, Builder | None]:
     with quiet_import():
-        return packed().builder
+        code = packed()
+    return code.builder, code.scorer.fn if code.scorer else None
 
 
 def _pass_actions(server: Connection, background: Background) -> None:

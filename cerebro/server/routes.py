@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
 from cerebro.driver.follower import KEPT_HOPS
-from cerebro.errors import CerebroError, Damaged, Untimely
+from cerebro.errors import CerebroError, ConfigError, Damaged, Untimely
 from cerebro.events import TrialCreated
 from cerebro.jobs.reports import as_json
 from cerebro.jobs.schema import Order
@@ -198,32 +198,41 @@ def get_events(
 
 
 @router.get("/{name}/model", response_class=Response, responses=_FILE)
-def download_best_model(request: Request, name: str) -> Response:
+def download_best_model(request: Request, name: str, fold: int | None = None) -> Response:
     """That of the best trial that has ended."""
     best = _search(request, name)["best_trial"]
     if best is None:
         raise Untimely(f'No trial of "{name}" has ended with a model.')
-    return download_model(request, name, best)
+    return download_model(request, name, best, fold)
 
 
 @router.get("/{name}/trials/{trial_id}/model", response_class=Response, responses=_FILE)
-def download_model(request: Request, name: str, trial_id: int) -> Response:
+def download_model(request: Request, name: str, trial_id: int, fold: int | None = None) -> Response:
+    """A cross-validated trial has a model for each `fold`."""
     with _trial(request, name, trial_id) as (snapshot, _, record):
         if record.stage != "ended" or record.model is None:
             raise Untimely(f"Trial {trial_id} is {record.status}, and has no model.")
-        stored = StoredModel(snapshot.folder, record.model, record.model_checksums)
+        if fold not in (range(len(record.folds)) or [None]):
+            raise ConfigError(
+                f"Trial {trial_id} has a model for each fold. Give fold, from 0 to "
+                f"{len(record.folds) - 1}; or run cerebro export, for their average."
+                if record.folds
+                else f"Trial {trial_id} is not cross-validated, so it takes no fold."
+            )
+        own = record.of_fold(fold)
+        stored = StoredModel(snapshot.folder, str(own.model), own.model_checksums)
     try:
         content = stored.file(stored.model_file)
         why = "" if content else stored.card().unsaved
     except Damaged:
         with _trial(request, name, trial_id) as (_, _, record):
-            if record.model == stored.name:
+            if record.of_fold(fold).model == stored.name:
                 raise
         content, why = None, "It is training again."
     suffix = PurePosixPath(stored.model_file).suffix
     if content is None:
         raise Untimely(f"Trial {trial_id} has no {suffix} file. {why}")
-    file = quote(f"{name}-{trial_id}{suffix}", safe="")
+    file = quote(f"{name}-{trial_id}{'' if fold is None else f'-fold-{fold}'}{suffix}", safe="")
     return Response(
         content,
         headers={"Content-Disposition": f"attachment; filename*=UTF-8''{file}"},

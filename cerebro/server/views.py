@@ -14,7 +14,7 @@ from cerebro.tracking.display.standings import score_name
 Json = dict[str, Any]
 
 _INTERNAL = {"fingerprint", "layout", "point", "checkpoint", "model", "model_checksums"}
-_INTERNAL |= {"other_columns", "falls_back"}
+_INTERNAL |= {"other_columns", "falls_back", "warm_start"}
 
 
 def search(snapshot: SearchSnapshot) -> Json:
@@ -66,7 +66,7 @@ def trial_detail(state: SearchState, record: TrialRecord, search_status: str) ->
 def hops(event: events.HopFinished | events.HopLost) -> list[Json]:
     """A `bodies.Hop` for each of the workers of the event's hop."""
     view: Json = {"trial": event.trial, "kind": "lost", "partition": None, "seconds": 0}
-    view |= {"start": event.at, "end": event.at}
+    view |= {"start": event.at, "end": event.at, "fold": event.fold}
     places: tuple[events.Place, ...] = (event.place,)
     if isinstance(event, events.HopFinished):
         places, partition = event.places, None if event.team else event.partition

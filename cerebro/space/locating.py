@@ -51,7 +51,7 @@ def _within(node: Any, path: str, value: Any) -> Point | None:
     """Where `node` gives this very value, if it can."""
     parts = children(node, path)
     if isinstance(node, Range):
-        inside = _is_number(value) and node.low <= value <= node.high
+        inside = is_number(value) and node.low <= value <= node.high
         return {path: node.nearest(value)} if inside and node.nearest(value) == value else None
     if isinstance(node, Choice):
         for index, (where, option) in enumerate(parts):
@@ -63,7 +63,7 @@ def _within(node: Any, path: str, value: Any) -> Point | None:
     elif isinstance(node, list | tuple) and isinstance(value, list | tuple):
         values = list(value)
     else:
-        alike = (_is_number(node) and _is_number(value)) or type(node) is type(value) is str
+        alike = (is_number(node) and is_number(value)) or type(node) is type(value) is str
         return {} if node is value or (alike and node == value) else None
     if len(values) != len(parts):
         return None
@@ -78,7 +78,7 @@ def _within(node: Any, path: str, value: Any) -> Point | None:
 def _given(node: Any, name: str, value: Any) -> Given:
     """A value that the space does not hold, checked so that the journal can store it."""
     options = node.options if isinstance(node, Choice) else [node]
-    if all(isinstance(option, Range) or _is_number(option) for option in options):
+    if all(isinstance(option, Range) or is_number(option) for option in options):
         return Given(finite_number(name, value))
     return Given(_plain(name, value, 0))
 
@@ -100,5 +100,5 @@ def _plain(name: str, value: Any, depth: int) -> Any:
     )
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

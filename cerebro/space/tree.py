@@ -42,14 +42,18 @@ class Space:
         )
         return point
 
-    def random_point(self, seed: int, trial: int) -> Point:
-        """A trial's random point.
+    def random_point(self, seed: int, trial: int, fixed: Point | None = None) -> Point:
+        """A trial's random point, with the values in `fixed` for the dimensions that it has.
 
         Each dimension has its own stream, so adding one leaves the others' draws alone.
         """
-        return self.point(
-            lambda path, dim: dim.at(random.Random(derive_seed(seed, trial, path)).random())
-        )
+
+        def pick(path: str, dimension: Choice | Range) -> Any:
+            if fixed and path in fixed:
+                return fixed[path]
+            return dimension.at(random.Random(derive_seed(seed, trial, path)).random())
+
+        return self.point(pick)
 
     def grid(self) -> list[Point]:
         """Every point, with the last dimension changing fastest."""
@@ -138,10 +142,10 @@ def _resolve(
         child_path, child = parts[chosen]
         return _resolve(child, child_path, pick, given, stored, chosen)
     if not isinstance(node, dict | list | tuple):
-        return _storable(node, index) if stored else node
+        return storable(node, index) if stored else node
     values = [_resolve(child, where, pick, given, stored, index) for where, child in parts]
     if isinstance(node, dict):
-        keys = [_storable(key, None) if stored else key for key in node]
+        keys = [storable(key, None) if stored else key for key in node]
         items = dict(zip(keys, values, strict=True))
         return items if stored or type(node) is dict else _refilled(node, items)
     if isinstance(node, list):
@@ -155,7 +159,7 @@ def _refilled(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
     return refilled
 
 
-def _storable(value: Any, index: int | None) -> Any:
+def storable(value: Any, index: int | None) -> Any:
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):

@@ -30,8 +30,8 @@ class Batches:
         return inputs, labels, weights
 
     def on_host(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
-        signature = self._signature
         """The tensors are views of `arrays`, and the user's code may write to them."""
+        signature = self._signature
         values = [a if a.dtype == object else torch.from_numpy(a) for a in arrays]
         weights = None if signature.weights is None else values[signature.weights]
         if self._collate_fn is None:

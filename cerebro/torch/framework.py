@@ -1,7 +1,7 @@
 """PyTorch as a `Framework`. Its methods import PyTorch only when they need it."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.torch.estimator import Estimator
+from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.framework import Environment, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
@@ -70,20 +71,40 @@ class Torch(Framework):
 
     def load_model(self, artifact: ModelArtifact) -> Any:
         self.load()
-        from cerebro.torch.stored import load
+        from cerebro.torch.stored.model import load
 
         return load(artifact).model
 
     def state_dict(self, artifact: ModelArtifact) -> dict[str, Any]:
         """The trained model's tensors by name, which need no builder."""
         self.load()
-        from cerebro.torch.stored import state_dict
+        from cerebro.torch.stored.model import state_dict
 
-        return state_dict(self.exported(artifact))
+        if not artifact.other_folds:
+            return state_dict(self.exported(artifact))
+        return {
+            f"folds.{number}.{name}": tensor
+            for number, fold in enumerate(artifact.members)
+            for name, tensor in self.state_dict(fold).items()
+        }
+
+    def evaluator(self, artifact: ModelArtifact) -> Evaluator:
+        self.load()
+        from cerebro.torch.evaluator import TorchEvaluator
+        from cerebro.torch.metrics import Metrics
+        from cerebro.torch.stored.model import load
+
+        estimator = load(artifact)
+        return TorchEvaluator(estimator, artifact.card.signature, Metrics(estimator))
+
+    def averaging(self, models: Sequence[Any]) -> Any:
+        from cerebro.torch.stored.averaging import Average
+
+        return Average(models).eval()
 
     def forward(self, artifact: ModelArtifact) -> Forward:
         self.load()
-        from cerebro.torch.stored import TorchForward
+        from cerebro.torch.stored.model import TorchForward
 
         return TorchForward(artifact)
 

@@ -84,15 +84,16 @@ class Objective:
             return self._run(inputs, labels, weights, training)
 
     def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
-        loss_fn, step_fn = self._estimator.loss, self._estimator.step_fn
-        if step_fn:
+        if step_fn := self._estimator.step_fn:
             found = step_fn(self._model, inputs, labels)
             loss, outputs = found if type(found) in (tuple, list) else (found, None)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
             return Scored(loss, logits_of(outputs), None)
-        outputs = logits_of(call(self._model, inputs))
-        labels = self._fitted(labels, outputs)
+        return self.of_outputs(logits_of(call(self._model, inputs)), labels, weights, training)
+
+    def of_outputs(self, outputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
+        loss_fn, labels = self._estimator.loss, self._fitted(labels, outputs)
         if training and self._class_weights is not None:
             numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
             of_class = self._class_weights[numbers.clamp(0, len(self._class_weights) - 1)]

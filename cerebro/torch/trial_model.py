@@ -1,5 +1,6 @@
 """A PyTorch model as a `TrialModel`."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -18,10 +19,11 @@ from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
-from cerebro.torch import dry_run, stored
+from cerebro.torch import dry_run
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.evaluator import TorchEvaluator, predicted_of
 from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
 from cerebro.torch.frozen.weights import SharedWeights
 from cerebro.torch.memory import freeing_on_overflow
@@ -33,11 +35,12 @@ from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.hooks import Hooks
 from cerebro.torch.state.optimization import Optimization
 from cerebro.torch.state.weights import Weights
+from cerebro.torch.stored.model import save
 from cerebro.torch.tensors import device, on_device
+from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.outputs import largest_window
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
-from cerebro.training.hops import reported_name
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
@@ -98,6 +101,7 @@ class TorchTrialModel(TrialModel):
         self.has_callbacks = bool(self._hooks)
         self._layout, self._num_epochs, self._ranked_by = layout, num_epochs, "loss"
         self._untried = False  # whether its dry run still awaits real rows
+        self._predicted: list[Predicted] | None = None  # while they are wanted
         self._prefetches = pays_to_prefetch(estimator)
         self._how_to_fit = (
             f"Lower batch_size from {estimator.batch_size}, and raise accumulate_grad_batches to "
@@ -182,7 +186,7 @@ class TorchTrialModel(TrialModel):
     @_within_memory
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
         metric = visit.settings.metric
-        self._ranked_by = reported_name(metric, list(self.metric_shapes()))
+        self._ranked_by = metric if metric in self.metric_shapes() else metric.removeprefix("val_")
         self._optimization.check_direction(
             metric, visit.settings.mode or self.direction(self._ranked_by)
         )
@@ -200,6 +204,17 @@ class TorchTrialModel(TrialModel):
             self._model.eval()
             with Generators.seeded(visit.seed("generators")).in_use(), torch.no_grad():
                 self._run(visit, None)
+
+    def run_and_predict(self, visit: Visit) -> list[Predicted]:
+        predicted = self._predicted = list[Predicted]()
+        try:
+            self.run(visit)
+        finally:
+            self._predicted = None
+        return predicted
+
+    def evaluator(self) -> TorchEvaluator:
+        return TorchEvaluator(self._estimator, self.signature, self._metrics)
 
     def _run(self, visit: Visit, pace: Pace | None) -> None:
         with ExitStack() as stack:
@@ -227,6 +242,8 @@ class TorchTrialModel(TrialModel):
                 self._optimization.learn(loss)
             total.add(loss, divisor, rows)
             self._metrics.update(outputs, labels)
+            if self._predicted is not None:
+                self._predicted.append(predicted_of(rows, labels, outputs, weights))
             progress.tally[0] += rows
             progress.batches += 1
             if pace:
@@ -282,7 +299,7 @@ class TorchTrialModel(TrialModel):
             "loss": float(self.progress.tally[1] / (self.progress.tally[2] or 1)),
             **self._metrics.results(),
         }
-        if not isinstance(logs[self._ranked_by], int | float):
+        if not isinstance(logs.get(self._ranked_by, 0), int | float):
             raise ConfigError(
                 f'evaluation_metric "{self._ranked_by}" is several numbers, and trials are ranked '
                 'by one. Average it, as with average="macro".'
@@ -317,11 +334,16 @@ class TorchTrialModel(TrialModel):
         self._call("on_epoch_begin", epoch, {})
 
     def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:
-        if not diverged:
-            self._optimization.end_epoch(results[self._ranked_by])
-        self._call("on_epoch_end", epoch, self.progress.logs)
+        """The scheduler steps before the hooks, unless it needs a metric that they log."""
+        logs, name = self.progress.logs, self._ranked_by
+        awaits_hooks = name not in results and self._optimization.watches_metric
+        if not (diverged or awaits_hooks):
+            self._optimization.end_epoch(results.get(name, math.nan))
+        self._call("on_epoch_end", epoch, logs)
         if diverged:
-            self._call("on_train_end", self.progress.logs)
+            self._call("on_train_end", logs)
+        elif awaits_hooks:
+            self._optimization.end_epoch(logs.get(f"val_{name}", logs.get(name, math.nan)))
 
     def end_training(self, trained: bool) -> None:
         self._call("on_train_end", self.progress.logs)
@@ -339,7 +361,7 @@ class TorchTrialModel(TrialModel):
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
         rows = sample(CHECK_ROWS)[: len(self.signature.input_wires)]
         changed = self._weights.changed_scalars()
-        return stored.save(self._estimator, self.signature, rows, changed or None)
+        return save(self._estimator, self.signature, rows, changed or None)
 
     @property
     def native(self) -> Any:

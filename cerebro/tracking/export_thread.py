@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from copy import copy
 from functools import partial
 
 from cerebro import events
@@ -104,9 +103,7 @@ class ExportThread:
 
     def _update(self, trial: TrialRecord) -> None:
         if trial.stage != "begin" or not trial.origin:  # a child's parameters may still change
-            frozen = copy(trial)
-            frozen.epochs = list(trial.epochs)
-            self._post(trial.id, partial(self._exporter.update, frozen))
+            self._post(trial.id, partial(self._exporter.update, trial.snapshot()))
 
     def _post(self, key: int | None, call: Callable[[], None]) -> None:
         with self._change:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cerebro.events import Logs
+from cerebro.scheduling.trial import TrialRecord
 
 
 def flat_params(params: dict[str, Any]) -> dict[str, Any]:
@@ -14,6 +15,15 @@ def flat_params(params: dict[str, Any]) -> dict[str, Any]:
         else:
             flat[str(name)] = value
     return flat
+
+
+def epoch_scalars(trial: TrialRecord, epoch: int) -> dict[str, float]:
+    """The numbers of one epoch. Each fold's are among them, as in "val_loss/fold_0"."""
+    found = scalars(trial.epochs[epoch].logs)
+    for fold in (fold for fold in trial.folds if epoch < len(fold.epochs)):
+        own = scalars(fold.epochs[epoch].logs)
+        found |= {f"{name}/fold_{fold.fold}": value for name, value in own.items()}
+    return found
 
 
 def scalars(logs: Logs) -> dict[str, float]:

@@ -15,9 +15,12 @@ class Listener(Protocol):
 
 def ends_epoch(event: events.Event, state: SearchState) -> bool:
     """Whether the event completes an epoch. One that diverged and undid an extension does not."""
-    if isinstance(event, events.HopFinished) and event.kind == "validate":
-        return event.outcome.logs is not None and not state.trials[event.trial].extension_error
-    return False
+    if not (isinstance(event, events.HopFinished) and event.kind == "validate"):
+        return False
+    trial = state.trials[event.trial]
+    awaits_others = event.fold is not None and trial.folds[event.fold].current.validated
+    cut_short = event.fold is not None and event.outcome.diverged
+    return not (event.outcome.logs is None or trial.extension_error or awaits_others or cut_short)
 
 
 def ends_trial(event: events.Event, state: SearchState) -> bool:

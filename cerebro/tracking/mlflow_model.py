@@ -30,7 +30,6 @@ def save(artifact: ModelArtifact, path: str) -> None:
     """Write the model to the folder `path`, in MLflow's format."""
     signature, parts = artifact.card.signature, frameworks.portable(artifact).parts()
     framework = frameworks.of_model(artifact)
-    files = _files(framework.file_suffix)
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
     outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
@@ -38,7 +37,7 @@ def save(artifact: ModelArtifact, path: str) -> None:
         data = Path(folder, "cerebro")
         data.mkdir()
         for name, content in parts.items():
-            (data / files[name]).write_bytes(content)
+            (data / _file(name, framework.file_suffix)).write_bytes(content)
         contents = {"format": FORMAT, "trial": artifact.trial, "parts": list(parts)}
         contents |= {"checksums": checksums(parts), "suffix": framework.file_suffix}
         (data / _CONTENTS).write_text(json.dumps(contents))
@@ -69,22 +68,24 @@ def _load_pyfunc(path: str) -> _Pyfunc:
     """Load what `save` wrote. MLflow calls this, by its name."""
     contents = json.loads(Path(path, _CONTENTS).read_text())
     require_format(path, contents["format"], FORMAT)
-    files = _files(contents.get("suffix", ".keras"))
-    paths = {name: str(Path(path, files[name])) for name in contents["parts"]}
+    suffix = contents.get("suffix", ".keras")
+    paths = {name: str(Path(path, _file(name, suffix))) for name in contents["parts"]}
     parts = {name: Path(file).read_bytes() for name, file in paths.items()}
     known = contents.get("checksums", {})
     return _Pyfunc(ModelArtifact.of_parts(contents["trial"], parts, known, paths.__getitem__))
 
 
-def _files(suffix: str) -> dict[str, str]:
-    """The file of each of an artifact's parts."""
-    return {
+def _file(part: str, suffix: str) -> str:
+    """The file of one of an artifact's parts. A later fold's name comes before its parts'."""
+    fold, dash, own = part.rpartition("-")
+    files = {
         "card": CARD_FILE,
         "archive": f"model{suffix}",
         "rebuild": "builder.pickle",
         "probe": CHECK_ROWS_FILE,
         "variables": "variables.safetensors",
     }
+    return fold + dash + files[own]
 
 
 def _dtype(column: Column) -> str:

@@ -24,7 +24,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import mlflow_model
 from cerebro.tracking.exporter import Ending, Exporter, Refused
-from cerebro.tracking.flattening import flat_params, scalars
+from cerebro.tracking.flattening import epoch_scalars, flat_params
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _LONGEST_KEY, _LONGEST_VALUE, _BATCH = 250, 6000, 100
@@ -111,7 +111,7 @@ class MLflowRuns(Exporter):
             metrics = [
                 Metric(_key(name), value, int(epoch.at * 1000), step)
                 for step, epoch in list(enumerate(trial.epochs))[max(logged, 0) :]
-                for name, value in scalars(epoch.logs).items()
+                for name, value in epoch_scalars(trial, step).items()
             ]
             tags = {"cerebro.status": trial.status, "cerebro.epochs": str(len(trial.epochs))}
             if trial.failure or "cerebro.error" in run.tags:  # a later extension may succeed
@@ -120,6 +120,8 @@ class MLflowRuns(Exporter):
                 tags["cerebro.row_set"] = trial.last_epoch.row_set
             if trial.stage == "ended":
                 metrics += _score("score", trial, len(trial.epochs) - 1)
+                for fold in trial.folds:
+                    metrics += _score(f"score/fold_{fold.fold}", fold, len(trial.epochs) - 1)
             self._write(run, metrics, flat_params(trial.params) if logged < 0 else {}, tags)
             self._set_status(run, _STATUSES.get(trial.status, "RUNNING"))
             self._set_status(self._runs[""], "RUNNING")

@@ -15,7 +15,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.exporter import Exporter
-from cerebro.tracking.flattening import flat_params, scalars
+from cerebro.tracking.flattening import epoch_scalars, flat_params, scalars
 
 _OURS = re.compile(r"(\d+)/events\.out\.tfevents\.\d+\.cerebro-(\d+)")
 _LONGEST_VALUE = 250
@@ -67,9 +67,8 @@ class TensorBoard(Exporter):
         self._logs[trial.id] = log
         records = [] if trial.id in self._files else [_start(trial, self._group(trial.id))]
         for step, epoch in list(enumerate(trial.epochs))[len(log.epochs) :]:
-            values = [
-                {"tag": name, "simple_value": value} for name, value in scalars(epoch.logs).items()
-            ]
+            numbers = epoch_scalars(trial, step)
+            values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
             records.append(
                 event_pb2.Event(wall_time=epoch.at, step=step, summary={"value": values})
             )

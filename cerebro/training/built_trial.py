@@ -11,6 +11,7 @@ from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE
 from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
+from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
@@ -32,7 +33,8 @@ class BuiltTrial:
         self, spec: SearchSpec, loader: DataLoader, hop: Hop, sharing: Sharing | None = None
     ) -> None:
         code, sharing = spec.code(), sharing or Sharing(loader, spec.settings.keeps_outputs)
-        self.space, self.point = code.space, hop.point
+        spec, loader = spec.of_fold(hop.fold), loader.of_fold(hop.fold)
+        self.space, self.point, self.scorer = code.space, hop.point, code.scorer
         self.settings, self.loader = spec.settings, loader
         self.estimator = spec.build(code, hop.point, hop.trial)
         self._framework = frameworks.named(self.estimator.framework)
@@ -66,16 +68,31 @@ class BuiltTrial:
             if name in files and (thin := thinned(files[name], frozen.shared_arrays())):
                 del files[name]
                 files[name + THIN] = thin
+        if self.estimator.row_filter is not None:
+            card = replace(card, filtered=True)
         if card.framework_name != self.estimator.framework:
             card = replace(card, framework=self.estimator.framework)
         return files | {CARD_FILE: card.dumps()}
 
+    def predictions(self, hop: Hop) -> list[Predicted]:
+        """Those for a validation partition, outside any pass."""
+        self.start_pass(training=False)
+        size = self.estimator.batch_size
+        return self.model.run_and_predict(
+            Visit(self.loader, self.model.view, size, hop, self.settings)
+        )
+
     def start_pass(self, training: bool) -> None:
         self.model.progress.batches = self.model.progress.checksum = 0
+        self.model.progress.predicted = {}
         self.model.start_pass(training)
 
     def run(self, hop: Hop, partition: int, pace: Pace | None = None) -> None:
         """Trains or validates on one partition, and notes which rows it had."""
         model, size, hop = self.model, self.estimator.batch_size, replace(hop, partition=partition)
-        model.run(Visit(self.loader, model.view, size, hop, self.settings), pace)
+        visit = Visit(self.loader, model.view, size, hop, self.settings)
+        if not self.scorer or visit.training:
+            model.run(visit, pace)
+        elif parts := model.run_and_predict(visit):
+            model.progress.predicted[partition] = for_scorer(joined(parts), model.signature)
         model.progress.checksum = (model.progress.checksum + self.loader.checksum) % 2**64

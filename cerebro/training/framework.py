@@ -1,7 +1,7 @@
 """`Framework`: what Cerebro asks of Keras, or of any other library that trains models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.training.estimator import BaseEstimator
+from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.code import GlobalState
@@ -91,6 +92,14 @@ class Framework(ABC):
     @abstractmethod
     def forward(self, artifact: ModelArtifact) -> Forward:
         """Loads the model, and gives the function that predicts with it."""
+
+    @abstractmethod
+    def evaluator(self, artifact: ModelArtifact) -> Evaluator:
+        """Loads the model, with its loss and its metrics."""
+
+    @abstractmethod
+    def averaging(self, models: Sequence[Any]) -> Any:
+        """One of the library's own models, whose outputs are the means of these models'."""
 
     def exported(self, artifact: ModelArtifact) -> bytes:
         """The model's file, for a program that has the library and not Cerebro."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
@@ -88,7 +89,14 @@ def of_model(artifact: ModelArtifact) -> Framework:
 
 
 def predictor_of(artifact: ModelArtifact) -> Predictor:
-    return Predictor(artifact.card, of_model(artifact).forward(artifact))
+    return Predictor([(each.card, of_model(each).forward(each)) for each in artifact.members])
+
+
+def native_model(artifact: ModelArtifact) -> Any:
+    """The model as its framework's own object."""
+    framework = of_model(artifact)
+    models = [framework.load_model(member) for member in artifact.members]
+    return framework.averaging(models) if artifact.other_folds else models[0]
 
 
 def portable(artifact: ModelArtifact) -> ModelArtifact:
@@ -96,7 +104,8 @@ def portable(artifact: ModelArtifact) -> ModelArtifact:
     if artifact.rebuild is None:
         return artifact
     code = packed(artifact.rebuild.code(), [artifact.card.framework_name])
-    return replace(artifact, rebuild=replace(artifact.rebuild, code=code))
+    others = tuple(map(portable, artifact.other_folds))
+    return replace(artifact, rebuild=replace(artifact.rebuild, code=code), other_folds=others)
 
 
 def _find(name: str) -> Framework | None:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from cerebro.layout import column_names
 from cerebro.models import arrays
 from cerebro.seeds import derive_seed
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.evaluation.labels import warn_of_absent_classes
+from cerebro.training.evaluation.predicted import concatenated
 from cerebro.training.trial_model import TrialModel
 
 Findings = dict[str, Any]
@@ -25,6 +28,8 @@ def check(trial: BuiltTrial, hop: Hop) -> Findings:
     mode, view, layout = _mode(trial), trial.model.view, trial.loader.layout
     read = {*view.names, *trial.loader.filter_names(view, (hop.split, hop.partition))}
     trial.sidecar()  # refuses state that cannot be pickled before any hook has an effect
+    if hop.trial == 0 and trial.settings.held_out:
+        warn_of_absent_classes(trial.model.signature, view, trial.loader, hop.fold)
     parallel = trial.estimator.data_parallel
     return {
         "mode": mode,
@@ -76,12 +81,15 @@ def validate(trial: BuiltTrial, hop: Hop) -> Findings:
     model.end_epoch(hop.epoch, dict(results), diverged)
     progress.stale = validated is not None and not arrays.same(validated, model.weights())
     history = {f"train_{key}" if key in of_training else key: value for key, value in logs.items()}
-    return _scored(trial, results, history) | {"stop": progress.stop, "diverged": diverged}
+    score = _logged_score(trial, logs, of_training, results, diverged)
+    history.setdefault(f"val_{trial.settings.metric.removeprefix('val_')}", score)
+    return _scored(trial, score, history) | {"stop": progress.stop, "diverged": diverged}
 
 
 def finish(trial: BuiltTrial, hop: Hop) -> Findings:
     model, before = trial.model, trial.model.weights()
-    model.end_training(trained=bool(hop.epoch))
+    if not _has_diverged(model.progress.logs):  # if so, its hooks have seen the end already
+        model.end_training(trained=bool(hop.epoch))
     return {"rescore": model.progress.stale or not arrays.same(before, model.weights())}
 
 
@@ -91,7 +99,11 @@ def rescore(trial: BuiltTrial, hop: Hop) -> Findings:
     if results is None:
         return {}
     history = {f"val_{key}": value for key, value in results.items()}
-    return _scored(trial, results, history) | {"diverged": _diverged(results)}
+    if trial.model.progress.hook_scores:
+        score = _score_of_same_weights(trial, results)
+    else:
+        score = results[reported_name(trial.settings.metric, list(results))]
+    return _scored(trial, score, history) | {"diverged": _diverged(results)}
 
 
 BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
@@ -112,13 +124,50 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
         return None
     if not trial.model.rows:
         raise _no_rows(trial.model, "validation")
-    return trial.model.results(training=False)
+    results, progress = trial.model.results(training=False), trial.model.progress
+    if trial.scorer:
+        parts, progress.predicted = progress.predicted, {}
+        rows = concatenated([parts[partition] for partition in sorted(parts)])
+        results[trial.settings.metric] = math.nan if _diverged(results) else trial.scorer(*rows)
+    return results
 
 
-def _scored(trial: BuiltTrial, results: Logs, history: dict[str, Any]) -> Findings:
+def _logged_score(
+    trial: BuiltTrial, logs: Logs, of_training: set[str], results: Logs, diverged: bool
+) -> float:
+    """The search's metric as the epoch's hooks have left it: they may add it, or replace it."""
+    metric, progress = trial.settings.metric, trial.model.progress
+    keys = sorted(logs.keys() - of_training, key=lambda key: (key.startswith("val_"), key))
+    values = {key.removeprefix("val_"): logs[key] for key in keys}
+    if diverged and not values.keys() & {metric, metric.removeprefix("val_")}:
+        return math.nan
+    name = reported_name(metric, list(values))
+    if not isinstance(score := _storable(values[name]), int | float):
+        raise ConfigError(f'A callback logged "{name}" as {score!r:.60}, which is not one number.')
+    own = results.get(name)
+    if progress.hook_scores or not (values[name] is own or score == own):
+        progress.hook_scores.append((results.get("loss", math.nan), score))
+    return float(score)
+
+
+def _score_of_same_weights(trial: BuiltTrial, results: Logs) -> float:
+    """For a score that hooks log: that of the epoch whose weights a callback has restored."""
+    epochs, loss = trial.model.progress.hook_scores, results.get("loss", math.nan)
+    # Met in another order, the same partitions give a sum that is rounded otherwise.
+    if alike := [each for each in epochs if math.isclose(each[0], loss, rel_tol=1e-4)]:
+        return min(reversed(alike), key=lambda each: abs(each[0] - loss))[1]
+    warnings.warn(
+        "A model's final weights are those of none of its epochs, so its score, which a callback "
+        "logs, is only that of its last epoch. A Scorer would be run on the final weights.",
+        stacklevel=1,
+    )
+    return epochs[-1][1]
+
+
+def _scored(trial: BuiltTrial, score: float, history: dict[str, Any]) -> Findings:
     model = trial.model
     return {
-        "score": float(results[reported_name(trial.settings.metric, list(results))]),
+        "score": float(score),
         "logs": {str(name): _storable(value) for name, value in history.items()},
         "val_rows": model.rows,
         "row_set": f"{derive_seed(model.progress.checksum, model.rows):08x}",
@@ -132,14 +181,22 @@ def reported_name(metric: str, names: list[str]) -> str:
             return name
     raise ConfigError(
         f'evaluation_metric is "{metric}", but the model reports {listed(names)}.'
-        f"{suggestion(metric, names)} Use one of those, or add it to the Estimator's metrics."
+        f"{suggestion(metric, names)} Use one of those, or add it to the Estimator's metrics. For "
+        "a value that a callback logs at each epoch's end, give the search a mode."
     )
 
 
 def _mode(trial: BuiltTrial) -> Mode:
     """Whether less or more of the search's metric is better."""
-    shapes = trial.model.metric_shapes()
-    name = reported_name(trial.settings.metric, list(shapes))
+    shapes, metric, mode = trial.model.metric_shapes(), trial.settings.metric, trial.settings.mode
+    if trial.scorer and metric in shapes:
+        raise ConfigError(
+            f'The model reports a metric named "{metric}" too. Give the Scorer another name.'
+        )
+    is_reported = shapes.keys() & {metric, metric.removeprefix("val_")}
+    if mode and not is_reported and (trial.scorer or trial.model.has_callbacks):
+        return mode
+    name = reported_name(metric, list(shapes))
     if shapes[name]:
         raise ConfigError(
             f'evaluation_metric "{name}" has shape {shapes[name]}, and trials are ranked by one '
@@ -163,6 +220,10 @@ def _no_rows(model: TrialModel, split: str) -> DataError:
     return DataError(
         f"{' or '.join(c for c, used in causes.items() if used)} left no {split} rows."
     )
+
+
+def _has_diverged(logs: Logs) -> bool:
+    return _diverged(logs) or _diverged({"loss": logs.get("val_loss")})
 
 
 def _diverged(logs: Logs) -> bool:

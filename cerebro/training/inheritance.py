@@ -50,6 +50,7 @@ def require_same_shapes(spec: SearchSpec, hop: Hop, parent_point: Point) -> bool
 
 
 def _start(spec: SearchSpec, hop: Hop, point: Point) -> _Start:
+    spec = spec.of_fold(hop.fold)
     estimator = spec.build(spec.code(), point, hop.trial)
     weights = frameworks.named(estimator.framework).initial_weights(estimator, spec.layout)
     return _Start(

@@ -16,25 +16,37 @@ from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
 
 
-def replay(spec: SearchSpec, store: OpenStore, itinerary: Sequence[Hop]) -> Any:
-    """The model after these hops. A later "begin" starts a child of the trial before it."""
-    loader, trial = DataLoader(store, spec.layout, ReadOptions()), None
+def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Hop]]) -> Any:
+    """The model after a trial's hops. With an itinerary for each fold, it is their average."""
+    loader = DataLoader(store, spec.layout, ReadOptions())
     sharing = Sharing(loader, spec.settings.keeps_outputs)
     with frameworks.loaded(spec.frameworks):
-        for hop in itinerary:
-            if hop.kind == "begin":
-                parent, trial = trial, BuiltTrial(spec, loader, hop, sharing)
-                if parent:
-                    trial.model.inherit(Sidecar.loads(parent.sidecar()).extras, parent.values())
-            assert trial is not None
-            hops.BY_KIND[hop.kind](trial, hop)
+        trials = [_after(itinerary, spec, loader, sharing) for itinerary in itineraries]
+        models = [trial.model.native for trial in trials]
+        framework = frameworks.named(trials[0].estimator.framework)
+        return framework.averaging(models) if len(models) > 1 else models[0]
+
+
+def _after(
+    itinerary: Sequence[Hop], spec: SearchSpec, loader: DataLoader, sharing: Sharing
+) -> BuiltTrial:
+    """A later "begin" starts a child of the trial before it."""
+    trial = None
+    for hop in itinerary:
+        if hop.kind == "begin":
+            parent, trial = trial, BuiltTrial(spec, loader, hop, sharing)
+            if parent:
+                trial.model.inherit(Sidecar.loads(parent.sidecar()).extras, parent.values())
+        assert trial is not None
+        hops.BY_KIND[hop.kind](trial, hop)
     assert trial is not None
-    return trial.model.native
+    return trial
 
 
 def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> None:
     """For a dry run: builds the trial, and makes every check that comes before its first hook."""
-    hop, loader = Hop("", 0, "begin", 0, 0, point), DataLoader(store, spec.layout, ReadOptions())
+    hop = Hop("", 0, "begin", 0, 0, point, fold=0 if spec.layout.folds else None)
+    loader = DataLoader(store, spec.layout, ReadOptions())
     try:
         with frameworks.loaded(spec.frameworks):
             hops.check(BuiltTrial(spec, loader, hop), hop)

@@ -22,6 +22,8 @@ class Progress:
     logs: dict[str, Any] = field(default_factory=dict)  # the latest epoch's, as hooks see them
     stop: bool = False
     stale: bool = True  # the weights are not those that were last validated
+    predicted: dict[int, Any] = field(default_factory=dict)  # for a Scorer, by partition
+    hook_scores: list[tuple[float, float]] = field(default_factory=list)  # each with its val_loss
 
 
 @dataclass

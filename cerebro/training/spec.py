@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cerebro.checks import listed
@@ -26,6 +26,9 @@ class SearchSpec:
     layout: Layout
     num_epochs: int
     frameworks: tuple[str, ...] = frameworks.DEFAULT
+
+    def of_fold(self, number: int | None) -> "SearchSpec":
+        return replace(self, layout=self.layout.of_fold(number))
 
     def build(self, code: UserCode, point: Point, trial: int) -> BaseEstimator:
         summary = Summary(self.layout)

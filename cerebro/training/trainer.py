@@ -10,7 +10,7 @@ from typing import Protocol
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, StoreError
-from cerebro.events import Checkpoint, Hop, Outcome
+from cerebro.events import Checkpoint, Hop, ModelKey, Outcome
 from cerebro.models import arrays
 from cerebro.models.spent_states import SpentStates
 from cerebro.parallel.protocol import ParameterClient
@@ -25,6 +25,7 @@ from cerebro.storage.search_folder import (
 from cerebro.storage.volumes.pieces import Pieces
 from cerebro.training import data_parallel, hops, inheritance
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.evaluation.baseline import constant_score
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
@@ -50,18 +51,22 @@ class Trainer:
         self._store = folder.store
         self._sharing = Sharing(loader, spec.settings.keeps_outputs, folder)
         self._loader = loader
-        self._built: OrderedDict[int, BuiltTrial] = OrderedDict()
-        self._writers: dict[str, int] = {}
+        self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
+        self._writers: dict[str, ModelKey] = {}
 
-    def forget(self, trial: int) -> None:
-        if self._built.pop(trial, None):
+    def forget(self, trial: ModelKey) -> None:
+        """Frees a whole trial, or one of its folds."""
+        keys = [k for k in self._built if k == trial or (isinstance(k, tuple) and k[0] == trial)]
+        for key in keys:
+            del self._built[key]
+        if keys:
             gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
 
     def forget_all(self) -> None:
         self._built.clear()
         gc.collect()
 
-    def lacks(self, trial: int, checkpoint: Checkpoint) -> list[str]:
+    def lacks(self, trial: ModelKey, checkpoint: Checkpoint) -> list[str]:
         """The files that a hop from this checkpoint would read. Any thread may call it."""
         built = self._built.get(trial)
         loaded = built.checkpoint if built else None
@@ -89,19 +94,23 @@ class Trainer:
         try:
             return self._run(hop, files, client)
         except BaseException:
-            self.forget(hop.trial)  # its state is that of no checkpoint
+            self.forget(hop.key)  # its state is that of no checkpoint
             raise
 
     def _run(self, hop: Hop, files: Files, client: ParameterClient | None) -> tuple[Outcome, float]:
         trial = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
-        started, self._loader.waited = time.perf_counter(), 0.0
+        started, trial.loader.waited = time.perf_counter(), 0.0
         work = partial(data_parallel.train, client) if client else hops.BY_KIND[hop.kind]
         findings = work(trial, hop)
+        if hop.best:  # its hooks have seen the end of training, but the model is its best epoch's
+            trial.checkpoint, hop = None, replace(hop, checkpoint=hop.best)
+            trial = self._resume(hop, files)
+            findings = {"rescore": trial.model.progress.stale}
         seconds = time.perf_counter() - started
         if hop.share and hop.share.rank:  # the leader writes the checkpoint
             trial.checkpoint = None
             return Outcome(checkpoint_of(hop)), seconds
-        findings["waited"] = round(self._loader.waited, 4) or None
+        findings["waited"] = round(trial.loader.waited, 4) or None
 
         checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
         if hop.parent_point is not None:
@@ -133,7 +142,12 @@ class Trainer:
             saved = trial.model_files(hop.partition, scratch)
         for name, content in saved.items():
             files.write(f"{folder}/{name}", content)
-        return {"model": folder, "model_checksums": checksums(saved)}
+        baseline = constant_score(trial.model, trial.loader, trial.settings, trial.scorer)
+        scored = {
+            "baseline": baseline,
+            "logged_score": bool(trial.model.progress.hook_scores) or None,
+        }
+        return {"model": folder, "model_checksums": checksums(saved), **scored}
 
     def _begin(self, hop: Hop, files: Files) -> BuiltTrial:
         """Builds a trial. A child also takes its parent's state."""
@@ -151,12 +165,9 @@ class Trainer:
         return child
 
     def _resume(self, hop: Hop, files: Files) -> BuiltTrial:
-        """The trial, in the state of the hop's checkpoint.
-
-        A trial that trained in an earlier run does not fail for what has changed since.
-        """
+        """As `restored`, but a trial from an earlier run does not fail for what has changed."""
         try:
-            return self._restored(hop, files)
+            return self.restored(hop, files)
         except Exception as error:
             if isinstance(error, StoreError) or not follows_earlier_run(hop):
                 raise
@@ -168,8 +179,9 @@ class Trainer:
                 f"afresh. The cause:\n{cause}"
             ) from error
 
-    def _restored(self, hop: Hop, files: Files) -> BuiltTrial:
-        checkpoint, trial = hop.checkpoint, self._built.get(hop.trial)
+    def restored(self, hop: Hop, files: Files) -> BuiltTrial:
+        """The trial, in the state of the hop's checkpoint. It is built if it is not cached."""
+        checkpoint, trial = hop.checkpoint, self._built.get(hop.key)
         assert checkpoint is not None
         if trial is None or trial.checkpoint != checkpoint:
             sidecar = _sidecar(checkpoint, files)
@@ -179,26 +191,30 @@ class Trainer:
             trial.restore(sidecar, None if has_them else _values(checkpoint, files))
             # A view would keep the whole file in memory, for as long as the trial is cached.
             trial.server_memory = [array.copy() for array in trial.server_memory]
-        self._built.move_to_end(hop.trial)
+        self._built.move_to_end(hop.key)
         return trial
 
     def _build(self, hop: Hop) -> BuiltTrial:
         cache = self._built
-        self.forget(hop.trial)
+        self.forget(hop.key)
         while cache and (
             len(cache) >= MAX_CACHED_MODELS
             or sum(trial.model.nbytes for trial in cache.values()) > MAX_CACHED_BYTES
         ):
             self.forget(next(iter(cache)))
-        cache[hop.trial] = BuiltTrial(self._spec, self._loader, hop, self._sharing)
-        for file in cache[hop.trial].model.written_files:
-            if self._writers.setdefault(file, hop.trial) != hop.trial:
+        trial = cache[hop.key] = BuiltTrial(self._spec, self._loader, hop, self._sharing)
+        for file in trial.model.written_files:
+            if self._writers.setdefault(file, hop.key) != hop.key:
+                whose = "trials"
+                remedy = "Give the builder a parameter named trial_id, and put that in the name."
+                if hop.fold is not None:
+                    whose, remedy = "folds", "Leave them out of a cross-validation."
                 warnings.warn(
-                    f"The callbacks of several trials write to {file}, and will spoil each other's "
-                    "work. Give the builder a parameter named trial_id, and put that in the name.",
+                    f"The callbacks of several {whose} write to {file}, and will spoil each "
+                    f"other's work. {remedy}",
                     stacklevel=1,
                 )
-        return cache[hop.trial]
+        return trial
 
 
 def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:

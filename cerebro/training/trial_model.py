@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from cerebro.models.card import ModelCard
 from cerebro.models.frozen import GROUP as FROZEN
 from cerebro.models.signature import Signature
 from cerebro.training.estimator import BaseEstimator
+from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.sidecar import Extras, Progress
 from cerebro.training.visit import Visit
@@ -124,6 +127,16 @@ class TrialModel(ABC):
     @abstractmethod
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
         """Trains or validates on one partition's batches, and adds them to the metrics."""
+
+    def run_and_predict(self, visit: Visit) -> list[Predicted]:
+        """Validates, and gives the predictions too. A framework may have a quicker way."""
+        self.run(visit)
+        with closing(visit.windows()) as windows:
+            return [self.evaluator().predict(window.arrays) for window in windows]
+
+    @abstractmethod
+    def evaluator(self) -> Evaluator:
+        """It may reset the model's metrics, and leaves the rest of its state as it is."""
 
     @property
     @abstractmethod

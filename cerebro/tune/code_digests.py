@@ -51,4 +51,5 @@ def _parts(code: UserCode, names: Iterable[str], text: Callable[[Any], str]) -> 
     values: dict[str, Any] = {f"space:{path}": d for path, d in code.space.dimensions.items()}
     values |= {f"builder:{name}": value for name, value in named_values(code.builder).items()}
     values |= {"space": code.space.root, "builder": (code.builder, *frameworks.settings_of(names))}
+    values |= {"scorer": code.scorer.fn} if code.scorer else {}
     return {key: text(value) for key, value in values.items()}

@@ -8,12 +8,14 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from cerebro.backend.base import Backend, engine_of
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
 from cerebro.data.profiling.missing import Missing
-from cerebro.data.sources.source import PrepareOptions, check_validation
+from cerebro.data.splitting.sources import open_tables
+from cerebro.data.splitting.splitters import Splitter, Validation, check_validation
 from cerebro.data.tensors.wiring import as_selection
 from cerebro.driver.fingerprints import PYTHON, VERSION, Fingerprint, python_version
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.driver.requirements import DataRequirements
 from cerebro.driver.run import Request
+from cerebro.driver.warm_start import WarmStart
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.scheduling.policies.base import Policy
@@ -28,6 +30,9 @@ from cerebro.training.frameworks import Setup
 from cerebro.tune.code_digests import code_parts, code_parts_in_format_1
 from cerebro.tune.launch import Launch, OpenProvider, ResultOf
 from cerebro.usercode.code import Builder, UserCode, extras_of
+from cerebro.usercode.scorer import Scorer
+
+DEFAULT_VALIDATION = 0.25
 
 Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
 
@@ -47,6 +52,8 @@ class Options(TypedDict, total=False):
     visit_order: Literal["dynamic", "fixed"]
     checkpoint_every: Literal["hop", "epoch"]
     hop_timeout_s: float | None
+    keep: Literal["last", "best"]
+    warm_start: Any
 
 
 class Searcher(NamedTuple):
@@ -75,8 +82,8 @@ class SearchDefinition:
         search_space: Any,
         num_models: int,
         num_epochs: int,
-        evaluation_metric: str,
-        validation: float | str,
+        evaluation_metric: str | Scorer,
+        validation: Validation,
         label_columns: Columns,
         feature_columns: Columns,
         verbose: int,
@@ -86,12 +93,9 @@ class SearchDefinition:
         _refuse_unknown(options, searcher.kind)
         engine = engine_of(backend)
         self._searcher, self._backend, self._from_table = searcher, backend, from_table
-        if not isinstance(evaluation_metric, str):
-            raise ConfigError(
-                f'evaluation_metric must be a name, such as "accuracy"; got {evaluation_metric!r}.'
-            )
+        metric, mode, scorer = _checked_metric(evaluation_metric, options.get("mode"))
         self.store = opened(store)
-        self.code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space))
+        self.code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space), scorer)
         self.validation = check_validation(validation)
         self.verbose = int(one_of("verbose", verbose, (0, 1, 2)))
         self.name = options.get("name")
@@ -100,13 +104,19 @@ class SearchDefinition:
         self._loggers = _checked_loggers(options.get("loggers", ()))
         self._tensorboard = one_of("tensorboard", options.get("tensorboard", True), (True, False))
         settings = Settings(
-            evaluation_metric,
-            one_of("mode", options.get("mode"), ("min", "max", None)),
+            metric,
+            mode,
             whole_number("seed", options.get("seed", 0), 0),
             one_of("shuffle", options.get("shuffle", True), (True, False)),
             one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
             from_table.holds_out,
             FORMAT,
+            one_of("keep", options.get("keep", "last"), ("last", "best")),
+            scorer is not None,
+        )
+        earlier = getattr(options.get("warm_start"), "_state", options.get("warm_start"))
+        self._warm_start = warm = (
+            None if earlier is None else WarmStart(earlier, self.store, self.name)
         )
         budget, timeout = options.get("time_budget_s"), options.get("hop_timeout_s")
         num_epochs = whole_number("num_epochs", num_epochs)
@@ -130,23 +140,34 @@ class SearchDefinition:
             whole_number("max_retries", options.get("max_retries", 3), 0),
             one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
             None if timeout is None else positive_number("hop_timeout_s", timeout),
+            lambda: warm.trials(self.code.space, settings) if warm else None,
         )
 
-    def provider_of(self, data: Any) -> OpenProvider:
+    def provider_of(self, data: Any, validation_data: Any = None) -> OpenProvider:
         """What opens the provider that prepares this table in the store."""
+        if validation_data is not None and self.validation != DEFAULT_VALIDATION:
+            raise ConfigError(
+                f"The search has validation={self.validation!r}, and validation_data too. Leave "
+                "out one of them."
+            )
+        validation = self.validation if validation_data is None else None
 
         def provider(request: Request) -> DataProvider:
-            engine = request.engine
-            options = PrepareOptions(self.validation, request.settings.seed, 1)
-            open_source = partial(engine.source, self.store, data)
+            engine, seed = request.engine, request.settings.seed
+            opener = partial(open_tables, partial(engine.source, self.store), data, validation_data)
             return self._from_table(
-                self.store, request.requirements, engine.map, open_source, options
+                self.store, request.requirements, engine.map, opener, validation, seed
             )
 
         return provider
 
     def prepared(self, request: Request) -> DataProvider:
         """The provider of the data that is already in the store."""
+        if isinstance(self.validation, Splitter):
+            raise ConfigError(
+                f"Prepared data is split already, so {self.validation!r} would have no effect. "
+                "Call fit(data), or give a Holdout to prepare_data."
+            )
         return FromPrepared(self.store, request.requirements, request.engine.map)
 
     def launch(self, result_of: ResultOf) -> Launch:
@@ -184,6 +205,8 @@ class SearchDefinition:
             "label_columns": str(request.requirements.labels),
             "missing": str(request.requirements.missing),
         }
+        parts |= {"keep": settings.keep} if settings.keep != "last" else {}
+        parts |= {"warm_start": repr(self._warm_start.name)} if self._warm_start else {}
         return Fingerprint(parts, cache(partial(code_parts_in_format_1, self.code, setup)))
 
 
@@ -194,6 +217,23 @@ def _refuse_unknown(options: Mapping[str, Any], kind: type) -> None:
         if any(name in inspect.signature(estimator).parameters for estimator in estimators):
             hint = " Give it to the Estimator that the builder returns."
         raise TypeError(f'{kind.__name__} has no argument "{name}".{hint}')
+
+
+def _checked_metric(metric: Any, mode: Any) -> tuple[str, Mode | None, Scorer | None]:
+    """The metric's name, which way is better if that is known, and the Scorer if it is one."""
+    mode = one_of("mode", mode, ("min", "max", None))
+    if isinstance(metric, Scorer):
+        if mode not in (None, metric.mode):
+            raise ConfigError(
+                f'mode is "{mode}", but the Scorer\'s is "{metric.mode}". Leave it out.'
+            )
+        return str(metric.name), metric.mode, metric
+    if not isinstance(metric, str):
+        raise ConfigError(
+            'evaluation_metric must be a name, such as "accuracy", or a Scorer, such as '
+            f'Scorer(roc_auc_score, "max"); got {metric!r}.'
+        )
+    return metric, mode, None
 
 
 def _checked_builder(builder: Any) -> Builder:

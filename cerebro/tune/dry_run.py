@@ -2,15 +2,15 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cerebro import events
 from cerebro.data.prepare.partitions import in_threads
-from cerebro.data.prepare.prepared import PreparedData
 from cerebro.data.sources.arrow import ArrowSource
-from cerebro.data.sources.source import PrepareOptions
+from cerebro.data.splitting.sources import open_tables
 from cerebro.driver.locking import check_resumable, is_finished, starts_afresh
-from cerebro.driver.providers import FromPrepared
+from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.scheduling.policies.base import Create
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
@@ -28,6 +28,7 @@ class DryRun:
     """What a search would do.
 
     `params` are those of the first trials. `epochs` is about what all trials will train for.
+    With folds, the rows are those of the last.
     """
 
     train_rows: int
@@ -39,7 +40,7 @@ class DryRun:
     stored: str | None  # "finished" or "unfinished", if the store has a search of this name
 
 
-def dry_run(search: SearchDefinition, data: Any) -> DryRun:
+def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) -> DryRun:
     """Check a search, and return what it would do.
 
     It reads the whole table on this machine, and builds the first trial's model here.
@@ -53,14 +54,17 @@ def dry_run(search: SearchDefinition, data: Any) -> DryRun:
         check_resumable(stored, search.fingerprint(setup), request.limits)
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
+        provider: DataProvider = FromPrepared(store, request.requirements, in_threads)
         if data is not None:
             store = OpenStore(folder)
-            columns = request.requirements.column_request(search.validation)
-            with closing(ArrowSource(store, data, columns, search.store)) as source:
-                preparation = PrepareOptions(search.validation, request.settings.seed, 1)
-                PreparedData(store, store.train_path, store.val_path).write(source, preparation)
-        layout = FromPrepared(store, request.requirements, in_threads).lay_out(1)
-        state = SearchState(events.SearchCreated("", {}, request.settings, layout))
+            open_one = partial(ArrowSource, store, through=search.store)
+            opener = partial(open_tables, open_one, data, validation_data)
+            split = search.validation if validation_data is None else None, request.settings.seed
+            provider = FromTable(store, request.requirements, in_threads, opener, *split)
+        with closing(provider):
+            layout = provider.lay_out(1)
+        earlier = request.warm_start()
+        state = SearchState(events.SearchCreated("", {}, request.settings, layout, earlier))
         state.apply(events.RunStarted(request.limits))
         while len(state.trials) < SHOWN and isinstance(
             new := request.policy.propose(state), Create
@@ -72,5 +76,5 @@ def dry_run(search: SearchDefinition, data: Any) -> DryRun:
         check_first_trial(spec, store, state.trials[0].point)
     epochs, schedule = request.policy.outline(request.limits)
     params_shown = [trial.params for trial in state.trials]
-    rows = layout.train.rows, layout.val.rows
+    rows = layout.of_fold(-1).train.rows, layout.of_fold(-1).val.rows
     return DryRun(*rows, request.limits.num_models, epochs, schedule, params_shown, standing)

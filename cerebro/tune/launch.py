@@ -12,6 +12,7 @@ from cerebro.driver.interrupts import interruptible
 from cerebro.driver.locking import lock_search
 from cerebro.driver.providers import DataProvider, FromStored
 from cerebro.driver.run import Request, run
+from cerebro.driver.worker_group import WorkerGroup
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
@@ -21,6 +22,7 @@ from cerebro.tracking.listener import Listener
 from cerebro.tracking.logger import Logger, Loggers
 from cerebro.training.frameworks import Setup
 from cerebro.tune.exporters import export_threads
+from cerebro.tune.judging.verdict import on_runner_up, warn_if_meaningless
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trial import trial_of
 from cerebro.usercode.code import PackedCode, UserCode
@@ -78,12 +80,22 @@ class Launch:
             )
             listeners: list[Listener] = [self, progress, loggers, *threads]
             search = request, self.packed, self.setup, provider, locked, parts
-            state = run(*search, listeners, action_queue, progress.say)
+            earlier_runs = locked.stored.runs if locked.stored else 0
+            notes: list[str | None] = []
+
+            def judge(state: SearchState, workers: WorkerGroup) -> None:
+                notes.append(on_runner_up(state, workers))
+
+            state = run(*search, listeners, action_queue, progress.say, judge if verbose else None)
             for thread in threads:
                 thread.catch_up(state)
         result = self.result_of(stored_search, state)
         if state.ended:
             progress.conclude(state)
+            for note in filter(None, notes):
+                progress.say(note)
+            if state.runs > earlier_runs:
+                warn_if_meaningless(state)
             loggers.call("on_search_end", result)
         return result
 
@@ -105,4 +117,6 @@ class Launch:
 
     def _stored_search(self, name: str) -> StoredSearch:
         folder = SearchFolder(self.store, name)
-        return StoredSearch(folder, self.code.builder, self.code.space, self.backend)
+        return StoredSearch(
+            folder, self.code.builder, self.code.space, self.backend, self.code.scorer
+        )

@@ -1,8 +1,9 @@
 """Training a search's winner again, on all rows."""
 
-import ast
 import functools
 import math
+from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 from cerebro.backend.base import Backend
@@ -16,7 +17,7 @@ from cerebro.scheduling.policies.retracing import Retracing
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.dimensions import hp_choice
-from cerebro.tune.definition import SearchDefinition, Searcher
+from cerebro.tune.definition import DEFAULT_VALIDATION, SearchDefinition, Searcher
 from cerebro.tune.launch import ResultOf
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
@@ -49,8 +50,13 @@ def refit(
     except ConfigError as lack:
         raise ConfigError(f"refit needs the builder. {lack}") from None
     ends = [*(trial.inherited for trial in ancestry[1:]), _epochs_of_weights(best)]
-    validation = ast.literal_eval(state.fingerprint.get("validation", "None"))
-    rules = {name: "drop" if c.drop else c.fill for name, c in layout.columns.items()}
+    scorer = stored_search.require_scorer("refit") if settings.has_scorer else None
+    validation = DEFAULT_VALIDATION
+    with suppress(ValueError):  # a fraction gives the same files, which need not be written again
+        validation = float(state.fingerprint.get("validation", ""))
+    rules = {name: "drop" if c.drop else c.strategy or c.fill for name, c in layout.columns.items()}
+    if options.get("keep") == "best" or options.get("warm_start") is not None:
+        raise ConfigError("A refit has no score and one point, so it takes no keep or warm_start.")
     searchs_own = {
         "mode": state.mode,
         "seed": settings.seed,
@@ -68,8 +74,8 @@ def refit(
         hp_choice([code.params(trial.point) for trial in ancestry]),
         len(ancestry),
         state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
-        settings.metric,
-        validation if isinstance(validation, float) else 0.25,
+        scorer or settings.metric,
+        validation,
         layout.labels,
         layout.features,
         verbose,
@@ -86,8 +92,13 @@ def refit(
 def _epochs_of_weights(trial: TrialRecord) -> int:
     """How many epochs of training the trial's final weights have had.
 
-    Fewer than it trained for, if a callback restored the weights of an earlier epoch.
+    Fewer than it trained for, if its best epoch was kept, or a callback restored an earlier one.
+    For folds it is their mean.
     """
+    if trial.best:
+        return trial.best.epochs
+    if trial.folds:
+        return max(round(fmean(map(_epochs_of_weights, trial.folds))), trial.inherited + 1)
     own = (trial.rescored or {}).get("val_loss", math.nan)
     losses = {n: epoch.logs.get("val_loss", math.nan) for n, epoch in enumerate(trial.epochs, 1)}
     # Met in another order, the same partitions give a sum that is rounded otherwise.

@@ -1,27 +1,32 @@
 """What a search returns."""
 
+import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from cerebro.backend.base import Backend
-from cerebro.checks import counted, listed, suggestion
+from cerebro.checks import counted, listed, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
+from cerebro.scheduling.importances import importances
 from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.status import search_status
+from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.journal import Bookmark
 from cerebro.storage.open_store import PathLike
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
-from cerebro.tracking.display.standings import Standings, headline
+from cerebro.tracking.display.standings import Standings, headline, varying
 from cerebro.training import frameworks
 from cerebro.training.replay import replay
 from cerebro.training.spec import SearchSpec
 from cerebro.tune.code_digests import is_same_builder
+from cerebro.tune.judging.evaluation import Comparison, compare, evaluate
 from cerebro.tune.refit import refit
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
@@ -79,6 +84,58 @@ class ModelSelectionResult:
     def best_params(self) -> dict[str, Any]:
         """What the builder got for the best trial."""
         return self.best_trial.params
+
+    @property
+    def best_score(self) -> float | None:
+        """The best trial's score. It was chosen for being high, so `evaluate` on new rows too."""
+        return self.best_trial.score
+
+    @property
+    def classes(self) -> list[Any] | dict[str, list[Any]]:
+        """The labels that the best model's output units stand for, in their order."""
+        return self.get_best_model().classes
+
+    def evaluate(self, data: Any, top: int = 1) -> Any:
+        """A DataFrame of the best trials' metrics on `data`, each with a 95% bootstrap interval.
+
+        It has a row for each trial and metric, and the columns trial, metric, value, low and high.
+
+        Args:
+            data: A table with labels, as for `fit`, that the search has not seen.
+            top: How many of the best trials to evaluate.
+
+        >>> result.evaluate(test_df, top=3)
+        """
+        import pandas as pd
+
+        _ = self.best_trial
+        trials = self._state.ranking()[: whole_number("top", top)]
+        if self._state.settings.has_scorer and self._stored_search.scorer is None:
+            warnings.warn("A loaded result has no Scorer, so its metric is left out.", stacklevel=2)
+        return pd.DataFrame(evaluate(self._stored_search, self._state, trials, data))
+
+    def compare(self, a: int, b: int, data: Any = None) -> Comparison:
+        """Trial `a`'s score less trial `b`'s, with a 95% interval that is paired by row.
+
+        Args:
+            a: A trial's id.
+            b: Another's.
+            data: A table with labels; by default, the validation rows.
+
+        >>> gap = result.compare(3, 7, test_df)
+        >>> gap.low <= 0 <= gap.high  # then these rows cannot tell them apart
+        """
+        trials = self._record(a, "a"), self._record(b, "b")
+        return compare(self._stored_search, self._state, trials, data)
+
+    def importances(self) -> Any:
+        """A Series of each varying parameter's share in what made trials good, largest first."""
+        import pandas as pd
+
+        state = self._state
+        trials = [trial for trial in state.trials if state.cost(trial.score) < math.inf]
+        shares = importances(varying(trials), [state.cost(trial.score) for trial in trials])
+        return pd.Series(shares, name="importance", dtype="float64")
 
     def get_best_model(self) -> TrainedModel:
         """The best trial's `TrainedModel`."""
@@ -139,6 +196,12 @@ class ModelSelectionResult:
         for trial in sorted(self.trials, key=lambda trial: self._state.cost(trial.score)):
             row: dict[str, Any] = {"id": trial.id, "status": trial.status, "score": trial.score}
             row |= {"epochs": len(trial.visits), "parent": trial.parent, "error": trial.error}
+            if self._state.num_folds:
+                scores = trial.fold_scores or [math.nan] * self._state.num_folds
+                row |= {f"fold_{number}": score for number, score in enumerate(scores)}
+            if self._state.settings.keep == "best":
+                best = self._state.trials[trial.id].best
+                row["best_epoch"] = best.epochs if best else None
             if not self.comparable:
                 row |= {"val_rows": trial.val_rows, "row_set": trial.row_set}
             rows.append(
@@ -153,6 +216,10 @@ class ModelSelectionResult:
     def plot_params(self) -> Any:
         """A matplotlib figure of the scores against each parameter that varies."""
         return _plots().params(self._state)
+
+    def plot_importances(self) -> Any:
+        """A matplotlib figure of `importances`."""
+        return _plots().importances(self._state, self.importances().to_dict())
 
     def plot_timeline(self) -> Any:
         """A matplotlib figure of the hops on each worker."""
@@ -201,11 +268,7 @@ class ModelSelectionResult:
         >>> model = result.replay(result.best_trial.id)
         """
         state, stored_search = self._state, self._stored_search
-        if trial_id not in range(len(self.trials)):
-            raise ConfigError(
-                f"trial_id must be from 0 to {len(self.trials) - 1}; got {trial_id!r}."
-            )
-        trial = state.trials[trial_id]
+        trial = self._record(trial_id, "trial_id")
         if len(trial.epochs) == trial.inherited:
             raise ConfigError(f"Trial {trial_id} finished no epoch, so there is nothing to replay.")
         if other := next((t for t in lineage(state, trial) if t.parallel), None):
@@ -226,9 +289,19 @@ class ModelSelectionResult:
                 "replay may differ from the trial.",
                 stacklevel=2,
             )
+        if state.settings.has_scorer:  # callbacks and schedulers may go by it
+            code = replace(code, scorer=stored_search.require_scorer("replay"))
         layout = require_unchanged(stored_search.folder.store, state.layout, in_threads)
         spec = SearchSpec(code.copy, state.settings, layout, state.limits.num_epochs, names)
-        return replay(spec, stored_search.folder.store, itinerary(state, trial))
+        itineraries = [itinerary(state, each) for each in trial.hoppers]
+        return replay(spec, stored_search.folder.store, itineraries)
+
+    def _record(self, trial_id: Any, argument: str) -> TrialRecord:
+        if trial_id not in range(len(self.trials)):
+            raise ConfigError(
+                f"{argument} must be from 0 to {len(self.trials) - 1}; got {trial_id!r}."
+            )
+        return self._state.trials[int(trial_id)]
 
 
 def load_result(

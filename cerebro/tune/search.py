@@ -6,6 +6,8 @@ from typing import Any, Unpack
 from cerebro.backend.base import Backend
 from cerebro.backend.frames import library_of, spark_ml
 from cerebro.data.sources.tables import kind_of
+from cerebro.data.splitting.splitters import Validation
+from cerebro.errors import ConfigError
 from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
 from cerebro.storage.store import Store
@@ -14,6 +16,7 @@ from cerebro.tune.launch import OpenProvider
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.result import ModelSelectionResult
 from cerebro.usercode.code import Builder
+from cerebro.usercode.scorer import Scorer
 
 
 class Search(ABC):
@@ -26,8 +29,10 @@ class Search(ABC):
             named `summary` gets a `Summary` of the training data, and one named `trial_id` that.
         search_space: A dict of `hp_*` dimensions and constants.
         num_epochs: The most epochs that a trial trains for.
-        evaluation_metric: Any metric that the model reports. Its validation value ranks trials.
-        validation: For `fit`: a fraction of the rows, or a boolean or 0/1 column that marks them.
+        evaluation_metric: What ranks trials: the validation value of a metric that the model
+            reports, a value that a callback logs at each epoch's end, or a `Scorer`.
+        validation: For `fit`: a fraction of the rows, a boolean or 0/1 column that marks them, a
+            `Holdout` or a `KFold`.
         label_columns: A list of columns, or a dict from the model's outputs to lists.
         feature_columns: A list of columns, or a dict from the model's inputs to lists.
         verbose: 0 is silent, 1 shows progress, 2 prints a line an epoch, in a terminal and
@@ -37,7 +42,8 @@ class Search(ABC):
         name: Running the same name again resumes the search, or returns its result.
         shuffle: Whether each hop takes its partition's rows in a new order.
         missing: For nulls, NaNs and infinities: "error", "drop" the row, a number to fill with,
-            or a dict from columns to any of those, or to text.
+            the training rows' "mean", "median" or "most_frequent", or a dict from columns to any
+            of those, or to text.
         loggers: A list of `Logger`. Each hears of every trial and epoch.
         tensorboard: Whether to write TensorBoard's logs, under `runs/logs/` in the store.
         max_retries: How often a hop that loses its worker is tried again.
@@ -46,6 +52,9 @@ class Search(ABC):
         checkpoint_every: "epoch" spares the store, and a killed driver loses up to an epoch.
         hop_timeout_s: Seconds after which a hop fails its trial, with the stack where it stood,
             and its worker is replaced. Allow for building the model, which a hop may include.
+        keep: "best" gives each trial the model and the score of its best epoch, not of its last.
+        warm_start: An earlier result, or the name of a search in this store. Its best points are
+            tried first, and its scores guide TPE.
     """
 
     def __init__(
@@ -56,8 +65,8 @@ class Search(ABC):
         search_space: Any,
         num_models: int,
         num_epochs: int,
-        evaluation_metric: str,
-        validation: float | str,
+        evaluation_metric: str | Scorer,
+        validation: Validation,
         label_columns: Columns,
         feature_columns: Columns,
         verbose: int,
@@ -77,32 +86,34 @@ class Search(ABC):
         """The searcher's name, with the arguments that a resumed search must not change."""
         return type(self).__name__
 
-    def fit(self, data: Any) -> ModelSelectionResult:
+    def fit(self, data: Any, validation_data: Any = None) -> ModelSelectionResult:
         """Prepare `data` in the store, and search on it.
 
         Args:
             data: A Spark, Dask or pandas DataFrame, an Arrow table, or the path of Parquet or CSV.
+            validation_data: A table to validate on. All of `data` is then trained on.
         """
-        return self._run(self._definition.provider_of(data))
+        return self._run(self._definition.provider_of(data, validation_data))
 
     def fit_on_prepared_data(self) -> ModelSelectionResult:
         """Search on the Parquet files in the store's training and validation folders."""
         return self._run(self._definition.prepared)
 
-    def start(self, data: Any = None) -> LiveSearch:
+    def start(self, data: Any = None, validation_data: Any = None) -> LiveSearch:
         """Search in the background, and return at once a handle that steers the search.
 
         Args:
             data: As for `fit`; by default, the store's prepared data.
+            validation_data: As for `fit`.
 
         >>> live = search.start(df)
         >>> live.add({"lr": 0.003})
         >>> live.result().best_params
         """
-        if data is not None and not library_of(data) and kind_of(data) == "pandas":
-            data = data.copy(deep=False)  # the caller may go on to change its columns
-        definition = self._definition
-        open_provider = definition.prepared if data is None else definition.provider_of(data)
+        if data is None and validation_data is not None:
+            raise ConfigError("validation_data needs data too: prepared data is split already.")
+        definition, tables = self._definition, map(_as_it_is_now, (data, validation_data))
+        open_provider = definition.prepared if data is None else definition.provider_of(*tables)
         # A table that redraws itself would write over whatever the user does meanwhile.
         verbose = 2 if definition.verbose == 2 else 0
         return LiveSearch(definition.launch(ModelSelectionResult), open_provider, verbose)
@@ -119,6 +130,12 @@ class Search(ABC):
         launch = self._definition.launch(ModelSelectionResult)
         result: ModelSelectionResult = launch.run(open_provider, self._definition.verbose)
         return result
+
+
+def _as_it_is_now(data: Any) -> Any:
+    """The caller may go on to change a pandas DataFrame's columns."""
+    is_pandas = data is not None and not library_of(data) and kind_of(data) == "pandas"
+    return data.copy(deep=False) if is_pandas else data
 
 
 def definition_of(search: Search) -> SearchDefinition:

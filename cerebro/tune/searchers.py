@@ -4,10 +4,17 @@ from typing import Any, Literal, Unpack
 
 from cerebro.backend.base import Backend
 from cerebro.checks import finite_number, one_of, whole_number
+from cerebro.data.splitting.splitters import Validation
 from cerebro.errors import ConfigError
 from cerebro.scheduling.policies.asha import ASHA, rung_epochs
 from cerebro.scheduling.policies.base import Policy
-from cerebro.scheduling.policies.full import AdaptiveFullTraining, FullTraining, random_sampler
+from cerebro.scheduling.policies.full import (
+    AdaptiveFullTraining,
+    FullTraining,
+    grid_sampler,
+    random_sampler,
+    warm_first,
+)
 from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.space.tree import Space
@@ -15,6 +22,7 @@ from cerebro.storage.store import Store
 from cerebro.tune.definition import Columns, Options
 from cerebro.tune.search import Search
 from cerebro.usercode.code import Builder
+from cerebro.usercode.scorer import Scorer
 
 
 class GridSearch(Search):
@@ -31,8 +39,8 @@ class GridSearch(Search):
         estimator_gen_fn: Builder,
         search_space: Any,
         num_epochs: int,
-        evaluation_metric: str = "loss",
-        validation: float | str = 0.25,
+        evaluation_metric: str | Scorer = "loss",
+        validation: Validation = 0.25,
         label_columns: Columns = ("label",),
         feature_columns: Columns = ("features",),
         verbose: int = 1,
@@ -45,7 +53,7 @@ class GridSearch(Search):
         )  # fmt: skip
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return FullTraining(lambda state: self._grid[len(state.searched)])
+        return FullTraining(grid_sampler(self._grid))
 
 
 class RandomSearch(Search):
@@ -63,8 +71,8 @@ class RandomSearch(Search):
         search_space: Any,
         num_models: int,
         num_epochs: int,
-        evaluation_metric: str = "loss",
-        validation: float | str = 0.25,
+        evaluation_metric: str | Scorer = "loss",
+        validation: Validation = 0.25,
         label_columns: Columns = ("label",),
         feature_columns: Columns = ("features",),
         verbose: int = 1,
@@ -76,7 +84,7 @@ class RandomSearch(Search):
         )  # fmt: skip
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return FullTraining(random_sampler(space))
+        return FullTraining(warm_first(space, random_sampler(space)))
 
 
 class TPESearch(Search):
@@ -98,8 +106,8 @@ class TPESearch(Search):
         search_space: Any,
         num_models: int,
         num_epochs: int,
-        evaluation_metric: str = "loss",
-        validation: float | str = 0.25,
+        evaluation_metric: str | Scorer = "loss",
+        validation: Validation = 0.25,
         label_columns: Columns = ("label",),
         feature_columns: Columns = ("features",),
         parallelism: int | None = None,
@@ -115,7 +123,7 @@ class TPESearch(Search):
         )  # fmt: skip
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return AdaptiveFullTraining(TPESampler(space), self._parallelism)
+        return AdaptiveFullTraining(warm_first(space, TPESampler(space)), self._parallelism)
 
 
 class ASHASearch(Search):
@@ -140,8 +148,8 @@ class ASHASearch(Search):
         search_space: Any,
         num_models: int,
         num_epochs: int,
-        evaluation_metric: str = "loss",
-        validation: float | str = 0.25,
+        evaluation_metric: str | Scorer = "loss",
+        validation: Validation = 0.25,
         label_columns: Columns = ("label",),
         feature_columns: Columns = ("features",),
         verbose: int = 1,
@@ -171,7 +179,7 @@ class ASHASearch(Search):
                 f"bracket starts at its own. Use at most {len(rungs)}."
             )
         sampler = TPESampler(space) if self._sampler == "tpe" else random_sampler(space)
-        return ASHA(sampler, self._min_epochs, self._eta, self._brackets)
+        return ASHA(warm_first(space, sampler), self._min_epochs, self._eta, self._brackets)
 
     def _searcher(self) -> str:
         return (
@@ -202,8 +210,8 @@ class PBTSearch(Search):
         search_space: Any,
         num_models: int,
         num_epochs: int,
-        evaluation_metric: str = "loss",
-        validation: float | str = 0.25,
+        evaluation_metric: str | Scorer = "loss",
+        validation: Validation = 0.25,
         label_columns: Columns = ("label",),
         feature_columns: Columns = ("features",),
         verbose: int = 1,

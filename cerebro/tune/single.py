@@ -3,11 +3,13 @@
 from typing import Any, Unpack
 
 from cerebro.backend.base import Backend
+from cerebro.data.splitting.splitters import Validation
 from cerebro.storage.store import Store
 from cerebro.tune.definition import Columns, Options
 from cerebro.tune.searchers import GridSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.usercode.code import Builder
+from cerebro.usercode.scorer import Scorer
 
 
 def train(
@@ -16,8 +18,8 @@ def train(
     estimator_gen_fn: Builder,
     data: Any,
     num_epochs: int,
-    evaluation_metric: str = "loss",
-    validation: float | str = 0.25,
+    evaluation_metric: str | Scorer = "loss",
+    validation: Validation = 0.25,
     label_columns: Columns = ("label",),
     feature_columns: Columns = ("features",),
     verbose: int = 1,

@@ -10,6 +10,7 @@ from cerebro.data.summary import Summary
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
+from cerebro.layout import Layout
 from cerebro.models.artifact import ModelArtifact, Rebuild
 from cerebro.models.card import CHECK_ROWS_FILE
 from cerebro.models.frozen import whole_variables
@@ -22,6 +23,7 @@ from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
 from cerebro.training.spec import build_again
 from cerebro.usercode.code import Builder, UserCode, extras_of
+from cerebro.usercode.scorer import Scorer
 
 _log = logging.getLogger("cerebro")
 
@@ -30,13 +32,22 @@ _log = logging.getLogger("cerebro")
 class StoredSearch:
     """A search's folder, with the builder, the space and the backend where they are known.
 
-    After `load_result` there is no space and no backend, and there may be no builder.
+    After `load_result` there is no space, backend or scorer, and there may be no builder.
     """
 
     folder: SearchFolder
     builder: Builder | None
     space: Space | None
     backend: Backend | None = None
+    scorer: Scorer | None = None
+
+    def require_scorer(self, needer: str) -> Scorer:
+        if self.scorer is None:
+            raise ConfigError(
+                f"{needer} needs the search's Scorer, which the store does not keep. Run the "
+                f'search again with name="{self.folder.name}": it returns at once, with it.'
+            )
+        return self.scorer
 
     def params(self, trial: TrialRecord) -> dict[str, Any]:
         return self.space.params(trial.point) if self.space else dict(trial.params)
@@ -57,9 +68,16 @@ class StoredSearch:
 
     def artifact(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
         """Read a trial's trained model from the store. Raises a ConfigError if it has none."""
-        if trial.model is None or trial.checkpoint is None:
+        if trial.model is None:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
+        first, *others = (self._artifact_of_one(state, each) for each in trial.hoppers)
+        return replace(first, other_folds=tuple(others))
+
+    def _artifact_of_one(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
+        """That of a trial without folds, or of one fold."""
+        assert trial.model is not None and trial.checkpoint is not None  # noqa: PT018
+        layout = state.layout.of_fold(trial.fold)
         stored = StoredModel(self.folder, trial.model, trial.model_checksums)
         if not self.folder.exists(trial.model) and self._is_outdated(trial):
             raise ConfigError(
@@ -70,13 +88,13 @@ class StoredSearch:
             trial.id, stored.card(), None, stored.file(CHECK_ROWS_FILE), b"", None, ""
         )
         try:
-            code = self.code([trial])
+            code = self.code([state.trials[trial.id]])
         except ConfigError as lack:
             artifact = replace(artifact, no_builder=str(lack))
         else:
-            rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, state))
+            rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, layout))
             artifact = replace(artifact, rebuild=rebuild)
-            stored = replace(stored, spares=cache(partial(_as_built, artifact, state)))
+            stored = replace(stored, spares=cache(partial(_as_built, artifact, layout)))
         return self._with_weights(artifact, stored, trial.checkpoint)
 
     def _with_weights(
@@ -106,7 +124,7 @@ class StoredSearch:
         """Whether the journal has moved on from this record's model."""
         now = SearchState.fold(self.folder.journal().read())
         return (
-            now is None or trial.id >= len(now.trials) or now.trials[trial.id].model != trial.model
+            now is None or trial.id >= len(now.trials) or now.hopper(trial.key).model != trial.model
         )
 
 
@@ -116,20 +134,19 @@ class Archive(StoredSearch):
     bundle = StoredSearch.artifact
 
 
-def _as_built(artifact: ModelArtifact, state: SearchState) -> list[Array]:
+def _as_built(artifact: ModelArtifact, layout: Layout) -> list[Array]:
     """The weights that the builder gives a model, among which its frozen ones normally are."""
     _log.warning("A frozen weight's file is damaged, so the builder is asked for that weight.")
     estimator, framework = build_again(artifact, ""), frameworks.of_model(artifact)
     with frameworks.loaded([framework.name]):
-        return [weight.value for weight in framework.initial_weights(estimator, state.layout)]
+        return [weight.value for weight in framework.initial_weights(estimator, layout)]
 
 
-def _summary(code: UserCode, state: SearchState) -> Summary:
+def _summary(code: UserCode, layout: Layout) -> Summary:
     """The `Summary` with which to rebuild a model.
 
     It goes along into pipelines and MLflow, so it has no columns unless the builder asks for it.
     """
-    layout = state.layout
     layout = replace(layout, train=replace(layout.train, files=None))
     layout = replace(layout, val=replace(layout.val, files=None))
     asked = "summary" in extras_of(code.builder)

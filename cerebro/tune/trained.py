@@ -14,7 +14,7 @@ from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import kind_of, to_arrow
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.predictions import predictions_of
+from cerebro.models.predictions import classes_of, predictions_of
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore
 from cerebro.training import frameworks
@@ -56,6 +56,19 @@ class TrainedModel:
         self._require("torch")
         framework: Any = frameworks.of_model(self._artifact)
         return dict(framework.state_dict(self._artifact))
+
+    @property
+    def classes(self) -> list[Any] | dict[str, list[Any]]:
+        """The labels that the output's units stand for, in their order.
+
+        One unit stands for the second of two. Several classifying outputs give a dict, by label.
+        """
+        found = classes_of(self._artifact.card.signature)
+        if not found:
+            raise ConfigError(
+                "The model is no classifier of one class a row, so it has no classes."
+            )
+        return found if len(found) > 1 else next(iter(found.values()))
 
     def getHistory(self) -> dict[str, list[Any]]:
         """For each of "train_loss", "val_loss" and so on, a value an epoch."""
@@ -121,7 +134,7 @@ class TrainedModel:
     @cached_property
     def _native(self) -> Any:
         """The model as its framework's own object."""
-        return frameworks.of_model(self._artifact).load_model(self._artifact)
+        return frameworks.native_model(self._artifact)
 
     @cached_property
     def _predictor(self) -> Predictor:

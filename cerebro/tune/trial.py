@@ -1,6 +1,5 @@
 """A trial as users see it."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +26,8 @@ class Trial:
         parent: The id of the trial that it is a copy of, by PBT or by `clone`.
         val_rows: How many rows its score is over.
         row_set: Equal for trials that were validated on the same rows.
+        fold_scores: Under `KFold`, each fold's score. `score` is their mean, and so is each value
+            in `history`. `visits` are those of the first fold that trained longest.
     """
 
     id: int
@@ -40,6 +41,7 @@ class Trial:
     val_rows: int | None = field(repr=False)
     row_set: str | None = field(repr=False)
     _model: TrainedModel = field(repr=False, compare=False)
+    fold_scores: list[float] | None = field(default=None, repr=False)
 
     def keras(self) -> Any:
         """The trained `keras.Model`, loaded on the first call."""
@@ -60,7 +62,7 @@ class Trial:
 
 def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Trial:
     """The user's view of one trial, as it stands in `state`."""
-    record = copy.copy(state.trials[number])
+    record = state.trials[number].snapshot()
     history, params = record.history, stored_search.params(record)
     return Trial(
         record.id,
@@ -79,6 +81,7 @@ def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Tr
             lambda: stored_search.artifact(state, record),
             stored_search.folder.store,
         ),
+        record.fold_scores,
     )
 
 

@@ -3,11 +3,12 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from cerebro.events import Point
 from cerebro.space.tree import Space
+from cerebro.usercode.scorer import Scorer
 from cerebro.usercode.shipping import pack, unpack
 
 Builder = Callable[..., Any]
@@ -23,17 +24,18 @@ class GlobalState(Protocol):
 
 @dataclass(frozen=True)
 class UserCode:
-    """A builder, with the space whose points it is given."""
+    """A builder, with the space whose points it is given, and the search's `Scorer`, if any."""
 
     builder: Builder
     space: Space
+    scorer: Scorer | None = None
 
     def params(self, point: Point) -> dict[str, Any]:
         return self.space.params(point)
 
     def copy(self) -> "UserCode":
         """A copy with its own space, since training changes an optimizer that stands in one."""
-        return UserCode(self.builder, copy.deepcopy(self.space))
+        return replace(self, space=copy.deepcopy(self.space))
 
     def packed(
         self, settings: Sequence[GlobalState] = (), registrations: Sequence[GlobalState] = ()

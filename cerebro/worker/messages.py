@@ -1,15 +1,16 @@
 """The driver's orders to a worker, and its replies. Importing this loads nothing heavy."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cerebro.errors import StoreError
-from cerebro.events import Blame, Checkpoint, Hop, Outcome
+from cerebro.events import Blame, Checkpoint, Hop, ModelKey, Outcome
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
     from cerebro.data.loading.options import ReadOptions
     from cerebro.storage.search_folder import SearchFolder
+    from cerebro.training.evaluation.predicted import Predicted
     from cerebro.training.spec import SearchSpec
 
 
@@ -53,7 +54,7 @@ class Prefetch:
     """
 
     during: str
-    trial: int
+    trial: ModelKey
     checkpoint: Checkpoint
 
 
@@ -62,6 +63,36 @@ class ForgetTrial:
     """Tells a worker that a trial has ended, so that it can free the trial's model."""
 
     trial: int
+
+
+@dataclass(frozen=True)
+class Predict:
+    """Asks for finished models' predictions, each on its hop's validation partition."""
+
+    hops: list[Hop]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Asks how two trials differ, from the predictions of each fold's two models in turn."""
+
+    models: list[tuple[Hop, list["Predicted"]]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A worker's answer to `Predict` or `Contrast`; None if it could give none."""
+
+    worker: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Question:
+    """A `Predict` or a `Contrast`, for this worker."""
+
+    worker: int
+    content: Predict | Contrast
 
 
 @dataclass(frozen=True)

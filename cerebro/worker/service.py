@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
+from cerebro.events import Hop
+from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.trainer import Trainer
 from cerebro.usercode.tracebacks import users_traceback
-from cerebro.worker import messages
+from cerebro.worker import contrast, messages
 from cerebro.worker.messages import (
     FromParameterServer,
     HopDone,
@@ -62,6 +64,8 @@ class Service:
                 self._search = None
             case messages.ForgetTrial() if self._search:
                 self._search.trainer.forget(order.trial)
+            case messages.Question():
+                self._send(messages.Answer(order.worker, self._answer(order.content)))
             case RunHop():
                 return self._run(order)
         return None
@@ -79,6 +83,20 @@ class Service:
         trainer = Trainer(order.spec, order.folder, loader)
         transfers = Transfers(order.folder, trainer)
         self._search = _Search(transfers, loader, trainer, order.hop_timeout_s)
+
+    def _answer(self, question: messages.Predict | messages.Contrast) -> object:
+        """None if anything fails, since the search has its result, and can do without."""
+        assert self._search is not None
+        transfers, _, trainer, _ = self._search
+
+        def restore(hop: Hop) -> BuiltTrial:
+            return trainer.restored(hop, transfers.files_for(RunHop(hop, frozenset(), {}, True)))
+
+        with contextlib.suppress(Exception):
+            if isinstance(question, messages.Predict):
+                return contrast.predictions(restore, question.hops)
+            return contrast.contrast(restore, question.models)
+        return None
 
     def _run(self, order: RunHop) -> HopReply | None:
         assert self._search is not None

@@ -138,3 +138,40 @@ def test_help_loads_nothing_heavy():
     script = "import sys, cerebro.cli.main as m; m._parser(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "pyarrow", "pydantic", "rich"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_a_job_cross_validates_by_its_own_scorer_and_learns_from_the_night_before(command):
+    Path("on_numpy.py").write_text(
+        "from cerebro_numpy import Estimator, Linear\n"
+        "def build(params): return Estimator(Linear(1), params['lr'])\n"
+    )
+    rows = pd.DataFrame({"x": np.tile([-1, 1, np.nan], 20), "label": [0, 1, 0] * 20})
+    rows.assign(day=pd.date_range("2026-01-01", periods=60)).to_csv("days.csv", index=False)
+    job = """
+    estimator = "on_numpy.py:build"
+    store = "nights"
+    space = { lr = { uniform = [0.01, 1] } }
+    [search]
+    method = "random"
+    models = 2
+    epochs = 2
+    scorer = "sklearn.metrics:log_loss"
+    mode = "min"
+    keep = "best"
+    [data]
+    path = "days.csv"
+    features = "x"
+    missing = "median"
+    """
+    Path("folds.toml").write_text(job + 'validation = { k = 2, time = "day" }')
+    Path("two.toml").write_text(job + 'validation_data = "days.csv"')
+    assert "40 training and 20 validation rows" in command("run", "folds.toml", "--dry-run")[1]
+    first = json.loads(cerebro("run", "folds.toml", "--name", "first", "--json", cwd=".").stdout)
+    assert (first["model_path"], len(first["fold_model_paths"])) == (None, 2)
+    shown = json.loads(command("show", "nights", "first", "--json")[1])["trials"][0]
+    assert (np.mean(shown["fold_scores"]), shown["best_epoch"]) == (first["best_score"], 2)
+    assert command("run", "two.toml", "--name", "second", "--warm-start", "first")[0] == 0
+    second = load_result("nights", "second").trials[0]
+    assert (second.params, second.val_rows) == (first["best_params"], 60)
+    assert "val_log_loss" in second.history

@@ -24,13 +24,14 @@ from cerebro.server.admission import Admission
 from cerebro.server.app import create_app
 from cerebro.space.dimensions import Choice, Range
 from cerebro.tune import load_result
+from cerebro.tune.judging.evaluation import Comparison
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.search import Options
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial
 
 MODULES = ("backend", "errors", "keras", "storage", "torch", "tracking", "tune")
-GIVEN = (ColumnSummary, LiveSearch, Summary, TrainedModel, Trial)
+GIVEN = (ColumnSummary, Comparison, LiveSearch, Summary, TrainedModel, Trial)
 """Users get these from other calls, and never make one."""
 
 
@@ -99,8 +100,9 @@ def command_lines(parser, command="cerebro"):
 def key_lines(table, prefix):
     for key, field in table.model_fields.items():
         kinds = (field.annotation, *typing.get_args(field.annotation))
+        kinds += tuple(each for kind in kinds for each in typing.get_args(kind))
         inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
-        literals = [k for k in kinds if typing.get_origin(k) is typing.Literal]
+        literals = [k for k in dict.fromkeys(kinds) if typing.get_origin(k) is typing.Literal]
         values = "".join(f" {value!r}" for kind in literals for value in typing.get_args(kind))
         yield prefix + key + values + (", required" if field.is_required() else "")
         if inner:

@@ -55,7 +55,7 @@ def test_a_filled_label_and_an_unused_rule_are_pointed_out(store, caplog):
 
 
 @pytest.mark.parametrize(
-    "missing", ["dorp", None, np.nan, {"x": None}, {"x": "Drop"}, {"x": "mean"}]
+    "missing", ["dorp", None, np.nan, {"x": None}, {"x": "Drop"}, {"x": "Mean"}]
 )
 def test_a_bad_rule_is_refused(missing):
     with pytest.raises(ConfigError, match="missing must be"):

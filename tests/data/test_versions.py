@@ -31,7 +31,7 @@ def provider(store, data):
     def open_source(wanted):
         return ArrowSource(store, data, wanted)
 
-    return FromTable(store, NEEDS, in_threads, open_source, PrepareOptions(0.25, 0, 1))
+    return FromTable(store, NEEDS, in_threads, open_source, 0.25, 0)
 
 
 def rows(store, layout):

@@ -3,6 +3,7 @@
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,6 @@ from cerebro.backend import LocalBackend
 from cerebro.data.prepare.partitions import in_threads
 from cerebro.data.profiling.missing import Missing
 from cerebro.data.sources.arrow import ArrowSource
-from cerebro.data.sources.source import PrepareOptions
 from cerebro.driver.providers import FromPrepared, FromTable
 from cerebro.driver.requirements import DataRequirements, lay_out
 from cerebro.errors import DamagedData, StoreError
@@ -73,7 +73,8 @@ def layout_of(store, needs=NEEDS, workers=2):
 
 
 def read_afresh(store, layout, needs=NEEDS):
-    return lay_out(store, (layout.train, layout.val), needs, in_threads)
+    with mock.patch.object(OpenStore, "is_local", True):  # which keeps no profiles
+        return lay_out(store, (layout.train, layout.val), needs, in_threads)
 
 
 def notes(store):
@@ -105,8 +106,8 @@ def test_a_later_search_fetches_no_rows_before_it_trains(store, fetched, own):
 
 def test_a_later_search_on_the_same_table_fetches_no_rows_before_it_trains(store, fetched):
     def lay_out_table():
-        source, options = partial(ArrowSource, store, table_of()), PrepareOptions(0.2, 0, 1)
-        with closing(FromTable(store, NEEDS, in_threads, source, options)) as provider:
+        source = partial(ArrowSource, store, table_of())
+        with closing(FromTable(store, NEEDS, in_threads, source, 0.2, 0)) as provider:
             return provider.lay_out(2)
 
     first, _ = lay_out_table(), fetched()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,19 @@ import pandas as pd
 import pyarrow.compute as pc
 import pytest
 from cerebro_numpy import Linear
+from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
 from cerebro.cli.main import main
 from cerebro.errors import ConfigError, DataError
 from cerebro.parallel.settings import DataParallel
 from cerebro.storage import LocalStore
 from cerebro.training import frameworks
-from cerebro.tune import PBTSearch, hp_choice, hp_loguniform, load_result
+from cerebro.tune import KFold, PBTSearch, Scorer, hp_choice, hp_loguniform, load_result
+from cerebro.tune.result import journal_of
 from tests import linear, models, reference
-from tests.linear import assert_same_weights, native
+from tests.linear import assert_same_weights, native, native_folds
 from tests.models import features, make_table, search
-from tests.tables import arrays, partitions
+from tests.tables import arrays, partitions, put, rows_in
 
 
 class Subject(NamedTuple):
@@ -177,3 +180,69 @@ def test_mistakes_are_named_before_training(subject, backend, store):
         search(backend, store, subject.build, data=narrow)
     with pytest.raises(ConfigError, match='is "auc", but the model reports "loss", "accuracy"'):
         search(backend, store, subject.build, data=make_table(), evaluation_metric="auc")
+
+
+def test_each_fold_is_a_plain_run_and_the_model_is_their_average(subject, backend, store, tmp_path):
+    table, folds = make_table(180), KFold(3, stratify="label")
+    result = search(backend, store, subject.build, data=table, validation=folds)
+    [trial], state, x = result.trials, journal_of(result)[1], features(table)
+    for number, model in enumerate(native_folds(trial)):
+        layout, own = (
+            state.layout.of_fold(number),
+            SimpleNamespace(train_path=tmp_path / f"{number}"),
+        )
+        for partition in (0, 1):
+            put(own.train_path / f"{partition}.parquet", rows_in(store, layout.train, partition))
+        visits = [epoch.trained for epoch in state.trials[0].folds[number].epochs]
+        plain = subject.judge(subject.build, SimpleNamespace(params={}, visits=visits), own)
+        assert_same_weights(model, plain)
+        val_x, val_y = arrays(rows_in(store, layout.val))
+        loss = log_loss(val_y, subject.predict(model, val_x))
+        assert trial.fold_scores[number] == pytest.approx(loss, rel=1e-4)
+    assert (trial.score, trial.val_rows) == (pytest.approx(np.mean(trial.fold_scores)), 180)
+    mean = np.mean([subject.predict(model, x) for model in native_folds(trial)], axis=0)
+    np.testing.assert_allclose(result.transform(table)["label__output"], mean[:, 0], rtol=1e-5)
+    for model in (native(trial), result.replay(0)):
+        np.testing.assert_allclose(subject.predict(model, x), mean, rtol=1e-5)
+
+
+def test_a_scorer_gets_all_validation_rows_and_the_best_epoch_is_kept(subject, backend, prepared):
+    def near(y_true, y_pred):
+        assert (y_true.shape, y_pred.shape, y_true.dtype) == ((50,), (50,), "int64")
+        return log_loss(y_true, y_pred)
+
+    options = {"evaluation_metric": Scorer(near, "max"), "keep": "best"}  # so an early epoch wins
+    result = search(backend, prepared, subject.build, epochs=3, **options)
+    [trial], (x, y) = result.trials, arrays(pd.concat(partitions(prepared.val_path)))
+    assert trial.history["val_near"] == pytest.approx(trial.history["val_loss"], rel=1e-4)
+    assert result.best_score == max(trial.history["val_near"]) > trial.history["val_near"][-1]
+    assert near(y, subject.predict(native(trial), x)[:, 0]) == pytest.approx(trial.score, rel=1e-5)
+    assert_same_weights(result.replay(0), native(trial))
+    scored = result.evaluate(make_table(50, seed=4)).set_index("metric")["value"]
+    assert scored["near"] == pytest.approx(scored["loss"], rel=1e-4)
+
+
+def test_evaluate_and_compare_give_scikit_learns_values(subject, searched):
+    (result, store), table = searched, make_table(300, seed=5)
+    loaded = load_result(store, "two", subject.build if subject.needs_builder else None)
+    found = loaded.evaluate(table).set_index("metric")
+    outputs = [subject.predict(native(trial), features(table))[:, 0] for trial in result.trials]
+    best, y = outputs[result.best_trial.id], table["label"]
+    expected = {"loss": log_loss(y, best), "accuracy": accuracy_score(y, best > 0.5)}
+    assert found["value"].to_dict() == pytest.approx(expected, rel=1e-4)
+    assert ((found["low"] < found["value"]) & (found["value"] < found["high"])).all()
+    assert roc_auc_score(y, best) > 0.5
+    gap = loaded.compare(0, 1)
+    assert gap.difference == pytest.approx(
+        result.trials[0].score - result.trials[1].score, abs=1e-6
+    )
+
+
+def test_a_winner_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constant(
+    subject, backend, store, caplog
+):
+    table = make_table().assign(label=[1] * 20 + [0] * 180)
+    result = search(backend, store, subject.build, {"lr": 0.0}, 1, data=table)
+    share = rows_in(store, journal_of(result)[1].layout.val)["label"].mean()
+    entropy = -share * np.log(share) - (1 - share) * np.log(1 - share)
+    assert f"every row gives {entropy:#.4g}" in caplog.text

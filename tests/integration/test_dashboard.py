@@ -78,6 +78,17 @@ def test_a_user_watches_a_search_stops_one_trial_and_clones_another(tmp_path):
         with page.expect_download() as download:
             page.get_by_role("button", name=re.compile("Download trial")).click()
         assert download.value.path().read_bytes().startswith(b"PK")
+
+        folds = job("folds", 2)
+        folds["data"] |= {"validation": {"k": 3}}
+        client.post("/searches", json=folds)
+        page.get_by_role("link", name="folds").click()
+        expect(page.locator("#status")).to_have_text("completed")
+        expect(row(0)).to_contain_text(re.compile(r"\d to \d"))
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download fold 2").click()
+        assert "-fold-2." in download.value.suggested_filename
+        page.screenshot(path=tmp_path / "folds.png")
         assert errors == []
         assert all(url.removeprefix("blob:").startswith(origin) for url in requested)
 

@@ -172,3 +172,26 @@ def test_without_a_token_it_prints_one_and_listens_on_loopback(tmp_path):
         sockets = psutil.Process(process.pid).net_connections("tcp")
         assert [each.laddr.ip for each in sockets] == ["127.0.0.1"]
     assert (tmp_path / "new/store").is_dir()
+
+
+def test_a_cross_validation_keeps_its_scorer_and_gives_each_folds_model(served):
+    home, client = served
+    (home / "own.py").write_text("def gap(y, p): return abs(y - p).mean()")
+    order = job("folds", 1)
+    order["data"] |= {"validation": {"k": 2}}
+    order["search"] |= {"scorer": "own.py:gap", "metric": "gap", "mode": "min"}
+    for table, key in (("search", "scorer"), ("data", "validation_data")):
+        outside = order | {table: order[table] | {key: "../own.py:gap"}}
+        refusal = client.post("/searches", json=outside).json()["detail"]
+        assert f'"{table}.{key}" must lie under' in refusal
+    assert client.post("/searches", json=order).status_code == 202
+    await_status(client, "folds", "completed")
+    (home / "own.py").unlink()
+    client.post("/searches/folds/trials/0/extend", json={"epochs": 1})
+    assert await_status(client, "folds", "completed")["metric"] == "val_gap"
+    trial = trials_of(client, "folds")[0]
+    assert (trial["epochs"], trial["score"]) == (2, pytest.approx(sum(trial["fold_scores"]) / 2))
+    assert "Give fold, from 0 to 1" in client.get("/searches/folds/model").json()["detail"]
+    models = [client.get("/searches/folds/model", params={"fold": n}) for n in (0, 1)]
+    assert [reply.status_code for reply in models] == [200, 200]
+    assert models[0].content != models[1].content

@@ -135,3 +135,22 @@ def test_a_job_that_would_leave_spark_submits_executors_idle_is_warned_of(search
     monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "1")
     with pytest.warns(UserWarning, match='kind = "local" uses no executors'):
         search_of(JOB)
+
+
+@pytest.mark.parametrize(
+    ("table", "line", "message"),
+    [
+        ("data", "validation = { k = 3, fraction = 0.2 }", 'either "fraction"'),
+        (
+            "data",
+            'validation = { k = 3, grup = "a" }',
+            r'"data.validation.grup". Did you mean "group"',
+        ),
+        ("data", 'validation = { k = "3" }', '"data.validation.k" must be a valid integer'),
+        ("data", 'validation = 0.2\nvalidation_data = "b.csv"', "Remove one"),
+        ("search", 'scorer = "model.py:f1"', 'needs "search.mode"'),
+    ],
+)
+def test_mistakes_in_splits_and_scorers_name_their_keys(search_of, table, line, message):
+    with pytest.raises(ConfigError, match=message):
+        search_of(JOB.replace(f"[{table}]", f"[{table}]\n{line}"))

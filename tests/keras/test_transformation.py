@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 from cerebro.data.tensors.wiring import Wire
@@ -7,14 +8,20 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.models.signature import Signature
 from cerebro.tune import load_result
 from tests.models import features, make_table, search, tiny
-from tests.reference import arrays, assert_same_weights, fit_per_partition, needs_tensorflow
+from tests.reference import (
+    arrays,
+    assert_same_weights,
+    evaluate,
+    fit_per_partition,
+    needs_tensorflow,
+)
+from tests.tables import partitions
 
 pytestmark = needs_tensorflow
 
 
 def test_it_runs_in_training_validation_and_transform(backend, prepared):
     def build(params):
-        cube = lambda rows: rows.map(lambda x, y: (x * x * x, y))  # noqa: E731
         return tiny(params, transformation_fn=cube)
 
     def cubed(table):
@@ -63,3 +70,59 @@ def test_transform_refuses_a_function_that_cannot_keep_rows_apart(function, why)
     wires = Wire(("features",), (4,), "float32"), Wire(("label",), (), "float32")
     with pytest.raises(DataError, match=why):
         check_row_by_row(function, Signature(wires, 0, 1, (), {}, True), [features(make_table())])
+
+
+def cube(rows):
+    return rows.map(lambda x, y: (x * x * x, y))
+
+
+def noisy(rows):
+    import tensorflow as tf
+
+    return rows.map(lambda x, y: (x + tf.random.normal([4]), y))
+
+
+def test_an_augment_fn_follows_it_in_training_only(backend, prepared, caplog):
+    def build(params):
+        halve = lambda rows: rows.map(lambda x, y: (x / 2, y))  # noqa: E731
+        return tiny(params, transformation_fn=lambda r: cube(r).shuffle(1), augment_fn=halve)
+
+    def augmented(table):
+        x, y = arrays(table)
+        return x * x * x / 2, y
+
+    result, val = search(backend, prepared, build), pd.concat(partitions(prepared.val_path))
+    model = fit_per_partition(tiny, result.best_trial, prepared, augmented)
+    assert_same_weights(result.keras(), model)
+    loss = model.evaluate(features(val) ** 3, val["label"], verbose=0)
+    assert [result.best_score, result.evaluate(val)["value"][0]] == pytest.approx([loss] * 2, 1e-5)
+    assert "draws random numbers" not in caplog.text
+
+
+def test_a_random_augment_fn_is_seeded_and_changes_no_prediction(backend, prepared, caplog):
+    result = search(backend, prepared, lambda p: tiny(p, augment_fn=noisy), name="s")
+    assert_same_weights(result.replay(0), result.keras())
+    assert result.best_score == pytest.approx(evaluate(result.keras(), prepared)["loss"], 1e-5)
+    table = make_table(9)
+    predicted = load_result(prepared, "s").transform(table)["label__output"]
+    np.testing.assert_allclose(predicted, result.keras()(features(table))[:, 0], 1e-5)
+    assert "draws random numbers" not in caplog.text
+
+
+def test_a_random_transformation_fn_is_told_of_augment_fn(backend, prepared, caplog):
+    result = search(backend, prepared, lambda p: tiny(p, transformation_fn=noisy), epochs=1)
+    assert "Move its random part to augment_fn" in caplog.text
+    with pytest.warns(UserWarning, match="augment_fn"):
+        result.transform(make_table(9))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda rows: rows.batch(4), "validation skips it"),
+        (lambda rows: 3, "augment_fn must return"),
+    ],
+)
+def test_an_augment_fns_mistakes_are_named(backend, prepared, function, message):
+    with pytest.raises(ConfigError, match=message):
+        search(backend, prepared, lambda params: tiny(params, augment_fn=function))

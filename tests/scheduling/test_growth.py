@@ -135,7 +135,7 @@ def drawn_by_a_plain_study(state):
         else optuna.distributions.FloatDistribution(0, 1)
         for path, dimension in SPACE.dimensions.items()
     }
-    with tpe._quiet_optuna():
+    with tpe.quiet_optuna():
         options = {"constant_liar": True, "seed": derive_seed(seed, "tpe", number)}
         study = optuna.create_study(
             sampler=optuna.samplers.TPESampler(n_startup_trials=0, **options)

@@ -267,7 +267,7 @@ def test_a_misspelt_option_is_not_ignored(store):
     [
         ({"metric": "mae"}, 'Did you mean "evaluation_metric"'),
         ({"batch_size": 8}, "Give it to the Estimator"),
-        ({"validation": make_table()}, r"got a DataFrame\. Trials"),
+        ({"validation": make_table()}, r"got a DataFrame, which fit takes as validation_data"),
     ],
 )
 def test_a_habit_from_keras_is_pointed_to_its_place(store, slip, message):

@@ -87,9 +87,9 @@ class SparkSource(source.Source):
             held_out, val_rows = F.lit(True), source.validation_rows(rows, options.validation)
         val_files, train_files = (min(options.partitions, n) for n in (val_rows, rows - val_rows))
         rank = F.col(_RANK)
-        file = F.when(rank < val_rows, _part(rank, val_rows, val_files)).otherwise(
-            val_files + _part(rank - val_rows, rows - val_rows, train_files)
-        )
+        file = val_files + _part(rank - val_rows, rows - val_rows, train_files)
+        if val_rows:
+            file = F.when(rank < val_rows, _part(rank, val_rows, val_files)).otherwise(file)
         columns = (F.col(c).alias(f.name) for c, f in self._fields.items())
         ordered = (
             self._ranked(held_out, options.seed)

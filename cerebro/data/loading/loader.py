@@ -1,5 +1,6 @@
 """A worker's partitions, as a stream of arrays."""
 
+import copy
 import time
 import zlib
 from collections import deque
@@ -76,6 +77,16 @@ class DataLoader:
         self._owned: Collection[PartitionId] = ()
         self._spans: dict[PartitionId, list[Span]] = {}
         self._readers = _readers(store, layout, options)
+        self._folds: dict[int, DataLoader] = {}
+        self._has_folds = layout.folds is not None
+
+    def of_fold(self, number: int | None) -> "DataLoader":
+        """The loader of one fold's rows. All folds share one cache, since their rows overlap."""
+        if number is not None and number not in self._folds:
+            fold = self._folds[number] = copy.copy(self)
+            fold.layout, fold._spans = self.layout.of_fold(number), {}
+            fold._readers = dict.fromkeys(self._readers, self._readers["train"])
+        return self if number is None else self._folds[number]
 
     def keep_only(self, owned: Collection[PartitionId]) -> None:
         """Drops from memory the rows of every partition but these."""
@@ -117,7 +128,9 @@ class DataLoader:
             stream: Iterable[list[Array]] = map(self._counted, blocks)
             unused: deque[tuple[FixedBlock, int]] = deque()
             if block_rows:
-                stream = self._fixed(blocks, (partition_id, view.rows_key), block_rows, unused)
+                stream = self._fixed(
+                    blocks, (self._home(partition_id), view.rows_key), block_rows, unused
+                )
             for arrays in _regrouped(stream, first, rows):
                 order = np.arange(len(arrays[0]), dtype="int32")
                 if seed is not None:
@@ -133,11 +146,22 @@ class DataLoader:
         for partition_id in (("train", number) for number in (partition, *others)):
             names = self.filter_names(view, partition_id)
             for span in self._spans_of(partition_id):
-                cached = self._memory.get(view.key, (partition_id, span))
+                cached = self._memory.get(view.key, (self._home(partition_id), span))
                 for block in cached or self._decoded(view, partition_id, span, names):
                     if len(block.arrays[0]):
                         return [array[:rows] for array in block.arrays]
         return []
+
+    def scan(self, view: View, split: SplitName) -> Iterator[list[Array]]:
+        """The view's arrays over all of a split's partitions, a block at a time. It caches none."""
+        for number in range(len(self.layout.split(split).partitions)):
+            names = self.filter_names(view, (split, number))
+            for span in self._spans_of((split, number)):
+                yield from (b.arrays for b in self._decoded(view, (split, number), span, names))
+
+    def _home(self, partition_id: PartitionId) -> PartitionId:
+        """Where a partition's rows are cached. One fold validates on rows that others train on."""
+        return ("train", partition_id[1]) if self._has_folds else partition_id
 
     def _pieces(self, partition_id: PartitionId) -> Partition:
         split, number = partition_id
@@ -154,7 +178,7 @@ class DataLoader:
     def _blocks(
         self, view: View, partition_id: PartitionId, spans: list[Span], first: int
     ) -> Generator[Block, None, None]:
-        cached = [self._memory.get(view.key, (partition_id, span)) for span in spans]
+        cached = [self._memory.get(view.key, (self._home(partition_id), span)) for span in spans]
         names = [] if all(cached) else self.filter_names(view, partition_id)
         load = partial(self._loaded, view, partition_id)
         tasks = [
@@ -168,15 +192,15 @@ class DataLoader:
         self, view: View, partition_id: PartitionId, span: Span, names: list[str]
     ) -> Iterator[Block]:
         """Decodes a span, and caches it if there is room."""
-        fits = self._memory.reserve(view.key, (partition_id, span), span.rows * view.row_bytes)
-        blocks = []
+        key, blocks = (self._home(partition_id), span), []
+        fits = self._memory.reserve(view.key, key, span.rows * view.row_bytes)
         for block in self._decoded(view, partition_id, span, names):
             if fits:
                 blocks.append(block)
             yield block
         if fits:
             rows = sum(len(block.arrays[0]) for block in blocks)
-            self._memory.put(view.key, (partition_id, span), blocks, rows * view.row_bytes)
+            self._memory.put(view.key, key, blocks, rows * view.row_bytes)
 
     def _decoded(
         self, view: View, partition_id: PartitionId, span: Span, names: list[str]

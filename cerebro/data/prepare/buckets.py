@@ -43,6 +43,7 @@ class Buckets:
                 (val_folder, 0, val_rows),
                 (train_folder, val_rows, rows - val_rows),
             )
+            if count
             for part, (start, stop) in enumerate(pairwise(even_cuts(count, options.partitions)))
         }
 

@@ -27,7 +27,7 @@ def write_parquet(
         with pq.ParquetWriter(file, first.schema, **checksums) as writer:
             for table in chain([first], tables):
                 groups = max(1, round(table.nbytes / options.row_group_bytes))
-                writer.write_table(table, row_group_size=-(-len(table) // groups))
+                writer.write_table(table, row_group_size=max(1, -(-len(table) // groups)))
         store.write(path, file)
         size = file.seek(0, os.SEEK_END)
         version = version_of(lambda offset, length: os.pread(file.fileno(), length, offset), size)

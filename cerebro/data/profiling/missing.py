@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+from cerebro.checks import listed
 from cerebro.errors import ConfigError
 
 Rule = str | float
-"""Either "error", "drop" or a fill value."""
+"""Either "error", "drop", one of the `STRATEGIES`, or a fill value."""
 
-_COMMANDS = ("error", "drop", "mean", "median", "mode")  # none is meant as text to fill with
+STRATEGIES = ("mean", "median", "most_frequent")
+"""The ways to learn a fill from the training rows."""
+
+_COMMANDS = ("error", "drop", *STRATEGIES)
+_MISSPELT = (*_COMMANDS, "mode", "most frequent")  # none is meant as text to fill with
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,13 @@ class Missing:
 
 def _rule(given: Any, text: bool) -> Rule:
     """A checked rule. Only a dict may fill with text, or a misspelt "drop" would become a value."""
-    if isinstance(given, str) and given.strip().lower() in _COMMANDS:
+    if isinstance(given, str) and given.strip().lower() in _MISSPELT:
         text = False
-    if isinstance(given, str) and (text or given in ("error", "drop")):
+    if isinstance(given, str) and (text or given in _COMMANDS):
         return given
     if isinstance(given, numbers.Real) and math.isfinite(given):
         return int(float(given)) if float(given).is_integer() else float(given)
     raise ConfigError(
-        'missing must be "error", "drop", a finite number to fill with, or a dict from columns to '
-        f'any of those or to text, as in {{"sex": "unknown"}}; got {given!r}.'
+        f"missing must be {listed(_COMMANDS)}, a finite number to fill with, or a dict from "
+        f'columns to any of those or to text, as in {{"sex": "unknown"}}; got {given!r}.'
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.loading.stacking import stacked
-from cerebro.data.profiling.missing import Missing, Rule
+from cerebro.data.profiling.missing import STRATEGIES, Missing
 from cerebro.data.profiling.statistics import Gatherer
 from cerebro.data.sources.tables import no_such_column
 from cerebro.data.tensors.decoding import (
@@ -24,7 +24,7 @@ from cerebro.data.tensors.decoding import (
     not_a_number,
 )
 from cerebro.errors import DataError
-from cerebro.layout import Column, Layout, Piece, Split
+from cerebro.layout import Column, Fill, Layout, Piece, Split
 from cerebro.storage.open_store import OpenStore
 
 MAX_CLASSES = 50_000
@@ -70,8 +70,8 @@ class Tally:
         if self.gatherer and other.gatherer and not self.problem:
             self.gatherer.merge(other.gatherer)
 
-    def conclude(self, rows: int, rule: Rule) -> Column:
-        """The `Column` of all `rows`, under its rule for missing values. Raises if unusable."""
+    def conclude(self, rows: int) -> Column:
+        """The `Column` of all `rows`, with no rule for missing values. Raises if it is unusable."""
         if self.problem:
             raise DataError(self.problem)
         shape = tuple(extent[1] if extent else 0 for extent in self.extents)
@@ -88,8 +88,7 @@ class Tally:
         column = replace(
             column, row_bytes=math.ceil(self.nbytes / rows), missing=rows - self.present
         )
-        column = replace(column, drop=rule == "drop", classes=classes, example=self.example)
-        return column if rule in ("error", "drop") else _filled(column, rule)
+        return replace(column, classes=classes, example=self.example)
 
     def _of(self, cells: Cells, nbytes: int) -> "Tally":
         values = cells.leaves[~cells.bad] if cells.bad.any() else cells.leaves
@@ -172,22 +171,36 @@ def _usable_blocks(reader: ArrowReader, piece: Piece, tallies: list[Tally]) -> I
             yield from reader.read(span, usable)
 
 
-def conclude(layout: Layout, profiles: Iterable[dict[str, Tally]], missing: Missing) -> Layout:
-    """`layout` with its columns, from the profiles of its partitions, training ones first."""
+def conclude(
+    layout: Layout,
+    profiles: Iterable[dict[str, Tally]],
+    missing: Missing,
+    learn: Callable[[Iterable[Column]], Mapping[str, Fill]],
+) -> Layout:
+    """`layout` with its columns, from the profiles of its partitions, training ones first.
+
+    `learn` gives the fills of those columns whose rule is a strategy.
+    """
     totals: dict[str, Tally] = {}
     for profile in profiles:
         for name, tally in profile.items():
             if totals.setdefault(name, tally) is not tally:
                 totals[name].merge(tally)
-    columns, unusable, statistics = {}, {}, {}
+    bare, columns, unusable, statistics = {}, {}, {}, {}
     for name, total in totals.items():
         try:
-            columns[name] = total.conclude(layout.train.rows + layout.val.rows, missing.rule(name))
+            bare[name] = total.conclude(layout.train.rows + layout.val.rows)
+        except DataError as error:
+            unusable[name] = str(error)
+    learnt = learn(bare.values())
+    for name, column in bare.items():
+        try:
+            columns[name] = _under_rule(column, missing, learnt)
         except DataError as error:
             unusable[name] = str(error)
             continue
-        if total.gatherer:
-            statistics[name] = total.gatherer.conclude(columns[name], layout.train.rows)
+        if gatherer := totals[name].gatherer:
+            statistics[name] = gatherer.conclude(columns[name], layout.train.rows)
     return replace(layout, columns=columns, unusable=unusable, statistics=statistics)
 
 
@@ -211,7 +224,25 @@ def usable_columns(layout: Layout, names: Iterable[str], filtered: bool) -> dict
     return columns
 
 
-def _filled(column: Column, fill: Rule) -> Column:
+def _under_rule(column: Column, missing: Missing, learnt: Mapping[str, Fill]) -> Column:
+    rule = missing.rule(column.name)
+    if rule not in STRATEGIES:
+        return (
+            replace(column, drop=rule == "drop")
+            if rule in ("error", "drop")
+            else _filled(column, rule)
+        )
+    if column.name in learnt:
+        return _filled(replace(column, strategy=str(rule)), learnt[column.name])
+    if column.missing and not (column.is_text and rule != "most_frequent"):
+        raise DataError(
+            f'missing asks for the {rule} of "{column.name}", but the training rows have no value '
+            "to learn that from. Give it a value to fill with."
+        )
+    return column
+
+
+def _filled(column: Column, fill: Fill) -> Column:
     """The column, with its type, range and classes widened to take the fill value."""
     if column.is_text:
         fill = str(fill)
@@ -223,6 +254,10 @@ def _filled(column: Column, fill: Rule) -> Column:
     column = replace(column, fill=fill)
     if not column.missing:
         return column
+    if isinstance(fill, tuple):  # it was learnt, and so lies within the range
+        dtype = holding(np.dtype(column.dtype), max(fill, key=lambda each: each % 1)).name
+        whole = column.whole and not any(each % 1 for each in fill)
+        return replace(column, dtype=dtype, whole=whole, classes=column.classes if whole else None)
     if not isinstance(fill, str):
         low, high, whole = min(column.low, fill), max(column.high, fill), isinstance(fill, int)
         dtype = holding(np.dtype(column.dtype), fill).name

@@ -63,7 +63,7 @@ class Gatherer:
         mean = variance = None
         if self._moments and not self._uneven and not column.ragged:
             if column.fill is not None:
-                self._combine(rows - self._moments[0], column.fill, 0)
+                self._combine(rows - self._moments[0], np.asarray(column.fill), 0)
             count, means, squares = self._moments
             mean, variance = (
                 tuple(means.tolist()),

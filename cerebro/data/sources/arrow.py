@@ -87,7 +87,7 @@ class ArrowSource(source.Source):
         source.require_rows(measures.rows)
         return measures
 
-    def _validation_rows(self, validation: float | str) -> int:
+    def _validation_rows(self, validation: float | str | None) -> int:
         rows = self._measures.rows
         if not isinstance(validation, str):
             return source.validation_rows(rows, validation)

@@ -121,7 +121,7 @@ class ParallelSource(source.Source):
         rows, size = sum(tally.rows for tally in tallies), sum(each.nbytes for each in found)
         return Measures(rows, size + 1, schema), tallies
 
-    def _validation_rows(self, validation: float | str) -> int:
+    def _validation_rows(self, validation: float | str | None) -> int:
         rows = self._hashed[0].rows
         if not isinstance(validation, str):
             return source.validation_rows(rows, validation)

@@ -1,23 +1,25 @@
 """A user's table, as something to split and shuffle into Parquet."""
 
 import hashlib
-import numbers
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cerebro.errors import ConfigError, DataError
+from cerebro.errors import DataError
 from cerebro.layout import FileVersion
 
 
 @dataclass(frozen=True)
 class PrepareOptions:
-    """How to split and shuffle a table. `validation` is a fraction, or the name of a column."""
+    """How to split and shuffle a table.
 
-    validation: float | str
+    `validation` is a fraction, or the name of a column. With None, no rows are set aside.
+    """
+
+    validation: float | str | None
     seed: int
     partitions: int
     row_group_bytes: int = 8 << 20
@@ -82,30 +84,20 @@ class Source(ABC):
         """Release whatever was cached or set aside for it."""
 
 
-def part_name(partition: int) -> str:
-    return f"part-{partition:05d}.parquet"
+def part_name(partition: int, section: int | None = None) -> str:
+    return f"part-{partition:05d}{'' if section is None else f'-{section}'}.parquet"
+
+
+def section_of(file: str) -> int:
+    return int(file.removesuffix(".parquet").rpartition("-")[2])
 
 
 def is_part_name(file: str) -> bool:
-    return bool(re.fullmatch(r"part-\d{5,}\.parquet", file))
+    return bool(re.fullmatch(r"part-\d{5,}(-\d+)?\.parquet", file))
 
 
 def short_digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def check_validation(validation: Any) -> float | str:
-    if isinstance(validation, str):
-        return validation
-    if not isinstance(validation, numbers.Real) or not 0 < float(validation) < 1:
-        got = (
-            f"a {type(validation).__name__}" if hasattr(validation, "columns") else repr(validation)
-        )
-        raise ConfigError(
-            "validation must be a fraction above 0 and below 1, or the name of a boolean or 0/1 "
-            f"column; got {got}. Trials are compared on the validation rows."
-        )
-    return float(validation)
 
 
 def require_rows(rows: int) -> None:
@@ -120,9 +112,9 @@ def table_changed() -> DataError:
     return DataError("The table changed while it was being prepared. Run again when it is whole.")
 
 
-def validation_rows(rows: int, fraction: float) -> int:
+def validation_rows(rows: int, fraction: float | None) -> int:
     """How many rows a fraction stands for, with at least one left on each side."""
-    return min(max(round(rows * fraction), 1), rows - 1)
+    return 0 if fraction is None else min(max(round(rows * fraction), 1), rows - 1)
 
 
 def marked_rows(name: str, rows: int, counts: Iterable[tuple[int, int]]) -> int:

@@ -3,7 +3,7 @@
 import math
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -42,19 +42,23 @@ class View:
         return column_names(*(wire.columns for wire in self.wires))
 
     @cached_property
-    def key(self) -> tuple[tuple[Wire, ...], bytes]:
+    def key(self) -> Hashable:
         """A cache key, which is equal for views that give equal arrays."""
-        return self.wires, pickle.dumps(self.row_filter)
+        return self.wires, self.rows_key
 
     @cached_property
-    def rows_key(self) -> tuple[frozenset[str], bytes]:
-        """A cache key, which is equal for views that keep the same rows."""
-        chosen = [self.columns[name] for name in self.names]
-        return frozenset(c.name for c in chosen if c.drop and c.missing), self.key[1]
+    def rows_key(self) -> Hashable:
+        """A cache key, which is equal for views that keep the same rows, and fill them alike."""
+        gaps = frozenset((c.name, c.fill) for c in self._gappy if c.drop or c.strategy)
+        return gaps, pickle.dumps(self.row_filter)
 
     @property
     def keeps_all(self) -> bool:
-        return self.row_filter is None and not self.rows_key[0]
+        return self.row_filter is None and not any(column.drop for column in self._gappy)
+
+    @cached_property
+    def _gappy(self) -> list[Column]:
+        return [self.columns[name] for name in self.names if self.columns[name].missing]
 
     @cached_property
     def row_bytes(self) -> int:
@@ -177,6 +181,11 @@ class View:
 def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
     """A column's cells as one array. It refuses a type or a shape unlike that of training."""
     shape, name = wire.padded_to or column.shape, column.name
+    if isinstance(column.fill, tuple):
+        if not cells.missing.any():
+            return _dense(replace(column, fill=None), cells, wire)
+        values = flat_rows(_dense(replace(column, fill=math.nan), cells, wire))
+        return np.where(np.isnan(values), column.fill, values).reshape(cells.rows, *shape)
     if cells.bad.all() and not any(cells.extents):  # nulls may come with any type
         fill = str(column.fill) if column.is_text else column.fill
         return np.full((cells.rows, *shape), fill, object if column.is_text else None)

@@ -34,6 +34,12 @@ class Transformation(Protocol):
     def first_inputs(self, arrays: list[Array], rows: int) -> Any:
         """The model's inputs in the first batch; None if no row is left."""
 
+    def then(self, augment_fn: Callable[[Any], Any]) -> "Transformation":
+        """This one, followed by that function."""
+
+    def warn_if_random(self, arrays: list[Array]) -> None:
+        """Tries it twice on these rows. That may move the seeds of the layers that it calls."""
+
     def inputs_row_by_row(self, arrays: list[Array]) -> Any:
         """The model's inputs for these rows, in their order."""
 
@@ -140,6 +146,10 @@ class KerasBackend(ABC):
 
     @abstractmethod
     def loop(self, step: Step) -> Loop: ...
+
+    def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A quicker form of a function of tensors, if there is one that can update variables."""
+        return function
 
     @abstractmethod
     def respond(self, model: Any, inputs: Any) -> Any:

@@ -45,7 +45,7 @@ class FrozenPart:
         self._wanted = estimator.cache_frozen and sharing.outputs is not None
         self._has_callbacks = bool(estimator.callbacks or estimator.on_epoch_end)
         self._is_parallel = estimator.data_parallel is not None
-        self._obstacle = _obstacle(estimator)
+        self._obstacle, self._augments = _obstacle(estimator), estimator.augment_fn is not None
         self._shared: tuple[KerasWeights, FrozenWeights] | None = None
         self._planned: dict[int, str] | None = None
         self._relied_on: set[int] = set()
@@ -104,6 +104,8 @@ class FrozenPart:
 
     def _cut(self, graph: Graph, training: bool) -> tuple[Cut | None, str]:
         """One pass's cut, and a phrase that tells of it."""
+        if training and self._augments:
+            return None, "all run at every step, because what an augment_fn gives may vary"
         sharing, columns = self._sharing, self._signature.columns
         assert sharing.outputs is not None and self._planned  # noqa: PT018
         examine = partial(Constants, graph, columns, self._planned, sharing.findings, training)

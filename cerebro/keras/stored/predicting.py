@@ -7,7 +7,9 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import backends
+from cerebro.keras.backends.base import Transformation
 from cerebro.keras.building import contained, quiet_tracing
+from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.stored.loading import load_model
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.signature import fill
@@ -22,12 +24,8 @@ class KerasForward:
     def __init__(self, artifact: ModelArtifact) -> None:
         self._signature = artifact.card.signature
         self._backend = backends.current()
-        self._transformation = None
+        self._transformation = _transformation_of(artifact)
         self._unchecked = self._signature.transformed
-        if self._signature.transformed:
-            estimator = build_again(artifact, "its rows pass through a transformation_fn")
-            if function := estimator.transformation_fn:
-                self._transformation = self._backend.transformation(function, self._signature)
         self._step = self._backend.predicting(load_model(artifact))
 
     def __call__(self, arrays: list[Array], batch_rows: int) -> list[Array]:
@@ -48,3 +46,18 @@ class KerasForward:
                 self._transformation.check_row_by_row([array[:_CHECKED_ROWS] for array in arrays])
                 self._unchecked = len(arrays[0]) < _CHECKED_ROWS
             return self._transformation.inputs_row_by_row(arrays)
+
+
+def evaluator_of(artifact: ModelArtifact) -> KerasEvaluator:
+    model, card = load_model(artifact), artifact.card
+    if not model.compiled:  # it loads that way only when there is no builder
+        build_again(artifact, "its loss or one of its metrics is not Keras's own")
+    return KerasEvaluator(model, card.signature, card.batch_size, _transformation_of(artifact))
+
+
+def _transformation_of(artifact: ModelArtifact) -> Transformation | None:
+    signature = artifact.card.signature
+    if not signature.transformed:
+        return None
+    function = build_again(artifact, "its rows pass through a transformation_fn").transformation_fn
+    return backends.current().transformation(function, signature) if function else None

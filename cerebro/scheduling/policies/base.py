@@ -50,6 +50,11 @@ class Policy(ABC):
         """How many trials to keep active. Spare ones fill the gaps that hopping leaves."""
         return 2 * workers
 
+    def trials_at_once(self, workers: int, folds: int) -> int:
+        """`concurrency`, where each trial has that many models. `folds` is 0 for a holdout."""
+        trials = self.concurrency(workers)
+        return min(trials, max(2, -(-trials // (folds or 1))))
+
     def outline(self, limits: Limits) -> tuple[int, str]:
         """About how many epochs the search will train in all, and how they are shared out."""
         return limits.num_models * limits.num_epochs, f"{counted(limits.num_epochs, 'epoch')} each"

@@ -1,6 +1,7 @@
 """Grid, random and TPE search: every trial gets all the epochs."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from cerebro.events import Point
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
@@ -8,12 +9,47 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
 
+MAX_WARM_POINTS = 10
+
 Sampler = Callable[[SearchState], Point]
 """Gives the point of the next trial, which is the searcher's number `len(state.searched)`."""
 
 
 def random_sampler(space: Space) -> Sampler:
-    return lambda state: space.random_point(state.settings.seed, len(state.searched))
+    return lambda state: space.random_point(state.sampling_seed, len(state.searched))
+
+
+def warm_point(space: Space, state: SearchState, number: int) -> Point | None:
+    """The point of the searcher's trial of this number, if an earlier search supplies it.
+
+    The best earlier points take up to a quarter of the trials. New dimensions are drawn at random.
+    """
+    if number >= min(len(state.warm_start), MAX_WARM_POINTS, -(-state.limits.num_models // 4)):
+        return None
+    earlier = state.warm_start[number].point
+    return space.random_point(state.sampling_seed, number, earlier)
+
+
+def warm_first(space: Space, sampler: Sampler) -> Sampler:
+    def sample(state: SearchState) -> Point:
+        point = warm_point(space, state, len(state.searched))
+        return sampler(state) if point is None else point
+
+    return sample
+
+
+def grid_sampler(grid: list[Point]) -> Sampler:
+    """Goes through the grid in order, but for an earlier search's points, which come first."""
+
+    @lru_cache(1)
+    def order(state: SearchState) -> list[Point]:
+        ranks = {frozenset(t.point.items()): n for n, t in reversed([*enumerate(state.warm_start)])}
+        paths = {path for trial in state.warm_start for path in trial.point}
+        known = (frozenset(item for item in point.items() if item[0] in paths) for point in grid)
+        keys = [ranks.get(each, len(state.warm_start)) for each in known]
+        return [grid[number] for number in sorted(range(len(grid)), key=keys.__getitem__)]
+
+    return lambda state: (order(state) if state.warm_start else grid)[len(state.searched)]
 
 
 class FullTraining(Policy):
@@ -50,7 +86,10 @@ class AdaptiveFullTraining(FullTraining):
         self._parallelism = parallelism
 
     def concurrency(self, workers: int) -> int:
-        return self._parallelism or workers + workers // 2
+        return workers + workers // 2
+
+    def trials_at_once(self, workers: int, folds: int) -> int:
+        return self._parallelism or super().trials_at_once(workers, folds)
 
 
 def _id_if_short(state: SearchState, trial: TrialRecord) -> int | None:

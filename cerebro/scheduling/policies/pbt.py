@@ -5,6 +5,7 @@ import random
 
 from cerebro.events import Point
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
+from cerebro.scheduling.policies.full import random_sampler, warm_first
 from cerebro.scheduling.policies.population import Ids, Population
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -26,6 +27,7 @@ class PBT(Policy):
 
     def __init__(self, space: Space, interval: int, quantile: float, resample: float) -> None:
         self._space = space
+        self._founder = warm_first(space, random_sampler(space))
         self._interval = interval
         self._quantile = quantile
         self._resample = resample
@@ -33,8 +35,7 @@ class PBT(Policy):
     def propose(self, state: SearchState) -> Proposal | None:
         last = state.limits.num_epochs
         if len(state.sorted_by(_id_if_founder)) < state.limits.num_models:
-            point = self._space.random_point(state.settings.seed, len(state.searched))
-            return Create(point, min(self._interval, last))
+            return Create(self._founder(state), min(self._interval, last))
         trial = state.sorted_by(_epochs_if_waiting).first
         if trial is None:
             return None

@@ -1,6 +1,7 @@
 """Points from Optuna's Tree-structured Parzen Estimator."""
 
 import math
+import statistics
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,16 +34,20 @@ class TPESampler:
         self._space = space
 
     def __call__(self, state: SearchState) -> Point:
-        seed, number = state.settings.seed, len(state.searched)
-        epochs = _epochs_to_compare(state, enough=min(10, max(3, state.limits.num_models // 4)))
+        seed, number = state.sampling_seed, len(state.searched)
+        enough = min(10, max(3, state.limits.num_models // 4))
+        scored_earlier = sum(trial.cost is not None for trial in state.warm_start)
+        epochs = _epochs_to_compare(state, enough)
+        if epochs is None and scored_earlier >= enough:
+            epochs = _epochs_to_compare(state, 1) or state.limits.num_epochs
         if epochs is None:
             return self._space.random_point(seed, number)
-        with _quiet_optuna() as optuna:
+        with quiet_optuna() as optuna:
             from cerebro.scheduling.policies.optuna_storage import StorageWithHistory
 
             history = state.indexes.get(_History, state, self._space, epochs)
             asked = optuna.create_study(
-                storage=StorageWithHistory(history.of(_chosen(state, epochs))),
+                storage=StorageWithHistory(history.earlier() + history.of(_chosen(state, epochs))),
                 sampler=optuna.samplers.TPESampler(
                     n_startup_trials=0, constant_liar=True, seed=derive_seed(seed, "tpe", number)
                 ),
@@ -79,20 +84,44 @@ class _History(Index):
     def of(self, ids: list[int]) -> list[Any]:
         return [self._made.get(number) or self._add(self._state.trials[number]) for number in ids]
 
+    def earlier(self) -> list[Any]:
+        """The trials of a `warm_start`.
+
+        Their data may have been easier or harder. So their costs move by as much as those of the
+        points that have been trained again have moved.
+        """
+        state, gaps = self._state, []
+        for then, now in zip(state.warm_start, state.searched, strict=False):
+            cost = _cost(state, self._epochs, now)
+            again = now.point.items() >= then.point.items()
+            if again and then.cost is not None and cost is not None and cost < math.inf:
+                gaps.append(cost - then.cost)
+        shift = statistics.median(gaps) if gaps else 0
+        return [
+            self._optuna_trial(-number, trial.point, trial.cost + shift)
+            for number, trial in reversed([*enumerate(state.warm_start, 1)])
+            if trial.cost is not None
+        ]
+
     def _add(self, trial: TrialRecord) -> Any:
+        cost = _cost(self._state, self._epochs, trial)
+        self._made[trial.id] = self._optuna_trial(trial.id + 1, trial.point, cost)
+        return self._made[trial.id]
+
+    def _optuna_trial(self, number: int, point: Point, cost: float | None) -> Any:
+        """The number 0 is that of the trial that is asked for."""
         from optuna.trial import TrialState, create_trial
 
-        cost = _cost(self._state, self._epochs, trial)
-        made = self._made[trial.id] = create_trial(
+        made = create_trial(
             state=TrialState.RUNNING if cost is None else TrialState.COMPLETE,
             value=cost,
             params={
                 path: dim.unit_of(at) if isinstance(dim := self._dimensions[path], Range) else at
-                for path, at in trial.point.items()
+                for path, at in point.items()
             },
-            distributions={path: self.shapes[path] for path in trial.point},
+            distributions={path: self.shapes[path] for path in point},
         )
-        made.number = trial.id + 1  # 0 is the one that is asked for
+        made.number = number
         return made
 
 
@@ -150,7 +179,7 @@ def _is_in_space(trial: TrialRecord) -> bool:
 
 
 @contextmanager
-def _quiet_optuna() -> Iterator[Any]:
+def quiet_optuna() -> Iterator[Any]:
     import optuna
 
     verbosity = optuna.logging.get_verbosity()

@@ -30,13 +30,20 @@ async function send(page, path, body) {
 // A form is about the search that was open when it was asked for.
 addEventListener("hashchange", () => $("dialog").close());
 
-function save(page, trial) {
-  return download(`${pathOf(page.search.name)}/trials/${trial}/model`);
+function save(page, trial, query = "") {
+  return download(`${pathOf(page.search.name)}/trials/${trial}/model${query}`);
+}
+
+// A cross-validated trial has a model for each fold.
+function downloads(page, trial) {
+  const ofFold = (_, fold) => button(`Download fold ${fold}`, () => save(page, trial.id, `?fold=${fold}`));
+  return trial.fold_scores?.map(ofFold) ?? button("Download", () => save(page, trial.id));
 }
 
 export function searchButtons(page) {
   const { status, steerable, best_trial, error, progress } = page.search;
-  const model = best_trial != null && button(`Download trial ${best_trial}`, () => save(page, best_trial));
+  const hasOneModel = best_trial != null && !page.trials[best_trial]?.fold_scores;
+  const model = hasOneModel && button(`Download trial ${best_trial}`, () => save(page, best_trial));
   if (!steerable) return [html("span", { class: "note" }, "Run outside the server"), model];
   const cancel = () =>
     ask({
@@ -56,7 +63,7 @@ export function searchButtons(page) {
 }
 
 export function trialButtons(page, trial, withModel = false) {
-  const model = withModel && trial.has_model && button("Download", () => save(page, trial.id));
+  const model = withModel && trial.has_model && downloads(page, trial);
   if (!page.search.steerable) return [model];
   const live = !ENDED.includes(trial.status);
   const simple = (label) => button(label, () => send(page, `/trials/${trial.id}/${label.toLowerCase()}`));

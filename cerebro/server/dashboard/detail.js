@@ -36,6 +36,8 @@ export function drawDetail(page) {
   const results = !trial ? [] : [
     ["epochs", `${trial.epochs} of ${trial.target_epochs}`],
     ...(trial.parent == null ? [] : [["copy of", `trial ${trial.parent}`]]),
+    ...(trial.best_epoch == null ? [] : [["best epoch", String(trial.best_epoch)]]),
+    ...(trial.fold_scores ?? []).map((value, fold) => [`fold ${fold}`, score(value)]),
     ...history.map(([name, values]) => [name, values.at(-1)]).map(([name, value]) => [
       name,
       value == null || typeof value === "number" ? score(value) : short(value),

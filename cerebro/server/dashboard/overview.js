@@ -38,7 +38,7 @@ export function drawHead(page) {
   $("search-error").hidden = !error;
   $("incomparable").hidden = comparable;
   const facts = [name, status, error, best_trial, page.trials.length > 0];
-  show($("search-actions"), facts, () => searchButtons(page));
+  show($("search-actions"), [facts, page.trials[page.search.best_trial]?.fold_scores], () => searchButtons(page));
 
   const leader = page.leader;
   const counts = Object.entries(progress.trials).map(([each, number]) => `${count(number)} ${each}`);

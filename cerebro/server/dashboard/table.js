@@ -27,6 +27,7 @@ function columnsOf({ search, trials }) {
     { key: "status", title: "Status", value: standing, cell: (t) => badge(standing(t)) },
     { key: "epochs", title: "Epochs", value: (t) => t.epochs, cell: (t) => `${t.epochs} / ${t.target_epochs}` },
     { key: "score", title: search.metric ?? "Score", value: (t) => t.score, cell: (t) => score(t.score) },
+    ...(trials.some((t) => t.fold_scores) ? [FOLDS] : []),
     ...names.filter(varies).map((name) => ({
       key: `params.${name}`,
       title: name,
@@ -35,6 +36,15 @@ function columnsOf({ search, trials }) {
     })),
   ];
 }
+
+const range = (scores) => [Math.min(...scores), Math.max(...scores)];
+
+const FOLDS = {
+  key: "folds",
+  title: "Folds",
+  value: (t) => t.fold_scores && range(t.fold_scores)[1] - range(t.fold_scores)[0],
+  cell: (t) => t.fold_scores && range(t.fold_scores).map((each) => score(each)).join(" to "),
+};
 
 const origin = (trial) => trial.parent != null && html("span", { class: "note" }, ` from ${trial.parent}`);
 

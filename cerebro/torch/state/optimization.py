@@ -56,6 +56,10 @@ class Optimization:
         if self._by_step:
             self._advance()
 
+    @property
+    def watches_metric(self) -> bool:
+        return isinstance(self._scheduler, ReduceLROnPlateau)
+
     def end_epoch(self, score: float) -> None:
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(score)

@@ -117,6 +117,19 @@ def params(state: SearchState) -> Figure:
     return figure
 
 
+def importances(state: SearchState, shares: dict[str, float]) -> Figure:
+    """Each parameter's share as a bar, largest first."""
+    figure = _Figure((6.5, 1.2 + 0.35 * len(shares)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(range(len(shares)), list(shares.values()), color=_COLOURS[0], zorder=2)
+    axes.bar_label(bars, fmt="{:.0%}", padding=3)
+    axes.set_yticks(range(len(shares)), [_literal(short(name)) for name in shares])
+    axes.set(xlabel=_literal(f"importance for {score_name(state)}"), xlim=(0, 1.08))
+    axes.invert_yaxis()
+    _tidy(axes)
+    return figure
+
+
 def timeline(journal: Iterable[events.Event]) -> Figure:
     """Each worker's hops as bars. The time between two runs of a search is left out."""
     bars: dict[int, list[tuple[float, float, Any]]] = {}

@@ -47,10 +47,12 @@ class Progress:
     def hear(self, event: events.Event, state: SearchState) -> None:
         if isinstance(event, events.RunStarted):
             layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
+            rows = f"{layout.train.rows:,} training and {layout.val.rows:,} validation rows"
+            if layout.folds:
+                rows = f"{len(layout.folds)} folds of {layout.rows:,} rows"
             self.say(
                 f'{verb} "{state.name}": {counted(state.limits.num_models, "trial")} of up to '
-                f"{counted(state.limits.num_epochs, 'epoch')}, on {layout.train.rows:,} training "
-                f"and {layout.val.rows:,} validation rows in "
+                f"{counted(state.limits.num_epochs, 'epoch')}, on {rows} in "
                 f"{counted(len(layout.train.partitions), 'partition')}"
             )
         if self._live:

@@ -33,10 +33,14 @@ class Standings:
             return active_first and not trial.active, state.cost(trial.score)
 
         trials, marked = sorted(state.trials, key=order)[:most], not state.comparable
-        headings = ["trial", "status", "epochs", score_name(state)] + ["validated on"] * marked
+        keeps_best, has_folds = state.settings.keep == "best", bool(state.num_folds)
+        headings = ["trial", "status", "epochs", *["best"] * keeps_best, score_name(state)]
+        headings += ["folds"] * has_folds + ["validated on"] * marked
         rows = [
             [str(trial.id), state.status_of(trial), str(len(trial.epochs))]
+            + [str(trial.best.epochs) if trial.best else ""] * keeps_best
             + ["" if trial.score is None else f"{trial.score:#.4g}"]
+            + [_folds_of(trial)] * has_folds
             + [rows_of(trial)] * marked
             for trial in trials
         ]
@@ -95,6 +99,14 @@ def rows_of(trial: TrialRecord) -> str:
     """Which rows the trial was last validated on, in a few words."""
     epoch = trial.last_epoch
     return f"{epoch.val_rows:,} rows, set {epoch.row_set[:4]}" if epoch.row_set else ""
+
+
+def _folds_of(trial: TrialRecord) -> str:
+    """Each fold's score, or the range of many."""
+    scores = trial.fold_scores or []
+    if len(scores) > 5:
+        return f"{min(scores):#.3g} to {max(scores):#.3g}"
+    return " ".join(f"{score:#.3g}" for score in scores)
 
 
 def describe(params: dict[str, Any]) -> str:

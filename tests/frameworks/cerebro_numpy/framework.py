@@ -3,6 +3,7 @@
 import copy
 import io
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -11,10 +12,26 @@ from cerebro.errors import Damaged
 from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
 from cerebro.training.binding import Binding, output_of
+from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.framework import Framework, Weight
 from cerebro.training.spec import build_again
 from cerebro.training.trial_model import Replica, TrialModel
 from cerebro_numpy import Estimator, Linear
+
+
+class NumpyEvaluator(Evaluator):
+    def __init__(self, model):
+        self.model = model
+
+    def predict(self, arrays):
+        return Predicted(len(arrays[0]), arrays[1].reshape(-1, 1), self.model.predict(arrays[0]))
+
+    @np.errstate(all="ignore")
+    def measure(self, predicted):
+        y, outputs = predicted.labels.reshape(-1, 1), predicted.outputs
+        loss, hits = self.model.losses(outputs, y).mean(dtype="f8"), outputs.round() == y
+        return {"loss": float(loss), "accuracy": float(hits.mean())}
 
 
 class NumpyTrialModel(TrialModel, Replica):
@@ -64,6 +81,9 @@ class NumpyTrialModel(TrialModel, Replica):
             self.progress.batches += 1
             if pace:
                 pace.passed(1)
+
+    def evaluator(self):
+        return NumpyEvaluator(self.model)
 
     @property
     def rows(self):
@@ -157,6 +177,14 @@ class Numpy(Framework):
     def forward(self, artifact):
         model = self.load_model(artifact)
         return lambda arrays, batch_rows: [model.predict(arrays[0])]
+
+    def evaluator(self, artifact):
+        return NumpyEvaluator(self.load_model(artifact))
+
+    def averaging(self, models):
+        return SimpleNamespace(
+            folds=models, predict=lambda x: np.mean([m.predict(x) for m in models], 0)
+        )
 
     def requirements(self, card):
         return ["numpy"]

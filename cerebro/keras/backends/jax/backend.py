@@ -52,7 +52,7 @@ class JaxBackend(KerasBackend):
 
     def check(self, estimator: Estimator) -> None:
         model = estimator.model
-        if estimator.transformation_fn:
+        if estimator.transformation_fn or estimator.augment_fn:
             raise _no_datasets()
         if any(isinstance(c, keras.callbacks.TensorBoard) for c in estimator.callbacks or ()):
             raise ConfigError(
@@ -159,8 +159,8 @@ BACKEND = JaxBackend()
 
 def _no_datasets() -> ConfigError:
     return ConfigError(
-        f"transformation_fn maps a tf.data.Dataset, so it {_NEEDS_TENSORFLOW}, or do its work in "
-        "the model's first layers."
+        f"augment_fn or transformation_fn maps a tf.data.Dataset, so it {_NEEDS_TENSORFLOW}, or do "
+        "its work in the model's first layers."
     )
 
 

@@ -116,6 +116,10 @@ class TensorFlowBackend(KerasBackend):
     def loop(self, step: Step) -> Loop:
         return GraphLoop(step)
 
+    def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        graph: Callable[..., Any] = tf.function(function, reduce_retracing=True)
+        return graph
+
     def respond(self, model: Any, inputs: Any) -> Any:
         return model.predict_step((keras.tree.map_structure(tf.convert_to_tensor, inputs),))
 

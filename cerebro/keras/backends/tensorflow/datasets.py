@@ -49,12 +49,16 @@ def transformed(function: Function, rows: Any, seed: int) -> Any:
     internals.seed_datasets(seed)
     if not isinstance(rows, tf.data.Dataset):
         rows = tf.data.Dataset.from_tensor_slices(rows)
-    dataset = function(rows)
+    return checked("transformation_fn", function(rows))
+
+
+def checked(name: str, dataset: Any) -> Any:
+    """What the function of that name has returned, if it can be trained on."""
     if not isinstance(dataset, tf.data.Dataset):
-        raise ConfigError(f"transformation_fn must return a tf.data.Dataset; got {dataset!r}.")
+        raise ConfigError(f"{name} must return a tf.data.Dataset; got {dataset!r}.")
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ConfigError(
-            "transformation_fn returned an endless dataset, so no epoch would end. Remove repeat()."
+            f"{name} returned an endless dataset, so no epoch would end. Remove repeat()."
         )
     return dataset
 

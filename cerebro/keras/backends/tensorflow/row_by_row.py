@@ -1,5 +1,6 @@
 """A `transformation_fn` in `transform`, where each prediction must stay with its row."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,12 @@ from cerebro.errors import DataError
 from cerebro.keras.backends.tensorflow import internals
 from cerebro.keras.backends.tensorflow.datasets import Function, transformed
 from cerebro.models.signature import Signature
+
+_RANDOM = (
+    "transformation_fn draws random numbers, and it also runs in validation and in transform, so "
+    "scores and predictions vary by chance. Move its random part to augment_fn, which runs in "
+    "training only."
+)
 
 
 def inputs_row_by_row(function: Function, signature: Signature, tensors: list[Any]) -> Any:
@@ -39,12 +46,29 @@ def check_row_by_row(function: Function, signature: Signature, tensors: list[Any
         return not all(a.shape == b.shape and _close(a, b) for a, b in pairs)
 
     if differs(_each_alone(function, rows, 1)[1]):
-        return  # it draws random numbers, so two results cannot be compared
+        warnings.warn(_RANDOM, stacklevel=1)
+        return  # since two results cannot be compared
     if differs(_each_alone(function, _with_labels(signature, tensors, 1), 0)[1]):
         raise _refusal("uses the labels to make the inputs")
     together = _gathered(transformed(function, rows, 0).map(lambda *row: row[0]))
     if differs(together, lambda values: np.sort(values, axis=0)):
         raise _refusal("combines several rows")
+
+
+def warn_if_random(function: Function, signature: Signature, tensors: list[Any]) -> None:
+    """Warns if two seeds give other inputs. Another order of the same rows does not count."""
+
+    def inputs(seed: int) -> list[Any]:
+        dataset = transformed(function, signature.nest(tensors), seed)
+        internals.seed_layers_in(dataset, seed, set())
+        batch = next(dataset.batch(4096).as_numpy_iterator(), ())
+        first = batch[0] if batch and isinstance(batch, tuple) else batch
+        return [np.sort(leaf, axis=0) for leaf in keras.tree.flatten(first)]
+
+    one, other = inputs(0), inputs(1)
+    pairs = zip(one, other, strict=False)
+    if len(one) != len(other) or not all(a.shape == b.shape and _close(a, b) for a, b in pairs):
+        warnings.warn(_RANDOM, stacklevel=1)
 
 
 def _close(one: Any, other: Any) -> bool:

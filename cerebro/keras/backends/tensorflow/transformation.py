@@ -1,4 +1,4 @@
-"""Running a user's `transformation_fn`."""
+"""Running a user's `transformation_fn` and `augment_fn`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from cerebro.checks import listed
 from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Port
@@ -14,11 +15,16 @@ from cerebro.keras.backends.tensorflow import internals
 from cerebro.keras.backends.tensorflow.datasets import (
     Function,
     batches,
+    checked,
     rows_of,
     transformed,
     zeros,
 )
-from cerebro.keras.backends.tensorflow.row_by_row import check_row_by_row, inputs_row_by_row
+from cerebro.keras.backends.tensorflow.row_by_row import (
+    check_row_by_row,
+    inputs_row_by_row,
+    warn_if_random,
+)
 from cerebro.models.signature import Signature
 
 
@@ -62,6 +68,23 @@ class DatasetTransformation:
         dataset = transformed(self._function, self._signature.nest(arrays), 0)
         batch = next(iter(batches(dataset, self._signature, rows)), None)
         return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]
+
+    def then(self, augment_fn: Function) -> "DatasetTransformation":
+        def both(rows: Any) -> Any:
+            return checked("augment_fn", augment_fn(self._function(rows)))
+
+        augmented = DatasetTransformation(both, self._signature)
+        before, after = (keras.tree.flatten(each._input_specs()) for each in (self, augmented))
+        if [spec.shape.rank for spec in before] != [spec.shape.rank for spec in after]:
+            shapes = [listed(tuple(spec.shape) for spec in specs) for specs in (before, after)]
+            raise ConfigError(
+                f"augment_fn turns inputs of shape {shapes[0]} into {shapes[1]}, but validation "
+                "skips it. Leave the rows unbatched, and reshape them in transformation_fn."
+            )
+        return augmented
+
+    def warn_if_random(self, arrays: list[Array]) -> None:
+        warn_if_random(self._function, self._signature, arrays)
 
     def inputs_row_by_row(self, arrays: list[Array]) -> Any:
         return inputs_row_by_row(self._function, self._signature, arrays)

@@ -1,0 +1,39 @@
+"""The partitions of each fold, within the one copy of the rows that all folds share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from cerebro.data.prepare.partitions import balance
+from cerebro.data.sources.source import section_of
+from cerebro.data.splitting.splitters import KFold, count_sections, sections_of_folds
+from cerebro.layout import Partition, Split
+
+
+@dataclass(frozen=True)
+class Sections:
+    """A `KFold`'s rows. Each section has equally many partitions.
+
+    Attributes:
+        whole: All rows, in the folder that holds both the training and the validation folder.
+        partitions: Those of each section, within `whole`.
+        folds: The sections that each fold trains on, and the one that it validates on.
+    """
+
+    whole: Split
+    partitions: list[tuple[Partition, ...]]
+    folds: list[tuple[list[int], int]]
+
+    @classmethod
+    def of(cls, splitter: KFold, whole: Split, workers: int) -> "Sections":
+        sections: list[dict[str, int]] = [{} for _ in range(count_sections(splitter))]
+        for file, rows in whole.rows_by_file.items():
+            sections[section_of(file)][file] = rows
+        count = min(workers, *(sum(each.values()) for each in sections))
+        partitions = [balance(each, count) for each in sections]
+        return cls(whole, partitions, sections_of_folds(splitter))
+
+    def split(self, sections: Iterable[int]) -> Split:
+        """These sections' rows. Its partition p is made of theirs, so rows stay with a worker."""
+        chosen = zip(*(self.partitions[number] for number in sections), strict=True)
+        return replace(self.whole, partitions=tuple(tuple(chain(*parts)) for parts in chosen))

@@ -1,0 +1,97 @@
+"""A compiled Keras model as an `Evaluator`. It predicts eagerly, which needs no trace."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+
+from cerebro.data.loading.loader import Window
+from cerebro.data.tensors.decoding import Array
+from cerebro.keras import backends, internals
+from cerebro.keras.backends.base import Transformation
+from cerebro.keras.building import quiet_tracing
+from cerebro.models.signature import Signature
+from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.predicted import Predicted, joined, mapped
+
+_LARGER_BATCHES = 8  # than in training, which keeps activations for gradients
+_EAGER_MEASURES = 2  # after these, many more are to come, and a trace pays
+
+Scope = Callable[[Any], AbstractContextManager[Any]]
+
+
+class KerasEvaluator(Evaluator):
+    """Measures by the loss and the metrics that the model was compiled with.
+
+    A model that computes its loss in a method of its own reports only those metrics.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        signature: Signature,
+        batch_size: int,
+        transformation: Transformation | None,
+    ) -> None:
+        self._model, self._signature, self._transformation = model, signature, transformation
+        self._batch_size = batch_size * _LARGER_BATCHES
+        self._has_loss = internals.has_own(model, "test_step", "compute_loss")
+        self._traced, self._measured = backends.current().traced(self._results), 0
+
+    def predict(self, arrays: list[Array]) -> Predicted:
+        window = Window(arrays, np.arange(len(arrays[0])))
+        if self._transformation is None:
+            return self.predict_window(window, self._signature)
+        seeds = {id(internals.raw(variable)) for variable in self._model.variables}
+        rows = iter([window])
+        with self._transformation.batches(rows, True, self._batch_size, 0, seeds) as dataset:
+            return joined(self.predict_batches(dataset))
+
+    def predict_window(
+        self, window: Window, signature: Signature, scope: Scope = nullcontext
+    ) -> Predicted:
+        """`scope` stands around the call on each batch, as in a `Step`."""
+        backend, size = backends.current(), self._batch_size
+        rows = signature.nest(backend.tensors(window.arrays, signature.wires))
+        starts = range(0, len(window.order), size)
+        batches = (backend.take(rows, window.order[start : start + size]) for start in starts)
+        return joined(self.predict_batches(batches, scope))
+
+    def predict_batches(
+        self, batches: Iterable[Any], scope: Scope = nullcontext
+    ) -> list[Predicted]:
+        parts = []
+        for batch in batches:
+            has_more = self._signature.labels is not None or self._signature.weights is not None
+            whole = batch if has_more or self._transformation else (batch,)
+            inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(whole)
+            with scope(batch):
+                outputs = self._model(inputs, training=False)
+            masks = mapped(internals.mask_of, outputs)
+            labels, outputs, weights, masks = mapped(_array, (labels, outputs, weights, masks))
+            rows = len(keras.tree.flatten(outputs)[0])
+            other_loss = sum(float(keras.ops.sum(loss)) for loss in self._model.losses)
+            parts.append(Predicted(rows, labels, outputs, weights, masks, other_loss))
+        return parts
+
+    def measure(self, predicted: Predicted) -> dict[str, float]:
+        self._measured += 1
+        results = self._traced if self._measured > _EAGER_MEASURES else self._results
+        with quiet_tracing():
+            found = results(*mapped(keras.ops.convert_to_tensor, predicted.nests))
+        values = {name: float(value) for name, value in found.items() if not len(np.shape(value))}
+        if "loss" in values:
+            values["loss"] += predicted.other_loss
+        return values
+
+    def _results(self, labels: Any, outputs: Any, weights: Any, masks: Any) -> dict[str, Any]:
+        if masks is not None:
+            outputs = mapped(internals.with_mask, outputs, masks)
+        return internals.compiled_results(self._model, labels, outputs, weights, self._has_loss)
+
+
+def _array(tensor: Any) -> Array:
+    array = np.asarray(tensor)
+    return array.astype("float32") if array.dtype.name in ("float16", "bfloat16") else array

@@ -1,0 +1,64 @@
+"""A PyTorch model, with its loss and metrics, as an `Evaluator`."""
+
+import copy
+from typing import Any
+
+import torch
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.models.signature import Signature
+from cerebro.torch.batches import Batches
+from cerebro.torch.estimator import Estimator
+from cerebro.torch.metrics import Metrics
+from cerebro.torch.objective import Objective
+from cerebro.torch.state.generators import Generators
+from cerebro.torch.tensors import on_device, to_numbers
+from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.predicted import Predicted, joined, mapped
+
+
+class TorchEvaluator(Evaluator):
+    """Only a `step_fn` can tell its own loss, so under one the loss is all `other_loss`."""
+
+    def __init__(self, estimator: Estimator, signature: Signature, metrics: Metrics) -> None:
+        self._estimator = copy.copy(estimator)
+        self._estimator.compile = False
+        self._batches = Batches(signature, estimator.collate_fn)
+        self._objective = Objective(self._estimator, signature)
+        self._metrics = metrics
+        self.measures_loss = estimator.step_fn is None
+
+    def predict(self, arrays: list[Array]) -> Predicted:
+        parts, size = [], self._estimator.batch_size
+        self._estimator.model.eval()
+        with Generators.seeded(0).in_use(), torch.no_grad():
+            for start in range(0, len(arrays[0]), size):
+                rows = [array[start : start + size].copy() for array in arrays]
+                inputs, labels, weights = self._batches(rows)
+                loss, outputs, _ = self._objective(inputs, labels, weights, training=False)
+                other_loss = 0.0 if self.measures_loss else float(loss)
+                parts.append(predicted_of(len(rows[0]), labels, outputs, weights, other_loss))
+        return joined(parts)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def measure(self, predicted: Predicted) -> dict[str, float]:
+        labels, outputs, weights, _ = on_device(mapped(torch.from_numpy, predicted.nests))
+        loss = predicted.other_loss
+        if self.measures_loss:
+            loss = float(self._objective.of_outputs(outputs, labels, weights, training=False).loss)
+            if getattr(self._estimator.loss, "reduction", None) == "sum":
+                loss /= predicted.rows
+        self._metrics.reset()
+        self._metrics.update(outputs, labels)
+        found = self._metrics.results().items()
+        return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
+
+
+def predicted_of(
+    rows: int, labels: Any, outputs: Any, weights: Any, other_loss: float = 0.0
+) -> Predicted:
+    """One batch's tensors as arrays."""
+    labels, outputs, weights = mapped(
+        lambda each: to_numbers(torch.atleast_1d(torch.as_tensor(each))), (labels, outputs, weights)
+    )
+    return Predicted(rows, labels, outputs, weights, None, other_loss)

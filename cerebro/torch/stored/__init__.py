@@ -1,0 +1,1 @@
+"""A trained model: its files, loading them, and the average of several."""

@@ -1,0 +1,87 @@
+"""The score of a model that ignores its inputs."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.events import Settings
+from cerebro.models.signature import Output, Signature
+from cerebro.training.evaluation.predicted import Predicted, concatenated, for_scorer
+from cerebro.training.trial_model import TrialModel
+from cerebro.usercode.scorer import Scorer
+
+MAX_VALUES = 1 << 22
+"""There is no baseline if the validation rows' outputs would be more numbers than this."""
+
+_SAMPLED_ROWS = 32
+_SURE = 1 - 1e-6
+
+
+def constant_score(
+    model: TrialModel, loader: DataLoader, settings: Settings, scorer: Scorer | None
+) -> float | None:
+    """The search's metric for the best of a few constant predictions, on the validation rows.
+
+    It is None unless the model has one output, whose labels reach the loss as they are. It only
+    serves a warning, so a metric that fails on a constant fails no trial.
+    """
+    signature, name = model.signature, settings.metric.removeprefix("val_")
+    if not settings.held_out or signature.transformed or model.progress.hook_scores:
+        return None
+    if len(signature.outputs) != 1 or signature.labels != len(signature.input_wires):
+        return None
+    shape = signature.outputs[0].shape
+    if len(shape) > 1 or None in shape or loader.layout.val.rows * _units(signature) > MAX_VALUES:
+        return None
+    best = min if (settings.mode or model.direction(name)) == "min" else max
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        evaluator, constants = model.evaluator(), _predictions(model, loader)
+        if scorer:
+            scores = [scorer(*for_scorer(each, signature)) for each in constants]
+        else:
+            scores = [evaluator.measure(each)[name] for each in constants]
+        score: float = best(filter(math.isfinite, scores))
+        if name == "loss" and not evaluator.measures_loss:
+            return None
+        if name == "loss" and score <= model.progress.logs["val_loss"]:  # a regularizer is no fault
+            score += evaluator.predict(loader.sample(model.view, 0, _SAMPLED_ROWS)).other_loss
+        return score
+    return None
+
+
+def _units(signature: Signature) -> int:
+    return math.prod(length or 1 for length in signature.outputs[0].shape)
+
+
+def _predictions(model: TrialModel, loader: DataLoader) -> Iterator[Predicted]:
+    """Each constant, for all validation rows. It reads only their labels and weights."""
+    signature = model.signature
+    output, wires = signature.outputs[0], signature.wires[len(signature.input_wires) :]
+    view = View(wires, signature.columns, model.view.row_filter)
+    labels, *weights = concatenated(list(loader.scan(view, "val")))
+    for constant in _constants(output, labels, _units(signature)):
+        outputs = np.tile(constant.astype("float32"), (len(labels), 1))
+        yield Predicted(len(labels), labels, outputs if output.shape else outputs[:, 0], *weights)
+
+
+def _constants(output: Output, labels: Array, units: int) -> Iterator[Array]:
+    """The classes' shares, and for two classes also the positive one; else the mean and median."""
+    rows = labels.reshape(len(labels), -1).astype("float64")
+    if not output.classifies:
+        yield from (rows.mean(axis=0), np.median(rows, axis=0))
+        return
+    shares = rows.mean(axis=0)
+    if output.task == "sparse":
+        classes = rows[(rows >= 0) & (rows < units)].astype("int64")
+        shares = np.bincount(classes, minlength=units) / len(classes)
+    for each in (shares, np.ones(units)) if output.task == "binary" else (shares,):
+        chances = each.clip(1 - _SURE, _SURE)
+        odds = chances / (1 - chances) if output.task == "binary" else chances
+        yield np.log(odds) if output.from_logits else chances

@@ -1,0 +1,78 @@
+"""Reading a trial's labels alone, to notice a split on which no score can mean anything."""
+
+import math
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from cerebro.checks import listed
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.data.tensors.wiring import Wire
+from cerebro.layout import SplitName
+from cerebro.models.signature import Signature
+
+_MOST_UNDECLARED_CLASSES = 100
+_SIDES: dict[SplitName, str] = {"train": "training", "val": "validation"}
+
+
+def warn_of_absent_classes(
+    signature: Signature, view: View, loader: DataLoader, fold: int | None
+) -> None:
+    """Warns of each class that the training rows or the validation rows lack."""
+    for wire in _class_wires(signature, loader):
+        column = loader.layout.columns[wire.columns[0]]
+        by_unit = len(wire.shape) == 1 and wire.shape[0] > 1
+        known = len(column.classes or ()) if len(wire.columns) == 1 else 2
+        count = wire.shape[0] if by_unit and not wire.one_hot else known
+        labels = View((wire,), view.columns, view.row_filter)
+        seen = {s: _classes_in(loader.scan(labels, s), by_unit, count) for s in _SIDES}
+        everywhere = seen["train"] | seen["val"]
+        of_fold = "" if fold is None else f" of fold {fold}"
+        for split, own in seen.items():
+            if own and (absent := sorted(everywhere - own)):
+                names = [wire.classes[number] for number in absent] if wire.classes else absent
+                warnings.warn(
+                    f"The {_SIDES[split]} rows{of_fold} have no row of class {listed(names, 10)} "
+                    f"in {listed(wire.columns, 3)}, so the scores may mean little. A Holdout or "
+                    f'KFold with stratify="{column.name}" puts each class on both sides.',
+                    stacklevel=1,
+                )
+        if len(everywhere) == 1 and not by_unit:
+            warnings.warn(
+                f'All rows have the same class in "{column.name}", so no score can mean anything.',
+                stacklevel=1,
+            )
+
+
+def _class_wires(signature: Signature, loader: DataLoader) -> Iterator[Wire]:
+    """If the outputs are not known yet, labels that have few values are taken for classes."""
+    classified = {output.labels for output in signature.outputs if output.classifies}
+    for number, wire in enumerate(signature.wires):
+        if number < len(signature.input_wires) or number == signature.weights or wire.lengths:
+            continue
+        column = loader.layout.columns[wire.columns[0]]
+        few = len(column.classes or ()) <= _MOST_UNDECLARED_CLASSES and "float" not in column.dtype
+        are_classes = wire.columns in classified or (not signature.outputs and few)
+        one_a_row = math.prod(wire.shape) == 1 or wire.one_hot or column.high <= 1
+        if (
+            are_classes
+            and one_a_row
+            and column.classes
+            and len(wire.shape) < 2
+            and not column.ragged
+        ):
+            yield wire
+
+
+def _classes_in(blocks: Iterator[list[Array]], by_unit: bool, count: int) -> set[int]:
+    """It stops once it has seen `count` of them, which most often is in the first block."""
+    seen: set[int] = set()
+    for (labels,) in blocks:
+        found = np.flatnonzero(labels.any(axis=0)) if by_unit else np.unique(labels)
+        seen.update(map(int, found))
+        if len(seen) >= count:
+            break
+    return seen

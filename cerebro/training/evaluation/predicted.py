@@ -1,0 +1,86 @@
+"""A model's outputs for some rows, beside those rows' labels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import ConfigError
+from cerebro.models.signature import Signature
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """Arrays with a row for each row. Each field nests them as the model and its loss do.
+
+    Attributes:
+        masks: Of the outputs, where only some steps of a sequence count.
+        other_loss: The mean of any loss that the outputs do not tell, such as a regularizer's.
+    """
+
+    rows: int
+    labels: Any
+    outputs: Any
+    weights: Any = None
+    masks: Any = None
+    other_loss: float = 0.0
+
+    @property
+    def nests(self) -> tuple[Any, Any, Any, Any]:
+        return self.labels, self.outputs, self.weights, self.masks
+
+    def take(self, rows: Array) -> "Predicted":
+        labels, outputs, weights, masks = mapped(lambda array: array[rows], self.nests)
+        return Predicted(len(rows), labels, outputs, weights, masks, self.other_loss)
+
+
+def mapped(function: Callable[..., Any], *nests: Any) -> Any:
+    """`function` of the leaves that stand at each place in these dicts, lists and tuples."""
+    first = nests[0]
+    if isinstance(first, Mapping):
+        return {key: mapped(function, *(nest[key] for nest in nests)) for key in first}
+    if isinstance(first, list | tuple):
+        parts = [mapped(function, *each) for each in zip(*nests, strict=True)]
+        return parts if isinstance(first, list) else tuple(parts)
+    return None if first is None else function(*nests)
+
+
+def concatenated(nests: Sequence[Any]) -> Any:
+    try:
+        return mapped(lambda *parts: np.concatenate(parts), *nests)
+    except ValueError as error:
+        raise ConfigError(
+            "To be scored over all rows, outputs and labels must have a row for each row, and one "
+            f"shape in every batch: {error}. Pad every batch to one length."
+        ) from None
+
+
+def joined(parts: Sequence[Predicted]) -> Predicted:
+    rows = sum(part.rows for part in parts)
+    other_loss = sum(part.other_loss * part.rows for part in parts) / rows
+    labels, outputs, weights, masks = concatenated([part.nests for part in parts])
+    return Predicted(rows, labels, outputs, weights, masks, other_loss)
+
+
+def for_scorer(predicted: Predicted, signature: Signature) -> tuple[Any, Any]:
+    """`y_true` and `y_pred` as scikit-learn's functions take them."""
+    if predicted.outputs is None:
+        raise ConfigError(
+            "A Scorer needs the model's outputs: have step_fn return (loss, outputs)."
+        )
+    labels, outputs = mapped(_without_lone_unit, (predicted.labels, predicted.outputs))
+    if isinstance(labels, np.ndarray) and len(signature.outputs) == 1:
+        output = signature.outputs[0]
+        is_numbered = output.classes or all(signature.columns[n].whole for n in output.labels)
+        is_scalar = [signature.columns[name].shape for name in output.labels] in ([()], [(1,)])
+        if output.task == "categorical" and is_scalar and labels.ndim == 2:
+            labels = labels.argmax(axis=1)
+        elif output.classifies and is_numbered and not signature.transformed:
+            labels = labels.astype("int64")
+    return labels, outputs
+
+
+def _without_lone_unit(array: Array) -> Array:
+    return array[:, 0] if array.shape[1:] == (1,) else array

@@ -1,0 +1,104 @@
+"""A stored model's predictions for a table's rows, ready to be measured on any selection."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.errors import ConfigError, DataError
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.signature import Signature
+from cerebro.training import frameworks
+from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined, mapped
+from cerebro.training.spec import build_again
+from cerebro.usercode.scorer import Scorer
+
+Tables = Callable[[View], Iterator[pa.Table]]
+"""Gives the same rows on every call, with the columns that the view and its filter read."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One model's predictions. `kept` are the numbers of the table's rows that they are for."""
+
+    predicted: Predicted
+    kept: Array
+    evaluator: Evaluator
+    signature: Signature
+
+    def measure(self, rows: Array) -> dict[str, float]:
+        """The builder's loss and metrics on these rows."""
+        return self.evaluator.measure(self.predicted.take(rows))
+
+    def score(self, scorer: Scorer, rows: Array) -> float:
+        """NaN if it fails on a resample, but not on all rows, whose error is the user's to see."""
+        try:
+            return scorer(*for_scorer(self.predicted.take(rows), self.signature))
+        except (ValueError, ArithmeticError):
+            if np.array_equal(rows, np.arange(self.predicted.rows)):
+                raise
+            return math.nan
+
+
+def mean_difference(
+    pairs: Sequence[Sequence[Sample]], drawn: Sequence[Array], metric: str, scorer: Scorer | None
+) -> float:
+    """The first model's metric less the second's on the drawn rows, as a mean over the pairs."""
+    name = metric.removeprefix("val_")
+
+    def value(sample: Sample, rows: Array) -> float:
+        if scorer:
+            return sample.score(scorer, rows)
+        found = sample.measure(rows)
+        if name not in found or (name == "loss" and not sample.evaluator.measures_loss):
+            raise ConfigError(
+                f'"{name}" comes from a callback or from the model\'s own step, so it cannot be '
+                "measured again on other rows. Give the search a Scorer."
+            )
+        return found[name]
+
+    gaps = [value(a, rows) - value(b, rows) for (a, b), rows in zip(pairs, drawn, strict=True)]
+    return sum(gaps) / len(gaps)
+
+
+def view_of(artifact: ModelArtifact) -> View:
+    """The view that its validation had, labels and `row_filter` included."""
+    signature, row_filter = artifact.card.signature, None
+    if artifact.card.filtered:
+        row_filter = build_again(artifact, "a row_filter chooses its rows").row_filter
+    return View(signature.wires, signature.columns, row_filter)
+
+
+def sample_of(artifact: ModelArtifact, tables: Tables) -> Sample:
+    """The outputs of a trial's folds are averaged, as in `transform`."""
+    samples = [_sample_of_one(member, tables) for member in artifact.members]
+    return replace(samples[0], predicted=_averaged([sample.predicted for sample in samples]))
+
+
+def _sample_of_one(artifact: ModelArtifact, tables: Tables) -> Sample:
+    evaluator, view = frameworks.of_model(artifact).evaluator(artifact), view_of(artifact)
+    parts, kept, first = [], [], 0
+    for table in tables(view):
+        arrays, numbers = view.convert(table, view.filter_names(table.schema))
+        if len(numbers):
+            parts.append(evaluator.predict(arrays))
+            kept.append(numbers + first)
+        first += len(table)
+    if not parts:
+        why = 'its row_filter or missing="drop" leaves none' if first else "the table is empty"
+        raise DataError(f"Trial {artifact.trial} has no rows to be evaluated on: {why}.")
+    return Sample(joined(parts), np.concatenate(kept), evaluator, artifact.card.signature)
+
+
+def _averaged(parts: Sequence[Predicted]) -> Predicted:
+    if len(parts) == 1:
+        return parts[0]
+    outputs = mapped(lambda *each: np.mean(each, axis=0), *(part.outputs for part in parts))
+    return replace(
+        parts[0], outputs=outputs, other_loss=sum(p.other_loss for p in parts) / len(parts)
+    )

@@ -1,0 +1,1 @@
+"""How sure a result is: intervals, comparisons, and what is said of a winner."""

@@ -1,0 +1,94 @@
+"""What a search says of its winner: whether it means anything, and whether it really won."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
+
+from cerebro.driver.worker_group import WorkerGroup
+from cerebro.events import Hop, ModelKey
+from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking.display.standings import score_name
+from cerebro.training.evaluation.bootstrap import Interval
+from cerebro.training.evaluation.predicted import Predicted
+from cerebro.worker.messages import Contrast, Predict
+
+MAX_COMPARED_ROWS = 1_000_000
+
+_LEAST_PATIENCE_S = 20
+
+_log = logging.getLogger("cerebro")
+
+
+def warn_if_meaningless(state: SearchState) -> None:
+    ranking, name = state.ranking(), score_name(state)
+    if not ranking or (score := ranking[0].score) is None:
+        return
+    if len(ranking) > 1 and _are_equal(score, ranking[-1].score):
+        _log.warning(
+            "All %d trials tie, at %s %#.4g, so trial %d wins only by coming first. Use more "
+            "validation rows, or a metric that tells them apart, such as the loss.",
+            *(len(ranking), name, score, ranking[0].id),
+        )
+    baseline = ranking[0].baseline
+    if state.cost(baseline) < math.inf and (
+        state.cost(baseline) <= state.cost(score) or _are_equal(score, baseline)
+    ):
+        _log.warning(
+            "The winner is no better than a constant: its %s is %#.4g, and predicting the same for "
+            "every row gives %#.4g. Check the columns and the metric, or train longer.",
+            *(name, score, baseline),
+        )
+
+
+def on_runner_up(state: SearchState, workers: WorkerGroup) -> str | None:
+    """A sentence on whether the winner's lead is more than chance; None if that is not known.
+
+    The workers find out, since they have the rows, and the driver loads no framework.
+    """
+    best = state.ranking()[:2]
+    if len(best) < 2 or state.status != "completed" or not workers.idle:
+        return None
+    if len({trial.last_epoch.row_set for trial in best} - {None}) != 1:
+        return None
+    rows = best[0].last_epoch.val_rows or 0
+    if rows > MAX_COMPARED_ROWS or any(trial.logged_score for trial in best):
+        return None
+    found = _contrast(state, best, workers)
+    if found is None or math.isnan(found.low):
+        return None
+    verdict = "cannot be told from" if found.low <= 0 <= found.high else "is clearly behind"
+    return (
+        f"The runner-up, trial {best[1].id}, {verdict} the winner: on {rows:,} validation rows "
+        f"they differ by {found.value:+.3g} in {score_name(state)}, with a 95% interval of "
+        f"{found.low:+.3g} to {found.high:+.3g}."
+    )
+
+
+def _contrast(state: SearchState, best: list[TrialRecord], workers: WorkerGroup) -> Interval | None:
+    until, idle = time.monotonic() + max(_LEAST_PATIENCE_S, state.elapsed / 20), workers.idle
+    models = [
+        Hop("", each.id, "rescore", 0, 0, each.point, each.checkpoint, fold=each.fold)
+        for pair in zip(*(trial.hoppers for trial in best), strict=True)
+        for each in pair
+    ]
+    hops = defaultdict[int, list[Hop]](list)
+    for model, partition in product(models, range(len(state.layout.val.partitions))):
+        hops[idle[partition % len(idle)]].append(replace(model, partition=partition))
+    answers = workers.ask({worker: Predict(own) for worker, own in hops.items()}, until)
+    if answers is None:
+        return None
+    parts = defaultdict[ModelKey, list[Predicted]](list)
+    for worker, own in hops.items():
+        for hop, predicted in zip(own, answers[worker], strict=True):
+            parts[hop.key] += predicted
+    answers = workers.ask({idle[0]: Contrast([(hop, parts[hop.key]) for hop in models])}, until)
+    return answers[idle[0]] if answers else None
+
+
+def _are_equal(one: float, other: float | None) -> bool:
+    """To the precision of the float32 in which most metrics add up."""
+    return other is not None and math.isclose(one, other, rel_tol=1e-6)

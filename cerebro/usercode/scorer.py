@@ -1,0 +1,62 @@
+"""The user's own metric."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cerebro.checks import one_of
+from cerebro.errors import ConfigError
+from cerebro.events import Mode
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A function in scikit-learn's style, as a search's `evaluation_metric`.
+
+    Args:
+        fn: `fn(y_true, y_pred)` gets all validation rows as NumPy arrays, and returns a number.
+            `y_pred` holds the model's own outputs, such as probabilities or logits, and `y_true`
+            the numbers of the classes. One output unit gives the shape (n,).
+        mode: "min" or "max": which way is better.
+        name: The history has it as `val_<name>`. By default it is the function's.
+
+    >>> Scorer(average_precision_score, "max")
+    >>> Scorer(lambda y, p: f1_score(y, p.argmax(axis=1), average="macro"), "max", "f1")
+    """
+
+    fn: Callable[[Any, Any], float]
+    mode: Mode
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            with suppress(ValueError):  # a built-in function does not say what it takes
+                inspect.signature(self.fn).bind("y_true", "y_pred")
+        except TypeError as error:
+            raise ConfigError(
+                f"A Scorer takes a function of (y_true, y_pred), such as roc_auc_score; got "
+                f"{self.fn!r} ({error})."
+            ) from None
+        one_of("A Scorer's mode", self.mode, ("min", "max"))
+        own = getattr(getattr(self.fn, "func", self.fn), "__name__", "")
+        name = (own if own.isidentifier() else "score") if self.name is None else self.name
+        if not isinstance(name, str) or not name.removeprefix("val_"):
+            raise ConfigError(f'A Scorer\'s name must be text, such as "f1"; got {name!r}.')
+        object.__setattr__(self, "name", name.removeprefix("val_"))
+
+    def __call__(self, y_true: Any, y_pred: Any) -> float:
+        try:
+            value = self.fn(y_true, y_pred)
+        except ValueError as error:
+            error.add_note(
+                f"The Scorer got the model's outputs, of shape {getattr(y_pred, 'shape', '?')}. "
+                "If it needs classes, give it y_pred > 0.5, or y_pred.argmax(axis=1)."
+            )
+            raise
+        if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
+            raise ConfigError(f'The Scorer "{self.name}" must return a number; got {value!r:.100}.')
+        return float(value)

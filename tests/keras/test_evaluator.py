@@ -1,0 +1,64 @@
+"""Keras's models under a `Scorer`, `evaluate` and `KFold`, beside Keras's own results."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import f1_score, log_loss
+
+from cerebro.keras import Estimator
+from cerebro.tune import KFold, Scorer, load_result
+from tests.keras.frozen.hopping import base, headed
+from tests.models import features, make_table, search
+
+
+def test_evaluate_equals_keras_with_two_outputs_a_mask_and_a_regularizer(backend, store):
+    def build(params):
+        words = keras.Input((5,), dtype="int32")
+        x = keras.layers.Embedding(9, 4, mask_zero=True)(words)
+        tags = keras.layers.Dense(2, "softmax", name="tags", kernel_regularizer="l2")(x)
+        size = keras.layers.Dense(1, name="size")(keras.layers.GlobalAveragePooling1D()(x))
+        model = keras.Model(words, {"tags": tags, "size": size})
+        loss = {"tags": "sparse_categorical_crossentropy", "size": "mse"}
+        model.compile("sgd", loss, {"tags": 1, "size": 0.1}, {"tags": "accuracy", "size": "mae"})
+        return Estimator(model=model)
+
+    words = np.random.default_rng(0).integers(1, 9, (64, 5)) * (np.arange(5) < 4)
+    labels = {"tags": words % 2, "size": words.mean(axis=1)}
+    table = pd.DataFrame({"features": list(words), "tags": list(words % 2), "size": labels["size"]})
+    result = search(backend, store, build, epochs=1, data=table, label_columns=list(labels))
+    theirs = result.keras().evaluate(words, labels, batch_size=64, return_dict=True, verbose=0)
+    assert result.evaluate(table).set_index("metric")["value"].to_dict() == pytest.approx(
+        theirs, 1e-4
+    )
+
+
+def test_a_scorer_gets_class_numbers_in_the_order_of_classes(backend, store):
+    def build(params):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+        stopping = keras.callbacks.EarlyStopping("val_f1", mode="max", restore_best_weights=True)
+        options = {"loss": "categorical_crossentropy", "callbacks": [stopping]}
+        return Estimator(model=model, optimizer=keras.optimizers.SGD(0.5), **options)
+
+    table = make_table().assign(held=[0, 1] * 100)
+    table["label"] = np.array(["pear", "apple", "fig"])[features(table)[:, :3].argmax(axis=1)]
+    f1 = Scorer(lambda y, p: f1_score(y, p.argmax(axis=1), average="macro"), "max", "f1")
+    result = search(backend, store, build, data=table, validation="held", evaluation_metric=f1)
+    val = result.transform(table[table["held"] == 1])
+    assert result.classes == ["apple", "fig", "pear"]
+    assert result.best_score == f1_score(val["label"], val["label__class"], average="macro")
+
+
+def test_a_scorer_and_folds_start_from_the_kept_outputs(backend, store, capsys):
+    def build(params):
+        return headed(base(), optimizer="sgd")
+
+    options = {"validation": KFold(2), "evaluation_metric": Scorer(log_loss, "min"), "verbose": 1}
+    result = search(backend, store, build, data=make_table(), name="s", **options)
+    history = result.get_history()
+    assert "run once for each row" in capsys.readouterr().out
+    assert history["val_log_loss"] == pytest.approx(history["val_loss"], rel=1e-4)
+    path = f"{store.prefix_path}/average.keras"
+    load_result(store, "s").keras().save(path)
+    outputs = keras.saving.load_model(path)(features(make_table(5)))[:, 0]
+    np.testing.assert_allclose(outputs, result.transform(make_table(5))["label__output"], 1e-5)

@@ -1,0 +1,71 @@
+"""PyTorch's models under a `Scorer`, a logged metric, `evaluate` and `KFold`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torchmetrics
+from sklearn.metrics import log_loss, roc_auc_score
+from torch import nn
+
+from cerebro.tune import KFold, Scorer, load_result
+from tests.models import features, make_table, search
+from tests.tables import partitions
+from tests.torch import plain
+from tests.torch.plain import Net, estimator_of, stateful
+
+
+def test_evaluate_equals_validation_with_weights_logits_and_torchmetrics(backend, store):
+    def build(params):
+        metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=3)}
+        options = {"loss": nn.CrossEntropyLoss(), "sample_weight_column": "weight"}
+        return estimator_of(Net(nn.Linear(4, 3)), params, metrics=metrics, **options)
+
+    table = make_table().assign(weight=np.linspace(0, 2, 200))
+    table["label"] = np.array(["c", "a", "b"])[features(table)[:, :3].argmax(axis=1)]
+    backend.prepare_data(store, table, 0.25)
+    result = search(backend, store, build)
+    found = result.evaluate(pd.concat(partitions(store.val_path))).set_index("metric")["value"]
+    expected = {name: result.get_history()[f"val_{name}"][-1] for name in ("loss", "auroc")}
+    assert (found.to_dict(), result.classes) == (pytest.approx(expected, 1e-5), ["a", "b", "c"])
+
+
+def test_a_step_fns_loss_has_a_value_and_no_interval(backend, prepared):
+    def step(model, x, y):
+        outputs = model(x)
+        return nn.functional.binary_cross_entropy(outputs[:, 0], y.float().flatten()), outputs
+
+    options = {"loss": None, "metrics": None, "step_fn": step}
+    auc = Scorer(roc_auc_score, "max")
+    result = search(backend, prepared, lambda p: stateful(p, **options), evaluation_metric=auc)
+    found = result.evaluate(pd.concat(partitions(prepared.val_path))).set_index("metric")
+    expected = [result.get_history()["val_loss"][-1], result.best_score]
+    assert found["value"].tolist() == pytest.approx(expected, 1e-5)
+    assert found["low"].isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("metric", ["falling", Scorer(lambda y, p: 0.5, "max", "flat")])
+def test_a_plateau_hears_a_scorer_or_a_logged_metric(backend, prepared, metric):
+    def build(params):
+        model = plain.network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+
+        def log(model, epoch, logs):
+            logs.update(falling=1 / (1 + epoch), lr=optimizer.param_groups[0]["lr"])
+
+        return estimator_of(
+            model, params, optimizer=optimizer, lr_scheduler=plateau, on_epoch_end=log
+        )
+
+    result = search(backend, prepared, build, epochs=3, evaluation_metric=metric, mode="max")
+    assert result.get_history()["lr"][-1] == (0.05 if metric == "falling" else 0.025)
+
+
+def test_the_folds_state_dict_fits_their_average(backend, store):
+    table = make_table(180)
+    result = search(backend, store, stateful, epochs=1, data=table, validation=KFold(2), name="s")
+    model = result.torch()
+    model.load_state_dict(load_result(store, "s").state_dict())
+    loss = log_loss(table["label"], plain.predict(model, features(table)))
+    assert result.evaluate(table)["value"][0] == pytest.approx(loss, 1e-4)
