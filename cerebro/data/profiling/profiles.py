@@ -242,6 +242,13 @@ def _under_rule(column: Column, missing: Missing, learnt: Mapping[str, Fill]) ->
     return column
 
 
+def _widened(dtype: str, fill: float) -> str:
+    """A type that takes the fill value. Floats stay the table's own, which an export asks for."""
+    own = np.dtype(dtype)
+    rounds = own.kind == "f" and abs(fill) <= float(np.finfo(own).max)
+    return dtype if rounds else holding(own, fill).name
+
+
 def _filled(column: Column, fill: Fill) -> Column:
     """The column, with its type, range and classes widened to take the fill value."""
     if column.is_text:
@@ -255,12 +262,12 @@ def _filled(column: Column, fill: Fill) -> Column:
     if not column.missing:
         return column
     if isinstance(fill, tuple):  # it was learnt, and so lies within the range
-        dtype = holding(np.dtype(column.dtype), max(fill, key=lambda each: each % 1)).name
+        dtype = _widened(column.dtype, max(fill, key=lambda each: each % 1))
         whole = column.whole and not any(each % 1 for each in fill)
         return replace(column, dtype=dtype, whole=whole, classes=column.classes if whole else None)
     if not isinstance(fill, str):
         low, high, whole = min(column.low, fill), max(column.high, fill), isinstance(fill, int)
-        dtype = holding(np.dtype(column.dtype), fill).name
+        dtype = _widened(column.dtype, fill)
         column = replace(column, dtype=dtype, low=low, high=high, whole=column.whole and whole)
     usable = column.classes is not None and not isinstance(fill, float)
     return replace(
