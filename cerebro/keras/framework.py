@@ -1,7 +1,9 @@
 """Keras as a `Framework`. Its methods import Keras only when they need it."""
 
+import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.training.evaluation.evaluator import Evaluator
-from cerebro.training.framework import Environment, Framework, Weight
+from cerebro.training.export.interface import Interface, LoadedExport
+from cerebro.training.framework import Environment, ExportForm, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.quiet import quiet_import
@@ -28,6 +31,7 @@ class Keras(Framework):
     """Keras 3, on TensorFlow or JAX."""
 
     name, estimator, file_suffix = "keras", Estimator, ".keras"
+    export_form = ExportForm("a SavedModel's folder", "")
 
     def environment(self) -> Environment:
         return {_BACKEND: choice.chosen_backend()}
@@ -119,12 +123,28 @@ class Keras(Framework):
             return averaging(models)
 
     def exported(self, artifact: ModelArtifact) -> bytes:
+        if artifact.other_folds:
+            for fold in artifact.members:
+                super().exported(fold)  # which refuses one that has no sound file
+            self.load()
+            from cerebro.keras.stored.averaging import averaged_archive
+
+            return averaged_archive(artifact)
         archive = super().exported(artifact)
         self.load()
         from cerebro.keras.stored.loading import check_archive
 
         check_archive(artifact, archive)
         return archive
+
+    def write_export(
+        self, artifact: ModelArtifact, interface: Interface, path: Path
+    ) -> LoadedExport:
+        if importlib.util.find_spec("tensorflow") is None:
+            raise ConfigError("Writing a SavedModel needs TensorFlow: pip install tensorflow")
+        from cerebro.keras.stored.saved_model import write
+
+        return write(artifact, interface, path)
 
     def requirements(self, card: ModelCard) -> list[str]:
         return ["keras", card.backend or choice.DEFAULT]

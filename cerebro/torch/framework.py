@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from cerebro.errors import ConfigError
@@ -12,7 +13,8 @@ from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.torch.estimator import Estimator
 from cerebro.training.evaluation.evaluator import Evaluator
-from cerebro.training.framework import Environment, Framework, Weight
+from cerebro.training.export.interface import Interface, LoadedExport
+from cerebro.training.framework import Environment, ExportForm, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 
@@ -23,6 +25,7 @@ class Torch(Framework):
     """PyTorch, on a CPU or one CUDA device."""
 
     name, estimator, file_suffix = "torch", Estimator, ".safetensors"
+    export_form = ExportForm("a torch.export archive", ".pt2")
 
     def environment(self) -> Environment:
         _require_torch()
@@ -107,6 +110,35 @@ class Torch(Framework):
         from cerebro.torch.stored.model import TorchForward
 
         return TorchForward(artifact)
+
+    def exported(self, artifact: ModelArtifact) -> bytes:
+        if not artifact.other_folds:
+            return super().exported(artifact)
+        tensors = self.state_dict(artifact)
+        import safetensors.torch
+
+        return bytes(safetensors.torch.save(tensors))
+
+    def preprocessing(self, card: ModelCard) -> str | None:
+        """A card does not record a `collate_fn`, but one gets each column apart, in a dict."""
+        signature = card.signature
+        apart = isinstance(signature.labels, dict) and isinstance(signature.inputs, dict)
+        return (
+            "any collate_fn" if apart and [*signature.inputs] == signature.input_columns else None
+        )
+
+    def write_export(
+        self, artifact: ModelArtifact, interface: Interface, path: Path
+    ) -> LoadedExport:
+        from cerebro.torch.stored.export import write
+
+        return write(artifact, interface, path)
+
+    def write_network(self, artifact: ModelArtifact, path: Path) -> None:
+        self.load()
+        from cerebro.torch.stored.network import write_network
+
+        write_network(artifact, path)
 
     def requirements(self, card: ModelCard) -> list[str]:
         return ["torch"]

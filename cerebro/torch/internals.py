@@ -1,7 +1,7 @@
 """Every use of a private part of PyTorch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +33,19 @@ def no_draws() -> Iterator[None]:
         yield
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def assert_in_graph(condition: Any, message: str) -> None:
+    """An assertion on a tensor's value, which `torch.export` keeps."""
+    torch._assert_async(condition, message)
+
+
+def lengths_from_one() -> Any:
+    """Within this, a trace does not assume that each open length is 2 or more."""
+    from torch.fx.experimental import _config
+
+    known = hasattr(_config, "backed_size_oblivious")
+    return _config.patch(backed_size_oblivious=True) if known else nullcontext()
 
 
 def is_batch_norm(module: Any) -> bool:

@@ -51,6 +51,10 @@ def on_device(batch: Any) -> Any:
     return _mapped(lambda tensor: tensor.to(device(), non_blocking=True), pinned(batch))
 
 
+def on_cpu(batch: Any) -> Any:
+    return _mapped(lambda tensor: tensor.cpu(), batch)
+
+
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """Any mapping, such as a tokenizer's result, becomes a dict."""
     if isinstance(value, torch.Tensor):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cerebro.data.tensors.decoding import Array
@@ -13,6 +14,7 @@ from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
 from cerebro.training.estimator import BaseEstimator
 from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.export.interface import Interface, LoadedExport, refusal
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.code import GlobalState
@@ -28,6 +30,13 @@ class Weight(NamedTuple):
     trainable: bool
 
 
+class ExportForm(NamedTuple):
+    """The kind of file or folder that a framework's exports are."""
+
+    title: str
+    suffix: str
+
+
 class Framework(ABC):
     """A library that trains models. `frameworks.named` finds each by its name.
 
@@ -39,6 +48,8 @@ class Framework(ABC):
     estimator: type[BaseEstimator]
     file_suffix: str
     """Of the file, named "model", in which the library saves a model."""
+    export_form: ExportForm | None = None
+    """What `write_export` writes, if the framework has that."""
 
     def environment(self) -> Environment:
         """This process's. It is part of a search's fingerprint, and every worker adopts it."""
@@ -103,11 +114,30 @@ class Framework(ABC):
 
     def exported(self, artifact: ModelArtifact) -> bytes:
         """The model's file, for a program that has the library and not Cerebro."""
+        if artifact.other_folds:
+            raise ConfigError(
+                f"Trial {artifact.trial} averages {len(artifact.members)} folds, which one "
+                f"{self.file_suffix} file cannot hold. Export a refit instead."
+            )
         if artifact.model_file is None:
             raise ConfigError(
                 f"Trial {artifact.trial} has no {self.file_suffix} file. {artifact.card.unsaved}"
             )
         return artifact.model_file
+
+    def preprocessing(self, card: ModelCard) -> str | None:
+        """The user's function between the rows and the model, in words, if it may have one."""
+        return "its transformation_fn" if card.signature.transformed else None
+
+    def write_export(
+        self, artifact: ModelArtifact, interface: Interface, path: Path
+    ) -> LoadedExport:
+        """Writes the model, with all from its columns to its classes, and loads that again."""
+        raise refusal(artifact.trial, f'the framework "{self.name}" has no form for that.')
+
+    def write_network(self, artifact: ModelArtifact, path: Path) -> None:
+        """Writes the network alone, in a form that the library loads with no builder."""
+        path.write_bytes(self.exported(artifact))
 
     def requirements(self, card: ModelCard) -> list[str]:
         """The distributions that loading this model needs, beside Cerebro."""

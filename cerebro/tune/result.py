@@ -169,6 +169,16 @@ class ModelSelectionResult:
         self.get_best_model().set_output_columns(names)
         return self
 
+    def export(self, path: PathLike) -> None:
+        """Write the best model so that it runs without Cerebro, from columns to classes.
+
+        For Keras that is a SavedModel's folder, and for PyTorch a `torch.export` archive. It takes
+        the feature columns by name, and returns those that `transform` adds.
+
+        >>> result.export("best")  # or "best.pt2"
+        """
+        self.get_best_model().export(path)
+
     def to_spark(self) -> Any:
         """The best model as a Spark ML `Transformer`."""
         return self.get_best_model().to_spark()

@@ -16,8 +16,9 @@ from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import classes_of, predictions_of
 from cerebro.models.predictor import Predictor
-from cerebro.storage.open_store import OpenStore
+from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
+from cerebro.training.export.exporting import export
 
 
 class TrainedModel:
@@ -33,8 +34,10 @@ class TrainedModel:
         history: dict[str, list[Any]],
         load: Callable[[], ModelArtifact],
         store: OpenStore,
+        val_folder: str,
     ) -> None:
         self._store = store
+        self._val_folder = val_folder
         self.params = params
         self._history = history
         self._load = load
@@ -102,6 +105,15 @@ class TrainedModel:
         for name in added.column_names:
             data = data.append_column(name, added[name])
         return data
+
+    def export(self, path: PathLike) -> None:
+        """Write a model that runs without Cerebro: a SavedModel, or a `torch.export` archive.
+
+        It takes the feature columns by name, and returns those that `transform` adds. It is checked
+        against `transform` first. Only an earlier export at `path` is replaced.
+        """
+        rows = self._store.absolute(self._val_folder)
+        export(self._artifact, self._output_columns, path, self._store, rows)
 
     def to_spark(self) -> Any:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""

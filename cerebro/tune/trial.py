@@ -5,6 +5,7 @@ from typing import Any
 
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import Status
+from cerebro.storage.open_store import PathLike
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 
@@ -59,6 +60,10 @@ class Trial:
         """`data` with this trial's predictions added, as `result.transform` adds the best one's."""
         return self._model.transform(data)
 
+    def export(self, path: PathLike) -> None:
+        """Write this trial's model, as `result.export` writes the best one's."""
+        self._model.export(path)
+
 
 def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Trial:
     """The user's view of one trial, as it stands in `state`."""
@@ -80,6 +85,7 @@ def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Tr
             history,
             lambda: stored_search.artifact(state, record),
             stored_search.folder.store,
+            state.layout.val.folder,
         ),
         record.fold_scores,
     )

@@ -43,6 +43,9 @@ class Transformation(Protocol):
     def inputs_row_by_row(self, arrays: list[Array]) -> Any:
         """The model's inputs for these rows, in their order."""
 
+    def inputs_in_graph(self, tensors: list[Any]) -> Any:
+        """As `inputs_row_by_row`, within a TensorFlow graph."""
+
     def check_row_by_row(self, arrays: list[Array]) -> None:
         """Refuses a function whose result for a row depends on its label or on other rows."""
 
@@ -158,3 +161,7 @@ class KerasBackend(ABC):
     @abstractmethod
     def predicting(self, model: Any) -> Callable[[Any], list[Array]]:
         """A compiled function from a batch of arrays, of any length, to the flat outputs."""
+
+    @abstractmethod
+    def in_tensorflow(self, model: Any, signature: Signature) -> Callable[[Any], Any]:
+        """A function from a batch of inputs to the outputs, for a TensorFlow graph to call."""

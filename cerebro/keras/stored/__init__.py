@@ -1,1 +1,1 @@
-"""Saving a trained Keras model, loading it, and predicting with it."""
+"""Saving a trained Keras model, loading it, predicting with it, and exporting it."""

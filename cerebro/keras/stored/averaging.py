@@ -1,11 +1,22 @@
 """One Keras model that averages the outputs of a trial's folds."""
 
+import tempfile
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import keras
 
+from cerebro.errors import ConfigError
 from cerebro.keras import internals
+from cerebro.keras.building import contained
+from cerebro.keras.stored.checking import check_rows_of
+from cerebro.keras.stored.loading import ARCHIVE, check_archive, load_model
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.check_rows import CheckRows
+from cerebro.models.signature import fill
 
 
 def averaging(models: Sequence[Any]) -> Any:
@@ -19,6 +30,26 @@ def averaging(models: Sequence[Any]) -> Any:
         lambda own: keras.Input(batch_shape=own.shape, dtype=own.dtype, name=own.name), graph.input
     )
     return keras.Model(inputs, _mean([model(inputs) for model in models]))
+
+
+def averaged_archive(artifact: ModelArtifact) -> bytes:
+    """The `.keras` file of a cross-validated trial, checked as one model's is."""
+    with contained():
+        model = averaging([*map(load_model, artifact.members)])
+    if isinstance(model, _Average):
+        raise ConfigError(
+            f"Trial {artifact.trial} averages {len(model.folds)} folds of a subclassed model, and "
+            "a .keras file of that would need Cerebro to load. Export a SavedModel, or a refit."
+        )
+    with tempfile.TemporaryDirectory(prefix="cerebro-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about lambdas, which the check speaks of
+        model.save(Path(folder, ARCHIVE))
+        archive = Path(folder, ARCHIVE).read_bytes()
+    if artifact.check_rows:
+        inputs = fill(artifact.card.probe_inputs, CheckRows.loads(artifact.check_rows).inputs)
+        artifact = replace(artifact, check_rows=check_rows_of(model, inputs)[0].dumps())
+    check_archive(artifact, archive)
+    return archive
 
 
 class _Average(keras.Model):  # type: ignore[misc]

@@ -24,7 +24,7 @@ class KerasForward:
     def __init__(self, artifact: ModelArtifact) -> None:
         self._signature = artifact.card.signature
         self._backend = backends.current()
-        self._transformation = _transformation_of(artifact)
+        self._transformation = transformation_of(artifact)
         self._unchecked = self._signature.transformed
         self._step = self._backend.predicting(load_model(artifact))
 
@@ -52,10 +52,10 @@ def evaluator_of(artifact: ModelArtifact) -> KerasEvaluator:
     model, card = load_model(artifact), artifact.card
     if not model.compiled:  # it loads that way only when there is no builder
         build_again(artifact, "its loss or one of its metrics is not Keras's own")
-    return KerasEvaluator(model, card.signature, card.batch_size, _transformation_of(artifact))
+    return KerasEvaluator(model, card.signature, card.batch_size, transformation_of(artifact))
 
 
-def _transformation_of(artifact: ModelArtifact) -> Transformation | None:
+def transformation_of(artifact: ModelArtifact) -> Transformation | None:
     signature = artifact.card.signature
     if not signature.transformed:
         return None

@@ -1,1 +1,1 @@
-"""A trained model: its files, loading them, and the average of several."""
+"""A trained model: its files, loading them, the average of several, and its export."""

@@ -64,7 +64,7 @@ def load(artifact: ModelArtifact) -> Estimator:
     )
     weights, signature = Weights(estimator), artifact.card.signature
     check = artifact.check_rows and CheckRows.loads(artifact.check_rows)
-    rows = _as_text(check.inputs, signature) if check else []
+    rows = as_text(check.inputs, signature) if check else []
     if rows and has_lazy_weights(estimator.model):
         _outputs(estimator, signature, rows, 0)
     if artifact.damage and artifact.model_file:
@@ -111,7 +111,7 @@ def _outputs(
     return outputs
 
 
-def _as_text(rows: list[Array], signature: Signature) -> list[Array]:
+def as_text(rows: list[Array], signature: Signature) -> list[Array]:
     """Check rows store text as bytes."""
     decoded: Any = np.frompyfunc(bytes.decode, 1, 1)
     return [

@@ -153,6 +153,11 @@ class JaxBackend(KerasBackend):
     def predicting(self, model: Any) -> Callable[[Any], list[Array]]:
         return predicting.predicting(model)
 
+    def in_tensorflow(self, model: Any, signature: Signature) -> Callable[[Any], Any]:
+        from cerebro.keras.backends.jax.converting import in_tensorflow  # which loads TensorFlow
+
+        return in_tensorflow(model, signature)
+
 
 BACKEND = JaxBackend()
 

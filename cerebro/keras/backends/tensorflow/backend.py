@@ -132,5 +132,9 @@ class TensorFlowBackend(KerasBackend):
 
         return predict
 
+    def in_tensorflow(self, model: Any, signature: Signature) -> Callable[[Any], Any]:
+        step: Callable[[Any], Any] = tf.function(lambda x: model.predict_step((x,)))
+        return step
+
 
 BACKEND = TensorFlowBackend()

@@ -1,11 +1,13 @@
 """Every use of a private part of TensorFlow, so that an upgrade has one place to check."""
 
+import gc
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
@@ -43,6 +45,11 @@ def seed_layers_in(dataset: Any, seed: int, spare: set[int]) -> None:
         variable.assign([derive_seed(seed, number), 0])
 
 
+def autograph_as_when_eager() -> Any:
+    """Within this, a dataset's functions are converted as they are outside any `tf.function`."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.UNSPECIFIED)
+
+
 def is_eager_tensor(value: Any) -> bool:
     return isinstance(value, ops.EagerTensor) and value.dtype not in (tf.resource, tf.variant)
 
@@ -57,3 +64,19 @@ def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]
     captured = [handles.get(id(tensor), tensor) for tensor in function.captured_inputs]
     flat = function.function_type.unpack_inputs(function.function_type.bind(*arguments))
     return function._call_flat(list(flat), captured)
+
+
+def resources_of(function: Any) -> list[Any]:
+    """The variables and lookup tables that a concrete function uses, which a SavedModel must track.
+
+    The function has only their handles, and a closure may be all that holds the objects.
+    """
+    handles = {id(tensor) for tensor in function.captured_inputs if tensor.dtype == tf.resource}
+    kinds, found = (tf.Variable, tf.saved_model.experimental.TrackableResource), {}
+    for each in gc.get_objects():
+        if any(base in kinds for base in type(each).__mro__):
+            own = vars(each)
+            handle = own.get("_handle", own.get("_resource_handle_value"))
+            if id(handle) in handles:
+                found[id(handle)] = each
+    return [found[id(tensor)] for tensor in function.captured_inputs if id(tensor) in found]

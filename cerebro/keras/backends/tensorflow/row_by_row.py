@@ -36,6 +36,21 @@ def inputs_row_by_row(function: Function, signature: Signature, tensors: list[An
     return inputs
 
 
+def inputs_in_graph(function: Function, signature: Signature, tensors: list[Any]) -> Any:
+    """As `inputs_row_by_row`, within a graph. That fails if `function` drops or adds a row."""
+    count = tf.shape(tensors[0], tf.int64)[0]
+    labels = [tf.zeros((count, *w.shape), w.dtype) for w in signature.wires[len(tensors) :]]
+    with internals.autograph_as_when_eager():
+        dataset = _numbered(function, signature.nest([*tensors, *labels]))
+    numbers, inputs = dataset.batch(count + 1).take(1).get_single_element()
+    kept = tf.size(numbers, tf.int64) == count
+    tf.raw_ops.Assert(
+        condition=kept & tf.reduce_all(numbers == tf.range(tf.size(numbers, tf.int64))),
+        data=["transformation_fn drops or adds rows, so a prediction would lose its row."],
+    )
+    return inputs
+
+
 def check_row_by_row(function: Function, signature: Signature, tensors: list[Any]) -> None:
     """Refuse a function whose result for a row depends on its label or on other rows."""
     alone = keras.tree.flatten(inputs_row_by_row(function, signature, tensors))
@@ -86,12 +101,18 @@ def _with_labels(signature: Signature, tensors: list[Any], value: int) -> Any:
     return signature.nest([*tensors, *labels])
 
 
-def _each_alone(function: Function, rows: Any, seed: int) -> Any:
+def _numbered(function: Function, rows: Any) -> Any:
+    """A dataset of each row's number and its inputs, from `function` on that row alone."""
+
     def one(number: Any, row: Any) -> Any:
         return function(tf.data.Dataset.from_tensors(row)).map(lambda *out: (number, out[0]))
 
+    return tf.data.Dataset.from_tensor_slices(rows).enumerate().flat_map(one)
+
+
+def _each_alone(function: Function, rows: Any, seed: int) -> Any:
     internals.seed_datasets(seed)
-    dataset = tf.data.Dataset.from_tensor_slices(rows).enumerate().flat_map(one)
+    dataset = _numbered(function, rows)
     internals.seed_layers_in(dataset, seed, set())
     return _gathered(dataset)
 

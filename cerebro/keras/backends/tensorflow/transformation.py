@@ -22,6 +22,7 @@ from cerebro.keras.backends.tensorflow.datasets import (
 )
 from cerebro.keras.backends.tensorflow.row_by_row import (
     check_row_by_row,
+    inputs_in_graph,
     inputs_row_by_row,
     warn_if_random,
 )
@@ -88,6 +89,9 @@ class DatasetTransformation:
 
     def inputs_row_by_row(self, arrays: list[Array]) -> Any:
         return inputs_row_by_row(self._function, self._signature, arrays)
+
+    def inputs_in_graph(self, tensors: list[Any]) -> Any:
+        return inputs_in_graph(self._function, self._signature, tensors)
 
     def check_row_by_row(self, arrays: list[Array]) -> None:
         check_row_by_row(self._function, self._signature, arrays)

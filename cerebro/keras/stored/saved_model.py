@@ -1,0 +1,159 @@
+"""An export as a TensorFlow SavedModel."""
+
+import keyword
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from cerebro.checks import listed
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import CerebroError
+from cerebro.keras import backends
+from cerebro.keras.backends.tensorflow.internals import resources_of
+from cerebro.keras.stored.loading import load_model
+from cerebro.keras.stored.predicting import transformation_of
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.signature import fill
+from cerebro.training.export.graph import Network, predict
+from cerebro.training.export.interface import Interface, LoadedExport, gist, refusal
+from cerebro.training.export.placing import describe_folder
+
+_PYTHON_CALLS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+
+
+def write(artifact: ModelArtifact, interface: Interface, folder: Path) -> LoadedExport:
+    """Writes the SavedModel, and loads it again."""
+    networks, arguments = [*map(_network, artifact.members)], _arguments(interface)
+    specs = [
+        tf.TensorSpec((None, *f.shape), "string" if f.column.is_text else f.dtype, argument)
+        for f, argument in zip(interface.features, arguments.values(), strict=True)
+    ]
+
+    def serve(*columns: Any) -> dict[str, Any]:
+        return predict(_Ops(), interface, networks, dict(zip(arguments, columns, strict=True)))
+
+    culprit = "it or its transformation_fn" if artifact.card.signature.transformed else "it"
+    try:
+        function = tf.function(serve, autograph=False).get_concrete_function(*specs)
+        if _calls_python(function):
+            raise refusal(
+                artifact.trial,
+                f"{culprit} calls Python, as tf.py_function and tf.numpy_function do, which a "
+                "SavedModel cannot hold. Do that work with TensorFlow's operations.",
+            )
+        root = tf.Module()
+        root.resources = resources_of(function)
+        tf.saved_model.save(root, str(folder), {"serving_default": function})
+        loaded = tf.saved_model.load(str(folder))
+    except (CerebroError, OSError):
+        raise
+    except Exception as error:  # a user's layer may raise anything
+        hint = " Try with KERAS_BACKEND=tensorflow." if backends.current().name == "jax" else ""
+        raise refusal(
+            artifact.trial, f"TensorFlow cannot trace and save {culprit} ({gist(error)}).{hint}"
+        ) from error
+    description = interface.description()
+    for name, argument in arguments.items():
+        description["inputs"][name]["argument"] = argument
+    describe_folder(folder, description)
+
+    def call(columns: dict[str, Array]) -> dict[str, Array]:
+        pairs = zip(arguments, specs, strict=True)
+        given = {spec.name: tf.constant(columns[name], spec.dtype) for name, spec in pairs}
+        found = loaded.signatures["serving_default"](**given)
+        return {name: values.numpy() for name, values in found.items()}
+
+    return call
+
+
+def _network(artifact: ModelArtifact) -> Network:
+    signature, transformation = artifact.card.signature, transformation_of(artifact)
+    step = backends.current().in_tensorflow(load_model(artifact), signature)
+    inputs = transformation.inputs_in_graph if transformation else partial(fill, signature.inputs)
+    return lambda tensors: list(keras.tree.flatten(step(inputs(tensors))))
+
+
+def _arguments(interface: Interface) -> dict[str, str]:
+    """By column, its name in the signature, which must be both a tensor's and a parameter's.
+
+    They follow TensorFlow's own rule, so a call in Python may say "a b" for "a_b".
+    """
+    arguments = {}
+    for name in (feature.name for feature in interface.features):
+        argument = re.sub("[^A-Za-z0-9]", "_", name)
+        argument = argument if argument[:1].isalpha() else f"arg_{argument}"
+        reserved = keyword.iskeyword(argument) or argument == "self"
+        arguments[name] = f"{argument}_" if reserved else argument
+    counts = Counter(arguments.values())
+    if alike := [name for name, argument in arguments.items() if counts[argument] > 1]:
+        raise refusal(
+            interface.trial,
+            f"a signature's names have only ASCII letters, digits and _, so the columns "
+            f"{listed(alike)} could not be told apart. Rename them before the search.",
+        )
+    if renamed := {name: argument for name, argument in arguments.items() if name != argument}:
+        warnings.warn(
+            f"A SavedModel's signature cannot spell {listed(renamed, 5)}, so it has "
+            f"{listed(renamed.values(), 5)}.",
+            stacklevel=1,
+        )
+    return arguments
+
+
+def _calls_python(function: Any) -> bool:
+    """Such a SavedModel would pass its check here, and fail in every other process."""
+    graph = function.graph.as_graph_def()
+    bodies = graph.node, *(inner.node_def for inner in graph.library.function)
+    return any(node.op in _PYTHON_CALLS for body in bodies for node in body)
+
+
+class _Ops:
+    """The `Ops` of TensorFlow."""
+
+    def constant(self, values: Array) -> Any:
+        return tf.constant(values, tf.string if values.dtype == object else None)
+
+    def cast(self, values: Any, dtype: str) -> Any:
+        return tf.cast(values, dtype)
+
+    def size(self, values: Any, axis: int) -> Any:
+        return tf.shape(values)[axis]
+
+    def reshape(self, values: Any, shape: Sequence[Any]) -> Any:
+        return tf.reshape(values, shape)
+
+    def side_by_side(self, parts: list[Any]) -> Any:
+        return tf.concat(parts, 1)
+
+    def padded(self, values: Any, axis: int, length: int, cut: bool) -> Any:
+        if cut:
+            values = values[*[slice(None)] * axis, :length]
+        lacking = tf.maximum(length - self.size(values, axis), 0)
+        margins = [[0, lacking if n == axis else 0] for n in range(values.shape.rank)]
+        return tf.pad(values, margins, constant_values=tf.zeros((), values.dtype))
+
+    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
+        return tf.where(condition, chosen, otherwise)
+
+    def take(self, values: Any, indices: Any) -> Any:
+        return tf.gather(values, indices)
+
+    def argmax(self, values: Any) -> Any:
+        return tf.argmax(values, -1)
+
+    def is_finite(self, values: Any) -> Any:
+        return tf.math.is_finite(values)
+
+    def any_in_row(self, marks: Any) -> Any:
+        return tf.reduce_any(marks, list(range(1, marks.shape.rank)))
+
+    def forbid(self, marks: Any, message: str) -> None:
+        unescaped = message.replace('"', "`")  # TensorFlow prints a quote with a backslash
+        tf.raw_ops.Assert(condition=~tf.reduce_any(marks), data=[unescaped])

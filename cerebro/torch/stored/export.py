@@ -1,0 +1,168 @@
+"""An export as a `torch.export` archive."""
+
+import json
+import keyword
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cerebro.checks import listed
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import CerebroError
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.signature import Signature, fill
+from cerebro.torch import internals
+from cerebro.torch.estimator import Estimator
+from cerebro.torch.stored.model import load
+from cerebro.torch.stored.tracing import write_archive
+from cerebro.torch.tensors import call, named_outputs
+from cerebro.training.export.graph import predict
+from cerebro.training.export.interface import (
+    DESCRIPTION_FILE,
+    Interface,
+    LoadedExport,
+    gist,
+    refusal,
+)
+
+_EXAMPLE_LENGTH = 3  # of each open axis; 0 or 1 would be taken for a constant
+_TAKEN = {"self", "torch", "pytree", "fx_pytree"}  # by the code that a loaded archive generates
+
+
+def write(artifact: ModelArtifact, interface: Interface, path: Path) -> LoadedExport:
+    """Writes the archive, for the CPU, and loads it again."""
+    estimators, features = [*map(load, artifact.members)], interface.features
+    collated = estimators[0].collate_fn is not None
+    if lists := [f.name for f in features if f.column.is_text or (collated and f.column.ragged)]:
+        raise refusal(
+            artifact.trial,
+            f"its collate_fn takes {listed(lists)} as Python lists, and a torch.export archive "
+            "takes only tensors. Turn the column into numbers before the search, or ship the "
+            "collate_fn yourself, with the network that .torch() gives.",
+        )
+    example, open_axes = {}, {}
+    for feature in features:
+        shape = [_EXAMPLE_LENGTH if size is None else size for size in feature.shape]
+        example[feature.name] = tensor = torch.from_numpy(
+            np.zeros((_EXAMPLE_LENGTH, *shape), feature.dtype)
+        )
+        open_axes[tensor] = [0, *(axis + 1 for axis in feature.column.ragged)]
+    by_keyword = all(map(_is_keyword_argument, example))
+
+    def arguments(columns: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return ((), columns) if by_keyword else ((columns,), {})
+
+    description = interface.description() | {"call": "keywords" if by_keyword else "dict"}
+    extra_files = {DESCRIPTION_FILE: json.dumps(description)}
+    module = _Export(interface, estimators).cpu()
+    try:
+        loaded = write_archive(module, *arguments(example), open_axes, path, extra_files)
+    except (CerebroError, OSError):
+        raise
+    except Exception as error:  # a user's module may raise anything
+        raise refusal(
+            artifact.trial,
+            f"torch.export cannot trace {'it with its collate_fn' if collated else 'it'} "
+            f"({gist(error)}). Use only PyTorch's operations, and no Python branch on a tensor's "
+            "values. For a batch's size, write x.shape[0], since len(x) fixes it.",
+        ) from error
+
+    def run(columns: dict[str, Array]) -> dict[str, Array]:
+        args, kwargs = arguments({name: torch.tensor(each) for name, each in columns.items()})
+        found = {name: each.numpy() for name, each in loaded(*args, **kwargs).items()}
+        text = (p.name for p in interface.predictions if p.class_dtype in ("str", "bytes"))
+        return found | {name: _as_text(found[name]) for name in text}
+
+    return run
+
+
+class _Export(torch.nn.Module):  # type: ignore[misc]
+    """The whole way from columns to columns, around a trial's model or its folds'."""
+
+    def __init__(self, interface: Interface, estimators: Sequence[Estimator]) -> None:
+        super().__init__()
+        self.models = torch.nn.ModuleList(estimator.model for estimator in estimators)
+        pairs = zip(estimators, interface.signatures, strict=True)
+        networks = [partial(_outputs, *pair) for pair in pairs]
+        self.predict = partial(predict, _Ops(), interface, networks)
+
+    def forward(self, in_dict: dict[str, Any] | None = None, /, **by_keyword: Any) -> Any:
+        """The columns come in a dict only if Python's parameters cannot have their names."""
+        return self.predict(in_dict or by_keyword)
+
+
+def _outputs(estimator: Estimator, signature: Signature, tensors: list[Any]) -> list[Any]:
+    inputs = fill(signature.inputs, tensors)
+    if estimator.collate_fn:  # whose labels are zeros, as in transform
+        rows = tensors[0].shape[0]
+        zeros = [torch.zeros(rows, *w.shape, dtype=_dtype(w.dtype)) for w in signature.wires]
+        inputs, _ = estimator.collate_fn(inputs | fill(signature.labels or {}, zeros))
+    return list(named_outputs(call(estimator.model, inputs)).values())
+
+
+def _is_keyword_argument(name: str) -> bool:
+    return (
+        name.isidentifier() and name.isascii() and not (keyword.iskeyword(name) or name in _TAKEN)
+    )
+
+
+def _dtype(name: str) -> Any:
+    return getattr(torch, name)
+
+
+def _as_bytes(texts: Array) -> Array:
+    """Each text as a row of its UTF-8 bytes, padded with zeros."""
+    encoded = np.array([text.encode() if isinstance(text, str) else text for text in texts])
+    return encoded.view("uint8").reshape(len(texts), -1)
+
+
+def _as_text(rows: Array) -> Array:
+    """The inverse of `_as_bytes`."""
+    return np.ascontiguousarray(rows).view(f"S{rows.shape[-1]}")[..., 0].astype(object)
+
+
+class _Ops:
+    """The `Ops` of PyTorch. Its only text is the names of classes."""
+
+    def constant(self, values: Array) -> Any:
+        return torch.tensor(_as_bytes(values) if values.dtype == object else values)
+
+    def cast(self, values: Any, dtype: str) -> Any:
+        return values.to(_dtype(dtype))
+
+    def size(self, values: Any, axis: int) -> Any:
+        return values.shape[axis]
+
+    def reshape(self, values: Any, shape: Sequence[Any]) -> Any:
+        return values.reshape(shape)
+
+    def side_by_side(self, parts: list[Any]) -> Any:
+        return torch.cat(parts, 1)
+
+    def padded(self, values: Any, axis: int, length: int, cut: bool) -> Any:
+        """It pads by the whole length and then picks, since a comparison would fix the length."""
+        shape = [length if n == axis else size for n, size in enumerate(values.shape)]
+        kept = torch.arange(length if cut else torch.sym_max(length, values.shape[axis]))
+        return torch.cat([values, values.new_zeros(shape)], axis).index_select(axis, kept)
+
+    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
+        return torch.where(condition, chosen, otherwise)
+
+    def take(self, values: Any, indices: Any) -> Any:
+        return values[indices]
+
+    def argmax(self, values: Any) -> Any:
+        return values.argmax(-1)
+
+    def is_finite(self, values: Any) -> Any:
+        return values.isfinite()
+
+    def any_in_row(self, marks: Any) -> Any:
+        return marks.flatten(1).any(1) if marks.ndim > 1 else marks
+
+    def forbid(self, marks: Any, message: str) -> None:
+        internals.assert_in_graph(~marks.any(), message)

@@ -1,0 +1,94 @@
+"""Writing a module as a `torch.export` archive."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from cerebro.errors import ConfigError
+from cerebro.torch import internals
+from cerebro.torch.tensors import logits_of
+
+
+def write_archive(
+    module: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    open_axes: Mapping[Any, list[int]],
+    path: Path,
+    extra_files: dict[str, str] | None = None,
+) -> Any:
+    """Traces the module on these arguments, which the archive keeps, and loads it again.
+
+    `open_axes` has, by tensor, the axes whose lengths stay open as far as the module allows. The
+    first, which is the batch's, must.
+    """
+    if not hasattr(Dim, "DYNAMIC"):
+        raise ConfigError(f"An export needs PyTorch 2.6 or later, and this is {torch.__version__}.")
+    shapes = torch.export.ShapesCollection()
+    for tensor, axes in open_axes.items():
+        shapes[tensor] = {axis: Dim.AUTO if axis else Dim.DYNAMIC for axis in axes}
+    module = _Spelled(module, len(args), list(kwargs)).eval().requires_grad_(False)
+
+    def written() -> Any:
+        with _quiet():
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+            torch.export.save(program, path, extra_files=extra_files)
+            return torch.export.load(path).module()
+
+    if not _refuses_one_row(loaded := written(), args, kwargs):
+        return loaded
+    with internals.lengths_from_one():  # which EmbeddingBag needs, and LSTM cannot take
+        return written()
+
+
+def _refuses_one_row(loaded: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a guard of the trace's does. Any other failure is left for the caller's check."""
+    leaves, nesting = internals.flatten((args, kwargs))
+    first = [leaf[:1] if isinstance(leaf, torch.Tensor) and leaf.ndim else leaf for leaf in leaves]
+    args, kwargs = internals.unflatten(first, nesting)
+    try:
+        loaded(*args, **kwargs)
+    except Exception as error:
+        return isinstance(error, AssertionError)
+    return False
+
+
+class _Spelled(torch.nn.Module):  # type: ignore[misc]
+    """A module with a parameter for each argument: `torch.export` opens no axis within `**kwargs`.
+
+    It returns the `.logits` of an output that has them, whose class a loader might not know.
+    """
+
+    def __init__(self, module: Any, positions: int, keywords: list[str]) -> None:
+        super().__init__()
+        self.model = module
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return logits_of(module(*args, **kwargs))
+
+        names = [*(f"input_{number}" for number in range(positions)), *keywords]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        vars(forward)["__signature__"] = inspect.Signature(
+            [inspect.Parameter(n, kind) for n in names]
+        )
+        self.forward = forward
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A trace that fails prints its whole graph, beside the error that says why."""
+    logger = logging.getLogger("torch.fx.experimental")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stderr(StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,186 @@
+"""What an export computes, written once for any framework to trace.
+
+It does with tensors what `View` and `Predictor` do with a table.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Wire
+from cerebro.layout import Column
+from cerebro.models.predictions import Prediction
+from cerebro.training.export.interface import Feature, Interface, class_values, no_class
+
+Network = Callable[[list[Any]], list[Any]]
+"""One model, from a tensor for each input wire to one for each output."""
+
+
+class Ops(Protocol):
+    """The operations on a framework's tensors that Python's operators do not give."""
+
+    def constant(self, values: Array) -> Any:
+        """An array of objects is text."""
+
+    def cast(self, values: Any, dtype: str) -> Any: ...
+
+    def size(self, values: Any, axis: int) -> Any: ...
+
+    def reshape(self, values: Any, shape: Sequence[Any]) -> Any: ...
+
+    def side_by_side(self, parts: list[Any]) -> Any:
+        """A new tensor, joined along the second axis."""
+
+    def padded(self, values: Any, axis: int, length: int, cut: bool) -> Any:
+        """Padded at the end with zeros or empty text, to `length`. Longer rows may be `cut`."""
+
+    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any: ...
+
+    def take(self, values: Any, indices: Any) -> Any:
+        """Along the first axis."""
+
+    def argmax(self, values: Any) -> Any:
+        """Along the last axis, as int64."""
+
+    def is_finite(self, values: Any) -> Any: ...
+
+    def any_in_row(self, marks: Any) -> Any: ...
+
+    def forbid(self, marks: Any, message: str) -> None:
+        """Makes a call of the export fail if any mark is true."""
+
+
+def predict(
+    ops: Ops, interface: Interface, networks: Sequence[Network], columns: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The columns that `transform` adds. There is a network for each of the signatures."""
+    rows = _Rows(ops, interface.features, columns)
+    by_fold = [
+        network([rows.wire(wire, signature.columns) for wire in signature.input_wires])
+        for network, signature in zip(networks, interface.signatures, strict=True)
+    ]
+    outputs = []
+    for folds in zip(*by_fold, strict=True):
+        first, *others = (ops.cast(output, "float64") for output in folds)
+        outputs.append(sum(others, first) / len(folds) if others else first)
+    return {
+        each.name: _column(ops, each, outputs[each.number], rows.dropped)
+        for each in interface.predictions
+    }
+
+
+class _Rows:
+    """A batch's columns, with their gaps found.
+
+    Attributes:
+        dropped: Marks the rows that `missing="drop"` leaves out; None if it can leave out none.
+    """
+
+    def __init__(self, ops: Ops, features: list[Feature], columns: Mapping[str, Any]) -> None:
+        self._ops = ops
+        self._features = {feature.name: feature for feature in features}
+        self._columns = dict(columns)
+        self.dropped: Any = None
+        for feature in features:
+            if feature.column.drop and feature.gap is not None:
+                marks = ops.any_in_row(self._gaps(feature))
+                self.dropped = marks if self.dropped is None else self.dropped | marks
+        if self.dropped is not None:
+            self._replace_dropped()
+        for feature in features:
+            if feature.gap is not None and feature.column.fill is None and not feature.column.drop:
+                ops.forbid(
+                    self._gaps(feature),
+                    f'Column "{feature.name}" has a NaN or an infinite value, and the model has '
+                    "no fill for it. Fill or remove such values.",
+                )
+
+    def wire(self, wire: Wire, columns: Mapping[str, Column]) -> Any:
+        """A wire's tensor, with the fills of one fold's `columns`."""
+        ops, parts = self._ops, []
+        for column in map(columns.__getitem__, wire.columns):
+            values, shape = self._converted(column, wire.dtype), wire.padded_to or column.shape
+            for axis in column.ragged:
+                values = ops.padded(values, axis + 1, shape[axis], axis > 0 or not wire.stretches)
+            if wire.stretches:
+                sizes = ops.size(values, 0), ops.size(values, 1), *wire.shape[1:]
+                return ops.reshape(values, sizes)
+            parts.append(ops.reshape(values, (-1, math.prod(shape))))
+        return ops.reshape(ops.side_by_side(parts), (-1, *wire.shape))
+
+    def _gaps(self, feature: Feature) -> Any:
+        values = self._columns[feature.name]
+        return values == "" if feature.column.is_text else ~self._ops.is_finite(values)
+
+    def _replace_dropped(self) -> None:
+        """Puts a kept row in the place of each dropped one, on which the model might fail.
+
+        If none is kept, each gap takes its column's least value.
+        """
+        ops = self._ops
+        kept = ops.argmax(ops.cast(~self.dropped, "int64")[None])
+        for name, feature in self._features.items():
+            values = self._columns[name]
+            marks = _along_rows(ops, self.dropped, len(feature.shape))
+            self._columns[name] = values = ops.where(marks, ops.take(values, kept), values)
+            if feature.gap is not None and not feature.column.is_text:
+                least = ops.constant(np.array(feature.column.low, feature.dtype))
+                self._columns[name] = ops.where(self._gaps(feature) & marks, least, values)
+
+    def _converted(self, column: Column, dtype: str) -> Any:
+        """A column, filled and in a wire's type. A value that the type cannot hold is an error."""
+        ops, feature = self._ops, self._features[column.name]
+        values, own = self._columns[column.name], feature.dtype
+        if feature.gap is not None and column.fill is not None:
+            fill = np.array(column.fill, object if column.is_text else "float64")
+            if not column.is_text:
+                values, own = ops.cast(values, "float64"), "float64"
+            fill = fill.reshape(column.shape) if fill.ndim else fill
+            values = ops.where(self._gaps(feature), ops.constant(fill), values)
+        if column.is_text:
+            return values
+        converted = ops.cast(values, dtype)
+        if not np.can_cast(own, dtype):
+            whole = "float" not in dtype
+            ops.forbid(
+                ops.cast(converted, own) != values if whole else ~ops.is_finite(converted),
+                f'Column "{column.name}" has a value that {dtype}, which the model takes there, '
+                "cannot hold. Convert the column, or leave out those rows.",
+            )
+        return converted
+
+
+def _column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
+    """One added column, from its output."""
+    output = prediction.output
+    if prediction.part:
+        values = values[:, prediction.part[0] : prediction.part[1]]
+    if prediction.class_dtype and output.task == "binary":
+        values = ops.cast(values > (0.0 if output.from_logits else 0.5), "int64")
+    elif prediction.class_dtype:
+        values = ops.argmax(values)
+    if not prediction.rank:
+        values = ops.reshape(values, (-1,))
+    marks = None if dropped is None else _along_rows(ops, dropped, prediction.rank)
+    if not prediction.class_dtype:
+        nan = ops.constant(np.array(math.nan))
+        return values if marks is None else ops.where(marks, nan, values)
+    classes, spare = class_values(prediction), no_class(prediction)
+    if marks is not None and spare is None:
+        ops.forbid(
+            dropped,
+            f'A row has a missing value, and "{prediction.name}" has no value to spare for a row '
+            "with no prediction. Fill or remove such rows.",
+        )
+    elif marks is not None:
+        values = ops.where(marks, ops.constant(np.array(len(classes), "int64")), values)
+        classes = np.append(classes, np.array(spare, classes.dtype))
+    return ops.take(ops.constant(classes), values)
+
+
+def _along_rows(ops: Ops, marks: Any, rank: int) -> Any:
+    """A mark for each row, in a shape that broadcasts over rows of this rank."""
+    return ops.reshape(marks, (-1, *[1] * rank))

@@ -1,0 +1,138 @@
+"""The columns that an export takes and returns, in any framework."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import ConfigError
+from cerebro.layout import Column
+from cerebro.models.artifact import ModelArtifact
+from cerebro.models.predictions import Prediction, classes_of, predictions_of
+from cerebro.models.signature import Signature
+
+DESCRIPTION_FILE = "cerebro.json"
+"""Within an export. It is for its users, and also tells an export from any other file."""
+
+LoadedExport = Callable[[dict[str, Array]], dict[str, Array]]
+"""A written export, as a function from columns to columns. Text is arrays of objects."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column as an export takes it.
+
+    A tensor has no null. So where training filled or dropped gaps, integers and booleans come as
+    float64, with NaN for a gap, and empty text is a gap.
+    """
+
+    column: Column
+    dtype: str  # NumPy's name, or "str" or "bytes"
+    gap: float | str | None  # what stands for a missing value; None if nothing can
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """A row's, with None for each ragged axis."""
+        sizes = enumerate(self.column.shape)
+        return tuple(None if axis in self.column.ragged else size for axis, size in sizes)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What one export takes and returns. It has a signature for each fold, or else one."""
+
+    trial: int
+    features: list[Feature]
+    predictions: list[Prediction]
+    signatures: list[Signature]
+
+    @classmethod
+    def of(cls, artifact: ModelArtifact, output_columns: list[str] | None) -> "Interface":
+        signatures = [member.card.signature for member in artifact.members]
+        features = [
+            _feature(artifact.trial, [signature.columns[name] for signature in signatures])
+            for name in signatures[0].input_columns
+        ]
+        predictions = predictions_of(signatures[0], output_columns)
+        for each in predictions:
+            if each.class_dtype and each.output.task != "binary" and not each.output.shape[-1]:
+                raise refusal(
+                    artifact.trial,
+                    f'the output "{each.output.name}" leaves its number of classes open. Give its '
+                    "last layer a fixed size.",
+                )
+        return cls(artifact.trial, features, predictions, signatures)
+
+    def description(self) -> dict[str, Any]:
+        """The content of the `DESCRIPTION_FILE`."""
+        classes = classes_of(self.signatures[0]).items()
+        return {
+            "inputs": {f.name: {"dtype": f.dtype, "shape": f.shape} for f in self.features},
+            "outputs": [prediction.name for prediction in self.predictions],
+            "classes": {label: [*map(_as_json, values)] for label, values in classes},
+        }
+
+
+def class_values(prediction: Prediction) -> Array:
+    """What a `__class` column holds for each class number."""
+    output, text = prediction.output, prediction.class_dtype in ("str", "bytes")
+    count = 2 if output.task == "binary" else output.shape[-1] or 0
+    return np.array(output.classes or range(count), object).astype(
+        object if text else prediction.class_dtype
+    )
+
+
+def no_class(prediction: Prediction) -> Any:
+    """What a `__class` column holds for a dropped row; None if its type has no value to spare."""
+    values = class_values(prediction)
+    if values.dtype.kind == "f":
+        return math.nan
+    if values.dtype.kind == "i":
+        below = min(int(values.min()), 0) - 1
+        return below if below >= np.iinfo(values.dtype).min else None
+    return "" if values.dtype == object and all(values) else None
+
+
+def refusal(trial: int, why: str) -> ConfigError:
+    return ConfigError(f"Trial {trial}'s model cannot be exported: {why}")
+
+
+def gist(error: Exception) -> str:
+    """The start of another library's error, on one line, and without a traceback within it."""
+    text = re.split(r"\n\s*(?=\w+Error: )", f"{type(error).__name__}: {error}")[-1]
+    return " ".join(text.split())[:400].rstrip(".")
+
+
+def _feature(trial: int, by_fold: Sequence[Column]) -> Feature:
+    column = by_fold[0]
+    has_gaps = any(c.missing and (c.drop or c.fill is not None) for c in by_fold)
+    if column.is_text:
+        if has_gaps and column.ragged:
+            raise refusal(
+                trial,
+                f'column "{column.name}" is ragged text with missing values, and a tensor could '
+                "not tell those from its padding. Fill them before the search.",
+            )
+        return Feature(column, column.dtype, "" if has_gaps else None)
+    dtype = np.result_type(*(each.dtype for each in by_fold))
+    if dtype.kind == "f":
+        return Feature(column, dtype.name, math.nan)
+    if has_gaps and max(-column.low, column.high) > 2**53:
+        raise refusal(
+            trial,
+            f'column "{column.name}" has missing values, for which a tensor of integers has no '
+            "place, and values too large for float64. Fill them before the search.",
+        )
+    return Feature(column, "float64", math.nan) if has_gaps else Feature(column, dtype.name, None)
+
+
+def _as_json(value: Any) -> Any:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
