@@ -1,4 +1,4 @@
-"""`cerebro export`: write a trial's model as its framework's own file."""
+"""`cerebro export`: write a trial's whole model, or its network as its framework's own file."""
 
 import sys
 import warnings
@@ -9,24 +9,65 @@ from cerebro.checks import listed
 from cerebro.cli.chosen import chosen_model
 from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
+from cerebro.models.artifact import ModelArtifact
 from cerebro.training import frameworks
+from cerebro.training.export.exporting import names_another_format
 from cerebro.tune.trained import artifact_of
 
 
 def main(arguments: Namespace) -> None:
-    artifact = artifact_of(chosen_model(arguments))
+    model = chosen_model(arguments)
+    artifact = artifact_of(model)
     framework = frameworks.of_model(artifact)
-    output = arguments.output or Path(f"{arguments.name}{framework.file_suffix}")
-    if output.suffix != framework.file_suffix:
-        raise ConfigError(f"--output must end in {framework.file_suffix}; got {output}.")
+    form, suffix = framework.export_form, framework.file_suffix
+    output = arguments.output or Path(f"{arguments.name}{suffix}")
+    if output.suffix == suffix:
+        _write_network(artifact, output)
+    elif form is None or names_another_format(output, form.suffix):
+        whole = f", or name {form.title}, such as best{form.suffix}" if form else ""
+        raise ConfigError(f"--output must end in {suffix}{whole}; got {output}.")
+    else:
+        model.export(output)
+        sys.stdout.write(f"Wrote trial {artifact.trial} to {output}, as {form.title}\n")
+
+
+def _write_network(artifact: ModelArtifact, output: Path) -> None:
+    framework, signature = frameworks.of_model(artifact), artifact.card.signature
     with replacing(output) as path:
         path.write_bytes(framework.exported(artifact))
-    signature = artifact.card.signature
-    if signature.transformed:
-        warnings.warn("The file lacks the transformation_fn that its inputs need.", stacklevel=1)
+    if lacking := _left_out(artifact):
+        form, remedy = framework.export_form, ""
+        if form:
+            whole = output.with_suffix(form.suffix)
+            remedy = f" For the whole model, as {form.title}, pass -o {whole}"
+        warnings.warn(
+            f"The file has the network alone, and lacks {'; '.join(lacking)}.{remedy}", stacklevel=1
+        )
     sys.stdout.write(f"Wrote trial {artifact.trial} to {output}\n")
+    if artifact.other_folds:
+        sys.stdout.write(f"It has {len(artifact.members)} folds, whose outputs are averaged\n")
+    for wire in signature.input_wires:
+        if len(wire.columns) > 1:
+            sys.stdout.write(f"An input has, side by side: {listed(wire.columns, 100)}\n")
     for each in signature.outputs:
         if each.classes:
             sys.stdout.write(
                 f'The classes of "{each.name}" are, in order: {listed(each.classes, 100)}\n'
             )
+
+
+def _left_out(artifact: ModelArtifact) -> list[str]:
+    """What `transform` does around the network."""
+    signature = artifact.card.signature
+    columns = [signature.columns[name] for name in signature.input_columns]
+    steps = {
+        "the fill for missing values in": [c.name for c in columns if c.fill is not None],
+        "the dropping of rows with missing values in": [c.name for c in columns if c.drop],
+        "the padding of": [c.name for c in columns if c.ragged],
+        "the names of the classes of": [
+            n for o in signature.outputs if o.classes for n in o.labels
+        ],
+    }
+    function = frameworks.of_model(artifact).preprocessing(artifact.card)
+    lacking = [f"{step} {listed(names, 5)}" for step, names in steps.items() if names]
+    return [function, *lacking] if function else lacking

@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
     show = command("show", "List a store's searches, or rank one's trials, also while it runs.")
     predict = command("predict", "Score a Parquet or CSV table with a search's best model.")
-    export = command("export", "Write a search's best model as a .keras or .safetensors file.")
+    export = command("export", "Write a search's best model, to run without Cerebro.")
     for each in (show, predict, export):
         each.add_argument("store", help="a folder or a URI")
         each.add_argument("name", nargs="?" if each is show else None, help="the search's name")
@@ -83,13 +83,18 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "-o", "--output", type=Path, help="a .csv or .parquet file; by default, CSV is printed"
     )
-    export.add_argument("-o", "--output", type=Path, help="by default, NAME with that suffix")
+    export.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a folder (Keras) or a .pt2 file (PyTorch) for the whole model, from columns to "
+        "classes; a .keras or .safetensors file for the network alone, as NAME.* is by default",
+    )
     for each in (predict, export):
         each.add_argument("--trial", type=int, metavar="ID", help="use this trial, not the best")
-    export.set_defaults(estimator=None)
-    predict.add_argument(
-        "--estimator", metavar="FILE:FUNCTION", help="the builder, for a model that needs it"
-    )
+        each.add_argument(
+            "--estimator", metavar="FILE:FUNCTION", help="the builder, for a model that needs it"
+        )
 
     serve = command("serve", "Run and steer searches over HTTP, and show them in a dashboard.")
     serve.add_argument("store", help="a folder or a URI; it is created if it is missing")
