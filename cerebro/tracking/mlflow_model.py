@@ -1,6 +1,7 @@
 """A trained model as an MLflow pyfunc. Logged models name this module, so it may not move."""
 
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import to_arrow
+from cerebro.errors import ConfigError
 from cerebro.layout import Column
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import CARD_FILE, CHECK_ROWS_FILE
 from cerebro.models.predictions import predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
+from cerebro.tracking.mlflow_flavors import flavors_of
 from cerebro.tracking.requirements import requirements_of
 from cerebro.training import frameworks
 
@@ -25,10 +28,13 @@ FORMAT = 1
 _CONTENTS = "contents.json"
 _TYPES = {"str": "string", "bytes": "binary", "bool": "boolean"}
 
+_log = logging.getLogger("cerebro")
+
 
 def save(artifact: ModelArtifact, path: str) -> None:
     """Write the model to the folder `path`, in MLflow's format."""
-    signature, parts = artifact.card.signature, frameworks.portable(artifact).parts()
+    portable = frameworks.portable(artifact)
+    signature, parts = artifact.card.signature, portable.parts()
     framework = frameworks.of_model(artifact)
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
@@ -48,6 +54,20 @@ def save(artifact: ModelArtifact, path: str) -> None:
             mlflow_model=Model(signature=ModelSignature(Schema(inputs), Schema(outputs))),
             pip_requirements=requirements_of(artifact),
         )
+    _add_own_flavor(portable, Path(path))
+
+
+def _add_own_flavor(artifact: ModelArtifact, folder: Path) -> None:
+    """Lets `mlflow.keras` or `mlflow.pytorch` load the network. The pyfunc does without that."""
+    model = Model.load(str(folder))
+    try:
+        flavors = flavors_of(artifact, folder, model.flavors["python_function"]["data"])
+    except ConfigError as error:
+        _log.warning("MLflow's model loads only with mlflow.pyfunc. %s", error)
+        return
+    for name, settings in flavors.items():
+        model.add_flavor(name, **settings)
+    model.save(str(folder / "MLmodel"))
 
 
 class _Pyfunc:

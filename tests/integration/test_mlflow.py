@@ -11,10 +11,10 @@ import pytest
 
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.tracking import Logger, MLflowLogger, export_thread
-from cerebro.tune import hp_choice
+from cerebro.tune import KFold, hp_choice
 from tests.integration import servers
 from tests.linear import linear
-from tests.models import make_table, search, tiny
+from tests.models import features, make_table, search, tiny
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,24 @@ for uri in ({logger.model_uri!r}, "models:/winner/1", "models:/winner/2"):
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     predicted = pd.read_parquet(tmp_path / "predicted.parquet")
+    pd.testing.assert_frame_equal(predicted, result.transform(table)[list(predicted)], rtol=1e-5)
+    assert_kerass_flavor_loads(client, logger, result, tmp_path)
+
+
+def assert_kerass_flavor_loads(client, logger, result, folder):
+    model = mlflow.keras.load_model(client.download_artifacts(logger.run_id, "model", str(folder)))
+    table = make_table(9)
+    expected = result.transform(table)["label__output"]
+    np.testing.assert_allclose(model(features(table))[:, 0], expected, rtol=1e-5)
+
+
+def test_kerass_flavor_of_a_cross_validated_winner_averages_its_folds(
+    backend, store, client, logger, tmp_path
+):
+    result = search(backend, store, tiny, data=make_table(), validation=KFold(2), loggers=[logger])
+    assert_kerass_flavor_loads(client, logger, result, tmp_path)
+    table = make_table(9)[["features"]]
+    predicted = mlflow.pyfunc.load_model(str(tmp_path / "model")).predict(table)
     pd.testing.assert_frame_equal(predicted, result.transform(table)[list(predicted)], rtol=1e-5)
 
 

@@ -16,6 +16,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cerebro.cli.main import main
+from cerebro.errors import ConfigError
 from cerebro.jobs.builders import load_builder
 from cerebro.tune import load_result
 from tests.cli.running import cerebro
@@ -112,6 +113,11 @@ def test_export_writes_the_state_dict_and_names_the_classes(home, result, capsys
     assert_same_state((home / "best.safetensors").read_bytes(), result)
 
 
+def test_an_export_refuses_text_by_name(result, tmp_path):
+    with pytest.raises(ConfigError, match='collate_fn takes "text" as Python lists'):
+        result.export(tmp_path / "best.pt2")
+
+
 def test_tensorboard_has_each_trials_curves(home, result):
     for trial in result.trials:
         logs = EventAccumulator(f"{home}/experiments/runs/logs/moods/{trial.id}").Reload()
@@ -137,6 +143,8 @@ mlflow.pyfunc.load_model("model").predict(rows).to_parquet("out.parquet")
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert_predicted_alike(tmp_path / "out.parquet", result, home)
+    network, ids = mlflow.pytorch.load_model(folder), torch.ones(3, 9, dtype=torch.int64)
+    torch.testing.assert_close(network(ids), result.torch()(ids))
 
 
 def test_the_same_job_over_rest_gives_the_same_model(home, result):

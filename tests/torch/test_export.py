@@ -1,0 +1,138 @@
+"""PyTorch's exports: `torch.export` archives, and what a `.safetensors` file lacks."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from cerebro.cli.main import main
+from cerebro.errors import ConfigError
+from cerebro.storage import LocalStore
+from cerebro.torch import Frozen
+from cerebro.tracking import mlflow_model
+from cerebro.tune import KFold
+from cerebro.tune.trained import artifact_of
+from tests.exports import MIXED, answers, assert_as_transform, columns_of, mixed_table, plain
+from tests.models import make_table, search
+from tests.torch.plain import estimator_of
+
+pytestmark = pytest.mark.slow
+
+
+def classifier(params):
+    base = Frozen(nn.Sequential(nn.Linear(7, 5), nn.BatchNorm1d(5)))
+    model = nn.Sequential(base, nn.Dropout(0.5), nn.Linear(5, 3))
+    return estimator_of(model, params, loss=nn.CrossEntropyLoss())
+
+
+@pytest.fixture(scope="module")
+def crossed(backend, tmp_path_factory):
+    """A cross-validated search, in which each fold has its own fills, and its store."""
+    store = LocalStore(tmp_path_factory.mktemp("store"))
+    options = {"name": "s", "validation": KFold(2), **MIXED}
+    return search(backend, store, classifier, None, 1, mixed_table(), **options), store.prefix_path
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(9, 2), nn.Linear(3, 1)
+
+    def forward(self, ids, x):
+        return self.head(torch.cat([self.embedding(ids).mean(1), x], 1)).squeeze()
+
+
+def pooled(params):
+    options = {"loss": nn.BCEWithLogitsLoss(), "feature_columns": {"ids": ["ids"], "x": ["x"]}}
+    return estimator_of(Pooled(), params, **options)
+
+
+def collated(params):
+    def collate(columns):
+        x = columns["features"]
+        x = torch.tensor(np.tanh(x.numpy())) if params.get("numpy") else x.tanh()
+        x = x.view(len(x), 4) if params.get("len") else x
+        return x, columns["label"].float()[:, None]
+
+    return estimator_of(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate)
+
+
+def test_archives_go_from_raw_columns_to_classes(backend, store, crossed, tmp_path):
+    mixed, plain_table, rng = mixed_table(), make_table(40), np.random.default_rng(0)
+    ragged = pd.DataFrame({"ids": [rng.integers(1, 9, 1 + n % 4) for n in range(40)]})
+    ragged = ragged.assign(x=np.where(np.arange(40) == 4, np.nan, 0.5), label=["no", "yes"] * 20)
+    models = {
+        "mixed": crossed[0],
+        "ragged": search(backend, store, pooled, None, 1, ragged, missing="drop").trials[0],
+        "refit": search(backend, store, collated, None, 1, plain_table).refit(
+            plain_table, verbose=0
+        ),
+    }
+    for name, model in models.items():
+        model.export(tmp_path / f"{name}.pt2")
+    batches = {
+        "all": ("mixed", mixed, MIXED["feature_columns"]),
+        "one": ("mixed", mixed[:1], MIXED["feature_columns"]),
+        "short": ("ragged", ragged[8::4], ["ids", "x"]),
+        "long": ("ragged", ragged[:2].assign(ids=[np.arange(7)] * 2), ["ids", "x"]),
+        "collated": ("refit", plain_table, ["features"]),
+    }
+    faulty = {
+        "gap": ("mixed", mixed.assign(**{"fixed acidity": np.inf}), MIXED["feature_columns"]),
+        "dropped": ("ragged", ragged[4:5], ["ids", "x"]),
+    }
+    calls = {
+        key: (tmp_path / f"{name}.pt2", columns_of(table, columns))
+        for key, (name, table, columns) in (batches | faulty).items()
+    }
+    found = answers(tmp_path, calls)
+    for key, (name, table, _) in batches.items():
+        assert_as_transform(found[key], models[name], table)
+    assert 'Column "fixed acidity" has a NaN or an infinite value' in found["gap"]
+    assert plain(found["dropped"]["label__class"]) == [""]
+    assert np.isnan(found["dropped"]["label__output"]).all()
+
+
+@pytest.mark.parametrize("fault", ["numpy", "len"])
+def test_a_collate_fn_that_cannot_be_traced_is_refused(backend, store, tmp_path, fault):
+    result = search(backend, store, collated, {fault: True}, 1, make_table(40))
+    with pytest.raises(ConfigError, match="cannot trace it with its collate_fn"):
+        result.export(tmp_path / "out" / "best.pt2")
+    assert list(tmp_path.glob("out/*")) == []
+
+
+def test_the_command_writes_either_form_of_all_folds(crossed, tmp_path, capsys, monkeypatch):
+    (result, store), builder = crossed, f"{__file__}:classifier"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr("warnings.showwarning", None)  # so that the command's own is undone
+    assert main(["export", store, "s"]) == 0
+    said = capsys.readouterr().err
+    assert 'lacks the fill for missing values in "Ratio", "count", "pair"' in said
+    assert said.endswith("pass -o s.pt2\n")
+    stored = safetensors.torch.load_file("s.safetensors")
+    torch.testing.assert_close(stored, dict(result.torch().state_dict()), rtol=0, atol=0)
+    assert main(["export", store, "s", "-o", "s.pt2"]) == 2
+    assert "--estimator" in capsys.readouterr().err
+    assert main(["export", store, "s", "-o", "s.pt2", "--estimator", builder]) == 0
+    assert (tmp_path / "s.pt2").is_file()
+
+
+def test_mlflows_pytorch_flavor_averages_the_folds(crossed, tmp_path):
+    result, x = crossed[0], torch.randn(5, 7)
+    mlflow_model.save(artifact_of(result.get_best_model()), str(tmp_path / "model"))
+    torch.save((x, result.torch()(x).detach()), tmp_path / "expected.pt")
+    script = """
+import sys
+sys.modules["cerebro"] = None
+import torch, mlflow.pytorch
+x, expected = torch.load("expected.pt")
+torch.testing.assert_close(mlflow.pytorch.load_model("model")(x), expected)
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert ran.returncode == 0, ran.stderr.decode()
