@@ -1,9 +1,10 @@
 """A search, and a trained model, as stages of a Spark ML pipeline."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
-from pyspark.ml import Estimator, Transformer
+from pyspark.ml import Estimator, Model
+from pyspark.ml.param.shared import HasPredictionCol
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWritable,
@@ -12,11 +13,14 @@ from pyspark.ml.util import (
     MLReader,
     MLWriter,
 )
+from pyspark.sql import functions as F
 
 from cerebro.backend.spark.cluster import drivers_python
 from cerebro.backend.spark.transform import transform
+from cerebro.checks import listed
+from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.predictions import predictions_of
+from cerebro.models.predictions import Prediction, predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
 
@@ -24,7 +28,19 @@ FORMAT = 1
 _CHUNK = 8 << 20
 
 
-class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"]):
+class _PredictionParams(HasPredictionCol):
+    """`predictionCol`, which both stages have. By default it is empty, and adds no column."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(predictionCol="")
+
+    def setPredictionCol(self, value: str) -> Self:
+        """Also add the class, or else the output, as the doubles that Spark's evaluators take."""
+        return self._set(predictionCol=value)
+
+
+class CerebroModel(Model, _PredictionParams, DefaultParamsWritable, MLReadable["CerebroModel"]):
     """A trained model as a Spark ML `Transformer`.
 
     It contains the whole model, so a saved pipeline does not need the store.
@@ -44,7 +60,13 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
 
     def _transform(self, dataset: Any) -> Any:
         predictions = predictions_of(self._artifact.card.signature, self._output_columns)
-        return transform(dataset, self._artifact, predictions)
+        predicted = transform(dataset, self._artifact, predictions)
+        if not (name := self.getPredictionCol()):
+            return predicted
+        if name in predicted.columns:
+            raise ConfigError(f'predictionCol is "{name}", but that column exists. Name another.')
+        source = _lone_number(predictions).name.replace("`", "``")
+        return predicted.withColumn(name, F.col(f"`{source}`").cast("double"))
 
     def write(self) -> MLWriter:
         return _Writer(self)
@@ -54,7 +76,7 @@ class CerebroModel(Transformer, DefaultParamsWritable, MLReadable["CerebroModel"
         return _Reader()
 
 
-class CerebroSearch(Estimator[CerebroModel]):
+class CerebroSearch(Estimator[CerebroModel], _PredictionParams):
     """A search as a Spark ML `Estimator`, whose model is the best trial's."""
 
     def __init__(self, fit: Callable[[Any], Any]) -> None:
@@ -65,7 +87,24 @@ class CerebroSearch(Estimator[CerebroModel]):
         result = self._search(dataset)
         model: CerebroModel = result.to_spark()
         model.result = result
-        return model
+        return self._copyValues(model)
+
+
+def _lone_number(predictions: list[Prediction]) -> Prediction:
+    """The column that `predictionCol` repeats."""
+    chosen = [each for each in predictions if each.output.labels] or predictions
+    chosen = [each for each in chosen if bool(each.class_dtype) == each.output.classifies]
+    if len(chosen) > 1 or chosen[0].rank:
+        raise ConfigError(
+            "predictionCol holds one number a row, but the model predicts more, in "
+            f"{listed(each.name for each in chosen)}. Pick one with a SQLTransformer instead."
+        )
+    if chosen[0].class_dtype in ("str", "bytes"):
+        raise ConfigError(
+            f'predictionCol holds numbers, but the classes in "{chosen[0].name}" are text. Put a '
+            "StringIndexer before the search, and train on its column, as Spark's evaluators need."
+        )
+    return chosen[0]
 
 
 class _Writer(MLWriter):
@@ -109,4 +148,5 @@ class _Reader(MLReader[CerebroModel]):
         )
         stage = CerebroModel(artifact, details["outputs"])
         stage._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
