@@ -1,32 +1,40 @@
-"""Is the room occupied? A search over which columns to use.
+"""Is the room occupied? From a table to a tested model that runs without Cerebro.
 
     python examples/occupancy.py FOLDER
 
-FOLDER holds datatraining.txt, datatest.txt and datatest2.txt of UCI's Occupancy Detection data set,
-by Candanedo and Feldheim (Energy and Buildings 112, 2016). It has a row for each minute.
+FOLDER holds datatraining.txt and datatest2.txt of UCI's Occupancy Detection data set, by Candanedo
+and Feldheim (Energy and Buildings 112, 2016). It has a row for each minute.
 https://archive.ics.uci.edu/dataset/357/occupancy+detection
 """
 
 import argparse
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
+from sklearn.metrics import f1_score
 
 from cerebro.backend import LocalBackend
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
-from cerebro.tune import GridSearch, hp_choice
+from cerebro.tune import GridSearch, Holdout, Scorer, hp_choice
 
 FEATURE_SETS = {
-    "temperature": ["Temperature", "lag1", "lag2", "lag3"],
+    "climate": ["Temperature", "Humidity"],
     "sensors": ["Temperature", "Humidity", "Light", "CO2"],
 }
+SERVE = """
+import sys
+import pandas as pd
+import tensorflow as tf
 
-
-def read(file):
-    rows = pd.read_csv(file)
-    lags = {f"lag{minutes}": rows["Temperature"].shift(minutes) for minutes in (1, 2, 3)}
-    return rows.assign(**lags).dropna()
+model = tf.saved_model.load("occupancy_model").signatures["serving_default"]
+rows = pd.read_csv(sys.argv[1])
+found = model(**{name: tf.constant(rows[name]) for name in model.structured_input_signature[1]})
+hits = found["Occupancy__class"].numpy() == rows["Occupancy"]
+print(f"Without Cerebro, accuracy: {hits.mean():.1%}")
+"""
 
 
 def build(params, summary):
@@ -53,12 +61,9 @@ def build(params, summary):
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("folder", type=Path)
 folder = parser.parse_args().folder
-files = [folder / f"{name}.txt" for name in ("datatraining", "datatest", "datatest2")]
-if not all(file.is_file() for file in files):
-    parser.error(f"{folder} is no folder with those three files")
-train, *tests = map(read, files)
-# Neighbouring minutes are nearly equal, so a random split would flatter every trial.
-train["late"] = train["date"] >= "2015-02-09"
+train, test = folder / "datatraining.txt", folder / "datatest2.txt"
+if not (train.is_file() and test.is_file()):
+    parser.error(f"{folder} is no folder with {train.name} and {test.name}")
 
 search = GridSearch(
     LocalBackend(2),
@@ -66,15 +71,19 @@ search = GridSearch(
     build,
     {"features": hp_choice(list(FEATURE_SETS)), "lr": hp_choice([0.03, 0.01])},
     num_epochs=10,
-    evaluation_metric="accuracy",
-    validation="late",
+    # The room is mostly empty, so accuracy would flatter a model that always says so.
+    evaluation_metric=Scorer(lambda y, p: f1_score(y, p > 0.5), "max", "f1"),
+    # Neighbouring minutes are nearly equal, so a random split would flatter every trial.
+    validation=Holdout(0.25, time="date"),
     label_columns=["Occupancy"],
     visit_order="fixed",  # so that every run gives the same figures
 )
-result = search.fit(train)
+result = search.fit(pd.read_csv(train))
 
-for name in FEATURE_SETS:
-    trials = [trial for trial in result.trials if trial.params["features"] == name]
-    best = max(trials, key=lambda trial: trial.score)
-    hits = [best.transform(test)["Occupancy__class"] == test["Occupancy"] for test in tests]
-    print(f"From {name}: {hits[0].mean():.1%} and {hits[1].mean():.1%} on the two test files")
+# For the same reason these intervals, which resample single rows, are too narrow.
+scores = result.evaluate(pd.read_csv(test)).set_index("metric")
+for name, row in scores.loc[["f1", "accuracy"]].iterrows():
+    print(f"On later days, {name}: {row['value']:.1%}, from {row['low']:.1%} to {row['high']:.1%}")
+
+result.export("occupancy_model")
+subprocess.run([sys.executable, "-c", SERVE, test], check=True)

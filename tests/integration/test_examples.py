@@ -37,11 +37,13 @@ def percentages(output, start):
     return [float(number) for number in re.findall(r"([\d.]+)%", line)]
 
 
-def test_occupancy_is_told_better_from_all_sensors_than_from_a_temperature(real_data, tmp_path):
+def test_occupancy_is_told_from_all_sensors_and_as_well_without_cerebro(real_data, tmp_path):
     output = run(["python", EXAMPLES / "occupancy.py", real_data / "occupancy"], tmp_path)
     assert re.search(r"Best of .*features=sensors", output)
-    assert min(percentages(output, "From sensors")) > 95
-    assert 79 < min(percentages(output, "From temperature")) < 90  # always "empty" gets 64 and 79
+    f1, low, high = percentages(output, "On later days, f1")
+    assert 75 < low < f1 < high
+    accuracy = percentages(output, "On later days, accuracy")[0]
+    assert percentages(output, "Without Cerebro")[0] == accuracy > 88  # always "empty" gets 79
 
 
 def test_spam_is_told_with_text_vectorization(real_data, tmp_path):
