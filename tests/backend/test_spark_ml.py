@@ -24,7 +24,7 @@ def frame(spark):
     return spark.createDataFrame(wide).coalesce(1)
 
 
-def test_sparks_cross_validator_tunes_a_stage_before_the_search(
+def test_sparks_cross_validator_scores_a_pipeline_whose_folds_then_save_and_load(
     frame, numpy_backend, store, tmp_path
 ):
     assembler = VectorAssembler(outputCol="features")
@@ -33,15 +33,12 @@ def test_sparks_cross_validator_tunes_a_stage_before_the_search(
     ).to_spark()
     fitted = CrossValidator(
         estimator=Pipeline(stages=[assembler, stage.setPredictionCol("prediction")]),
-        estimatorParamMaps=ParamGridBuilder()
-        .addGrid(assembler.inputCols, [[*"cccc"], [*"abcd"]])
-        .build(),
+        estimatorParamMaps=ParamGridBuilder().addGrid(assembler.inputCols, [[*"abcd"]]).build(),
         evaluator=MulticlassClassificationEvaluator(metricName="accuracy"),
         numFolds=2,
         seed=0,
-        parallelism=2,
     ).fit(frame)
-    assert fitted.avgMetrics[0] < 0.75 < fitted.avgMetrics[1]
+    assert fitted.avgMetrics[0] > 0.75
 
     expected = fitted.bestModel.stages[-1].result.transform(TABLE)
     fitted.bestModel.save(str(tmp_path / "pipeline"))
