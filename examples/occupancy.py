@@ -21,8 +21,9 @@ from cerebro.storage import LocalStore
 from cerebro.tune import GridSearch, Holdout, Scorer, hp_choice
 
 FEATURE_SETS = {
-    "climate": ["Temperature", "Humidity"],
-    "sensors": ["Temperature", "Humidity", "Light", "CO2"],
+    "air": ["Temperature", "Humidity", "CO2"],
+    "light": ["Temperature", "Light"],
+    "all": ["Temperature", "Humidity", "Light", "CO2"],
 }
 SERVE = """
 import sys
@@ -69,7 +70,7 @@ search = GridSearch(
     LocalBackend(2),
     LocalStore("experiments"),
     build,
-    {"features": hp_choice(list(FEATURE_SETS)), "lr": hp_choice([0.03, 0.01])},
+    {"features": hp_choice(list(FEATURE_SETS)), "lr": 0.03},
     num_epochs=10,
     # The room is mostly empty, so accuracy would flatter a model that always says so.
     evaluation_metric=Scorer(lambda y, p: f1_score(y, p > 0.5), "max", "f1"),

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from cerebro.checks import listed, suggestion
@@ -121,10 +121,9 @@ def _concluded(
     requirements: DataRequirements,
     map_tasks: Map,
 ) -> Layout:
-    bare, missing = (
-        Layout(*splits, requirements.features, requirements.labels, {}),
-        requirements.missing,
-    )
+    bare = Layout(*splits, requirements.features, requirements.labels, {})
+    labels = frozenset(column_names(bare.labels)).difference(column_names(bare.features))
+    missing = replace(requirements.missing, labels=labels)
     learn = partial(learnt_fills, store, bare.train, missing=missing, run=map_tasks)
     return profiles.conclude(bare, tallies, missing, learn)
 
@@ -174,7 +173,7 @@ def _warn_of_likely_mistakes(layout: Layout, requirements: DataRequirements) -> 
     for name in set(labels).difference(features).intersection(layout.columns):
         if (column := layout.columns[name]).missing and column.fill is not None:
             _log.warning(
-                'The label "%s" is missing in %d rows, which will be trained on as %r. To leave '
+                'The label "%s" is missing in %d rows, which will count as %r. To leave '
                 'them out, give missing a dict with "drop" for it.',
                 *(name, column.missing, column.fill),
             )

@@ -1,6 +1,7 @@
 """One run of a locked search: get its data and workers ready, drive it, and report failures."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -147,7 +148,13 @@ def failure_of(state: SearchState) -> CerebroError:
     A mistake that sank every trial is the user's mistake, and is raised as that.
     """
     if not state.failures:
-        return SearchFailed(f'No trial has a finite "{state.settings.metric}", so none can win.')
+        folds = (fold for trial in state.trials for fold in trial.folds)
+        lacking = sorted({fold.fold or 0 for fold in folds if state.cost(fold.score) == math.inf})
+        where = f" Fold {listed(lacking)} gave none, so try another split." if lacking else ""
+        return SearchFailed(
+            f'No trial has a finite "{state.settings.metric}", so none can win.{where} A metric '
+            "such as AUC has no value if all validation rows are of one class."
+        )
     first = state.failures[0]
     if first.blame in ("config", "data"):
         return (ConfigError if first.blame == "config" else DataError)(first.error)

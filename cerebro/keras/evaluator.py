@@ -69,26 +69,31 @@ class KerasEvaluator(Evaluator):
             inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(whole)
             with scope(batch):
                 outputs = self._model(inputs, training=False)
-            masks = mapped(internals.mask_of, outputs)
-            labels, outputs, weights, masks = mapped(_array, (labels, outputs, weights, masks))
+            nests = {"labels": labels, "outputs": outputs, "weights": weights}
+            nests |= {"masks": mapped(internals.mask_of, outputs)}
+            nests |= {"logits": mapped(internals.logits_of, outputs)}
             rows = len(keras.tree.flatten(outputs)[0])
             other_loss = sum(float(keras.ops.sum(loss)) for loss in self._model.losses)
-            parts.append(Predicted(rows, labels, outputs, weights, masks, other_loss))
+            parts.append(Predicted(rows, **mapped(_array, nests), other_loss=other_loss))
         return parts
 
     def measure(self, predicted: Predicted) -> dict[str, float]:
         self._measured += 1
         results = self._traced if self._measured > _EAGER_MEASURES else self._results
         with quiet_tracing():
-            found = results(*mapped(keras.ops.convert_to_tensor, predicted.nests))
+            found = results(**mapped(keras.ops.convert_to_tensor, predicted.nests))
         values = {name: float(value) for name, value in found.items() if not len(np.shape(value))}
         if "loss" in values:
             values["loss"] += predicted.other_loss
         return values
 
-    def _results(self, labels: Any, outputs: Any, weights: Any, masks: Any) -> dict[str, Any]:
+    def _results(
+        self, labels: Any, outputs: Any, weights: Any, masks: Any, logits: Any
+    ) -> dict[str, Any]:
         if masks is not None:
             outputs = mapped(internals.with_mask, outputs, masks)
+        if logits is not None:
+            outputs = mapped(internals.with_logits, outputs, logits)
         return internals.compiled_results(self._model, labels, outputs, weights, self._has_loss)
 
 

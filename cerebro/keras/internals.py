@@ -121,6 +121,17 @@ def with_mask(tensor: Any, mask: Any) -> Any:
     return tensor
 
 
+def logits_of(tensor: Any) -> Any:
+    """What a sigmoid or a softmax made it from. Without that, a cross-entropy is clipped."""
+    return getattr(tensor, "_keras_logits", None)
+
+
+def with_logits(tensor: Any, logits: Any) -> Any:
+    if logits is not None:
+        tensor._keras_logits = logits
+    return tensor
+
+
 def call_context() -> Context:
     """That of the model which is being called."""
     found = vars(global_state.get_global_attribute("current_call_ctx"))

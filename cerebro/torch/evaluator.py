@@ -42,7 +42,8 @@ class TorchEvaluator(Evaluator):
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def measure(self, predicted: Predicted) -> dict[str, float]:
-        labels, outputs, weights, _ = on_device(mapped(torch.from_numpy, predicted.nests))
+        arrays = predicted.labels, predicted.outputs, predicted.weights
+        labels, outputs, weights = on_device(mapped(torch.from_numpy, arrays))
         loss = predicted.other_loss
         if self.measures_loss:
             loss = float(self._objective.of_outputs(outputs, labels, weights, training=False).loss)
@@ -61,4 +62,4 @@ def predicted_of(
     labels, outputs, weights = mapped(
         lambda each: to_numbers(torch.atleast_1d(torch.as_tensor(each))), (labels, outputs, weights)
     )
-    return Predicted(rows, labels, outputs, weights, None, other_loss)
+    return Predicted(rows, labels, outputs, weights, other_loss=other_loss)

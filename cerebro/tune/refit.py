@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
@@ -86,6 +87,12 @@ def refit(
     last = result.trials[-1]
     if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
+    if len(last.visits) < ends[-1]:
+        warnings.warn(
+            f"A callback ended the refit after {len(last.visits)} of {ends[-1]} epochs. A refit "
+            "holds out no rows, so the callback went by a part of the training rows.",
+            stacklevel=3,
+        )
     return model_of(last)
 
 

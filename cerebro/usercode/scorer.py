@@ -54,7 +54,9 @@ class Scorer:
         except ValueError as error:
             error.add_note(
                 f"The Scorer got the model's outputs, of shape {getattr(y_pred, 'shape', '?')}. "
-                "If it needs classes, give it y_pred > 0.5, or y_pred.argmax(axis=1)."
+                "If it needs classes, give it y_pred.argmax(axis=1); or for one unit, y_pred > 0.5 "
+                "of probabilities and y_pred > 0 of logits. If it needs probabilities and these "
+                "are logits, apply a softmax or a sigmoid."
             )
             raise
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":

@@ -128,6 +128,9 @@ def test_folds_by_time_are_those_of_time_series_split(sides):
                 "%m/%d/%Y",
                 "%d.%m.%Y",
                 "%d %b %Y",
+                "%m/%d/%y",
+                "%d-%b-%y",
+                "%m/%d/%Y %I:%M %p",
             )
         ),
     ],
@@ -211,7 +214,7 @@ def test_a_clusters_table_is_split_by_the_same_rules(sides, library, request):
         ({"day": 1}, Holdout(0.2, time="day"), "only 1 distinct time"),
         ({"day": [np.nan, *range(599)]}, Holdout(0.2, time="day"), "no time"),
         ({"day": ["01/02/2026", "03/01/2026"] * 300}, Holdout(0.2, time="day"), "day or the month"),
-        ({"day": ["soon", "later"] * 300}, Holdout(0.2, time="day"), "not dates in one form"),
+        ({"day": ["soon", "later"] * 300}, Holdout(0.2, time="day"), "no one known form"),
         ({"day": True}, Holdout(0.2, time="day"), "dates, times or numbers"),
         ({}, Holdout(0.2, stratify="features"), "over 100 distinct"),
         ({}, Holdout(0.2, group="Patient"), 'Did you mean "patient"'),

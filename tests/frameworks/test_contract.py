@@ -243,6 +243,6 @@ def test_a_winner_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constan
 ):
     table = make_table().assign(label=[1] * 20 + [0] * 180)
     result = search(backend, store, subject.build, {"lr": 0.0}, 1, data=table)
-    share = rows_in(store, journal_of(result)[1].layout.val)["label"].mean()
-    entropy = -share * np.log(share) - (1 - share) * np.log(1 - share)
-    assert f"every row gives {entropy:#.4g}" in caplog.text
+    train, val = (rows_in(store, journal_of(result)[1].layout.split(s)) for s in ("train", "val"))
+    loss = log_loss(val["label"], [train["label"].mean()] * len(val))
+    assert f"every row gives {loss:#.4g}" in caplog.text

@@ -37,13 +37,13 @@ def percentages(output, start):
     return [float(number) for number in re.findall(r"([\d.]+)%", line)]
 
 
-def test_occupancy_is_told_from_all_sensors_and_as_well_without_cerebro(real_data, tmp_path):
+def test_occupancy_is_told_from_the_light_and_as_well_without_cerebro(real_data, tmp_path):
     output = run(["python", EXAMPLES / "occupancy.py", real_data / "occupancy"], tmp_path)
-    assert re.search(r"Best of .*features=sensors", output)
+    assert re.search(r"Best of .*features=light", output)
     f1, low, high = percentages(output, "On later days, f1")
-    assert 75 < low < f1 < high
+    assert 95 < low < f1 < high
     accuracy = percentages(output, "On later days, accuracy")[0]
-    assert percentages(output, "Without Cerebro")[0] == accuracy > 88  # always "empty" gets 79
+    assert percentages(output, "Without Cerebro")[0] == accuracy > 95  # always "empty" gets 79
 
 
 def test_spam_is_told_with_text_vectorization(real_data, tmp_path):

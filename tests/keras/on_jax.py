@@ -175,7 +175,7 @@ def test_windows_of_any_length_need_only_a_few_scans():
 
 
 def test_arrays_that_were_read_or_assigned_are_the_callers_own(prepared):
-    weights = built(tiny, prepared).model._groups["weights"]
+    weights = built(tiny, prepared).model._weights
     given = [np.ones_like(value) for value in variables.read(weights)]
     variables.assign(weights, given)
     for array in given + variables.read(weights):

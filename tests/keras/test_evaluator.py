@@ -7,9 +7,11 @@ import pytest
 from sklearn.metrics import f1_score, log_loss
 
 from cerebro.keras import Estimator
+from cerebro.keras.stored.averaging import averaging
 from cerebro.tune import KFold, Scorer, load_result
 from tests.keras.frozen.hopping import base, headed
-from tests.models import features, make_table, search
+from tests.models import features, make_table, search, tiny
+from tests.reference import needs_tensorflow
 
 
 def test_evaluate_equals_keras_with_two_outputs_a_mask_and_a_regularizer(backend, store):
@@ -62,3 +64,20 @@ def test_a_scorer_and_folds_start_from_the_kept_outputs(backend, store, capsys):
     load_result(store, "s").keras().save(path)
     outputs = keras.saving.load_model(path)(features(make_table(5)))[:, 0]
     np.testing.assert_allclose(outputs, result.transform(make_table(5))["label__output"], 1e-5)
+
+
+@needs_tensorflow
+def test_a_confidently_wrong_model_has_the_loss_that_validation_found(backend, store):
+    table = make_table().assign(features=lambda rows: rows["features"] * 1000, held=[0, 1] * 100)
+    result = search(backend, store, tiny, {"lr": 0.0}, 1, table, validation="held")
+    assert result.best_score > 100  # a clipped loss is at most 16
+    found = result.evaluate(table[table["held"] == 1]).iloc[0]
+    assert found["low"] < found["value"] == pytest.approx(result.best_score, 1e-4)
+
+
+def test_subclassed_folds_are_averaged_by_predict():
+    class Doubling(keras.Model):
+        def call(self, x):
+            return 2 * x
+
+    assert averaging([Doubling(), Doubling()]).predict(np.ones((1, 1)), verbose=0) == 2

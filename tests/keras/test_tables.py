@@ -267,7 +267,7 @@ def test_a_partition_of_many_windows_trains_as_one(prepared, monkeypatch, functi
         code = UserCode(lambda params: tiny(params, transformation_fn=function), Space({}))
         hops = [Hop("", 0, "begin", 0, 0, {}), Hop("", 0, "train", 0, 1, {}, first=True)]
         spec = SearchSpec(code.copy, Settings(shuffle=False), layout, 1)
-        return replay(spec, prepared, [*hops, Hop("", 0, "train", 0, 0, {}, last=True)])
+        return replay(spec, prepared, [[*hops, Hop("", 0, "train", 0, 0, {}, last=True)]])
 
     def broken(*_):
         raise DataError("the second window is damaged")

@@ -45,7 +45,7 @@ def test_folds_are_in_the_tables_the_loggers_and_tensorboard(numpy_backend, stor
     assert result.to_pandas()[["fold_0", "fold_1", "fold_2"]].iloc[0].tolist() == best.fold_scores
     assert "on 3 folds of 240 rows" in said
     assert " ".join(f"{score:#.3g}" for score in best.fold_scores) in said
-    assert "trial 1, is clearly behind the winner: on 240 validation rows" in said
+    assert "trial 1, is behind the winner: on 240 validation rows" in said
     board = EventAccumulator(f"{store.runs_path}/logs/s/0").Reload()
     last = [board.Scalars(f"val_loss/fold_{n}")[-1].value for n in range(3)]
     assert last == pytest.approx(best.fold_scores)
@@ -130,3 +130,24 @@ def test_a_search_cannot_be_resumed_with_other_folds_or_another_keep(numpy_backe
         search(numpy_backend, store, linear, None, 1, TABLE, validation=KFold(4), name="s")
     with pytest.raises(ConfigError, match=r"keep \(was last, now best\)"):
         crossed(numpy_backend, store, epochs=1, name="s", keep="best")
+
+
+def test_folds_whose_inputs_may_differ_warn_when_they_are_one_model(numpy_backend, store):
+    def build(params, summary):
+        estimator = linear(params)
+        estimator.collate_fn = summary.rows
+        return estimator
+
+    with pytest.warns(UserWarning, match="If collate_fn goes by that"):
+        _ = crossed(numpy_backend, store, build, epochs=1).get_best_model()._native
+
+
+def test_a_refit_that_a_callback_cuts_short_says_so(numpy_backend, store):
+    def build(params, summary):
+        def stop(model, epoch, logs):
+            model.stop_training = summary.rows == len(TABLE)
+
+        return linear(params, on_epoch_end=stop)
+
+    with pytest.warns(UserWarning, match="after 1 of 3 epochs"):
+        crossed(numpy_backend, store, build).refit(TABLE, verbose=0)

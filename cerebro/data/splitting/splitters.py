@@ -102,7 +102,9 @@ def check_validation(validation: Any) -> Validation:
     if isinstance(validation, str | Holdout | KFold):
         return validation
     if not isinstance(validation, numbers.Real) or not 0 < float(validation) < 1:
-        got = repr(validation)
+        got, home = repr(validation), type(validation).__module__.partition(".")[0]
+        if hasattr(validation, "get_n_splits"):
+            got = f"{home}'s {type(validation).__name__}"
         if hasattr(validation, "columns"):
             got = f"a {type(validation).__name__}, which fit takes as validation_data"
         raise ConfigError(

@@ -11,6 +11,9 @@ import pyarrow.compute as pc
 from cerebro.data.tensors.decoding import Array, plain
 from cerebro.errors import DataError
 
+_DAYS = ("%d/%m/%y", "%m/%d/%y", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%d-%b-%y", "%b %Y", "%b-%y")
+_HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_OF_SPREADSHEETS = [day + hour for day in _DAYS for hour in _HOURS]  # which pandas does not guess
 _ISO = "ISO8601"
 _REMEDY = "Convert the column to dates, or write them like 2026-12-31."
 
@@ -33,11 +36,12 @@ def spelling_of(name: str, column: Any) -> str | None:
         first = texts[0].as_py().strip()
         guesses = [guess_datetime_format(first, dayfirst=way) for way in (False, True)]
     readings = {}
-    for spelling in filter(None, guesses):
+    for spelling in filter(None, [*guesses, *_OF_SPREADSHEETS]):
         with suppress(ValueError):
+            _parsed(texts[:1], spelling)
             readings[_parsed(texts, spelling).tobytes()] = spelling
     if len(readings) != 1:
-        fault = "may have the day or the month first" if readings else "are not dates in one form"
+        fault = "may have the day or the month first" if readings else "are in no one known form"
         raise DataError(f'The times in "{name}" {fault}; one is {first!r}. {_REMEDY}')
     return str(*readings.values())
 

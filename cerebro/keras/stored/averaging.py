@@ -56,7 +56,7 @@ class _Average(keras.Model):  # type: ignore[misc]
     """The average of subclassed models, which are its `folds`."""
 
     def __init__(self, folds: Sequence[Any]) -> None:
-        super().__init__()
+        super().__init__(name="average")
         self.folds = list(folds)
 
     def call(self, inputs: Any) -> Any:

@@ -48,7 +48,9 @@ class Progress:
         if isinstance(event, events.RunStarted):
             layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
             rows = f"{layout.train.rows:,} training and {layout.val.rows:,} validation rows"
-            if layout.folds:
+            if not state.settings.held_out:
+                rows = f"all {layout.train.rows:,} rows"
+            elif layout.folds:
                 rows = f"{len(layout.folds)} folds of {layout.rows:,} rows"
             self.say(
                 f'{verb} "{state.name}": {counted(state.limits.num_models, "trial")} of up to '

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from cerebro.usercode.scorer import Scorer
 MAX_VALUES = 1 << 22
 """There is no baseline if the validation rows' outputs would be more numbers than this."""
 
+_LEARNT_BLOCKS = 8
 _SAMPLED_ROWS = 32
 _SURE = 1 - 1e-6
 
@@ -50,7 +52,9 @@ def constant_score(
         score: float = best(filter(math.isfinite, scores))
         if name == "loss" and not evaluator.measures_loss:
             return None
-        if name == "loss" and score <= model.progress.logs["val_loss"]:  # a regularizer is no fault
+        if (
+            name == "loss" and score <= 1.01 * model.progress.logs["val_loss"]
+        ):  # a regularizer is no fault
             score += evaluator.predict(loader.sample(model.view, 0, _SAMPLED_ROWS)).other_loss
         return score
     return None
@@ -61,12 +65,17 @@ def _units(signature: Signature) -> int:
 
 
 def _predictions(model: TrialModel, loader: DataLoader) -> Iterator[Predicted]:
-    """Each constant, for all validation rows. It reads only their labels and weights."""
+    """Each constant that the first training labels suggest, for all validation rows.
+
+    It reads only labels and weights.
+    """
     signature = model.signature
     output, wires = signature.outputs[0], signature.wires[len(signature.input_wires) :]
     view = View(wires, signature.columns, model.view.row_filter)
     labels, *weights = concatenated(list(loader.scan(view, "val")))
-    for constant in _constants(output, labels, _units(signature)):
+    blocks = (arrays[0] for arrays in loader.scan(view, "train"))
+    learnt = np.concatenate(list(islice(blocks, _LEARNT_BLOCKS)))
+    for constant in _constants(output, learnt, _units(signature)):
         outputs = np.tile(constant.astype("float32"), (len(labels), 1))
         yield Predicted(len(labels), labels, outputs if output.shape else outputs[:, 0], *weights)
 

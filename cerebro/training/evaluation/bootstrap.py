@@ -65,6 +65,6 @@ def _resampled(
     found = {}
     for name, value in values.items():
         own = [each[name] for each in drawn if math.isfinite(each.get(name, math.nan))]
-        own = own if len(own) >= resamples / 2 else [math.nan]
+        own = own if len(own) >= resamples / 2 and max(sizes) > 1 else [math.nan]
         found[name] = value, (np.array(own) - value) * math.sqrt(share)
     return found

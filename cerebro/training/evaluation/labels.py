@@ -30,14 +30,14 @@ def warn_of_absent_classes(
         labels = View((wire,), view.columns, view.row_filter)
         seen = {s: _classes_in(loader.scan(labels, s), by_unit, count) for s in _SIDES}
         everywhere = seen["train"] | seen["val"]
-        of_fold = "" if fold is None else f" of fold {fold}"
+        of_fold = "" if fold is None else " of a fold"
         for split, own in seen.items():
             if own and (absent := sorted(everywhere - own)):
                 names = [wire.classes[number] for number in absent] if wire.classes else absent
                 warnings.warn(
                     f"The {_SIDES[split]} rows{of_fold} have no row of class {listed(names, 10)} "
-                    f"in {listed(wire.columns, 3)}, so the scores may mean little. A Holdout or "
-                    f'KFold with stratify="{column.name}" puts each class on both sides.',
+                    f"in {listed(wire.columns, 3)}, so the scores may mean little. Split at "
+                    f'other rows; if not by time, stratify="{column.name}" helps.',
                     stacklevel=1,
                 )
         if len(everywhere) == 1 and not by_unit:

@@ -1,7 +1,7 @@
 """A model's outputs for some rows, beside those rows' labels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ class Predicted:
 
     Attributes:
         masks: Of the outputs, where only some steps of a sequence count.
+        logits: Those behind the outputs, where the loss would rather use them.
         other_loss: The mean of any loss that the outputs do not tell, such as a regularizer's.
     """
 
@@ -25,15 +26,15 @@ class Predicted:
     outputs: Any
     weights: Any = None
     masks: Any = None
+    logits: Any = None
     other_loss: float = 0.0
 
     @property
-    def nests(self) -> tuple[Any, Any, Any, Any]:
-        return self.labels, self.outputs, self.weights, self.masks
+    def nests(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("rows", "other_loss")}
 
     def take(self, rows: Array) -> "Predicted":
-        labels, outputs, weights, masks = mapped(lambda array: array[rows], self.nests)
-        return Predicted(len(rows), labels, outputs, weights, masks, self.other_loss)
+        return replace(self, rows=len(rows), **mapped(lambda array: array[rows], self.nests))
 
 
 def mapped(function: Callable[..., Any], *nests: Any) -> Any:
@@ -60,8 +61,7 @@ def concatenated(nests: Sequence[Any]) -> Any:
 def joined(parts: Sequence[Predicted]) -> Predicted:
     rows = sum(part.rows for part in parts)
     other_loss = sum(part.other_loss * part.rows for part in parts) / rows
-    labels, outputs, weights, masks = concatenated([part.nests for part in parts])
-    return Predicted(rows, labels, outputs, weights, masks, other_loss)
+    return Predicted(rows, **concatenated([part.nests for part in parts]), other_loss=other_loss)
 
 
 def for_scorer(predicted: Predicted, signature: Signature) -> tuple[Any, Any]:

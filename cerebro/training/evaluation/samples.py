@@ -24,12 +24,16 @@ Tables = Callable[[View], Iterator[pa.Table]]
 
 @dataclass(frozen=True)
 class Sample:
-    """One model's predictions. `kept` are the numbers of the table's rows that they are for."""
+    """One model's predictions. `kept` are the numbers of the table's rows that they are for.
+
+    `offered` is how many rows the table has, if they were counted.
+    """
 
     predicted: Predicted
     kept: Array
     evaluator: Evaluator
     signature: Signature
+    offered: int = 0
 
     def measure(self, rows: Array) -> dict[str, float]:
         """The builder's loss and metrics on these rows."""
@@ -66,22 +70,28 @@ def mean_difference(
     return sum(gaps) / len(gaps)
 
 
-def view_of(artifact: ModelArtifact) -> View:
-    """The view that its validation had, labels and `row_filter` included."""
-    signature, row_filter = artifact.card.signature, None
-    if artifact.card.filtered:
-        row_filter = build_again(artifact, "a row_filter chooses its rows").row_filter
-    return View(signature.wires, signature.columns, row_filter)
+def sample_of(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> Sample:
+    """The outputs of a trial's folds are averaged, as in `transform`.
 
-
-def sample_of(artifact: ModelArtifact, tables: Tables) -> Sample:
-    """The outputs of a trial's folds are averaged, as in `transform`."""
-    samples = [_sample_of_one(member, tables) for member in artifact.members]
+    Among rows that `are_new`, those with no label are left out, even if the search fills labels.
+    """
+    samples = [_sample_of_one(each, _view_of(each, are_new), tables) for each in artifact.members]
     return replace(samples[0], predicted=_averaged([sample.predicted for sample in samples]))
 
 
-def _sample_of_one(artifact: ModelArtifact, tables: Tables) -> Sample:
-    evaluator, view = frameworks.of_model(artifact).evaluator(artifact), view_of(artifact)
+def _view_of(artifact: ModelArtifact, drops_unlabelled: bool) -> View:
+    signature, row_filter = artifact.card.signature, None
+    if artifact.card.filtered:
+        row_filter = build_again(artifact, "a row_filter chooses its rows").row_filter
+    labels = {name for output in signature.outputs for name in output.labels}
+    columns = dict(signature.columns)
+    for name in labels.difference(signature.input_columns) if drops_unlabelled else ():
+        columns[name] = replace(columns[name], drop=True, fill=None)
+    return View(signature.wires, columns, row_filter)
+
+
+def _sample_of_one(artifact: ModelArtifact, view: View, tables: Tables) -> Sample:
+    evaluator = frameworks.of_model(artifact).evaluator(artifact)
     parts, kept, first = [], [], 0
     for table in tables(view):
         arrays, numbers = view.convert(table, view.filter_names(table.schema))
@@ -90,15 +100,14 @@ def _sample_of_one(artifact: ModelArtifact, tables: Tables) -> Sample:
             kept.append(numbers + first)
         first += len(table)
     if not parts:
-        why = 'its row_filter or missing="drop" leaves none' if first else "the table is empty"
+        why = "all lack a value, or fail its row_filter" if first else "the table is empty"
         raise DataError(f"Trial {artifact.trial} has no rows to be evaluated on: {why}.")
-    return Sample(joined(parts), np.concatenate(kept), evaluator, artifact.card.signature)
+    return Sample(joined(parts), np.concatenate(kept), evaluator, artifact.card.signature, first)
 
 
 def _averaged(parts: Sequence[Predicted]) -> Predicted:
     if len(parts) == 1:
         return parts[0]
     outputs = mapped(lambda *each: np.mean(each, axis=0), *(part.outputs for part in parts))
-    return replace(
-        parts[0], outputs=outputs, other_loss=sum(p.other_loss for p in parts) / len(parts)
-    )
+    other_loss = sum(part.other_loss for part in parts) / len(parts)
+    return replace(parts[0], outputs=outputs, logits=None, other_loss=other_loss)

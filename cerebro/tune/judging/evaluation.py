@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -57,7 +58,7 @@ def evaluate(
     artifacts, records = [search.artifact(state, trial) for trial in trials], []
     with _tables_of(search.folder.store, data, artifacts) as tables:
         for artifact in artifacts:
-            sample = sample_of(artifact, tables)
+            sample = _of_new_rows(artifact, tables)
 
             def statistic(rows: Sequence[Array], sample: Sample = sample) -> dict[str, float]:
                 values = sample.measure(rows[0])
@@ -97,13 +98,14 @@ def compare(
     artifacts, store = [search.artifact(state, trial) for trial in trials], search.folder.store
     if data is None:
         by_fold = zip(*(artifact.members for artifact in artifacts), strict=True)
+        splits = (state.layout.of_fold(n).val for n in range(state.num_folds or 1))
         pairs = [
-            [sample_of(each, partial(_stored, store, state.layout.of_fold(n).val)) for each in pair]
-            for n, pair in enumerate(by_fold)
+            [sample_of(each, partial(_stored, store, split), are_new=False) for each in pair]
+            for split, pair in zip(splits, by_fold, strict=True)
         ]
     else:
         with _tables_of(store, data, artifacts) as tables:
-            pairs = [[sample_of(artifact, tables) for artifact in artifacts]]
+            pairs = [[_of_new_rows(artifact, tables) for artifact in artifacts]]
     for one, other in pairs:
         if one.predicted.rows != other.predicted.rows or not np.array_equal(one.kept, other.kept):
             raise ConfigError(
@@ -117,6 +119,17 @@ def compare(
 
     sizes = [one.predicted.rows for one, _ in pairs]
     return Comparison(*intervals(difference, sizes, state.settings.seed)[name], name, sum(sizes))
+
+
+def _of_new_rows(artifact: ModelArtifact, tables: Tables) -> Sample:
+    sample = sample_of(artifact, tables)
+    if len(sample.kept) < sample.offered and not artifact.card.filtered:
+        warnings.warn(
+            f"{sample.offered - len(sample.kept):,} of {sample.offered:,} rows are left out, since "
+            'they lack a label, or a value under missing="drop".',
+            stacklevel=1,
+        )
+    return sample
 
 
 def _stored(store: OpenStore, split: Split, view: View) -> Iterator[pa.Table]:

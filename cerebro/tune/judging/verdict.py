@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -18,6 +19,7 @@ from cerebro.worker.messages import Contrast, Predict
 
 MAX_COMPARED_ROWS = 1_000_000
 
+_NEGLIGIBLE_GAIN = 0.01  # of a loss or an error, which a model that learns only a bias may have
 _LEAST_PATIENCE_S = 20
 
 _log = logging.getLogger("cerebro")
@@ -27,20 +29,19 @@ def warn_if_meaningless(state: SearchState) -> None:
     ranking, name = state.ranking(), score_name(state)
     if not ranking or (score := ranking[0].score) is None:
         return
-    if len(ranking) > 1 and _are_equal(score, ranking[-1].score):
+    if len(ranking) > 1 and math.isclose(score, ranking[-1].score or 0, rel_tol=1e-6):
         _log.warning(
             "All %d trials tie, at %s %#.4g, so trial %d wins only by coming first. Use more "
             "validation rows, or a metric that tells them apart, such as the loss.",
             *(len(ranking), name, score, ranking[0].id),
         )
-    baseline = ranking[0].baseline
-    if state.cost(baseline) < math.inf and (
-        state.cost(baseline) <= state.cost(score) or _are_equal(score, baseline)
-    ):
+    baseline = state.cost(ranking[0].baseline)
+    slack = abs(score) * (_NEGLIGIBLE_GAIN if state.mode == "min" else 1e-6)
+    if baseline <= state.cost(score) + slack:
         _log.warning(
             "The winner is no better than a constant: its %s is %#.4g, and predicting the same for "
             "every row gives %#.4g. Check the columns and the metric, or train longer.",
-            *(name, score, baseline),
+            *(name, score, ranking[0].baseline),
         )
 
 
@@ -60,11 +61,17 @@ def on_runner_up(state: SearchState, workers: WorkerGroup) -> str | None:
     found = _contrast(state, best, workers)
     if found is None or math.isnan(found.low):
         return None
-    verdict = "cannot be told from" if found.low <= 0 <= found.high else "is clearly behind"
+    gap, noise = (best[0].score or 0) - (best[1].score or 0), (found.high - found.low) / 10
+    if not math.isclose(found.value, gap, rel_tol=0.01, abs_tol=max(noise, 1e-6)):
+        return None  # as for a loss that depends on its batch, which is then not the one measured
+    is_clear = not found.low <= 0 <= found.high
+    dependent = re.search(r"\b(group|time)=", state.fingerprint.get("validation", ""))
+    caveat = " Rows of one group or period are alike, so the true interval is wider."
     return (
-        f"The runner-up, trial {best[1].id}, {verdict} the winner: on {rows:,} validation rows "
-        f"they differ by {found.value:+.3g} in {score_name(state)}, with a 95% interval of "
-        f"{found.low:+.3g} to {found.high:+.3g}."
+        f"The runner-up, trial {best[1].id}, {'is behind' if is_clear else 'cannot be told from'} "
+        f"the winner: on {rows:,} validation rows, the winner's {score_name(state)} less its own "
+        f"is {gap:+.3g}, with a 95% interval of {found.low:+.3g} to {found.high:+.3g}."
+        f"{caveat if is_clear and dependent else ''}"
     )
 
 
@@ -87,8 +94,3 @@ def _contrast(state: SearchState, best: list[TrialRecord], workers: WorkerGroup)
             parts[hop.key] += predicted
     answers = workers.ask({idle[0]: Contrast([(hop, parts[hop.key]) for hop in models])}, until)
     return answers[idle[0]] if answers else None
-
-
-def _are_equal(one: float, other: float | None) -> bool:
-    """To the precision of the float32 in which most metrics add up."""
-    return other is not None and math.isclose(one, other, rel_tol=1e-6)

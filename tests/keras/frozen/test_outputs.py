@@ -347,7 +347,7 @@ def test_a_change_that_no_edit_records_reaches_no_other_trial(prepared):
 
 def test_a_trial_that_changes_a_shared_weight_changes_only_its_own(prepared):
     def spoil(model, epoch, logs):
-        model.weights[0].assign_add(ops.ones_like(model.weights[0]))
+        model.weights[0].assign_add(ops.ones(model.weights[0].shape))
 
     worker = Worker(prepared)
     bystander = worker.build(lambda: headed(base()))

@@ -5,14 +5,15 @@ import logging
 import numpy as np
 import pyarrow.compute as pc
 import pytest
+from cerebro_numpy import Linear
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from cerebro.errors import ConfigError, DataError
+from cerebro.errors import ConfigError, DataError, SearchFailed
 from cerebro.scheduling.importances import importances
 from cerebro.storage import LocalStore
 from cerebro.training.evaluation import bootstrap
-from cerebro.tune import Holdout, Scorer, hp_choice, load_result
+from cerebro.tune import Holdout, KFold, Scorer, hp_choice, load_result
 from tests.linear import linear, native
 from tests.models import features, make_table, search
 
@@ -158,3 +159,32 @@ def test_importances_of_a_small_grid_and_their_plot(numpy_backend, prepared):
     assert [bar.get_width() for bar in axes.patches] == result.importances().tolist()
     with pytest.raises(ConfigError, match="differ in their parameters"):
         search(numpy_backend, prepared, linear, None, 1).importances()
+
+
+def test_no_label_is_invented_for_a_row_that_has_none(numpy_backend, store):
+    gappy = TEST.assign(label=TEST["label"].mask(TEST.index % 2 == 0))
+    result = search(numpy_backend, store, linear, data=make_table(), missing=0)
+    with pytest.warns(UserWarning, match="200 of 400 rows are left out"):
+        assert result.evaluate(gappy).equals(result.evaluate(gappy.dropna()))
+    with pytest.raises(DataError, match='Column "label" has a null'):
+        search(numpy_backend, store, linear, data=gappy, missing="mean")
+
+
+def test_a_constant_does_not_know_the_validation_labels(numpy_backend, store, caplog):
+    def build(params):
+        return linear(params, model=Linear(sigmoid=False, seed=1), dropout=0)
+
+    table = make_table().assign(late=[0] * 150 + [1] * 50)
+    table["label"] = features(table)[:, 0] + 3 * table["late"]
+    search(numpy_backend, store, build, data=table, validation="late")
+    assert "no better than a constant" not in caplog.text
+
+
+def test_a_fold_without_a_score_is_named(numpy_backend, store):
+    table = make_table(90).assign(day=range(90), label=[0, 1] * 30 + [0] * 30)
+    options = {
+        "validation": KFold(2, time="day"),
+        "evaluation_metric": Scorer(roc_auc_score, "max"),
+    }
+    with pytest.raises(SearchFailed, match="Fold 1 gave none"):
+        search(numpy_backend, store, linear, data=table, **options)

@@ -36,7 +36,7 @@ def test_a_scorer_ranks_trials_and_hooks_see_it(numpy_backend, prepared):
 @pytest.mark.parametrize(
     ("scorer", "error", "message"),
     [
-        (lambda: Scorer(f1_score, "max"), SearchFailed, r"give it y_pred > 0\.5"),
+        (lambda: Scorer(f1_score, "max"), SearchFailed, r"y_pred > 0 of logits"),
         (lambda: Scorer(lambda y, p: p, "max"), ConfigError, "must return a number"),
         (lambda: Scorer(roc_auc_score, "max", "accuracy"), ConfigError, "another name"),
         (lambda: Scorer(lambda model, x, y: 0, "max"), ConfigError, r"function of \(y_true"),
