@@ -28,6 +28,8 @@ class KerasEvaluator(Evaluator):
     A model that computes its loss in a method of its own reports only those metrics.
     """
 
+    adds_to_loss = True
+
     def __init__(
         self,
         model: Any,

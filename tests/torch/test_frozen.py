@@ -140,7 +140,13 @@ def test_trials_share_memory_until_one_writes(name, writer):
     models[0](torch.ones(2, 4)).sum().backward()
     assert address(layers[0].weight) == address(layers[1].weight)
     WRITES[name](layers[writer])
-    assert [len(each.settle()) for each in weights] == [1 - writer, writer]
+    before = [len(each.digests) for each in weights]
+    for each in weights:
+        each.settle()
+    assert np.subtract(before, [len(each.digests) for each in weights]).tolist() == [
+        1 - writer,
+        writer,
+    ]
     for untouched in (layers[1 - writer], sharing(pool)[0][0].module[5]):
         assert torch.equal(untouched.weight, base()[5].weight)
 

@@ -218,7 +218,9 @@ def test_a_model_that_ran_out_of_memory_is_emptied_though_something_holds_it(
 
 def bytes_read():
     """By `read`, and from the disk in any way, which covers a mapped file's pages."""
-    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    counts = dict(
+        line.split(": ") for line in Path("/proc/thread-self/io").read_text().splitlines()
+    )
     return int(counts["rchar"]) + int(counts["read_bytes"])
 
 
@@ -251,7 +253,9 @@ def saved_image_model(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="it counts reads as Linux does")
+@pytest.mark.skipif(
+    not Path("/proc/thread-self/io").exists(), reason="it counts reads as Linux does"
+)
 @pytest.mark.parametrize("saved", [saved_encoder, saved_image_model])
 def test_a_worker_reads_a_pretrained_base_once(backend, prepared, tmp_path, saved):
     load, as_input = saved(tmp_path / "base")

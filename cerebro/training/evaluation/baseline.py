@@ -50,11 +50,12 @@ def constant_score(
         else:
             scores = [evaluator.measure(each)[name] for each in constants]
         score: float = best(filter(math.isfinite, scores))
-        if name == "loss" and not evaluator.measures_loss:
+        if name != "loss":
+            return score
+        if not evaluator.measures_loss:
             return None
-        if (
-            name == "loss" and score <= 1.01 * model.progress.logs["val_loss"]
-        ):  # a regularizer is no fault
+        # A regularizer counts against the model, so it must count against the constant too.
+        if evaluator.adds_to_loss and score <= 1.01 * model.progress.logs["val_loss"]:
             score += evaluator.predict(loader.sample(model.view, 0, _SAMPLED_ROWS)).other_loss
         return score
     return None
