@@ -85,19 +85,21 @@ tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
-	for name in searches fine_tuning folds breakdown hops transform scheduler growth listing data_parallel fusion streaming worker_memory limits; do \
+	for name in searches fine_tuning folds passes breakdown hops transform scheduler growth listing data_parallel fusion streaming worker_memory limits; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \
-		'fine_tuning --framework torch --resnet' fine_tuning.lora slow_link; do \
+		'fine_tuning --framework torch --resnet' fine_tuning.lora slow_link \
+		$(if $(LCBENCH),'quality $(LCBENCH)'); do \
 		PYTHONPATH=$(CURDIR):$(abspath $(TORCH_ENV))/peers LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 			$(TORCH_ENV)/bin/python -m benchmarks.$$run || exit; \
 	done
 
-# Ray stays out of the tests' environment.
+# The peers stay out of the tests' environment.
 $(TORCH_ENV)/peers: $(TORCH_ENV)/installed
 	rm -rf $@
-	$(TORCH_ENV)/bin/python -m pip install --quiet --target $@ --no-deps ray==2.61.0 tensorboardX
+	$(TORCH_ENV)/bin/python -m pip install --quiet --target $@ --no-deps ray==2.61.0 tensorboardX \
+		dill onnxruntime sortedcontainers syne-tune==0.16.0 xgboost-cpu
 	$(TORCH_ENV)/bin/python -m pip install --quiet --target $@ --upgrade click jsonschema msgpack requests
 
 # The peers are installed only here.

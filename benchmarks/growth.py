@@ -22,8 +22,10 @@ import pyarrow as pa
 from cerebro.backend import LocalBackend
 from cerebro.scheduling.policies.asha import ASHA
 from cerebro.scheduling.policies.full import AdaptiveFullTraining, FullTraining, random_sampler
+from cerebro.scheduling.policies.model import ModelSampler
 from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.policies.tpe import TPESampler
+from cerebro.scheduling.policies.wary_asha import WaryASHA
 from cerebro.space.tree import Space
 from cerebro.storage import LocalStore
 from cerebro.storage.search_folder import SearchFolder
@@ -81,13 +83,15 @@ def bowl(params, epochs):
 
 def simulation_of(method, trials, journal=None, epochs=4):
     grid = [SPACE.random_point(0, number) for number in range(trials)]
+    model = ModelSampler(SPACE)
     policy = {
         "grid": FullTraining(lambda state: grid[len(state.searched)]),
         "random": FullTraining(random_sampler(SPACE)),
         "ASHA": ASHA(random_sampler(SPACE), 1, 3, 1),
         "PBT": PBT(SPACE, 1, 0.25, 0.25),
         "TPE": AdaptiveFullTraining(TPESampler(SPACE), None),
-        "ASHA with TPE": ASHA(TPESampler(SPACE), 1, 3, 1),
+        "ASHA with TPE": ASHA(TPESampler(SPACE, (1, 3)), 1, 3, 1),
+        "ASHA with a model": WaryASHA(model, 1, 3, 1, math.inf, model.groundwork),
     }[method]
     return Simulation(policy, SPACE, (trials, epochs), objective=bowl, journal=journal)
 
@@ -123,7 +127,7 @@ def report(name, measure, size):
     measure(max(size // 10, 12))  # for imports, and to start the workers
     before, large, after = measure(size), measure(10 * size), measure(size)
     small = (before + after) / 2
-    print(f"{name:16} {small:6.2f} s {large:7.2f} s {large / small:6.1f} times", flush=True)
+    print(f"{name:18} {small:6.2f} s {large:7.2f} s {large / small:6.1f} times", flush=True)
 
 
 def main():
@@ -142,7 +146,15 @@ def main():
                 report(kind, partial(search_and_transform, backend, kind, rows), size)
     if arguments.only != "columns":
         print(f"{size:,} and {10 * size:,} trials")
-        for method in ("grid", "random", "ASHA", "PBT", "TPE", "ASHA with TPE"):
+        for method in (
+            "grid",
+            "random",
+            "ASHA",
+            "PBT",
+            "TPE",
+            "ASHA with TPE",
+            "ASHA with a model",
+        ):
             report(method, partial(decide, method), size)
         report("one more epoch", extend, size)
         report("load_result", load, size)

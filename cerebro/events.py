@@ -73,6 +73,7 @@ class Settings:
     format: int = 1  # that it began in, whose rules it goes on by
     keep: Literal["last", "best"] = "last"
     has_scorer: bool = False  # which gives the metric
+    epochs_per_pass: int = 1
 
     @property
     def keeps_outputs(self) -> bool:
@@ -211,6 +212,7 @@ class RunStarted(Event):
 
     limits: Limits
     planned_epochs: int | None = None  # about how many the searcher will train in all
+    planned_trials: int | None = None  # if the space has fewer points than `num_models`
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,29 @@ Partition: TypeAlias = tuple[Piece, ...]
 
 
 @dataclass(frozen=True)
+class Slicing:
+    """Cuts each partition into `count` stretches of about equal length, which epochs take in turn.
+
+    Folds share pieces, so for them it cuts each piece, and all folds' slices can share a cache.
+    """
+
+    count: int
+    by_piece: bool
+
+    def slice(self, partition: Partition, epoch: int) -> Partition:
+        number, found = epoch % self.count, []
+        for pieces in [(piece,) for piece in partition] if self.by_piece else [partition]:
+            rows = sum(piece.stop - piece.start for piece in pieces)
+            start, stop = (rows * n // self.count for n in (number, number + 1))
+            for piece in pieces:
+                length = piece.stop - piece.start
+                if (first := max(start, 0)) < (last := min(stop, length)):
+                    found.append(Piece(piece.file, piece.start + first, piece.start + last))
+                start, stop = start - length, stop - length
+        return tuple(found)
+
+
+@dataclass(frozen=True)
 class FileVersion:
     """One version of a Parquet file. While its size and time stay, it need not be read again."""
 
@@ -47,6 +70,14 @@ class Split:
     partitions: tuple[Partition, ...]
     keys: dict[str, str] = field(default_factory=dict)
     files: dict[str, FileVersion] | None = None
+    slicing: Slicing | None = None  # follows from the search's settings, and is never stored
+
+    def in_epoch(self, epoch: int) -> "Split":
+        """The rows that this epoch covers."""
+        if self.slicing is None:
+            return self
+        partitions = tuple(self.slicing.slice(each, epoch) for each in self.partitions)
+        return replace(self, partitions=partitions, slicing=None)
 
     def rows_in(self, partition: int) -> int:
         return sum(piece.stop - piece.start for piece in self.partitions[partition])
@@ -62,8 +93,15 @@ class Split:
             rows[piece.file] = rows.get(piece.file, 0) + piece.stop - piece.start
         return rows
 
+    @property
+    def epochs(self) -> "list[Split]":
+        """The rows of each epoch of a pass."""
+        return [
+            self.in_epoch(number) for number in range(self.slicing.count if self.slicing else 1)
+        ]
+
     def batches(self, size: int) -> int:
-        """How many one pass over all rows takes. Each partition may end in a short one."""
+        """How many its rows take. Each partition may end in a short one."""
         return sum(-(-self.rows_in(number) // size) for number in range(len(self.partitions)))
 
 
@@ -141,11 +179,19 @@ class Layout:
         if number is None or self.folds is None:
             return self
         fold = self.folds[number]
-        train, val = (replace(self.train, partitions=each) for each in (fold.train, fold.val))
+        train = replace(self.train, partitions=fold.train)
+        val = replace(self.train, partitions=fold.val, slicing=None)
         columns = self.columns | fold.columns
         return replace(
             self, train=train, val=val, columns=columns, statistics=fold.statistics, folds=None
         )
+
+    def sliced(self, epochs_per_pass: int) -> "Layout":
+        """The layout in which each pass over the training rows takes so many epochs."""
+        if epochs_per_pass == 1:
+            return self
+        slicing = Slicing(epochs_per_pass, by_piece=self.folds is not None)
+        return replace(self, train=replace(self.train, slicing=slicing))
 
     def split(self, name: SplitName) -> Split:
         return self.train if name == "train" else self.val

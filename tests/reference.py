@@ -5,7 +5,7 @@ import pytest
 
 from cerebro.keras.backends.choice import chosen_backend
 from tests.linear import assert_same_weights
-from tests.tables import arrays, partitions
+from tests.tables import arrays, partitions, slice_of
 
 needs_tensorflow = pytest.mark.skipif(
     chosen_backend() != "tensorflow", reason="only Keras's TensorFlow backend can do this"
@@ -24,11 +24,12 @@ def compiled(builder, params):
     return estimator
 
 
-def fit_per_partition(builder, trial, store, to_arrays=arrays):
+def fit_per_partition(builder, trial, store, to_arrays=arrays, epochs_per_pass=1):
     estimator, tables = compiled(builder, trial.params), partitions(store.train_path)
-    for partition in (partition for epoch in trial.visits for partition in epoch):
-        x, y = to_arrays(tables[partition])
-        estimator.model.fit(x, y, batch_size=estimator.batch_size, shuffle=False, verbose=0)
+    for epoch, visited in enumerate(trial.visits):
+        for partition in visited:
+            x, y = to_arrays(slice_of(tables[partition], epoch, epochs_per_pass))
+            estimator.model.fit(x, y, batch_size=estimator.batch_size, shuffle=False, verbose=0)
     return estimator.model
 
 

@@ -68,3 +68,9 @@ def rows_in(store, split, partition=None):
     folder, pieces = store.absolute(split.folder), [piece for each in chosen for piece in each]
     parts = [pd.read_parquet(f"{folder}/{p.file}")[p.start : p.stop] for p in pieces]
     return pd.concat(parts, ignore_index=True)
+
+
+def slice_of(table, epoch, epochs_per_pass):
+    """The rows of a partition that an epoch covers."""
+    start, stop = (len(table) * (epoch % epochs_per_pass + n) // epochs_per_pass for n in (0, 1))
+    return table[start:stop]

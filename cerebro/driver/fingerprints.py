@@ -17,7 +17,7 @@ VERSION = "about:format"
 TABLE = "about:table"
 """The digest of all of a table's columns; "data" is that of the search's own."""
 
-_DEFAULTS = {"keep": "last", "warm_start": "None"}
+_DEFAULTS = {"keep": "last", "warm_start": "None", "epochs_per_pass": "1"}
 """Parts that are left out at their defaults, so that searches from before them keep their own."""
 
 _DIGESTS = {

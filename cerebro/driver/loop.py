@@ -1,6 +1,7 @@
 """The driver's loop."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -85,8 +86,11 @@ class Driver:
     def _start(self, limits: Limits) -> None:
         """Journal the start of the run, and the repairs that the last one left to do."""
         state, now = self.scheduler.state, time.time()
-        planned, _ = self.scheduler.policy.outline(limits)
-        opening = [events.RunStarted(limits, planned), *repairs(self.folder, state)]
+        policy = self.scheduler.policy
+        attainable = policy.attainable(limits, state.settings)
+        trials = None if attainable == limits else attainable.num_models
+        started = events.RunStarted(limits, policy.outline(attainable)[0], trials)
+        opening = [started, *repairs(self.folder, state)]
         opening += releases(state) if self.action_queue is None else []
         opening = [replace(event, at=now) for event in opening]
         self.journal.append(opening)
@@ -107,8 +111,15 @@ class Driver:
             if not checkpoints.in_memory_of(checkpoint):
                 self.workers.prefetch(worker, trial, checkpoint)
         checkpoints.release(step.events)
+        if any(isinstance(event, events.TrialCreated) for event in step.events):
+            self._think_ahead()
         self._unreported += step.events
         return step.events
+
+    def _think_ahead(self) -> None:
+        """Has the next draw's model fitted while the workers train, so that none waits for it."""
+        if work := self.scheduler.policy.groundwork(self.scheduler.state):
+            threading.Thread(target=work, name="cerebro-sampler").start()
 
     def _order(self, worker: int, hop: Hop, checkpoints: Checkpoints) -> RunHop:
         ownership = self.scheduler.ownership

@@ -181,3 +181,13 @@ def _warn_of_likely_mistakes(layout: Layout, requirements: DataRequirements) -> 
 
 def _profile(store: OpenStore, task: tuple[Split, int, bool]) -> dict[str, profiles.Tally]:
     return profiles.profile_partition(store, *task)
+
+
+def check_epochs_per_pass(layout: Layout, epochs: int) -> None:
+    """Refuses more epochs in a pass than there are rows to give each one some."""
+    folds = (layout.sliced(epochs).of_fold(number) for number in range(len(layout.folds or [0])))
+    if epochs > layout.train.rows or not all(e.rows for fold in folds for e in fold.train.epochs):
+        raise DataError(
+            f"epochs_per_pass is {epochs:,}, which leaves an epoch with none of the "
+            f"{layout.train.rows:,} rows. Use fewer."
+        )

@@ -16,7 +16,11 @@ from cerebro.driver.actions import ActionQueue
 from cerebro.driver.locking import LockedSearch, is_finished
 from cerebro.driver.loop import Driver
 from cerebro.driver.providers import DataProvider
-from cerebro.driver.requirements import DataRequirements, fault_in_own_columns
+from cerebro.driver.requirements import (
+    DataRequirements,
+    check_epochs_per_pass,
+    fault_in_own_columns,
+)
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
 from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings
@@ -83,6 +87,7 @@ def run(
             layout = provider.restore(state)
         else:
             layout = provider.lay_out(plan.workers)
+            check_epochs_per_pass(layout, request.settings.epochs_per_pass)
             created = SearchCreated(
                 folder.name, fingerprint, request.settings, layout, earlier_trials, at=time.time()
             )
@@ -95,6 +100,7 @@ def run(
             _log.warning(
                 "This search has %d partitions, so only as many workers train.", partitions
             )
+        _warn_if_space_is_small(request, state.settings)
         pool = pool or stack.enter_context(engine.workers(plan, setup))
         spec = SearchSpec(code, state.settings, layout, request.limits.num_epochs, tuple(setup))
         cwd, path = str(Path.cwd()), list(map(str, sys.path))
@@ -131,6 +137,15 @@ def run(
             "Those with one .row_set are."
         )
     return state
+
+
+def _warn_if_space_is_small(request: Request, settings: Settings) -> None:
+    if (limits := request.policy.attainable(request.limits, settings)) != request.limits:
+        _log.warning(
+            "num_models is %d, but the space has only %s, and none is trained twice. To repeat "
+            'them, add a dimension, such as "repeat": hp_choice(range(3)).',
+            *(request.limits.num_models, counted(limits.num_models, "point")),
+        )
 
 
 def _warn_of_extensions(state: SearchState) -> None:

@@ -102,6 +102,7 @@ class Search(Table):
     scorer: Text | None = None
     keep: Literal["last", "best"] | None = None
     warm_start: Text | None = None
+    epochs_per_pass: int | None = None
     mode: Literal["min", "max"] | None = None
     seed: int | None = None
     shuffle: bool | None = None
@@ -115,7 +116,7 @@ class Search(Table):
     min_epochs: int | None = None
     reduction_factor: int | None = None
     brackets: int | None = None
-    sampler: Literal["random", "tpe"] | None = None
+    sampler: Literal["random", "tpe", "model"] | None = None
     perturbation_interval: int | None = None
     quantile_fraction: float | None = None
     resample_probability: float | None = None

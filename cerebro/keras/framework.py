@@ -84,6 +84,18 @@ class Keras(Framework):
                 "into numbers before the search."
             ) from error
 
+    def estimator_of(self, built: Any) -> Estimator | None:
+        import keras
+
+        if not isinstance(built, keras.Model):
+            return None
+        if not built.compiled:
+            raise ConfigError(
+                "The builder returned a model that is not compiled. Call model.compile first, or "
+                "end it with: return Estimator(model=model, optimizer=..., loss=...)"
+            )
+        return Estimator(model=built)
+
     def trial_model(
         self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing
     ) -> TrialModel:

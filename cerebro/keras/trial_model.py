@@ -324,7 +324,7 @@ class KerasTrialModel(TrialModel):
     def _steps_per_epoch(self, layout: Layout) -> int | None:
         if self._augmentation or not self.view.keeps_all:
             return None
-        return layout.train.batches(self._estimator.batch_size)
+        return max(rows.batches(self._estimator.batch_size) for rows in layout.train.epochs)
 
 
 def _batch_lengths(visit: Visit) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cerebro import events
 from cerebro.events import Blame, Event, HopFinished, Limits, ModelKey, Outcome, SearchCreated
@@ -12,6 +12,14 @@ from cerebro.scheduling.trial import BestEpoch, Epoch, Origin, Status, TrialReco
 from cerebro.seeds import derive_seed
 
 SearchStatus = Literal["running", "paused", "completed", "stopped", "failed"]
+
+
+class Result(NamedTuple):
+    """A trial's cost after so many epochs. A failure has no epochs, and an infinite cost."""
+
+    trial: int
+    epochs: int
+    cost: float
 
 
 class SearchState:
@@ -36,12 +44,14 @@ class SearchState:
         self.searched: list[TrialRecord] = []  # those that the searcher made
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
+        self.results: list[Result] = []  # likewise; it only ever grows
+        self.results_at_last_draw = 0  # how many there were when the searcher last made a trial
         self.indexes = Indexes(self.trials)
         summarized = created.layout.of_fold(0).statistics
         self.uses_other_columns = bool(summarized)  # than those that it names
         self.has_begun = False  # some trial has been built, and found to fit the table
         self.epochs_trained = 0
-        self.planned_epochs = 0
+        self.planned_trials = self.planned_epochs = 0
         self.runs = 0
         self.elapsed = 0.0  # seconds in which a driver was running it
         self._clock = created.at
@@ -152,6 +162,7 @@ class SearchState:
         self.limits, self._clock = run.limits, run.at
         self.status = "paused" if self.paused_by_user else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
+        self.planned_trials = run.planned_trials or run.limits.num_models
         self.runs += 1
         self.indexes.clear()
         for trial in self.trials:
@@ -179,6 +190,7 @@ class SearchState:
         self.trials.append(trial)
         if not trial.added:
             self.searched.append(trial)
+            self.results_at_last_draw = len(self.results)
         if event.replaces is not None:
             self.apply(events.TrialStopped(event.replaces, "replaced", at=event.at))
 
@@ -314,6 +326,8 @@ class SearchState:
             for each in [trial, *trial.folds]:
                 each.best = BestEpoch(len(each.epochs), each.epoch_checkpoint)
         self.epochs_trained += 1
+        kept = trial.epochs[trial.kept_epochs - 1]
+        self.results.append(Result(trial.id, len(trial.epochs), self.cost(kept.score)))
         self._rewind(trial)
 
     def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:
@@ -328,6 +342,7 @@ class SearchState:
             if each.origin:
                 each.origin.checkpoint = None
         self.failures.append(trial)
+        self.results.append(Result(trial.id, 0, math.inf))
 
     def _settle(self, trial: TrialRecord) -> None:
         """Drops an ended trial's fallback, or goes back to it.

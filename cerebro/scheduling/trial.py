@@ -4,7 +4,17 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from cerebro.events import Blame, Checkpoint, HopKind, Logs, ModelKey, Point, StopReason, model_key
+from cerebro.events import (
+    Blame,
+    Checkpoint,
+    Given,
+    HopKind,
+    Logs,
+    ModelKey,
+    Point,
+    StopReason,
+    model_key,
+)
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
 
@@ -150,6 +160,11 @@ class TrialRecord:
     def closed(self) -> bool:
         """Whether its training is over, though its model may still have to be stored."""
         return self.stage in ("finish", "rescore", "ended")
+
+    @property
+    def is_in_space(self) -> bool:
+        """False if a user gave it a value that the space does not hold."""
+        return not any(isinstance(value, Given) for value in self.point.values())
 
     @property
     def inherited(self) -> int:

@@ -90,7 +90,7 @@ def _status(record: TrialRecord, search_status: str) -> str:
 def _progress(state: SearchState, status: str) -> Json:
     done = state.epochs_trained
     promised = done + sum(t.target - len(t.epochs) for t in state.trials if not t.closed)
-    more_to_create = max(0, state.limits.num_models - len(state.searched)) and not state.cancelled
+    more_to_create = max(0, state.planned_trials - len(state.searched)) and not state.cancelled
     waiting = any(trial.stage == "paused" for trial in state.trials)
     planned = max(promised, state.planned_epochs) if more_to_create or waiting else promised
     return {

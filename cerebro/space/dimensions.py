@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -43,6 +43,15 @@ class Range:
         """The factors k for which k * q lies within the bounds."""
         low, high, q = (Decimal(repr(number)) for number in (self.low, self.high, self.q))
         return range(math.ceil(low / q), math.floor(high / q) + 1)
+
+    @property
+    def size(self) -> float:
+        """How many values it has."""
+        return math.inf if self.q is None else self.steps.stop - self.steps.start
+
+    def values(self) -> Sequence[float]:
+        """All of them, if it has a `q`."""
+        return [self.multiple(step) for step in self.steps]
 
     def multiple(self, step: int) -> float:
         if isinstance(self.q, int):

@@ -8,8 +8,10 @@ from typing import Any
 from cerebro.checks import finite_number, listed, suggestion
 from cerebro.errors import ConfigError
 from cerebro.events import Given, Point
+from cerebro.space.conditions import Conditional
 from cerebro.space.dimensions import Choice, Range
-from cerebro.space.tree import MAX_DEPTH, Space, children
+from cerebro.space.nodes import children
+from cerebro.space.tree import MAX_DEPTH, Space
 
 
 def locate(space: Space, params: Any, base: Point) -> Point:
@@ -23,17 +25,25 @@ def locate(space: Space, params: Any, base: Point) -> Point:
             point = space.point(lambda where, dimension: dimension.at(0.5) if where else branch)
         path, root = children(root, "")[branch]
     nodes = dict(zip(root, children(dict(root), path), strict=True))
-    for name, value in params.items():
+    for name in params:
         if name not in nodes:
             raise ConfigError(
                 f'params has "{name}", which the search space lacks.'
                 f"{suggestion(str(name), map(str, nodes))} It has {listed(nodes)}."
             )
-        where, node = nodes[name]
+    for name in (name for name in nodes if name in params):  # a parent comes before its children
+        value, (where, node) = params[name], nodes[name]
+        if isinstance(node, Conditional):
+            if (case := node.case_for(space.params(space.completed(point)))) is None:
+                raise ConfigError(
+                    f'params has "{name}", which does not exist at these values of '
+                    f"{listed(sorted(node.parents))}."
+                )
+            where, node = children(node, where)[case]
         point = {key: old for key, old in point.items() if not f"{key}/".startswith(f"{where}/")}
         found = _within(node, where, value)
         point |= {where: _given(node, f"params.{name}", value)} if found is None else found
-    return point
+    return space.completed(point)
 
 
 def _branch(root: Choice, params: Mapping[Any, Any], current: int) -> int:

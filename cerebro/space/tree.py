@@ -1,20 +1,21 @@
-"""A search space as a tree, and the passage between its points and a builder's parameters."""
+"""A search space as a tree of dimensions and constants."""
 
-import copy
+import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
-from urllib.parse import quote
 
 from cerebro.errors import ConfigError
-from cerebro.events import Given, Opaque, Point
+from cerebro.events import Given, Point
 from cerebro.seeds import derive_seed
+from cerebro.space.conditions import parents_in
 from cerebro.space.dimensions import Choice, Range
+from cerebro.space.distributions import as_dimension
+from cerebro.space.grid import MAX_GRID, points_of, size_of
+from cerebro.space.nodes import Child, Pick, children, refilled, resolve
 
-MAX_GRID = 100_000
 MAX_DEPTH = 32
-
-Pick = Callable[[str, Choice | Range], float]
 
 
 class Space:
@@ -31,15 +32,15 @@ class Space:
                 f"search_space must be a dict of names to hp_* or constants; got {root!r}. "
                 'Write, for example, {"width": hp_choice([16, 64])}.'
             )
-        self.root = dict(root) if isinstance(root, Mapping) else root
-        self.dimensions = dict(_dimensions(self.root, "", 0))
+        self.root = _adopted(dict(root) if isinstance(root, Mapping) else root, "", 0)
+        self.dimensions = {
+            path: node for path, node in _nodes(self.root) if isinstance(node, Choice | Range)
+        }
 
     def point(self, pick: Pick) -> Point:
         """The point at which `pick` settles each dimension that is reached."""
         point: Point = {}
-        _resolve(
-            self.root, "", lambda path, dim: point.setdefault(path, pick(path, dim)), {}, False
-        )
+        resolve(self.root, "", lambda path, dim: point.setdefault(path, pick(path, dim)), {}, False)
         return point
 
     def random_point(self, seed: int, trial: int, fixed: Point | None = None) -> Point:
@@ -55,116 +56,80 @@ class Space:
 
         return self.point(pick)
 
+    def completed(self, point: Point) -> Point:
+        """`point` with just the dimensions that it reaches. One that it lacks is at its middle."""
+        found: Point = {path: value for path, value in point.items() if isinstance(value, Given)}
+
+        def pick(path: str, dimension: Choice | Range) -> Any:
+            return found.setdefault(path, point[path] if path in point else dimension.at(0.5))
+
+        resolve(self.root, "", pick, point, False)
+        return found
+
+    @property
+    def size(self) -> float:
+        """How many points it has, which may be infinite."""
+        return size_of(self.root, "") if self._continuous() is None else math.inf
+
     def grid(self) -> list[Point]:
         """Every point, with the last dimension changing fastest."""
-        size = self._grid_size(self.root, "")
-        if size > MAX_GRID:
+        if (path := self._continuous()) is not None:
             raise ConfigError(
-                f"The grid has {size:,} points, and the limit is {MAX_GRID:,}. "
-                "Give fewer options, or use RandomSearch."
+                f'A grid needs a finite set of values, but "{path}" is the continuous range '
+                f"{self.dimensions[path]!r}. List values with hp_choice([...]), or use "
+                "RandomSearch."
             )
-        return _grid(self.root, "")
+        if (size := self.size) > MAX_GRID:
+            raise ConfigError(
+                f"The grid has {f'{size:,}' if size < math.inf else 'too many'} points, and the "
+                f"limit is {MAX_GRID:,}. Give fewer options, or use RandomSearch."
+            )
+        return points_of(self.root, "")
 
     def params(self, point: Point) -> dict[str, Any]:
         """What the builder gets for a point."""
-        return dict(_resolve(self.root, "", lambda path, _: point[path], point, False))
+        return dict(resolve(self.root, "", lambda path, _: point[path], point, False))
 
     def stored_params(self, point: Point) -> dict[str, Any]:
         """The same, with an `Opaque` for each object that the journal cannot hold."""
-        return dict(_resolve(self.root, "", lambda path, _: point[path], point, True))
+        return dict(resolve(self.root, "", lambda path, _: point[path], point, True))
 
     def branches(self, path: str) -> bool:
-        """Whether other dimensions depend on the choice at `path`."""
-        return any(other.startswith(f"{path}/") for other in self.dimensions) or not path
+        """Whether other dimensions depend on the value at `path`."""
+        if not path or any(other.startswith(f"{path}/") for other in self.dimensions):
+            return True
+        return any(f"{path}/".startswith(f"{parent}/") for parent in _parents(self.root))
 
-    def _grid_size(self, node: Any, path: str) -> int:
-        if isinstance(node, Range):
-            if node.q is None:
-                raise ConfigError(
-                    f'A grid needs a finite set of values, but "{path}" is the continuous range '
-                    f"{node!r}. List values with hp_choice([...]), or use RandomSearch."
-                )
-            return node.steps.stop - node.steps.start
-        size = 0 if isinstance(node, Choice) else 1
-        for child_path, child in children(node, path):
-            part = self._grid_size(child, child_path)
-            size = size + part if isinstance(node, Choice) else size * part
-        return size
+    def _continuous(self) -> str | None:
+        """The path of a range that has no steps, if there is one."""
+        found = self.dimensions.items()
+        return next((path for path, each in found if isinstance(each, Range) and not each.q), None)
 
 
-def children(node: Any, path: str) -> list[tuple[str, Any]]:
-    """The nodes directly inside `node`, each with its path."""
-    items: Any
-    if isinstance(node, Choice):
-        items = enumerate(node.options)
-    elif isinstance(node, dict):
-        items = node.items()
-    elif isinstance(node, list | tuple):
-        items = enumerate(node)
-    else:
-        return []
-    prefix = f"{path}/" if path else ""
-    return [(prefix + quote(str(key), safe=" "), child) for key, child in items]
-
-
-def _dimensions(node: Any, path: str, depth: int) -> Iterator[tuple[str, Choice | Range]]:
+def _adopted(node: Any, path: str, depth: int) -> Any:
+    """`node`, with a dimension for each library's distribution. Without any it is not copied."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"search_space is nested over {MAX_DEPTH} levels deep. Flatten it.")
-    if isinstance(node, Choice | Range):
-        yield path, node
-    for child_path, child in children(node, path):
-        yield from _dimensions(child, child_path, depth + 1)
-
-
-def _grid(node: Any, path: str) -> list[Point]:
-    if isinstance(node, Range):
-        return [{path: node.multiple(step)} for step in node.steps]
-    parts = [_grid(child, child_path) for child_path, child in children(node, path)]
+    if not isinstance(node, Choice | dict | list | tuple):
+        return as_dimension(node, path)
+    before = children(node, path)
+    after = [_adopted(child, where, depth + 1) for where, child in before]
+    if all(new is old for new, (_, old) in zip(after, before, strict=True)):
+        return node
     if isinstance(node, Choice):
-        return [{path: index, **point} for index, part in enumerate(parts) for point in part]
-    points: list[Point] = [{}]
-    for part in parts:
-        points = [left | right for left in points for right in part]
-    return points
+        return replace(node, options=tuple(after))
+    return refilled(node, dict(zip(node, after, strict=True)) if isinstance(node, dict) else after)
 
 
-def _resolve(
-    node: Any, path: str, pick: Pick, given: Point, stored: bool, index: int | None = None
-) -> Any:
-    """`node` with a value for each dimension, and if `stored`, as the journal holds it."""
-    if isinstance(given.get(path), Given):
-        return copy.deepcopy(given[path].value)
-    if isinstance(node, Range):
-        return pick(path, node)
-    parts = children(node, path)
-    if isinstance(node, Choice):
-        chosen = int(pick(path, node))
-        child_path, child = parts[chosen]
-        return _resolve(child, child_path, pick, given, stored, chosen)
-    if not isinstance(node, dict | list | tuple):
-        return storable(node, index) if stored else node
-    values = [_resolve(child, where, pick, given, stored, index) for where, child in parts]
-    if isinstance(node, dict):
-        keys = [storable(key, None) if stored else key for key in node]
-        items = dict(zip(keys, values, strict=True))
-        return items if stored or type(node) is dict else _refilled(node, items)
-    if isinstance(node, list):
-        return values
-    return node._make(values) if hasattr(node, "_make") and not stored else tuple(values)
+def _nodes(node: Any, path: str = "") -> Iterator[Child]:
+    yield path, node
+    for where, child in children(node, path):
+        yield from _nodes(child, where)
 
 
-def _refilled(mapping: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    refilled = mapping.copy()
-    refilled.update(items)
-    return refilled
-
-
-def storable(value: Any, index: int | None) -> Any:
-    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-        value = value.item()
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    for name in (getattr(value, "__name__", None), getattr(value, "name", None)):
-        if isinstance(name, str):
-            return Opaque(name, index)
-    return Opaque(type(value).__name__, index)
+def _parents(root: Any) -> Iterator[str]:
+    """The paths of the values that conditional ones go by."""
+    for path, node in _nodes(root):
+        if parents := parents_in(node):
+            members = zip(node, children(node, path), strict=True)
+            yield from (where for key, (where, _) in members if key in parents)

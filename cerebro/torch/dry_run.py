@@ -91,7 +91,7 @@ def made_up_rows(signature: Signature) -> list[Array]:
 
 def lone_row_error(batch_size: int, train: Split) -> ConfigError | None:
     """What to say of batch norm, if a partition ends in a batch of one row."""
-    sizes = [train.rows_in(number) for number in range(len(train.partitions))]
+    sizes = [rows.rows_in(n) for rows in train.epochs for n in range(len(train.partitions))]
 
     def lone(size: int) -> list[int]:
         return [rows for rows in sizes if rows and (rows - 1) % size == 0]

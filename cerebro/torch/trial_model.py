@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import wraps
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -324,8 +325,9 @@ class TorchTrialModel(TrialModel):
 
     def begin_training(self) -> None:
         if self.view.keeps_all and not self._estimator.data_parallel:
-            batches = self._layout.train.batches(self._estimator.batch_size)
-            self._optimization.check_length(batches, self._num_epochs)
+            size = self._estimator.batch_size
+            batches = cycle(rows.batches(size) for rows in self._layout.train.epochs)
+            self._optimization.check_length(islice(batches, self._num_epochs))
         self._untried = not self._try(dry_run.made_up_rows(self.signature))
         self._call("on_train_begin", {})
 

@@ -43,7 +43,7 @@ def train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Findings
     merged: Merged = client.receive()
     exchange.become(merged)
     trial.server_memory = merged.memory
-    return hops.trained(model, hop, stopping)
+    return hops.trained(trial, hop, stopping)
 
 
 class _Exchange:

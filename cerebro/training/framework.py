@@ -83,6 +83,10 @@ class Framework(ABC):
     def building(self, seed: int) -> AbstractContextManager[object]:
         """The builder is called within this. It seeds whatever draws a model's first weights."""
 
+    def estimator_of(self, built: Any) -> BaseEstimator | None:
+        """The Estimator for something else that a builder has returned, if that can have one."""
+        return None
+
     @abstractmethod
     def trial_model(
         self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing

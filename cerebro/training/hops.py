@@ -17,7 +17,6 @@ from cerebro.seeds import derive_seed
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.evaluation.labels import warn_of_absent_classes
 from cerebro.training.evaluation.predicted import concatenated
-from cerebro.training.trial_model import TrialModel
 
 Findings = dict[str, Any]
 """The fields of an `Outcome`, other than its checkpoint."""
@@ -54,15 +53,15 @@ def train(trial: BuiltTrial, hop: Hop) -> Findings:
         open_epoch(trial, hop)
     stopping = trial.model.progress.stop
     trial.run(hop, hop.partition)
-    return trained(trial.model, hop, stopping)
+    return trained(trial, hop, stopping)
 
 
-def trained(model: TrialModel, hop: Hop, stopping: bool) -> Findings:
+def trained(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
     """Closes a hop of training. `stopping` is whether a hook had asked to stop before it."""
-    progress = model.progress
+    model, progress = trial.model, trial.model.progress
     progress.logs, progress.stale = model.results(training=True), True
     if hop.last and not model.rows:
-        raise _no_rows(model, "training")
+        raise _no_rows(trial, "training")
     return {"stop": bool(stopping or progress.stop or (_diverged(progress.logs) and model.rows))}
 
 
@@ -123,7 +122,7 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     if not hop.last:
         return None
     if not trial.model.rows:
-        raise _no_rows(trial.model, "validation")
+        raise _no_rows(trial, "validation")
     results, progress = trial.model.results(training=False), trial.model.progress
     if trial.scorer:
         parts, progress.predicted = progress.predicted, {}
@@ -210,16 +209,19 @@ def _mode(trial: BuiltTrial) -> Mode:
     )
 
 
-def _no_rows(model: TrialModel, split: str) -> DataError:
-    view = model.view
+def _no_rows(trial: BuiltTrial, split: str) -> DataError:
+    model, view = trial.model, trial.model.view
     causes = {
         f"row_filter {view.row_filter}": view.row_filter is not None,
         'missing="drop"': any(column.drop and column.missing for column in view.columns.values()),
         "transformation_fn": model.signature.transformed,
     }
-    return DataError(
-        f"{' or '.join(c for c, used in causes.items() if used)} left no {split} rows."
-    )
+    cause = " or ".join(text for text, applies in causes.items() if applies)
+    if split == "training" and trial.settings.epochs_per_pass > 1:
+        return DataError(
+            f"{cause} left an epoch no rows. A lower epochs_per_pass may give it some."
+        )
+    return DataError(f"{cause} left no {split} rows.")
 
 
 def _has_diverged(logs: Logs) -> bool:

@@ -27,6 +27,10 @@ class SearchSpec:
     num_epochs: int
     frameworks: tuple[str, ...] = frameworks.DEFAULT
 
+    def __post_init__(self) -> None:
+        if self.layout.train.slicing is None:
+            object.__setattr__(self, "layout", self.layout.sliced(self.settings.epochs_per_pass))
+
     def of_fold(self, number: int | None) -> "SearchSpec":
         return replace(self, layout=self.layout.of_fold(number))
 
@@ -44,6 +48,7 @@ def build(
         for name in names:
             stack.enter_context(frameworks.named(name).building(derive_seed(seed, "build", trial)))
         estimator = code.builder(params, **{name: extras[name] for name in extras_of(code.builder)})
+    estimator = as_estimator(estimator, names)
     if not isinstance(estimator, BaseEstimator):
         raise ConfigError(
             f"The builder returned {type(estimator).__name__} for {params!r}, but it must return a "
@@ -57,6 +62,14 @@ def build(
             f"from {frameworks.package(estimator.framework)} in the builder."
         )
     return estimator
+
+
+def as_estimator(built: Any, names: tuple[str, ...]) -> Any:
+    """What a builder returned, within an Estimator if it is a model that needs no more."""
+    for name in names:
+        if not isinstance(built, BaseEstimator):
+            built = frameworks.named(name).estimator_of(built) or built
+    return built
 
 
 def build_again(artifact: ModelArtifact, why: str) -> Any:

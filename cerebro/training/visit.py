@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from cerebro.data.loading.loader import DataLoader, PartitionId, Window, window_rows
+from cerebro.data.loading.loader import DataLoader, Window, window_rows
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.events import Hop, Settings
@@ -33,7 +33,7 @@ class Visit:
         """
         rows = block_rows(self.batch_size) if in_blocks else None
         seed = self.seed("rows") if self.settings.shuffle and self.training else None
-        return self.loader.windows(self.view, self._partition, self.batch_size, seed, rows)
+        return self._windows(seed, rows)
 
     def batches(self) -> Iterator[list[Array]]:
         """For each batch, an array for each wire."""
@@ -54,16 +54,16 @@ class Visit:
         """How many rows the view keeps. A filter has them read, so call it before `windows`."""
         if self.view.keeps_all:
             return self._stored_rows
-        windows = self.loader.windows(self.view, self._partition, self.batch_size, None)
-        return sum(len(window.order) for window in windows)
+        return sum(len(window.order) for window in self._windows(None, None))
 
-    @property
-    def _partition(self) -> PartitionId:
-        return self.hop.split, self.hop.partition
+    def _windows(self, seed: int | None, block_rows: int | None) -> Generator[Window, None, None]:
+        partition, epoch = (self.hop.split, self.hop.partition), self.hop.epoch
+        return self.loader.windows(self.view, partition, self.batch_size, seed, block_rows, epoch)
 
     @property
     def _stored_rows(self) -> int:
-        return self.loader.layout.split(self.hop.split).rows_in(self.hop.partition)
+        split = self.loader.layout.split(self.hop.split)
+        return split.in_epoch(self.hop.epoch).rows_in(self.hop.partition)
 
 
 def hop_seed(settings: Settings, hop: Hop, purpose: str) -> int:

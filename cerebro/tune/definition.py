@@ -54,6 +54,7 @@ class Options(TypedDict, total=False):
     hop_timeout_s: float | None
     keep: Literal["last", "best"]
     warm_start: Any
+    epochs_per_pass: int
 
 
 class Searcher(NamedTuple):
@@ -113,6 +114,7 @@ class SearchDefinition:
             FORMAT,
             one_of("keep", options.get("keep", "last"), ("last", "best")),
             scorer is not None,
+            whole_number("epochs_per_pass", options.get("epochs_per_pass", 1)),
         )
         earlier = getattr(options.get("warm_start"), "_state", options.get("warm_start"))
         self._warm_start = warm = (
@@ -206,6 +208,8 @@ class SearchDefinition:
             "missing": str(request.requirements.missing),
         }
         parts |= {"keep": settings.keep} if settings.keep != "last" else {}
+        if settings.epochs_per_pass > 1:
+            parts["epochs_per_pass"] = str(settings.epochs_per_pass)
         parts |= {"warm_start": repr(self._warm_start.name)} if self._warm_start else {}
         return Fingerprint(parts, cache(partial(code_parts_in_format_1, self.code, setup)))
 

@@ -11,6 +11,7 @@ from cerebro.data.sources.arrow import ArrowSource
 from cerebro.data.splitting.sources import open_tables
 from cerebro.driver.locking import check_resumable, is_finished, starts_afresh
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
+from cerebro.driver.requirements import check_epochs_per_pass
 from cerebro.scheduling.policies.base import Create
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
@@ -63,6 +64,7 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
             provider = FromTable(store, request.requirements, in_threads, opener, *split)
         with closing(provider):
             layout = provider.lay_out(1)
+        check_epochs_per_pass(layout, request.settings.epochs_per_pass)
         earlier = request.warm_start()
         state = SearchState(events.SearchCreated("", {}, request.settings, layout, earlier))
         state.apply(events.RunStarted(request.limits))
@@ -74,7 +76,8 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
         code, num_epochs = frameworks.packed(search.code, setup), request.limits.num_epochs
         spec = SearchSpec(code, request.settings, layout, num_epochs, tuple(setup))
         check_first_trial(spec, store, state.trials[0].point)
-    epochs, schedule = request.policy.outline(request.limits)
+    limits = request.policy.attainable(request.limits, request.settings)
+    epochs, schedule = request.policy.outline(limits)
     params_shown = [trial.params for trial in state.trials]
     rows = layout.of_fold(-1).train.rows, layout.of_fold(-1).val.rows
-    return DryRun(*rows, request.limits.num_models, epochs, schedule, params_shown, standing)
+    return DryRun(*rows, limits.num_models, epochs, schedule, params_shown, standing)

@@ -18,12 +18,14 @@ from cerebro.scheduling.policies.retracing import Retracing
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.dimensions import hp_choice
+from cerebro.training import frameworks
+from cerebro.training.spec import as_estimator
 from cerebro.tune.definition import DEFAULT_VALIDATION, SearchDefinition, Searcher
 from cerebro.tune.launch import ResultOf
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import model_of
-from cerebro.usercode.code import Builder
+from cerebro.usercode.code import Builder, UserCode
 
 
 class RefitSearch:
@@ -64,6 +66,7 @@ def refit(
         "shuffle": settings.shuffle,
         "visit_order": settings.visit_order,
         "missing": {name: rule for name, rule in rules.items() if rule is not None},
+        "epochs_per_pass": settings.epochs_per_pass,
         "tensorboard": False,
     }
     legs: list[tuple[Point, int]] = [({"": number}, end) for number, end in enumerate(ends)]
@@ -71,7 +74,7 @@ def refit(
         Searcher(RefitSearch, lambda *_: Retracing(legs), lambda: f"RefitSearch(epochs={ends})"),
         backend or stored_search.backend or LocalBackend(),
         stored_search.folder.store,
-        _as_before(code.builder, [trial.id for trial in ancestry], data_parallel),
+        _as_before(code, [trial.id for trial in ancestry], data_parallel),
         hp_choice([code.params(trial.point) for trial in ancestry]),
         len(ancestry),
         state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
@@ -115,17 +118,20 @@ def _epochs_of_weights(trial: TrialRecord) -> int:
     return min(reversed(alike), key=lambda n: abs(losses[n] - own), default=len(trial.epochs))
 
 
-def _as_before(builder: Builder, ids: list[int], data_parallel: DataParallel | None) -> Builder:
+def _as_before(code: UserCode, ids: list[int], data_parallel: DataParallel | None) -> Builder:
     """The builder, told the ids that the trials had in their own search."""
     if not isinstance(data_parallel, DataParallel | None):
         raise ConfigError(f"data_parallel must be a DataParallel; got {data_parallel!r}.")
+    builder, names = code.builder, frameworks.used_by(code)
 
     @functools.wraps(builder)  # so that it still asks for `summary` and `trial_id`
     def build(params: dict[str, Any], **extras: Any) -> Any:
         if "trial_id" in extras:
             extras["trial_id"] = ids[extras["trial_id"]]
         estimator = builder(params, **extras)
-        estimator.data_parallel = data_parallel or estimator.data_parallel
+        if data_parallel:
+            estimator = as_estimator(estimator, names)
+            estimator.data_parallel = data_parallel
         return estimator
 
     return build

@@ -25,9 +25,11 @@ class Search(ABC):
     Args:
         backend: A `SparkBackend`, `DaskBackend` or `LocalBackend`.
         store: Holds the prepared data, the journal and the models.
-        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`. A parameter
-            named `summary` gets a `Summary` of the training data, and one named `trial_id` that.
-        search_space: A dict of `hp_*` dimensions and constants.
+        estimator_gen_fn: The builder: from a dict of parameters to an `Estimator`, or to a compiled
+            Keras model. A parameter named `summary` gets a `Summary` of the training data, and one
+            named `trial_id` that.
+        search_space: A dict of constants and dimensions: `hp_*`, or SciPy's or Optuna's
+            distributions.
         num_epochs: The most epochs that a trial trains for.
         evaluation_metric: What ranks trials: the validation value of a metric that the model
             reports, a value that a callback logs at each epoch's end, or a `Scorer`.
@@ -54,7 +56,9 @@ class Search(ABC):
             and its worker is replaced. Allow for building the model, which a hop may include.
         keep: "best" gives each trial the model and the score of its best epoch, not of its last.
         warm_start: An earlier result, or the name of a search in this store. Its best points are
-            tried first, and its scores guide TPE.
+            tried first, and its scores guide the sampler.
+        epochs_per_pass: With k, an epoch covers 1/k of each partition, and k epochs cover each row
+            once. `num_epochs`, callbacks and schedulers count those short epochs.
     """
 
     def __init__(

@@ -11,11 +11,13 @@ from cerebro.scheduling.policies.base import Policy
 from cerebro.scheduling.policies.full import (
     AdaptiveFullTraining,
     FullTraining,
+    Sampler,
     grid_sampler,
     random_sampler,
     warm_first,
 )
 from cerebro.scheduling.policies.pbt import PBT
+from cerebro.scheduling.policies.repeats import without_repeats
 from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.space.tree import Space
 from cerebro.storage.store import Store
@@ -57,7 +59,7 @@ class GridSearch(Search):
 
 
 class RandomSearch(Search):
-    """Trains `num_models` independent draws from the space. `Search` has the other arguments.
+    """Trains `num_models` distinct draws from the space. `Search` has the other arguments.
 
     >>> space = {"lr": hp_loguniform(low=1e-4, high=1e-1)}
     >>> result = RandomSearch(backend, store, build, space, num_models=20, num_epochs=5).fit(df)
@@ -84,7 +86,7 @@ class RandomSearch(Search):
         )  # fmt: skip
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return FullTraining(warm_first(space, random_sampler(space)))
+        return FullTraining(_drawing(space, random_sampler(space)), space.size)
 
 
 class TPESearch(Search):
@@ -123,7 +125,8 @@ class TPESearch(Search):
         )  # fmt: skip
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return AdaptiveFullTraining(warm_first(space, TPESampler(space)), self._parallelism)
+        sampler = _drawing(space, TPESampler(space))
+        return AdaptiveFullTraining(sampler, self._parallelism, space.size)
 
 
 class ASHASearch(Search):
@@ -131,11 +134,13 @@ class ASHASearch(Search):
 
     Args:
         num_models: The number of trials.
-        min_epochs: The epochs of the lowest rung.
+        min_epochs: The epochs of the lowest rung: the earliest at which trials are judged.
         reduction_factor: Each rung has this many times the epochs of the one below, and takes
             one in this many of its trials.
         brackets: Above 1, asynchronous Hyperband: bracket s starts its trials at rung s.
-        sampler: "random", or "tpe" to draw new trials from where earlier ones did well.
+        sampler: "random"; "tpe", to draw from where earlier trials did well; or "model", which
+            does that with a model of all epochs' scores, and halves only at rungs whose ranks
+            tell of later ones. It finds the best trials for a budget.
 
     >>> result = ASHASearch(backend, store, build, space, num_models=27, num_epochs=9).fit(df)
     """
@@ -157,13 +162,13 @@ class ASHASearch(Search):
         min_epochs: int = 1,
         reduction_factor: int = 3,
         brackets: int = 1,
-        sampler: Literal["random", "tpe"] = "random",
+        sampler: Literal["random", "tpe", "model"] = "random",
         **options: Unpack[Options],
     ) -> None:
         self._min_epochs = whole_number("min_epochs", min_epochs)
         self._eta = whole_number("reduction_factor", reduction_factor, 2)
         self._brackets = whole_number("brackets", brackets)
-        self._sampler = one_of("sampler", sampler, ("random", "tpe"))
+        self._sampler = one_of("sampler", sampler, ("random", "tpe", "model"))
         super().__init__(
             backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
             evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
@@ -178,8 +183,16 @@ class ASHASearch(Search):
                 f"brackets is {self._brackets}, but the rungs are at {rungs} epochs, and each "
                 f"bracket starts at its own. Use at most {len(rungs)}."
             )
-        sampler = TPESampler(space) if self._sampler == "tpe" else random_sampler(space)
-        return ASHA(warm_first(space, sampler), self._min_epochs, self._eta, self._brackets)
+        schedule = self._min_epochs, self._eta, self._brackets, space.size
+        if self._sampler == "model":  # these load scikit-learn and SciPy, which takes a second
+            from cerebro.scheduling.policies.model import ModelSampler
+            from cerebro.scheduling.policies.wary_asha import WaryASHA
+
+            model = ModelSampler(space)
+            return WaryASHA(_drawing(space, model), *schedule, model.groundwork)
+        is_tpe = self._sampler == "tpe"
+        sampler = TPESampler(space, rungs[:2]) if is_tpe else random_sampler(space)
+        return ASHA(_drawing(space, sampler), *schedule)
 
     def _searcher(self) -> str:
         return (
@@ -242,3 +255,8 @@ class PBTSearch(Search):
             f"PBTSearch(perturbation_interval={self._interval}, "
             f"quantile_fraction={self._quantile}, resample_probability={self._resample})"
         )
+
+
+def _drawing(space: Space, sampler: Sampler) -> Sampler:
+    """A warm start's points and then the sampler's, each at most once."""
+    return without_repeats(space, warm_first(space, sampler))

@@ -148,8 +148,14 @@ def package_of(builder: Any) -> str | None:
     """The package that holds a builder. Its code counts as the user's, even if it is installed."""
     while isinstance(builder := inspect.unwrap(builder), functools.partial):
         builder = builder.func
+    builder = getattr(builder, "source", builder) if _is_cerebros(builder) else builder
     package = str(getattr(builder, "__module__", None)).partition(".")[0]
     return None if package == "cerebro" else package
+
+
+def _is_cerebros(builder: Any) -> bool:
+    """Whether it is an adapter of Cerebro's own, which has the user's code as its `source`."""
+    return type(builder).__module__.startswith("cerebro.")
 
 
 def _name(value: Any) -> str:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from cerebro.torch import Estimator
-from tests.tables import arrays, partitions
+from tests.tables import arrays, partitions, slice_of
 
 torch.set_num_threads(1)  # as each worker has here, so that sums round alike
 
@@ -52,7 +52,7 @@ def logits(outputs):
     return getattr(outputs, "logits", outputs)
 
 
-def fit(builder, trial, store, to_tensors=tensors):
+def fit(builder, trial, store, to_tensors=tensors, epochs_per_pass=1):
     e, tables = builder(trial.params), partitions(store.train_path)
     model, optimizer, every = e.model, e.optimizer, e.accumulate_grad_batches
     scaler = torch.amp.GradScaler("cpu", enabled=e.precision == "16")
@@ -64,9 +64,9 @@ def fit(builder, trial, store, to_tensors=tensors):
         for callback in e.callbacks:
             callback.on_epoch_begin(epoch, {})
         batches = [
-            tables[partition][start : start + e.batch_size]
-            for partition in visited
-            for start in range(0, len(tables[partition]), e.batch_size)
+            rows[start : start + e.batch_size]
+            for rows in (slice_of(tables[n], epoch, epochs_per_pass) for n in visited)
+            for start in range(0, len(rows), e.batch_size)
         ]
         for number, (x, y) in enumerate(map(to_tensors, batches), 1):
             x, y = e.augment_fn(x, y) if e.augment_fn else (x, y)

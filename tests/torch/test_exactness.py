@@ -327,3 +327,9 @@ def test_a_sparse_tensor_moves_as_an_attribute_and_is_refused_as_a_buffer(backen
     kept, refused = search(backend, prepared, build, {"buffer": hp_choice([False, True])}).trials
     assert_same_weights(kept.torch(), plain.fit(build, kept, prepared))
     assert "keep it as a plain attribute" in refused.error
+
+
+def test_short_epochs_keep_schedulers_and_callbacks_exact(backend, prepared):
+    for build in (scheduled, thawed):
+        trial = search(backend, prepared, build, epochs=5, epochs_per_pass=3).best_trial
+        assert_same_weights(trial.torch(), plain.fit(build, trial, prepared, epochs_per_pass=3))

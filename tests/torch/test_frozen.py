@@ -257,6 +257,16 @@ def test_the_base_runs_once_for_each_row(backend, prepared, tmp_path, caplog, sh
         assert own.history["val_loss"] == pytest.approx(other.history["val_loss"], rel=1e-5)
 
 
+def test_over_short_epochs_too_the_base_runs_once_for_each_row(backend, prepared, tmp_path):
+    def build(params):
+        return headed(params, Frozen(base(tmp_path / "rows")))
+
+    result = search(backend, prepared, build, {"lr": hp_choice([0.1, 0.05])}, 7, epochs_per_pass=3)
+    assert rows_in(tmp_path / "rows") == ROWS
+    for trial in result.trials:
+        assert_close(trial.torch(), plain.fit(build, trial, prepared, epochs_per_pass=3))
+
+
 def test_windows_that_cut_through_blocks_change_no_bit(backend, prepared, caplog, monkeypatch):
     result = search(backend, prepared, lambda params: headed(params, Frozen(base())))
     monkeypatch.setattr(loader, "WINDOW_BYTES", 1000)

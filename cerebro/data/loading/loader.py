@@ -75,7 +75,7 @@ class DataLoader:
         self.checksum = 0
         self._memory = MemoryCache[tuple[PartitionId, Span], list[Block]](options.memory_bytes)
         self._owned: Collection[PartitionId] = ()
-        self._spans: dict[PartitionId, list[Span]] = {}
+        self._spans: dict[tuple[PartitionId, int], list[Span]] = {}
         self._readers = _readers(store, layout, options)
         self._folds: dict[int, DataLoader] = {}
         self._has_folds = layout.folds is not None
@@ -110,15 +110,17 @@ class DataLoader:
         batch_size: int,
         seed: int | None,
         block_rows: int | None = None,
+        epoch: int | None = None,
     ) -> Generator[Window, None, None]:
         """Each kept row once, in whole batches but for the last. With no seed, in file order.
 
         With one, the row groups come in a random order, and each window is shuffled. The order
         does not depend on what is cached or on which thread read it. With `block_rows`, each window
-        also names its `FixedBlock`s, which have up to that many rows.
+        also names its `FixedBlock`s, which have up to that many rows. With `epoch`, it gives only
+        the rows of that epoch's part of a pass.
         """
         started, self.checksum = time.perf_counter(), 0
-        rng, spans = np.random.default_rng(seed), self._spans_of(partition_id)
+        rng, spans = np.random.default_rng(seed), self._spans_of(partition_id, epoch)
         if seed is not None:
             spans = [spans[number] for number in rng.permutation(len(spans))]
         first = rows = window_rows(view, batch_size)
@@ -167,13 +169,21 @@ class DataLoader:
         split, number = partition_id
         return self.layout.split(split).partitions[number]
 
-    def _spans_of(self, partition_id: PartitionId) -> list[Span]:
-        if partition_id not in self._spans:
-            reader = self._readers[partition_id[0]]
-            with ThreadPoolExecutor(self.options.num_data_readers) as threads:
-                found = threads.map(reader.spans, self._pieces(partition_id))
-            self._spans[partition_id] = [span for spans in found for span in spans]
-        return self._spans[partition_id]
+    def _spans_of(self, partition_id: PartitionId, epoch: int | None = None) -> list[Span]:
+        """Those of one epoch, or of a whole pass. They are cut alike for both, as cache keys."""
+        pieces, split = self._pieces(partition_id), self._home(partition_id)[0]
+        slicing = self.layout.split(split).slicing
+        numbers = range(slicing.count if slicing else 1)
+        if epoch is not None and partition_id[0] == "train":
+            numbers = numbers[epoch % len(numbers) :][:1]
+        for number in numbers:
+            if (partition_id, number) not in self._spans:
+                reader = self._readers[partition_id[0]]
+                own = slicing.slice(pieces, number) if slicing else pieces
+                with ThreadPoolExecutor(self.options.num_data_readers) as threads:
+                    found = threads.map(reader.spans, own)
+                self._spans[partition_id, number] = [span for spans in found for span in spans]
+        return [span for number in numbers for span in self._spans[partition_id, number]]
 
     def _blocks(
         self, view: View, partition_id: PartitionId, spans: list[Span], first: int

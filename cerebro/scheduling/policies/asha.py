@@ -5,6 +5,7 @@ from bisect import bisect_left
 from itertools import pairwise
 
 from cerebro.events import Limits
+from cerebro.scheduling.indexes import SortedTrials
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
 from cerebro.scheduling.policies.full import Sampler
 from cerebro.scheduling.state import SearchState
@@ -28,8 +29,10 @@ class ASHA(Policy):
     Bracket s starts its trials at rung s, and ranks them among themselves.
     """
 
-    def __init__(self, sampler: Sampler, min_epochs: int, eta: int, brackets: int) -> None:
-        self._sampler = sampler
+    def __init__(
+        self, sampler: Sampler, min_epochs: int, eta: int, brackets: int, points: float = math.inf
+    ) -> None:
+        self._sampler, self.points = sampler, points
         self._min_epochs = min_epochs
         self._eta = eta
         self._brackets = brackets
@@ -42,7 +45,7 @@ class ASHA(Policy):
             for bracket in range(min(rung + 1, self._brackets)):
                 if promoted := self._promotable(state, rungs, bracket, rung):
                     return Extend(promoted.id, rungs[rung + 1])
-        if len(state.searched) < state.limits.num_models:
+        if self.may_create(state):
             by_bracket = state.sorted_by(_bracket, rungs)
             ends = map(by_bracket.count_below, range(self._brackets + 1))
             sizes = [end - start for start, end in pairwise(ends)]
@@ -68,11 +71,18 @@ class ASHA(Policy):
         self, state: SearchState, rungs: Rungs, bracket: int, rung: int
     ) -> TrialRecord | None:
         """The best trial that waits at a bracket's rung, if it is among the best of all there."""
-        best = state.sorted_by(_cost_if_waiting, rungs, bracket, rung).first
-        if best is None:
+        waiting = self._waiting(state, rungs, bracket, rung)
+        if (best := waiting.first) is None:
             return None
         results = state.sorted_by(_cost_at_rung, rungs, bracket, rung)
-        return best if results.rank(best) < len(results) // self._eta else None
+        return best if self._deserves(results.rank(best), len(results), len(waiting)) else None
+
+    def _deserves(self, rank: int, results: int, waiting: int) -> bool:
+        """Whether to promote the trial of this rank, at a rung with so many results and waiting."""
+        return rank < results // self._eta
+
+    def _waiting(self, state: SearchState, rungs: Rungs, bracket: int, rung: int) -> SortedTrials:
+        return state.sorted_by(_cost_if_waiting, rungs, bracket, rung)
 
     def _emptiest(self, sizes: list[int], rungs: int) -> int:
         """The bracket that is furthest below its share.

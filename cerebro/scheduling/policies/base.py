@@ -1,10 +1,12 @@
 """`Policy`: one method that reads a search's state and says what to train next."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from cerebro.checks import counted
-from cerebro.events import Limits, Point
+from cerebro.events import Limits, Point, Settings
 from cerebro.scheduling.state import SearchState
 
 
@@ -46,6 +48,18 @@ class Policy(ABC):
     exact = True
     """Whether a child must get all of its changes, or only those that suit its parent's weights."""
 
+    points: float = math.inf
+    """How many distinct points it can draw."""
+
+    def attainable(self, limits: Limits, settings: Settings) -> Limits:
+        """The limits, with no more trials than points. A search of format 1 repeats points."""
+        if settings.format == 1 or limits.num_models <= self.points:
+            return limits
+        return replace(limits, num_models=int(self.points))
+
+    def may_create(self, state: SearchState) -> bool:
+        return len(state.searched) < self.attainable(state.limits, state.settings).num_models
+
     def concurrency(self, workers: int) -> int:
         """How many trials to keep active. Spare ones fill the gaps that hopping leaves."""
         return 2 * workers
@@ -58,6 +72,13 @@ class Policy(ABC):
     def outline(self, limits: Limits) -> tuple[int, str]:
         """About how many epochs the search will train in all, and how they are shared out."""
         return limits.num_models * limits.num_epochs, f"{counted(limits.num_epochs, 'epoch')} each"
+
+    def groundwork(self, state: SearchState) -> Callable[[], object] | None:
+        """Slow work that its next new trial will need, which another thread may do ahead of time.
+
+        It is asked for after each new trial. Whether it is run must change no proposal.
+        """
+        return None
 
     @abstractmethod
     def propose(self, state: SearchState) -> Proposal | None:

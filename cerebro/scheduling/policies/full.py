@@ -1,5 +1,6 @@
 """Grid, random and TPE search: every trial gets all the epochs."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -57,8 +58,8 @@ class FullTraining(Policy):
 
     adaptive = False
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Sampler, points: float = math.inf) -> None:
+        self._sampler, self.points = sampler, points
 
     def concurrency(self, workers: int) -> int:
         return max(16, 8 * workers)
@@ -68,7 +69,7 @@ class FullTraining(Policy):
         # Only a later run can find trials that ended short of the limit.
         if state.runs > 1 and (trial := state.sorted_by(_id_if_short).first):
             return Extend(trial.id, epochs)
-        if len(state.searched) < state.limits.num_models:
+        if self.may_create(state):
             return Create(self._sampler(state), epochs)
         return None
 
@@ -81,8 +82,8 @@ class AdaptiveFullTraining(FullTraining):
 
     adaptive = True
 
-    def __init__(self, sampler: Sampler, parallelism: int | None) -> None:
-        super().__init__(sampler)
+    def __init__(self, sampler: Sampler, parallelism: int | None, points: float = math.inf) -> None:
+        super().__init__(sampler, points)
         self._parallelism = parallelism
 
     def concurrency(self, workers: int) -> int:

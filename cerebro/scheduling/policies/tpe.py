@@ -3,13 +3,14 @@
 import math
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from cerebro.events import Given, Point
+from cerebro.events import Point
 from cerebro.scheduling.indexes import Index
+from cerebro.scheduling.policies.agreement import agreement
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -22,24 +23,30 @@ MAX_RESULTS = 200
 BEST_RESULTS = 20
 """How many results Optuna takes as good, of `MAX_RESULTS`."""
 
+PANEL = 60
+LEAST_AGREEMENT = 0.7
+
+LATEST = 0
+"""In place of a number of epochs: all that a trial has had, if it has left its first rung."""
+
 
 class TPESampler:
     """Shows a new study what is known, then asks it for one trial.
 
     The journal is thus the sampler's only memory. Optuna sees each range as the unit interval,
     so a dimension keeps the scale and steps that it has under every other searcher.
+
+    Under ASHA, give it the two lowest `rungs`. It goes by the lowest, where all trials have a
+    score, only if ranks there agree with the next. Otherwise it would learn to draw quick starters,
+    which crowd out better trials. It then goes by the latest scores of those that were promoted.
     """
 
-    def __init__(self, space: Space) -> None:
-        self._space = space
+    def __init__(self, space: Space, rungs: Sequence[int] = ()) -> None:
+        self._space, self._rungs = space, rungs
 
     def __call__(self, state: SearchState) -> Point:
         seed, number = state.sampling_seed, len(state.searched)
-        enough = min(10, max(3, state.limits.num_models // 4))
-        scored_earlier = sum(trial.cost is not None for trial in state.warm_start)
-        epochs = _epochs_to_compare(state, enough)
-        if epochs is None and scored_earlier >= enough:
-            epochs = _epochs_to_compare(state, 1) or state.limits.num_epochs
+        epochs = self._epochs_to_go_by(state)
         if epochs is None:
             return self._space.random_point(seed, number)
         with quiet_optuna() as optuna:
@@ -49,7 +56,11 @@ class TPESampler:
             asked = optuna.create_study(
                 storage=StorageWithHistory(history.earlier() + history.of(_chosen(state, epochs))),
                 sampler=optuna.samplers.TPESampler(
-                    n_startup_trials=0, constant_liar=True, seed=derive_seed(seed, "tpe", number)
+                    n_startup_trials=0,
+                    constant_liar=True,
+                    seed=derive_seed(seed, "tpe", number),
+                    # A joint model of the few that were promoted would only repeat them.
+                    **{"multivariate": False} if epochs == LATEST else dict[str, Any](),
                 ),
             ).ask()
 
@@ -59,6 +70,20 @@ class TPESampler:
                 return dimension.at(asked.suggest_float(path, 0.0, 1.0))
 
             return self._space.point(suggest)
+
+    def _epochs_to_go_by(self, state: SearchState) -> int | None:
+        """None while too few trials have a score."""
+        enough = min(10, max(3, state.limits.num_models // 4))
+        is_warm = sum(trial.cost is not None for trial in state.warm_start) >= enough
+        if len(self._rungs) < 2 or state.settings.format == 1:  # which must draw as it began
+            epochs = _epochs_to_compare(state, enough)
+            if epochs is None and is_warm:
+                return _epochs_to_compare(state, 1) or state.limits.num_epochs
+            return epochs
+        found = agreement(state, self._rungs[0], self._rungs[1], PANEL, enough)
+        if found is None:
+            return LATEST if is_warm else None
+        return self._rungs[0] if found >= LEAST_AGREEMENT else LATEST
 
 
 class _History(Index):
@@ -144,14 +169,14 @@ def _chosen(state: SearchState, epochs: int) -> list[int]:
     Unfinished trials are among them too, since TPE steers away from those.
     """
     results = state.sorted_by(_id_if_result, epochs)
-    best = islice(filter(_is_in_space, state.sorted_by(_cost, epochs)), BEST_RESULTS)
+    best = islice((t for t in state.sorted_by(_cost, epochs) if t.is_in_space), BEST_RESULTS)
     chosen = {trial.id for trial in best}
     most = MAX_RESULTS if state.settings.format > 1 else math.inf  # it must draw as it began
     for trial in reversed(results):
         if len(chosen) >= most:
             break
         chosen.add(trial.id)
-    return sorted(chosen.union(t.id for t in state.active.values() if _is_in_space(t)))
+    return sorted(chosen.union(t.id for t in state.active.values() if t.is_in_space))
 
 
 def _target(state: SearchState, trial: TrialRecord) -> int:
@@ -165,17 +190,16 @@ def _cost(state: SearchState, epochs: int, trial: TrialRecord) -> float | None:
     """
     if trial.status == "failed":
         return math.inf
+    if epochs == LATEST:
+        is_judged = len(trial.epochs) >= min(trial.first_target + 1, state.limits.num_epochs)
+        return state.cost(trial.epochs[-1].score) if is_judged else None
     if trial.status == "completed" and len(trial.epochs) <= epochs:
         return state.cost(trial.score)
     return state.cost(trial.epochs[epochs - 1].score) if len(trial.epochs) >= epochs else None
 
 
 def _id_if_result(state: SearchState, epochs: int, trial: TrialRecord) -> int | None:
-    return trial.id if _cost(state, epochs, trial) is not None and _is_in_space(trial) else None
-
-
-def _is_in_space(trial: TrialRecord) -> bool:
-    return not any(isinstance(value, Given) for value in trial.point.values())
+    return trial.id if _cost(state, epochs, trial) is not None and trial.is_in_space else None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """An optimizer with its scheduler, gradient scaler and accumulated gradients."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -66,9 +66,9 @@ class Optimization:
         elif self._scheduler is not None and not self._by_step:
             self._advance()
 
-    def check_length(self, batches: int, epochs: int) -> None:
-        """Refuses a one-cycle schedule that would run out. `batches` are those of an epoch."""
-        steps = epochs * (-(-batches // self._every) if self._by_step else 1)
+    def check_length(self, batches: Iterable[int]) -> None:
+        """Refuses a one-cycle schedule that would run out. `batches` are those of each epoch."""
+        steps = sum(-(-count // self._every) if self._by_step else 1 for count in batches)
         if isinstance(self._scheduler, OneCycleLR) and self._scheduler.total_steps < steps:
             raise ConfigError(
                 f"OneCycleLR has {self._scheduler.total_steps:,} steps, but this trial takes "

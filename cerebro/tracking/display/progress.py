@@ -52,9 +52,11 @@ class Progress:
                 rows = f"all {layout.train.rows:,} rows"
             elif layout.folds:
                 rows = f"{len(layout.folds)} folds of {layout.rows:,} rows"
+            per_pass = state.settings.epochs_per_pass
+            share = f" ({per_pass} to a pass)" if per_pass > 1 else ""
             self.say(
-                f'{verb} "{state.name}": {counted(state.limits.num_models, "trial")} of up to '
-                f"{counted(state.limits.num_epochs, 'epoch')}, on {rows} in "
+                f'{verb} "{state.name}": {counted(state.planned_trials, "trial")} of up to '
+                f"{counted(state.limits.num_epochs, 'epoch')}{share}, on {rows} in "
                 f"{counted(len(layout.train.partitions), 'partition')}"
             )
         if self._live:

@@ -129,3 +129,12 @@ def test_a_damaged_frozen_weight_is_named_or_taken_from_the_builder(backend, pre
     with pytest.raises(StoreError, match=largest.name):
         load_result(prepared, "s").keras()
     np.testing.assert_array_equal(load_result(prepared, "s", build).keras()(rows), expected)
+
+
+@pytest.mark.slow
+def test_short_epochs_train_on_the_kept_outputs_of_their_own_rows(backend, prepared):
+    result = search(backend, prepared, build, {"lr": 0.1}, 4, epochs_per_pass=3)
+    plain = fit_per_partition(build, result.best_trial, prepared, epochs_per_pass=3)
+    for ours, theirs in zip(result.keras().get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert_same_weights(result.replay(0), result.keras())

@@ -1,0 +1,37 @@
+"""Each searcher's regret on LCBench, against epochs and against simulated time."""
+
+import argparse
+import json
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from benchmarks.harness import grids
+from benchmarks.quality import contest, lcbench, report
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="the surrogate's, with model.onnx and encoding.json")
+    parser.add_argument("--tasks", choices=("held-out", "tuning"), default="held-out")
+    parser.add_argument("--only", nargs="+", choices=contest.CONTENDERS, default=contest.CONTENDERS)
+    parser.add_argument("--workers", type=int, nargs="+", default=[4, 32])
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--budget", type=int, default=600, help="in epochs")
+    parser.add_argument("--runs", type=Path, help="a file that keeps runs, so that none is redone")
+    parser.add_argument("--plot", help="the file to draw")
+    given = parser.parse_args()
+    tasks = lcbench.tasks_of(given.folder, given.tasks)
+    lines = given.runs.read_text().splitlines() if given.runs and given.runs.exists() else []
+    runs = [r for r in map(json.loads, lines) if r["task"] in tasks and r["budget"] == given.budget]
+    done = {tuple(run[key] for key in contest.KEYS) for run in runs}
+    wanted = product(range(given.seeds), tasks, given.workers, given.only)
+    with grids.processes() as pool:
+        run_one = partial(contest.run, given.folder, given.budget)
+        for run in pool.imap_unordered(run_one, [each for each in wanted if each not in done]):
+            runs.append(run)
+            if given.runs:
+                with given.runs.open("a") as file:
+                    print(json.dumps(run), file=file)
+    report.print_tables(runs, given.budget)
+    if given.plot:
+        report.plot(runs, given.budget, given.plot)

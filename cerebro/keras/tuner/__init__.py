@@ -1,0 +1,1 @@
+"""Searching a model that was written for KerasTuner."""

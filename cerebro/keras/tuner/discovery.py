@@ -1,0 +1,108 @@
+"""Finding all the hyperparameters that a model may ask for, by building it at many values."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from cerebro.errors import CerebroError
+from cerebro.keras.tuner.builder import TunerBuilder, hyperparameters
+from cerebro.training import frameworks
+
+MOST_VALUES = 12
+"""A parameter with no more values than this is built at each. Any other is built at three."""
+
+RANDOM_BUILDS = 12
+
+
+@dataclass(frozen=True)
+class Build:
+    """One call of the user's function.
+
+    Attributes:
+        declared: KerasTuner's objects for the hyperparameters that it asked for, in order.
+        values: Of those that were active.
+        error: What it raised, if it did. It might then have asked for more.
+    """
+
+    declared: list[Any]
+    values: dict[str, Any]
+    error: Exception | None
+
+
+def discover(builder: TunerBuilder) -> list[Build]:
+    """Builds at the defaults, then varies each parameter where it was found, then draws all."""
+    builds: list[Build] = []
+    varied: set[str] = set()
+    rng, draws, waiting = random.Random(0), RANDOM_BUILDS, deque[dict[str, Any]]([{}])
+    with frameworks.loaded(["keras"]):
+        while waiting:
+            build = _build(builder, waiting.popleft())
+            builds.append(build)
+            for each in build.declared:
+                if (
+                    _is_active(each, build)
+                    and (key := repr((each, conditions_of(each)))) not in varied
+                ):
+                    varied.add(key)
+                    waiting += _varied(each, build)
+            if draws and not waiting:
+                draws -= 1
+                waiting.append(_drawn(builds, rng))
+    if all(build.error for build in builds):
+        assert builds[0].error is not None
+        raise builds[0].error
+    return builds
+
+
+def conditions_of(hyperparameter: Any) -> dict[str, tuple[Any, ...]]:
+    """The values that each parent must have. Nested scopes may name one parent twice."""
+    when: dict[str, tuple[Any, ...]] = {}
+    for each in hyperparameter.conditions:
+        when[each.name] = tuple(v for v in each.values if v in when.get(each.name, each.values))
+    return when
+
+
+def few_values(hyperparameter: Any) -> list[Any] | None:
+    """All of its values, unless they are many."""
+    if getattr(hyperparameter, "step", 1) is None:
+        return None
+    values = list(islice(hyperparameter.values, MOST_VALUES + 1))
+    if type(hyperparameter).__name__ == "Int":
+        values = list(map(round, values))
+    return values if len(values) <= MOST_VALUES or not hasattr(hyperparameter, "step") else None
+
+
+def _varied(hyperparameter: Any, build: Build) -> Iterator[dict[str, Any]]:
+    """The build's values with each other one of this parameter. Its children take defaults."""
+    name, own = hyperparameter.name, build.values
+    values = few_values(hyperparameter) or map(hyperparameter.prob_to_value, (0, 0.5, 1 - 1e-9))
+    scoped = {each.name for each in build.declared if name in conditions_of(each)}
+    others = {key: value for key, value in own.items() if key not in scoped}
+    return (others | {name: value} for value in values if value != own[name])
+
+
+def _drawn(builds: list[Build], rng: random.Random) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for each in (each for build in builds for each in build.declared):
+        if each.name not in values and all(c.is_active(values) for c in each.conditions):
+            values[each.name] = each.prob_to_value(rng.random())
+    return values
+
+
+def _is_active(hyperparameter: Any, build: Build) -> bool:
+    return all(condition.is_active(build.values) for condition in hyperparameter.conditions)
+
+
+def _build(builder: TunerBuilder, values: dict[str, Any]) -> Build:
+    hp, error = hyperparameters(values), None
+    try:
+        builder.estimator(hp)
+    except CerebroError:
+        raise
+    except Exception as raised:  # KerasTuner's users refuse some combinations this way
+        error = raised
+    active = {each.name: hp.values[each.name] for each in hp.space if hp.is_active(each)}
+    return Build(list(hp.space), active, error)

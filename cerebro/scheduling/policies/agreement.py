@@ -1,0 +1,28 @@
+"""How well the trials' ranks after one epoch tell of their ranks after a later one."""
+
+from functools import lru_cache
+
+from cerebro.scheduling.state import SearchState
+
+
+def agreement(state: SearchState, early: int, late: int, panel: int, least: int) -> float | None:
+    """Spearman's correlation among the first `panel` trials; None unless `least` had both epochs.
+
+    Later trials are left out: a sampler makes them too alike to show it.
+    """
+    pairs = tuple(
+        (state.cost(trial.epochs[early - 1].score), state.cost(trial.epochs[late - 1].score))
+        for trial in state.searched[:panel]
+        if len(trial.epochs) >= late
+    )
+    return _rank_correlation(pairs) if len(pairs) >= least else None
+
+
+@lru_cache(16)
+def _rank_correlation(pairs: tuple[tuple[float, float], ...]) -> float:
+    from scipy.stats import spearmanr
+
+    early, late = zip(*pairs, strict=True)
+    if len(set(late)) == 1:  # then no early rank was wrong
+        return 1.0
+    return float(spearmanr(early, late).statistic) if len(set(early)) > 1 else 0.0

@@ -1,0 +1,40 @@
+import pytest
+
+from cerebro.events import EarlierTrial
+from cerebro.space.tree import Space
+from cerebro.tune import hp_choice, hp_qloguniform, hp_uniform
+from tests.scheduling.searchers import DRAWING, policy_of
+from tests.simulation import Simulation
+
+SMALL = {"x": hp_choice([0.1, 0.2, 0.3]), "opt": hp_choice(["adam", {"decay": hp_choice([0, 1])}])}
+
+
+def points(kind, root, limits, **options):
+    simulation = Simulation(policy_of(kind, root), Space(root), limits, **options)
+    assert simulation.run().status == "completed"
+    return [trial.point for trial in simulation.state.trials], simulation.journal
+
+
+@pytest.mark.parametrize("kind", DRAWING)
+def test_a_small_space_is_spent_once_over_resumes_and_warm_starts(kind):
+    warm = (EarlierTrial({"x": 0, "opt": 0}, 0.5), EarlierTrial({"x": 0}, None))
+    first, journal = points(kind, SMALL, (5, 3), warm_start=warm)
+    later, _ = points(kind, SMALL, (50, 3), journal=journal)
+    assert later[:5] == first
+    assert sorted(map(repr, later)) == sorted(map(repr, Space(SMALL).grid()))
+
+
+def test_even_the_least_likely_points_are_found():
+    root = {"x": hp_qloguniform(low=1, high=150, q=1)}
+    assert sorted(p["x"] for p in points("random", root, (200, 1))[0]) == list(range(1, 151))
+
+
+def test_a_branch_without_dimensions_is_tried_once_beside_an_endless_one():
+    found, _ = points("random", hp_choice([{"x": 0.5}, {"x": hp_uniform(0, 1)}]), (20, 1))
+    assert (len(found), found.count({"": 0})) == (20, 1)
+
+
+@pytest.mark.parametrize("kind", ["random", "asha"])
+def test_a_search_of_format_1_keeps_its_draws(kind):
+    found, _ = points(kind, SMALL, (20, 3), format=1)
+    assert found == [Space(SMALL).random_point(0, number) for number in range(20)]
