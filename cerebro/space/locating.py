@@ -8,6 +8,7 @@ from typing import Any
 from cerebro.checks import finite_number, listed, suggestion
 from cerebro.errors import ConfigError
 from cerebro.events import Given, Point
+from cerebro.seeds import derive_seed
 from cerebro.space.conditions import Conditional
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.nodes import children
@@ -19,6 +20,7 @@ def locate(space: Space, params: Any, base: Point) -> Point:
     if not isinstance(params, Mapping):
         raise ConfigError(f'params must be a dict, such as {{"lr": 0.01}}; got {params!r}.')
     root, path, point = space.root, "", dict(base)
+    seed = derive_seed(0, repr(base))  # for what a changed parent brings into being
     if isinstance(root, Choice):
         branch = _branch(root, params, base[""])
         if branch != base[""]:  # its other parameters have no value in `base` to keep
@@ -34,7 +36,7 @@ def locate(space: Space, params: Any, base: Point) -> Point:
     for name in (name for name in nodes if name in params):  # a parent comes before its children
         value, (where, node) = params[name], nodes[name]
         if isinstance(node, Conditional):
-            if (case := node.case_for(space.params(space.completed(point)))) is None:
+            if (case := node.case_for(space.params(space.completed(point, seed)))) is None:
                 raise ConfigError(
                     f'params has "{name}", which does not exist at these values of '
                     f"{listed(sorted(node.parents))}."
@@ -43,7 +45,7 @@ def locate(space: Space, params: Any, base: Point) -> Point:
         point = {key: old for key, old in point.items() if not f"{key}/".startswith(f"{where}/")}
         found = _within(node, where, value)
         point |= {where: _given(node, f"params.{name}", value)} if found is None else found
-    return space.completed(point)
+    return space.completed(point, seed)
 
 
 def _branch(root: Choice, params: Mapping[Any, Any], current: int) -> int:

@@ -52,16 +52,17 @@ class Space:
         def pick(path: str, dimension: Choice | Range) -> Any:
             if fixed and path in fixed:
                 return fixed[path]
-            return dimension.at(random.Random(derive_seed(seed, trial, path)).random())
+            return _drawn(dimension, seed, trial, path)
 
         return self.point(pick)
 
-    def completed(self, point: Point) -> Point:
-        """`point` with just the dimensions that it reaches. One that it lacks is at its middle."""
+    def completed(self, point: Point, seed: int) -> Point:
+        """`point` with just the dimensions that it reaches. Those that it lacks are drawn."""
         found: Point = {path: value for path, value in point.items() if isinstance(value, Given)}
 
         def pick(path: str, dimension: Choice | Range) -> Any:
-            return found.setdefault(path, point[path] if path in point else dimension.at(0.5))
+            found[path] = point[path] if path in point else _drawn(dimension, seed, 0, path)
+            return found[path]
 
         resolve(self.root, "", pick, point, False)
         return found
@@ -104,6 +105,10 @@ class Space:
         """The path of a range that has no steps, if there is one."""
         found = self.dimensions.items()
         return next((path for path, each in found if isinstance(each, Range) and not each.q), None)
+
+
+def _drawn(dimension: Choice | Range, seed: int, trial: int, path: str) -> float:
+    return dimension.at(random.Random(derive_seed(seed, trial, path)).random())
 
 
 def _adopted(node: Any, path: str, depth: int) -> Any:

@@ -98,6 +98,18 @@ def test_conditional_scopes_may_nest_and_give_one_name_two_ranges():
     ]
 
 
+def test_a_loop_within_a_scope_and_an_if_on_a_stepped_float_are_followed():
+    def ask(hp):
+        hp.Boolean("deep")
+        with hp.conditional_scope("deep", [True]):
+            for n in range(hp.Int("layers", 1, 2) or 0):
+                hp.Int(f"units_{n}", 1, 2)
+        if hp.Float("dropout", 0, 0.5, step=0.1) > 0:
+            hp.Choice("kind", ["a", "b"])
+
+    assert len(grid_of(ask)) == (1 + 2 + 4) * (1 + 5 * 2)
+
+
 def test_a_parameter_that_needs_two_others_is_found_and_always_drawn():
     def ask(hp):
         a, b = hp.Boolean("a"), hp.Boolean("b")
@@ -144,11 +156,30 @@ def test_a_hypermodels_fit_gives_the_batch_size_and_keeps_the_callbacks():
     assert "fit" not in vars(estimator.model)
 
 
+def test_finding_the_space_leaves_the_hypermodel_and_the_options_as_they_were():
+    class Keeping(Tuned):
+        def fit(self, hp, model, images, labels, validation_data, callbacks):
+            self.model = model
+            callbacks.append(keras.callbacks.EarlyStopping(patience=hp.Int("patience", 1, 2)))
+            return model.fit(images, labels, validation_data=validation_data, callbacks=callbacks)
+
+    source, callbacks = Keeping(), [keras.callbacks.TerminateOnNaN()]
+    build, _ = from_keras_tuner(source, callbacks=callbacks)
+    assert not hasattr(source, "model")
+    assert len(build({"units": 2, "patience": 2}).callbacks) == len(callbacks) + 1 == 2
+
+
 @pytest.mark.parametrize(
     ("fit", "message"),
     [
         (lambda _, hp, model, x, y: model.fit(x / 255, y), "cannot be followed"),
         (lambda _, hp, model, x, y: model.fit(x, y, shuffle=hp.Boolean("s")), 'sets "shuffle"'),
+        (lambda _, hp, model, x, y: model.fit(x, x), 'sets "y"'),
+        (lambda _, hp, model, x, y, w: model.fit(x, y, sample_weight=w), 'sets "sample_weight"'),
+        (
+            lambda _, hp, model: (model.fit(), model.weights[-1].assign([1]))[0],
+            "changes the weights",
+        ),
         (lambda _, hp, model, **kwargs: 0.5, "does not return one call"),
     ],
 )

@@ -1,6 +1,7 @@
 import pytest
 
 from cerebro.events import EarlierTrial
+from cerebro.scheduling import signals, steering
 from cerebro.space.tree import Space
 from cerebro.tune import hp_choice, hp_qloguniform, hp_uniform
 from tests.scheduling.searchers import DRAWING, policy_of
@@ -22,6 +23,14 @@ def test_a_small_space_is_spent_once_over_resumes_and_warm_starts(kind):
     later, _ = points(kind, SMALL, (50, 3), journal=journal)
     assert later[:5] == first
     assert sorted(map(repr, later)) == sorted(map(repr, Space(SMALL).grid()))
+
+
+def test_a_point_that_the_user_added_is_not_drawn_while_another_is_left():
+    root = {"x": hp_choice(range(12))}
+    simulation = Simulation(policy_of("asha", root), Space(root), (11, 1), workers=1)
+    last = points("asha", root, (11, 1))[0][-1]
+    simulation.at(0.1, signals.Steered(steering.Add(last)))
+    assert sorted(trial.params["x"] for trial in simulation.run().trials) == list(range(12))
 
 
 def test_even_the_least_likely_points_are_found():

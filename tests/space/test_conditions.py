@@ -49,6 +49,8 @@ def test_parameters_lead_back_to_their_point_from_anywhere():
 def test_a_changed_parent_brings_its_children_and_an_absent_child_is_refused():
     linear = SPACE.grid()[0]
     assert SPACE.params(locate(SPACE, {"kind": "mlp"}, linear)) in ALL
+    bases = [point for point in SPACE.grid() if "second/0" not in point]
+    assert len({locate(SPACE, {"kind": "mlp", "layers": 2}, b)["second/0"] for b in bases}) > 1
     with pytest.raises(ConfigError, match=r'"second", which does not exist .* "layers"'):
         locate(SPACE, {"second": 4}, linear)
 

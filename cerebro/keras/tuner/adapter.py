@@ -1,5 +1,6 @@
 """`from_keras_tuner`: a builder and a space, from a function of `hp` or a `HyperModel`."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -36,5 +37,6 @@ def from_keras_tuner(
             f'from_keras_tuner has no option "{name}".{suggestion(name, known)} It takes those of '
             "an Estimator; epochs, data and the metric go to the search."
         )
-    space = space_of(discover(TunerBuilder(build_model, estimator_options)))
+    # On a copy, since a HyperModel may keep what it builds, which would then be fingerprinted.
+    space = space_of(discover(TunerBuilder(copy.deepcopy(build_model), estimator_options)))
     return TunerBuilder(build_model, estimator_options), space

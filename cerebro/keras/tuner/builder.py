@@ -1,6 +1,5 @@
 """Calling KerasTuner's kind of model with one trial's parameters."""
 
-import inspect
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +8,7 @@ from typing import Any
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.keras.estimator import Estimator
-
-_PASSED_ON = ("batch_size", "callbacks", "class_weight")
-_MOVE_IT = (
-    "Cerebro feeds the model itself, so fit may only pass on its data, with batch_size, callbacks "
-    "or class_weight, and return the history. Move the rest into the model, or write a builder."
-)
+from cerebro.keras.tuner.fit_options import options_of_fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +39,7 @@ class TunerBuilder:
         source.declare_hyperparameters(hp)
         model = source.build(hp)
         if type(source).fit is not keras_tuner.HyperModel.fit:
-            options |= _options_of_fit(source, hp, model, options)
+            options |= options_of_fit(source, hp, model, options)
         return Estimator(model=model, **options)
 
 
@@ -57,45 +51,3 @@ def hyperparameters(values: Mapping[str, Any]) -> Any:
     hp = keras_tuner.HyperParameters()
     hp.values.update(values)
     return hp
-
-
-class _Placeholder:
-    """Stands for the data or the history. Any use of it raises."""
-
-
-def _options_of_fit(source: Any, hp: Any, model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What a `HyperModel`'s own `fit` would give to `model.fit`, which does not run."""
-    data, history = _Placeholder(), _Placeholder()
-    parameters = list(inspect.signature(source.fit).parameters.values())[2:]
-    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
-    given: dict[str, Any] = {
-        each.name: data
-        for each in parameters
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }
-    for name, value in {"callbacks": [], **options}.items():
-        if name in _PASSED_ON and (takes_any or any(each.name == name for each in parameters)):
-            given[name] = value
-    signature, name, calls = inspect.signature(model.fit), type(source).__name__, []
-
-    def fit(*args: Any, **kwargs: Any) -> _Placeholder:
-        calls.append(signature.bind(*args, **kwargs).arguments)
-        return history
-
-    vars(model)["fit"] = fit
-    try:
-        returned = source.fit(hp, model, **given)
-    except (TypeError, AttributeError, KeyError, ValueError) as error:
-        raise ConfigError(f"{name}.fit cannot be followed ({error}). {_MOVE_IT}") from error
-    finally:
-        del vars(model)["fit"]
-    if returned is not history or len(calls) != 1:
-        raise ConfigError(f"{name}.fit does not return one call of model.fit. {_MOVE_IT}")
-    passed = {
-        key: value for key, value in calls[0].items() if value is not data and value is not None
-    }
-    if others := [key for key in passed if key not in (*_PASSED_ON, "verbose")]:
-        raise ConfigError(f"{name}.fit sets {listed(others)}. {_MOVE_IT}")
-    if "callbacks" not in given and options.get("callbacks"):
-        passed["callbacks"] = [*passed.get("callbacks", ()), *options["callbacks"]]
-    return {key: value for key, value in passed.items() if key in _PASSED_ON}

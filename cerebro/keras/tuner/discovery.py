@@ -4,15 +4,12 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from cerebro.errors import CerebroError
 from cerebro.keras.tuner.builder import TunerBuilder, hyperparameters
+from cerebro.keras.tuner.dimensions import conditions_of, few_values, is_active, value_at
 from cerebro.training import frameworks
-
-MOST_VALUES = 12
-"""A parameter with no more values than this is built at each. Any other is built at three."""
 
 RANDOM_BUILDS = 12
 
@@ -43,7 +40,7 @@ def discover(builder: TunerBuilder) -> list[Build]:
             builds.append(build)
             for each in build.declared:
                 if (
-                    _is_active(each, build)
+                    is_active(each, build.values)
                     and (key := repr((each, conditions_of(each)))) not in varied
                 ):
                     varied.add(key)
@@ -57,28 +54,10 @@ def discover(builder: TunerBuilder) -> list[Build]:
     return builds
 
 
-def conditions_of(hyperparameter: Any) -> dict[str, tuple[Any, ...]]:
-    """The values that each parent must have. Nested scopes may name one parent twice."""
-    when: dict[str, tuple[Any, ...]] = {}
-    for each in hyperparameter.conditions:
-        when[each.name] = tuple(v for v in each.values if v in when.get(each.name, each.values))
-    return when
-
-
-def few_values(hyperparameter: Any) -> list[Any] | None:
-    """All of its values, unless they are many."""
-    if getattr(hyperparameter, "step", 1) is None:
-        return None
-    values = list(islice(hyperparameter.values, MOST_VALUES + 1))
-    if type(hyperparameter).__name__ == "Int":
-        values = list(map(round, values))
-    return values if len(values) <= MOST_VALUES or not hasattr(hyperparameter, "step") else None
-
-
 def _varied(hyperparameter: Any, build: Build) -> Iterator[dict[str, Any]]:
-    """The build's values with each other one of this parameter. Its children take defaults."""
+    """The build's values with each other one of this parameter, or with three if it has many."""
     name, own = hyperparameter.name, build.values
-    values = few_values(hyperparameter) or map(hyperparameter.prob_to_value, (0, 0.5, 1 - 1e-9))
+    values = few_values(hyperparameter) or [value_at(hyperparameter, u) for u in (0, 0.5, 1)]
     scoped = {each.name for each in build.declared if name in conditions_of(each)}
     others = {key: value for key, value in own.items() if key not in scoped}
     return (others | {name: value} for value in values if value != own[name])
@@ -87,13 +66,9 @@ def _varied(hyperparameter: Any, build: Build) -> Iterator[dict[str, Any]]:
 def _drawn(builds: list[Build], rng: random.Random) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for each in (each for build in builds for each in build.declared):
-        if each.name not in values and all(c.is_active(values) for c in each.conditions):
-            values[each.name] = each.prob_to_value(rng.random())
+        if each.name not in values and is_active(each, values):
+            values[each.name] = value_at(each, rng.random())
     return values
-
-
-def _is_active(hyperparameter: Any, build: Build) -> bool:
-    return all(condition.is_active(build.values) for condition in hyperparameter.conditions)
 
 
 def _build(builder: TunerBuilder, values: dict[str, Any]) -> Build:

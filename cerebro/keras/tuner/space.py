@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
-from cerebro.keras.tuner.discovery import Build, conditions_of, few_values
+from cerebro.keras.tuner.dimensions import conditions_of, dimension_of, few_values, is_active
+from cerebro.keras.tuner.discovery import Build
 from cerebro.space.conditions import Case, Conditional
-from cerebro.space.dimensions import hp_choice
-from cerebro.space.distributions import numbers, tabulated
 
 
 def space_of(builds: list[Build]) -> dict[str, Any]:
@@ -26,10 +23,11 @@ def space_of(builds: list[Build]) -> dict[str, Any]:
             return
         cases = []
         for each in definitions.values():
-            when = conditions_of(each) or _inferred(name, space, builds)
-            for parent in when:
+            for parent in conditions_of(each):
                 add(parent)
-            cases.append(Case(when, _dimension(each)))
+            in_scope = [build for build in builds if is_active(each, build.values)]
+            when = conditions_of(each) | _inferred(name, space, in_scope)
+            cases.append(Case(when, dimension_of(each)))
         cases.sort(key=lambda case: not case.when)
         space[name] = Conditional(tuple(cases)) if cases[0].when else cases[0].node
 
@@ -53,21 +51,6 @@ def _inferred(name: str, earlier: dict[str, Any], builds: list[Build]) -> dict[s
         unused = [values[parent] for values in others if parent in values]
         ranges = [few_values(each) for b in builds for each in b.declared if each.name == parent]
         all_built = all(each and set(each) <= {*used, *unused} for each in ranges)
-        if all_built and set(used).isdisjoint(unused):
+        if unused and all_built and set(used).isdisjoint(unused):
             return {parent: used}
     return {}
-
-
-def _dimension(hyperparameter: Any) -> Any:
-    kind = type(hyperparameter).__name__
-    if kind not in ("Int", "Float"):
-        values = list(hyperparameter.values)
-        return hp_choice(values) if len(values) > 1 else values[0]
-    low, high, step = hyperparameter.min_value, hyperparameter.max_value, hyperparameter.step
-    if hyperparameter.sampling == "linear":
-        return numbers(low, high, step if step is None or kind == "Int" else float(step))
-    if step is not None:  # each value is a multiple of the one before
-        return hp_choice(round(v) if kind == "Int" else v for v in hyperparameter.values)
-    if hyperparameter.sampling == "log":
-        return numbers(low, high, 1 if kind == "Int" else None, log=True)
-    return tabulated(np.vectorize(hyperparameter.prob_to_value), discrete=kind == "Int")

@@ -17,7 +17,7 @@ _REDRAWS = 100  # after which it is quicker to list the points that are left
 
 
 class Tried(Index):
-    """The points of the searcher's own trials."""
+    """The points of the search's trials, a user's included."""
 
     def __init__(self) -> None:
         self._points: set[frozenset[Any]] = set()
@@ -26,12 +26,12 @@ class Tried(Index):
         return frozenset(point.items()) in self._points
 
     def update(self, trial: TrialRecord) -> None:
-        if not trial.added:
+        if trial.is_in_space:
             self._points.add(frozenset(trial.point.items()))
 
 
 def without_repeats(space: Space, sampler: Sampler) -> Sampler:
-    """Replaces a point that was tried with a random one that was not, of which there must be one.
+    """Replaces a point that was tried with a random one that was not, if one is left.
 
     A search of format 1 keeps the draws that it had.
     """
@@ -44,7 +44,9 @@ def without_repeats(space: Space, sampler: Sampler) -> Sampler:
                 break
             seed = derive_seed(state.sampling_seed, "again", number, attempt)
             if can_be_listed and attempt == _REDRAWS:
-                return random.Random(seed).choice([p for p in space.grid() if p not in tried])
+                return random.Random(seed).choice(
+                    [p for p in space.grid() if p not in tried] or [point]
+                )
             point = space.random_point(seed, number)
         return point
 
