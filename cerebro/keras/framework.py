@@ -91,8 +91,9 @@ class Keras(Framework):
             return None
         if not built.compiled:
             raise ConfigError(
-                "The builder returned a model that is not compiled. Call model.compile first, or "
-                "end it with: return Estimator(model=model, optimizer=..., loss=...)"
+                f"The builder returned {type(built).__name__} uncompiled, but it must return a "
+                "compiled model or a cerebro.keras.Estimator. Call model.compile first, or end it "
+                "with: return Estimator(model=model, optimizer=..., loss=...)"
             )
         return Estimator(model=built)
 

@@ -50,7 +50,9 @@ def test_run_again_it_returns_the_finished_result(ran):
 
 
 def test_a_dry_run_checks_everything_and_writes_nothing(command, tmp_path):
-    job = example_job(tmp_path, method='"asha"', models=27, epochs=9)
+    search = {"method": '"asha"', "models": 27, "epochs": 9}
+    assert "2 trials (" in command("run", example_job(tmp_path, **search), "--dry-run")[1]
+    job = example_job(tmp_path, **search, width="{ quniform = [1, 99, 1] }")
     status, out, _ = command("run", job, "--dry-run")
     assert status == 0
     assert "1,500 training and 500 validation rows" in out

@@ -221,5 +221,5 @@ def test_a_builder_may_return_a_compiled_model(backend, store):
     result = search(backend, store, lambda params: network(2), data=table)
     model = result.refit(table, data_parallel=DataParallel("average"), verbose=0)
     assert result.keras().count_params() == model.keras().count_params() == 13
-    with pytest.raises(ConfigError, match="returned a model that is not compiled"):
+    with pytest.raises(ConfigError, match="returned Sequential uncompiled"):
         search(backend, store, lambda params: keras.Sequential([layers.Dense(1)]), data=table)
