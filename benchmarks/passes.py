@@ -31,9 +31,15 @@ def table_of(rows):
 
 
 def build(params):
+    import keras
+
     from cerebro.keras import Estimator
 
-    return Estimator(model=model_of("A", params), batch_size=params["batch"])
+    rate = params["lr"]
+    if params["decay_steps"]:
+        rate = keras.optimizers.schedules.CosineDecay(rate, params["decay_steps"])
+    optimizer = keras.optimizers.Adam(rate)
+    return Estimator(model=model_of("A", params), optimizer=optimizer, batch_size=params["batch"])
 
 
 def timed(search):
@@ -45,10 +51,17 @@ def timed(search):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=3_000_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--constant", action="store_true", help="rates that do not decay")
+    given = parser.parse_args()
+    rows, steps = given.rows, PASSES * (given.rows - VALIDATION_ROWS) // SPACE["batch"]
     with tempfile.TemporaryDirectory() as store:
         LocalBackend(WORKERS).prepare_data(store, table_of(rows), VALIDATION_ROWS / rows)
-        common = LocalBackend(WORKERS), store, build, SPACE
+        common = (
+            LocalBackend(WORKERS),
+            store,
+            build,
+            SPACE | {"decay_steps": 0 if given.constant else steps},
+        )
         options = {"epochs_per_pass": EPOCHS_PER_PASS, "reduction_factor": 4, "verbose": 0}
         halving, asha = timed(ASHASearch(*common, 32, PASSES * EPOCHS_PER_PASS, **options))
         whole, grid = timed(GridSearch(*common, PASSES, verbose=0))
