@@ -69,12 +69,14 @@ def refit(
         "epochs_per_pass": settings.epochs_per_pass,
         "tensorboard": False,
     }
+    # In format 1 every builder returns an Estimator, and a stored refit knows it as it is.
+    builder = code.builder if settings.format == 1 else _giving_estimators(code)
     legs: list[tuple[Point, int]] = [({"": number}, end) for number, end in enumerate(ends)]
     search = SearchDefinition(
         Searcher(RefitSearch, lambda *_: Retracing(legs), lambda: f"RefitSearch(epochs={ends})"),
         backend or stored_search.backend or LocalBackend(),
         stored_search.folder.store,
-        _as_before(code, [trial.id for trial in ancestry], data_parallel),
+        _as_before(builder, [trial.id for trial in ancestry], data_parallel),
         hp_choice([code.params(trial.point) for trial in ancestry]),
         len(ancestry),
         state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
@@ -118,20 +120,31 @@ def _epochs_of_weights(trial: TrialRecord) -> int:
     return min(reversed(alike), key=lambda n: abs(losses[n] - own), default=len(trial.epochs))
 
 
-def _as_before(code: UserCode, ids: list[int], data_parallel: DataParallel | None) -> Builder:
-    """The builder, told the ids that the trials had in their own search."""
+def _giving_estimators(code: UserCode) -> Builder:
+    """The builder, with an Estimator around a compiled model that it returns."""
+    builder, names = code.builder, frameworks.used_by(code)
+
+    @functools.wraps(builder)
+    def build(params: dict[str, Any], **extras: Any) -> Any:
+        return as_estimator(builder(params, **extras), names)
+
+    return build
+
+
+def _as_before(builder: Builder, ids: list[int], data_parallel: DataParallel | None) -> Builder:
+    """The builder, told the ids that the trials had in their own search.
+
+    The code of `build`, and what it encloses, is in a stored refit's fingerprint. Change neither.
+    """
     if not isinstance(data_parallel, DataParallel | None):
         raise ConfigError(f"data_parallel must be a DataParallel; got {data_parallel!r}.")
-    builder, names = code.builder, frameworks.used_by(code)
 
     @functools.wraps(builder)  # so that it still asks for `summary` and `trial_id`
     def build(params: dict[str, Any], **extras: Any) -> Any:
         if "trial_id" in extras:
             extras["trial_id"] = ids[extras["trial_id"]]
         estimator = builder(params, **extras)
-        if data_parallel:
-            estimator = as_estimator(estimator, names)
-            estimator.data_parallel = data_parallel
+        estimator.data_parallel = data_parallel or estimator.data_parallel
         return estimator
 
     return build
