@@ -18,9 +18,9 @@ class Spent(Exception):
     """Ends a simulation at its budget."""
 
 
-def trace(kind, task, workers, budget, seed, space=SPACE, **options):
+def trace(kind, task, workers, budget, seed, **options):
     with tempfile.TemporaryDirectory() as store:
-        search = kind(LocalBackend(), store, lambda params: None, space, budget, EPOCHS, **options)
+        search = kind(LocalBackend(), store, lambda params: None, SPACE, budget, EPOCHS, **options)
     request, found = definition_of(search).request, []
 
     def seconds(hop):

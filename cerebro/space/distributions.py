@@ -1,6 +1,6 @@
 """SciPy's and Optuna's distributions as dimensions, which need neither library."""
 
-import inspect
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -51,8 +51,8 @@ class Quantiles(Range):
         return float(np.interp(unit * count - 0.5, np.arange(count), self.table))
 
     def unit_of(self, value: float) -> float:
-        ends = [np.searchsorted(self.table, value, side) for side in ("left", "right")]
-        return float(sum(ends) / 2 / len(self.table))
+        ends = bisect_left(self.table, value) + bisect_right(self.table, value)
+        return ends / 2 / len(self.table)
 
     def __repr__(self) -> str:
         return f"<a distribution from {self.low:.3g} to {self.high:.3g}>"
@@ -131,5 +131,5 @@ def _of_scipy(distribution: Any) -> Any:
         if name == "randint":
             return numbers(int(low), int(high), 1)
         return numbers(float(low), float(high), log=name != "uniform")
-    kinds = " ".join(kind.__name__ for kind in inspect.getmro(type(family)))
+    kinds = " ".join(kind.__name__ for kind in type(family).__mro__)
     return tabulated(quantile, "discrete" in kinds.lower())

@@ -6,9 +6,9 @@ from itertools import islice, product
 from typing import Any
 
 from cerebro.events import Point
-from cerebro.space.conditions import Conditional, parents_in
+from cerebro.space.conditions import parents_in
 from cerebro.space.dimensions import Choice, Range
-from cerebro.space.nodes import Child, children, resolve
+from cerebro.space.nodes import Child, children, in_effect, resolve
 
 MAX_GRID = 100_000
 
@@ -55,14 +55,12 @@ def _ways(node: Any, path: str) -> Iterator[Way]:
 
 def _with_member(ways: Iterator[Way], key: Any, member: Child, is_parent: bool) -> Iterator[Way]:
     for point, params, rest in ways:
-        where, child = member
-        if isinstance(child, Conditional):
-            if (case := child.case_for(params)) is None:
-                yield point, params, rest
-                continue
-            where, child = children(child, where)[case]
+        if not (found := in_effect(member, params)):
+            yield point, params, rest
+            continue
+        where, child = found
         if not is_parent:
-            yield point, params, [*rest, (where, child)]
+            yield point, params, [*rest, found]
             continue
         for part in points_of(child, where):
             value = resolve(child, where, lambda at, _, part=part: part[at], {}, False)  # type: ignore[misc]

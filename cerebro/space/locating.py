@@ -9,9 +9,8 @@ from cerebro.checks import finite_number, listed, suggestion
 from cerebro.errors import ConfigError
 from cerebro.events import Given, Point
 from cerebro.seeds import derive_seed
-from cerebro.space.conditions import Conditional
 from cerebro.space.dimensions import Choice, Range
-from cerebro.space.nodes import children
+from cerebro.space.nodes import children, in_effect
 from cerebro.space.tree import MAX_DEPTH, Space
 
 
@@ -34,14 +33,13 @@ def locate(space: Space, params: Any, base: Point) -> Point:
                 f"{suggestion(str(name), map(str, nodes))} It has {listed(nodes)}."
             )
     for name in (name for name in nodes if name in params):  # a parent comes before its children
-        value, (where, node) = params[name], nodes[name]
-        if isinstance(node, Conditional):
-            if (case := node.case_for(space.params(space.completed(point, seed)))) is None:
-                raise ConfigError(
-                    f'params has "{name}", which does not exist at these values of '
-                    f"{listed(sorted(node.parents))}."
-                )
-            where, node = children(node, where)[case]
+        member = in_effect(nodes[name], space.params(space.completed(point, seed)))
+        if member is None:
+            raise ConfigError(
+                f'params has "{name}", which does not exist at these values of '
+                f"{listed(sorted(nodes[name][1].parents))}."
+            )
+        value, (where, node) = params[name], member
         point = {key: old for key, old in point.items() if not f"{key}/".startswith(f"{where}/")}
         found = _within(node, where, value)
         point |= {where: _given(node, f"params.{name}", value)} if found is None else found

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cerebro.events import Opaque, Point
-from cerebro.space.conditions import Conditional
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.locating import is_number
-from cerebro.space.nodes import children, storable
+from cerebro.space.nodes import children, in_effect, storable
 from cerebro.space.tree import Space
 
 _FIXED = "is now fixed at another value"
@@ -55,11 +54,10 @@ def _members(node: dict[Any, Any], path: str, value: Mapping[Any, Any], name: st
     point: Point = {}
     prefix, moved = f"{name}." if name else "", False
     lost = [f'"{prefix}{key}" is no longer in the space' for key in value if key not in node]
-    for key, (where, child) in zip(node, children(node, path), strict=True):
-        if isinstance(child, Conditional):
-            if (case := child.case_for(value)) is None:
-                continue
-            where, child = children(child, where)[case]
+    for key, member in zip(node, children(node, path), strict=True):
+        if not (current := in_effect(member, value)):
+            continue
+        where, child = current
         if key in value:
             found = _nearest(child, where, value[key], f"{prefix}{key}")
             point, lost, moved = point | found.point, lost + found.lost, moved or found.moved

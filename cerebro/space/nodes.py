@@ -1,7 +1,7 @@
 """The nodes of a space's tree, and the passage from them to a builder's parameters."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
@@ -36,6 +36,15 @@ def children(node: Any, path: str) -> list[Child]:
     return [(prefix + _quoted(str(key)), child) for key, child in items]
 
 
+def in_effect(member: Child, params: Mapping[Any, Any]) -> Child | None:
+    """A dict's member, or if it is conditional, its case for these parameters, if one holds."""
+    path, node = member
+    if not isinstance(node, Conditional):
+        return member
+    case = node.case_for(params)
+    return None if case is None else children(node, path)[case]
+
+
 def resolve(
     node: Any, path: str, pick: Pick, given: Point, stored: bool, index: int | None = None
 ) -> Any:
@@ -55,13 +64,11 @@ def resolve(
         values = [resolve(child, where, pick, given, stored, index) for where, child in parts]
         return tuple(values) if stored and isinstance(node, tuple) else refilled(node, values)
     items: dict[Any, Any] = {}
-    for key, (where, child) in zip(node, parts, strict=True):
-        if isinstance(child, Conditional):
-            if (case := child.case_for(items)) is None:
-                continue
-            where, child = children(child, where)[case]
-        value = resolve(child, where, pick, given, stored, index)
-        items[storable(key, None) if stored else key] = value
+    for key, member in zip(node, parts, strict=True):
+        if found := in_effect(member, items):
+            where, child = found
+            value = resolve(child, where, pick, given, stored, index)
+            items[storable(key, None) if stored else key] = value
     return items if stored else refilled(node, items)
 
 

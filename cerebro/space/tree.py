@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from cerebro.errors import ConfigError
@@ -67,7 +68,7 @@ class Space:
         resolve(self.root, "", pick, point, False)
         return found
 
-    @property
+    @cached_property
     def size(self) -> float:
         """How many points it has, which may be infinite."""
         return size_of(self.root, "") if self._continuous() is None else math.inf
@@ -99,7 +100,17 @@ class Space:
         """Whether other dimensions depend on the value at `path`."""
         if not path or any(other.startswith(f"{path}/") for other in self.dimensions):
             return True
-        return any(f"{path}/".startswith(f"{parent}/") for parent in _parents(self.root))
+        return any(f"{path}/".startswith(f"{parent}/") for parent in self._parents)
+
+    @cached_property
+    def _parents(self) -> list[str]:
+        """The paths of the values that conditional ones go by."""
+        found = []
+        for path, node in _nodes(self.root):
+            if parents := parents_in(node):
+                members = zip(node, children(node, path), strict=True)
+                found += [where for key, (where, _) in members if key in parents]
+        return found
 
     def _continuous(self) -> str | None:
         """The path of a range that has no steps, if there is one."""
@@ -130,11 +141,3 @@ def _nodes(node: Any, path: str = "") -> Iterator[Child]:
     yield path, node
     for where, child in children(node, path):
         yield from _nodes(child, where)
-
-
-def _parents(root: Any) -> Iterator[str]:
-    """The paths of the values that conditional ones go by."""
-    for path, node in _nodes(root):
-        if parents := parents_in(node):
-            members = zip(node, children(node, path), strict=True)
-            yield from (where for key, (where, _) in members if key in parents)

@@ -19,6 +19,7 @@ from cerebro.scheduling.policies.full import (
 from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.policies.repeats import without_repeats
 from cerebro.scheduling.policies.tpe import TPESampler
+from cerebro.scheduling.policies.wary_asha import WaryASHA
 from cerebro.space.tree import Space
 from cerebro.storage.store import Store
 from cerebro.tune.definition import Columns, Options
@@ -184,9 +185,8 @@ class ASHASearch(Search):
                 f"bracket starts at its own. Use at most {len(rungs)}."
             )
         schedule = self._min_epochs, self._eta, self._brackets, space.size
-        if self._sampler == "model":  # these load scikit-learn and SciPy, which takes a second
+        if self._sampler == "model":  # this loads scikit-learn, which takes a second
             from cerebro.scheduling.policies.model import ModelSampler
-            from cerebro.scheduling.policies.wary_asha import WaryASHA
 
             model = ModelSampler(space)
             return WaryASHA(_drawing(space, model), *schedule, model.groundwork)

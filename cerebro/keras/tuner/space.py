@@ -19,7 +19,7 @@ def space_of(builds: list[Build]) -> dict[str, Any]:
 
     def add(name: str) -> None:
         """Adds it after its parents."""
-        if name in space or (definitions := declared.pop(name, None)) is None:
+        if (definitions := declared.pop(name, None)) is None:
             return
         cases = []
         for each in definitions.values():
