@@ -256,9 +256,16 @@ def test_an_interrupted_search_leaves_no_task_and_no_process(dask_client, store,
     assert wait_until(lambda: is_idle(dask_client), 30)
 
 
+@pytest.fixture
+def own_client():
+    """For a test that kills a worker, which Dask does not always start again."""
+    with local_cluster() as client:
+        yield client
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("same_rows", [True, False])
-def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, same_rows):
+def test_a_dask_worker_may_die_while_the_table_is_prepared(own_client, store, same_rows):
     def part(rows):
         rng = np.random.default_rng()
         rows = rows.iloc[rng.permutation(len(rows))]
@@ -268,11 +275,11 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, s
     frame = dask_frame(table, 8).map_partitions(part, meta=table[:0])
     prepared = PreparedData(store, store.train_path, store.val_path)
     with closing(
-        engine_of(DaskBackend(dask_client)).source(store, frame, ColumnRequest((), True))
+        engine_of(DaskBackend(own_client)).source(store, frame, ColumnRequest((), True))
     ) as source:
         assert source.digests
-        keys = dask_client.has_what()
-        os.kill(dask_client.run(os.getpid)[max(keys, key=lambda a: len(keys[a]))], signal.SIGKILL)
+        keys = own_client.has_what()
+        os.kill(own_client.run(os.getpid)[max(keys, key=lambda a: len(keys[a]))], signal.SIGKILL)
         if same_rows:
             prepared.write(source, PrepareOptions("flag", 0, 2))
             assert sorted(pd.concat(partitions(store.val_path))["n"]) == list(range(0, 80, 4))
@@ -282,7 +289,6 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(dask_client, store, s
         else:
             with pytest.raises(DataError, match="changed while it was being prepared"):
                 prepared.write(source, PrepareOptions("flag", 0, 2))
-    dask_client.wait_for_workers(2)
 
 
 @pytest.mark.slow
