@@ -10,6 +10,8 @@ from typing import Any
 from cerebro.checks import finite_number, positive_number
 from cerebro.errors import ConfigError
 
+_UNLIKELY_EXPONENT = 10
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -138,7 +140,8 @@ def hp_loguniform(
 ) -> Range:
     """A float from `low` to `high`, uniform in its logarithm.
 
-    `min` and `max` give the bounds as base-10 exponents instead. These two are the same:
+    `min` and `max` give the bounds as base-10 exponents instead, and are refused if they could as
+    well be the bounds themselves, as 0.5 and 2 could. These two are the same:
 
     >>> hp_loguniform(low=1e-4, high=1e-1)
     >>> hp_loguniform(-4, -1)
@@ -159,7 +162,7 @@ def hp_qloguniform(
     >>> hp_qloguniform(low=16, high=1024, q=16)
     """
     q = positive_number("hp_qloguniform's q", q)
-    bounds = _bounds("hp_qloguniform", min, max, low, high, f", q={q!r}")
+    bounds = _bounds("hp_qloguniform", min, max, low, high, q)
     return _range("hp_qloguniform", *bounds, log=True, q=q)
 
 
@@ -178,7 +181,7 @@ def _range(name: str, low: Any, high: Any, log: bool = False, q: float | None = 
 
 
 def _bounds(
-    name: str, first: Any, second: Any, low: Any, high: Any, rest: str = ""
+    name: str, first: Any, second: Any, low: Any, high: Any, q: float | None = None
 ) -> tuple[float, float]:
     """A logarithmic range's bounds, from two exponents or from `low` and `high`."""
     if first is None and second is None:
@@ -188,23 +191,40 @@ def _bounds(
             f"{name} takes either two exponents, or low= and high=; got some of each."
         )
     first, second = finite_number(f"{name}'s min", first), finite_number(f"{name}'s max", second)
-    if _look_like_bounds(first, second):
-        fix = f"low={first!r}, high={second!r}" if first > 0 else f"low=..., high={second!r}"
+    step = "" if q is None else f", q={q!r}"
+    refusal = (
+        f"{name}({first!r}, {second!r}) would draw from 10**{first!r} to 10**{second!r}, "
+        "because positional arguments are base-10 exponents. To give the bounds themselves, "
+        f"write {name}(low={first if first > 0 else '...'}, high={second!r}{step})."
+    )
+    if max(first, second) >= _UNLIKELY_EXPONENT:
+        raise ConfigError(refusal)
+    low, high = (float(Decimal(10) ** Decimal(repr(each))) for each in (first, second))
+    if _may_be_bounds(first, second, q):
         raise ConfigError(
-            f"{name}({first!r}, {second!r}) would draw from 10**{first!r} to 10**{second!r}, "
-            "because positional arguments are base-10 exponents. To give the bounds themselves, "
-            f"write {name}({fix}{rest})."
+            f"{refusal} If you mean those powers, write {name}(low={low!r}, high={high!r}{step})."
         )
-    return float(Decimal(10) ** Decimal(repr(first))), float(Decimal(10) ** Decimal(repr(second)))
+    if _is_natural_log(first) and _is_natural_log(second):
+        raise ConfigError(
+            f"{name}({first!r}, {second!r}) has natural logarithms, but positional arguments are "
+            f"base-10 exponents. Write {name}(low={math.exp(first):g}, "
+            f"high={math.exp(second):g}{step})."
+        )
+    return low, high
 
 
-def _look_like_bounds(first: float, second: float) -> bool:
-    """Whether two exponents were probably meant as the bounds themselves.
-
-    Nobody means exponents that reach 10**10, or that start just above 10**0.
-    """
+def _may_be_bounds(first: float, second: float, q: float | None) -> bool:
+    """Whether two exponents could as well be the bounds of a range."""
     low, high = sorted((first, second))
-    return high >= 10 or 0 < low <= 0.1 or (low >= 0 and high < 1) or (low > 0 and high == 1)
+    if q is not None:
+        return low > 0 and Range(low, high, q=q).size > 1
+    return low > 0 or (low == 0 and high < 1)
+
+
+def _is_natural_log(exponent: float) -> bool:
+    """Whether it is the natural logarithm of a round number, as Hyperopt's bounds are."""
+    power = math.exp(exponent)
+    return power > 0 and math.isclose(power, float(f"{power:.3g}"), rel_tol=1e-12)
 
 
 def _sampled(node: Any) -> Any:

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import numpy as np
@@ -35,13 +36,15 @@ def test_exponents_and_bounds_are_two_spellings_of_one_range():
     assert hp_loguniform(-4, 0).at(0.25) == pytest.approx(1e-3)
 
 
-@pytest.mark.parametrize("bounds", [(1e-4, 1e-1), (1, 100), (0.001, 1), (0.01, 5), (0.9, 0.999)])
+@pytest.mark.parametrize(
+    "bounds", [(1e-4, 1e-1), (1, 100), (0.001, 1), (0.01, 5), (0.9, 0.999), (0.5, 2), (1, 3)]
+)
 def test_bounds_given_as_exponents_are_refused_with_the_fix(bounds):
     with pytest.raises(ConfigError, match=rf"hp_loguniform\(low={bounds[0]}, high={bounds[1]}\)"):
         hp_loguniform(*bounds)
 
 
-@pytest.mark.parametrize("exponents", [(0, 1), (0, 2), (1, 3), (-5.5, -0.5), (-1, 1)])
+@pytest.mark.parametrize("exponents", [(0, 1), (0, 2), (-5.5, -0.5), (-1, 1)])
 def test_plausible_exponents_are_accepted(exponents):
     assert hp_loguniform(*exponents).high == pytest.approx(10 ** exponents[1])
 
@@ -59,6 +62,9 @@ def test_plausible_exponents_are_accepted(exponents):
         (lambda: hp_loguniform(low=0, high=1), "above 0"),
         (lambda: hp_loguniform(-3, high=1), "some of each"),
         (lambda: hp_qloguniform(16, 256, 16), "low=16, high=256, q=16"),
+        (lambda: hp_qloguniform(2, 8, 1), "low=2, high=8, q=1"),
+        (lambda: hp_loguniform(1, 3), "mean those powers, .*low=10.0, high=1000.0"),
+        (lambda: hp_loguniform(math.log(1e-4), math.log(0.3)), "low=0.0001, high=0.3"),
     ],
 )
 def test_a_bad_dimension_is_refused(make, message):
