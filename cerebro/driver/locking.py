@@ -99,11 +99,9 @@ def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limit
     """Raise a ConfigError that says what differs, unless this search may resume the stored one."""
     changes = fingerprint.changes(stored)
     if changes and (python := stored.fingerprint.get(PYTHON)) not in (None, python_version()):
-        raise ConfigError(
-            f'The search "{stored.name}" ran on Python {python}, and this is {python_version()}. '
-            f"Its builder is known by its bytecode, so only Python {python} can resume it. To "
-            "start afresh, use another name. To read it, call "
-            f'load_result(store, "{stored.name}").'
+        changes.append(
+            f"Python (was {python}, now {python_version()}), which matters for a builder that is "
+            "known by its bytecode: one with no source file, or one stored in format 2"
         )
     if changes := changes or lowered(stored.limits, limits):
         raise ConfigError(

@@ -8,7 +8,7 @@ from cerebro.checks import listed
 from cerebro.errors import Damaged, StoreError
 from cerebro.storage.checksums import sealed, unsealed
 
-FORMAT = 2
+FORMAT = 3
 """The newest version. A kind of file that has not changed since an earlier one keeps that."""
 
 

@@ -28,7 +28,7 @@ from cerebro.storage.store import Store, opened
 from cerebro.tracking.logger import Logger
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
-from cerebro.tune.code_digests import code_parts, code_parts_in_format_1
+from cerebro.tune.code_digests import code_parts
 from cerebro.tune.launch import Launch, OpenProvider, ResultOf
 from cerebro.usercode.code import Builder, UserCode, extras_of
 from cerebro.usercode.scorer import Scorer
@@ -233,7 +233,7 @@ class SearchDefinition:
         if settings.epochs_per_pass > 1:
             parts["epochs_per_pass"] = str(settings.epochs_per_pass)
         parts |= {"warm_start": repr(self._warm_start.name)} if self._warm_start else {}
-        return Fingerprint(parts, cache(partial(code_parts_in_format_1, self.code, setup)))
+        return Fingerprint(parts, cache(partial(code_parts, self.code, setup)))
 
 
 def _refuse_unknown(options: Mapping[str, Any], kind: type) -> None:

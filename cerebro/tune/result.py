@@ -9,6 +9,7 @@ from typing import Any, Self
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
+from cerebro.driver.fingerprints import format_of
 from cerebro.driver.run import failure_of
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
@@ -25,7 +26,7 @@ from cerebro.tracking.display.standings import Standings, headline, varying
 from cerebro.training import frameworks
 from cerebro.training.replay import replay
 from cerebro.training.spec import SearchSpec
-from cerebro.tune.code_digests import is_same_builder
+from cerebro.tune.code_digests import code_parts
 from cerebro.tune.judging.evaluation import Comparison, compare, evaluate
 from cerebro.tune.refit import refit
 from cerebro.tune.stored_search import StoredSearch
@@ -293,7 +294,10 @@ class ModelSelectionResult:
         names = frameworks.used_by(code)
         for name in names:
             frameworks.named(name).check_replay(state.fingerprint)
-        if not is_same_builder(code.builder, names, state.fingerprint):
+        if (
+            code_parts(code, names, format_of(state.fingerprint))["builder"]
+            != state.fingerprint["builder"]
+        ):
             warnings.warn(
                 "The builder, or a value that it uses, has changed since the search ran. The "
                 "replay may differ from the trial.",

@@ -1,5 +1,6 @@
 """A digest of code and of the values that it refers to."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -16,20 +17,20 @@ from typing import Any
 import numpy as np
 
 from cerebro.usercode import bytecode
-from cerebro.usercode.modules import imported_inside, is_own_name
-from cerebro.usercode.states import state_of
+from cerebro.usercode.modules import imported_inside, is_library_file, is_own_name
+from cerebro.usercode.source import read_definition
+from cerebro.usercode.states import settled_state
 
 _SCALARS = (type(None), bool, int, float, complex, str)
-_METHODS = (FunctionType, property, classmethod, staticmethod)
-_PLAIN = (*_SCALARS, range, Decimal, PurePath, Enum, date, time, timedelta, np.dtype)
+PLAIN = (*_SCALARS, range, Decimal, PurePath, Enum, date, time, timedelta, np.dtype)
 
 
 class Digest:
     """The digest of a value. It follows functions into closures, globals and the user's modules.
 
     Objects count by their type and their state, whoever defined them. A library's code counts by
-    its name, unless it is in `package`. Comments, docstrings, line numbers, file names and memory
-    addresses do not count.
+    its name, unless it is in `package`, and the user's by its source. Comments, docstrings, line
+    numbers, file names, memory addresses and Python's version do not count.
 
     Attributes:
         text: The digest.
@@ -48,19 +49,19 @@ class Digest:
 
     def _of(self, value: Any) -> bytes:
         own_enum = isinstance(value, Enum) and self._is_own(type(value).__module__)
-        if isinstance(value, _PLAIN) and not isinstance(value, np.generic) and not own_enum:
+        if isinstance(value, PLAIN) and not isinstance(value, np.generic) and not own_enum:
             return _hash(repr(value).encode())
         if isinstance(value, bytes | bytearray):
             return _hash(b"b", value)
         if id(value) not in self._known:
             self._known[id(value)] = value, _hash(b"cycle", _name(value).encode())
-            parts = self._parts(value)
+            parts = self.split(value)
             plain = all(type(part) in _SCALARS for part in parts)
             digests = [repr(parts).encode()] if plain else [self._of(part) for part in parts]
             self._known[id(value)] = value, _hash(_name(type(value)).encode(), *digests)
         return self._known[id(value)][1]
 
-    def _parts(self, value: Any) -> list[Any]:
+    def split(self, value: Any) -> list[Any]:
         """What tells `value` from others of its type."""
         if isinstance(value, ModuleType):
             self.mentions.add(value.__name__)
@@ -68,7 +69,7 @@ class Digest:
         if isinstance(value, FunctionType | type):
             self.mentions.add(str(value.__module__))
         if isinstance(value, CodeType):
-            return bytecode.instructions(value)
+            return self._code(value)
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
@@ -78,8 +79,7 @@ class Digest:
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, Enum):  # the user's own, whose methods count
-            methods = {k: v for k, v in vars(type(value)).items() if isinstance(v, _METHODS)}
-            return [value.name, value.value, methods]
+            return [value.name, value.value, self._enum_class(type(value))]
         if value is os.environ:  # every run has another, and `os.environ[...]` counts by name too
             return ["os.environ"]
         own = self._is_own(type(value).__module__)
@@ -88,7 +88,7 @@ class Digest:
             extras += [value.default_factory] if isinstance(value, defaultdict) else []
             return [*self._items(value), *extras, getattr(type(value), "_fields", None)]
         try:
-            return [type(value), self._of(state_of(value, self._own_attributes(type(value))))]
+            return [type(value), self._of(self._state(value))]
         except Exception:  # a library may raise anything, and so may a very deep object
             self.unseen.add(f"{type(value).__module__}.{type(value).__qualname__}")
             return [type(value)]
@@ -101,9 +101,30 @@ class Digest:
     def _class(self, kind: type) -> list[Any]:
         if not self._is_own(kind.__module__):
             return [_name(kind)]
-        members = vars(kind).items()
-        kept = {k: v for k, v in members if callable(v) or not k.startswith(("__", "_abc_"))}
-        return [kind.__bases__, kept]
+        return [kind.__bases__, self._members(kind)]
+
+    def _members(self, kind: type) -> dict[str, Any]:
+        """What a class's own body defines, and not what Python adds to it."""
+        members = {name: value for name, value in vars(kind).items() if _is_written(name, value)}
+        for name in members.get("_fields", ()) if issubclass(kind, tuple) else ():
+            members.pop(name, None)
+        if dataclasses.is_dataclass(kind):
+            members |= {
+                each.name: [each.default, each.default_factory] for each in dataclasses.fields(kind)
+            }
+        return dict(sorted(members.items()))
+
+    def _enum_class(self, kind: type) -> Any:
+        return kind
+
+    def _code(self, code: CodeType) -> list[Any]:
+        return [read_definition(code)]
+
+    def _order(self, names: Iterable[str]) -> list[str]:
+        return sorted(names)
+
+    def _state(self, value: Any) -> Any:
+        return settled_state(value, self._own_attributes(type(value)))
 
     def _function(self, function: FunctionType) -> list[Any]:
         """Its globals say whose it is: a library's wrapper takes the name of what it wraps."""
@@ -111,12 +132,13 @@ class Digest:
         if not self._is_own(function.__globals__.get("__name__")):
             made = "<locals>" in function.__qualname__ or self._is_own(function.__module__)
             return [_name(function), *((bytecode.enclosed_values(function), defaults) * made)]
-        code, names = function.__code__, bytecode.names_in(function.__code__)
+        code, names = function.__code__, self._order(bytecode.names_in(function.__code__))
         self.mentions.update(names)
         imports = imported_inside(code, function.__globals__.get("__package__"))
         self.late_imports.update({module.__name__: module for module in imports})
-        reached = [*bytecode.global_values(function).values(), *bytecode.enclosed_values(function)]
-        reached += imports
+        in_globals = bytecode.global_values(function)
+        reached = [in_globals[name] for name in self._order(in_globals)]
+        reached += [*bytecode.enclosed_values(function), *imports]
         modules = list(filter(self._is_own_module, reached))
         for module in modules:  # grows, as `package.module.name` is followed
             members = [vars(module)[n] for n in names if n in vars(module) and n[:2] != "__"]
@@ -151,6 +173,16 @@ def package_of(builder: Any) -> str | None:
     builder = getattr(builder, "source", builder) if _is_cerebros(builder) else builder
     package = str(getattr(builder, "__module__", None)).partition(".")[0]
     return None if package == "cerebro" else package
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class's member is the user's. Python generates others, as for a dataclass."""
+    if not (name.startswith("_") and name.endswith("_")):
+        return name not in ("_abc_impl", "_asdict", "_make", "_replace")
+    code = getattr(getattr(member, "__func__", member), "__code__", None)
+    if code is None or code.co_name != name or "__create_fn__" in code.co_qualname:
+        return False
+    return not is_library_file(code.co_filename)
 
 
 def _is_cerebros(builder: Any) -> bool:

@@ -6,6 +6,7 @@ such as padding, automatic names and the layout of memory.
 
 import hashlib
 import inspect
+import json
 import random
 import re
 import threading
@@ -20,6 +21,16 @@ import numpy as np
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+
+
+def settled_state(value: Any, own_attributes: Collection[str] | None) -> Any:
+    """`state_of`, less what merely calling the object changes."""
+    if type(value).__module__ == "tokenizers" and hasattr(value, "to_str"):
+        return json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None})
+    state = state_of(value, own_attributes)
+    if isinstance(getattr(value, "__dict__", {}).get("deprecation_warnings"), dict):
+        del state[2]["deprecation_warnings"]  # those that a tokenizer has given
+    return state
 
 
 def state_of(value: Any, own_attributes: Collection[str] | None) -> Any:

@@ -45,7 +45,7 @@ def resumed(search, folder):
         head, created, rest = segment.read_text().split("\n", 2)
         record, own = (
             json.loads(created),
-            definition_of(search).launch(None).fingerprint.code_in_format_1(),
+            definition_of(search).launch(None).fingerprint.code_in_format(1),
         )
         own = own | {PYTHON: python_version()}
         record["fingerprint"] |= {k: own[k] for k in own if k.startswith(("builder", PYTHON))}
@@ -94,7 +94,7 @@ def test_a_cross_validation_on_a_frozen_base_opens_and_resumes(backend, tmp_path
 def test_another_python_is_named_as_the_reason_to_refuse(backend, stored, monkeypatch):
     monkeypatch.setattr(locking, "python_version", lambda: "3.99")
     monkeypatch.setattr(program, "change", lambda model, epoch, logs: None)
-    with pytest.raises(ConfigError, match=rf"ran on Python {STORED_BY}, and this is 3\.99"):
+    with pytest.raises(ConfigError, match=rf"Python \(was {STORED_BY}, now 3\.99\)"):
         program.grid(backend, stored / "store", 3).fit(program.table())
 
 

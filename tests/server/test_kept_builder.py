@@ -19,6 +19,6 @@ def test_a_kept_builder_comes_back_unless_it_is_damaged_or_newer(store, monkeypa
     faults.flip(folder.path(kept_builder.FILE))
     with pytest.raises(StoreError, match=r"builder\.pickle is damaged"):
         kept_builder.take_up(folder)
-    folder.write(kept_builder.FILE, pickle.dumps({"format": 3}))
-    with pytest.raises(StoreError, match=r"builder\.pickle has format 3, and this release reads"):
+    folder.write(kept_builder.FILE, pickle.dumps({"format": 4}))
+    with pytest.raises(StoreError, match=r"builder\.pickle has format 4, and this release reads"):
         kept_builder.take_up(folder)

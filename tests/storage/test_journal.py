@@ -65,8 +65,8 @@ def test_damage_before_the_end_is_reported_with_its_line(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    folder.write("journal/00000000.jsonl", b'{"format":3}\n')
-    with pytest.raises(StoreError, match=r"format 3.*Upgrade"):
+    folder.write("journal/00000000.jsonl", b'{"format":4}\n')
+    with pytest.raises(StoreError, match=r"format 4.*Upgrade"):
         list(folder.journal().read())
 
 

@@ -6,8 +6,6 @@ import pytest
 
 from cerebro.space.tree import Space
 from cerebro.storage import LocalStore
-from cerebro.tune.code_digests import code_parts
-from cerebro.usercode.code import UserCode
 from cerebro.usercode.digest import Digest, package_of
 from cerebro.usercode.digest_format_1 import Format1Digest
 
@@ -174,12 +172,6 @@ def test_the_environment_counts_by_its_name(monkeypatch):
     before = Digest(os.environ).text
     monkeypatch.setenv("JOB_ID", "another")
     assert Digest(os.environ).text == before
-
-
-def test_a_state_that_cannot_be_read_is_warned_of():
-    steps = (n for n in range(3))
-    with pytest.warns(UserWarning, match='type "builtins.generator", whose state Cerebro cannot'):
-        code_parts(UserCode(lambda params: steps, Space({})), ())
 
 
 def test_format_1_is_digested_as_it_was():
