@@ -1,7 +1,10 @@
 """Where a search's rows lie and what its columns hold. The journal stores these."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 SplitName: TypeAlias = Literal["train", "val"]
 
@@ -64,7 +67,7 @@ class Split:
     """The training or the validation rows. `digest` is of the ends of their files.
 
     `keys` are the columns that lie in the names of Hive-style folders, with their Arrow types.
-    Format 1 has no `files`.
+    `row_groups` has the number of rows in each group of each file. Format 1 has no `files`.
     """
 
     folder: str
@@ -73,6 +76,7 @@ class Split:
     keys: dict[str, str] = field(default_factory=dict)
     files: dict[str, FileVersion] | None = None
     slicing: Slicing | None = None  # follows from the search's settings, and is never stored
+    row_groups: dict[str, tuple[int, ...]] | None = None
 
     def in_epoch(self, epoch: int) -> "Split":
         """The rows that this epoch covers."""
@@ -168,11 +172,32 @@ class Fold:
 
 
 @dataclass(frozen=True)
+class Profiles:
+    """What a `Layout` says of some of its columns, and what each of its folds says of them."""
+
+    columns: dict[str, Column]
+    statistics: dict[str, Statistics]
+    folds: tuple["Profiles", ...] = ()
+
+
+@dataclass(frozen=True)
+class SplitColumns:
+    """The column that marks the validation rows, or that has each row's group or time."""
+
+    marker: str | None = None
+    group: str | None = None
+    time: str | None = None
+
+
+@dataclass(frozen=True)
 class Layout:
     """The prepared data's files, partitions and columns.
 
     `unusable` says, of each column that no model can take, why not. With `folds`, `train` has all
     rows, and a model's own are those of `of_fold`.
+
+    `withheld` names the table's columns that it says nothing of, so that the journal holds no value
+    of a column that no trial uses. It is None in formats 1 and 2, which describe every column.
     """
 
     train: Split
@@ -183,6 +208,8 @@ class Layout:
     unusable: dict[str, str] = field(default_factory=dict)
     statistics: dict[str, Statistics] = field(default_factory=dict)
     folds: tuple[Fold, ...] | None = None
+    withheld: tuple[str, ...] | None = None
+    split_by: SplitColumns = SplitColumns()
 
     @property
     def rows(self) -> int:
@@ -199,6 +226,46 @@ class Layout:
         return replace(
             self, train=train, val=val, columns=columns, statistics=fold.statistics, folds=None
         )
+
+    def keeping(self, names: Collection[str]) -> "Layout":
+        """The layout that describes only these columns, and withholds the others."""
+        kept = set(names)
+        folds = self.folds and tuple(
+            replace(f, columns=_among(f.columns, kept), statistics=_among(f.statistics, kept))
+            for f in self.folds
+        )
+        present = [*self.columns, *self.unusable, *(self.withheld or ())]
+        return replace(
+            self,
+            columns=_among(self.columns, kept),
+            unusable=_among(self.unusable, kept),
+            statistics=_among(self.statistics, kept),
+            folds=folds,
+            withheld=tuple(name for name in present if name not in kept),
+        )
+
+    @property
+    def other_columns(self) -> list[str]:
+        """In a journal's layout, those that trials have used beside the search's own."""
+        if self.withheld is None:
+            return []
+        own = set(column_names(self.features, self.labels))
+        return [name for name in self.columns if name not in own]
+
+    @property
+    def profiles(self) -> Profiles:
+        folds = tuple(Profiles(fold.columns, fold.statistics) for fold in self.folds or ())
+        return Profiles(self.columns, self.statistics, folds)
+
+    def describing(self, added: Profiles) -> "Layout":
+        """The layout that describes these columns too."""
+        folds = self.folds and tuple(
+            replace(f, columns=f.columns | own.columns, statistics=f.statistics | own.statistics)
+            for f, own in zip(self.folds, added.folds, strict=True)
+        )
+        withheld = self.withheld and tuple(n for n in self.withheld if n not in added.columns)
+        columns, statistics = self.columns | added.columns, self.statistics | added.statistics
+        return replace(self, columns=columns, statistics=statistics, folds=folds, withheld=withheld)
 
     def sliced(self, epochs_per_pass: int) -> "Layout":
         """The layout in which each pass over the training rows takes so many epochs."""
@@ -218,3 +285,7 @@ def column_names(*selections: Selection) -> list[str]:
         for group in selection.values() if isinstance(selection, dict) else [selection]:
             names.extend(group)
     return list(dict.fromkeys(names))
+
+
+def _among(by_name: dict[str, T], names: set[str]) -> dict[str, T]:
+    return {name: value for name, value in by_name.items() if name in names}

@@ -10,7 +10,7 @@ from cerebro.checks import positive_number, whole_number
 from cerebro.data.prepare.prepared import PreparedData, RowCounts
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.splitting.sources import SplitSource
-from cerebro.data.splitting.splitters import Holdout, KFold, check_validation, columns_of
+from cerebro.data.splitting.splitters import Holdout, KFold, check_validation, columns_of, split_by
 from cerebro.errors import ConfigError
 from cerebro.storage.store import Store, opened
 from cerebro.usercode.code import Builder
@@ -61,7 +61,7 @@ class Backend:
             whole_number("num_partitions", num_partitions),
             max(1, int(megabytes * 2**20)),
         )
-        prepared = PreparedData(target, target.train_path, target.val_path)
+        prepared = PreparedData(target, target.train_path, target.val_path, False, split_by(split))
         source = self._engine.source(target, dataset, ColumnRequest(columns_of(split), True))
         if isinstance(split, Holdout):
             source = SplitSource(target, source, split, self._engine.map)

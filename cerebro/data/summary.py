@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class Summary:
     def __getitem__(self, columns: str | Sequence[str]) -> "ColumnSummary":
         names = [columns] if isinstance(columns, str) else list(columns)
         found = [column_in(self._layout, name) for name in names]
+        self._asked.update(names)
         return ColumnSummary(found, [self._layout.statistics[name] for name in names])
 
     @property
@@ -50,6 +52,15 @@ class Summary:
     def labels(self) -> "ColumnSummary":
         """The search's `label_columns`, side by side."""
         return self[column_names(self._layout.labels)]
+
+    @cached_property
+    def _asked(self) -> set[str]:
+        return set()
+
+
+def columns_asked_of(summary: Summary) -> set[str]:
+    """The columns that a builder, or anything that it made, has asked this summary about."""
+    return set(summary._asked)
 
 
 class ColumnSummary:

@@ -6,25 +6,37 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from cerebro.checks import listed
+from cerebro.data.prepare.manifests import Manifest
 from cerebro.data.prepare.partitions import Map, balance, identified, require_unchanged, scan
 from cerebro.data.prepare.prepared import PreparedData
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, short_digest
 from cerebro.data.splitting.folds import Sections
 from cerebro.data.splitting.sources import SplitSource
-from cerebro.data.splitting.splitters import Holdout, KFold, Validation
+from cerebro.data.splitting.splitters import Holdout, KFold, Validation, split_by
+from cerebro.driver import replacing
 from cerebro.driver.fingerprints import TABLE, VERSION, Parts
 from cerebro.driver.requirements import (
     DataRequirements,
+    check_columns,
+    describe_withheld,
     lay_out,
     lay_out_folds,
     warn_of_unused_bulk,
 )
-from cerebro.errors import DamagedData, DataError, StoreError
+from cerebro.errors import ConfigError, DamagedData, DataError, StoreError
 from cerebro.events import Settings
 from cerebro.layout import Layout, Split
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.formats import FORMAT
 from cerebro.storage.open_store import OpenStore
+
+_REGROUPED = "-regrouped/"
+"""Ends the name of a folder whose files have the row groups of an earlier table's."""
+_CANNOT_COMPARE = (
+    "The table has changed since, and only those files can show that no trial is affected. Give "
+    "the table as it was, restore the folder from a copy, or use another name."
+)
 
 _log = logging.getLogger("cerebro")
 
@@ -53,8 +65,15 @@ class DataProvider(ABC):
         """A new search's layout, partitioned for this many workers."""
 
     def restore(self, state: SearchState) -> Layout:
-        """A stored search's layout, once its files are known to be in place, with their times."""
-        return require_unchanged(self._store, state.layout, self._map)
+        """A stored search's layout, with every column, once its files are known to be in place."""
+        return self._described(state, require_unchanged(self._store, state.layout, self._map))
+
+    def replace_table(self, state: SearchState) -> Layout | None:
+        """Prepares the table anew if it has changed in columns that no trial has used.
+
+        It returns the layout for the journal, or None if the stored one stands.
+        """
+        return None
 
     def confirm(self, state: SearchState) -> None:  # noqa: B027
         """Checks what the fingerprint cannot, before a finished search's result is returned."""
@@ -68,6 +87,10 @@ class DataProvider(ABC):
     def _laid_out(self, splits: tuple[Split, Split]) -> Layout:
         return lay_out(self._store, splits, self._requirements, self._map)
 
+    def _described(self, state: SearchState, layout: Layout) -> Layout:
+        in_order = state.settings.in_order
+        return describe_withheld(self._store, layout, in_order, self._requirements, self._map)
+
 
 class FromPrepared(DataProvider):
     """Provides the rows in the store's own training and validation folders."""
@@ -76,8 +99,9 @@ class FromPrepared(DataProvider):
         return {"data": "-".join(split.digest for split in self._prepared.splits(1))}
 
     def lay_out(self, workers: int) -> Layout:
-        splits = self._prepared.splits(workers, self._map)
-        return self._laid_out(splits)
+        layout = self._laid_out(self._prepared.splits(workers, self._map))
+        check_columns(self._store, layout, self._requirements)
+        return replace(layout, split_by=Manifest.read(self._store, self._prepared.train).split_by)
 
     def confirm(self, state: SearchState) -> None:
         """Check that the files are unchanged.
@@ -85,7 +109,7 @@ class FromPrepared(DataProvider):
         The digest is of the files' ends, so it can miss a change to a few rows.
         """
         if state.layout.train.files:
-            self.restore(state)
+            require_unchanged(self._store, state.layout, self._map)
 
     @property
     def is_shuffled(self) -> bool:
@@ -156,41 +180,54 @@ class FromTable(DataProvider):
             _log.warning("The table is prepared again. %s", damage.cause)
             cache.distrust()
             layout = self._profiled(*cache.ensure(self._source, preparation, self._map), workers)
+        check_columns(self._store, layout, self._requirements)
         warn_of_unused_bulk(layout)
-        return layout
+        return replace(layout, split_by=split_by(self._validation))
+
+    def replace_table(self, state: SearchState) -> Layout | None:
+        if not self._differs(state):
+            return None
+        layout = state.layout
+        if layout.other_columns or layout.train.row_groups is None:
+            try:
+                layout = require_unchanged(self._store, layout, self._map)
+            except DamagedData as damage:
+                if layout.other_columns:
+                    raise DamagedData(damage.cause, _CANNOT_COMPARE) from None
+                return None  # a finished search of format 2 needs no rows, and `restore` refuses
+        groups = replacing.row_groups(layout)
+        choices = self._preparation, self._validation, self._in_order, groups
+        name = short_digest(FORMAT, *self._source.digests, *choices)
+        cache = self._cache(f"data/{name}{_REGROUPED}val_data")
+        train, val = cache.ensure(self._source, self._preparation_of(layout, cache), self._map)
+        if layout.folds or not self.holds_out:
+            train = self._joined(train, val, 1)
+        moved = replacing.move(self._store, layout, train, val)
+        if changed := replacing.changed_columns(self._store, layout, moved, self._map):
+            raise ConfigError(
+                f'The store already has a search named "{state.name}", and this one differs from '
+                f"it in the data ({listed(changed)}), which its trials have used. To resume it, "
+                "undo that. To start afresh, use another name."
+            )
+        return moved
 
     def restore(self, state: SearchState) -> Layout:
         layout, stored = state.layout, state.fingerprint
         cache = self._cache(layout.val.folder)
-        differs = VERSION in stored and stored.get(TABLE) != self._source.digests.whole
         try:
-            layout = require_unchanged(self._store, layout, self._map, cache.has_manifest)
+            found = require_unchanged(self._store, layout, self._map, cache.has_manifest)
+            return self._described(state, found)
         except DamagedData as damage:
-            if differs:
-                remedy = (
-                    "It cannot be prepared again as it was, since columns that no trial has used "
-                    "have changed. Give them their old values, restore the folder from a copy, or "
-                    "use another name."
-                )
-                raise DamagedData(damage.cause, remedy) from None
+            if self._differs(state):
+                raise DamagedData(damage.cause, _CANNOT_COMPARE) from None
             _log.warning("The table is prepared again. %s", damage.cause)
-        else:
-            if differs:
-                _log.warning(
-                    "The table has changed, but only in columns that no trial has used. The search "
-                    "goes on with those as they first were."
-                )
-            return layout
-        partitions = max(
-            map(len, (layout.train.partitions, layout.val.files or layout.val.partitions))
-        )
-        preparation = replace(self._preparation, partitions=partitions)
+        preparation = self._preparation_of(layout, cache)
         if column_request := VERSION not in stored and self._columns_in_format_1(stored):
             with closing(self._open_source(column_request)) as source:
                 cache.write(source, replace(preparation, page_checksums=False))
         else:
             cache.write(self._source, preparation)
-        return require_unchanged(self._store, layout, self._map)
+        return super().restore(state)
 
     def distrust(self, layout: Layout) -> None:
         with suppress(StoreError):
@@ -198,6 +235,21 @@ class FromTable(DataProvider):
 
     def close(self) -> None:
         self._source.close()
+
+    def _differs(self, state: SearchState) -> bool:
+        table = self._source.digests.whole
+        return state.fingerprint.get(TABLE, table) != table
+
+    def _preparation_of(self, layout: Layout, cache: PreparedData) -> PrepareOptions:
+        """The options that give `cache` the files of this layout."""
+        partitions = max(
+            len(layout.train.partitions), len(layout.val.files or layout.val.partitions)
+        )
+        groups = {}
+        if _REGROUPED in cache.val:
+            root = cache.val.rpartition("/")[0]
+            groups = {f"{root}/{file}": n for file, n in replacing.row_groups(layout).items()}
+        return replace(self._preparation, partitions=partitions, row_groups=groups)
 
     def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
         if not isinstance(self._validation, KFold):

@@ -16,7 +16,7 @@ from cerebro.data.profiling.stored import profiled_once
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import require_columns
 from cerebro.data.splitting.folds import Sections
-from cerebro.data.splitting.splitters import Validation, columns_of
+from cerebro.data.splitting.splitters import KFold, Validation, columns_of
 from cerebro.errors import DataError
 from cerebro.layout import Fold, Layout, Selection, Split, column_names
 from cerebro.storage.open_store import OpenStore
@@ -70,9 +70,7 @@ def lay_out(
         for number in range(len(split.partitions))
     ]
     tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
-    return _checked(
-        store, _concluded(store, splits, tallies, requirements, map_tasks), requirements
-    )
+    return _concluded(store, splits, tallies, requirements, map_tasks)
 
 
 def lay_out_folds(
@@ -110,8 +108,23 @@ def lay_out_folds(
         for each, (_, own) in zip(layouts, sections.folds, strict=True)
     )
     own_columns = requirements.features, requirements.labels
-    layout = Layout(sections.split(numbers), val, *own_columns, columns, unusable, {}, folds)
-    return _checked(store, layout, requirements)
+    return Layout(sections.split(numbers), val, *own_columns, columns, unusable, {}, folds)
+
+
+def describe_withheld(
+    store: OpenStore, layout: Layout, in_order: bool, requirements: DataRequirements, map_tasks: Map
+) -> Layout:
+    """A journal's layout, with the columns that it withholds. Their rows are read again for it."""
+    if not layout.withheld:
+        return layout
+    if layout.folds:
+        splitter = KFold(len(layout.folds), time=layout.split_by.time)
+        sections = Sections.of(splitter, layout.train, len(layout.train.partitions), in_order)
+        found = lay_out_folds(store, sections, layout.val, requirements, map_tasks)
+    else:
+        found = lay_out(store, (layout.train, layout.val), requirements, map_tasks)
+    described = layout.describing(found.keeping(layout.withheld).profiles)
+    return replace(described, unusable=found.unusable, withheld=())
 
 
 def _concluded(
@@ -128,12 +141,12 @@ def _concluded(
     return profiles.conclude(bare, tallies, missing, learn)
 
 
-def _checked(store: OpenStore, layout: Layout, requirements: DataRequirements) -> Layout:
+def check_columns(store: OpenStore, layout: Layout, requirements: DataRequirements) -> None:
+    """Refuses a new search whose table lacks one of its columns."""
     first = ArrowReader.of(store, layout.train).schema(layout.train.partitions[0][0].file)
     present = list(dict.fromkeys([*first.names, *layout.columns, *layout.unusable]))
     require_columns(requirements.column_request(None).required, present)
     _warn_of_likely_mistakes(layout, requirements)
-    return layout
 
 
 def fault_in_own_columns(layout: Layout) -> str | None:

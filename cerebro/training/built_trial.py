@@ -5,8 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from cerebro.data.loading.loader import DataLoader
+from cerebro.data.summary import Summary, columns_asked_of
 from cerebro.data.tensors.decoding import Array
 from cerebro.events import Checkpoint, Hop
+from cerebro.layout import column_names
 from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE
 from cerebro.models.frozen import THIN, thinned
@@ -14,7 +16,7 @@ from cerebro.training import frameworks
 from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
-from cerebro.training.spec import SearchSpec
+from cerebro.training.spec import SearchSpec, build
 from cerebro.training.trial_model import Pace
 from cerebro.training.visit import Visit
 
@@ -36,7 +38,8 @@ class BuiltTrial:
         spec, loader = spec.of_fold(hop.fold), loader.of_fold(hop.fold)
         self.space, self.point, self.scorer = code.space, hop.point, code.scorer
         self.settings, self.loader = spec.settings, loader
-        self.estimator = spec.build(code, hop.point, hop.trial)
+        self._summary, seed = Summary(spec.layout), spec.settings.seed
+        self.estimator = build(code, hop.point, seed, hop.trial, self._summary, spec.frameworks)
         self._framework = frameworks.named(self.estimator.framework)
         self.model = self._framework.trial_model(
             self.estimator, spec.layout, spec.num_epochs, sharing
@@ -57,6 +60,16 @@ class BuiltTrial:
         self.model.progress = sidecar.progress
         if values is not None:
             self.server_memory = values.get(_SERVER, [])
+
+    def other_columns(self, hop: Hop) -> tuple[str, ...]:
+        """The columns that it reads beside the search's own.
+
+        Those of its rows are told only as it begins. Its summary can be asked at any time.
+        """
+        layout, view, read = self.loader.layout, self.model.view, columns_asked_of(self._summary)
+        if hop.kind == "begin":
+            read.update(view.names, self.loader.filter_names(view, (hop.split, hop.partition)))
+        return tuple(sorted(read.difference(column_names(layout.features, layout.labels))))
 
     def model_files(self, partition: int, scratch: Path) -> dict[str, bytes]:
         """The files of its trained model, by name. Its check rows come from `partition`."""

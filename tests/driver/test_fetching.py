@@ -79,7 +79,7 @@ def read_afresh(store, layout, needs=NEEDS):
 
 
 def notes(store):
-    return sorted(Path(store.prefix_path, "notes").iterdir())
+    return sorted(Path(store.prefix_path, "data/_notes").iterdir())
 
 
 def write_own(store, table):
@@ -185,4 +185,4 @@ def test_a_file_that_is_damaged_after_its_profile_was_stored_is_noticed(store, f
 
 def test_a_local_store_keeps_no_notes(prepared):
     layout_of(prepared)
-    assert not Path(prepared.prefix_path, "notes").exists()
+    assert not Path(prepared.prefix_path, "data/_notes").exists()

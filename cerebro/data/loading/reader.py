@@ -89,6 +89,11 @@ class ArrowReader:
     def whole(self, file: str) -> Piece:
         return Piece(file, 0, self._footer(file).metadata.num_rows)
 
+    def row_groups(self, file: str) -> tuple[int, ...]:
+        """The number of rows in each."""
+        metadata = self._footer(file).metadata
+        return tuple(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
+
     def spans(self, piece: Piece) -> list[Span]:
         """The piece, cut at the ends of row groups."""
         metadata, spans, first = self._footer(piece.file).metadata, [], 0

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 
 from cerebro.errors import Damaged
-from cerebro.layout import FileVersion
+from cerebro.layout import FileVersion, SplitColumns
 from cerebro.storage.formats import dump_header, load_header
 from cerebro.storage.open_store import OpenStore
 
@@ -18,6 +18,7 @@ class Manifest:
     files: list[str] = field(default_factory=list)
     whole: bool = False
     versions: dict[str, FileVersion] = field(default_factory=dict)
+    split_by: SplitColumns = field(default_factory=SplitColumns)
 
     @staticmethod
     def path(folder: str) -> str:
@@ -32,7 +33,8 @@ class Manifest:
         stored = load_header(path, content)
         try:
             versions = {name: FileVersion(**v) for name, v in stored.get("versions", {}).items()}
-            return cls(list(stored["files"]), bool(stored["whole"]), versions)
+            split_by = SplitColumns(**stored.get("split_by", {}))
+            return cls(list(stored["files"]), bool(stored["whole"]), versions, split_by)
         except (KeyError, TypeError) as error:
             raise Damaged(f"{path} is damaged: it lacks {error}.") from None
 

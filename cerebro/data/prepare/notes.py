@@ -11,15 +11,16 @@ from cerebro.storage.open_store import OpenStore
 
 
 class Note:
-    """A JSON object under `notes/`, named by its `subject` and by the release that wrote it.
+    """A JSON object under `data/_notes/`, named by its `subject` and the release that wrote it.
 
     It only saves work. So one that is damaged counts as missing, and a failed write is no error.
+    It may hold a column's values, which is why it lies with the prepared data.
     """
 
     def __init__(self, store: OpenStore, *subject: object) -> None:
         self._store = store
         self._name = hashlib.sha256(repr((cerebro.__version__, subject)).encode()).hexdigest()[:32]
-        self._path = store.absolute(f"notes/{self._name}.json")
+        self._path = store.absolute(f"data/_notes/{self._name}.json")
 
     def read(self) -> dict[str, Any]:
         """Its content; nothing if it is missing, damaged, or another note in this one's place."""

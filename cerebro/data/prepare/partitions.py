@@ -97,7 +97,8 @@ def scan(store: OpenStore, folder: str, parts: int) -> Split:
     digest = hashlib.sha256(b"".join(sample for _, sample, _ in found.values())).hexdigest()[:16]
     versions = {file: version for file, (_, _, version) in found.items()}
     partitions, keys = balance(rows, parts), hive.key_types(files)
-    return Split(store.relative(folder), digest, partitions, keys, versions)
+    groups = {file: reader.row_groups(file) for file in files}
+    return Split(store.relative(folder), digest, partitions, keys, versions, row_groups=groups)
 
 
 def identified(store: OpenStore, split: Split, known: Mapping[str, FileVersion], run: Map) -> Split:
@@ -134,7 +135,7 @@ def require_unchanged(store: OpenStore, layout: Layout, run: Map, by_times: bool
             raise _no_longer(folder, f"{folder}/{file} is damaged, or has been replaced")
         if now.digest != split.digest:
             raise _no_longer(folder, "some have been added, replaced or damaged")
-        return replace(split, files=now.files)
+        return replace(split, files=now.files, row_groups=now.row_groups)
 
     return replace(layout, train=checked(layout.train), val=checked(layout.val))
 

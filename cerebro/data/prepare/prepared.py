@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from cerebro.checks import listed
@@ -12,7 +12,7 @@ from cerebro.data.prepare.partitions import Map, data_files, identified, scan
 from cerebro.data.prepare.versions import stored_version
 from cerebro.data.sources.source import PrepareOptions, Source, is_part_name
 from cerebro.errors import Damaged, DamagedData, DataError
-from cerebro.layout import FileVersion, Split
+from cerebro.layout import FileVersion, Split, SplitColumns
 from cerebro.storage.open_store import OpenStore
 
 _STAGING = "_cerebro_staging"
@@ -35,12 +35,14 @@ class PreparedData:
     """Two folders of Parquet. One that Cerebro filled has a manifest, which names its files.
 
     A `cache` is one that `fit` made, and can make again. The other kind may hold a user's files.
+    `split_by` goes into the manifests that it writes.
     """
 
     store: OpenStore
     train: str
     val: str
     cache: bool = False
+    split_by: SplitColumns = field(default_factory=SplitColumns)
 
     def write(self, source: Source, options: PrepareOptions) -> None:
         """Prepares the source's rows. The earlier data stays until all of the new is written."""
@@ -147,13 +149,15 @@ class PreparedData:
                     store.delete(f"{folder}/{file}")
             for folder, files in staged.items():
                 versions = {file: self._dated(f"{folder}/{file}", files[file]) for file in files}
-                Manifest(sorted(files), True, versions).write(store, folder)
+                Manifest(sorted(files), True, versions, self.split_by).write(store, folder)
         finally:
             self._clear_staging()
 
     def _staged(self, source: Source, options: PrepareOptions) -> Staged:
         self._clear_staging()
-        written = source.write(options, *(f"{folder}/{_STAGING}" for folder in self._folders))
+        groups = {f"/{_STAGING}/".join(p.rsplit("/", 1)): n for p, n in options.row_groups.items()}
+        staging = (f"{folder}/{_STAGING}" for folder in self._folders)
+        written = source.write(replace(options, row_groups=groups), *staging)
         staged: Staged = {folder: {} for folder in self._folders}
         for path, version in written.items():
             folder, _, file = path.rpartition(f"/{_STAGING}/")

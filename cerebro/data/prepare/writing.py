@@ -19,6 +19,9 @@ def write_parquet(
     store: OpenStore, path: str, tables: Iterator[pa.Table], options: PrepareOptions
 ) -> FileVersion:
     """Writes the file, staging it on this machine so that a failed upload can be tried again."""
+    sizes = options.row_groups.get(path)
+    if sizes:
+        tables = _cut_into(sizes, tables)
     first = next(tables)
     checksums = (
         {"write_page_checksum": True} if options.page_checksums and HAS_PAGE_CHECKSUMS else {}
@@ -26,7 +29,7 @@ def write_parquet(
     with store.scratch_file() as file:
         with pq.ParquetWriter(file, first.schema, **checksums) as writer:
             for table in chain([first], tables):
-                groups = max(1, round(table.nbytes / options.row_group_bytes))
+                groups = 1 if sizes else max(1, round(table.nbytes / options.row_group_bytes))
                 writer.write_table(table, row_group_size=max(1, -(-len(table) // groups)))
         store.write(path, file)
         size = file.seek(0, os.SEEK_END)
@@ -45,3 +48,14 @@ def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
             pending, nbytes = [], 0
     if pending:
         yield pa.concat_tables(pending)
+
+
+def _cut_into(sizes: tuple[int, ...], tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """The rows in tables of these sizes, followed by any that are left over."""
+    rest = next(tables)
+    for size in sizes:
+        while len(rest) < size and (more := next(tables, None)) is not None:
+            rest = pa.concat_tables([rest, more])
+        yield rest.slice(0, size)
+        rest = rest.slice(size)
+    yield from filter(len, chain([rest], tables))

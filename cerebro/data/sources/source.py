@@ -4,8 +4,8 @@ import hashlib
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class PrepareOptions:
     """How to split and shuffle a table.
 
     `validation` is a fraction, or the name of a column. With None, no rows are set aside.
+    `row_groups` fixes, for a file's path, how many rows each of its groups gets.
     """
 
     validation: float | str | None
@@ -28,6 +29,7 @@ class PrepareOptions:
     partitions: int
     row_group_bytes: int = 8 << 20
     page_checksums: bool = True  # False gives the bytes of format 1
+    row_groups: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from cerebro.checks import finite_number, whole_number
 from cerebro.errors import ConfigError
+from cerebro.layout import SplitColumns
 
 MAX_FOLDS = 100
 
@@ -121,6 +122,13 @@ def columns_of(validation: Validation | Splitter | None) -> tuple[str, ...]:
         named = validation.stratify, validation.group, validation.time
         return tuple(name for name in named if name is not None)
     return (validation,) if isinstance(validation, str) else ()
+
+
+def split_by(validation: Validation | None) -> SplitColumns:
+    """What the search's layout records of its split."""
+    if isinstance(validation, Splitter):
+        return SplitColumns(group=validation.group, time=validation.time)
+    return SplitColumns(*columns_of(validation))
 
 
 def count_sections(splitter: Holdout | KFold) -> int:
