@@ -24,7 +24,7 @@ def layout_of(train, val, folds=0):
     return Layout(split(train), split(val), *columns, folds=(each,) * folds or None)
 
 
-def pretend(hop, score, parallel=False):
+def pretend(hop, score, parallel=False, **more):
     """What a worker would answer."""
     findings = {}
     if hop.kind == "begin":
@@ -33,7 +33,7 @@ def pretend(hop, score, parallel=False):
         findings = {"logs": {"val_loss": score}, "score": score, "diverged": math.isnan(score)}
     elif hop.kind == "finish" and hop.epoch:
         findings = {"model": model_folder_of(hop)}
-    return Outcome(checkpoint_of(hop), **findings)
+    return Outcome(checkpoint_of(hop), **findings, **more)
 
 
 class Simulation:
@@ -54,6 +54,7 @@ class Simulation:
         max_retries=3,
         timing=0,
         parallel=lambda trial: False,
+        findings=lambda params, hop: {},
         folds=0,
         warm_start=None,
         **settings,
@@ -73,7 +74,7 @@ class Simulation:
         self.state = SearchState.fold(self.journal)
         self.scheduler = Scheduler(self.state, space, policy, workers, max_retries)
         self.space, self.objective, self.fate = space, objective, fate
-        self.parallel = parallel
+        self.parallel, self.findings = parallel, findings
         rng = random.Random(timing)
         self.seconds = seconds or (lambda hop: rng.uniform(0.5, 1.5))
         self.now, self.hops = 0.0, []
@@ -103,8 +104,9 @@ class Simulation:
         end = self.now + seconds
         score = self.objective(self.space.params(hop.point), hop.epoch + 1)
         score += (hop.fold or 0) / 100
+        more = self.findings(self.space.params(hop.point), hop)
         reply = signals.HopSucceeded(
-            hop.attempt, pretend(hop, score, self.parallel(hop.trial)), seconds
+            hop.attempt, pretend(hop, score, self.parallel(hop.trial), **more), seconds
         )
         if hop.share and not hop.share.rank:  # it hears from the others, who are sent after it
             end += 2

@@ -24,7 +24,7 @@ from cerebro.tune.search import definition_of
 
 def main(arguments: Namespace) -> None:
     report: dict[str, Any] = dict.fromkeys(
-        ("name", "status", "best_trial", "best_params", "best_score", "model_path"), None
+        ("name", "status", "best_trial", "best_params", "best_score", "best_trials", "model_path")
     )
     report["status"] = "failed"  # until it is known to be anything else
     with only_json() if arguments.json else nullcontext(lambda _: None) as emit:
@@ -69,7 +69,7 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
             model.file(model.model_file)
     summary = summary_of(search_folder, state)
     report(summary)
-    for path in summary.get("fold_model_paths") or [summary["model_path"]]:
+    for path in filter(None, summary.get("fold_model_paths") or [summary["model_path"]]):
         plain_console(arguments.quiet).print(f"Model: {path}", soft_wrap=True)
 
 

@@ -31,8 +31,8 @@ def main(arguments: Namespace) -> None:
     if arguments.trial is not None:
         _trial(state, state.trials[chosen_trial(result, arguments.trial).id], arguments.json)
     elif arguments.json:
-        ranked = sorted(state.trials, key=lambda trial: state.cost(trial.score))
-        print_json(summary_of(folder, state) | {"trials": [fields_of(state, t) for t in ranked]})
+        trials = [fields_of(state, trial) for trial in state.standings()]
+        print_json(summary_of(folder, state) | {"trials": trials})
     else:
         console = plain_console()
         console.print(f'Search "{state.name}" is {state.status}: {headline(state)}', soft_wrap=True)

@@ -61,7 +61,7 @@ def new_name(method: str) -> str:
 
 def starts_afresh(stored: SearchState) -> bool:
     """Whether a new search may replace the stored one, which ended with no model to lose."""
-    return stored.ended and not stored.ranking()
+    return stored.ended and not stored.rankings()
 
 
 def is_finished(stored: SearchState, limits: Limits) -> bool:

@@ -44,6 +44,7 @@ class Driver:
     spared: int = 0
     _unforgotten: list[int] = field(default_factory=list, init=False)
     _unreported: deque[Event] = field(default_factory=deque, init=False)
+    _clock_offset: float = field(default_factory=lambda: time.time() - time.monotonic(), init=False)
 
     def run(self, limits: Limits) -> None:
         """Loop until the scheduler is at rest."""
@@ -83,9 +84,13 @@ class Driver:
         self.journal.close()
         checkpoints.sweep()
 
+    def _now(self) -> float:
+        """The time of day, by a clock that never steps, since events' times add up to a budget."""
+        return self._clock_offset + time.monotonic()
+
     def _start(self, limits: Limits) -> None:
         """Journal the start of the run, and the repairs that the last one left to do."""
-        state, now = self.scheduler.state, time.time()
+        state, now = self.scheduler.state, self._now()
         policy = self.scheduler.policy
         attainable = policy.attainable(limits, state.settings)
         trials = None if attainable == limits else attainable.num_models
@@ -99,7 +104,7 @@ class Driver:
         self._unreported += opening
 
     def _handle(self, signal: signals.Signal, checkpoints: Checkpoints) -> list[Event]:
-        step = self.scheduler.handle(signal, time.time())
+        step = self.scheduler.handle(signal, self._now())
         self.journal.append(step.events)
         if isinstance(signal, signals.HopSucceeded):
             checkpoints.in_memory.update(self.workers.files)

@@ -131,11 +131,6 @@ def run(
             "Failed in an earlier run, and not tried again: %s.", counted(earlier_failures, "trial")
         )
     _warn_of_extensions(state)
-    if not state.comparable:
-        _log.warning(
-            "Trials were validated on different rows, so their scores are not directly comparable. "
-            "Those with one .row_set are."
-        )
     return state
 
 
@@ -155,6 +150,18 @@ def _warn_of_extensions(state: SearchState) -> None:
             "extend the trial. The first was trial %d: %s",
             *(counted(len(undone), "trial"), undone[0].id, undone[0].extension_error),
         )
+
+
+def no_single_winner(state: SearchState) -> ConfigError:
+    """The error for a user who asks for the best trial, when trials saw different rows."""
+    leaders = [ranking[0] for ranking in state.rankings().values()]
+    each = [f"trial {t.id} on {t.last_epoch.val_rows or 0:,} rows" for t in leaders[:5]]
+    return ConfigError(
+        f'The trials of "{state.name}" were validated on different rows, so their scores do not '
+        f"say which is best. Each set of rows has its own winner: {', '.join(each)}"
+        f"{' and more' if len(leaders) > 5 else ''}. Take one from result.best_trials, or name it "
+        "by its number."
+    )
 
 
 def failure_of(state: SearchState) -> CerebroError:

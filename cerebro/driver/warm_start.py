@@ -43,10 +43,11 @@ class WarmStart:
     def trials(self, space: Space, settings: Settings) -> tuple[EarlierTrial, ...]:
         """The earlier trials that have a score, best first. It warns of what it cannot use."""
         state = self._state or self._read()
-        scored = [trial for trial in state.trials if state.cost(trial.score) < math.inf]
-        scored.sort(key=lambda trial: state.cost(trial.score))
+        costs = state.aligned_costs()
+        scored = [state.trials[number] for number in sorted(costs, key=costs.__getitem__)]
         metrics = [each.metric.removeprefix("val_") for each in (state.settings, settings)]
         same_metric = metrics[0] == metrics[1] and settings.mode in (None, state.mode)
+        same_metric &= state.comparable
         found: dict[frozenset[Any], EarlierTrial] = {}
         changes = Counter[str]()
         for trial in scored:
@@ -57,7 +58,7 @@ class WarmStart:
                 found.setdefault(frozenset(point.items()), EarlierTrial(point, cost))
         notes = [f"{change} ({counted(count, 'trial')})" for change, count in changes.items()]
         if not same_metric:
-            notes.append("its scores are of another metric or mode, so only its best points count")
+            notes.append("its scores are of another metric or of unlike rows, so only points count")
         if not found:
             notes.append("it has no trial with a score and a parameter of this space")
         if notes:

@@ -21,7 +21,7 @@ def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
     """
     best = state.best
     paths = [_model_path(folder, each) for each in best.hoppers] if best else [None]
-    summary = {"name": state.name, "status": state.status, **winner(best)}
+    summary = {"name": state.name, "status": state.status, **winners(state)}
     if best and best.folds:
         return summary | {"model_path": None, "fold_model_paths": paths}
     return summary | {"model_path": paths[0]}
@@ -37,11 +37,14 @@ def _model_path(folder: SearchFolder, record: TrialRecord) -> str | None:
         return None
 
 
-def winner(best: TrialRecord | None) -> dict[str, Any]:
+def winners(state: SearchState | None) -> dict[str, Any]:
+    """The best trial, unless trials were validated on different rows, and the best on each set."""
+    best, rankings = (state.best, state.rankings()) if state else (None, {})
     return {
         "best_trial": best.id if best else None,
         "best_params": best.params if best else None,
         "best_score": best.score if best else None,
+        "best_trials": {rows or "": ranking[0].id for rows, ranking in rankings.items()},
     }
 
 

@@ -267,7 +267,7 @@ class Scheduler:
                 self._record(events.TrialStopped(trial.id, "unpromoted"))
         if state.active:
             return
-        if not state.ranking() and not state.cancelled:
+        if not state.rankings() and not state.cancelled:
             self._record(events.SearchEnded("failed"))
             return
         cut_short = self._out_of_time and (

@@ -8,6 +8,7 @@ from cerebro import events
 from cerebro.events import Blame, Event, HopFinished, Limits, ModelKey, Outcome, SearchCreated
 from cerebro.scheduling.folds import mean, mean_epoch, mean_logs
 from cerebro.scheduling.indexes import Indexes, SortedTrials
+from cerebro.scheduling.row_sets import align_costs
 from cerebro.scheduling.trial import BestEpoch, Epoch, Origin, Status, TrialRecord
 from cerebro.seeds import derive_seed
 
@@ -20,6 +21,7 @@ class Result(NamedTuple):
     trial: int
     epochs: int
     cost: float
+    row_set: str | None = None
 
 
 class SearchState:
@@ -45,6 +47,7 @@ class SearchState:
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
         self.results: list[Result] = []  # likewise; it only ever grows
+        self.row_sets: dict[str | None, None] = {}  # of all epochs so far, as an ordered set
         self.results_at_last_draw = 0  # how many there were when the searcher last made a trial
         self.indexes = Indexes(self.trials)
         summarized = created.layout.of_fold(0).statistics
@@ -107,12 +110,38 @@ class SearchState:
         """
         return self.indexes.get(SortedTrials, key, self, *arguments)
 
-    def ranking(self) -> list[TrialRecord]:
-        """The trials that can win, best first."""
+    def standings(self) -> list[TrialRecord]:
+        """All trials: those of each set of rows together, best first; then those with no score."""
+        places = {rows: place for place, rows in enumerate(self.row_sets)}
+
+        def order(trial: TrialRecord) -> tuple[float, float]:
+            cost = self.cost(trial.score)
+            return places[trial.row_set] if cost < math.inf else math.inf, cost
+
+        return sorted(self.trials, key=order)
+
+    def aligned_costs(self) -> dict[int, float]:
+        """By id, a cost for each trial with a score, which compares it within its set of rows."""
+        trials = [trial for trial in self.trials if self.cost(trial.score) < math.inf]
+        costs = align_costs([self.cost(t.score) for t in trials], [t.row_set for t in trials])
+        return {trial.id: cost for trial, cost in zip(trials, costs, strict=True)}
+
+    def rankings(self) -> dict[str | None, list[TrialRecord]]:
+        """For each set of rows, the `finished` records that can win there, best first."""
+        finished = [trial.finished for trial in self.trials if trial.finished]
         if not self.settings.held_out:  # each goes on from the one before
-            return [t for t in reversed(self.trials) if t.stage == "ended" and t.model]
-        ended = [t for t in self.trials if t.stage == "ended" and self.cost(t.score) < math.inf]
-        return sorted(ended, key=lambda trial: self.cost(trial.score))
+            return {None: finished[::-1]} if finished else {}
+        rankings: dict[str | None, list[TrialRecord]] = {}
+        for trial in finished:
+            if self.cost(trial.score) < math.inf:
+                rankings.setdefault(trial.row_set, []).append(trial)
+        for ranking in rankings.values():
+            ranking.sort(key=lambda trial: self.cost(trial.score))
+        return rankings
+
+    def ranking(self) -> list[TrialRecord]:
+        """The one ranking of all trials. It is empty if they were validated on different rows."""
+        return next(iter(self.rankings().values()), []) if self.comparable else []
 
     @property
     def best(self) -> TrialRecord | None:
@@ -327,7 +356,10 @@ class SearchState:
                 each.best = BestEpoch(len(each.epochs), each.epoch_checkpoint)
         self.epochs_trained += 1
         kept = trial.epochs[trial.kept_epochs - 1]
-        self.results.append(Result(trial.id, len(trial.epochs), self.cost(kept.score)))
+        self.results.append(
+            Result(trial.id, len(trial.epochs), self.cost(kept.score), kept.row_set)
+        )
+        self.row_sets[trial.row_set] = None
         self._rewind(trial)
 
     def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:

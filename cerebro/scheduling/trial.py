@@ -187,6 +187,19 @@ class TrialRecord:
         return self.epochs[-1] if self.score is not None else Epoch()
 
     @property
+    def row_set(self) -> str | None:
+        """Which rows its latest epoch was validated on."""
+        return self.epochs[-1].row_set if self.epochs else None
+
+    @property
+    def finished(self) -> "TrialRecord | None":
+        """The record that has its stored model: itself, or during an extension, its fallback."""
+        for record in (self, self.fallback):
+            if record and record.stage == "ended" and record.model:
+                return record
+        return None
+
+    @property
     def history(self) -> dict[str, list[Any]]:
         names = dict.fromkeys(name for epoch in self.epochs for name in epoch.logs)
         return {name: [epoch.logs.get(name, math.nan) for epoch in self.epochs] for name in names}

@@ -47,9 +47,10 @@ class SearchSummary(BaseModel):
     # A search as it stands now.
     name: str
     status: Literal["queued", "running", "paused", "completed", "stopped", "failed"]
-    best_trial: int | None = Field(description="Among the trials that have ended.")
+    best_trial: int | None = Field(description="Among those that have finished, if `comparable`.")
     best_params: dict[str, Any] | None
     best_score: float | None
+    best_trials: dict[str, int] = Field(description="The best on each set of rows, by `row_set`.")
     metric: str | None
     mode: Literal["min", "max"] | None
     comparable: bool = Field(description="Whether all trials were validated on the same rows.")

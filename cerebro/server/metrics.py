@@ -5,6 +5,7 @@ from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.events import Mode
+from cerebro.scheduling.row_sets import align_costs
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking.display.standings import score_name, varying
@@ -29,4 +30,5 @@ def params_and_costs(
         raise ConfigError(f'"mode" must be "min" or "max", to say which way "{metric}" is better.')
     values = {trial.id: metrics_of(state, trial).get(metric, math.nan) for trial in state.trials}
     trials = [trial for trial in state.trials if math.isfinite(values[trial.id])]
-    return varying(trials), [-values[t.id] if mode == "max" else values[t.id] for t in trials]
+    costs = [-values[t.id] if mode == "max" else values[t.id] for t in trials]
+    return varying(trials), align_costs(costs, [trial.row_set for trial in trials])

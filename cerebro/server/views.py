@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from cerebro import events
-from cerebro.jobs.reports import fields_of, winner
+from cerebro.jobs.reports import fields_of, winners
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.server.catalogue import SearchSnapshot
@@ -24,7 +24,7 @@ def search(snapshot: SearchSnapshot) -> Json:
     view = _blank(snapshot.folder.name, status, snapshot.error)
     view |= {"steerable": stored_job is not None, "events": snapshot.follower.seen}
     if state is not None:
-        view |= winner(state.best)
+        view |= winners(state)
         view |= {"metric": score_name(state), "mode": state.mode, "comparable": state.comparable}
         view |= {"progress": _progress(state, status), "created_at": state.created_at}
     return view | {"created_at": stored_job.submitted_at} if stored_job else view
@@ -39,7 +39,7 @@ def _blank(name: str, status: str, error: str | None) -> Json:
     return {
         "name": name,
         "status": status,
-        **winner(None),
+        **winners(None),
         "metric": None,
         "mode": None,
         "comparable": True,
@@ -56,7 +56,7 @@ def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
         "status": _status(record, search_status),
         "target_epochs": record.target,
         "held": record.paused_by_user,
-        "has_model": record.stage == "ended" and record.model is not None,
+        "has_model": record.finished is not None,
         "waiting": record.stage == "paused" and not record.paused_by_user,
         "metrics": metrics_of(state, record),
         "cause": record.failure and cause_of(record.failure),

@@ -10,7 +10,7 @@ from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
 from cerebro.driver.fingerprints import format_of
-from cerebro.driver.run import failure_of
+from cerebro.driver.run import failure_of, no_single_winner
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.importances import importances
@@ -62,7 +62,7 @@ class ModelSelectionResult:
         self._state = state
 
     def __repr__(self) -> str:
-        best = f", best={self.best_trial!r}" if self._state.ranking() else ""
+        best = f", best={self.best_trial!r}" if self._state.best else ""
         trials = counted(len(self.trials), "trial")
         return f"ModelSelectionResult({self.name!r}, {self.status}, {trials}{best})"
 
@@ -72,14 +72,26 @@ class ModelSelectionResult:
 
     @property
     def best_trial(self) -> Trial:
-        """The completed or stopped trial with the best score."""
+        """The finished trial with the best score. All must have been validated on the same rows."""
         if best := self._state.best:
             return self.trials[best.id]
+        if self._state.rankings():
+            raise no_single_winner(self._state)
         if self.status == "failed":
             raise failure_of(self._state)
         if self.status == "stopped":
             raise SearchFailed(f'"{self.name}" was stopped before any trial had finished an epoch.')
         raise ConfigError(f'No trial of "{self.name}" has finished yet. Let it run, or resume it.')
+
+    @property
+    def best_trials(self) -> dict[str | None, Trial]:
+        """For each `row_set`, the best of the finished trials that were validated on those rows.
+
+        >>> for trial in result.best_trials.values():
+        ...     print(trial.val_rows, trial.score, trial.params)
+        """
+        rankings = self._state.rankings()
+        return {rows: self.trials[ranking[0].id] for rows, ranking in rankings.items()}
 
     @property
     def best_params(self) -> dict[str, Any]:
@@ -103,14 +115,16 @@ class ModelSelectionResult:
 
         Args:
             data: A table with labels, as for `fit`, that the search has not seen.
-            top: How many of the best trials to evaluate.
+            top: How many of the best trials to evaluate, for each `row_set`.
 
         >>> result.evaluate(test_df, top=3)
         """
         import pandas as pd
 
-        _ = self.best_trial
-        trials = self._state.ranking()[: whole_number("top", top)]
+        rankings, top = self._state.rankings(), whole_number("top", top)
+        if not rankings:
+            _ = self.best_trial  # which says why
+        trials = [trial for ranking in rankings.values() for trial in ranking[:top]]
         if self._state.settings.has_scorer and self._stored_search.scorer is None:
             warnings.warn("A loaded result has no Scorer, so its metric is left out.", stacklevel=2)
         return pd.DataFrame(evaluate(self._stored_search, self._state, trials, data))
@@ -133,9 +147,9 @@ class ModelSelectionResult:
         """A Series of each varying parameter's share in what made trials good, largest first."""
         import pandas as pd
 
-        state = self._state
-        trials = [trial for trial in state.trials if state.cost(trial.score) < math.inf]
-        shares = importances(varying(trials), [state.cost(trial.score) for trial in trials])
+        costs = self._state.aligned_costs()
+        trials = [self._state.trials[number] for number in costs]
+        shares = importances(varying(trials), list(costs.values()))
         return pd.Series(shares, name="importance", dtype="float64")
 
     def get_best_model(self) -> TrainedModel:
@@ -147,7 +161,7 @@ class ModelSelectionResult:
 
         Failed trials have none, so to find one by its id, use `trials[id]`.
         """
-        return [model_of(self.trials[trial.id]) for trial in self._state.trials if trial.model]
+        return [model_of(self.trials[trial.id]) for trial in self._state.trials if trial.finished]
 
     def keras(self) -> Any:
         """The best `keras.Model`."""
@@ -197,14 +211,14 @@ class ModelSelectionResult:
         return {trial.id: trial.history for trial in self.trials}
 
     def to_pandas(self) -> Any:
-        """A row for each trial, best first, with a column for each parameter.
+        """A row for each trial, best first within each `row_set`, with a column for each parameter.
 
         A parameter named like one of the other columns gets the prefix `params.`.
         """
         import pandas as pd
 
         rows = []
-        for trial in sorted(self.trials, key=lambda trial: self._state.cost(trial.score)):
+        for trial in (self.trials[record.id] for record in self._state.standings()):
             row: dict[str, Any] = {"id": trial.id, "status": trial.status, "score": trial.score}
             row |= {"epochs": len(trial.visits), "parent": trial.parent, "error": trial.error}
             if self._state.num_folds:
@@ -258,7 +272,7 @@ class ModelSelectionResult:
             **options: A search's keyword arguments, such as `name` or `loggers`. The seed,
                 `shuffle` and `missing` are by default the search's own.
         """
-        best = self._state.trials[self.best_trial.id]
+        best = self._record(self.best_trial.id, "best_trial")
         return refit(
             self._stored_search,
             self._state,
@@ -315,7 +329,8 @@ class ModelSelectionResult:
             raise ConfigError(
                 f"{argument} must be from 0 to {len(self.trials) - 1}; got {trial_id!r}."
             )
-        return self._state.trials[int(trial_id)]
+        trial = self._state.trials[int(trial_id)]
+        return trial.finished or trial
 
 
 def load_result(

@@ -19,6 +19,7 @@ class Trial:
         params: What the builder got.
         status: "completed", "stopped" or "failed"; while live, "pending", "running" or "paused".
         score: The validation metric of its stored model; None if there is none, and for a refit.
+            While the trial is being extended, that is still the model that it had finished.
         history: For each of "train_loss", "val_loss" and so on, a value an epoch.
         visits: For each epoch, the partitions in the order that they were trained on; for a
             data-parallel trial, which trains on all at once, in numerical order.
@@ -68,26 +69,26 @@ class Trial:
 def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Trial:
     """The user's view of one trial, as it stands in `state`."""
     record = state.trials[number].snapshot()
-    history, params = record.history, stored_search.params(record)
+    finished, params = record.finished or record, stored_search.params(record)
     return Trial(
         record.id,
         params,
         state.status_of(record),
-        record.score,
-        history,
+        finished.score,
+        record.history,
         [list(epoch.trained) for epoch in record.epochs],
         record.failure,
         record.parent,
-        record.last_epoch.val_rows,
-        record.last_epoch.row_set,
+        finished.last_epoch.val_rows,
+        finished.last_epoch.row_set,
         TrainedModel(
             params,
-            history,
-            lambda: stored_search.artifact(state, record),
+            finished.history,
+            lambda: stored_search.artifact(state, finished),
             stored_search.folder.store,
             state.layout.val.folder,
         ),
-        record.fold_scores,
+        finished.fold_scores,
     )
 
 

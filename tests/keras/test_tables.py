@@ -195,7 +195,7 @@ def test_encoded_images_are_decoded_by_a_transformation_fn(backend, store):
     assert predicted["label__class"] == table["label"]
 
 
-def test_trials_choose_their_own_columns_and_rows(backend, store, capsys, caplog):
+def test_trials_choose_their_own_columns_and_rows(backend, store, capsys):
     def build(params):
         names, keep = params["data"]
         model = tiny({}).model if "features" in names else None
@@ -220,8 +220,11 @@ def test_trials_choose_their_own_columns_and_rows(backend, store, capsys, caplog
     assert [trial.val_rows for trial in result.trials] == [50, 50, 10, None]
     assert whole.row_set == narrow.row_set != some.row_set
     assert not result.comparable
-    assert "10 rows, set" in capsys.readouterr().out
-    assert "validated on different rows" in caplog.text
+    assert f"on 10 rows, set {some.row_set[:4]}: trial 2" in capsys.readouterr().out
+    better = min(whole, narrow, key=lambda trial: trial.score)
+    assert result.best_trials == {whole.row_set: better, some.row_set: some}
+    with pytest.raises(ConfigError, match=r"different rows.*trial 2 on 10 rows.*best_trials"):
+        result.transform(table)
     assert "val_rows" in result.to_pandas()
     assert none.error == "row_filter (n < 9) left no validation rows."
     model = compiled(tiny, {}).model

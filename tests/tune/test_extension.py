@@ -1,10 +1,13 @@
-"""An extension that fails leaves what was finished."""
+"""An extension leaves what was finished, while it runs and if it fails."""
+
+import time
 
 import pytest
 
-from cerebro.tune import GridSearch, hp_choice, load_result
+from cerebro.tracking import Logger
+from cerebro.tune import GridSearch, KFold, hp_choice, load_result
 from tests.linear import assert_same_weights, assert_sequential, linear, native
-from tests.models import search
+from tests.models import make_table, search
 
 
 @pytest.fixture
@@ -57,3 +60,42 @@ def test_an_extended_trial_and_the_parent_of_a_clone(numpy_backend, prepared, bu
     assert trials[clone].status == "failed"
     for kept in zip(trials, first, models, strict=False):
         assert_kept(*kept)
+
+
+@pytest.mark.parametrize("validation", [0.25, KFold(2)])
+def test_finished_models_stay_reachable_during_an_extension_and_after_its_interruption(
+    numpy_backend, store, validation
+):
+    space, table, seen = {"lr": hp_choice([0.1, 0.2])}, make_table(), []
+
+    def run(epochs, **options):
+        options |= {"name": "s", "validation": validation}
+        return search(numpy_backend, store, linear, space, epochs, table, **options)
+
+    def outcome(result):
+        outputs = [model.transform(table)["label__output"] for model in result.get_all_models()]
+        history = result.get_best_model().getHistory()
+        return result.best_trial.id, result.best_score, history, [list(each) for each in outputs]
+
+    class Interrupt(Logger):
+        def on_epoch_end(self, trial, epoch, logs):
+            seen.append(outcome(load_result(store, "s")))
+            if epoch == 3:
+                raise KeyboardInterrupt
+
+    finished = outcome(run(2))
+    with pytest.raises(KeyboardInterrupt):
+        run(9, loggers=[Interrupt()])
+    assert [*seen, outcome(load_result(store, "s"))] == [finished] * (len(seen) + 1)
+    assert len(run(9).get_best_model().getHistory()["val_loss"]) == 9
+
+
+def test_a_step_of_the_clock_spends_none_of_the_time_budget(numpy_backend, prepared, monkeypatch):
+    class Step(Logger):
+        def on_epoch_end(self, trial, epoch, logs):
+            monkeypatch.setattr(time, "time", lambda before=time.time: before() + 86_400)
+
+    options = {"name": "s", "time_budget_s": 3600}
+    search(numpy_backend, prepared, linear, loggers=[Step()], **options)
+    result = search(numpy_backend, prepared, linear, epochs=4, **options)
+    assert (result.status, len(result.best_trial.visits)) == ("completed", 4)

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from cerebro.scheduling.row_sets import align_costs
 from cerebro.scheduling.state import SearchState
 
 
@@ -10,11 +11,13 @@ def agreement(state: SearchState, early: int, late: int, panel: int, least: int)
 
     Later trials are left out: a sampler makes them too alike to show it.
     """
-    pairs = tuple(
-        (state.cost(trial.epochs[early - 1].score), state.cost(trial.epochs[late - 1].score))
-        for trial in state.searched[:panel]
-        if len(trial.epochs) >= late
-    )
+    trials = [trial for trial in state.searched[:panel] if len(trial.epochs) >= late]
+
+    def costs_after(epochs: int) -> list[float]:
+        ends = [trial.epochs[epochs - 1] for trial in trials]
+        return align_costs([state.cost(end.score) for end in ends], [end.row_set for end in ends])
+
+    pairs = tuple(zip(costs_after(early), costs_after(late), strict=True))
     return _rank_correlation(pairs) if len(pairs) >= least else None
 
 

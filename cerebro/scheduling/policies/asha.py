@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from itertools import pairwise
+from itertools import pairwise, product, starmap
+from typing import NamedTuple
 
 from cerebro.events import Limits
 from cerebro.scheduling.indexes import SortedTrials
@@ -12,6 +13,13 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 
 Rungs = tuple[int, ...]
+
+
+class League(NamedTuple):
+    """The trials that compete with each other: those of one bracket and one set of rows."""
+
+    bracket: int
+    row_set: str | None
 
 
 def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
@@ -42,8 +50,9 @@ class ASHA(Policy):
             return Extend(trial.id, trial.target)
         rungs = tuple(rung_epochs(self._min_epochs, self._eta, state.limits.num_epochs))
         for rung in reversed(range(len(rungs) - 1)):
-            for bracket in range(min(rung + 1, self._brackets)):
-                if promoted := self._promotable(state, rungs, bracket, rung):
+            brackets = range(min(rung + 1, self._brackets))
+            for league in starmap(League, product(brackets, state.row_sets)):
+                if promoted := self._promotable(state, rungs, league, rung):
                     return Extend(promoted.id, rungs[rung + 1])
         if self.may_create(state):
             by_bracket = state.sorted_by(_bracket, rungs)
@@ -68,21 +77,21 @@ class ASHA(Policy):
         return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
 
     def _promotable(
-        self, state: SearchState, rungs: Rungs, bracket: int, rung: int
+        self, state: SearchState, rungs: Rungs, league: League, rung: int
     ) -> TrialRecord | None:
-        """The best trial that waits at a bracket's rung, if it is among the best of all there."""
-        waiting = self._waiting(state, rungs, bracket, rung)
+        """The best trial that waits at a league's rung, if it is among the best of all there."""
+        waiting = self._waiting(state, rungs, league, rung)
         if (best := waiting.first) is None:
             return None
-        results = state.sorted_by(_cost_at_rung, rungs, bracket, rung)
+        results = state.sorted_by(_cost_at_rung, rungs, league, rung)
         return best if self._deserves(results.rank(best), len(results), len(waiting)) else None
 
     def _deserves(self, rank: int, results: int, waiting: int) -> bool:
         """Whether to promote the trial of this rank, at a rung with so many results and waiting."""
         return rank < results // self._eta
 
-    def _waiting(self, state: SearchState, rungs: Rungs, bracket: int, rung: int) -> SortedTrials:
-        return state.sorted_by(_cost_if_waiting, rungs, bracket, rung)
+    def _waiting(self, state: SearchState, rungs: Rungs, league: League, rung: int) -> SortedTrials:
+        return state.sorted_by(_cost_if_waiting, rungs, league, rung)
 
     def _emptiest(self, sizes: list[int], rungs: int) -> int:
         """The bracket that is furthest below its share.
@@ -97,20 +106,22 @@ class ASHA(Policy):
         return min(range(len(sizes)), key=fullness)
 
     def _carry_one_to_the_top(self, state: SearchState) -> Proposal | None:
-        """Extends the best waiting trial to the last epoch, if no other will get there.
+        """Extends the best waiting trial of a set of rows to the last epoch, if none gets there.
 
         Too few trials can leave the top rung empty, and then no model is fully trained.
         """
-        if state.active:
-            return None
         epochs = state.limits.num_epochs
+        if any(trial.target < epochs or not trial.epochs for trial in state.active.values()):
+            return None
         own = [trial for trial in state.trials if not trial.manual and not trial.error]
-        if any(trial.target >= epochs or trial.paused_by_user for trial in own):
+        if any(trial.paused_by_user for trial in own):
             return None
-        waiting = [trial for trial in own if trial.extendable]
-        if not waiting:
+        topped = {trial.row_set for trial in own if trial.target >= epochs}
+        waiting = [trial for trial in own if trial.extendable and trial.row_set not in topped]
+        rivals = [trial for trial in waiting if trial.row_set == waiting[0].row_set]
+        if not rivals:
             return None
-        best = min(waiting, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))
+        best = min(rivals, key=lambda t: (-len(t.epochs), state.cost(t.epochs[-1].score)))
         return Extend(best.id, epochs)
 
 
@@ -125,15 +136,18 @@ def _bracket(state: SearchState, rungs: Rungs, trial: TrialRecord) -> int | None
 
 
 def _cost_at_rung(
-    state: SearchState, rungs: Rungs, bracket: int, rung: int, trial: TrialRecord
+    state: SearchState, rungs: Rungs, league: League, rung: int, trial: TrialRecord
 ) -> float | None:
-    if len(trial.epochs) < rungs[rung] or _bracket(state, rungs, trial) != bracket:
+    if len(trial.epochs) < rungs[rung]:
         return None
-    return math.inf if trial.error else state.cost(trial.epochs[rungs[rung] - 1].score)
+    epoch = trial.epochs[rungs[rung] - 1]
+    if (_bracket(state, rungs, trial), epoch.row_set) != league:
+        return None
+    return math.inf if trial.error else state.cost(epoch.score)
 
 
 def _cost_if_waiting(
-    state: SearchState, rungs: Rungs, bracket: int, rung: int, trial: TrialRecord
+    state: SearchState, rungs: Rungs, league: League, rung: int, trial: TrialRecord
 ) -> float | None:
     waits = trial.target < rungs[rung + 1] and trial.extendable
-    return _cost_at_rung(state, rungs, bracket, rung, trial) if waits else None
+    return _cost_at_rung(state, rungs, league, rung, trial) if waits else None

@@ -12,6 +12,7 @@ from sklearn.tree import ExtraTreeRegressor
 from cerebro.events import EarlierTrial, Point
 from cerebro.scheduling.policies.encoding import Encoding, Matrix
 from cerebro.scheduling.policies.repeats import Tried
+from cerebro.scheduling.row_sets import align_costs
 from cerebro.scheduling.state import Result, SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -133,7 +134,8 @@ def _standings(evidence: Evidence) -> dict[int, float]:
     """
     if not evidence.results:
         return {}
-    trials, epochs, costs = np.array(list(zip(*evidence.results, strict=True)))
+    numbers, lengths, own_costs, row_sets = zip(*evidence.results, strict=True)
+    trials, epochs, costs = np.array([numbers, lengths, align_costs(own_costs, row_sets)])
     trials, weights = trials.astype(int), np.maximum(epochs, 1) ** 3
     ids = np.unique(trials)
     means = np.bincount(trials, weights * _ranks(costs))[ids] / np.bincount(trials, weights)[ids]

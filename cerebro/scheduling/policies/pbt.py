@@ -49,7 +49,7 @@ class PBT(Policy):
 
     def _donors(self, state: SearchState, trial: TrialRecord) -> Ids:
         """The strong trials that can replace `trial`; none unless it is weak."""
-        population = state.indexes.get(Population, state)
+        population = state.indexes.get(Population, state, trial.row_set)
         share = max(1, math.floor(len(population) * self._quantile))
         better = population.better_than(trial)
         if len(better) < len(population) - share:

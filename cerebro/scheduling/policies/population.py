@@ -1,5 +1,6 @@
 """A PBT population, sorted at each epoch at which two of its members can be compared."""
 
+import math
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -35,18 +36,19 @@ class _Standing:
             del self.ids[place], self.costs[place]
 
     def ahead_of(self, trial: int) -> Ids:
-        return np.array(self.ids[: bisect_left(self.costs, self.cost_of[trial])])
+        cost = self.cost_of.get(trial, -math.inf)
+        return np.array(self.ids[: bisect_left(self.costs, cost)], "int64")
 
 
 class Population(Index):
-    """The trials that PBT compares.
+    """The trials that PBT compares: those that are validated on one set of rows.
 
     One beats another if it has the lower cost at the latest epoch that both have finished. That
     is the last epoch of one of them, so there is a standing for each length that a member has.
     """
 
-    def __init__(self, state: SearchState) -> None:
-        self._state = state
+    def __init__(self, state: SearchState, row_set: str | None) -> None:
+        self._state, self._row_set = state, row_set
         self._lengths = array("q")  # in epochs, by id; 0 for a trial that is not a member
         self._can_donate = array("b")
         self._by_length: dict[int, set[int]] = defaultdict(set)
@@ -59,6 +61,7 @@ class Population(Index):
         for column in (self._lengths, self._can_donate):
             column.extend([0] * (trial.id + 1 - len(column)))
         is_member = not (trial.error or trial.manual or trial.reason == "replaced")
+        is_member &= trial.row_set == self._row_set
         before, length = self._lengths[trial.id], len(trial.epochs) if is_member else 0
         self._lengths[trial.id] = length
         self._can_donate[trial.id] = trial.inherited < length < self._state.limits.num_epochs
@@ -104,11 +107,14 @@ class Population(Index):
         if epochs not in self._standings:
             groups = (ids for length, ids in self._by_length.items() if length >= epochs)
             costs = {trial: self._cost(trial, epochs) for ids in groups for trial in ids}
-            self._standings[epochs] = _Standing(costs)
+            known = {trial: cost for trial, cost in costs.items() if cost is not None}
+            self._standings[epochs] = _Standing(known)
         return self._standings[epochs]
 
-    def _cost(self, trial: int, epochs: int) -> float:
-        return self._state.cost(self._state.trials[trial].epochs[epochs - 1].score)
+    def _cost(self, trial: int, epochs: int) -> float | None:
+        """None for an epoch of an ancestor that was validated on other rows."""
+        epoch = self._state.trials[trial].epochs[epochs - 1]
+        return self._state.cost(epoch.score) if epoch.row_set == self._row_set else None
 
 
 def _viewed(values: "array[Any]") -> NDArray[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 from cerebro.events import Point
 from cerebro.scheduling.indexes import Index
 from cerebro.scheduling.policies.agreement import agreement
+from cerebro.scheduling.row_sets import align_costs
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -54,7 +55,7 @@ class TPESampler:
 
             history = state.indexes.get(_History, state, self._space, epochs)
             asked = optuna.create_study(
-                storage=StorageWithHistory(history.earlier() + history.of(_chosen(state, epochs))),
+                storage=StorageWithHistory(history.of(_chosen(state, epochs))),
                 sampler=optuna.samplers.TPESampler(
                     n_startup_trials=0,
                     constant_liar=True,
@@ -107,9 +108,20 @@ class _History(Index):
         self._made.pop(trial.id, None)
 
     def of(self, ids: list[int]) -> list[Any]:
-        return [self._made.get(number) or self._add(self._state.trials[number]) for number in ids]
+        """These trials, after those of a `warm_start`."""
+        trials = [self._state.trials[number] for number in ids]
+        if len(self._state.row_sets) > 1:
+            return self._ranked_within_row_sets(trials)
+        return self._earlier() + [self._made.get(trial.id) or self._add(trial) for trial in trials]
 
-    def earlier(self) -> list[Any]:
+    def _ranked_within_row_sets(self, trials: list[TrialRecord]) -> list[Any]:
+        costs = {trial.id: _cost(self._state, self._epochs, trial) for trial in trials}
+        known = {number: cost for number, cost in costs.items() if cost is not None}
+        row_sets = [self._state.trials[number].row_set for number in known]
+        costs |= zip(known, align_costs(list(known.values()), row_sets), strict=True)
+        return [self._optuna_trial(trial.id + 1, trial.point, costs[trial.id]) for trial in trials]
+
+    def _earlier(self) -> list[Any]:
         """The trials of a `warm_start`.
 
         Their data may have been easier or harder. So their costs move by as much as those of the

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cerebro.events import Limits
 from cerebro.scheduling.policies.agreement import agreement
-from cerebro.scheduling.policies.asha import ASHA, Rungs, rung_epochs
+from cerebro.scheduling.policies.asha import ASHA, League, Rungs, rung_epochs
 from cerebro.scheduling.policies.full import Sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -52,16 +52,16 @@ class WaryASHA(ASHA):
         return ASHA(self._sampler, second, self._eta, max(1, self._brackets - 1)).outline(limits)
 
     def _promotable(
-        self, state: SearchState, rungs: Rungs, bracket: int, rung: int
+        self, state: SearchState, rungs: Rungs, league: League, rung: int
     ) -> TrialRecord | None:
-        waiting, trusted = self._waiting(state, rungs, bracket, rung), trusted_rung(state, rungs)
+        waiting, trusted = self._waiting(state, rungs, league, rung), trusted_rung(state, rungs)
         spared: list[TrialRecord] = []
         if rung < trusted and waiting.first:
             spared = [waiting.first]
         elif rung <= max(trusted, 1):
             spared = state.searched[: min(AUDITED, state.planned_trials // 8)]
         with_score = (t for t in spared if waiting.keys.get(t.id, math.inf) < math.inf)
-        return next(with_score, None) or super()._promotable(state, rungs, bracket, rung)
+        return next(with_score, None) or super()._promotable(state, rungs, league, rung)
 
     def _deserves(self, rank: int, results: int, waiting: int) -> bool:
         """Stricter, since as draws get better most are among a rung's best 1 / `eta` on arrival.

@@ -45,7 +45,8 @@ def curves(state: SearchState, metric: str | None) -> Figure:
             f'No trial has logged "{metric}".{suggestion(metric, known)} They have {listed(known)}.'
         )
     figure = _Figure((3.5 + 3.5 * len(names), 4.4), layout="constrained")
-    trials = sorted((t for t in state.trials if t.epochs), key=lambda t: state.cost(t.score))
+    costs = state.aligned_costs()
+    trials = sorted((t for t in state.trials if t.epochs), key=lambda t: costs.get(t.id, math.inf))
     trials = [trial for trial in trials if not trial.error] or trials  # they would set the scale
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
@@ -87,7 +88,7 @@ def params(state: SearchState) -> Figure:
     columns = min(len(names), 3)
     rows = math.ceil(len(names) / columns)
     figure = _Figure((1.5 + 3.1 * columns, 0.4 + 3 * rows), layout="constrained")
-    best = min(trials, key=lambda trial: state.cost(trial.score))
+    leaders = {trial.row_set: trial.id for trial in state.standings()[: len(trials)][::-1]}
     most = max(len(trial.epochs) for trial in trials)
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
     for axes, name in zip(panels.flat, names, strict=False):
@@ -100,7 +101,7 @@ def params(state: SearchState) -> Figure:
             positions, scores, c=epochs, cmap="viridis_r", vmin=0, vmax=most, zorder=2
         )
         for (trial, _), x in zip(having, positions, strict=True):
-            if trial is best:
+            if trial.id in leaders.values():
                 axes.scatter(x, trial.score, 170, facecolors="none", edgecolors="crimson", zorder=3)
         axes.set(xlabel=_literal(name), yscale=_scale([trial.score for trial in trials]))
         _tidy(axes)
@@ -109,7 +110,8 @@ def params(state: SearchState) -> Figure:
     figure.supylabel(_literal(score_name(state)), fontsize="medium")
     lacking = len(state.trials) - len(trials)
     note = f"; {lacking} without a score are left out" if lacking else ""
-    figure.suptitle(f"The best, trial {best.id}, is ringed{note}", fontsize="medium")
+    which = f", trial {leaders[trials[0].row_set]}," if state.comparable else " on each set of rows"
+    figure.suptitle(f"The best{which} is ringed{note}", fontsize="medium")
     if len({len(trial.epochs) for trial in trials}) > 1:
         figure.colorbar(
             dots, ax=figure.axes, label="epochs", ticks=MaxNLocator(integer=True), aspect=30

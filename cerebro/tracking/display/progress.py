@@ -14,7 +14,7 @@ from rich.text import Text
 from cerebro import events
 from cerebro.checks import counted
 from cerebro.scheduling.state import SearchState
-from cerebro.tracking.display.standings import Standings, describe, headline, score_name
+from cerebro.tracking.display.standings import Standings, describe, headline, rows_of, score_name
 from cerebro.tracking.listener import ends_epoch, ends_trial
 
 _ROWS = 20
@@ -76,19 +76,21 @@ class Progress:
                 self.say(f"trial {trial.id} {trial.status}{params}")
 
     def conclude(self, state: SearchState) -> None:
-        """Show the final standings and the best trial, if there is one."""
-        best = state.best
-        if best is None:
+        """Show the final standings, and the best trial of each set of rows."""
+        winners = [ranking[0] for ranking in state.rankings().values()]
+        if not winners:
             return
         if isinstance(self._live, _InNotebook):
             self._live.draw(state)
         else:
             self._console.print(Standings.of(state, _ROWS).for_terminal())
-        score = "no score" if best.score is None else f"{score_name(state)} {best.score:#.4g}"
-        self.say(
-            f'Best of "{state.name}": trial {best.id}, {score}, '
-            f"with {describe(best.params) or 'no parameters'}"
-        )
+        for best in winners[:_ROWS]:
+            rows = "" if state.comparable else f" on {rows_of(best)}"
+            score = "no score" if best.score is None else f"{score_name(state)} {best.score:#.4g}"
+            self.say(
+                f'Best of "{state.name}"{rows}: trial {best.id}, {score}, '
+                f"with {describe(best.params) or 'no parameters'}"
+            )
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)

@@ -29,10 +29,8 @@ class Standings:
 
     @classmethod
     def of(cls, state: SearchState, most: int, active_first: bool = False) -> "Standings":
-        def order(trial: TrialRecord) -> tuple[bool, float]:
-            return active_first and not trial.active, state.cost(trial.score)
-
-        trials, marked = sorted(state.trials, key=order)[:most], not state.comparable
+        trials = sorted(state.standings(), key=lambda trial: active_first and not trial.active)
+        trials, marked = trials[:most], not state.comparable
         keeps_best, has_folds = state.settings.keep == "best", bool(state.num_folds)
         headings = ["trial", "status", "epochs", *["best"] * keeps_best, score_name(state)]
         headings += ["folds"] * has_folds + ["validated on"] * marked

@@ -53,8 +53,6 @@ def on_runner_up(state: SearchState, workers: WorkerGroup) -> str | None:
     best = state.ranking()[:2]
     if len(best) < 2 or state.status != "completed" or not workers.idle:
         return None
-    if len({trial.last_epoch.row_set for trial in best} - {None}) != 1:
-        return None
     rows = best[0].last_epoch.val_rows or 0
     if rows > MAX_COMPARED_ROWS or any(trial.logged_score for trial in best):
         return None

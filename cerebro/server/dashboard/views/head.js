@@ -6,6 +6,8 @@ import { canResume, modelButton, searchButtons } from "../steering/buttons.js";
 import { h } from "../vendor/preact.mjs";
 import { badge } from "./parts.js";
 
+const MOST_WINNERS = 6;
+
 export function head(page) {
   const { name, status, error, comparable } = page.search;
   return [
@@ -27,9 +29,15 @@ export function head(page) {
       h(
         "p",
         { class: "notice" },
-        "Trials were validated on different rows, so their scores are not directly comparable.",
+        "Trials were validated on different rows, so each set of rows has its own best.",
       ),
-    h("dl", { id: "figures" }, leader(page), model(page), trials(page), progress(page)),
+    h(
+      "dl",
+      { id: "figures" },
+      comparable ? [leader(page), model(page)] : winners(page),
+      trials(page),
+      progress(page),
+    ),
   ];
 }
 
@@ -57,22 +65,40 @@ function leader({ search, leader, fields }) {
   return figure("leader", term, score(leader?.score), words);
 }
 
+const hasEnded = ({ status }) => status === "completed" || status === "stopped";
+const after = (trial) => `, after ${counted(trial.best_epoch ?? trial.epochs, "epoch")}`;
+
 // Only a trial that has ended has a model, so this may be far behind the leader.
 function model(page) {
   const { search, leader, trials } = page;
   const best = trials[search.best_trial];
   if (!best)
     return figure("model", "Best stored model", "–", "A trial stores its model when it ends");
-  const ahead = leader && leader.score !== best.score;
+  const ahead = leader && leader.score !== search.best_score && leader.id !== best.id;
   const words = ahead
-    ? `Scores ${score(best.score)}. Trial ${leader.id} leads, but has no model until it ends.`
-    : `Scores ${score(best.score)}, after ${counted(best.best_epoch ?? best.epochs, "epoch")}`;
+    ? `Scores ${score(search.best_score)}. Trial ${leader.id} leads, but has no model until it ends.`
+    : `Scores ${score(search.best_score)}${hasEnded(best) ? after(best) : ", and is being extended"}`;
   return figure(
     "model",
     ahead ? "Best stored model, not the leader" : "Best stored model",
     modelButton(page, best),
     words,
   );
+}
+
+function winners(page) {
+  const best = Object.values(page.search.best_trials).map((id) => page.trials[id]);
+  return best
+    .filter(Boolean)
+    .slice(0, MOST_WINNERS)
+    .map((trial) =>
+      figure(
+        `winner-${trial.id}`,
+        `Best on ${counted(trial.val_rows, "row")}`,
+        score(trial.score),
+        `Trial ${trial.id}: ${describe(trial, page.fields.varying)}`,
+      ),
+    );
 }
 
 function trials({ trials }) {

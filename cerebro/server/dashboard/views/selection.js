@@ -70,7 +70,8 @@ function comparison(page, clear) {
       h("th", { scope: "row", title: name }, name),
       selected.map((trial, n) => h("td", {}, cell(trial, n))),
     );
-  const best = metric.of(ranked(selected, metric, mode)[0]);
+  const comparable = new Set(selected.map((trial) => trial.row_set).filter(Boolean)).size < 2;
+  const best = comparable ? metric.of(ranked(selected, metric, mode)[0]) : undefined;
   const scores = distinctly(selected.map(metric.of), score);
   const result = (trial, n) =>
     best !== undefined && metric.of(trial) === best
