@@ -19,7 +19,7 @@ from cerebro.storage.volumes.base import Entry
 LIFE_S = 60.0
 
 _in_use: set[str] = set()
-"""The files of this process's leases, until each is released."""
+"""The names of this process's leases, until each is released."""
 
 
 class LeaseFiles(Protocol):
@@ -35,16 +35,21 @@ class LeaseFiles(Protocol):
 class Lease:
     """A lock made of files in one folder.
 
-    Each claimant writes a file of its own, then lists the folder. One that is alone has the lock.
-    Of two that write at once, at least one sees the other. A file expires unless it is renewed, and
-    at once if its process is known to be dead. Ages are by the store's clock alone.
+    Each claimant writes a claim, `NAME.json`, then lists the folder. One that is alone has the
+    lock. Of two that write at once, at least one sees the other. A claim expires unless
+    `NAME.renewed` is written anew, and at once if its process is known to be dead.
+
+    A rival deletes an expired claim, and then what its holder has staged in `NAME.staged`. A holder
+    never writes its claim again, so the lock is its own for just as long as that file exists.
     """
 
     def __init__(self, store: LeaseFiles, folder: str) -> None:
         self._store = store
         self._folder = folder
-        self._name = f"{secrets.token_hex(8)}.json"
-        self._renewed = 0.0
+        self._name = secrets.token_hex(8)
+        self._stem = f"{folder}/{self._name}"
+        self._pid = os.getpid()
+        self._renewed = (0.0, 0.0)  # by the wall clock, and by the monotonic one
         self._renewing = threading.RLock()
         self._released = threading.Event()
 
@@ -53,36 +58,49 @@ class Lease:
         _in_use.add(self._name)
         for attempt in range(10**9 if wait else 3):
             time.sleep(random.SystemRandom().uniform(0, min(attempt / 5, 5)))
-            self._write()
+            self._renewed = time.time(), time.monotonic()
+            claim = {"machine": _machine(), "host": socket.gethostname(), "pid": self._pid}
+            self._store.write(f"{self._stem}.json", json.dumps(claim).encode())
             holder = self._rival()
             if holder is None:
                 threading.Thread(target=self._keep, name="cerebro-lease", daemon=True).start()
                 break
-            self._store.delete(f"{self._folder}/{self._name}")
+            self._store.delete(f"{self._stem}.json")
         return holder
 
     def is_locked(self) -> bool:
         """Whether anyone has the lock, going by this machine's clock."""
-        entries = self._store.entries(self._folder)
-        return any(self._holder(entry.name, time.time() - entry.modified) for entry in entries)
+        for name, written in self._claims().items():
+            if time.time() - written < LIFE_S and self._holder(name, 0):
+                return True
+        return False
 
     def check(self) -> None:
         """Renews the lease if that is overdue, and raises if it is lost.
 
         Call it before each write: a holder that was suspended may have lost the lock.
         """
-        if time.time() - self._renewed > LIFE_S / 2:
+        if self._is_overdue():
             self._renew()
 
-    def release(self) -> None:
-        """Gives up the lock.
+    def stage(self, name: str, content: bytes) -> str:
+        """Writes a file that will be gone once the lock is lost, and returns its path."""
+        path = f"{self._stem}.staged/{name}"
+        self._store.write(path, content)
+        self._require_claim()
+        return path
 
-        If the file cannot be deleted, this process passes over it, and for others it expires.
+    def release(self) -> None:
+        """Gives up the lock, unless this is a fork of the process that has it.
+
+        If the claim cannot be deleted, this process passes over it, and for others it expires.
         """
+        if os.getpid() != self._pid:
+            return
         self._released.set()
         _in_use.discard(self._name)
         with self._renewing, suppress(StoreError):
-            self._store.delete(f"{self._folder}/{self._name}")
+            self._revoke(self._name)
 
     def _keep(self) -> None:
         while not self._released.wait(LIFE_S / 6):
@@ -91,51 +109,74 @@ class Lease:
 
     def _renew(self) -> None:
         with self._renewing:
-            if self._released.is_set():
-                return
-            if not self._store.exists(f"{self._folder}/{self._name}"):
-                raise StoreError(
-                    f"Another process took over {self._folder}, because this one did not renew "
-                    f"it for {LIFE_S:g} s. Nothing more was written."
-                )
-            self._write()
+            while not self._released.is_set():
+                started = time.time(), time.monotonic()
+                self._store.write(f"{self._stem}.renewed", b"")
+                # After a stall a rival may be taking over. It will either finish, or give way.
+                contested = self._is_overdue() and self._rival()
+                self._require_claim()
+                if not contested:
+                    self._renewed = started
+                    return
+                time.sleep(LIFE_S / 60)
 
-    def _write(self) -> None:
-        started, process = time.time(), psutil.Process()
-        claim = {"machine": _machine(), "host": socket.gethostname(), "pid": process.pid}
-        claim["born"] = process.create_time()
-        self._store.write(f"{self._folder}/{self._name}", json.dumps(claim).encode())
-        self._renewed = started
+    def _is_overdue(self) -> bool:
+        """Asks both clocks: one may be set back, and the other stops while the machine sleeps."""
+        wall, monotonic = self._renewed
+        return max(time.time() - wall, time.monotonic() - monotonic) > LIFE_S / 2
+
+    def _require_claim(self) -> None:
+        if not self._store.exists(f"{self._stem}.json"):
+            self._renewed = (0.0, 0.0)  # so that every later check raises too
+            raise StoreError(
+                f"Another process took over {self._folder}, because this one did not renew "
+                f"it for {LIFE_S:g} s. Nothing more was written."
+            )
 
     def _rival(self) -> str | None:
-        """Who else has a live claim, if anyone. Expired claims are deleted on the way."""
-        entries = {entry.name: entry for entry in self._store.entries(self._folder)}
-        mine = entries.pop(self._name, None)
-        if mine is None:
+        """Who else has a live claim, if anyone. Expired claims are revoked on the way."""
+        claims = self._claims()
+        now = claims.pop(self._name, None)  # by the store's clock
+        if now is None:
             return "another process"
-        for name, entry in entries.items():
-            if holder := self._holder(name, mine.modified - entry.modified):
+        for name, written in claims.items():
+            age = abs(now - written)  # that clock may have been set back
+            holder = self._holder(name, age)
+            if holder and (age < LIFE_S or self._is_renewing(name, written)):
                 return holder
-            if name.endswith(".json"):
-                self._store.delete(f"{self._folder}/{name}")
+            self._revoke(name)
         return None
 
+    def _is_renewing(self, name: str, written: float) -> bool:
+        """Watches a claim that looks expired, as a live one does after a step of the clock."""
+        time.sleep(max(LIFE_S / 4, 0))
+        return self._claims().get(name, written) != written
+
+    def _claims(self) -> dict[str, float]:
+        """When each claimant last wrote its claim or renewed it; 0 if it has only staged files."""
+        written = {entry.name: entry.modified for entry in self._store.entries(self._folder)}
+        names = {file.partition(".")[0] for file in written if not file.startswith(".")}
+        return {n: written.get(f"{n}.renewed", written.get(f"{n}.json", 0)) for n in names}
+
+    def _revoke(self, name: str) -> None:
+        """Deletes the claim first, so that its holder can stage nothing after the rest has gone."""
+        for ending in ("json", "staged", "renewed"):
+            self._store.delete(f"{self._folder}/{name}.{ending}")
+
     def _holder(self, name: str, age: float) -> str | None:
-        """Who made the claim in this file; None if it is gone or has expired."""
-        path = f"{self._folder}/{name}"
-        content = self._store.read_if_present(path) if name.endswith(".json") else None
+        """Who made this claim; None if it is gone, or its process is known to be dead."""
+        content = self._store.read_if_present(f"{self._folder}/{name}.json")
         if content is None:
             return None
-        expiry = f"(if that has died, its hold ends in {LIFE_S - age:.0f} s)"
+        expiry = f"(if that has died, its hold ends in {max(LIFE_S - age, 0):.0f} s)"
         try:
             claim = json.loads(content)
-            who, machine = f"process {claim['pid']} on {claim['host']}", claim["machine"]
-            alive = _is_alive(claim, name) if machine == _machine() else None
+            who = f"process {claim['pid']} on {claim['host']}"
+            if claim["machine"] != _machine():
+                return f"{who} {expiry}"
+            return who if _is_alive(claim, name) else None
         except (KeyError, TypeError, ValueError):  # a write was torn, so only its age tells
-            who, alive = "another process", None
-        if alive is False or age >= LIFE_S:
-            return None
-        return who if alive else f"{who} {expiry}"
+            return f"another process {expiry}"
 
 
 def _machine() -> str:
@@ -151,12 +192,13 @@ def _machine() -> str:
 
 
 def _is_alive(claim: dict[str, Any], name: str) -> bool:
-    """Whether the process that made a claim on this machine may still mean it."""
+    """Whether the process that made a claim on this machine may still mean it.
+
+    If another has since got its id, the claim expires with age.
+    """
     if claim["pid"] == os.getpid():
         return name in _in_use
     try:
-        process = psutil.Process(claim["pid"])
-        same = abs(process.create_time() - claim["born"]) < 5  # it moves when the clock is set
-        return bool(same and process.status() != psutil.STATUS_ZOMBIE)
+        return bool(psutil.Process(claim["pid"]).status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False

@@ -72,7 +72,9 @@ class OpenStore:
 
     def can_append(self, folder: str) -> bool:
         """Whether `append` works on the files in a folder. It tries that, so ask seldom."""
-        return self.is_local and not mounts.refuses_appends(Path(folder))
+        if not self.is_local or self._leases_over(folder):  # `commit` takes only whole files
+            return False
+        return not mounts.refuses_appends(Path(folder))
 
     def reach(self, path: PathLike) -> tuple["OpenStore", str]:
         """A store through which to read a user's path, and the path as that store names it."""
@@ -137,6 +139,25 @@ class OpenStore:
             self.volume.write(path, file)
 
         with_retries(f"write {path}", attempt)
+
+    def commit(self, path: str, content: bytes) -> None:
+        """Write a file that must not land once another process has taken over its folder's lease.
+
+        No check before a write can ensure that, since the writer may stall between the two. So the
+        content is staged in the lease, and whoever takes the lease over deletes it there.
+        """
+        leases = self._leases_over(path)
+        folder, _, name = path.rpartition("/")
+
+        def attempt() -> None:
+            staged = leases[0].stage(name, content)
+            self.volume.make_folder(folder)
+            self.volume.publish(staged, path)
+
+        if leases:
+            with_retries(f"write {path}", attempt)
+        else:
+            self.write(path, content)
 
     def append(self, path: str, size: int, content: bytes) -> None:
         """Make `content` durable after the first `size` bytes of a file, where that can be."""
@@ -229,9 +250,16 @@ class OpenStore:
             lease.release()
 
     def _check_leases(self, path: str) -> None:
-        for lease, own in list(self._leases.items()):
-            if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/"):
-                lease.check()
+        for lease in self._leases_over(path):
+            lease.check()
+
+    def _leases_over(self, path: str) -> list[Lease]:
+        """The leases that this store holds on folders which `path` is in."""
+        return [
+            lease
+            for lease, own in list(self._leases.items())
+            if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/")
+        ]
 
     def _whole(self, path: str, start: int = 0) -> bytes:
         handle = self.volume.open(path)

@@ -72,7 +72,7 @@ class SegmentWriter:
         if self._appends:
             self._store.append(_path(self._stem, 0), self._size, batch)
         else:
-            self._store.write(_path(self._stem, len(self._batches)), batch)
+            self._store.commit(_path(self._stem, len(self._batches)), batch)
             self._batches.append(batch)
         self._size += len(batch)
 
@@ -81,7 +81,7 @@ class SegmentWriter:
         if len(self._batches) > 1:
             content = b"".join(self._batches)
             with suppress(StoreError):  # the batches are enough
-                self._store.write(_path(self._stem, _JOINED), content + checksum(content).encode())
+                self._store.commit(_path(self._stem, _JOINED), content + checksum(content).encode())
 
 
 class Segments:
@@ -140,7 +140,7 @@ class Segments:
         mark = f"{self._folder}/{_CLEARING}"
         own = list(filter(_NAME.fullmatch, names))
         if own or _CLEARING in names:
-            self._store.write(mark, b"")
+            self._store.commit(mark, b"")
             for name in own:
                 self._store.delete(f"{self._folder}/{name}")
             self._store.delete(mark)

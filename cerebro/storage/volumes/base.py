@@ -51,6 +51,10 @@ class Volume(ABC):
     @abstractmethod
     def move(self, source: str, target: str) -> None: ...
 
+    def publish(self, staged: str, target: str) -> None:
+        """Gives `target` a staged file's content in one step, which fails if that file has gone."""
+        self.move(staged, target)
+
     @abstractmethod
     def delete(self, path: str) -> None:
         """Deletes a file or a folder. If it is not there, this may raise FileNotFoundError."""

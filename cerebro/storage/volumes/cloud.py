@@ -66,6 +66,10 @@ class CloudVolume(Volume):
             self._client.copy_file(_key(source), _key(target))
         self._client.delete_file(_key(source))
 
+    def publish(self, staged: str, target: str) -> None:
+        """One request, where a move takes five. The staged file stays."""
+        self._client.copy_file(_key(staged), _key(target))
+
     def delete(self, path: str) -> None:
         if entry := self.entry(path):
             (self._client.delete_file if entry.is_file else self._client.delete_dir)(_key(path))

@@ -5,7 +5,9 @@ import fcntl
 import os
 import shutil
 import socket
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,9 @@ from cerebro.storage.retry import with_retries
 from cerebro.storage.volumes import direct, mounts
 from cerebro.storage.volumes.base import CHUNK, Entry, Handle, Volume
 from cerebro.storage.volumes.pieces import Pieces
+
+_lock_files: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+_forking = threading.RLock()  # so that no fork comes between opening a lock's file and listing it
 
 
 class NoLocks(Exception):
@@ -81,12 +86,11 @@ class LocalVolume(Volume):
         `NoLocks` where there is no `flock`, as on Lustre or NFS that is mounted without.
         """
 
-        def opened() -> IO[bytes]:
+        def open_file() -> IO[bytes]:
             self.make_folder(str(Path(path).parent))
-            with _unsupported_as_no_locks():
-                return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+            return _open_lock_file(path, "r+b", os.O_RDWR | os.O_CREAT)
 
-        with with_retries(f"open {path}", opened) as file:
+        with with_retries(f"open {path}", open_file) as file:
             holder = None
             try:
                 with _unsupported_as_no_locks():
@@ -97,11 +101,15 @@ class LocalVolume(Volume):
                 with suppress(OSError):  # the name is a courtesy, and the disk may be full
                     file.truncate(0)
                     file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-            yield holder
+            try:
+                yield holder
+            finally:
+                with suppress(OSError, ValueError):  # in a fork, it is closed
+                    fcntl.flock(file, fcntl.LOCK_UN)  # also for a fork that Python did not make
 
     def is_locked(self, path: str) -> bool:
         try:
-            with _unsupported_as_no_locks(), Path(path).open("rb") as file:
+            with _unsupported_as_no_locks(), _open_lock_file(path, "rb", os.O_RDONLY) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)
@@ -174,6 +182,26 @@ def _unsupported_as_no_locks() -> Iterator[None]:
         if error.errno in mounts.UNSUPPORTED:
             raise NoLocks from error
         raise
+
+
+def _open_lock_file(path: str, mode: str, flags: int) -> IO[bytes]:
+    """Open a file for `flock`, which no fork of this process keeps open."""
+    with _forking, _unsupported_as_no_locks():
+        file = os.fdopen(os.open(path, flags, 0o666), mode, buffering=0)
+        _lock_files.add(file)
+    return file
+
+
+def _close_lock_files() -> None:
+    """Close a new fork's copies, each of which would hold its lock after the parent had died."""
+    for file in list(_lock_files):
+        file.close()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_lock_files
+)
 
 
 def _take(file: IO[bytes], wait: bool) -> None:
