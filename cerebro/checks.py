@@ -2,7 +2,6 @@
 
 import difflib
 import numbers
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -50,11 +49,6 @@ def listed(values: Iterable[object], most: int = 30) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def without_tokens(text: str) -> str:
-    """The text less the parameters of any Spark Connect URL in it, as in "sc://host/;token=x"."""
-    return re.sub(r"""(:/[^\s;]*;)[^\s'"\]]+""", r"\1...", text)
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -1,10 +1,15 @@
 """The errors that Cerebro raises on purpose."""
 
+from cerebro.credentials import hide_credentials
+
 __all__ = ["CerebroError", "ConfigError", "DataError", "Preempted", "SearchFailed", "StoreError"]
 
 
 class CerebroError(Exception):
-    """The base of Cerebro's errors."""
+    """The base of Cerebro's errors. Their messages show no credential."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*map(hide_credentials, args))
 
 
 class ConfigError(CerebroError):
@@ -43,7 +48,7 @@ class DamagedData(DataError, StoreError):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(cause, remedy)
-        self.cause = cause
+        self.cause: str = self.args[0]
 
     def __str__(self) -> str:
         return " ".join(filter(None, self.args))

@@ -11,6 +11,7 @@ from queue import Empty
 from typing import Any, Self
 
 from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
+from cerebro.credentials import hide_credentials
 from cerebro.driver.parameter_servers import ParameterServers
 from cerebro.driver.watchdog import Watch, Watchdog
 from cerebro.errors import SearchFailed
@@ -244,7 +245,8 @@ class WorkerGroup:
             if len(self._given_up) == self.size:
                 raise SearchFailed(f"No worker could be started. The last one {loss.reason}")
             _log.warning("Going on without worker %d, which %s", loss.worker, loss.reason)
-        return signals.WorkerLost(loss.worker, loss.reason, error, culprit)
+        reason, error = hide_credentials([loss.reason, error])
+        return signals.WorkerLost(loss.worker, reason, error, culprit)
 
     def _on_message(self, message: object) -> signals.Signal | None:
         match message:
@@ -286,7 +288,7 @@ class WorkerGroup:
                 self.files = reply.files
                 return signals.HopSucceeded(reply.attempt, reply.outcome, reply.seconds)
             case messages.HopError():
-                return signals.HopRaised(reply.attempt, reply.error, reply.blame)
+                return signals.HopRaised(reply.attempt, hide_credentials(reply.error), reply.blame)
             case messages.HopHalted(error=DamagedCheckpoint()):
                 return signals.CheckpointUnread(reply.attempt, str(reply.error))
         raise reply.error

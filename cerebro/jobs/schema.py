@@ -19,7 +19,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from cerebro.checks import listed, suggestion, without_tokens
+from cerebro.checks import listed, suggestion
+from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError
 from cerebro.space.tree import MAX_DEPTH
 
@@ -181,10 +182,14 @@ class Job(Order):
 
 
 class _Abridged(reprlib.Repr):
-    """Shows a value in a message. A long text keeps only its ends, so tokens are removed first."""
+    """Shows a value in a message, without its credentials. A long text keeps only its ends."""
 
     def repr_str(self, x: str, level: int) -> str:
-        return super().repr_str(without_tokens(x), level)
+        return super().repr_str(hide_credentials(x), level)
+
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        """Leave out a table's content, since any of its settings may be secret."""
+        return "{...}"
 
 
 def parse(content: Any) -> Job:

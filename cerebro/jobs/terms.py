@@ -2,6 +2,7 @@
 
 import re
 
+from cerebro.credentials import hide_credentials
 from cerebro.jobs.schema import KEYS, Backend, Data, Search, Table
 from cerebro.usercode.tracebacks import HEADER, condensed
 
@@ -26,7 +27,7 @@ _NAME = re.compile(rf"""(?:"[^"\n]*")|(?<![\w'./-])({"|".join(KEYS)})(?![\w'/-]|
 
 def in_job_terms(error: Exception | str) -> str:
     """A message, with a job's keys and the command's options for Python's names."""
-    text, header, traceback = str(error).partition(HEADER)
+    text, header, traceback = hide_credentials(str(error)).partition(HEADER)
     for pattern, term in _TERMS.items():
         text = re.sub(pattern, term, text)
     text = _NAME.sub(lambda found: KEYS.get(found[1], found[0]), text)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cerebro.checks import listed, suggestion, without_tokens
+from cerebro.checks import listed, suggestion
+from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError
 from cerebro.jobs import assembly, schema
 from cerebro.storage.addresses import is_uri
@@ -23,12 +24,14 @@ _SPARK_SETTINGS = re.compile(
 )
 _LOCAL_MASTER = re.compile(r"local(\[(\*|[1-9]\d?)\])?")
 _SQLITE = "sqlite:///"
+_ALIKE = "Start the server with one that matches, in its credentials too."
 
 
 class Admission:
     """Checks that a submitted job uses only the files and addresses that the server allows.
 
-    Relative paths start at `home`. `roots` are further folders or URIs.
+    Relative paths start at `home`. `roots` are further folders or URIs. Any credential that a job
+    can have is thus in a root or an address, so none needs to be stored with the job.
     """
 
     def __init__(self, home: Path, roots: Sequence[str], addresses: Sequence[str]) -> None:
@@ -40,6 +43,17 @@ class Admission:
                 raise ConfigError(f"--root must be a folder or a URI; {folder} is neither.")
         self._folders = [self.home, *folders]
         self._addresses = set(addresses)
+        self._by_stored_form: dict[str, str] = {}
+        for uri in (*self._uris, *addresses):
+            if self._by_stored_form.setdefault(hide_credentials(uri), uri) != uri:
+                raise ConfigError(f"{uri} is given twice, with different credentials. Give one.")
+
+    def restore_credentials(self, uri: str) -> str:
+        """Put back into a stored job's URI the credentials of its root or allowed address."""
+        for stored in sorted(self._by_stored_form, key=len, reverse=True):
+            if f"{uri}/".startswith(f"{stored}/"):
+                return self._by_stored_form[stored] + uri.removeprefix(stored)
+        return uri
 
     def admit(self, job: schema.Job, folder: Path, begun: bool = False) -> None:
         """Check the job, or raise a ConfigError that names the key. No user's code is run."""
@@ -103,7 +117,9 @@ class Admission:
         if is_uri(path):
             under = any(f"{path}/".startswith(f"{root}/") for root in self._uris)
             if not under or ".." in path.split("/") or set(path) & set("?#%\\"):
-                raise ConfigError(f'"{key}" must be a plain URI under a --root; got {path!r}.')
+                raise ConfigError(
+                    f'"{key}" must be a plain URI under a --root; got {path!r}. {_ALIKE}'
+                )
             return
         real = self._inside(key, path, folder)
         if not real.exists():
@@ -120,11 +136,6 @@ class Admission:
 
     def _check_backend(self, backend: schema.Backend) -> None:
         most = max(8, 2 * len(visible_cores()), 2 * len(visible_gpus()))
-        if any(not each.startswith("use_ssl=") for each in (backend.master or "").split(";")[1:]):
-            raise ConfigError(
-                '"backend.master" has parameters, which may be secret, and the server stores and '
-                "shows each job. Leave the key out, and start the server with SPARK_REMOTE set."
-            )
         elsewhere = {k: v for k, v in backend.given().items() if k in ("master", "address")}
         for key, address in elsewhere.items():
             if not (key == "master" and _LOCAL_MASTER.fullmatch(address)):
@@ -140,8 +151,9 @@ class Admission:
 
     def _check_address(self, key: str, address: str) -> None:
         if address not in self._addresses:
-            shown = without_tokens(address)
-            raise ConfigError(f'"{key}" is {shown!r}, which the server has no --allow for.')
+            raise ConfigError(
+                f'"{key}" is {address!r}, which the server has no --allow for. {_ALIKE}'
+            )
 
 
 def _unbuilt(params: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 
+from cerebro.credentials import hide_credentials
 from cerebro.usercode.tracebacks import HEADER
 
 _MOST_LETTERS = 300
@@ -21,7 +22,7 @@ _WRAPPING = re.compile(
 
 def cause_of(failure: str) -> str:
     """The last error's type and message, after whatever Cerebro said before the traceback."""
-    lead, _, traceback = failure.partition(HEADER)
+    lead, _, traceback = hide_credentials(failure).partition(HEADER)
     error = _WRAPPING.sub("", _FRAME.sub("", lead + traceback.rpartition(HEADER)[2]))
     line = " ".join(error.split())
     return line if len(line) <= _MOST_LETTERS else f"{line[:_MOST_LETTERS]}…"

@@ -10,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Self
 
+from cerebro.credentials import has_credentials
 from cerebro.driver.actions import steer_stored
 from cerebro.driver.locking import new_name
-from cerebro.errors import CerebroError, Untimely
+from cerebro.errors import CerebroError, ConfigError, Untimely
 from cerebro.events import Event
 from cerebro.jobs import schema
 from cerebro.jobs.spaces import space_of
@@ -21,7 +22,7 @@ from cerebro.scheduling.steering import Action, Cumulative, Pause, Resume, Stop
 from cerebro.server.admission import Admission
 from cerebro.server.catalogue import Catalogue, NotFound
 from cerebro.server.runner import Runner
-from cerebro.server.stored_job import StoredJob
+from cerebro.server.stored_job import StoredJob, map_addresses
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 
@@ -67,6 +68,11 @@ class JobQueue:
         stored_job = StoredJob(order.model_dump(exclude_unset=True), str(home), time.time())
         folder = SearchFolder(store, name)
         self._admission.admit(self._job(stored_job, name), home)
+        if has_credentials(order.space):
+            raise ConfigError(
+                '"space" holds a credential, which the server would have to store. Have the '
+                "builder read it from the environment."
+            )
         with self._locks[name]:
             self._require_free(name)
             with folder.lock() as holder:
@@ -124,7 +130,8 @@ class JobQueue:
         raise Untimely(f'"{name}" is still starting. Try again when it has trials.')
 
     def _job(self, stored_job: StoredJob, name: str) -> schema.Job:
-        return schema.parse(stored_job.order | {"name": name, "store": self._store_uri})
+        order = map_addresses(self._admission.restore_credentials, stored_job.order)
+        return schema.parse(order | {"name": name, "store": self._store_uri})
 
     def _require_free(self, name: str) -> None:
         """Raise if the name is taken. A search that ended with no model does not keep its name."""

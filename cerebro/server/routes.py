@@ -100,7 +100,7 @@ def get_search(request: Request, name: str) -> Reply:
 
 @router.get("/{name}/job", response_model=dict[str, Any])
 def get_job(request: Request, name: str) -> Reply:
-    """The body with which the search was submitted."""
+    """The body with which the search was submitted, without its credentials."""
     with _catalogue(request).look(name) as snapshot:
         if snapshot.stored_job is None:
             raise Untimely(f'"{name}" was not submitted to the server, so it has no job.')

@@ -22,7 +22,8 @@ _LASTING = re.compile(
 def with_retries(action: str, attempt: Callable[[], T], needs: str | None = None) -> T:
     """Call `attempt`, which must be safe to repeat, until it raises no OSError.
 
-    If the file that it `needs` does not exist, waiting would not bring it back.
+    If the file that it `needs` does not exist, waiting would not bring it back. The client's error
+    is quoted and not chained, since it may show a signed URL.
     """
     pauses = iter(BACK_OFF_S)
     while True:
@@ -30,15 +31,15 @@ def with_retries(action: str, attempt: Callable[[], T], needs: str | None = None
             return attempt()
         except OSError as error:
             if needs and isinstance(error, FileNotFoundError):
-                raise Damaged(f"{needs} does not exist.") from error
+                raise Damaged(f"{needs} does not exist.") from None
             if isinstance(error, _FINAL) or _LASTING.search(str(error)):
                 raise StoreError(
                     f"Could not {action}: {error}. Check the store's path and your rights there."
-                ) from error
+                ) from None
             pause = next(pauses, None)
             if pause is None:
                 raise StoreError(
                     f"Could not {action} after {len(BACK_OFF_S) + 1} tries: {error}. "
                     "What was stored before is whole. Mend the store, then run again."
-                ) from error
+                ) from None
         time.sleep(pause)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from cerebro import events
+from cerebro.credentials import hide_credentials
 from cerebro.errors import Damaged, StoreError
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.status import search_status
@@ -142,9 +143,8 @@ class ExportThread:
     def _complain(self, error: Exception) -> None:
         if not self._complained or isinstance(error, Refused):
             self._complained = True
-            _log.warning(
-                "%s failed, and the search goes on: %s", self._exporter.title, str(error)[:500]
-            )
+            cause = hide_credentials(str(error))[:500]  # one that is cut would not be recognised
+            _log.warning("%s failed, and the search goes on: %s", self._exporter.title, cause)
 
 
 def _stamp(state: SearchState) -> str:

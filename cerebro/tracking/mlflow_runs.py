@@ -19,6 +19,7 @@ from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 from mlflow.utils.uri import is_databricks_uri
 
+from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
@@ -85,8 +86,9 @@ class MLflowRuns(Exporter):
             self._experiment = "cerebro"
         self.flush_timeout_s = logger.flush_timeout_s
         where = self._experiment or self._experiment_id
+        server = hide_credentials(self._uri)  # a digest would let a password be guessed
         self.key = (
-            f"mlflow-{_digest(self._uri, where, logger.log_model, logger.registered_model_name)}"
+            f"mlflow-{_digest(server, where, logger.log_model, logger.registered_model_name)}"
         )
         self._runs: dict[str, _Run] = {}  # by trial; "" for the search
 
@@ -257,11 +259,11 @@ class MLflowRuns(Exporter):
 def check_uri(uri: str | None) -> None:
     try:
         _tracking_store_registry.get_store_builder(uri or mlflow.get_tracking_uri())
-    except MlflowException as error:
+    except (MlflowException, ValueError):  # whose message has the whole URI
         raise ConfigError(
             'tracking_uri must be like "http://host:5000" or "sqlite:///mlflow.db"; MLflow does '
             f'not know the scheme "{(uri or mlflow.get_tracking_uri()).partition(":")[0]}".'
-        ) from error
+        ) from None
 
 
 def _score(name: str, trial: TrialRecord, step: int) -> list[Any]:
@@ -281,7 +283,7 @@ def _key(name: str) -> str:
 
 
 def _value(value: Any) -> str:
-    text = str(value)
+    text: str = hide_credentials(str(value))
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 

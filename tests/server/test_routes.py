@@ -126,12 +126,12 @@ def test_searches_come_in_pages_and_a_damaged_one_hides_no_other(client, store):
 
 
 def test_a_connect_token_is_neither_stored_nor_shown(store, tmp_path):
-    url, plain = "sc://127.0.0.1:1/;token=hush", "sc://127.0.0.1:1/;use_ssl=true"
+    url = "sc://127.0.0.1:1/;token=hush"
     (tmp_path / "model.py").write_text("def build(params): ...")
-    app = create_app(store.prefix_path, Admission(tmp_path, [], [url, plain]), "token")
+    app = create_app(store.prefix_path, Admission(tmp_path, [], [url]), "token")
     client = TestClient(app, "http://test/api/v1", headers={"Authorization": "Bearer token"})
     for backend, words in [
-        ({"kind": "spark", "master": url}, "start the server with SPARK_REMOTE set"),
+        ([{"conf": {"spark.hadoop.fs.s3a.key": "hush"}}], "must be a"),
         ({"kind": "spark", "master": [url]}, "must be a valid string"),
         ({"kind": "dask", "address": f"{url}ed"}, "no --allow"),
         (url, "must be a"),
@@ -139,8 +139,10 @@ def test_a_connect_token_is_neither_stored_nor_shown(store, tmp_path):
         reply = client.post("/searches", json=JOB | {"data": {}, "backend": backend})
         assert (reply.status_code, words in reply.text, "hush" in reply.text) == (422, True, False)
     assert store.files(store.prefix_path) == []
-    backend = {"kind": "spark", "master": plain}
+    backend = {"kind": "spark", "master": url}
     assert client.post("/searches", json=JOB | {"data": {}, "backend": backend}).status_code == 202
+    assert client.get("/searches/job/job").json()["backend"]["master"] == "sc://127.0.0.1:1/;..."
+    assert b"hush" not in SearchFolder(store, "job").read("job.json")
 
 
 def test_a_search_from_python_that_takes_a_name_is_not_steered_by_its_old_job(client, store):

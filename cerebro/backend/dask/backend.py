@@ -1,6 +1,5 @@
 """`DaskBackend`, and a client for one job. Dask is imported only when one is made."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -8,7 +7,7 @@ from typing import Any, Literal
 from cerebro.backend.base import Backend
 from cerebro.backend.engine import EngineOptions
 from cerebro.backend.local import default_workers
-from cerebro.backend.network import LOOPBACK, address_of
+from cerebro.backend.network import address_of
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError, SearchFailed
 
@@ -69,33 +68,31 @@ class DaskBackend(Backend):
 def dask_client(address: str | None, workers: int | None) -> Iterator[Any]:
     """A client for one job. Without an address, the job also gets a cluster on this machine."""
     try:
-        from distributed import Client, LocalCluster
+        from distributed import Client
+
+        from cerebro.backend.dask.private_cluster import start_private_cluster
     except ImportError as error:
         raise _no_dask(error) from error
+    if address and "@" in address:  # Dask would take it for a host's name, and log it
+        raise ConfigError(
+            '"backend.address" has a user or a password, which Dask does not take. Remove it, and '
+            "give the scheduler's TLS keys in Dask's own configuration."
+        )
     with ExitStack() as stack:
         cluster = address or stack.enter_context(
-            LocalCluster(
-                n_workers=workers or default_workers(),
-                processes=False,  # training is in processes of its own in any case
-                protocol="tcp",
-                host=LOOPBACK,
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},  # or it takes port 8787
-                memory_limit=0,
-                silence_logs=logging.ERROR,
-            )
+            start_private_cluster(workers or default_workers())
         )
         try:
             client = Client(cluster, set_as_default=False)
         except (ValueError, TypeError) as error:
             raise ConfigError(
                 f'"backend.address" must be like "tcp://scheduler:8786"; got {address!r} ({error}).'
-            ) from error
+            ) from None
         except OSError as error:
             raise SearchFailed(
                 f"No Dask scheduler answers at {address}: {error}. Start it, or leave out "
                 '"backend.address" to run on this machine.'
-            ) from error
+            ) from None
         yield stack.enter_context(client)
 
 

@@ -19,7 +19,7 @@ from pyspark.errors import PySparkException
 
 import cerebro
 from cerebro.backend.spark.settings import Settings
-from cerebro.checks import without_tokens
+from cerebro.credentials import hide_credentials
 from cerebro.errors import CerebroError, SearchFailed
 
 T = TypeVar("T")
@@ -172,7 +172,7 @@ def first_line(error: Exception) -> str:
     text = str(getattr(error, "java_exception", None) or error).strip()
     if from_grpc := _GRPC_DETAILS.match(text):
         text = from_grpc[1]
-    return without_tokens(text.partition("\n")[0])
+    return str(hide_credentials(text.partition("\n")[0]))
 
 
 def portable_call(function: Callable[[Any], Any]) -> Callable[[bytes], Any]:

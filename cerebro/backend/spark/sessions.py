@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pyspark import SparkContext
+from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from cerebro.backend.spark.classic import ClassicCluster
 from cerebro.backend.spark.cluster import Cluster, first_line
 from cerebro.backend.spark.connect import ConnectCluster
-from cerebro.checks import without_tokens
+from cerebro.credentials import has_credentials
 from cerebro.errors import ConfigError, SearchFailed
 
+_UI = "spark.ui.enabled"
 _ONLY_ONE = "Give only one of master, spark.remote, and the variables MASTER and SPARK_REMOTE."
 
 
@@ -29,7 +30,7 @@ def cluster_of(given: Any) -> Cluster:
         return ConnectCluster(found)
     if isinstance(context := getattr(found, "sparkContext", found), SparkContext):
         return ClassicCluster(context)
-    got = "none, and none is active" if given is None else without_tokens(repr(given))
+    got = "none, and none is active" if given is None else repr(given)
     raise ConfigError(
         f"SparkBackend needs a SparkContext or a SparkSession; got {got}. Start one with "
         "SparkSession.builder.getOrCreate(), or use LocalBackend."
@@ -38,22 +39,38 @@ def cluster_of(given: Any) -> Cluster:
 
 @contextmanager
 def classic_session(name: str, master: str | None, settings: dict[str, str]) -> Iterator[Any]:
+    """A new session. Unless a setting asks, it has no web UI, which anyone could read."""
+    if has_credentials(master):
+        raise ConfigError(f"master is {master!r}, but Spark takes no credential there. Remove it.")
     quiet = {"spark.log.level": "ERROR", "spark.ui.showConsoleProgress": "false"}
-    builder = SparkSession.builder.appName(name)
+    settings = {"spark.app.name": name} | quiet | settings
+    if master:
+        settings["spark.master"] = master
+    builder = SparkSession.builder
     try:
-        for key, value in (quiet | settings | ({"spark.master": master} if master else {})).items():
+        for key, value in settings.items():
             builder = builder.config(key, value)
     except PySparkException as error:
         raise ConfigError(f"{first_line(error)} {_ONLY_ONE}") from None
     try:
+        _start_jvm(settings)
+        builder = builder.config(_UI, settings.get(_UI, SparkConf().get(_UI, "false")))
         session = builder.getOrCreate()
     except Exception as error:  # no Java, or anything that the JVM may say
-        raise SearchFailed(f"Spark did not start. It needs Java 17. {first_line(error)}") from error
+        raise SearchFailed(f"Spark did not start. It needs Java 17. {first_line(error)}") from None
     try:
         yield session
     finally:
         with suppress(Exception):  # the signal that ends a job may have ended the JVM too
             session.stop()
+
+
+def _start_jvm(settings: dict[str, str]) -> None:
+    """Start the JVM without the secret settings, since any user can read its command line."""
+    shown = [
+        (key, value) for key, value in settings.items() if not has_credentials(f"{key}={value}")
+    ]
+    SparkContext._ensure_initialized(conf=SparkConf().setAll(shown))
 
 
 @contextmanager
@@ -72,7 +89,7 @@ def connect_session(url: str, settings: dict[str, str]) -> Iterator[Any]:
         except PySparkException as error:
             raise SearchFailed(
                 f"The Spark Connect server at {server} gave no session: {first_line(error)}"
-            ) from error
+            ) from None
         in_use.set()
         for key, value in settings.items():
             _set(session, key, value)
@@ -122,4 +139,4 @@ def _set(session: Any, key: str, value: str) -> None:
         raise ConfigError(
             f'The Spark Connect server does not let a session set "{key}". Set it where the '
             f"server is started. {first_line(error)}"
-        ) from error
+        ) from None
