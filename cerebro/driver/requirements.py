@@ -178,11 +178,6 @@ def _warn_of_likely_mistakes(layout: Layout, requirements: DataRequirements) -> 
     for name in dict(requirements.missing.by_column).keys() - {*layout.columns, *layout.unusable}:
         hint = suggestion(name, layout.columns)
         _log.warning('missing names "%s", which no trial uses.%s', name, hint)
-    if features & set(labels) and features - set(labels):  # not an autoencoder
-        _log.warning(
-            "%s is in both feature_columns and label_columns, so models are shown the answer.",
-            listed(name for name in labels if name in features),
-        )
     for name in set(labels).difference(features).intersection(layout.columns):
         if (column := layout.columns[name]).missing and column.fill is not None:
             _log.warning(

@@ -15,6 +15,7 @@ from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.shown_labels import check_roles
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec, build
 from cerebro.training.trial_model import Pace
@@ -44,6 +45,8 @@ class BuiltTrial:
         self.model = self._framework.trial_model(
             self.estimator, spec.layout, spec.num_epochs, sharing
         )
+        if hop.kind == "begin":
+            check_roles(self.model.signature, spec.layout)
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
 
