@@ -6,7 +6,7 @@ Class and field names here are the stored format: add a field with a default, ne
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from cerebro.layout import Layout, SplitName
+from cerebro.layout import Layout, Profiles, SplitName
 
 Point: TypeAlias = dict[str, Any]
 """A place in a search space: for each dimension's path, its number or its option's index.
@@ -108,7 +108,8 @@ class Hop:
     `first` and `last` mark the ends of a pass over the partitions. Hops that begin or finish a
     trial only look at a few rows of `partition`. A child begins from its parent's checkpoint;
     if `exact`, with all of its parameters or not at all. A trial that finishes with `best` stores
-    the model of that checkpoint.
+    the model of that checkpoint. A `witness` reports its inventory as it begins. A child keeps its
+    own weights at the positions `constants`.
     """
 
     attempt: str
@@ -125,6 +126,8 @@ class Hop:
     share: Share | None = None
     fold: int | None = None
     best: Checkpoint | None = None
+    witness: bool = False
+    constants: tuple[int, ...] = ()
 
     @property
     def key(self) -> ModelKey:
@@ -158,9 +161,15 @@ class Outcome:
     row_set: str | None = None
     waited: float | None = None  # of the hop's seconds, those in which it had no rows to work on
     model_checksums: dict[str, str] | None = None  # finish: of each file in that folder
-    other_columns: Literal[True] | None = None  # begin: it reads some that the search does not name
+    # The columns that it reads beside the search's own. The journal has only whether there are any,
+    other_columns: tuple[str, ...] | Literal[True] | None = None
+    profiles: Profiles | None = None  # and what they hold, if no trial has read them before
     baseline: float | None = None  # finish: the score of the best constant prediction
     logged_score: Literal[True] | None = None  # finish: a callback gave its score
+    inventory: dict[str, str | float] | None = None  # begin, of a witness: what was built
+    loss: str | None = None  # begin: the digest of its loss, if that ranks trials
+    written_files: list[str] | None = None  # begin: those that its callbacks are known to write
+    constants: tuple[int, ...] | None = None  # begin: the weights that a child did not take over
 
 
 @dataclass(frozen=True)
@@ -208,6 +217,14 @@ class SearchCreated(Event):
 
 
 @dataclass(frozen=True)
+class TableReplaced(Event):
+    """The search goes on with a table that has changed only in columns that no trial has used."""
+
+    fingerprint: dict[str, str]  # the parts that change
+    layout: Layout
+
+
+@dataclass(frozen=True)
 class RunStarted(Event):
     """A driver took up the search, for the first time or to resume or extend it."""
 
@@ -239,6 +256,7 @@ class SearchEnded(Event):
     """The search has no more work, unless a later run or an action gives it some."""
 
     status: Literal["completed", "stopped", "failed"]
+    error: str | None = None  # why its trials cannot be in one search
 
 
 @dataclass(frozen=True)

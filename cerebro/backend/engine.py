@@ -48,16 +48,19 @@ class Engine(ABC):
     Attributes:
         shares_slots: Whether workers take the slots that prepare data, and so must start after.
         plans_at_once: Whether `plan` waits for no cluster, so that workers may start early.
+        passes_on_environment: Whether workers have the driver's environment variables.
         turn: The lock of the search that has the workers.
     """
 
     shares_slots = False
     plans_at_once = False
+    passes_on_environment = False
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self.turn = threading.RLock()
         self._pool: Pool | None = None
+        self._early_pool: Pool | None = None
         self._kept_warm = 0
 
     @abstractmethod
@@ -83,8 +86,11 @@ class Engine(ABC):
             return list(threads.map(function, items))
 
     @contextmanager
-    def workers(self, plan: Plan, setup: Setup) -> Iterator[Pool]:
-        """A pool for one search. A second search on this engine waits for the first."""
+    def workers(self, plan: Plan, setup: Setup, leave_early_ones: bool = False) -> Iterator[Pool]:
+        """A pool for one search. A second search on this engine waits for the first.
+
+        With `leave_early_ones`, workers that have had a `head_start` stay for the search itself.
+        """
         with self.turn:
             if self._pool is not None and not (self._pool.whole and self._pool.setup == setup):
                 self._stop()
@@ -92,7 +98,8 @@ class Engine(ABC):
             try:
                 yield self._pool
             finally:
-                if not self._kept_warm:
+                stays = leave_early_ones and self._pool is self._early_pool
+                if not (self._kept_warm or stays):
                     self._stop()
 
     @contextmanager
@@ -104,7 +111,7 @@ class Engine(ABC):
         started = None
         with self._turn_if_free() as is_free:
             if is_free and self.plans_at_once and self._pool is None:
-                started = self._pool = Pool(self.plan(), setup)
+                started = self._pool = self._early_pool = Pool(self.plan(), setup)
         try:
             yield
         finally:

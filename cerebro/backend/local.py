@@ -66,6 +66,7 @@ class LocalEngine(Engine):
     """Starts each worker as a child of the driver."""
 
     plans_at_once = True
+    passes_on_environment = True
 
     def plan(self, wait_s: float | None = None) -> Plan:
         options = self.options

@@ -57,7 +57,7 @@ class Fingerprint:
             optional = _DEFAULTS | {"scorer": ""}
             old, new = optional | old, optional | new
         keys = [key for key in old if ":" not in key and new.get(key, old[key]) != old[key]]
-        if "data" not in keys and stored.uses_other_columns and self.table_differs(old):
+        if "data" not in keys and stored.uses_unknown_columns and self.table_differs(old):
             keys.append("data")
         return [describe_change(key, old, new) for key in keys]
 

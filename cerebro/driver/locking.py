@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -24,18 +24,24 @@ class LockedSearch:
 
 @contextmanager
 def lock_search(
-    store: OpenStore, name: str | None, fingerprint: Fingerprint, limits: Limits
+    store: OpenStore,
+    name: str | None,
+    fingerprint: Fingerprint,
+    limits: Limits,
+    rebuild: Callable[[SearchFolder, SearchState], list[str]],
 ) -> Iterator[LockedSearch]:
     """Lock the search against other drivers, and check that it may be resumed if it is stored.
 
     Without a `name`, it takes an unfinished search with the same fingerprint, or else a new name.
+    `rebuild` gives the differences that only building a stored search's trials can show.
     """
     if name is None:
         for folder in _with_fingerprint(store, fingerprint):
             with folder.lock() as holder:
                 stored = None if holder else SearchState.fold(folder.journal().read())
                 unfinished = stored and not stored.ended and not lowered(stored.limits, limits)
-                if stored and unfinished and not fingerprint.changes(stored):
+                is_alike = stored and unfinished and _is_the_same(stored, fingerprint)
+                if stored and is_alike and not rebuild(folder, stored):
                     yield LockedSearch(folder, stored)
                     return
         searcher = fingerprint.parts["searcher"]
@@ -52,6 +58,7 @@ def lock_search(
             stored = None
         if stored:
             check_resumable(stored, fingerprint, limits)
+            _refuse_changes(name, rebuild(folder, stored))
         yield LockedSearch(folder, stored)
 
 
@@ -73,6 +80,12 @@ def is_finished(stored: SearchState, limits: Limits) -> bool:
         return limits.time_budget_s is not None and limits.time_budget_s <= (old.time_budget_s or 0)
     same = (old.num_models, old.num_epochs) == (limits.num_models, limits.num_epochs)
     return stored.status == "completed" and same
+
+
+def _is_the_same(stored: SearchState, fingerprint: Fingerprint) -> bool:
+    """Whether the search is sure to resume, without a look at the columns that its trials chose."""
+    in_doubt = stored.layout.other_columns and fingerprint.table_differs(stored.fingerprint)
+    return not (in_doubt or fingerprint.changes(stored))
 
 
 def _with_fingerprint(store: OpenStore, fingerprint: Fingerprint) -> Iterator[SearchFolder]:
@@ -103,9 +116,13 @@ def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limit
             f"Python (was {python}, now {python_version()}), which matters for a builder that is "
             "known by its bytecode: one with no source file, or one stored in format 2"
         )
-    if changes := changes or lowered(stored.limits, limits):
+    _refuse_changes(stored.name, changes or lowered(stored.limits, limits))
+
+
+def _refuse_changes(name: str, changes: list[str]) -> None:
+    if changes:
         raise ConfigError(
-            f'The store already has a search named "{stored.name}", and this one differs from it '
-            f"in {'; and in '.join(changes)}. To resume it, undo that. To start afresh, use "
-            f'another name. To read it, call load_result(store, "{stored.name}").'
+            f'The store already has a search named "{name}", and this one differs from it in '
+            f"{'; and in '.join(changes)}. To resume it, undo that. To start afresh, use another "
+            f'name. To read it, call load_result(store, "{name}").'
         )

@@ -13,8 +13,8 @@ from cerebro.driver.actions import ActionQueue
 from cerebro.driver.checkpoints import Checkpoints, repairs
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import StoreError
-from cerebro.events import Event, Hop, Limits
-from cerebro.layout import SplitName
+from cerebro.events import Event, Hop, Limits, Outcome
+from cerebro.layout import Layout, SplitName
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.steering import Action, releases
@@ -42,6 +42,7 @@ class Driver:
     store_every_hop: bool
     action_queue: ActionQueue | None = None
     spared: int = 0
+    layout: Layout | None = None  # with the columns that the journal withholds
     _unforgotten: list[int] = field(default_factory=list, init=False)
     _unreported: deque[Event] = field(default_factory=deque, init=False)
     _clock_offset: float = field(default_factory=lambda: time.time() - time.monotonic(), init=False)
@@ -104,6 +105,8 @@ class Driver:
         self._unreported += opening
 
     def _handle(self, signal: signals.Signal, checkpoints: Checkpoints) -> list[Event]:
+        if isinstance(signal, signals.HopSucceeded) and signal.outcome.other_columns:
+            signal = replace(signal, outcome=self._describe_columns(signal.outcome))
         step = self.scheduler.handle(signal, self._now())
         self.journal.append(step.events)
         if isinstance(signal, signals.HopSucceeded):
@@ -120,6 +123,13 @@ class Driver:
             self._think_ahead()
         self._unreported += step.events
         return step.events
+
+    def _describe_columns(self, outcome: Outcome) -> Outcome:
+        """The outcome as it is journaled: with the columns that its trial is the first to read."""
+        assert isinstance(outcome.other_columns, tuple)
+        new = set(outcome.other_columns).intersection(self.scheduler.state.layout.withheld or ())
+        profiles = self.layout.keeping(new).profiles if new and self.layout else None
+        return replace(outcome, other_columns=True, profiles=profiles)
 
     def _think_ahead(self) -> None:
         """Has the next draw's model fitted while the workers train, so that none waits for it."""

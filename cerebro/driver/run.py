@@ -2,10 +2,11 @@
 
 import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,7 @@ from typing import Literal
 from cerebro.backend.engine import Engine
 from cerebro.checks import counted, listed
 from cerebro.driver.actions import ActionQueue
+from cerebro.driver.fingerprints import TABLE
 from cerebro.driver.locking import LockedSearch, is_finished
 from cerebro.driver.loop import Driver
 from cerebro.driver.providers import DataProvider
@@ -23,11 +25,13 @@ from cerebro.driver.requirements import (
 )
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
-from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings
+from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings, TableReplaced
+from cerebro.layout import column_names
 from cerebro.scheduling.policies.base import Policy
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
+from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.listener import Listener
 from cerebro.training.frameworks import Setup
 from cerebro.training.spec import SearchSpec
@@ -72,8 +76,12 @@ def run(
     have the two best trials' models.
     """
     engine, folder, state = request.engine, locked.folder, locked.stored
-    resting = state and action_queue and state.status == "paused" and not state.has_work
-    if state and (resting or is_finished(state, request.limits)):
+    if state and (moved := provider.replace_table(state)):
+        replaced = TableReplaced({TABLE: fingerprint[TABLE]}, moved, at=time.time(), by_user=True)
+        with closing(folder.journal()) as journal:
+            journal.append([replaced])
+        state.apply(replaced)
+    if state and (is_resting(state, action_queue) or is_finished(state, request.limits)):
         provider.confirm(state)
         _warn_of_extensions(state)
         return state
@@ -88,8 +96,9 @@ def run(
         else:
             layout = provider.lay_out(plan.workers)
             check_epochs_per_pass(layout, request.settings.epochs_per_pass)
+            own = layout.keeping(column_names(layout.features, layout.labels))
             created = SearchCreated(
-                folder.name, fingerprint, request.settings, layout, earlier_trials, at=time.time()
+                folder.name, fingerprint, request.settings, own, earlier_trials, at=time.time()
             )
             journal.clear()
             journal.append([created])
@@ -103,8 +112,7 @@ def run(
         _warn_if_space_is_small(request, state.settings)
         pool = pool or stack.enter_context(engine.workers(plan, setup))
         spec = SearchSpec(code, state.settings, layout, request.limits.num_epochs, tuple(setup))
-        cwd, path = str(Path.cwd()), list(map(str, sys.path))
-        opening = OpenSearch(spec, folder, engine.options.reading, cwd, path, request.hop_timeout_s)
+        opening = opening_of(request, spec, folder)
         workers = stack.enter_context(WorkerGroup(pool, opening, engine.options.verbose > 0, say))
         scheduler = Scheduler(
             state, request.space, request.policy, workers.size, request.max_retries
@@ -112,7 +120,7 @@ def run(
         every_hop = request.checkpoint_every == "hop"
         try:
             parts = folder, journal, scheduler, workers, listeners, every_hop, action_queue
-            Driver(*parts, spared=2 if judge else 0).run(request.limits)
+            Driver(*parts, spared=2 if judge else 0, layout=layout).run(request.limits)
         except DamagedData:
             provider.distrust(layout)
             raise
@@ -132,6 +140,18 @@ def run(
         )
     _warn_of_extensions(state)
     return state
+
+
+def is_resting(state: SearchState, action_queue: ActionQueue | None) -> bool:
+    """Whether a run leaves the search paused, for its user to resume."""
+    return action_queue is not None and state.status == "paused" and not state.has_work
+
+
+def opening_of(request: Request, spec: SearchSpec, folder: SearchFolder) -> OpenSearch:
+    engine, cwd, path = request.engine, str(Path.cwd()), list(map(str, sys.path))
+    environment = dict(os.environ) if engine.passes_on_environment else None
+    reading, timeout_s = engine.options.reading, request.hop_timeout_s
+    return OpenSearch(spec, folder, reading, cwd, path, timeout_s, environment)
 
 
 def _warn_if_space_is_small(request: Request, settings: Settings) -> None:
@@ -169,6 +189,8 @@ def failure_of(state: SearchState) -> CerebroError:
 
     A mistake that sank every trial is the user's mistake, and is raised as that.
     """
+    if state.refusal:
+        return ConfigError(state.refusal)
     if not state.failures:
         folds = (fold for trial in state.trials for fold in trial.folds)
         lacking = sorted({fold.fold or 0 for fold in folds if state.cost(fold.score) == math.inf})

@@ -115,7 +115,9 @@ class WorkerGroup:
         return sorted(self._links.keys() - {attempt.worker for attempt in self._attempts.values()})
 
     def ask(
-        self, questions: Mapping[int, messages.Predict | messages.Contrast], until: float
+        self,
+        questions: Mapping[int, messages.Predict | messages.Contrast | messages.Examine],
+        until: float,
     ) -> dict[int, Any] | None:
         """Each worker's answer, once the hops are over. None unless all have one by `until`."""
         answers: dict[int, Any] = {}

@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any
 
+from cerebro.credentials import hide_credentials
 from cerebro.errors import StoreError
 from cerebro.models.stored_model import StoredModel
 from cerebro.scheduling.state import SearchState
@@ -67,7 +68,7 @@ def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> str:
-    """Strict JSON: null for a number that is not finite, and text for an object."""
+    """Strict JSON: null for a number that is not finite, text for an object, and no credential."""
     return json.dumps(_strict(value), default=str, allow_nan=False)
 
 
@@ -76,4 +77,6 @@ def _strict(value: Any) -> Any:
         return {str(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
+    if isinstance(value, str):
+        return hide_credentials(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

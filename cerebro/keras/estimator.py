@@ -95,3 +95,10 @@ class Estimator(BaseEstimator):
                 'Estimator got no optimizer, and the model is not compiled. Pass optimizer="adam" '
                 "or another, or call model.compile first."
             )
+
+    def _loss_parts(self) -> list[Any]:
+        from cerebro.keras.internals import compile_arguments
+
+        compiled = compile_arguments(self.model)
+        given = {"loss": self.loss, "loss_weights": self.loss_weights}
+        return [compiled.get(name) if part is None else part for name, part in given.items()]

@@ -25,7 +25,8 @@ def itinerary(state: SearchState, trial: TrialRecord) -> list[Hop]:
     for member, end in zip(
         line, [*(t.inherited for t in line[1:]), trial.kept_epochs], strict=True
     ):
-        hops.append(Hop("", member.id, "begin", member.inherited, 0, member.point))
+        begin = Hop("", member.id, "begin", member.inherited, 0, member.point)
+        hops.append(replace(begin, constants=member.origin.constants) if member.origin else begin)
         for number in range(member.inherited, end):
             epoch = trial.epochs[number]
             passes: dict[HopKind, list[int]] = {"train": epoch.trained, "validate": epoch.validated}

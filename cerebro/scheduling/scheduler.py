@@ -153,6 +153,13 @@ class Scheduler:
             if reply.back_to:
                 self._record(events.TrialRewound(hop.trial, reply.back_to))
             return
+        if hop.kind == "begin":
+            hopper, builds = self.state.hopper(hop.key), self.state.builds
+            if clash := builds.find_clash(hopper, reply.outcome):
+                self._refuse(hop, clash)
+                return
+            if not builds.lacks_witness(hopper):  # another has become one meanwhile
+                reply = replace(reply, outcome=replace(reply.outcome, inventory=None))
         if hop.share:
             if hop.share.rank:
                 return
@@ -177,6 +184,15 @@ class Scheduler:
     def _fail(self, hop: Hop, error: str, blame: events.Blame) -> None:
         self._step.abandoned += self._abandon(hop.trial)
         self._record(events.TrialFailed(hop.trial, error, blame))
+
+    def _refuse(self, hop: Hop, clash: str) -> None:
+        """Fails a trial that a user has added; for one of the searcher's, the whole search."""
+        if self.state.trials[hop.trial].added:
+            self._fail(hop, clash, "config")
+            return
+        for other in [*self.flights.values(), *self.writing.values()]:
+            self._step.abandoned += self._abandon(other.trial)
+        self._record(events.SearchEnded("failed", clash))
 
     def _lose(self, loss: signals.WorkerLost) -> None:
         hops = [
@@ -316,6 +332,7 @@ class Scheduler:
         if trial.stage == "finish" and trial.best:
             hop = replace(hop, best=trial.best.checkpoint)
         if trial.stage == "begin":
+            hop = replace(hop, witness=self.state.builds.lacks_witness(trial))
             if trial.origin is None:
                 return hop
             parent = self.state.trials[trial.origin.parent]

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from cerebro import events
 from cerebro.events import Blame, Event, HopFinished, Limits, ModelKey, Outcome, SearchCreated
+from cerebro.scheduling.builds import Builds
 from cerebro.scheduling.folds import mean, mean_epoch, mean_logs
 from cerebro.scheduling.indexes import Indexes, SortedTrials
 from cerebro.scheduling.row_sets import align_costs
@@ -50,8 +51,10 @@ class SearchState:
         self.row_sets: dict[str | None, None] = {}  # of all epochs so far, as an ordered set
         self.results_at_last_draw = 0  # how many there were when the searcher last made a trial
         self.indexes = Indexes(self.trials)
-        summarized = created.layout.of_fold(0).statistics
-        self.uses_other_columns = bool(summarized)  # than those that it names
+        self.builds = Builds()
+        self.refusal: str | None = None  # why it failed, if its trials cannot be in one search
+        summarized = created.layout.withheld is None and created.layout.of_fold(0).statistics
+        self.uses_unknown_columns = bool(summarized)  # which the journal does not name
         self.has_begun = False  # some trial has been built, and found to fit the table
         self.epochs_trained = 0
         self.planned_trials = self.planned_epochs = 0
@@ -176,6 +179,9 @@ class SearchState:
                     self.active.pop(trial.id, None)
                 if event.by_user and not self.paused_by_user:
                     self.status = "running"
+            case events.TableReplaced():
+                self.layout = event.layout
+                self.fingerprint = self.fingerprint | event.fingerprint
             case events.SearchPaused():
                 self.status, self.paused_by_user = "paused", bool(event.by_user)
             case events.SearchResumed():
@@ -183,7 +189,7 @@ class SearchState:
             case events.SearchCancelled():
                 self.status, self.paused_by_user, self.cancelled = "running", False, True
             case events.SearchEnded():
-                self.status = event.status
+                self.status, self.refusal = event.status, event.error
 
     def _start(self, run: events.RunStarted) -> None:
         self.cancelled &= run.limits == self.limits or not self.runs
@@ -192,7 +198,7 @@ class SearchState:
         self.status = "paused" if self.paused_by_user else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
         self.planned_trials = run.planned_trials or run.limits.num_models
-        self.runs += 1
+        self.runs, self.refusal = self.runs + 1, None
         self.indexes.clear()
         for trial in self.trials:
             goes_on = trial.reason == "epochs" or (trial.reason == "fell back" and more_epochs)
@@ -282,6 +288,8 @@ class SearchState:
         """`hopper` made the hop: the trial itself, or one of its folds."""
         outcome = hop.outcome
         hopper.checkpoint, hopper.lost_hops = outcome.checkpoint, 0
+        if outcome.profiles:
+            self.layout = self.layout.describing(outcome.profiles)
         if hop.kind == "begin":
             self._begin(trial, hopper, outcome)
         elif hop.kind == "train":
@@ -305,11 +313,12 @@ class SearchState:
             self.mode = outcome.mode
             self.indexes.clear()
         self.has_begun, trial.parallel, hopper.parallel = True, outcome.parallel, outcome.parallel
-        self.uses_other_columns |= bool(outcome.other_columns)
+        self.uses_unknown_columns |= self.layout.withheld is None and bool(outcome.other_columns)
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
+        self.builds.note(hopper, outcome)
         if hopper.origin:
-            hopper.origin.checkpoint = None
+            hopper.origin.checkpoint, hopper.origin.constants = None, outcome.constants or ()
         hopper.epoch_checkpoint, hopper.stage, trial.stage = outcome.checkpoint, "train", "train"
 
     def _validated(
@@ -363,7 +372,7 @@ class SearchState:
         self._rewind(trial)
 
     def _fail(self, trial: TrialRecord, error: str, blame: Blame) -> None:
-        self.uses_other_columns |= blame == "data"  # one of them may be what it lacked
+        self.uses_unknown_columns |= blame == "data"  # any may be what it lacked
         if trial.fallback:
             self._fall_back(trial, f"The cause:\n{error}")
             return

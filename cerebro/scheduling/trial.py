@@ -48,6 +48,7 @@ class Origin:
     parent: int
     epochs: list[Epoch]
     checkpoint: Checkpoint | None
+    constants: tuple[int, ...] = ()  # the positions of the weights that it did not take over
 
 
 @dataclass

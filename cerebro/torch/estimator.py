@@ -92,6 +92,9 @@ class Estimator(BaseEstimator):
         if self.gradient_clip_val is not None:
             positive_number("gradient_clip_val", self.gradient_clip_val)
 
+    def _loss_parts(self) -> list[Any]:
+        return [self.loss, self.step_fn]
+
     def _check_loss(self) -> None:
         if (self.loss is None) == (self.step_fn is None):
             raise ConfigError("Estimator needs a loss or a step_fn, and not both.")

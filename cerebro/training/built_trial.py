@@ -15,6 +15,7 @@ from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.inventory import identify
 from cerebro.training.shown_labels import check_roles
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec, build
@@ -29,6 +30,7 @@ class BuiltTrial:
 
     Attributes:
         checkpoint: The one whose state it has now, if any.
+        identity: What its `begin` hop reports of the build, as the builder left it.
         server_memory: What a data-parallel trial's parameter server keeps between epochs.
     """
 
@@ -41,6 +43,7 @@ class BuiltTrial:
         self.settings, self.loader = spec.settings, loader
         self._summary, seed = Summary(spec.layout), spec.settings.seed
         self.estimator = build(code, hop.point, seed, hop.trial, self._summary, spec.frameworks)
+        self.identity = identify(self.estimator, hop, spec.settings)
         self._framework = frameworks.named(self.estimator.framework)
         self.model = self._framework.trial_model(
             self.estimator, spec.layout, spec.num_epochs, sharing

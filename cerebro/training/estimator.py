@@ -32,6 +32,15 @@ class BaseEstimator:
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None
     data_parallel: DataParallel | None = None
+    unused_params: frozenset[str] = frozenset()  # those of its trial that its builder never read
+
+    def _loss_parts(self) -> list[Any]:
+        """What defines its validation loss, apart from its model."""
+        return []
+
+
+def loss_parts(estimator: BaseEstimator) -> list[Any]:
+    return estimator._loss_parts()
 
 
 def check_common_options(estimator: BaseEstimator) -> None:

@@ -8,7 +8,7 @@ from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import CerebroError, SearchFailed
 from cerebro.events import Hop, Point
 from cerebro.storage.open_store import OpenStore
-from cerebro.training import frameworks, hops
+from cerebro.training import frameworks, hops, inheritance
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
@@ -36,7 +36,8 @@ def _after(
         if hop.kind == "begin":
             parent, trial = trial, BuiltTrial(spec, loader, hop, sharing)
             if parent:
-                trial.model.inherit(Sidecar.loads(parent.sidecar()).extras, parent.values())
+                extras = Sidecar.loads(parent.sidecar()).extras
+                inheritance.inherit(trial, hop.constants, extras, parent.values())
         assert trial is not None
         hops.BY_KIND[hop.kind](trial, hop)
     assert trial is not None

@@ -2,7 +2,6 @@
 
 import gc
 import time
-import warnings
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
@@ -62,7 +61,6 @@ class Trainer:
         self._loader = loader
         self._cache_bytes = cache_bytes
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
-        self._writers: dict[str, ModelKey] = {}
 
     def forget(self, trial: ModelKey) -> None:
         """Frees a whole trial, or one of its folds."""
@@ -121,10 +119,11 @@ class Trainer:
             trial.checkpoint = None
             return Outcome(checkpoint_of(hop)), seconds
         findings["waited"] = round(trial.loader.waited, 4) or None
+        findings["other_columns"] = trial.other_columns(hop) or None
 
         checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
-        if hop.parent_point is not None:
-            findings |= {"point": trial.point, "params": trial.space.stored_params(trial.point)}
+        if hop.kind == "begin":
+            findings |= _report_build(trial, hop)
         if hop.kind == "finish":
             had_an_epoch = bool(trial.model.progress.logs)  # of its own
             findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
@@ -163,15 +162,13 @@ class Trainer:
         """Builds a trial. A child also takes its parent's state."""
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
-        extras, freezes_others = _sidecar(hop.checkpoint, files).extras, False
-        if hop.exact:
-            freezes_others = inheritance.require_same_shapes(self._spec, hop, hop.parent_point)
-        else:
-            hop = replace(hop, point=inheritance.point_that_fits(self._spec, hop, hop.parent_point))
+        extras, values = _sidecar(hop.checkpoint, files).extras, _values(hop.checkpoint, files)
+        succession = inheritance.Succession(self._spec, hop, hop.parent_point, values)
+        hop, freezes_others = succession.plan()
         child = self._build(hop)
         child.model.check_inheritance(extras, freezes_others)
-        assert hop.checkpoint is not None
-        child.model.inherit(extras, _values(hop.checkpoint, files))
+        inheritance.inherit(child, hop.constants, extras, values)
+        child.identity["constants"] = hop.constants or None
         return child
 
     def _resume(self, hop: Hop, files: Files) -> BuiltTrial:
@@ -213,18 +210,19 @@ class Trainer:
         ):
             self.forget(next(iter(cache)))
         trial = cache[hop.key] = BuiltTrial(self._spec, self._loader, hop, self._sharing)
-        for file in trial.model.written_files:
-            if self._writers.setdefault(file, hop.key) != hop.key:
-                whose = "trials"
-                remedy = "Give the builder a parameter named trial_id, and put that in the name."
-                if hop.fold is not None:
-                    whose, remedy = "folds", "Leave them out of a cross-validation."
-                warnings.warn(
-                    f"The callbacks of several {whose} write to {file}, and will spoil each "
-                    f"other's work. {remedy}",
-                    stacklevel=1,
-                )
         return trial
+
+
+def _report_build(trial: BuiltTrial, hop: Hop) -> hops.Findings:
+    """What was built, and with which parameters if those are not the ones that it was given."""
+    findings, unused = dict(trial.identity), trial.estimator.unused_params
+    if trial.settings.held_out:  # a refit's trials follow one another
+        findings["written_files"] = trial.model.written_files or None
+    if hop.parent_point is not None or unused:
+        params = trial.space.stored_params(trial.point)
+        findings["point"] = trial.point
+        findings["params"] = {name: params[name] for name in params if name not in unused}
+    return findings
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,7 +11,8 @@ from cerebro.driver.fingerprints import Fingerprint
 from cerebro.driver.interrupts import interruptible
 from cerebro.driver.locking import lock_search
 from cerebro.driver.providers import DataProvider, FromStored
-from cerebro.driver.run import Request, run
+from cerebro.driver.rebuilding import changes_in, examine_on_worker, spec_of, witnesses_of
+from cerebro.driver.run import Request, is_resting, run
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
@@ -66,8 +67,17 @@ class Launch:
             fingerprint = replace(
                 self.fingerprint, parts=parts, data_in_format_1=provider.fingerprint_in_format_1
             )
+
+            def rebuild(folder: SearchFolder, stored: SearchState) -> list[str]:
+                if not stored.builds.witnesses or is_resting(stored, action_queue):
+                    return []
+                stack.enter_context(request.engine.head_start(self.setup))
+                spec = spec_of(stored, self.packed, tuple(self.setup))
+                found = examine_on_worker(request, self.setup, spec, folder, witnesses_of(stored))
+                return changes_in(found, stored.name)
+
             locked = stack.enter_context(
-                lock_search(self.store, self.name, fingerprint, request.limits)
+                lock_search(self.store, self.name, fingerprint, request.limits, rebuild)
             )
             self.name = locked.folder.name
             stored_search = self._stored_search(self.name)

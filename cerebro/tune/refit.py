@@ -10,6 +10,7 @@ from typing import Any
 from cerebro.backend.base import Backend
 from cerebro.backend.local import LocalBackend
 from cerebro.driver.providers import FromWholeTable
+from cerebro.driver.rebuilding import examine_on_worker, spec_of
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import Point
 from cerebro.parallel.settings import DataParallel
@@ -20,8 +21,10 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.dimensions import hp_choice
 from cerebro.training import frameworks
 from cerebro.training.spec import as_estimator
+from cerebro.training.witnesses import Testimony, Witness
 from cerebro.tune.definition import DEFAULT_VALIDATION, SearchDefinition, Searcher
 from cerebro.tune.launch import ResultOf
+from cerebro.tune.same_builder import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import model_of
@@ -88,7 +91,16 @@ def refit(
         searchs_own | options,
         FromWholeTable,
     )
-    result = search.launch(result_of).run(search.provider_of(data), search.verbose)
+    launch = search.launch(result_of)
+
+    def examine(own: UserCode, witnesses: list[Witness]) -> Testimony:
+        spec = spec_of(state, frameworks.packed(own, launch.setup), tuple(launch.setup))
+        folder = stored_search.folder
+        return examine_on_worker(search.request, launch.setup, spec, folder, witnesses)
+
+    with search.request.engine.head_start(launch.setup):
+        require_same_builder(stored_search, state, "refit", examine)
+        result = launch.run(search.provider_of(data), search.verbose)
     last = result.trials[-1]
     if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")

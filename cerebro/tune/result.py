@@ -9,7 +9,7 @@ from typing import Any, Self
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
-from cerebro.driver.fingerprints import format_of
+from cerebro.driver.rebuilding import spec_of
 from cerebro.driver.run import failure_of, no_single_winner
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
@@ -26,13 +26,14 @@ from cerebro.tracking.display.standings import Standings, headline, varying
 from cerebro.training import frameworks
 from cerebro.training.replay import replay
 from cerebro.training.spec import SearchSpec
-from cerebro.tune.code_digests import code_parts
+from cerebro.training.witnesses import Testimony, Witness, examine
 from cerebro.tune.judging.evaluation import Comparison, compare, evaluate
 from cerebro.tune.refit import refit
+from cerebro.tune.same_builder import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial, model_of, trial_of
-from cerebro.usercode.code import Builder
+from cerebro.usercode.code import Builder, UserCode
 
 History = dict[str, list[Any]]
 
@@ -308,15 +309,12 @@ class ModelSelectionResult:
         names = frameworks.used_by(code)
         for name in names:
             frameworks.named(name).check_replay(state.fingerprint)
-        if (
-            code_parts(code, names, format_of(state.fingerprint))["builder"]
-            != state.fingerprint["builder"]
-        ):
-            warnings.warn(
-                "The builder, or a value that it uses, has changed since the search ran. The "
-                "replay may differ from the trial.",
-                stacklevel=2,
-            )
+
+        def examine_here(own: UserCode, witnesses: list[Witness]) -> Testimony:
+            with frameworks.loaded(names):
+                return examine(spec_of(state, own.copy, names), witnesses)
+
+        require_same_builder(stored_search, state, "replay", examine_here)
         if state.settings.has_scorer:  # callbacks and schedulers may go by it
             code = replace(code, scorer=stored_search.require_scorer("replay"))
         layout = require_unchanged(stored_search.folder.store, state.layout, in_threads)

@@ -124,7 +124,7 @@ class Digest:
         return sorted(names)
 
     def _state(self, value: Any) -> Any:
-        return settled_state(value, self._own_attributes(type(value)))
+        return settled_state(value, self.own_attributes(type(value)))
 
     def _function(self, function: FunctionType) -> list[Any]:
         """Its globals say whose it is: a library's wrapper takes the name of what it wraps."""
@@ -147,7 +147,7 @@ class Digest:
         attributes = {k: v for k, v in vars(function).items() if not k.startswith(("_", "ag_"))}
         return [code, defaults, reached, attributes]
 
-    def _own_attributes(self, kind: type) -> set[str] | None:
+    def own_attributes(self, kind: type) -> set[str] | None:
         """The names that the user's own part of a class uses; None if it has no such part."""
         own = [base for base in kind.__mro__ if self._is_own(base.__module__)]
         methods = [

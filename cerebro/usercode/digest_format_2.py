@@ -27,4 +27,4 @@ class Format2Digest(Digest):
         return {name: value for name, value in vars(kind).items() if isinstance(value, methods)}
 
     def _state(self, value: Any) -> Any:
-        return state_of(value, self._own_attributes(type(value)))
+        return state_of(value, self.own_attributes(type(value)))

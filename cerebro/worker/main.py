@@ -36,7 +36,7 @@ def main(ticket: dict[str, Any], parent: int) -> None:
 
 
 def _work(ticket: Ticket) -> None:
-    channel = _connect(ticket)
+    channel, inherited = _connect(ticket), dict(os.environ)
     gpu = gpus.claim(ticket.grant.gpus)
     channel.send(
         Hello(
@@ -78,7 +78,7 @@ def _work(ticket: Ticket) -> None:
         for name in ticket.frameworks:
             frameworks.named(name).load()
         gc.freeze()
-    service = Service(channel.send, from_server, resources)
+    service = Service(channel.send, from_server, resources, inherited)
     _clear_log()
     relay_output(channel.send)
 

@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from cerebro.storage.search_folder import SearchFolder
     from cerebro.training.evaluation.predicted import Predicted
     from cerebro.training.spec import SearchSpec
+    from cerebro.training.witnesses import Witness
     from cerebro.worker.resources import Description
 
 
 @dataclass(frozen=True)
 class OpenSearch:
-    """Starts a search on a worker. `cwd` and `path` are the driver's folder and `sys.path`."""
+    """Starts a search on a worker. `cwd` and `path` are the driver's folder and `sys.path`.
+
+    A worker that began with the driver's environment variables gets them again, as `environment`.
+    """
 
     spec: "SearchSpec"
     folder: "SearchFolder"
@@ -26,6 +30,7 @@ class OpenSearch:
     cwd: str
     path: list[str]
     hop_timeout_s: float | None = None
+    environment: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,13 @@ class Contrast:
 
 
 @dataclass(frozen=True)
+class Examine:
+    """Asks whether these trials are still built as they were."""
+
+    witnesses: list["Witness"]
+
+
+@dataclass(frozen=True)
 class Answer:
     """A worker's answer to a `Question` or an `Inspect`; None if it could give none."""
 
@@ -91,10 +103,10 @@ class Answer:
 
 @dataclass(frozen=True)
 class Question:
-    """A `Predict` or a `Contrast`, for this worker."""
+    """A `Predict`, a `Contrast` or an `Examine`, for this worker."""
 
     worker: int
-    content: Predict | Contrast
+    content: Predict | Contrast | Examine
 
 
 @dataclass(frozen=True)

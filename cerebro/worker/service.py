@@ -5,7 +5,7 @@ import faulthandler
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
 from cerebro.events import Hop
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.spec import SearchSpec
 from cerebro.training.trainer import Trainer, is_out_of_memory
+from cerebro.training.witnesses import examine
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import contrast, messages
 from cerebro.worker.messages import (
@@ -39,6 +41,7 @@ class _Search(NamedTuple):
     loader: DataLoader
     trainer: Trainer
     hop_timeout_s: float | None
+    spec: SearchSpec
 
 
 class Service:
@@ -49,7 +52,10 @@ class Service:
         send: Callable[[object], None],
         from_server: SimpleQueue[FromParameterServer],
         resources: Resources,
+        inherited: Mapping[str, str] | None = None,
     ) -> None:
+        """`inherited` are the environment variables that the process was started with."""
+        self._drivers_environment = inherited or {}
         self._send = send
         self._from_server = from_server
         self._resources = resources
@@ -90,6 +96,8 @@ class Service:
         with contextlib.suppress(OSError):  # relative paths then mean what they do on the driver
             os.chdir(order.cwd)
         sys.path.extend(entry for entry in order.path if entry not in sys.path)
+        if order.environment is not None:
+            self._follow_environment(order.environment)
         self._caches = caches = self._resources.cache_sizes(order.reading.memory_bytes)
         if caches.shortage:
             self._send(messages.Warned(caches.shortage))
@@ -97,12 +105,25 @@ class Service:
         loader = DataLoader(order.folder.store, order.spec.layout, reading)
         trainer = Trainer(order.spec, order.folder, loader, caches.models)
         transfers = Transfers(order.folder, trainer)
-        self._search = _Search(transfers, loader, trainer, order.hop_timeout_s)
+        self._search = _Search(transfers, loader, trainer, order.hop_timeout_s, order.spec)
 
-    def _answer(self, question: messages.Predict | messages.Contrast) -> object:
-        """None if anything fails, since the search has its result, and can do without."""
+    def _follow_environment(self, now: Mapping[str, str]) -> None:
+        """Takes over what the driver has changed, but for what this worker has set itself."""
+        before, self._drivers_environment = self._drivers_environment, now
+        for name in {*before, *now}:
+            if os.environ.get(name) != before.get(name):
+                continue
+            if name in now:
+                os.environ[name] = now[name]
+            else:
+                os.environ.pop(name, None)
+
+    def _answer(self, question: messages.Predict | messages.Contrast | messages.Examine) -> object:
+        """None if a `Predict` or a `Contrast` fails, since the search can do without those."""
         assert self._search is not None
-        transfers, _, trainer, _ = self._search
+        transfers, _, trainer, _, spec = self._search
+        if isinstance(question, messages.Examine):
+            return examine(spec, question.witnesses)
 
         def restore(hop: Hop) -> BuiltTrial:
             return trainer.restored(hop, transfers.files_for(RunHop(hop, frozenset(), {}, True)))
@@ -115,7 +136,7 @@ class Service:
 
     def _run(self, order: RunHop) -> HopReply | None:
         assert self._search is not None
-        transfers, loader, trainer, timeout_s = self._search
+        transfers, loader, trainer, timeout_s, _ = self._search
         attempt, files = order.hop.attempt, transfers.files_for(order)
         loader.keep_only(order.partitions)
         share = order.hop.share

@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-from cerebro_numpy import Linear
 
-from cerebro.errors import ConfigError, DataError, StoreError
+from cerebro.errors import DataError, StoreError
 from cerebro.events import HopFinished, TrialRewound
 from cerebro.tracking import Logger
 from cerebro.tune import load_result
@@ -142,19 +141,3 @@ def test_a_finished_search_is_not_returned_for_rows_that_differ_between_their_en
     table.to_parquet(path, compression=None, use_dictionary=False)
     with pytest.raises(DataError, match=f"{path} is damaged, or has been replaced"):
         search(numpy_backend, prepared, lambda params: linear(params, batch_size=999), name="s")
-
-
-def test_other_columns_count_once_a_trial_has_used_them(numpy_backend, store, caplog):
-    def build(params):
-        return linear({}, model=Linear(sigmoid=False, seed=1), label_columns=params["labels"])
-
-    def fit(labels, epochs, other):
-        table, name = make_table().assign(other=other), str(labels)
-        return search(numpy_backend, store, build, {"labels": labels}, epochs, table, name=name)
-
-    plain, relabelled = fit(None, 1, 2.0), fit("other", 1, 2.0)
-    assert relabelled.best_trial.score != plain.best_trial.score
-    assert len(fit(None, 2, 3.0).best_trial.visits) == 2
-    assert "only in columns that no trial has used" in caplog.text
-    with pytest.raises(ConfigError, match="differs from it in the data"):
-        fit("other", 2, 3.0)

@@ -62,6 +62,9 @@ class SparkEngine(Engine):
         return self._cluster.map(function, items, self.options.start_timeout)
 
     @contextmanager
-    def workers(self, plan: Plan, setup: Setup) -> Iterator[Pool]:
-        with self._cluster.without_progress_bar(), super().workers(plan, setup) as pool:
+    def workers(self, plan: Plan, setup: Setup, leave_early_ones: bool = False) -> Iterator[Pool]:
+        with (
+            self._cluster.without_progress_bar(),
+            super().workers(plan, setup, leave_early_ones) as pool,
+        ):
             yield pool

@@ -1,0 +1,209 @@
+"""An itemized account of what a builder has built, by which two builds are compared."""
+
+import argparse
+import dataclasses
+import math
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import PurePath
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from cerebro.data.summary import Summary
+from cerebro.events import Hop, Settings
+from cerebro.storage.checksums import checksum
+from cerebro.training.estimator import BaseEstimator, loss_parts
+from cerebro.usercode.bytecode import named_values
+from cerebro.usercode.digest import PLAIN, Digest
+from cerebro.usercode.modules import is_own_name, nested_code
+from cerebro.usercode.states import settled_state
+
+Items = dict[str, str | float]
+"""By path, such as "optimizer.param_groups.0.lr": a value's digest, or an array's sketch."""
+
+_VERSIONS = "versions"
+_MOST_ENTRIES = 1000  # a larger list or dict, such as a vocabulary, is one item
+_SKETCH_BLOCK = 1 << 16
+_PLACE = re.compile(r"\S*/\S*|/.*|(cpu|cuda|mps)(:\d+)?")
+
+
+def identify(estimator: BaseEstimator, hop: Hop, settings: Settings) -> dict[str, Any]:
+    """The fields of a `begin` hop's outcome that tell its build from others."""
+    found: dict[str, Any] = {}
+    if hop.witness:
+        found["inventory"] = _compact(take_inventory(estimator))
+    ranked_by_loss = settings.metric.removeprefix("val_") == "loss" and not settings.has_scorer
+    if hop.kind == "begin" and settings.held_out and ranked_by_loss:
+        found["loss"] = digest_loss(estimator)
+    return found
+
+
+def take_inventory(estimator: BaseEstimator) -> Items:
+    """All that an Estimator reaches: its layers, weights, settings, functions and their values.
+
+    Paths and devices do not count, since they say only where something is. Nor does text in a
+    hook, which often names its files by the time.
+    """
+    walk = _Walk()
+    for name, part in vars(estimator).items():
+        walk.counts_text = name != "callbacks" and not name.startswith("on_")
+        walk.visit(name, part)
+    versions = [getattr(sys.modules.get(name), "__version__", "") for name in sorted(walk.packages)]
+    return walk.items | {_VERSIONS: _digest([sys.version_info[:2], *map(str, versions)])}
+
+
+def digest_loss(estimator: BaseEstimator) -> str:
+    """Equal for Estimators whose losses are of one kind, with the same settings."""
+    walk = _Walk(ignored=[estimator.model, getattr(estimator, "optimizer", None)], learnt=False)
+    walk.visit("loss", loss_parts(estimator))
+    return _digest([f"{v:.5g}" if isinstance(v, float) else v for v in walk.items.values()])
+
+
+def _compact(items: Items) -> Items:
+    """The inventory as a journal keeps it, with digests for its paths."""
+    return {_digest(path): value for path, value in items.items()}
+
+
+def find_differences(stored: Items, fresh: Items, again: Items) -> list[str]:
+    """The paths at which a `fresh` inventory differs from a `stored` one, which is compact.
+
+    What differs in a second fresh one too, such as a timestamp, does not count. Nor, under other
+    versions of the libraries, does what only one side has.
+    """
+    paths = {_digest(path): path for path in fresh}
+    keys = list(stored | paths)
+    if stored[_digest(_VERSIONS)] != fresh[_VERSIONS]:
+        keys = [key for key in keys if key in stored and key in paths and paths[key] != _VERSIONS]
+    found = []
+    for key in keys:
+        path = paths.get(key, "")
+        is_steady = _agree(fresh.get(path), again.get(path))
+        if is_steady and not _agree(stored.get(key), fresh.get(path)):
+            found.append(path)
+    return found
+
+
+def name_paths(paths: Iterable[str]) -> list[str]:
+    """The paths as a user would write them, such as "optimizer.param_groups.lr"."""
+    names = (".".join(re.findall(r"(?:^|\.)([A-Za-z]\w*)", path)) for path in paths)
+    return [name for name in dict.fromkeys(names) if name]
+
+
+class _Walk:
+    """Collects the items of values. With `learnt=False` it leaves out weights that train."""
+
+    def __init__(self, ignored: Iterable[Any] = (), learnt: bool = True) -> None:
+        self.items: Items = {}
+        self.packages: set[str] = set()
+        self.counts_text = True
+        self._learnt = learnt
+        self._seen = {id(value): value for value in ignored if value is not None}
+        self._digest = Digest(None)
+
+    def visit(self, path: str, value: Any) -> None:
+        if self._is_left_out(value):
+            return
+        if isinstance(value, (*PLAIN, bytes, set, frozenset, np.generic)):
+            self.items[path] = _digest(value)
+        elif isinstance(value, tuple) or id(value) not in self._seen:
+            self._seen[id(value)] = value
+            with suppress(Exception):  # a library may raise anything, and so may a deep object
+                self._open(path, value)
+
+    def _is_left_out(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return not self.counts_text or bool(_PLACE.fullmatch(value))
+        if isinstance(value, PurePath) or type(value).__name__ in ("device", "Device"):
+            return True
+        return type(value).__module__ == Summary.__module__  # the data has its own fingerprint
+
+    def _open(self, path: str, value: Any) -> None:
+        if isinstance(value, list | tuple | Mapping):
+            self._open_container(path, value)
+        elif isinstance(value, FunctionType) and is_own_name(value.__globals__.get("__name__")):
+            self._open_own_function(path, value)
+        elif isinstance(value, type | FunctionType | MethodType | partial):
+            self.visit(path, self._digest.split(value))
+        elif hasattr(value, "__array__") and hasattr(value, "dtype") and not hasattr(value, "iloc"):
+            self._open_array(path, value)
+        else:
+            self.packages.add(type(value).__module__.partition(".")[0])
+            self.visit(f"{path}._type", type(value))
+            self.visit(path, settled_state(value, self._digest.own_attributes(type(value))))
+
+    def _open_container(self, path: str, container: Any) -> None:
+        if len(container) > _MOST_ENTRIES:
+            self.items[path] = _digest(container)
+        elif isinstance(container, Mapping) and all(type(key) is str for key in container):
+            for key, entry in container.items():
+                self.visit(f"{path}.{key}", entry)
+        elif isinstance(container, Mapping):
+            self.visit(path, [list(container), list(container.values())])
+        else:
+            for number, entry in enumerate(container):
+                self.visit(f"{path}.{number}", entry)
+
+    def _open_own_function(self, path: str, function: FunctionType) -> None:
+        """Of a dict of settings, such as `params`, only the entries that it names count."""
+        blocks = list(nested_code(function.__code__))
+        words = {word for block in blocks for word in (*block.co_names, *block.co_consts)}
+        self.items[path] = _digest(function.__code__)
+        self.visit(f"{path}._defaults", [function.__defaults__, function.__kwdefaults__])
+        for name, value in sorted(named_values(function).items()):
+            named = {key: entry for key, entry in _as_settings(value).items() if key in words}
+            self.visit(f"{path}.{name}", named or value)
+
+    def _open_array(self, path: str, array: Any) -> None:
+        if not self._learnt and getattr(array, "requires_grad", getattr(array, "trainable", False)):
+            return
+        self.items[f"{path}._shape"] = _digest([list(array.shape), str(array.dtype)])
+        is_float = "float" in str(array.dtype)
+        if hasattr(array, "detach"):  # PyTorch's, which NumPy takes only from the host
+            array = array.detach().cpu()
+            array = array.float() if is_float else array
+        values = np.asarray(array)
+        self.items[path] = _sketch(values.reshape(-1)) if is_float else _digest(values)
+
+
+def _as_settings(value: Any) -> Mapping[Any, Any]:
+    """The entries of a dict, a namespace or a dataclass that holds no code of its own."""
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return getattr(value, "__dict__", {})
+    return value if isinstance(value, dict) else {}
+
+
+def _sketch(values: Any) -> float:
+    """One positive number that any change of the values moves, and their rounding hardly does.
+
+    A digest would not do: an initializer may round otherwise on another machine.
+    """
+    squares = projection = 0.0
+    for start in range(0, len(values), _SKETCH_BLOCK):
+        block = np.nan_to_num(values[start : start + _SKETCH_BLOCK].astype("float64"), nan=1)
+        block = block.clip(-1e38, 1e38)
+        squares += np.square(block).sum()
+        projection += (block * _directions()[: len(block)]).sum() * math.cos(start)
+    return float(8 * math.sqrt(squares) + projection)
+
+
+@cache
+def _directions() -> Any:
+    return np.sin(np.arange(1, _SKETCH_BLOCK + 1, dtype="float64") ** 2)
+
+
+def _agree(one: str | float | None, other: str | float | None) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-6)
+    return one == other
+
+
+def _digest(value: Any) -> str:
+    text = repr(value) if isinstance(value, str | int | float | None) else Digest(value).text
+    return checksum(text.encode(errors="replace"))[:10]

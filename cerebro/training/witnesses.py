@@ -1,0 +1,57 @@
+"""Building a stored search's trials again, to see whether the builder still makes the same."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cerebro.errors import CerebroError, DataError
+from cerebro.events import Point
+from cerebro.training.inventory import Items, find_differences, name_paths, take_inventory
+from cerebro.training.spec import SearchSpec
+from cerebro.usercode.tracebacks import users_traceback
+
+
+class Witness(NamedTuple):
+    """A trial, with the inventory that was taken when it began."""
+
+    trial: int
+    fold: int | None
+    point: Point
+    inventory: Items
+
+
+class Testimony(NamedTuple):
+    """How a witness differs now, as a phrase; or else the `error` that building it raised."""
+
+    trial: int = 0
+    difference: str | None = None
+    error: str | None = None
+
+
+def examine(spec: SearchSpec, witnesses: Sequence[Witness]) -> Testimony:
+    """The testimony of the first witness that is not built as it was; an empty one if all are."""
+    for witness in witnesses:
+        try:
+            paths = _compare(spec.of_fold(witness.fold), witness)
+        except DataError:
+            return Testimony(witness.trial, "the columns that the builder asks summary for")
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, CerebroError) else users_traceback(error)
+            return Testimony(witness.trial, error=cause)
+        if paths:
+            where = ", ".join(name_paths(paths)[:3]) or "it lacks a part"
+            return Testimony(
+                witness.trial,
+                f"what the builder builds (for trial {witness.trial}: {where}), as when a file or "
+                "an environment variable that it reads has changed",
+            )
+    return Testimony()
+
+
+def _compare(spec: SearchSpec, witness: Witness) -> list[str]:
+    def rebuild() -> Items:
+        return take_inventory(spec.build(spec.code(), witness.point, witness.trial))
+
+    fresh = rebuild()
+    if not find_differences(witness.inventory, fresh, fresh):
+        return []
+    return find_differences(witness.inventory, fresh, rebuild())
