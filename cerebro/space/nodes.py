@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 
+from cerebro.credentials import has_credentials, hide_credentials
 from cerebro.events import Given, Opaque, Point
 from cerebro.space.conditions import Conditional
 from cerebro.space.dimensions import Choice, Range
@@ -87,6 +88,8 @@ def refilled(container: Any, content: Any) -> Any:
 def storable(value: Any, index: int | None) -> Any:
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         value = value.item()
+    if type(value) is str and has_credentials(value):
+        return Opaque(hide_credentials(value), index)
     if value is None or type(value) in (bool, int, float, str):
         return value
     for name in (getattr(value, "__name__", None), getattr(value, "name", None)):

@@ -53,7 +53,7 @@ class Snapshot:
                 _require_begun(store, self._path, self._table.version(), delta.timestamp)
             actions = pa.table(self._table.get_add_actions())
         except (library.exceptions.DeltaError, OSError, ValueError) as error:
-            raise unreadable(self._path, delta, str(error)) from error
+            raise unreadable(self._path, delta, str(error)) from None  # it may show a signed URL
         self.version, self.files = int(self._table.version()), len(actions)
         rows, size = (pc.sum(actions[name]).as_py() for name in ("num_records", "size_bytes"))
         fitting = BLOCK_BYTES * rows // size if rows and size else _MOST_ROWS_AT_ONCE
@@ -75,7 +75,7 @@ class Snapshot:
         try:
             reader = query.register("t", self._table).execute(f"select {', '.join(quoted)} from t")
         except _deltalake().exceptions.DeltaError as error:
-            raise unreadable(self._path, Delta(self._path), str(error)) from error
+            raise unreadable(self._path, Delta(self._path), str(error)) from None
         return streamed(reader, request)
 
 

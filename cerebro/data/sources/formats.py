@@ -8,12 +8,13 @@ from datetime import UTC, date, datetime
 from typing import Any, Literal
 
 from cerebro.checks import listed, one_of, whole_number
+from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError
 
 PathLike = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Stored:
     """A table that lies in files, at a local or remote path."""
 
@@ -23,8 +24,12 @@ class Stored:
         if not isinstance(self.path, str | os.PathLike):
             raise ConfigError(f"{type(self).__name__} needs a path; got {self.path!r}.")
 
+    def __repr__(self) -> str:
+        shown = (f"{name}={hide_credentials(value)!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({', '.join(shown)})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class CSV(Stored):
     """A CSV file, or a folder of them, with whatever Cerebro should not work out for itself.
 
@@ -60,7 +65,7 @@ class CSV(Stored):
             object.__setattr__(self, "names", _checked_names(self.names))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Delta(Stored):
     """A Delta table, at its latest version or at an earlier one.
 
@@ -87,7 +92,7 @@ class Delta(Stored):
             object.__setattr__(self, "timestamp", _in_utc(self.timestamp))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Images(Stored):
     """A folder with a folder of images for each class, as a table.
 
