@@ -96,8 +96,9 @@ class Succession:
         changed = [path for path in point if point[path] != before.get(path)]
         idle = changed if child.workings == self._parent.workings else []
         for path in changed if not idle and len(changed) > 1 else ():
+            others = {other: point[other] for other in changed if other != path}
             with suppress(Exception):  # the builder need not take that mix of parameters
-                without = self._start(point | {path: before[path]})
+                without = self._start(before | others)
                 if without.workings == child.workings and self._start_apart(child, without):
                     idle.append(path)
         if idle:

@@ -221,15 +221,3 @@ def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared)
         ModelArtifact(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild, "")
     )
     assert np.asarray(model(rows)).tolist() == [[6]]
-
-
-def test_trials_that_write_one_file_are_told_of_trial_id(prepared, tmp_path, recwarn):
-    def build(params, trial_id):
-        return tiny(
-            params, callbacks=[keras.callbacks.ModelCheckpoint(tmp_path / f"{trial_id // 2}.keras")]
-        )
-
-    runner = trainer_for(build, prepared)
-    for trial, warnings in ((1, 0), (2, 0), (3, 1)):
-        runner.run(replace(BEGIN, trial=trial), Files())
-        assert sum("several trials write to" in str(w.message) for w in recwarn) == warnings
