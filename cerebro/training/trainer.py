@@ -2,13 +2,14 @@
 
 import gc
 import time
+import warnings
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 from cerebro.data.loading.loader import DataLoader
-from cerebro.errors import CerebroError, StoreError
+from cerebro.errors import CerebroError, ConfigError, StoreError
 from cerebro.events import Checkpoint, Hop, ModelKey, Outcome
 from cerebro.models import arrays
 from cerebro.models.spent_states import SpentStates
@@ -109,7 +110,20 @@ class Trainer:
         trial = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
         started, trial.loader.waited = time.perf_counter(), 0.0
         work = partial(data_parallel.train, client) if client else hops.BY_KIND[hop.kind]
-        findings = work(trial, hop)
+        try:
+            findings = work(trial, hop)
+            if hop.kind == "finish":
+                trial.model.extras()  # which refuses a model that could not be restored
+        except ConfigError as error:
+            if hop.kind != "finish":
+                raise
+            warnings.warn(
+                "The model is stored as it was before on_train_end, since what that made of it "
+                f"could not be loaded again. {error}",
+                stacklevel=1,
+            )
+            self.forget(hop.key)
+            hop = replace(hop, best=hop.best or hop.checkpoint)
         if hop.best:  # its hooks have seen the end of training, but the model is its best epoch's
             trial.checkpoint, hop = None, replace(hop, checkpoint=hop.best)
             trial = self._resume(hop, files)
