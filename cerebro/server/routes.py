@@ -253,7 +253,13 @@ def get_events(
 @router.get("/{name}/model", response_class=Response, responses=_FILE)
 def download_best_model(request: Request, name: str, fold: int | None = None) -> Response:
     """That of the best trial that has ended."""
-    best = _search(request, name)["best_trial"]
+    summary = _search(request, name)
+    best = summary["best_trial"]
+    if best is None and summary["best_trials"]:
+        raise ConfigError(
+            f'The trials of "{name}" were validated on different rows, so none is the best of '
+            "all. Download the model of one of its best_trials."
+        )
     if best is None:
         raise Untimely(f'No trial of "{name}" has ended with a model.')
     return download_model(request, name, best, fold)
@@ -262,9 +268,9 @@ def download_best_model(request: Request, name: str, fold: int | None = None) ->
 @router.get("/{name}/trials/{trial_id}/model", response_class=Response, responses=_FILE)
 def download_model(request: Request, name: str, trial_id: int, fold: int | None = None) -> Response:
     """A cross-validated trial has a model for each `fold`."""
-    with _trial(request, name, trial_id) as (snapshot, _, record):
-        if record.stage != "ended" or record.model is None:
-            raise Untimely(f"Trial {trial_id} is {record.status}, and has no model.")
+    with _trial(request, name, trial_id) as (snapshot, _, trial):
+        if (record := trial.finished) is None:
+            raise Untimely(f"Trial {trial_id} is {trial.status}, and has no model.")
         if fold not in (range(len(record.folds)) or [None]):
             raise ConfigError(
                 f"Trial {trial_id} has a model for each fold. Give fold, from 0 to "
@@ -278,10 +284,10 @@ def download_model(request: Request, name: str, trial_id: int, fold: int | None 
         content = stored.file(stored.model_file)
         why = "" if content else stored.card().unsaved
     except Damaged:
-        with _trial(request, name, trial_id) as (_, _, record):
-            if record.of_fold(fold).model == stored.name:
+        with _trial(request, name, trial_id) as (_, _, trial):
+            if trial.finished and trial.finished.of_fold(fold).model == stored.name:
                 raise
-        content, why = None, "It is training again."
+        content, why = None, "A newer model has just replaced it."
     suffix = PurePosixPath(stored.model_file).suffix
     if content is None:
         raise Untimely(f"Trial {trial_id} has no {suffix} file. {why}")
