@@ -8,7 +8,7 @@ from keras import layers
 from cerebro.errors import ConfigError
 from cerebro.keras import DataParallel, from_keras_tuner
 from cerebro.space.tree import Space
-from cerebro.tune import RandomSearch, load_result
+from cerebro.tune import GridSearch, RandomSearch, load_result
 from cerebro.usercode.digest import Digest
 from tests.models import make_table, search
 from tests.reference import assert_sequential
@@ -129,14 +129,25 @@ def test_builds_that_raise_are_passed_over_unless_all_do():
         grid_of(lambda hp: 1 / 0)
 
 
-def test_a_parameter_that_was_not_found_gets_its_default_with_a_warning():
+def test_a_parameter_that_one_value_brings_is_found_or_else_gets_no_default():
     model = network()
-    build, space = from_keras_tuner(
-        lambda hp: (hp.Int("x", 0, 10**6) == 77 and hp.Int("rare", 1, 9), model)[1]
-    )
-    assert list(space) == ["x"]
-    with pytest.warns(UserWarning, match='asked for "rare", which the space lacks'):
-        build({"x": 77})
+
+    def ask(hp):
+        x = hp.Int("x", 0, 10**6)
+        if x == 77:
+            hp.Int("rare", 1, 9)
+        if x + 1 == 5000:
+            hp.Int("hidden", 1, 9)
+        return model
+
+    build, space = from_keras_tuner(ask)
+    assert list(space) == ["x", "rare"]
+    assert [build({"x": x, "rare": 2, "own": 1}).unused_params for x in (77, 0)] == [
+        set(),
+        {"rare"},
+    ]
+    with pytest.raises(ConfigError, match='asks for "hidden", which the space lacks'):
+        build({"x": 4999, "rare": 2})
 
 
 class Tuned(keras_tuner.HyperModel):
@@ -213,6 +224,23 @@ def test_a_search_trains_each_trial_as_plain_keras_would(backend, prepared):
         assert len(trial.keras().layers) - 1 == trial.params["layers"] == len(trial.params) - 2
     assert_sequential(result, build, prepared)
     assert load_result(prepared, "s").best_params == result.best_params
+
+
+@pytest.mark.slow
+def test_a_trial_reports_only_the_parameters_that_its_model_asked_for(backend, prepared):
+    def wide_if_both(hp):
+        a, b = hp.Boolean("a"), hp.Boolean("b")
+        return network(hp.Choice("width", [3, 4])) if a and b else network()
+
+    build, space = from_keras_tuner(wide_if_both)
+    space |= {"a": True, "width": 4}
+    result = GridSearch(
+        backend, prepared, build, space, 1, verbose=0, name="s"
+    ).fit_on_prepared_data()
+    used = [{"a": True, "b": True, "width": 4}, {"a": True, "b": False}]
+    for each in (result, load_result(prepared, "s", build)):
+        assert [trial.params for trial in each.trials] == used
+        assert each.best_params in used
 
 
 @pytest.mark.slow

@@ -39,4 +39,4 @@ def from_keras_tuner(
         )
     # On a copy, since a HyperModel may keep what it builds, which would then be fingerprinted.
     space = space_of(discover(TunerBuilder(copy.deepcopy(build_model), estimator_options)))
-    return TunerBuilder(build_model, estimator_options), space
+    return TunerBuilder(build_model, estimator_options, frozenset(space)), space

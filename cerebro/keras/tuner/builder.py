@@ -1,6 +1,5 @@
 """Calling KerasTuner's kind of model with one trial's parameters."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,20 +12,26 @@ from cerebro.keras.tuner.fit_options import options_of_fit
 
 @dataclass(frozen=True, eq=False)
 class TunerBuilder:
-    """A builder that gives its parameters to `source` as a `HyperParameters`."""
+    """A builder that gives its parameters to `source` as a `HyperParameters`.
+
+    `discovered_names` are those of the parameters that some build is known to ask for.
+    """
 
     source: Any
     options: Mapping[str, Any]
+    discovered_names: frozenset[str] = frozenset()
 
     def __call__(self, params: Mapping[str, Any]) -> Estimator:
         hp = hyperparameters(params)
         estimator = self.estimator(hp)
         if unknown := [name for name in hp.values if name not in params]:
-            warnings.warn(
-                f"The model asked for {listed(unknown)}, which the space lacks, and got the "
-                "default. To search it, ask for it in every build, at the top of the function.",
-                stacklevel=1,
+            raise ConfigError(
+                f"At {dict(params)}, the model asks for {listed(unknown)}, which the space lacks. "
+                "To search it, ask for it at the top of the function, where from_keras_tuner is "
+                "sure to find it, or add it to the space. To fix its value, add it as a constant."
             )
+        asked = {each.name for each in hp.space if hp.is_active(each)}
+        estimator.unused_params = self.discovered_names.intersection(params) - asked
         return estimator
 
     def estimator(self, hp: Any) -> Estimator:
