@@ -55,14 +55,18 @@ class Admission:
                 return self._by_stored_form[stored] + uri.removeprefix(stored)
         return uri
 
-    def admit(self, job: schema.Job, folder: Path, begun: bool = False) -> None:
-        """Check the job, or raise a ConfigError that names the key. No user's code is run."""
+    def admit(self, job: schema.Job, folder: Path, begun: bool = False, kept: bool = False) -> None:
+        """Check the job, or raise a ConfigError that names the key. No user's code is run.
+
+        A search that has `begun` has its rows in the store, and may have `kept` its builder there.
+        """
         if job.name is not None:
             check_name(job.name)
-        if not begun:  # after that, its builder and its rows are in the store
+        if not kept:
             self._check_function("estimator", job.estimator, folder)
             if job.search.scorer is not None:
                 self._check_function("search.scorer", job.search.scorer, folder)
+        if not begun:
             for key in ("path", "validation_data"):
                 if (path := getattr(job.data, key)) is not None:
                     self._check_data(f"data.{key}", path, folder)

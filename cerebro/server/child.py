@@ -53,19 +53,23 @@ def _exit_with_server() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _run(server: Connection, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
+def _run(
+    server: Connection, job: schema.Job, home: Path, mark: str, begun: bool, kept: bool
+) -> None:
     """Run the job's search until it has no more to do.
 
     A search keeps the builder and the rows that it began with, whatever becomes of the files.
+    Under another Python its builder is not `kept`: that is loaded anew, and must be unchanged.
     """
     folder = SearchFolder(OpenStore(job.store), str(job.name))
-    packed = kept_builder.take_up(folder) if begun else None
+    packed = kept_builder.take_up(folder) if kept else None
     builder, score_fn = _functions_in(packed) if packed else _functions_of(job, home)
     with assembly.backend_of(job, 1) as backend:
         definition = definition_of(assembly.search_of(job, home, builder, backend, 0, score_fn))
         launch = definition.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
+        if begun:
             background = Background(launch, launch.stored_rows, 0)
         else:
             launch.fingerprint.parts[MARK] = mark

@@ -19,6 +19,7 @@ from cerebro.jobs import schema
 from cerebro.jobs.spaces import space_of
 from cerebro.jobs.terms import in_job_terms
 from cerebro.scheduling.steering import Action, Cumulative, Pause, Resume, Stop
+from cerebro.server import kept_builder
 from cerebro.server.admission import Admission
 from cerebro.server.catalogue import Catalogue, NotFound
 from cerebro.server.runner import Runner
@@ -193,13 +194,14 @@ class JobQueue:
                     return False
                 if snapshot.folder.is_locked():
                     return False
+                kept = kept_builder.can_take_up(snapshot.state)
             runner, error = None, None
             try:
                 job, home = self._job(stored_job, name), Path(stored_job.home)
                 if begun and not home.is_dir():  # the store has moved, with all that it needs
                     home = self._admission.home
-                self._admission.admit(job, home, begun)  # the roots or the files may have changed
-                runner = self._runners[name] = Runner(job, home, stored_job.mark, begun)
+                self._admission.admit(job, home, begun, kept)  # the roots or files may differ now
+                runner = self._runners[name] = Runner(job, home, stored_job.mark, begun, kept)
                 self._catalogue.running = name
             except (CerebroError, OSError) as refusal:
                 error = in_job_terms(refusal)

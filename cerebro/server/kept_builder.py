@@ -4,7 +4,9 @@ import pickle
 from dataclasses import replace
 from typing import Any
 
+from cerebro.driver.fingerprints import PYTHON, python_version
 from cerebro.errors import Damaged
+from cerebro.scheduling.state import SearchState
 from cerebro.storage.checksums import checksum, verified
 from cerebro.storage.formats import FORMAT, require_format
 from cerebro.storage.search_folder import SearchFolder
@@ -20,6 +22,11 @@ def keep(folder: SearchFolder, code: PackedCode, setup: Setup) -> None:
     """Store the builder as a pickle, followed by its checksum, which unpickling passes over."""
     content = pickle.dumps({"format": FORMAT, "setup": setup, "code": code})
     folder.write(FILE, content + checksum(content).encode())
+
+
+def can_take_up(state: SearchState | None) -> bool:
+    """Whether a search has begun, and on this version of Python, whose bytecode its pickle has."""
+    return state is not None and state.fingerprint.get(PYTHON) in (None, python_version())
 
 
 def take_up(folder: SearchFolder) -> PackedCode:

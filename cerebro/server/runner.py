@@ -27,7 +27,7 @@ class Runner:
     `settled` is set once the search takes actions, or its process has ended.
     """
 
-    def __init__(self, job: schema.Job, home: Path, mark: str, begun: bool) -> None:
+    def __init__(self, job: schema.Job, home: Path, mark: str, begun: bool, kept: bool) -> None:
         self.settled = threading.Event()
         self._answers: SimpleQueue[Any] = SimpleQueue()
         self._dismissed = False
@@ -42,7 +42,7 @@ class Runner:
                 start_new_session=True,  # Ctrl-C is for the server to handle
             )
         with suppress(OSError):
-            self._pipe.send((job, home, mark, begun))
+            self._pipe.send((job, home, mark, begun, kept))
 
     def follow(self) -> str | None:
         """Read the process's messages until it ends, and return its error if it had one."""
