@@ -115,12 +115,21 @@ def check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(
         successor = SearchFolder(pickle.loads(pickle.dumps(store)), "s")
         with successor.lock() as holder:
             assert "if that has died, its hold ends in" in holder
-        monkeypatch.setattr(lease, "LIFE_S", 0)
-        with successor.lock() as holder:
-            assert holder is None
+        theirs, publish = [events.TrialExtended(1, 1)], store.volume.publish
+
+        def publish_after_a_stall(staged, target):
+            monkeypatch.setattr(lease, "LIFE_S", 0)
+            with successor.lock() as holder:
+                assert holder is None
+                successor.journal().append(theirs)
+            publish(staged, target)
+
+        monkeypatch.setattr(store.volume, "publish", publish_after_a_stall)
         with pytest.raises(StoreError, match="Another process took over"):
             folder.journal().append([events.TrialExtended(0, 1)])
-    assert not folder.journal().exists()
+        with pytest.raises(StoreError, match="Another process took over"):
+            folder.write("file", b"")
+    assert list(folder.journal().read()) == theirs
 
 
 def test_a_file_that_does_not_exist_is_not_waited_for(any_store, monkeypatch):
