@@ -115,6 +115,8 @@ class MLflowRuns(Exporter):
         self._write(parent, params=shown)
 
     def update(self, trial: TrialRecord) -> None:
+        if trial.stage == "begin" and str(trial.id) not in self._runs:
+            return  # its parameters may still change, and a run's cannot
         with self._refusals():
             lineage = {} if trial.parent is None else {"cerebro.parent": str(trial.parent)}
             tags = {_PARENT: self._runs[""].id, "cerebro.trial": str(trial.id), **lineage}
@@ -147,6 +149,11 @@ class MLflowRuns(Exporter):
                 tags |= {f"best.{k}": str(v) for k, v in flat_params(best.params).items()}
                 self._write(parent, _score("best_score", best, self._state.runs - 1), tags=tags)
             self._write(parent, tags=tags)
+            if ending.status != "paused":  # an earlier run's winner may have had other parameters
+                for key in parent.tags.keys() - set(map(_key, tags)):
+                    if key.startswith(("best.", "cerebro.best_trial")):
+                        self._client.delete_tag(parent.id, key)
+                        del parent.tags[key]
             for run in self._runs.values():
                 if run.status == "RUNNING" and run is not parent:
                     self._set_status(run, "KILLED")

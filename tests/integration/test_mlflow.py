@@ -175,6 +175,21 @@ def test_an_absent_server_stops_nothing_and_is_caught_up_later(
     )
 
 
+def test_no_tag_outlives_the_winner_that_it_describes(numpy_backend, prepared, client, logger):
+    def late_starter(params):
+        def score(model, epoch, logs):
+            logs["val_gap"] = 1.0 if "early" in params else 1.5 - epoch
+
+        return linear(params, on_epoch_end=score)
+
+    space = hp_choice([{"early": 1}, {"late": 1}])
+    options = {"name": "s", "loggers": [logger], "evaluation_metric": "gap", "mode": "min"}
+    for epochs, tag in [(1, "best.early"), (2, "best.late")]:
+        search(numpy_backend, prepared, late_starter, space, epochs, **options)
+        tags = client.get_run(logger.run_id).data.tags
+        assert [key for key in tags if key.startswith("best.")] == [tag]
+
+
 def test_a_database_takes_the_model_without_a_server(
     numpy_backend, prepared, tmp_path, monkeypatch
 ):
