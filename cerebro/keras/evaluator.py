@@ -11,9 +11,12 @@ from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import backends, internals
 from cerebro.keras.backends.base import Transformation
+from cerebro.keras.backends.loops import without_totals
+from cerebro.keras.binary_metrics import second_class_taken
 from cerebro.keras.building import quiet_tracing
 from cerebro.keras.sequences import stateful
 from cerebro.keras.sequences.padding import Padding
+from cerebro.keras.validation_loss import ValidationLoss
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
@@ -27,10 +30,9 @@ Scope = Callable[[Any], AbstractContextManager[Any]]
 class KerasEvaluator(Evaluator):
     """Measures by the loss and the metrics that the model was compiled with.
 
-    A model that computes its loss in a method of its own reports only those metrics.
+    The loss is that of `ValidationLoss`. A model that computes its loss in a method of its own
+    reports only the metrics.
     """
-
-    adds_to_loss = True
 
     def __init__(
         self,
@@ -45,7 +47,9 @@ class KerasEvaluator(Evaluator):
             Padding(model, signature),
         )
         self._batch_size = self._fixed_size or batch_size * _LARGER_BATCHES
-        self._has_loss = internals.has_own(model, "test_step", "compute_loss")
+        self._loss = ValidationLoss(model, signature)
+        is_plain = internals.has_own(model, "test_step", "compute_loss")
+        self.measures_loss = self._loss.is_compiled or not is_plain  # else all is from add_loss
         self._traced, self._measured = backends.current().traced(self._results), 0
 
     def predict(self, arrays: list[Array]) -> Predicted:
@@ -82,14 +86,19 @@ class KerasEvaluator(Evaluator):
             has_more = self._signature.labels is not None or self._signature.weights is not None
             whole = batch if has_more or self._transformation else (batch,)
             inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(whole)
-            with scope(batch), stateful.as_in_a_step(self._model):
+            with (
+                scope(batch),
+                stateful.as_in_a_step(self._model),
+                internals.penalties_zeroed(self._model),
+            ):
                 outputs = self._model(inputs, training=False)
+                added = [] if self.measures_loss else self._model.losses
             nests = {"labels": labels, "outputs": outputs, "weights": weights}
             nests |= {"masks": mapped(internals.mask_of, outputs)}
             nests |= {"logits": mapped(internals.logits_of, outputs)}
             nests |= {"counted": self._padding.counted(labels) if self._padding else None}
             rows = len(keras.tree.flatten(outputs)[0])
-            other_loss = sum(float(keras.ops.sum(loss)) for loss in self._model.losses)
+            other_loss = sum(float(keras.ops.sum(loss)) for loss in added)
             parts.append(Predicted(rows, **mapped(_array, nests), other_loss=other_loss))
         return parts
 
@@ -99,9 +108,8 @@ class KerasEvaluator(Evaluator):
         with quiet_tracing():
             found = results(**mapped(keras.ops.convert_to_tensor, predicted.nests))
         values = {name: float(value) for name, value in found.items() if not len(np.shape(value))}
-        if "loss" in values:
-            values["loss"] += predicted.other_loss
-        return values
+        losses = self._loss.means(values) if self.measures_loss else {"loss": predicted.other_loss}
+        return losses | without_totals(values)
 
     def _results(
         self, labels: Any, outputs: Any, weights: Any, masks: Any, logits: Any, counted: Any
@@ -110,8 +118,15 @@ class KerasEvaluator(Evaluator):
             outputs = mapped(internals.with_mask, outputs, masks)
         if logits is not None:
             outputs = mapped(internals.with_logits, outputs, logits)
-        with self._padding.ignored(counted):
-            return internals.compiled_results(self._model, labels, outputs, weights, self._has_loss)
+        with (
+            self._loss.loss_totals() as totals,
+            self._padding.ignored(counted),
+            second_class_taken(self._model, self._signature),
+        ):
+            found = internals.compiled_results(
+                self._model, labels, outputs, weights, self._loss.is_compiled
+            )
+        return found | totals
 
 
 def _array(tensor: Any) -> Array:

@@ -3,9 +3,9 @@
 import collections
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -172,14 +172,16 @@ def call_replaced(model: Any, function: Callable[[], Any]) -> AbstractContextMan
 
 
 @contextmanager
-def replaced(holder: Any, **methods: Callable[..., Any]) -> Iterator[None]:
-    """Within this, one of Keras's objects has these methods in place of its class's."""
+def replaced(holder: Any, **methods: Any) -> Iterator[None]:
+    """Within this, one of Keras's objects has these methods or attributes in place of its own."""
+    before = {name: vars(holder)[name] for name in methods if name in vars(holder)}
     vars(holder).update(methods)
     try:
         yield
     finally:
         for name in methods:
             del vars(holder)[name]
+        vars(holder).update(before)
 
 
 def is_trainable(layer: Any) -> bool:
@@ -214,6 +216,92 @@ def losses_by_path(model: Any, labels: Any, outputs: Any) -> dict[tuple[Any, ...
     if not (compiled := model._compile_loss).built:
         compiled.build(labels, outputs)
     return {entry.path: entry.loss for entry in compiled._flat_losses}
+
+
+def loss_weights(model: Any) -> list[float]:
+    """The weight of each compiled loss in the total."""
+    weights = [entry.loss_weights for entry in model._compile_loss._flat_losses]
+    return [1.0 if weight is None else float(weight) for weight in weights]
+
+
+class LossCall(NamedTuple):
+    """One call of a compiled loss, on the output at `place`. `values` are reduced to `value`."""
+
+    loss: Any
+    place: int
+    labels: Any
+    outputs: Any
+    weights: Any
+    values: Any
+    value: Any
+
+
+def losses_watched(
+    model: Any, watch: Callable[[int, LossCall], None]
+) -> AbstractContextManager[None]:
+    """Within this, `watch` gets the number of each compiled loss that is called, and the call."""
+    compiled, call_all = model._compile_loss, model._compile_loss.call
+
+    def call_one(
+        number: int, loss: Any, place: int, labels: Any, outputs: Any, weights: Any
+    ) -> Any:
+        unreduced, call = [], loss.call
+
+        def noting(*arguments: Any) -> Any:
+            unreduced.append(call(*arguments))
+            return unreduced[-1]
+
+        with replaced(loss, call=noting):
+            value = loss(labels, outputs, weights)
+        values = unreduced[-1] if unreduced else value  # a subclass may override __call__ itself
+        watch(number, LossCall(loss, place, labels, outputs, weights, values, value))
+        return value
+
+    def call(labels: Any, outputs: Any, weights: Any = None) -> Any:
+        losses_by_path(model, labels, outputs)
+        paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+        entries = []
+        for number, entry in enumerate(compiled._flat_losses):
+            place = paths.index(entry.path) if entry.path in paths else number
+            entries.append(entry._replace(loss=partial(call_one, number, entry.loss, place)))
+        with replaced(compiled, _flat_losses=entries):
+            return call_all(labels, outputs, weights)
+
+    return replaced(compiled, call=call)
+
+
+@contextmanager
+def penalties_zeroed(model: Any) -> Iterator[None]:
+    """Within this, regularizers give 0. Beside a compiled loss, so does `add_loss`."""
+
+    def zero(_: Any) -> Any:
+        return keras.ops.zeros(())
+
+    with ExitStack() as stack:
+        for weight in model.weights:
+            if weight.regularizer is not None:
+                stack.enter_context(replaced(weight, _regularizer=zero))
+        for layer in all_layers(model):
+            if layer.activity_regularizer is not None:
+                stack.enter_context(replaced(layer, activity_regularizer=zero))
+        if model._compile_loss is not None:
+            stack.enter_context(replaced(model, _aggregate_additional_loss=zero))
+        yield
+
+
+def unwrapped_metrics(model: Any) -> list[Any]:
+    """All metric objects, with the compiled ones in place of the object that holds them."""
+    found = [metric for metric in model.metrics if metric is not model._compile_metrics]
+    if (compiled := model._compile_metrics) is not None and compiled.built:
+        groups = filter(None, compiled._flat_metrics + compiled._flat_weighted_metrics)
+        found += [metric for group in groups for metric in group.metrics]
+    return found
+
+
+def has_weighted_metric(model: Any, metric: Any) -> bool:
+    """Whether it is among the compiled `weighted_metrics`."""
+    groups = getattr(model._compile_metrics, "_flat_weighted_metrics", None) or ()
+    return any(each is metric for group in groups if group for each in group.metrics)
 
 
 def metrics_by_output(model: Any, *nests: Any) -> Iterator[tuple[Any, bool, list[Any]]]:
@@ -255,18 +343,23 @@ def compiled_losses(model: Any, labels: Any, outputs: Any) -> list[tuple[tuple[A
 def compiled_results(
     model: Any, labels: Any, outputs: Any, weights: Any, with_loss: bool
 ) -> dict[str, Any]:
-    """The compiled loss and metrics, of these rows alone."""
+    """The compiled metrics, of these rows alone. `with_loss` calls the compiled losses too."""
     found, loss, metrics = {}, model._compile_loss, model._compile_metrics
     if loss is not None and with_loss:
-        for tracker in loss.metrics:
-            tracker.reset_state()
-        found["loss"] = loss(labels, outputs, weights)
-        found |= {tracker.name: tracker.result() for tracker in loss.metrics}
+        loss(labels, outputs, weights)
     if metrics is not None:
         metrics.reset_state()
         metrics.update_state(labels, outputs, weights)
-        found |= metrics.result()
+        found = flat_logs(metrics.result())
     return found
+
+
+def flat_logs(logs: Any) -> dict[str, Any]:
+    """The logs as `fit` has them, where each entry of a dict goes by its own key."""
+    flat: dict[str, Any] = {}
+    for name, value in (logs or {}).items():
+        flat |= flat_logs(value) if isinstance(value, dict) else {name: value}
+    return flat
 
 
 def reported_metrics(model: Any) -> dict[str, Any]:
@@ -276,7 +369,8 @@ def reported_metrics(model: Any) -> dict[str, Any]:
     if compiled is not None and compiled.built:
         groups = [g for g in compiled._flat_metrics + compiled._flat_weighted_metrics if g]
         members = [metric for group in groups for metric in group.metrics]
-        found.update(zip(compiled.result(), members, strict=False))
+        for (name, result), metric in zip(compiled.result().items(), members, strict=False):
+            found |= dict.fromkeys(flat_logs({name: result}), metric)
     return found
 
 

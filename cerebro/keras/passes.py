@@ -53,7 +53,7 @@ class Pass:
                 pace.passed(count)
 
     def batch_by_batch(
-        self, phase: str, call: Callable[..., None], stopped: Callable[[], bool]
+        self, phase: str, call: Callable[..., None], stopped: Callable[[], bool], pace: Pace | None
     ) -> None:
         """Runs one batch at a time, with the hooks of the "train" or "test" phase around each."""
         progress = self.progress
@@ -62,6 +62,8 @@ class Pass:
             logs, progress.tally = self.loop.one(batch, progress.tally)
             call(f"on_{phase}_batch_end", progress.batches, logs)
             progress.batches += 1
+            if pace:
+                pace.passed(1)
             if stopped():
                 return
 

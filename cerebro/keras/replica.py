@@ -1,6 +1,5 @@
 """A Keras model as one of the copies of a data-parallel epoch."""
 
-import warnings
 from typing import Any
 
 import keras
@@ -8,6 +7,7 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import internals, variables
+from cerebro.keras.metric_merging import Merge
 from cerebro.training.sidecar import Progress
 from cerebro.training.trial_model import Replica
 
@@ -15,14 +15,21 @@ from cerebro.training.trial_model import Replica
 class KerasReplica(Replica):
     """The `Replica` of a Keras model.
 
-    `groups` and `metrics` are the trial's variables, as its checkpoint has them.
+    `groups` and `metrics` are the trial's variables, as its checkpoint has them. Those of
+    `metrics` that have none of the `merges` are sums.
     """
 
     def __init__(
-        self, model: Any, groups: dict[str, list[Any]], metrics: list[Any], progress: Progress
+        self,
+        model: Any,
+        groups: dict[str, list[Any]],
+        metrics: list[Any],
+        merges: dict[int, Merge],
+        progress: Progress,
     ) -> None:
         self._model = model
         self._metrics = metrics
+        self._merges = merges
         self._progress = progress
         self._seeds = [variable for variable in groups["seeds"] if tuple(variable.shape) == (2,)]
         self._trainable = variables.grouped(trainable=model.trainable_weights)["trainable"]
@@ -39,19 +46,21 @@ class KerasReplica(Replica):
     def averaged(self) -> list[Array]:
         return variables.read(self._averaged)
 
-    def summed(self) -> list[Array]:
+    def tallies(self) -> list[Any]:
         tally = self._progress.tally
         return [*variables.read(self._metrics), tally["rows"], *tally["sum"].values()]
 
-    def merge(self, averaged: list[Array], summed: list[Array]) -> None:
-        self._warn_of_own_metrics()
+    def merge(self, averaged: list[Array], tallies: list[list[Any]]) -> None:
         own, tally, count = self._results(), self._progress.tally, len(self._metrics)
         for weight in self._model.trainable_weights:  # the server's step may overshoot one
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))
         variables.assign(self._averaged, averaged)
-        variables.assign(self._metrics, summed[:count])
-        rows, *sums = summed[count:]
+        copies = list(zip(*tallies, strict=True))
+        for variable, values in zip(self._metrics, copies[:count], strict=True):
+            merge = self._merges.get(id(variable), sum)
+            variables.assign([variable], [np.asarray(merge(values), values[0].dtype)])
+        rows, *sums = (np.asarray(sum(values)) for values in copies[count:])
         last, joint = dict(tally["last"]), self._results()
         for key, value in last.items():  # where the step reports a metric's running result
             alike = [name for name in own if np.array_equal(own[name], value)]
@@ -65,15 +74,5 @@ class KerasReplica(Replica):
         variables.assign(self._seeds, [(state + apart).astype(state.dtype) for state in states])
 
     def _results(self) -> dict[str, Array]:
-        results = self._model.get_metrics_result().items()
+        results = internals.flat_logs(self._model.get_metrics_result()).items()
         return {name: keras.ops.convert_to_numpy(v).astype("float64") for name, v in results}
-
-    def _warn_of_own_metrics(self) -> None:
-        for name, metric in internals.reported_metrics(self._model).items():
-            adds_up = isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
-            if not adds_up and not type(metric).__module__.startswith("keras."):
-                warnings.warn(
-                    f'The workers\' variables of the metric "{name}" are added up. Unless it keeps '
-                    "only sums, its training value is wrong; its validation value is right.",
-                    stacklevel=1,
-                )

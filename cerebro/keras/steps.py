@@ -12,6 +12,7 @@ from cerebro.errors import CerebroError, ConfigError
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.graph_key import graph_key_of
 from cerebro.keras.backends.loops import NO_LOSS, Loop, Step
+from cerebro.keras.binary_metrics import second_class_taken
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.frozen.cut import Cut, Misjudged
@@ -21,6 +22,7 @@ from cerebro.keras.optimizers import optimizers_of, rebuilt
 from cerebro.keras.sequences.padding import Padding
 from cerebro.keras.sequences.stateful import fixed_batch_size
 from cerebro.keras.session import Session
+from cerebro.keras.validation_loss import ValidationLoss
 from cerebro.keras.weighting import class_weighting
 from cerebro.keras.xla import xla_pays
 from cerebro.layout import Layout
@@ -35,6 +37,8 @@ class Steps:
     Attributes:
         plain: Whether the model is made of Keras's own parts, and nothing else.
         cuts: Where each loop starts from frozen layers' kept outputs, if it does.
+        loss: Reads the totals of the validation loop.
+        has_old_loss: Set it before `retrace` for a validation loop that is Keras's step alone.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Steps:
         self._fixed_size = fixed_batch_size(self._model)
         self._generator = internals.shared_seed_generator()
         self._frozen, self._layout = frozen, layout
+        self.has_old_loss = False
         self._make_loops([])
 
     def retrace(self) -> None:
@@ -94,7 +99,7 @@ class Steps:
             return spec and keras.KerasTensor((self._fixed_size, *spec.shape[1:]), spec.dtype)
 
         batch = self._batches[0]
-        with self._padding.ignored():
+        with self._padding.ignored(), second_class_taken(self._model, self._signature):
             internals.build_symbolically(
                 self._model, keras.tree.map_structure(symbol, batch) if self._fixed_size else batch
             )
@@ -118,16 +123,19 @@ class Steps:
         train = Step(model, "train_step", batches[0], size, jit, key)
         train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
         self.train = self._loop(train, cuts[0])
+        self.loss = ValidationLoss(model, self._signature)
+        test = Step(model, "test_step", batches[1], size, jit, key, totals=self.loss.step_totals)
+        if self.has_old_loss:
+            test = Step(model, "test_step", batches[1], size, jit, None)
         with _lack_of_test_step_named(model):
-            self.test = self._loop(Step(model, "test_step", batches[1], size, jit, key), cuts[1])
+            self.test = self._loop(test, cuts[1])
 
     def _loop(self, step: Step, cut: Cut | None) -> Loop:
         if cut:
             specs = [self._backend.batch_spec(wire) for wire in cut.signature.wires]
             step = replace(step, batch=cut.signature.nest(specs), scope=cut.stepping)
         weighting = self._weighting if step.name == "train_step" else None
-        if self._padding:
-            step = replace(step, scope=partial(self._without_padding, step.scope))
+        step = replace(step, scope=partial(self._scope, step.scope))
         if self._padding or self._fixed_size or weighting:
             step = replace(step, adjusted=partial(self._adjusted, weighting))
         return self._backend.loop(step)
@@ -139,10 +147,16 @@ class Steps:
         return weighting(batch) if weighting else batch
 
     @contextmanager
-    def _without_padding(
+    def _scope(
         self, scope: Callable[[Any], AbstractContextManager[Any]], batch: Any
     ) -> Iterator[None]:
-        with scope(batch), self._padding.ignored(self._padding.counted(batch[1])):
+        """Fits the compiled losses and metrics to the batch, for the length of a step."""
+        counted = self._padding.counted(batch[1]) if self._padding else None
+        with (
+            scope(batch),
+            self._padding.ignored(counted),
+            second_class_taken(self._model, self._signature),
+        ):
             yield
 
     @contextmanager

@@ -1,7 +1,6 @@
 """A Keras model as a `TrialModel`: built and traced once, with its state swapped in and out."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -11,7 +10,7 @@ from cerebro.data.loading.loader import Window
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.keras import backends, internals, variables
-from cerebro.keras.backends.loops import Loop
+from cerebro.keras.backends.loops import Loop, without_totals
 from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled, contained, custom_scope
 from cerebro.keras.estimator import Estimator
@@ -19,12 +18,14 @@ from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.frozen.planning import FrozenPart
 from cerebro.keras.hooks.callbacks import Callbacks
 from cerebro.keras.hooks.edits import Edits
+from cerebro.keras.metric_merging import Merge, find_merges, own_metrics
 from cerebro.keras.optimizers import optimizers_of
 from cerebro.keras.passes import Pass
 from cerebro.keras.replica import KerasReplica
 from cerebro.keras.sequences import stateful
 from cerebro.keras.steps import Steps
 from cerebro.keras.stored import saving
+from cerebro.keras.validation_loss import corrections, label_count
 from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
@@ -68,6 +69,7 @@ class KerasTrialModel(TrialModel):
         self._callbacks = Callbacks(estimator, num_epochs, self._steps_per_epoch(layout))
         self._edits = Edits(self._model, self._callbacks.shared)
         self.has_callbacks = bool(self._callbacks)
+        self._merges: dict[int, Merge] = {}
         self._group_variables()
 
     # Its state
@@ -134,11 +136,22 @@ class KerasTrialModel(TrialModel):
     # Passes over the partitions
 
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return self._steps.test.shapes
+        return without_totals(self._steps.test.shapes)
+
+    def is_weighted(self, metric: str) -> bool:
+        found = internals.reported_metrics(self._model).get(metric)
+        return self._is_loss(metric) or internals.has_weighted_metric(self._model, found)
+
+    def use_old_loss(self) -> None:
+        """Keras's own, with its penalties."""
+        if not self._steps.has_old_loss:
+            self._steps.has_old_loss = True
+            self._steps.retrace()
+            self._group_variables()
 
     def direction(self, metric: str) -> Mode | None:
         """Which way is better. That is certain only for a loss, or one of Keras's own metrics."""
-        if metric in ("loss", *(loss.name for loss in internals.loss_trackers(self._model))):
+        if self._is_loss(metric):
             return "min"
         found = internals.reported_metrics(self._model).get(metric)
         if type(found).__module__.startswith("keras.") and (way := internals.direction_of(found)):
@@ -157,7 +170,10 @@ class KerasTrialModel(TrialModel):
         if self._part.is_outdated():
             self._steps.retrace()
             self._group_variables()
+        if pace:
+            self._find_merges(visit)
         loop, phase = self._loop(visit.training), "train" if visit.training else "test"
+        may_stop, before = visit.training and visit.settings.held_out, self.progress.tally["sum"]
         cut = self._steps.cuts[0 if visit.training else 1]
         with (
             self._windows(visit, in_blocks=cut is not None) as windows,
@@ -168,17 +184,19 @@ class KerasTrialModel(TrialModel):
                 (cut.signature, cut.windows(windows)) if cut else (self.signature, windows)
             )
             batches = Pass(loop, self.progress, signature, visit.batch_size, rows, dataset)
-            if pace:
-                batches.paced(pace)
-            elif visit.hop.kind != "rescore" and self._callbacks.watch_batches(phase):
+            if visit.hop.kind != "rescore" and self._callbacks.watch_batches(phase):
                 loop.expect([visit.batch_size] if self._whole else _batch_lengths(visit))
                 with self._hooks() as call:
                     batches.batch_by_batch(
-                        phase, call, lambda: visit.training and self._model.stop_training
+                        phase, call, lambda: may_stop and self._model.stop_training, pace
                     )
+            elif pace:
+                batches.paced(pace)
             else:
                 batches.at_once()
         self.progress.tally = loop.settled(self.progress.tally)
+        if count := label_count(before, self.progress.tally["sum"]):
+            self.progress.label_counts[visit.hop.partition] = tuple(count)
         self._part.require_untouched()
         if self._whole:
             self._whole.report(visit, self.rows)
@@ -213,22 +231,19 @@ class KerasTrialModel(TrialModel):
         return int(self.progress.tally["rows"])
 
     def results(self, training: bool) -> Logs:
-        return self._loop(training).logs(self.progress.tally)
+        logs = self._loop(training).logs(self.progress.tally)
+        return logs | corrections(logs, self._steps.loss.means(self.progress.tally["sum"]))
 
     def replica(self) -> Replica:
-        return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)
+        return KerasReplica(
+            self._model, self._own_groups(), self._metrics, self._merges, self.progress
+        )
 
     # Hooks
 
     def begin_training(self) -> None:
         with self._hooks() as call:
             call("on_train_begin", {})
-        if self._estimator.data_parallel and self._callbacks.watch_batches("train"):
-            warnings.warn(
-                "A data-parallel trial has no one sequence of batches, so callbacks do not hear of "
-                "its training batches. Their other hooks are called.",
-                stacklevel=1,
-            )
 
     def begin_epoch(self, epoch: int) -> None:
         with self._hooks() as call:
@@ -239,16 +254,24 @@ class KerasTrialModel(TrialModel):
             call("on_test_begin", {})
 
     def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:
-        with self._hooks() as call:
+        with self._hooks() as call, self._losses_as_in_fit(results):
             call("on_test_end", results)
             call("on_epoch_end", epoch, self.progress.logs)
             if diverged:
                 call("on_train_end", self.progress.logs)
 
-    def end_training(self, trained: bool) -> None:
-        """As `fit` does, it first gives the weights their moving averages, if they have any."""
-        if trained and getattr(self._model.optimizer, "built", False):
+    def log_again(self, epoch: int, results: Logs) -> None:
+        with self._hooks(), self._losses_as_in_fit(results):
+            self._callbacks.call_users("on_test_begin", {})
+            self._callbacks.call_users("on_test_end", results)
+            self._callbacks.call_users("on_epoch_end", epoch, self.progress.logs)
+
+    def finalize_weights(self) -> None:
+        """As `fit` does, it gives the weights their moving averages, if they have any."""
+        if getattr(self._model.optimizer, "built", False):
             self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+
+    def end_training(self) -> None:
         with self._hooks() as call:
             call("on_train_end", self.progress.logs)
 
@@ -286,6 +309,29 @@ class KerasTrialModel(TrialModel):
         with self._retraced_if_edited(), self._edits.watching(), custom_scope(self._estimator):
             yield self._callbacks.call
         self.progress.stop = bool(self._model.stop_training)
+
+    @contextmanager
+    def _losses_as_in_fit(self, results: Logs) -> Iterator[None]:
+        """Within this, `results` and the logs have Keras's own validation losses, for hooks."""
+        logs, reported = self.progress.logs, self._steps.test.logs(self.progress.tally)
+        corrected = corrections(reported, self._steps.loss.means(self.progress.tally["sum"]))
+        for name in corrected:
+            logs[f"val_{name}"] = results[name] = reported[name]
+        yield
+        for name, value in corrected.items():
+            if logs.get(f"val_{name}") is reported[name]:
+                logs[f"val_{name}"] = value
+
+    def _is_loss(self, metric: str) -> bool:
+        return metric in ("loss", *(loss.name for loss in internals.loss_trackers(self._model)))
+
+    def _find_merges(self, visit: Visit) -> None:
+        metrics = own_metrics(self._model)
+        if all(id(internals.raw(metric.variables[0])) in self._merges for metric in metrics):
+            return
+        if rows := visit.loader.sample(self.view, visit.hop.partition, visit.batch_size):
+            with self._seeds_kept(), custom_scope(self._estimator):
+                self._merges |= find_merges(self._model, self.evaluator().predict(rows))
 
     @contextmanager
     def _retraced_if_edited(self) -> Iterator[None]:

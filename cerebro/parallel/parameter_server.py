@@ -51,8 +51,7 @@ class ParameterServer:
         busy = [each for each in done if each.rows] or done  # an idle optimizer may have no state
         rows = [each.rows for each in busy]
         averaged = [_mean(parts, rows) for parts in zip(*(d.averaged for d in busy), strict=True)]
-        summed = [np.asarray(sum(parts)) for parts in zip(*(d.summed for d in done), strict=True)]
-        return Merged(mode.c, mode.memory, averaged, summed)
+        return Merged(mode.c, mode.memory, averaged, [each.tallies for each in done])
 
 
 def _mean(parts: Sequence[Array], rows: Sequence[int]) -> Array:

@@ -54,11 +54,11 @@ class Push:
 
 @dataclass(frozen=True)
 class Done:
-    """The rest of a copy's state: what is to be `averaged` by rows, and what is to be `summed`."""
+    """The rest of a copy's state: what is to be `averaged` by rows, and its metrics' `tallies`."""
 
     rows: int
     averaged: list[Array]
-    summed: list[Array]
+    tallies: list[Any]
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ class Merged:
     weights: Array
     memory: list[Array]
     averaged: list[Array]
-    summed: list[Array]
+    tallies: list[list[Any]]  # of each copy

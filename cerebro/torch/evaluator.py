@@ -1,6 +1,8 @@
 """A PyTorch model, with its loss and metrics, as an `Evaluator`."""
 
 import copy
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from cerebro.torch.batches import Batches
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.metrics import Metrics
-from cerebro.torch.objective import Objective
+from cerebro.torch.objective import LossTotal, Objective
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import on_device, to_numbers
 from cerebro.training.evaluation.evaluator import Evaluator
@@ -31,17 +33,19 @@ class TorchEvaluator(Evaluator):
 
     def predict(self, arrays: list[Array]) -> Predicted:
         parts, size, padding = [], self._estimator.batch_size, self._objective.padding
+        total = LossTotal(is_sum=False)
         self._estimator.model.eval()
         with Generators.seeded(0).in_use(), torch.no_grad():
             for start in range(0, len(arrays[0]), size):
                 rows = [array[start : start + size].copy() for array in arrays]
                 inputs, labels, weights = self._batches(rows)
-                loss, outputs, _ = self._objective(inputs, labels, weights, training=False)
-                other_loss = 0.0 if self.measures_loss else float(loss)
-                parts.append(
-                    predicted_of(len(rows[0]), labels, outputs, weights, padding, other_loss)
-                )
-        return joined(parts)
+                loss, outputs, divisor = self._objective(inputs, labels, weights, training=False)
+                total.add(loss, divisor, len(rows[0]))
+                parts.append(predicted_of(len(rows[0]), labels, outputs, weights, padding))
+        if self.measures_loss:
+            return joined(parts)
+        losses, count = total.sums()
+        return replace(joined(parts), other_loss=losses / count if count else math.nan)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def measure(self, predicted: Predicted) -> dict[str, float]:
@@ -58,12 +62,10 @@ class TorchEvaluator(Evaluator):
         return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
 
 
-def predicted_of(
-    rows: int, labels: Any, outputs: Any, weights: Any, padding: Padding, other_loss: float = 0.0
-) -> Predicted:
+def predicted_of(rows: int, labels: Any, outputs: Any, weights: Any, padding: Padding) -> Predicted:
     """One batch's tensors as arrays."""
     outputs, labels = padding.widened(outputs, labels)
     nests = {"labels": labels, "outputs": outputs, "weights": weights}
     nests |= {"counted": padding.counted(labels) if padding else None}
     arrays = mapped(lambda each: to_numbers(torch.atleast_1d(torch.as_tensor(each))), nests)
-    return Predicted(rows, **arrays, other_loss=other_loss)
+    return Predicted(rows, **arrays)

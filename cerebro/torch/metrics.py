@@ -1,4 +1,4 @@
-"""A pass's metrics, whose state adds up over partitions and workers."""
+"""A pass's metrics, whose state carries over partitions and workers."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,8 +11,17 @@ from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.torch.binding import task_of
+from cerebro.torch.classifying import EitherScale, kind_of, reshape_for
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.tensors import device
+from cerebro.torch.tensors import device, to_numbers
+from cerebro.training.trial_model import flatten_logs
+
+_MERGES = {  # by the name of a state's `dist_reduce_fx`; each takes the copies' states, stacked
+    "dim_zero_sum": lambda states: states.sum(0),
+    "dim_zero_max": lambda states: states.amax(0),
+    "dim_zero_min": lambda states: states.amin(0),
+}
+_JOINED = "dim_zero_cat"
 
 
 class Accuracy:
@@ -45,6 +54,7 @@ class Metrics:
     def __init__(self, estimator: Estimator) -> None:
         self._task, self._from_logits = task_of(estimator.loss)
         self._ignore_index = getattr(estimator.loss, "ignore_index", -100)
+        self._classifies = self._task in ("sparse", "binary")
         given = estimator.metrics or {}
         if not hasattr(given, "items"):
             given = given if isinstance(given, list | tuple) else [given]
@@ -52,12 +62,20 @@ class Metrics:
             if len(set(names)) < len(names):
                 raise ConfigError(f"The metrics {listed(names)} need distinct names. Pass a dict.")
             given = dict(zip(names, given, strict=True))
-        self.objects = {name: self._checked(name, metric) for name, metric in given.items()}
+        checked = {id(metric): self._checked(name, metric) for name, metric in given.items()}
+        self.objects = {name: checked[id(metric)] for name, metric in given.items()}
+        self._kinds = {name: kind_of(metric) for name, metric in self.objects.items()}
         if estimator.data_parallel:
-            _require_sums(self.objects)
+            _require_merges(self.objects)
+
+    def owner_of(self, name: str) -> Any:
+        """The metric of this name, or else one that may give it as an entry of a dict."""
+        owners = (each for own, each in self.objects.items() if name.startswith(f"{own}_"))
+        modules = (each for each in owners if isinstance(each, torch.nn.Module))
+        return self.objects.get(name, next(modules, None))
 
     def direction(self, name: str) -> Mode | None:
-        higher = getattr(self.objects.get(name), "higher_is_better", None)
+        higher = getattr(self.owner_of(name), "higher_is_better", None)
         return "min" if name == "loss" or higher is False else "max" if higher else None
 
     def reset(self) -> None:
@@ -69,7 +87,8 @@ class Metrics:
         if self.objects and outputs is None:
             raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
         if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
-            outputs, labels = self._comparable(outputs.detach().float(), labels)
+            outputs = outputs.detach().float() if outputs.is_floating_point() else outputs
+            outputs, labels = self._comparable(outputs, labels)
         own = any(isinstance(metric, Accuracy) for metric in self.objects.values())
         if own and not self._can_judge(outputs, labels):
             raise ConfigError(
@@ -83,8 +102,9 @@ class Metrics:
             return
         if self.objects:
             outputs, labels = self.check(outputs, labels)
-        for metric in {id(each): each for each in self.objects.values()}.values():
-            metric.update(outputs, labels)
+        for name in {id(each): name for name, each in self.objects.items()}.values():
+            kind = self._kinds[name] if self._classifies else None
+            self.objects[name].update(reshape_for(kind, outputs, labels), labels)
 
     @contextmanager
     def without_validation(self) -> Iterator[None]:
@@ -93,8 +113,7 @@ class Metrics:
         That is safe under a cross-entropy loss, whose labels are known to be classes.
         """
         parts = [part for metric in self.objects.values() for part in _parts(metric)]
-        known = self._task in ("sparse", "binary")
-        checking = [part for part in parts if known and getattr(part, "validate_args", False)]
+        checking = [p for p in parts if self._classifies and getattr(p, "validate_args", False)]
         for part in checking:
             part.validate_args = False
         try:
@@ -104,19 +123,32 @@ class Metrics:
                 part.validate_args = True
 
     def results(self) -> Logs:
-        return {name: _plain(metric.compute()) for name, metric in self.objects.items()}
+        return flatten_logs({name: _plain(each.compute()) for name, each in self.objects.items()})
 
-    def sums(self) -> list[Any]:
-        """The tensors that the copies of a data-parallel epoch add up."""
+    def tallies(self) -> list[Any]:
+        """Each state as an array, or as a list of them, for a data-parallel epoch's leader."""
+        states = [part.metric_state[name] for part, name in self._states()]
+        return [[*map(to_numbers, s)] if isinstance(s, list) else to_numbers(s) for s in states]
+
+    def merge(self, tallies: list[list[Any]]) -> None:
+        """Takes the state over all rows, from the `tallies` of each copy."""
+        for (part, name), copies in zip(self._states(), zip(*tallies, strict=True), strict=True):
+            state, how = part.metric_state[name], _reduction(part, name)
+            if how == _JOINED:
+                state[:] = [torch.tensor(each, device=device()) for own in copies for each in own]
+            else:
+                state.copy_(_MERGES[how](torch.stack([*map(torch.tensor, copies)])))
+
+    def _states(self) -> list[tuple[Any, str]]:
         parts = {id(part): part for metric in self.objects.values() for part in _parts(metric)}
-        return [each for part in parts.values() for each in part.metric_state.values()]
+        return [(part, name) for part in parts.values() for name in part.metric_state]
 
     def _can_judge(self, outputs: Any, labels: Any) -> bool:
         """Whether it is certain which class an output stands for."""
         if not (isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor)):
             return False
         numbered = labels.ndim == 1 and not labels.is_floating_point()
-        return self._task in ("sparse", "binary") or (numbered and outputs.ndim == 2)
+        return self._classifies or (numbered and outputs.ndim == 2)
 
     def _comparable(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
         """Probabilities and class numbers. Left to torchmetrics, each batch would be guessed at."""
@@ -137,7 +169,8 @@ class Metrics:
             return Accuracy(self._task == "binary", self._ignore_index)
         if not isinstance(metric, torch.nn.Module) or not hasattr(metric, "compute"):
             raise ConfigError(f'A metric is "accuracy" or a torchmetrics object; got {metric!r}.')
-        return metric.to(device())
+        metric = metric.to(device())
+        return EitherScale(metric) if kind_of(metric) and not self._classifies else metric
 
 
 def _name(metric: Any) -> str:
@@ -162,13 +195,20 @@ def _parts(metric: Any) -> list[Any]:
     return [each for each in modules if hasattr(each, "metric_state")]
 
 
-def _require_sums(metrics: dict[str, Any]) -> None:
+def _reduction(part: Any, state: str) -> str:
+    """The name of the function that combines a state. Those of Cerebro's own metrics are sums."""
+    if not hasattr(part, "_reductions"):
+        return "dim_zero_sum"
+    return str(getattr(part._reductions[state], "__name__", None))
+
+
+def _require_merges(metrics: dict[str, Any]) -> None:
     for name, metric in metrics.items():
-        reductions = [
-            r for part in _parts(metric) for r in getattr(part, "_reductions", {}).values()
-        ]
-        if any(getattr(each, "__name__", None) != "dim_zero_sum" for each in reductions):
-            raise ConfigError(
-                f'A data-parallel trial adds up its workers\' metrics, but the state of "{name}" '
-                "is no sum. Use another, or for a curve such as AUROC, give it thresholds."
-            )
+        for part in _parts(metric):
+            for key, state in part.metric_state.items():
+                if _reduction(part, key) not in ([_JOINED] if isinstance(state, list) else _MERGES):
+                    raise ConfigError(
+                        f'The workers of a data-parallel trial cannot combine the metric "{name}". '
+                        'Each of its states must have the dist_reduce_fx "sum", "max", "min" or, '
+                        'for a list, "cat". Use a Scorer in its place.'
+                    )

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from cerebro.checks import listed
+from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 from cerebro.torch.binding import task_of
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.label_counting import label_tensors
 from cerebro.torch.tensors import call, device, logits_of
 
 _HALF = {"bf16": torch.bfloat16, "16": torch.float16}
@@ -78,6 +80,8 @@ class Objective:
         wire = signature.wires[signature.labels] if isinstance(signature.labels, int) else None
         lows = [signature.columns[name].low for name in wire.columns] if wire else [-math.inf]
         self._lowest = min(0, *lows)  # of the labels
+        is_own_mean = self._task == "other" and getattr(estimator.loss, "reduction", None) != "sum"
+        self._may_ignore = is_own_mean and (self._lowest <= PADDING or bool(self.padding))
 
     def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if self._half is None:
@@ -86,6 +90,16 @@ class Objective:
             return self._run(inputs, labels, weights, training)
 
     def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
+        """A batch with no counted label is left out of the mean, if a user's loss is NaN or 0."""
+        scored = self._score(inputs, labels, weights, training)
+        tensors = label_tensors(inputs, labels) if self._may_ignore else []
+        if scored.divisor is not None or len(tensors) != 1 or not tensors[0].ndim:
+            return scored
+        counted = self.padding.counted(labels) if self.padding else tensors[0] != PADDING
+        counts = counted.any() | (scored.loss.detach().abs() > 0)
+        return scored._replace(divisor=counts * len(tensors[0]))
+
+    def _score(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if step_fn := self._estimator.step_fn:
             found = step_fn(self._model, inputs, self.padding.as_collated(labels))
             loss, outputs = found if type(found) in (tuple, list) else (found, None)
@@ -133,9 +147,9 @@ class Objective:
             )
         losses = losses * weights.reshape(weights.shape + (1,) * (losses.ndim - weights.ndim))
         if loss_fn.reduction == "mean":
-            return Scored(
-                losses.mean() if divisor is None else losses.sum() / divisor, outputs, divisor
-            )
+            if divisor is None:
+                return Scored(losses.mean(), outputs, None)
+            return Scored(losses.sum() / torch.where(divisor > 0, divisor, 1), outputs, divisor)
         return Scored(
             losses.sum() / (1 if loss_fn.reduction == "sum" else len(losses)), outputs, None
         )

@@ -39,14 +39,14 @@ class TorchReplica(Replica):
     def averaged(self) -> list[Array]:
         return list(map(to_numbers, self._averaged()))
 
-    def summed(self) -> list[Array]:
-        return [self._progress.tally, *map(to_numbers, self._metrics.sums())]
+    def tallies(self) -> list[Any]:
+        return [self._progress.tally, *self._metrics.tallies()]
 
-    def merge(self, averaged: list[Array], summed: list[Array]) -> None:
+    def merge(self, averaged: list[Array], tallies: list[list[Any]]) -> None:
         own = self._averaged()  # a leader that has never had a row has only its buffers
         _assign(own, averaged if self._optimization.tensors() else averaged[: len(own)])
-        self._progress.tally = summed[0]
-        _assign(self._metrics.sums(), summed[1:])
+        self._progress.tally = sum(own[0] for own in tallies)
+        self._metrics.merge([own[1:] for own in tallies])
 
     def draw_apart(self, seed: int) -> None:
         self._generators.states = Generators.seeded(seed).states

@@ -27,6 +27,7 @@ from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import TorchEvaluator, predicted_of
 from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
 from cerebro.torch.frozen.weights import SharedWeights
+from cerebro.torch.label_counting import count_labels
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import LossTotal, Objective, no_broadcasting
@@ -177,6 +178,9 @@ class TorchTrialModel(TrialModel):
         """A torchmetrics object does not tell, so `results` checks the one that ranks trials."""
         return dict.fromkeys(["loss", *self._metrics.objects], ())
 
+    def may_report(self, metric: str) -> bool:
+        return metric == "loss" or self._metrics.owner_of(metric) is not None
+
     def direction(self, metric: str) -> Mode | None:
         return self._metrics.direction(metric)
 
@@ -202,6 +206,9 @@ class TorchTrialModel(TrialModel):
                 if visit.hop.last or pace:
                     self._optimization.step()
         else:
+            counts, partition = self.progress.label_counts, visit.hop.partition
+            if partition not in counts:  # every epoch has the same
+                counts[partition] = count_labels(self._estimator, self.signature, visit)
             self._model.eval()
             with Generators.seeded(visit.seed("generators")).in_use(), torch.no_grad():
                 self._run(visit, None)
@@ -347,7 +354,10 @@ class TorchTrialModel(TrialModel):
         elif awaits_hooks:
             self._optimization.end_epoch(logs.get(f"val_{name}", logs.get(name, math.nan)))
 
-    def end_training(self, trained: bool) -> None:
+    def log_again(self, epoch: int, results: Logs) -> None:
+        self._call("on_epoch_end", epoch, self.progress.logs)
+
+    def end_training(self) -> None:
         self._call("on_train_end", self.progress.logs)
 
     @_within_memory

@@ -73,11 +73,11 @@ class _Exchange:
         self._exchange()
         if self._awaiting:
             self._client.receive()
-        self._client.send(Done(self._rows_sent, self._replica.averaged(), self._replica.summed()))
+        self._client.send(Done(self._rows_sent, self._replica.averaged(), self._replica.tallies()))
 
     def become(self, merged: Merged) -> None:
         self._assign(merged.weights)
-        self._replica.merge(merged.averaged, merged.summed)
+        self._replica.merge(merged.averaged, merged.tallies)
 
     def _exchange(self) -> None:
         """`x` is this copy's weights, and `c` the server's, as in `parallel.rules`."""

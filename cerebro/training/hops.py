@@ -3,7 +3,8 @@
 import math
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,14 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, HopKind, Logs, Mode
 from cerebro.layout import column_names
 from cerebro.models import arrays
+from cerebro.models.frozen import GROUP as FROZEN
 from cerebro.seeds import derive_seed
+from cerebro.storage.checksums import checksum_of_pieces
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.evaluation.labels import warn_of_absent_classes
 from cerebro.training.evaluation.predicted import concatenated
+from cerebro.training.label_digests import LabelCount
+from cerebro.training.trial_model import TrialModel, flatten_logs
 
 Findings = dict[str, Any]
 """The fields of an `Outcome`, other than its checkpoint."""
@@ -62,7 +67,8 @@ def trained(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
     progress.logs, progress.stale = model.results(training=True), True
     if hop.last and not model.rows:
         raise _no_rows(trial, "training")
-    return {"stop": bool(stopping or progress.stop or (_diverged(progress.logs) and model.rows))}
+    stop = trial.settings.held_out and (stopping or progress.stop)
+    return {"stop": bool(stop or (_diverged(progress.logs) and model.rows))}
 
 
 def validate(trial: BuiltTrial, hop: Hop) -> Findings:
@@ -74,35 +80,43 @@ def validate(trial: BuiltTrial, hop: Hop) -> Findings:
     if results is None:
         return {}
     of_training = set(progress.logs)
-    logs = progress.logs = progress.logs | {f"val_{key}": value for key, value in results.items()}
+    logs = progress.logs = progress.logs | _as_validation(results)
     diverged = _diverged(results) or _diverged(logs)
-    validated = model.weights() if model.has_callbacks else None
-    model.end_epoch(hop.epoch, dict(results), diverged)
-    progress.stale = validated is not None and not arrays.same(validated, model.weights())
-    history = {f"train_{key}" if key in of_training else key: value for key, value in logs.items()}
-    score = _logged_score(trial, logs, of_training, results, diverged)
+    validated = _checksum(model) if model.has_callbacks else ""
+    with _going_back_undone(trial):
+        model.end_epoch(hop.epoch, dict(results), diverged)
+    progress.stale = model.has_callbacks and _checksum(model) != validated
+    if model.has_callbacks:
+        progress.epoch_weights.append(validated)
+    score = _logged_score(trial, of_training, diverged)
+    if progress.hook_scores or not (diverged or _is_models_own(trial, score, results)):
+        progress.hook_scores.append((validated, score))
+    history = flatten_logs({f"train_{k}" if k in of_training else k: v for k, v in logs.items()})
     history.setdefault(f"val_{trial.settings.metric.removeprefix('val_')}", score)
-    return _scored(trial, score, history) | {"stop": progress.stop, "diverged": diverged}
+    stop = progress.stop and trial.settings.held_out
+    return _scored(trial, score, history) | {"stop": stop, "diverged": diverged}
 
 
 def finish(trial: BuiltTrial, hop: Hop) -> Findings:
-    model, before = trial.model, trial.model.weights()
+    model, before = trial.model, _checksum(trial.model)
     if not _has_diverged(model.progress.logs):  # if so, its hooks have seen the end already
-        model.end_training(trained=bool(hop.epoch))
-    return {"rescore": model.progress.stale or not arrays.same(before, model.weights())}
+        if hop.epoch:
+            model.finalize_weights()
+        with _going_back_undone(trial):
+            model.end_training()
+    return {"rescore": model.progress.stale or _checksum(model) != before}
 
 
 def rescore(trial: BuiltTrial, hop: Hop) -> Findings:
-    """Validates a finished model whose weights are not those of its last epoch. No hook runs."""
+    """Validates a finished model whose weights are not those of its last epoch."""
     results = _evaluate(trial, hop)
     if results is None:
         return {}
-    history = {f"val_{key}": value for key, value in results.items()}
-    if trial.model.progress.hook_scores:
-        score = _score_of_same_weights(trial, results)
+    if trial.model.progress.hook_scores and trial.settings.held_out:
+        score = _logged_score_of_final_weights(trial, hop, results)
     else:
-        score = results[reported_name(trial.settings.metric, list(results))]
-    return _scored(trial, score, history) | {"diverged": _diverged(results)}
+        score = results.get(_among(trial.settings.metric, results), math.nan)
+    return _scored(trial, score, _as_validation(results)) | {"diverged": _diverged(results)}
 
 
 BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
@@ -116,6 +130,8 @@ BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
 
 def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     """Validates on one partition. On the last, it gives the results over all of them."""
+    if trial.settings.format < 3:
+        trial.model.use_old_loss()
     if hop.first:
         trial.start_pass(training=False)
     trial.run(hop, hop.partition)
@@ -123,6 +139,12 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
         return None
     if not trial.model.rows:
         raise _no_rows(trial, "validation")
+    count = _label_count(trial)
+    if count and not count.weighty:
+        raise DataError(
+            "No validation label counts, so the trial has no score: each is ignored, is masked or "
+            "has a weight of 0. If rows are cut to a length, see that some labels are left."
+        )
     results, progress = trial.model.results(training=False), trial.model.progress
     if trial.scorer:
         parts, progress.predicted = progress.predicted, {}
@@ -131,54 +153,113 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     return results
 
 
-def _logged_score(
-    trial: BuiltTrial, logs: Logs, of_training: set[str], results: Logs, diverged: bool
-) -> float:
+def _checksum(model: TrialModel) -> str:
+    return checksum_of_pieces(arrays.pieces({"weights": model.weights()}))
+
+
+@contextmanager
+def _going_back_undone(trial: BuiltTrial) -> Iterator[None]:
+    """With no rows held out, hooks may not put an earlier epoch's weights back."""
+    model = trial.model
+    if trial.settings.held_out or not model.has_callbacks:
+        yield
+        return
+    weights = {name: group for name, group in model.values().items() if name in ("weights", FROZEN)}
+    yield
+    if _checksum(model) in model.progress.epoch_weights:
+        model.restore(model.extras(), model.values() | weights)
+
+
+def _as_validation(results: Logs) -> Logs:
+    return {f"val_{key}": value for key, value in results.items()}
+
+
+def _logged_score(trial: BuiltTrial, of_training: set[str], diverged: bool) -> float:
     """The search's metric as the epoch's hooks have left it: they may add it, or replace it."""
-    metric, progress = trial.settings.metric, trial.model.progress
-    keys = sorted(logs.keys() - of_training, key=lambda key: (key.startswith("val_"), key))
+    metric, logs = trial.settings.metric, trial.model.progress.logs
+    logs = flatten_logs({key: value for key, value in logs.items() if key not in of_training})
+    keys = sorted(logs, key=lambda key: (key.startswith("val_"), key))
     values = {key.removeprefix("val_"): logs[key] for key in keys}
-    if diverged and not values.keys() & {metric, metric.removeprefix("val_")}:
+    name = _among(metric, values)
+    if name not in values and diverged:
         return math.nan
-    name = reported_name(metric, list(values))
+    if name not in values:
+        raise _unknown_metric(metric, list(values))
     if not isinstance(score := _storable(values[name]), int | float):
         raise ConfigError(f'A callback logged "{name}" as {score!r:.60}, which is not one number.')
-    own = results.get(name)
-    if progress.hook_scores or not (values[name] is own or score == own):
-        progress.hook_scores.append((results.get("loss", math.nan), score))
     return float(score)
 
 
-def _score_of_same_weights(trial: BuiltTrial, results: Logs) -> float:
-    """For a score that hooks log: that of the epoch whose weights a callback has restored."""
-    epochs, loss = trial.model.progress.hook_scores, results.get("loss", math.nan)
-    # Met in another order, the same partitions give a sum that is rounded otherwise.
-    if alike := [each for each in epochs if math.isclose(each[0], loss, rel_tol=1e-4)]:
-        return min(reversed(alike), key=lambda each: abs(each[0] - loss))[1]
-    warnings.warn(
-        "A model's final weights are those of none of its epochs, so its score, which a callback "
-        "logs, is only that of its last epoch. A Scorer would be run on the final weights.",
-        stacklevel=1,
-    )
-    return epochs[-1][1]
+def _is_models_own(trial: BuiltTrial, score: float, results: Logs) -> bool:
+    """Whether the hooks left the score as validation gave it."""
+    name = _among(trial.settings.metric, results)
+    return name in results and np.array_equal(results[name], score, equal_nan=True)
+
+
+def _logged_score_of_final_weights(trial: BuiltTrial, hop: Hop, results: Logs) -> float:
+    """What the hooks logged for these weights in an epoch, or else what they log for them now.
+
+    The model is stored by now, so a failure leaves it with no score, and does not fail the trial.
+    """
+    model, progress, weights = trial.model, trial.model.progress, _checksum(trial.model)
+    if weights in (scores := dict(progress.hook_scores)):
+        return scores[weights]
+    of_training = {key: value for key, value in progress.logs.items() if key in results}
+    progress.logs = of_training | _as_validation(results)
+    try:
+        model.log_again(hop.epoch - 1, dict(results))
+        if _checksum(model) != weights:
+            raise ConfigError("A callback changed the weights as it did so.")
+        return _logged_score(trial, set(of_training), diverged=False)
+    except Exception as error:
+        warnings.warn(
+            f"A trial has no score, since its callbacks could not log one for its final weights: "
+            f"{error!r}. Its model is kept. Rank trials by a Scorer instead.",
+            stacklevel=1,
+        )
+        return math.nan
 
 
 def _scored(trial: BuiltTrial, score: float, history: dict[str, Any]) -> Findings:
-    model = trial.model
     return {
         "score": float(score),
         "logs": {str(name): _storable(value) for name, value in history.items()},
-        "val_rows": model.rows,
-        "row_set": f"{derive_seed(model.progress.checksum, model.rows):08x}",
+        "val_rows": trial.model.rows,
+        "row_set": f"{derive_seed(trial.model.progress.checksum, *_scored_on(trial)):08x}",
     }
 
 
-def reported_name(metric: str, names: list[str]) -> str:
-    """`metric` as the model reports it; "val_loss" is taken for "loss"."""
-    for name in (metric, metric.removeprefix("val_")):
-        if name in names:
-            return name
-    raise ConfigError(
+def _scored_on(trial: BuiltTrial) -> list[int | str]:
+    """Beside which rows it had, all that two trials must share for their scores to compare."""
+    model, signature, count = trial.model, trial.model.signature, _label_count(trial)
+    if trial.settings.format < 3:
+        return [model.rows]
+    wires = [w for n, w in enumerate(signature.wires) if n != signature.weights]
+    labels = column_names(*(wire.columns for wire in wires[len(signature.input_wires) :]))
+    parts: list[int | str] = [model.rows, *sorted(labels)]
+    if count:
+        parts.append(count.labels % 2**32)
+    name = _among(trial.settings.metric, model.metric_shapes())
+    if count and count.weights % 2**32 and model.is_weighted(name):
+        parts += [count.weights % 2**32, str(trial.estimator.sample_weight_column)]
+    return parts
+
+
+def _label_count(trial: BuiltTrial) -> LabelCount | None:
+    """That of all validation partitions. Searches of formats 1 and 2 go without."""
+    counts = list(filter(None, trial.model.progress.label_counts.values()))
+    if not counts or trial.settings.format < 3:
+        return None
+    return LabelCount(*map(sum, zip(*counts, strict=True)))
+
+
+def _among(metric: str, names: Mapping[str, Any]) -> str:
+    """`metric` as `names` would have it; "val_loss" is taken for "loss"."""
+    return metric if metric in names else metric.removeprefix("val_")
+
+
+def _unknown_metric(metric: str, names: list[str]) -> ConfigError:
+    return ConfigError(
         f'evaluation_metric is "{metric}", but the model reports {listed(names)}.'
         f"{suggestion(metric, names)} Use one of those, or add it to the Estimator's metrics. For "
         "a value that a callback logs at each epoch's end, give the search a mode."
@@ -192,11 +273,13 @@ def _mode(trial: BuiltTrial) -> Mode:
         raise ConfigError(
             f'The model reports a metric named "{metric}" too. Give the Scorer another name.'
         )
-    is_reported = shapes.keys() & {metric, metric.removeprefix("val_")}
+    name = _among(metric, shapes)
+    is_reported = trial.model.may_report(name)
     if mode and not is_reported and (trial.scorer or trial.model.has_callbacks):
         return mode
-    name = reported_name(metric, list(shapes))
-    if shapes[name]:
+    if not is_reported:
+        raise _unknown_metric(metric, list(shapes))
+    if shapes.get(name):
         raise ConfigError(
             f'evaluation_metric "{name}" has shape {shapes[name]}, and trials are ranked by one '
             'number. Average it, as in F1Score(average="macro").'

@@ -6,7 +6,7 @@ from typing import Any
 
 from cerebro.storage.formats import require_format, require_known
 
-FORMAT = 1
+FORMAT = 3
 
 Extras = dict[str, Any]
 """A framework's own part of a sidecar. It has no keys named "progress" or "format"."""
@@ -23,7 +23,11 @@ class Progress:
     stop: bool = False
     stale: bool = True  # the weights are not those that were last validated
     predicted: dict[int, Any] = field(default_factory=dict)  # for a Scorer, by partition
-    hook_scores: list[tuple[float, float]] = field(default_factory=list)  # each with its val_loss
+    label_counts: dict[int, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # by validation partition
+    epoch_weights: list[str] = field(default_factory=list)  # checksums, if it has callbacks
+    hook_scores: list[tuple[Any, float]] = field(default_factory=list)  # after weights' checksums
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """`TrialModel`: one trial's model on one worker, as each framework implements it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,6 +22,17 @@ from cerebro.training.visit import Visit
 
 Sample = Callable[[int], list[Array]]
 """Gives up to that many training rows, as an array for each wire."""
+
+
+def flatten_logs(logs: Mapping[Any, Any]) -> Logs:
+    """Makes each entry of a dict a value of its own: "cat" within "f1" becomes "f1_cat"."""
+    flat: Logs = {}
+    for name, value in logs.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}_{key}": each for key, each in flatten_logs(value).items()}
+        else:
+            flat[str(name)] = value
+    return flat
 
 
 class Pace(Protocol):
@@ -47,12 +58,12 @@ class Replica(ABC):
         """The state that is averaged at the epoch's end, such as an optimizer's."""
 
     @abstractmethod
-    def summed(self) -> list[Array]:
-        """The state that is added up at the epoch's end: that of the metrics."""
+    def tallies(self) -> list[Any]:
+        """The state of the epoch's loss and metrics, as arrays or lists of them."""
 
     @abstractmethod
-    def merge(self, averaged: list[Array], summed: list[Array]) -> None:
-        """The leader takes what all copies' state came to, after their trainable weights."""
+    def merge(self, averaged: list[Array], tallies: list[list[Any]]) -> None:
+        """The leader takes the copies' mean state, and combines the tallies of each."""
 
     def draw_apart(self, seed: int) -> None:  # noqa: B027
         """Reseeds a copy other than the leader, or all would drop out the same units."""
@@ -119,6 +130,17 @@ class TrialModel(ABC):
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
         """The shapes of all that validation reports, "loss" included."""
 
+    def may_report(self, metric: str) -> bool:
+        """Whether validation may report it, perhaps as an entry that `metric_shapes` lacks."""
+        return metric in self.metric_shapes()
+
+    def is_weighted(self, metric: str) -> bool:
+        """Whether sample weights bear on a metric that it reports."""
+        return metric == "loss"
+
+    def use_old_loss(self) -> None:  # noqa: B027
+        """Makes the validation loss what it was in formats 1 and 2, if that was another."""
+
     def direction(self, metric: str) -> Mode | None:
         """Whether less or more of a metric is better, if that is certain."""
         return "min" if metric == "loss" else None
@@ -129,7 +151,10 @@ class TrialModel(ABC):
 
     @abstractmethod
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
-        """Trains or validates on one partition's batches, and adds them to the metrics."""
+        """Trains or validates on one partition's batches, and adds them to the metrics.
+
+        If not every label need count, validation puts a `LabelCount` in `progress.label_counts`.
+        """
 
     def run_and_predict(self, visit: Visit) -> list[Predicted]:
         """Validates, and gives the predictions too. A framework may have a quicker way."""
@@ -168,8 +193,14 @@ class TrialModel(ABC):
         It may add to `progress.logs`. A trial that has `diverged` gets no later hook.
         """
 
-    def end_training(self, trained: bool) -> None:  # noqa: B027
-        """`trained` is False for a trial that was stopped before its first epoch."""
+    def finalize_weights(self) -> None:  # noqa: B027
+        """Does what the optimizer does to the weights after the last epoch."""
+
+    def end_training(self) -> None: ...  # noqa: B027
+
+    def log_again(self, epoch: int, results: Logs) -> None:
+        """Calls the user's hooks of an epoch's end again, to have them add to `progress.logs`."""
+        self.end_epoch(epoch, results, diverged=False)
 
     @property
     def written_files(self) -> list[str]:

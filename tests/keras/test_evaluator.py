@@ -14,7 +14,7 @@ from tests.models import features, make_table, search, tiny
 from tests.reference import needs_tensorflow
 
 
-def test_evaluate_equals_keras_with_two_outputs_a_mask_and_a_regularizer(backend, store):
+def test_evaluate_equals_keras_less_its_penalty_with_two_outputs_and_a_mask(backend, store):
     def build(params):
         words = keras.Input((5,), dtype="int32")
         x = keras.layers.Embedding(9, 4, mask_zero=True)(words)
@@ -30,6 +30,7 @@ def test_evaluate_equals_keras_with_two_outputs_a_mask_and_a_regularizer(backend
     table = pd.DataFrame({"features": list(words), "tags": list(words % 2), "size": labels["size"]})
     result = search(backend, store, build, epochs=1, data=table, label_columns=list(labels))
     theirs = result.keras().evaluate(words, labels, batch_size=64, return_dict=True, verbose=0)
+    theirs["loss"] -= float(result.keras().losses[0])
     assert result.evaluate(table).set_index("metric")["value"].to_dict() == pytest.approx(
         theirs, 1e-4
     )

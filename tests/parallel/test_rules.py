@@ -79,7 +79,7 @@ def test_the_rest_of_the_state_is_merged_by_its_kind():
     server.hear(1, Done(20, [np.float32([4]), np.array(7), frozen], [np.array(2.0)]))
     merged = server.hear(0, Done(10, [np.float32([1]), np.array(5), frozen], [np.array(3.0)]))[0]
     assert [value.tolist() for value in merged.averaged] == [[3], 7, frozen.tolist()]
-    assert merged.summed == [5]
+    assert merged.tallies == [[3], [2]]
 
 
 @pytest.mark.parametrize(("memory", "expected"), [([np.ones(2)], [2, 1.5]), ([C[:1]], [1.5, 1])])

@@ -296,10 +296,10 @@ def replace_head(model, epoch, logs):
         ),
         (
             lambda p: stateful(
-                p, metrics=[torchmetrics.AUROC("binary")], data_parallel=DataParallel("average")
+                p, metrics=[torchmetrics.PearsonCorrCoef()], data_parallel=DataParallel("average")
             ),
             ConfigError,
-            '"binary_auroc" is no sum',
+            'cannot combine the metric "pearson_corr_coef"',
         ),
     ],
 )

@@ -15,6 +15,9 @@ from cerebro.keras.backends.graph_key import GraphKey
 
 NO_LOSS = 'The Estimator has no loss. Pass one, as in loss="mse".'
 
+TOTAL = "#"
+"""Begins the name of each of a step's `totals`, which a loop adds up and does not report."""
+
 
 @dataclass(frozen=True)
 class Step:
@@ -29,6 +32,7 @@ class Step:
     adjusted: Callable[[Any], Any] | None = None  # makes of a batch what the step is given
     scope: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a call on a batch
     jit_loop: bool = False  # XLA compiles a loop of whole batches as one
+    totals: Callable[[Any], AbstractContextManager[Any]] = lambda _: nullcontext({})  # around scope
 
     @property
     def custom(self) -> bool:
@@ -44,13 +48,13 @@ class Loop(ABC):
 
     Keras's own step reports its metrics, which are read once at the end. A user's step may
     report anything, so for such a step the loop keeps a `tally`: each value's last report, and
-    its sum over rows.
+    its sum over rows. It also has the sums of the step's totals.
     """
 
     variables: list[Any]
     """All that the step reads or writes."""
     shapes: dict[str, tuple[int | None, ...]]
-    """Of the values that it reports."""
+    """Of the values that it reports, and of its totals."""
 
     def __init__(self, step: Step) -> None:
         self._model = step.model
@@ -87,11 +91,12 @@ class Loop(ABC):
 
     def logs(self, tally: Any) -> dict[str, Any]:
         """The results so far. A value that no metric tracks is its mean over rows."""
-        tracked = {key: _plain(value) for key, value in self._model.get_metrics_result().items()}
-        if not self._tallied:
+        results = internals.flat_logs(self._model.get_metrics_result())
+        tracked = {key: _plain(value) for key, value in results.items()}
+        if not (self._custom and without_totals(self.shapes)):
             return tracked
         logs = {}
-        for key in self._tallied:
+        for key in without_totals(self.shapes):
             last, mean = _plain(tally["last"][key]), tally["sum"][key] / max(tally["rows"], 1)
             running = any(last == tracked[name] for name in self._updated(tracked))
             logs[key] = last if running else _plain(mean)
@@ -99,7 +104,7 @@ class Loop(ABC):
 
     @property
     def _tallied(self) -> dict[str, Any]:
-        return self.shapes if self._custom else {}
+        return tallied(self.shapes, self._custom)
 
     def _updated(self, tracked: dict[str, Any]) -> list[str]:
         """The names of the tracked metrics that the step updates.
@@ -113,6 +118,20 @@ class Loop(ABC):
             if name not in metrics
             or any(id(internals.raw(variable)) in used for variable in metrics[name].variables)
         ]
+
+
+def tallied(results: dict[str, Any], custom: bool) -> dict[str, Any]:
+    """Those of a step's results that a loop keeps count of."""
+    return {key: each for key, each in results.items() if custom or key.startswith(TOTAL)}
+
+
+def without_totals(results: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in results.items() if not key.startswith(TOTAL)}
+
+
+def weight_in_tally(key: str, rows: Any) -> Any:
+    """What a batch's result is multiplied by: a report is a mean over rows, and a total is not."""
+    return 1 if key.startswith(TOTAL) else rows
 
 
 def _plain(value: Any) -> Any:

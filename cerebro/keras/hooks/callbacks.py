@@ -48,6 +48,13 @@ class Callbacks:
                 _reopen(member)
             getattr(member, hook)(*args)
 
+    def call_users(self, hook: str, *args: Any) -> None:
+        """Calls only the user's own code, so that Keras's callbacks write and restore nothing."""
+        for member in self._members:
+            is_lambda = isinstance(member, keras.callbacks.LambdaCallback)
+            if is_lambda or not internals.is_keras_own(type(member)):
+                getattr(member, hook)(*args)
+
     def watch_batches(self, phase: str) -> bool:
         """Whether any callback hears of each "train" or "test" batch."""
         return any(

@@ -160,7 +160,7 @@ def _counted(labels: Any, output: Output) -> Any:
 def _cleared(labels: Any, counted: Any) -> Any:
     if counted is None:
         return labels
-    return ops.where(_with_rank(counted, len(labels.shape)), labels, ops.zeros_like(labels))
+    return ops.where(with_rank(counted, len(labels.shape)), labels, ops.zeros_like(labels))
 
 
 def _for_loss(
@@ -171,7 +171,7 @@ def _for_loss(
         return labels, output, weights
     rank = len(counted.shape)
     if len(output.shape) == rank and _is_keras_own(loss):  # it would average over the steps
-        labels, output = _with_rank(labels, rank + 1), _with_rank(output, rank + 1)
+        labels, output = with_rank(labels, rank + 1), with_rank(output, rank + 1)
     if not _is_keras_own(loss):
         values = loss.call(ops.cast(labels, loss.dtype), ops.cast(output, loss.dtype))
         if not _is_stepwise(loss.name, values, counted):
@@ -181,8 +181,8 @@ def _for_loss(
         rank = len(output.shape) - 1
     mask = _with_own_mask(counted, output)
     if rank > len(mask.shape):
-        mask = ops.broadcast_to(_with_rank(mask, rank), ops.shape(output)[:rank])
-    weights = None if weights is None else _with_rank(weights, rank)
+        mask = ops.broadcast_to(with_rank(mask, rank), ops.shape(output)[:rank])
+    weights = None if weights is None else with_rank(weights, rank)
     return labels, internals.with_mask(output, mask), weights
 
 
@@ -192,7 +192,7 @@ def _update(metric: Any, labels: Any, output: Any, counted: Any, weights: Any) -
         metric.update_state(labels, output, sample_weight=weights)
         return
     rank, mask = len(counted.shape), ops.cast(_with_own_mask(counted, output), metric.dtype)
-    masked = mask if weights is None else mask * ops.cast(_with_rank(weights, rank), metric.dtype)
+    masked = mask if weights is None else mask * ops.cast(with_rank(weights, rank), metric.dtype)
     function = internals.function_of(metric)
     if function and not internals.is_keras_own(function.func):
         if not _is_stepwise(metric.name, function(labels, output), counted):
@@ -225,7 +225,7 @@ def _with_own_mask(counted: Any, output: Any) -> Any:
     return ops.logical_and(counted, own)
 
 
-def _with_rank(tensor: Any, rank: int) -> Any:
+def with_rank(tensor: Any, rank: int) -> Any:
     for _ in range(rank - len(tensor.shape)):
         tensor = ops.expand_dims(tensor, -1)
     return tensor

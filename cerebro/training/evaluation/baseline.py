@@ -21,7 +21,6 @@ MAX_VALUES = 1 << 22
 """There is no baseline if the validation rows' outputs would be more numbers than this."""
 
 _LEARNT_BLOCKS = 8
-_SAMPLED_ROWS = 32
 _SURE = 1 - 1e-6
 
 
@@ -35,6 +34,8 @@ def constant_score(
     """
     signature, name = model.signature, settings.metric.removeprefix("val_")
     if not settings.held_out or signature.transformed or model.progress.hook_scores:
+        return None
+    if name == "loss" and settings.format < 3:  # its score may include penalties
         return None
     if len(signature.outputs) != 1 or signature.labels != len(signature.input_wires):
         return None
@@ -52,14 +53,7 @@ def constant_score(
         else:
             scores = [evaluator.measure(each)[name] for each in constants]
         score: float = best(filter(math.isfinite, scores))
-        if name != "loss":
-            return score
-        if not evaluator.measures_loss:
-            return None
-        # A regularizer counts against the model, so it must count against the constant too.
-        if evaluator.adds_to_loss and score <= 1.01 * model.progress.logs["val_loss"]:
-            score += evaluator.predict(loader.sample(model.view, 0, _SAMPLED_ROWS)).other_loss
-        return score
+        return score if name != "loss" or evaluator.measures_loss else None
     return None
 
 

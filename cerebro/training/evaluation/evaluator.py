@@ -12,9 +12,6 @@ class Evaluator(ABC):
     measures_loss = True
     """False if all of its loss is `other_loss`, which no selection changes."""
 
-    adds_to_loss = False
-    """Whether it may have `other_loss` beside a loss that it measures."""
-
     @abstractmethod
     def predict(self, arrays: list[Array]) -> Predicted:
         """From an array for each wire, with at least one row. It may take them in batches."""

@@ -19,7 +19,7 @@ class Predicted:
         masks: Of the outputs, where only some steps of a sequence count.
         logits: Those behind the outputs, where the loss would rather use them.
         counted: Marks the steps of ragged labels that are not padding.
-        other_loss: The mean of any loss that the outputs do not tell, such as a regularizer's.
+        other_loss: The mean of a loss that the outputs do not tell, such as a `step_fn`'s.
     """
 
     rows: int

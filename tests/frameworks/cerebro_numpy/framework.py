@@ -100,7 +100,7 @@ class NumpyTrialModel(TrialModel, Replica):
         if not diverged:
             self._call(self.estimator.on_epoch_end, epoch, self.progress.logs)
 
-    def end_training(self, trained):
+    def end_training(self):
         self._call(self.estimator.on_train_end)
 
     def _call(self, hook, *arguments):
@@ -132,12 +132,12 @@ class NumpyTrialModel(TrialModel, Replica):
     def averaged(self):
         return self.estimator.velocity
 
-    def summed(self):
+    def tallies(self):
         return [self.progress.tally]
 
-    def merge(self, averaged, summed):
+    def merge(self, averaged, tallies):
         self.estimator.velocity = [array.astype("f4") for array in averaged]
-        self.progress.tally = summed[0]
+        self.progress.tally = sum(tally for (tally,) in tallies)
 
     def draw_apart(self, seed):
         self.estimator.rng = np.random.default_rng(seed)

@@ -1,5 +1,6 @@
 """What ranks trials: a `Scorer`, a value that a hook logs, and the best epoch."""
 
+import numpy as np
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 
@@ -75,6 +76,43 @@ def test_restored_weights_get_the_score_that_was_logged_for_them(numpy_backend, 
     assert (
         search(numpy_backend, prepared, build, evaluation_metric="f1", mode="max").best_score == 0.9
     )
+
+
+def test_weights_of_no_epoch_get_a_score_of_their_own_or_none(numpy_backend, prepared):
+    def build(params):
+        def log(model, epoch, logs):
+            logs["size"] = {"bias": float(model.weights[1][0]) / model.notes.get("divisor", 1)}
+
+        def replace(model):
+            model.weights[1], model.notes["divisor"] = np.float32([7]), params["divisor"]
+
+        return linear(params, on_epoch_end=log, on_train_end=replace)
+
+    space, options = {"divisor": hp_choice([1, 0])}, {"evaluation_metric": "size_bias"}
+    result = search(numpy_backend, prepared, build, space, mode="max", **options)
+    scored, unscored = result.trials
+    assert (result.best_trial.id, scored.score, len(scored.history["size_bias"])) == (0, 7, 2)
+    assert (np.isnan(unscored.score), native(unscored).weights[1]) == (True, [7])
+
+
+def test_no_hook_cuts_a_refit_short_or_takes_it_back(numpy_backend, prepared, tmp_path):
+    def build(params):
+        def stop(model, epoch, logs):
+            model.notes.setdefault("first", model.get_weights())
+            if (tmp_path / "refitting").exists():
+                model.stop_training = True
+                restore(model)
+
+        def restore(model):
+            if (tmp_path / "refitting").exists():
+                model.weights = list(model.notes["first"])
+
+        return linear(params, on_epoch_end=stop, on_train_end=restore)
+
+    result = search(numpy_backend, prepared, build, epochs=3, visit_order="fixed")
+    left_alone = result.refit(make_table(), verbose=0, name="alone")
+    (tmp_path / "refitting").touch()
+    assert_same_weights(native(result.refit(make_table(), verbose=0)), native(left_alone))
 
 
 @pytest.mark.parametrize("checkpoint_every", ["hop", "epoch"])

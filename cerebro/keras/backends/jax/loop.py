@@ -10,7 +10,7 @@ import numpy as np
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras.backends.jax import internals, scans
 from cerebro.keras.backends.jax.stepping import PureStep
-from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.loops import Loop, Step, weight_in_tally, without_totals
 
 
 class ScanLoop(Loop):
@@ -41,7 +41,8 @@ class ScanLoop(Loop):
 
     def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
         logs, tally = self._run(jax.tree.map(lambda array: array[None], batch), tally)
-        return {key: value[0].tolist() for key, value in jax.device_get(logs).items()}, tally
+        reports = without_totals(jax.device_get(logs))
+        return {key: value[0].tolist() for key, value in reports.items()}, tally
 
     def expect(self, lengths: Iterable[int]) -> None:
         for length in lengths:
@@ -66,7 +67,10 @@ class ScanLoop(Loop):
         return logs, {
             "rows": tally["rows"] + count * size,
             "last": {key: each[-1] for key, each in reports.items()},
-            "sum": {key: tally["sum"][key] + size * each.sum(0) for key, each in reports.items()},
+            "sum": {
+                key: tally["sum"][key] + weight_in_tally(key, size) * each.sum(0)
+                for key, each in reports.items()
+            },
         }
 
     def _scan(self, count: int, size: int) -> Any:
@@ -75,7 +79,7 @@ class ScanLoop(Loop):
             if self._graph_key and not self._graph_key.still_holds():
                 self._scans = replace(self._scans, compiled=dict(self._scans.compiled))
                 self._graph_key = None
-            logged = self._custom or count == 1
+            logged = bool(self._tallied) or count == 1
             scan = scans.compile_scan(self._step, self._specs(count, size), logged)
             self._scans.compiled[count, size] = scan
         return self._scans.compiled[count, size]

@@ -11,6 +11,7 @@ from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.keras.backends.jax import internals
 from cerebro.keras.backends.loops import NO_LOSS, Step
+from cerebro.keras.internals import flat_logs
 
 Changes = dict[int, Any]
 """New arrays, by their variables' places."""
@@ -92,7 +93,11 @@ class PureStep:
         step, state, variables = self._step, self._state, self.variables
 
         def pure(values: list[Any], batch: Any) -> tuple[dict[str, Any], Changes]:
-            with internals.arrays_set(variables, values), step.scope(batch):
+            with (
+                internals.arrays_set(variables, values),
+                step.totals(batch) as totals,
+                step.scope(batch),
+            ):
                 given = tuple([internals.array_of(v) for v in group] for group in state)
                 data = step.adjusted(batch) if step.adjusted else batch
                 logs, returned = getattr(step.model, step.name)(given, data)
@@ -107,7 +112,8 @@ class PureStep:
                 for place, key in enumerate(new)
                 if new[key] is not old[key]
             }
+            logs = flat_logs(logs) | totals
             # JAX would sort a plain dict's keys.
-            return OrderedDict((k, jnp.asarray(v)) for k, v in (logs or {}).items()), changes
+            return OrderedDict((k, jnp.asarray(v)) for k, v in logs.items()), changes
 
         return jax.jit(pure)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.keras.backends.graph_key import GraphKey
+from cerebro.keras.backends.loops import tallied, weight_in_tally
 from cerebro.keras.backends.tensorflow import internals
 
 MAX_SHARED = 32
@@ -30,7 +31,7 @@ class Graphs:
     def __init__(self, step: Any, batch: Any, custom: bool) -> None:
         self.step = step
         self.shapes = {key: value.shape for key, value in step.structured_outputs.items()}
-        self.tallied = self.shapes if custom else {}
+        self.tallied = tallied(self.shapes, custom)
         self._batch = batch
         self._over_batches = tf.function(self._loop_batches, autograph=False)
         self._over_stacks: dict[int, tuple[Any, int]] = {}
@@ -62,7 +63,7 @@ class Graphs:
         """The tally after one more batch."""
         rows = tf.cast(length(batch), "float64")
         last = {key: tf.cast(logs[key], "float64") for key in self.tallied}
-        sums = {key: tally["sum"][key] + rows * last[key] for key in last}
+        sums = {key: tally["sum"][key] + weight_in_tally(key, rows) * last[key] for key in last}
         return {"rows": tally["rows"] + rows, "last": last, "sum": sums}
 
     @property

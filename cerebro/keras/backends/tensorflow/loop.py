@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.loops import Loop, Step, without_totals
 from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length, take
 from cerebro.keras.backends.tensorflow.internals import call_with
-from cerebro.keras.internals import loss_trackers
+from cerebro.keras.internals import flat_logs, loss_trackers
 
 
 class GraphLoop(Loop):
@@ -23,9 +23,10 @@ class GraphLoop(Loop):
         model, adjusted, method = step.model, step.adjusted, getattr(step.model, step.name)
 
         def run(batch: Any) -> dict[str, Any]:
-            with _losses_weighted_by_rows(model, length(batch)), step.scope(batch):
-                logs = method(adjusted(batch) if adjusted else batch)
-            return {key: tf.convert_to_tensor(value) for key, value in (logs or {}).items()}
+            by_rows = _losses_weighted_by_rows(model, length(batch))
+            with by_rows, step.totals(batch) as totals, step.scope(batch):
+                logs = flat_logs(method(adjusted(batch) if adjusted else batch))
+            return {key: tf.convert_to_tensor(value) for key, value in (logs | totals).items()}
 
         def trace() -> Graphs:
             traced = tf.function(run, jit_compile=step.jit).get_concrete_function(step.batch)
@@ -54,7 +55,7 @@ class GraphLoop(Loop):
 
     def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
         logs = call_with(self._graphs.step, (batch,), self._handles)
-        plain = {key: value.numpy().tolist() for key, value in logs.items()}
+        plain = {key: value.numpy().tolist() for key, value in without_totals(logs).items()}
         return plain, self._graphs.counted(batch, logs, tally)
 
     def expect(self, lengths: Iterable[int]) -> None:
