@@ -161,6 +161,11 @@ class MLflowRuns(Exporter):
             self._set_status(parent, status)
             if best and status == "FINISHED" and self._logger.log_model:
                 self._log_model(parent, best)
+            elif status == "FINISHED" and self._logger.log_model and not self._state.comparable:
+                raise Refused(
+                    "No model is logged, since the trials were validated on different rows. Pass "
+                    "log_model=False, and choose among result.best_trials."
+                )
 
     def receipt(self) -> dict[str, Any]:
         return {"run_id": self._logger.run_id, "model_uri": self._logger.model_uri}

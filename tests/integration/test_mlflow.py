@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import mlflow
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import pytest
 import requests
 
@@ -188,6 +189,16 @@ def test_no_tag_outlives_the_winner_that_it_describes(numpy_backend, prepared, c
         search(numpy_backend, prepared, late_starter, space, epochs, **options)
         tags = client.get_run(logger.run_id).data.tags
         assert [key for key in tags if key.startswith("best.")] == [tag]
+
+
+def test_trials_on_different_rows_have_no_model_to_log(numpy_backend, store, logger, caplog):
+    def of_group(params):
+        return linear(params, row_filter=pc.field("group") == params["group"])
+
+    table, space = make_table().assign(group=np.arange(200) % 2), {"group": hp_choice([0, 1])}
+    search(numpy_backend, store, of_group, space, data=table, loggers=[logger])
+    assert logger.model_uri is None
+    assert "No model is logged" in caplog.text
 
 
 def test_a_database_takes_the_model_without_a_server(
