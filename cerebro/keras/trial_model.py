@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -272,8 +273,11 @@ class KerasTrialModel(TrialModel):
             self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
 
     def end_training(self) -> None:
+        weights = list(self._model.weights)
         with self._hooks() as call:
             call("on_train_end", self.progress.logs)
+        if list(map(id, weights)) != list(map(id, self._model.weights)):
+            raise ConfigError("Its weights were added to or replaced, as by quantize.")
 
     @property
     def written_files(self) -> list[str]:
@@ -284,12 +288,15 @@ class KerasTrialModel(TrialModel):
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
         inputs = None
         if self.signature.outputs and self._transformation:  # which may leave out many rows
-            inputs = self._transformation.first_inputs(sample(1024), CHECK_ROWS)
+            rows = sample(1024)
+            with suppress(Exception):  # the model can do without check rows
+                inputs = self._transformation.first_inputs(rows, CHECK_ROWS)
         elif self.signature.outputs:
             inputs = fill(self.signature.inputs, sample(CHECK_ROWS))
         files, nesting, unsaved = saving.save(self._estimator, inputs, self._steps.plain, scratch)
         size, flags = self._estimator.batch_size, self._edits.flags()
-        return ModelCard(self.signature, size, flags, nesting, unsaved, self._backend.name), files
+        card = ModelCard(self.signature, size, flags, nesting, unsaved, self._backend.name)
+        return replace(card, attributes=self._edits.changed_settings() or None), files
 
     @property
     def native(self) -> Any:

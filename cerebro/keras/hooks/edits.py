@@ -25,6 +25,7 @@ _SETTING = (
     keras.optimizers.Optimizer,
     keras.optimizers.schedules.LearningRateSchedule,
 )
+_PLAIN = (int, float, str, list, type(None))
 _PARTS = (keras.Regularizer, keras.constraints.Constraint, keras.Loss)
 _NOT_SETTINGS = (
     "compile",
@@ -46,6 +47,16 @@ class Edits:
         self._model = model
         self._shared = shared
         self._layers = internals.all_layers(model)
+        self._as_built = list(map(_settings_of, self._layers))
+
+    def changed_settings(self) -> list[tuple[int, dict[str, Any]]]:
+        """The numbers and texts that differ from the builder's, each with its layer's number."""
+        found = []
+        for number, layer in enumerate(self._layers):
+            plain = {k: v for k, v in _settings_of(layer).items() if isinstance(v, _PLAIN)}
+            if own := {k: v for k, v in plain.items() if self._as_built[number].get(k, v) != v}:
+                found.append((number, own))
+        return found
 
     def flags(self) -> Flags:
         """Which layers, and which weights, are trainable."""

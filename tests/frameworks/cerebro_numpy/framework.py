@@ -169,8 +169,8 @@ class Numpy(Framework):
             stored = np.load(io.BytesIO(artifact.model_file))
             model = Linear(sigmoid=bool(stored["sigmoid"]), seed=0)
             model.weights = [stored["arr_0"], stored["arr_1"]]
-        rows = CheckRows.loads(artifact.check_rows)
-        if not rows.agree([model.predict(rows.inputs[0])]):
+        rows = artifact.check_rows and CheckRows.loads(artifact.check_rows)
+        if rows and not rows.agree([model.predict(rows.inputs[0])]):
             raise Damaged(f"Trial {artifact.trial}'s model does not predict as it did.")
         return model
 
@@ -181,7 +181,7 @@ class Numpy(Framework):
     def evaluator(self, artifact):
         return NumpyEvaluator(self.load_model(artifact))
 
-    def averaging(self, models):
+    def averaging(self, models, signatures=()):
         return SimpleNamespace(
             folds=models, predict=lambda x: np.mean([m.predict(x) for m in models], 0)
         )
