@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from cerebro_numpy import Estimator, Linear
 
-from cerebro.training import frameworks
+from cerebro.training.export.averaging import native_model
 from cerebro.tune.trained import TrainedModel, artifact_of
 from cerebro.tune.trial import model_of
 from tests.tables import arrays, partitions
@@ -29,11 +29,11 @@ def decaying(params, **overrides):
 def native(trial):
     """The framework's own model, of a `Trial` or a `TrainedModel`."""
     artifact = artifact_of(trial if isinstance(trial, TrainedModel) else model_of(trial))
-    return frameworks.native_model(artifact)
+    return native_model(artifact)
 
 
 def native_folds(trial):
-    return [frameworks.native_model(fold) for fold in artifact_of(model_of(trial)).members]
+    return [native_model(fold) for fold in artifact_of(model_of(trial)).members]
 
 
 def fit_rows(estimator, table):

@@ -24,8 +24,10 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction, predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
+from cerebro.training.export.child_process import call_in_child
+from cerebro.training.export.standalone import make_standalone
 
-FORMAT = 1
+FORMAT = 3
 _CHUNK = 8 << 20
 
 
@@ -114,7 +116,7 @@ def _handle_of(user: MLReader[Any] | MLWriter) -> Any:
 
 
 class _Writer(MLWriter):
-    """Saves a `CerebroModel`: its metadata, and its artifact's parts in chunks as Parquet."""
+    """Saves a `CerebroModel`: its metadata, and the parts that predict, in chunks as Parquet."""
 
     def __init__(self, stage: CerebroModel) -> None:
         super().__init__()
@@ -122,6 +124,8 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: str) -> None:
         stage, artifact = self._stage, self._stage._artifact
+        if not artifact.is_standalone:
+            artifact = call_in_child(make_standalone, artifact)
         parts = artifact.parts()
         details = {"format": FORMAT, "trial": artifact.trial, "outputs": stage._output_columns}
         DefaultParamsWriter.saveMetadata(

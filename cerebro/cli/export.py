@@ -11,6 +11,7 @@ from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.training import frameworks
+from cerebro.training.export.averaging import require_one_input
 from cerebro.training.export.exporting import names_another_format
 from cerebro.tune.trained import artifact_of
 
@@ -20,7 +21,9 @@ def main(arguments: Namespace) -> None:
     artifact = artifact_of(model)
     framework = frameworks.of_model(artifact)
     form, suffix = framework.export_form, framework.file_suffix
-    output = arguments.output or Path(f"{arguments.name}{suffix}")
+    output = arguments.output
+    if output is None:  # the network's own file will do only if that is the whole model
+        output = Path(arguments.name + (form.suffix if form and _left_out(artifact) else suffix))
     if output.suffix == suffix:
         _write_network(artifact, output)
     elif form is None or names_another_format(output, form.suffix):
@@ -33,6 +36,8 @@ def main(arguments: Namespace) -> None:
 
 def _write_network(artifact: ModelArtifact, output: Path) -> None:
     framework, signature = frameworks.of_model(artifact), artifact.card.signature
+    if artifact.card.signature.transformed:  # a state_dict keeps its folds apart, and averages none
+        require_one_input(artifact)
     with replacing(output) as path:
         path.write_bytes(framework.exported(artifact))
     if lacking := _left_out(artifact):

@@ -103,7 +103,8 @@ def _parser() -> argparse.ArgumentParser:
         "--output",
         type=Path,
         help="a folder (Keras) or a .pt2 file (PyTorch) for the whole model, from columns to "
-        "classes; a .keras or .safetensors file for the network alone, as NAME.* is by default",
+        "classes; a .keras or .safetensors file for the network alone. By default it is NAME, "
+        "as the second only if the network is the whole model",
     )
     for each in (predict, export):
         each.add_argument("--trial", type=int, metavar="ID", help="use this trial, not the best")

@@ -14,11 +14,13 @@ from cerebro.keras.backends import choice
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.session import Registry, Session
 from cerebro.layout import Layout
-from cerebro.models.artifact import ModelArtifact
+from cerebro.models.artifact import ModelArtifact, PredictingParts
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
+from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.export.interface import Interface, LoadedExport
+from cerebro.training.export.network import describe_network
 from cerebro.training.framework import Environment, ExportForm, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
@@ -117,6 +119,11 @@ class Keras(Framework):
 
         return load_model(artifact)
 
+    def tolerance(self, artifact: ModelArtifact) -> float:
+        from cerebro.keras.stored.checking import tolerance_of
+
+        return tolerance_of(self.load_model(artifact))
+
     def forward(self, artifact: ModelArtifact) -> Forward:
         self.load()
         from cerebro.keras.stored.predicting import KerasForward
@@ -129,11 +136,26 @@ class Keras(Framework):
 
         return evaluator_of(artifact)
 
-    def averaging(self, models: Sequence[Any]) -> Any:
+    def averaging(self, models: Sequence[Any], signatures: Sequence[Signature]) -> Any:
         from cerebro.keras.stored.averaging import averaging
 
         with self.contained():
-            return averaging(models)
+            return averaging(models, signatures)
+
+    def predicting_parts(self, artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+        from cerebro.keras.stored.standalone import predicting_parts
+
+        return predicting_parts(artifact, trims_objects)
+
+    def digest_preprocessing(self, estimator: Any, signature: Signature) -> str:
+        from cerebro.keras.stored.internals import KerasPickler
+
+        return KerasPickler(signature).digest(estimator.transformation_fn)
+
+    def release_file(self, content: bytes, signatures: Sequence[Signature]) -> bytes:
+        from cerebro.keras.stored.archives import strip_training
+
+        return strip_training(content, describe_network(signatures))
 
     def exported(self, artifact: ModelArtifact) -> bytes:
         if artifact.other_folds:
@@ -142,7 +164,8 @@ class Keras(Framework):
             self.load()
             from cerebro.keras.stored.averaging import averaged_archive
 
-            return averaged_archive(artifact)
+            signatures = [member.card.signature for member in artifact.members]
+            return self.release_file(averaged_archive(artifact), signatures)
         archive = super().exported(artifact)
         self.load()
         from cerebro.keras.stored.loading import check_archive

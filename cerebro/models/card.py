@@ -16,10 +16,11 @@ from cerebro.models.signature import Signature
 from cerebro.storage.formats import from_newer_release, require_format
 from cerebro.storage.records import Codec, UnknownName
 
-FORMAT = 1
+FORMAT = 3
 
 CARD_FILE = "card.json"
 CHECK_ROWS_FILE = "probe.safetensors"
+LATE_TENSORS_FILE = "attributes.safetensors"
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ class ModelCard:
     unsaved: str | None = None  # why the model has no file of its framework's own
     backend: str | None = None  # the framework's own, in training
     framework: str | None = None  # None stands for Keras, which is all that format 1 had
-    attributes: Any = None  # PyTorch: plain attributes that training set, by their module's number
+    attributes: Any = None  # the settings that training changed, by their layer's number
     filtered: bool | None = None  # whether a row_filter chose its rows
     stateful: bool | None = None  # whether a row's prediction depends on the rows before it
+    summarized: bool | None = None  # whether its builder read the summary
     format: int = FORMAT  # of the model's whole folder
 
     @property

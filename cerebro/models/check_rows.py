@@ -10,6 +10,9 @@ from cerebro.models import arrays
 
 CHECK_ROWS = 4
 
+TOLERANCE, HALF_TOLERANCE = 5e-3, 5e-2
+"""How far outputs may differ, as a share of the largest. Half-precision kernels differ by 2%."""
+
 
 @dataclass(frozen=True)
 class CheckRows:
@@ -26,7 +29,7 @@ class CheckRows:
     def dumps(self) -> bytes:
         return arrays.dumps(_packed(self.inputs) | {"outputs": self.outputs})
 
-    def agree(self, outputs: Sequence[Array], tolerance: float = 5e-3) -> bool:
+    def agree(self, outputs: Sequence[Array], tolerance: float = TOLERANCE) -> bool:
         """Whether `outputs` differ from these by no more than another device's rounding."""
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
             return False

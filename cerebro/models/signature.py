@@ -62,6 +62,12 @@ class Signature:
         return column_names(*(wire.columns for wire in self.input_wires))
 
     @property
+    def is_by_column(self) -> bool:
+        """Whether features and labels come in dicts, each feature apart, as for a collate_fn."""
+        in_dicts = isinstance(self.labels, dict) and isinstance(self.inputs, dict)
+        return in_dicts and [*self.inputs] == self.input_columns
+
+    @property
     def image_columns(self) -> list[str]:
         """The features that are decoded as images."""
         return column_names(*(wire.columns for wire in self.input_wires if wire.image))

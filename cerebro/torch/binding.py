@@ -24,7 +24,7 @@ from cerebro.torch.columns.ids import check_ids
 from cerebro.torch.columns.images import image_form
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.generators import Generators
-from cerebro.torch.tensors import call, named_outputs
+from cerebro.torch.tensors import autocasting, call, named_outputs
 from cerebro.training.binding import Binding, output_of
 
 _TASKS: dict[str, tuple[Task, bool]] = {  # by the name of torch's loss, with `from_logits`
@@ -119,11 +119,13 @@ def has_lazy_weights(model: Any) -> bool:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def evaluate(model: Any, inputs: Any) -> Any:
+def evaluate(estimator: Estimator, inputs: Any) -> Any:
     """The model's outputs in eval mode. Each module is left in the mode that it had."""
+    model = estimator.model
     modes = {module: module.training for module in model.modules()}
     try:
-        return call(model.eval(), inputs)
+        with autocasting(model, estimator.precision, inputs):
+            return call(model.eval(), inputs)
     finally:
         for module, training in modes.items():
             module.training = training
@@ -186,7 +188,7 @@ def _with_steps(estimator: Estimator, draft: Signature, columns: dict[str, Colum
     paired = [name for name in draft.inputs if label.pairs_with(draft.columns[name])]
     with suppress(Exception), Generators.current().in_use():  # made-up rows may not suit it
         batches = [_collated(estimator, draft, columns, length) for length in (2, 3)]
-        ports = [_ports(evaluate(estimator.model, inputs)) for inputs, _ in batches]
+        ports = [_ports(evaluate(estimator, inputs)) for inputs, _ in batches]
         shapes = [port.shape or () for (port,) in ports]
         axes = [n for n, sizes in enumerate(zip(*shapes, strict=True)) if sizes == (2, 3)]
         if paired and axes in ([0], [len(shapes[0]) - 1]):
@@ -278,7 +280,7 @@ def _with_marked_padding(draft: Signature) -> Signature:
 def _tried(estimator: Estimator, draft: Signature, rows: list[Array]) -> Any:
     """The model's outputs for these rows. It leaves the generators as they were."""
     with Generators.current().in_use():
-        return evaluate(estimator.model, Batches(draft, None).inputs(rows))
+        return evaluate(estimator, Batches(draft, None).inputs(rows))
 
 
 def _probed(estimator: Estimator, draft: Signature) -> list[Port]:
@@ -287,7 +289,7 @@ def _probed(estimator: Estimator, draft: Signature) -> list[Port]:
     lazy = has_lazy_weights(estimator.model)
     try:
         with nullcontext() if lazy else Generators.current().in_use():
-            return _ports(evaluate(estimator.model, Batches(draft, None).inputs(rows)))
+            return _ports(evaluate(estimator, Batches(draft, None).inputs(rows)))
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:

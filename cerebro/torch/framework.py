@@ -1,6 +1,7 @@
 """PyTorch as a `Framework`. Its methods import PyTorch only when they need it."""
 
 import importlib.util
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.layout import Layout
-from cerebro.models.artifact import ModelArtifact
+from cerebro.models.artifact import ModelArtifact, PredictingParts
 from cerebro.models.card import ModelCard
 from cerebro.models.predictor import Forward
+from cerebro.models.signature import Signature
 from cerebro.torch.estimator import Estimator
 from cerebro.training.evaluation.evaluator import Evaluator
-from cerebro.training.export.interface import Interface, LoadedExport
+from cerebro.training.export.interface import DESCRIPTION_FILE, Interface, LoadedExport
+from cerebro.training.export.network import describe_network
 from cerebro.training.framework import Environment, ExportForm, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
@@ -78,6 +81,11 @@ class Torch(Framework):
 
         return load(artifact).model
 
+    def tolerance(self, artifact: ModelArtifact) -> float:
+        from cerebro.torch.stored.model import rebuild, tolerance_of
+
+        return tolerance_of(rebuild(artifact), artifact)
+
     def state_dict(self, artifact: ModelArtifact) -> dict[str, Any]:
         """The trained model's tensors by name, which need no builder."""
         self.load()
@@ -100,10 +108,28 @@ class Torch(Framework):
         estimator = load(artifact)
         return TorchEvaluator(estimator, artifact.card.signature, Metrics(estimator))
 
-    def averaging(self, models: Sequence[Any]) -> Any:
+    def averaging(self, models: Sequence[Any], signatures: Sequence[Signature]) -> Any:
         from cerebro.torch.stored.averaging import Average
 
-        return Average(models).eval()
+        return Average(models, signatures).eval()
+
+    def predicting_parts(self, artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+        from cerebro.torch.stored.model import predicting_parts
+
+        return predicting_parts(artifact, trims_objects)
+
+    def digest_preprocessing(self, estimator: Any, signature: Signature) -> str:
+        from cerebro.torch.stored.pickling import TorchPickler
+
+        return TorchPickler(signature).digest(estimator.collate_fn)
+
+    def release_file(self, content: bytes, signatures: Sequence[Signature]) -> bytes:
+        """Adds the network's description to the metadata in the file's header."""
+        end = 8 + int.from_bytes(content[:8], "little")
+        metadata = {"format": "pt", DESCRIPTION_FILE: describe_network(signatures)}
+        header = json.dumps(json.loads(content[8:end]) | {"__metadata__": metadata}).encode()
+        header += b" " * (-len(header) % 8)
+        return len(header).to_bytes(8, "little") + header + content[end:]
 
     def forward(self, artifact: ModelArtifact) -> Forward:
         self.load()
@@ -117,15 +143,11 @@ class Torch(Framework):
         tensors = self.state_dict(artifact)
         import safetensors.torch
 
-        return bytes(safetensors.torch.save(tensors))
+        signatures = [member.card.signature for member in artifact.members]
+        return self.release_file(bytes(safetensors.torch.save(tensors)), signatures)
 
     def preprocessing(self, card: ModelCard) -> str | None:
-        """A card does not record a `collate_fn`, but one gets each column apart, in a dict."""
-        signature = card.signature
-        apart = isinstance(signature.labels, dict) and isinstance(signature.inputs, dict)
-        return (
-            "any collate_fn" if apart and [*signature.inputs] == signature.input_columns else None
-        )
+        return "any collate_fn" if card.signature.is_by_column else None
 
     def write_export(
         self, artifact: ModelArtifact, interface: Interface, path: Path

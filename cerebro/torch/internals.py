@@ -1,5 +1,6 @@
-"""Every use of a private part of PyTorch."""
+"""Every use of a private part of PyTorch, or of transformers."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -9,6 +10,13 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_CAPTURING = "transformers.utils.output_capturing"
+
+CAPTURING_FLAG = "_output_capturing_hooks_installed"
+"""What transformers sets on a model once it has the hooks that collect its `hidden_states`.
+
+Each copy of a model installs its own hooks, so the flag must never reach another.
+"""
 
 
 class Drew(BaseException):
@@ -76,6 +84,34 @@ def tables_of(module: Any) -> tuple[dict[Any, Any], ...]:
     """The dicts that hold a module's attributes, weights, layers and forward hooks."""
     own = module._parameters, module._buffers, module._modules
     return vars(module), *own, module._forward_pre_hooks, module._forward_hooks
+
+
+def layers_of(module: Any) -> dict[str, Any]:
+    """By name. Unlike `named_children`, it repeats a layer that has two names."""
+    return {name: layer for name, layer in module._modules.items() if layer is not None}
+
+
+def set_layers(module: Any, layers: dict[str, Any]) -> None:
+    if list(layers_of(module).items()) != list(layers.items()):
+        for name in layers_of(module):
+            del module._modules[name]
+        module._modules.update(layers)
+
+
+def count_hooks(owner: Any) -> int:
+    """How many a module or a parameter has, but for those that transformers installs as it runs."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    hooks = [hook for kind in kinds for hook in (getattr(owner, kind, None) or {}).values()]
+    return sum(getattr(hook, "__module__", None) != _CAPTURING for hook in hooks)
+
+
+def register_outputs(model: Any) -> None:
+    """Does for unpickled models of transformers what their constructors do for `hidden_states`."""
+    registry = getattr(sys.modules.get(_CAPTURING), "_CAN_RECORD_REGISTRY", None)
+    for module in model.modules():
+        if registry is not None and hasattr(type(module), "_can_record_outputs"):
+            key = str(type(module)) if type(registry) is dict else module
+            registry[key] = module._can_record_outputs
 
 
 def state_of(module: Any) -> dict[str, Any]:

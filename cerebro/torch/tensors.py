@@ -1,12 +1,16 @@
 """Between tensors and arrays, and between the host and the device."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from cerebro.data.tensors.decoding import Array
+
+HALF = {"bf16": torch.bfloat16, "16": torch.float16}
+"""The types of half precision, by an Estimator's `precision`."""
 
 
 @cache
@@ -34,7 +38,7 @@ def from_array(array: Array, dtype: Any) -> Any:
 
 def to_numbers(tensor: Any) -> Array:
     """A copy to compute with, in which half precision is widened."""
-    return to_array(tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor)
+    return to_array(tensor.float() if tensor.dtype in HALF.values() else tensor)
 
 
 def pinned(batch: Any) -> Any:
@@ -80,6 +84,20 @@ def named_outputs(outputs: Any) -> dict[str, Any]:
         return {"output": outputs}
     named = outputs if isinstance(outputs, Mapping) else {}
     return {str(k): v for k, v in named.items() if isinstance(v, torch.Tensor) and v.ndim}
+
+
+def autocasting(model: Any, precision: str, inputs: Any) -> Any:
+    """The context in which a trained model is called.
+
+    That is its trial's autocast if a weight or an input is in half precision, since a float32
+    layer would otherwise refuse it. Any other model predicts in full precision.
+    """
+    if precision == "32":
+        return nullcontext()
+    tensors = [*model.parameters(), *model.buffers()]
+    _mapped(tensors.append, inputs)
+    half = next((each for each in tensors if each.dtype in HALF.values()), None)
+    return nullcontext() if half is None else torch.autocast(half.device.type, HALF[precision])
 
 
 def call(model: Any, inputs: Any) -> Any:

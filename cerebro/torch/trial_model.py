@@ -125,7 +125,7 @@ class TorchTrialModel(TrialModel):
         return {
             "generators": self._generators.states,
             "flags": self._weights.changed_flags(),
-            "scalars": self._weights.changed_scalars(),
+            "scalars": self._weights.changes(),
             "attributes": self._hooks.shared.dumps(self._weights.attributes()),
             "optimization": self._hooks.shared.dumps(self._optimization.outline()),
             "metrics": self._hooks.shared.dumps(self._metrics.objects),
@@ -139,6 +139,7 @@ class TorchTrialModel(TrialModel):
         loads = self._hooks.shared.loads
         self._generators.states = extras["generators"]
         self._weights.set_flags(extras["flags"])
+        self._weights.apply(extras["scalars"])
         self._weights.set_attributes(loads(extras["attributes"]))
         if values is not None:
             self.frozen.assign(values)
@@ -154,7 +155,7 @@ class TorchTrialModel(TrialModel):
     def inherit(self, extras: Extras, values: Values) -> None:
         """Takes a parent's weights and optimizer state, and what the parent's callbacks froze."""
         self._weights.set_flags(extras["flags"])
-        self._weights.set_scalars(extras["scalars"])
+        self._weights.apply(extras["scalars"])
         self.frozen.assign(values)
         outline = self._hooks.shared.loads(extras["optimization"])
         self._optimization.inherit(outline, values.get("optimizer", []))
@@ -371,9 +372,7 @@ class TorchTrialModel(TrialModel):
 
     @_within_memory
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
-        rows = sample(CHECK_ROWS)[: len(self.signature.input_wires)]
-        changed = self._weights.changed_scalars()
-        return save(self._estimator, self.signature, rows, changed or None)
+        return save(self._estimator, self.signature, self._weights, sample(CHECK_ROWS))
 
     @property
     def native(self) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,19 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import to_arrow
-from cerebro.errors import ConfigError
 from cerebro.layout import Column
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.card import CARD_FILE, CHECK_ROWS_FILE
+from cerebro.models.card import CARD_FILE, CHECK_ROWS_FILE, ModelCard
 from cerebro.models.predictions import predictions_of
 from cerebro.storage.checksums import checksums
 from cerebro.storage.formats import require_format
-from cerebro.tracking.mlflow_flavors import flavors_of
+from cerebro.tracking.mlflow_flavors import flavors_of, make_forms
 from cerebro.tracking.requirements import requirements_of
 from cerebro.training import frameworks
+from cerebro.training.export.child_process import call_in_child
+from cerebro.training.export.network import describe_network
 
-FORMAT = 1
+FORMAT = 3
 
 _CONTENTS = "contents.json"
 _TYPES = {"str": "string", "bytes": "binary", "bool": "boolean", "datetime64": "datetime"}
@@ -33,8 +35,17 @@ _log = logging.getLogger("cerebro")
 
 def save(artifact: ModelArtifact, path: str) -> None:
     """Write the model to the folder `path`, in MLflow's format."""
-    portable = frameworks.portable(artifact)
-    signature, parts = artifact.card.signature, portable.parts()
+    with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
+        standalone, lack = call_in_child(make_forms, artifact, Path(folder))
+        _save_pyfunc(standalone, path)
+        if lack:
+            _log.warning("MLflow's model loads only with mlflow.pyfunc. %s", lack)
+        else:
+            _add_own_flavor(artifact.card, Path(folder), Path(path))
+
+
+def _save_pyfunc(artifact: ModelArtifact, path: str) -> None:
+    signature, parts = artifact.card.signature, artifact.parts()
     framework = frameworks.of_model(artifact)
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
@@ -52,20 +63,17 @@ def save(artifact: ModelArtifact, path: str) -> None:
             loader_module=__name__,
             data_path=str(data),
             mlflow_model=Model(signature=ModelSignature(Schema(inputs), Schema(outputs))),
+            metadata=json.loads(describe_network([m.card.signature for m in artifact.members])),
             pip_requirements=requirements_of(artifact),
         )
-    _add_own_flavor(portable, Path(path))
 
 
-def _add_own_flavor(artifact: ModelArtifact, folder: Path) -> None:
+def _add_own_flavor(card: ModelCard, written: Path, folder: Path) -> None:
     """Lets `mlflow.keras` or `mlflow.pytorch` load the network. The pyfunc does without that."""
+    for each in written.iterdir():
+        shutil.move(each, folder)
     model = Model.load(str(folder))
-    try:
-        flavors = flavors_of(artifact, folder, model.flavors["python_function"]["data"])
-    except ConfigError as error:
-        _log.warning("MLflow's model loads only with mlflow.pyfunc. %s", error)
-        return
-    for name, settings in flavors.items():
+    for name, settings in flavors_of(card).items():
         model.add_flavor(name, **settings)
     model.save(str(folder / "MLmodel"))
 
@@ -101,7 +109,8 @@ def _file(part: str, suffix: str) -> str:
     files = {
         "card": CARD_FILE,
         "archive": f"model{suffix}",
-        "rebuild": "builder.pickle",
+        "pickled": "model.pickle",
+        "rebuild": "builder.pickle",  # this and the rest are of formats 1 and 2
         "probe": CHECK_ROWS_FILE,
         "variables": "variables.safetensors",
     }

@@ -89,6 +89,8 @@ class BuiltTrial:
                 files[name + THIN] = thin
         if self.estimator.row_filter is not None:
             card = replace(card, filtered=True)
+        if columns_asked_of(self._summary):
+            card = replace(card, summarized=True)
         if self.model.is_stateful:
             card = replace(card, stateful=True)
         if card.framework_name != self.estimator.framework:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.layout import Layout
-from cerebro.models.artifact import ModelArtifact
+from cerebro.models.artifact import ModelArtifact, PredictingParts
 from cerebro.models.card import ModelCard
+from cerebro.models.check_rows import TOLERANCE
 from cerebro.models.predictor import Forward
+from cerebro.models.signature import Signature
 from cerebro.training.estimator import BaseEstimator
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.export.interface import Interface, LoadedExport, refusal
@@ -113,8 +115,25 @@ class Framework(ABC):
         """Loads the model, with its loss and its metrics."""
 
     @abstractmethod
-    def averaging(self, models: Sequence[Any]) -> Any:
+    def averaging(self, models: Sequence[Any], signatures: Sequence[Signature]) -> Any:
         """One of the library's own models, whose outputs are the means of these models'."""
+
+    def tolerance(self, artifact: ModelArtifact) -> float:
+        """How far the model's outputs may differ between devices, as a share of the largest."""
+        return TOLERANCE
+
+    def predicting_parts(self, artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+        """What `forward` needs of one model, without its builder, checkpoint or check rows."""
+        self.load_model(artifact)
+        return PredictingParts(self.exported(artifact))
+
+    def digest_preprocessing(self, estimator: Any, signature: Signature) -> str:
+        """A digest of the user's function between the rows and the model, and of all it uses."""
+        return ""
+
+    def release_file(self, content: bytes, signatures: Sequence[Signature]) -> bytes:
+        """The library's own file as it leaves the store. It does not load the library."""
+        return content
 
     def exported(self, artifact: ModelArtifact) -> bytes:
         """The model's file, for a program that has the library and not Cerebro."""
@@ -127,7 +146,7 @@ class Framework(ABC):
             raise ConfigError(
                 f"Trial {artifact.trial} has no {self.file_suffix} file. {artifact.card.unsaved}"
             )
-        return artifact.model_file
+        return self.release_file(artifact.model_file, [artifact.card.signature])
 
     def preprocessing(self, card: ModelCard) -> str | None:
         """The user's function between the rows and the model, in words, if it may have one."""

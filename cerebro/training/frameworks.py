@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
@@ -92,16 +91,9 @@ def predictor_of(artifact: ModelArtifact) -> Predictor:
     return Predictor([(each.card, of_model(each).forward(each)) for each in artifact.members])
 
 
-def native_model(artifact: ModelArtifact) -> Any:
-    """The model as its framework's own object."""
-    framework = of_model(artifact)
-    models = [framework.load_model(member) for member in artifact.members]
-    return framework.averaging(models) if artifact.other_folds else models[0]
-
-
 def portable(artifact: ModelArtifact) -> ModelArtifact:
     """The artifact with its builder packed, so that it can be pickled for another process."""
-    if artifact.rebuild is None:
+    if artifact.rebuild is None or isinstance(artifact.rebuild.code, PackedCode):
         return artifact
     code = packed(artifact.rebuild.code(), [artifact.card.framework_name])
     others = tuple(map(portable, artifact.other_folds))

@@ -10,9 +10,11 @@ from cerebro.events import Hop, Point
 from cerebro.storage.open_store import OpenStore
 from cerebro.training import frameworks, hops, inheritance
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.export.averaging import require_alike
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
+from cerebro.usercode.code import extras_of
 from cerebro.usercode.tracebacks import users_traceback
 
 
@@ -21,10 +23,15 @@ def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Ho
     loader = DataLoader(store, spec.layout, ReadOptions())
     sharing = Sharing(loader, spec.settings.keeps_outputs)
     with frameworks.loaded(spec.frameworks):
+        if len(itineraries) > 1 and "summary" in extras_of(spec.code().builder):
+            built = [BuiltTrial(spec, loader, each[0], sharing) for each in itineraries]
+            require_alike([each.estimator for each in built], built[0].model.signature)
         trials = [_after(itinerary, spec, loader, sharing) for itinerary in itineraries]
         models = [trial.model.native for trial in trials]
-        framework = frameworks.named(trials[0].estimator.framework)
-        return framework.averaging(models) if len(models) > 1 else models[0]
+        if len(models) == 1:
+            return models[0]
+        signatures = [trial.model.signature for trial in trials]
+        return frameworks.named(trials[0].estimator.framework).averaging(models, signatures)
 
 
 def _after(

@@ -12,7 +12,7 @@ from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.layout import Layout
 from cerebro.models.artifact import ModelArtifact, Rebuild
-from cerebro.models.card import CHECK_ROWS_FILE
+from cerebro.models.card import CHECK_ROWS_FILE, LATE_TENSORS_FILE
 from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.state import SearchState
@@ -45,12 +45,15 @@ class StoredSearch:
         if self.scorer is None:
             raise ConfigError(
                 f"{needer} needs the search's Scorer, which the store does not keep. Run the "
-                f'search again with name="{self.folder.name}": it returns at once, with it.'
+                f'search again with name="{self.folder.name}": it trains nothing, and has it.'
             )
         return self.scorer
 
     def params(self, trial: TrialRecord) -> dict[str, Any]:
-        return self.space.params(trial.point) if self.space else dict(trial.params)
+        if self.space is None:
+            return dict(trial.params)
+        unused = self.space.stored_params(trial.point).keys() - trial.params.keys()
+        return {k: v for k, v in self.space.params(trial.point).items() if k not in unused}
 
     def code(self, trials: list[TrialRecord]) -> UserCode:
         """What builds these trials. Raises a ConfigError that says what is lacking."""
@@ -62,7 +65,7 @@ class StoredSearch:
         if any(_has_objects(trial.params) for trial in trials):
             raise ConfigError(
                 "Its parameters hold objects, of which the store keeps only the names. Run the "
-                f'search again with name="{name}": it returns at once, with everything in place.'
+                f'search again with name="{name}": it trains nothing, and has them all.'
             )
         return UserCode(self.builder, _Recorded([(t.point, t.params) for t in trials]))
 
@@ -71,8 +74,7 @@ class StoredSearch:
         if trial.model is None:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
-        first, *others = (self._artifact_of_one(state, each) for each in trial.hoppers)
-        return replace(first, other_folds=tuple(others))
+        return ModelArtifact.of_members([self._artifact_of_one(state, h) for h in trial.hoppers])
 
     def _artifact_of_one(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
         """That of a trial without folds, or of one fold."""
@@ -87,6 +89,7 @@ class StoredSearch:
         artifact = ModelArtifact(
             trial.id, stored.card(), None, stored.file(CHECK_ROWS_FILE), b"", None, ""
         )
+        artifact = replace(artifact, late_tensors=stored.file(LATE_TENSORS_FILE))
         try:
             code = self.code([state.trials[trial.id]])
         except ConfigError as lack:
@@ -145,7 +148,7 @@ def _as_built(artifact: ModelArtifact, layout: Layout) -> list[Array]:
 def _summary(code: UserCode, layout: Layout) -> Summary:
     """The `Summary` with which to rebuild a model.
 
-    It goes along into pipelines and MLflow, so it has no columns unless the builder asks for it.
+    It goes along to a cluster's processes, so it has no columns unless the builder asks for it.
     """
     layout = replace(layout, train=replace(layout.train, files=None))
     layout = replace(layout, val=replace(layout.val, files=None))

@@ -1,6 +1,5 @@
 """A trained model, loaded only when it is needed."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
@@ -21,9 +20,8 @@ from cerebro.models.predictions import classes_of, predictions_of
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
+from cerebro.training.export.averaging import native_model
 from cerebro.training.export.exporting import export
-from cerebro.training.spec import build_again
-from cerebro.usercode.code import extras_of
 
 
 class TrainedModel:
@@ -150,26 +148,11 @@ class TrainedModel:
     @cached_property
     def _native(self) -> Any:
         """The model as its framework's own object."""
-        _warn_of_unlike_inputs(self._artifact)
-        return frameworks.native_model(self._artifact)
+        return native_model(self._artifact)
 
     @cached_property
     def _predictor(self) -> Predictor:
         return frameworks.predictor_of(self._artifact)
-
-
-def _warn_of_unlike_inputs(artifact: ModelArtifact) -> None:
-    """The folds' average gives all of them one input, though each may need its own."""
-    if artifact.other_folds and artifact.rebuild and artifact.card.signature.outputs:
-        asks = "summary" in extras_of(artifact.rebuild.code().builder)
-        estimator = build_again(artifact, "") if asks else None
-        for name in ("transformation_fn", "collate_fn"):
-            if getattr(estimator, name, None):
-                warnings.warn(
-                    f"Each fold had its own summary. If {name} goes by that, as for a vocabulary, "
-                    "no one input suits all folds of this model. Use transform or refit.",
-                    stacklevel=1,
-                )
 
 
 def artifact_of(model: TrainedModel) -> ModelArtifact:

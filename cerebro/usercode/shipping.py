@@ -56,7 +56,7 @@ def pack(value: Any) -> bytes:
     pickler = CodePickler(stream)
     try:
         late_imports = Digest(value).late_imports
-        with _own_modules_by_value():
+        with own_modules_by_value():
             pickler.dump((value, late_imports))
     except Exception as error:
         raise ConfigError(
@@ -71,9 +71,9 @@ def pack(value: Any) -> bytes:
 def unpack(packed: bytes) -> Any:
     """What `pack` pickled: a new copy on each call, so copies share no closure or global."""
     python, sources, content = pickle.loads(packed)
-    if python != sys.version_info[:2]:
+    if python and python != sys.version_info[:2]:
         raise ConfigError(
-            f"The builder was pickled by Python {python[0]}.{python[1]}, and only that can run it; "
+            f"Your code was pickled by Python {python[0]}.{python[1]}, and only that can run it; "
             f"this is {sys.version_info[0]}.{sys.version_info[1]}."
         )
     for file, lines in sources.items():
@@ -88,7 +88,8 @@ def unpack(packed: bytes) -> Any:
 
 
 @contextmanager
-def _own_modules_by_value() -> Iterator[None]:
+def own_modules_by_value() -> Iterator[None]:
+    """Within this, cloudpickle takes the code of the user's modules, and not just their names."""
     with _REGISTRY_LOCK:
         registered = cloudpickle.list_registry_pickle_by_value()
         modules = [

@@ -20,6 +20,7 @@ from cerebro.storage import LocalStore
 from cerebro.training import frameworks
 from cerebro.tune import KFold, PBTSearch, Scorer, hp_choice, hp_loguniform, load_result
 from cerebro.tune.result import journal_of
+from cerebro.tune.trained import artifact_of
 from tests import linear, models, reference
 from tests.linear import assert_same_weights, native, native_folds
 from tests.models import features, make_table, search
@@ -115,7 +116,10 @@ def test_the_exported_file_is_the_frameworks_own(subject, searched, tmp_path):
     (result, store), suffix = searched, frameworks.named(subject.name).file_suffix
     main(["export", store.prefix_path, "two", "--output", str(tmp_path / f"best{suffix}")])
     stored = Path(store.runs_path).glob(f"two/trials/{result.best_trial.id}/*.model/model{suffix}")
-    assert [(tmp_path / f"best{suffix}").read_bytes()] == [file.read_bytes() for file in stored]
+    signatures = [artifact_of(result.get_best_model()).card.signature]
+    release = frameworks.named(subject.name).release_file
+    released = [release(file.read_bytes(), signatures) for file in stored]
+    assert [(tmp_path / f"best{suffix}").read_bytes()] == released
 
 
 def test_a_refit_trains_on_all_rows(subject, searched):

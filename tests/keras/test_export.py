@@ -214,7 +214,7 @@ def test_a_keras_file_averages_the_folds_and_says_what_it_lacks(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("warnings.showwarning", None)  # so that the command's own is undone
-    assert main(["export", crossed, "s"]) == 0
+    assert main(["export", crossed, "s", "-o", "s.keras"]) == 0
     said = capsys.readouterr().err
     assert 'lacks the fill for missing values in "Ratio", "count", "pair"' in said
     assert said.endswith("as a SavedModel's folder, pass -o s\n")

@@ -111,13 +111,13 @@ def test_the_command_writes_either_form_of_all_folds(crossed, tmp_path, capsys, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("warnings.showwarning", None)  # so that the command's own is undone
-    assert main(["export", store, "s"]) == 0
+    assert main(["export", store, "s", "-o", "s.safetensors"]) == 0
     said = capsys.readouterr().err
     assert 'lacks the fill for missing values in "Ratio", "count", "pair"' in said
     assert said.endswith("pass -o s.pt2\n")
     stored = safetensors.torch.load_file("s.safetensors")
     torch.testing.assert_close(stored, dict(result.torch().state_dict()), rtol=0, atol=0)
-    assert main(["export", store, "s", "-o", "s.pt2"]) == 2
+    assert main(["export", store, "s"]) == 2
     assert "--estimator" in capsys.readouterr().err
     assert main(["export", store, "s", "-o", "s.pt2", "--estimator", builder]) == 0
     assert (tmp_path / "s.pt2").is_file()

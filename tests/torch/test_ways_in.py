@@ -132,7 +132,9 @@ def test_mlflows_model_names_its_libraries_and_predicts_alike_elsewhere(home, re
     assert runs["moods/1"].data.metrics["val_auroc"] == result.best_trial.score
     folder = client.download_artifacts(runs["moods"].info.run_id, "model", str(tmp_path))
     needed = Path(folder, "requirements.txt").read_text().split()
-    libraries = [f"{name}=={version(name)}" for name in ("tokenizers", "torch", "torchmetrics")]
+    libraries = [
+        f"{name}=={version(name)}" for name in ("cloudpickle", "numpy", "tokenizers", "torch")
+    ]
     assert (
         sorted(each for each in needed if not each.startswith(("mlflow", "cerebro"))) == libraries
     )

@@ -9,26 +9,37 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.keras import backends, internals
 from cerebro.keras.sequences import stateful
 from cerebro.models import arrays
-from cerebro.models.check_rows import CheckRows
+from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows
 from cerebro.models.signature import fill
 
 
 def check_rows_of(model: Any, inputs: Any) -> tuple[CheckRows, Any]:
     """The check rows, and how their inputs nest. It may move seeds."""
-    first, second = respond(model, inputs), respond(model, inputs)
-    leaves = [np.asarray(leaf) for leaf in keras.tree.flatten(inputs)]
+    leaves = [_storable(np.asarray(leaf)) for leaf in keras.tree.flatten(inputs)]
     numbers = range(len(leaves))
     nesting = fill(keras.tree.pack_sequence_as(inputs, numbers), numbers)
+    try:
+        first, second = (respond(model, fill(nesting, leaves)) for _ in range(2))
+    except Exception:  # as when its outputs are text; the inputs still serve to build it
+        return CheckRows(leaves, []), nesting
     return CheckRows(leaves, first if arrays.same(first, second) else []), nesting
+
+
+def _storable(leaf: Array) -> Array:
+    return leaf.astype("float32") if leaf.dtype.name == "bfloat16" else leaf
 
 
 def answers_otherwise(model: Any, rows: CheckRows, nesting: Any) -> bool:
     """Whether the rows show that this is not the model that was trained."""
     if not rows.outputs:
         return False
-    outputs = respond(model, fill(nesting, rows.inputs))
+    return not rows.agree(respond(model, fill(nesting, rows.inputs)), tolerance_of(model))
+
+
+def tolerance_of(model: Any) -> float:
+    """How far the model's outputs may differ between devices, by the types that it computes in."""
     dtypes = {layer.compute_dtype for layer in internals.all_layers(model)}
-    return not rows.agree(outputs, 5e-2 if dtypes & {"float16", "bfloat16"} else 5e-3)
+    return HALF_TOLERANCE if dtypes & {"float16", "bfloat16"} else TOLERANCE
 
 
 def respond(model: Any, inputs: Any) -> list[Array]:

@@ -3,6 +3,7 @@
 import tempfile
 import textwrap
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,22 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.check_rows import CheckRows
 from cerebro.models.signature import fill
 from cerebro.training.spec import build_again
+from cerebro.usercode.shipping import unpack
 
 ARCHIVE = "model.keras"
 
 
 def load_model(artifact: ModelArtifact) -> Any:
     """The model from its archive, if Keras loads that safely and rightly; else from its builder."""
-    card, rows = artifact.card, _check_rows(artifact)
+    card, rows = artifact.card, check_rows_in(artifact)
     if not card.signature.transformed:
         backends.current().check_wires(card.signature.input_wires)
     why = card.unsaved
+    if artifact.pickled and artifact.model_file is None:
+        model = unpickle(artifact.pickled)["model"]
+        if answers_otherwise(model, rows, card.probe_inputs):
+            raise ConfigError("Its predictions differ from the trained model's.")
+        return model
     # With no outputs to check, only the builder can be trusted with a user's own classes.
     if artifact.model_file is not None and (rows.outputs or artifact.rebuild is None):
         for compile_it in (True,) if artifact.rebuild else (True, False):
@@ -41,6 +48,13 @@ def load_model(artifact: ModelArtifact) -> Any:
     return _rebuilt(artifact, rows, why or "its predictions are random")
 
 
+def unpickle(content: bytes) -> dict[str, Any]:
+    """A standalone model's "model" and "transformation_fn". It applies the builder's settings."""
+    parts: dict[str, Any] = unpack(content)
+    parts["settings"].apply()
+    return parts
+
+
 def check_archive(artifact: ModelArtifact, archive: bytes) -> None:
     """Refuses a `.keras` file that loads as another model than was trained."""
     try:
@@ -52,7 +66,7 @@ def check_archive(artifact: ModelArtifact, archive: bytes) -> None:
             stacklevel=1,
         )
         return
-    if answers_otherwise(model, _check_rows(artifact), artifact.card.probe_inputs):
+    if answers_otherwise(model, check_rows_in(artifact), artifact.card.probe_inputs):
         raise ConfigError(
             f"Trial {artifact.trial}'s .keras file predicts unlike the trained model: a layer "
             "has a setting that its get_config does not report. Use load_result with the builder."
@@ -74,8 +88,12 @@ def _rebuilt(artifact: ModelArtifact, rows: CheckRows, why: str) -> Any:
     with contained():
         model = compiled(estimator).model
         if rows.inputs and not internals.is_fully_built(model):
-            with custom_scope(estimator):
+            with custom_scope(estimator), suppress(Exception):  # its weights will tell
                 respond(model, fill(card.probe_inputs, rows.inputs))
+    layers = internals.all_layers(model)
+    for number, settings in card.attributes or ():
+        for name, value in settings.items() if number < len(layers) else ():
+            setattr(layers[number], name, value)
     stored, weights = artifact.weights(), variables.grouped(weights=model.weights)["weights"]
     if variables.fits(weights, stored):
         variables.assign(weights, stored)
@@ -89,7 +107,7 @@ def _rebuilt(artifact: ModelArtifact, rows: CheckRows, why: str) -> Any:
     )
 
 
-def _check_rows(artifact: ModelArtifact) -> CheckRows:
+def check_rows_in(artifact: ModelArtifact) -> CheckRows:
     return CheckRows.loads(artifact.check_rows) if artifact.check_rows else CheckRows([], [])
 
 

@@ -11,7 +11,7 @@ from cerebro.keras.backends.base import Transformation
 from cerebro.keras.building import contained, quiet_tracing
 from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.sequences import stateful
-from cerebro.keras.stored.loading import load_model
+from cerebro.keras.stored.loading import load_model, unpickle
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.signature import fill
 from cerebro.training.spec import build_again
@@ -67,8 +67,18 @@ def evaluator_of(artifact: ModelArtifact) -> KerasEvaluator:
 
 
 def transformation_of(artifact: ModelArtifact) -> Transformation | None:
-    signature = artifact.card.signature
-    if not signature.transformed:
+    function = transformation_fn_of(artifact)
+    if function is None:
         return None
-    function = build_again(artifact, "its rows pass through a transformation_fn").transformation_fn
-    return backends.current().transformation(function, signature) if function else None
+    transformation = backends.current().transformation(function, artifact.card.signature)
+    if artifact.pickled:  # check rows come after it, so only a trace shows that nothing is lacking
+        transformation.batch_spec()
+    return transformation
+
+
+def transformation_fn_of(artifact: ModelArtifact) -> Any:
+    if not artifact.card.signature.transformed:
+        return None
+    if artifact.pickled:
+        return unpickle(artifact.pickled)["transformation_fn"]
+    return build_again(artifact, "its rows pass through a transformation_fn").transformation_fn

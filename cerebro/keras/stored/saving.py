@@ -37,13 +37,15 @@ def save(estimator: Estimator, inputs: Any, plain: bool, scratch: Path) -> Saved
             files[ARCHIVE] = (scratch / ARCHIVE).read_bytes()
         except Exception as error:  # the variables are stored, and the builder can do the rest
             unsaved = f"Keras could not save it: {' '.join(str(error).split())[:300]}"
-    if inputs is not None:
-        rows, nesting = check_rows_of(estimator.model, inputs)
-        files[CHECK_ROWS_FILE] = rows.dumps()
-        doubtful = rows.outputs and not (unsaved or plain)
-        if doubtful and _misloads(estimator, files[ARCHIVE], rows, nesting):
-            del files[ARCHIVE]  # so that nobody downloads or deploys it
-            unsaved = "A layer has a setting that its get_config does not report."
+    rows = CheckRows([], [])
+    with suppress(Exception):  # it can do without them, as when its inputs are ragged
+        if inputs is not None:
+            rows, nesting = check_rows_of(estimator.model, inputs)
+            files[CHECK_ROWS_FILE] = rows.dumps()
+    doubtful = rows.outputs and not (unsaved or plain)
+    if doubtful and _misloads(estimator, files[ARCHIVE], rows, nesting):
+        del files[ARCHIVE]  # so that nobody downloads or deploys it
+        unsaved = "A layer has a setting that its get_config does not report."
     return Saved(files, nesting, unsaved)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from cerebro.errors import ConfigError
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.internals import storage_id
+from cerebro.torch.internals import count_hooks, storage_id
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import device, from_array, to_array
 from cerebro.training.frozen.weights import LEAST_BYTES
@@ -115,10 +115,7 @@ class Hooks:
         self.shared.fill_cells(cells)
 
     def _registered(self) -> int:
-        """How many of torch's own hooks there are. It has no public way to list them."""
-        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-        owners = (*self._weights.modules, *self._weights.parameters)
-        return sum(len(getattr(owner, kind, None) or ()) for owner in owners for kind in kinds)
+        return sum(map(count_hooks, (*self._weights.modules, *self._weights.parameters)))
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The state that lies in a trial's modules: its model's and its loss's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,14 +10,19 @@ import torch
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
+from cerebro.torch import internals
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.frozen.module import Frozen
 from cerebro.torch.tensors import device, from_array
 
 _SCALARS = (bool, int, float, str, type(None), np.generic)
-_TORCHS_OWN = vars(torch.nn.Module()).keys() - {"training"}
+_STAYING = vars(torch.nn.Module()).keys() - {"training"} | {internals.CAPTURING_FLAG}
 _OTHER_SHAPES = "The builder now makes a model whose weights have other shapes."
 _MODES = ("training", "stop_training")
+_LAYERS = "_modules"  # among a module's settings: the name and the number of each of its layers
+
+Changes = list[tuple[int, dict[str, Any]]]
+"""The settings that differ from the builder's, each with its module's number, as plain data."""
 
 
 class Weights:
@@ -48,7 +54,9 @@ class Weights:
         places = enumerate(self._places, len(self.parameters))
         self._within_frozen = [position for position, (module, _) in places if module in inside]
         self._as_built = self._flags()
-        self._scalars_as_built = self.attributes(_SCALARS)
+        self._numbers = {module: number for number, module in enumerate(self.modules)}
+        self._parameters_as_built = self._describe_parameters()
+        self._settings_as_built = list(map(self._settings, self.modules))
 
     def __len__(self) -> int:
         return len(self.parameters) + len(self._places)
@@ -88,13 +96,17 @@ class Weights:
                 setattr(module, name, value.to(tensor.device))
 
     def require_as_built(self) -> None:
-        """Refuses a model with other layers or parameters than another worker's build has."""
-        same = list(map(id, self._all.parameters())) == list(map(id, self.parameters))
-        same &= list(self._all.modules())[1:] == self.modules
+        """Refuses a model with a layer or a weight that another worker's build lacks.
+
+        Layers may be moved or taken out, as when an adapter is merged and unloaded.
+        """
+        same = all(module in self._numbers for module in list(self._all.modules())[1:])
+        same &= self._describe_parameters() == self._parameters_as_built
         if not same or self._buffer_places() != self._buffers:
             raise ConfigError(
-                "The model's layers, parameters or buffers were added to or replaced after it was "
-                "built, and that cannot move to another worker. Make them all in the builder."
+                "The model's layers, parameters or buffers were added to or replaced, or given "
+                "another type, after it was built, and that cannot move to another worker. Make "
+                "them all in the builder."
             )
 
     def changed_flags(self) -> dict[int, bool]:
@@ -115,28 +127,54 @@ class Weights:
                 name: value.detach() if isinstance(value, torch.Tensor) else value
                 for name, value in vars(module).items()
                 if isinstance(value, kinds)
-                and name not in _TORCHS_OWN
+                and name not in _STAYING
                 and (module, name) not in among_tensors
             }
             for module in self.modules
         ]
 
-    def changed_scalars(self) -> list[tuple[int, dict[str, Any]]]:
-        """The plain attributes that training has set, each with its module's number."""
+    def changes(self) -> Changes:
         found = []
-        for number, now in enumerate(self.attributes(_SCALARS)):
-            known = self._scalars_as_built[number].items()
-            if own := {k: v for k, v in now.items() if (k, v) not in known and k not in _MODES}:
-                found.append((number, {k: _plain_value(v) for k, v in own.items()}))
+        for number, module in enumerate(self.modules):
+            known = self._settings_as_built[number].items()
+            if own := {k: v for k, v in self._settings(module).items() if (k, v) not in known}:
+                found.append((number, own))
         return found
 
-    def set_scalars(self, changed: Iterable[tuple[int, dict[str, Any]]]) -> None:
-        for number, own in changed:
-            vars(self.modules[number]).update(own)
+    def apply(self, changes: Changes) -> None:
+        """Makes these changes. Any other list, and any other layer, is as it was built."""
+        changed = dict(changes)
+        for number, module in enumerate(self.modules):
+            built, now = self._settings_as_built[number], self._settings(module)
+            settings = {k: v for k, v in built.items() if k in now and isinstance(v, list)}
+            settings |= changed.get(number, {})
+            settings.pop(internals.CAPTURING_FLAG, None)  # which formats 1 and 2 stored
+            layers = {name: self.modules[n] for name, n in settings.pop(_LAYERS)}
+            internals.set_layers(module, layers)
+            for name, value in settings.items():
+                own = vars(module).get(name)
+                if isinstance(own, list) and isinstance(value, list):
+                    own[:] = value  # other objects may hold it too
+                else:
+                    vars(module)[name] = copy.copy(value)
 
     def set_attributes(self, attributes: list[dict[str, Any]]) -> None:
         for module, own in zip(self.modules, attributes, strict=True):
-            vars(module).update(own)
+            vars(module).update({k: v for k, v in own.items() if k not in _STAYING})
+
+    def late_tensors(self) -> dict[str, Any]:
+        """The tensors that became attributes after the build, as "<module's number>.<name>"."""
+        return {
+            f"{number}.{name}": tensor
+            for number, own in enumerate(self.attributes((torch.Tensor,)))
+            for name, tensor in own.items()
+            if tensor.layout == torch.strided
+        }
+
+    def set_late_tensors(self, tensors: dict[str, Any]) -> None:
+        for key, tensor in tensors.items():
+            number, _, name = key.partition(".")
+            vars(self.modules[int(number)])[name] = tensor.to(device())
 
     @contextmanager
     def dropping_new_tensors(self) -> Iterator[None]:
@@ -147,6 +185,25 @@ class Weights:
             own = vars(module)
             for name in [n for n in own.keys() - names if isinstance(own[n], torch.Tensor)]:
                 del own[name]
+
+    def _settings(self, module: Any) -> dict[str, Any]:
+        """A copy of the module's scalars and lists of scalars, and the numbers of its layers."""
+        layers = internals.layers_of(module).items()
+        found: dict[str, Any] = {_LAYERS: [[name, self._numbers[each]] for name, each in layers]}
+        for name, value in vars(module).items():
+            if name in _STAYING or name in _MODES:
+                continue
+            if isinstance(value, _SCALARS):
+                found[name] = _plain_value(value)
+            elif type(value) is list and all(type(item) in _SCALARS for item in value):
+                found[name] = value.copy()
+        return found
+
+    def _describe_parameters(self) -> list[list[tuple[Any, ...]]]:
+        return [
+            [(id(each), each.dtype) for each in module.parameters(recurse=False)]
+            for module in self.modules
+        ]
 
     def _flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.parameters]

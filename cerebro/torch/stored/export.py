@@ -20,7 +20,7 @@ from cerebro.torch.columns.padding import steps_first
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.stored.model import load
 from cerebro.torch.stored.tracing import write_archive
-from cerebro.torch.tensors import call, named_outputs
+from cerebro.torch.tensors import autocasting, call, named_outputs
 from cerebro.training.export.graph import predict
 from cerebro.training.export.interface import (
     DESCRIPTION_FILE,
@@ -102,7 +102,9 @@ def _outputs(estimator: Estimator, signature: Signature, tensors: list[Any]) -> 
         rows = tensors[0].shape[0]
         zeros = [torch.zeros(rows, *w.shape, dtype=_dtype(w.dtype)) for w in signature.wires]
         inputs, _ = estimator.collate_fn(inputs | fill(signature.labels or {}, zeros))
-    return steps_first(signature, [*named_outputs(call(estimator.model, inputs)).values()])
+    with autocasting(estimator.model, estimator.precision, inputs):
+        outputs = call(estimator.model, inputs)
+    return steps_first(signature, [*named_outputs(outputs).values()])
 
 
 def _is_keyword_argument(name: str) -> bool:

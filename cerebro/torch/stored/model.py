@@ -1,58 +1,81 @@
 """A trained model's files, and loading them into a model that the builder has made again.
 
-The model's own file is its `state_dict`, as safetensors. Nothing is unpickled.
+The model's own file is its `state_dict`, as safetensors. Nothing from a store is unpickled.
 """
 
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch.overrides import TorchFunctionMode
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
-from cerebro.models.artifact import ModelArtifact
-from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
-from cerebro.models.check_rows import CheckRows
+from cerebro.models.artifact import ModelArtifact, PredictingParts
+from cerebro.models.card import CHECK_ROWS_FILE, LATE_TENSORS_FILE, ModelCard
+from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows
 from cerebro.models.signature import Signature
+from cerebro.torch import internals
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import evaluate, has_lazy_weights, with_outputs
 from cerebro.torch.columns.padding import padded, steps_first
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.weights import Weights
-from cerebro.torch.tensors import named_outputs, to_numbers
+from cerebro.torch.stored.pickling import TorchPickler
+from cerebro.torch.tensors import HALF, device, named_outputs, to_numbers
+from cerebro.training.export.interface import gist
 from cerebro.training.spec import build_again
+from cerebro.usercode.shipping import unpack
 
 MODEL_FILE = "model.safetensors"
 
+_PREDICTING = ("model", "collate_fn", "precision", "batch_size")
+
 
 def save(
-    estimator: Estimator, signature: Signature, rows: list[Array], changed: Any
+    estimator: Estimator, signature: Signature, weights: Weights, rows: list[Array]
 ) -> tuple[ModelCard, dict[str, bytes]]:
-    """`rows` are a few inputs, to check a load by. `changed` are attributes that training set."""
+    """Makes a trained model's files. `rows` are a few of the training rows, to check a load by.
+
+    The checkpoint has the weights too, so the model does without any file that cannot be made.
+    """
+    changes, files, unsaved = weights.changes(), {}, None
+    try:
+        if late := weights.late_tensors():
+            files[LATE_TENSORS_FILE] = _dump_tensors(late)
+        files[MODEL_FILE] = _dump_tensors(estimator.model.state_dict())
+    except Exception as error:  # a user's module may raise anything
+        unsaved = f"Its state_dict could not be saved: {gist(error)}."
+    features = rows[: len(signature.input_wires)]
+    if estimator.collate_fn and not signature.outputs:
+        with suppress(Exception):  # it may need its labels, or a step_fn's way of calling it
+            inputs = Batches(signature, estimator.collate_fn).inputs([a.copy() for a in features])
+            signature = with_outputs(signature, estimator, evaluate(estimator, inputs))
+    for chosen in (features, rows):  # a decoder's inputs come from the labels
+        with suppress(Exception):
+            first, again = (_outputs(estimator, signature, chosen, seed) for seed in (0, 1))
+            steady = CheckRows(chosen, first).agree(again)
+            files[CHECK_ROWS_FILE] = CheckRows(chosen, first if steady else []).dumps()
+            break
+    size = estimator.batch_size
+    card = ModelCard(
+        signature, size, unsaved=unsaved, framework="torch", attributes=changes or None
+    )
+    return card, files
+
+
+def _dump_tensors(values: dict[str, Any]) -> bytes:
     tensors = {
         name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in estimator.model.state_dict().items()
+        for name, value in values.items()
         if isinstance(value, torch.Tensor)
     }
-    files = {MODEL_FILE: safetensors.torch.save(tensors)}
-    if estimator.collate_fn and len(rows[0]) and not signature.outputs:
-        try:
-            outputs = evaluate(
-                estimator.model, Batches(signature, estimator.collate_fn).inputs(rows)
-            )
-            signature = with_outputs(signature, estimator, outputs)
-        except Exception:
-            if not estimator.step_fn:  # which may call the model in a way of its own
-                raise
-    if signature.outputs and len(rows[0]):
-        first, again = (_outputs(estimator, signature, rows, seed) for seed in (0, 1))
-        steady = CheckRows(rows, first).agree(again)
-        files[CHECK_ROWS_FILE] = CheckRows(rows, first if steady else []).dumps()
-    card = ModelCard(signature, estimator.batch_size, framework="torch", attributes=changed)
-    return card, files
+    return bytes(safetensors.torch.save(tensors))
 
 
 def state_dict(content: bytes) -> dict[str, Any]:
@@ -61,26 +84,68 @@ def state_dict(content: bytes) -> dict[str, Any]:
 
 def load(artifact: ModelArtifact) -> Estimator:
     """The trial's Estimator, with its trained model in eval mode."""
+    estimator = rebuild(artifact)
+    signature, check = artifact.card.signature, check_rows_of(artifact)
+    if check.outputs:
+        outputs = _outputs(estimator, signature, check.inputs, 0)
+        if not (check.agree(outputs) or check.agree(outputs, tolerance_of(estimator, artifact))):
+            raise ConfigError(
+                f"Trial {artifact.trial}'s model, as this builder makes it, does not give the "
+                "outputs that it gave after training. Pass the builder that the search had."
+            )
+    return estimator
+
+
+def rebuild(artifact: ModelArtifact) -> Estimator:
+    """As `load`, with no check. Of a standalone model, it has only the fields that predict."""
+    if artifact.pickled:
+        fields: Any = SimpleNamespace(**unpack(artifact.pickled))
+        internals.register_outputs(fields.model.to(device()))
+        return cast(Estimator, fields)
     estimator: Estimator = build_again(
         artifact, "PyTorch stores a model's weights, and not its code"
     )
-    weights, signature = Weights(estimator), artifact.card.signature
-    check = artifact.check_rows and CheckRows.loads(artifact.check_rows)
-    rows = as_text(check.inputs, signature) if check else []
+    weights, rows = Weights(estimator), check_rows_of(artifact).inputs
     if rows and has_lazy_weights(estimator.model):
-        _outputs(estimator, signature, rows, 0)
+        _outputs(estimator, artifact.card.signature, rows, 0)
+    weights.apply(artifact.card.attributes or [])
     if artifact.damage and artifact.model_file:
         estimator.model.load_state_dict(state_dict(artifact.model_file))
     else:  # the checkpoint has non-persistent buffers too
         weights.assign(artifact.weights())
-    weights.set_scalars(artifact.card.attributes or ())
+    if artifact.late_tensors:
+        weights.set_late_tensors(state_dict(artifact.late_tensors))
     estimator.model.eval()
-    if check and check.outputs and not check.agree(_outputs(estimator, signature, rows, 0)):
-        raise ConfigError(
-            f"Trial {artifact.trial}'s model, as this builder makes it, does not give the outputs "
-            "that it gave after training. Pass the builder that the search had."
-        )
     return estimator
+
+
+def predicting_parts(artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+    """Pickles the module before it has met any row, of which it might keep something."""
+    estimator, pickler = rebuild(artifact), TorchPickler(artifact.card.signature, trims_objects)
+    pickled = pickler.pack({name: getattr(estimator, name) for name in _PREDICTING})
+    return PredictingParts(None, pickled, tuple(pickler.reach.libraries))
+
+
+def tolerance_of(estimator: Estimator, artifact: ModelArtifact) -> float:
+    """How far the model's outputs may differ between devices, by the types that it computes in."""
+    with _Types() as seen:
+        if rows := check_rows_of(artifact).inputs:
+            _outputs(estimator, artifact.card.signature, rows, 0)
+    return HALF_TOLERANCE if seen.types.intersection(HALF.values()) else TOLERANCE
+
+
+class _Types(TorchFunctionMode):  # type: ignore[misc]
+    """Notes the type of each tensor that is computed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.types: set[Any] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.types.add(result.dtype)
+        return result
 
 
 class TorchForward:
@@ -127,7 +192,9 @@ def _outputs(
         with Generators.seeded(seed).in_use():
             return _outputs(estimator, signature, rows)
     inputs = Batches(signature, estimator.collate_fn).inputs([each.copy() for each in rows])
-    tensors = steps_first(signature, [*named_outputs(evaluate(estimator.model, inputs)).values()])
+    tensors = steps_first(signature, [*named_outputs(evaluate(estimator, inputs)).values()])
+    if not signature.outputs:
+        return list(map(to_numbers, tensors))
     if estimator.collate_fn and (name := signature.outputs[0].steps_of):  # batches differ in length
         tensors = [padded(tensors[0], 1, rows[signature.inputs[name][0]].shape[1], 0)]
     outputs = list(map(to_numbers, tensors))
@@ -137,12 +204,14 @@ def _outputs(
     return outputs
 
 
-def as_text(rows: list[Array], signature: Signature) -> list[Array]:
-    """Check rows store text as bytes."""
-    decoded: Any = np.frompyfunc(bytes.decode, 1, 1)
-    return [
-        decoded(each)
-        if signature.columns[wire.columns[0]].dtype == "str" and not wire.lengths
-        else each
-        for each, wire in zip(rows, signature.input_wires, strict=True)
-    ]
+def check_rows_of(artifact: ModelArtifact) -> CheckRows:
+    """The model's check rows, if it has any, with their text decoded."""
+    if not artifact.check_rows:
+        return CheckRows([], [])
+    stored, signature = CheckRows.loads(artifact.check_rows), artifact.card.signature
+    decode: Any = np.frompyfunc(bytes.decode, 1, 1)
+    rows = []
+    for array, wire in zip(stored.inputs, signature.wires, strict=False):
+        is_text = array.dtype == object and signature.columns[wire.columns[0]].dtype == "str"
+        rows.append(decode(array) if is_text else array)
+    return CheckRows(rows, stored.outputs)

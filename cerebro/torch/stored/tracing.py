@@ -24,7 +24,7 @@ def write_archive(
     path: Path,
     extra_files: dict[str, str] | None = None,
 ) -> Any:
-    """Traces the module on these arguments, which the archive keeps, and loads it again.
+    """Traces the module on these arguments, and loads the archive again.
 
     `open_axes` has, by tensor, the axes whose lengths stay open as far as the module allows. The
     first, which is the batch's, must.
@@ -39,6 +39,7 @@ def write_archive(
     def written() -> Any:
         with _quiet():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+            _forget_origin(program)
             torch.export.save(program, path, extra_files=extra_files)
             return torch.export.load(path).module()
 
@@ -46,6 +47,22 @@ def write_archive(
         return loaded
     with internals.lengths_from_one():  # which EmbeddingBag needs, and LSTM cannot take
         return written()
+
+
+def _forget_origin(program: Any) -> None:
+    """An archive would keep the rows that it was traced on, and lines of the user's source.
+
+    Of a tensor that is a slice, as of a table, it would keep all the memory.
+    """
+    for tensor in (*program.state_dict.values(), *program.constants.values()):
+        if isinstance(tensor, torch.Tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes:
+            tensor.data = tensor.data.clone()
+    leaves, nesting = internals.flatten(program.example_inputs)
+    blank = [torch.zeros_like(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    program.example_inputs = internals.unflatten(blank, nesting)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
 
 
 def _refuses_one_row(loaded: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,1 +1,1 @@
-"""A model that runs without Cerebro, from a table's columns to those that `transform` adds."""
+"""The forms in which a trained model leaves the store: exports, and standalone models."""

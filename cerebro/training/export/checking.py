@@ -14,7 +14,7 @@ from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.tensors.decoding import Array, decode, decode_as, flat_rows, nested
 from cerebro.data.tensors.times import as_times
 from cerebro.errors import CerebroError
-from cerebro.models.check_rows import CheckRows
+from cerebro.models.check_rows import TOLERANCE, CheckRows
 from cerebro.models.predictions import Prediction
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore
@@ -61,7 +61,7 @@ def cases_of(
     ) from failures[0]
 
 
-def check(interface: Interface, export: LoadedExport, cases: list[Case]) -> None:
+def check(interface: Interface, export: LoadedExport, cases: list[Case], tolerance: float) -> None:
     """Refuses an export whose columns differ from those of `transform`."""
     steady, unlike = all(case.steady for case in cases), list[str]()
     for case in cases:
@@ -72,7 +72,9 @@ def check(interface: Interface, export: LoadedExport, cases: list[Case]) -> None
                 interface.trial, f"the export fails on rows that transform takes ({gist(error)})."
             ) from error
         for each in interface.predictions:
-            if not _agrees(interface, each, found, case.expected[each.name], steady):
+            if not _agrees(
+                interface, each, found, case.expected[each.name], tolerance if steady else None
+            ):
                 unlike.append(each.name)
     if unlike:
         raise refusal(
@@ -153,15 +155,20 @@ def _as_arrow(feature: Feature, values: Array) -> pa.Array:
 
 
 def _agrees(
-    interface: Interface, prediction: Prediction, found: Columns, expected: pa.Array, steady: bool
+    interface: Interface,
+    prediction: Prediction,
+    found: Columns,
+    expected: pa.Array,
+    tolerance: float | None,
 ) -> bool:
+    """With no `tolerance`, only the shapes of raw outputs are compared."""
     values, kept = found[prediction.name], expected.is_valid().to_numpy()
     if len(values) != len(kept) or values.ndim != prediction.rank + 1:
         return False
     values, dropped = values[kept].ravel(), values[~kept].ravel()
     if not prediction.class_dtype:
         wanted = _leaves(expected)
-        alike = _close(values, wanted) if steady else values.shape == wanted.shape
+        alike = _close(values, wanted, tolerance) if tolerance else values.shape == wanted.shape
         return alike and bool(np.isnan(dropped).all())
     # Rounding can turn a near tie, so the classes must be those of the export's own outputs.
     outputs = [_output(interface, prediction.number, found)[kept]] * (prediction.number + 1)
@@ -189,5 +196,5 @@ def _plain(values: Array) -> list[bytes]:
     return [each if isinstance(each, bytes) else str(each).encode() for each in values.tolist()]
 
 
-def _close(values: Array, expected: Array) -> bool:
-    return CheckRows([], [expected]).agree([values])
+def _close(values: Array, expected: Array, tolerance: float = TOLERANCE) -> bool:
+    return CheckRows([], [expected]).agree([values], tolerance)

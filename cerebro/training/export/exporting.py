@@ -32,7 +32,8 @@ def export(
         raise ConfigError(
             f"This model's export is {form.title}, so {target} would mislead. Name it "
             f"{target.with_suffix(form.suffix)}. The network alone, as {framework.file_suffix}, is "
-            "written by the command: cerebro export STORE NAME"
+            "written by the command: cerebro export STORE NAME -o "
+            f"{target.with_suffix(framework.file_suffix)}"
         )
     interface = Interface.of(artifact, output_columns)
     with (
@@ -40,7 +41,8 @@ def export(
         frameworks.loaded([framework.name]),
     ):
         cases = cases_of(interface, frameworks.predictor_of(artifact), store, prepared)
-        check(interface, framework.write_export(artifact, interface, partial), cases)
+        written = framework.write_export(artifact, interface, partial)
+        check(interface, written, cases, framework.tolerance(artifact))
 
 
 def names_another_format(path: Path, suffix: str) -> bool:

@@ -96,7 +96,7 @@ class Interface:
         return {
             "inputs": {feature.name: feature.description() for feature in self.features},
             "outputs": [prediction.name for prediction in self.predictions],
-            "classes": {label: [*map(_as_json, values)] for label, values in classes},
+            "classes": {label: [*map(as_json, values)] for label, values in classes},
         }
 
 
@@ -153,5 +153,5 @@ def _feature(trial: int, by_fold: Sequence[Column]) -> Feature:
     return Feature(column, "float64", math.nan) if has_gaps else Feature(column, dtype.name, None)
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value

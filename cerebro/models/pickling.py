@@ -1,0 +1,71 @@
+"""Pickling the parts of a model that predict, with nothing of the table that they do not need."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import pyarrow as pa
+
+from cerebro.data.sources.tables import is_instance
+from cerebro.data.summary import Summary
+from cerebro.errors import ConfigError
+from cerebro.layout import Column, Layout, Piece, Split, Statistics
+from cerebro.models.signature import Signature
+from cerebro.storage.checksums import checksum
+from cerebro.usercode.trimming import TrimmingPickler
+
+
+class ModelPickler(TrimmingPickler):
+    """Also trims a `summary` to the columns and the statistics that the code asks for."""
+
+    def __init__(self, signature: Signature, trims_objects: bool = True) -> None:
+        super().__init__(trims_objects)
+        self._signature = signature
+        self._compares = False
+
+    def digest(self, value: Any) -> str:
+        """Equal for two values only if their code is the same, and all that it reaches."""
+        self._compares = True
+        return checksum(self.pack(value))
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        """In a digest, it must not count whether two equal texts are one object."""
+        return value.encode(errors="replace") if self._compares and type(value) is str else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Summary | Layout | Statistics | Column):
+            trimmed = self._trim_summary(value)
+            return object.__new__, (type(value),), vars(trimmed)
+        if not self._compares and set(self._signature.input_columns) <= _columns_of(value):
+            raise ConfigError(
+                "The code that predicts refers to a table of rows, which would leave the store "
+                "with it. Compute what it needs from the table in the builder, and refer to that."
+            )
+        return super().reducer_override(value)
+
+    def _trim_summary(self, part: Summary | Layout | Statistics | Column) -> Any:
+        names = self.reach.names
+        if isinstance(part, Summary):
+            return replace(part)  # which forgets what the builder asked it
+        if isinstance(part, Statistics):
+            asked = names | {"vocabulary"} if "counts" in names else names
+            return Statistics(
+                **{f.name: getattr(part, f.name) for f in fields(part) if f.name in asked}
+            )
+        if isinstance(part, Column):
+            classes = part.classes if "classes" in names else None
+            return Column(
+                part.name, part.dtype, part.shape, 0, 0, part.whole, part.ragged, classes=classes
+            )
+        kept = names.union(self._signature.columns)
+        columns = {name: each for name, each in part.columns.items() if name in kept}
+        statistics = {name: each for name, each in part.statistics.items() if name in kept}
+        rows = Split("", "", ((Piece("", 0, part.train.rows if "rows" in names else 0),),))
+        return Layout(rows, rows, part.features, part.labels, columns, statistics=statistics)
+
+
+def _columns_of(value: Any) -> set[Any]:
+    """Those of a table; none for any other value."""
+    if isinstance(value, pa.Table):
+        return set(value.column_names)
+    is_frame = any(is_instance(value, library, "DataFrame") for library in ("pandas", "polars"))
+    return set(value.columns) if is_frame else set()

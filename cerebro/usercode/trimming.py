@@ -1,0 +1,281 @@
+"""Pickling a value for strangers: of the user's code and objects, only what its code names."""
+
+import ast
+import dis
+import functools
+import importlib
+import inspect
+import io
+import linecache
+import marshal
+import os
+import pickle
+import sys
+from argparse import Namespace
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import product
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import xxhash
+
+from cerebro.usercode.modules import imported_inside, is_own, is_own_name, nested_code
+from cerebro.usercode.shipping import CodePickler, own_modules_by_value
+
+_LOOKUPS = {
+    *("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
+    "IMPORT_FROM",
+}
+_FOR_NEW_OBJECTS = {
+    # A class needs these only to make or show objects, and they name all fields and their defaults.
+    *("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__doc__"),
+    *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__match_args__"),
+}
+
+
+@dataclass
+class Reach:
+    """What the code that has been pickled so far can get at.
+
+    Attributes:
+        names: The variables and attributes that it reads, and its constant texts.
+        unkeyed: Those that it uses otherwise than as in `name["key"]` or `name.get("key")`.
+        bases: Pairs of a class of the user's and a library's class whose code may use its members.
+        libraries: The top-level packages that loading it needs.
+        late_imports: The user's modules that it imports as it runs.
+    """
+
+    names: set[str] = field(default_factory=set)
+    unkeyed: set[str] = field(default_factory=set)
+    bases: set[tuple[type, type]] = field(default_factory=set)
+    libraries: set[str] = field(default_factory=set)
+    late_imports: dict[str, ModuleType] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.names) + len(self.unkeyed) + len(self.bases) + len(self.late_imports)
+
+    def add(self, function: FunctionType) -> None:
+        for code in nested_code(function.__code__):
+            steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
+            for number, step in enumerate(steps):
+                if step.opname == "LOAD_CONST":
+                    self.names.update(_texts_in(step.argval))
+                elif step.opname == "IMPORT_NAME":
+                    self.libraries.add(step.argval.partition(".")[0])
+                elif step.opname in _LOOKUPS:
+                    self.names.add(step.argval)
+                    if not _looks_up_key(steps[number + 1 : number + 4]):
+                        self.unkeyed.add(step.argval)
+        for module in imported_inside(function.__code__, function.__globals__.get("__package__")):
+            self.late_imports[module.__name__] = module
+
+
+class TrimmingPickler(CodePickler):
+    """Leaves out each member of the user's modules, classes and objects that no pickled code names.
+
+    So a function that reads `settings.WIDTH` brings that alone, and a layer's `__init__`, with all
+    that it refers to, stays behind. Of the source, at most the pickled functions' own goes along.
+
+    Args:
+        trims_objects: False keeps every attribute and method, for code that finds them by a
+            computed name. Modules are trimmed all the same.
+    """
+
+    needs_source = False
+    never_called: Set[str] = frozenset()
+    """The methods of libraries' classes that the pickle's user will not call."""
+
+    def __init__(self, trims_objects: bool = True) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self.reach = Reach()
+        self._trims_objects = trims_objects
+        self._sources: dict[str, list[str]] = {}
+
+    def pack(self, value: Any) -> bytes:
+        """Pickles the value for `shipping.unpack`, again and again until it reaches no more."""
+        reached = -1
+        with own_modules_by_value():
+            while reached < len(self.reach):
+                reached = len(self.reach)
+                self._stream.seek(0)
+                self._stream.truncate()
+                self.clear_memo()
+                self.dump((value, dict(self.reach.late_imports)))
+        python = sys.version_info[:2] if self._sources else None  # any can run what has no code
+        return pickle.dumps((python, self._sources, self._stream.getvalue()))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # Later versions of the format give equal code different bytes.
+            return marshal.loads, (marshal.dumps(self._detach(value), 2),)
+        if value is os.environ:
+            return getattr, (os, "environ")
+        if is_own(value):
+            members = {k: v for k, v in vars(value).items() if k in self.reach.names}
+            members.pop("__builtins__", None)
+            return ModuleType, (value.__name__,), self._trim_dicts(members)
+        reduced = super().reducer_override(value)
+        if isinstance(value, _Globals):
+            return vars, (importlib.import_module(value.module),)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            return self._trim_function(value, *reduced)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            return self._trim_class(value, *reduced)
+        if isinstance(value, FunctionType | type | ModuleType):
+            name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            self.reach.libraries.add(str(name).partition(".")[0])
+        elif _is_trimmed(value):
+            reduced = value.__reduce_ex__(self.proto)
+            if isinstance(reduced, tuple) and len(reduced) > 2 and isinstance(reduced[2], dict):
+                return *reduced[:2], self.trim_attributes(value, reduced[2]), *reduced[3:]
+        return reduced
+
+    def trim_attributes(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Those that the pickled code, or that of the owner's base classes, may read."""
+        if not (self._trims_objects and _is_trimmed(owner)):
+            return attributes
+        inherited = set().union(*map(_names_used_by, _library_bases(type(owner))))
+        named = {k: v for k, v in attributes.items() if k in self.reach.names}
+        kept = {k: v for k, v in attributes.items() if k in inherited or _is_special(k)}
+        if isinstance(kept.get("__dict__"), dict):  # as pydantic's state has its fields
+            kept["__dict__"] = self.trim_attributes(owner, kept["__dict__"])
+        return self._trim_dicts(named) | kept
+
+    def _trim_dicts(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """A dict that is only ever asked for constant keys keeps just those."""
+        trimmed = dict(variables)
+        for name, value in variables.items():
+            if type(value) is dict and name not in self.reach.unkeyed and self._trims_objects:
+                trimmed[name] = {k: v for k, v in value.items() if k in self.reach.names}
+        return trimmed
+
+    def _trim_function(
+        self, function: FunctionType, make: Any, arguments: Any, state: Any, *rest: Any
+    ) -> tuple[Any, ...]:
+        """Takes the parts of cloudpickle's reduction. A library's closure keeps its own globals."""
+        (code, space, *others), slots = arguments, state[1]
+        slots |= {"__annotations__": {}, "__doc__": None}
+        module = function.__globals__.get("__name__", "")
+        if not is_own_name(module) and vars(sys.modules[module]) is function.__globals__:
+            slots["__globals__"] = {}
+            return make, (code, _Globals(module), *others), state, *rest
+        self.reach.add(function)
+        for name in ("__file__", "__path__"):
+            space.pop(name, None)
+        slots["__globals__"] = self._trim_dicts(slots["__globals__"])
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        filled = {name: cell.cell_contents for name, cell in cells.items() if cell != CellType()}
+        cells |= {name: CellType(value) for name, value in self._trim_dicts(filled).items()}
+        slots["__closure__"] = tuple(cells.values()) or None
+        return make, arguments, state, *rest
+
+    def _trim_class(
+        self, kind: type, make: Any, arguments: Any, state: Any, *rest: Any
+    ) -> tuple[Any, ...]:
+        """Takes the parts of cloudpickle's reduction.
+
+        Without the id that cloudpickle tracks a class by, loading it leaves the original as it is.
+        """
+        arguments = (*arguments[:-2], None, arguments[-1])
+        if not is_own_name(kind.__module__) or issubclass(kind, tuple | Enum):
+            return make, arguments, state, *rest
+        reach = self.reach
+        reach.bases.update(product(kind.__mro__, _library_bases(kind)))
+        if kind.__name__ in reach.names:
+            reach.names.update(base.__name__ for base in kind.__mro__)
+        inherited = set().union(*(_names_used_by(base) for own, base in reach.bases if own is kind))
+        named, kept = {}, {}
+        for name, member in state[0].items():
+            if name in _FOR_NEW_OBJECTS:
+                is_needed = kind.__name__ in reach.names
+                is_needed |= not self._trims_objects and name not in ("__init__", "__post_init__")
+            else:
+                is_needed = _is_special(name) or name in inherited or not self._trims_objects
+                is_needed &= name not in self.never_called
+            if is_needed:
+                kept[name] = member
+            elif name in reach.names and not _is_special(name):
+                named[name] = member
+        return make, arguments, (self._trim_dicts(named) | kept, state[1]), *rest
+
+    def _detach(self, code: CodeType) -> CodeType:
+        """The code as if it were alone in a file, whose name tells nothing."""
+        source = _source_of(code) if self.needs_source else ""
+        file = f"<model-{xxhash.xxh3_64_hexdigest(source.encode())}>"
+        self._sources[file] = source.splitlines(keepends=True)
+        constants = tuple(self._detach(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+        return code.replace(co_filename=file, co_firstlineno=1, co_consts=constants)
+
+
+@dataclass(frozen=True)
+class _Globals:
+    """Is unpickled as the variables of a library's module."""
+
+    module: str
+
+
+def _is_trimmed(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace | Namespace) or is_own_name(type(value).__module__)
+
+
+def _is_special(name: Any) -> bool:
+    return str(name).startswith(("__", "_abc_"))
+
+
+def _library_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if not is_own_name(base.__module__)]
+
+
+@functools.cache
+def _names_used_by(kind: type) -> frozenset[str]:
+    """The members of a library's class, and all that its own code names."""
+    names = set(vars(kind))
+    for member in vars(kind).values():
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, FunctionType):
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            for block in nested_code(code):
+                names.update(block.co_names, _texts_in(block.co_consts))
+    return frozenset(names)
+
+
+def _texts_in(constant: Any) -> list[str]:
+    items = constant if isinstance(constant, tuple | frozenset) else [constant]
+    return [item for item in items if isinstance(item, str)]
+
+
+def _looks_up_key(steps: list[dis.Instruction]) -> bool:
+    """Whether these steps ask the value before them for a constant text."""
+    is_get = bool(steps) and steps[0].opname in _LOOKUPS and steps[0].argval == "get"
+    if len(steps) < 3 - (not is_get):
+        return False
+    key, then = steps[1:3] if is_get else steps[:2]
+    if key.opname != "LOAD_CONST" or not isinstance(key.argval, str):
+        return False
+    if is_get:
+        return then.opname in ("PRECALL", "CALL", "LOAD_CONST")
+    return then.opname == "BINARY_SUBSCR" or then.argrepr == "[]"
+
+
+def _source_of(code: CodeType) -> str:
+    """One function's definition, with no comments or decorators; empty if it is not certain."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except SyntaxError:
+        return ""
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            node.decorator_list = []
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
+            first = node.lineno
+        else:
+            continue
+        parameters = tuple(each.arg for each in (*node.args.posonlyargs, *node.args.args))
+        if (first, parameters) == (code.co_firstlineno, code.co_varnames[: code.co_argcount]):
+            found.append(node)
+    return ast.unparse(found[0]) + "\n" if len(found) == 1 else ""
