@@ -29,6 +29,7 @@ from cerebro.server import bodies, views
 from cerebro.server.catalogue import Catalogue, NotFound, SearchSnapshot
 from cerebro.server.metrics import params_and_costs
 from cerebro.server.stream import stream
+from cerebro.training import frameworks
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": bodies.Problem, "description": description}
@@ -291,6 +292,8 @@ def download_model(request: Request, name: str, trial_id: int, fold: int | None 
     suffix = PurePosixPath(stored.model_file).suffix
     if content is None:
         raise Untimely(f"Trial {trial_id} has no {suffix} file. {why}")
+    card = stored.card()
+    content = frameworks.named(card.framework_name).release_file(content, [card.signature])
     file = quote(f"{name}-{trial_id}{'' if fold is None else f'-fold-{fold}'}{suffix}", safe="")
     return Response(
         content,
