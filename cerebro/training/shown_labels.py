@@ -33,7 +33,6 @@ def _reconstructs(wire: Wire, signature: Signature, layout: Layout) -> bool:
     labels = column_names(*(each.columns for each in _label_wires(signature)))
     label, features = layout.columns[wire.columns[0]], signature.input_columns
     others = [layout.columns[name] for name in features if name not in labels]
-    others = [column for column in others if not _is_mask(column, label)]
     output = next((each for each in signature.outputs if each.labels == wire.columns), None)
     if not others:
         return len(features) > 1 or not _is_one_class(label, output)
@@ -44,9 +43,8 @@ def _reconstructs(wire: Wire, signature: Signature, layout: Layout) -> bool:
     size = sum(_count_values(layout.columns[name]) for name in wire.columns)
     if size == 1 or _is_one_class(label, output):
         return False
-    has_own_loss = signature.transformed or not output or output.task == "other"
-    if has_own_loss and _holds_tokens(label):  # the user's code shifts or masks them
-        return True
+    if _holds_tokens(label) and not (output and output.task == "elementwise"):
+        return not any(_tags(label, column) for column in others)
     if output and output.classifies and label.whole:
         return False
     predicts_more = not set(labels) <= set(features)
@@ -67,9 +65,10 @@ def _holds_tokens(column: Column) -> bool:
     return len(column.shape) == 1 and column.whole and column.high > 1
 
 
-def _is_mask(column: Column, tokens: Column) -> bool:
-    has_flags = column.whole and column.low >= 0 and column.high <= 1
-    return has_flags and column.shape == tokens.shape and _holds_tokens(tokens)
+def _tags(label: Column, feature: Column) -> bool:
+    """Whether the label has a step for each of the feature's, and far fewer values, as tags do."""
+    is_richer = not feature.whole or feature.high > 2 * label.high
+    return is_richer and feature.shape[:1] == label.shape
 
 
 def _count_values(column: Column) -> int:
