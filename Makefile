@@ -101,7 +101,7 @@ tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio .to
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
-	for name in searches fine_tuning folds passes breakdown hops transform scheduler growth listing data_parallel preparing streaming worker_memory limits; do \
+	for name in searches fine_tuning folds passes breakdown hops transform scheduler growth listing data_parallel preparing streaming worker_memory limits coverage; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \

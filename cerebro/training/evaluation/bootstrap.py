@@ -1,21 +1,28 @@
-"""Percentile intervals of any metrics, from rows that are drawn again with replacement."""
+"""Intervals of any metrics, from units that are drawn again with replacement.
+
+A *unit* is a set of rows that is independent of the others: one row, a group, or a block of time.
+"""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.decoding import Array, positions_in_lists
 
 CONFIDENCE = 0.95
 RESAMPLES = 1000
 MAX_DRAWN = 50_000
-"""Of more rows a resample draws only this many, and its distance from the value is scaled down."""
+"""Of more rows a resample draws about this many, and its distance from the value is scaled down."""
 
 _QUICK = 60, 10_000  # resamples, and the rows in each
+_LEAST_UNITS = 20  # in a resample, if there are so many, however large they are
+_LEAST_RESAMPLES = 200
+_FARTHEST = 2.2  # standard deviations, beyond which the resamples of few units seldom go
 
 Statistic = Callable[[Sequence[Array]], dict[str, float]]
 """Values by name, from the numbers of the rows that were drawn in each sample."""
@@ -29,42 +36,95 @@ class Interval(NamedTuple):
     high: float
 
 
-def intervals(statistic: Statistic, sizes: Sequence[int], seed: int) -> dict[str, Interval]:
-    """Each sample, such as a fold's rows, is resampled within itself.
+def intervals(
+    statistic: Statistic, sizes: Sequence[int], seed: int, units: Array | None = None
+) -> dict[str, Interval]:
+    """Percentile intervals, widened as far as few units and a skewed metric call for.
 
     A resample on which a metric has no value, as AUC has none on one class, is left out for it.
+
+    Args:
+        sizes: The rows in each sample, such as a fold's.
+        units: Each row's unit, numbered from 0 through all samples. By default each is its own.
     """
-    found = {}
-    for name, (value, offsets) in _resampled(statistic, sizes, seed, RESAMPLES, MAX_DRAWN).items():
-        ends = value + np.quantile(offsets, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        found[name] = Interval(value, *ends.tolist())
+    units = np.arange(sum(sizes)) if units is None else units
+    reach, found = _count_errors(units), {}
+    resampled = _resample(statistic, sizes, units, seed, RESAMPLES, MAX_DRAWN)
+    for name, (value, offsets) in resampled.items():
+        below, above = _find_margin(-offsets, reach), _find_margin(offsets, reach)
+        found[name] = Interval(value, value - below, value + above)
     return found
 
 
 def quick_interval(
     statistic: Callable[[Sequence[Array]], float], sizes: Sequence[int], seed: int
 ) -> Interval:
-    """A normal interval, which needs only a few small resamples to find its width."""
-    value, offsets = _resampled(lambda rows: {"": statistic(rows)}, sizes, seed, *_QUICK)[""]
-    margin = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * float(offsets.std())
+    """A Student's interval for independent rows, which needs only a few small resamples."""
+    units = np.arange(sum(sizes))
+    value, offsets = _resample(lambda rows: {"": statistic(rows)}, sizes, units, seed, *_QUICK)[""]
+    margin = _count_errors(units, len(offsets)) * float(offsets.std())
     return Interval(value, value - margin, value + margin)
 
 
-def _resampled(
-    statistic: Statistic, sizes: Sequence[int], seed: int, resamples: int, most_rows: int
+def _count_errors(units: Array, resamples: float = math.inf) -> float:
+    """How many of the resamples' standard deviations an interval reaches to each side.
+
+    It is 1.96 for many units. Units of unequal size count as fewer, by Kish's formula.
+    """
+    from scipy.special import stdtrit
+
+    sizes = np.bincount(units).astype("float64")
+    count = max(2, sizes.sum() ** 2 / (sizes**2).sum())
+    freedom = 1 / (1 / (count - 1) + 1 / resamples)
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(count / (count - 1))
+
+
+def _find_margin(offsets: Array, reach: float) -> float:
+    """How far above the value its interval ends.
+
+    A sample that missed the rare large values also looks steadier than it is. So if the resamples
+    lean upward, the end moves out by their skewness.
+    """
+    if offsets.std() > 0:
+        reach += max(0, float(np.mean(((offsets - offsets.mean()) / offsets.std()) ** 3)))
+    percentile = float(np.quantile(offsets, NormalDist().cdf(reach)))
+    if reach < _FARTHEST:
+        return percentile
+    return max(percentile, reach * float(offsets.std()))
+
+
+def _resample(
+    statistic: Statistic,
+    sizes: Sequence[int],
+    units: Array,
+    seed: int,
+    resamples: int,
+    most_rows: int,
 ) -> dict[str, tuple[float, Array]]:
     """Each value, and how far from it the resamples' are; one NaN if most of them have none."""
-    values, rng = statistic([np.arange(size) for size in sizes]), np.random.default_rng(seed)
-    share = min(1, most_rows / sum(sizes))
+    values, count = statistic([np.arange(size) for size in sizes]), int(units.max()) + 1
+    taken = min(count, max(_LEAST_UNITS, math.ceil(count * most_rows / len(units))))
+    affordable = resamples * most_rows * count // (taken * len(units))
+    resamples = min(resamples, max(_LEAST_RESAMPLES, affordable))
+    spans = list(pairwise(accumulate(sizes, initial=0)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         drawn = [
-            statistic([rng.integers(size, size=math.ceil(size * share)) for size in sizes])
-            for _ in range(resamples)
+            statistic([rows[(start <= rows) & (rows < stop)] - start for start, stop in spans])
+            for rows in _draw_rows(units, taken, resamples, seed)
         ]
     found = {}
     for name, value in values.items():
         own = [each[name] for each in drawn if math.isfinite(each.get(name, math.nan))]
-        own = own if len(own) >= resamples / 2 and max(sizes) > 1 else [math.nan]
-        found[name] = value, (np.array(own) - value) * math.sqrt(share)
+        own = own if len(own) >= resamples / 2 and count > 1 else [math.nan]
+        found[name] = value, (np.array(own) - value) * math.sqrt(taken / count)
     return found
+
+
+def _draw_rows(units: Array, taken: int, resamples: int, seed: int) -> Iterator[Array]:
+    """For each resample, the rows of so many units."""
+    rng, sizes, by_unit = np.random.default_rng(seed), np.bincount(units), np.argsort(units)
+    starts = np.cumsum(sizes) - sizes
+    for _ in range(resamples):
+        chosen = rng.integers(len(sizes), size=taken)
+        yield by_unit[np.repeat(starts[chosen], sizes[chosen]) + positions_in_lists(sizes[chosen])]

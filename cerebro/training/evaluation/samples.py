@@ -54,7 +54,10 @@ class Sample:
 def mean_difference(
     pairs: Sequence[Sequence[Sample]], drawn: Sequence[Array], metric: str, scorer: Scorer | None
 ) -> float:
-    """The first model's metric less the second's on the drawn rows, as a mean over the pairs."""
+    """The first model's metric less the second's on the drawn rows, as a mean over the pairs.
+
+    Each pair counts by the share of its rows that were drawn, which may be none.
+    """
     name = metric.removeprefix("val_")
 
     def value(sample: Sample, rows: Array) -> float:
@@ -68,8 +71,12 @@ def mean_difference(
             )
         return found[name]
 
-    gaps = [value(a, rows) - value(b, rows) for (a, b), rows in zip(pairs, drawn, strict=True)]
-    return sum(gaps) / len(gaps)
+    gaps, shares = [], []
+    for (a, b), rows in zip(pairs, drawn, strict=True):
+        if len(rows):
+            gaps.append(value(a, rows) - value(b, rows))
+            shares.append(len(rows) / a.predicted.rows)
+    return float(np.average(gaps, weights=shares))
 
 
 def sample_of(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> Sample:

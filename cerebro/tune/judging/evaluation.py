@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,25 @@ from cerebro.backend.frames import library_of
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.loading.stacking import stacked
 from cerebro.data.sources.drift import conformed
-from cerebro.data.sources.opening import measure, open_rows
+from cerebro.data.sources.opening import Rows, measure, open_rows
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
-from cerebro.errors import ConfigError
+from cerebro.errors import ConfigError, DataError
 from cerebro.layout import Split, column_names
 from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.open_store import OpenStore
 from cerebro.training.evaluation.bootstrap import Interval, intervals
-from cerebro.training.evaluation.samples import Sample, Tables, mean_difference, sample_of
+from cerebro.training.evaluation.samples import Sample, mean_difference, sample_of
+from cerebro.tune.judging.units import Dependence
 from cerebro.tune.stored_search import StoredSearch
 
 _CLUSTER_FILES = 8
+
+_Paired = tuple[list[list[Sample]], Array | None]
+"""Two trials' samples for each fold, and each row's unit unless the rows are independent."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +57,29 @@ class Comparison:
     rows: int
 
 
+@dataclass(frozen=True)
+class _Table:
+    """A user's table, with the types that hold all of its rows."""
+
+    rows: Rows
+    schema: pa.Schema
+
+    def tables(self) -> Iterator[pa.Table]:
+        return (conformed(table, self.schema) for table in stacked(self.rows.tables()))
+
+
 def evaluate(
     search: StoredSearch, state: SearchState, trials: Sequence[TrialRecord], data: Any
 ) -> list[dict[str, Any]]:
     """A record for each trial and metric."""
     artifacts, records = [search.artifact(state, trial) for trial in trials], []
-    with _tables_of(search.folder.store, data, artifacts) as tables:
+    dependence = Dependence.of(state)
+    with _open_table(search.folder.store, data, artifacts, dependence) as table:
+        lack = _describe_lack(table, dependence)
+        if lack:
+            warnings.warn(f"The values have no intervals. {lack}", stacklevel=3)
         for artifact in artifacts:
-            sample = _of_new_rows(artifact, tables)
+            sample = _of_new_rows(artifact, table)
 
             def statistic(rows: Sequence[Array], sample: Sample = sample) -> dict[str, float]:
                 values = sample.measure(rows[0])
@@ -67,7 +87,12 @@ def evaluate(
                     values[str(scorer.name)] = sample.score(scorer, rows[0])
                 return values
 
-            found = intervals(statistic, [sample.predicted.rows], state.settings.seed)
+            if lack:
+                values = statistic([np.arange(sample.predicted.rows)])
+                found = {name: Interval(v, math.nan, math.nan) for name, v in values.items()}
+            else:
+                units = dependence.number_units(table.tables(), sample.kept) if dependence else None
+                found = intervals(statistic, [sample.predicted.rows], state.settings.seed, units)
             if not found:
                 raise ConfigError(
                     f"Trial {artifact.trial} computes its loss in a step of its own, and has no "
@@ -98,32 +123,75 @@ def compare(
         )
     artifacts, store = [search.artifact(state, trial) for trial in trials], search.folder.store
     if data is None:
-        by_fold = zip(*(artifact.members for artifact in artifacts), strict=True)
-        splits = (state.layout.of_fold(n).val for n in range(state.num_folds or 1))
-        pairs = [
-            [sample_of(each, partial(_stored, store, split), are_new=False) for each in pair]
-            for split, pair in zip(splits, by_fold, strict=True)
-        ]
+        pairs, units = _pair_validation_rows(store, state, artifacts)
     else:
-        with _tables_of(store, data, artifacts) as tables:
-            pairs = [[_of_new_rows(artifact, tables) for artifact in artifacts]]
+        pairs, units = _pair_new_rows(store, state, artifacts, data)
     for one, other in pairs:
         if one.predicted.rows != other.predicted.rows or not np.array_equal(one.kept, other.kept):
             raise ConfigError(
                 f"Trials {trials[0].id} and {trials[1].id} keep different rows, so they cannot be "
                 "paired. Pass data that both keep whole."
             )
+    if units is not None and not units.any():
+        raise DataError(
+            "All these rows are of one group or time, so nothing shows how much the difference "
+            "varies. Pass data that has several."
+        )
     name = state.settings.metric.removeprefix("val_")
 
     def difference(drawn: Sequence[Array]) -> dict[str, float]:
         return {name: mean_difference(pairs, drawn, name, search.scorer)}
 
     sizes = [one.predicted.rows for one, _ in pairs]
-    return Comparison(*intervals(difference, sizes, state.settings.seed)[name], name, sum(sizes))
+    found = intervals(difference, sizes, state.settings.seed, units)
+    return Comparison(*found[name], name, sum(sizes))
 
 
-def _of_new_rows(artifact: ModelArtifact, tables: Tables) -> Sample:
-    sample = sample_of(artifact, tables)
+def _pair_validation_rows(
+    store: OpenStore, state: SearchState, artifacts: list[ModelArtifact]
+) -> _Paired:
+    splits = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)]
+    by_fold = zip(*(artifact.members for artifact in artifacts), strict=True)
+    pairs = [
+        [sample_of(each, partial(_read_view, store, split), are_new=False) for each in pair]
+        for split, pair in zip(splits, by_fold, strict=True)
+    ]
+    dependence = Dependence.of(state)
+    if dependence is None:
+        return pairs, None
+    read = partial(_read_split, store, names=[str(dependence.column)])
+    dependence = dependence.spelt_as_in(chain(read(state.layout.train), read(state.layout.val)))
+    units, first = [], 0
+    for split, (one, _) in zip(splits, pairs, strict=True):
+        units.append(first + dependence.number_units(read(split), one.kept))
+        first = units[-1].max() + 1
+    return pairs, np.concatenate(units)
+
+
+def _pair_new_rows(
+    store: OpenStore, state: SearchState, artifacts: list[ModelArtifact], data: Any
+) -> _Paired:
+    dependence = Dependence.of(state)
+    with _open_table(store, data, artifacts, dependence) as table:
+        if lack := _describe_lack(table, dependence):
+            raise DataError(lack)
+        pair = [_of_new_rows(artifact, table) for artifact in artifacts]
+        units = dependence.number_units(table.tables(), pair[0].kept) if dependence else None
+    return [pair], units
+
+
+def _describe_lack(table: _Table, dependence: Dependence | None) -> str | None:
+    """What is wrong, if the table does not tell which of its rows are alike."""
+    if not dependence or dependence.column in (None, *table.schema.names):
+        return None
+    return (
+        f'The search has {dependence.kind}="{dependence.column}", so an interval must know which '
+        "rows are alike, and this table has no such column. Add it."
+    )
+
+
+def _of_new_rows(artifact: ModelArtifact, table: _Table) -> Sample:
+    sample = sample_of(artifact, lambda view: table.tables())
     if len(sample.kept) < sample.offered and not artifact.card.filtered:
         warnings.warn(
             f"{sample.offered - len(sample.kept):,} of {sample.offered:,} rows are left out, since "
@@ -133,23 +201,32 @@ def _of_new_rows(artifact: ModelArtifact, tables: Tables) -> Sample:
     return sample
 
 
-def _stored(store: OpenStore, split: Split, view: View) -> Iterator[pa.Table]:
+def _read_view(store: OpenStore, split: Split, view: View) -> Iterator[pa.Table]:
+    schema = ArrowReader.of(store, split).schema(split.partitions[0][0].file)
+    return _read_split(
+        store, split, list(dict.fromkeys([*view.wanted, *view.filter_names(schema)]))
+    )
+
+
+def _read_split(store: OpenStore, split: Split, names: list[str]) -> Iterator[pa.Table]:
     reader = ArrowReader.of(store, split)
     for piece in (piece for partition in split.partitions for piece in partition):
-        names = list(dict.fromkeys([*view.wanted, *view.filter_names(reader.schema(piece.file))]))
         for span in reader.spans(piece):
             yield from reader.read(span, names)
 
 
 @contextmanager
-def _tables_of(store: OpenStore, data: Any, artifacts: list[ModelArtifact]) -> Iterator[Tables]:
+def _open_table(
+    store: OpenStore, data: Any, artifacts: list[ModelArtifact], dependence: Dependence | None
+) -> Iterator[_Table]:
     """The user's table. A cluster's first writes the columns that are needed into the store."""
     signatures = [artifact.card.signature for artifact in artifacts]
     names = tuple(column_names(*(wire.columns for each in signatures for wire in each.wires)))
     text = [c.name for each in signatures for c in each.columns.values() if c.is_text]
     reads_others = any(a.card.filtered or a.card.signature.naming_columns for a in artifacts)
-    in_order = any(artifact.card.stateful for artifact in artifacts)
-    request = ColumnRequest(names, reads_others, names, in_order=in_order)
+    in_order = dependence == Dependence("order") or any(a.card.stateful for a in artifacts)
+    optional = (dependence.column,) if dependence and dependence.column else ()
+    request = ColumnRequest(names, reads_others, names, optional, in_order)
     with ExitStack() as stack:
         if library := library_of(data):
             for artifact in artifacts:
@@ -160,5 +237,4 @@ def _tables_of(store: OpenStore, data: Any, artifacts: list[ModelArtifact]) -> I
                 source.write(PrepareOptions(None, 0, _CLUSTER_FILES), *[f"{folder}/rows"] * 2)
             data = f"{folder}/rows"
         rows = stack.enter_context(closing(open_rows(store, data, request, text)))
-        schema = measure(rows, request).schema
-        yield lambda view: (conformed(table, schema) for table in stacked(rows.tables()))
+        yield _Table(rows, measure(rows, request).schema)
