@@ -142,10 +142,10 @@ class Keras(Framework):
         with self.contained():
             return averaging(models, signatures)
 
-    def predicting_parts(self, artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+    def predicting_parts(self, artifact: ModelArtifact, strict: bool) -> PredictingParts:
         from cerebro.keras.stored.standalone import predicting_parts
 
-        return predicting_parts(artifact, trims_objects)
+        return predicting_parts(artifact, strict)
 
     def digest_preprocessing(self, estimator: Any, signature: Signature) -> str:
         from cerebro.keras.stored.internals import KerasPickler
@@ -181,6 +181,14 @@ class Keras(Framework):
         from cerebro.keras.stored.saved_model import write
 
         return write(artifact, interface, path)
+
+    def write_network(self, artifact: ModelArtifact, path: Path) -> None:
+        from cerebro.keras.stored.archives import names_any
+
+        archive = self.exported(artifact)
+        if names_any(archive, ["__lambda__"]):
+            raise ConfigError("Its .keras file would hold a lambda, with all that that encloses.")
+        path.write_bytes(archive)
 
     def requirements(self, card: ModelCard) -> list[str]:
         return ["keras", card.backend or choice.DEFAULT]

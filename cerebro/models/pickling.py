@@ -17,8 +17,8 @@ from cerebro.usercode.trimming import TrimmingPickler
 class ModelPickler(TrimmingPickler):
     """Also trims a `summary` to the columns and the statistics that the code asks for."""
 
-    def __init__(self, signature: Signature, trims_objects: bool = True) -> None:
-        super().__init__(trims_objects)
+    def __init__(self, signature: Signature, strict: bool = True) -> None:
+        super().__init__(strict)
         self._signature = signature
         self._compares = False
 
@@ -35,7 +35,8 @@ class ModelPickler(TrimmingPickler):
         if isinstance(value, Summary | Layout | Statistics | Column):
             trimmed = self._trim_summary(value)
             return object.__new__, (type(value),), vars(trimmed)
-        if not self._compares and set(self._signature.input_columns) <= _columns_of(value):
+        columns = _columns_of(value)
+        if columns and columns.issuperset(self._signature.input_columns) and not self._compares:
             raise ConfigError(
                 "The code that predicts refers to a table of rows, which would leave the store "
                 "with it. Compute what it needs from the table in the builder, and refer to that."

@@ -113,10 +113,10 @@ class Torch(Framework):
 
         return Average(models, signatures).eval()
 
-    def predicting_parts(self, artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+    def predicting_parts(self, artifact: ModelArtifact, strict: bool) -> PredictingParts:
         from cerebro.torch.stored.model import predicting_parts
 
-        return predicting_parts(artifact, trims_objects)
+        return predicting_parts(artifact, strict)
 
     def digest_preprocessing(self, estimator: Any, signature: Signature) -> str:
         from cerebro.torch.stored.pickling import TorchPickler

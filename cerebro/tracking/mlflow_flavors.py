@@ -4,6 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.training import frameworks
@@ -36,6 +37,8 @@ def make_forms(artifact: ModelArtifact, folder: Path) -> tuple[ModelArtifact, st
         try:
             require_one_input(artifact)
             frameworks.of_model(artifact).write_network(artifact, folder / name)
+        except ConfigError as error:
+            return standalone, str(error)
         except Exception as error:  # a user's module may raise anything
             return standalone, f"{gist(error)}."
     return standalone, None

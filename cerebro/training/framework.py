@@ -122,8 +122,11 @@ class Framework(ABC):
         """How far the model's outputs may differ between devices, as a share of the largest."""
         return TOLERANCE
 
-    def predicting_parts(self, artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
-        """What `forward` needs of one model, without its builder, checkpoint or check rows."""
+    def predicting_parts(self, artifact: ModelArtifact, strict: bool) -> PredictingParts:
+        """What `forward` needs of one model, without its builder, checkpoint or check rows.
+
+        If what is `strict` fails its check, it is asked again without that, and may then keep more.
+        """
         self.load_model(artifact)
         return PredictingParts(self.exported(artifact))
 

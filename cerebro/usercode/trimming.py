@@ -16,6 +16,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import product
+from numbers import Number
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -33,6 +34,7 @@ _FOR_NEW_OBJECTS = {
     *("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__doc__"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__match_args__"),
 }
+_Method = FunctionType | property | staticmethod | classmethod
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Reach:
                 elif step.opname == "IMPORT_NAME":
                     self.libraries.add(step.argval.partition(".")[0])
                 elif step.opname in _LOOKUPS:
+                    if steps[number - 1].argval == "super":  # `super(Net, self)` makes no Net
+                        continue
                     self.names.add(step.argval)
                     if not _looks_up_key(steps[number + 1 : number + 4]):
                         self.unkeyed.add(step.argval)
@@ -79,19 +83,19 @@ class TrimmingPickler(CodePickler):
     that it refers to, stays behind. Of the source, at most the pickled functions' own goes along.
 
     Args:
-        trims_objects: False keeps every attribute and method, for code that finds them by a
-            computed name. Modules are trimmed all the same.
+        strict: False also keeps each object's numbers and methods, for code that finds them by a
+            computed name. Its other attributes, which may be secrets or rows, must still be named.
     """
 
     needs_source = False
     never_called: Set[str] = frozenset()
     """The methods of libraries' classes that the pickle's user will not call."""
 
-    def __init__(self, trims_objects: bool = True) -> None:
+    def __init__(self, strict: bool = True) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream)
         self.reach = Reach()
-        self._trims_objects = trims_objects
+        self._strict = strict
         self._sources: dict[str, list[str]] = {}
 
     def pack(self, value: Any) -> bytes:
@@ -135,11 +139,13 @@ class TrimmingPickler(CodePickler):
 
     def trim_attributes(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
         """Those that the pickled code, or that of the owner's base classes, may read."""
-        if not (self._trims_objects and _is_trimmed(owner)):
+        if not _is_trimmed(owner):
             return attributes
         inherited = set().union(*map(_names_used_by, _library_bases(type(owner))))
         named = {k: v for k, v in attributes.items() if k in self.reach.names}
         kept = {k: v for k, v in attributes.items() if k in inherited or _is_special(k)}
+        if not self._strict:
+            kept |= {k: v for k, v in attributes.items() if isinstance(v, Number | None)}
         if isinstance(kept.get("__dict__"), dict):  # as pydantic's state has its fields
             kept["__dict__"] = self.trim_attributes(owner, kept["__dict__"])
         return self._trim_dicts(named) | kept
@@ -148,7 +154,7 @@ class TrimmingPickler(CodePickler):
         """A dict that is only ever asked for constant keys keeps just those."""
         trimmed = dict(variables)
         for name, value in variables.items():
-            if type(value) is dict and name not in self.reach.unkeyed and self._trims_objects:
+            if type(value) is dict and name not in self.reach.unkeyed:
                 trimmed[name] = {k: v for k, v in value.items() if k in self.reach.names}
         return trimmed
 
@@ -191,9 +197,9 @@ class TrimmingPickler(CodePickler):
         for name, member in state[0].items():
             if name in _FOR_NEW_OBJECTS:
                 is_needed = kind.__name__ in reach.names
-                is_needed |= not self._trims_objects and name not in ("__init__", "__post_init__")
             else:
-                is_needed = _is_special(name) or name in inherited or not self._trims_objects
+                is_needed = _is_special(name) or name in inherited
+                is_needed |= not self._strict and isinstance(member, Number | _Method)
                 is_needed &= name not in self.never_called
             if is_needed:
                 kept[name] = member

@@ -8,17 +8,13 @@ import pytest
 
 from cerebro.data.summary import Summary
 from cerebro.errors import StoreError
-from cerebro.events import Given
 from cerebro.keras.hooks.edits import Edits
 from cerebro.keras.hooks.pickling import KerasObjects
-from cerebro.models.artifact import Rebuild
+from cerebro.keras.session import Session
+from cerebro.keras.stored.internals import KerasPickler
 from cerebro.models.card import ModelCard
 from cerebro.models.signature import Signature
-from cerebro.space.tree import Space
-from cerebro.training import frameworks
 from cerebro.training.sidecar import Progress, Sidecar
-from cerebro.tune import hp_choice, hp_uniform
-from cerebro.usercode.code import UserCode
 from tests.simulation import layout_of
 
 SIDECAR = Sidecar(Progress(batches=3), {"edits": [b"edit"], "flags": ([True], [False])})
@@ -39,11 +35,14 @@ def cerebros_names_in(content):
 
 def test_a_card_and_a_sidecar_are_read_back_unless_their_format_is_unknown():
     assert (ModelCard.loads(CARD.dumps()), Sidecar.loads(SIDECAR.dumps())) == (CARD, SIDECAR)
-    refusal = "has format 2, and this release reads format 1. Upgrade"
-    with pytest.raises(StoreError, match=f"card.json {refusal}"):
-        ModelCard.loads(CARD.dumps().replace(b'"format":1', b'"format":2,"new":0'))
-    with pytest.raises(StoreError, match=f"checkpoint {refusal}"):
-        Sidecar.loads(pickle.dumps({"format": 2}))
+    with pytest.raises(
+        StoreError, match=r"card\.json has format 4, and this release reads format 3"
+    ):
+        ModelCard.loads(CARD.dumps().replace(b'"format":3', b'"format":4,"new":0'))
+    with pytest.raises(
+        StoreError, match="checkpoint has format 4, and this release reads format 3"
+    ):
+        Sidecar.loads(pickle.dumps({"format": 4}))
 
 
 def test_a_checkpoint_names_one_function_whose_moves_must_be_recorded():
@@ -56,15 +55,10 @@ def test_a_checkpoint_names_one_function_whose_moves_must_be_recorded():
     assert list(map(cerebros_names_in, edits.log)) == [{"keras.hooks.pickling._from_config"}, set()]
 
 
-def test_a_saved_builder_names_classes_whose_moves_must_be_recorded():
-    code = UserCode(len, Space({"a": hp_choice([1]), "b": hp_uniform(0, 1)}))
-    packed = frameworks.packed(code, ["keras"])
-    rebuild = Rebuild(packed, {"a": Given(2)}, 0, Summary(layout_of(1, 1)))
-    assert cerebros_names_in(pickle.dumps(rebuild)) == {
-        *("models.artifact.Rebuild", "usercode.code.PackedCode", "keras.session.Session"),
-        *("events.Given", "data.summary.Summary", "layout.Layout", "layout.Split", "layout.Piece"),
-    }
-    assert cerebros_names_in(pickle.loads(packed.content)[-1]) == {
-        *("usercode.code.UserCode", "keras.session.Registry"),
-        *("space.tree.Space", "space.dimensions.Choice", "space.dimensions.Range"),
+def test_a_standalone_model_names_what_must_be_recorded_if_it_moves():
+    summary, lookup = Summary(layout_of(1, 1)), keras.layers.StringLookup(vocabulary=["a"])
+    pickled = KerasPickler(CARD.signature).pack((summary, lookup, Session.current()))
+    assert cerebros_names_in(pickle.loads(pickled)[-1]) == {
+        *("keras.session.Session", "keras.stored.internals.load_table", "data.summary.Summary"),
+        *("layout.Layout", "layout.Split", "layout.Piece", "layout.SplitColumns"),
     }

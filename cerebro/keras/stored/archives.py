@@ -28,7 +28,7 @@ def strip_training(archive: bytes, description: str) -> bytes:
 
 
 def names_any(archive: bytes, names: list[str]) -> bool:
-    """Whether the file's architecture has any of these registered names."""
+    """Whether the file's architecture has any of these names of classes or functions."""
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         config = files.read(_CONFIG).decode()
     return any(json.dumps(name) in config for name in names)

@@ -12,14 +12,14 @@ from cerebro.models.artifact import ModelArtifact, PredictingParts
 from cerebro.training.export.network import describe_network
 
 
-def predicting_parts(artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
+def predicting_parts(artifact: ModelArtifact, strict: bool) -> PredictingParts:
     """The `.keras` file if that needs none of the user's code, and a pickle of what else does."""
     archive = _plain_archive(artifact)
     model = None if archive else load_model(artifact)
     function = transformation_fn_of(artifact)
     if archive and function is None:
         return PredictingParts(archive)
-    pickler = KerasPickler(artifact.card.signature, trims_objects)
+    pickler = KerasPickler(artifact.card.signature, strict)
     pickled = pickler.pack(
         {"model": model, "transformation_fn": function, "settings": Session.current()}
     )

@@ -4,6 +4,7 @@ The model's own file is its `state_dict`, as safetensors. Nothing from a store i
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
@@ -119,9 +120,14 @@ def rebuild(artifact: ModelArtifact) -> Estimator:
     return estimator
 
 
-def predicting_parts(artifact: ModelArtifact, trims_objects: bool) -> PredictingParts:
-    """Pickles the module before it has met any row, of which it might keep something."""
-    estimator, pickler = rebuild(artifact), TorchPickler(artifact.card.signature, trims_objects)
+def predicting_parts(artifact: ModelArtifact, strict: bool) -> PredictingParts:
+    """Pickles the module before it has met any row, of which it might keep something.
+
+    For the same reason, the tensors that it set in training go along only where they must.
+    """
+    if strict:
+        artifact = replace(artifact, late_tensors=None)
+    estimator, pickler = rebuild(artifact), TorchPickler(artifact.card.signature, strict)
     pickled = pickler.pack({name: getattr(estimator, name) for name in _PREDICTING})
     return PredictingParts(None, pickled, tuple(pickler.reach.libraries))
 

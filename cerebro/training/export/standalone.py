@@ -15,17 +15,17 @@ def make_standalone(artifact: ModelArtifact) -> ModelArtifact:
     What is pickled is checked against those rows in a process that has never run the builder.
     """
     try:
-        return _make_checked(artifact, trims_objects=True)
+        return _make_checked(artifact, strict=True)
     except _Unlike:  # its code finds attributes in a way that does not name them
-        return _make_checked(artifact, trims_objects=False)
+        return _make_checked(artifact, strict=False)
 
 
 class _Unlike(ConfigError):
     """The standalone model does not predict as the trained one did."""
 
 
-def _make_checked(artifact: ModelArtifact, trims_objects: bool) -> ModelArtifact:
-    members = [_make_one(member, trims_objects) for member in artifact.members]
+def _make_checked(artifact: ModelArtifact, strict: bool) -> ModelArtifact:
+    members = [_make_one(member, strict) for member in artifact.members]
     if any(member.pickled for member in members):
         pairs = zip(members, artifact.members, strict=True)
         trials = [replace(made, check_rows=stored.check_rows) for made, stored in pairs]
@@ -40,14 +40,14 @@ def _make_checked(artifact: ModelArtifact, trims_objects: bool) -> ModelArtifact
     return ModelArtifact.of_members(members)
 
 
-def _make_one(artifact: ModelArtifact, trims_objects: bool) -> ModelArtifact:
+def _make_one(artifact: ModelArtifact, strict: bool) -> ModelArtifact:
     signature, framework = artifact.card.signature, frameworks.of_model(artifact)
     columns = {name: replace(c, low=0.0, high=0.0) for name, c in signature.columns.items()}
     signature = replace(signature, columns=columns)
     card = replace(artifact.card, signature=signature, attributes=None, unsaved=None)
     try:
         with frameworks.loaded([framework.name]):
-            parts = framework.predicting_parts(artifact, trims_objects)
+            parts = framework.predicting_parts(artifact, strict)
     except CerebroError:
         raise
     except Exception as error:  # a user's object may raise anything
