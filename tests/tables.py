@@ -16,7 +16,7 @@ from cerebro.data.profiling.profiles import usable_columns
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.tensors import wiring
 from cerebro.data.tensors.view import View
-from cerebro.driver.requirements import DataRequirements, lay_out
+from cerebro.driver.requirements import DataRequirements, check_columns, lay_out
 
 
 def put(path, columns, **options):
@@ -44,7 +44,9 @@ def layout_of(store, features=("features",), labels=("label",), parts=2, missing
         for folder in (store.train_path, store.val_path)
     )
     needs = DataRequirements(features, labels, Missing.of(missing), **needs)
-    return lay_out(store, (train, val), needs, in_threads)
+    layout = lay_out(store, (train, val), needs, in_threads)
+    check_columns(store, layout, needs)
+    return layout
 
 
 def open_layout(store, parts=1, **needs):

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from cerebro.checks import listed
+from cerebro.data.prepare import replacing
 from cerebro.data.prepare.manifests import Manifest
 from cerebro.data.prepare.partitions import Map, balance, identified, require_unchanged, scan
 from cerebro.data.prepare.prepared import PreparedData
@@ -14,7 +15,6 @@ from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, s
 from cerebro.data.splitting.folds import Sections
 from cerebro.data.splitting.sources import SplitSource
 from cerebro.data.splitting.splitters import Holdout, KFold, Validation, split_by
-from cerebro.driver import replacing
 from cerebro.driver.fingerprints import TABLE, VERSION, Parts
 from cerebro.driver.requirements import (
     DataRequirements,

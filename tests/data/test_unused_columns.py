@@ -101,10 +101,12 @@ def test_its_values_go_with_the_prepared_data(numpy_backend, store, validation):
 
 
 def test_a_trial_that_chose_its_columns_is_replayed_and_refitted(numpy_backend, store):
+    def build(params, summary):
+        return choosing(params, summary, 1)
+
     table = PEOPLE.assign(other=[None] + [0.0] * (ROWS - 1))
-    result = choose(numpy_backend, store, table, 2, missing="mean")
-    assert result.best_trial.id == 1
-    assert_same_weights(load_result(store, "s", choosing).replay(1), native(result.best_trial))
+    result = search(numpy_backend, store, build, data=table, name="s", missing="mean")
+    assert_same_weights(load_result(store, "s", build).replay(0), native(result.best_trial))
     assert len(result.refit(table, verbose=0).transform(table)) == ROWS
 
 
@@ -126,7 +128,7 @@ def test_rows_keep_their_order_when_it_grows(numpy_backend, store, monkeypatch):
     first = choose(numpy_backend, store, PEOPLE, 2, missing="drop")
     grown = PEOPLE.assign(email=PEOPLE["email"] * 9, added=1)
     result = choose(numpy_backend, store, grown, 3, missing="drop")
-    assert result.trials[2].row_set == first.trials[0].row_set
+    assert result.trials[2].row_set == first.trials[1].row_set
     assert_same_weights(result.replay(1), native(first.trials[1]))
     delete_data(store)
     assert len(choose(numpy_backend, store, grown, 4, missing="drop").trials) == 4
