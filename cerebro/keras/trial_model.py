@@ -197,7 +197,7 @@ class KerasTrialModel(TrialModel):
                 batches.at_once()
         self.progress.tally = loop.settled(self.progress.tally)
         if count := label_count(before, self.progress.tally["sum"]):
-            self.progress.label_counts[visit.hop.partition] = tuple(count)
+            self.progress.label_counts.setdefault(visit.hop.partition, tuple(count))
         self._part.require_untouched()
         if self._whole:
             self._whole.report(visit, self.rows)

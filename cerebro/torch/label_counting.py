@@ -1,7 +1,9 @@
 """Counting the labels of a validation partition that a PyTorch trial is scored on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,15 +23,20 @@ from cerebro.training.visit import Visit
 
 
 def count_labels(estimator: Estimator, signature: Signature, visit: Visit) -> tuple[int, ...]:
-    """The fields of a `LabelCount`, or none if the batches have no labels. No model runs."""
-    padding, counts = Padding(signature), []
-    with Generators.seeded(visit.seed("generators")).in_use():
-        for inputs, labels, weights in _batches(estimator, signature, visit):
-            if padding and weights is not None:
-                weights = padding.by_step(weights, labels)
-            for tensor in label_tensors(inputs, labels):
-                counts.append(_count(estimator.loss, tensor, weights))
-    return tuple(map(sum, zip(*counts, strict=True)))
+    """The fields of a `LabelCount`, or none if the batches have no labels. No model runs.
+
+    Where a `collate_fn` may pad the labels or draw them at random, it gets one row at a time, so
+    that the batch size changes nothing. If it draws from a generator of its own, the labels are
+    others in every pass, and have no digest.
+    """
+    counter = _Counter(estimator, signature, visit.seed("generators"))
+    first = list(islice(visit.batches(), 1)) if estimator.collate_fn else []
+    if first and counter.count(first) != counter.count(first):
+        return counter.count(visit.batches())[0], 0, 0
+    if first and counter.depends_on_batch(first[0]):
+        with suppress(Exception):  # it may need a row's neighbours
+            return counter.count(replace(visit, batch_size=1).batches())
+    return counter.count(visit.batches())
 
 
 def label_tensors(inputs: Any, labels: Any) -> list[Any]:
@@ -43,17 +50,34 @@ def label_tensors(inputs: Any, labels: Any) -> list[Any]:
     return [labels] if isinstance(labels, torch.Tensor) else []
 
 
-def _batches(estimator: Estimator, signature: Signature, visit: Visit) -> Iterator[Any]:
-    """A `collate_fn` may pad sequences with any value, so their rows are collated one by one."""
-    batches = Batches(signature, estimator.collate_fn)
-    is_ragged = any(wire.lengths or wire.dtype == "string" for wire in signature.wires)
-    for arrays in visit.batches():
-        rows, made = len(arrays[0]), [batches.on_host([array.copy() for array in arrays])]
-        several = [each for each in label_tensors(*made[0][:2]) if each.numel() != rows]
-        if estimator.collate_fn and any(is_ragged or not t.is_floating_point() for t in several):
-            with suppress(Exception):  # it may need a row's neighbours
-                made = [batches.on_host([array[[n]] for array in arrays]) for n in range(rows)]
-        yield from made
+class _Counter:
+    """Collates batches for their labels. Every call meets the same random numbers."""
+
+    def __init__(self, estimator: Estimator, signature: Signature, seed: int) -> None:
+        self._loss, self._wires, self._seed = estimator.loss, signature.wires, seed
+        self._batches, self._padding = Batches(signature, estimator.collate_fn), Padding(signature)
+
+    def count(self, batches: Iterable[list[Array]]) -> tuple[int, ...]:
+        counts = []
+        with Generators.seeded(self._seed).in_use():
+            for inputs, labels, weights in map(self._collate, batches):
+                if self._padding and weights is not None:
+                    weights = self._padding.by_step(weights, labels)
+                counts += [_count(self._loss, t, weights) for t in label_tensors(inputs, labels)]
+        return tuple(map(sum, zip(*counts, strict=True)))
+
+    def depends_on_batch(self, arrays: list[Array]) -> bool:
+        """Whether collating these rows draws at random, or gives labels that may be padded."""
+        generators = Generators.seeded(self._seed)
+        with generators.in_use():
+            inputs, labels, _ = self._collate(arrays)
+            drew = not generators.are_current()
+        is_ragged = any(wire.lengths or wire.dtype == "string" for wire in self._wires)
+        several = [t for t in label_tensors(inputs, labels) if t.numel() != len(arrays[0])]
+        return drew or any(is_ragged or not tensor.is_floating_point() for tensor in several)
+
+    def _collate(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
+        return self._batches.on_host([array.copy() for array in arrays])
 
 
 def _count(loss: Any, tensor: Any, weights: Any) -> tuple[int, ...]:

@@ -66,6 +66,21 @@ def test_padding_of_an_unknown_value_does_not_set_batch_sizes_apart(backend, sto
     assert one.row_set == other.row_set
 
 
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_labels_that_are_masked_at_random_do_not_set_trials_apart(backend, store, own_generator):
+    def collate(columns):
+        generator = np.random.default_rng() if own_generator else np.random
+        words = columns["features"]
+        return words, words.masked_fill(torch.tensor(generator.random(words.shape) > 0.3), -100)
+
+    def build(params):
+        return tagger(collate_fn=collate, loss=token_loss, **params)
+
+    table = pd.DataFrame({"features": list(np.arange(960).reshape(120, 8) % 5), "label": 0})
+    one, other = search(backend, store, build, {"batch_size": hp_choice([8, 9])}, 1, table).trials
+    assert one.row_set == other.row_set is not None
+
+
 def test_weights_and_label_columns_set_trials_apart(backend, store):
     def build(params):
         return estimator_of(nn.Linear(4, 1), {}, loss=nn.MSELoss(), metrics=None, **params)
