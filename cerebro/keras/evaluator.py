@@ -16,7 +16,7 @@ from cerebro.keras.binary_metrics import second_class_taken
 from cerebro.keras.building import quiet_tracing
 from cerebro.keras.sequences import stateful
 from cerebro.keras.sequences.padding import Padding
-from cerebro.keras.validation_loss import ValidationLoss
+from cerebro.keras.validation_loss import ValidationLoss, loss_totals
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
@@ -119,14 +119,14 @@ class KerasEvaluator(Evaluator):
         if logits is not None:
             outputs = mapped(internals.with_logits, outputs, logits)
         with (
-            self._loss.loss_totals() as totals,
+            self._loss.watching() as calls,
             self._padding.ignored(counted),
             second_class_taken(self._model, self._signature),
         ):
             found = internals.compiled_results(
                 self._model, labels, outputs, weights, self._loss.is_compiled
             )
-        return found | totals
+        return found | loss_totals(calls)
 
 
 def _array(tensor: Any) -> Array:

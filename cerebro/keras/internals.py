@@ -232,19 +232,17 @@ class LossCall(NamedTuple):
     labels: Any
     outputs: Any
     weights: Any
+    masks: tuple[Any, Any]  # of the outputs, and of the values
     values: Any
     value: Any
 
 
-def losses_watched(
-    model: Any, watch: Callable[[int, LossCall], None]
-) -> AbstractContextManager[None]:
-    """Within this, `watch` gets the number of each compiled loss that is called, and the call."""
-    compiled, call_all = model._compile_loss, model._compile_loss.call
+@contextmanager
+def losses_watched(model: Any) -> Iterator[list[LossCall]]:
+    """Lists each call of a compiled loss within the block."""
+    compiled, call_all, calls = model._compile_loss, model._compile_loss.call, []
 
-    def call_one(
-        number: int, loss: Any, place: int, labels: Any, outputs: Any, weights: Any
-    ) -> Any:
+    def call_one(loss: Any, place: int, labels: Any, outputs: Any, weights: Any) -> Any:
         unreduced, call = [], loss.call
 
         def noting(*arguments: Any) -> Any:
@@ -254,7 +252,8 @@ def losses_watched(
         with replaced(loss, call=noting):
             value = loss(labels, outputs, weights)
         values = unreduced[-1] if unreduced else value  # a subclass may override __call__ itself
-        watch(number, LossCall(loss, place, labels, outputs, weights, values, value))
+        masks = mask_of(outputs), mask_of(values)
+        calls.append(LossCall(loss, place, labels, outputs, weights, masks, values, value))
         return value
 
     def call(labels: Any, outputs: Any, weights: Any = None) -> Any:
@@ -263,11 +262,25 @@ def losses_watched(
         entries = []
         for number, entry in enumerate(compiled._flat_losses):
             place = paths.index(entry.path) if entry.path in paths else number
-            entries.append(entry._replace(loss=partial(call_one, number, entry.loss, place)))
+            entries.append(entry._replace(loss=partial(call_one, entry.loss, place)))
         with replaced(compiled, _flat_losses=entries):
             return call_all(labels, outputs, weights)
 
-    return replaced(compiled, call=call)
+    with replaced(compiled, call=call):
+        yield calls
+
+
+@contextmanager
+def penalties_watched(model: Any) -> Iterator[list[Any]]:
+    """Lists each term that Keras adds to the compiled losses within the block."""
+    penalties, aggregate = [], model._aggregate_additional_loss
+
+    def noting(penalty: Any) -> Any:
+        penalties.append(penalty)
+        return aggregate(penalty)
+
+    with replaced(model, _aggregate_additional_loss=noting):
+        yield penalties
 
 
 @contextmanager

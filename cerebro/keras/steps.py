@@ -117,13 +117,13 @@ class Steps:
         kept = [cut and cut.kept for cut in cuts]
         around = self._generator, batches, jit, astuple(Session.current()), self._weighting, kept
         padded = [(output.padded_axes, output.task) for output in self._signature.outputs]
-        key = graph_key_of(self._backend, model, *around, padded)
+        self.loss = ValidationLoss(model, self._signature)
+        key = graph_key_of(self._backend, model, *around, padded, self.loss.key)
         self.plain, self.cuts = key is not None, cuts
         auto = self._estimator.jit_compile == "auto" and self.plain and not jit
         train = Step(model, "train_step", batches[0], size, jit, key)
         train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
         self.train = self._loop(train, cuts[0])
-        self.loss = ValidationLoss(model, self._signature)
         test = Step(model, "test_step", batches[1], size, jit, key, totals=self.loss.step_totals)
         if self.has_old_loss:
             test = Step(model, "test_step", batches[1], size, jit, None)

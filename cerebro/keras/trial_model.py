@@ -36,6 +36,7 @@ from cerebro.storage.formats import require_known
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
+from cerebro.training.label_digests import add_counts
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
@@ -196,8 +197,9 @@ class KerasTrialModel(TrialModel):
             else:
                 batches.at_once()
         self.progress.tally = loop.settled(self.progress.tally)
-        if count := label_count(before, self.progress.tally["sum"]):
-            self.progress.label_counts.setdefault(visit.hop.partition, tuple(count))
+        if not visit.training and visit.hop.partition not in self.progress.label_counts:
+            count = label_count(before, self.progress.tally["sum"]) or self._count_labels(visit)
+            self.progress.label_counts[visit.hop.partition] = count
         self._part.require_untouched()
         if self._whole:
             self._whole.report(visit, self.rows)
@@ -331,6 +333,10 @@ class KerasTrialModel(TrialModel):
 
     def _is_loss(self, metric: str) -> bool:
         return metric in ("loss", *(loss.name for loss in internals.loss_trackers(self._model)))
+
+    def _count_labels(self, visit: Visit) -> tuple[int, ...]:
+        with closing(visit.windows()) as windows:
+            return add_counts(map(self._steps.loss.count_window, windows))
 
     def _find_merges(self, visit: Visit) -> None:
         metrics = own_metrics(self._model)

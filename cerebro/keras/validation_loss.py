@@ -5,19 +5,21 @@ Keras's own adds the regularizers, and weights each batch by its rows, however f
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
 from keras import ops
 
+from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.keras import internals
 from cerebro.keras.backends.loops import TOTAL
 from cerebro.keras.sequences.padding import Padding, with_rank
-from cerebro.models.signature import Signature
-from cerebro.training.label_digests import LabelCount, digest_terms
+from cerebro.models.signature import Signature, fill
+from cerebro.training.label_digests import LabelCount, add_counts, count_array, digest_terms
+
+_MEANS = ("sum_over_batch_size", "mean")
 
 Totals = dict[str, Any]
 
@@ -28,6 +30,7 @@ class ValidationLoss:
     Attributes:
         is_compiled: Whether Keras's own step computes the loss, from compiled losses. If not, the
             step's own report is all there is, so the penalties are turned off in it.
+        key: What decides a step's totals, beside the model and its outputs' tasks.
     """
 
     def __init__(self, model: Any, signature: Signature) -> None:
@@ -35,30 +38,46 @@ class ValidationLoss:
         self._padding = Padding(model, signature)
         has_losses = internals.compiled_parts(model)[0] is not None
         self.is_compiled = has_losses and internals.has_own(model, "test_step", "compute_loss")
+        labels = [signature.columns[name] for each in signature.outputs for name in each.labels]
+        self._may_ignore = any(column.low == PADDING for column in labels)
+        self.key = signature.transformed, self._may_ignore
 
     @contextmanager
     def step_totals(self, batch: Any) -> Iterator[Totals]:
-        """Stands around a step on the batch. The totals are there when it ends."""
-        if self.is_compiled:
-            with self.loss_totals() as totals:
-                yield totals
-            return
-        totals = {}
-        if isinstance(batch, tuple) and len(batch) in (2, 3):
-            self._count_batch(totals, *batch[1:])
-        with internals.penalties_zeroed(self._model):
-            yield totals
+        """Stands around a step on the batch. The totals are there when it ends.
 
-    @contextmanager
-    def loss_totals(self) -> Iterator[Totals]:
-        """Stands around a call of the compiled losses, and outside `Padding.ignored`."""
+        Each costs a small model's step some percent, so there are none that can be had otherwise.
+        """
         totals: Totals = {}
-        with ExitStack() as stack:
-            if self.is_compiled:
-                stack.enter_context(
-                    internals.losses_watched(self._model, partial(self._add, totals))
-                )
+        if not self.is_compiled:
+            with internals.penalties_zeroed(self._model):
+                yield totals
+            if self._signature.transformed or self._padding:
+                self._count_batch(totals, *keras.utils.unpack_x_y_sample_weight(batch)[1:])
+            return
+        with self.watching() as calls, internals.penalties_watched(self._model) as penalties:
             yield totals
+        is_masked = any(_counted(call) is not None for call in calls)
+        may_differ = is_masked or self._may_ignore or self._signature.transformed
+        if may_differ or penalties or any(call.loss.reduction not in _MEANS for call in calls):
+            totals |= loss_totals(calls)
+        for call in calls if may_differ else ():
+            for labels in keras.tree.flatten(call.labels):
+                _count(totals, labels, _counted(call), call.weights, self._is_one_hot(call.place))
+
+    def watching(self) -> AbstractContextManager[list[internals.LossCall]]:
+        """Lists the calls of the compiled losses. Enter it before `Padding.ignored`."""
+        return internals.losses_watched(self._model) if self.is_compiled else nullcontext([])
+
+    def count_window(self, window: Window) -> tuple[int, ...]:
+        """The `LabelCount` of rows whose step has no totals for that."""
+        signature, counts = self._signature, []
+        weights = None if signature.weights is None else window.arrays[signature.weights]
+        for place, labels in enumerate(keras.tree.flatten(fill(signature.labels, window.arrays))):
+            if labels is not None and labels.dtype != object:
+                labels = labels.argmax(-1) if self._is_one_hot(place) else labels
+                counts.append(count_array(labels, weights))
+        return add_counts(counts)
 
     def means(self, totals: Mapping[str, Any]) -> dict[str, float]:
         """The loss, and of several outputs each one's, under Keras's names."""
@@ -72,25 +91,7 @@ class ValidationLoss:
         names = [tracker.name for tracker in internals.loss_trackers(self._model)]
         return {"loss": loss if divisors else math.nan, **dict(zip(names, means, strict=False))}
 
-    def _add(self, totals: Totals, number: int, call: internals.LossCall) -> None:
-        """Notes what one output's loss came to."""
-        divisor = rows = ops.cast(ops.shape(keras.tree.flatten(call.outputs)[0])[0], "float32")
-        counted = _counted(call.outputs, call.values)
-        if counted is not None:
-            divisor = ops.sum(ops.cast(counted, "float32"))
-        if call.loss.reduction == "mean_with_sample_weight" and call.weights is not None:
-            divisor = ops.sum(_weights_of(call.values, counted, call.weights))
-        total = ops.mean(ops.cast(call.value, "float32"))
-        if call.loss.reduction == "sum":
-            divisor = rows
-        else:
-            total = ops.where(divisor > 0, total * divisor, 0)
-        totals |= {f"{TOTAL}loss {number}": total, f"{TOTAL}divisor {number}": divisor}
-        is_one_hot = self._is_one_hot(call.place)
-        for labels in keras.tree.flatten(call.labels):
-            _count(totals, labels, counted, call.weights, is_one_hot)
-
-    def _count_batch(self, totals: Totals, labels: Any, weights: Any = None) -> None:
+    def _count_batch(self, totals: Totals, labels: Any, weights: Any) -> None:
         """For a step that tells nothing of its masks: all counts but the padding."""
         leaves = keras.tree.flatten(labels)
         marks = keras.tree.flatten(self._padding.counted(labels)) if self._padding else []
@@ -104,12 +105,33 @@ class ValidationLoss:
         return place < len(outputs) and outputs[place].task == "categorical"
 
 
-def label_count(before: Mapping[str, Any], after: Mapping[str, Any]) -> LabelCount | None:
-    """That of the steps between two sums of totals; None if they had no labels."""
+def loss_totals(calls: list[internals.LossCall]) -> Totals:
+    """For each compiled loss, its sum over the batch, and what that is to be divided by."""
+    totals = {}
+    for number, call in enumerate(calls):
+        rows = ops.cast(ops.shape(keras.tree.flatten(call.outputs)[0])[0], "float32")
+        value, counted = ops.mean(ops.cast(call.value, "float32")), _counted(call)
+        if call.loss.reduction == "sum":
+            divisor, value = rows, value / rows
+        elif call.loss.reduction == "mean_with_sample_weight" and call.weights is not None:
+            divisor = ops.sum(_weights_of(call.values, counted, call.weights))
+        elif counted is not None:
+            divisor = ops.sum(ops.cast(counted, "float32"))
+        elif not _is_numeric(call.labels):
+            divisor = rows
+        else:  # a user's loss may leave out -100 itself, and then gives NaN or 0 if all are that
+            labels = ops.cast(call.labels, "float32")
+            counts = ops.logical_or(ops.any(ops.not_equal(labels, PADDING)), ops.abs(value) > 0)
+            divisor = rows * ops.cast(counts, "float32")
+        totals[f"{TOTAL}loss {number}"] = ops.where(divisor > 0, value * divisor, 0)
+        totals[f"{TOTAL}divisor {number}"] = divisor
+    return totals
+
+
+def label_count(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[int, ...]:
+    """The `LabelCount` of the steps between two sums of totals; empty if they have none."""
     names = [TOTAL + field for field in LabelCount._fields]
-    if names[0] not in after:
-        return None
-    return LabelCount(*(int(after[name] - before[name]) for name in names))
+    return tuple(int(after[name] - before[name]) for name in names if name in after)
 
 
 def corrections(reported: Mapping[str, Any], means: Mapping[str, float]) -> dict[str, float]:
@@ -121,17 +143,17 @@ def corrections(reported: Mapping[str, Any], means: Mapping[str, float]) -> dict
     }
 
 
-def _counted(outputs: Any, values: Any) -> Any:
+def _counted(call: internals.LossCall) -> Any:
     """The mask that a loss applies: that of its outputs, and that of an ignored class."""
-    masks = [mask for mask in map(internals.mask_of, (outputs, values)) if mask is not None]
+    masks = [mask for mask in call.masks if mask is not None]
     if len(masks) == 2:
         return ops.logical_and(*masks)
     return masks[0] if masks else None
 
 
 def _count(totals: Totals, labels: Any, counted: Any, weights: Any, is_one_hot: bool) -> None:
-    """Adds to the totals of a `LabelCount`. One-hot labels are class numbers, and -100 is none."""
-    if labels is None or keras.backend.standardize_dtype(labels.dtype) == "string":
+    """Adds to the totals of a `LabelCount`. It is `count_array`, within a step."""
+    if not _is_numeric(labels):
         return
     labels = ops.cast(ops.argmax(labels, axis=-1) if is_one_hot else labels, "float32")
     present = _weights_of(labels, counted, ops.not_equal(labels, PADDING))
@@ -143,6 +165,10 @@ def _count(totals: Totals, labels: Any, counted: Any, weights: Any, is_one_hot: 
     sums += [ops.sum(each * ops.cast(present, "int32")) for each in terms]
     for field, value in zip(LabelCount._fields, sums, strict=True):
         totals[TOTAL + field] = totals.get(TOTAL + field, 0) + value
+
+
+def _is_numeric(labels: Any) -> bool:
+    return ops.is_tensor(labels) and keras.backend.standardize_dtype(labels.dtype) != "string"
 
 
 def _weights_of(values: Any, counted: Any, weights: Any) -> Any:

@@ -18,7 +18,7 @@ from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import to_numbers
-from cerebro.training.label_digests import digest_terms
+from cerebro.training.label_digests import LabelCount, add_counts, count_array
 from cerebro.training.visit import Visit
 
 
@@ -64,7 +64,7 @@ class _Counter:
                 if self._padding and weights is not None:
                     weights = self._padding.by_step(weights, labels)
                 counts += [_count(self._loss, t, weights) for t in label_tensors(inputs, labels)]
-        return tuple(map(sum, zip(*counts, strict=True)))
+        return add_counts(counts)
 
     def depends_on_batch(self, arrays: list[Array]) -> bool:
         """Whether collating these rows draws at random, or gives labels that may be padded."""
@@ -80,27 +80,10 @@ class _Counter:
         return self._batches.on_host([array.copy() for array in arrays])
 
 
-def _count(loss: Any, tensor: Any, weights: Any) -> tuple[int, ...]:
-    """One-hot labels count as their class numbers."""
-    labels = np.atleast_1d(to_numbers(tensor).astype("float32"))
+def _count(loss: Any, tensor: Any, weights: Any) -> LabelCount:
+    labels = to_numbers(tensor)
     is_soft = task_of(loss)[0] == "sparse" and tensor.is_floating_point() and labels.ndim == 2
     if is_soft and np.allclose(labels.sum(1), 1):
-        labels = labels.argmax(1).astype("float32")
-    counted = ~(
-        np.isnan(labels) | np.isin(labels, (PADDING, getattr(loss, "ignore_index", PADDING)))
-    )
-    of_labels = _weights_of(labels, weights)[counted]
-    terms = digest_terms(labels[counted].view("int32"), of_labels.view("int32"))
-    return int(np.count_nonzero(of_labels)), *(int(each.sum()) for each in terms)
-
-
-def _weights_of(labels: Array, weights: Any) -> Array:
-    """A weight for each label, from those that span the labels' first axes."""
-    ones = np.ones_like(labels)
-    if weights is None:
-        return ones
-    given = to_numbers(weights).astype("float32")
-    given = given[:, 0] if given.shape[1:] == (1,) else given
-    if given.shape != labels.shape[: given.ndim]:
-        return ones
-    return np.asarray(ones * given.reshape(given.shape + (1,) * (labels.ndim - given.ndim)))
+        labels = labels.argmax(1)
+    weights = None if weights is None else to_numbers(weights)
+    return count_array(labels, weights, getattr(loss, "ignore_index", PADDING))

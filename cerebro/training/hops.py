@@ -20,7 +20,7 @@ from cerebro.storage.checksums import checksum_of_pieces
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.evaluation.labels import warn_of_absent_classes
 from cerebro.training.evaluation.predicted import concatenated
-from cerebro.training.label_digests import LabelCount
+from cerebro.training.label_digests import LabelCount, add_counts
 from cerebro.training.trial_model import TrialModel, flatten_logs
 
 Findings = dict[str, Any]
@@ -247,10 +247,10 @@ def _scored_on(trial: BuiltTrial) -> list[int | str]:
 
 def _label_count(trial: BuiltTrial) -> LabelCount | None:
     """That of all validation partitions. Searches of formats 1 and 2 go without."""
-    counts = list(filter(None, trial.model.progress.label_counts.values()))
-    if not counts or trial.settings.format < 3:
+    sums = add_counts(trial.model.progress.label_counts.values())
+    if not sums or trial.settings.format < 3:
         return None
-    return LabelCount(*map(sum, zip(*counts, strict=True)))
+    return LabelCount(*sums)
 
 
 def _among(metric: str, names: Mapping[str, Any]) -> str:

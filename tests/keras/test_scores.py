@@ -6,10 +6,20 @@ import pandas as pd
 import pytest
 from sklearn.metrics import recall_score, roc_auc_score
 
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
+from cerebro.events import Hop, Settings
 from cerebro.keras import DataParallel, Estimator
+from cerebro.seeds import derive_seed
+from cerebro.space.tree import Space
+from cerebro.training import hops
+from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.spec import SearchSpec
 from cerebro.tune import hp_choice
+from cerebro.usercode.code import UserCode
 from tests.models import features, make_table, search, tiny
 from tests.reference import evaluate, needs_tensorflow
+from tests.tables import layout_of
 
 AVERAGE = DataParallel("average")
 
@@ -29,6 +39,19 @@ def test_the_score_has_no_penalty_but_callbacks_see_the_loss_of_fit(backend, pre
     assert history["seen"] == pytest.approx([theirs["loss"]])
     assert history["val_loss"] == [result.best_score] == pytest.approx([theirs["mse"]])
     assert theirs["mse"] < 0.99 * theirs["loss"]
+
+
+@pytest.mark.slow
+def test_a_search_of_format_2_goes_on_with_penalties_and_its_row_set(prepared):
+    layout, code = layout_of(prepared), UserCode(lambda params: penalized(), Space({}))
+    spec = SearchSpec(code.copy, Settings(format=2), layout, 1)
+    trial = BuiltTrial(
+        spec, DataLoader(prepared, layout, ReadOptions()), Hop("", 0, "begin", 0, 0, {})
+    )
+    for n in (0, 1):
+        found = hops.validate(trial, Hop("", 0, "validate", 0, n, {}, first=not n, last=bool(n)))
+    assert found["score"] == pytest.approx(evaluate(trial.model.native, prepared)["loss"])
+    assert found["row_set"] == f"{derive_seed(trial.model.progress.checksum, 50):08x}"
 
 
 @pytest.mark.slow
@@ -73,13 +96,22 @@ def tagger(**options):
     keras.utils.set_random_seed(1)
     model = keras.Sequential([keras.Input((None,), dtype="int32"), keras.layers.Embedding(5, 5)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-100)
-    return Estimator(model=model, optimizer=keras.optimizers.SGD(0.0), loss=loss, **options)
+    return Estimator(model=model, optimizer=keras.optimizers.SGD(0.0), **{"loss": loss} | options)
 
 
-def test_batches_with_no_counted_label_change_no_score(backend, store):
+def own_masked_loss(labels, logits):
+    counted = keras.ops.cast(labels != -100, "float32")
+    losses = keras.losses.sparse_categorical_crossentropy(labels * counted, logits, True)
+    return keras.ops.divide_no_nan(keras.ops.sum(losses * counted), keras.ops.sum(counted))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"loss": own_masked_loss}, marks=pytest.mark.slow)]
+)
+def test_batches_with_no_counted_label_change_no_score(backend, store, options):
     table = tagged_rows().assign(held=[0, 1] * 24)
-    space = {"batch_size": hp_choice([1, 7])}
-    result = search(backend, store, lambda p: tagger(**p), space, 1, table, validation="held")
+    space = {"batch_size": hp_choice([1, 24])}
+    result = search(backend, store, lambda p: tagger(**p, **options), space, 1, table, validation="held")
     one, other = result.trials
     assert [one.score, other.score] == pytest.approx([np.log(5)] * 2, 0.02)
     assert (one.score, one.row_set) == (pytest.approx(other.score), other.row_set)
@@ -89,12 +121,14 @@ def test_batches_with_no_counted_label_change_no_score(backend, store):
 @needs_tensorflow
 def test_trials_that_count_other_labels_do_not_compare_and_one_with_none_fails(backend, store):
     def build(params):
+        if not params["steps"]:
+            return tagger()
         start, stop = params["steps"]
         return tagger(
             transformation_fn=lambda rows: rows.map(lambda x, y: (x[start:stop], y[start:stop]))
         )
 
-    space = {"steps": hp_choice([(0, 8), (2, 8), (4, 6), (6, 8), (0, 4)])}
+    space = {"steps": hp_choice([None, (2, 8), (4, 6), (6, 8), (0, 4)])}
     *scored, none = search(backend, store, build, space, 1, tagged_rows()).trials
     sets = [trial.row_set for trial in scored]
     assert (sets[0], len(set(sets))) == (sets[1], 3)
@@ -136,6 +170,20 @@ def test_a_binary_metric_judges_the_second_of_two_logits(backend, store):
     history, found = result.get_history(), result.evaluate(held).set_index("metric")["value"]
     assert history["val_auc"] + history["val_recall"] == pytest.approx(expected, 1e-3)
     assert [found["auc"], found["recall"]] == pytest.approx(expected, 1e-3)
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_a_function_that_leaves_the_labels_alone_sets_no_trial_apart(backend, store):
+    def build(params):
+        function = (
+            (lambda rows: rows.map(lambda x, y, w: (2 * x, y, w))) if params["scale"] else None
+        )
+        return tiny({}, loss="mse", transformation_fn=function, sample_weight_column="weight")
+
+    table = make_table().assign(label=np.linspace(-9, 9, 200), weight=np.linspace(0, 2, 200))
+    one, other = search(backend, store, build, {"scale": hp_choice([0, 1])}, 1, table).trials
+    assert one.row_set == other.row_set is not None
 
 
 class Errors(keras.metrics.Metric):
