@@ -117,12 +117,11 @@ def loss_totals(calls: list[internals.LossCall]) -> Totals:
             divisor = ops.sum(_weights_of(call.values, counted, call.weights))
         elif counted is not None:
             divisor = ops.sum(ops.cast(counted, "float32"))
-        elif not _is_numeric(call.labels):
+        elif _is_numeric(call.labels) and not len(call.values.shape):  # a user's own mean
+            kept = ops.not_equal(ops.cast(call.labels, "float32"), PADDING)
+            divisor = ops.sum(ops.cast(kept, "float32"))
+        else:
             divisor = rows
-        else:  # a user's loss may leave out -100 itself, and then gives NaN or 0 if all are that
-            labels = ops.cast(call.labels, "float32")
-            counts = ops.logical_or(ops.any(ops.not_equal(labels, PADDING)), ops.abs(value) > 0)
-            divisor = rows * ops.cast(counts, "float32")
         totals[f"{TOTAL}loss {number}"] = ops.where(divisor > 0, value * divisor, 0)
         totals[f"{TOTAL}divisor {number}"] = divisor
     return totals
@@ -168,7 +167,7 @@ def _count(totals: Totals, labels: Any, counted: Any, weights: Any, is_one_hot: 
 
 
 def _is_numeric(labels: Any) -> bool:
-    return ops.is_tensor(labels) and keras.backend.standardize_dtype(labels.dtype) != "string"
+    return bool(ops.is_tensor(labels) and keras.backend.standardize_dtype(labels.dtype) != "string")
 
 
 def _weights_of(values: Any, counted: Any, weights: Any) -> Any:

@@ -68,7 +68,11 @@ def _stacked(numbers: Any) -> Any:
 
 
 class Objective:
-    """Runs the model and the loss, or the `step_fn`, in the trial's precision."""
+    """Runs the model and the loss, or the `step_fn`, in the trial's precision.
+
+    Attributes:
+        weighs_by_labels: Whether a batch of a user's own loss weighs as its counted labels do.
+    """
 
     def __init__(self, estimator: Estimator, signature: Signature) -> None:
         self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
@@ -81,7 +85,8 @@ class Objective:
         lows = [signature.columns[name].low for name in wire.columns] if wire else [-math.inf]
         self._lowest = min(0, *lows)  # of the labels
         is_own_mean = self._task == "other" and getattr(estimator.loss, "reduction", None) != "sum"
-        self._may_ignore = is_own_mean and (self._lowest <= PADDING or bool(self.padding))
+        may_ignore = bool(self.padding) or self._lowest in (PADDING, -math.inf)
+        self.weighs_by_labels = is_own_mean and may_ignore
 
     def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if self._half is None:
@@ -90,14 +95,16 @@ class Objective:
             return self._run(inputs, labels, weights, training)
 
     def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
-        """A batch with no counted label is left out of the mean, if a user's loss is NaN or 0."""
+        """A user's own loss is taken for a mean over the labels that are not padding or -100."""
         scored = self._score(inputs, labels, weights, training)
-        tensors = label_tensors(inputs, labels) if self._may_ignore else []
-        if scored.divisor is not None or len(tensors) != 1 or not tensors[0].ndim:
+        tensors = label_tensors(inputs, labels) if self.weighs_by_labels else []
+        if scored.divisor is not None or len(tensors) != 1:
             return scored
-        counted = self.padding.counted(labels) if self.padding else tensors[0] != PADDING
-        counts = counted.any() | (scored.loss.detach().abs() > 0)
-        return scored._replace(divisor=counts * len(tensors[0]))
+        if self.padding:
+            return scored._replace(divisor=self.padding.counted(labels).sum())
+        if tensors[0].is_floating_point() and self._lowest != PADDING:
+            return scored
+        return scored._replace(divisor=(tensors[0] != PADDING).sum())
 
     def _score(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if step_fn := self._estimator.step_fn:

@@ -29,17 +29,13 @@ Findings = dict[str, Any]
 
 def check(trial: BuiltTrial, hop: Hop) -> Findings:
     """Makes every check that comes before the first hook, and says what kind of trial it is."""
-    mode, view, layout = _mode(trial), trial.model.view, trial.loader.layout
-    read = {*view.names, *trial.loader.filter_names(view, (hop.split, hop.partition))}
+    mode, view = _mode(trial), trial.model.view
+    trial.loader.filter_names(view, (hop.split, hop.partition))  # refuses a bad row_filter
     trial.sidecar()  # refuses state that cannot be pickled before any hook has an effect
     if hop.trial == 0 and trial.settings.held_out:
         warn_of_absent_classes(trial.model.signature, view, trial.loader, hop.fold)
     parallel = trial.estimator.data_parallel
-    return {
-        "mode": mode,
-        "parallel": parallel.mode if parallel else None,
-        "other_columns": not read <= set(column_names(layout.features, layout.labels)) or None,
-    }
+    return {"mode": mode, "parallel": parallel.mode if parallel else None}
 
 
 def begin(trial: BuiltTrial, hop: Hop) -> Findings:

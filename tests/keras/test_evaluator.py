@@ -8,6 +8,7 @@ from sklearn.metrics import f1_score, log_loss
 
 from cerebro.keras import Estimator
 from cerebro.keras.stored.averaging import averaging
+from cerebro.models.signature import Signature
 from cerebro.tune import KFold, Scorer, load_result
 from tests.keras.frozen.hopping import base, headed
 from tests.models import features, make_table, search, tiny
@@ -81,4 +82,5 @@ def test_subclassed_folds_are_averaged_by_predict():
         def call(self, x):
             return 2 * x
 
-    assert averaging([Doubling(), Doubling()]).predict(np.ones((1, 1)), verbose=0) == 2
+    signatures = [Signature((), 0, None, (), {}, False)] * 2
+    assert averaging([Doubling(), Doubling()], signatures).predict(np.ones((1, 1)), verbose=0) == 2

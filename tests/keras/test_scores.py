@@ -111,7 +111,9 @@ def own_masked_loss(labels, logits):
 def test_batches_with_no_counted_label_change_no_score(backend, store, options):
     table = tagged_rows().assign(held=[0, 1] * 24)
     space = {"batch_size": hp_choice([1, 24])}
-    result = search(backend, store, lambda p: tagger(**p, **options), space, 1, table, validation="held")
+    result = search(
+        backend, store, lambda p: tagger(**p, **options), space, 1, table, validation="held"
+    )
     one, other = result.trials
     assert [one.score, other.score] == pytest.approx([np.log(5)] * 2, 0.02)
     assert (one.score, one.row_set) == (pytest.approx(other.score), other.row_set)

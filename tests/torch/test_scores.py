@@ -47,6 +47,7 @@ def test_trials_compare_only_on_the_same_counted_labels(backend, store, own_step
     *scored, none = result.trials
     sets = [trial.row_set for trial in scored]
     assert (sets[0], len(set(sets))) == (sets[1], 3)
+    assert scored[0].score == pytest.approx(scored[1].score, 1e-5)
     assert (none.score, none.error[:26]) == (None, "No validation label counts")
     alone = search(backend, store, build, hp_choice(choices[:1]), 1, table, validation="held")
     found = alone.evaluate(table[table["held"] == 1])["value"][0]
