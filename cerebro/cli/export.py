@@ -30,7 +30,14 @@ def main(arguments: Namespace) -> None:
         whole = f", or name {form.title}, such as best{form.suffix}" if form else ""
         raise ConfigError(f"--output must end in {suffix}{whole}; got {output}.")
     else:
-        model.export(output)
+        try:
+            model.export(output)
+        except ConfigError as error:
+            if arguments.output:
+                raise
+            raise ConfigError(
+                f"{error}\nFor the network alone, pass -o {arguments.name}{suffix}"
+            ) from error
         sys.stdout.write(f"Wrote trial {artifact.trial} to {output}, as {form.title}\n")
 
 

@@ -49,6 +49,7 @@ class ModelArtifact:
         other_folds: Of a cross-validated trial, whose first fold the rest describes. Its model
             averages the outputs of all.
         late_tensors: Those that became attributes of the model's layers as it trained.
+        labelled_rows: Some training rows of a fold whose labels may go by its own summary.
         pickled: In place of the builder: the network, and the functions that prediction calls.
         libraries: The packages that `pickled` needs.
     """
@@ -63,6 +64,7 @@ class ModelArtifact:
     damage: str | None = None
     other_folds: tuple["ModelArtifact", ...] = ()
     late_tensors: bytes | None = None
+    labelled_rows: bytes | None = None
     pickled: bytes | None = None
     libraries: tuple[str, ...] = ()
 

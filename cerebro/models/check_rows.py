@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.models import arrays
+from cerebro.models.signature import Signature
 
 CHECK_ROWS = 4
 
@@ -28,6 +30,15 @@ class CheckRows:
 
     def dumps(self) -> bytes:
         return arrays.dumps(_packed(self.inputs) | {"outputs": self.outputs})
+
+    def decode_text(self, signature: Signature) -> "CheckRows":
+        """Of inputs that are the signature's wires: each column of text, from its stored bytes."""
+        decode: Any = np.frompyfunc(bytes.decode, 1, 1)
+        inputs = []
+        for array, wire in zip(self.inputs, signature.wires, strict=False):
+            is_text = array.dtype == object and signature.columns[wire.columns[0]].dtype == "str"
+            inputs.append(decode(array) if is_text else array)
+        return CheckRows(inputs, self.outputs)
 
     def agree(self, outputs: Sequence[Array], tolerance: float = TOLERANCE) -> bool:
         """Whether `outputs` differ from these by no more than another device's rounding."""

@@ -10,7 +10,8 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.events import Checkpoint, Hop
 from cerebro.layout import column_names
 from cerebro.models.arrays import Values
-from cerebro.models.card import CARD_FILE
+from cerebro.models.card import CARD_FILE, LABELLED_ROWS_FILE
+from cerebro.models.check_rows import CheckRows
 from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
@@ -22,6 +23,7 @@ from cerebro.training.spec import SearchSpec, build
 from cerebro.training.trial_model import Pace
 from cerebro.training.visit import Visit
 
+_LABELLED_ROWS = 32
 _SERVER = "centre"  # the stored name of the group that holds `server_memory`
 
 
@@ -50,6 +52,7 @@ class BuiltTrial:
         )
         if hop.kind == "begin":
             check_roles(self.model.signature, spec.layout)
+        self._is_fold = hop.fold is not None
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
 
@@ -91,6 +94,8 @@ class BuiltTrial:
             card = replace(card, filtered=True)
         if columns_asked_of(self._summary):
             card = replace(card, summarized=True)
+            if self._is_fold and self._framework.preprocessing(card):
+                files[LABELLED_ROWS_FILE] = CheckRows(sample(_LABELLED_ROWS), []).dumps()
         if self.model.is_stateful:
             card = replace(card, stateful=True)
         if card.framework_name != self.estimator.framework:

@@ -12,7 +12,7 @@ from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.layout import Layout
 from cerebro.models.artifact import ModelArtifact, Rebuild
-from cerebro.models.card import CHECK_ROWS_FILE, LATE_TENSORS_FILE
+from cerebro.models.card import CHECK_ROWS_FILE, LABELLED_ROWS_FILE, LATE_TENSORS_FILE
 from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.state import SearchState
@@ -89,7 +89,8 @@ class StoredSearch:
         artifact = ModelArtifact(
             trial.id, stored.card(), None, stored.file(CHECK_ROWS_FILE), b"", None, ""
         )
-        artifact = replace(artifact, late_tensors=stored.file(LATE_TENSORS_FILE))
+        late, labelled = stored.file(LATE_TENSORS_FILE), stored.file(LABELLED_ROWS_FILE)
+        artifact = replace(artifact, late_tensors=late, labelled_rows=labelled)
         try:
             code = self.code([state.trials[trial.id]])
         except ConfigError as lack:

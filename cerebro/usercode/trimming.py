@@ -34,7 +34,7 @@ _FOR_NEW_OBJECTS = {
     *("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__doc__"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__match_args__"),
 }
-_Method = FunctionType | property | staticmethod | classmethod
+_METHODS = (FunctionType, property, staticmethod, classmethod)
 
 
 @dataclass
@@ -199,7 +199,7 @@ class TrimmingPickler(CodePickler):
                 is_needed = kind.__name__ in reach.names
             else:
                 is_needed = _is_special(name) or name in inherited
-                is_needed |= not self._strict and isinstance(member, Number | _Method)
+                is_needed |= not self._strict and isinstance(member, (Number, *_METHODS))
                 is_needed &= name not in self.never_called
             if is_needed:
                 kept[name] = member

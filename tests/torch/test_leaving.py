@@ -112,6 +112,26 @@ def test_folds_are_one_network_only_if_one_input_suits_them_all(backend, store):
     np.testing.assert_allclose(alike.torch()(torch.arange(4)).detach(), expected, rtol=1e-5)
 
 
+def by_labels_vocabulary(params, summary):
+    items = getattr(summary.labels, params["numbering"])
+
+    def collate(columns):
+        numbers = [items.index(label) for label in columns["label"].tolist()]
+        return columns["x"][:, None], torch.tensor(numbers)
+
+    return estimator_of(nn.Linear(1, 6), params, loss=nn.CrossEntropyLoss(), collate_fn=collate)
+
+
+def test_folds_that_number_the_labels_differently_are_not_averaged(backend, store):
+    table = TABLE.assign(label=10 * (TABLE.index % 6))
+    space = {"numbering": hp_choice(["vocabulary", "classes"])}
+    options = {"feature_columns": ["x"], "validation": KFold(3)}
+    apart, alike = search(backend, store, by_labels_vocabulary, space, 1, table, **options).trials
+    with pytest.raises(ConfigError, match="numbers the labels by its own summary"):
+        apart.transform(table)
+    assert len(alike.transform(table)["label__output"][0]) == 6
+
+
 def linear(params):
     return estimator_of(nn.Linear(1, 2), params, loss=nn.CrossEntropyLoss())
 

@@ -214,10 +214,4 @@ def check_rows_of(artifact: ModelArtifact) -> CheckRows:
     """The model's check rows, if it has any, with their text decoded."""
     if not artifact.check_rows:
         return CheckRows([], [])
-    stored, signature = CheckRows.loads(artifact.check_rows), artifact.card.signature
-    decode: Any = np.frompyfunc(bytes.decode, 1, 1)
-    rows = []
-    for array, wire in zip(stored.inputs, signature.wires, strict=False):
-        is_text = array.dtype == object and signature.columns[wire.columns[0]].dtype == "str"
-        rows.append(decode(array) if is_text else array)
-    return CheckRows(rows, stored.outputs)
+    return CheckRows.loads(artifact.check_rows).decode_text(artifact.card.signature)

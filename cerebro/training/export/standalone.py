@@ -14,6 +14,7 @@ def make_standalone(artifact: ModelArtifact) -> ModelArtifact:
 
     What is pickled is checked against those rows in a process that has never run the builder.
     """
+    frameworks.require_one_output(artifact)
     try:
         return _make_checked(artifact, strict=True)
     except _Unlike:  # its code finds attributes in a way that does not name them
