@@ -182,6 +182,9 @@ class TorchTrialModel(TrialModel):
     def may_report(self, metric: str) -> bool:
         return metric == "loss" or self._metrics.owner_of(metric) is not None
 
+    def use_old_loss(self) -> None:
+        self._objective.weighs_by_labels = False
+
     def direction(self, metric: str) -> Mode | None:
         return self._metrics.direction(metric)
 
