@@ -12,11 +12,11 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.keras import backends, internals
 from cerebro.keras.backends.base import Transformation
 from cerebro.keras.backends.loops import without_totals
-from cerebro.keras.binary_metrics import second_class_taken
 from cerebro.keras.building import quiet_tracing
+from cerebro.keras.scoring.binary_metrics import second_class_taken
+from cerebro.keras.scoring.validation_loss import ValidationLoss, loss_totals
 from cerebro.keras.sequences import stateful
 from cerebro.keras.sequences.padding import Padding
-from cerebro.keras.validation_loss import ValidationLoss, loss_totals
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped

@@ -7,7 +7,7 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import internals, variables
-from cerebro.keras.metric_merging import Merge
+from cerebro.keras.scoring.metric_merging import Merge
 from cerebro.training.sidecar import Progress
 from cerebro.training.trial_model import Replica
 

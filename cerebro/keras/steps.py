@@ -12,17 +12,17 @@ from cerebro.errors import CerebroError, ConfigError
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.graph_key import graph_key_of
 from cerebro.keras.backends.loops import NO_LOSS, Loop, Step
-from cerebro.keras.binary_metrics import second_class_taken
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.frozen.cut import Cut, Misjudged
 from cerebro.keras.frozen.planning import Cuts, FrozenPart
 from cerebro.keras.inputs.ports import has_call
 from cerebro.keras.optimizers import optimizers_of, rebuilt
+from cerebro.keras.scoring.binary_metrics import second_class_taken
+from cerebro.keras.scoring.validation_loss import ValidationLoss
 from cerebro.keras.sequences.padding import Padding
 from cerebro.keras.sequences.stateful import fixed_batch_size
 from cerebro.keras.session import Session
-from cerebro.keras.validation_loss import ValidationLoss
 from cerebro.keras.weighting import class_weighting
 from cerebro.keras.xla import xla_pays
 from cerebro.layout import Layout

@@ -19,24 +19,24 @@ from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.frozen.planning import FrozenPart
 from cerebro.keras.hooks.callbacks import Callbacks
 from cerebro.keras.hooks.edits import Edits
-from cerebro.keras.metric_merging import Merge, find_merges, own_metrics
 from cerebro.keras.optimizers import optimizers_of
 from cerebro.keras.passes import Pass
 from cerebro.keras.replica import KerasReplica
+from cerebro.keras.scoring.metric_merging import Merge, find_merges, own_metrics
+from cerebro.keras.scoring.validation_loss import corrections, label_count
 from cerebro.keras.sequences import stateful
 from cerebro.keras.steps import Steps
 from cerebro.keras.stored import saving
-from cerebro.keras.validation_loss import corrections, label_count
 from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.models.signature import fill
 from cerebro.storage.formats import require_known
+from cerebro.training.evaluation.label_digests import add_counts
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
-from cerebro.training.label_digests import add_counts
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit

@@ -18,7 +18,7 @@ from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import to_numbers
-from cerebro.training.label_digests import LabelCount, add_counts, count_array
+from cerebro.training.evaluation.label_digests import LabelCount, add_counts, count_array
 from cerebro.training.visit import Visit
 
 

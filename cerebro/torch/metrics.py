@@ -11,7 +11,7 @@ from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.torch.binding import task_of
-from cerebro.torch.classifying import EitherScale, kind_of, reshape_for
+from cerebro.torch.columns.classifying import EitherScale, kind_of, reshape_for
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.tensors import device, to_numbers
 from cerebro.training.trial_model import flatten_logs

@@ -18,9 +18,9 @@ from cerebro.models.frozen import GROUP as FROZEN
 from cerebro.seeds import derive_seed
 from cerebro.storage.checksums import checksum_of_pieces
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.evaluation.label_digests import LabelCount, add_counts
 from cerebro.training.evaluation.labels import warn_of_absent_classes
 from cerebro.training.evaluation.predicted import concatenated
-from cerebro.training.label_digests import LabelCount, add_counts
 from cerebro.training.trial_model import TrialModel, flatten_logs
 
 Findings = dict[str, Any]

@@ -17,8 +17,13 @@ from cerebro.keras import internals
 from cerebro.keras.backends.loops import TOTAL
 from cerebro.keras.sequences.padding import Padding, with_rank
 from cerebro.models.signature import Signature, fill
-from cerebro.training.label_digests import LabelCount, add_counts, count_array, digest_terms
+from cerebro.training.evaluation.label_digests import (
+    add_counts,
+    count_array,
+    digest_terms,
+)
 
+_COUNTS = (f"{TOTAL}weighty", f"{TOTAL}labels", f"{TOTAL}weights")  # as in a LabelCount
 _MEANS = ("sum_over_batch_size", "mean")
 
 Totals = dict[str, Any]
@@ -129,8 +134,7 @@ def loss_totals(calls: list[internals.LossCall]) -> Totals:
 
 def label_count(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[int, ...]:
     """The `LabelCount` of the steps between two sums of totals; empty if they have none."""
-    names = [TOTAL + field for field in LabelCount._fields]
-    return tuple(int(after[name] - before[name]) for name in names if name in after)
+    return tuple(int(after[name] - before[name]) for name in _COUNTS if name in after)
 
 
 def corrections(reported: Mapping[str, Any], means: Mapping[str, float]) -> dict[str, float]:
@@ -162,8 +166,8 @@ def _count(totals: Totals, labels: Any, counted: Any, weights: Any, is_one_hot: 
     terms = digest_terms(*bits)
     sums = [ops.sum(ops.cast(ops.not_equal(weights, 0), "int32"))]
     sums += [ops.sum(each * ops.cast(present, "int32")) for each in terms]
-    for field, value in zip(LabelCount._fields, sums, strict=True):
-        totals[TOTAL + field] = totals.get(TOTAL + field, 0) + value
+    for name, value in zip(_COUNTS, sums, strict=True):
+        totals[name] = totals.get(name, 0) + value
 
 
 def _is_numeric(labels: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Where a Keras trial's losses and metrics need more than Keras does for them."""
