@@ -14,12 +14,10 @@ from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 from cerebro.torch.binding import task_of
+from cerebro.torch.columns.label_counting import label_tensors
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.label_counting import label_tensors
-from cerebro.torch.tensors import call, device, logits_of
-
-_HALF = {"bf16": torch.bfloat16, "16": torch.float16}
+from cerebro.torch.tensors import HALF, call, device, logits_of
 
 
 class Scored(NamedTuple):
@@ -77,7 +75,7 @@ class Objective:
     def __init__(self, estimator: Estimator, signature: Signature) -> None:
         self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
         self._estimator = estimator  # whose functions are replaced as the trial's state is restored
-        self._half = _HALF.get(estimator.precision)
+        self._half = HALF.get(estimator.precision)
         self._task = task_of(estimator.loss)[0]
         self.padding = Padding(signature)
         self._class_weights = _class_weights(estimator, signature)

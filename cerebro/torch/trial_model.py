@@ -23,11 +23,11 @@ from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.torch import dry_run
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind
+from cerebro.torch.columns.label_counting import count_labels
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import TorchEvaluator, predicted_of
 from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
 from cerebro.torch.frozen.weights import SharedWeights
-from cerebro.torch.label_counting import count_labels
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import LossTotal, Objective, no_broadcasting
