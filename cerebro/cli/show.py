@@ -8,6 +8,7 @@ from rich.table import Table
 
 from cerebro.cli.chosen import chosen_trial
 from cerebro.cli.output import print_json
+from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError, StoreError
 from cerebro.jobs.reports import fields_of, summary_of
 from cerebro.scheduling.state import SearchState
@@ -76,10 +77,14 @@ def _trial(state: SearchState, trial: TrialRecord, as_json: bool) -> None:
         return
     console, table = plain_console(), _table("epoch", *trial.history)
     status = state.status_of(trial)
-    console.print(f"Trial {trial.id} is {status}: {describe(trial.params)}", soft_wrap=True)
+    console.print(
+        f"Trial {trial.id} is {status}: {hide_credentials(describe(trial.params))}", soft_wrap=True
+    )
     for epoch, values in enumerate(zip(*trial.history.values(), strict=True), 1):
         table.add_row(str(epoch), *map(short, values))
-    for part in filter(None, (table if trial.history else None, trial.failure)):
+    for part in filter(
+        None, (table if trial.history else None, hide_credentials(trial.failure or ""))
+    ):
         console.print(part, soft_wrap=isinstance(part, str))
 
 

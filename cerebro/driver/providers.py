@@ -15,7 +15,6 @@ from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, s
 from cerebro.data.splitting.folds import Sections
 from cerebro.data.splitting.sources import SplitSource
 from cerebro.data.splitting.splitters import Holdout, KFold, Validation, split_by
-from cerebro.driver.fingerprints import TABLE, VERSION, Parts
 from cerebro.driver.requirements import (
     DataRequirements,
     check_columns,
@@ -24,6 +23,7 @@ from cerebro.driver.requirements import (
     lay_out_folds,
     warn_of_unused_bulk,
 )
+from cerebro.driver.resuming.fingerprints import TABLE, VERSION, Parts
 from cerebro.errors import ConfigError, DamagedData, DataError, StoreError
 from cerebro.events import Settings
 from cerebro.layout import Layout, Split

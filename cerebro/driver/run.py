@@ -14,8 +14,6 @@ from typing import Literal
 from cerebro.backend.engine import Engine
 from cerebro.checks import counted, listed
 from cerebro.driver.actions import ActionQueue
-from cerebro.driver.fingerprints import TABLE
-from cerebro.driver.locking import LockedSearch, is_finished
 from cerebro.driver.loop import Driver
 from cerebro.driver.providers import DataProvider
 from cerebro.driver.requirements import (
@@ -23,6 +21,8 @@ from cerebro.driver.requirements import (
     check_epochs_per_pass,
     fault_in_own_columns,
 )
+from cerebro.driver.resuming.fingerprints import TABLE
+from cerebro.driver.resuming.locking import LockedSearch, is_finished
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
 from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings, TableReplaced

@@ -12,8 +12,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from cerebro.driver.fingerprints import Fingerprint
 from cerebro.driver.interrupts import interruptible
+from cerebro.driver.resuming.fingerprints import Fingerprint
 from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
 from cerebro.jobs.builders import load_builder, load_scorer

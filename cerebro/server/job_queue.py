@@ -12,7 +12,7 @@ from typing import Literal, Self
 
 from cerebro.credentials import has_credentials
 from cerebro.driver.actions import steer_stored
-from cerebro.driver.locking import new_name
+from cerebro.driver.resuming.locking import new_name
 from cerebro.errors import CerebroError, ConfigError, Untimely
 from cerebro.events import Event
 from cerebro.jobs import schema

@@ -4,7 +4,7 @@ import pickle
 from dataclasses import replace
 from typing import Any
 
-from cerebro.driver.fingerprints import PYTHON, python_version
+from cerebro.driver.resuming.fingerprints import PYTHON, python_version
 from cerebro.errors import Damaged
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.checksums import checksum, verified

@@ -8,7 +8,8 @@ from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import CerebroError, SearchFailed
 from cerebro.events import Hop, Point
 from cerebro.storage.open_store import OpenStore
-from cerebro.training import frameworks, hops, inheritance
+from cerebro.training import frameworks, hops
+from cerebro.training.builds import inheritance
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.export.averaging import require_alike
 from cerebro.training.frozen.sharing import Sharing

@@ -23,7 +23,8 @@ from cerebro.storage.search_folder import (
     model_folder_of,
 )
 from cerebro.storage.volumes.pieces import Pieces
-from cerebro.training import data_parallel, hops, inheritance
+from cerebro.training import data_parallel, hops
+from cerebro.training.builds import inheritance
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.evaluation.baseline import constant_score
 from cerebro.training.frozen.sharing import Sharing

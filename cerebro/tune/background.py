@@ -13,7 +13,7 @@ from functools import cached_property
 
 from cerebro.driver.actions import ActionQueue, Dismissed, steer_stored
 from cerebro.driver.follower import Follower
-from cerebro.driver.locking import lowered
+from cerebro.driver.resuming.locking import lowered
 from cerebro.errors import Preempted, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState

@@ -12,9 +12,9 @@ from cerebro.data.profiling.missing import Missing
 from cerebro.data.splitting.sources import open_tables
 from cerebro.data.splitting.splitters import KFold, Splitter, Validation, check_validation
 from cerebro.data.tensors.wiring import as_selection
-from cerebro.driver.fingerprints import PYTHON, VERSION, Fingerprint, python_version
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.driver.requirements import DataRequirements
+from cerebro.driver.resuming.fingerprints import PYTHON, VERSION, Fingerprint, python_version
 from cerebro.driver.run import Request
 from cerebro.driver.warm_start import WarmStart
 from cerebro.errors import ConfigError
@@ -28,8 +28,8 @@ from cerebro.storage.store import Store, opened
 from cerebro.tracking.logger import Logger
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
-from cerebro.tune.code_digests import code_parts
 from cerebro.tune.launch import Launch, OpenProvider, ResultOf
+from cerebro.tune.same_code import code_parts
 from cerebro.usercode.code import Builder, UserCode, extras_of
 from cerebro.usercode.scorer import Scorer
 

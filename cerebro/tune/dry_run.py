@@ -9,9 +9,9 @@ from cerebro import events
 from cerebro.data.prepare.partitions import in_threads
 from cerebro.data.sources.in_process import open_source
 from cerebro.data.splitting.sources import open_tables
-from cerebro.driver.locking import check_resumable, is_finished, starts_afresh
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.driver.requirements import check_epochs_per_pass
+from cerebro.driver.resuming.locking import check_resumable, is_finished, starts_afresh
 from cerebro.scheduling.policies.base import Create
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore

@@ -7,11 +7,11 @@ from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.driver.actions import ActionQueue
-from cerebro.driver.fingerprints import Fingerprint
 from cerebro.driver.interrupts import interruptible
-from cerebro.driver.locking import lock_search
 from cerebro.driver.providers import DataProvider, FromStored
-from cerebro.driver.rebuilding import changes_in, examine_on_worker, spec_of, witnesses_of
+from cerebro.driver.resuming.fingerprints import Fingerprint
+from cerebro.driver.resuming.locking import lock_search
+from cerebro.driver.resuming.rebuilding import changes_in, examine_on_worker, spec_of, witnesses_of
 from cerebro.driver.run import Request, is_resting, run
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.events import Event

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from cerebro.backend.base import Backend
 from cerebro.backend.local import LocalBackend
 from cerebro.driver.providers import FromWholeTable
-from cerebro.driver.rebuilding import examine_on_worker, spec_of
+from cerebro.driver.resuming.rebuilding import examine_on_worker, spec_of
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import Point
 from cerebro.parallel.settings import DataParallel
@@ -20,11 +19,11 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.dimensions import hp_choice
 from cerebro.training import frameworks
+from cerebro.training.builds.witnesses import Testimony, Witness
 from cerebro.training.spec import as_estimator
-from cerebro.training.witnesses import Testimony, Witness
 from cerebro.tune.definition import DEFAULT_VALIDATION, SearchDefinition, Searcher
 from cerebro.tune.launch import ResultOf
-from cerebro.tune.same_builder import require_same_builder
+from cerebro.tune.same_code import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import model_of
@@ -104,12 +103,6 @@ def refit(
     last = result.trials[-1]
     if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
-    if len(last.visits) < ends[-1]:
-        warnings.warn(
-            f"A callback ended the refit after {len(last.visits)} of {ends[-1]} epochs. A refit "
-            "holds out no rows, so the callback went by a part of the training rows.",
-            stacklevel=3,
-        )
     return model_of(last)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
-from cerebro.driver.rebuilding import spec_of
+from cerebro.driver.resuming.rebuilding import spec_of
 from cerebro.driver.run import failure_of, no_single_winner
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
@@ -24,12 +24,12 @@ from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.display.standings import Standings, headline, varying
 from cerebro.training import frameworks
+from cerebro.training.builds.witnesses import Testimony, Witness, examine
 from cerebro.training.replay import replay
 from cerebro.training.spec import SearchSpec
-from cerebro.training.witnesses import Testimony, Witness, examine
 from cerebro.tune.judging.evaluation import Comparison, compare, evaluate
 from cerebro.tune.refit import refit
-from cerebro.tune.same_builder import require_same_builder
+from cerebro.tune.same_code import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial, model_of, trial_of

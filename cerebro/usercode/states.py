@@ -70,8 +70,8 @@ def _pickled_state(value: Any) -> Any:
         return reduced
     rebuild, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if type(state) is dict and all(type(key) is str for key in state):
-        stamps = ("_sklearn_version", "transformers_version", "peft_version", "_stop_words_id")
-        stamps += ("discovered_names",)  # from_keras_tuner's, which follow from the model's code
+        stamps = ["_sklearn_version", "transformers_version", "peft_version", "_stop_words_id"]
+        stamps += ["discovered_names"]  # from_keras_tuner's, which follow from the model's code
         state = {key: state[key] for key in sorted(state) if key not in stamps}
     return [rebuild, arguments, state, list(items or ()), list(pairs or ())]
 

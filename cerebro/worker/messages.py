@@ -11,9 +11,9 @@ from cerebro.layout import SplitName
 if TYPE_CHECKING:
     from cerebro.data.loading.options import ReadOptions
     from cerebro.storage.search_folder import SearchFolder
+    from cerebro.training.builds.witnesses import Witness
     from cerebro.training.evaluation.predicted import Predicted
     from cerebro.training.spec import SearchSpec
-    from cerebro.training.witnesses import Witness
     from cerebro.worker.resources import Description
 
 

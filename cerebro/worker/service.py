@@ -13,10 +13,10 @@ from typing import NamedTuple
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
 from cerebro.events import Hop
+from cerebro.training.builds.witnesses import examine
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.spec import SearchSpec
 from cerebro.training.trainer import Trainer, is_out_of_memory
-from cerebro.training.witnesses import examine
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import contrast, messages
 from cerebro.worker.messages import (

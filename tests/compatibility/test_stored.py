@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from cerebro.driver import locking
-from cerebro.driver.fingerprints import PYTHON, python_version
+from cerebro.driver.resuming import locking
+from cerebro.driver.resuming.fingerprints import PYTHON, python_version
 from cerebro.errors import ConfigError
 from cerebro.events import TrialRewound
 from cerebro.storage.store import opened

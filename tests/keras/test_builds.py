@@ -6,7 +6,7 @@ import pytest
 
 from cerebro.errors import ConfigError
 from cerebro.keras import Estimator
-from cerebro.training.inventory import digest_loss
+from cerebro.training.builds.inventory import digest_loss
 from cerebro.tune import GridSearch, KFold, hp_choice, load_result
 from tests.models import make_table, search, tiny
 

@@ -27,7 +27,7 @@ from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import trainer
-from cerebro.training.inheritance import point_that_fits
+from cerebro.training.builds.inheritance import point_that_fits
 from cerebro.training.spec import SearchSpec
 from cerebro.training.visit import hop_seed
 from cerebro.tune import hp_uniform

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from cerebro.errors import ConfigError
-from cerebro.training.inventory import digest_loss
+from cerebro.training.builds.inventory import digest_loss
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests.linear import assert_same_weights
 from tests.models import make_table, search

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cerebro.events import Hop, Settings
-from cerebro.training.inventory import find_differences, identify, name_paths, take_inventory
+from cerebro.training.builds.inventory import find_differences, identify, name_paths, take_inventory
 from tests.linear import linear
 
 WITNESS = Hop("", 0, "begin", 0, 0, {}, witness=True)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -15,6 +14,7 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking.display.standings import score_name
 from cerebro.training.evaluation.bootstrap import Interval
 from cerebro.training.evaluation.predicted import Predicted
+from cerebro.tune.judging.units import Dependence
 from cerebro.worker.messages import Contrast, Predict
 
 MAX_COMPARED_ROWS = 1_000_000
@@ -53,6 +53,8 @@ def on_runner_up(state: SearchState, workers: WorkerGroup) -> str | None:
     best = state.ranking()[:2]
     if len(best) < 2 or state.status != "completed" or not workers.idle:
         return None
+    if Dependence.of(state):  # the workers' interval takes the rows as independent
+        return None
     rows = best[0].last_epoch.val_rows or 0
     if rows > MAX_COMPARED_ROWS or any(trial.logged_score for trial in best):
         return None
@@ -63,13 +65,10 @@ def on_runner_up(state: SearchState, workers: WorkerGroup) -> str | None:
     if not math.isclose(found.value, gap, rel_tol=0.01, abs_tol=max(noise, 1e-6)):
         return None  # as for a loss that depends on its batch, which is then not the one measured
     is_clear = not found.low <= 0 <= found.high
-    dependent = re.search(r"\b(group|time)=", state.fingerprint.get("validation", ""))
-    caveat = " Rows of one group or period are alike, so the true interval is wider."
     return (
         f"The runner-up, trial {best[1].id}, {'is behind' if is_clear else 'cannot be told from'} "
         f"the winner: on {rows:,} validation rows, the winner's {score_name(state)} less its own "
         f"is {gap:+.3g}, with a 95% interval of {found.low:+.3g} to {found.high:+.3g}."
-        f"{caveat if is_clear and dependent else ''}"
     )
 
 

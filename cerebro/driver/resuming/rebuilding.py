@@ -9,9 +9,9 @@ from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import StoreError
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.training.builds.witnesses import Testimony, Witness
 from cerebro.training.frameworks import Setup
 from cerebro.training.spec import SearchSpec
-from cerebro.training.witnesses import Testimony, Witness
 from cerebro.usercode.code import UserCode
 from cerebro.worker.messages import Examine
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cerebro.errors import CerebroError, DataError
 from cerebro.events import Point
-from cerebro.training.inventory import Items, find_differences, name_paths, take_inventory
+from cerebro.training.builds.inventory import Items, find_differences, name_paths, take_inventory
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
 

@@ -13,8 +13,8 @@ from cerebro.models.arrays import Values
 from cerebro.models.frozen import references_in
 from cerebro.storage.checksums import checksum
 from cerebro.training import frameworks
+from cerebro.training.builds.inventory import Items, take_inventory
 from cerebro.training.built_trial import BuiltTrial
-from cerebro.training.inventory import Items, take_inventory
 from cerebro.training.sidecar import Extras
 from cerebro.training.spec import SearchSpec
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cerebro.driver.fingerprints import PYTHON, Fingerprint, python_version
+from cerebro.driver.resuming.fingerprints import PYTHON, Fingerprint, python_version
 from cerebro.errors import ConfigError, StoreError
 from cerebro.events import Limits, SearchCreated
 from cerebro.scheduling.state import SearchState

@@ -1,0 +1,1 @@
+"""Taking up a stored search, once it is known to be the same one."""
