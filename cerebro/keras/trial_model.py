@@ -68,7 +68,8 @@ class KerasTrialModel(TrialModel):
         )
         self._part = FrozenPart(estimator, signature, self.view, layout, sharing)
         self._steps = Steps(estimator, signature, layout, (train, test), self._part)
-        self._callbacks = Callbacks(estimator, num_epochs, self._steps_per_epoch(layout))
+        steps = self._steps_per_epoch(layout)
+        self._callbacks = Callbacks(estimator, num_epochs, steps, sharing.by_name)
         self._edits = Edits(self._model, self._callbacks.shared)
         self.has_callbacks = bool(self._callbacks)
         self._merges: dict[int, Merge] = {}

@@ -98,7 +98,7 @@ class TorchTrialModel(TrialModel):
         self._objective = Objective(estimator, self.signature)
         self._optimization = Optimization(estimator, self._weights.parameters)
         self._metrics = Metrics(estimator)
-        self._hooks = Hooks(estimator, self._weights)
+        self._hooks = Hooks(estimator, self._weights, sharing.by_name)
         self._hooks.shared.frozen = self.frozen
         self.has_callbacks = bool(self._hooks)
         self._layout, self._num_epochs, self._ranked_by = layout, num_epochs, "loss"

@@ -32,11 +32,20 @@ class BaseEstimator:
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None
     data_parallel: DataParallel | None = None
-    unused_params: frozenset[str] = frozenset()  # those of its trial that its builder never read
+    _unused_params: frozenset[str] = frozenset()
 
     def _loss_parts(self) -> list[Any]:
         """What defines its validation loss, apart from its model."""
         return []
+
+
+def mark_unused(estimator: BaseEstimator, params: frozenset[str]) -> None:
+    """Notes which of its trial's parameters the builder never read, so that none is reported."""
+    estimator._unused_params = params
+
+
+def unused_params(estimator: BaseEstimator) -> frozenset[str]:
+    return estimator._unused_params
 
 
 def loss_parts(estimator: BaseEstimator) -> list[Any]:

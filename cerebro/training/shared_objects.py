@@ -12,6 +12,7 @@ import numpy as np
 
 from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.usercode import moved
+from cerebro.usercode.digest import written_members
 from cerebro.usercode.modules import is_library_file, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
@@ -29,6 +30,8 @@ class SharedObjects:
     Args:
         known: Shared objects, in an order that is the same in every build.
         roots: Whatever these reach is shared too, if its type is in `made_by_builder`.
+        by_name: Whether to number them in the order of their names, which every Python agrees on.
+            Formats 1 and 2 go by the bytecode's order.
 
     Attributes:
         found: The shared objects that only the roots reach.
@@ -41,7 +44,8 @@ class SharedObjects:
     """The libraries' types whose objects are state, where a function has one as a global."""
     frozen: FrozenWeights | None = None
 
-    def __init__(self, known: Iterable[Any], roots: Iterable[Any]) -> None:
+    def __init__(self, known: Iterable[Any], roots: Iterable[Any], by_name: bool) -> None:
+        self._by_name = by_name
         self._objects: list[Any] = []
         self._numbers: dict[int, int] = {}
         self.cells: list[tuple[str, Cell]] = []
@@ -128,7 +132,8 @@ class SharedObjects:
             return
         for value in new:
             if isinstance(value, type):
-                for member in (*value.__bases__, *vars(value).values()):
+                members = written_members(value) if self._by_name else vars(value)
+                for member in (*value.__bases__, *members.values()):
                     if isinstance(member, FunctionType | type):
                         self._discover(member)
             elif isinstance(value, FunctionType):
@@ -147,12 +152,12 @@ class SharedObjects:
     def _discover_globals(self, function: FunctionType) -> None:
         space = function.__globals__
         steps = [s for code in nested_code(function.__code__) for s in dis.get_instructions(code)]
+        steps = [step for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
+        if self._by_name:
+            steps.sort(key=lambda step: (step.argval, step.opname))
         for step in steps:
             name = step.argval
-            if (
-                step.opname not in ("LOAD_GLOBAL", "STORE_GLOBAL")
-                or (id(space), name) in self._globals
-            ):
+            if (id(space), name) in self._globals:
                 continue
             value = space.get(name)
             if isinstance(value, FunctionType):

@@ -26,6 +26,7 @@ from cerebro.storage.volumes.pieces import Pieces
 from cerebro.training import data_parallel, hops
 from cerebro.training.builds import inheritance
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.estimator import unused_params
 from cerebro.training.evaluation.baseline import constant_score
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.sidecar import Sidecar
@@ -59,7 +60,7 @@ class Trainer:
         self.spent = SpentStates()
         self._spec = spec
         self._store = folder.store
-        self._sharing = Sharing(loader, spec.settings.keeps_outputs, folder)
+        self._sharing = Sharing(loader, spec.settings, folder)
         self._loader = loader
         self._cache_bytes = cache_bytes
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
@@ -230,7 +231,7 @@ class Trainer:
 
 def _report_build(trial: BuiltTrial, hop: Hop) -> hops.Findings:
     """What was built, and with which parameters if those are not the ones that it was given."""
-    findings, unused = dict(trial.identity), trial.estimator.unused_params
+    findings, unused = dict(trial.identity), unused_params(trial.estimator)
     if trial.settings.held_out:  # a refit's trials follow one another
         findings["written_files"] = trial.model.written_files or None
     if hop.parent_point is not None or unused:

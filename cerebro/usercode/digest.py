@@ -104,10 +104,7 @@ class Digest:
         return [kind.__bases__, self._members(kind)]
 
     def _members(self, kind: type) -> dict[str, Any]:
-        """What a class's own body defines, and not what Python adds to it."""
-        members = {name: value for name, value in vars(kind).items() if _is_written(name, value)}
-        for name in members.get("_fields", ()) if issubclass(kind, tuple) else ():
-            members.pop(name, None)
+        members = written_members(kind)
         if dataclasses.is_dataclass(kind):
             members |= {
                 each.name: [each.default, each.default_factory] for each in dataclasses.fields(kind)
@@ -173,6 +170,13 @@ def package_of(builder: Any) -> str | None:
     builder = getattr(builder, "source", builder) if _is_cerebros(builder) else builder
     package = str(getattr(builder, "__module__", None)).partition(".")[0]
     return None if package == "cerebro" else package
+
+
+def written_members(kind: type) -> dict[str, Any]:
+    """What a class's own body defines, and not what Python adds to it, in the order of names."""
+    generated = getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
+    members = {name: vars(kind)[name] for name in sorted(vars(kind)) if name not in generated}
+    return {name: member for name, member in members.items() if _is_written(name, member)}
 
 
 def _is_written(name: str, member: Any) -> bool:

@@ -30,7 +30,7 @@ def _read_definition(file: str, code: CodeType) -> str:
         source = "".join(linecache.getlines(file))
         # A notebook's cell has no file, and never changes.
         twin = _find_twin(code, source) if Path(file).is_file() else code
-        if twin and (node := _find_node(twin, source)):
+        if twin and (node := find_node(twin, source)):
             return repr([_describe(node.args), _describe(node.body)])
     return _disassemble(code)
 
@@ -42,8 +42,8 @@ def _find_twin(code: CodeType, source: str) -> CodeType | None:
     return next((block for block in namesakes if _disassemble(block) == steps), None)
 
 
-def _find_node(code: CodeType, source: str) -> Definition | None:
-    """Of several lambdas that start on one line, the innermost that holds all of the code."""
+def find_node(code: CodeType, source: str) -> Definition | None:
+    """The code's definition; of several lambdas on one line, the innermost that holds it all."""
     found = _index(source).get((code.co_name, code.co_firstlineno), [])
     if len(found) > 1:
         starts = [(line, column) for line, _, column, end in code.co_positions() if line and end]

@@ -1,6 +1,7 @@
 """Pickling a value for strangers: of the user's code and objects, only what its code names."""
 
 import ast
+import copy
 import dis
 import functools
 import importlib
@@ -24,6 +25,7 @@ import xxhash
 
 from cerebro.usercode.modules import imported_inside, is_own, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler, own_modules_by_value
+from cerebro.usercode.source import find_node
 
 _LOOKUPS = {
     *("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
@@ -267,21 +269,12 @@ def _looks_up_key(steps: list[dis.Instruction]) -> bool:
 
 
 def _source_of(code: CodeType) -> str:
-    """One function's definition, with no comments or decorators; empty if it is not certain."""
+    """One function's definition, with no comments or decorators; empty if it has no source."""
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        node = find_node(code, "".join(linecache.getlines(code.co_filename)))
     except SyntaxError:
         return ""
-    found = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-            node.decorator_list = []
-        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-            first = node.lineno
-        else:
-            continue
-        parameters = tuple(each.arg for each in (*node.args.posonlyargs, *node.args.args))
-        if (first, parameters) == (code.co_firstlineno, code.co_varnames[: code.co_argcount]):
-            found.append(node)
-    return ast.unparse(found[0]) + "\n" if len(found) == 1 else ""
+    if isinstance(node, ast.FunctionDef):
+        node = copy.copy(node)
+        node.decorator_list = []
+    return ast.unparse(node) + "\n" if node else ""

@@ -42,7 +42,13 @@ def test_workers_start_before_the_table_is_read_unless_the_search_is_stored(stor
     search(store, name="once").fit(make_table())
     assert steps == ["started", "read", "stopped"]
     search(store, name="once").fit(make_table())
-    assert steps[3:] == ["read"]
+    assert steps[3:] == ["read", "started", "stopped"]  # to build a witness
+
+
+def test_the_workers_that_build_a_witness_also_extend_the_search(store, steps):
+    search(store, name="once").fit(make_table())
+    GridSearch(LocalBackend(1), store, linear, {"lr": 0.1}, 2, name="once").fit(make_table())
+    assert steps[3:] == ["read", "started", "stopped"]
 
 
 def test_workers_stop_when_the_table_is_refused(store, steps):

@@ -281,8 +281,8 @@ def test_bins_and_sparse_dummies_are_columns_like_any(numpy_backend, store, monk
     monkeypatch.setattr(streams, "_SPARSE_CELLS_AT_ONCE", 50)
     table = make_table(60).assign(bin=pd.cut(np.arange(60), [-1, 29, 59]))
     table["month"] = pd.Categorical(pd.period_range("2026-01", periods=60, freq="M"))
-    names = ["a", "b", "c"]
-    options = {"feature_columns": [*names, "label"], "validation": Holdout(0.2, stratify="bin")}
+    names, table["half"] = ["a", "b", "c"], 0.5
+    options = {"feature_columns": [*names, "half"], "validation": Holdout(0.2, stratify="bin")}
     dense, sparse = (
         table.join(pd.get_dummies(names * 20, sparse=sparse)) for sparse in (False, True)
     )

@@ -8,6 +8,7 @@ from keras import layers
 from cerebro.errors import ConfigError
 from cerebro.keras import DataParallel, from_keras_tuner
 from cerebro.space.tree import Space
+from cerebro.training.estimator import unused_params
 from cerebro.tune import GridSearch, RandomSearch, load_result
 from cerebro.usercode.digest import Digest
 from tests.models import make_table, search
@@ -142,7 +143,7 @@ def test_a_parameter_that_one_value_brings_is_found_or_else_gets_no_default():
 
     build, space = from_keras_tuner(ask)
     assert list(space) == ["x", "rare"]
-    assert [build({"x": x, "rare": 2, "own": 1}).unused_params for x in (77, 0)] == [
+    assert [unused_params(build({"x": x, "rare": 2, "own": 1})) for x in (77, 0)] == [
         set(),
         {"rare"},
     ]

@@ -27,7 +27,7 @@ from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import trainer
-from cerebro.training.builds.inheritance import point_that_fits
+from cerebro.training.builds.inheritance import Succession
 from cerebro.training.spec import SearchSpec
 from cerebro.training.visit import hop_seed
 from cerebro.tune import hp_uniform
@@ -176,6 +176,10 @@ def test_row_order_depends_only_on_seed_trial_epoch_and_partition():
 
     assert seed() == seed(attempt="2-9")
     assert len({seed(), seed(seed=1), seed(trial=1), seed(epoch=1), seed(partition=1)}) == 5
+
+
+def point_that_fits(spec, hop, parent_point):
+    return Succession(spec, hop, parent_point, {}).plan()[0].point
 
 
 def test_a_child_keeps_only_changes_that_its_parents_weights_do_not_undo(prepared):

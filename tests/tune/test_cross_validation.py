@@ -132,22 +132,12 @@ def test_a_search_cannot_be_resumed_with_other_folds_or_another_keep(numpy_backe
         crossed(numpy_backend, store, epochs=1, name="s", keep="best")
 
 
-def test_folds_whose_inputs_may_differ_warn_when_they_are_one_model(numpy_backend, store):
-    def build(params, summary):
-        estimator = linear(params)
-        estimator.collate_fn = summary.rows
-        return estimator
-
-    with pytest.warns(UserWarning, match="If collate_fn goes by that"):
-        _ = crossed(numpy_backend, store, build, epochs=1).get_best_model()._native
-
-
-def test_a_refit_that_a_callback_cuts_short_says_so(numpy_backend, store):
+def test_no_callback_cuts_a_refit_short(numpy_backend, store):
     def build(params, summary):
         def stop(model, epoch, logs):
             model.stop_training = summary.rows == len(TABLE)
 
         return linear(params, on_epoch_end=stop)
 
-    with pytest.warns(UserWarning, match="after 1 of 3 epochs"):
-        crossed(numpy_backend, store, build).refit(TABLE, verbose=0)
+    final = crossed(numpy_backend, store, build).refit(TABLE, verbose=0)
+    assert len(final.getHistory()["train_loss"]) == 3

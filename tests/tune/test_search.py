@@ -5,7 +5,6 @@ import keras
 import pytest
 
 from cerebro.backend import LocalBackend
-from cerebro.backend.base import engine_of
 from cerebro.errors import CerebroError, ConfigError, DataError, SearchFailed
 from cerebro.keras import Estimator
 from cerebro.tune import (
@@ -97,9 +96,7 @@ def test_a_budget_ends_the_search_with_scored_models(numpy_backend, prepared):
     assert trial.score == pytest.approx(validation_loss(native(trial), prepared), rel=1e-5)
 
 
-def test_a_named_search_returns_at_once_extends_and_refuses_changes(
-    numpy_backend, prepared, tmp_path
-):
+def test_a_named_search_is_returned_extends_and_refuses_changes(numpy_backend, prepared, tmp_path):
     def build(params):
         def finish(model):  # an extension must go on from the weights before this
             model.weights = [weight / 2 for weight in model.weights]
@@ -108,17 +105,15 @@ def test_a_named_search_returns_at_once_extends_and_refuses_changes(
 
         return linear(params, on_train_end=finish)
 
-    def fit(models, epochs, backend=numpy_backend, builder=build, high=1, **options):
+    def fit(models, epochs, builder=build, high=1, **options):
         space = {"lr": hp_loguniform(low=0.01, high=high)}
         options = {"name": "s", **QUIET, **options}
-        random = RandomSearch(backend, prepared, builder, space, models, epochs, **options)
+        random = RandomSearch(numpy_backend, prepared, builder, space, models, epochs, **options)
         return random.fit_on_prepared_data()
 
-    unusable = LocalBackend()
-    engine_of(unusable).plan = lambda: pytest.fail("workers were started")
-
     first = fit(1, 1)
-    assert fit(1, 1, unusable).trials == first.trials
+    again = fit(1, 1)
+    assert (again.trials, again._state.runs) == (first.trials, 1)
     extended = fit(2, 3)
     assert (tmp_path / "ends").read_text() == "..."
     assert extended.trials[0].visits[:1] == first.trials[0].visits
@@ -164,22 +159,25 @@ def test_trials_that_a_later_run_cannot_take_up_are_kept_for_one_that_can(
     file = tmp_path / "width"
 
     def build(params):
-        layers = [keras.layers.Dense(int(file.read_text())), keras.layers.Dense(1, "sigmoid")]
+        width = int(file.read_text()) if params["n"] == 2 else 1  # which is no witness
+        layers = [keras.layers.Dense(width), keras.layers.Dense(1, "sigmoid")]
         return tiny(params, model=keras.Sequential([keras.Input((4,)), *layers]))
 
     def fit(epochs):
-        return search(backend, prepared, build, epochs=epochs, name="s").trials[0]
+        return search(
+            backend, prepared, build, {"n": hp_choice(range(3))}, epochs, name="s"
+        ).trials[2]
 
     file.write_text("2")
     first = fit(1)
     for content, cause in [("3", "variables of shapes"), ("wide", "in build.*invalid literal")]:
         file.write_text(content)
-        with pytest.raises(CerebroError, match=f"(?s)Trial 0 trained in an earlier run.*{cause}"):
+        with pytest.raises(CerebroError, match=f"(?s)Trial 2 trained in an earlier run.*{cause}"):
             fit(2)
     file.write_text("2")
     assert fit(2).history["val_loss"][:1] == first.history["val_loss"]
     file.write_text("3")
-    shutil.rmtree(f"{prepared.runs_path}/s/trials/0")
+    shutil.rmtree(f"{prepared.runs_path}/s/trials/2")
     assert fit(3).keras().layers[0].units == 3
 
 

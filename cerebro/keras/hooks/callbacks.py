@@ -15,11 +15,11 @@ from cerebro.training.shared_objects import contents
 class Callbacks:
     """Calls a trial's callbacks and its `on_epoch_end`, and pickles their state between hops."""
 
-    def __init__(self, estimator: Estimator, epochs: int, steps: int | None) -> None:
+    def __init__(self, estimator: Estimator, epochs: int, steps: int | None, by_name: bool) -> None:
         self._members = list(estimator.callbacks or [])
         if estimator.on_epoch_end:
             self._members.append(_EpochEnd(estimator.on_epoch_end))
-        self.shared = KerasObjects(estimator.model, self._members)
+        self.shared = KerasObjects(estimator.model, self._members, by_name)
         if self._members:  # callbacks may read model.history, as under fit
             estimator.model.history = keras.callbacks.History()
             self._members.append(estimator.model.history)

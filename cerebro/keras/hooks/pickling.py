@@ -33,10 +33,12 @@ class KerasObjects(SharedObjects):
 
     made_by_builder = _MADE_BY_BUILDER
 
-    def __init__(self, model: Any, callbacks: Iterable[Any]) -> None:
+    def __init__(self, model: Any, callbacks: Iterable[Any], by_name: bool = True) -> None:
         self._model, callbacks = model, list(callbacks)
         known = (*internals.all_layers(model), *model.variables, *model.metrics, *callbacks)
-        super().__init__(known, [x for c in callbacks for x in (type(c), *vars(c).values())])
+        super().__init__(
+            known, [x for c in callbacks for x in (type(c), *vars(c).values())], by_name
+        )
         self.variables = [v for v in self.found if isinstance(v, _VARIABLES)]
         for holder in self.found:
             if isinstance(holder, keras.Layer | keras.metrics.Metric):

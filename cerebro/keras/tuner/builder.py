@@ -8,6 +8,7 @@ from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.tuner.fit_options import options_of_fit
+from cerebro.training.estimator import mark_unused
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class TunerBuilder:
                 "sure to find it, or add it to the space. To fix its value, add it as a constant."
             )
         asked = {each.name for each in hp.space if hp.is_active(each)}
-        estimator.unused_params = self.discovered_names.intersection(params) - asked
+        mark_unused(estimator, self.discovered_names.intersection(params) - asked)
         return estimator
 
     def estimator(self, hp: Any) -> Estimator:

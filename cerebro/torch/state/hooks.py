@@ -25,7 +25,7 @@ class TorchObjects(SharedObjects):
 
     mutable = (*SharedObjects.mutable, *_GENERATORS, torch.Tensor)
 
-    def __init__(self, estimator: Estimator, weights: Weights) -> None:
+    def __init__(self, estimator: Estimator, weights: Weights, by_name: bool) -> None:
         self._tensors = weights.tensors()
         self._by_memory = self._memories()
         optimizer, callbacks = estimator.optimizer, estimator.callbacks or ()
@@ -33,7 +33,7 @@ class TorchObjects(SharedObjects):
         known += [optimizer.param_groups, *optimizer.param_groups, *callbacks]
         known += filter(None, [estimator.lr_scheduler])
         roots = [getattr(estimator, name) for name in _FUNCTIONS]
-        super().__init__(known, [*roots, *map(type, callbacks), *map(vars, callbacks)])
+        super().__init__(known, [*roots, *map(type, callbacks), *map(vars, callbacks)], by_name)
 
     def dumps(self, value: Any) -> bytes:
         self._by_memory = self._memories()  # a frozen weight may have moved to shared memory
@@ -65,13 +65,13 @@ class TorchObjects(SharedObjects):
 class Hooks:
     """The callbacks and `on_epoch_end`. It also carries the state of the Estimator's functions."""
 
-    def __init__(self, estimator: Estimator, weights: Weights) -> None:
+    def __init__(self, estimator: Estimator, weights: Weights, by_name: bool) -> None:
         self._estimator, self._weights = estimator, weights
         self._callbacks = list(estimator.callbacks or ())
         self._parts = {name: getattr(estimator, name) for name in _PARTS}
         for callback in self._callbacks:
             vars(callback).update(self._parts)
-        self.shared = TorchObjects(estimator, weights)
+        self.shared = TorchObjects(estimator, weights, by_name)
 
     def __bool__(self) -> bool:
         return bool(self._callbacks or self._estimator.on_epoch_end)

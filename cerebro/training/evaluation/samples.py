@@ -84,6 +84,7 @@ def sample_of(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> 
 
     Among rows that `are_new`, those with no label are left out, even if the search fills labels.
     """
+    frameworks.require_one_output(artifact)
     samples = [_sample_of_one(each, _view_of(each, are_new), tables) for each in artifact.members]
     return replace(samples[0], predicted=_averaged([sample.predicted for sample in samples]))
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from cerebro.data.loading.loader import DataLoader
+from cerebro.events import Settings
 from cerebro.models.frozen import FrozenFiles
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.frozen.outputs import KeptOutputs
@@ -18,13 +19,15 @@ class Sharing:
 
     Attributes:
         outputs: None in a search that began before outputs were kept, and must round as it did.
+        by_name: How a trial numbers its `SharedObjects`.
         findings: Whatever a framework has found out about a frozen part, for the next trial.
     """
 
     def __init__(
-        self, loader: DataLoader, keeps_outputs: bool, folder: SearchFolder | None = None
+        self, loader: DataLoader, settings: Settings, folder: SearchFolder | None = None
     ) -> None:
-        options = loader.options
+        options, keeps_outputs = loader.options, settings.keeps_outputs
+        self.by_name = settings.format > 2
         budgets = options.memory_bytes // 4, options.disk_bytes
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)
         self.outputs = KeptOutputs(*budgets, loader.store.scratch_file) if keeps_outputs else None

@@ -14,10 +14,12 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.tensors.view import View
 from cerebro.errors import CerebroError, ConfigError, DataError
+from cerebro.events import Settings
 from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled
 from cerebro.keras.trial_model import KerasTrialModel
+from cerebro.storage.formats import FORMAT
 from cerebro.training.frozen.sharing import Sharing
 from tests.models import search
 from tests.reference import needs_tensorflow
@@ -293,6 +295,6 @@ class Variational(Adversarial):
 def test_a_model_that_cannot_be_scored_without_labels_says_why(store, model, loss, message):
     put_both(store, TABLE)
     layout = layout_of(store, ("x",), ())
-    sharing = Sharing(DataLoader(store, layout, ReadOptions()), True)
+    sharing = Sharing(DataLoader(store, layout, ReadOptions()), Settings(format=FORMAT))
     with pytest.raises(ConfigError, match=message):
         KerasTrialModel(estimator_of(model(), loss=loss), layout, 1, sharing)
