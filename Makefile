@@ -73,7 +73,7 @@ $(TORCH_ENV)/installed: pyproject.toml constraints.txt
 		'dask[dataframe,distributed]' fastapi httpx hypothesis mlflow peft pyspark pytest \
 		pytest-timeout scikit-learn timm torchmetrics transformers uvicorn \
 		$$($(TORCH_ENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-			print(*(d for d in project["dependencies"] if not d.startswith(("keras", "tensorflow"))))')
+			print(*project["dependencies"])')
 	touch $@
 
 tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio .tools/axe/fetched \
@@ -122,5 +122,5 @@ $(TORCH_ENV)/peers: $(TORCH_ENV)/installed
 $(BENCH_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
-		--editable '.[spark,plots,server,delta,examples]' duckdb httpx playwright polars 'ray[tune]==2.61.0'
+		--editable '.[keras,spark,plots,server,delta]' duckdb httpx playwright polars 'ray[tune]==2.61.0'
 	touch $@

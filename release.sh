@@ -45,7 +45,7 @@ sed "s/^__version__ = .*/__version__ = \"$version\"/" cerebro/__init__.py \
 
 echo "== Running a search from the wheel, in a new environment"
 "$tools/python" -m venv "$work/venv"
-"$work/venv/bin/python" -m pip install --quiet --constraint constraints.txt "$work"/dist/*.whl
+"$work/venv/bin/python" -m pip install --quiet --constraint constraints.txt "$(echo "$work"/dist/*.whl)[keras]"
 cp -r "$work/source/examples/job" "$work/job"
 (
   cd "$work/job"

@@ -1,6 +1,6 @@
 """Fine-tune a pretrained ResNet in PyTorch: its head, and after two epochs its last block too.
 
-    pip install ".[torch,examples]" timm
+    pip install ".[torch]" timm
     python examples/resnet.py
 
 It downloads ResNet-18, 47 MB, from Hugging Face. The images ship with scikit-learn: UCI's Optical

@@ -36,6 +36,7 @@ class Keras(Framework):
     export_form = ExportForm("a SavedModel's folder", "")
 
     def environment(self) -> Environment:
+        _require_keras()
         return {_BACKEND: choice.chosen_backend()}
 
     def settings(self) -> Session:
@@ -45,6 +46,7 @@ class Keras(Framework):
         return Registry.current()
 
     def adopt(self, environment: Environment) -> None:
+        _require_keras()
         choice.adopt(environment[_BACKEND])
 
     def prefer(self, card: ModelCard) -> None:
@@ -59,6 +61,7 @@ class Keras(Framework):
             )
 
     def load(self) -> None:
+        _require_keras()
         with quiet_import():
             backends.current()
             import cerebro.keras.trial_model  # noqa: F401
@@ -192,6 +195,11 @@ class Keras(Framework):
 
     def requirements(self, card: ModelCard) -> list[str]:
         return ["keras", card.backend or choice.DEFAULT]
+
+
+def _require_keras() -> None:
+    if importlib.util.find_spec("keras") is None:
+        raise ConfigError('Keras needs an extra: pip install "cerebro-hopper[keras]"')
 
 
 FRAMEWORK = Keras()

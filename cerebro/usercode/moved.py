@@ -40,8 +40,9 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         try:
             return super().find_class(_MOVED.get((module, name), module), name)
-        except (ImportError, AttributeError):
-            if not module.startswith("cerebro."):
+        except (ImportError, AttributeError) as error:
+            lacking = error.name if isinstance(error, ImportError) else module
+            if not str(lacking).startswith("cerebro."):  # such as a framework that is not installed
                 raise
             return _Retired
 

@@ -1,7 +1,7 @@
 """Spam or not? Spark NLP tokenises and normalises, and the search is the pipeline's last stage.
 
     python3 -m venv .venv-nlp && source .venv-nlp/bin/activate  # it needs an older Spark
-    pip install ".[spark]" "pyspark==3.5.*" spark-nlp==5.5.3
+    pip install ".[keras,spark]" "pyspark==3.5.*" spark-nlp==5.5.3
     make .tools/spark-nlp/fetched  # three jars, by Maven
     spark-submit --jars "$(ls .tools/spark-nlp/*.jar | paste -sd,)" \\
         examples/spam/with_spark_nlp.py SMSSpamCollection

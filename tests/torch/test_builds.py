@@ -1,5 +1,7 @@
 """Trials whose builds cannot share a search, and builds that stay the same from run to run."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from cerebro.errors import ConfigError
 from cerebro.training.builds.inventory import digest_loss
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests.linear import assert_same_weights
-from tests.models import make_table, search
+from tests.models import make_table, search, tiny
 from tests.torch.plain import Net, estimator_of
 
 
@@ -94,3 +96,9 @@ def test_an_adapted_transformer_is_known_again_after_it_has_predicted(backend, s
     publish()
     with pytest.raises(ConfigError, match=r"builder builds \(for trial \d: model\.base_model"):
         run(2)
+
+
+def test_a_keras_search_names_the_extra_that_it_lacks(backend, prepared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras", None)
+    with pytest.raises(ConfigError, match=r"pip install .cerebro-hopper\[keras\]"):
+        search(backend, prepared, tiny)
