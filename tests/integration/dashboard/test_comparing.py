@@ -285,3 +285,19 @@ def test_a_large_search_costs_a_page_of_rows_and_then_only_its_changes(visit, si
         ticks = "chart.data.datasets[0].data.length && chart.scales.y.ticks.map(t => t.label)"
         labels = from_chart(page, "curves", ticks)
         assert len(set(labels)) == len(labels) > 2  # though the best scores are all but equal
+
+
+def test_trials_on_different_rows_have_a_winner_for_each_set_and_none_of_all(site, visit):
+    def findings(params, hop):
+        return {"row_set": f"set{params['width']}", "val_rows": 10 * params["width"]}
+
+    state = written(site.home, "filtered", 12, 2, findings=findings)
+    winners = {rows: ranking[0].id for rows, ranking in state.rankings().items()}
+    summary = site.client.get("/searches/filtered").json()
+    assert (summary["best_trial"], summary["best_trials"]) == (None, winners)
+    assert "different rows" in site.client.get("/searches/filtered/model").text
+    page = visit("search=filtered")
+    for width in (8, 80, 256):
+        figure = page.locator(f"#winner-{winners[f'set{width}']}")
+        expect(figure).to_contain_text(f"Best on {10 * width:,} rows")
+    expect(page.locator("#leader")).to_have_count(0)
