@@ -22,10 +22,14 @@ _FORMS = [
     for pattern, replacement in [
         (rf"(\bs3a?:/+)[^\s/:]+:{_PASSWORD}", r"\1...@"),  # s3://key:secret@bucket
         (rf"(\w:/+)[^\s/:\[]*:(?!{_PORT}){_PASSWORD}", r"\1...@"),  # any://user:password@host
+        # A database's password may start with digits, since its path never holds an "@".
+        (r"(\b(?:postgres|mysql|mssql|mariadb)[\w+]*://)[^\s/:]*:[^\s@]*@", r"\1...@"),
         (r"(\bhttps?://)[^\s/?\"']+@", r"\1...@"),  # https://token@host
         (r"""(\bsc:/[^\s;:]*(?::\w*/?)?;)[^\s'"\]]+""", r"\1..."),  # Spark Connect's headers
         (rf"([?&;][\w.-]*(?:{_SECRET_IN_URI})=){_VALUE}", r"\1..."),  # ?sig=value
         (rf"((?:{_SECRET_ANYWHERE})=){_VALUE}", r"\1..."),  # fs.s3a.secret.key=value
+        (rf"""((?:{_SECRET_ANYWHERE})["']: ?["'])[^"'\n]+""", r"\1..."),  # {"password": "value"}
+        (r"""(\bauthorization["']?: ?["']?(?:basic|bearer) )[^\s"']+""", r"\1..."),
     ]
 ]
 
@@ -36,7 +40,7 @@ def hide_credentials(value: Any) -> Any:
         return {key: hide_credentials(item) for key, item in value.items()}
     if isinstance(value, list):
         return [hide_credentials(item) for item in value]
-    if isinstance(value, str) and ("@" in value or "=" in value or ";" in value):
+    if isinstance(value, str) and any(mark in value for mark in "@=;:"):
         for pattern, replacement in _FORMS:
             value = pattern.sub(replacement, value)
     return value

@@ -177,8 +177,8 @@ def no_single_winner(state: SearchState) -> ConfigError:
     leaders = [ranking[0] for ranking in state.rankings().values()]
     each = [f"trial {t.id} on {t.last_epoch.val_rows or 0:,} rows" for t in leaders[:5]]
     return ConfigError(
-        f'The trials of "{state.name}" were validated on different rows, so their scores do not '
-        f"say which is best. Each set of rows has its own winner: {', '.join(each)}"
+        f'The trials of "{state.name}" were validated on different rows or labels, so their scores '
+        f"do not say which is best. Each set has its own winner: {', '.join(each)}"
         f"{' and more' if len(leaders) > 5 else ''}. Take one from result.best_trials, or name it "
         "by its number."
     )

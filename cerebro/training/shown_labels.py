@@ -22,8 +22,8 @@ def check_roles(signature: Signature, layout: Layout) -> None:
         shown = [name for name in wire.columns if name in features]
         if shown and not _reconstructs(wire, signature, layout):
             raise ConfigError(
-                f"{listed(shown)} is in both feature_columns and label_columns, so the model would "
-                "be shown the answer. Leave it out of feature_columns. If the model is meant to "
+                f"{listed(shown[:1])} is in both feature_columns and label_columns, so the model "
+                "would be shown the answer. Leave it out of feature_columns. If it is meant to "
                 "reconstruct it, copy the column under another name, and make the copy the label."
             )
 

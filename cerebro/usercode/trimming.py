@@ -13,10 +13,11 @@ import os
 import pickle
 import sys
 from argparse import Namespace
-from collections.abc import Mapping, Set
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import product
+from itertools import pairwise, product
 from numbers import Number
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -36,6 +37,7 @@ _FOR_NEW_OBJECTS = {
     *("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__doc__"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__match_args__"),
 }
+_FOR_ROWS = ("__getitem__", "__getitems__", "__iter__", "__len__")
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 
 
@@ -45,7 +47,8 @@ class Reach:
 
     Attributes:
         names: The variables and attributes that it reads, and its constant texts.
-        unkeyed: Those that it uses otherwise than as in `name["key"]` or `name.get("key")`.
+        unkeyed: The names and keys whose values it uses otherwise than to look up a constant key,
+            as in `name["key"]` or `name.get("key")`.
         bases: Pairs of a class of the user's and a library's class whose code may use its members.
         libraries: The top-level packages that loading it needs.
         late_imports: The user's modules that it imports as it runs.
@@ -72,8 +75,7 @@ class Reach:
                     if steps[number - 1].argval == "super":  # `super(Net, self)` makes no Net
                         continue
                     self.names.add(step.argval)
-                    if not _looks_up_key(steps[number + 1 : number + 4]):
-                        self.unkeyed.add(step.argval)
+                    self.unkeyed.add(_follow_keys(steps, number))
         for module in imported_inside(function.__code__, function.__globals__.get("__package__")):
             self.late_imports[module.__name__] = module
 
@@ -143,7 +145,8 @@ class TrimmingPickler(CodePickler):
         """Those that the pickled code, or that of the owner's base classes, may read."""
         if not _is_trimmed(owner):
             return attributes
-        inherited = set().union(*map(_names_used_by, _library_bases(type(owner))))
+        find_names = _attributes_used_by if self._strict else _names_used_by
+        inherited = set().union(*map(find_names, _library_bases(type(owner))))
         named = {k: v for k, v in attributes.items() if k in self.reach.names}
         kept = {k: v for k, v in attributes.items() if k in inherited or _is_special(k)}
         if not self._strict:
@@ -153,11 +156,12 @@ class TrimmingPickler(CodePickler):
         return self._trim_dicts(named) | kept
 
     def _trim_dicts(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """A dict that is only ever asked for constant keys keeps just those."""
+        """A dict that is only ever asked for constant keys keeps just those, at any depth."""
         trimmed = dict(variables)
         for name, value in variables.items():
-            if type(value) is dict and name not in self.reach.unkeyed:
-                trimmed[name] = {k: v for k, v in value.items() if k in self.reach.names}
+            if _is_plain_dict(value) and name not in self.reach.unkeyed:
+                named = {k: v for k, v in value.items() if k in self.reach.names}
+                trimmed[name] = self._trim_dicts(named)
         return trimmed
 
     def _trim_function(
@@ -203,6 +207,7 @@ class TrimmingPickler(CodePickler):
                 is_needed = _is_special(name) or name in inherited
                 is_needed |= not self._strict and isinstance(member, (Number, *_METHODS))
                 is_needed &= name not in self.never_called
+                is_needed &= not (self._strict and name in _FOR_ROWS and _is_dataset(kind))
             if is_needed:
                 kept[name] = member
             elif name in reach.names and not _is_special(name):
@@ -229,6 +234,16 @@ def _is_trimmed(value: Any) -> bool:
     return isinstance(value, SimpleNamespace | Namespace) or is_own_name(type(value).__module__)
 
 
+def _is_plain_dict(value: Any) -> bool:
+    """Keras wraps a dict that a layer holds as a `TrackedDict`."""
+    return type(value) in (dict, OrderedDict) or type(value).__name__ == "TrackedDict"
+
+
+def _is_dataset(kind: type) -> bool:
+    """Whether it serves training rows, which its `collate` method, say, has no need of."""
+    return any(base.__name__.endswith("Dataset") for base in kind.__mro__)
+
+
 def _is_special(name: Any) -> bool:
     return str(name).startswith(("__", "_abc_"))
 
@@ -240,14 +255,28 @@ def _library_bases(kind: type) -> list[type]:
 @functools.cache
 def _names_used_by(kind: type) -> frozenset[str]:
     """The members of a library's class, and all that its own code names."""
+    names = {name for block in _code_of(kind) for name in block.co_names}
+    return _attributes_used_by(kind) | names
+
+
+@functools.cache
+def _attributes_used_by(kind: type) -> frozenset[str]:
+    """The members of a library's class, and what its own code names on `self`, or in a text."""
     names = set(vars(kind))
+    for block in _code_of(kind):
+        names.update(_texts_in(block.co_consts))
+        steps = (step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG")
+        for before, step in pairwise(steps):
+            if step.opname.endswith(("_ATTR", "_METHOD")) and "self" in _texts_in(before.argval):
+                names.add(step.argval)
+    return frozenset(names)
+
+
+def _code_of(kind: type) -> Iterator[CodeType]:
     for member in vars(kind).values():
         function = member.fget if isinstance(member, property) else member
         if isinstance(function, FunctionType):
-            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-            for block in nested_code(code):
-                names.update(block.co_names, _texts_in(block.co_consts))
-    return frozenset(names)
+            yield from nested_code(getattr(inspect.unwrap(function), "__code__", function.__code__))
 
 
 def _texts_in(constant: Any) -> list[str]:
@@ -255,17 +284,23 @@ def _texts_in(constant: Any) -> list[str]:
     return [item for item in items if isinstance(item, str)]
 
 
-def _looks_up_key(steps: list[dis.Instruction]) -> bool:
-    """Whether these steps ask the value before them for a constant text."""
-    is_get = bool(steps) and steps[0].opname in _LOOKUPS and steps[0].argval == "get"
-    if len(steps) < 3 - (not is_get):
-        return False
-    key, then = steps[1:3] if is_get else steps[:2]
-    if key.opname != "LOAD_CONST" or not isinstance(key.argval, str):
-        return False
-    if is_get:
-        return then.opname in ("PRECALL", "CALL", "LOAD_CONST")
-    return then.opname == "BINARY_SUBSCR" or then.argrepr == "[]"
+def _follow_keys(steps: list[dis.Instruction], number: int) -> str:
+    """The last name or key in a chain of lookups, such as "size" in `config["model"]["size"]`."""
+    name: str = steps[number].argval
+    while True:
+        following = steps[number + 1 : number + 4]
+        is_get = len(following) == 3 and following[0].opname in _LOOKUPS
+        is_get = is_get and following[0].argval == "get"
+        if len(following) < 2:
+            return name
+        key, then = following[1:] if is_get else following[:2]
+        if key.opname != "LOAD_CONST" or not isinstance(key.argval, str):
+            return name
+        if is_get:
+            return str(key.argval) if then.opname in ("PRECALL", "CALL", "LOAD_CONST") else name
+        if then.opname != "BINARY_SUBSCR" and then.argrepr != "[]":
+            return name
+        name, number = key.argval, number + 2
 
 
 def _source_of(code: CodeType) -> str:

@@ -23,6 +23,7 @@ SECRET = "hunter2"
 CONFIG = {"size": 3, "password": SECRET}
 ARGUMENTS = Namespace(size=3, password=SECRET)
 WHOLE = {"a": 1, "b": 2}
+NESTED = {"model": CONFIG, "parts": WHOLE, "password": SECRET}
 
 settings = ModuleType("own_settings")
 vars(settings).update(__file__=__file__, SIZE=3, PASSWORD=SECRET, CONFIG=CONFIG)
@@ -88,6 +89,8 @@ FUNCTIONS = {
     "a class": lambda: Constants.SIZE,
     "a closure": closing_over(Options(), CONFIG),
     "a method": functools.partial(Sizes().get, "any"),
+    "a nested dict": lambda: NESTED["model"]["size"],
+    "a nested dict that it reads whole": lambda: sum(NESTED["parts"].values()),
     "a dict that it reads whole": lambda: sum(WHOLE.values()),
     "classes that it makes": lambda: Answer(sum(Pair(0, Level(3).value))).value,
     "the environment": lambda: int(environ.get("UNSET_SIZE", "3")),
@@ -104,6 +107,21 @@ def test_a_function_brings_only_what_it_names(kind, strict, monkeypatch):
     assert unpack(packed)() == 3
     assert __file__.encode() not in packed
     assert (SECRET.encode() in packed) is (kind == "a method" and not strict)
+
+
+def test_a_data_sets_method_brings_none_of_its_rows():
+    class Dataset:
+        def __init__(self):
+            self.rows, self.size = [SECRET], 3
+
+        def __getitem__(self, number):
+            return self.rows[number]
+
+        def collate(self):
+            return self.size
+
+    packed = TrimmingPickler().pack(Dataset().collate)
+    assert (unpack(packed)(), SECRET.encode() in packed) == (3, False)
 
 
 def test_loading_leaves_the_users_own_class_as_it_is():

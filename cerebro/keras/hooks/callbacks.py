@@ -1,6 +1,7 @@
 """A trial's callbacks, whose state is carried from hop to hop."""
 
 from pathlib import Path
+from string import Formatter
 from typing import Any
 
 import keras
@@ -33,14 +34,16 @@ class Callbacks:
 
     @property
     def files(self) -> list[str]:
-        """The files that Keras's own callbacks write."""
-        names = {keras.callbacks.ModelCheckpoint: "filepath", keras.callbacks.CSVLogger: "filename"}
-        return [
-            str(getattr(member, name))
-            for member in self._members
-            for kind, name in names.items()
-            if isinstance(member, kind)
-        ]
+        """The files that Keras's own callbacks overwrite, but for those named by a metric."""
+        found = []
+        for member in self._members:
+            if isinstance(member, keras.callbacks.CSVLogger) and not member.append:
+                found.append(str(member.filename))
+            elif isinstance(member, keras.callbacks.ModelCheckpoint):
+                fields = {field for _, field, _, _ in Formatter().parse(str(member.filepath))}
+                if fields <= {None, "epoch", "batch"}:
+                    found.append(str(member.filepath))
+        return found
 
     def call(self, hook: str, *args: Any) -> None:
         for member in self._members:
