@@ -12,7 +12,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras import backends
 from cerebro.keras.backends import choice
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.session import Registry, Session
+from cerebro.keras.session import Registry, Session, global_settings
 from cerebro.layout import Layout
 from cerebro.models.artifact import ModelArtifact, PredictingParts
 from cerebro.models.card import ModelCard
@@ -25,6 +25,7 @@ from cerebro.training.framework import Environment, ExportForm, Framework, Weigh
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.quiet import quiet_import
+from cerebro.usercode.surroundings import Setting
 
 _BACKEND = "keras_backend"
 
@@ -72,6 +73,9 @@ class Keras(Framework):
 
         with contained():
             yield
+
+    def global_settings(self) -> Mapping[str, Setting]:
+        return global_settings() | backends.current().global_settings()
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cerebro.usercode.modules import is_own_name
+from cerebro.usercode.surroundings import Setting
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,27 @@ class Session:
         keras.config.set_dtype_policy(self.policy)
         keras.config.set_image_data_format(self.image_format)
         keras.config.set_epsilon(self.epsilon)
+
+
+def global_settings() -> dict[str, Setting]:
+    """Keras's process-wide settings, of which each trial has its own."""
+    from keras import config
+
+    def allow_flash_attention(allowed: bool) -> None:
+        if allowed:
+            config.enable_flash_attention()
+        else:
+            config.disable_flash_attention()
+
+    return {
+        "floatx": Setting(config.floatx, config.set_floatx),
+        "policy": Setting(config.dtype_policy, config.set_dtype_policy),
+        "image_format": Setting(config.image_data_format, config.set_image_data_format),
+        "epsilon": Setting(config.epsilon, config.set_epsilon),
+        "flash_attention": Setting(
+            lambda: config.is_flash_attention_enabled() is not False, allow_flash_attention
+        ),
+    }
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import on_device, to_numbers
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
+from cerebro.training.spec import builders_settings
 
 
 class TorchEvaluator(Evaluator):
@@ -35,7 +36,7 @@ class TorchEvaluator(Evaluator):
         parts, size, padding = [], self._estimator.batch_size, self._objective.padding
         total = LossTotal(is_sum=False)
         self._estimator.model.eval()
-        with Generators.seeded(0).in_use(), torch.no_grad():
+        with builders_settings(self._estimator), Generators.seeded(0).in_use(), torch.no_grad():
             for start in range(0, len(arrays[0]), size):
                 rows = [array[start : start + size].copy() for array in arrays]
                 inputs, labels, weights = self._batches(rows)

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,9 @@ from cerebro.training.export.interface import DESCRIPTION_FILE, Interface, Loade
 from cerebro.training.export.network import describe_network
 from cerebro.training.framework import Environment, ExportForm, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.spec import builders_settings
 from cerebro.training.trial_model import TrialModel
+from cerebro.usercode.surroundings import Setting
 
 _TOO_LARGE = "The model itself does not fit. Use a smaller one, or weights in bfloat16."
 
@@ -47,6 +49,11 @@ class Torch(Framework):
 
         with Generators.current().in_use():
             yield
+
+    def global_settings(self) -> Mapping[str, Setting]:
+        from cerebro.torch.state.settings import SETTINGS
+
+        return SETTINGS
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
@@ -153,14 +160,18 @@ class Torch(Framework):
         self, artifact: ModelArtifact, interface: Interface, path: Path
     ) -> LoadedExport:
         from cerebro.torch.stored.export import write
+        from cerebro.torch.stored.model import rebuild
 
-        return write(artifact, interface, path)
+        with builders_settings(rebuild(artifact)):
+            return write(artifact, interface, path)
 
     def write_network(self, artifact: ModelArtifact, path: Path) -> None:
         self.load()
+        from cerebro.torch.stored.model import rebuild
         from cerebro.torch.stored.network import write_network
 
-        write_network(artifact, path)
+        with builders_settings(rebuild(artifact)):
+            write_network(artifact, path)
 
     def requirements(self, card: ModelCard) -> list[str]:
         return ["torch"]

@@ -25,6 +25,7 @@ from cerebro.training.visit import Visit
 
 _LABELLED_ROWS = 32
 _SERVER = "centre"  # the stored name of the group that holds `server_memory`
+_SETTINGS = "global settings"  # in a sidecar: those that have changed since the builder returned
 
 
 class BuiltTrial:
@@ -34,6 +35,7 @@ class BuiltTrial:
         checkpoint: The one whose state it has now, if any.
         identity: What its `begin` hop reports of the build, as the builder left it.
         server_memory: What a data-parallel trial's parameter server keeps between epochs.
+        surroundings: Its settings and modules. Call its methods, and its model's, within them.
     """
 
     def __init__(
@@ -44,12 +46,15 @@ class BuiltTrial:
         self.space, self.point, self.scorer = code.space, hop.point, code.scorer
         self.settings, self.loader = spec.settings, loader
         self._summary, seed = Summary(spec.layout), spec.settings.seed
-        self.estimator = build(code, hop.point, seed, hop.trial, self._summary, spec.frameworks)
-        self.identity = identify(self.estimator, hop, spec.settings)
-        self._framework = frameworks.named(self.estimator.framework)
-        self.model = self._framework.trial_model(
-            self.estimator, spec.layout, spec.num_epochs, sharing
-        )
+        self.surroundings = frameworks.surroundings(spec.frameworks, code)
+        with self.surroundings.in_use():
+            self.estimator = build(code, hop.point, seed, hop.trial, self._summary, spec.frameworks)
+            self.identity = identify(self.estimator, hop, spec.settings)
+            self._framework = frameworks.named(self.estimator.framework)
+            self.model = self._framework.trial_model(
+                self.estimator, spec.layout, spec.num_epochs, sharing
+            )
+        self._builders_settings = self.surroundings.changes
         if hop.kind == "begin":
             check_roles(self.model.signature, spec.layout)
         self._is_fold = hop.fold is not None
@@ -61,7 +66,16 @@ class BuiltTrial:
         return values | {_SERVER: self.server_memory} if self.server_memory else values
 
     def sidecar(self) -> bytes:
-        return Sidecar(self.model.progress, self.model.extras()).dumps()
+        extras = self.model.extras()
+        if later := self.surroundings.changes_since(self._builders_settings):
+            extras = extras | {_SETTINGS: later}
+        return Sidecar(self.model.progress, extras).dumps()
+
+    def resume(self, sidecar: Sidecar, values: Values | None) -> None:
+        """As `restore`, from outside its surroundings, whose settings it restores too."""
+        self.surroundings.changes = self._builders_settings | sidecar.extras.get(_SETTINGS, {})
+        with self.surroundings.borrowed():
+            self.restore(sidecar, values)
 
     def restore(self, sidecar: Sidecar, values: Values | None) -> None:
         """`values` is None when the variables are already the right ones."""

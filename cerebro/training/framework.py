@@ -20,6 +20,7 @@ from cerebro.training.export.interface import Interface, LoadedExport, refusal
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.code import GlobalState
+from cerebro.usercode.surroundings import Setting
 
 Environment = Mapping[str, str]
 """What must be decided before a framework's library is imported, such as Keras's backend."""
@@ -80,6 +81,10 @@ class Framework(ABC):
     def contained(self) -> AbstractContextManager[object]:
         """Within this, building and training leave the process's global state as it was."""
         return nullcontext()
+
+    def global_settings(self) -> Mapping[str, Setting]:
+        """The library's process-wide settings, of which each trial gets its own."""
+        return {}
 
     @abstractmethod
     def building(self, seed: int) -> AbstractContextManager[object]:

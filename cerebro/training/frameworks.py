@@ -18,6 +18,7 @@ from cerebro.training.evaluation.predicted import mapped
 from cerebro.training.framework import Environment, Framework
 from cerebro.usercode.code import GlobalState, PackedCode, UserCode
 from cerebro.usercode.digest import Digest, package_of
+from cerebro.usercode.surroundings import Surroundings
 
 BUILT_IN = ("keras", "torch")
 """Each is the package `cerebro.<name>`. Any other is `cerebro_<name>`, installed beside it."""
@@ -85,6 +86,16 @@ def loaded(names: Iterable[str]) -> Iterator[None]:
             framework.load()
             stack.enter_context(framework.contained())
         yield
+
+
+def surroundings(names: Iterable[str], code: UserCode | None = None) -> Surroundings:
+    """New surroundings for one build. `code` is the copy of the user's code that it calls."""
+    settings = {
+        f"{name}.{key}": setting
+        for name in names
+        for key, setting in named(name).global_settings().items()
+    }
+    return Surroundings(settings, code.definitions if code else None)
 
 
 def of_model(artifact: ModelArtifact) -> Framework:

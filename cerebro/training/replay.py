@@ -44,10 +44,13 @@ def _after(
         if hop.kind == "begin":
             parent, trial = trial, BuiltTrial(spec, loader, hop, sharing)
             if parent:
-                extras = Sidecar.loads(parent.sidecar()).extras
-                inheritance.inherit(trial, hop.constants, extras, parent.values())
+                with parent.surroundings.in_use():
+                    extras, values = Sidecar.loads(parent.sidecar()).extras, parent.values()
+                with trial.surroundings.in_use():
+                    inheritance.inherit(trial, hop.constants, extras, values)
         assert trial is not None
-        hops.BY_KIND[hop.kind](trial, hop)
+        with trial.surroundings.in_use():
+            hops.BY_KIND[hop.kind](trial, hop)
     assert trial is not None
     return trial
 
@@ -58,7 +61,9 @@ def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> None:
     loader = DataLoader(store, spec.layout, ReadOptions())
     try:
         with frameworks.loaded(spec.frameworks):
-            hops.check(BuiltTrial(spec, loader, hop), hop)
+            trial = BuiltTrial(spec, loader, hop)
+            with trial.surroundings.in_use():
+                hops.check(trial, hop)
     except CerebroError:
         raise
     except Exception as error:

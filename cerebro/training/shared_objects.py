@@ -13,7 +13,7 @@ import numpy as np
 from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.usercode import moved
 from cerebro.usercode.digest import written_members
-from cerebro.usercode.modules import is_library_file, is_own_name, nested_code
+from cerebro.usercode.modules import is_library_file, is_own_cache, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
 _LARGEST_GLOBAL = 1 << 20
@@ -50,12 +50,15 @@ class SharedObjects:
         self._numbers: dict[int, int] = {}
         self.cells: list[tuple[str, Cell]] = []
         self._globals: set[tuple[int, str]] = set()
+        self._caches: list[Any] = []
         for value in known:
             self._mark(value)
         count = len(self._objects)
         for root in roots:
             self._discover(root)
         self.found = self._objects[count:]
+        for value in self._caches:  # last, since formats 1 and 2 gave them no number
+            self._mark(value)
 
     def dumps(self, value: Any) -> bytes:
         stream = io.BytesIO()
@@ -121,6 +124,9 @@ class SharedObjects:
             if isinstance(value, FunctionType) and is_library_file(value.__code__.co_filename):
                 return 0
             if isinstance(value, type) and not is_own_name(value.__module__):
+                return 0
+            if is_own_cache(value):
+                self._caches.append(value)
                 return 0
             if isinstance(value, self.made_by_builder) and self._mark(value):
                 new.append(value)

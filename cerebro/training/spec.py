@@ -1,7 +1,7 @@
 """All that is needed to build any trial of a search, and calling its builder."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from cerebro.layout import Layout
 from cerebro.models.artifact import ModelArtifact
 from cerebro.seeds import derive_seed
 from cerebro.training import frameworks
+from cerebro.training.builds.forks import ending_forks
 from cerebro.training.estimator import BaseEstimator
 from cerebro.usercode.code import UserCode, extras_of
 
@@ -34,9 +35,12 @@ class SearchSpec:
     def of_fold(self, number: int | None) -> "SearchSpec":
         return replace(self, layout=self.layout.of_fold(number))
 
-    def build(self, code: UserCode, point: Point, trial: int) -> BaseEstimator:
-        summary = Summary(self.layout)
-        return build(code, point, self.settings.seed, trial, summary, self.frameworks)
+    @contextmanager
+    def built(self, point: Point, trial: int) -> Iterator[BaseEstimator]:
+        """A trial's Estimator, to look at. What its builder has set holds until the block ends."""
+        code, summary = self.code(), Summary(self.layout)
+        with frameworks.surroundings(self.frameworks, code).in_use():
+            yield build(code, point, self.settings.seed, trial, summary, self.frameworks)
 
 
 def build(
@@ -47,6 +51,7 @@ def build(
     with ExitStack() as stack:
         for name in names:
             stack.enter_context(frameworks.named(name).building(derive_seed(seed, "build", trial)))
+        stack.enter_context(ending_forks())
         estimator = code.builder(params, **{name: extras[name] for name in extras_of(code.builder)})
     estimator = as_estimator(estimator, names)
     if not isinstance(estimator, BaseEstimator):
@@ -82,4 +87,18 @@ def build_again(artifact: ModelArtifact, why: str) -> Any:
         )
     with frameworks.loaded([name]):
         code = rebuild.code()
-        return build(code, rebuild.point, rebuild.seed, artifact.trial, rebuild.summary, (name,))
+        own, summary = frameworks.surroundings([name]), rebuild.summary
+        with own.in_use():
+            estimator = build(code, rebuild.point, rebuild.seed, artifact.trial, summary, (name,))
+    vars(estimator)["_builders_settings"] = own.changes
+    return estimator
+
+
+def builders_settings(estimator: BaseEstimator) -> AbstractContextManager[None]:
+    """Within this, what the builder set in its library holds, if `build_again` called it."""
+    changes = vars(estimator).get("_builders_settings")
+    if not changes:
+        return nullcontext()
+    own = frameworks.surroundings([estimator.framework])
+    own.changes = changes
+    return own.borrowed()

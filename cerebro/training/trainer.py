@@ -113,9 +113,10 @@ class Trainer:
         started, trial.loader.waited = time.perf_counter(), 0.0
         work = partial(data_parallel.train, client) if client else hops.BY_KIND[hop.kind]
         try:
-            findings = work(trial, hop)
-            if hop.kind == "finish":
-                trial.model.extras()  # which refuses a model that could not be restored
+            with trial.surroundings.in_use():
+                findings = work(trial, hop)
+                if hop.kind == "finish":
+                    trial.model.extras()  # which refuses a model that could not be restored
         except ConfigError as error:
             if hop.kind != "finish":
                 raise
@@ -137,12 +138,14 @@ class Trainer:
         findings["waited"] = round(trial.loader.waited, 4) or None
         findings["other_columns"] = trial.other_columns(hop) or None
 
-        checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
+        with trial.surroundings.borrowed():
+            checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
         if hop.kind == "begin":
             findings |= _report_build(trial, hop)
         if hop.kind == "finish":
             had_an_epoch = bool(trial.model.progress.logs)  # of its own
-            findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
+            with trial.surroundings.in_use():
+                findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
         return Outcome(checkpoint, **findings), seconds
 
     def _checkpointed(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
@@ -182,8 +185,9 @@ class Trainer:
         succession = inheritance.Succession(self._spec, hop, hop.parent_point, values)
         hop, freezes_others = succession.plan()
         child = self._build(hop)
-        child.model.check_inheritance(extras, freezes_others)
-        inheritance.inherit(child, hop.constants, extras, values)
+        with child.surroundings.in_use():
+            child.model.check_inheritance(extras, freezes_others)
+            inheritance.inherit(child, hop.constants, extras, values)
         child.identity["constants"] = hop.constants or None
         return child
 
@@ -211,7 +215,7 @@ class Trainer:
             if not (trial and trial.point == hop.point and trial.model.can_restore(sidecar.extras)):
                 trial = self._build(hop)
             has_them = trial.checkpoint and trial.checkpoint.variables == checkpoint.variables
-            trial.restore(sidecar, None if has_them else _values(checkpoint, files))
+            trial.resume(sidecar, None if has_them else _values(checkpoint, files))
             # A view would keep the whole file in memory, for as long as the trial is cached.
             trial.server_memory = [array.copy() for array in trial.server_memory]
         self._built.move_to_end(hop.key)

@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, ModuleType
 
+_CACHED = type(cache(print))
+
 
 @cache
 def is_library_file(file: str) -> bool:
@@ -66,6 +68,11 @@ def is_own_name(module: str | None) -> bool:
     Also true of a notebook's cells, and of a file that was run but never imported.
     """
     return module in (None, "__main__") or module not in sys.modules or is_own(sys.modules[module])
+
+
+def is_own_cache(value: object) -> bool:
+    """Whether it is a function of the user's under `functools.cache` or `lru_cache`."""
+    return type(value) is _CACHED and is_own_name(value.__module__)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -1,5 +1,6 @@
 """Pickling the user's code so that a machine without their modules can run it."""
 
+import functools
 import importlib
 import io
 import linecache
@@ -7,27 +8,38 @@ import marshal
 import pickle
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from cerebro.errors import ConfigError
 from cerebro.usercode import moved
 from cerebro.usercode.digest import Digest
-from cerebro.usercode.modules import is_own
+from cerebro.usercode.modules import is_own, is_own_cache, is_own_name
 
 _REGISTRY_LOCK = threading.Lock()  # cloudpickle's list of modules is global
 
 
+class Definitions(NamedTuple):
+    """The parts of a copy of the user's code that a process has only one place for."""
+
+    modules: dict[str, ModuleType]  # those that it imports as it runs
+    classes: list[type]
+
+
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler that keeps the file names which cloudpickle erases, and notes them in `files`."""
+    """A pickler that keeps the file names which cloudpickle erases, and notes them in `files`.
+
+    It also notes the user's `classes`. A cached function goes by value, with an empty cache.
+    """
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
         self.files: set[str] = set()
+        self.classes: list[type] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -35,7 +47,18 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if _is_special_module(value):
             return importlib.import_module, (value.__name__,)
-        return super().reducer_override(value)
+        if is_own_cache(value):
+            return cache_anew, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
+        if is_class_by_value and is_own_name(value.__module__):
+            self.classes.append(value)
+        return reduced
+
+
+def cache_anew(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Puts an empty cache around a function. Stored pickles name this."""
+    return functools.lru_cache(**options)(function)
 
 
 def _is_special_module(value: Any) -> bool:
@@ -57,7 +80,7 @@ def pack(value: Any) -> bytes:
     try:
         late_imports = Digest(value).late_imports
         with own_modules_by_value():
-            pickler.dump((value, late_imports))
+            pickler.dump((value, late_imports, pickler.classes))  # filled by the time it is met
     except Exception as error:
         raise ConfigError(
             "The builder and the search space must be picklable, to reach the workers, but "
@@ -70,6 +93,10 @@ def pack(value: Any) -> bytes:
 
 def unpack(packed: bytes) -> Any:
     """What `pack` pickled: a new copy on each call, so copies share no closure or global."""
+    return unpack_with_definitions(packed)[0]
+
+
+def unpack_with_definitions(packed: bytes) -> tuple[Any, Definitions]:
     python, sources, content = pickle.loads(packed)
     if python and python != sys.version_info[:2]:
         raise ConfigError(
@@ -79,12 +106,13 @@ def unpack(packed: bytes) -> Any:
     for file, lines in sources.items():
         if lines:
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
-    value, late_imports = moved.loads(content)
+    value, late_imports, *rest = moved.loads(content)
+    modules, classes = {}, rest[0] if rest else []  # a stored model lists none
     for name, module in late_imports.items():
         if name not in sys.modules or getattr(sys.modules[name], "__shipped__", False):
             module.__shipped__ = True
-            sys.modules[name] = module
-    return value
+            sys.modules[name] = modules[name] = module
+    return value, Definitions(modules, classes)
 
 
 @contextmanager

@@ -21,7 +21,9 @@ def predictions(restore: Restore, hops: Sequence[Hop]) -> list[list[Predicted]] 
     """For each hop, those of its model on its validation partition. None if they are too large."""
     found, sizes = [], list[int]()
     for hop in hops:
-        found.append(restore(hop).predictions(hop))
+        trial = restore(hop)
+        with trial.surroundings.in_use():
+            found.append(trial.predictions(hop))
         sizes.clear()
         mapped(lambda array: sizes.append(array.nbytes), [part.nests for part in found[-1]])
         if sum(sizes) > MAX_BYTES:
@@ -35,10 +37,13 @@ def contrast(restore: Restore, models: Sequence[tuple[Hop, list[Predicted]]]) ->
     for hop, parts in models:
         trial, predicted = restore(hop), joined(parts)
         rows = np.arange(predicted.rows)
-        samples.append(Sample(predicted, rows, trial.model.evaluator(), trial.model.signature))
+        with trial.surroundings.in_use():
+            samples.append(Sample(predicted, rows, trial.model.evaluator(), trial.model.signature))
     pairs = list(zip(samples[::2], samples[1::2], strict=True))
 
     def difference(drawn: Sequence[Array]) -> float:
         return mean_difference(pairs, drawn, trial.settings.metric, trial.scorer)
 
-    return quick_interval(difference, [one.predicted.rows for one, _ in pairs], trial.settings.seed)
+    sizes = [one.predicted.rows for one, _ in pairs]
+    with trial.surroundings.in_use():  # a Scorer may import one of the user's modules
+        return quick_interval(difference, sizes, trial.settings.seed)

@@ -32,7 +32,7 @@ class WorkerProcess:
     """
 
     def __init__(self, ticket: Ticket) -> None:
-        self._grant = ticket.grant
+        self._grant, self._killed_group = ticket.grant, False
         self._oom_kills = cgroups.oom_kills()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -59,15 +59,24 @@ class WorkerProcess:
         except subprocess.TimeoutExpired:
             return None
         how = self._cause(code)
+        self._kill_group()
         size = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(0, size - _LOG_TAIL))
         tail = self._log.read().decode(errors="replace").strip()
         return f"{how} Its last output was:\n{tail}" if tail else how
 
     def stop(self) -> None:
+        self._kill_group()
         self._process.kill()
         self._process.wait()
         self._log.close()
+
+    def _kill_group(self) -> None:
+        """Ends what a builder has started, too. Only once, since its id may then be used again."""
+        if not self._killed_group:
+            self._killed_group = True
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _cause(self, code: int) -> str:
         if code == -signal.SIGKILL and cgroups.oom_kills() > self._oom_kills:

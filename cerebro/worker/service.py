@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
 from cerebro.events import Hop
+from cerebro.training.builds.forks import ending_forks
 from cerebro.training.builds.witnesses import examine
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.spec import SearchSpec
@@ -143,7 +144,8 @@ class Service:
         client = RemoteParameterClient(share, self._send, self._from_server) if share else None
         try:
             with _exiting_after(timeout_s):
-                outcome, seconds = trainer.run(order.hop, files, client)
+                with ending_forks():
+                    outcome, seconds = trainer.run(order.hop, files, client)
                 self._tell_if_rows_overflow(loader)
                 done = HopDone(attempt, outcome, seconds, files.finish(outcome.checkpoint))
                 if share or not files.are_large:

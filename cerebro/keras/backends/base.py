@@ -11,6 +11,7 @@ from cerebro.data.tensors.wiring import Port, Wire
 from cerebro.keras.backends.loops import Loop, Step
 from cerebro.keras.estimator import Estimator
 from cerebro.models.signature import Signature
+from cerebro.usercode.surroundings import Setting
 
 
 class Transformation(Protocol):
@@ -77,6 +78,10 @@ class KerasBackend(ABC):
     @abstractmethod
     def contained(self) -> AbstractContextManager[None]:
         """Within this, Keras leaves the libraries under it as the rest of the process has them."""
+
+    @abstractmethod
+    def global_settings(self) -> dict[str, Setting]:
+        """The library's process-wide settings, of which each trial has its own."""
 
     @abstractmethod
     def jit_compile(self, asked: bool) -> bool | str:

@@ -16,6 +16,7 @@ import keras
 import numpy as np
 
 from cerebro.keras import internals
+from cerebro.keras.session import global_settings
 
 _PLAIN = (type(None), bool, int, float, str, bytes, slice, type(...), np.generic, np.dtype)
 
@@ -64,9 +65,9 @@ def graph_key_of(
         if parts is None:
             return None
         pending.extend(parts)
-    return GraphKey(
-        hashlib.sha256(repr(walk.notes).encode()).digest(), walk.variables, roots, backend
-    )
+    settings = [setting.read() for setting in global_settings().values()]  # a trace reads them
+    digest = hashlib.sha256(repr([walk.notes, settings]).encode()).digest()
+    return GraphKey(digest, walk.variables, roots, backend)
 
 
 class _Walk:

@@ -17,7 +17,7 @@ from cerebro.keras.stored.checking import answers_otherwise, respond
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.check_rows import CheckRows
 from cerebro.models.signature import fill
-from cerebro.training.spec import build_again
+from cerebro.training.spec import build_again, builders_settings
 from cerebro.usercode.shipping import unpack
 
 ARCHIVE = "model.keras"
@@ -85,7 +85,7 @@ def from_archive(archive: bytes, compile_it: bool) -> Any:
 def _rebuilt(artifact: ModelArtifact, rows: CheckRows, why: str) -> Any:
     """The model that the builder makes, with the stored weights. `why` says what needs that."""
     card, estimator = artifact.card, build_again(artifact, why)
-    with contained():
+    with contained(), builders_settings(estimator):
         model = compiled(estimator).model
         if rows.inputs and not internals.is_fully_built(model):
             with custom_scope(estimator), suppress(Exception):  # its weights will tell

@@ -45,7 +45,8 @@ def discover(builder: TunerBuilder) -> list[Build]:
     numbers = _numbers_in(builder.source)
     with frameworks.loaded(["keras"]):
         while waiting:
-            build = _build(builder, waiting.popleft())
+            with frameworks.surroundings(["keras"]).in_use():
+                build = _build(builder, waiting.popleft())
             builds.append(build)
             for each in build.declared:
                 if (

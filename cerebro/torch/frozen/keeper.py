@@ -26,6 +26,7 @@ from cerebro.torch.frozen.expressions import (
 from cerebro.torch.frozen.module import Frozen, computed, interceptor
 from cerebro.torch.frozen.parts import NotKept, Part, key_of, tensors_of
 from cerebro.torch.frozen.tracing import Constants, Tracer
+from cerebro.torch.state.settings import SETTINGS, read_arithmetic
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import on_device, to_array
 from cerebro.training.frozen.sharing import Sharing
@@ -215,7 +216,8 @@ class Keeper:
         if isinstance(part := round_.parts[frozen], str):
             raise NotKept(part)
         precision = current_precision()
-        key = part.key, arguments, precision, torch.get_float32_matmul_precision()
+        matmul = SETTINGS["float32_matmul_precision"].read()  # which a step may switch
+        key = part.key, arguments, precision, matmul, round_.settings
         return Call(key, part, tuple(leaves), nesting, precision)
 
     def _part(self, frozen: Frozen) -> Part | str:
@@ -259,6 +261,7 @@ class _Round:
     def __init__(self, window: Window, blocks: Blocks) -> None:
         self.window, self.blocks = window, blocks
         self.batches = self.traced_calls = 0
+        self.settings = read_arithmetic()
         self.parts: dict[Frozen, Part | str] = {}
         self.keys: dict[Site, Hashable] = {}
         self.outputs: dict[Site, tuple[Form, list[Any] | None]] = {}

@@ -30,7 +30,7 @@ from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.pickling import TorchPickler
 from cerebro.torch.tensors import HALF, device, named_outputs, to_numbers
 from cerebro.training.export.interface import gist
-from cerebro.training.spec import build_again
+from cerebro.training.spec import build_again, builders_settings
 from cerebro.usercode.shipping import unpack
 
 MODEL_FILE = "model.safetensors"
@@ -197,8 +197,9 @@ def _outputs(
     if seed is not None:
         with Generators.seeded(seed).in_use():
             return _outputs(estimator, signature, rows)
-    inputs = Batches(signature, estimator.collate_fn).inputs([each.copy() for each in rows])
-    tensors = steps_first(signature, [*named_outputs(evaluate(estimator, inputs)).values()])
+    with builders_settings(estimator):
+        inputs = Batches(signature, estimator.collate_fn).inputs([each.copy() for each in rows])
+        tensors = steps_first(signature, [*named_outputs(evaluate(estimator, inputs)).values()])
     if not signature.outputs:
         return list(map(to_numbers, tensors))
     if estimator.collate_fn and (name := signature.outputs[0].steps_of):  # batches differ in length

@@ -112,10 +112,10 @@ class Succession:
         return any(one.checksums[n] != other.checksums[n] for n in self._taken)
 
     def _start(self, point: Point) -> _Start:
-        estimator = self._spec.build(self._spec.code(), point, self._hop.trial)
-        items = take_inventory(estimator).items() if self._hop.exact else ()
-        framework = frameworks.named(estimator.framework)
-        weights = framework.initial_weights(estimator, self._spec.layout)
+        with self._spec.built(point, self._hop.trial) as estimator:
+            items = take_inventory(estimator).items() if self._hop.exact else ()
+            framework = frameworks.named(estimator.framework)
+            weights = framework.initial_weights(estimator, self._spec.layout)
         return _Start(
             [weight.value.shape for weight in weights],
             [weight.trainable for weight in weights],

@@ -49,7 +49,8 @@ def examine(spec: SearchSpec, witnesses: Sequence[Witness]) -> Testimony:
 
 def _compare(spec: SearchSpec, witness: Witness) -> list[str]:
     def rebuild() -> Items:
-        return take_inventory(spec.build(spec.code(), witness.point, witness.trial))
+        with spec.built(witness.point, witness.trial) as estimator:
+            return take_inventory(estimator)
 
     fresh = rebuild()
     if not find_differences(witness.inventory, fresh, fresh):

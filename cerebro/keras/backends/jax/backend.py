@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from cerebro.keras.estimator import Estimator
 from cerebro.keras.internals import all_layers
 from cerebro.keras.sequences.stateful import stateful_layers
 from cerebro.models.signature import Signature
+from cerebro.usercode.surroundings import Setting
 
 _NEEDS_TENSORFLOW = "needs TensorFlow, and Keras's backend is jax. Set KERAS_BACKEND=tensorflow"
 
@@ -47,6 +49,12 @@ class JaxBackend(KerasBackend):
 
     def contained(self) -> AbstractContextManager[None]:
         return internals.tensorflow_hidden()
+
+    def global_settings(self) -> dict[str, Setting]:
+        return {
+            name: Setting(partial(getattr, jax.config, name), partial(jax.config.update, name))
+            for name in ("jax_default_matmul_precision", "jax_enable_x64", "jax_debug_nans")
+        }
 
     def jit_compile(self, asked: bool) -> bool | str:
         """Always "auto": on JAX, False means running eagerly, which a stored model would keep."""

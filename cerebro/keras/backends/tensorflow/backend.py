@@ -18,6 +18,7 @@ from cerebro.keras.backends.tensorflow.loop import GraphLoop
 from cerebro.keras.backends.tensorflow.transformation import DatasetTransformation
 from cerebro.keras.estimator import Estimator
 from cerebro.models.signature import Signature
+from cerebro.usercode.surroundings import Setting
 
 
 class TensorFlowBackend(KerasBackend):
@@ -30,6 +31,11 @@ class TensorFlowBackend(KerasBackend):
 
     def contained(self) -> AbstractContextManager[None]:
         return internals.seed_kept()
+
+    def global_settings(self) -> dict[str, Setting]:
+        config = tf.config.experimental
+        tf32 = config.tensor_float_32_execution_enabled, config.enable_tensor_float_32_execution
+        return {"tf32": Setting(*tf32)}
 
     def jit_compile(self, asked: bool) -> bool | str:
         return asked
