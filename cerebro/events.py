@@ -128,6 +128,7 @@ class Hop:
     best: Checkpoint | None = None
     witness: bool = False
     constants: tuple[int, ...] = ()
+    rival: Point | None = None  # begin: another trial's, whose loss must be the same
 
     @property
     def key(self) -> ModelKey:
@@ -168,6 +169,7 @@ class Outcome:
     logged_score: Literal[True] | None = None  # finish: a callback gave its score
     inventory: dict[str, str | float] | None = None  # begin, of a witness: what was built
     loss: str | None = None  # begin: the digest of its loss, if that ranks trials
+    loss_changers: list[str] | None = None  # begin: the parameters found to change that loss
     written_files: list[str] | None = None  # begin: those that its callbacks are known to write
     constants: tuple[int, ...] | None = None  # begin: the weights that a child did not take over
 
