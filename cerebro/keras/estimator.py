@@ -7,7 +7,12 @@ from typing import Any, ClassVar, Literal
 from cerebro.checks import one_of
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
-from cerebro.training.estimator import BaseEstimator, check_common_options, check_function
+from cerebro.training.estimator import (
+    BaseEstimator,
+    LossParts,
+    check_common_options,
+    check_function,
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -96,9 +101,14 @@ class Estimator(BaseEstimator):
                 "or another, or call model.compile first."
             )
 
-    def _loss_parts(self) -> list[Any]:
+    def _loss_parts(self) -> LossParts:
+        import keras
+
         from cerebro.keras.internals import compile_arguments
 
         compiled = compile_arguments(self.model)
         given = {"loss": self.loss, "loss_weights": self.loss_weights}
-        return [compiled.get(name) if part is None else part for name, part in given.items()]
+        parts = [compiled.get(name) if part is None else part for name, part in given.items()]
+        kind, steps = type(self.model), ("compute_loss", "test_step")
+        replaced = any(getattr(kind, name) is not getattr(keras.Model, name) for name in steps)
+        return LossParts(parts, self.transformation_fn, replaced or parts[0] is None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cerebro.checks import listed
 from cerebro.events import Opaque, Outcome
 from cerebro.scheduling.trial import TrialRecord
 
@@ -42,14 +43,16 @@ class Builds:
     def find_clash(self, hopper: TrialRecord, outcome: Outcome) -> str | None:
         """Why a trial that has just been built cannot be in one search with the others."""
         loss, first = self._losses.get(hopper.fold, (outcome.loss, hopper))
+        varied = outcome.loss_changers
         if outcome.loss not in (None, loss):
             params = outcome.params or hopper.params
             varied = [name for name in params if repr(params[name]) != repr(first.params.get(name))]
+        if varied is not None:
             return (
-                f"Trials are ranked by their loss, but trials {first.id} and {hopper.id} (which "
-                f"differ in {', '.join(varied) or 'their ids'}) have losses of another kind or "
-                "setting, so a lower one need not be better. Give the Estimator a metric that is "
-                "the same for all, and name it as evaluation_metric; or pass a Scorer."
+                f"Trials are ranked by their loss, but those that differ in {listed(varied)} have "
+                "losses of another kind or setting, so a lower one need not be better. Give the "
+                "Estimator a metric that is the same for all, and name it as evaluation_metric; or "
+                "pass a Scorer."
             )
         for file in outcome.written_files or ():
             writer = self._writers.get(file, hopper)

@@ -332,7 +332,8 @@ class Scheduler:
         if trial.stage == "finish" and trial.best:
             hop = replace(hop, best=trial.best.checkpoint)
         if trial.stage == "begin":
-            hop = replace(hop, witness=self.state.builds.lacks_witness(trial))
+            rival = next(other.point for other in self.state.trials if not other.error)
+            hop = replace(hop, witness=self.state.builds.lacks_witness(trial), rival=rival)
             if trial.origin is None:
                 return hop
             parent = self.state.trials[trial.origin.parent]

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 _INTERNAL = {"fingerprint", "layout", "point", "checkpoint", "model", "model_checksums"}
 _INTERNAL |= {"other_columns", "profiles", "falls_back", "warm_start", "request"}
-_INTERNAL |= {"inventory", "loss", "written_files", "constants"}
+_INTERNAL |= {"inventory", "loss", "loss_changers", "written_files", "constants"}
 
 
 def search(snapshot: SearchSnapshot) -> Json:

@@ -9,7 +9,12 @@ from cerebro.checks import one_of, positive_number, whole_number
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
 from cerebro.torch.callbacks import Callback
-from cerebro.training.estimator import BaseEstimator, check_common_options, check_function
+from cerebro.training.estimator import (
+    BaseEstimator,
+    LossParts,
+    check_common_options,
+    check_function,
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -92,8 +97,8 @@ class Estimator(BaseEstimator):
         if self.gradient_clip_val is not None:
             positive_number("gradient_clip_val", self.gradient_clip_val)
 
-    def _loss_parts(self) -> list[Any]:
-        return [self.loss, self.step_fn]
+    def _loss_parts(self) -> LossParts:
+        return LossParts([self.loss, self.step_fn], self.collate_fn, self.step_fn is not None)
 
     def _check_loss(self) -> None:
         if (self.loss is None) == (self.step_fn is None):

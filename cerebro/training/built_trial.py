@@ -14,7 +14,7 @@ from cerebro.models.card import CARD_FILE, LABELLED_ROWS_FILE
 from cerebro.models.check_rows import CheckRows
 from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
-from cerebro.training.builds.inventory import identify
+from cerebro.training.builds.identity import identify
 from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.shown_labels import check_roles

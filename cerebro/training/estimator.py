@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow.compute as pc
 
@@ -17,6 +17,20 @@ _KINDS = {
     "sample_weight_column": (str, "the name of a column"),
     "class_weight": (Mapping, "a dict from labels to weights, such as {0: 1, 1: 5}"),
 }
+
+
+class LossParts(NamedTuple):
+    """What defines an Estimator's validation loss.
+
+    Attributes:
+        loss: The objects and functions that compute it.
+        labelling: The function that makes its labels.
+        in_model: Whether the model's own code may take part.
+    """
+
+    loss: Any = None
+    labelling: Any = None
+    in_model: bool = False
 
 
 class BaseEstimator:
@@ -34,9 +48,8 @@ class BaseEstimator:
     data_parallel: DataParallel | None = None
     _unused_params: frozenset[str] = frozenset()
 
-    def _loss_parts(self) -> list[Any]:
-        """What defines its validation loss, apart from its model."""
-        return []
+    def _loss_parts(self) -> LossParts:
+        return LossParts()
 
 
 def mark_unused(estimator: BaseEstimator, params: frozenset[str]) -> None:
@@ -48,7 +61,7 @@ def unused_params(estimator: BaseEstimator) -> frozenset[str]:
     return estimator._unused_params
 
 
-def loss_parts(estimator: BaseEstimator) -> list[Any]:
+def loss_parts(estimator: BaseEstimator) -> LossParts:
     return estimator._loss_parts()
 
 

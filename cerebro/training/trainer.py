@@ -25,6 +25,7 @@ from cerebro.storage.search_folder import (
 from cerebro.storage.volumes.pieces import Pieces
 from cerebro.training import data_parallel, hops
 from cerebro.training.builds import inheritance
+from cerebro.training.builds.losses import LossProbe
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.estimator import unused_params
 from cerebro.training.evaluation.baseline import constant_score
@@ -62,6 +63,7 @@ class Trainer:
         self._store = folder.store
         self._sharing = Sharing(loader, spec.settings, folder)
         self._loader = loader
+        self._losses = LossProbe(spec, loader)
         self._cache_bytes = cache_bytes
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
 
@@ -142,6 +144,7 @@ class Trainer:
             checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
         if hop.kind == "begin":
             findings |= _report_build(trial, hop)
+            findings["loss_changers"] = self._losses.find_changers(trial, hop) or None
         if hop.kind == "finish":
             had_an_epoch = bool(trial.model.progress.logs)  # of its own
             with trial.surroundings.in_use():

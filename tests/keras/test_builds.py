@@ -6,7 +6,7 @@ import pytest
 
 from cerebro.errors import ConfigError
 from cerebro.keras import Estimator
-from cerebro.training.builds.inventory import digest_loss
+from cerebro.training.builds.identity import digest_loss
 from cerebro.tune import GridSearch, KFold, hp_choice, load_result
 from tests.models import make_table, search, tiny
 
@@ -36,7 +36,7 @@ def test_a_losss_kind_and_settings_count_and_nothing_else_does():
 
 def test_a_searched_loss_needs_a_metric(backend, prepared):
     space = {"smoothing": hp_choice([0.0, 0.2])}
-    with pytest.raises(ConfigError, match=r"differ in smoothing\) have losses of another kind"):
+    with pytest.raises(ConfigError, match='differ in "smoothing" have losses of another kind'):
         search(backend, prepared, smoothed, space, 1, name="s")
     assert not any(trial.visits for trial in load_result(prepared, "s").trials)
     result = search(backend, prepared, smoothed, space, 1, name="s", evaluation_metric="accuracy")
@@ -104,3 +104,34 @@ def test_a_clone_fails_only_for_a_change_that_could_never_apply(backend, prepare
     _, dropping, *idle = live.result().trials
     assert dropping.status == "completed"
     assert all('change of "start" sets only how weights start' in trial.error for trial in idle)
+
+
+@pytest.mark.slow
+def test_a_setting_in_a_models_own_compute_loss_is_found(backend, prepared):
+    def build(params):
+        import keras
+
+        class Robust(keras.Sequential):
+            def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+                return keras.ops.mean(keras.losses.huber(y, y_pred, params["delta"]))
+
+        return tiny(params, model=Robust([keras.Input((4,)), keras.layers.Dense(1)]), loss=None)
+
+    rates = hp_choice([0.1, 0.01])
+    assert (
+        len(search(backend, prepared, build, {"delta": 1.0, "lr": rates}, 1).get_all_models()) == 2
+    )
+    with pytest.raises(ConfigError, match='differ in "delta" have'):
+        search(backend, prepared, build, {"delta": hp_choice([1.0, 0.01])}, 1)
+
+
+def test_only_files_that_trials_would_overwrite_count_as_shared():
+    import keras
+
+    from cerebro.keras.hooks.callbacks import Callbacks
+
+    saving, logging = keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger
+    callbacks = [saving("{epoch}.keras"), saving("{epoch}-{val_loss:.5f}.keras")]
+    callbacks += [logging("a.csv"), logging("b.csv", append=True)]
+    files = Callbacks(tiny({}, callbacks=callbacks), 1, 1, by_name=True).files
+    assert files == ["{epoch}.keras", "a.csv"]

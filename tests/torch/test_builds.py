@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from cerebro.errors import ConfigError
-from cerebro.training.builds.inventory import digest_loss
+from cerebro.training.builds.identity import digest_loss
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests.linear import assert_same_weights
 from tests.models import make_table, search, tiny
@@ -22,20 +22,57 @@ def weighted(params):
     return estimator_of(model, params, loss=loss)
 
 
+class Robust(nn.Module):
+    def __init__(self, params):
+        super().__init__()
+        self.params = params
+
+    def forward(self, outputs, labels):
+        return functional.huber_loss(outputs, labels, delta=self.params["delta"])
+
+
+def holding_params(params):
+    model = Net(nn.Linear(4, params["width"]), nn.Linear(params["width"], 1))
+    return estimator_of(model, params, loss=Robust(params), metrics=None)
+
+
 def stepping(params):
-    model = nn.Linear(params["width"], 1)
+    """Its loss lies in its model. Its penalty is only in training."""
+    body, head = nn.Linear(4, params["width"]), nn.Linear(params["width"], 1)
+    model = nn.ModuleDict({"body": body, "head": head, "loss": nn.HuberLoss(delta=params["delta"])})
+    model.forward = lambda inputs: head(body(inputs))
 
-    def step(_, inputs, labels):
-        return functional.huber_loss(model(inputs), labels, delta=params["delta"])
+    def step(model, inputs, labels):
+        outputs = head(body(inputs))
+        penalty = params["penalty"] * outputs.square().mean() if model.training else 0
+        return model["loss"](outputs, labels.view_as(outputs).float()) + penalty, outputs
 
-    return estimator_of(model, params, loss=None, step_fn=step)
+    return estimator_of(model, params, loss=None, step_fn=step, metrics=None)
 
 
-def test_only_what_a_loss_uses_tells_it_from_another():
-    def digest(**changes):
-        return digest_loss(stepping({"width": 1, "delta": 1.0, "lr": 0.1} | changes))
+def smoothing(params):
+    def collate(columns):
+        return columns["features"], (columns["label"].float()[:, None] - 0.5) * params[
+            "delta"
+        ] + 0.5
 
-    assert digest() == digest(width=2, lr=0.2) != digest(delta=2.0)
+    return estimator_of(
+        Net(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate, metrics=None
+    )
+
+
+@pytest.mark.parametrize("build", [holding_params, stepping, smoothing])
+def test_of_a_users_own_loss_only_settings_that_change_its_value_are_refused(
+    backend, prepared, build
+):
+    points = [{"width": 2, "lr": 0.1, "penalty": 0.0}, {"width": 3, "lr": 0.01, "penalty": 1.0}]
+    space = {name: hp_choice([each[name] for each in points]) for name in points[0]}
+    assert len(search(backend, prepared, build, space | {"delta": 1.0}, 1).get_all_models()) == 8
+    with pytest.raises(ConfigError, match='differ in "delta" have losses'):
+        search(backend, prepared, build, space | {"delta": hp_choice([1.0, 0.01])}, 1)
+
+
+def test_a_librarys_loss_counts_by_its_settings():
     assert digest_loss(weighted({})) == digest_loss(weighted({"start": 1.0}))
     assert digest_loss(weighted({})) != digest_loss(weighted({"weight": 1.5}))
 

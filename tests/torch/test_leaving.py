@@ -39,6 +39,7 @@ class Network(nn.Module):
         super().__init__()
         self.settings, self.source, self.token = settings, TABLE, "hunter2-in-a-constructor"
         self.register_buffer("ones", torch.tensor([1.0, *TABLE["x"]])[:1])
+        self.data = list(TABLE["email"])  # a name that nn.Module reads, but only on tensors
         self.text = OnHiddenStates()
         self.head = nn.utils.parametrizations.weight_norm(nn.Linear(1, 2))
 

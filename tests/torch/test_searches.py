@@ -163,7 +163,7 @@ def test_one_search_holds_trials_of_two_frameworks(numpy_backend, prepared):
         return {"torch": stateful, "numpy": linear.linear}[params["in"]](params)
 
     space = {"in": hp_choice(["torch", "numpy"])}
-    result = search(numpy_backend, prepared, build, space)
+    result = search(numpy_backend, prepared, build, space, evaluation_metric="accuracy")
     table = make_table(5)
     for trial, judge in zip(result.trials, (plain.fit, linear.fit_per_partition), strict=True):
         assert_same_weights(native(trial), judge(build, trial, prepared))

@@ -1,6 +1,7 @@
 """An inventory tells builds apart by what they hold, and by nothing else."""
 
 import time
+from datetime import datetime
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cerebro.events import Hop, Settings
-from cerebro.training.builds.inventory import find_differences, identify, name_paths, take_inventory
+from cerebro.training.builds.identity import identify
+from cerebro.training.builds.inventory import find_differences, name_paths, take_inventory
 from tests.linear import linear
 
 WITNESS = Hop("", 0, "begin", 0, 0, {}, witness=True)
@@ -70,6 +72,31 @@ def test_places_times_and_a_hooks_file_names_do_not_count():
     assert not differences(earlier, lambda: noting(cache="/c", began=time.perf_counter()))
     assert not differences(hooked(every=1, file="1200.csv"), lambda: hooked(every=1, file="9.csv"))
     assert differences(hooked(every=1, file=""), lambda: hooked(every=2, file=""))
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        ("mlp-20270102-120000", "mlp-20270103-090000"),
+        ("Sat Jan  2 12:00:00 2027", "Sun Jan  3 09:00:00 2027"),
+        (1_798_000_000, 1_798_000_060),
+        (datetime(2027, 1, 2), datetime(2027, 1, 3)),
+    ],
+)
+def test_a_timestamp_does_not_count(then, now):
+    assert not differences(noting(run=then), lambda: noting(run=now))
+
+
+def test_of_a_dict_only_the_keys_that_may_be_read_count():
+    def reading(settings):
+        return noting(part=lambda: settings["gain"])
+
+    def passing_on(settings):
+        return noting(part=lambda: settings["gain"] * len(settings.keys()) * max(settings.values()))
+
+    before, after = {"gain": 1, "epochs": 5}, {"gain": 1, "epochs": 9}
+    assert not differences(reading(before), lambda: reading(after))
+    assert differences(passing_on(before), lambda: passing_on(after))
 
 
 @settings(max_examples=10)

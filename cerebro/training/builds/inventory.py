@@ -1,27 +1,27 @@
 """An itemized account of what a builder has built, by which two builds are compared."""
 
-import argparse
-import dataclasses
+import logging
 import math
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import date
 from functools import cache, partial
 from pathlib import PurePath
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from cerebro.data.summary import Summary
-from cerebro.events import Hop, Settings
 from cerebro.storage.checksums import checksum
-from cerebro.training.estimator import BaseEstimator, loss_parts
+from cerebro.training.estimator import BaseEstimator
 from cerebro.usercode.bytecode import named_values
 from cerebro.usercode.digest import PLAIN, Digest
-from cerebro.usercode.modules import is_own_name, nested_code
+from cerebro.usercode.modules import is_own_name
 from cerebro.usercode.states import settled_state
+from cerebro.usercode.trimming import Reach
 
 Items = dict[str, str | float]
 """By path, such as "optimizer.param_groups.0.lr": a value's digest, or an array's sketch."""
@@ -30,43 +30,27 @@ _VERSIONS = "versions"
 _MOST_ENTRIES = 1000  # a larger list or dict, such as a vocabulary, is one item
 _SKETCH_BLOCK = 1 << 16
 _PLACE = re.compile(r"\S*/\S*|/.*|(cpu|cuda|mps)(:\d+)?")
-
-
-def identify(estimator: BaseEstimator, hop: Hop, settings: Settings) -> dict[str, Any]:
-    """The fields of a `begin` hop's outcome that tell its build from others."""
-    found: dict[str, Any] = {}
-    if hop.witness:
-        found["inventory"] = _compact(take_inventory(estimator))
-    ranked_by_loss = settings.metric.removeprefix("val_") == "loss" and not settings.has_scorer
-    if hop.kind == "begin" and settings.held_out and ranked_by_loss:
-        found["loss"] = digest_loss(estimator)
-    return found
+_STAMP = re.compile(r"\S*(\d{4}|\d\d[-_]\d\d)\S*|.{0,30}\d\d:\d\d.{0,30}")
+_CLOCK_RANGE_S = (1.7e9, 4e9)
 
 
 def take_inventory(estimator: BaseEstimator) -> Items:
     """All that an Estimator reaches: its layers, weights, settings, functions and their values.
 
-    Paths and devices do not count, since they say only where something is. Nor does text in a
-    hook, which often names its files by the time.
+    Paths, devices and timestamps do not count, since they say only where and when it was built.
+    Nor does text in a hook, which mostly names its files.
     """
-    walk = _Walk()
+    walk = Walk()
     for name, part in vars(estimator).items():
         walk.counts_text = name != "callbacks" and not name.startswith("on_")
         walk.visit(name, part)
     versions = [getattr(sys.modules.get(name), "__version__", "") for name in sorted(walk.packages)]
-    return walk.items | {_VERSIONS: _digest([sys.version_info[:2], *map(str, versions)])}
+    return walk.items | {_VERSIONS: digest_item([sys.version_info[:2], *map(str, versions)])}
 
 
-def digest_loss(estimator: BaseEstimator) -> str:
-    """Equal for Estimators whose losses are of one kind, with the same settings."""
-    walk = _Walk(ignored=[estimator.model, getattr(estimator, "optimizer", None)], learnt=False)
-    walk.visit("loss", loss_parts(estimator))
-    return _digest([f"{v:.5g}" if isinstance(v, float) else v for v in walk.items.values()])
-
-
-def _compact(items: Items) -> Items:
+def compact(items: Items) -> Items:
     """The inventory as a journal keeps it, with digests for its paths."""
-    return {_digest(path): value for path, value in items.items()}
+    return {digest_item(path): value for path, value in items.items()}
 
 
 def find_differences(stored: Items, fresh: Items, again: Items) -> list[str]:
@@ -75,9 +59,9 @@ def find_differences(stored: Items, fresh: Items, again: Items) -> list[str]:
     What differs in a second fresh one too, such as a timestamp, does not count. Nor, under other
     versions of the libraries, does what only one side has.
     """
-    paths = {_digest(path): path for path in fresh}
+    paths = {digest_item(path): path for path in fresh}
     keys = list(stored | paths)
-    if stored[_digest(_VERSIONS)] != fresh[_VERSIONS]:
+    if stored[digest_item(_VERSIONS)] != fresh[_VERSIONS]:
         keys = [key for key in keys if key in stored and key in paths and paths[key] != _VERSIONS]
     found = []
     for key in keys:
@@ -94,22 +78,21 @@ def name_paths(paths: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name]
 
 
-class _Walk:
-    """Collects the items of values. With `learnt=False` it leaves out weights that train."""
+class Walk:
+    """Collects the items of values."""
 
-    def __init__(self, ignored: Iterable[Any] = (), learnt: bool = True) -> None:
+    def __init__(self) -> None:
         self.items: Items = {}
         self.packages: set[str] = set()
         self.counts_text = True
-        self._learnt = learnt
-        self._seen = {id(value): value for value in ignored if value is not None}
+        self._seen: dict[int, Any] = {}
         self._digest = Digest(None)
 
     def visit(self, path: str, value: Any) -> None:
         if self._is_left_out(value):
             return
         if isinstance(value, (*PLAIN, bytes, set, frozenset, np.generic)):
-            self.items[path] = _digest(value)
+            self.items[path] = digest_item(value)
         elif isinstance(value, tuple) or id(value) not in self._seen:
             self._seen[id(value)] = value
             with suppress(Exception):  # a library may raise anything, and so may a deep object
@@ -117,8 +100,14 @@ class _Walk:
 
     def _is_left_out(self, value: Any) -> bool:
         if isinstance(value, str):
-            return not self.counts_text or bool(_PLACE.fullmatch(value))
-        if isinstance(value, PurePath) or type(value).__name__ in ("device", "Device"):
+            return not self.counts_text or bool(_PLACE.fullmatch(value) or _STAMP.fullmatch(value))
+        if isinstance(value, int | float):
+            earliest, latest = _CLOCK_RANGE_S
+            return any(earliest * unit < value < latest * unit for unit in (1, 1e3, 1e6, 1e9))
+        if isinstance(value, PurePath | date | logging.Logger) or type(value).__name__ in (
+            "device",
+            "Device",
+        ):
             return True
         return type(value).__module__ == Summary.__module__  # the data has its own fingerprint
 
@@ -138,10 +127,11 @@ class _Walk:
 
     def _open_container(self, path: str, container: Any) -> None:
         if len(container) > _MOST_ENTRIES:
-            self.items[path] = _digest(container)
+            self.items[path] = digest_item(container)
         elif isinstance(container, Mapping) and all(type(key) is str for key in container):
             for key, entry in container.items():
-                self.visit(f"{path}.{key}", entry)
+                if not key.endswith("_hash"):  # which differs from process to process
+                    self.visit(f"{path}.{key}", entry)
         elif isinstance(container, Mapping):
             self.visit(path, [list(container), list(container.values())])
         else:
@@ -149,34 +139,24 @@ class _Walk:
                 self.visit(f"{path}.{number}", entry)
 
     def _open_own_function(self, path: str, function: FunctionType) -> None:
-        """Of a dict of settings, such as `params`, only the entries that it names count."""
-        blocks = list(nested_code(function.__code__))
-        words = {word for block in blocks for word in (*block.co_names, *block.co_consts)}
-        self.items[path] = _digest(function.__code__)
+        """Of a dict that it only asks for constant keys, such as `params`, only those count."""
+        reach = Reach()
+        reach.add(function)
+        self.items[path] = digest_item(function.__code__)
         self.visit(f"{path}._defaults", [function.__defaults__, function.__kwdefaults__])
         for name, value in sorted(named_values(function).items()):
-            named = {key: entry for key, entry in _as_settings(value).items() if key in words}
-            self.visit(f"{path}.{name}", named or value)
+            if type(value) is dict and name not in reach.unkeyed:
+                value = {key: entry for key, entry in value.items() if key in reach.names}
+            self.visit(f"{path}.{name}", value)
 
     def _open_array(self, path: str, array: Any) -> None:
-        if not self._learnt and getattr(array, "requires_grad", getattr(array, "trainable", False)):
-            return
-        self.items[f"{path}._shape"] = _digest([list(array.shape), str(array.dtype)])
+        self.items[f"{path}._shape"] = digest_item([list(array.shape), str(array.dtype)])
         is_float = "float" in str(array.dtype)
         if hasattr(array, "detach"):  # PyTorch's, which NumPy takes only from the host
             array = array.detach().cpu()
             array = array.float() if is_float else array
         values = np.asarray(array)
-        self.items[path] = _sketch(values.reshape(-1)) if is_float else _digest(values)
-
-
-def _as_settings(value: Any) -> Mapping[Any, Any]:
-    """The entries of a dict, a namespace or a dataclass that holds no code of its own."""
-    if isinstance(value, argparse.Namespace | SimpleNamespace):
-        return vars(value)
-    if dataclasses.is_dataclass(value) and not callable(value):
-        return getattr(value, "__dict__", {})
-    return value if isinstance(value, dict) else {}
+        self.items[path] = _sketch(values.reshape(-1)) if is_float else digest_item(values)
 
 
 def _sketch(values: Any) -> float:
@@ -204,6 +184,6 @@ def _agree(one: str | float | None, other: str | float | None) -> bool:
     return one == other
 
 
-def _digest(value: Any) -> str:
+def digest_item(value: Any) -> str:
     text = repr(value) if isinstance(value, str | int | float | None) else Digest(value).text
     return checksum(text.encode(errors="replace"))[:10]

@@ -1,5 +1,6 @@
 """Building a stored search's trials again, to see whether the builder still makes the same."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,4 +56,5 @@ def _compare(spec: SearchSpec, witness: Witness) -> list[str]:
     fresh = rebuild()
     if not find_differences(witness.inventory, fresh, fresh):
         return []
+    time.sleep(1)  # so that a seed from the clock differs too
     return find_differences(witness.inventory, fresh, rebuild())
