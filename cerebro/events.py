@@ -74,7 +74,12 @@ class Settings:
     keep: Literal["last", "best"] = "last"
     has_scorer: bool = False  # which gives the metric
     epochs_per_pass: int = 1
-    in_order: bool = False  # shuffle="never": partitions keep the table's order, and are met in it
+    in_order: bool = False  # shuffle="never": partitions are also met in the table's order
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the table is prepared in its order. Before format 3, only "never" did that."""
+        return self.in_order or (not self.shuffle and self.format >= 3)
 
     @property
     def keeps_outputs(self) -> bool:

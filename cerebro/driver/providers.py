@@ -151,7 +151,7 @@ class FromTable(DataProvider):
         super().__init__(store, requirements, map_tasks)
         self._open_source = open_source
         self._validation = validation
-        self._in_order = settings.in_order
+        self._in_order, self._met_in_order = settings.keeps_order, settings.in_order
         request = replace(requirements.column_request(validation), in_order=self._in_order)
         self._source = open_source(request)
         if isinstance(validation, Holdout | KFold):
@@ -255,7 +255,7 @@ class FromTable(DataProvider):
         if not isinstance(self._validation, KFold):
             return self._laid_out((train, val))
         whole = self._joined(train, val, 1)
-        sections = Sections.of(self._validation, whole, workers, self._in_order)
+        sections = Sections.of(self._validation, whole, workers, self._met_in_order)
         val = replace(val, partitions=balance(val.rows_by_file, len(sections.partitions[0])))
         return lay_out_folds(self._store, sections, val, self._requirements, self._map)
 

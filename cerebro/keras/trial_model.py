@@ -136,6 +136,10 @@ class KerasTrialModel(TrialModel):
                 "edited its model, and a clone keeps what they froze. Clone it without its weights."
             )
 
+    def check_order(self, in_order: bool) -> None:
+        if self.is_stateful:
+            stateful.require_state_runs_on(in_order)
+
     # Passes over the partitions
 
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:

@@ -30,6 +30,7 @@ Findings = dict[str, Any]
 def check(trial: BuiltTrial, hop: Hop) -> Findings:
     """Makes every check that comes before the first hook, and says what kind of trial it is."""
     mode, view = _mode(trial), trial.model.view
+    trial.model.check_order(trial.settings.in_order)
     trial.loader.filter_names(view, (hop.split, hop.partition))  # refuses a bad row_filter
     trial.sidecar()  # refuses state that cannot be pickled before any hook has an effect
     if hop.trial == 0 and trial.settings.held_out:

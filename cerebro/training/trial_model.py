@@ -124,6 +124,9 @@ class TrialModel(ABC):
     def check_inheritance(self, extras: Extras, freezes_others: bool) -> None:  # noqa: B027
         """Refuses to be a clone of a parent whose state would undo one of its parameters."""
 
+    def check_order(self, in_order: bool) -> None:  # noqa: B027
+        """Refuses to begin if it needs batches that follow one another, and cannot have them."""
+
     # Passes over the partitions
 
     @abstractmethod

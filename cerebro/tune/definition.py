@@ -1,7 +1,6 @@
 """A search's arguments, checked, and what follows from them: its fingerprint and its launch."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -158,7 +157,6 @@ class SearchDefinition:
                 "out one of them."
             )
         validation = self.validation if validation_data is None else None
-        self.warn_if_order_is_lost()
 
         def provider(request: Request) -> DataProvider:
             engine = request.engine
@@ -168,16 +166,6 @@ class SearchDefinition:
             )
 
         return provider
-
-    def warn_if_order_is_lost(self) -> None:
-        """For a table that is about to be prepared. A refit's search has warned already."""
-        settings = self.request.settings
-        if settings.held_out and not (settings.shuffle or settings.in_order):
-            warnings.warn(
-                "With shuffle=False every epoch takes the rows in the same order, but the table is "
-                'still shuffled once, as it is prepared. To keep its order, pass shuffle="never".',
-                stacklevel=4,
-            )
 
     def prepared(self, request: Request) -> DataProvider:
         """The provider of the data that is already in the store."""

@@ -57,7 +57,6 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
     with store.scratch() as folder:
         provider: DataProvider = FromPrepared(store, request.requirements, in_threads)
         if data is not None:
-            search.warn_if_order_is_lost()
             store = OpenStore(folder)
             open_one = partial(open_source, store, through=search.store)
             opener = partial(open_tables, open_one, data, validation_data)

@@ -1,7 +1,7 @@
 """A search as it stood when it was started, and one run of it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,12 @@ from cerebro.backend.base import Backend
 from cerebro.driver.actions import ActionQueue
 from cerebro.driver.interrupts import interruptible
 from cerebro.driver.providers import DataProvider, FromStored
-from cerebro.driver.resuming.fingerprints import Fingerprint
-from cerebro.driver.resuming.locking import lock_search
+from cerebro.driver.resuming.fingerprints import Fingerprint, Parts
+from cerebro.driver.resuming.locking import LockedSearch, find_shuffled_once, lock_search
 from cerebro.driver.resuming.rebuilding import changes_in, examine_on_worker, spec_of, witnesses_of
 from cerebro.driver.run import Request, is_resting, run
 from cerebro.driver.worker_group import WorkerGroup
-from cerebro.events import Event
+from cerebro.events import Event, Settings
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
@@ -62,23 +62,7 @@ class Launch:
             if self._is_sure_to_train():
                 stack.enter_context(request.engine.head_start(self.setup))
             progress = stack.enter_context(Progress(verbose))
-            provider = stack.enter_context(closing(open_provider(request)))
-            parts = self.fingerprint.parts | provider.fingerprint()
-            fingerprint = replace(
-                self.fingerprint, parts=parts, data_in_format_1=provider.fingerprint_in_format_1
-            )
-
-            def rebuild(folder: SearchFolder, stored: SearchState) -> list[str]:
-                if not stored.builds.witnesses or is_resting(stored, action_queue):
-                    return []
-                stack.enter_context(request.engine.head_start(self.setup))
-                spec = spec_of(stored, self.packed, tuple(self.setup))
-                found = examine_on_worker(request, self.setup, spec, folder, witnesses_of(stored))
-                return changes_in(found, stored.name)
-
-            locked = stack.enter_context(
-                lock_search(self.store, self.name, fingerprint, request.limits, rebuild)
-            )
+            provider, parts, locked = self._lock(stack, open_provider, action_queue)
             self.name = locked.folder.name
             stored_search = self._stored_search(self.name)
             self.stored_search = stored_search if locked.stored else self.stored_search
@@ -120,6 +104,43 @@ class Launch:
     def how_to_resume(self) -> str:
         which = f'Its progress is stored as "{self.name}"' if self.name else "It had not begun"
         return f"{which}, in {self.store.prefix_path}. Run it again to resume."
+
+    def _lock(
+        self, stack: ExitStack, open_provider: OpenProvider, action_queue: ActionQueue | None
+    ) -> tuple[DataProvider, Parts, LockedSearch]:
+        """Opens the data, and locks the search that has its fingerprint, until `stack` closes."""
+        request = self.request
+
+        def rebuild(folder: SearchFolder, stored: SearchState) -> list[str]:
+            if not stored.builds.witnesses or is_resting(stored, action_queue):
+                return []
+            stack.enter_context(request.engine.head_start(self.setup))
+            spec = spec_of(stored, self.packed, tuple(self.setup))
+            found = examine_on_worker(request, self.setup, spec, folder, witnesses_of(stored))
+            return changes_in(found, stored.name)
+
+        def lock(settings: Settings) -> tuple[DataProvider, Parts, LockedSearch] | None:
+            with ExitStack() as held:
+                provider = open_provider(replace(request, settings=settings))
+                held.callback(provider.close)
+                parts = self.fingerprint.parts | provider.fingerprint()
+                fingerprint = replace(
+                    self.fingerprint, parts=parts, data_in_format_1=provider.fingerprint_in_format_1
+                )
+                search = self.store, self.name, fingerprint, request.limits, rebuild
+                locked = held.enter_context(lock_search(*search, settings is request.settings))
+                if locked is None:
+                    return None
+                stack.push(held.pop_all())
+                return provider, parts, locked
+
+        taken = None
+        if self.fingerprint.parts.get("shuffle") == "False":
+            older = find_shuffled_once(self.store, self.name, self.fingerprint)
+            taken = older and lock(older)
+        taken = taken or lock(request.settings)
+        assert taken is not None
+        return taken
 
     def _is_sure_to_train(self) -> bool:
         """Whether it cannot be a finished search, which would need no worker."""

@@ -3,13 +3,15 @@
 import functools
 import math
 from contextlib import suppress
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.backend.local import LocalBackend
-from cerebro.driver.providers import FromWholeTable
+from cerebro.driver.providers import DataProvider, FromWholeTable
 from cerebro.driver.resuming.rebuilding import examine_on_worker, spec_of
+from cerebro.driver.run import Request
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import Point
 from cerebro.parallel.settings import DataParallel
@@ -97,9 +99,14 @@ def refit(
         folder = stored_search.folder
         return examine_on_worker(search.request, launch.setup, spec, folder, witnesses)
 
+    def provider_of(request: Request) -> DataProvider:
+        """Prepares the table by the rules of the search's own format, as its winner had it."""
+        own = replace(request.settings, format=settings.format)
+        return search.provider_of(data)(replace(request, settings=own))
+
     with search.request.engine.head_start(launch.setup):
         require_same_builder(stored_search, state, "refit", examine)
-        result = launch.run(search.provider_of(data), search.verbose)
+        result = launch.run(provider_of, search.verbose)
     last = result.trials[-1]
     if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")

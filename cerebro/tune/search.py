@@ -42,8 +42,8 @@ class Search(ABC):
         mode: "min" or "max". Needed unless the metric is a loss or one of Keras's own.
         seed: Decides the split, the samples, the initial weights and the order of rows.
         name: Running the same name again resumes the search, or returns its result.
-        shuffle: Whether each hop takes its partition's rows in a new order. `fit` shuffles the
-            table once in either case. With "never" it does not, and each epoch follows its order.
+        shuffle: False keeps the table's order, as it is prepared and within each partition.
+            "never" also takes the partitions in order, so each epoch follows the table.
         missing: For nulls, NaNs and infinities: "error", "drop" the row, a number to fill with,
             the training rows' "mean", "median" or "most_frequent", or a dict from columns to any
             of those, or to text.

@@ -35,7 +35,7 @@ def table(tmp_path):
 
 
 def test_a_plain_path_is_the_latest_version(numpy_backend, store, table):
-    result = search(numpy_backend, store, linear, data=table, epochs=1)
+    result = search(numpy_backend, store, linear, data=table, epochs=1, shuffle=True)
     assert result.best_trial.val_rows == 20
     assert numbers(result.transform(table)) == list(range(200, 280))
     assert result.evaluate(table)["value"][0] == pytest.approx(
@@ -75,11 +75,13 @@ def test_what_is_no_delta_table_is_refused(numpy_backend, store, tmp_path):
 
 
 def test_a_search_resumes_only_on_its_own_version(numpy_backend, store, table):
-    first = search(numpy_backend, store, linear, data=table, epochs=1, name="s")
+    first = search(numpy_backend, store, linear, data=table, epochs=1, name="s", shuffle=True)
     DeltaTable(table).alter.set_table_description("The same rows")
     with pytest.raises(ConfigError, match='the data \\("Delta version 1", "Delta version 2"\\)'):
-        search(numpy_backend, store, linear, data=table, name="s")
-    again = search(numpy_backend, store, linear, data=Delta(table, version=1), name="s")
+        search(numpy_backend, store, linear, data=table, name="s", shuffle=True)
+    again = search(
+        numpy_backend, store, linear, data=Delta(table, version=1), name="s", shuffle=True
+    )
     assert again.best_trial.history["val_loss"][0] == first.best_score
 
 

@@ -245,7 +245,7 @@ def test_evaluate_and_compare_give_scikit_learns_values(subject, searched):
 def test_a_winner_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constant(
     subject, backend, store, caplog
 ):
-    table = make_table().assign(label=[1] * 20 + [0] * 180)
+    table = make_table().assign(label=([1] + [0] * 9) * 20)
     result = search(backend, store, subject.build, {"lr": 0.0}, 1, data=table)
     train, val = (rows_in(store, journal_of(result)[1].layout.split(s)) for s in ("train", "val"))
     loss = log_loss(val["label"], [train["label"].mean()] * len(val))

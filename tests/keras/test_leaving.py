@@ -75,7 +75,7 @@ def by_vocabulary(params, summary):
 
 
 def test_folds_with_their_own_vocabularies_are_not_one_network(backend, store, capsys, tmp_path):
-    options = {"feature_columns": ["town"], "validation": KFold(2), "name": "s"}
+    options = {"feature_columns": ["town"], "validation": KFold(2), "name": "s", "shuffle": True}
     result = search(
         backend, store, by_vocabulary, {"sorts": hp_choice([0, 1])}, 1, TABLE, **options
     )

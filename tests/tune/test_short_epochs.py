@@ -111,7 +111,7 @@ def test_a_refit_and_a_data_parallel_trial_take_short_epochs(
 
 
 def test_an_epoch_with_no_rows_is_refused(numpy_backend, store):
-    table = pd.DataFrame({"x": np.arange(40.0), "label": [0, 1] * 20})
+    table = pd.DataFrame({"x": np.arange(40.0) % 16, "label": [0, 1] * 20})
 
     def run(name, epochs_per_pass, **options):
         def build(params):

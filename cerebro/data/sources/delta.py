@@ -63,8 +63,9 @@ class Snapshot:
         """The rows that are not deleted. Those of different files come in no set order."""
         if request.in_order and self.files > 1:
             raise DataError(
-                'shuffle="never" and stateful models go by a table\'s order, but the Delta table '
-                f"at {self._path} has none among its files. Pass a DataFrame that is sorted."
+                'shuffle=False, shuffle="never" and stateful models go by a table\'s order, but '
+                f"the Delta table at {self._path} has none among its files. Pass a DataFrame that "
+                "is sorted."
             )
         settings = {"batch_size": self._rows_at_once, "target_partitions": 1}
         query = _deltalake().QueryBuilder(

@@ -4,11 +4,11 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cerebro.driver.resuming.fingerprints import PYTHON, Fingerprint, python_version
 from cerebro.errors import ConfigError, StoreError
-from cerebro.events import Limits, SearchCreated
+from cerebro.events import Limits, SearchCreated, Settings
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
@@ -29,14 +29,18 @@ def lock_search(
     fingerprint: Fingerprint,
     limits: Limits,
     rebuild: Callable[[SearchFolder, SearchState], list[str]],
-) -> Iterator[LockedSearch]:
+    may_begin: bool = True,
+) -> Iterator[LockedSearch | None]:
     """Lock the search against other drivers, and check that it may be resumed if it is stored.
 
     Without a `name`, it takes an unfinished search with the same fingerprint, or else a new name.
+    Unless it `may_begin` a search, it gives None in place of taking a new name.
     `rebuild` gives the differences that only building a stored search's trials can show.
     """
     if name is None:
-        for folder in _with_fingerprint(store, fingerprint):
+        for folder, first in _creations(store):
+            if not fingerprint.resembles(first.fingerprint):
+                continue
             with folder.lock() as holder:
                 stored = None if holder else SearchState.fold(folder.journal().read())
                 unfinished = stored and not stored.ended and not lowered(stored.limits, limits)
@@ -44,6 +48,9 @@ def lock_search(
                 if stored and is_alike and not rebuild(folder, stored):
                     yield LockedSearch(folder, stored)
                     return
+        if not may_begin:
+            yield None
+            return
         searcher = fingerprint.parts["searcher"]
         name = new_name(searcher.partition("(")[0].removesuffix("Search").lower())
     folder = SearchFolder(store, name)
@@ -88,15 +95,36 @@ def _is_the_same(stored: SearchState, fingerprint: Fingerprint) -> bool:
     return not (in_doubt or fingerprint.changes(stored))
 
 
-def _with_fingerprint(store: OpenStore, fingerprint: Fingerprint) -> Iterator[SearchFolder]:
-    for name in reversed(search_names(store)):
-        folder = SearchFolder(store, name)
+def find_shuffled_once(
+    store: OpenStore, name: str | None, fingerprint: Fingerprint
+) -> Settings | None:
+    """The settings of a search that this one may resume, whose shuffle=False shuffled its table.
+
+    That is one of format 1 or 2. `fingerprint` has no parts of the data.
+    """
+    for folder, first in _creations(store, name):
+        if first.settings.shuffle or first.settings.keeps_order:
+            continue
+        on_its_data = replace(fingerprint, parts=first.fingerprint | fingerprint.parts)
+        if name or on_its_data.resembles(first.fingerprint):
+            stored = SearchState.fold(folder.journal().read())
+            if stored and not (starts_afresh(stored) if name else stored.ended):
+                return first.settings
+    return None
+
+
+def _creations(
+    store: OpenStore, name: str | None = None
+) -> Iterator[tuple[SearchFolder, SearchCreated]]:
+    """The search of this name, or else every one, with its first event."""
+    for each in [name] if name else reversed(search_names(store)):
+        folder = SearchFolder(store, each)
         try:
             first = next(folder.journal().read(), None)
         except StoreError:  # another search's damage is no reason to refuse this one
             continue
-        if isinstance(first, SearchCreated) and fingerprint.resembles(first.fingerprint):
-            yield folder
+        if isinstance(first, SearchCreated):
+            yield folder, first
 
 
 def lowered(old: Limits, new: Limits) -> list[str]:

@@ -77,6 +77,21 @@ def check_stateful(estimator: Estimator) -> None:
         )
 
 
+def require_state_runs_on(in_order: bool) -> None:
+    """Refuses a stateful model whose batches would not start from the state of the rows before."""
+    if not backends.current().keeps_rnn_states:
+        raise ConfigError(
+            "The model is stateful, but on JAX Keras starts every batch from a state of zero. Set "
+            "KERAS_BACKEND=tensorflow, or remove stateful=True."
+        )
+    if not in_order:
+        raise ConfigError(
+            "The model is stateful, so each batch starts from the state of the one before, but "
+            'this search does not take the rows from first to last. Pass shuffle="never" to the '
+            "search; shuffle=False takes the partitions in any order. Or remove stateful=True."
+        )
+
+
 class WholeBatches:
     """Regroups a pass's rows into whole batches, across the ends of partitions.
 
@@ -98,19 +113,12 @@ class WholeBatches:
                 yield Window([array[:whole] for array in arrays], np.arange(whole, dtype="int32"))
 
     def report(self, visit: Visit, rows: int) -> None:
-        """After a visit, tells of rows that are out of order or left out. `rows` have been met."""
+        """After a visit, tells of rows that are left out. `rows` have been met."""
         hop, size, side = (
             visit.hop,
             visit.batch_size,
             "training" if visit.training else "validation",
         )
-        if visit.training and hop.first and not (visit.settings.in_order or hop.epoch):
-            warnings.warn(
-                "The model is stateful, so each batch starts from the state of the one before, but "
-                'the rows are shuffled. Pass shuffle="never" to the search, which keeps the '
-                "table's order. shuffle=False does not.",
-                stacklevel=1,
-            )
         left = len(self.waiting[0]) if hop.last and self.waiting else 0
         if left and not rows:
             raise ConfigError(

@@ -9,9 +9,10 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError
 from cerebro.events import Settings
-from cerebro.keras import DataParallel, Estimator
+from cerebro.keras import DataParallel, Estimator, backends
 from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled
+from cerebro.keras.sequences.stateful import require_state_runs_on
 from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.storage.formats import FORMAT
 from cerebro.training.frozen.sharing import Sharing
@@ -47,6 +48,7 @@ def arrays(table):
 
 
 @pytest.mark.slow
+@needs_tensorflow
 @pytest.mark.parametrize("resets", [False, True])
 def test_it_trains_scores_and_predicts_as_plain_keras(backend, store, tmp_path, resets):
     def build(params):
@@ -77,9 +79,23 @@ def test_it_trains_scores_and_predicts_as_plain_keras(backend, store, tmp_path, 
 
 
 @pytest.mark.slow
-def test_shuffled_rows_and_rows_that_fill_no_batch_are_warned_of(backend, store, caplog):
-    result = search(backend, store, recurrent, data=TABLE[:54], validation="held")
-    assert 'the rows are shuffled. Pass shuffle="never"' in caplog.text
+@needs_tensorflow
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_rows_in_another_order_are_refused(backend, store, shuffle):
+    with pytest.raises(ConfigError, match=r'stateful.* Pass shuffle="never"'):
+        search(backend, store, recurrent, data=TABLE, shuffle=shuffle)
+
+
+def test_a_backend_that_drops_the_state_is_refused(monkeypatch):
+    monkeypatch.setattr(backends.current(), "keeps_rnn_states", False)
+    with pytest.raises(ConfigError, match=r"stateful.* Set KERAS_BACKEND=tensorflow"):
+        require_state_runs_on(in_order=True)
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_rows_that_fill_no_batch_are_warned_of(backend, store, caplog):
+    result = search(backend, store, recurrent, data=TABLE[:54], validation="held", shuffle="never")
     assert "the last 2 of the 10 validation rows are left out" in caplog.text
     assert result.best_trial.val_rows == 8
 
@@ -112,6 +128,7 @@ def test_every_worker_lists_the_states_in_one_order(store):
 
 
 @pytest.mark.slow
+@needs_tensorflow
 def test_a_row_longer_than_any_in_training_keeps_its_place(backend, store):
     def build(params):
         words = keras.Input((None,), batch_size=4, dtype="int32")

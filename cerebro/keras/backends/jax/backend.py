@@ -24,7 +24,6 @@ from cerebro.keras.backends.jax.loop import ScanLoop, take
 from cerebro.keras.backends.loops import Loop, Step
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.internals import all_layers
-from cerebro.keras.sequences.stateful import stateful_layers
 from cerebro.models.signature import Signature
 from cerebro.usercode.surroundings import Setting
 
@@ -78,12 +77,6 @@ class JaxBackend(KerasBackend):
             raise ConfigError(
                 "The model uses float64, but JAX would compute in float32. Use float32, or set "
                 "KERAS_BACKEND=tensorflow."
-            )
-        if stateful_layers(model):
-            warnings.warn(
-                "On JAX, Keras starts every batch of a stateful RNN from a state of zero, in its "
-                "own fit too. For the state to run on, set KERAS_BACKEND=tensorflow.",
-                stacklevel=1,
             )
         if not model.jit_compile:
             warnings.warn(
