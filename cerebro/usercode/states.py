@@ -24,12 +24,14 @@ _SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type
 
 
 def settled_state(value: Any, own_attributes: Collection[str] | None) -> Any:
-    """`state_of`, less what merely calling the object changes."""
+    """`state_of`, less what merely calling the object, or making it elsewhere, changes."""
     if type(value).__module__ == "tokenizers" and hasattr(value, "to_str"):
         return json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None})
     state = state_of(value, own_attributes)
     if isinstance(getattr(value, "__dict__", {}).get("deprecation_warnings"), dict):
         del state[2]["deprecation_warnings"]  # those that a tokenizer has given
+    if "_original_object_hash" in getattr(value, "__dict__", ()):
+        del state[2]["_original_object_hash"]  # a GenerationConfig's, which each process salts
     return state
 
 
