@@ -179,7 +179,7 @@ def replaced(holder: Any, **methods: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in methods:
+        for name in methods.keys() - before.keys():  # a graph's key goes by the others' order
             del vars(holder)[name]
         vars(holder).update(before)
 

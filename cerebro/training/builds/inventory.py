@@ -130,8 +130,7 @@ class Walk:
             self.items[path] = digest_item(container)
         elif isinstance(container, Mapping) and all(type(key) is str for key in container):
             for key, entry in container.items():
-                if not key.endswith("_hash"):  # which differs from process to process
-                    self.visit(f"{path}.{key}", entry)
+                self.visit(f"{path}.{key}", entry)
         elif isinstance(container, Mapping):
             self.visit(path, [list(container), list(container.values())])
         else:
