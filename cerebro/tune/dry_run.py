@@ -11,12 +11,19 @@ from cerebro.data.sources.in_process import open_source
 from cerebro.data.splitting.sources import open_tables
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.driver.requirements import check_epochs_per_pass
-from cerebro.driver.resuming.locking import check_resumable, is_finished, starts_afresh
+from cerebro.driver.resuming.locking import (
+    check_resumable,
+    is_finished,
+    refuse_changes,
+    starts_afresh,
+)
+from cerebro.driver.resuming.rebuilding import changes_in, spec_of, witnesses_of
 from cerebro.scheduling.policies.base import Create
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
+from cerebro.training.builds.witnesses import examine
 from cerebro.training.replay import check_first_trial
 from cerebro.training.spec import SearchSpec
 from cerebro.tune.definition import SearchDefinition
@@ -53,6 +60,10 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
     setup, standing = frameworks.setup_of(frameworks.used_by(search.code)), None
     if stored and not starts_afresh(stored):
         check_resumable(stored, search.fingerprint(setup), request.limits)
+        earlier_spec = spec_of(stored, frameworks.packed(search.code, setup), tuple(setup))
+        with frameworks.loaded(setup):
+            testimony = examine(earlier_spec, witnesses_of(stored))
+        refuse_changes(stored.name, changes_in(testimony, stored.name))
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
         provider: DataProvider = FromPrepared(store, request.requirements, in_threads)

@@ -65,7 +65,7 @@ def lock_search(
             stored = None
         if stored:
             check_resumable(stored, fingerprint, limits)
-            _refuse_changes(name, rebuild(folder, stored))
+            refuse_changes(name, rebuild(folder, stored))
         yield LockedSearch(folder, stored)
 
 
@@ -144,10 +144,11 @@ def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limit
             f"Python (was {python}, now {python_version()}), which matters for a builder that is "
             "known by its bytecode: one with no source file, or one stored in format 2"
         )
-    _refuse_changes(stored.name, changes or lowered(stored.limits, limits))
+    refuse_changes(stored.name, changes or lowered(stored.limits, limits))
 
 
-def _refuse_changes(name: str, changes: list[str]) -> None:
+def refuse_changes(name: str, changes: list[str]) -> None:
+    """Raise a ConfigError that lists how a search differs from the stored one, if it does."""
     if changes:
         raise ConfigError(
             f'The store already has a search named "{name}", and this one differs from it in '
