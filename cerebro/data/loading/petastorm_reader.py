@@ -87,7 +87,8 @@ class Pools:
             # The pipe closes, and the folder goes, however this process ends.
             script = ["sh", "-c", 'cat > /dev/null; rm -rf "$0"', folder]
             self._janitor = subprocess.Popen(script, stdin=subprocess.PIPE, start_new_session=True)
-            self.cache = LocalDiskCache(folder, disk_bytes, 0, eviction_policy="none")
+            # By default the cache drops a write that has waited 10 ms for another thread's.
+            self.cache = LocalDiskCache(folder, disk_bytes, 0, eviction_policy="none", timeout=60)
 
     def read(self, path: str, group: int, names: list[str]) -> pa.Table | None:
         try:
