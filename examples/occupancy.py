@@ -81,7 +81,7 @@ search = GridSearch(
 )
 result = search.fit(pd.read_csv(train))
 
-# For the same reason these intervals, which resample single rows, are too narrow.
+# For the same reason these intervals resample blocks of time, and not single rows.
 scores = result.evaluate(pd.read_csv(test)).set_index("metric")
 for name, row in scores.loc[["f1", "accuracy"]].iterrows():
     print(f"On later days, {name}: {row['value']:.1%}, from {row['low']:.1%} to {row['high']:.1%}")

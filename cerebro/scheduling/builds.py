@@ -48,8 +48,9 @@ class Builds:
             params = outcome.params or hopper.params
             varied = [name for name in params if repr(params[name]) != repr(first.params.get(name))]
         if varied is not None:
+            names = listed(varied) if any(varied) else "their parameters"
             return (
-                f"Trials are ranked by their loss, but those that differ in {listed(varied)} have "
+                f"Trials are ranked by their loss, but those that differ in {names} have "
                 "losses of another kind or setting, so a lower one need not be better. Give the "
                 "Estimator a metric that is the same for all, and name it as evaluation_metric; or "
                 "pass a Scorer."

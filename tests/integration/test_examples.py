@@ -11,9 +11,9 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
-import pytest
 
 from cerebro.tune import load_result
+from tests.linear import assert_same_weights
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -41,7 +41,7 @@ def test_occupancy_is_told_from_the_light_and_as_well_without_cerebro(real_data,
     output = run(["python", EXAMPLES / "occupancy.py", real_data / "occupancy"], tmp_path)
     assert re.search(r"Best of .*features=light", output)
     f1, low, high = percentages(output, "On later days, f1")
-    assert 95 < low < f1 < high
+    assert 90 < low < 96 < f1 < high  # it resamples blocks of time, so it is points wide
     accuracy = percentages(output, "On later days, accuracy")[0]
     assert percentages(output, "Without Cerebro")[0] == accuracy > 95  # always "empty" gets 79
 
@@ -94,6 +94,7 @@ def test_the_nightly_jobs_lines_search_once_a_day_and_publish_the_winner(tmp_pat
     assert submitted == plain
     assert (plain["status"], plain["best_score"] > 0.9) == ("completed", True)
     assert re.fullmatch(r"rings-\d{4}-\d\d-\d\d", plain["name"])
-    assert (job / "rings.keras").stat().st_size == pytest.approx(
-        Path(plain["model_path"]).stat().st_size, rel=0.2
-    )
+    import keras
+
+    published, stored = map(keras.saving.load_model, (job / "rings.keras", plain["model_path"]))
+    assert_same_weights(published, stored)

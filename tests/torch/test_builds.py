@@ -50,6 +50,17 @@ def stepping(params):
     return estimator_of(model, params, loss=None, step_fn=step, metrics=None)
 
 
+def giving_no_outputs(params):
+    def step(model, inputs, labels):
+        outputs = model(inputs)
+        return functional.huber_loss(
+            outputs, labels.view_as(outputs).float(), delta=params["delta"]
+        )
+
+    model = Net(nn.Linear(4, 1), nn.LeakyReLU(params["penalty"]))
+    return estimator_of(model, params, loss=None, step_fn=step, metrics=None)
+
+
 def smoothing(params):
     def collate(columns):
         return columns["features"], (columns["label"].float()[:, None] - 0.5) * params[
@@ -61,7 +72,7 @@ def smoothing(params):
     )
 
 
-@pytest.mark.parametrize("build", [holding_params, stepping, smoothing])
+@pytest.mark.parametrize("build", [holding_params, stepping, giving_no_outputs, smoothing])
 def test_of_a_users_own_loss_only_settings_that_change_its_value_are_refused(
     backend, prepared, build
 ):

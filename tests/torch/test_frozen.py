@@ -513,7 +513,8 @@ def test_under_a_collate_fn_that_pads(backend, store, tmp_path, way):
 
     space = {"lr": hp_choice([0.05, 0.01])}
     backend.prepare_data(store, texts(), 0.25)
-    result = search(backend, store, build, space, feature_columns=["text"])
+    ranking = {"evaluation_metric": "accuracy"}  # comparing losses would run a batch of its own
+    result = search(backend, store, build, space, feature_columns=["text"], **ranking)
     assert (rows_in(tmp_path / "rows") <= ROWS) == (way == "pooled")
     options = {"to_tensors": lambda rows: padded([*rows["text"]], [*rows["label"]], way)}
     assert_plain(result, build, store, **options)

@@ -126,7 +126,7 @@ def by_labels_vocabulary(params, summary):
 def test_folds_that_number_the_labels_differently_are_not_averaged(backend, store):
     table = TABLE.assign(label=10 * (TABLE.index % 6))
     space = {"numbering": hp_choice(["vocabulary", "classes"])}
-    options = {"feature_columns": ["x"], "validation": KFold(3)}
+    options = {"feature_columns": ["x"], "validation": KFold(3), "evaluation_metric": "accuracy"}
     apart, alike = search(backend, store, by_labels_vocabulary, space, 1, table, **options).trials
     with pytest.raises(ConfigError, match="numbers the labels by its own summary"):
         apart.transform(table)

@@ -10,7 +10,9 @@ import numpy as np
 from cerebro.data.loading.loader import DataLoader, Window
 from cerebro.events import Given, Hop, Point
 from cerebro.training.builds.identity import has_hidden_settings
+from cerebro.training.builds.inventory import Walk
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.estimator import loss_parts
 from cerebro.training.evaluation.predicted import mapped
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.spec import SearchSpec
@@ -20,7 +22,10 @@ _MOST_ROWS = 32
 
 
 class _Measurement(NamedTuple):
-    """What a newly built trial gives for the first few validation rows."""
+    """What a newly built trial gives for the first few validation rows.
+
+    If its step gives no outputs, the inventory of all that they follow from stands in.
+    """
 
     rows: int
     loss: float
@@ -59,7 +64,9 @@ class LossProbe:
                 other = self._measure(hop, point, own.rows)
                 if other.rows < own.rows:
                     own = self._measure(hop, trial.point, other.rows)
-                if _have_same_outputs(own, other) and not _have_same_loss(own, other):
+                differs = _have_same_outputs(own, other) and not _have_same_loss(own, other)
+                # A loss that is drawn at random differs from its own, too.
+                if differs and _have_same_loss(own, self._measure(hop, trial.point, own.rows)):
                     found.append(path)
                     continue
             self._harmless.add(key)
@@ -79,6 +86,10 @@ class LossProbe:
             loss = model.results(training=False)["loss"]
         outputs: list[Any] = []
         mapped(outputs.append, [part.outputs for part in predicted])
+        if not outputs:
+            walk = Walk()
+            walk.visit("", [trial.estimator.model, loss_parts(trial.estimator).labelling])
+            outputs = [repr(walk.items)]
         return _Measurement(size, float(loss), outputs)
 
 
