@@ -17,9 +17,9 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import pairwise, product
+from itertools import pairwise, product, starmap
 from numbers import Number
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import xxhash
@@ -50,6 +50,7 @@ class Reach:
         unkeyed: The names and keys whose values it uses otherwise than to look up a constant key,
             as in `name["key"]` or `name.get("key")`.
         bases: Pairs of a class of the user's and a library's class whose code may use its members.
+        used_whole: The classes with a method that uses `self` otherwise than for an attribute.
         libraries: The top-level packages that loading it needs.
         late_imports: The user's modules that it imports as it runs.
     """
@@ -57,15 +58,20 @@ class Reach:
     names: set[str] = field(default_factory=set)
     unkeyed: set[str] = field(default_factory=set)
     bases: set[tuple[type, type]] = field(default_factory=set)
+    used_whole: set[str] = field(default_factory=set)
     libraries: set[str] = field(default_factory=set)
     late_imports: dict[str, ModuleType] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.names) + len(self.unkeyed) + len(self.bases) + len(self.late_imports)
+        return sum(
+            map(len, (self.names, self.unkeyed, self.bases, self.used_whole, self.late_imports))
+        )
 
     def add(self, function: FunctionType) -> None:
         for code in nested_code(function.__code__):
             steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
+            if any(starmap(_uses_self_whole, pairwise(steps))):
+                self.used_whole.add(function.__qualname__.rpartition(".")[0])
             for number, step in enumerate(steps):
                 if step.opname == "LOAD_CONST":
                     self.names.update(_texts_in(step.argval))
@@ -101,6 +107,7 @@ class TrimmingPickler(CodePickler):
         self.reach = Reach()
         self._strict = strict
         self._sources: dict[str, list[str]] = {}
+        self._lenders: set[type] = set()  # of bound methods
 
     def pack(self, value: Any) -> bytes:
         """Pickles the value for `shipping.unpack`, again and again until it reaches no more."""
@@ -125,6 +132,8 @@ class TrimmingPickler(CodePickler):
             members = {k: v for k, v in vars(value).items() if k in self.reach.names}
             members.pop("__builtins__", None)
             return ModuleType, (value.__name__,), self._trim_dicts(members)
+        if isinstance(value, MethodType) and _library_bases(type(value.__self__)) == [object]:
+            self._lenders.update(type(value.__self__).__mro__[:-1])
         reduced = super().reducer_override(value)
         if isinstance(value, _Globals):
             return vars, (importlib.import_module(value.module),)
@@ -207,12 +216,20 @@ class TrimmingPickler(CodePickler):
                 is_needed = _is_special(name) or name in inherited
                 is_needed |= not self._strict and isinstance(member, (Number, *_METHODS))
                 is_needed &= name not in self.never_called
-                is_needed &= not (self._strict and name in _FOR_ROWS and _is_dataset(kind))
+                is_needed &= not (self._strict and name in _FOR_ROWS and self._serves_rows(kind))
             if is_needed:
                 kept[name] = member
             elif name in reach.names and not _is_special(name):
                 named[name] = member
         return make, arguments, (self._trim_dicts(named) | kept, state[1]), *rest
+
+    def _serves_rows(self, kind: type) -> bool:
+        """Whether it is a data set, whose rows its `collate` method, say, has no need of."""
+        if any(each.__qualname__ in self.reach.used_whole for each in {kind, *self._lenders}):
+            return False
+        return kind in self._lenders or any(
+            base.__name__.endswith("Dataset") for base in kind.__mro__
+        )
 
     def _detach(self, code: CodeType) -> CodeType:
         """The code as if it were alone in a file, whose name tells nothing."""
@@ -239,9 +256,12 @@ def _is_plain_dict(value: Any) -> bool:
     return type(value) in (dict, OrderedDict) or type(value).__name__ == "TrackedDict"
 
 
-def _is_dataset(kind: type) -> bool:
-    """Whether it serves training rows, which its `collate` method, say, has no need of."""
-    return any(base.__name__.endswith("Dataset") for base in kind.__mro__)
+def _uses_self_whole(step: dis.Instruction, following: dis.Instruction) -> bool:
+    """Whether these steps pass `self` on, index it or iterate over it."""
+    loads_self = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and "self" in _texts_in(
+        step.argval
+    )
+    return loads_self and not following.opname.endswith(("_ATTR", "_METHOD"))
 
 
 def _is_special(name: Any) -> bool:

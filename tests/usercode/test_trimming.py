@@ -110,7 +110,7 @@ def test_a_function_brings_only_what_it_names(kind, strict, monkeypatch):
 
 
 def test_a_data_sets_method_brings_none_of_its_rows():
-    class Dataset:
+    class Corpus:
         def __init__(self):
             self.rows, self.size = [SECRET], 3
 
@@ -120,8 +120,19 @@ def test_a_data_sets_method_brings_none_of_its_rows():
         def collate(self):
             return self.size
 
-    packed = TrimmingPickler().pack(Dataset().collate)
+    packed = TrimmingPickler().pack(Corpus().collate)
     assert (unpack(packed)(), SECRET.encode() in packed) == (3, False)
+
+
+def test_a_method_that_indexes_its_own_object_can_still_do_so():
+    class Vocabulary:
+        def __getitem__(self, word):
+            return len(word)
+
+        def encode(self):
+            return [self[word] for word in ("a", "bc")]
+
+    assert unpack(TrimmingPickler().pack(Vocabulary().encode))() == [1, 2]
 
 
 def test_loading_leaves_the_users_own_class_as_it_is():
