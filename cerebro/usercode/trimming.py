@@ -63,9 +63,8 @@ class Reach:
     late_imports: dict[str, ModuleType] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return sum(
-            map(len, (self.names, self.unkeyed, self.bases, self.used_whole, self.late_imports))
-        )
+        names = len(self.names) + len(self.unkeyed) + len(self.used_whole)
+        return names + len(self.bases) + len(self.late_imports)
 
     def add(self, function: FunctionType) -> None:
         for code in nested_code(function.__code__):
