@@ -71,6 +71,13 @@ class View:
     def keeps_all(self) -> bool:
         return self.row_filter is None and not any(column.drop for column in self._gappy)
 
+    def describe_filters(self) -> str:
+        """Names what leaves rows out, for a message."""
+        causes = [] if self.row_filter is None else [f"row_filter {self.row_filter}"]
+        if any(column.drop for column in self._gappy):
+            causes.append('missing="drop"')
+        return " or ".join(causes)
+
     @cached_property
     def _gappy(self) -> list[Column]:
         return [self.columns[name] for name in self.names if self.columns[name].missing]

@@ -5,6 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from cerebro.data.loading.loader import DataLoader
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.view import View
+from cerebro.errors import DataError
 from cerebro.events import Settings
 from cerebro.models.frozen import FrozenFiles
 from cerebro.storage.search_folder import SearchFolder
@@ -12,6 +15,8 @@ from cerebro.training.frozen.outputs import KeptOutputs
 from cerebro.training.frozen.weights import WeightPool
 
 _log = logging.getLogger("cerebro.sharing")  # a worker passes it on to the driver
+
+_MOST_SAMPLES = 16
 
 
 class Sharing:
@@ -33,6 +38,23 @@ class Sharing:
         self.outputs = KeptOutputs(*budgets, loader.store.scratch_file) if keeps_outputs else None
         self.findings: dict[Hashable, Any] = {}
         self._said: set[str] = set()
+        self._loader = loader
+        self._samples: dict[Hashable, list[Array]] = {}
+
+    def sample(self, view: View, rows: int) -> list[Array]:
+        """Copies up to so many of the first training rows, as an array for each wire.
+
+        They are the same rows in every process, so that all bind a trial's model alike. Raises a
+        DataError if the view keeps no row.
+        """
+        key = view.key, rows
+        if key not in self._samples:
+            if len(self._samples) == _MOST_SAMPLES:
+                del self._samples[next(iter(self._samples))]
+            self._samples[key] = [each.copy() for each in self._loader.sample(view, 0, rows)]
+        if not self._samples[key]:
+            raise DataError(f"{view.describe_filters()} left no training rows.")
+        return [each.copy() for each in self._samples[key]]
 
     def say(self, text: str) -> None:
         """Tells the user, once in a search, what is shared or why nothing is."""
