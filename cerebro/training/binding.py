@@ -11,7 +11,7 @@ from cerebro.data.tensors import wiring
 from cerebro.data.tensors.wiring import Port, Wire
 from cerebro.errors import DataError
 from cerebro.layout import Column, Layout, column_names
-from cerebro.models.labels import narrowed, plain_labels, wire_labels
+from cerebro.models.labels import LabelWiring, narrow_classes, wire_plain_labels
 from cerebro.models.signature import Output, Signature, Task
 from cerebro.training.estimator import BaseEstimator
 
@@ -23,6 +23,7 @@ class Binding:
         floatx: The type of labels and weights that are real numbers.
         transformed: Whether a user's function stands between the rows and the model, so that
             columns need not fit the model as they are.
+        class_loss: What the framework calls its cross-entropy over class numbers, for messages.
     """
 
     def __init__(
@@ -31,40 +32,39 @@ class Binding:
         layout: Layout,
         floatx: str = "float32",
         transformed: bool = False,
+        class_loss: str = '"sparse_categorical_crossentropy"',
     ) -> None:
         self.features = estimator.feature_columns or layout.features
         self._labels = layout.labels if estimator.label_columns is None else estimator.label_columns
         self._row_filter, self._filtered = estimator.row_filter, estimator.row_filter is not None
-        self._floatx, self._strict = floatx, not transformed
-        self._weights = self._weight_wires(estimator.sample_weight_column, layout)
+        self._floatx, self._strict, self._class_loss = floatx, not transformed, class_loss
+        self._weights = self._wire_weights(estimator.sample_weight_column, layout)
         names = column_names(self.features, self._labels, *(w.columns for w in self._weights))
         self._columns = usable_columns(layout, names, self._filtered)
         self._inputs: list[Wire] = []
         self._nesting: Any = None
 
     def inputs(self, ports: Sequence[Port], nesting: Any) -> Signature:
-        """The first step. Its signature has no outputs, and takes the labels as they are.
+        """Wires the inputs. The signature has no outputs, and takes the labels as they are.
 
         `nesting` is how the model takes its inputs, with each port's number as a leaf.
         """
         groups = wiring.route(self.features, ports, self._columns, "input")
         for group, port in zip(groups, ports, strict=True):
             self._read_times(group, port)
-        self._nesting, self._inputs = (
-            nesting,
-            [
-                wiring.wire_input(group, port, self._columns, self._strict, self._filtered)
-                for group, port in zip(groups, ports, strict=True)
-            ],
-        )
+        self._nesting = nesting
+        self._inputs = [
+            wiring.wire_input(group, port, self._columns, self._strict, self._filtered)
+            for group, port in zip(groups, ports, strict=True)
+        ]
         labels, first = self._labels, len(self._inputs)
         if len(labels) > 1 and not isinstance(labels, dict) and self._has_text(labels):
             labels = {name: (name,) for name in labels}  # text cannot stand beside another column
         if isinstance(labels, dict):
-            wires = [plain_labels(group, self._columns) for group in labels.values()]
-            return self._signature(wires, {key: first + n for n, key in enumerate(labels)}, [])
-        wires = [plain_labels(labels, self._columns)] if labels else []
-        return self._signature(wires, first if labels else None, [])
+            wires = [wire_plain_labels(group, self._columns) for group in labels.values()]
+            return self._make_signature(wires, {key: first + n for n, key in enumerate(labels)}, [])
+        wires = [wire_plain_labels(labels, self._columns)] if labels else []
+        return self._make_signature(wires, first if labels else None, [])
 
     def outputs(
         self,
@@ -72,7 +72,7 @@ class Binding:
         losses: Sequence[Output | None],
         nested: Callable[[list[int | None]], Any],
     ) -> Signature:
-        """The second step, which converts the labels to what each output's loss takes.
+        """Adds the outputs, and converts the labels to what each output's loss takes.
 
         Args:
             losses: For each port, the output as its loss sees it, or None if it has no loss.
@@ -91,10 +91,10 @@ class Binding:
             output = replace(loss or output_of(port), labels=routed.get(number, ()))
             numbers.append(len(self._inputs) + len(wires) if output.labels else None)
             if output.labels:
-                wire, output = self._labelled(output, port)
+                wire, output = self._wire_labels(output, port)
                 wires.append(wire)
             outputs.append(output)
-        return self._signature(wires, nested(numbers) if routed else None, outputs)
+        return self._make_signature(wires, nested(numbers) if routed else None, outputs)
 
     def _read_times(self, names: Sequence[str], port: Port) -> None:
         """Takes text that spells dates, as in a CSV, for those, where it could not go as text."""
@@ -106,12 +106,12 @@ class Binding:
     def _has_text(self, names: Sequence[str]) -> bool:
         return any(self._columns[name].is_text for name in names)
 
-    def _paired_input(self, label: Column) -> Wire | None:
+    def _find_paired_input(self, label: Column) -> Wire | None:
         """The input that has an item for each of a ragged label's, as words have for tags."""
         lone = (wire for wire in self._inputs if wire.padded_to)
         return next((w for w in lone if label.pairs_with(self._columns[w.columns[0]])), None)
 
-    def _labelled(self, output: Output, port: Port) -> tuple[Wire, Output]:
+    def _wire_labels(self, output: Output, port: Port) -> tuple[Wire, Output]:
         """The wire of an output's labels, and the output with what they tell of it."""
         chosen = [self._columns[name] for name in output.labels]
         if self._strict and port.image and wiring.holds_files(chosen) and not chosen[0].classes:
@@ -120,10 +120,11 @@ class Binding:
             if output.task not in ("sparse", "categorical"):
                 wire = wiring.wire_images(chosen[0], replace(port, dtype=self._floatx))
                 return wire, replace(output, task="elementwise")
-        paired = self._paired_input(chosen[0])
+        paired = self._find_paired_input(chosen[0])
         steps = paired.padded_to[0] if paired and paired.padded_to else None
-        kept = narrowed(output, self._columns, self._row_filter)
-        wire = wire_labels(output, kept, self._strict, self._filtered, self._floatx, steps)
+        kept = narrow_classes(output, self._columns, self._row_filter)
+        rules = self._strict, self._filtered, self._floatx, self._class_loss
+        wire = LabelWiring(output, kept, *rules).wire(steps)
         output = replace(output, classes=wire.classes)
         if not wire.masked:
             return wire, output
@@ -137,12 +138,12 @@ class Binding:
         )
         return wire, output
 
-    def _signature(self, labels: list[Wire], nesting: Any, outputs: list[Output]) -> Signature:
+    def _make_signature(self, labels: list[Wire], nesting: Any, outputs: list[Output]) -> Signature:
         """The signature, with these wires of labels.
 
         Its columns lack what only binding needs, which may be large, or private.
         """
-        wires = (*self._inputs, *labels, *(self._beside(w, labels) for w in self._weights))
+        wires = (*self._inputs, *labels, *(self._pad_weights(w, labels) for w in self._weights))
         lean = {
             name: replace(c, classes=None, example=None, as_time=None)
             for name, c in self._columns.items()
@@ -151,7 +152,7 @@ class Binding:
         transformed = not self._strict
         return Signature(wires, self._nesting, nesting, tuple(outputs), lean, transformed, weights)
 
-    def _weight_wires(self, name: str | None, layout: Layout) -> list[Wire]:
+    def _wire_weights(self, name: str | None, layout: Layout) -> list[Wire]:
         if name is None:
             return []
         column = column_in(layout, name)
@@ -163,7 +164,7 @@ class Binding:
         shape = () if column.shape == (1,) else column.shape
         return [Wire((name,), shape, self._floatx, bounds=(0, math.inf))]
 
-    def _beside(self, weights: Wire, labels: list[Wire]) -> Wire:
+    def _pad_weights(self, weights: Wire, labels: list[Wire]) -> Wire:
         """The wire of weights. Ragged ones are padded with 0, as far as their labels are."""
         column = self._columns[weights.columns[0]]
         if not column.ragged:

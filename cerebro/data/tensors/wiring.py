@@ -14,7 +14,7 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.layout import Column, Selection
 
 PADDING = -100
-"""What pads a `masked` wire of whole numbers, as is usual in PyTorch. NaN pads any other."""
+"""What pads a `masked` wire of integers, as is usual in PyTorch. NaN pads any other."""
 
 PATH = "path"
 """The column that names each image's file, in a table that has one."""
@@ -51,7 +51,7 @@ class Wire:
 
     @property
     def padding(self) -> float:
-        """That of a `masked` wire."""
+        """The value that pads the rows, if the wire is `masked`."""
         return math.nan if "float" in self.dtype else PADDING
 
 
@@ -177,7 +177,7 @@ def wire_input(
                 raise DataError(
                     f'The model\'s input "{port.name}" takes {dtype}, which cannot hold column '
                     f'"{column.name}" ({column.dtype}, from {column.low:g} to {column.high:g}). '
-                    "Give keras.Input another dtype, or convert the column."
+                    "Rescale the column, or give the input another dtype."
                 )
     for column in chosen:
         _warn_if_blurred(column, dtype)
