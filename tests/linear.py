@@ -1,10 +1,12 @@
 """Builders for the NumPy framework, and a plain loop as the judge of what a trial should be."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from cerebro_numpy import Estimator, Linear
 
-from cerebro.training.export.averaging import native_model
+from cerebro.training.serving.members import load_members, load_native
 from cerebro.tune.trained import TrainedModel, artifact_of
 from cerebro.tune.trial import model_of
 from tests.tables import arrays, partitions
@@ -29,11 +31,18 @@ def decaying(params, **overrides):
 def native(trial):
     """The framework's own model, of a `Trial` or a `TrainedModel`."""
     artifact = artifact_of(trial if isinstance(trial, TrainedModel) else model_of(trial))
-    return native_model(artifact)
+    return load_native(artifact)
 
 
 def native_folds(trial):
-    return [native_model(fold) for fold in artifact_of(model_of(trial)).members]
+    return [each.native for each in load_members(artifact_of(model_of(trial)))]
+
+
+def reweigh(result, *weights):
+    """Gives the members of a result's best model these weights, before its first use."""
+    model = result.get_best_model()
+    model._artifact = replace(artifact_of(model), weights=weights)
+    return model
 
 
 def fit_rows(estimator, table):

@@ -9,6 +9,7 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictor import Predictor
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
+from cerebro.training.serving.members import load_predictor
 from cerebro.worker.gpus import share_gpu_memory, showing_only
 from cerebro.worker.imports import quick_imports
 
@@ -51,4 +52,4 @@ def _load(artifact: ModelArtifact, setup: Setup, threads: int | None) -> Predict
         with quick_imports():
             for name in setup:
                 frameworks.named(name).load()
-    return frameworks.predictor_of(artifact)
+    return load_predictor(artifact)

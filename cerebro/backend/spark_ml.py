@@ -22,12 +22,11 @@ from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction, predictions_of
-from cerebro.storage.checksums import checksums
+from cerebro.models.saved import FORMAT, dump_model, load_model
 from cerebro.storage.formats import require_format
-from cerebro.training.export.child_process import call_in_child
-from cerebro.training.export.standalone import make_standalone
+from cerebro.training.serving.child_process import call_in_child
+from cerebro.training.serving.standalone import make_standalone
 
-FORMAT = 3
 _CHUNK = 8 << 20
 
 
@@ -68,7 +67,7 @@ class CerebroModel(Model, _PredictionParams, DefaultParamsWritable, MLReadable["
             return predicted
         if name in predicted.columns:
             raise ConfigError(f'predictionCol is "{name}", but that column exists. Name another.')
-        source = _lone_number(predictions).name.replace("`", "``")
+        source = _find_lone_number(predictions).name.replace("`", "``")
         return predicted.withColumn(name, F.col(f"`{source}`").cast("double"))
 
     def write(self) -> MLWriter:
@@ -93,7 +92,7 @@ class CerebroSearch(Estimator[CerebroModel], _PredictionParams):
         return self._copyValues(model)
 
 
-def _lone_number(predictions: list[Prediction]) -> Prediction:
+def _find_lone_number(predictions: list[Prediction]) -> Prediction:
     """The column that `predictionCol` repeats."""
     chosen = [each for each in predictions if each.output.labels] or predictions
     chosen = [each for each in chosen if bool(each.class_dtype) == each.output.classifies]
@@ -110,7 +109,7 @@ def _lone_number(predictions: list[Prediction]) -> Prediction:
     return chosen[0]
 
 
-def _handle_of(user: MLReader[Any] | MLWriter) -> Any:
+def _get_handle(user: MLReader[Any] | MLWriter) -> Any:
     """What reads and writes metadata: a context before Spark 4, and with Connect the session."""
     return user.sparkSession if is_remote() else user.sc
 
@@ -124,13 +123,11 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: str) -> None:
         stage, artifact = self._stage, self._stage._artifact
-        if not artifact.is_standalone:
+        if not artifact.members[0].is_standalone:
             artifact = call_in_child(make_standalone, artifact)
-        parts = artifact.parts()
-        details = {"format": FORMAT, "trial": artifact.trial, "outputs": stage._output_columns}
-        DefaultParamsWriter.saveMetadata(
-            stage, path, _handle_of(self), {"cerebro": {**details, "checksums": checksums(parts)}}
-        )
+        contents, parts = dump_model(artifact)
+        details = {"cerebro": contents | {"outputs": stage._output_columns}}
+        DefaultParamsWriter.saveMetadata(stage, path, _get_handle(self), details)
         rows = [
             (name, start, content[start : start + _CHUNK])
             for name, content in parts.items()
@@ -147,16 +144,13 @@ class _Reader(MLReader[CerebroModel]):
     """Loads what `_Writer` saved."""
 
     def load(self, path: str) -> CerebroModel:
-        metadata = DefaultParamsReader.loadMetadata(path, _handle_of(self))
+        metadata = DefaultParamsReader.loadMetadata(path, _get_handle(self))
         details = metadata["cerebro"]
-        require_format(path, details["format"], FORMAT)
+        require_format(path, details["format"], FORMAT)  # a later one may keep its data elsewhere
         parts: dict[str, bytes] = {}
         for name, _, content in sorted(self.sparkSession.read.parquet(f"{path}/data").collect()):
             parts[name] = parts.get(name, b"") + bytes(content)
-        artifact = ModelArtifact.of_parts(
-            details["trial"], parts, details.get("checksums", {}), lambda _: f"{path}/data"
-        )
-        stage = CerebroModel(artifact, details["outputs"])
+        stage = CerebroModel(load_model(details, parts, f"{path}/data"), details["outputs"])
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage

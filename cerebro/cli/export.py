@@ -10,17 +10,16 @@ from cerebro.cli.chosen import chosen_model
 from cerebro.cli.output import replacing
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
-from cerebro.training import frameworks
-from cerebro.training.export.averaging import require_one_input
 from cerebro.training.export.exporting import names_another_format
+from cerebro.training.serving.members import find_serving, require_one_input
 from cerebro.tune.trained import artifact_of
 
 
 def main(arguments: Namespace) -> None:
     model = chosen_model(arguments)
     artifact = artifact_of(model)
-    framework = frameworks.of_model(artifact)
-    form, suffix = framework.export_form, framework.file_suffix
+    serving = find_serving(artifact)
+    form, suffix = serving.export_form, serving.file_suffix
     output = arguments.output
     if output is None:  # the network's own file will do only if that is the whole model
         output = Path(arguments.name + (form.suffix if form and _left_out(artifact) else suffix))
@@ -42,13 +41,13 @@ def main(arguments: Namespace) -> None:
 
 
 def _write_network(artifact: ModelArtifact, output: Path) -> None:
-    framework, signature = frameworks.of_model(artifact), artifact.card.signature
+    serving, signature = find_serving(artifact), artifact.card.signature
     if artifact.card.signature.transformed:  # a state_dict keeps its folds apart, and averages none
         require_one_input(artifact)
     with replacing(output) as path:
-        path.write_bytes(framework.exported(artifact))
+        path.write_bytes(serving.dump_network(artifact))
     if lacking := _left_out(artifact):
-        form, remedy = framework.export_form, ""
+        form, remedy = serving.export_form, ""
         if form:
             whole = output.with_suffix(form.suffix)
             remedy = f" For the whole model, as {form.title}, pass -o {whole}"
@@ -56,7 +55,7 @@ def _write_network(artifact: ModelArtifact, output: Path) -> None:
             f"The file has the network alone, and lacks {'; '.join(lacking)}.{remedy}", stacklevel=1
         )
     sys.stdout.write(f"Wrote trial {artifact.trial} to {output}\n")
-    if artifact.other_folds:
+    if len(artifact.members) > 1:
         sys.stdout.write(f"It has {len(artifact.members)} folds, whose outputs are averaged\n")
     for wire in signature.input_wires:
         if len(wire.columns) > 1:
@@ -82,6 +81,6 @@ def _left_out(artifact: ModelArtifact) -> list[str]:
             n for o in signature.outputs if o.classes for n in o.labels
         ],
     }
-    function = frameworks.of_model(artifact).preprocessing(artifact.card)
+    function = find_serving(artifact).name_preprocessing(artifact.card)
     lacking = [f"{step} {listed(names, 5)}" for step, names in steps.items() if names]
     return [function, *lacking] if function else lacking

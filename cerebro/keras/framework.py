@@ -1,9 +1,8 @@
 """Keras as a `Framework`. Its methods import Keras only when they need it."""
 
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,9 @@ from cerebro.keras import backends
 from cerebro.keras.backends import choice
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.session import Registry, Session, global_settings
+from cerebro.keras.stored.serving import KerasServing
 from cerebro.layout import Layout
-from cerebro.models.artifact import ModelArtifact, PredictingParts
-from cerebro.models.card import ModelCard
-from cerebro.models.predictor import Forward
-from cerebro.models.signature import Signature
-from cerebro.training.evaluation.evaluator import Evaluator
-from cerebro.training.export.interface import Interface, LoadedExport
-from cerebro.training.export.network import describe_network
-from cerebro.training.framework import Environment, ExportForm, Framework, Weight
+from cerebro.training.framework import Environment, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.quiet import quiet_import
@@ -33,8 +26,7 @@ _BACKEND = "keras_backend"
 class Keras(Framework):
     """Keras 3, on TensorFlow or JAX."""
 
-    name, estimator, file_suffix = "keras", Estimator, ".keras"
-    export_form = ExportForm("a SavedModel's folder", "")
+    name, estimator, serving = "keras", Estimator, KerasServing()
 
     def environment(self) -> Environment:
         _require_keras()
@@ -49,9 +41,6 @@ class Keras(Framework):
     def adopt(self, environment: Environment) -> None:
         _require_keras()
         choice.adopt(environment[_BACKEND])
-
-    def prefer(self, card: ModelCard) -> None:
-        choice.prefer(card.backend or choice.DEFAULT)
 
     def check_replay(self, fingerprint: Mapping[str, str]) -> None:
         then, now = fingerprint.get(_BACKEND, choice.DEFAULT), choice.chosen_backend()
@@ -82,16 +71,7 @@ class Keras(Framework):
         from cerebro.keras.internals import start_afresh
 
         start_afresh(seed)
-        try:
-            yield
-        except ImportError as error:
-            if "requires TensorFlow" not in str(error):
-                raise
-            raise ConfigError(
-                f"{str(error).partition('. ')[0]}, and Keras's backend is "
-                f"{choice.chosen_backend()}. Set KERAS_BACKEND=tensorflow, or turn the column "
-                "into numbers before the search."
-            ) from error
+        yield
 
     def estimator_of(self, built: Any) -> Estimator | None:
         import keras
@@ -119,86 +99,6 @@ class Keras(Framework):
 
         bind(compiled(estimator), layout)
         return [Weight(np.asarray(w.numpy()), w.trainable) for w in estimator.model.weights]
-
-    def load_model(self, artifact: ModelArtifact) -> Any:
-        self.load()
-        from cerebro.keras.stored.loading import load_model
-
-        return load_model(artifact)
-
-    def tolerance(self, artifact: ModelArtifact) -> float:
-        from cerebro.keras.stored.checking import tolerance_of
-
-        return tolerance_of(self.load_model(artifact))
-
-    def forward(self, artifact: ModelArtifact) -> Forward:
-        self.load()
-        from cerebro.keras.stored.predicting import KerasForward
-
-        return KerasForward(artifact)
-
-    def evaluator(self, artifact: ModelArtifact) -> Evaluator:
-        self.load()
-        from cerebro.keras.stored.predicting import evaluator_of
-
-        return evaluator_of(artifact)
-
-    def averaging(self, models: Sequence[Any], signatures: Sequence[Signature]) -> Any:
-        from cerebro.keras.stored.averaging import averaging
-
-        with self.contained():
-            return averaging(models, signatures)
-
-    def predicting_parts(self, artifact: ModelArtifact, strict: bool) -> PredictingParts:
-        from cerebro.keras.stored.standalone import predicting_parts
-
-        return predicting_parts(artifact, strict)
-
-    def digest_preprocessing(self, estimator: Any, signature: Signature) -> str:
-        from cerebro.keras.stored.internals import KerasPickler
-
-        return KerasPickler(signature).digest(estimator.transformation_fn)
-
-    def release_file(self, content: bytes, signatures: Sequence[Signature]) -> bytes:
-        from cerebro.keras.stored.archives import strip_training
-
-        return strip_training(content, describe_network(signatures))
-
-    def exported(self, artifact: ModelArtifact) -> bytes:
-        if artifact.other_folds:
-            for fold in artifact.members:
-                super().exported(fold)  # which refuses one that has no sound file
-            self.load()
-            from cerebro.keras.stored.averaging import averaged_archive
-
-            signatures = [member.card.signature for member in artifact.members]
-            return self.release_file(averaged_archive(artifact), signatures)
-        archive = super().exported(artifact)
-        self.load()
-        from cerebro.keras.stored.loading import check_archive
-
-        check_archive(artifact, archive)
-        return archive
-
-    def write_export(
-        self, artifact: ModelArtifact, interface: Interface, path: Path
-    ) -> LoadedExport:
-        if importlib.util.find_spec("tensorflow") is None:
-            raise ConfigError("Writing a SavedModel needs TensorFlow: pip install tensorflow")
-        from cerebro.keras.stored.saved_model import write
-
-        return write(artifact, interface, path)
-
-    def write_network(self, artifact: ModelArtifact, path: Path) -> None:
-        from cerebro.keras.stored.archives import names_any
-
-        archive = self.exported(artifact)
-        if names_any(archive, ["__lambda__"]):
-            raise ConfigError("Its .keras file would hold a lambda, with all that that encloses.")
-        path.write_bytes(archive)
-
-    def requirements(self, card: ModelCard) -> list[str]:
-        return ["keras", card.backend or choice.DEFAULT]
 
 
 def _require_keras() -> None:

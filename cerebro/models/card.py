@@ -14,6 +14,7 @@ from cerebro.errors import ConfigError, Damaged
 from cerebro.models import signature
 from cerebro.models.signature import Signature
 from cerebro.storage.formats import from_newer_release, require_format
+from cerebro.storage.migrations.cards import upgrade_card
 from cerebro.storage.records import Codec, UnknownName
 
 FORMAT = 3
@@ -36,16 +37,12 @@ class ModelCard:
     probe_inputs: Any = None  # how the inputs of the check rows nest
     unsaved: str | None = None  # why the model has no file of its framework's own
     backend: str | None = None  # the framework's own, in training
-    framework: str | None = None  # None stands for Keras, which is all that format 1 had
+    framework: str = ""  # its name, which is filled in as the model is stored
     attributes: Any = None  # the settings that training changed, by their layer's number
     filtered: bool | None = None  # whether a row_filter chose its rows
     stateful: bool | None = None  # whether a row's prediction depends on the rows before it
     summarized: bool | None = None  # whether its builder read the summary
     format: int = FORMAT  # of the model's whole folder
-
-    @property
-    def framework_name(self) -> str:
-        return self.framework or "keras"
 
     def require_stateless(self, use: str) -> None:
         """Refuses a stateful model for a `use` that would predict a table's parts apart."""
@@ -61,7 +58,10 @@ class ModelCard:
     @staticmethod
     def loads(content: bytes, path: str = CARD_FILE) -> "ModelCard":
         try:
-            require_format(path, dict(json.loads(content))["format"], FORMAT)
+            fields = dict(json.loads(content))
+            require_format(path, fields["format"], FORMAT)
+            if fields["format"] < FORMAT:
+                content = json.dumps(upgrade_card(fields)).encode()
             card: ModelCard = _codec().loads(content)
         except UnknownName as unknown:
             raise from_newer_release(path, unknown.args) from None

@@ -1,4 +1,4 @@
-"""The values with which each of a trial's folds fills the gaps in its network's inputs."""
+"""The values with which each of a model's members fills the gaps in its network's inputs."""
 
 import math
 from collections.abc import Sequence
@@ -10,24 +10,24 @@ from cerebro.data.tensors.wiring import Wire
 from cerebro.models.signature import Signature
 
 
-def differing_fills(signatures: Sequence[Signature]) -> list[dict[int, Array]]:
-    """For each fold, by an input wire's number: what takes the place of NaN in one of its rows.
+def find_differing_fills(signatures: Sequence[Signature]) -> list[dict[int, Array]]:
+    """Finds, for each member and by an input wire's number, what replaces NaN in a row.
 
-    It has only the wires on which the folds differ, since a caller can fill the others.
+    The result has only the wires on which the members differ, since a caller can fill the rest.
     """
     found: list[dict[int, Array]] = [{} for _ in signatures]
     for number, wire in enumerate(signatures[0].input_wires):
         if "float" not in wire.dtype or wire.image:
             continue
-        rows = [_row_of_fills(wire, signature) for signature in signatures]
+        rows = [_lay_out_fills(wire, signature) for signature in signatures]
         if not all(np.array_equal(row, rows[0], equal_nan=True) for row in rows):
             for own, row in zip(found, rows, strict=True):
                 own[number] = row
     return found
 
 
-def _row_of_fills(wire: Wire, signature: Signature) -> Array:
-    """NaN stands in the place of a column that has no fill."""
+def _lay_out_fills(wire: Wire, signature: Signature) -> Array:
+    """Lays out a row of fills, with NaN for a column that has none."""
     parts = []
     for column in map(signature.columns.__getitem__, wire.columns):
         fill = np.array(math.nan if column.fill is None else column.fill, wire.dtype)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
+from cerebro.models.artifact import ModelArtifact, average_outputs
 from cerebro.models.card import ModelCard
 from cerebro.models.predictions import Prediction
 
@@ -23,12 +24,13 @@ _TRANSFORMED_ROWS = 1024
 class Predictor:
     """Converts columns as training did, and the model's outputs to new columns.
 
-    Several `models` are a trial's folds. Each has its own fills, and their outputs are averaged.
+    There is a `Forward` for each of the artifact's members, and each member has its own fills.
     """
 
-    def __init__(self, models: Sequence[tuple[ModelCard, Forward]]) -> None:
-        self._models = [(_view_of(card), forward) for card, forward in models]
-        card, width = models[0][0], max(1, self._models[0][0].row_bytes // 4)
+    def __init__(self, artifact: ModelArtifact, forwards: Sequence[Forward]) -> None:
+        self._views = [_make_view(member.card) for member in artifact.members]
+        self._forwards, self._weights = forwards, artifact.weights
+        card, width = artifact.card, max(1, self._views[0].row_bytes // 4)
         self._chunk_rows = max(1, _CHUNK_VALUES // width)
         if card.signature.transformed:  # which may decode a small file into a large image
             self._chunk_rows = min(self._chunk_rows, _TRANSFORMED_ROWS)
@@ -38,17 +40,17 @@ class Predictor:
         self._batch_rows = max(card.batch_size, min(16 * card.batch_size, _BATCH_VALUES // width))
 
     def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
-        """A table of only the new columns. They are null in a row that training would drop."""
+        """Makes a table of only the new columns, which are null in a row that training drops."""
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, min(self._chunk_rows, table.num_rows))
-            views = zip(*(view.by_length(rows) for view, _ in self._models), strict=True)
+            views = zip(*(view.by_length(rows) for view in self._views), strict=True)
             groups = [self._predict_group(rows, group) for group in views]
             kept = np.concatenate([numbers for numbers, _ in groups])
             for prediction, parts in zip(predictions, chunks, strict=True):
                 found = [prediction.of(outputs) for _, outputs in groups if outputs]
                 column = pa.chunked_array(found, prediction.arrow_type).combine_chunks()
-                parts.append(prediction.unpadded(_in_row_order(column, kept, len(rows)), rows))
+                parts.append(prediction.unpadded(_restore_row_order(column, kept, len(rows)), rows))
         pairs = zip(predictions, chunks, strict=True)
         return pa.table({p.name: pa.chunked_array(parts, p.arrow_type) for p, parts in pairs})
 
@@ -58,22 +60,21 @@ class Predictor:
         """The numbers of the group's rows that are kept, and their outputs."""
         rows, outputs = views[0][1], []
         table = table if len(rows) == len(table) else table.take(rows)
-        for (view, _), (_, forward) in zip(views, self._models, strict=True):
+        for (view, _), forward in zip(views, self._forwards, strict=True):
             inputs, kept = view.convert(table, [])
             outputs.append(forward(inputs, self._batch_rows) if len(kept) else [])
-        if len(outputs) == 1:
-            return rows[kept], outputs[0]
-        return rows[kept], [np.mean(each, axis=0) for each in zip(*outputs, strict=True)]
+        by_output = zip(*outputs, strict=True)
+        return rows[kept], [average_outputs(each, self._weights) for each in by_output]
 
 
-def _view_of(card: ModelCard) -> View:
+def _make_view(card: ModelCard) -> View:
     wires = card.signature.input_wires
     if card.stateful:  # a longer row is cut, since it cannot be predicted apart from the others
         wires = tuple(replace(wire, stretches=False) for wire in wires)
     return View(wires, card.signature.columns)
 
 
-def _in_row_order(column: pa.Array, kept: Array, rows: int) -> pa.Array:
+def _restore_row_order(column: pa.Array, kept: Array, rows: int) -> pa.Array:
     if np.array_equal(kept, np.arange(rows)):
         return column
     positions = np.full(rows, -1)

@@ -30,6 +30,7 @@ from cerebro.server.catalogue import Catalogue, NotFound, SearchSnapshot
 from cerebro.server.metrics import params_and_costs
 from cerebro.server.stream import stream
 from cerebro.training import frameworks
+from cerebro.training.export.interface import describe_network
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": bodies.Problem, "description": description}
@@ -293,7 +294,8 @@ def download_model(request: Request, name: str, trial_id: int, fold: int | None 
     if content is None:
         raise Untimely(f"Trial {trial_id} has no {suffix} file. {why}")
     card = stored.card()
-    content = frameworks.named(card.framework_name).release_file(content, [card.signature])
+    serving = frameworks.named(card.framework).serving
+    content = serving.release_file(content, describe_network([card.signature]))
     file = quote(f"{name}-{trial_id}{'' if fold is None else f'-fold-{fold}'}{suffix}", safe="")
     return Response(
         content,

@@ -7,21 +7,20 @@ from typing import Any
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
-from cerebro.training import frameworks
-from cerebro.training.export.averaging import require_one_input
 from cerebro.training.export.interface import gist
-from cerebro.training.export.standalone import make_standalone
+from cerebro.training.serving.members import find_serving, require_one_input
+from cerebro.training.serving.standalone import make_standalone
 
 _FILES = {"torch": "pytorch/model.pt2", "keras": "keras/model.keras"}
 
 
-def flavors_of(card: ModelCard) -> dict[str, dict[str, Any]]:
+def describe_flavors(card: ModelCard) -> dict[str, dict[str, Any]]:
     """The settings of the framework's flavor, by its name."""
-    if card.framework_name == "torch":
+    if card.framework == "torch":
         return {"pytorch": {"model_data": "pytorch", "pytorch_version": version("torch")}}
-    if card.framework_name != "keras":
+    if card.framework != "keras":
         return {}
-    versions = {"keras_version": version("keras"), "keras_backend": card.backend or "tensorflow"}
+    versions = {"keras_version": version("keras"), "keras_backend": card.backend}
     return {"keras": {"data": "keras", "save_exported_model": False, **versions}}
 
 
@@ -32,11 +31,11 @@ def make_forms(artifact: ModelArtifact, folder: Path) -> tuple[ModelArtifact, st
     would disturb the user's own.
     """
     standalone = make_standalone(artifact)
-    if name := _FILES.get(artifact.card.framework_name):
+    if name := _FILES.get(artifact.card.framework):
         (folder / name).parent.mkdir()
         try:
             require_one_input(artifact)
-            frameworks.of_model(artifact).write_network(artifact, folder / name)
+            find_serving(artifact).write_network(artifact, folder / name)
         except ConfigError as error:
             return standalone, str(error)
         except Exception as error:  # a user's module may raise anything

@@ -15,17 +15,14 @@ from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import to_arrow
 from cerebro.layout import Column
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.card import CARD_FILE, CHECK_ROWS_FILE, ModelCard
+from cerebro.models.card import ModelCard
 from cerebro.models.predictions import predictions_of
-from cerebro.storage.checksums import checksums
-from cerebro.storage.formats import require_format
-from cerebro.tracking.mlflow_flavors import flavors_of, make_forms
+from cerebro.models.saved import dump_model, load_model
+from cerebro.tracking.mlflow_flavors import describe_flavors, make_forms
 from cerebro.tracking.requirements import requirements_of
-from cerebro.training import frameworks
-from cerebro.training.export.child_process import call_in_child
-from cerebro.training.export.network import describe_network
-
-FORMAT = 3
+from cerebro.training.export.interface import describe_network
+from cerebro.training.serving.child_process import call_in_child
+from cerebro.training.serving.members import find_serving, load_predictor
 
 _CONTENTS = "contents.json"
 _TYPES = {"str": "string", "bytes": "binary", "bool": "boolean", "datetime64": "datetime"}
@@ -45,25 +42,23 @@ def save(artifact: ModelArtifact, path: str) -> None:
 
 
 def _save_pyfunc(artifact: ModelArtifact, path: str) -> None:
-    signature, parts = artifact.card.signature, artifact.parts()
-    framework = frameworks.of_model(artifact)
+    signature = artifact.card.signature
+    contents, files = dump_model(artifact)
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
     outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         data = Path(folder, "cerebro")
         data.mkdir()
-        for name, content in parts.items():
-            (data / _file(name, framework.file_suffix)).write_bytes(content)
-        contents = {"format": FORMAT, "trial": artifact.trial, "parts": list(parts)}
-        contents |= {"checksums": checksums(parts), "suffix": framework.file_suffix}
+        for name, content in files.items():
+            (data / name).write_bytes(content)
         (data / _CONTENTS).write_text(json.dumps(contents))
         mlflow.pyfunc.save_model(
             path,
             loader_module=__name__,
             data_path=str(data),
             mlflow_model=Model(signature=ModelSignature(Schema(inputs), Schema(outputs))),
-            metadata=json.loads(describe_network([m.card.signature for m in artifact.members])),
+            metadata=json.loads(describe_network(artifact.signatures, artifact.weights)),
             pip_requirements=requirements_of(artifact),
         )
 
@@ -73,7 +68,7 @@ def _add_own_flavor(card: ModelCard, written: Path, folder: Path) -> None:
     for each in written.iterdir():
         shutil.move(each, folder)
     model = Model.load(str(folder))
-    for name, settings in flavors_of(card).items():
+    for name, settings in describe_flavors(card).items():
         model.add_flavor(name, **settings)
     model.save(str(folder / "MLmodel"))
 
@@ -82,9 +77,9 @@ class _Pyfunc:
     """A loaded model, with the `predict` that MLflow calls."""
 
     def __init__(self, artifact: ModelArtifact) -> None:
-        frameworks.of_model(artifact).prefer(artifact.card)
+        find_serving(artifact).prefer(artifact.card)
         self._signature = artifact.card.signature
-        self._predictor = frameworks.predictor_of(artifact)
+        self._predictor = load_predictor(artifact)
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         table = to_arrow(model_input, ColumnRequest(tuple(self._signature.input_columns), False))
@@ -94,27 +89,8 @@ class _Pyfunc:
 
 def _load_pyfunc(path: str) -> _Pyfunc:
     """Load what `save` wrote. MLflow calls this, by its name."""
-    contents = json.loads(Path(path, _CONTENTS).read_text())
-    require_format(path, contents["format"], FORMAT)
-    suffix = contents.get("suffix", ".keras")
-    paths = {name: str(Path(path, _file(name, suffix))) for name in contents["parts"]}
-    parts = {name: Path(file).read_bytes() for name, file in paths.items()}
-    known = contents.get("checksums", {})
-    return _Pyfunc(ModelArtifact.of_parts(contents["trial"], parts, known, paths.__getitem__))
-
-
-def _file(part: str, suffix: str) -> str:
-    """The file of one of an artifact's parts. A later fold's name comes before its parts'."""
-    fold, dash, own = part.rpartition("-")
-    files = {
-        "card": CARD_FILE,
-        "archive": f"model{suffix}",
-        "pickled": "model.pickle",
-        "rebuild": "builder.pickle",  # this and the rest are of formats 1 and 2
-        "probe": CHECK_ROWS_FILE,
-        "variables": "variables.safetensors",
-    }
-    return fold + dash + files[own]
+    files = {file.name: file.read_bytes() for file in Path(path).iterdir() if file.is_file()}
+    return _Pyfunc(load_model(json.loads(files.pop(_CONTENTS)), files, path))
 
 
 def _dtype(column: Column) -> str:

@@ -5,7 +5,6 @@ from importlib.metadata import packages_distributions, version
 
 import cerebro
 from cerebro.models.artifact import ModelArtifact
-from cerebro.training import frameworks
 from cerebro.usercode.modules import is_own
 
 
@@ -15,9 +14,10 @@ def requirements_of(artifact: ModelArtifact) -> list[str]:
     A build's label, as in "2.4.0+cpu", is left off, since PyPI has no such version. The user's own
     modules are pickled with the model, and so need no install.
     """
-    names = set(frameworks.of_model(artifact).requirements(artifact.card))
-    installed = packages_distributions()
-    for package in set(artifact.libraries) - {"cerebro"}:
+    card, installed, names = artifact.card, packages_distributions(), set[str]()
+    packages = {card.framework, f"cerebro_{card.framework}", card.backend or card.framework}
+    packages.update(*(member.libraries for member in artifact.members))
+    for package in packages - {"cerebro"}:
         if not is_own(sys.modules.get(package)):
             names.update(installed.get(package, ()))
     pinned = [f"{name}=={version(name).partition('+')[0]}" for name in sorted(names)]

@@ -98,7 +98,7 @@ class BuiltTrial:
         """The files of its trained model, by name. Its check rows come from `partition`."""
         sample = partial(self.loader.sample, self.model.view, partition)
         card, files = self.model.save(sample, scratch)
-        name, frozen = f"model{self._framework.file_suffix}", self.model.frozen
+        name, frozen = f"model{self._framework.serving.file_suffix}", self.model.frozen
         if frozen:
             frozen.settle()
             if name in files and (thin := thinned(files[name], frozen.shared_arrays())):
@@ -108,12 +108,11 @@ class BuiltTrial:
             card = replace(card, filtered=True)
         if columns_asked_of(self._summary):
             card = replace(card, summarized=True)
-            if self._is_fold and self._framework.preprocessing(card):
+            if self._is_fold and self._framework.serving.name_preprocessing(card):
                 files[LABELLED_ROWS_FILE] = CheckRows(sample(_LABELLED_ROWS), []).dumps()
         if self.model.is_stateful:
             card = replace(card, stateful=True)
-        if card.framework_name != self.estimator.framework:
-            card = replace(card, framework=self.estimator.framework)
+        card = replace(card, framework=self.estimator.framework)
         return files | {CARD_FILE: card.dumps()}
 
     def predictions(self, hop: Hop) -> list[Predicted]:

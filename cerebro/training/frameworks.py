@@ -5,16 +5,9 @@ import importlib
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
-from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
-from cerebro.models import arrays
-from cerebro.models.artifact import ModelArtifact
-from cerebro.models.check_rows import CheckRows
-from cerebro.models.predictor import Predictor
-from cerebro.training.evaluation.predicted import mapped
 from cerebro.training.framework import Environment, Framework
 from cerebro.usercode.code import GlobalState, PackedCode, UserCode
 from cerebro.usercode.digest import Digest, package_of
@@ -96,46 +89,6 @@ def surroundings(names: Iterable[str], code: UserCode | None = None) -> Surround
         for key, setting in named(name).global_settings().items()
     }
     return Surroundings(settings, code.definitions if code else None)
-
-
-def of_model(artifact: ModelArtifact) -> Framework:
-    return named(artifact.card.framework_name)
-
-
-def predictor_of(artifact: ModelArtifact) -> Predictor:
-    require_one_output(artifact)
-    return Predictor([(each.card, of_model(each).forward(each)) for each in artifact.members])
-
-
-def require_one_output(artifact: ModelArtifact) -> None:
-    """Refuses folds that number the same labels differently, and so cannot be averaged.
-
-    Labels that are not integers are quantities, which each fold may scale a little otherwise.
-    """
-    if not (artifact.other_folds and artifact.labelled_rows and artifact.card.signature.outputs):
-        return
-    rows = CheckRows.loads(artifact.labelled_rows).decode_text(artifact.card.signature).inputs
-    labels: list[list[Array]] = []
-    for member in artifact.members:
-        labels.append([])
-        with suppress(Exception):  # a fold's function may not know a value in another's rows
-            mapped(labels[-1].append, of_model(member).evaluator(member).predict(rows).labels)
-    numbered = [[each for each in own if (each % 1 == 0).all()] for own in labels if own]
-    if not all(arrays.same(own, numbered[0]) for own in numbered):
-        raise ConfigError(
-            f"Each fold of trial {artifact.trial} numbers the labels by its own summary, so their "
-            "outputs cannot be averaged. Refit it; or number them by summary.labels.classes, "
-            "which all folds share."
-        )
-
-
-def portable(artifact: ModelArtifact) -> ModelArtifact:
-    """The artifact with its builder packed, so that it can be pickled for another process."""
-    if artifact.rebuild is None or isinstance(artifact.rebuild.code, PackedCode):
-        return artifact
-    code = packed(artifact.rebuild.code(), [artifact.card.framework_name])
-    others = tuple(map(portable, artifact.other_folds))
-    return replace(artifact, rebuild=replace(artifact.rebuild, code=code), other_folds=others)
 
 
 def _find(name: str) -> Framework | None:

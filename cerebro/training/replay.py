@@ -11,8 +11,8 @@ from cerebro.storage.open_store import OpenStore
 from cerebro.training import frameworks, hops
 from cerebro.training.builds import inheritance
 from cerebro.training.built_trial import BuiltTrial
-from cerebro.training.export.averaging import require_alike
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.serving.members import require_alike
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.code import extras_of
@@ -32,7 +32,8 @@ def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Ho
         if len(models) == 1:
             return models[0]
         signatures = [trial.model.signature for trial in trials]
-        return frameworks.named(trials[0].estimator.framework).averaging(models, signatures)
+        serving = frameworks.named(trials[0].estimator.framework).serving
+        return serving.combine(models, signatures, [1.0] * len(models))
 
 
 def _after(

@@ -10,7 +10,7 @@ from cerebro.data.summary import Summary
 from cerebro.errors import ConfigError
 from cerebro.events import Point, Settings
 from cerebro.layout import Layout
-from cerebro.models.artifact import ModelArtifact
+from cerebro.models.artifact import Member
 from cerebro.seeds import derive_seed
 from cerebro.training import frameworks
 from cerebro.training.builds.forks import ending_forks
@@ -77,19 +77,19 @@ def as_estimator(built: Any, names: tuple[str, ...]) -> Any:
     return built
 
 
-def build_again(artifact: ModelArtifact, why: str) -> Any:
+def build_again(member: Member, why: str) -> Any:
     """The Estimator of a stored model's trial. `why` says what needs it, if there is no builder."""
-    rebuild, name = artifact.rebuild, artifact.card.framework_name
+    rebuild, name = member.rebuild, member.card.framework
     if rebuild is None:
         raise ConfigError(
-            f"Trial {artifact.trial}'s model needs its builder, because {why.rstrip('.')}. "
-            f"{artifact.no_builder}"
+            f"Trial {member.trial}'s model needs its builder, because {why.rstrip('.')}. "
+            f"{member.no_builder}"
         )
     with frameworks.loaded([name]):
         code = rebuild.code()
         own, summary = frameworks.surroundings([name]), rebuild.summary
         with own.in_use():
-            estimator = build(code, rebuild.point, rebuild.seed, artifact.trial, summary, (name,))
+            estimator = build(code, rebuild.point, rebuild.seed, member.trial, summary, (name,))
     vars(estimator)["_builders_settings"] = own.changes
     return estimator
 

@@ -11,7 +11,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.layout import Layout
-from cerebro.models.artifact import ModelArtifact, Rebuild
+from cerebro.models.artifact import Member, ModelArtifact, Rebuild
 from cerebro.models.card import CHECK_ROWS_FILE, LABELLED_ROWS_FILE, LATE_TENSORS_FILE
 from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
@@ -74,10 +74,10 @@ class StoredSearch:
         if trial.model is None:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
-        return ModelArtifact.of_members([self._artifact_of_one(state, h) for h in trial.hoppers])
+        return ModelArtifact.weigh_equally([self._read_member(state, h) for h in trial.hoppers])
 
-    def _artifact_of_one(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
-        """That of a trial without folds, or of one fold."""
+    def _read_member(self, state: SearchState, trial: TrialRecord) -> Member:
+        """Reads the network of a trial without folds, or of one fold."""
         assert trial.model is not None and trial.checkpoint is not None  # noqa: PT018
         layout = state.layout.of_fold(trial.fold)
         stored = StoredModel(self.folder, trial.model, trial.model_checksums)
@@ -86,43 +86,39 @@ class StoredSearch:
                 f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
                 "been extended since this result was made. Use the newer result."
             )
-        artifact = ModelArtifact(
-            trial.id, stored.card(), None, stored.file(CHECK_ROWS_FILE), b"", None, ""
-        )
+        member = Member(trial.id, stored.card(), check_rows=stored.file(CHECK_ROWS_FILE))
         late, labelled = stored.file(LATE_TENSORS_FILE), stored.file(LABELLED_ROWS_FILE)
-        artifact = replace(artifact, late_tensors=late, labelled_rows=labelled)
+        member = replace(member, late_tensors=late, labelled_rows=labelled)
         try:
             code = self.code([state.trials[trial.id]])
         except ConfigError as lack:
-            artifact = replace(artifact, no_builder=str(lack))
+            member = replace(member, no_builder=str(lack))
         else:
             rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, layout))
-            artifact = replace(artifact, rebuild=rebuild)
-            stored = replace(stored, spares=cache(partial(_as_built, artifact, layout)))
-        return self._with_weights(artifact, stored, trial.checkpoint)
+            member = replace(member, rebuild=rebuild)
+            stored = replace(stored, spares=cache(partial(_as_built, member, layout)))
+        return self._with_weights(member, stored, trial.checkpoint)
 
-    def _with_weights(
-        self, artifact: ModelArtifact, stored: StoredModel, checkpoint: Checkpoint
-    ) -> ModelArtifact:
-        """`artifact` with its weights added.
+    def _with_weights(self, member: Member, stored: StoredModel, checkpoint: Checkpoint) -> Member:
+        """`member` with its weights added.
 
         The weights are in the model's file and in the checkpoint, and one whole copy may do.
         """
         try:
             variables = read_checkpoint_file(self.folder, checkpoint, checkpoint.variables, {})
-            artifact = replace(artifact, variables=whole_variables(variables, stored.frozen_files))
+            member = replace(member, variables=whole_variables(variables, stored.frozen_files))
         except Damaged as damage:
-            artifact = replace(artifact, damage=f"{damage} {REMEDY}")
+            member = replace(member, damage=f"{damage} {REMEDY}")
         try:
             content = stored.file(stored.model_file)
         except Damaged as damage:
-            if artifact.damage or artifact.rebuild is None:
+            if member.damage or member.rebuild is None:
                 raise
             _log.warning("%s Meanwhile the builder makes the model, from its checkpoint.", damage)
-            return artifact
-        if artifact.damage and content:
-            _log.warning("%s Meanwhile the model's own file is used.", artifact.damage)
-        return replace(artifact, model_file=content)
+            return member
+        if member.damage and content:
+            _log.warning("%s Meanwhile the model's own file is used.", member.damage)
+        return replace(member, model_file=content)
 
     def _is_outdated(self, trial: TrialRecord) -> bool:
         """Whether the journal has moved on from this record's model."""
@@ -138,10 +134,10 @@ class Archive(StoredSearch):
     bundle = StoredSearch.artifact
 
 
-def _as_built(artifact: ModelArtifact, layout: Layout) -> list[Array]:
+def _as_built(member: Member, layout: Layout) -> list[Array]:
     """The weights that the builder gives a model, among which its frozen ones normally are."""
     _log.warning("A frozen weight's file is damaged, so the builder is asked for that weight.")
-    estimator, framework = build_again(artifact, ""), frameworks.of_model(artifact)
+    estimator, framework = build_again(member, ""), frameworks.named(member.card.framework)
     with frameworks.loaded([framework.name]):
         return [weight.value for weight in framework.initial_weights(estimator, layout)]
 

@@ -20,12 +20,12 @@ from cerebro.models.predictions import classes_of, predictions_of
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
-from cerebro.training.export.averaging import native_model
 from cerebro.training.export.exporting import export
+from cerebro.training.serving import members
 
 
 class TrainedModel:
-    """One trial's model, with what it needs to predict a table's rows.
+    """A trial's model, with what it needs to predict a table's rows.
 
     Attributes:
         params: What the builder got.
@@ -51,17 +51,19 @@ class TrainedModel:
 
     def keras(self) -> Any:
         """The `keras.Model`. Every call returns the same object."""
-        return self._native_of("keras")
+        self._require("keras")
+        return self._native
 
     def torch(self) -> Any:
         """The `nn.Module`, in eval mode. It needs the builder. Every call returns the same one."""
-        return self._native_of("torch")
+        self._require("torch")
+        return self._native
 
     def state_dict(self) -> dict[str, Any]:
         """A PyTorch model's tensors by name. It needs no builder, and unpickles nothing."""
         self._require("torch")
-        framework: Any = frameworks.of_model(self._artifact)
-        return dict(framework.state_dict(self._artifact))
+        serving: Any = members.find_serving(self._artifact)
+        return dict(serving.load_state_dict(self._artifact))
 
     @property
     def classes(self) -> list[Any] | dict[str, list[Any]]:
@@ -121,12 +123,9 @@ class TrainedModel:
         self._artifact.card.require_stateless("Spark ML")
         return spark_ml().CerebroModel(self._portable, self._output_columns)
 
-    def _native_of(self, framework: str) -> Any:
-        self._require(framework)
-        return self._native
-
     def _require(self, framework: str) -> None:
-        if (name := self._artifact.card.framework_name) != framework:
+        name = self._artifact.card.framework
+        if name != framework:
             own = f".{name}()" if name in frameworks.BUILT_IN else "its transform"
             raise ConfigError(f'This is a model of "{name}", not of "{framework}". Use {own}.')
 
@@ -140,19 +139,18 @@ class TrainedModel:
 
         Made once, so that a cluster's processes can tell that they have loaded it before.
         """
-        artifact = self._artifact
-        if artifact.rebuild is None:  # better to hear now that it needs one than from an executor
+        if self._artifact.members[0].rebuild is None:  # fail here, and not on an executor
             _ = self._predictor
-        return frameworks.portable(artifact)
+        return members.make_portable(self._artifact)
 
     @cached_property
     def _native(self) -> Any:
         """The model as its framework's own object."""
-        return native_model(self._artifact)
+        return members.load_native(self._artifact)
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return frameworks.predictor_of(self._artifact)
+        return members.load_predictor(self._artifact)
 
 
 def artifact_of(model: TrainedModel) -> ModelArtifact:
@@ -160,7 +158,7 @@ def artifact_of(model: TrainedModel) -> ModelArtifact:
 
 
 def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:
-    """`transform`, a part at a time. It gives at least one table, and all of one schema."""
+    """Transforms a file a part at a time. There is at least one part, and all have one schema."""
     signature = model._artifact.card.signature
     names = tuple(signature.input_columns)
     text = [name for name in names if signature.columns[name].is_text]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from cerebro_numpy import Linear
@@ -18,6 +19,8 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.parallel.settings import DataParallel
 from cerebro.storage import LocalStore
 from cerebro.training import frameworks
+from cerebro.training.evaluation.samples import predict_sample
+from cerebro.training.export.interface import describe_network
 from cerebro.tune import KFold, PBTSearch, Scorer, hp_choice, hp_loguniform, load_result
 from cerebro.tune.result import journal_of
 from cerebro.tune.trained import artifact_of
@@ -113,12 +116,12 @@ def test_a_replay_equals_its_trial(subject, searched):
 
 
 def test_the_exported_file_is_the_frameworks_own(subject, searched, tmp_path):
-    (result, store), suffix = searched, frameworks.named(subject.name).file_suffix
+    (result, store), suffix = searched, frameworks.named(subject.name).serving.file_suffix
     main(["export", store.prefix_path, "two", "--output", str(tmp_path / f"best{suffix}")])
     stored = Path(store.runs_path).glob(f"two/trials/{result.best_trial.id}/*.model/model{suffix}")
-    signatures = [artifact_of(result.get_best_model()).card.signature]
-    release = frameworks.named(subject.name).release_file
-    released = [release(file.read_bytes(), signatures) for file in stored]
+    description = describe_network(artifact_of(result.get_best_model()).signatures)
+    release = frameworks.named(subject.name).serving.release_file
+    released = [release(file.read_bytes(), description) for file in stored]
     assert [(tmp_path / f"best{suffix}").read_bytes()] == released
 
 
@@ -208,6 +211,14 @@ def test_each_fold_is_a_plain_run_and_the_model_is_their_average(subject, backen
     np.testing.assert_allclose(result.transform(table)["label__output"], mean[:, 0], rtol=1e-5)
     for model in (native(trial), result.replay(0)):
         np.testing.assert_allclose(subject.predict(model, x), mean, rtol=1e-5)
+
+    weighted = linear.reweigh(load_result(store, result.name, subject.build), 5.0, 1.0, 2.0)
+    outputs = [subject.predict(model, x) for model in native_folds(trial)]
+    mean = np.average(outputs, axis=0, weights=[5, 1, 2])
+    np.testing.assert_allclose(weighted.transform(table)["label__output"], mean[:, 0], rtol=1e-5)
+    np.testing.assert_allclose(subject.predict(native(weighted), x), mean, rtol=1e-5)
+    sample = predict_sample(artifact_of(weighted), lambda view: iter([pa.table(table)]))
+    np.testing.assert_allclose(sample.predicted.outputs, mean, rtol=1e-5)
 
 
 def test_a_scorer_gets_all_validation_rows_and_the_best_epoch_is_kept(subject, backend, prepared):

@@ -108,10 +108,6 @@ def around(*layers, kind=keras.Sequential, **options):
             "backend is jax. Set KERAS_BACKEND=tensorflow",
         ),
         (
-            lambda p: around(keras.layers.IntegerLookup(vocabulary=[1])),
-            "IntegerLookup requires TensorFlow, and Keras's backend is jax. Set KERAS_BACKEND=",
-        ),
-        (
             lambda p: tiny(p, callbacks=[keras.callbacks.TensorBoard()]),
             "TensorBoard needs TensorFlow, .* curves to runs/logs/",
         ),

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import f1_score, log_loss
 
 from cerebro.keras import Estimator
-from cerebro.keras.stored.averaging import averaging
+from cerebro.keras.stored.averaging import combine
 from cerebro.models.signature import Signature
 from cerebro.tune import KFold, Scorer, load_result
 from tests.keras.frozen.hopping import base, headed
@@ -83,4 +83,5 @@ def test_subclassed_folds_are_averaged_by_predict():
             return 2 * x
 
     signatures = [Signature((), 0, None, (), {}, False)] * 2
-    assert averaging([Doubling(), Doubling()], signatures).predict(np.ones((1, 1)), verbose=0) == 2
+    average = combine([Doubling(), Doubling()], signatures, (1.0, 3.0))
+    assert average.predict(np.ones((1, 1)), verbose=0) == 2

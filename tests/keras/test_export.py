@@ -15,6 +15,7 @@ from cerebro.storage import LocalStore
 from cerebro.tune import KFold, load_result
 from tests.exports import MIXED, answers, assert_as_transform, columns_of, mixed_table, plain
 from tests.keras.test_jax import on_jax
+from tests.linear import reweigh
 from tests.models import make_table, search, tiny
 from tests.reference import needs_tensorflow
 
@@ -167,7 +168,7 @@ def test_a_transformation_fn_goes_in_with_its_lookup_table(backend, store, tmp_p
     assert main(["export", store.prefix_path, "s", "-o", str(tmp_path / "other")]) == 2
     assert "--estimator" in capsys.readouterr().err
     shutil.rmtree(store.absolute("data"))
-    with pytest.raises(ConfigError, match="made up if that is gone"):
+    with pytest.raises(ConfigError, match="it would be checked are gone from"):
         result.export(tmp_path / "other")
 
 
@@ -222,3 +223,19 @@ def test_a_keras_file_averages_the_folds_and_says_what_it_lacks(
     x = np.column_stack([*columns_of(table, MIXED["feature_columns"]).values()]).astype("float32")
     expected = np.stack(load_result(crossed, "s").transform(table)["label__output"])
     np.testing.assert_allclose(keras.saving.load_model("s.keras")(x), expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_weighted_members_are_exported_when_the_prepared_rows_are_gone(crossed, tmp_path):
+    import tensorflow as tf
+
+    store, table = shutil.copytree(crossed, tmp_path / "store"), mixed_table()
+    shutil.rmtree(store / "data")
+    model = reweigh(load_result(store, "s"), 1.0, 3.0)
+    model.export(tmp_path / "best")
+    columns = columns_of(table, MIXED["feature_columns"])
+    columns["class_"] = columns.pop("class")
+    served = tf.saved_model.load(tmp_path / "best")
+    found = served.signatures["serving_default"](**{k: tf.constant(v) for k, v in columns.items()})
+    assert_as_transform({name: each.numpy() for name, each in found.items()}, model, table)

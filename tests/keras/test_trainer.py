@@ -18,10 +18,10 @@ from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
 from cerebro.keras.building import custom_scope
-from cerebro.keras.stored.loading import load_model
+from cerebro.keras.stored.loading import LoadedKeras
 from cerebro.layout import Piece
 from cerebro.models import arrays as stored_arrays
-from cerebro.models.artifact import ModelArtifact, Rebuild
+from cerebro.models.artifact import Member, Rebuild
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
@@ -218,10 +218,10 @@ def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared)
     estimator = built_late({})
     with custom_scope(estimator):
         signature = bind(estimator, layout)
-    card = ModelCard(signature, 16, ([True] * 2, [True] * 2), 0, "Keras could not save it.")
+    card = ModelCard(signature, 16, ([True] * 2, [True] * 2), 0, "Not saved.", framework="keras")
     weights = stored_arrays.dumps({"weights": [np.full((4, 1), 3, "f4"), np.zeros(1, "f4")]})
     rebuild = Rebuild(UserCode(built_late, Space({})).copy, {}, 0, Summary(layout))
-    model = load_model(
-        ModelArtifact(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild, "")
-    )
+    model = LoadedKeras(
+        Member(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild)
+    ).native
     assert np.asarray(model(rows)).tolist() == [[6]]

@@ -1,10 +1,12 @@
 """PyTorch's exports: `torch.export` archives, and what a `.safetensors` file lacks."""
 
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import safetensors.torch
 import torch
@@ -12,12 +14,17 @@ from torch import nn
 
 from cerebro.cli.main import main
 from cerebro.errors import ConfigError
+from cerebro.models.predictions import predictions_of
+from cerebro.models.saved import dump_model, load_model
 from cerebro.storage import LocalStore
 from cerebro.torch import Frozen
 from cerebro.tracking import mlflow_model
-from cerebro.tune import KFold
+from cerebro.training.serving.members import load_predictor
+from cerebro.training.serving.standalone import make_standalone
+from cerebro.tune import KFold, load_result
 from cerebro.tune.trained import artifact_of
 from tests.exports import MIXED, answers, assert_as_transform, columns_of, mixed_table, plain
+from tests.linear import reweigh
 from tests.models import make_table, search
 from tests.torch.plain import estimator_of
 
@@ -136,3 +143,16 @@ torch.testing.assert_close(mlflow.pytorch.load_model("model")(x), expected)
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert ran.returncode == 0, ran.stderr.decode()
+
+
+def test_weighted_members_leave_the_store_when_the_prepared_rows_are_gone(crossed, tmp_path):
+    store, table = shutil.copytree(crossed[1], tmp_path / "store"), mixed_table()
+    shutil.rmtree(store / "data")
+    model = reweigh(load_result(store, "s", classifier), 1.0, 3.0)
+    model.export(tmp_path / "best.pt2")
+    columns = columns_of(table, MIXED["feature_columns"])
+    found = answers(tmp_path, {"all": (tmp_path / "best.pt2", columns)})
+    assert_as_transform(found["all"], model, table)
+    saved = load_model(*dump_model(make_standalone(artifact_of(model))), "")
+    predicted = load_predictor(saved).predict(pa.table(table), predictions_of(saved.card.signature))
+    assert predicted["label__output"].equals(model.transform(pa.table(table))["label__output"])

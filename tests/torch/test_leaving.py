@@ -12,8 +12,8 @@ from torch import nn
 
 from cerebro.cli.main import main
 from cerebro.errors import ConfigError
-from cerebro.training.export.averaging import native_model
-from cerebro.training.export.standalone import make_standalone
+from cerebro.training.serving.members import load_native
+from cerebro.training.serving.standalone import make_standalone
 from cerebro.tune import KFold, hp_choice
 from cerebro.tune.trained import artifact_of
 from tests import leaks
@@ -85,7 +85,7 @@ def by_computed_name(params):
 def test_attributes_that_are_found_by_a_computed_name_go_along(backend, store):
     result = search(backend, store, by_computed_name, None, 1, TABLE, feature_columns=["x"])
     standalone, x = make_standalone(artifact_of(result.get_best_model())), torch.randn(3, 1)
-    torch.testing.assert_close(native_model(standalone)(x), result.torch()(x))
+    torch.testing.assert_close(load_native(standalone)(x), result.torch()(x))
 
 
 def by_vocabulary(params, summary):

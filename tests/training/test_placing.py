@@ -6,18 +6,18 @@ from pathlib import Path
 import pytest
 
 from cerebro.errors import ConfigError
-from cerebro.training.export.placing import describe_folder, placed
+from cerebro.training.export.placing import describe_folder, place_export
 
 
 def write_folder(path, text):
-    with placed(path, "") as partial:
+    with place_export(path, "") as partial:
         (partial / "variables").mkdir(parents=True)
         (partial / "variables" / text).write_text(text)
         describe_folder(partial, {})
 
 
 def write_archive(path, text):
-    with placed(path, ".pt2") as partial, zipfile.ZipFile(partial, "w") as archive:
+    with place_export(path, ".pt2") as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.writestr("model/extra/cerebro.json", text)
 
 

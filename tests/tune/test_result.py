@@ -245,8 +245,6 @@ def test_no_keras_file_is_stored_that_would_load_as_another_model(backend, prepa
         return tiny(params, model=keras.Sequential(layers))
 
     result = search(backend, prepared, build, {"factor": hp_choice([1.0, 3.0])}, 1)
-    assert [trial._model._artifact.model_file is not None for trial in result.trials] == [
-        True,
-        False,
-    ]
+    files = [trial._model._artifact.members[0].model_file for trial in result.trials]
+    assert [file is not None for file in files] == [True, False]
     assert result.trials[1].keras().layers[0].factor == 3

@@ -41,7 +41,7 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
     require_columns(names, frame.columns)
     cluster, root = cluster_of(frame.sparkSession), package_root()
     model = cluster.share(pickle.dumps(artifact))
-    setup = frameworks.setup_of([artifact.card.framework_name])
+    setup = frameworks.setup_of([artifact.card.framework])
     request = pickle.dumps(_Request(uuid.uuid4().hex, setup, names, predictions))
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:

@@ -13,8 +13,8 @@ from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows
 from cerebro.models.signature import fill
 
 
-def check_rows_of(model: Any, inputs: Any) -> tuple[CheckRows, Any]:
-    """The check rows, and how their inputs nest. It may move seeds."""
+def make_check_rows(model: Any, inputs: Any) -> tuple[CheckRows, Any]:
+    """Makes the check rows, and tells how their inputs nest. The model's seeds may move."""
     leaves = [_storable(np.asarray(leaf)) for leaf in keras.tree.flatten(inputs)]
     numbers = range(len(leaves))
     nesting = fill(keras.tree.pack_sequence_as(inputs, numbers), numbers)
@@ -33,10 +33,10 @@ def answers_otherwise(model: Any, rows: CheckRows, nesting: Any) -> bool:
     """Whether the rows show that this is not the model that was trained."""
     if not rows.outputs:
         return False
-    return not rows.agree(respond(model, fill(nesting, rows.inputs)), tolerance_of(model))
+    return not rows.agree(respond(model, fill(nesting, rows.inputs)), find_tolerance(model))
 
 
-def tolerance_of(model: Any) -> float:
+def find_tolerance(model: Any) -> float:
     """How far the model's outputs may differ between devices, by the types that it computes in."""
     dtypes = {layer.compute_dtype for layer in internals.all_layers(model)}
     return HALF_TOLERANCE if dtypes & {"float16", "bfloat16"} else TOLERANCE

@@ -17,9 +17,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.errors import CerebroError
 from cerebro.keras import backends
 from cerebro.keras.backends.tensorflow.internals import resources_of
-from cerebro.keras.stored.loading import load_model
-from cerebro.keras.stored.predicting import transformation_of
-from cerebro.models.artifact import ModelArtifact
+from cerebro.keras.stored.loading import LoadedKeras
 from cerebro.models.signature import fill
 from cerebro.training.export.graph import Network, predict
 from cerebro.training.export.interface import Interface, LoadedExport, gist, refusal
@@ -28,23 +26,25 @@ from cerebro.training.export.placing import describe_folder
 _PYTHON_CALLS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
-def write(artifact: ModelArtifact, interface: Interface, folder: Path) -> LoadedExport:
+def write(members: Sequence[LoadedKeras], interface: Interface, folder: Path) -> LoadedExport:
     """Writes the SavedModel, and loads it again."""
-    networks, arguments = [*map(_network, artifact.members)], _arguments(interface)
+    networks, arguments = [*map(_make_network, members)], _name_arguments(interface)
     specs = [
         tf.TensorSpec((None, *f.shape), "string" if f.column.is_text else f.dtype, argument)
         for f, argument in zip(interface.features, arguments.values(), strict=True)
     ]
 
     def serve(*columns: Any) -> dict[str, Any]:
-        return predict(_Ops(), interface, networks, dict(zip(arguments, columns, strict=True)))
+        return predict(
+            _TensorFlowOps(), interface, networks, dict(zip(arguments, columns, strict=True))
+        )
 
-    culprit = "it or its transformation_fn" if artifact.card.signature.transformed else "it"
+    culprit = "it or its transformation_fn" if members[0].signature.transformed else "it"
     try:
         function = tf.function(serve, autograph=False).get_concrete_function(*specs)
         if _calls_python(function):
             raise refusal(
-                artifact.trial,
+                interface.trial,
                 f"{culprit} calls Python, as tf.py_function and tf.numpy_function do, which a "
                 "SavedModel cannot hold. Do that work with TensorFlow's operations.",
             )
@@ -57,7 +57,7 @@ def write(artifact: ModelArtifact, interface: Interface, folder: Path) -> Loaded
     except Exception as error:  # a user's layer may raise anything
         hint = " Try with KERAS_BACKEND=tensorflow." if backends.current().name == "jax" else ""
         raise refusal(
-            artifact.trial, f"TensorFlow cannot trace and save {culprit} ({gist(error)}).{hint}"
+            interface.trial, f"TensorFlow cannot trace and save {culprit} ({gist(error)}).{hint}"
         ) from error
     description = interface.description()
     for name, argument in arguments.items():
@@ -73,17 +73,17 @@ def write(artifact: ModelArtifact, interface: Interface, folder: Path) -> Loaded
     return call
 
 
-def _network(artifact: ModelArtifact) -> Network:
-    signature, transformation = artifact.card.signature, transformation_of(artifact)
-    step = backends.current().in_tensorflow(load_model(artifact), signature)
+def _make_network(member: LoadedKeras) -> Network:
+    signature, transformation = member.signature, member.make_transformation()
+    step = backends.current().in_tensorflow(member.native, signature)
     inputs = transformation.inputs_in_graph if transformation else partial(fill, signature.inputs)
     return lambda tensors: list(keras.tree.flatten(step(inputs(tensors))))
 
 
-def _arguments(interface: Interface) -> dict[str, str]:
-    """By column, its name in the signature, which must be both a tensor's and a parameter's.
+def _name_arguments(interface: Interface) -> dict[str, str]:
+    """Gives each column a name in the signature, which suits both a tensor and a parameter.
 
-    They follow TensorFlow's own rule, so a call in Python may say "a b" for "a_b".
+    The names follow TensorFlow's own rule, so a call in Python may say "a b" for "a_b".
     """
     arguments = {}
     for name in (feature.name for feature in interface.features):
@@ -114,7 +114,7 @@ def _calls_python(function: Any) -> bool:
     return any(node.op in _PYTHON_CALLS for body in bodies for node in body)
 
 
-class _Ops:
+class _TensorFlowOps:
     """The `Ops` of TensorFlow."""
 
     def constant(self, values: Array) -> Any:
@@ -132,7 +132,7 @@ class _Ops:
     def side_by_side(self, parts: list[Any]) -> Any:
         return tf.concat(parts, 1)
 
-    def padded(self, values: Any, axis: int, length: int, cut: bool) -> Any:
+    def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         if cut:
             values = values[*[slice(None)] * axis, :length]
         lacking = tf.maximum(length - self.size(values, axis), 0)

@@ -13,12 +13,11 @@ import torch
 from cerebro.checks import listed
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import CerebroError
-from cerebro.models.artifact import ModelArtifact
 from cerebro.models.signature import Signature, fill
 from cerebro.torch import internals
 from cerebro.torch.columns.padding import steps_first
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.stored.model import load
+from cerebro.torch.stored.model import LoadedTorch
 from cerebro.torch.stored.tracing import write_archive
 from cerebro.torch.tensors import autocasting, call, named_outputs
 from cerebro.training.export.graph import predict
@@ -29,18 +28,19 @@ from cerebro.training.export.interface import (
     gist,
     refusal,
 )
+from cerebro.training.spec import builders_settings
 
 _EXAMPLE_LENGTH = 3  # of each open axis; 0 or 1 would be taken for a constant
 _TAKEN = {"self", "torch", "pytree", "fx_pytree"}  # by the code that a loaded archive generates
 
 
-def write(artifact: ModelArtifact, interface: Interface, path: Path) -> LoadedExport:
+def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> LoadedExport:
     """Writes the archive, for the CPU, and loads it again."""
-    estimators, features = [*map(load, artifact.members)], interface.features
+    estimators, features = [member.estimator for member in members], interface.features
     collated = estimators[0].collate_fn is not None
     if lists := [f.name for f in features if f.column.is_text or (collated and f.column.ragged)]:
         raise refusal(
-            artifact.trial,
+            interface.trial,
             f"its collate_fn takes {listed(lists)} as Python lists, and a torch.export archive "
             "takes only tensors. Turn the column into numbers before the search, or ship the "
             "collate_fn yourself, with the network that .torch() gives.",
@@ -61,12 +61,13 @@ def write(artifact: ModelArtifact, interface: Interface, path: Path) -> LoadedEx
     extra_files = {DESCRIPTION_FILE: json.dumps(description)}
     module = _Export(interface, estimators).cpu()
     try:
-        loaded = write_archive(module, *arguments(example), open_axes, path, extra_files)
+        with builders_settings(estimators[0]):
+            loaded = write_archive(module, *arguments(example), open_axes, path, extra_files)
     except (CerebroError, OSError):
         raise
     except Exception as error:  # a user's module may raise anything
         raise refusal(
-            artifact.trial,
+            interface.trial,
             f"torch.export cannot trace {'it with its collate_fn' if collated else 'it'} "
             f"({gist(error)}). Use only PyTorch's operations, and no Python branch on a tensor's "
             "values. For a batch's size, write x.shape[0], since len(x) fixes it.",
@@ -82,14 +83,14 @@ def write(artifact: ModelArtifact, interface: Interface, path: Path) -> LoadedEx
 
 
 class _Export(torch.nn.Module):  # type: ignore[misc]
-    """The whole way from columns to columns, around a trial's model or its folds'."""
+    """The whole way from columns to columns, around the members' networks."""
 
     def __init__(self, interface: Interface, estimators: Sequence[Estimator]) -> None:
         super().__init__()
         self.models = torch.nn.ModuleList(estimator.model for estimator in estimators)
         pairs = zip(estimators, interface.signatures, strict=True)
         networks = [partial(_outputs, *pair) for pair in pairs]
-        self.predict = partial(predict, _Ops(), interface, networks)
+        self.predict = partial(predict, _TorchOps(), interface, networks)
 
     def forward(self, in_dict: dict[str, Any] | None = None, /, **by_keyword: Any) -> Any:
         """The columns come in a dict only if Python's parameters cannot have their names."""
@@ -128,7 +129,7 @@ def _as_text(rows: Array) -> Array:
     return np.ascontiguousarray(rows).view(f"S{rows.shape[-1]}")[..., 0].astype(object)
 
 
-class _Ops:
+class _TorchOps:
     """The `Ops` of PyTorch. Its only text is the names of classes."""
 
     def constant(self, values: Array) -> Any:
@@ -146,7 +147,7 @@ class _Ops:
     def side_by_side(self, parts: list[Any]) -> Any:
         return torch.cat(parts, 1)
 
-    def padded(self, values: Any, axis: int, length: int, cut: bool) -> Any:
+    def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         """It pads by the whole length and then picks, since a comparison would fix the length."""
         shape = [length if n == axis else size for n, size in enumerate(values.shape)]
         kept = torch.arange(length if cut else torch.sym_max(length, values.shape[axis]))

@@ -16,20 +16,24 @@ from torch.overrides import TorchFunctionMode
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
-from cerebro.models.artifact import ModelArtifact, PredictingParts
+from cerebro.models.artifact import Member
 from cerebro.models.card import CHECK_ROWS_FILE, LATE_TENSORS_FILE, ModelCard
 from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows
+from cerebro.models.predictor import Forward
 from cerebro.models.signature import Signature
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import evaluate, has_lazy_weights, with_outputs
 from cerebro.torch.columns.padding import padded, steps_first
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.evaluator import TorchEvaluator
+from cerebro.torch.metrics import Metrics
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.pickling import TorchPickler
 from cerebro.torch.tensors import HALF, device, named_outputs, to_numbers
 from cerebro.training.export.interface import gist
+from cerebro.training.serving.base import LoadedMember
 from cerebro.training.spec import build_again, builders_settings
 from cerebro.usercode.shipping import unpack
 
@@ -83,61 +87,70 @@ def state_dict(content: bytes) -> dict[str, Any]:
     return dict(safetensors.torch.load(content))
 
 
-def load(artifact: ModelArtifact) -> Estimator:
-    """The trial's Estimator, with its trained model in eval mode."""
-    estimator = rebuild(artifact)
-    signature, check = artifact.card.signature, check_rows_of(artifact)
-    if check.outputs:
-        outputs = _outputs(estimator, signature, check.inputs, 0)
-        if not (check.agree(outputs) or check.agree(outputs, tolerance_of(estimator, artifact))):
-            raise ConfigError(
-                f"Trial {artifact.trial}'s model, as this builder makes it, does not give the "
-                "outputs that it gave after training. Pass the builder that the search had."
-            )
-    return estimator
+class LoadedTorch(LoadedMember):
+    """A member's Estimator, with its trained model in eval mode."""
+
+    def __init__(self, member: Member) -> None:
+        self.estimator, self._signature = rebuild(member), member.card.signature
+        self.native = self.estimator.model
+        self.check = check = member.read_check_rows().decode_text(self._signature)
+        if check.outputs:
+            outputs = _outputs(self.estimator, self._signature, check.inputs, 0)
+            if not (check.agree(outputs) or check.agree(outputs, self.find_tolerance())):
+                raise ConfigError(
+                    f"Trial {member.trial}'s model, as this builder makes it, does not give the "
+                    "outputs that it gave after training. Pass the builder that the search had."
+                )
+
+    def make_forward(self) -> Forward:
+        return TorchForward(self.estimator, self._signature)
+
+    def make_evaluator(self) -> TorchEvaluator:
+        return TorchEvaluator(self.estimator, self._signature, Metrics(self.estimator))
+
+    def find_tolerance(self) -> float:
+        """Goes by the types that the model computes in."""
+        with _Types() as seen:
+            if self.check.inputs:
+                _outputs(self.estimator, self._signature, self.check.inputs, 0)
+        return HALF_TOLERANCE if seen.types.intersection(HALF.values()) else TOLERANCE
 
 
-def rebuild(artifact: ModelArtifact) -> Estimator:
-    """As `load`, with no check. Of a standalone model, it has only the fields that predict."""
-    if artifact.pickled:
-        fields: Any = SimpleNamespace(**unpack(artifact.pickled))
+def rebuild(member: Member) -> Estimator:
+    """Makes the trained Estimator, unchecked. A standalone one has only the fields that predict."""
+    if member.pickled:
+        fields: Any = SimpleNamespace(**unpack(member.pickled))
         internals.register_outputs(fields.model.to(device()))
         return cast(Estimator, fields)
-    estimator: Estimator = build_again(
-        artifact, "PyTorch stores a model's weights, and not its code"
+    estimator: Estimator = build_again(member, "PyTorch stores a model's weights, and not its code")
+    weights, rows = (
+        Weights(estimator),
+        member.read_check_rows().decode_text(member.card.signature).inputs,
     )
-    weights, rows = Weights(estimator), check_rows_of(artifact).inputs
     if rows and has_lazy_weights(estimator.model):
-        _outputs(estimator, artifact.card.signature, rows, 0)
-    weights.apply(artifact.card.attributes or [])
-    if artifact.damage and artifact.model_file:
-        estimator.model.load_state_dict(state_dict(artifact.model_file))
+        _outputs(estimator, member.card.signature, rows, 0)
+    weights.apply(member.card.attributes or [])
+    if member.damage and member.model_file:
+        estimator.model.load_state_dict(state_dict(member.model_file))
     else:  # the checkpoint has non-persistent buffers too
-        weights.assign(artifact.weights())
-    if artifact.late_tensors:
-        weights.set_late_tensors(state_dict(artifact.late_tensors))
+        weights.assign(member.read_weights())
+    if member.late_tensors:
+        weights.set_late_tensors(state_dict(member.late_tensors))
     estimator.model.eval()
     return estimator
 
 
-def predicting_parts(artifact: ModelArtifact, strict: bool) -> PredictingParts:
+def pack(member: Member, strict: bool) -> Member:
     """Pickles the module before it has met any row, of which it might keep something.
 
     For the same reason, the tensors that it set in training go along only where they must.
     """
     if strict:
-        artifact = replace(artifact, late_tensors=None)
-    estimator, pickler = rebuild(artifact), TorchPickler(artifact.card.signature, strict)
+        member = replace(member, late_tensors=None)
+    estimator, pickler = rebuild(member), TorchPickler(member.card.signature, strict)
     pickled = pickler.pack({name: getattr(estimator, name) for name in _PREDICTING})
-    return PredictingParts(None, pickled, tuple(pickler.reach.libraries))
-
-
-def tolerance_of(estimator: Estimator, artifact: ModelArtifact) -> float:
-    """How far the model's outputs may differ between devices, by the types that it computes in."""
-    with _Types() as seen:
-        if rows := check_rows_of(artifact).inputs:
-            _outputs(estimator, artifact.card.signature, rows, 0)
-    return HALF_TOLERANCE if seen.types.intersection(HALF.values()) else TOLERANCE
+    libraries = tuple(pickler.reach.libraries)
+    return Member(member.trial, member.card, pickled=pickled, libraries=libraries)
 
 
 class _Types(TorchFunctionMode):  # type: ignore[misc]
@@ -157,8 +170,8 @@ class _Types(TorchFunctionMode):  # type: ignore[misc]
 class TorchForward:
     """The `Forward` function of one model."""
 
-    def __init__(self, artifact: ModelArtifact) -> None:
-        self._estimator, self._signature = load(artifact), artifact.card.signature
+    def __init__(self, estimator: Estimator, signature: Signature) -> None:
+        self._estimator, self._signature = estimator, signature
 
     def __call__(self, arrays: list[Array], batch_rows: int) -> list[Array]:
         if self._estimator.collate_fn:  # a short row may become a large tensor
@@ -209,10 +222,3 @@ def _outputs(
         lone, shape = outputs[0], signature.outputs[0].shape
         return [lone[None] if lone.shape == shape else lone]
     return outputs
-
-
-def check_rows_of(artifact: ModelArtifact) -> CheckRows:
-    """The model's check rows, if it has any, with their text decoded."""
-    if not artifact.check_rows:
-        return CheckRows([], [])
-    return CheckRows.loads(artifact.check_rows).decode_text(artifact.card.signature)

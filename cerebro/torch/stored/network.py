@@ -12,29 +12,34 @@ from cerebro.models.check_rows import CheckRows
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
 from cerebro.torch.stored.averaging import Average
-from cerebro.torch.stored.model import check_rows_of, load, tolerance_of
+from cerebro.torch.stored.model import LoadedTorch
 from cerebro.torch.stored.tracing import write_archive
 from cerebro.torch.tensors import autocasting, call, named_outputs, on_cpu, to_numbers
-from cerebro.training.export.interface import DESCRIPTION_FILE
-from cerebro.training.export.network import describe_network
+from cerebro.training.export.interface import DESCRIPTION_FILE, describe_network
+from cerebro.training.spec import builders_settings
 
 
 def write_network(artifact: ModelArtifact, path: Path) -> None:
     """Traces the network on its check rows, and checks the archive on one of those."""
-    check, estimators = check_rows_of(artifact), [*map(load, artifact.members)]
+    members = [LoadedTorch(member) for member in artifact.members]
+    with builders_settings(members[0].estimator):
+        _trace(artifact, members, path)
+
+
+def _trace(artifact: ModelArtifact, members: list[LoadedTorch], path: Path) -> None:
+    check, estimator, signatures = members[0].check, members[0].estimator, artifact.signatures
     if not check.inputs:
         raise ConfigError("The model takes no batch of features alone, so it cannot be traced.")
-    signatures = [member.card.signature for member in artifact.members]
-    batches = Batches(signatures[0], estimators[0].collate_fn)
-    tolerance = tolerance_of(estimators[0], artifact)
+    batches = Batches(signatures[0], estimator.collate_fn)
+    tolerance = members[0].find_tolerance()
     many = on_cpu(batches.inputs([np.concatenate([each, each]) for each in check.inputs]))
-    models = [estimator.model.cpu() for estimator in estimators]
-    model = Average(models, signatures) if artifact.other_folds else models[0]
-    model = _InPrecision(model, estimators[0].precision)
+    models = [member.native.cpu() for member in members]
+    model = Average(models, signatures, artifact.weights) if len(models) > 1 else models[0]
+    model = _InPrecision(model, estimator.precision)
     args, kwargs = ((), many) if isinstance(many, dict) else ((many,), {})
     tensors = [leaf for leaf in internals.flatten(many)[0] if isinstance(leaf, torch.Tensor)]
     open_axes = {tensor: list(range(tensor.ndim)) for tensor in tensors}
-    extra_files = {DESCRIPTION_FILE: describe_network(signatures)}
+    extra_files = {DESCRIPTION_FILE: describe_network(signatures, artifact.weights)}
     loaded = write_archive(model, args, kwargs, open_axes, path, extra_files)
 
     def outputs(module: Any) -> list[Any]:

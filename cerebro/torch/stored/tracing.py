@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from cerebro.errors import ConfigError
 from cerebro.torch import internals
 from cerebro.torch.tensors import logits_of
 
@@ -29,24 +28,23 @@ def write_archive(
     `open_axes` has, by tensor, the axes whose lengths stay open as far as the module allows. The
     first, which is the batch's, must.
     """
-    if not hasattr(Dim, "DYNAMIC"):
-        raise ConfigError(f"An export needs PyTorch 2.6 or later, and this is {torch.__version__}.")
     shapes = torch.export.ShapesCollection()
     for tensor, axes in open_axes.items():
         shapes[tensor] = {axis: Dim.AUTO if axis else Dim.DYNAMIC for axis in axes}
     module = _Spelled(module, len(args), list(kwargs)).eval().requires_grad_(False)
 
-    def written() -> Any:
+    def trace() -> Any:
         with _quiet():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
             _forget_origin(program)
             torch.export.save(program, path, extra_files=extra_files)
             return torch.export.load(path).module()
 
-    if not _refuses_one_row(loaded := written(), args, kwargs):
+    loaded = trace()
+    if not _refuses_one_row(loaded, args, kwargs):
         return loaded
     with internals.lengths_from_one():  # which EmbeddingBag needs, and LSTM cannot take
-        return written()
+        return trace()
 
 
 def _forget_origin(program: Any) -> None:

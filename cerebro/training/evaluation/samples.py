@@ -12,11 +12,11 @@ import pyarrow as pa
 from cerebro.data.tensors.decoding import Array, decode
 from cerebro.data.tensors.view import View
 from cerebro.errors import ConfigError, DataError
-from cerebro.models.artifact import ModelArtifact
+from cerebro.models.artifact import Member, ModelArtifact, average_outputs
 from cerebro.models.signature import Signature
-from cerebro.training import frameworks
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined, mapped
+from cerebro.training.serving.members import load_members
 from cerebro.training.spec import build_again
 from cerebro.usercode.scorer import Scorer
 
@@ -79,20 +79,23 @@ def mean_difference(
     return float(np.average(gaps, weights=shares))
 
 
-def sample_of(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> Sample:
-    """The outputs of a trial's folds are averaged, as in `transform`.
+def predict_sample(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> Sample:
+    """Predicts the rows, and averages the members' outputs as `transform` does.
 
     Among rows that `are_new`, those with no label are left out, even if the search fills labels.
     """
-    frameworks.require_one_output(artifact)
-    samples = [_sample_of_one(each, _view_of(each, are_new), tables) for each in artifact.members]
-    return replace(samples[0], predicted=_averaged([sample.predicted for sample in samples]))
+    samples = []
+    for member, loaded in zip(artifact.members, load_members(artifact), strict=True):
+        view = _make_view(member, are_new)
+        samples.append(_predict_member(member, loaded.make_evaluator(), view, tables))
+    parts = [sample.predicted for sample in samples]
+    return replace(samples[0], predicted=_average(parts, artifact.weights))
 
 
-def _view_of(artifact: ModelArtifact, drops_unlabelled: bool) -> View:
-    signature, row_filter = artifact.card.signature, None
-    if artifact.card.filtered:
-        row_filter = build_again(artifact, "a row_filter chooses its rows").row_filter
+def _make_view(member: Member, drops_unlabelled: bool) -> View:
+    signature, row_filter = member.card.signature, None
+    if member.card.filtered:
+        row_filter = build_again(member, "a row_filter chooses its rows").row_filter
     labels = {name for output in signature.outputs for name in output.labels}
     columns = dict(signature.columns)
     for name in labels.difference(signature.input_columns) if drops_unlabelled else ():
@@ -100,22 +103,21 @@ def _view_of(artifact: ModelArtifact, drops_unlabelled: bool) -> View:
     return View(signature.wires, columns, row_filter)
 
 
-def _sample_of_one(artifact: ModelArtifact, view: View, tables: Tables) -> Sample:
-    evaluator = frameworks.of_model(artifact).evaluator(artifact)
+def _predict_member(member: Member, evaluator: Evaluator, view: View, tables: Tables) -> Sample:
     parts, kept, first, given = [], [], 0, tables(view)
     unpaired = Counter[tuple[str, str]]()
-    if artifact.card.stateful and (every := list(given)):  # its state runs on through all rows
+    if member.card.stateful and (every := list(given)):  # its state runs on through all rows
         given = iter([pa.concat_tables(every)])
     for table in given:
         arrays, numbers = view.convert(table, view.filter_names(table.schema))
         if len(numbers):
             parts.append(evaluator.predict(arrays))
             kept.append(numbers + first)
-            unpaired.update(_unpaired(artifact.card.signature, table, numbers))
+            unpaired.update(_count_unpaired(member.card.signature, table, numbers))
         first += len(table)
     if not parts:
         why = "all lack a value, or fail its row_filter" if first else "the table is empty"
-        raise DataError(f"Trial {artifact.trial} has no rows to be evaluated on: {why}.")
+        raise DataError(f"Trial {member.trial} has no rows to be evaluated on: {why}.")
     for (label, feature), rows in unpaired.items():
         warnings.warn(
             f'In {rows:,} of {sum(map(len, kept)):,} rows, "{label}" is not as long as '
@@ -123,10 +125,12 @@ def _sample_of_one(artifact: ModelArtifact, view: View, tables: Tables) -> Sampl
             "each item.",
             stacklevel=1,
         )
-    return Sample(joined(parts), np.concatenate(kept), evaluator, artifact.card.signature, first)
+    return Sample(joined(parts), np.concatenate(kept), evaluator, member.card.signature, first)
 
 
-def _unpaired(signature: Signature, table: pa.Table, kept: Array) -> dict[tuple[str, str], int]:
+def _count_unpaired(
+    signature: Signature, table: pa.Table, kept: Array
+) -> dict[tuple[str, str], int]:
     """For each ragged label and the feature that it follows, the rows whose lengths differ."""
     counts = {}
     for pair in ((each.labels[0], each.steps_of) for each in signature.outputs if each.steps_of):
@@ -136,9 +140,9 @@ def _unpaired(signature: Signature, table: pa.Table, kept: Array) -> dict[tuple[
     return counts
 
 
-def _averaged(parts: Sequence[Predicted]) -> Predicted:
+def _average(parts: Sequence[Predicted], weights: Sequence[float]) -> Predicted:
     if len(parts) == 1:
         return parts[0]
-    outputs = mapped(lambda *each: np.mean(each, axis=0), *(part.outputs for part in parts))
-    other_loss = sum(part.other_loss for part in parts) / len(parts)
+    outputs = mapped(lambda *each: average_outputs(each, weights), *(p.outputs for p in parts))
+    other_loss = average_outputs([part.other_loss for part in parts], weights)
     return replace(parts[0], outputs=outputs, logits=None, other_loss=other_loss)

@@ -1,7 +1,7 @@
 """Proving that a written export gives what `transform` gives."""
 
+import math
 import warnings
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.tensors.decoding import Array, decode, decode_as, flat_rows, nested
 from cerebro.data.tensors.times import as_times
 from cerebro.errors import CerebroError
+from cerebro.models.artifact import ModelArtifact
 from cerebro.models.check_rows import TOLERANCE, CheckRows
 from cerebro.models.predictions import Prediction
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore
+from cerebro.training.evaluation.predicted import mapped
 from cerebro.training.export.interface import (
     Feature,
     Interface,
@@ -40,30 +42,38 @@ class Case(NamedTuple):
     steady: bool  # a second `transform` gave the same
 
 
-def cases_of(
-    interface: Interface, predictor: Predictor, store: OpenStore, prepared: str
+def make_cases(
+    artifact: ModelArtifact,
+    interface: Interface,
+    predictor: Predictor,
+    store: OpenStore,
+    prepared: str,
 ) -> list[Case]:
-    """A batch with gaps where those are allowed, and a batch of one row.
+    """Predicts a batch of rows, and one row with its ragged columns cut short.
 
-    The rows are from the folder `prepared`, or made up if that is gone.
+    The rows are from the folder `prepared`, or else the model's own check rows.
     """
-    failures = []
-    for columns in _candidates(interface, store, prepared):
-        batches = columns, {f.name: _one_short_row(f, columns[f.name]) for f in interface.features}
-        try:
-            return [_case(interface, predictor, batch) for batch in batches]
-        except Exception as error:  # a model or a transformation_fn may raise anything
-            failures.append(error)
-    raise refusal(
-        interface.trial,
-        f"transform fails on the rows by which the export would be checked ({gist(failures[0])}). "
-        f"They are from {prepared}, or made up if that is gone.",
-    ) from failures[0]
+    columns = _read_prepared(interface, store, prepared) or _read_check_rows(artifact, interface)
+    if not columns:
+        raise refusal(
+            interface.trial,
+            f"the rows by which it would be checked are gone from {prepared}. Restore them, or "
+            "export a refit.",
+        )
+    one_row = {each.name: _cut_one_row(each, columns[each.name]) for each in interface.features}
+    try:
+        return [_make_case(interface, predictor, batch) for batch in (columns, one_row)]
+    except Exception as error:  # a model or a transformation_fn may raise anything
+        raise refusal(
+            interface.trial,
+            f"transform fails on the rows by which the export would be checked ({gist(error)}).",
+        ) from error
 
 
 def check(interface: Interface, export: LoadedExport, cases: list[Case], tolerance: float) -> None:
     """Refuses an export whose columns differ from those of `transform`."""
     steady, unlike = all(case.steady for case in cases), list[str]()
+    margin = tolerance if steady else None
     for case in cases:
         try:
             found = export(case.columns)
@@ -72,9 +82,7 @@ def check(interface: Interface, export: LoadedExport, cases: list[Case], toleran
                 interface.trial, f"the export fails on rows that transform takes ({gist(error)})."
             ) from error
         for each in interface.predictions:
-            if not _agrees(
-                interface, each, found, case.expected[each.name], tolerance if steady else None
-            ):
+            if not _agrees(interface, each, found, case.expected[each.name], margin):
                 unlike.append(each.name)
     if unlike:
         raise refusal(
@@ -90,53 +98,57 @@ def check(interface: Interface, export: LoadedExport, cases: list[Case], toleran
         )
 
 
-def _candidates(interface: Interface, store: OpenStore, prepared: str) -> Iterator[Columns]:
-    """Batches to check by, the most telling first."""
+def _read_prepared(interface: Interface, store: OpenStore, prepared: str) -> Columns:
+    """Reads some of the first rows, with gaps in up to half. It gives no column if none is left."""
     features = interface.features
-    drops = all(no_class(each) is not None for each in interface.predictions if each.class_dtype)
-    plain = [{feature.name: _made_up(feature) for feature in features}]
-    with suppress(CerebroError, ValueError):  # it may be deleted, or hold another table by now
-        request = ColumnRequest(tuple(feature.name for feature in features), False)
-        with closing(open_rows(store, prepared, request)) as rows:
-            table = next(rows.tables()).slice(0, 64 * _ROWS)
-        for column in (feature.column for feature in features if feature.column.fill is None):
-            table = table.filter(pa.array(~decode_as(column, table[column.name]).missing))
-        if len(table):
-            table = table.take(np.arange(_ROWS) % len(table))
-            plain.insert(0, {feature.name: _read(feature, table) for feature in features})
-    for columns in plain:
-        yield {f.name: _with_gaps(f, columns[f.name], drops) for f in features}
-        yield columns
+    may_drop = all(no_class(p) is not None for p in interface.predictions if p.class_dtype)
+    request = ColumnRequest(tuple(feature.name for feature in features), False)
+    # The folder may be deleted, or hold another table by now.
+    with suppress(CerebroError, ValueError), closing(open_rows(store, prepared, request)) as rows:
+        table = next(rows.tables()).slice(0, 64 * _ROWS)
+        has_gap, is_refused = np.zeros((2, len(table)), bool)
+        for column in (feature.column for feature in features):
+            missing = decode_as(column, table[column.name]).missing
+            has_gap |= missing
+            if column.fill is None and not (column.drop and may_drop):
+                is_refused |= missing
+        gappy = np.flatnonzero(has_gap & ~is_refused)[: _ROWS // 2]
+        chosen = np.concatenate([np.flatnonzero(~has_gap)[: _ROWS - len(gappy)], gappy])
+        if len(chosen):
+            return {feature.name: _read_column(feature, table.take(chosen)) for feature in features}
+    return {}
 
 
-def _read(feature: Feature, table: pa.Table) -> Array:
+def _read_column(feature: Feature, table: pa.Table) -> Array:
     column = feature.column
     values = decode_as(column, table[column.name]).dense(column.shape, feature.gap)
     return values.astype(object if column.is_text else feature.dtype)
 
 
-def _made_up(feature: Feature) -> Array:
-    column = feature.column
-    rng = np.random.default_rng(list(column.name.encode()))
-    values = rng.uniform(column.low, column.high, (_ROWS, *column.shape))
-    if column.is_text:
-        return np.full(values.shape, "a" if column.dtype == "str" else b"a", object)
-    return (values.round() if column.whole else values).astype(feature.dtype)
+def _read_check_rows(artifact: ModelArtifact, interface: Interface) -> Columns:
+    """Cuts the check rows' inputs into columns, unless a `transformation_fn` has made them."""
+    card, inputs = artifact.card, artifact.members[0].read_check_rows().inputs
+    if card.signature.transformed or not inputs:
+        return {}
+    places: dict[int, int] = {}  # of each wire among the inputs
+    mapped(places.__setitem__, card.signature.inputs, card.probe_inputs or card.signature.inputs)
+    features, columns = {feature.name: feature for feature in interface.features}, {}
+    for number, wire in enumerate(card.signature.input_wires):
+        rest = flat_rows(inputs[places[number]])
+        for name in () if wire.lengths else wire.columns:
+            column = features[name].column
+            shape = wire.padded_to or column.shape
+            values, rest = np.split(rest, [math.prod(shape)], axis=1)
+            dtype = object if column.is_text else features[name].dtype
+            columns[name] = values.reshape(len(values), *shape).astype(dtype)
+    return columns
 
 
-def _with_gaps(feature: Feature, values: Array, drops: bool) -> Array:
-    """The last row is one to drop, if the export `drops` any, and the one before it one to fill."""
-    column, values = feature.column, values.copy()
-    if feature.gap is not None and ((column.drop and drops) or column.fill is not None):
-        values[-1 if column.drop else -2] = feature.gap
-    return values
-
-
-def _one_short_row(feature: Feature, values: Array) -> Array:
+def _cut_one_row(feature: Feature, values: Array) -> Array:
     return values[:1, *(slice(2 if size is None else None) for size in feature.shape)]
 
 
-def _case(interface: Interface, predictor: Predictor, columns: Columns) -> Case:
+def _make_case(interface: Interface, predictor: Predictor, columns: Columns) -> Case:
     table = pa.table({f.name: _as_arrow(f, columns[f.name]) for f in interface.features})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Column .* has rows longer")

@@ -8,9 +8,10 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.storage.addresses import is_uri
 from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
-from cerebro.training.export.checking import cases_of, check
+from cerebro.training.export.checking import check, make_cases
 from cerebro.training.export.interface import Interface
-from cerebro.training.export.placing import placed
+from cerebro.training.export.placing import place_export
+from cerebro.training.serving.members import find_serving, load_members, make_predictor
 
 _MODEL_SUFFIXES = {".keras", ".h5", ".hdf5", ".pb", ".tflite", ".onnx", ".pkl", ".zip"}
 _MODEL_SUFFIXES |= {".safetensors", ".pt", ".pth", ".pt2"}
@@ -24,25 +25,26 @@ def export(
     prepared: str,
 ) -> None:
     """Exports a model. `prepared` is a folder in the store, with rows to check it by."""
-    framework = frameworks.of_model(artifact)
+    serving = find_serving(artifact)
     if not isinstance(path, str | os.PathLike) or not str(path) or is_uri(str(path)):
         raise ConfigError(f"export takes a path on this machine; got {path!r}.")
-    form, target = framework.export_form, Path(path).expanduser()
+    form, target = serving.export_form, Path(path).expanduser()
     if form and names_another_format(target, form.suffix):
         raise ConfigError(
             f"This model's export is {form.title}, so {target} would mislead. Name it "
-            f"{target.with_suffix(form.suffix)}. The network alone, as {framework.file_suffix}, is "
+            f"{target.with_suffix(form.suffix)}. The network alone, as {serving.file_suffix}, is "
             "written by the command: cerebro export STORE NAME -o "
-            f"{target.with_suffix(framework.file_suffix)}"
+            f"{target.with_suffix(serving.file_suffix)}"
         )
     interface = Interface.of(artifact, output_columns)
     with (
-        placed(target, form.suffix if form else "") as partial,
-        frameworks.loaded([framework.name]),
+        place_export(target, form.suffix if form else "") as partial,
+        frameworks.loaded([artifact.card.framework]),
     ):
-        cases = cases_of(interface, frameworks.predictor_of(artifact), store, prepared)
-        written = framework.write_export(artifact, interface, partial)
-        check(interface, written, cases, framework.tolerance(artifact))
+        loaded = load_members(artifact)
+        cases = make_cases(artifact, interface, make_predictor(artifact, loaded), store, prepared)
+        tolerance = max(member.find_tolerance() for member in loaded)
+        check(interface, serving.write_export(loaded, interface, partial), cases, tolerance)
 
 
 def names_another_format(path: Path, suffix: str) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.layout import Column
+from cerebro.models.artifact import average_outputs
 from cerebro.models.predictions import Prediction
 from cerebro.training.export.interface import Feature, Interface, class_values, no_class
 
@@ -34,7 +35,7 @@ class Ops(Protocol):
     def side_by_side(self, parts: list[Any]) -> Any:
         """A new tensor, joined along the second axis."""
 
-    def padded(self, values: Any, axis: int, length: int, cut: bool) -> Any:
+    def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         """Padded at the end with zeros or empty text, to `length`. Longer rows may be `cut`."""
 
     def first_steps(self, values: Any, most: Any) -> Any:
@@ -61,18 +62,18 @@ def predict(
 ) -> dict[str, Any]:
     """The columns that `transform` adds. There is a network for each of the signatures."""
     rows = _Rows(ops, interface.features, columns)
-    by_fold = [
+    by_member = [
         network([rows.wire(wire, signature.columns) for wire in signature.input_wires])
         for network, signature in zip(networks, interface.signatures, strict=True)
     ]
     outputs = []
-    for output, *folds in zip(interface.signatures[0].outputs, *by_fold, strict=True):
-        first, *others = (ops.cast(each, "float64") for each in folds)
-        outputs.append(sum(others, first) / len(folds) if others else first)
+    for output, *values in zip(interface.signatures[0].outputs, *by_member, strict=True):
+        values = [ops.cast(each, "float64") for each in values]
+        outputs.append(average_outputs(values, interface.weights))
         if output.steps_of:  # the padding that the export added itself
             outputs[-1] = ops.first_steps(outputs[-1], ops.size(columns[output.steps_of], 1))
     return {
-        each.name: _column(ops, each, outputs[each.number], rows.dropped)
+        each.name: _make_column(ops, each, outputs[each.number], rows.dropped)
         for each in interface.predictions
     }
 
@@ -91,32 +92,32 @@ class _Rows:
         self.dropped: Any = None
         for feature in features:
             if feature.column.drop and feature.gap is not None:
-                marks = ops.any_in_row(self._gaps(feature))
+                marks = ops.any_in_row(self._find_gaps(feature))
                 self.dropped = marks if self.dropped is None else self.dropped | marks
         if self.dropped is not None:
             self._replace_dropped()
         for feature in features:
             if feature.gap is not None and feature.column.fill is None and not feature.column.drop:
                 ops.forbid(
-                    self._gaps(feature),
+                    self._find_gaps(feature),
                     f'Column "{feature.name}" has a NaN or an infinite value, and the model has '
                     "no fill for it. Fill or remove such values.",
                 )
 
     def wire(self, wire: Wire, columns: Mapping[str, Column]) -> Any:
-        """A wire's tensor, with the fills of one fold's `columns`."""
+        """A wire's tensor, with the fills of one member's `columns`."""
         ops, parts = self._ops, []
         for column in map(columns.__getitem__, wire.columns):
-            values, shape = self._converted(column, wire.dtype), wire.padded_to or column.shape
+            values, shape = self._convert(column, wire.dtype), wire.padded_to or column.shape
             for axis in column.ragged:
-                values = ops.padded(values, axis + 1, shape[axis], axis > 0 or not wire.stretches)
+                values = ops.pad(values, axis + 1, shape[axis], axis > 0 or not wire.stretches)
             if wire.stretches:
                 sizes = ops.size(values, 0), ops.size(values, 1), *wire.shape[1:]
                 return ops.reshape(values, sizes)
             parts.append(ops.reshape(values, (-1, math.prod(shape))))
         return ops.reshape(ops.side_by_side(parts), (-1, *wire.shape))
 
-    def _gaps(self, feature: Feature) -> Any:
+    def _find_gaps(self, feature: Feature) -> Any:
         values = self._columns[feature.name]
         return values == "" if feature.column.is_text else ~self._ops.is_finite(values)
 
@@ -129,13 +130,13 @@ class _Rows:
         kept = ops.argmax(ops.cast(~self.dropped, "int64")[None])
         for name, feature in self._features.items():
             values = self._columns[name]
-            marks = _along_rows(ops, self.dropped, len(feature.shape))
+            marks = _spread_over_rows(ops, self.dropped, len(feature.shape))
             self._columns[name] = values = ops.where(marks, ops.take(values, kept), values)
             if feature.gap is not None and not feature.column.is_text:
                 least = ops.constant(np.array(feature.column.low, feature.dtype))
-                self._columns[name] = ops.where(self._gaps(feature) & marks, least, values)
+                self._columns[name] = ops.where(self._find_gaps(feature) & marks, least, values)
 
-    def _converted(self, column: Column, dtype: str) -> Any:
+    def _convert(self, column: Column, dtype: str) -> Any:
         """A column, filled and in a wire's type. A value that the type cannot hold is an error."""
         ops, feature = self._ops, self._features[column.name]
         values, own = self._columns[column.name], feature.dtype
@@ -144,21 +145,24 @@ class _Rows:
             if not column.is_text:
                 values, own = ops.cast(values, "float64"), "float64"
             fill = fill.reshape(column.shape) if fill.ndim else fill
-            values = ops.where(self._gaps(feature), ops.constant(fill), values)
+            values = ops.where(self._find_gaps(feature), ops.constant(fill), values)
         if column.is_text:
             return values
         converted = ops.cast(values, dtype)
         if not np.can_cast(own, dtype):
-            whole = "float" not in dtype
+            if "float" in dtype:
+                misfits = ~ops.is_finite(converted)
+            else:
+                misfits = ops.cast(converted, own) != values
             ops.forbid(
-                ops.cast(converted, own) != values if whole else ~ops.is_finite(converted),
+                misfits,
                 f'Column "{column.name}" has a value that {dtype}, which the model takes there, '
                 "cannot hold. Convert the column, or leave out those rows.",
             )
         return converted
 
 
-def _column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
+def _make_column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
     """One added column, from its output."""
     output = prediction.output
     if prediction.part:
@@ -169,7 +173,7 @@ def _column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
         values = ops.argmax(values)
     if not prediction.rank:
         values = ops.reshape(values, (-1,))
-    marks = None if dropped is None else _along_rows(ops, dropped, prediction.rank)
+    marks = None if dropped is None else _spread_over_rows(ops, dropped, prediction.rank)
     if not prediction.class_dtype:
         nan = ops.constant(np.array(math.nan))
         return values if marks is None else ops.where(marks, nan, values)
@@ -186,6 +190,6 @@ def _column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
     return ops.take(ops.constant(classes), values)
 
 
-def _along_rows(ops: Ops, marks: Any, rank: int) -> Any:
+def _spread_over_rows(ops: Ops, marks: Any, rank: int) -> Any:
     """A mark for each row, in a shape that broadcasts over rows of this rank."""
     return ops.reshape(marks, (-1, *[1] * rank))

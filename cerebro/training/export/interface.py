@@ -1,5 +1,6 @@
 """The columns that an export takes and returns, in any framework."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -53,16 +54,17 @@ class Feature:
 
 @dataclass(frozen=True)
 class Interface:
-    """What one export takes and returns. It has a signature for each fold, or else one."""
+    """What one export takes and returns. It has a signature and a weight for each member."""
 
     trial: int
     features: list[Feature]
     predictions: list[Prediction]
     signatures: list[Signature]
+    weights: tuple[float, ...]
 
     @classmethod
     def of(cls, artifact: ModelArtifact, output_columns: list[str] | None) -> "Interface":
-        signatures = [member.card.signature for member in artifact.members]
+        signatures = artifact.signatures
         if artifact.card.stateful:
             raise refusal(
                 artifact.trial,
@@ -77,7 +79,7 @@ class Interface:
                 "Keras, decode the files in a transformation_fn, with tf.io.",
             )
         features = [
-            _feature(artifact.trial, [signature.columns[name] for signature in signatures])
+            _make_feature(artifact.trial, [signature.columns[name] for signature in signatures])
             for name in signatures[0].input_columns
         ]
         predictions = predictions_of(signatures[0], output_columns)
@@ -88,7 +90,7 @@ class Interface:
                     f'the output "{each.output.name}" leaves its number of classes open. Give its '
                     "last layer a fixed size.",
                 )
-        return cls(artifact.trial, features, predictions, signatures)
+        return cls(artifact.trial, features, predictions, signatures, artifact.weights)
 
     def description(self) -> dict[str, Any]:
         """The content of the `DESCRIPTION_FILE`."""
@@ -98,6 +100,18 @@ class Interface:
             "outputs": [prediction.name for prediction in self.predictions],
             "classes": {label: [*map(as_json, values)] for label, values in classes},
         }
+
+
+def describe_network(signatures: Sequence[Signature], weights: Sequence[float] = (1.0,)) -> str:
+    """Describes, as JSON, the steps around a file that has the network alone."""
+    inputs = [wire.columns for wire in signatures[0].input_wires if not wire.lengths]
+    fills = []
+    for signature in signatures:
+        columns = map(signature.columns.__getitem__, signature.input_columns)
+        fills.append({column.name: column.fill for column in columns if column.fill is not None})
+    description = {"inputs": inputs, "classes": classes_of(signatures[0]), "fills": fills}
+    shares = [weight / sum(weights) for weight in weights]
+    return json.dumps(description | {"weights": shares}, default=as_json)
 
 
 def class_values(prediction: Prediction) -> Array:
@@ -130,9 +144,9 @@ def gist(error: Exception) -> str:
     return " ".join(text.split())[:400].rstrip(".")
 
 
-def _feature(trial: int, by_fold: Sequence[Column]) -> Feature:
-    column = by_fold[0]
-    has_gaps = any(c.missing and (c.drop or c.fill is not None) for c in by_fold)
+def _make_feature(trial: int, by_member: Sequence[Column]) -> Feature:
+    column = by_member[0]
+    has_gaps = any(c.missing and (c.drop or c.fill is not None) for c in by_member)
     if column.is_text:
         if has_gaps and column.ragged:
             raise refusal(
@@ -141,7 +155,7 @@ def _feature(trial: int, by_fold: Sequence[Column]) -> Feature:
                 "not tell those from its padding. Fill them before the search.",
             )
         return Feature(column, column.dtype, "" if has_gaps else None)
-    dtype = np.result_type(*(each.dtype for each in by_fold))
+    dtype = np.result_type(*(each.dtype for each in by_member))
     if dtype.kind == "f":
         return Feature(column, dtype.name, math.nan)
     if has_gaps and max(-column.low, column.high) > 2**53:

@@ -16,8 +16,8 @@ _IN_FOLDER = f"assets.extra/{DESCRIPTION_FILE}"  # where a SavedModel may have f
 
 
 @contextmanager
-def placed(path: Path, suffix: str) -> Iterator[Path]:
-    """A path with this suffix to write a file or a folder at, which then moves to `path`."""
+def place_export(path: Path, suffix: str) -> Iterator[Path]:
+    """Gives a path with this suffix to write a file or a folder at, and moves that to `path`."""
     _require_free(path)
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.open_store import OpenStore
 from cerebro.training.evaluation.bootstrap import Interval, intervals
-from cerebro.training.evaluation.samples import Sample, mean_difference, sample_of
+from cerebro.training.evaluation.samples import Sample, mean_difference, predict_sample
 from cerebro.tune.judging.units import Dependence
 from cerebro.tune.stored_search import StoredSearch
 
@@ -79,7 +79,7 @@ def evaluate(
         if lack:
             warnings.warn(f"The values have no intervals. {lack}", stacklevel=3)
         for artifact in artifacts:
-            sample = _of_new_rows(artifact, table)
+            sample = _predict_new_rows(artifact, table)
 
             def statistic(rows: Sequence[Array], sample: Sample = sample) -> dict[str, float]:
                 values = sample.measure(rows[0])
@@ -151,11 +151,11 @@ def _pair_validation_rows(
     store: OpenStore, state: SearchState, artifacts: list[ModelArtifact]
 ) -> _Paired:
     splits = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)]
-    by_fold = zip(*(artifact.members for artifact in artifacts), strict=True)
-    pairs = [
-        [sample_of(each, partial(_read_view, store, split), are_new=False) for each in pair]
-        for split, pair in zip(splits, by_fold, strict=True)
-    ]
+    pairs = []
+    for number, split in enumerate(splits):
+        folds = [ModelArtifact.weigh_equally([each.members[number]]) for each in artifacts]
+        tables = partial(_read_view, store, split)
+        pairs.append([predict_sample(fold, tables, are_new=False) for fold in folds])
     dependence = Dependence.of(state)
     if dependence is None:
         return pairs, None
@@ -175,7 +175,7 @@ def _pair_new_rows(
     with _open_table(store, data, artifacts, dependence) as table:
         if lack := _describe_lack(table, dependence):
             raise DataError(lack)
-        pair = [_of_new_rows(artifact, table) for artifact in artifacts]
+        pair = [_predict_new_rows(artifact, table) for artifact in artifacts]
         units = dependence.number_units(table.tables(), pair[0].kept) if dependence else None
     return [pair], units
 
@@ -190,8 +190,8 @@ def _describe_lack(table: _Table, dependence: Dependence | None) -> str | None:
     )
 
 
-def _of_new_rows(artifact: ModelArtifact, table: _Table) -> Sample:
-    sample = sample_of(artifact, lambda view: table.tables())
+def _predict_new_rows(artifact: ModelArtifact, table: _Table) -> Sample:
+    sample = predict_sample(artifact, lambda view: table.tables())
     if len(sample.kept) < sample.offered and not artifact.card.filtered:
         warnings.warn(
             f"{sample.offered - len(sample.kept):,} of {sample.offered:,} rows are left out, since "

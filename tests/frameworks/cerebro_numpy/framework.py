@@ -9,12 +9,14 @@ import numpy as np
 
 from cerebro.data.tensors.wiring import Port
 from cerebro.errors import Damaged
+from cerebro.models.artifact import average_outputs
 from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
 from cerebro.training.binding import Binding, output_of
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.framework import Framework, Weight
+from cerebro.training.serving.base import LoadedMember, Serving
 from cerebro.training.spec import build_again
 from cerebro.training.trial_model import Replica, TrialModel
 from cerebro_numpy import Estimator, Linear
@@ -143,8 +145,41 @@ class NumpyTrialModel(TrialModel, Replica):
         self.estimator.rng = np.random.default_rng(seed)
 
 
+class LoadedNumpy(LoadedMember):
+    def __init__(self, member):
+        if member.model_file is None:  # it is damaged, but the builder and the checkpoint are not
+            model = build_again(member, "its file is damaged").model
+            model.weights = member.read_weights()
+        else:
+            stored = np.load(io.BytesIO(member.model_file))
+            model = Linear(sigmoid=bool(stored["sigmoid"]), seed=0)
+            model.weights = [stored["arr_0"], stored["arr_1"]]
+        rows = member.read_check_rows()
+        if rows.inputs and not rows.agree([model.predict(rows.inputs[0])]):
+            raise Damaged(f"Trial {member.trial}'s model does not predict as it did.")
+        self.native = model
+
+    def make_forward(self):
+        return lambda arrays, batch_rows: [self.native.predict(arrays[0])]
+
+    def make_evaluator(self):
+        return NumpyEvaluator(self.native)
+
+
+class NumpyServing(Serving):
+    file_suffix = ".npz"
+
+    def load(self, member):
+        return LoadedNumpy(member)
+
+    def combine(self, models, signatures, weights):
+        return SimpleNamespace(
+            folds=models, predict=lambda x: average_outputs([m.predict(x) for m in models], weights)
+        )
+
+
 class Numpy(Framework):
-    name, estimator, file_suffix = "numpy", Estimator, ".npz"
+    name, estimator, serving = "numpy", Estimator, NumpyServing()
 
     @contextmanager
     def building(self, seed):
@@ -160,34 +195,6 @@ class Numpy(Framework):
 
     def initial_weights(self, estimator, layout):
         return [Weight(weight, True) for weight in estimator.model.weights]
-
-    def load_model(self, artifact):
-        if artifact.model_file is None:  # it is damaged, but the builder and the checkpoint are not
-            model = build_again(artifact, "its file is damaged").model
-            model.weights = artifact.weights()
-        else:
-            stored = np.load(io.BytesIO(artifact.model_file))
-            model = Linear(sigmoid=bool(stored["sigmoid"]), seed=0)
-            model.weights = [stored["arr_0"], stored["arr_1"]]
-        rows = artifact.check_rows and CheckRows.loads(artifact.check_rows)
-        if rows and not rows.agree([model.predict(rows.inputs[0])]):
-            raise Damaged(f"Trial {artifact.trial}'s model does not predict as it did.")
-        return model
-
-    def forward(self, artifact):
-        model = self.load_model(artifact)
-        return lambda arrays, batch_rows: [model.predict(arrays[0])]
-
-    def evaluator(self, artifact):
-        return NumpyEvaluator(self.load_model(artifact))
-
-    def averaging(self, models, signatures=()):
-        return SimpleNamespace(
-            folds=models, predict=lambda x: np.mean([m.predict(x) for m in models], 0)
-        )
-
-    def requirements(self, card):
-        return ["numpy"]
 
 
 FRAMEWORK = Numpy()

@@ -54,7 +54,7 @@ def test_the_base_is_stored_once_and_every_model_comes_back_whole(
     artifact = artifact_of(result.get_best_model())
     shutil.rmtree(prepared.runs_path)
     assert_same_weights(keras.saving.load_model(path), best.keras())
-    assert sum(weight.nbytes for weight in artifact.weights()) > BASE_BYTES
+    assert sum(weight.nbytes for weight in artifact.members[0].read_weights()) > BASE_BYTES
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from cerebro.errors import CerebroError, ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.training import frameworks
 from cerebro.training.export.interface import gist
+from cerebro.training.serving.members import make_portable
 
 Result = TypeVar("Result")
 
@@ -23,14 +24,14 @@ _TIMEOUT_S = 600
 
 
 def call_in_child(function: Callable[..., Result], artifact: ModelArtifact, *more: Any) -> Result:
-    """`function(artifact, *more)`, with the artifact made portable. It fails as a ConfigError.
+    """Calls `function(artifact, *more)` in a child process. Any failure is a ConfigError.
 
     The caller need not load the framework, and the user's code there is left undisturbed.
     """
-    setup = frameworks.setup_of([artifact.card.framework_name])
+    setup = frameworks.setup_of([artifact.card.framework])
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         reply = Path(folder, "reply")
-        order = function, (frameworks.portable(artifact), *more), setup, reply
+        order = function, (make_portable(artifact), *more), setup, reply
         try:
             ran = subprocess.run(
                 [sys.executable, "-P", "-c", _BOOT],
@@ -50,7 +51,7 @@ def call_in_child(function: Callable[..., Result], artifact: ModelArtifact, *mor
 def answer(
     function: Callable[..., Any], arguments: tuple[Any, ...], setup: frameworks.Setup, reply: Path
 ) -> None:
-    """What the child does. If it fails, the last line that it prints says why."""
+    """Runs in the child. If the function fails, the last line that is printed says why."""
     try:
         frameworks.adopt(setup)
         reply.write_bytes(pickle.dumps(function(*arguments)))
