@@ -98,7 +98,7 @@ def simulation_of(method, trials, journal=None, epochs=4):
 
 def decide(method, trials):
     def forget(simulation):  # a driver keeps neither
-        del simulation.journal[:], simulation.hops[:]
+        del simulation.journal[:], simulation.hops[:], simulation.groups[:]
 
     return timed(partial(simulation_of(method, trials).run, forget))
 

@@ -34,7 +34,8 @@ def simulate(workers, trials, epochs, seed):
         started = time.perf_counter()
         step = handle(signal, now)
         spent, decisions = spent + time.perf_counter() - started, decisions + 1
-        del simulation.journal[:], simulation.hops[:]  # millions of them would fill the memory
+        # Millions of them would fill the memory.
+        del simulation.journal[:], simulation.hops[:], simulation.groups[:]
         return step
 
     simulation.scheduler.handle = timed

@@ -20,12 +20,8 @@ HopKind: TypeAlias = Literal["begin", "train", "validate", "finish", "rescore"]
 StopReason: TypeAlias = Literal["replaced", "unpromoted", "budget", "cancelled", "user"]
 Blame: TypeAlias = Literal["code", "config", "data", "diverged", "crash"]
 
-ModelKey: TypeAlias = int | tuple[int, int]
-"""Tells apart the models that hop: a trial's id, with its fold's number if it has folds."""
-
-
-def model_key(trial: int, fold: int | None) -> ModelKey:
-    return trial if fold is None else (trial, fold)
+ModelKey: TypeAlias = tuple[int, int]
+"""Tells apart the models that hop: a trial's id, and the model's number within the trial."""
 
 
 @dataclass(frozen=True)
@@ -137,11 +133,18 @@ class Hop:
 
     @property
     def key(self) -> ModelKey:
-        return model_key(self.trial, self.fold)
+        return self.trial, self.fold or 0
 
     @property
     def split(self) -> SplitName:
         return split_of(self.kind)
+
+
+Group: TypeAlias = tuple[Hop, ...]
+"""Hops of one kind on one partition, which a worker makes together.
+
+They are sent and answered as one, under the first one's attempt. Most groups have one member.
+"""
 
 
 def split_of(kind: HopKind) -> SplitName:
@@ -159,6 +162,7 @@ class Outcome:
     diverged: bool = False
     mode: Mode | None = None  # begin
     parallel: str | None = None  # begin: the trial's data-parallel mode
+    group_key: str | None = None  # begin: models with the same one may hop as a group
     point: Point | None = None  # begin: a child's point, without changes that cannot take effect
     params: dict[str, Any] | None = None
     model: str | None = None  # finish: the folder of the stored model

@@ -36,6 +36,18 @@ def pretend(hop, score, parallel=False, **more):
     return Outcome(checkpoint_of(hop), **findings, **more)
 
 
+def reply_to(hop, reply=None):
+    """The signal that ends a group of one."""
+    reply = reply or signals.HopSucceeded(pretend(hop, 1), 1)
+    return signals.GroupEnded(hop.attempt, {hop.key: reply})
+
+
+def hops_in_flight(scheduler, writing=False):
+    """The hops whose replies are wanted, by worker."""
+    flights = (flight for flight in scheduler.flights.values() if flight.writing == writing)
+    return [(flight.worker, hop) for flight in flights for hop in flight.wanted.values()]
+
+
 class Simulation:
     """`objective(params, epochs)` gives a score, and `seconds(hop)` a hop's duration."""
 
@@ -77,7 +89,7 @@ class Simulation:
         self.parallel, self.findings = parallel, findings
         rng = random.Random(timing)
         self.seconds = seconds or (lambda hop: rng.uniform(0.5, 1.5))
-        self.now, self.hops = 0.0, []
+        self.now, self.hops, self.groups = 0.0, [], []
         self._agenda, self._order = [], itertools.count()
         for worker in range(workers):
             self.at(0, signals.WorkerJoined(Place(worker)))
@@ -93,28 +105,34 @@ class Simulation:
             self.now, _, signal = heapq.heappop(self._agenda)
             step = self.scheduler.handle(signal, self.now)
             self.journal += step.events
-            for worker, hop in step.hops.items():
-                self._start(worker, hop)
+            for worker, group in step.groups.items():
+                self.groups.append(group)
+                self._start(worker, group)
             check(self)
         return self.state
 
-    def _start(self, worker, hop):
-        seconds, fate = self.seconds(hop), self.fate(hop)
-        self.hops.append((self.now, worker, hop))
-        end = self.now + seconds
-        score = self.objective(self.space.params(hop.point), hop.epoch + 1)
-        score += (hop.fold or 0) / 100
-        more = self.findings(self.space.params(hop.point), hop)
-        reply = signals.HopSucceeded(
-            hop.attempt, pretend(hop, score, self.parallel(hop.trial), **more), seconds
-        )
+    def _start(self, worker, group):
+        seconds, replies, fates = 0, {}, set()
+        for hop in group:
+            own_seconds, fate = self.seconds(hop), self.fate(hop)
+            self.hops.append((self.now, worker, hop))
+            replies[hop.key] = self._reply(hop, own_seconds, fate)
+            seconds += own_seconds
+            fates.add(fate)
+        end, ended = self.now + seconds, signals.GroupEnded(group[0].attempt, replies)
         if hop.share and not hop.share.rank:  # it hears from the others, who are sent after it
             end += 2
-        if fate == "raise":
-            self.at(end, signals.HopRaised(hop.attempt, f"bug in {hop.trial}", "code"))
-        elif fate == "lose":
+        if "lose" in fates:
             self.at(end, signals.WorkerLost(worker, "was killed."))
-            self.at(end + seconds, reply)  # too late
+            self.at(end + seconds, ended)  # too late
             self.at(end + 2 * seconds, signals.WorkerJoined(Place(worker)))
         else:
-            self.at(end, reply)
+            self.at(end, ended)
+
+    def _reply(self, hop, seconds, fate):
+        params = self.space.params(hop.point)
+        score = self.objective(params, hop.epoch + 1) + (hop.fold or 0) / 100
+        outcome = pretend(hop, score, self.parallel(hop.trial), **self.findings(params, hop))
+        if fate == "raise":
+            return signals.HopRaised(f"bug in {hop.trial}", "code")
+        return signals.HopSucceeded(outcome, seconds)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from cerebro.events import Place
 from cerebro.scheduling import signals
-from tests.simulation import Simulation, pretend
+from tests.simulation import Simulation, reply_to
 
 
 class SimulationWithWrites(Simulation):
@@ -32,7 +32,7 @@ class SimulationWithWrites(Simulation):
 
     def run(self, check=lambda simulation: None):
         def fetch(simulation):
-            for worker, (trial, checkpoint) in self._likely.items():
+            for worker, ((trial, _), checkpoint) in self._likely.items():
                 start = max(self.now, self._disk_free[worker])
                 self._disk_free[worker] = start + self._reading(worker, trial)
                 self._fetched[worker] = checkpoint, self._disk_free[worker]
@@ -43,9 +43,10 @@ class SimulationWithWrites(Simulation):
     def _reading(self, worker, trial):
         return self.read_s * (self._loaded.get((worker, trial)) != self._trained[trial])
 
-    def _start(self, worker, hop):
+    def _start(self, worker, group):
+        [hop] = group
         if hop.share:
-            return super()._start(worker, hop)
+            return super()._start(worker, group)
         seconds, fate = self.seconds(hop), self.fate(hop)
         self.hops.append((self.now, worker, hop))
         start = self.now + self._reading(worker, hop.trial) * (hop.checkpoint is not None)
@@ -60,13 +61,9 @@ class SimulationWithWrites(Simulation):
             self.at(end, signals.HopComputed(hop.attempt, seconds))
         if writes:
             end = self._disk_free[worker] = end + self.write_s
-        score = self.objective(self.space.params(hop.point), hop.epoch + 1)
         if fate == "lose":
             self.at(end, signals.WorkerLost(worker, "was killed."))
             self.at(end + seconds, signals.WorkerJoined(Place(worker)))
-        elif fate == "raise":
-            self.at(end, signals.HopRaised(hop.attempt, f"bug in {hop.trial}", "code"))
         else:
-            outcome = pretend(hop, score, self.parallel(hop.trial))
-            self.at(end, signals.HopSucceeded(hop.attempt, outcome, seconds))
+            self.at(end, reply_to(hop, self._reply(hop, seconds, fate)))
         return None

@@ -63,9 +63,9 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
         search = assembly.search_of(job, folder, builder, backend, verbose, score_fn)
         result = search.fit_on_prepared_data() if data is None else search.fit(data, held_out)
     search_folder, state = journal_of(result)
-    for each in state.best.hoppers if state.best else ():
-        if each.model:  # a later step may deploy it by its path, so check it
-            model = StoredModel(search_folder, each.model, each.model_checksums)
+    for each in state.best.models if state.best else ():
+        if each.folder:  # a later step may deploy it by its path, so check it
+            model = StoredModel(search_folder, each.folder, each.checksums)
             model.file(model.model_file)
     summary = summary_of(search_folder, state)
     report(summary)

@@ -9,9 +9,9 @@ from cerebro import events
 from cerebro.driver.deleter import Deleter
 from cerebro.errors import StoreError
 from cerebro.events import Checkpoint, Event, Hop
+from cerebro.scheduling.model_record import list_files
 from cerebro.scheduling.signals import CheckpointUnread
 from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.trial import files_of
 from cerebro.storage.checkpoint_files import DamagedCheckpoint, read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
 
@@ -39,10 +39,9 @@ class Checkpoints:
             file for files in self._files_by_trial.values() for file in files
         )
 
-    def in_memory_of(self, checkpoint: Checkpoint | None) -> dict[str, bytes]:
-        return {
-            file: self.in_memory[file] for file in files_of(checkpoint) if file in self.in_memory
-        }
+    def find_in_memory(self, *checkpoints: Checkpoint | None) -> dict[str, bytes]:
+        files = (file for checkpoint in checkpoints for file in list_files(checkpoint))
+        return {file: self.in_memory[file] for file in files if file in self.in_memory}
 
     def release(self, journalled: Iterable[Event]) -> None:
         """Delete what these events have made obsolete."""
@@ -57,8 +56,8 @@ class Checkpoints:
             self._references.subtract(old)
             self._references.update(self._files_by_trial[number])
             before |= old
-            for hopper in trial.hoppers:
-                for file in self.in_memory_of(hopper.epoch_checkpoint):  # the worker has stored it
+            for model in trial.models:
+                for file in self.find_in_memory(model.epoch_checkpoint):  # the worker has stored it
                     del self.in_memory[file]
         for file in before:
             if not self._references[file]:
@@ -74,15 +73,12 @@ class Checkpoints:
         """Delete the stored files that no trial needs."""
         self._folder.sweep(self._references)
 
-    def recovery(self, unread: CheckpointUnread, in_flight: Iterable[Hop]) -> CheckpointUnread:
-        """Decides where the trial goes back to, or raises if it could not then end as it should.
+    def recover(self, hop: Hop, unread: CheckpointUnread) -> CheckpointUnread:
+        """Decide where the trial goes back to, or raise if it could not then end as it should.
 
         The driver reads the files itself, so that a worker which has lost its way to the store
         cannot make a trial give up whole ones.
         """
-        hop = next((hop for hop in in_flight if hop.attempt == unread.attempt), None)
-        if hop is None:
-            return unread
         trial, damage = self._state.trials[hop.trial], self._damage(hop.checkpoint, hop.best)
         self._recoveries[trial.id] += 1
         if self._recoveries[trial.id] > MAX_RECOVERIES:
@@ -91,7 +87,7 @@ class Checkpoints:
         if damage is None:
             _log.warning("%s The driver finds it whole, so the hop is tried again.", unread.error)
             return unread
-        own = trial.of_fold(hop.fold).epoch_checkpoint
+        own = trial.get_model(hop.fold).epoch_checkpoint
         earlier = self._damage(own, hop.best) if own else damage
         if earlier is None:
             _log.warning("%s Trial %d goes back to the end of its last epoch.", damage, trial.id)
@@ -108,28 +104,27 @@ class Checkpoints:
         """What is wrong with the checkpoints' files, or None if all are whole."""
         try:
             for checkpoint in filter(None, checkpoints):
-                for file in files_of(checkpoint):
+                for file in list_files(checkpoint):
                     read_checkpoint_file(self._folder, checkpoint, file, self.in_memory)
         except DamagedCheckpoint as damage:
             return str(damage)
         return None
 
 
-def repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
+def plan_repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
     """The events that send each trial whose checkpoint was never stored back to one that was."""
 
-    def stored(checkpoints: Iterable[Checkpoint | None]) -> bool:
-        return all(folder.exists(file) for each in checkpoints for file in files_of(each))
+    def are_stored(checkpoints: Iterable[Checkpoint | None]) -> bool:
+        return all(folder.exists(file) for each in checkpoints for file in list_files(each))
 
     found: list[Event] = []
     for trial in state.trials:
-        hoppers = trial.hoppers
-        has_model = all(each.model is not None and folder.exists(each.model) for each in hoppers)
-        if trial.stage == "ended" and (has_model or not trial.extendable):
-            continue  # if it is extended, `recovery` sees to it, and its model is kept meanwhile
-        latest = stored(each.checkpoint for each in hoppers)
-        kept = (part.checkpoint for each in hoppers for part in (each.origin, each.best) if part)
-        if stored([*(each.epoch_checkpoint for each in hoppers), *kept]):
+        models = trial.models
+        has_models = all(model.folder and folder.exists(model.folder) for model in models)
+        if trial.stage == "ended" and (has_models or not trial.extendable):
+            continue  # if it is extended, `recover` sees to it, and its model is kept meanwhile
+        latest = are_stored(model.checkpoint for model in models)
+        if all(are_stored(model.kept_checkpoints) for model in models):
             found += [] if latest else [events.TrialRewound(trial.id, "epoch")]
         elif trial.origin:
             error = "Its checkpoints are missing from the store, and its parent has moved on."

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 from cerebro import events
 from cerebro.driver.actions import ActionQueue
-from cerebro.driver.checkpoints import Checkpoints, repairs
+from cerebro.driver.checkpoints import Checkpoints, plan_repairs
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import StoreError
-from cerebro.events import Event, Hop, Limits, Outcome
+from cerebro.events import Event, Group, Limits, Outcome
 from cerebro.layout import Layout, SplitName
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
@@ -21,7 +21,7 @@ from cerebro.scheduling.steering import Action, releases
 from cerebro.storage.journal import Journal
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.listener import Listener, ends_trial
-from cerebro.worker.messages import ForgetTrial, RunHop
+from cerebro.worker.messages import ForgetTrial, RunGroup
 
 _SPLITS: tuple[SplitName, ...] = ("train", "val")
 
@@ -68,8 +68,8 @@ class Driver:
                     if signal is None:
                         signal, deadline = signals.OutOfTime(), math.inf
                         self.workers.hurry()
-                    elif isinstance(signal, signals.CheckpointUnread):
-                        signal = checkpoints.recovery(signal, self.scheduler.flights.values())
+                    elif isinstance(signal, signals.GroupEnded):
+                        signal = self._complete(signal, checkpoints)
                     self._handle(signal, checkpoints)
                     self._report()
                     while action_queue.serve_one():
@@ -96,7 +96,7 @@ class Driver:
         attainable = policy.attainable(limits, state.settings)
         trials = None if attainable == limits else attainable.num_models
         started = events.RunStarted(limits, policy.outline(attainable)[0], trials)
-        opening = [started, *repairs(self.folder, state)]
+        opening = [started, *plan_repairs(self.folder, state)]
         opening += releases(state) if self.action_queue is None else []
         opening = [replace(event, at=now) for event in opening]
         self.journal.append(opening)
@@ -104,20 +104,29 @@ class Driver:
             state.apply(event)
         self._unreported += opening
 
+    def _complete(self, ended: signals.GroupEnded, checkpoints: Checkpoints) -> signals.GroupEnded:
+        """Add to a worker's replies what only the driver can tell."""
+        flight, replies = self.scheduler.flights.get(ended.attempt), dict(ended.replies)
+        for key, hop in flight.wanted.items() if flight else ():
+            reply = replies[key]
+            if isinstance(reply, signals.CheckpointUnread):
+                replies[key] = checkpoints.recover(hop, reply)
+            elif isinstance(reply, signals.HopSucceeded):
+                checkpoints.in_memory.update(reply.files)
+                if reply.outcome.other_columns:
+                    replies[key] = replace(reply, outcome=self._describe_columns(reply.outcome))
+        return replace(ended, replies=replies)
+
     def _handle(self, signal: signals.Signal, checkpoints: Checkpoints) -> list[Event]:
-        if isinstance(signal, signals.HopSucceeded) and signal.outcome.other_columns:
-            signal = replace(signal, outcome=self._describe_columns(signal.outcome))
         step = self.scheduler.handle(signal, self._now())
         self.journal.append(step.events)
-        if isinstance(signal, signals.HopSucceeded):
-            checkpoints.in_memory.update(self.workers.files)
         for attempt in step.abandoned:
             self.workers.abandon(attempt)
-        for worker, hop in step.hops.items():
-            self.workers.run(worker, self._order(worker, hop, checkpoints))
-        for worker, (trial, checkpoint) in step.likely.items():
-            if not checkpoints.in_memory_of(checkpoint):
-                self.workers.prefetch(worker, trial, checkpoint)
+        for worker, group in step.groups.items():
+            self.workers.run(worker, self._make_order(worker, group, checkpoints))
+        for worker, (model, checkpoint) in step.likely.items():
+            if not checkpoints.find_in_memory(checkpoint):
+                self.workers.prefetch(worker, model, checkpoint)
         checkpoints.release(step.events)
         if any(isinstance(event, events.TrialCreated) for event in step.events):
             self._think_ahead()
@@ -136,14 +145,13 @@ class Driver:
         if work := self.scheduler.policy.groundwork(self.scheduler.state):
             threading.Thread(target=work, name="cerebro-sampler").start()
 
-    def _order(self, worker: int, hop: Hop, checkpoints: Checkpoints) -> RunHop:
+    def _make_order(self, worker: int, group: Group, checkpoints: Checkpoints) -> RunGroup:
         ownership = self.scheduler.ownership
         partitions = frozenset(
             (s, number) for s in _SPLITS for number in ownership.partitions_of(worker, s)
         )
-        within_epoch = hop.kind == "train" or (hop.kind == "validate" and not hop.last)
-        durable = self.store_every_hop or not within_epoch
-        return RunHop(hop, partitions, checkpoints.in_memory_of(hop.checkpoint), durable)
+        files = checkpoints.find_in_memory(*(hop.checkpoint for hop in group))
+        return RunGroup(group, partitions, files, self.store_every_hop)
 
     def _forget_worst(self, ended: int) -> None:
         state = self.scheduler.state
@@ -151,7 +159,7 @@ class Driver:
         trials = sorted(
             (t for t in trials if t.stage == "ended"), key=lambda t: (state.cost(t.score), t.id)
         )
-        self._unforgotten = [trial.id for trial in trials[: self.spared] if trial.model]
+        self._unforgotten = [trial.id for trial in trials[: self.spared] if trial.is_stored]
         for number in {trial.id for trial in trials}.difference(self._unforgotten):
             self.workers.tell_all(ForgetTrial(number))
 

@@ -31,7 +31,7 @@ class ParameterServers:
     def hear(self, message: ToParameterServer) -> None:
         if team := self._teams.get(message.team):
             for rank, reply in team.server.hear(message.rank, message.content).items():
-                team.links[rank].send(FromParameterServer(message.team, reply))
+                team.links[rank].send(FromParameterServer(reply))
             if team.server.finished:
                 del self._teams[message.team]
             elif message.rank and isinstance(message.content, Done):
@@ -41,4 +41,4 @@ class ParameterServers:
         """Break up the team, if any, that this worker is in, and tell its members."""
         for name in [name for name, team in self._teams.items() if member in team.links.values()]:
             for link in self._teams.pop(name).links.values():
-                link.send(FromParameterServer(name))
+                link.send(FromParameterServer())

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cerebro.events import Hop, HopKind, ModelKey
+from cerebro.events import Group, Hop, HopKind
 
 LEAST_PATIENCE_S = 20.0
 FIRST_PATIENCE_S = 600.0
@@ -15,17 +15,22 @@ STACK_WAIT_S = 3.0
 
 @dataclass
 class Watch:
-    """A hop in flight. A data-parallel one has several workers, each with its stack once asked.
+    """A group in flight. A data-parallel one has several workers, each with its stack once asked.
 
-    One that is `writing` its checkpoint shares its worker with the hop after it.
+    One that is `writing` its checkpoints shares its worker with the group after it.
     """
 
-    hop: Hop
+    group: Group
     sent: float
     stacks: dict[int, str | None] = field(default_factory=dict)
     asked: float | None = None
     reported: bool = False
     writing: bool = False
+
+    @property
+    def hop(self) -> Hop:
+        """The first member, by whose earlier hops all are judged."""
+        return self.group[0]
 
 
 class Watchdog:
@@ -39,14 +44,13 @@ class Watchdog:
     def __init__(self, timeout_s: float | None) -> None:
         self.timeout_s = timeout_s
         self._hurried = False
-        self._watches: dict[ModelKey, Watch] = {}
+        self._watches: dict[str, Watch] = {}  # by attempt; a team goes by its leader's
         self._longest: dict[int | None, dict[HopKind, float]] = {}  # by trial; None for all trials
         self._retries = Counter[int]()
 
-    def sent(self, worker: int, hop: Hop, now: float) -> None:
-        if not (hop.share and hop.share.rank):  # the leader is sent first
-            self._watches[hop.key] = Watch(hop, now)
-        self._watches[hop.key].stacks[worker] = None
+    def sent(self, worker: int, group: Group, now: float) -> None:
+        attempt = group[0].share.team if group[0].share else group[0].attempt
+        self._watches.setdefault(attempt, Watch(group, now)).stacks[worker] = None
 
     def computed(self, worker: int, held_up: float) -> None:
         """Note that a worker's hop is now writing. The seconds it was `held_up` do not count."""
@@ -65,11 +69,11 @@ class Watchdog:
         del watch.stacks[worker]
         hop = watch.hop
         if not watch.stacks:
-            del self._watches[hop.key]
+            del self._watches[hop.attempt]
         if seconds is not None:  # building and moving take longer at times, but not ten times
-            for trial in (hop.trial, None):
+            patience = (10 * seconds + 2 * (now - watch.sent - seconds)) / len(watch.group)
+            for trial in (None, *(member.trial for member in watch.group)):
                 longest = self._longest.setdefault(trial, {})
-                patience = 10 * seconds + 2 * (now - watch.sent - seconds)
                 longest[hop.kind] = max(longest.get(hop.kind, 0), patience)
 
     def watch_of(self, worker: int, writing: bool = False) -> Watch | None:
@@ -125,10 +129,10 @@ class Watchdog:
         if watch.asked is not None:
             return math.inf if watch.reported else watch.asked + STACK_WAIT_S
         if self.timeout_s is not None:
-            return watch.sent + self.timeout_s
+            return watch.sent + self.timeout_s * len(watch.group)
         usual = self._usual(watch.hop)
         patience = FIRST_PATIENCE_S if usual is None else max(LEAST_PATIENCE_S, usual)
-        return watch.sent + patience * 4.0 ** self._retries[watch.hop.trial]
+        return watch.sent + patience * len(watch.group) * 4.0 ** self._retries[watch.hop.trial]
 
     def _usual(self, hop: Hop) -> float | None:
         """How long the hop may take, going by earlier ones; None if there are none.

@@ -17,7 +17,6 @@ from cerebro.driver.watchdog import Watch, Watchdog
 from cerebro.errors import SearchFailed
 from cerebro.events import Checkpoint, ModelKey
 from cerebro.scheduling import signals
-from cerebro.storage.checkpoint_files import DamagedCheckpoint
 from cerebro.worker import messages
 
 LATE_AFTER_S = 30.0
@@ -29,7 +28,7 @@ _log = logging.getLogger("cerebro")
 
 @dataclass
 class _Attempt:
-    """A hop that has had no reply yet."""
+    """A group that has had no reply yet."""
 
     worker: int
     is_share: bool
@@ -46,7 +45,6 @@ class WorkerGroup:
         self, pool: Pool, opening: messages.OpenSearch, echo: bool, say: Callable[[str], None]
     ) -> None:
         self.size = pool.plan.workers
-        self.files: dict[str, bytes] = {}  # that came with the latest signal
         self._pool = pool
         self._opening = opening
         self._echo, self._say = echo, say
@@ -73,17 +71,18 @@ class WorkerGroup:
         busy = {attempt.worker for attempt in self._attempts.values()}
         self._pool.unsubscribe([*map(self._links.__getitem__, busy), *self._dismissed])
 
-    def run(self, worker: int, order: messages.RunHop) -> None:
-        self._attempts[order.hop.attempt] = _Attempt(worker, order.hop.share is not None)
-        self._latest[worker] = order.hop.attempt
-        self._watchdog.sent(worker, order.hop, time.monotonic())
+    def run(self, worker: int, order: messages.RunGroup) -> None:
+        first = order.group[0]
+        self._attempts[first.attempt] = _Attempt(worker, first.share is not None)
+        self._latest[worker] = first.attempt
+        self._watchdog.sent(worker, order.group, time.monotonic())
         self._links[worker].send(order)
-        if order.hop.share:
-            self._parameter_servers.enlist(order.hop.share, self._links[worker])
+        if first.share:
+            self._parameter_servers.enlist(first.share, self._links[worker])
 
-    def prefetch(self, worker: int, trial: ModelKey, checkpoint: Checkpoint) -> None:
+    def prefetch(self, worker: int, model: ModelKey, checkpoint: Checkpoint) -> None:
         """Have a busy worker read a checkpoint that it is likely to need next."""
-        self._links[worker].send(messages.Prefetch(self._latest[worker], trial, checkpoint))
+        self._links[worker].send(messages.Prefetch(self._latest[worker], model, checkpoint))
 
     def abandon(self, name: str) -> None:
         """Give up on an attempt.
@@ -136,7 +135,6 @@ class WorkerGroup:
 
     def next_signal(self, until: float) -> signals.Signal | None:
         """Wait for the next signal. None if `time.monotonic()` reaches `until` first."""
-        self.files = {}
         while (now := time.monotonic()) < until:
             if self._awaited and now >= self._late_at:
                 worker = self._awaited.pop()
@@ -260,7 +258,7 @@ class WorkerGroup:
                 attempt.writing = True
                 self._watchdog.computed(attempt.worker, message.held_up)
                 return signals.HopComputed(message.attempt, message.seconds)
-            case messages.HopDone() | messages.HopError() | messages.HopHalted():
+            case signals.GroupEnded() | messages.GroupHalted():
                 return self._on_reply(message)
             case messages.Stack():
                 self._watchdog.heard(message.worker, message.text)
@@ -275,25 +273,22 @@ class WorkerGroup:
                 self._say(message.text)
         return None
 
-    def _on_reply(self, reply: messages.HopReply) -> signals.Signal | None:
-        """The signal for a hop's reply. It raises a store's error, but for a damaged checkpoint."""
-        if (attempt := self._attempts.pop(reply.attempt, None)) is None:  # its worker was dismissed
+    def _on_reply(self, reply: signals.GroupEnded | messages.GroupHalted) -> signals.Signal | None:
+        """Turn a group's reply into a signal, or raise the store's error."""
+        attempt = self._attempts.pop(reply.attempt, None)
+        if attempt is None:  # its worker was dismissed
             return None
-        seconds = getattr(reply, "seconds", None)
+        was_abandoned = self._abandoned.pop(reply.attempt, None)
+        if isinstance(reply, messages.GroupHalted):
+            if not was_abandoned:  # whose files may be gone, which is no fault
+                raise reply.error
+            reply = signals.GroupEnded(reply.attempt, {})
+        done = [each for each in reply.replies.values() if isinstance(each, signals.HopSucceeded)]
+        seconds = sum(each.seconds for each in done) if done else None
         self._watchdog.landed(attempt.worker, time.monotonic(), seconds, attempt.writing)
-        if attempt.is_share and not isinstance(reply, messages.HopDone):
+        if attempt.is_share and not done:
             self._parameter_servers.disband(self._links[attempt.worker])
-        if self._abandoned.pop(reply.attempt, None):  # its files may be gone, which is no fault
-            return signals.HopRaised(reply.attempt, "It was abandoned.", "crash")
-        match reply:
-            case messages.HopDone():
-                self.files = reply.files
-                return signals.HopSucceeded(reply.attempt, reply.outcome, reply.seconds)
-            case messages.HopError():
-                return signals.HopRaised(reply.attempt, hide_credentials(reply.error), reply.blame)
-            case messages.HopHalted(error=DamagedCheckpoint()):
-                return signals.CheckpointUnread(reply.attempt, str(reply.error))
-        raise reply.error
+        return reply
 
 
 def _named(watch: Watch) -> str:

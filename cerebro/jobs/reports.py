@@ -8,6 +8,7 @@ from typing import Any
 from cerebro.credentials import hide_credentials
 from cerebro.errors import StoreError
 from cerebro.models.stored_model import StoredModel
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
@@ -21,18 +22,16 @@ def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
     A cross-validated winner has no such file, but one for each fold.
     """
     best = state.best
-    paths = [_model_path(folder, each) for each in best.hoppers] if best else [None]
+    paths = [_model_path(folder, each) for each in best.models] if best else [None]
     summary = {"name": state.name, "status": state.status, **winners(state)}
     if best and best.folds:
         return summary | {"model_path": None, "fold_model_paths": paths}
     return summary | {"model_path": paths[0]}
 
 
-def _model_path(folder: SearchFolder, record: TrialRecord) -> str | None:
+def _model_path(folder: SearchFolder, model: ModelRecord) -> str | None:
     try:
-        return (
-            record.model and StoredModel(folder, record.model, record.model_checksums).model_path()
-        )
+        return model.folder and StoredModel(folder, model.folder, model.checksums).model_path()
     except StoreError as error:  # as for a reader who may not write there
         _log.warning("The best model has no path, since its file cannot be made: %s", error)
         return None
@@ -57,7 +56,7 @@ def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
         "status": state.status_of(trial),
         "score": trial.score,
         "fold_scores": trial.fold_scores,
-        "best_epoch": trial.best.epochs if trial.best else None,
+        "best_epoch": trial.best_epoch,
         "params": trial.params,
         "parent": trial.parent,
         "val_rows": validated.val_rows,

@@ -24,28 +24,28 @@ class Builds:
         self.witnesses: dict[int, dict[str, str | float]] = {}
         self._witnessed: set[str] = set()
         self._losses: dict[int | None, tuple[str, TrialRecord]] = {}  # the first, by fold
-        self._writers: dict[str, TrialRecord] = {}
+        self._writers: dict[str, tuple[int, int | None]] = {}  # by file, a trial and its fold
 
-    def lacks_witness(self, hopper: TrialRecord) -> bool:
-        if hopper.fold or len(self.witnesses) >= MAX_WITNESSES:
+    def lacks_witness(self, trial: TrialRecord, fold: int | None) -> bool:
+        if fold or len(self.witnesses) >= MAX_WITNESSES:
             return False
-        return not self.witnesses or not self._witnessed.issuperset(_options(hopper.params))
+        return not self.witnesses or not self._witnessed.issuperset(_options(trial.params))
 
-    def note(self, hopper: TrialRecord, outcome: Outcome) -> None:
-        if outcome.inventory is not None and self.lacks_witness(hopper):
-            self.witnesses[hopper.id] = outcome.inventory
-            self._witnessed.update(_options(outcome.params or hopper.params))
+    def note(self, trial: TrialRecord, fold: int | None, outcome: Outcome) -> None:
+        if outcome.inventory is not None and self.lacks_witness(trial, fold):
+            self.witnesses[trial.id] = outcome.inventory
+            self._witnessed.update(_options(outcome.params or trial.params))
         if outcome.loss is not None:
-            self._losses.setdefault(hopper.fold, (outcome.loss, hopper))
+            self._losses.setdefault(fold, (outcome.loss, trial))
         for file in outcome.written_files or ():
-            self._writers.setdefault(file, hopper)
+            self._writers.setdefault(file, (trial.id, fold))
 
-    def find_clash(self, hopper: TrialRecord, outcome: Outcome) -> str | None:
+    def find_clash(self, trial: TrialRecord, fold: int | None, outcome: Outcome) -> str | None:
         """Why a trial that has just been built cannot be in one search with the others."""
-        loss, first = self._losses.get(hopper.fold, (outcome.loss, hopper))
+        loss, first = self._losses.get(fold, (outcome.loss, trial))
         varied = outcome.loss_changers
         if outcome.loss not in (None, loss):
-            params = outcome.params or hopper.params
+            params = outcome.params or trial.params
             varied = [name for name in params if repr(params[name]) != repr(first.params.get(name))]
         if varied is not None:
             names = listed(varied) if any(varied) else "their parameters"
@@ -56,17 +56,17 @@ class Builds:
                 "pass a Scorer."
             )
         for file in outcome.written_files or ():
-            writer = self._writers.get(file, hopper)
-            if writer.id != hopper.id:
+            writer, writers_fold = self._writers.get(file, (trial.id, fold))
+            if writer != trial.id:
                 return (
-                    f"The callbacks of trials {writer.id} and {hopper.id} would both write to "
+                    f"The callbacks of trials {writer} and {trial.id} would both write to "
                     f"{file}, and leave there whichever came last. Give the builder a parameter "
                     "named trial_id, and put that in the file's name. Or leave them out: the store "
                     'has each model and history, and with keep="best" the best epoch\'s model.'
                 )
-            if writer.fold != hopper.fold:
+            if writers_fold != fold:
                 return (
-                    f"The callbacks of all folds of trial {hopper.id} would write to {file}, and "
+                    f"The callbacks of all folds of trial {trial.id} would write to {file}, and "
                     "leave there whichever came last. Leave them out of a cross-validation."
                 )
         return None

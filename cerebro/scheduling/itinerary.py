@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cerebro.events import Hop, HopKind
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 
@@ -15,26 +16,26 @@ def lineage(state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
     return line
 
 
-def itinerary(state: SearchState, trial: TrialRecord) -> list[Hop]:
-    """The hops that would train this trial or fold again, its ancestors' included, in order.
+def itinerary(state: SearchState, model: ModelRecord) -> list[Hop]:
+    """The hops that would train this model again, its ancestors' included, in order.
 
     Under `keep="best"` they end with its best epoch.
     """
-    line = [member.of_fold(trial.fold) for member in lineage(state, state.trials[trial.id])]
+    trials = lineage(state, state.trials[model.trial])
+    records = [trial.get_model(model.fold) for trial in trials]
+    ends = [*(record.inherited for record in records[1:]), model.kept_epochs]
     hops = []
-    for member, end in zip(
-        line, [*(t.inherited for t in line[1:]), trial.kept_epochs], strict=True
-    ):
-        begin = Hop("", member.id, "begin", member.inherited, 0, member.point)
-        hops.append(replace(begin, constants=member.origin.constants) if member.origin else begin)
-        for number in range(member.inherited, end):
-            epoch = trial.epochs[number]
+    for trial, record, end in zip(trials, records, ends, strict=True):
+        begin = Hop("", trial.id, "begin", record.inherited, 0, trial.point, fold=model.fold)
+        hops.append(replace(begin, constants=record.constants))
+        for number in range(record.inherited, end):
+            epoch = model.epochs[number]
             passes: dict[HopKind, list[int]] = {"train": epoch.trained, "validate": epoch.validated}
             for kind, visits in passes.items():
                 for partition in visits:
-                    hop = Hop("", member.id, kind, number, partition, member.point)
+                    hop = replace(begin, kind=kind, epoch=number, partition=partition)
                     first, last = partition == visits[0], partition == visits[-1]
                     hops.append(replace(hop, first=first, last=last))
-    if not (state.trials[trial.id].error or trial.best):
-        hops.append(Hop("", trial.id, "finish", len(trial.epochs), 0, trial.point))
-    return [replace(hop, fold=trial.fold) for hop in hops]
+    if not (trial.error or model.best):
+        hops.append(replace(begin, kind="finish", epoch=len(model.epochs)))
+    return hops

@@ -1,186 +1,245 @@
-"""Pairing idle workers with the trials that need their partitions."""
+"""Pairing idle workers with the models that need their partitions."""
 
 import heapq
 import math
 import random
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
-from cerebro.events import Hop, HopKind, ModelKey, split_of
+from cerebro.events import Group, Hop, ModelKey, split_of
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.ownership import Ownership
 from cerebro.scheduling.ready_queue import Entry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
 
-Seats = dict[int, list[int]]
-"""The workers of one hop, each with its partitions. Only a data-parallel epoch has several."""
+MAX_GROUP = 32
+
+Allowed = Callable[[TrialRecord], bool]
+"""Says whether a trial may have a hop now."""
+
+
+class Match(NamedTuple):
+    """The members of a group, and its workers with the partitions of each.
+
+    Only a data-parallel epoch has several workers, and it has one member.
+    """
+
+    models: list[ModelRecord]
+    seats: dict[int, list[int]]
 
 
 class Matcher:
-    """Gives ready trials to idle workers.
+    """Gives ready models to idle workers.
 
-    It is greedy, with the longest remaining work first, judged by measured hop times. Each fold of
-    a cross-validated trial counts here as a trial of its own.
+    It is greedy, with the longest remaining work first, judged by measured hop times. A set of
+    workers is an integer here, with a bit for each.
     """
 
     def __init__(self, state: SearchState, ownership: Ownership) -> None:
         self._state = state
         self._ownership = ownership
-        self._seconds: dict[ModelKey, float] = {}  # of a training hop, by trial
+        self._seconds: dict[ModelKey, float] = {}  # of a training hop
         self._last_worker: dict[ModelKey, int] = {}
         self._ready = ReadyQueue()
-        self._changed: set[ModelKey] = set()  # the trials whose entries are out of date
-        self._expected: dict[ModelKey, int] = {}  # by trial, the worker that fetches its state
+        self._changed: set[ModelKey] = set()  # the models whose entries are out of date
+        self._expected: dict[ModelKey, int] = {}  # the worker that fetches a model's state
 
-    def observe(self, trial: ModelKey, kind: HopKind, worker: int, seconds: float) -> None:
-        """Notes where a trial's hop ran, and how long it took."""
-        self._last_worker[trial] = worker
-        if kind == "train":  # the least, because a worker's first hop also optimises the graph
-            self._seconds[trial] = min(seconds, self._seconds.get(trial, math.inf))
+    def observe(self, hop: Hop, worker: int, seconds: float) -> None:
+        """Note where a hop ran, and how long it took."""
+        self._last_worker[hop.key] = worker
+        if hop.kind == "train":  # the least, because a worker's first hop also optimises the graph
+            self._seconds[hop.key] = min(seconds, self._seconds.get(hop.key, math.inf))
 
     def forget(self, trial: int | None = None) -> None:
-        """Drops a changed trial's entry; or with none, every entry, since ownership has changed."""
+        """Drop a changed trial's entries; or with none, all, since ownership has changed."""
         if trial is None:
             self._ready, self._changed, self._expected = ReadyQueue(), set(), {}
         for number in self._state.active if trial is None else [trial]:
-            for hopper in self._state.trials[number].hoppers:
-                self._drop(hopper.key)
+            for model in self._state.trials[number].models:
+                self._drop(model.key)
 
     def _drop(self, key: ModelKey) -> None:
         self._ready.discard(key)
         self._expected.pop(key, None)
         self._changed.add(key)
 
+    def needs_team(self, model: ModelRecord) -> bool:
+        """Whether a model's next hop takes every worker that has a training partition."""
+        return model.stage == "train" and self._state.trials[model.trial].parallel is not None
+
     def match(
         self,
         idle: list[int],
         running: Container[ModelKey],
-        writing: Mapping[int, Hop],
-        allowed: Callable[[TrialRecord], bool],
-    ) -> list[tuple[TrialRecord, Seats]]:
-        """Pairs trials with workers, until no idle worker can serve a ready trial.
+        writing: Iterable[tuple[int, Hop]],
+        allowed: Allowed,
+    ) -> list[Match]:
+        """Pair models with workers, until no idle worker can serve a ready model.
 
         Args:
             idle: The workers that are not computing.
-            running: The trials that have a hop under way.
-            writing: By worker, the hop whose checkpoint it is still writing.
-            allowed: Whether a trial may have a hop now.
+            running: The models that have a hop under way.
+            writing: The hops whose checkpoints are still being written, each with its worker.
+            allowed: The trials that may have a hop now.
         """
         self._refresh(running)
-        free, matches = _bits(idle), dict[ModelKey, Seats]()
+        free, matches, taken = _bits(idle), list[Match](), set[ModelKey]()
         entries: Iterable[Entry] = self._ready.best_for(lambda: free)
-        if claims := sorted(self._claims(free, writing)):
+        if claims := sorted(self._list_claims(free, writing)):
             entries = heapq.merge(entries, claims)
-        for _, number, workers in entries:
-            trial = self._state.hopper(number)
-            if number in matches or not workers & free or not allowed(trial):
+        for _, key, workers in entries:
+            model = self._state.get_model(key)
+            if key in taken or not workers & free or not allowed(self._state.trials[model.trial]):
                 continue
-            if number in running:
+            if key in running:
                 free &= ~workers
-            elif trial.needs_team:
+            elif self.needs_team(model):
                 if workers & free == workers:
-                    matches[number] = self._team()
+                    matches.append(Match([model], self._seat_team()))
+                    taken.add(key)
                 free &= ~workers  # if some are busy the others wait, or it would never have all
             else:
                 workers &= free
-                worker = self._last_worker.get(number, 0)  # it still has the trial's state loaded
+                worker = self._last_worker.get(key, 0)  # it still has the model's state loaded
                 if not workers >> worker & 1:
                     worker = (workers & -workers).bit_length() - 1
                 free ^= 1 << worker
-                partition = next(p for p, w in self._next_partitions(trial) if w == worker)
-                matches[number] = {worker: [partition]}
-        for number in matches:
-            self._drop(number)
-        return [(self._state.hopper(number), seats) for number, seats in matches.items()]
+                partition = next(p for p, w in self._next_partitions(model) if w == worker)
+                taken.add(key)
+                members = [model, *self._find_companions(model, partition, taken, allowed)]
+                matches.append(Match(members, {worker: [partition]}))
+                taken.update(member.key for member in members)
+        for key in taken:
+            self._drop(key)
+        return matches
+
+    def _find_companions(
+        self, model: ModelRecord, partition: int, taken: Container[ModelKey], allowed: Allowed
+    ) -> list[ModelRecord]:
+        """Find the ready models that can make this one's hop with it, most urgent first.
+
+        A group takes no more than one worker's share of its kind, so that all have work.
+        """
+        if not self._may_join_group(model):
+            return []
+        active = self._state.active
+        alike = [m for t in active.values() for m in t.models if m.group_key == model.group_key]
+        size = min(MAX_GROUP, math.ceil(len(alike) / len(self._ownership.present)))
+        ready = [
+            other
+            for other in alike
+            if other.stage == model.stage
+            and other.key in self._ready.entries
+            and other.key not in taken
+            and self._may_join_group(other)
+            and allowed(active[other.trial])
+            and partition in dict(self._next_partitions(other))
+        ]
+        return heapq.nsmallest(size - 1, ready, key=lambda other: self._ready.entries[other.key])
+
+    def _may_join_group(self, model: ModelRecord) -> bool:
+        """One whose last hop was lost goes alone, in case it was the cause."""
+        if model.group_key is None or model.lost_hops or self.needs_team(model):
+            return False
+        return model.stage in ("train", "validate")
 
     def forecast(
-        self, busy: Mapping[int, tuple[ModelKey, float]], allowed: Callable[[TrialRecord], bool]
-    ) -> dict[int, TrialRecord]:
-        """The trial that each busy worker is likely to get next, unless one is expected already.
+        self, busy: Mapping[int, tuple[Group, float]], allowed: Allowed
+    ) -> dict[int, ModelRecord]:
+        """The model that each busy worker is likely to get next, unless one is expected already.
 
-        `busy` gives each worker's present trial, and when it got that. Call this after `match`.
+        `busy` gives each worker's present group, and when it got that. Call this after `match`.
         """
         taken = set(self._expected.values())
-        ends = {w: at + self._seconds.get(t, 0) for w, (t, at) in busy.items() if w not in taken}
+        ends = {
+            worker: sent + sum(self._seconds.get(hop.key, 0) for hop in group)
+            for worker, (group, sent) in busy.items()
+            if worker not in taken
+        }
         free, found = _bits(ends), {}
         entries = self._ready.best_for(lambda: free)
-        for _, number, workers in entries:
-            trial = self._state.hopper(number)
-            if number not in self._expected and not trial.needs_team and allowed(trial):
+        for _, key, workers in entries:
+            model = self._state.get_model(key)
+            if key in self._expected or self.needs_team(model):
+                continue
+            if allowed(self._state.trials[model.trial]):
                 worker = min((w for w in ends if (workers & free) >> w & 1), key=ends.__getitem__)
                 free ^= 1 << worker
-                self._expected[number], found[worker] = worker, trial
+                self._expected[key], found[worker] = worker, model
         return found
 
     def _refresh(self, running: Container[ModelKey]) -> None:
-        for number in [number for number in self._changed if number not in running]:
-            self._changed.remove(number)
-            if (trial := self._state.hopper(number)).active:
-                workers = _bits({worker for _, worker in self._next_partitions(trial)})
-                self._ready.add(Entry(-self._remaining(trial), number, workers))
+        for key in [key for key in self._changed if key not in running]:
+            self._changed.remove(key)
+            model = self._state.get_model(key)
+            if model.trial in self._state.active and model.stage not in ("waiting", "ended"):
+                workers = _bits({worker for _, worker in self._next_partitions(model)})
+                self._ready.add(Entry(-self._estimate_work(model), key, workers))
 
-    def _claims(self, free: int, writing: Mapping[int, Hop]) -> Iterable[Entry]:
-        """Further entries, each of which is for one free worker.
+    def _list_claims(self, free: int, writing: Iterable[tuple[int, Hop]]) -> Iterable[Entry]:
+        """List further entries, each of which is for one free worker.
 
-        A trial whose state the worker has fetched counts as one hop longer, unless trials are so
+        A model whose state the worker has fetched counts as one hop longer, unless models are so
         few that a change of order would leave a worker idle.
 
-        A trial whose checkpoint the worker is writing keeps its rank, if it could go on there. The
+        A model whose checkpoint the worker is writing keeps its rank, if it could go on there. The
         worker then waits for the write, or the longest trial would wait for a shorter one's hop.
         """
         models = len(self._state.active) * (self._state.num_folds or 1)
         plenty = models >= 2 * len(self._ownership.present)
-        for number, worker in self._expected.items() if plenty else ():
+        for key, worker in self._expected.items() if plenty else ():
             if free >> worker & 1:
-                rank = self._ready.entries[number].rank - self._seconds.get(number, 0)
-                yield Entry(rank, number, 1 << worker)
-        for worker, hop in writing.items():
+                rank = self._ready.entries[key].rank - self._seconds.get(key, 0)
+                yield Entry(rank, key, 1 << worker)
+        for worker, hop in writing:
             if free >> worker & 1 and hop.kind != "finish":
-                trial = self._state.hopper(hop.key)
-                unmet = set(self._ownership.partitions_of(worker, hop.split)) - set(trial.met)
+                model = self._state.get_model(hop.key)
+                unmet = set(self._ownership.partitions_of(worker, hop.split)) - set(model.visited)
                 if hop.kind == "begin" or hop.last or unmet - {hop.partition}:
-                    rank = -self._remaining(trial, more_hops=hop.kind == "train")
+                    rank = -self._estimate_work(model, more_hops=hop.kind == "train")
                     yield Entry(rank, hop.key, 1 << worker)
 
-    def _team(self) -> Seats:
+    def _seat_team(self) -> dict[int, list[int]]:
         workers = sorted(set(self._ownership.holders("train").values()))
         return {
             worker: sorted(self._ownership.partitions_of(worker, "train")) for worker in workers
         }
 
-    def _remaining(self, trial: TrialRecord, more_hops: int = 0) -> float:
-        """The work that a trial has left, after `more_hops` of training.
+    def _estimate_work(self, model: ModelRecord, more_hops: int = 0) -> float:
+        """Estimate the work that a model has left, after `more_hops` of training.
 
-        Unmeasured trials go first, and so do those with only short hops left.
+        Unmeasured models go first, and so do those with only short hops left.
         """
-        if trial.stage in ("finish", "rescore") or trial.key not in self._seconds:
+        if model.stage in ("finish", "rescore") or model.key not in self._seconds:
             return math.inf
-        hops = (trial.target - len(trial.epochs)) * len(self._state.layout.train.partitions)
+        epochs = self._state.trials[model.trial].target - len(model.epochs)
+        hops = epochs * len(self._state.layout.train.partitions)
         # A budget may end the search at any time, and trials should then be equally far along.
-        seconds = 1 if self._state.limits.time_budget_s else self._seconds[trial.key]
-        return (hops - len(trial.current.trained) - more_hops + 1) * seconds
+        seconds = 1 if self._state.limits.time_budget_s else self._seconds[model.key]
+        return (hops - len(model.current.trained) - more_hops + 1) * seconds
 
-    def _next_partitions(self, trial: TrialRecord) -> Iterable[tuple[int, int]]:
-        """The partitions that the trial may go to next, each with its worker."""
-        assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
-        split, settings = split_of(trial.stage), self._state.settings
+    def _next_partitions(self, model: ModelRecord) -> Iterable[tuple[int, int]]:
+        """The partitions that the model may go to next, each with its worker."""
+        assert model.stage != "waiting" and model.stage != "ended"  # noqa: PT018
+        split, settings = split_of(model.stage), self._state.settings
         holders = self._ownership.holders(split)
-        if trial.stage in ("begin", "finish"):
+        if model.stage in ("begin", "finish"):
             return holders.items()
-        if trial.needs_team:
-            return (
-                holders.items() if len(holders) == len(self._state.layout.train.partitions) else ()
-            )
+        if self.needs_team(model):
+            is_complete = len(holders) == len(self._state.layout.train.partitions)
+            return holders.items() if is_complete else ()
         if settings.in_order:
-            wanted = len(trial.met)
+            wanted = len(model.visited)
         elif settings.visit_order == "fixed":
             count = len(self._state.layout.split(split).partitions)
-            ring = _ring(settings.seed, len(trial.epochs), count)
-            wanted = ring[(trial.id + (trial.fold or 0) + len(trial.met)) % count]
+            ring = _ring(settings.seed, len(model.epochs), count)
+            wanted = ring[(sum(model.key) + len(model.visited)) % count]
         else:
-            met = set(trial.met)
-            return (pair for pair in holders.items() if pair[0] not in met)
+            visited = set(model.visited)
+            return (pair for pair in holders.items() if pair[0] not in visited)
         return [(wanted, holders[wanted])] if wanted in holders else []
 
 

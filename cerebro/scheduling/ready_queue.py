@@ -1,4 +1,4 @@
-"""The trials that wait for a worker, in order of priority."""
+"""The models that wait for a worker, in order of priority."""
 
 import heapq
 from bisect import bisect_left, insort
@@ -9,10 +9,10 @@ from cerebro.events import ModelKey
 
 
 class Entry(NamedTuple):
-    """A waiting trial. The lowest `rank` goes first. `workers` has a bit for each that suits it."""
+    """A waiting model. The lowest `rank` goes first. `workers` has a bit for each that suits it."""
 
     rank: float
-    trial: ModelKey
+    model: ModelKey
     workers: int
 
 
@@ -20,15 +20,15 @@ class ReadyQueue:
     """Entries, grouped by the workers that suit them, so that a search skips whole groups."""
 
     def __init__(self) -> None:
-        self.entries: dict[ModelKey, Entry] = {}  # by trial
+        self.entries: dict[ModelKey, Entry] = {}
         self._groups: dict[int, list[Entry]] = {}
 
     def add(self, entry: Entry) -> None:
-        self.entries[entry.trial] = entry
+        self.entries[entry.model] = entry
         insort(self._groups.setdefault(entry.workers, []), entry)
 
-    def discard(self, trial: ModelKey) -> None:
-        if entry := self.entries.pop(trial, None):
+    def discard(self, model: ModelKey) -> None:
+        if entry := self.entries.pop(model, None):
             group = self._groups[entry.workers]
             del group[bisect_left(group, entry)]
             if not group:

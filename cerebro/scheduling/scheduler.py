@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from cerebro import events
-from cerebro.events import Checkpoint, Event, Hop, ModelKey, Place, Share, split_of
+from cerebro.events import Checkpoint, Event, Group, Hop, ModelKey, Place, Share, split_of
 from cerebro.scheduling import signals, steering
-from cerebro.scheduling.matching import Matcher, Seats
+from cerebro.scheduling.matching import Match, Matcher
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.ownership import Ownership
 from cerebro.scheduling.policies.base import Create, Extend, Policy
 from cerebro.scheduling.state import SearchState
@@ -20,22 +21,33 @@ HOPELESS_FAILURES = 5
 class Step:
     """What the driver must do after one signal.
 
-    The events are already in the state. Journal them before sending any hop to its worker.
+    The events are already in the state. Journal them before sending any group to its worker.
     """
 
     events: list[Event] = field(default_factory=list)
-    hops: dict[int, Hop] = field(default_factory=dict)
+    groups: dict[int, Group] = field(default_factory=dict)  # by worker
     abandoned: list[str] = field(default_factory=list)  # the attempts that nobody wants now
-    # By worker, the trial and the checkpoint that its hop after this one is likely to need.
+    # By worker, the model and the checkpoint that its hop after this one is likely to need.
     likely: dict[int, tuple[ModelKey, Checkpoint]] = field(default_factory=dict)
 
 
+@dataclass
+class Flight:
+    """A group that a worker has not answered for yet."""
+
+    worker: int
+    group: Group
+    wanted: dict[ModelKey, Hop]  # the members whose replies still count
+    sent: float
+    team: tuple[Place, ...] | None = None  # the other workers of a data-parallel epoch
+    writing: bool = False  # its checkpoints, in the background, so that its worker is free
+
+
 class Scheduler:
-    """Decides every hop. A trial, or each of its folds, has one hop under way at most.
+    """Decides every hop. A model has one hop under way at most.
 
     Attributes:
-        flights: By worker, the hop that occupies it.
-        writing: By worker, an earlier hop whose checkpoint it is writing in the background.
+        flights: By attempt, the groups under way.
     """
 
     def __init__(
@@ -43,10 +55,7 @@ class Scheduler:
     ) -> None:
         self.state = state
         self.ownership = Ownership(state.layout, workers)
-        self.flights: dict[int, Hop] = {}
-        self.writing: dict[int, Hop] = {}
-        self._abandoned: dict[str, int] = {}  # by attempt, the worker that is still at it
-        self._sent: dict[str, tuple[float, tuple[Place, ...] | None]] = {}  # when, and with whom
+        self.flights: dict[str, Flight] = {}
         self._space = space
         self.policy = policy
         self._max_retries = max_retries
@@ -73,7 +82,7 @@ class Scheduler:
 
     @property
     def _has_hops(self) -> bool:
-        return bool(self.flights or self.writing)
+        return any(flight.wanted for flight in self.flights.values())
 
     def handle(self, signal: signals.Signal, now: float) -> Step:
         """Applies one signal to the state, and says what to journal and to run."""
@@ -90,12 +99,13 @@ class Scheduler:
                 self._out_of_time = True
             case signals.HopComputed():
                 self._free_worker(signal)
-            case signals.HopSucceeded() | signals.HopRaised() | signals.CheckpointUnread():
-                self._take_reply(signal)
+            case signals.GroupEnded():
+                self._land(signal)
             case signals.Steered():
                 self._steer(signal.action)
         if self.state.status == "running":
             self._plan()
+        self._step.abandoned = [name for name in self._step.abandoned if name in self.flights]
         self._dispatch()
         return self._step
 
@@ -115,110 +125,115 @@ class Scheduler:
             if isinstance(event, events.TrialStopped) or (
                 isinstance(event, events.TrialExtended) and self.state.trials[event.trial].closed
             ):
-                self._step.abandoned += self._abandon(event.trial)
+                self._abandon(event.trial)
             self._record(event)
 
-    def _abandon(self, key: ModelKey) -> list[str]:
-        """Gives up the hops of a whole trial, or of one fold, and returns their attempts.
+    def _abandon(self, trial: int, model: ModelKey | None = None) -> None:
+        """Give up the hops of a trial, or of one of its models.
 
         Their workers stay busy, and their replies change nothing.
         """
-        attempts = {}
-        for hops in (self.flights, self.writing):
-            for worker in [worker for worker, hop in hops.items() if key in (hop.trial, hop.key)]:
-                attempt = hops.pop(worker).attempt
-                attempts[attempt] = worker
-                del self._sent[attempt]
-        self._abandoned |= attempts
-        return list(attempts)
+        for attempt, flight in self.flights.items():
+            keys = [key for key in flight.wanted if key[0] == trial and model in (None, key)]
+            for key in keys:
+                del flight.wanted[key]
+            if keys and not flight.wanted:
+                self._step.abandoned.append(attempt)
 
     def _free_worker(self, computed: signals.HopComputed) -> None:
-        if (worker := _worker_of(computed.attempt, self.flights)) is not None:
-            assert worker not in self.writing  # it replies for one write before it begins another
-            hop = self.writing[worker] = self.flights.pop(worker)
-            self._matcher.observe(hop.key, hop.kind, worker, computed.seconds)
-            self._looks_ahead = True
+        if flight := self.flights.get(computed.attempt):
+            flight.writing = self._looks_ahead = True
+            for hop in flight.wanted.values():
+                self._matcher.observe(hop, flight.worker, computed.seconds / len(flight.group))
 
-    def _take_reply(self, reply: signals.Reply) -> None:
-        self._abandoned.pop(reply.attempt, None)
-        hops = self.flights if _worker_of(reply.attempt, self.writing) is None else self.writing
-        if (worker := _worker_of(reply.attempt, hops)) is None:
+    def _land(self, ended: signals.GroupEnded) -> None:
+        """Take each wanted member's reply. One may end its trial, and so later members' hops."""
+        flight = self.flights.get(ended.attempt)
+        if flight is None:
             return
-        hop, sent = hops.pop(worker), self._sent.pop(reply.attempt)
-        if isinstance(reply, signals.HopRaised):
-            self._fail(hop, reply.error, reply.blame)
-            return
-        if isinstance(reply, signals.CheckpointUnread):
-            self._step.abandoned += self._abandon(hop.trial if reply.back_to else hop.key)
-            if reply.back_to:
-                self._record(events.TrialRewound(hop.trial, reply.back_to))
-            return
+        for hop in flight.group:
+            if flight.wanted.pop(hop.key, None):
+                self._take_reply(flight, hop, ended.replies[hop.key])
+        del self.flights[ended.attempt]
+
+    def _take_reply(self, flight: Flight, hop: Hop, reply: signals.Reply) -> None:
+        match reply:
+            case signals.HopRaised():
+                self._fail(hop, reply.error, reply.blame)
+            case signals.CheckpointUnread(back_to=None):
+                self._abandon(hop.trial, hop.key)
+            case signals.CheckpointUnread(back_to="epoch" | "start" as back_to):
+                self._abandon(hop.trial)
+                self._record(events.TrialRewound(hop.trial, back_to))
+            case signals.HopSucceeded() if not (hop.share and hop.share.rank):
+                self._succeed(flight, hop, reply)
+
+    def _succeed(self, flight: Flight, hop: Hop, reply: signals.HopSucceeded) -> None:
+        outcome = reply.outcome
         if hop.kind == "begin":
-            hopper, builds = self.state.hopper(hop.key), self.state.builds
-            if clash := builds.find_clash(hopper, reply.outcome):
+            trial, builds = self.state.trials[hop.trial], self.state.builds
+            if clash := builds.find_clash(trial, hop.fold, outcome):
                 self._refuse(hop, clash)
                 return
-            if not builds.lacks_witness(hopper):  # another has become one meanwhile
-                reply = replace(reply, outcome=replace(reply.outcome, inventory=None))
+            if not builds.lacks_witness(trial, hop.fold):  # another has become one meanwhile
+                outcome = replace(outcome, inventory=None)
         if hop.share:
-            if hop.share.rank:
-                return
-            self._abandon(hop.key)  # they have done their shares, and are about to say so
-        if reply.outcome.diverged:  # which ends its other folds too
-            self._step.abandoned += self._abandon(hop.trial)
-        self._matcher.observe(hop.key, hop.kind, worker, reply.seconds)
-        place = self.ownership.present[worker]
-        self._record(
-            events.HopFinished(
-                hop.trial,
-                hop.kind,
-                hop.partition,
-                place,
-                reply.seconds,
-                reply.outcome,
-                *sent,
-                hop.fold,
-            )
+            for other in self.flights.values():  # they have done their shares, and will say so
+                other.wanted.pop(hop.key, None)
+        if outcome.diverged:  # which ends its other folds too
+            self._abandon(hop.trial)
+        self._matcher.observe(hop, flight.worker, reply.seconds)
+        place = self.ownership.present[flight.worker]
+        finished = events.HopFinished(
+            hop.trial, hop.kind, hop.partition, place, reply.seconds, outcome
         )
+        self._record(replace(finished, sent=flight.sent, team=flight.team, fold=hop.fold))
 
     def _fail(self, hop: Hop, error: str, blame: events.Blame) -> None:
-        self._step.abandoned += self._abandon(hop.trial)
+        self._abandon(hop.trial)
         self._record(events.TrialFailed(hop.trial, error, blame))
 
     def _refuse(self, hop: Hop, clash: str) -> None:
-        """Fails a trial that a user has added; for one of the searcher's, the whole search."""
+        """Fail a trial that a user has added; for one of the searcher's, the whole search."""
         if self.state.trials[hop.trial].added:
             self._fail(hop, clash, "config")
             return
-        for other in [*self.flights.values(), *self.writing.values()]:
-            self._step.abandoned += self._abandon(other.trial)
+        for trial in self.state.active:
+            self._abandon(trial)
         self._record(events.SearchEnded("failed", clash))
 
     def _lose(self, loss: signals.WorkerLost) -> None:
-        hops = [
-            each.pop(loss.worker) for each in (self.flights, self.writing) if loss.worker in each
-        ]
-        for each in hops:
-            del self._sent[each.attempt]
-            self._step.abandoned += self._abandon(each.key)
-        if hop := next((hop for hop in hops if loss.culprit in (None, hop.attempt)), None):
-            place = self.ownership.present[loss.worker]
-            self._record(events.HopLost(hop.trial, place, loss.reason, hop.fold))
-            lost = self.state.hopper(hop.key).lost_hops
-            if loss.error:
-                self._fail(hop, loss.error, "crash")
-            elif lost > self._max_retries:
-                error = (
-                    f"Trial {hop.trial} lost its worker {lost} time(s) in a row, so it is the "
-                    "likely cause: look for a crash or for too much memory in its model and "
-                    "callbacks. If the machines are to blame, raise max_retries (now "
-                    f"{self._max_retries}). The last was worker {place.worker} on {place.host}, "
-                    f"in epoch {hop.epoch}, which {loss.reason}"
-                )
-                self._fail(hop, error, "crash")
-        self._abandoned = {a: w for a, w in self._abandoned.items() if w != loss.worker}
+        attempts = [name for name, flight in self.flights.items() if flight.worker == loss.worker]
+        blamed = False
+        for attempt in reversed(attempts):  # the one that was computing comes first
+            flight = self.flights.pop(attempt)
+            for hop in flight.wanted.values():
+                self._abandon(hop.trial, hop.key)
+            if flight.wanted and not blamed and loss.culprit in (None, attempt):
+                blamed = True
+                self._blame(flight, loss)
         self.ownership.leave(loss.worker)
         self._matcher.forget()
+
+    def _blame(self, flight: Flight, loss: signals.WorkerLost) -> None:
+        """Count a loss against a group's members. Each then hops alone, which finds the guilty."""
+        place = self.ownership.present[loss.worker]
+        for hop in flight.wanted.values():
+            self._record(events.HopLost(hop.trial, place, loss.reason, hop.fold))
+        if len(flight.group) > 1:
+            return
+        lost = self.state.get_model(hop.key).lost_hops
+        if loss.error:
+            self._fail(hop, loss.error, "crash")
+        elif lost > self._max_retries:
+            error = (
+                f"Trial {hop.trial} lost its worker {lost} time(s) in a row, so it is the "
+                "likely cause: look for a crash or for too much memory in its model and "
+                "callbacks. If the machines are to blame, raise max_retries (now "
+                f"{self._max_retries}). The last was worker {place.worker} on {place.host}, "
+                f"in epoch {hop.epoch}, which {loss.reason}"
+            )
+            self._fail(hop, error, "crash")
 
     @property
     def _hopeless(self) -> bool:
@@ -243,11 +258,11 @@ class Scheduler:
         if self._winding_down:
             for trial in map(state.trials.__getitem__, sorted(self._may_be_open)):
                 if trial.stage != "ended" and not trial.reason:
-                    self._step.abandoned += self._abandon(trial.id)
+                    self._abandon(trial.id)
                     self._record(events.TrialStopped(trial.id, "budget"))
             self._may_be_open.clear()
         elif self._hopeless:
-            if not self._has_hops and not any(map(_under_way, state.active.values())):
+            if not self._has_hops and not any(map(_is_under_way, state.active.values())):
                 self._record(events.SearchEnded("failed"))
             return
         elif not state.cancelled:
@@ -292,80 +307,82 @@ class Scheduler:
         self._record(events.SearchEnded("stopped" if cut_short or state.cancelled else "completed"))
 
     def _dispatch(self) -> None:
-        """Gives the idle workers their next hops."""
+        """Give the idle workers their next groups."""
         if self.state.ended:
             return
-        running = {hop.key for hops in (self.flights, self.writing) for hop in hops.values()}
-        busy, allowed = {*self.flights, *self._abandoned.values()}, self._allowed()
+        flights, allowed = self.flights.values(), self._allowed()
+        running = {key for flight in flights for key in flight.wanted}
+        busy = {flight.worker for flight in flights if not flight.writing}
         idle = [worker for worker in self.ownership.present if worker not in busy]
-        for trial, seats in self._matcher.match(idle, running, self.writing, allowed):
-            leader, *others = seats
-            hop = self._hop(trial, seats[leader][0])
-            hops = _shared(hop, seats) if trial.needs_team else {leader: hop}
-            self.flights |= hops
-            self._step.hops |= hops
-            sent = self._now, tuple(self.ownership.present[w] for w in others) or None
-            self._sent |= {each.attempt: sent for each in hops.values()}
+        writing = [(f.worker, hop) for f in flights if f.writing for hop in f.wanted.values()]
+        for match in self._matcher.match(idle, running, writing, allowed):
+            self._send(match)
         if self._looks_ahead:
-            since = {w: (hop.key, self._sent[hop.attempt][0]) for w, hop in self.flights.items()}
-            for worker, trial in self._matcher.forecast(since, allowed).items():
-                if checkpoint := trial.checkpoint or (trial.origin and trial.origin.checkpoint):
-                    self._step.likely[worker] = trial.key, checkpoint
+            since = {f.worker: (f.group, f.sent) for f in flights if f.wanted and not f.writing}
+            for worker, model in self._matcher.forecast(since, allowed).items():
+                if checkpoint := model.checkpoint or model.parent_checkpoint:
+                    self._step.likely[worker] = model.key, checkpoint
+
+    def _send(self, match: Match) -> None:
+        leader, *others = match.seats
+        group = tuple(self._make_hop(model, match.seats[leader][0]) for model in match.models)
+        groups = {leader: group}
+        if self._matcher.needs_team(match.models[0]):
+            groups = _share_out(group[0], match.seats)
+        team = tuple(self.ownership.present[worker] for worker in others) or None
+        for worker, group in groups.items():
+            wanted = {hop.key: hop for hop in group}
+            self.flights[group[0].attempt] = Flight(worker, group, wanted, self._now, team)
+        self._step.groups |= groups
 
     def _allowed(self) -> Callable[[TrialRecord], bool]:
         """The test of whether an active trial may have a hop now."""
         if self.state.status == "paused":
             return lambda trial: trial.closed
         if self._hopeless:
-            return lambda trial: _under_way(self.state.trials[trial.id])
+            return _is_under_way
         if self._out_of_time and not self._winding_down and self.state.active:
             foremost = max(self.state.active.values(), key=_progress)
             return lambda trial: trial.id == foremost.id
         return lambda trial: True
 
-    def _hop(self, trial: TrialRecord, partition: int) -> Hop:
-        assert trial.stage != "paused" and trial.stage != "ended"  # noqa: PT018
+    def _make_hop(self, model: ModelRecord, partition: int) -> Hop:
+        assert model.stage != "waiting" and model.stage != "ended"  # noqa: PT018
+        state, trial = self.state, self.state.trials[model.trial]
         self._attempts += 1
-        attempt = f"{self.state.runs}-{self._attempts}"
-        hop = Hop(attempt, trial.id, trial.stage, len(trial.epochs), partition, trial.point)
-        hop = replace(hop, fold=trial.fold) if trial.fold is not None else hop
-        if trial.stage == "finish" and trial.best:
-            hop = replace(hop, best=trial.best.checkpoint)
-        if trial.stage == "begin":
-            rival = next(other.point for other in self.state.trials if not other.error)
-            hop = replace(hop, witness=self.state.builds.lacks_witness(trial), rival=rival)
+        attempt, epoch = f"{state.runs}-{self._attempts}", len(model.epochs)
+        hop = Hop(attempt, trial.id, model.stage, epoch, partition, trial.point, fold=model.fold)
+        if model.stage == "finish" and model.best:
+            hop = replace(hop, best=model.best.checkpoint)
+        if model.stage == "begin":
+            rival = next(other.point for other in state.trials if not other.error)
+            hop = replace(hop, witness=state.builds.lacks_witness(trial, model.fold), rival=rival)
             if trial.origin is None:
                 return hop
-            parent = self.state.trials[trial.origin.parent]
-            hop = replace(hop, checkpoint=trial.origin.checkpoint, parent_point=parent.point)
+            parent = state.trials[trial.origin.parent]
+            hop = replace(hop, checkpoint=model.parent_checkpoint, parent_point=parent.point)
             return replace(hop, exact=trial.added or self.policy.exact)
-        count = len(self.state.layout.split(split_of(trial.stage)).partitions)
-        met = len(trial.met)
-        return replace(hop, checkpoint=trial.checkpoint, first=met == 0, last=met == count - 1)
+        count = len(state.layout.split(split_of(model.stage)).partitions)
+        met = len(model.visited)
+        return replace(hop, checkpoint=model.checkpoint, first=met == 0, last=met == count - 1)
 
 
-def _worker_of(attempt: str, hops: dict[int, Hop]) -> int | None:
-    return next((worker for worker, hop in hops.items() if hop.attempt == attempt), None)
-
-
-def _shared(hop: Hop, seats: Seats) -> dict[int, Hop]:
-    """A data-parallel hop, as a share for each worker. The first leads."""
-    return {
-        worker: replace(
-            hop,
-            attempt=f"{hop.attempt}.{rank}" if rank else hop.attempt,
-            partition=partitions[0],
-            last=True,
-            share=Share(hop.attempt, rank, len(seats), tuple(partitions)),
+def _share_out(hop: Hop, seats: dict[int, list[int]]) -> dict[int, Group]:
+    """Cut a data-parallel hop into a share for each worker. The first leads."""
+    groups: dict[int, Group] = {}
+    for rank, (worker, partitions) in enumerate(seats.items()):
+        attempt = f"{hop.attempt}.{rank}" if rank else hop.attempt
+        share = Share(hop.attempt, rank, len(seats), tuple(partitions))
+        groups[worker] = (
+            replace(hop, attempt=attempt, partition=partitions[0], last=True, share=share),
         )
-        for rank, (worker, partitions) in enumerate(seats.items())
-    }
+    return groups
 
 
-def _under_way(trial: TrialRecord) -> bool:
+def _is_under_way(trial: TrialRecord) -> bool:
     return trial.stage != "begin" or trial.added
 
 
 def _progress(trial: TrialRecord) -> tuple[bool, int]:
-    hops = (len(each.current.trained) + len(each.current.validated) for each in trial.hoppers)
+    hops = (len(each.current.trained) + len(each.current.validated) for each in trial.models)
     return trial.stage != "begin", sum(hops)

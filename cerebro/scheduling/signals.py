@@ -1,9 +1,9 @@
 """What the scheduler hears from the world. Unlike events, signals may be stale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from cerebro.events import Blame, Outcome, Place
+from cerebro.events import Blame, ModelKey, Outcome, Place
 from cerebro.scheduling.steering import Action
 
 
@@ -18,9 +18,9 @@ class WorkerJoined:
 class WorkerLost:
     """The worker died, fell silent or is late. Others take its partitions until it joins.
 
-    Its hops are tried again. One of them counts against its trial, which `error` fails at once:
-    the attempt that is the `culprit`, or else the hop that was computing, or else the one that was
-    being written.
+    Its hops are tried again. One group is held to blame: the attempt that is the `culprit`, or else
+    the one that was computing, or else the one that was being written. If that has one member,
+    `error` fails its trial at once.
     """
 
     worker: int
@@ -31,26 +31,25 @@ class WorkerLost:
 
 @dataclass(frozen=True)
 class HopComputed:
-    """A hop's worker is free for another, and writes this one's checkpoint meanwhile."""
+    """A group's worker is free for another, and writes this one's checkpoints meanwhile."""
 
     attempt: str
-    seconds: float
+    seconds: float  # of all its members
 
 
 @dataclass(frozen=True)
 class HopSucceeded:
-    """A hop ended, and wrote its checkpoint."""
+    """A hop ended. `files` are its new checkpoint's, if they are not in the store."""
 
-    attempt: str
     outcome: Outcome
     seconds: float  # of training or validation, without building and moving the model
+    files: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class HopRaised:
     """A hop ended with an error, which fails its trial."""
 
-    attempt: str
     error: str
     blame: Blame
 
@@ -59,9 +58,19 @@ class HopRaised:
 class CheckpointUnread:
     """A hop could not read its checkpoint. The trial goes `back_to` another, or tries again."""
 
-    attempt: str
     error: str
     back_to: Literal["epoch", "start"] | None = None
+
+
+Reply = HopSucceeded | HopRaised | CheckpointUnread
+
+
+@dataclass(frozen=True)
+class GroupEnded:
+    """A worker's reply for each member of a group."""
+
+    attempt: str
+    replies: dict[ModelKey, Reply]
 
 
 @dataclass(frozen=True)
@@ -84,5 +93,4 @@ class Steered:
     action: Action
 
 
-Reply = HopSucceeded | HopRaised | CheckpointUnread
-Signal = WorkerJoined | WorkerLost | HopComputed | Reply | OutOfTime | Nudged | Steered
+Signal = WorkerJoined | WorkerLost | HopComputed | GroupEnded | OutOfTime | Nudged | Steered

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from cerebro import events
 from cerebro.events import Blame, Event, HopFinished, Limits, ModelKey, Outcome, SearchCreated
 from cerebro.scheduling.builds import Builds
-from cerebro.scheduling.folds import mean, mean_epoch, mean_logs
 from cerebro.scheduling.indexes import Indexes, SortedTrials
+from cerebro.scheduling.model_record import BestEpoch, Epoch, ModelRecord
 from cerebro.scheduling.row_sets import align_costs
-from cerebro.scheduling.trial import BestEpoch, Epoch, Origin, Status, TrialRecord
+from cerebro.scheduling.trial import Origin, Status, TrialRecord, mean, mean_epoch
 from cerebro.seeds import derive_seed
 
 SearchStatus = Literal["running", "paused", "completed", "stopped", "failed"]
@@ -96,8 +97,9 @@ class SearchState:
     def status_of(self, trial: TrialRecord) -> Status:
         return trial.status_at_rest() if self.status == "paused" else trial.status
 
-    def hopper(self, key: ModelKey) -> TrialRecord:
-        return self.trials[key] if isinstance(key, int) else self.trials[key[0]].folds[key[1]]
+    def get_model(self, key: ModelKey) -> ModelRecord:
+        trial, number = key
+        return self.trials[trial].models[number]
 
     def cost(self, score: float | None) -> float:
         """`score` turned so that less is better, and no score is worst."""
@@ -170,9 +172,6 @@ class SearchState:
                 self.indexes.note_change(trial.id)
                 if trial.stage == "ended":
                     self._settle(trial)
-                for fold in trial.folds:
-                    fold.point, fold.target = trial.point, trial.target
-                    fold.paused_by_user = trial.paused_by_user
                 if trial.active:
                     self.active[trial.id] = trial
                 else:
@@ -210,18 +209,14 @@ class SearchState:
         return trial.target if trial.manual else max(trial.target, self.limits.num_epochs)
 
     def _create(self, event: events.TrialCreated) -> None:
-        def record(fold: int | None) -> TrialRecord:
-            made = TrialRecord(event.trial, event.point, event.params, event.epochs, event.epochs)
-            made.added, made.fold = bool(event.by_user), fold
-            if event.parent is not None:
-                parent = self.trials[event.parent].of_fold(fold)
-                made.origin = Origin(parent.id, list(parent.epochs), parent.epoch_checkpoint)
-                made.epochs = list(parent.epochs)
-            return made
-
-        trial = record(None)
-        trial.parent = event.like if event.parent is None else event.parent
-        trial.manual, trial.folds = trial.added, tuple(map(record, range(self.num_folds)))
+        folds = range(self.num_folds) or [None]
+        models = tuple(ModelRecord(event.trial, fold) for fold in folds)
+        trial = TrialRecord(
+            event.trial, event.point, event.params, event.epochs, event.epochs, models, event.like
+        )
+        trial.added = trial.manual = bool(event.by_user)
+        if event.parent is not None:
+            _inherit(trial, self.trials[event.parent])
         self.trials.append(trial)
         if not trial.added:
             self.searched.append(trial)
@@ -232,9 +227,9 @@ class SearchState:
     def _change(self, trial: TrialRecord, event: events.TrialEvent) -> None:
         match event:
             case HopFinished():
-                self._advance(trial, trial.of_fold(event.fold), event)
+                self._advance(trial, trial.get_model(event.fold), event)
             case events.HopLost():
-                trial.of_fold(event.fold).lost_hops += 1
+                trial.get_model(event.fold).lost_hops += 1
             case events.TrialFailed():
                 self._fail(trial, event.error, event.blame)
             case events.TrialExtended():
@@ -246,9 +241,8 @@ class SearchState:
                 trial.manual |= event.reason == "user"
                 self._rewind(trial)
             case events.TrialRewound():
-                for each in [trial, *trial.folds] if event.to == "start" else ():
-                    each.epochs = each.epochs[: each.inherited]
-                    each.epoch_checkpoint = each.best = each.reason = None
+                if event.to == "start":
+                    _forget_training(trial)
                 self._rewind(trial)
 
     def _extend(self, trial: TrialRecord, event: events.TrialExtended) -> None:
@@ -264,105 +258,105 @@ class SearchState:
             self._rewind(trial)
 
     def _rewind(self, trial: TrialRecord) -> None:
-        """Stand at the end of the latest whole epoch, and face what comes next."""
-        for each in [trial, *trial.folds]:
-            each.checkpoint, each.current, each.model = each.epoch_checkpoint, Epoch(), None
-            scored = self.settings.held_out and len(each.epochs) > each.inherited
-            each.score = each.epochs[each.kept_epochs - 1].score if scored else None
-            each.rescored = None
+        """Stand at the end of the latest complete epoch, and face what comes next."""
+        trial.score = self._get_kept_score(trial)
+        for model in trial.models:
+            model.checkpoint, model.current = model.epoch_checkpoint, Epoch()
+            model.score, model.rescored, model.folder = self._get_kept_score(model), None, None
         if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
         trial.paused_by_user &= trial.reason is None
-        if not all(hopper.checkpoint for hopper in trial.hoppers):
+        if not all(model.checkpoint for model in trial.models):
             trial.stage = "ended" if trial.reason else "begin"
         elif trial.reason:
             trial.stage = "finish"
         else:
             trial.stage = "train" if len(trial.epochs) < trial.target else "paused"
-        for fold in trial.folds:
-            fold.stage = "train" if trial.stage == "begin" and fold.checkpoint else trial.stage
-            if fold.stage == "train" and fold.reason:  # its own callback has ended it
-                fold.stage = "paused"
+        _set_model_stages(trial)
 
-    def _advance(self, trial: TrialRecord, hopper: TrialRecord, hop: HopFinished) -> None:
-        """`hopper` made the hop: the trial itself, or one of its folds."""
+    def _get_kept_score(self, record: TrialRecord | ModelRecord) -> float | None:
+        if self.settings.held_out and len(record.epochs) > record.inherited:
+            return record.epochs[record.kept_epochs - 1].score
+        return None
+
+    def _advance(self, trial: TrialRecord, model: ModelRecord, hop: HopFinished) -> None:
         outcome = hop.outcome
-        hopper.checkpoint, hopper.lost_hops = outcome.checkpoint, 0
+        model.checkpoint, model.lost_hops = outcome.checkpoint, 0
         if outcome.profiles:
             self.layout = self.layout.describing(outcome.profiles)
         if hop.kind == "begin":
-            self._begin(trial, hopper, outcome)
+            self._begin(trial, model, outcome)
         elif hop.kind == "train":
             everything = range(len(self.layout.train.partitions))
-            hopper.current.trained += everything if hopper.parallel else [hop.partition]
-            if outcome.stop or len(hopper.current.trained) == len(everything):
-                hopper.stage = "validate"
+            model.current.trained += everything if trial.parallel else [hop.partition]
+            if outcome.stop or len(model.current.trained) == len(everything):
+                model.stage = "validate"
         elif hop.kind == "finish":
-            hopper.model, hopper.model_checksums = outcome.model, outcome.model_checksums
-            hopper.stage = "rescore" if outcome.rescore else "ended"
-            hopper.baseline, trial.logged_score = outcome.baseline, bool(outcome.logged_score)
+            model.folder, model.checksums = outcome.model, outcome.model_checksums
+            model.stage = "rescore" if outcome.rescore else "ended"
+            model.baseline, trial.logged_score = outcome.baseline, bool(outcome.logged_score)
         else:
-            hopper.current.validated.append(hop.partition)
+            model.current.validated.append(hop.partition)
             if outcome.logs is not None:
-                self._validated(trial, hopper, outcome, outcome.logs)
-        if trial.stage != "ended" and all(each.stage == "ended" for each in trial.hoppers):
-            _gather_folds(trial)
+                self._end_validation(trial, model, outcome, outcome.logs)
+        if trial.stage != "ended" and all(each.stage == "ended" for each in trial.models):
+            trial.stage = "ended"
+            if trial.score is not None:
+                trial.score = mean([each.score for each in trial.models])
 
-    def _begin(self, trial: TrialRecord, hopper: TrialRecord, outcome: Outcome) -> None:
+    def _begin(self, trial: TrialRecord, model: ModelRecord, outcome: Outcome) -> None:
         if outcome.mode and not self.mode:
             self.mode = outcome.mode
             self.indexes.clear()
-        self.has_begun, trial.parallel, hopper.parallel = True, outcome.parallel, outcome.parallel
+        self.has_begun, trial.parallel = True, outcome.parallel
         self.uses_unknown_columns |= self.layout.withheld is None and bool(outcome.other_columns)
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
-        self.builds.note(hopper, outcome)
-        if hopper.origin:
-            hopper.origin.checkpoint, hopper.origin.constants = None, outcome.constants or ()
-        hopper.epoch_checkpoint, hopper.stage, trial.stage = outcome.checkpoint, "train", "train"
+        self.builds.note(trial, model.fold, outcome)
+        model.parent_checkpoint, model.constants = None, outcome.constants or ()
+        model.epoch_checkpoint, model.group_key = outcome.checkpoint, outcome.group_key
+        model.stage = trial.stage = "train"
 
-    def _validated(
-        self, trial: TrialRecord, hopper: TrialRecord, outcome: Outcome, logs: events.Logs
+    def _end_validation(
+        self, trial: TrialRecord, model: ModelRecord, outcome: Outcome, logs: events.Logs
     ) -> None:
         score = math.nan if outcome.score is None else outcome.score
         held_out, epoch = self.settings.held_out, len(trial.epochs)
         kept = logs if held_out else {k: v for k, v in logs.items() if not k.startswith("val_")}
-        if rescored := hopper.stage == "rescore":
-            hopper.score, hopper.rescored, hopper.stage = score if held_out else None, kept, "ended"
+        rescored = model.stage == "rescore"
+        if rescored:
+            model.score, model.rescored, model.stage = score if held_out else None, kept, "ended"
         else:
-            current = hopper.current
+            current = model.current
             current.logs, current.score, current.at = kept, score, self._clock
             current.val_rows, current.row_set = outcome.val_rows, outcome.row_set
-            current.stop, hopper.stage = outcome.stop, "paused"
-            if all(each.stage == "paused" for each in trial.hoppers):
+            current.stop, model.stage = outcome.stop, "waiting"
+            if all(each.stage == "waiting" for each in trial.models):
                 self._end_epoch(trial, outcome.diverged)
-        if outcome.diverged and trial.best and not (rescored or trial.fallback):
+        if outcome.diverged and trial.best_epoch and not (rescored or trial.fallback):
             trial.reason = "diverged"
             self._rewind(trial)
         elif outcome.diverged:
             losses = ", ".join(f"{k} is {logs[k]}" for k in ("train_loss", "val_loss") if k in logs)
-            where = "" if hopper.fold is None else f" of fold {hopper.fold}"
+            where = "" if model.fold is None else f" of fold {model.fold}"
             error = f"The loss{where} is not finite after epoch {epoch - rescored}: {losses}."
             self._fail(trial, error, "diverged")
         elif len(trial.epochs) == trial.unextended_target:
             _keep_fallback(trial)
 
     def _end_epoch(self, trial: TrialRecord, diverged: bool) -> None:
-        for hopper in (each for each in trial.hoppers if each.current.validated):
-            hopper.epochs.append(hopper.current)
-            hopper.epoch_checkpoint = hopper.checkpoint
-            hopper.reason = "callback" if hopper.current.stop else None
-        if trial.folds:
-            trial.epochs.append(mean_epoch(trial.folds))
-            trial.reason = "callback" if all(fold.reason for fold in trial.folds) else None
-        to_beat = self.cost(trial.score if trial.best else None)
-        if (
-            self.settings.keep == "best"
-            and not diverged
-            and self.cost(trial.epochs[-1].score) < to_beat
-        ):
-            for each in [trial, *trial.folds]:
-                each.best = BestEpoch(len(each.epochs), each.epoch_checkpoint)
+        for model in trial.models:
+            if model.current.validated:
+                model.epochs.append(model.current)
+                model.epoch_checkpoint = model.checkpoint
+        trial.epochs.append(mean_epoch(trial.models))
+        trial.reason = "callback" if all(model.stopped_early for model in trial.models) else None
+        to_beat = self.cost(trial.score if trial.best_epoch else None)
+        is_best = not diverged and self.cost(trial.epochs[-1].score) < to_beat
+        if self.settings.keep == "best" and is_best:
+            trial.best_epoch = len(trial.epochs)
+            for model in trial.models:
+                model.best = BestEpoch(len(model.epochs), model.epoch_checkpoint)
         self.epochs_trained += 1
         kept = trial.epochs[trial.kept_epochs - 1]
         self.results.append(
@@ -377,11 +371,10 @@ class SearchState:
             self._fall_back(trial, f"The cause:\n{error}")
             return
         trial.error, trial.blame, trial.paused_by_user = error, blame, False
-        for each in [trial, *trial.folds]:
-            each.score = each.checkpoint = each.epoch_checkpoint = each.model = each.best = None
-            each.stage = "ended"
-            if each.origin:
-                each.origin.checkpoint = None
+        trial.stage, trial.score, trial.best_epoch = "ended", None, None
+        for model in trial.models:
+            model.stage, model.score, model.best, model.folder = "ended", None, None, None
+            model.checkpoint = model.epoch_checkpoint = model.parent_checkpoint = None
         self.failures.append(trial)
         self.results.append(Result(trial.id, 0, math.inf))
 
@@ -390,7 +383,9 @@ class SearchState:
 
         It goes back if the trial started again and did not get as far.
         """
-        if trial.fallback and (not trial.model or len(trial.epochs) < len(trial.fallback.epochs)):
+        if trial.fallback and (
+            not trial.is_stored or len(trial.epochs) < len(trial.fallback.epochs)
+        ):
             self._fall_back(trial, "It was stopped while it was training again from the start.")
         trial.fallback = trial.unextended_target = None
 
@@ -400,8 +395,8 @@ class SearchState:
         vars(trial).update(vars(trial.fallback))
         trial.target, trial.reason = len(trial.epochs), "fell back"
         trial.manual, trial.paused_by_user = manual, False
-        for hopper in trial.hoppers:
-            hopper.lost_hops = 0
+        for model in trial.models:
+            model.lost_hops = 0
         trial.extension_error = (
             f"Extending it to {target} epochs failed, so it keeps the model, score and history "
             f"that it had after {trial.target}. {why}"
@@ -410,21 +405,39 @@ class SearchState:
             self._rewind(trial)
 
 
-def _gather_folds(trial: TrialRecord) -> None:
-    """Ends a trial whose folds have all ended. Its `model` is then the first one's."""
-    folds, trial.stage = trial.folds, "ended"
-    if all(fold.model for fold in folds):
-        trial.model, trial.score = folds[0].model, mean([fold.score for fold in folds])
-        baselines = [fold.baseline for fold in folds]
-        trial.baseline = None if None in baselines else mean(baselines)
-        if any(fold.rescored for fold in folds):
-            trial.rescored = mean_logs([fold.rescored or fold.epochs[-1].logs for fold in folds])
+def _inherit(child: TrialRecord, parent: TrialRecord) -> None:
+    """Have a new trial go on from the end of its parent's latest epoch."""
+    child.parent, child.origin = parent.id, Origin(parent.id, len(parent.epochs))
+    child.epochs = list(parent.epochs)
+    for model, source in zip(child.models, parent.models, strict=True):
+        model.epochs, model.inherited = list(source.epochs), len(source.epochs)
+        model.parent_checkpoint = source.epoch_checkpoint
+
+
+def _forget_training(trial: TrialRecord) -> None:
+    trial.epochs = trial.epochs[: trial.inherited]
+    trial.best_epoch = trial.reason = None
+    for model in trial.models:
+        model.epochs = model.epochs[: model.inherited]
+        model.epoch_checkpoint = model.best = None
+
+
+def _set_model_stages(trial: TrialRecord) -> None:
+    """Give each model its next hop, between epochs. One that stopped early waits for the rest."""
+    some_go_on = not all(model.stopped_early for model in trial.models)
+    for model in trial.models:
+        if trial.stage == "paused" or (
+            trial.stage == "train" and model.stopped_early and some_go_on
+        ):
+            model.stage = "waiting"
+        elif trial.stage == "begin" and model.checkpoint:
+            model.stage = "train"
+        else:
+            model.stage = trial.stage
 
 
 def _keep_fallback(trial: TrialRecord) -> None:
     """Keeps a copy of the trial as it stands, to go back to if its extension fails."""
     trial.unextended_target = None
     if len(trial.epochs) > trial.inherited:
-        copy = trial.snapshot()
-        copy.current, copy.fallback = Epoch(), None
-        trial.fallback = copy
+        trial.fallback = replace(trial.snapshot(), fallback=None)

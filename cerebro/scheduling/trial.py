@@ -1,62 +1,30 @@
 """All that the journal says of one trial."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from cerebro.events import (
-    Blame,
-    Checkpoint,
-    Given,
-    HopKind,
-    Logs,
-    ModelKey,
-    Point,
-    StopReason,
-    model_key,
-)
+from cerebro.events import Blame, Given, Logs, Point, StopReason
+from cerebro.scheduling.model_record import Epoch, ModelRecord
+from cerebro.seeds import derive_seed
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
 
 
-@dataclass
-class Epoch:
-    """The partitions that an epoch has met, in order, and once it is over, its results."""
-
-    trained: list[int] = field(default_factory=list)
-    validated: list[int] = field(default_factory=list)
-    logs: Logs = field(default_factory=dict)
-    score: float = math.nan
-    at: float = field(default=0.0, compare=False)
-    val_rows: int | None = None
-    row_set: str | None = None
-    stop: bool = False  # a callback asked that it be the last
-
-
 @dataclass(frozen=True)
-class BestEpoch:
-    """Under `keep="best"`: how many epochs a model had had at its best, and its state then."""
-
-    epochs: int
-    checkpoint: Checkpoint | None
-
-
-@dataclass
 class Origin:
-    """Where a child took over from its parent."""
+    """The trial that a child took over from, and how many epochs that had had."""
 
     parent: int
-    epochs: list[Epoch]
-    checkpoint: Checkpoint | None
-    constants: tuple[int, ...] = ()  # the positions of the weights that it did not take over
+    epochs: int
 
 
 @dataclass
 class TrialRecord:
-    """One trial's state. `stage` is its next kind of hop, and `target` the epochs it is due.
+    """All that has been decided about a trial. `target` is the epochs that it is due.
 
-    A cross-validated trial makes no hops itself. Its `folds` do, and each is a record too, with
-    its own stage, epochs and files. They end each epoch together: a fold that is early waits.
+    Its `models` make the hops: one, or one for each fold. Its `epochs` and `score` are their mean.
     """
 
     id: int
@@ -64,21 +32,16 @@ class TrialRecord:
     params: dict[str, Any]
     target: int
     first_target: int
+    models: tuple[ModelRecord, ...]
     parent: int | None = None
     origin: Origin | None = None
-    stage: HopKind | Literal["paused", "ended"] = "begin"
+    stage: Literal["begin", "train", "paused", "finish", "ended"] = "begin"
     epochs: list[Epoch] = field(default_factory=list)
-    current: Epoch = field(default_factory=Epoch)
-    checkpoint: Checkpoint | None = None
-    epoch_checkpoint: Checkpoint | None = None  # to stop, extend or fork from
-    reason: StopReason | Literal["epochs", "callback", "diverged", "fell back"] | None = None
-    model: str | None = None
-    model_checksums: dict[str, str] | None = None
     score: float | None = None
-    rescored: Logs | None = None  # if its model's weights are not those of its last epoch
+    best_epoch: int | None = None  # under `keep="best"`, counted from 1
+    reason: StopReason | Literal["epochs", "callback", "diverged", "fell back"] | None = None
     error: str | None = None
     blame: Blame | None = None
-    lost_hops: int = 0  # in a row
     parallel: str | None = None  # its data-parallel mode
     added: bool = False  # by the user
     manual: bool = False  # the searcher gives it no epochs, and it is complete at its target
@@ -86,29 +49,20 @@ class TrialRecord:
     fallback: "TrialRecord | None" = None  # what it goes back to, if its extension fails
     unextended_target: int | None = None  # where to take that, if it was extended on its way there
     extension_error: str | None = None  # why it went back
-    best: BestEpoch | None = None
-    baseline: float | None = None  # the score of the best constant prediction
     logged_score: bool = False  # by a callback, so that it cannot be measured again
-    folds: "tuple[TrialRecord, ...]" = ()
-    fold: int | None = None  # its number, if this is a fold's record
 
-    @property
-    def key(self) -> ModelKey:
-        return model_key(self.id, self.fold)
-
-    @property
-    def hoppers(self) -> "tuple[TrialRecord, ...]":
-        """The records that make its hops, and have its checkpoints and models."""
-        return self.folds or (self,)
-
-    def of_fold(self, number: int | None) -> "TrialRecord":
-        return self if number is None else self.folds[number]
+    def get_model(self, fold: int | None) -> ModelRecord:
+        return self.models[fold or 0]
 
     def snapshot(self) -> "TrialRecord":
-        """A copy that later events leave as it is."""
-        return replace(
-            self, epochs=list(self.epochs), folds=tuple(map(TrialRecord.snapshot, self.folds))
-        )
+        """Make a copy that later events leave as it is."""
+        models = (replace(each, epochs=list(each.epochs), current=Epoch()) for each in self.models)
+        return replace(self, epochs=list(self.epochs), models=tuple(models))
+
+    @property
+    def folds(self) -> tuple[ModelRecord, ...]:
+        """Its models, if it is cross-validated."""
+        return () if self.models[0].fold is None else self.models
 
     @property
     def fold_scores(self) -> list[float] | None:
@@ -117,9 +71,27 @@ class TrialRecord:
         return scores if scores and self.score is not None else None
 
     @property
+    def is_stored(self) -> bool:
+        """Whether it has ended, and the store has each of its trained models."""
+        return self.stage == "ended" and all(model.folder for model in self.models)
+
+    @property
+    def rescored(self) -> Logs | None:
+        """The validation logs of its stored weights, if those are not its last epoch's."""
+        if not self.is_stored or not any(model.rescored for model in self.models):
+            return None
+        return mean_logs([model.rescored or model.epochs[-1].logs for model in self.models])
+
+    @property
+    def baseline(self) -> float | None:
+        """The score of the best constant prediction."""
+        baselines = [model.baseline for model in self.models]
+        return None if None in baselines else mean(baselines)
+
+    @property
     def kept_epochs(self) -> int:
-        """How many epochs its model has had, or will have had if it is stored now."""
-        return self.best.epochs if self.best else len(self.epochs)
+        """How many epochs its stored weights have had, or will have had if it is stored now."""
+        return self.best_epoch or len(self.epochs)
 
     @property
     def status(self) -> Status:
@@ -153,14 +125,9 @@ class TrialRecord:
         return not self.paused_by_user and self.stage not in ("paused", "ended")
 
     @property
-    def needs_team(self) -> bool:
-        """Whether its next hop takes every worker that has a training partition."""
-        return self.parallel is not None and self.stage == "train"
-
-    @property
     def closed(self) -> bool:
         """Whether its training is over, though its model may still have to be stored."""
-        return self.stage in ("finish", "rescore", "ended")
+        return self.stage in ("finish", "ended")
 
     @property
     def is_in_space(self) -> bool:
@@ -170,7 +137,7 @@ class TrialRecord:
     @property
     def inherited(self) -> int:
         """How many of its epochs were its ancestors'."""
-        return len(self.origin.epochs) if self.origin else 0
+        return self.origin.epochs if self.origin else 0
 
     @property
     def extendable(self) -> bool:
@@ -196,7 +163,7 @@ class TrialRecord:
     def finished(self) -> "TrialRecord | None":
         """The record that has its stored model: itself, or during an extension, its fallback."""
         for record in (self, self.fallback):
-            if record and record.stage == "ended" and record.model:
+            if record and record.is_stored:
                 return record
         return None
 
@@ -205,19 +172,44 @@ class TrialRecord:
         names = dict.fromkeys(name for epoch in self.epochs for name in epoch.logs)
         return {name: [epoch.logs.get(name, math.nan) for epoch in self.epochs] for name in names}
 
-    @property
-    def met(self) -> list[int]:
-        """The partitions already met in the pass that it is making."""
-        return self.current.trained if self.stage == "train" else self.current.validated
-
     def files(self) -> set[str]:
         """The stored files that it still needs."""
-        inherited = self.origin.checkpoint if self.origin else None
-        files = {*files_of(self.checkpoint), *files_of(self.epoch_checkpoint), *files_of(inherited)}
-        files.update(files_of(self.best.checkpoint if self.best else None))
-        files.update(*(other.files() for other in [*self.folds, self.fallback] if other))
-        return files | {self.model} if self.model else files
+        files = self.fallback.files() if self.fallback else set()
+        return files.union(*(model.files() for model in self.models))
 
 
-def files_of(checkpoint: Checkpoint | None) -> tuple[str, ...]:
-    return (checkpoint.variables, checkpoint.sidecar) if checkpoint else ()
+def mean_epoch(folds: Sequence[ModelRecord]) -> Epoch:
+    """The trial's latest epoch. A fold that its callback has ended counts as it last stood."""
+    epochs = [fold.epochs[-1] for fold in folds]
+    if len(epochs) == 1:
+        return epochs[0]
+    latest = max(folds, key=lambda fold: len(fold.epochs)).epochs[-1]
+    return Epoch(
+        list(latest.trained),
+        list(latest.validated),
+        mean_logs([epoch.logs for epoch in epochs]),
+        mean([epoch.score for epoch in epochs]),
+        max(epoch.at for epoch in epochs),
+        sum(epoch.val_rows or 0 for epoch in epochs),
+        f"{derive_seed(0, *(epoch.row_set or '' for epoch in epochs)):08x}",
+    )
+
+
+def mean(scores: Sequence[float | None]) -> float:
+    return sum(math.nan if score is None else score for score in scores) / len(scores)
+
+
+def mean_logs(logs: Sequence[Logs]) -> Logs:
+    """The mean of each value that all folds have as a number, or as equally many numbers."""
+    if len(logs) == 1:
+        return logs[0]
+    means = {name: _mean([each.get(name) for each in logs]) for name in logs[0]}
+    return {name: value for name, value in means.items() if value is not None}
+
+
+def _mean(values: Sequence[Any]) -> Any:
+    if all(isinstance(value, int | float) for value in values):
+        return mean(values)
+    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [_mean(items) for items in zip(*values, strict=True)]
+    return None

@@ -280,14 +280,14 @@ def download_model(request: Request, name: str, trial_id: int, fold: int | None 
                 if record.folds
                 else f"Trial {trial_id} is not cross-validated, so it takes no fold."
             )
-        own = record.of_fold(fold)
-        stored = StoredModel(snapshot.folder, str(own.model), own.model_checksums)
+        own = record.get_model(fold)
+        stored = StoredModel(snapshot.folder, str(own.folder), own.checksums)
     try:
         content = stored.file(stored.model_file)
         why = "" if content else stored.card().unsaved
     except Damaged:
         with _trial(request, name, trial_id) as (_, _, trial):
-            if trial.finished and trial.finished.of_fold(fold).model == stored.name:
+            if trial.finished and trial.finished.get_model(fold).folder == stored.name:
                 raise
         content, why = None, "A newer model has just replaced it."
     suffix = PurePosixPath(stored.model_file).suffix

@@ -22,6 +22,7 @@ from mlflow.utils.uri import is_databricks_uri
 from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import databricks, mlflow_model
@@ -175,18 +176,18 @@ class MLflowRuns(Exporter):
 
     def _log_model(self, parent: _Run, best: TrialRecord) -> None:
         uri, name = f"runs:/{parent.id}/model", self._logger.registered_model_name
-        if parent.tags.get("cerebro.model") != best.model:
+        if parent.tags.get("cerebro.model") != best.models[0].folder:
             with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
                 try:
                     mlflow_model.save(self._artifact(self._state, best), f"{folder}/model")
                 except Exception as error:
                     raise Refused(f"The best model cannot be logged: {error}") from error
                 self._client.log_artifacts(parent.id, f"{folder}/model", "model")
-            self._write(parent, tags={"cerebro.model": str(best.model)})
+            self._write(parent, tags={"cerebro.model": str(best.models[0].folder)})
         self._logger.model_uri = uri
-        if name and parent.tags.get("cerebro.registered") != f"{name} {best.model}":
+        if name and parent.tags.get("cerebro.registered") != f"{name} {best.models[0].folder}":
             self._register(name, parent)
-            self._write(parent, tags={"cerebro.registered": f"{name} {best.model}"})
+            self._write(parent, tags={"cerebro.registered": f"{name} {best.models[0].folder}"})
 
     def _register(self, name: str, parent: _Run) -> None:
         try:
@@ -278,10 +279,10 @@ def check_uri(uri: str | None) -> None:
         ) from None
 
 
-def _score(name: str, trial: TrialRecord, step: int) -> list[Any]:
-    if trial.score is None:
+def _score(name: str, record: TrialRecord | ModelRecord, step: int) -> list[Any]:
+    if record.score is None:
         return []
-    return [Metric(name, trial.score, int(trial.epochs[-1].at * 1000), step)]
+    return [Metric(name, record.score, int(record.epochs[-1].at * 1000), step)]
 
 
 def _key(name: str) -> str:

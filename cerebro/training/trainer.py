@@ -1,19 +1,16 @@
 """Running a worker's hops: whole state in, one part of the training, whole state out."""
 
 import gc
-import time
 import warnings
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Protocol
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, ConfigError, StoreError
 from cerebro.events import Checkpoint, Hop, ModelKey, Outcome
 from cerebro.models import arrays
 from cerebro.models.spent_states import SpentStates
-from cerebro.parallel.protocol import ParameterClient
 from cerebro.storage.checkpoint_files import content_of
 from cerebro.storage.checksums import checksum, checksum_of_pieces, checksums
 from cerebro.storage.search_folder import (
@@ -22,27 +19,20 @@ from cerebro.storage.search_folder import (
     follows_earlier_run,
     model_folder_of,
 )
-from cerebro.storage.volumes.pieces import Pieces
-from cerebro.training import data_parallel, hops
+from cerebro.training import hops
 from cerebro.training.builds import inheritance
 from cerebro.training.builds.losses import LossProbe
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.estimator import unused_params
 from cerebro.training.evaluation.baseline import constant_score
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.runners.base import Files, GroupMember, Runner, find_runner
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
 
 MAX_CACHED_MODELS = 32
 MODEL_CACHE_BYTES = 2 << 30
-
-
-class Files(Protocol):
-    """Where a hop reads its checkpoint, and writes the next."""
-
-    def read(self, checkpoint: Checkpoint, file: str) -> bytes | memoryview: ...
-    def write(self, file: str, content: bytes | Pieces) -> None: ...
 
 
 class Trainer:
@@ -67,9 +57,12 @@ class Trainer:
         self._cache_bytes = cache_bytes
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
 
-    def forget(self, trial: ModelKey) -> None:
-        """Frees a whole trial, or one of its folds."""
-        keys = [k for k in self._built if k == trial or (isinstance(k, tuple) and k[0] == trial)]
+    def forget(self, trial: int) -> None:
+        """Free all of a trial's models."""
+        self._free([key for key in self._built if key[0] == trial])
+
+    def _free(self, keys: list[ModelKey]) -> None:
+        keys = [key for key in keys if key in self._built]
         for key in keys:
             del self._built[key]
         if keys:
@@ -79,80 +72,88 @@ class Trainer:
         self._built.clear()
         gc.collect()
 
-    def lacks(self, trial: ModelKey, checkpoint: Checkpoint) -> list[str]:
+    def lacks(self, key: ModelKey, checkpoint: Checkpoint) -> list[str]:
         """The files that a hop from this checkpoint would read. Any thread may call it."""
-        built = self._built.get(trial)
+        built = self._built.get(key)
         loaded = built.checkpoint if built else None
         has = loaded.checksums if loaded else {}
         return [file for file in checkpoint.checksums if file not in has]
 
-    def run(
-        self, hop: Hop, files: Files, client: ParameterClient | None = None
-    ) -> tuple[Outcome, float]:
-        """The outcome, and the seconds of the hop's own work. A share needs a `client`.
+    def run(self, members: Sequence[GroupMember], runner: Runner | None = None) -> None:
+        """Give each member its outcome or its error. With no `runner`, its framework's is used.
 
-        A hop that runs out of memory beside other trials' models is run once more without them.
+        One that runs out of memory beside other trials' models is run once more without them.
         """
-        try:
-            return self._run_or_forget(hop, files, client)
-        except Exception as error:
-            if client or not self._built or not is_out_of_memory(error):
-                raise
-        self.forget_all()  # only now, since the error's frames held the trial
-        return self._run_or_forget(hop, files, client)
+        self._run(members, runner)
+        for member in members:
+            if self._built and is_out_of_memory(member.error) and not member.hop.share:
+                member.error, member.seconds = None, 0.0
+                self.forget_all()  # only now, since the error's frames held the trial
+                self._run([member], runner)
 
-    def _run_or_forget(
-        self, hop: Hop, files: Files, client: ParameterClient | None
-    ) -> tuple[Outcome, float]:
-        try:
-            return self._run(hop, files, client)
-        except BaseException:
-            self.forget(hop.key)  # its state is that of no checkpoint
-            raise
+    def _run(self, members: Sequence[GroupMember], runner: Runner | None) -> None:
+        for member in members:
+            with member.catching():
+                load = self._begin if member.hop.kind == "begin" else self._resume
+                member.trial = load(member.hop, member.files)
+        loaded = [member for member in members if member.error is None]
+        if loaded:
+            (runner or find_runner(loaded[0].trial)).run(loaded)
+        for member in loaded:
+            if member.hop.kind == "finish":
+                self._choose_final_state(member)
+            if member.error is None:
+                with member.catching():
+                    member.outcome = self._conclude(member)
+            del member.trial
+        # Their states are those of no checkpoint.
+        self._free([member.hop.key for member in members if member.error is not None])
 
-    def _run(self, hop: Hop, files: Files, client: ParameterClient | None) -> tuple[Outcome, float]:
-        trial = self._begin(hop, files) if hop.kind == "begin" else self._resume(hop, files)
-        started, trial.loader.waited = time.perf_counter(), 0.0
-        work = partial(data_parallel.train, client) if client else hops.BY_KIND[hop.kind]
-        try:
-            with trial.surroundings.in_use():
-                findings = work(trial, hop)
-                if hop.kind == "finish":
-                    trial.model.extras()  # which refuses a model that could not be restored
-        except ConfigError as error:
-            if hop.kind != "finish":
-                raise
+    def _choose_final_state(self, member: GroupMember) -> None:
+        """Put a trial whose hooks have seen the end of training in the state that is to be stored.
+
+        That is its best epoch's under `keep="best"`.
+        """
+        hop, final = member.hop, member.hop.best
+        if member.error is None:
+            with member.working():
+                member.trial.model.extras()  # which refuses a model that could not be restored
+        if isinstance(member.error, ConfigError):
             warnings.warn(
                 "The model is stored as it was before on_train_end, since what that made of it "
-                f"could not be loaded again. {error}",
+                f"could not be loaded again. {member.error}",
                 stacklevel=1,
             )
-            self.forget(hop.key)
-            hop = replace(hop, best=hop.best or hop.checkpoint)
-        if hop.best:  # its hooks have seen the end of training, but the model is its best epoch's
-            trial.checkpoint, hop = None, replace(hop, checkpoint=hop.best)
-            trial = self._resume(hop, files)
-            findings = {"rescore": trial.model.progress.stale}
-        seconds = time.perf_counter() - started
+            self._free([hop.key])
+            member.error, final = None, final or hop.checkpoint
+        if final and member.error is None:
+            with member.catching():
+                member.hop, member.trial.checkpoint = replace(hop, checkpoint=final), None
+                member.trial = self._resume(member.hop, member.files)
+                member.findings = {"rescore": member.trial.model.progress.stale}
+
+    def _conclude(self, member: GroupMember) -> Outcome:
+        """Write a member's files, and gather what its hop has found."""
+        hop, trial, files, findings = member.hop, member.trial, member.files, member.findings
         if hop.share and hop.share.rank:  # the leader writes the checkpoint
             trial.checkpoint = None
-            return Outcome(checkpoint_of(hop)), seconds
-        findings["waited"] = round(trial.loader.waited, 4) or None
+            return Outcome(checkpoint_of(hop))
+        findings["waited"] = round(member.waited, 4) or None
         findings["other_columns"] = trial.other_columns(hop) or None
-
         with trial.surroundings.borrowed():
-            checkpoint = trial.checkpoint = self._checkpointed(trial, hop, files)
+            checkpoint = trial.checkpoint = self._write_checkpoint(trial, hop, files)
         if hop.kind == "begin":
             findings |= _report_build(trial, hop)
             findings["loss_changers"] = self._losses.find_changers(trial, hop) or None
+            findings["group_key"] = find_runner(trial).make_group_key(trial)
         if hop.kind == "finish":
             had_an_epoch = bool(trial.model.progress.logs)  # of its own
             with trial.surroundings.in_use():
                 findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
-        return Outcome(checkpoint, **findings), seconds
+        return Outcome(checkpoint, **findings)
 
-    def _checkpointed(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
-        """Writes the trial's state. Variables that a hop without training left keep their file."""
+    def _write_checkpoint(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
+        """Write the trial's state. Variables that a hop without training left keep their file."""
         self.spent.free_one()
         names, pieces = checkpoint_of(hop), arrays.pieces(trial.values())
         file, digest = names.variables, checksum_of_pieces(pieces)
@@ -226,12 +227,12 @@ class Trainer:
 
     def _build(self, hop: Hop) -> BuiltTrial:
         cache = self._built
-        self.forget(hop.key)
+        self._free([hop.key])
         while cache and (
             len(cache) >= MAX_CACHED_MODELS
             or sum(trial.model.nbytes for trial in cache.values()) > self._cache_bytes
         ):
-            self.forget(next(iter(cache)))
+            self._free([next(iter(cache))])
         trial = cache[hop.key] = BuiltTrial(self._spec, self._loader, hop, self._sharing)
         return trial
 
@@ -248,7 +249,7 @@ def _report_build(trial: BuiltTrial, hop: Hop) -> hops.Findings:
     return findings
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether an allocation failed. TensorFlow, JAX and PyTorch's CPU raise no `MemoryError`."""
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
         return True

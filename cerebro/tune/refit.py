@@ -16,6 +16,7 @@ from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import Point
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.itinerary import lineage
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.policies.retracing import Retracing
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -119,17 +120,20 @@ def _epochs_of_weights(trial: TrialRecord) -> int:
     Fewer than it trained for, if its best epoch was kept, or a callback restored an earlier one.
     For folds it is their mean.
     """
-    if trial.best:
-        return trial.best.epochs
-    if trial.folds:
-        return max(round(fmean(map(_epochs_of_weights, trial.folds))), trial.inherited + 1)
-    own = (trial.rescored or {}).get("val_loss", math.nan)
-    losses = {n: epoch.logs.get("val_loss", math.nan) for n, epoch in enumerate(trial.epochs, 1)}
+    if trial.best_epoch:
+        return trial.best_epoch
+    return max(round(fmean(map(_find_restored_epoch, trial.models))), trial.inherited + 1)
+
+
+def _find_restored_epoch(model: ModelRecord) -> int:
+    """Find the epoch whose loss the stored weights have; failing that, the last."""
+    final = (model.rescored or {}).get("val_loss", math.nan)
+    losses = {n: epoch.logs.get("val_loss", math.nan) for n, epoch in enumerate(model.epochs, 1)}
     # Met in another order, the same partitions give a sum that is rounded otherwise.
     alike = [
-        n for n in losses if n > trial.inherited and math.isclose(losses[n], own, rel_tol=1e-4)
+        n for n in losses if n > model.inherited and math.isclose(losses[n], final, rel_tol=1e-4)
     ]
-    return min(reversed(alike), key=lambda n: abs(losses[n] - own), default=len(trial.epochs))
+    return min(reversed(alike), key=lambda n: abs(losses[n] - final), default=len(model.epochs))
 
 
 def _giving_estimators(code: UserCode) -> Builder:

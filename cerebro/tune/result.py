@@ -226,8 +226,7 @@ class ModelSelectionResult:
                 scores = trial.fold_scores or [math.nan] * self._state.num_folds
                 row |= {f"fold_{number}": score for number, score in enumerate(scores)}
             if self._state.settings.keep == "best":
-                best = self._state.trials[trial.id].best
-                row["best_epoch"] = best.epochs if best else None
+                row["best_epoch"] = self._state.trials[trial.id].best_epoch
             if not self.comparable:
                 row |= {"val_rows": trial.val_rows, "row_set": trial.row_set}
             rows.append(
@@ -319,7 +318,7 @@ class ModelSelectionResult:
             code = replace(code, scorer=stored_search.require_scorer("replay"))
         layout = require_unchanged(stored_search.folder.store, state.layout, in_threads)
         spec = SearchSpec(code.copy, state.settings, layout, state.limits.num_epochs, names)
-        itineraries = [itinerary(state, each) for each in trial.hoppers]
+        itineraries = [itinerary(state, each) for each in trial.models]
         return replay(spec, stored_search.folder.store, itineraries)
 
     def _record(self, trial_id: Any, argument: str) -> TrialRecord:

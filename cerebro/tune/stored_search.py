@@ -15,6 +15,7 @@ from cerebro.models.artifact import Member, ModelArtifact, Rebuild
 from cerebro.models.card import CHECK_ROWS_FILE, LABELLED_ROWS_FILE, LATE_TENSORS_FILE
 from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
@@ -71,17 +72,16 @@ class StoredSearch:
 
     def artifact(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
         """Read a trial's trained model from the store. Raises a ConfigError if it has none."""
-        if trial.model is None:
+        if not trial.is_stored:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
-        return ModelArtifact.weigh_equally([self._read_member(state, h) for h in trial.hoppers])
+        return ModelArtifact.weigh_equally([self._read_member(state, m) for m in trial.models])
 
-    def _read_member(self, state: SearchState, trial: TrialRecord) -> Member:
-        """Reads the network of a trial without folds, or of one fold."""
-        assert trial.model is not None and trial.checkpoint is not None  # noqa: PT018
-        layout = state.layout.of_fold(trial.fold)
-        stored = StoredModel(self.folder, trial.model, trial.model_checksums)
-        if not self.folder.exists(trial.model) and self._is_outdated(trial):
+    def _read_member(self, state: SearchState, model: ModelRecord) -> Member:
+        assert model.folder is not None and model.checkpoint is not None  # noqa: PT018
+        trial, layout = state.trials[model.trial], state.layout.of_fold(model.fold)
+        stored = StoredModel(self.folder, model.folder, model.checksums)
+        if not self.folder.exists(model.folder) and self._is_outdated(model):
             raise ConfigError(
                 f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
                 "been extended since this result was made. Use the newer result."
@@ -90,14 +90,14 @@ class StoredSearch:
         late, labelled = stored.file(LATE_TENSORS_FILE), stored.file(LABELLED_ROWS_FILE)
         member = replace(member, late_tensors=late, labelled_rows=labelled)
         try:
-            code = self.code([state.trials[trial.id]])
+            code = self.code([trial])
         except ConfigError as lack:
             member = replace(member, no_builder=str(lack))
         else:
             rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, layout))
             member = replace(member, rebuild=rebuild)
             stored = replace(stored, spares=cache(partial(_as_built, member, layout)))
-        return self._with_weights(member, stored, trial.checkpoint)
+        return self._with_weights(member, stored, model.checkpoint)
 
     def _with_weights(self, member: Member, stored: StoredModel, checkpoint: Checkpoint) -> Member:
         """`member` with its weights added.
@@ -120,12 +120,12 @@ class StoredSearch:
             _log.warning("%s Meanwhile the model's own file is used.", member.damage)
         return replace(member, model_file=content)
 
-    def _is_outdated(self, trial: TrialRecord) -> bool:
+    def _is_outdated(self, model: ModelRecord) -> bool:
         """Whether the journal has moved on from this record's model."""
         now = SearchState.fold(self.folder.journal().read())
-        return (
-            now is None or trial.id >= len(now.trials) or now.hopper(trial.key).model != trial.model
-        )
+        if now is None or model.trial >= len(now.trials):
+            return True
+        return now.get_model(model.key).folder != model.folder
 
 
 class Archive(StoredSearch):

@@ -22,7 +22,7 @@ from cerebro.errors import ConfigError
 from cerebro.usercode.tracebacks import current_stacks
 from cerebro.worker import cgroups, devices, gpus
 from cerebro.worker.imports import quick_imports
-from cerebro.worker.messages import FromParameterServer, Prefetch, ShowStack, Stack
+from cerebro.worker.messages import FromParameterServer, Prefetch, RunGroup, ShowStack, Stack
 from cerebro.worker.relay import relay_output
 from cerebro.worker.resources import Resources
 
@@ -62,8 +62,12 @@ def _work(ticket: Ticket) -> None:
             channel.send(Stack(message.worker, current_stacks()))
         elif isinstance(message, Prefetch):  # none comes before the first heartbeat
             service.prefetch(message)
+        elif isinstance(message, FromParameterServer):
+            from_server.put(message)
         else:
-            (from_server if isinstance(message, FromParameterServer) else inbox).put(message)
+            while isinstance(message, RunGroup) and not from_server.empty():
+                from_server.get()  # left over from an epoch that broke off
+            inbox.put(message)
 
     _in_background(deliver)
 

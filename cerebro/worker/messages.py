@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cerebro.errors import StoreError
-from cerebro.events import Blame, Checkpoint, Hop, ModelKey, Outcome
+from cerebro.events import Checkpoint, Group, Hop, ModelKey
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
@@ -39,18 +39,17 @@ class CloseSearch:
 
 
 @dataclass(frozen=True)
-class RunHop:
-    """Orders one hop. `partitions` are all those that the worker now owns.
+class RunGroup:
+    """Orders one group's hops. `partitions` are all those that the worker now owns.
 
-    `files` are those of the hop's checkpoint that the store does not have.
-
-    Unless `durable`, the new checkpoint goes back to the driver in the same way.
+    `files` are those of the hops' checkpoints that the store does not have. Unless
+    `store_every_hop`, a new checkpoint from within an epoch goes back in the same way.
     """
 
-    hop: Hop
+    group: Group
     partitions: frozenset[tuple[SplitName, int]]
     files: dict[str, bytes]
-    durable: bool
+    store_every_hop: bool
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Prefetch:
     """
 
     during: str
-    trial: ModelKey
+    model: ModelKey
     checkpoint: Checkpoint
 
 
@@ -119,7 +118,7 @@ class Inspect:
 
 @dataclass(frozen=True)
 class Writing:
-    """The worker can take another hop. This one's reply follows when its files are durable.
+    """The worker can take another group. This one's reply follows when its files are durable.
 
     `held_up` are the seconds for which it had to wait for the write before it.
     """
@@ -130,33 +129,11 @@ class Writing:
 
 
 @dataclass(frozen=True)
-class HopDone:
-    """The hop succeeded. `files` are the new checkpoint's, if they are not in the store."""
-
-    attempt: str
-    outcome: Outcome
-    seconds: float
-    files: dict[str, bytes]
-
-
-@dataclass(frozen=True)
-class HopError:
-    """The hop raised an error, which fails its trial."""
-
-    attempt: str
-    error: str
-    blame: Blame
-
-
-@dataclass(frozen=True)
-class HopHalted:
-    """The store failed, or a file in it is damaged, which is no trial's fault."""
+class GroupHalted:
+    """The store failed, which is no trial's fault. It comes in place of a `GroupEnded`."""
 
     attempt: str
     error: StoreError
-
-
-HopReply = HopDone | HopError | HopHalted
 
 
 @dataclass(frozen=True)
@@ -187,7 +164,6 @@ class ToParameterServer:
 class FromParameterServer:
     """A parameter server's reply. No `content` means that the team has broken up."""
 
-    team: str
     content: object = None
 
 

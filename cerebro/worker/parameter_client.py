@@ -35,8 +35,6 @@ class RemoteParameterClient:
         return bool(self._replies)
 
     def _accept(self, reply: FromParameterServer) -> None:
-        if reply.team != self._share.team:  # it was for an epoch that broke off
-            return
         if reply.content is None:
             raise CerebroError("The epoch was broken off.")
         self._replies.append(reply.content)

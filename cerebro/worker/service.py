@@ -7,32 +7,32 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from cerebro.credentials import hide_credentials
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
-from cerebro.events import Hop
-from cerebro.training.builds.forks import ending_forks
+from cerebro.events import Hop, ModelKey
+from cerebro.scheduling import signals
+from cerebro.storage.checkpoint_files import DamagedCheckpoint
 from cerebro.training.builds.witnesses import examine
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.runners.base import GroupMember
+from cerebro.training.runners.data_parallel import ShareRunner
 from cerebro.training.spec import SearchSpec
 from cerebro.training.trainer import Trainer, is_out_of_memory
 from cerebro.usercode.tracebacks import users_traceback
 from cerebro.worker import contrast, messages
-from cerebro.worker.messages import (
-    FromParameterServer,
-    HopDone,
-    HopError,
-    HopHalted,
-    HopReply,
-    RunHop,
-)
+from cerebro.worker.messages import FromParameterServer, RunGroup
 from cerebro.worker.parameter_client import RemoteParameterClient
 from cerebro.worker.resources import CacheSizes, Resources
 from cerebro.worker.transfers import HopFiles, Transfers
 
 _UNANSWERED_S = 1.5
+
+GroupReply = signals.GroupEnded | messages.GroupHalted
 
 
 class _Search(NamedTuple):
@@ -63,10 +63,10 @@ class Service:
         self._caches = CacheSizes(0, 0)
         self._search: _Search | None = None
 
-    def handle(self, order: object) -> HopReply | None:
+    def handle(self, order: object) -> GroupReply | None:
         """Carry out an order, and return the reply.
 
-        Only a hop has one, unless its files are written in the background, which then replies.
+        Only a group has one, unless its files are written in the background, which then replies.
         """
         match order:
             case messages.OpenSearch():
@@ -84,7 +84,7 @@ class Service:
                 self._send(
                     messages.Answer(order.worker, order.function(self._resources.described()))
                 )
-            case RunHop():
+            case RunGroup():
                 return self._run(order)
         return None
 
@@ -127,7 +127,8 @@ class Service:
             return examine(spec, question.witnesses)
 
         def restore(hop: Hop) -> BuiltTrial:
-            return trainer.restored(hop, transfers.files_for(RunHop(hop, frozenset(), {}, True)))
+            [files] = transfers.open_files(RunGroup((hop,), frozenset(), {}, True))
+            return trainer.restored(hop, files)
 
         with contextlib.suppress(Exception):
             if isinstance(question, messages.Predict):
@@ -135,54 +136,74 @@ class Service:
             return contrast.contrast(restore, question.models)
         return None
 
-    def _run(self, order: RunHop) -> HopReply | None:
+    def _run(self, order: RunGroup) -> GroupReply | None:
         assert self._search is not None
         transfers, loader, trainer, timeout_s, _ = self._search
-        attempt, files = order.hop.attempt, transfers.files_for(order)
+        attempt, share, files = (
+            order.group[0].attempt,
+            order.group[0].share,
+            transfers.open_files(order),
+        )
+        members = [GroupMember(hop, each) for hop, each in zip(order.group, files, strict=True)]
         loader.keep_only(order.partitions)
-        share = order.hop.share
-        client = RemoteParameterClient(share, self._send, self._from_server) if share else None
-        try:
-            with _exiting_after(timeout_s):
-                with ending_forks():
-                    outcome, seconds = trainer.run(order.hop, files, client)
-                self._tell_if_rows_overflow(loader)
-                done = HopDone(attempt, outcome, seconds, files.finish(outcome.checkpoint))
-                if share or not files.are_large:
-                    return _stored(files, done)
-        except BaseException as error:  # sys.exit in a builder is that trial's error too
-            if is_out_of_memory(error) and not isinstance(error, ConfigError):
-                advice = self._resources.advice_on_overflow()
-                return HopError(attempt, f"{users_traceback(error).rstrip()}\n{advice}", "code")
-            return _failure(attempt, error)
+        runner = None
+        if share:
+            runner = ShareRunner(RemoteParameterClient(share, self._send, self._from_server))
+        with _exiting_after(timeout_s and timeout_s * len(members)):
+            trainer.run(members, runner)
+            self._tell_if_rows_overflow(loader)
+            carried = [
+                each.finish(member.outcome.checkpoint) if member.outcome else {}
+                for member, each in zip(members, files, strict=True)
+            ]
+            store = partial(self._store_and_reply, members, files, carried)
+            if share or not any(each.are_large for each in files):
+                return store()
         started = time.monotonic()
         transfers.wait_for_write()
+        seconds = sum(member.seconds for member in members)
         self._send(messages.Writing(attempt, seconds, time.monotonic() - started))
-        transfers.start_write(lambda: self._send(_stored(files, done)))
+        transfers.start_write(lambda: self._send(store()))
         return None
+
+    def _store_and_reply(
+        self, members: list[GroupMember], files: list[HopFiles], carried: list[dict[str, bytes]]
+    ) -> GroupReply:
+        """Make each member's files durable, and only then give the group's reply."""
+        attempt, replies = members[0].hop.attempt, dict[ModelKey, signals.Reply]()
+        for member, own_files, own_carried in zip(members, files, carried, strict=True):
+            if member.outcome:
+                with member.catching():
+                    own_files.store()
+            error, member.error = member.error, None  # its frames hold the trial
+            if isinstance(error, DamagedCheckpoint):
+                replies[member.hop.key] = signals.CheckpointUnread(str(error))
+            elif isinstance(error, StoreError):
+                return messages.GroupHalted(attempt, error)
+            elif error is not None:
+                replies[member.hop.key] = self._describe(error)
+            else:
+                assert member.outcome is not None
+                succeeded = signals.HopSucceeded(member.outcome, member.seconds, own_carried)
+                replies[member.hop.key] = succeeded
+        return signals.GroupEnded(attempt, replies)
+
+    def _describe(self, error: BaseException) -> signals.HopRaised:
+        """Put an error in words, and say whose fault it is."""
+        if isinstance(error, ConfigError):
+            return signals.HopRaised(str(error), "config")
+        if isinstance(error, DataError):
+            return signals.HopRaised(str(error), "data")
+        text = users_traceback(error)
+        if is_out_of_memory(error):
+            text = f"{text.rstrip()}\n{self._resources.advice_on_overflow()}"
+        return signals.HopRaised(hide_credentials(text), "code")
 
     def _tell_if_rows_overflow(self, loader: DataLoader) -> None:
         """Say why the cache of rows is smaller than was asked, once that makes a difference."""
         if self._caches.why_fewer_rows and loader.overflowed:
             self._send(messages.Noted(self._caches.why_fewer_rows))
             self._caches = self._caches._replace(why_fewer_rows=None)
-
-
-def _stored(files: HopFiles, done: HopDone) -> HopReply:
-    """Makes the hop's files durable, and only then gives its reply."""
-    try:
-        files.store()
-    except Exception as error:
-        return _failure(done.attempt, error)
-    return done
-
-
-def _failure(attempt: str, error: BaseException) -> HopReply:
-    if isinstance(error, StoreError):
-        return HopHalted(attempt, error)
-    if isinstance(error, ConfigError | DataError):
-        return HopError(attempt, str(error), "config" if isinstance(error, ConfigError) else "data")
-    return HopError(attempt, users_traceback(error), "code")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cerebro.errors import StoreError
-from cerebro.events import Checkpoint
+from cerebro.events import Checkpoint, Hop
 from cerebro.models.spent_states import SpentStates
 from cerebro.storage import checkpoint_files
 from cerebro.storage.checkpoint_files import (
@@ -18,7 +18,7 @@ from cerebro.storage.checkpoint_files import (
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.volumes.pieces import Pieces
 from cerebro.training.trainer import Trainer
-from cerebro.worker.messages import Prefetch, RunHop
+from cerebro.worker.messages import Prefetch, RunGroup
 
 Fetched = dict[str, bytes | memoryview]
 
@@ -40,7 +40,7 @@ class Transfers:
         self._thread = ThreadPoolExecutor(1, "cerebro-transfers")
         self._write: Future[None] | None = None
         self._lock = threading.Lock()  # of what follows
-        self._attempt: str | None = None  # the latest hop's
+        self._attempt: str | None = None  # the latest group's
         self._hint: Prefetch | None = None
         self._fetch: _Fetch | None = None
 
@@ -49,16 +49,21 @@ class Transfers:
             self._attempt = None
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def files_for(self, order: RunHop) -> "HopFiles":
-        """The files of a hop that begins now, with any that have been fetched for it."""
+    def open_files(self, order: RunGroup) -> list["HopFiles"]:
+        """Open the files of each hop of a group that begins now, with any fetched for it."""
+        fetches = {}
         with self._lock:
-            fetch, self._attempt = None, order.hop.attempt
-            if self._fetch and self._fetch.checkpoint == order.hop.checkpoint:
-                fetch, self._fetch = self._fetch.files, None
+            self._attempt = order.group[0].attempt
+            for hop in order.group:
+                if self._fetch and self._fetch.checkpoint == hop.checkpoint:
+                    if not self._fetch.files.cancel():  # if it has not begun, it waits for a write
+                        fetches[hop.key] = self._fetch.files
+                    self._fetch = None
             self._follow_hint()
-        if fetch and fetch.cancel():  # it has not begun, and the hop need not wait for a write
-            fetch = None
-        return HopFiles(self._folder, order, fetch, self._trainer.spent)
+        spent = self._trainer.spent
+        return [
+            HopFiles(self._folder, hop, order, fetches.get(hop.key), spent) for hop in order.group
+        ]
 
     def prefetch(self, hint: Prefetch) -> None:
         with self._lock:
@@ -88,7 +93,7 @@ class Transfers:
         """The files that can be read. A hop tries the others again, and reports what it finds."""
         fetched: Fetched = {}
         with suppress(StoreError, MemoryError):
-            for file in self._trainer.lacks(hint.trial, hint.checkpoint):
+            for file in self._trainer.lacks(hint.model, hint.checkpoint):
                 fetched[file] = _read(self._folder, hint.checkpoint, file, {}, self._trainer.spent)
         return fetched
 
@@ -100,10 +105,16 @@ class HopFiles:
     """
 
     def __init__(
-        self, folder: SearchFolder, order: RunHop, fetch: Future[Fetched] | None, spent: SpentStates
+        self,
+        folder: SearchFolder,
+        hop: Hop,
+        order: RunGroup,
+        fetch: Future[Fetched] | None,
+        spent: SpentStates,
     ) -> None:
+        within_epoch = hop.kind == "train" or (hop.kind == "validate" and not hop.last)
         self._folder = folder
-        self._durable = order.durable
+        self._durable = order.store_every_hop or not within_epoch
         self._given = order.files
         self._fetch = fetch
         self._spent = spent

@@ -156,7 +156,9 @@ def test_a_builder_that_refers_to_a_store_resumes(backend, with_objects, harm):
         shutil.rmtree(stored / "store/data")
     if harm == "checkpoint":
         trials = load_result(stored / "store", folder.name)._state.trials
-        latest = next(t.checkpoint for t in trials if t.checkpoint != t.epoch_checkpoint)
+        latest = next(
+            m.checkpoint for t in trials for m in t.models if m.checkpoint != m.epoch_checkpoint
+        )
         (folder / latest.sidecar).write_bytes(b"")
     result = program_with_objects.on_table(backend, stored / "store")
     assert outcome_of(result) == expected["on_table"]

@@ -21,7 +21,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import hp_uniform
-from tests.simulation import layout_of, pretend
+from tests.simulation import layout_of, pretend, reply_to
 
 SPACE = Space({"x": hp_uniform(0, 1)})
 
@@ -34,24 +34,24 @@ class Workers:
     """A checkpoint is the list of partitions trained on, so it can be compared with the visits."""
 
     def __init__(self, folder):
-        self.folder, self.files = folder, {}
-        self.replies = deque((signals.WorkerJoined(Place(n)), {}) for n in range(2))
+        self.folder = folder
+        self.replies = deque(signals.WorkerJoined(Place(n)) for n in range(2))
 
     def next_signal(self, until):
-        signal, self.files = self.replies.popleft()
-        return signal
+        return self.replies.popleft()
 
     def run(self, worker, order):
-        hop, trained = order.hop, []
+        [hop], trained = order.group, []
         if hop.checkpoint:
             name = hop.checkpoint.variables
             trained = json.loads(order.files.get(name) or self.folder.read(name))
         trained += [hop.partition] * (hop.kind == "train")
         outcome = pretend(hop, hop.point["x"] + 1 / (hop.epoch + 1))
         files = dict.fromkeys(vars(outcome.checkpoint).values(), json.dumps(trained).encode())
-        for name in list(files) if order.durable else ():
+        within_epoch = hop.kind == "train"
+        for name in list(files) if order.store_every_hop or not within_epoch else ():
             self.folder.write(name, files.pop(name))
-        self.replies.append((signals.HopSucceeded(hop.attempt, outcome, 1.0), files))
+        self.replies.append(reply_to(hop, signals.HopSucceeded(outcome, 1.0, files)))
 
     def nudge(self):
         pass
@@ -103,7 +103,7 @@ def test_a_search_resumes_from_every_prefix_of_its_journal(store, monkeypatch, p
         assert sum(trial.reason != "replaced" for trial in state.trials) == 4
         for trial in state.trials:
             visits = [partition for epoch in trial.epochs for partition in epoch.trained]
-            assert json.loads(folder.read(trial.checkpoint.variables)) == visits
+            assert json.loads(folder.read(trial.models[0].checkpoint.variables)) == visits
         needed = {file for trial in state.trials for file in trial.files() if ".model" not in file}
         assert {f"trials/{file}" for file in store.files(folder.path("trials"))} == needed
     assert records > 30
@@ -115,4 +115,4 @@ def test_a_trial_whose_checkpoints_are_gone_starts_again(store):
         drive(folder, policy, True, 20)
     folder.delete("trials")
     for trial in drive(folder, policy, True).trials:
-        assert len(json.loads(folder.read(trial.checkpoint.variables))) == 4
+        assert len(json.loads(folder.read(trial.models[0].checkpoint.variables))) == 4

@@ -70,10 +70,14 @@ def test_a_trial_that_keeps_aborting_is_named_and_its_gpu_is_passed_on(
     assert "Trial 0 lost its worker 3 time(s)" in result.trials[0].error
     assert "signal 6" in result.trials[0].error
     kinds = (HopFinished, HopLost)
-    places = {event.place for event in faults.journalled(prepared, "s", kinds)}
+    holders, places = {}, set()  # two that are replaced at once may swap their GPUs
+    for event in faults.journalled(prepared, "s", kinds):
+        assert holders.setdefault(event.place.device, event.place) == event.place
+        places.add(event.place)
+        if isinstance(event, HopLost):
+            del holders[event.place.device]
     assert len(places) > 2
-    owners = sorted({(place.device, place.worker) for place in places})  # whichever came first
-    assert owners in ([("gpu:14", 0), ("gpu:16", 1)], [("gpu:14", 1), ("gpu:16", 0)])
+    assert {place.device for place in places} == {"gpu:14", "gpu:16"}
     for place in places:
         assert f"gpu:{(tmp_path / f'gpu-{place.pid}').read_text()}" == place.device
 

@@ -5,7 +5,7 @@ from cerebro.events import Hop, Share
 
 
 def hop(trial=0, kind="train", share=None):
-    return Hop("1-1", trial, kind, 0, 0, {}, share=share)
+    return (Hop(f"1-{trial}", trial, kind, 0, 0, {}, share=share),)
 
 
 def after_a_hop_of(seconds, timeout_s=None):
@@ -56,7 +56,7 @@ def test_a_timeout_is_the_only_limit_and_waits_briefly_for_a_whole_teams_stacks(
     watchdog = after_a_hop_of(1, timeout_s=500)
     watchdog.hurry()
     for rank in range(2):
-        watchdog.sent(rank, hop(share=Share("1-1", rank, 2, (rank,))), 100)
+        watchdog.sent(rank, hop(share=Share("1-0", rank, 2, (rank,))), 100)
     assert watchdog.overdue(599) == []
     (watch,) = watchdog.overdue(600)
     watch.stacks[0] = "a stack"
@@ -72,3 +72,9 @@ def test_a_write_keeps_its_own_deadline_less_its_wait_for_the_write_before():
     assert watchdog.next_alarm == 12
     watchdog.landed(0, 6, 1, writing=True)
     assert (watchdog.next_alarm, watchdog.watch_of(0).hop.trial) == (15, 1)
+
+
+def test_a_group_has_the_timeout_of_each_member():
+    watchdog = Watchdog(10)
+    watchdog.sent(0, hop(0) + hop(1) + hop(2), 0)
+    assert watchdog.next_alarm == 30

@@ -21,13 +21,14 @@ from cerebro.keras.building import custom_scope
 from cerebro.keras.stored.loading import LoadedKeras
 from cerebro.layout import Piece
 from cerebro.models import arrays as stored_arrays
-from cerebro.models.artifact import Member, Rebuild
+from cerebro.models.artifact import GroupMember, Rebuild
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import trainer
 from cerebro.training.builds.inheritance import Succession
+from cerebro.training.runners.base import GroupMember
 from cerebro.training.spec import SearchSpec
 from cerebro.training.visit import hop_seed
 from cerebro.tune import hp_uniform
@@ -44,10 +45,19 @@ class Files(dict):
         return self[file]
 
 
+class Alone(trainer.Trainer):
+    def hop(self, hop, files):
+        member = GroupMember(hop, files)
+        self.run([member])
+        if member.error:
+            raise member.error
+        return member.outcome
+
+
 def trainer_for(builder, store, layout=None, **settings):
     layout = layout or layout_of(store)
     spec = SearchSpec(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
-    return trainer.Trainer(spec, SearchFolder(store, "s"), DataLoader(store, layout, ReadOptions()))
+    return Alone(spec, SearchFolder(store, "s"), DataLoader(store, layout, ReadOptions()))
 
 
 BEGIN = Hop("1-0", 0, "begin", 0, 0, {})
@@ -63,12 +73,10 @@ def test_auc_over_partitions_of_7_and_400_rows_equals_one_evaluate(store):
     one, other = (
         trainer_for(build, store, replace(layout, val=uneven), metric="auc") for _ in "ab"
     )
-    outcome, _ = one.run(BEGIN, files)
+    outcome = one.hop(BEGIN, files)
     assert outcome.mode == "max"
-    outcome, _ = one.run(Hop("1-1", 0, "validate", 0, 0, {}, outcome.checkpoint, first=True), files)
-    outcome, _ = other.run(
-        Hop("1-2", 0, "validate", 0, 1, {}, outcome.checkpoint, last=True), files
-    )
+    outcome = one.hop(Hop("1-1", 0, "validate", 0, 0, {}, outcome.checkpoint, first=True), files)
+    outcome = other.hop(Hop("1-2", 0, "validate", 0, 1, {}, outcome.checkpoint, last=True), files)
     x, y = arrays(pd.concat(partitions(store.val_path)))
     loss, auc = compiled(build, {}).model.evaluate(x, y, verbose=0)
     assert (outcome.score, outcome.logs["val_loss"]) == (auc, pytest.approx(loss, rel=1e-6))
@@ -86,8 +94,8 @@ def test_the_cache_of_models_is_bounded_and_frees_them(prepared, monkeypatch):
     monkeypatch.setattr(trainer, "MAX_CACHED_MODELS", 2)
     runner, files = trainer_for(build, prepared), Files()
     for number in range(4):
-        outcome, _ = runner.run(replace(BEGIN, trial=number), files)
-        runner.run(Hop("1-1", number, "train", 0, 0, {}, outcome.checkpoint, first=True), files)
+        outcome = runner.hop(replace(BEGIN, trial=number), files)
+        runner.hop(Hop("1-1", number, "train", 0, 0, {}, outcome.checkpoint, first=True), files)
     gc.collect()
     assert len(models) == 2
 
@@ -159,7 +167,7 @@ def dense(units=1, width=4):
 )
 def test_mistakes_are_found_before_training(prepared, build, settings, error, message):
     with pytest.raises(error, match=message):
-        trainer_for(build, prepared, **settings).run(BEGIN, Files())
+        trainer_for(build, prepared, **settings).hop(BEGIN, Files())
 
 
 @pytest.mark.parametrize(
@@ -167,7 +175,7 @@ def test_mistakes_are_found_before_training(prepared, build, settings, error, me
 )
 def test_kerass_own_metrics_have_a_direction(prepared, metric, mode):
     runner = trainer_for(lambda p: tiny(p, metrics=["mae", "accuracy"]), prepared, metric=metric)
-    assert runner.run(BEGIN, Files())[0].mode == mode
+    assert runner.hop(BEGIN, Files()).mode == mode
 
 
 def test_row_order_depends_only_on_seed_trial_epoch_and_partition():
@@ -222,6 +230,6 @@ def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared)
     weights = stored_arrays.dumps({"weights": [np.full((4, 1), 3, "f4"), np.zeros(1, "f4")]})
     rebuild = Rebuild(UserCode(built_late, Space({})).copy, {}, 0, Summary(layout))
     model = LoadedKeras(
-        Member(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild)
+        GroupMember(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild)
     ).native
     assert np.asarray(model(rows)).tolist() == [[6]]

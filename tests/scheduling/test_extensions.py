@@ -27,7 +27,7 @@ FAILURES = {
 
 
 def standing(trial):
-    return trial.score, trial.history, trial.model, trial.files()
+    return trial.score, trial.history, trial.models[0].folder, trial.files()
 
 
 @pytest.mark.parametrize("failure", FAILURES)
@@ -50,7 +50,7 @@ def test_a_trial_that_is_extended_on_its_way_ends_where_it_would_have():
     simulation = Simulation(FULL, SPACE, (1, 2), **FAILURES["raises"])
     simulation.at(0.1, signals.Steered(Prolong(0, 2)))
     (trial,) = simulation.run().trials
-    assert (trial.status, len(trial.epochs), bool(trial.model)) == ("stopped", 2, True)
+    assert (trial.status, len(trial.epochs), trial.is_stored) == ("stopped", 2, True)
     assert "Extending it to 4 epochs failed" in trial.failure
 
 

@@ -16,7 +16,7 @@ from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
-from tests.simulation import Simulation
+from tests.simulation import Simulation, hops_in_flight
 
 SPACE = Space({"x": hp_uniform(0, 1)})
 FULL = FullTraining(random_sampler(SPACE))
@@ -28,11 +28,11 @@ def valley(params, epochs):
 
 
 def invariants(simulation):
-    state, flights = simulation.state, simulation.scheduler.flights.values()
+    state, flights = simulation.state, [hop for _, hop in hops_in_flight(simulation.scheduler)]
     keys = [hop.key for hop in flights if not (hop.share and hop.share.rank)]
     assert len(keys) == len(set(keys)), "a fold is in two places"
     for hop in flights:
-        assert hop.kind == "begin" or hop.checkpoint == state.hopper(hop.key).checkpoint
+        assert hop.kind == "begin" or hop.checkpoint == state.get_model(hop.key).checkpoint
     for trial in state.trials:
         assert {len(fold.epochs) for fold in trial.folds} <= {len(trial.epochs)}
 
@@ -44,9 +44,10 @@ def invariants(simulation):
     keep=st.sampled_from(["last", "best"]),
     budget=st.sampled_from([None, None, 15]),
     seed=st.integers(0, 1000),
+    groups=st.booleans(),
 )
 def test_whatever_befalls_them_folds_end_together_and_score_their_mean(
-    policy, workers, folds, keep, budget, seed
+    policy, workers, folds, keep, budget, seed, groups
 ):
     rng = random.Random(seed)
     simulation = Simulation(
@@ -62,6 +63,7 @@ def test_whatever_befalls_them_folds_end_together_and_score_their_mean(
         fate=lambda hop: rng.choices([None, "lose", "raise"], [300, 10, 1])[0],
         parallel=lambda trial: trial == seed % 7,
         timing=seed,
+        findings=lambda params, hop: {"group_key": "all" if groups else None},
     )
 
     def steer(simulation):
@@ -72,15 +74,15 @@ def test_whatever_befalls_them_folds_end_together_and_score_their_mean(
             simulation.at(simulation.now, signals.Steered(action))
 
     state = simulation.run(steer)
-    assert SearchState.fold(simulation.journal).trials == state.trials
-    for trial in (trial for trial in state.trials if trial.model):
-        assert all(each.model and each.stage == "ended" for each in trial.hoppers)
+    assert repr(SearchState.fold(simulation.journal).trials) == repr(state.trials)  # NaN equals NaN
+    for trial in (trial for trial in state.trials if trial.is_stored):
+        assert all(each.folder and each.stage == "ended" for each in trial.models)
         own = [epoch.score for epoch in trial.epochs[trial.inherited :] if epoch.score < math.inf]
         if own:
             assert trial.score == pytest.approx(min(own) if keep == "best" else own[-1])
         if own and folds:
             assert trial.score == pytest.approx(sum(trial.fold_scores) / folds)
-        for epoch in (epoch for each in trial.hoppers for epoch in each.epochs):
+        for epoch in (epoch for each in trial.models for epoch in each.epochs):
             assert sorted(epoch.trained) == sorted(epoch.validated) == list(range(workers))
 
 
@@ -107,7 +109,7 @@ def test_a_trial_finishes_from_its_best_epoch_and_is_extended_from_its_last():
     [trial] = first.run().trials
     ends = [e.outcome.checkpoint for e in first.journal if getattr(e, "kind", 0) == "validate"]
     finish = first.hops[-1][2]
-    assert (finish.best, finish.checkpoint, trial.best.epochs) == (ends[3], ends[5], 2)
+    assert (finish.best, finish.checkpoint, trial.best_epoch) == (ends[3], ends[5], 2)
     assert {ends[3].variables, ends[5].variables} <= trial.files()
     assert ends[1].variables not in trial.files()
     longer = Simulation(FULL, SPACE, (1, 4), objective=valley, journal=first.journal)
@@ -121,7 +123,7 @@ def test_a_trial_that_diverges_keeps_its_best_epoch(folds):
 
     options = {"objective": blowing_up, "folds": folds}
     [kept] = Simulation(FULL, SPACE, (1, 5), keep="best", **options).run().trials
-    assert (kept.status, kept.kept_epochs, kept.extendable, bool(kept.model)) == (
+    assert (kept.status, kept.kept_epochs, kept.extendable, kept.is_stored) == (
         "stopped",
         2,
         False,

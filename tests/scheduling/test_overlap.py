@@ -14,17 +14,19 @@ from cerebro.scheduling.ready_queue import Entry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Pause, Stop
 from tests.scheduling.test_scheduler import FULL, POLICIES, SPACE, assert_whole_epochs, invariants
-from tests.simulation import Simulation, pretend
+from tests.simulation import Simulation, hops_in_flight, reply_to
 from tests.simulation_with_writes import SimulationWithWrites
 
 
 def with_writes(simulation):
     invariants(simulation)
     scheduler = simulation.scheduler
-    written = [hop.trial for hop in scheduler.writing.values()]
+    written = [hop.trial for _, hop in hops_in_flight(scheduler, writing=True)]
     assert len(written) == len(set(written))
-    assert not set(written) & {hop.trial for hop in scheduler.flights.values()}
-    assert set(scheduler.writing) <= set(scheduler.ownership.present)
+    assert not set(written) & {hop.trial for _, hop in hops_in_flight(scheduler)}
+    assert {flight.worker for flight in scheduler.flights.values()} <= {
+        *scheduler.ownership.present
+    }
 
 
 @settings(max_examples=100)
@@ -97,21 +99,21 @@ def test_the_longest_trial_does_not_lose_its_worker_to_a_short_one_while_it_is_w
 def overlapping():
     """The only worker writes trial 0's checkpoint, and trains trial 1."""
     scheduler = Simulation(FULL, SPACE, (2, 2), workers=1, partitions=(2, 1)).scheduler
-    hop = scheduler.handle(signals.WorkerJoined(Place(0)), 0).hops[0]
+    hop = scheduler.handle(signals.WorkerJoined(Place(0)), 0).groups[0][0]
     while hop.kind == "begin" or hop.trial == 1:
-        hop = scheduler.handle(signals.HopSucceeded(hop.attempt, pretend(hop, 1), 1), 0).hops[0]
+        hop = scheduler.handle(reply_to(hop), 0).groups[0][0]
     step = scheduler.handle(signals.HopComputed(hop.attempt, 1), 0)
-    assert (step.events, hop.trial, step.hops[0].trial) == ([], 0, 1)
-    return scheduler, hop, step.hops[0]
+    assert (step.events, hop.trial, step.groups[0][0].trial) == ([], 0, 1)
+    return scheduler, hop, step.groups[0][0]
 
 
 def test_a_lost_worker_counts_against_the_trial_that_was_computing(overlapping):
     scheduler, written, _ = overlapping
     step = scheduler.handle(signals.WorkerLost(0, "was killed."), 1)
     assert [(type(event), event.trial) for event in step.events] == [(events.HopLost, 1)]
-    late = signals.HopSucceeded(written.attempt, pretend(written, 1), 1)
+    late = reply_to(written)
     assert scheduler.handle(late, 2).events == []
-    assert scheduler.state.trials[0].checkpoint == written.checkpoint
+    assert scheduler.state.trials[0].models[0].checkpoint == written.checkpoint
 
 
 def test_a_write_that_is_the_culprit_fails_only_its_own_trial(overlapping):
@@ -126,7 +128,7 @@ def test_a_write_that_is_the_culprit_fails_only_its_own_trial(overlapping):
 def test_stopping_a_trial_abandons_its_write_and_not_the_hop_beside_it(overlapping):
     scheduler, written, computing = overlapping
     assert scheduler.handle(signals.Steered(Stop(0)), 1).abandoned == [written.attempt]
-    assert scheduler.flights == {0: computing}
+    assert hops_in_flight(scheduler) == [(0, computing)]
     step = scheduler.handle(signals.WorkerLost(0, "hung.", culprit=written.attempt), 2)
     assert step.events == []
 
@@ -136,8 +138,8 @@ def test_a_paused_search_waits_for_its_writes(overlapping):
     scheduler.handle(signals.Steered(Pause(None)), 1)
     for hop in (computing, written):
         assert not scheduler.at_rest
-        step = scheduler.handle(signals.HopSucceeded(hop.attempt, pretend(hop, 1), 1), 2)
-        assert (step.events[0].trial, step.hops, step.likely) == (hop.trial, {}, {})
+        step = scheduler.handle(reply_to(hop), 2)
+        assert (step.events[0].trial, step.groups, step.likely) == (hop.trial, {}, {})
     assert scheduler.at_rest
 
 

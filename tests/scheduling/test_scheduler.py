@@ -15,7 +15,7 @@ from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.tune import hp_uniform
-from tests.simulation import Simulation
+from tests.simulation import Simulation, hops_in_flight, reply_to
 
 SPACE = Space({"x": hp_uniform(0, 1)})
 FULL = FullTraining(random_sampler(SPACE))
@@ -24,13 +24,14 @@ POLICIES = [FULL, ASHA(random_sampler(SPACE), 1, 2, 1), PBT(SPACE, 1, 0.5, 0.25)
 
 def invariants(simulation):
     scheduler, state = simulation.scheduler, simulation.state
-    ownership, flights = scheduler.ownership, scheduler.flights
-    flying = [hop.trial for hop in flights.values() if not (hop.share and hop.share.rank)]
-    assert len(flying) == len(set(flying)), "a trial is in two places"
-    assert set(flights) <= set(ownership.present)
-    for hop in flights.values():
-        if hop.kind != "begin":
-            assert hop.checkpoint == state.trials[hop.trial].checkpoint
+    ownership, flights = scheduler.ownership, hops_in_flight(scheduler)
+    flying = [hop.key for _, hop in flights if not (hop.share and hop.share.rank)]
+    assert len(flying) == len(set(flying)), "a model is in two places"
+    computing = [flight.worker for flight in scheduler.flights.values() if not flight.writing]
+    assert len(computing) == len(set(computing)), "a worker has two groups"
+    assert set(computing) <= set(ownership.present)
+    for _, hop in flights:
+        assert hop.kind == "begin" or hop.checkpoint == state.get_model(hop.key).checkpoint
     for split in ("train", "val"):
         owned = [p for worker in ownership.present for p in ownership.partitions_of(worker, split)]
         assert len(owned) == len(set(owned)), "a partition has two owners"
@@ -39,13 +40,14 @@ def invariants(simulation):
 def no_needless_idling(simulation):
     invariants(simulation)
     scheduler = simulation.scheduler
-    flying = {hop.trial for hop in scheduler.flights.values()}
-    for worker in set(scheduler.ownership.present) - set(scheduler.flights):
+    flights = hops_in_flight(scheduler)
+    flying = {hop.trial for _, hop in flights}
+    for worker in set(scheduler.ownership.present) - {worker for worker, _ in flights}:
         for trial in simulation.state.active.values():
             if trial.id not in flying:
-                assert set(scheduler.ownership.partitions_of(worker, split_of(trial.stage))) <= set(
-                    trial.met
-                )
+                [model] = trial.models
+                owned = scheduler.ownership.partitions_of(worker, split_of(model.stage))
+                assert set(owned) <= set(model.visited)
 
 
 def assert_whole_epochs(state):
@@ -189,11 +191,11 @@ def test_others_take_a_lost_workers_partitions_until_it_is_replaced():
 
 def test_a_late_reply_changes_nothing():
     scheduler = Simulation(FULL, SPACE, (1, 1)).scheduler
-    hop = scheduler.handle(signals.WorkerJoined(Place(0)), 0).hops[0]
+    hop = scheduler.handle(signals.WorkerJoined(Place(0)), 0).groups[0][0]
     scheduler.handle(signals.WorkerLost(0, "froze."), 1)
-    retry = scheduler.handle(signals.WorkerJoined(Place(0)), 2).hops[0]
-    step = scheduler.handle(signals.HopRaised(hop.attempt, "late", "code"), 3)
-    assert (step.events, step.hops, scheduler.flights) == ([], {}, {0: retry})
+    retry = scheduler.handle(signals.WorkerJoined(Place(0)), 2).groups[0][0]
+    step = scheduler.handle(reply_to(hop, signals.HopRaised("late", "code")), 3)
+    assert (step.events, step.groups, hops_in_flight(scheduler)) == ([], {}, [(0, retry)])
 
 
 def test_a_trial_that_keeps_killing_workers_is_named_and_the_rest_go_on():

@@ -86,7 +86,7 @@ def test_any_actions_leave_whole_epochs_and_a_journal_that_tells_all(
     assert_whole_epochs(state)
     assert state.status == "failed" or all(trial.stage == "ended" for trial in state.trials)
     for trial in state.ranking():
-        assert trial.model
+        assert trial.is_stored
         assert trial.score == trial.epochs[-1].score
 
 
@@ -148,7 +148,7 @@ def test_a_cancel_before_the_first_run_holds():
 def test_cancelling_stores_what_has_been_trained_and_starts_nothing():
     simulation = steered({60.5: Stop()}, limits=(40, 4))
     assert (simulation.state.status, len(simulation.state.trials)) == ("stopped", 16)
-    assert all(trial.model for trial in simulation.state.trials if trial.epochs)
+    assert all(trial.is_stored for trial in simulation.state.trials if trial.epochs)
     again = after(simulation, Add({"x": 0.5}), limits=(40, 4))
     assert (again.state.status, standings(again)[16:]) == ("stopped", [("completed", 4)])
     assert standings(after(again, limits=(41, 4))) == [("completed", 4)] * 42

@@ -8,8 +8,9 @@ import pytest
 
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.keras import DataParallel
+from cerebro.scheduling.model_record import Epoch, ModelRecord
 from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.trial import Epoch, TrialRecord
+from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.tune import GridSearch, hp_choice, load_result, train
 from cerebro.tune.refit import _as_before, _epochs_of_weights
@@ -75,9 +76,9 @@ def test_refit_stops_at_the_restored_epoch_and_keeps_the_searchs_rules(backend, 
 )
 def test_the_restored_epoch_is_known_though_its_loss_was_summed_in_another_order(rescored, epochs):
     losses = [0.9, 0.46516415477, 0.46518, 0.9]
-    trial = TrialRecord(0, {}, {}, 4, 4, epochs=[Epoch(logs={"val_loss": v}) for v in losses])
-    trial.rescored = rescored and {"val_loss": rescored}
-    assert _epochs_of_weights(trial) == epochs
+    model = ModelRecord(0, epochs=[Epoch(logs={"val_loss": v}) for v in losses])
+    model.rescored = rescored and {"val_loss": rescored}
+    assert _epochs_of_weights(TrialRecord(0, {}, {}, 4, 4, (model,))) == epochs
 
 
 @pytest.mark.slow

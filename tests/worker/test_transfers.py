@@ -18,7 +18,7 @@ from cerebro.storage.checkpoint_files import DamagedCheckpoint, content_of, writ
 from cerebro.storage.checksums import checksum, checksum_of_pieces
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.volumes.pieces import Pieces
-from cerebro.worker.messages import Prefetch, RunHop
+from cerebro.worker.messages import Prefetch, RunGroup
 from cerebro.worker.transfers import Transfers
 from tests import faults
 
@@ -73,7 +73,7 @@ def stored(folder, seed, more=5):
 
 def begun(transfers, attempt, checkpoint=None):
     hop = Hop(attempt, 0, "train", 0, 0, {}, checkpoint)
-    return transfers.files_for(RunHop(hop, frozenset(), {}, True))
+    return transfers.open_files(RunGroup((hop,), frozenset(), {}, True))[0]
 
 
 def settle(transfers):

@@ -36,7 +36,7 @@ class Standings:
         headings += ["folds"] * has_folds + ["validated on"] * marked
         rows = [
             [str(trial.id), state.status_of(trial), str(len(trial.epochs))]
-            + [str(trial.best.epochs) if trial.best else ""] * keeps_best
+            + [str(trial.best_epoch or "")] * keeps_best
             + ["" if trial.score is None else f"{trial.score:#.4g}"]
             + [_folds_of(trial)] * has_folds
             + [rows_of(trial)] * marked

@@ -75,9 +75,9 @@ def on_runner_up(state: SearchState, workers: WorkerGroup) -> str | None:
 def _contrast(state: SearchState, best: list[TrialRecord], workers: WorkerGroup) -> Interval | None:
     until, idle = time.monotonic() + max(_LEAST_PATIENCE_S, state.elapsed / 20), workers.idle
     models = [
-        Hop("", each.id, "rescore", 0, 0, each.point, each.checkpoint, fold=each.fold)
-        for pair in zip(*(trial.hoppers for trial in best), strict=True)
-        for each in pair
+        Hop("", trial.id, "rescore", 0, 0, trial.point, each.checkpoint, fold=each.fold)
+        for pair in zip(*(trial.models for trial in best), strict=True)
+        for trial, each in zip(best, pair, strict=True)
     ]
     hops = defaultdict[int, list[Hop]](list)
     for model, partition in product(models, range(len(state.layout.val.partitions))):

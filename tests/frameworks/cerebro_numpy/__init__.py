@@ -55,6 +55,7 @@ class Estimator(BaseEstimator):
     label_columns: Any = None
     row_filter: Any = None
     data_parallel: Any = None
+    group: str | None = None  # trials with the same one may hop together
 
     def __post_init__(self):
         check_common_options(self)

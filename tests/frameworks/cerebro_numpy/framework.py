@@ -16,6 +16,7 @@ from cerebro.training.binding import Binding, output_of
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.framework import Framework, Weight
+from cerebro.training.runners.base import Runner
 from cerebro.training.serving.base import LoadedMember, Serving
 from cerebro.training.spec import build_again
 from cerebro.training.trial_model import Replica, TrialModel
@@ -178,8 +179,11 @@ class NumpyServing(Serving):
         )
 
 
-class Numpy(Framework):
+class Numpy(Framework, Runner):
     name, estimator, serving = "numpy", Estimator, NumpyServing()
+
+    def make_group_key(self, trial):
+        return trial.estimator.group
 
     @contextmanager
     def building(self, seed):

@@ -1,6 +1,7 @@
 """One worker's share of a data-parallel epoch. The leader ends it with the merged model."""
 
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,12 +14,25 @@ from cerebro.parallel.settings import DataParallel
 from cerebro.seeds import derive_seed
 from cerebro.training import hops
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.runners.base import GroupMember, Runner
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.trial_model import TrialModel
 
 
-def train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Findings:
-    """Trains on the share's partitions. Only the leader has findings."""
+class ShareRunner(Runner):
+    """Runs a share, which is always a group of one."""
+
+    def __init__(self, client: ParameterClient) -> None:
+        self._client = client
+
+    def run(self, members: Sequence[GroupMember]) -> None:
+        [member] = members
+        with member.working():
+            member.findings = _train(self._client, member.trial, member.hop)
+
+
+def _train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Findings:
+    """Train on the share's partitions. Only the leader has findings."""
     share, parallel, model = hop.share, trial.estimator.data_parallel, trial.model
     assert share is not None
     if parallel is None:
