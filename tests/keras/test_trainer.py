@@ -21,7 +21,7 @@ from cerebro.keras.building import custom_scope
 from cerebro.keras.stored.loading import LoadedKeras
 from cerebro.layout import Piece
 from cerebro.models import arrays as stored_arrays
-from cerebro.models.artifact import GroupMember, Rebuild
+from cerebro.models.artifact import Member, Rebuild
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CheckRows
 from cerebro.space.tree import Space
@@ -230,6 +230,6 @@ def test_a_model_that_is_rebuilt_to_be_loaded_finds_its_custom_objects(prepared)
     weights = stored_arrays.dumps({"weights": [np.full((4, 1), 3, "f4"), np.zeros(1, "f4")]})
     rebuild = Rebuild(UserCode(built_late, Space({})).copy, {}, 0, Summary(layout))
     model = LoadedKeras(
-        GroupMember(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild)
+        Member(0, card, None, CheckRows([rows], []).dumps(), weights, rebuild)
     ).native
     assert np.asarray(model(rows)).tolist() == [[6]]
