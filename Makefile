@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_VENV ?= .venv-petastorm
 TORCH_ENV ?= .tools/torch
+OLDEST_ENV ?= .tools/oldest
 BENCH_VENV ?= .venv-bench
 FAULTS ?= 1000
 SEED ?= 0
 UNIT := --ignore tests/integration --ignore tests/petastorm --ignore tests/torch
 
-.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch faults lint docs install tools bench
+.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch test-oldest faults lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -18,8 +19,8 @@ test: install
 
 # Two at a time, since much of each waits on one core, for an install, an import or a JVM.
 test-integration: install
-	$(MAKE) --jobs 2 --keep-going --output-sync=target tools $(OLD_VENV)/installed $(TORCH_ENV)/installed
-	$(MAKE) --jobs 2 --keep-going --output-sync=target test-services test-slow test-torch test-petastorm
+	$(MAKE) --jobs 2 --keep-going --output-sync=target tools $(OLD_VENV)/installed $(TORCH_ENV)/installed $(OLDEST_ENV)/installed
+	$(MAKE) --jobs 2 --keep-going --output-sync=target test-services test-slow test-torch test-petastorm test-oldest
 
 test-services: install tools $(OLD_VENV)/installed
 	CEREBRO_TEST_OLD_VENV=$(abspath $(OLD_VENV)) $(BIN)/python -m pytest tests/integration
@@ -34,6 +35,16 @@ test-petastorm: $(OLD_VENV)/installed
 test-torch: $(TORCH_ENV)/installed
 	PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 		$(TORCH_ENV)/bin/python -m pytest tests/torch tests/frameworks
+
+# The lowest versions that pyproject.toml allows. Petastorm's environment has those of Keras and JAX.
+test-oldest: $(OLDEST_ENV)/installed $(OLD_VENV)/installed
+	PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(OLDEST_ENV))/lib/libstdc++.so.6 \
+		$(OLDEST_ENV)/bin/python -m pytest tests/frameworks tests/torch/test_exactness.py \
+		tests/torch/test_settings.py tests/jobs tests/tracking/test_tensorboard.py \
+		tests/scheduling/test_policies.py tests/data/tensors
+	$(OLD_VENV)/bin/python -m pytest tests/keras/test_trainer.py tests/keras/test_graph_key.py
+	KERAS_BACKEND=jax PJRT_NPROC=1 $(OLD_VENV)/bin/python -m pytest tests/keras/on_jax.py \
+		-k 'hopping_equals_fit or custom_step or alike_trials'
 
 faults: install tools
 	$(BIN)/python -m tests.campaign.campaign --faults $(FAULTS) --seed $(SEED)
@@ -60,7 +71,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(OLD_VENV)/installed: pyproject.toml constraints-petastorm.txt
 	$(PYTHON) -m venv $(OLD_VENV)
 	$(OLD_VENV)/bin/python -m pip install --quiet --constraint constraints-petastorm.txt \
-		--editable '.[petastorm,spark]' hypothesis opencv-python-headless pytest pytest-timeout spark-nlp
+		--editable '.[petastorm,spark,jax]' hypothesis opencv-python-headless pytest pytest-timeout spark-nlp
 	touch $@
 
 # PyPI's torch is the CUDA build, of several gigabytes. Keras and TensorFlow are left out, which
@@ -74,6 +85,16 @@ $(TORCH_ENV)/installed: pyproject.toml constraints.txt
 		pytest-timeout scikit-learn timm torchmetrics transformers uvicorn \
 		$$($(TORCH_ENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 			print(*project["dependencies"])')
+	touch $@
+
+$(OLDEST_ENV)/installed: pyproject.toml
+	rm -rf $(OLDEST_ENV)
+	micromamba create --quiet --yes --prefix $(abspath $(OLDEST_ENV)) --channel conda-forge \
+		python=3.11 pip pytorch-cpu=2.8
+	$(OLDEST_ENV)/bin/python -m pip install --quiet httpx hypothesis pytest pytest-timeout torchmetrics \
+		$$($(OLDEST_ENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+			wanted = sum(map(project["optional-dependencies"].get, ["dask", "mlflow", "plots", "server"]), project["dependencies"]); \
+			print(*(each.replace(">=", "==") for each in wanted))')
 	touch $@
 
 tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio .tools/axe/fetched \
