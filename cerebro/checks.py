@@ -3,7 +3,8 @@
 import difflib
 import numbers
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from cerebro.errors import ConfigError
@@ -38,6 +39,17 @@ def one_of(name: str, value: Any, allowed: Sequence[T]) -> T:
     if value not in allowed:
         raise ConfigError(f"{name} must be one of {listed(allowed)}; got {value!r}.")
     return allowed[allowed.index(value)]
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turns an import that fails in the block into an error that names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(
+            f'{feature} needs an extra: pip install "cerebro-hopper[{extra}]" ({error})'
+        ) from error
 
 
 def listed(values: Iterable[object], most: int = 30) -> str:

@@ -1,12 +1,15 @@
 """`Backend`: what users can do with any backend. Its `Engine` does the rest, for the driver."""
 
 import sys
+from abc import ABC, abstractmethod
 from contextlib import closing
-from typing import Any, Self
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
 from cerebro.backend.checkup import CheckReport, check
-from cerebro.backend.engine import Engine
+from cerebro.backend.engine import Engine, EngineOptions
 from cerebro.checks import positive_number, whole_number
+from cerebro.data.loading.options import ReadOptions
 from cerebro.data.prepare.prepared import PreparedData, RowCounts
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.splitting.sources import SplitSource
@@ -16,11 +19,36 @@ from cerebro.storage.store import Store, opened
 from cerebro.usercode.code import Builder
 
 
-class Backend:
-    """The place where a search's workers run."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class Backend(ABC):
+    """The place where a search's workers run. `LocalBackend` describes these arguments."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    reader: Literal["arrow", "petastorm"] = ReadOptions.reader
+    prefetch: int = ReadOptions.prefetch
+    num_data_readers: int = ReadOptions.num_data_readers
+    memory_cache_gb: float = ReadOptions.memory_cache_gb
+    disk_cache_size_gb: float = ReadOptions.disk_cache_size_gb
+    data_readers_pool_type: Literal["thread", "process"] = ReadOptions.data_readers_pool_type
+    start_timeout: float = 600
+    heartbeat_timeout: float = 30
+    verbose: int = 1
+
+    def _check_options(self, num_workers: int | None) -> EngineOptions:
+        reading = ReadOptions(*(getattr(self, option.name) for option in fields(ReadOptions)))
+        reading.check()
+        return EngineOptions(
+            None if num_workers is None else whole_number("num_workers", num_workers),
+            positive_number("start_timeout", self.start_timeout),
+            positive_number("heartbeat_timeout", self.heartbeat_timeout),
+            int(self.verbose),
+            reading,
+        )
+
+    def __post_init__(self) -> None:
+        self._engine = self._make_engine()
+
+    @abstractmethod
+    def _make_engine(self) -> Engine: ...
 
     def prepare_data(
         self,

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from cerebro.backend.frames import library_of
 from cerebro.backend.pool import Plan, Pool
-from cerebro.checks import positive_number, whole_number
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.sources.in_process import open_source
 from cerebro.data.sources.source import ColumnRequest, Source
@@ -24,22 +23,13 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """The arguments that every backend takes. `LocalBackend` describes them."""
+    """A backend's arguments, once they are checked. `LocalBackend` describes them."""
 
     num_workers: int | None
     start_timeout: float
     heartbeat_timeout: float
     verbose: int
     reading: ReadOptions
-
-    def checked(self) -> "EngineOptions":
-        return EngineOptions(
-            None if self.num_workers is None else whole_number("num_workers", self.num_workers),
-            positive_number("start_timeout", self.start_timeout),
-            positive_number("heartbeat_timeout", self.heartbeat_timeout),
-            int(self.verbose),
-            self.reading.checked(),
-        )
 
 
 class Engine(ABC):

@@ -4,8 +4,8 @@ import importlib
 import sys
 from typing import Any, Protocol, cast
 
+from cerebro.checks import needing_extra
 from cerebro.data.sources.source import ColumnRequest, Source
-from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction
 from cerebro.storage.open_store import OpenStore
@@ -37,9 +37,5 @@ def library_of(data: Any) -> FrameLibrary | None:
 
 def spark_ml() -> Any:
     """The module of the stages for Spark ML pipelines."""
-    try:
+    with needing_extra("spark", "to_spark"):
         return importlib.import_module("cerebro.backend.spark_ml")
-    except ImportError as error:
-        raise ConfigError(
-            f'to_spark needs an extra: pip install "cerebro-hopper[spark]" ({error})'
-        ) from error

@@ -1,12 +1,11 @@
 """Workers as processes on this machine."""
 
-from typing import Literal
+from dataclasses import dataclass
 
 from cerebro.backend.base import Backend
-from cerebro.backend.engine import Engine, EngineOptions
+from cerebro.backend.engine import Engine
 from cerebro.backend.pool import Plan
 from cerebro.comm.messages import Grant
-from cerebro.data.loading.options import ReadOptions
 from cerebro.worker.devices import usable_cores
 from cerebro.worker.gpus import visible_gpus
 from cerebro.worker.process import WorkerProcess
@@ -14,6 +13,7 @@ from cerebro.worker.process import WorkerProcess
 _MOST_BY_DEFAULT = 8  # each worker loads its own copy of the framework
 
 
+@dataclass(eq=False, repr=False)
 class LocalBackend(Backend):
     """Runs a search in local processes. It needs neither Spark nor Java.
 
@@ -36,30 +36,10 @@ class LocalBackend(Backend):
     ...     fine = GridSearch(backend, store, build, fine_space, 10).fit(df)
     """
 
-    def __init__(
-        self,
-        num_workers: int | None = None,
-        *,
-        reader: Literal["arrow", "petastorm"] = "arrow",
-        prefetch: int = 8,
-        num_data_readers: int = 10,
-        memory_cache_gb: float = 2,
-        disk_cache_size_gb: float = 10,
-        data_readers_pool_type: Literal["thread", "process"] = "thread",
-        start_timeout: float = 600,
-        heartbeat_timeout: float = 30,
-        verbose: int = 1,
-    ) -> None:
-        reading = ReadOptions(
-            reader,
-            prefetch,
-            num_data_readers,
-            memory_cache_gb,
-            disk_cache_size_gb,
-            data_readers_pool_type,
-        )
-        options = EngineOptions(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
-        super().__init__(LocalEngine(options.checked()))
+    num_workers: int | None = None
+
+    def _make_engine(self) -> Engine:
+        return LocalEngine(self._check_options(self.num_workers))
 
 
 class LocalEngine(Engine):

@@ -8,21 +8,17 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cerebro.checks import whole_number
+from cerebro.checks import needing_extra, whole_number
 from cerebro.errors import ConfigError
 from cerebro.server.admission import Admission
 from cerebro.storage.open_store import OpenStore
 
 
 def main(arguments: Namespace) -> None:
-    try:
+    with needing_extra("server", "The server"):
         import uvicorn
 
         from cerebro.server.app import create_app
-    except ImportError as error:
-        raise ConfigError(
-            f'The server needs an extra: pip install "cerebro-hopper[server]" ({error})'
-        ) from error
     given = os.environ.get("CEREBRO_TOKEN", "").strip()
     if not all(" " < letter <= "~" for letter in given):
         raise ConfigError("CEREBRO_TOKEN must be ASCII without spaces, to fit in a header.")

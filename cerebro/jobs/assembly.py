@@ -21,7 +21,6 @@ from cerebro.jobs.spaces import space_of
 from cerebro.jobs.tables import OPTIONS, table_at
 from cerebro.storage.addresses import is_uri
 from cerebro.tracking import MLflowLogger
-from cerebro.tune.definition import Options
 from cerebro.tune.search import Search
 from cerebro.usercode.code import Builder
 
@@ -105,8 +104,7 @@ def search_of(
     """
     method, data = job.search.method, job.data
     options = job.search.given("method", "epochs", "models", "metric", "scorer")
-    known = {*inspect.signature(_METHODS[method]).parameters, *Options.__annotations__}
-    for key in options.keys() - known:
+    for key in options.keys() - inspect.signature(_METHODS[method]).parameters.keys():
         raise ConfigError(f'"search.{key}" does not apply to method = "{method}". Remove it.')
     if (method == "grid") != (job.search.models is None):
         raise ConfigError(

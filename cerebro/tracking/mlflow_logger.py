@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cerebro.checks import positive_number
+from cerebro.checks import needing_extra, positive_number
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
@@ -44,12 +44,8 @@ class MLflowLogger(Logger):
         registered_model_name: str | None = None,
         flush_timeout_s: float = 120,
     ) -> None:
-        try:
+        with needing_extra("mlflow", "MLflowLogger"):
             from cerebro.tracking.mlflow_runs import check_uri
-        except ImportError as error:
-            raise ConfigError(
-                f'MLflowLogger needs an extra: pip install "cerebro-hopper[mlflow]" ({error})'
-            ) from error
         for name, value in (
             ("experiment", experiment),
             ("registered_model_name", registered_model_name),

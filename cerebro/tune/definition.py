@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from typing import Any, Literal, NamedTuple, TypedDict
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cache, partial, wraps
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from cerebro.backend.base import Backend, engine_of
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
@@ -32,126 +33,139 @@ from cerebro.tune.same_code import code_parts
 from cerebro.usercode.code import Builder, UserCode, extras_of
 from cerebro.usercode.scorer import Scorer
 
-DEFAULT_VALIDATION = 0.25
-
 Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
 
+T = TypeVar("T")
 
-class Options(TypedDict, total=False):
-    """The keyword-only arguments of every search; see `Search`."""
 
-    mode: Mode | None
-    seed: int
-    name: str | None
-    shuffle: bool | Literal["never"]
-    missing: str | float | Mapping[str, str | float]
-    loggers: Sequence[Logger]
-    tensorboard: bool
-    max_retries: int
-    time_budget_s: float | None
-    visit_order: Literal["dynamic", "fixed"]
-    checkpoint_every: Literal["hop", "epoch"]
-    hop_timeout_s: float | None
-    keep: Literal["last", "best"]
-    warm_start: Any
-    epochs_per_pass: int
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def takes_arguments(kind: type[T]) -> type[T]:
+    """Makes the class's fields its arguments, as `dataclass` does, with a hint for a wrong name."""
+    assign = dataclass(eq=False, repr=False)(kind).__init__
+
+    @wraps(assign)
+    def check_and_assign(self: T, /, *positional: Any, **named: Any) -> None:
+        _refuse_unknown(named, kind)
+        assign(self, *positional, **named)
+
+    kind.__init__ = check_and_assign  # type: ignore[method-assign, assignment]
+    return kind
+
+
+@takes_arguments
+class Arguments:
+    """The arguments of every search but `verbose`, in order. `Search` describes them."""
+
+    backend: Backend
+    store: Store | OpenStore
+    estimator_gen_fn: Builder
+    search_space: Any
+    num_models: int
+    num_epochs: int
+    evaluation_metric: str | Scorer = "loss"
+    validation: Validation = 0.25
+    label_columns: Columns = ("label",)
+    feature_columns: Columns = ("features",)
+    _: KW_ONLY
+    mode: Mode | None = None
+    seed: int = 0
+    name: str | None = None
+    shuffle: bool | Literal["never"] = True
+    missing: str | float | Mapping[str, str | float] = "error"
+    loggers: Sequence[Logger] = ()
+    tensorboard: bool = True
+    max_retries: int = 3
+    time_budget_s: float | None = None
+    visit_order: Literal["dynamic", "fixed"] = "dynamic"
+    checkpoint_every: Literal["hop", "epoch"] = "hop"
+    hop_timeout_s: float | None = None
+    keep: Literal["last", "best"] = "last"
+    warm_start: Any = None
+    epochs_per_pass: int = 1
 
 
 class Searcher(NamedTuple):
     """A method of searching, such as ASHA.
 
     Attributes:
-        kind: The class that the user called, for messages.
-        policy: Makes its policy, from the space and `num_epochs`.
-        description: Its name, with the arguments that a resumed search must not change.
+        make_policy: Makes its policy, from the space and `num_epochs`.
+        describe: Gives its name, with the arguments that a resumed search must not change.
     """
 
-    kind: type
-    policy: Callable[[Space, int], Policy]
-    description: Callable[[], str]
+    make_policy: Callable[[Space, int], Policy]
+    describe: Callable[[], str]
 
 
 class SearchDefinition:
-    """All that defines a search but its data. `Search` describes the arguments."""
+    """All that defines a search but its data."""
 
     def __init__(
         self,
         searcher: Searcher,
-        backend: Backend,
-        store: Store | OpenStore,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_models: int,
-        num_epochs: int,
-        evaluation_metric: str | Scorer,
-        validation: Validation,
-        label_columns: Columns,
-        feature_columns: Columns,
+        given: Arguments,
         verbose: int,
-        options: Mapping[str, Any],
         from_table: type[FromTable] = FromTable,
     ) -> None:
-        _refuse_unknown(options, searcher.kind)
-        engine = engine_of(backend)
-        self._searcher, self._backend, self._from_table = searcher, backend, from_table
-        metric, mode, scorer = _checked_metric(evaluation_metric, options.get("mode"))
-        self.store = opened(store)
-        self.code = UserCode(_checked_builder(estimator_gen_fn), Space(search_space), scorer)
-        self.validation = check_validation(validation)
+        engine = engine_of(given.backend)
+        self._searcher, self._backend, self._from_table = searcher, given.backend, from_table
+        metric, mode, scorer = _check_metric(given.evaluation_metric, given.mode)
+        self.store = opened(given.store)
+        builder = _check_builder(given.estimator_gen_fn)
+        self.code = UserCode(builder, Space(given.search_space), scorer)
+        self.validation = check_validation(given.validation)
         self.verbose = int(one_of("verbose", verbose, (0, 1, 2)))
-        self.name = options.get("name")
+        self.name = given.name
         if self.name is not None:
             check_name(self.name)
-        self._loggers = _checked_loggers(options.get("loggers", ()))
-        self._tensorboard = one_of("tensorboard", options.get("tensorboard", True), (True, False))
-        shuffle = one_of("shuffle", options.get("shuffle", True), (True, False, "never"))
+        self._loggers = _check_loggers(given.loggers)
+        self._tensorboard = one_of("tensorboard", given.tensorboard, (True, False))
+        shuffle = one_of("shuffle", given.shuffle, (True, False, "never"))
         settings = Settings(
             metric,
             mode,
-            whole_number("seed", options.get("seed", 0), 0),
+            whole_number("seed", given.seed, 0),
             shuffle is True,
-            one_of("visit_order", options.get("visit_order", "dynamic"), ("dynamic", "fixed")),
+            one_of("visit_order", given.visit_order, ("dynamic", "fixed")),
             from_table.holds_out,
             FORMAT,
-            one_of("keep", options.get("keep", "last"), ("last", "best")),
+            one_of("keep", given.keep, ("last", "best")),
             scorer is not None,
-            whole_number("epochs_per_pass", options.get("epochs_per_pass", 1)),
+            whole_number("epochs_per_pass", given.epochs_per_pass),
             shuffle == "never",
         )
         if settings.in_order:
             _require_order_can_hold(settings, self.validation)
-        earlier = getattr(options.get("warm_start"), "_state", options.get("warm_start"))
-        self._warm_start = warm = (
-            None if earlier is None else WarmStart(earlier, self.store, self.name)
-        )
-        budget, timeout = options.get("time_budget_s"), options.get("hop_timeout_s")
-        num_epochs = whole_number("num_epochs", num_epochs)
-        policy = searcher.policy(self.code.space, num_epochs)
+        earlier = getattr(given.warm_start, "_state", given.warm_start)
+        warm = None if earlier is None else WarmStart(earlier, self.store, self.name)
+        self._warm_start = warm
+        budget, timeout = given.time_budget_s, given.hop_timeout_s
+        num_epochs = whole_number("num_epochs", given.num_epochs)
+        policy = searcher.make_policy(self.code.space, num_epochs)
         self.request = Request(
             engine,
             self.code.space,
             policy,
             settings,
             Limits(
-                whole_number("num_models", num_models),
+                whole_number("num_models", given.num_models),
                 num_epochs,
                 None if budget is None else positive_number("time_budget_s", budget),
             ),
             DataRequirements(
-                as_selection("feature_columns", feature_columns),
-                as_selection("label_columns", label_columns, may_be_empty=True),
-                Missing.of(options.get("missing", "error")),
-                summary="summary" in extras_of(estimator_gen_fn),
+                as_selection("feature_columns", given.feature_columns),
+                as_selection("label_columns", given.label_columns, may_be_empty=True),
+                Missing.of(given.missing),
+                summary="summary" in extras_of(builder),
             ),
-            whole_number("max_retries", options.get("max_retries", 3), 0),
-            one_of("checkpoint_every", options.get("checkpoint_every", "hop"), ("hop", "epoch")),
+            whole_number("max_retries", given.max_retries, 0),
+            one_of("checkpoint_every", given.checkpoint_every, ("hop", "epoch")),
             None if timeout is None else positive_number("hop_timeout_s", timeout),
             lambda: warm.trials(self.code.space, settings) if warm else None,
         )
 
     def provider_of(self, data: Any, validation_data: Any = None) -> OpenProvider:
         """What opens the provider that prepares this table in the store."""
-        if validation_data is not None and self.validation != DEFAULT_VALIDATION:
+        if validation_data is not None and self.validation != Arguments.validation:
             raise ConfigError(
                 f"The search has validation={self.validation!r}, and validation_data too. Leave "
                 "out one of them."
@@ -205,7 +219,7 @@ class SearchDefinition:
         parts = {
             VERSION: str(FORMAT),
             PYTHON: python_version(),
-            "searcher": self._searcher.description(),
+            "searcher": self._searcher.describe(),
             **code_parts(self.code, setup),
             **{key: value for environment in setup.values() for key, value in environment.items()},
             "evaluation_metric": settings.metric,
@@ -225,8 +239,9 @@ class SearchDefinition:
 
 
 def _refuse_unknown(options: Mapping[str, Any], kind: type) -> None:
-    for name in options.keys() - Options.__annotations__.keys():
-        hint = suggestion(name, [*Options.__annotations__, *inspect.signature(kind).parameters])
+    known = inspect.signature(kind).parameters
+    for name in options.keys() - known.keys():
+        hint = suggestion(name, known)
         estimators = (frameworks.named(each).estimator for each in frameworks.BUILT_IN)
         if any(name in inspect.signature(estimator).parameters for estimator in estimators):
             hint = " Give it to the Estimator that the builder returns."
@@ -247,7 +262,7 @@ def _require_order_can_hold(settings: Settings, validation: Validation) -> None:
         )
 
 
-def _checked_metric(metric: Any, mode: Any) -> tuple[str, Mode | None, Scorer | None]:
+def _check_metric(metric: Any, mode: Any) -> tuple[str, Mode | None, Scorer | None]:
     """The metric's name, which way is better if that is known, and the Scorer if it is one."""
     mode = one_of("mode", mode, ("min", "max", None))
     if isinstance(metric, Scorer):
@@ -264,7 +279,7 @@ def _checked_metric(metric: Any, mode: Any) -> tuple[str, Mode | None, Scorer | 
     return metric, mode, None
 
 
-def _checked_builder(builder: Any) -> Builder:
+def _check_builder(builder: Any) -> Builder:
     try:
         inspect.signature(builder).bind({}, **dict.fromkeys(extras_of(builder)))
     except TypeError as error:
@@ -275,7 +290,7 @@ def _checked_builder(builder: Any) -> Builder:
     return builder  # type: ignore[no-any-return]
 
 
-def _checked_loggers(loggers: Any) -> list[Logger]:
+def _check_loggers(loggers: Any) -> list[Logger]:
     found = list(loggers) if isinstance(loggers, list | tuple) else [loggers]
     if not all(isinstance(logger, Logger) for logger in found):
         raise ConfigError(f"loggers must be a list of cerebro.tracking.Logger; got {loggers!r}.")

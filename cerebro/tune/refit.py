@@ -24,7 +24,7 @@ from cerebro.space.dimensions import hp_choice
 from cerebro.training import frameworks
 from cerebro.training.builds.witnesses import Testimony, Witness
 from cerebro.training.spec import as_estimator
-from cerebro.tune.definition import DEFAULT_VALIDATION, SearchDefinition, Searcher
+from cerebro.tune.definition import Arguments, SearchDefinition, Searcher, takes_arguments
 from cerebro.tune.launch import ResultOf
 from cerebro.tune.same_code import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
@@ -33,8 +33,9 @@ from cerebro.tune.trial import model_of
 from cerebro.usercode.code import Builder, UserCode
 
 
-class RefitSearch:
-    """Stands for a refit in messages, and in the name that it is given."""
+@takes_arguments
+class RefitSearch(Arguments):
+    """The arguments of a refit, under the name that messages give it."""
 
 
 def refit(
@@ -59,13 +60,13 @@ def refit(
         raise ConfigError(f"refit needs the builder. {lack}") from None
     ends = [*(trial.inherited for trial in ancestry[1:]), _epochs_of_weights(best)]
     scorer = stored_search.require_scorer("refit") if settings.has_scorer else None
-    validation = DEFAULT_VALIDATION
+    validation = Arguments.validation
     with suppress(ValueError):  # a fraction gives the same files, which need not be written again
         validation = float(state.fingerprint.get("validation", ""))
     rules = {name: "drop" if c.drop else c.strategy or c.fill for name, c in layout.columns.items()}
     if options.get("keep") == "best" or options.get("warm_start") is not None:
         raise ConfigError("A refit has no score and one point, so it takes no keep or warm_start.")
-    searchs_own = {
+    searchs_own: dict[str, Any] = {
         "mode": state.mode,
         "seed": settings.seed,
         "shuffle": "never" if settings.in_order else settings.shuffle,
@@ -77,8 +78,7 @@ def refit(
     # In format 1 every builder returns an Estimator, and a stored refit knows it as it is.
     builder = code.builder if settings.format == 1 else _giving_estimators(code)
     legs: list[tuple[Point, int]] = [({"": number}, end) for number, end in enumerate(ends)]
-    search = SearchDefinition(
-        Searcher(RefitSearch, lambda *_: Retracing(legs), lambda: f"RefitSearch(epochs={ends})"),
+    arguments = RefitSearch(
         backend or stored_search.backend or LocalBackend(),
         stored_search.folder.store,
         _as_before(builder, [trial.id for trial in ancestry], data_parallel),
@@ -89,10 +89,10 @@ def refit(
         validation,
         layout.labels,
         layout.features,
-        verbose,
-        searchs_own | options,
-        FromWholeTable,
+        **searchs_own | options,
     )
+    searcher = Searcher(lambda *_: Retracing(legs), lambda: f"RefitSearch(epochs={ends})")
+    search = SearchDefinition(searcher, arguments, verbose, FromWholeTable)
     launch = search.launch(result_of)
 
     def examine(own: UserCode, witnesses: list[Witness]) -> Testimony:

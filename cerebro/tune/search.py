@@ -1,25 +1,21 @@
 """What all searches share: their common arguments, and `fit`."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Unpack
+from typing import Any
 
-from cerebro.backend.base import Backend
 from cerebro.backend.frames import library_of, spark_ml
 from cerebro.data.sources.tables import kind_of
-from cerebro.data.splitting.splitters import Validation
 from cerebro.errors import ConfigError
 from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
-from cerebro.storage.store import Store
-from cerebro.tune.definition import Columns, Options, SearchDefinition, Searcher
+from cerebro.tune.definition import Arguments, SearchDefinition, Searcher, takes_arguments
 from cerebro.tune.launch import OpenProvider
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.result import ModelSelectionResult
-from cerebro.usercode.code import Builder
-from cerebro.usercode.scorer import Scorer
 
 
-class Search(ABC):
+@takes_arguments
+class Search(Arguments, ABC):
     """The arguments that every search takes.
 
     Args:
@@ -62,26 +58,11 @@ class Search(ABC):
             once. `num_epochs`, callbacks and schedulers count those short epochs.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        store: Store,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_models: int,
-        num_epochs: int,
-        evaluation_metric: str | Scorer,
-        validation: Validation,
-        label_columns: Columns,
-        feature_columns: Columns,
-        verbose: int,
-        **options: Unpack[Options],
-    ) -> None:
-        self._definition = SearchDefinition(
-            Searcher(type(self), self._policy, self._searcher), backend, store, estimator_gen_fn,
-            search_space, num_models, num_epochs, evaluation_metric, validation, label_columns,
-            feature_columns, verbose, options,
-        )  # fmt: skip
+    verbose: int = 1
+
+    def __post_init__(self) -> None:
+        searcher = Searcher(self._policy, self._searcher)
+        self._definition = SearchDefinition(searcher, self, self.verbose)
 
     @abstractmethod
     def _policy(self, space: Space, num_epochs: int) -> Policy:

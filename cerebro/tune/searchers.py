@@ -1,10 +1,9 @@
 """The five searches. Each adds a policy to what `Search` does."""
 
-from typing import Any, Literal, Unpack
+from dataclasses import KW_ONLY, field
+from typing import Literal
 
-from cerebro.backend.base import Backend
 from cerebro.checks import finite_number, one_of, whole_number
-from cerebro.data.splitting.splitters import Validation
 from cerebro.errors import ConfigError
 from cerebro.scheduling.policies.asha import ASHA, rung_epochs
 from cerebro.scheduling.policies.base import Policy
@@ -21,13 +20,11 @@ from cerebro.scheduling.policies.repeats import without_repeats
 from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.scheduling.policies.wary_asha import WaryASHA
 from cerebro.space.tree import Space
-from cerebro.storage.store import Store
-from cerebro.tune.definition import Columns, Options
+from cerebro.tune.definition import Arguments, takes_arguments
 from cerebro.tune.search import Search
-from cerebro.usercode.code import Builder
-from cerebro.usercode.scorer import Scorer
 
 
+@takes_arguments
 class GridSearch(Search):
     """Trains every combination of the space's values. `Search` has the arguments.
 
@@ -35,30 +32,18 @@ class GridSearch(Search):
     >>> result = GridSearch(backend, store, build, space, num_epochs=5).fit(df)
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        store: Store,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_epochs: int,
-        evaluation_metric: str | Scorer = "loss",
-        validation: Validation = 0.25,
-        label_columns: Columns = ("label",),
-        feature_columns: Columns = ("features",),
-        verbose: int = 1,
-        **options: Unpack[Options],
-    ) -> None:
-        self._grid = Space(search_space).grid()
-        super().__init__(
-            backend, store, estimator_gen_fn, search_space, len(self._grid), num_epochs,
-            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
-        )  # fmt: skip
+    num_models: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._grid = Space(self.search_space).grid()
+        self.num_models = len(self._grid)
+        super().__post_init__()
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
         return FullTraining(grid_sampler(self._grid))
 
 
+@takes_arguments
 class RandomSearch(Search):
     """Trains `num_models` distinct draws from the space. `Search` has the other arguments.
 
@@ -66,31 +51,19 @@ class RandomSearch(Search):
     >>> result = RandomSearch(backend, store, build, space, num_models=20, num_epochs=5).fit(df)
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        store: Store,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_models: int,
-        num_epochs: int,
-        evaluation_metric: str | Scorer = "loss",
-        validation: Validation = 0.25,
-        label_columns: Columns = ("label",),
-        feature_columns: Columns = ("features",),
-        verbose: int = 1,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(
-            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
-            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
-        )  # fmt: skip
-
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        return FullTraining(_drawing(space, random_sampler(space)), space.size)
+        return FullTraining(_draw_distinct(space, random_sampler(space)), space.size)
 
 
-class TPESearch(Search):
+@takes_arguments
+class _WithParallelism(Arguments):
+    """Puts `parallelism` before `verbose`, which is where a script for cerebro-dl has it."""
+
+    parallelism: int | None = None
+
+
+@takes_arguments
+class TPESearch(Search, _WithParallelism):
     """Draws each trial from where earlier ones did well. `Search` has the other arguments.
 
     Args:
@@ -101,35 +74,14 @@ class TPESearch(Search):
     >>> result = TPESearch(backend, store, build, space, num_models=40, num_epochs=5).fit(df)
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        store: Store,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_models: int,
-        num_epochs: int,
-        evaluation_metric: str | Scorer = "loss",
-        validation: Validation = 0.25,
-        label_columns: Columns = ("label",),
-        feature_columns: Columns = ("features",),
-        parallelism: int | None = None,
-        verbose: int = 1,
-        **options: Unpack[Options],
-    ) -> None:
-        self._parallelism = (
-            None if parallelism is None else whole_number("parallelism", parallelism)
-        )
-        super().__init__(
-            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
-            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
-        )  # fmt: skip
-
     def _policy(self, space: Space, num_epochs: int) -> Policy:
-        sampler = _drawing(space, TPESampler(space))
-        return AdaptiveFullTraining(sampler, self._parallelism, space.size)
+        at_once = self.parallelism
+        if at_once is not None:
+            at_once = whole_number("parallelism", at_once)
+        return AdaptiveFullTraining(_draw_distinct(space, TPESampler(space)), at_once, space.size)
 
 
+@takes_arguments
 class ASHASearch(Search):
     """Trains many trials briefly, and only the best for long. `Search` has the other arguments.
 
@@ -146,34 +98,18 @@ class ASHASearch(Search):
     >>> result = ASHASearch(backend, store, build, space, num_models=27, num_epochs=9).fit(df)
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        store: Store,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_models: int,
-        num_epochs: int,
-        evaluation_metric: str | Scorer = "loss",
-        validation: Validation = 0.25,
-        label_columns: Columns = ("label",),
-        feature_columns: Columns = ("features",),
-        verbose: int = 1,
-        *,
-        min_epochs: int = 1,
-        reduction_factor: int = 3,
-        brackets: int = 1,
-        sampler: Literal["random", "tpe", "model"] = "random",
-        **options: Unpack[Options],
-    ) -> None:
-        self._min_epochs = whole_number("min_epochs", min_epochs)
-        self._eta = whole_number("reduction_factor", reduction_factor, 2)
-        self._brackets = whole_number("brackets", brackets)
-        self._sampler = one_of("sampler", sampler, ("random", "tpe", "model"))
-        super().__init__(
-            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
-            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
-        )  # fmt: skip
+    _: KW_ONLY
+    min_epochs: int = 1
+    reduction_factor: int = 3
+    brackets: int = 1
+    sampler: Literal["random", "tpe", "model"] = "random"
+
+    def __post_init__(self) -> None:
+        self._min_epochs = whole_number("min_epochs", self.min_epochs)
+        self._eta = whole_number("reduction_factor", self.reduction_factor, 2)
+        self._brackets = whole_number("brackets", self.brackets)
+        self._sampler = one_of("sampler", self.sampler, ("random", "tpe", "model"))
+        super().__post_init__()
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
         if self._min_epochs > num_epochs:
@@ -189,10 +125,10 @@ class ASHASearch(Search):
             from cerebro.scheduling.policies.model import ModelSampler
 
             model = ModelSampler(space)
-            return WaryASHA(_drawing(space, model), *schedule, model.groundwork)
+            return WaryASHA(_draw_distinct(space, model), *schedule, model.groundwork)
         is_tpe = self._sampler == "tpe"
         sampler = TPESampler(space, rungs[:2]) if is_tpe else random_sampler(space)
-        return ASHA(_drawing(space, sampler), *schedule)
+        return ASHA(_draw_distinct(space, sampler), *schedule)
 
     def _searcher(self) -> str:
         return (
@@ -201,6 +137,7 @@ class ASHASearch(Search):
         )
 
 
+@takes_arguments
 class PBTSearch(Search):
     """Replaces weak trials with varied copies of strong ones. `Search` has the other arguments.
 
@@ -215,37 +152,21 @@ class PBTSearch(Search):
     >>> result = PBTSearch(backend, store, build, space, num_models=8, num_epochs=20).fit(df)
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        store: Store,
-        estimator_gen_fn: Builder,
-        search_space: Any,
-        num_models: int,
-        num_epochs: int,
-        evaluation_metric: str | Scorer = "loss",
-        validation: Validation = 0.25,
-        label_columns: Columns = ("label",),
-        feature_columns: Columns = ("features",),
-        verbose: int = 1,
-        *,
-        perturbation_interval: int = 1,
-        quantile_fraction: float = 0.25,
-        resample_probability: float = 0.25,
-        **options: Unpack[Options],
-    ) -> None:
-        whole_number("num_models", num_models, 2)
-        self._interval = whole_number("perturbation_interval", perturbation_interval)
-        self._quantile = finite_number("quantile_fraction", quantile_fraction)
-        self._resample = finite_number("resample_probability", resample_probability)
+    _: KW_ONLY
+    perturbation_interval: int = 1
+    quantile_fraction: float = 0.25
+    resample_probability: float = 0.25
+
+    def __post_init__(self) -> None:
+        whole_number("num_models", self.num_models, 2)
+        self._interval = whole_number("perturbation_interval", self.perturbation_interval)
+        self._quantile = finite_number("quantile_fraction", self.quantile_fraction)
+        self._resample = finite_number("resample_probability", self.resample_probability)
         if not 0 < self._quantile <= 0.5:
-            raise ConfigError(f"quantile_fraction must be in (0, 0.5]; got {quantile_fraction!r}.")
+            raise ConfigError(f"quantile_fraction must be in (0, 0.5]; got {self._quantile!r}.")
         if not 0 <= self._resample <= 1:
             raise ConfigError(f"resample_probability must be in [0, 1]; got {self._resample!r}.")
-        super().__init__(
-            backend, store, estimator_gen_fn, search_space, num_models, num_epochs,
-            evaluation_metric, validation, label_columns, feature_columns, verbose, **options,
-        )  # fmt: skip
+        super().__post_init__()
 
     def _policy(self, space: Space, num_epochs: int) -> Policy:
         return PBT(space, self._interval, self._quantile, self._resample)
@@ -257,6 +178,6 @@ class PBTSearch(Search):
         )
 
 
-def _drawing(space: Space, sampler: Sampler) -> Sampler:
-    """A warm start's points and then the sampler's, each at most once."""
+def _draw_distinct(space: Space, sampler: Sampler) -> Sampler:
+    """Draws a warm start's points and then the sampler's, each at most once."""
     return without_repeats(space, warm_first(space, sampler))

@@ -1,11 +1,11 @@
 """Training one model, with no search."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.data.splitting.splitters import Validation
 from cerebro.storage.store import Store
-from cerebro.tune.definition import Columns, Options
+from cerebro.tune.definition import Arguments, Columns
 from cerebro.tune.searchers import GridSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.usercode.code import Builder
@@ -18,12 +18,12 @@ def train(
     estimator_gen_fn: Builder,
     data: Any,
     num_epochs: int,
-    evaluation_metric: str | Scorer = "loss",
-    validation: Validation = 0.25,
-    label_columns: Columns = ("label",),
-    feature_columns: Columns = ("features",),
-    verbose: int = 1,
-    **options: Unpack[Options],
+    evaluation_metric: str | Scorer = Arguments.evaluation_metric,
+    validation: Validation = Arguments.validation,
+    label_columns: Columns = Arguments.label_columns,
+    feature_columns: Columns = Arguments.feature_columns,
+    verbose: int = GridSearch.verbose,
+    **options: Any,
 ) -> TrainedModel:
     """Train one model. It is stored, logged and resumed as a search of one trial is.
 

@@ -27,7 +27,6 @@ from cerebro.space.dimensions import Choice, Range
 from cerebro.tune import load_result
 from cerebro.tune.judging.evaluation import Comparison
 from cerebro.tune.live import LiveSearch
-from cerebro.tune.search import Options
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial
 
@@ -94,7 +93,6 @@ def python_lines():
                 yield f"  .{label}" + ("" if isinstance(member, property) else signature(member))
     yield from (f"{k.__name__}.sample_value{signature(k.sample_value)}" for k in (Choice, Range))
     yield f"RowCounts: {', '.join(RowCounts._fields)}"
-    yield from (f"search option {name}" for name in Options.__annotations__)
 
 
 def command_lines(parser, command="cerebro"):

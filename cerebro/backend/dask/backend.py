@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from cerebro.backend.base import Backend
-from cerebro.backend.engine import EngineOptions
+from cerebro.backend.engine import Engine
 from cerebro.backend.local import default_workers
 from cerebro.backend.network import address_of
-from cerebro.data.loading.options import ReadOptions
+from cerebro.checks import needing_extra
 from cerebro.errors import ConfigError, SearchFailed
 
 
+@dataclass(eq=False, repr=False)
 class DaskBackend(Backend):
     """Runs each worker as a child of a Dask worker, and ends them all when `fit` returns.
 
@@ -29,50 +31,27 @@ class DaskBackend(Backend):
     >>> backend = DaskBackend(Client("tcp://scheduler:8786"))
     """
 
-    def __init__(
-        self,
-        client: Any = None,
-        num_workers: int | None = None,
-        *,
-        nics: str | Sequence[str] | None = None,
-        reader: Literal["arrow", "petastorm"] = "arrow",
-        prefetch: int = 8,
-        num_data_readers: int = 10,
-        memory_cache_gb: float = 2,
-        disk_cache_size_gb: float = 10,
-        data_readers_pool_type: Literal["thread", "process"] = "thread",
-        start_timeout: float = 600,
-        heartbeat_timeout: float = 30,
-        verbose: int = 1,
-    ) -> None:
-        reading = ReadOptions(
-            reader,
-            prefetch,
-            num_data_readers,
-            memory_cache_gb,
-            disk_cache_size_gb,
-            data_readers_pool_type,
-        )
-        options = EngineOptions(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
-        options = options.checked()
-        address = None if nics is None else address_of(nics)
-        try:
+    client: Any = None
+    num_workers: int | None = None
+    _: KW_ONLY
+    nics: str | Sequence[str] | None = None
+
+    def _make_engine(self) -> Engine:
+        options = self._check_options(self.num_workers)
+        address = None if self.nics is None else address_of(self.nics)
+        with needing_extra("dask", "Dask"):
             from cerebro.backend.dask.cluster import Cluster
             from cerebro.backend.dask.engine import DaskEngine
-        except ImportError as error:
-            raise _no_dask(error) from error
-        super().__init__(DaskEngine(Cluster(client, options.start_timeout), address, options))
+        return DaskEngine(Cluster(self.client, options.start_timeout), address, options)
 
 
 @contextmanager
 def dask_client(address: str | None, workers: int | None) -> Iterator[Any]:
     """A client for one job. Without an address, the job also gets a cluster on this machine."""
-    try:
+    with needing_extra("dask", "Dask"):
         from distributed import Client
 
         from cerebro.backend.dask.private_cluster import start_private_cluster
-    except ImportError as error:
-        raise _no_dask(error) from error
     if address and "@" in address:  # Dask would take it for a host's name, and log it
         raise ConfigError(
             '"backend.address" has a user or a password, which Dask does not take. Remove it, and '
@@ -94,7 +73,3 @@ def dask_client(address: str | None, workers: int | None) -> Iterator[Any]:
                 '"backend.address" to run on this machine.'
             ) from None
         yield stack.enter_context(client)
-
-
-def _no_dask(error: ImportError) -> ConfigError:
-    return ConfigError(f'Dask needs an extra: pip install "cerebro-hopper[dask]" ({error})')

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from cerebro.backend.base import Backend
-from cerebro.backend.engine import EngineOptions
+from cerebro.backend.engine import Engine
 from cerebro.backend.network import address_of
-from cerebro.data.loading.options import ReadOptions
+from cerebro.checks import needing_extra
 from cerebro.errors import ConfigError
 
 
@@ -32,48 +32,48 @@ class SparkBackend(Backend):
     >>> backend = SparkBackend(spark, num_workers=4)
     """
 
-    def __init__(
+    def __init__(  # in the order that a script for cerebro-dl has
         self,
         spark_context: Any = None,
         num_workers: int | None = None,
-        start_timeout: float = 600,
-        disk_cache_size_gb: float = 10,
-        data_readers_pool_type: Literal["thread", "process"] = "thread",
-        num_data_readers: int = 10,
+        start_timeout: float = Backend.start_timeout,
+        disk_cache_size_gb: float = Backend.disk_cache_size_gb,
+        data_readers_pool_type: Literal["thread", "process"] = Backend.data_readers_pool_type,
+        num_data_readers: int = Backend.num_data_readers,
         nics: str | Sequence[str] | None = None,
-        verbose: int = 1,
+        verbose: int = Backend.verbose,
         *,
-        reader: Literal["arrow", "petastorm"] = "arrow",
-        prefetch: int = 8,
-        memory_cache_gb: float = 2,
-        heartbeat_timeout: float = 30,
+        reader: Literal["arrow", "petastorm"] = Backend.reader,
+        prefetch: int = Backend.prefetch,
+        memory_cache_gb: float = Backend.memory_cache_gb,
+        heartbeat_timeout: float = Backend.heartbeat_timeout,
     ) -> None:
-        reading = ReadOptions(
-            reader,
-            prefetch,
-            num_data_readers,
-            memory_cache_gb,
-            disk_cache_size_gb,
-            data_readers_pool_type,
+        self.spark_context, self.num_workers, self.nics = spark_context, num_workers, nics
+        super().__init__(
+            reader=reader,
+            prefetch=prefetch,
+            num_data_readers=num_data_readers,
+            memory_cache_gb=memory_cache_gb,
+            disk_cache_size_gb=disk_cache_size_gb,
+            data_readers_pool_type=data_readers_pool_type,
+            start_timeout=start_timeout,
+            heartbeat_timeout=heartbeat_timeout,
+            verbose=verbose,
         )
-        options = EngineOptions(num_workers, start_timeout, heartbeat_timeout, verbose, reading)
-        options = options.checked()
-        address = None if nics is None else address_of(nics)
-        try:
+
+    def _make_engine(self) -> Engine:
+        options = self._check_options(self.num_workers)
+        address = None if self.nics is None else address_of(self.nics)
+        with needing_extra("spark", "SparkBackend"):
             from cerebro.backend.spark.engine import SparkEngine
             from cerebro.backend.spark.sessions import cluster_of
-        except ImportError as error:
-            raise ConfigError(
-                "SparkBackend needs pyspark: install Cerebro with its spark extra, or use "
-                f"LocalBackend. ({error})"
-            ) from error
-        cluster = cluster_of(spark_context)
-        if num_workers is None and not cluster.counts_slots:
+        cluster = cluster_of(self.spark_context)
+        if self.num_workers is None and not cluster.counts_slots:
             raise ConfigError(
                 "num_workers is required with Spark Connect, which does not tell how many tasks "
                 "its cluster can run. Give the number of workers that you want."
             )
-        super().__init__(SparkEngine(cluster, address, options))
+        return SparkEngine(cluster, address, options)
 
 
 def spark_session(
@@ -83,10 +83,8 @@ def spark_session(
 
     A `master` that begins with sc:// is a Spark Connect server. SPARK_REMOTE may name it instead.
     """
-    try:
+    with needing_extra("spark", "Spark"):
         from cerebro.backend.spark.sessions import classic_session, connect_session
-    except ImportError as error:
-        raise ConfigError('Spark needs an extra: pip install "cerebro-hopper[spark]"') from error
     url = master or os.environ.get("SPARK_REMOTE", "")
     if url.startswith("sc://") or ";" in url:  # the JVM would log a mistyped one, with its token
         return connect_session(url, settings)

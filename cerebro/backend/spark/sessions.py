@@ -13,6 +13,7 @@ from pyspark.sql import SparkSession
 from cerebro.backend.spark.classic import ClassicCluster
 from cerebro.backend.spark.cluster import Cluster, first_line
 from cerebro.backend.spark.connect import ConnectCluster
+from cerebro.checks import needing_extra
 from cerebro.credentials import has_credentials
 from cerebro.errors import ConfigError, SearchFailed
 
@@ -102,12 +103,8 @@ def connect_session(url: str, settings: dict[str, str]) -> Iterator[Any]:
 
 def _server_of(url: str) -> str:
     """The host and the port in a Spark Connect URL."""
-    try:
+    with needing_extra("connect", "Spark Connect"):
         from pyspark.sql.connect.client import DefaultChannelBuilder
-    except ImportError as error:
-        raise ConfigError(
-            'Spark Connect needs an extra: pip install "cerebro-hopper[connect]"'
-        ) from error
     try:
         return str(DefaultChannelBuilder(url).endpoint)
     except (PySparkException, ValueError):

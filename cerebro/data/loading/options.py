@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from cerebro.checks import finite_number, one_of, whole_number
 from cerebro.errors import ConfigError
@@ -19,22 +19,23 @@ class ReadOptions:
     disk_cache_size_gb: float = 10
     data_readers_pool_type: Literal["thread", "process"] = "thread"
 
-    def checked(self) -> "ReadOptions":
+    def check(self) -> None:
         one_of("reader", self.reader, ("arrow", "petastorm"))
         one_of("data_readers_pool_type", self.data_readers_pool_type, ("thread", "process"))
         whole_number("prefetch", self.prefetch, 0)
         whole_number("num_data_readers", self.num_data_readers)
         for name in ("memory_cache_gb", "disk_cache_size_gb"):
-            _not_negative(name, getattr(self, name))
+            size = getattr(self, name)
+            if finite_number(name, size) < 0:
+                raise ConfigError(f"{name} must be a size, or 0 for no cache; got {size!r}.")
         if self.reader == "petastorm":
             _require_petastorm()
         elif self.data_readers_pool_type == "process":
             warnings.warn(
                 'data_readers_pool_type="process" is for reader="petastorm". Arrow decodes in '
                 "threads, outside Python's lock.",
-                stacklevel=4,
+                stacklevel=1,
             )
-        return self
 
     @property
     def memory_bytes(self) -> int:
@@ -43,11 +44,6 @@ class ReadOptions:
     @property
     def disk_bytes(self) -> int:
         return int(self.disk_cache_size_gb * 2**30)
-
-
-def _not_negative(name: str, value: Any) -> None:
-    if finite_number(name, value) < 0:
-        raise ConfigError(f"{name} must be a size, or 0 for no cache; got {value!r}.")
 
 
 def _require_petastorm() -> None:

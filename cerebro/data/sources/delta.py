@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cerebro.checks import needing_extra
 from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.prepare.partitions import data_files
 from cerebro.data.sources.files import has_delta_log
@@ -15,7 +16,7 @@ from cerebro.data.sources.formats import Delta
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.streams import streamed
 from cerebro.data.sources.tables import chosen_columns
-from cerebro.errors import ConfigError, DataError
+from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore
 
 _MOST_ROWS_AT_ONCE = 8192
@@ -127,10 +128,6 @@ def _storage_options(store: OpenStore) -> dict[str, str]:
 
 
 def _deltalake() -> Any:
-    try:
+    with needing_extra("delta", "A Delta table"):
         import deltalake
-    except ImportError as error:
-        raise ConfigError(
-            'A Delta table needs an extra: pip install "cerebro-hopper[delta]"'
-        ) from error
     return deltalake
