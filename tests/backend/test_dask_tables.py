@@ -14,8 +14,8 @@ import pytest
 
 from cerebro.backend import DaskBackend, LocalBackend
 from cerebro.backend.base import engine_of
+from cerebro.backend.dask import source as dask_source
 from cerebro.data.prepare.prepared import PreparedData
-from cerebro.data.sources import parallel
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.errors import DataError
 from cerebro.storage import LocalStore
@@ -62,9 +62,9 @@ def test_the_split_ignores_the_partitions_and_where_dask_runs(tmp_path, monkeypa
     with local_cluster(processes=False) as client:
         DaskBackend(client).prepare_data(stores[0], dask_frame(table, 1), validation)
         assert wait_until(lambda: is_idle(client), 30)
-    monkeypatch.setattr(parallel, "RANGE_ROWS", 7)
-    monkeypatch.setattr(parallel, "BUCKET_BYTES", 1)
-    monkeypatch.setattr(parallel, "_PARCEL_BYTES", 1)
+    monkeypatch.setattr(dask_source, "RANGE_ROWS", 7)
+    monkeypatch.setattr(dask_source, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(dask_source, "_PARCEL_BYTES", 1)
     padded = dask_frame(pd.concat([table.assign(n=-1), table[::-1]], ignore_index=True), 8)
     LocalBackend(2).prepare_data(stores[1], padded[padded["n"] >= 0], validation, None, 0.001)
 

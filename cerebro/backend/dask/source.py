@@ -1,113 +1,262 @@
-"""A Dask DataFrame as a `Source`."""
+"""Preparing a Dask DataFrame by tasks, as an unordered table. No row comes to the driver."""
 
-import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
-import dask
+import numpy as np
 import pyarrow as pa
-from dask.base import get_scheduler
-from distributed import Client, futures_of
 
 from cerebro.backend.dask.cluster import Cluster
+from cerebro.backend.dask.exchange import Parcel, by_receiver, post, receive
+from cerebro.backend.dask.pieces import Pieces
 from cerebro.backend.dask.strings import columns_at_risk, without_printed_arrays
-from cerebro.data.sources.parallel import ParallelSource
-from cerebro.data.sources.source import ColumnRequest, Source
-from cerebro.data.sources.tables import chosen_columns
+from cerebro.data.prepare.buckets import (
+    POSITION,
+    Buckets,
+    count_flags,
+    flags_of,
+    group_rows,
+    unshuffled_positions,
+    write_buckets,
+)
+from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.sources import drift, source, unordered
+from cerebro.data.sources.opening import Measures
+from cerebro.data.sources.tables import chosen_columns, to_storable
+from cerebro.data.sources.unordered import HashSums
+from cerebro.data.tensors.decoding import Array
+from cerebro.errors import DataError
+from cerebro.layout import FileVersion
+from cerebro.seeds import derive_seed
 from cerebro.storage.open_store import OpenStore
 
-T = TypeVar("T")
-R = TypeVar("R")
+BUCKET_BYTES = 16 << 20
+RANGE_ROWS = 1 << 21
+"""How many rows' hashes one task sorts. It changes no row's position."""
 
-_TASK = "cerebro-prepare"
-_START_TIMEOUT_S = 600
+_PARCEL_BYTES = 64 << 10
+
+_Placing = Callable[[pa.Table], Array]
+"""Gives the positions of one piece's rows."""
 
 
-def source(
-    store: OpenStore, frame: Any, column_request: ColumnRequest, cluster: Cluster | None = None
-) -> Source:
+def open_frame(
+    store: OpenStore, frame: Any, request: source.ColumnRequest, cluster: Cluster | None = None
+) -> source.Source:
     """Open `frame` to be prepared.
 
     Without a `cluster`, it runs wherever `frame.compute()` would.
     """
-    chosen = chosen_columns([str(name) for name in frame.columns], column_request)
+    chosen = chosen_columns([str(name) for name in frame.columns], request)
     taken = set(chosen)
     frame = frame[[name for name in frame.columns if str(name) in taken]]
-    if cluster is None and isinstance(client := getattr(get_scheduler(), "__self__", 0), Client):
-        cluster = Cluster(client, _START_TIMEOUT_S)
-    check = partial(without_printed_arrays, columns_at_risk(column_request.deciding or chosen))
-    parts = [_task(check, part) for part in frame.to_delayed()]
-    return ParallelSource(store, _Pieces(store, parts, cluster), column_request)
+    check = partial(without_printed_arrays, columns_at_risk(request.deciding or chosen))
+    return DaskSource(store, Pieces(store, frame, check, cluster), request)
 
 
-class _Pieces:
-    """A DataFrame's partitions, kept between the passes of a `ParallelSource`.
+class _Range(NamedTuple):
+    """The hashes that one task sorts. Their rows are numbered from `first`.
 
-    A cluster keeps them, and spills them as it sees fit. Without one, they go in scratch files.
+    They are shuffled `among` that many rows, whose positions start at `offset`.
     """
 
-    def __init__(self, store: OpenStore, parts: list[Any], cluster: Cluster | None) -> None:
+    number: int
+    parcels: list[Parcel]
+    first: int
+    among: int
+    offset: int
+
+
+class DaskSource(source.Source):
+    """A Dask DataFrame, which is prepared where its partitions are."""
+
+    def __init__(self, store: OpenStore, pieces: Pieces, request: source.ColumnRequest) -> None:
         self._store = store
-        self._parts = parts
-        self._cluster = cluster
-        self._kept = ExitStack()
+        self._pieces = pieces
+        self._request = request
 
-    def __len__(self) -> int:
-        return len(self._parts)
+    def _digests(self) -> source.Digests:
+        measures, all_sums = self._hashed
+        return unordered.digest_sums(measures.schema, self._request, all_sums)
 
-    def replace(self, function: Callable[[Any], pa.Table]) -> None:
-        parts = [_task(function, part) for part in self._parts]
-        if self._cluster is not None:
-            self._parts = self._cluster.client.persist(parts)
-            return
-        with self._kept.pop_all():
-            folder = self._kept.enter_context(self._store.scratch())
-            files = [folder / str(number) for number in range(len(parts))]
-            self._compute([_task(partial(_save, f), p) for f, p in zip(files, parts, strict=True)])
-        self._parts = [_task(partial(_load, file)) for file in files]
-
-    def gather(self, function: Callable[[pa.Table, T], R], items: Sequence[T]) -> list[R]:
-        pairs = zip(self._parts, items, strict=True)
-        return self._compute([_task(partial(_apply, function, item), p) for p, item in pairs])
-
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        return self._compute([_task(partial(function, item)) for item in items])
+    def write(
+        self, options: source.PrepareOptions, train_folder: str, val_folder: str
+    ) -> dict[str, FileVersion]:
+        (measures, all_sums), store, pieces = self._hashed, self._store, self._pieces
+        folder = f"{train_folder}/_exchange"
+        if isinstance(options.validation, str):
+            flag: str | None = options.validation
+            counts = pieces.gather(count_flags, [options.validation] * len(pieces))
+            val_rows = source.marked_rows(options.validation, measures.rows, counts)
+        else:
+            flag, counts = None, [(0, sums.rows) for sums in all_sums]
+            val_rows = source.validation_rows(measures.rows, options.validation)
+        if self._request.in_order:
+            placings = _place_in_order(counts, flag, val_rows)
+        else:
+            placings = self._place_shuffled(options.seed, flag, val_rows, folder)
+        size = max(BUCKET_BYTES, _PARCEL_BYTES * len(pieces))
+        buckets = Buckets(options, measures, val_rows, train_folder, val_folder, size)
+        orders = list(zip(range(len(pieces)), all_sums, placings, strict=True))
+        rows = by_receiver(pieces.gather(partial(_post_rows, store, folder, buckets), orders))
+        files = [(path, [rows[edge] for edge in edges]) for path, edges in buckets.files.items()]
+        versions = pieces.map(partial(_write_file, store, options), files)
+        self._require_seen(list(buckets.files))
+        return dict(zip(buckets.files, versions, strict=True))
 
     def close(self) -> None:
-        parts, self._parts = self._parts, []
-        if self._cluster is not None:
-            # The others are the user's, if the frame was persisted.
-            self._cluster.cancel([f for f in futures_of(parts) if str(f.key).startswith(_TASK)])
-        self._kept.close()
+        self._pieces.close()
 
-    def _compute(self, tasks: list[Any]) -> list[Any]:
-        if self._cluster is None:
-            return list(dask.compute(*tasks))
-        return self._cluster.results(self._cluster.client.compute(tasks))
+    @cached_property
+    def _hashed(self) -> tuple[Measures, list[HashSums]]:
+        """Hashes the rows, once all pieces have the same types. Gives each piece's sums too."""
+        pieces, request, nothing = self._pieces, self._request, [None] * len(self._pieces)
+        pieces.replace(partial(_convert, request))
+        measured = pieces.gather(_measure, nothing)
+        found = [each for each in measured if each.rows]
+        source.require_rows(sum(each.rows for each in found))
+        schemas = [each.schema for each in found]
+        schema = drift.common_schema(schemas, request, "partitions", self._find_misfits)
+        pieces.replace(partial(_conform_and_hash, schema, request))
+        firsts = accumulate((each.rows for each in measured[:-1]), initial=0)
+        all_sums = pieces.gather(
+            unordered.sum_hashes, [first if request.in_order else None for first in firsts]
+        )
+        rows, size = sum(sums.rows for sums in all_sums), sum(each.nbytes for each in found)
+        return Measures(rows, size + 1, schema), all_sums
+
+    def _find_misfits(self, choices: dict[str, drift.Choice]) -> Iterator[str]:
+        return chain.from_iterable(
+            self._pieces.gather(drift.misfits, [choices] * len(self._pieces))
+        )
+
+    def _place_shuffled(
+        self, seed: int, flag: str | None, val_rows: int, folder: str
+    ) -> list[_Placing]:
+        """Each piece's share of the shuffled positions. Only hashes are exchanged to find them."""
+        (measures, all_sums), store = self._hashed, self._store
+        each_side = -(-measures.rows // RANGE_ROWS)
+        send = partial(_post_hashes, store, folder, flag, each_side)
+        posted = self._pieces.gather(send, list(enumerate(all_sums)))
+        self._require_seen([parcels[0].path for parcels in posted if parcels])
+        ahead, ranges, seen = val_rows if flag else 0, [], 0
+        for number, parcels in by_receiver(posted).items():
+            count, offset = (ahead, 0) if number < each_side else (measures.rows - ahead, ahead)
+            ranges.append(_Range(number, parcels, seen - offset, count, offset))
+            seen += sum(parcel.rows for parcel in parcels)
+        answer = partial(_post_positions, store, folder, derive_seed(seed, "split"))
+        answers = by_receiver(self._pieces.map(answer, ranges))
+        return [
+            partial(_receive_positions, store, answers.get(n, [])) for n in range(len(all_sums))
+        ]
+
+    def _require_seen(self, paths: list[str]) -> None:
+        """Refuses a store in which the driver does not find the files that tasks wrote."""
+        for folder in {path.rpartition("/")[0] for path in paths}:
+            seen = {f"{folder}/{file}" for file in self._store.files(folder)}
+            for path in paths:
+                if path.rpartition("/")[0] == folder and path not in seen:
+                    raise DataError(
+                        f"A task wrote {path}, but the driver does not find it. On a cluster, the "
+                        "driver and every worker must see the store at the same path."
+                    )
 
 
-def _task(function: Callable[..., Any], *parts: Any) -> Any:
-    """A delayed call of `function` on `parts`.
+def _convert(request: source.ColumnRequest, piece: Any) -> pa.Table:
+    return unordered.decode_dictionaries(to_storable(piece, request))
 
-    All other arguments are bound to `function`, where Dask neither searches nor hashes them.
+
+def _measure(table: pa.Table, _: None) -> Measures:
+    return Measures(len(table), table.nbytes, table.schema)
+
+
+def _conform_and_hash(
+    schema: pa.Schema, request: source.ColumnRequest, table: pa.Table
+) -> pa.Table:
+    table = drift.conformed(table, schema) if len(table) else schema.empty_table()
+    return unordered.add_hashes(table, request)
+
+
+def _require_unchanged(table: pa.Table, sums: HashSums) -> None:
+    """A cluster makes a lost piece again, perhaps in another order, or even with other rows."""
+    if unordered.sum_hashes(table, sums.first) != sums:
+        raise source.table_changed()
+
+
+def _place_in_order(
+    counts: list[tuple[int, int]], flag: str | None, val_rows: int
+) -> list[_Placing]:
+    """Positions in the table's order. `counts` has each piece's marked rows, and its others."""
+    *before, total = np.cumsum([(0, 0), *counts], axis=0).tolist()
+    place = partial(unshuffled_positions, flag=flag, val_rows=val_rows, rows=sum(total))
+    return [partial(place, before=own) for own in before]
+
+
+def _receive_positions(store: OpenStore, parcels: list[Parcel], table: pa.Table) -> Array:
+    """The positions that `_post_positions` sent for a piece's rows."""
+    answers, positions = receive(store, parcels), np.empty(len(table), "int64")
+    positions[unordered.order_by_hashes(table)[answers["row"].to_numpy()]] = answers[
+        POSITION
+    ].to_numpy()
+    return positions
+
+
+def _post_hashes(
+    store: OpenStore,
+    folder: str,
+    flag: str | None,
+    each_side: int,
+    table: pa.Table,
+    order: tuple[int, HashSums],
+) -> list[Parcel]:
+    """Sends a piece's hashes to the ranges that will sort them.
+
+    The rows that `flag` marks go to the first `each_side` ranges, and the others to the next.
     """
-    return dask.delayed(function, name="cerebro", pure=False)(
-        *parts, dask_key_name=f"{_TASK}-{uuid.uuid4().hex}"
+    piece, sums = order
+    _require_unchanged(table, sums)
+    by_hash = unordered.order_by_hashes(table)
+    hashes = table.select([unordered.DECIDING, unordered.CONTENT]).take(by_hash)
+    hashes = hashes.append_column("piece", pa.array(np.full(len(table), piece, "int32")))
+    hashes = hashes.append_column("row", pa.array(np.arange(len(table))))
+    high = (hashes[unordered.DECIDING].to_numpy() >> np.uint64(33)).astype("int64")
+    marked = flags_of(table, flag)[by_hash] == 1 if flag else False
+    ranges = (high * each_side >> 31) + np.where(marked, 0, each_side)
+    return post(store, f"{folder}/hashes-{piece}", group_rows(hashes, ranges))
+
+
+def _post_positions(store: OpenStore, folder: str, seed: int, own: _Range) -> list[Parcel]:
+    """Sorts one range's hashes, and sends each row's position back to its piece."""
+    hashes = receive(store, own.parcels)
+    hashes = hashes.take(unordered.order_by_hashes(hashes))
+    positions = own.offset + shuffled_positions(own.first + np.arange(len(hashes)), own.among, seed)
+    answers = group_rows(
+        pa.table({"row": hashes["row"], POSITION: positions}), hashes["piece"].to_numpy()
     )
+    return post(store, f"{folder}/places-{own.number}", answers)
 
 
-def _apply(function: Callable[[pa.Table, T], R], item: T, table: pa.Table) -> R:
-    return function(table, item)
+def _post_rows(
+    store: OpenStore,
+    folder: str,
+    buckets: Buckets,
+    table: pa.Table,
+    order: tuple[int, HashSums, _Placing],
+) -> list[Parcel]:
+    """Sends a piece's rows to their buckets."""
+    piece, sums, placing = order
+    if not sums.rows:
+        return []
+    _require_unchanged(table, sums)
+    positioned = table.drop_columns(unordered.HASHES)
+    positioned = positioned.append_column(POSITION, pa.array(placing(table)))
+    return post(store, f"{folder}/rows-{piece}", buckets.cut(positioned))
 
 
-def _save(file: Path, table: pa.Table) -> None:
-    with pa.ipc.new_stream(str(file), table.schema) as writer:
-        writer.write_table(table)
-
-
-def _load(file: Path) -> pa.Table:
-    with pa.OSFile(str(file)) as stream:
-        return pa.ipc.open_stream(stream).read_all()
+def _write_file(
+    store: OpenStore, options: source.PrepareOptions, file: tuple[str, list[list[Parcel]]]
+) -> FileVersion:
+    path, buckets = file
+    return write_buckets(store, path, (receive(store, parcels) for parcels in buckets), options)

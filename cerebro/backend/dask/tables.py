@@ -1,7 +1,7 @@
 """Dask as a `FrameLibrary`."""
 
-from cerebro.backend.dask.source import source as dask_source
+from cerebro.backend.dask.source import open_frame
 from cerebro.backend.dask.transform import transform as dask_transform
 
-source = dask_source
+source = open_frame
 transform = dask_transform

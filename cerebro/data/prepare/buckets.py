@@ -49,19 +49,25 @@ class Buckets:
 
     def cut(self, table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
         """The rows of `table` for each bucket that gets any."""
-        table = _in_order(table)
-        edges = [edge for starts in self.files.values() for edge in starts]
-        cuts = [*np.searchsorted(table[POSITION].to_numpy(), edges).tolist(), len(table)]
-        for edge, (start, stop) in zip(edges, pairwise(cuts), strict=True):
-            if start < stop:
-                yield edge, table.slice(start, stop - start)
+        edges = np.array([edge for starts in self.files.values() for edge in starts])
+        numbers = np.searchsorted(edges, table[POSITION].to_numpy(), side="right") - 1
+        return group_rows(table, edges[numbers])
+
+
+def group_rows(table: pa.Table, numbers: Array) -> Iterator[tuple[int, pa.Table]]:
+    """Each distinct number, from the least, with the rows that have it."""
+    order = np.argsort(numbers, kind="stable")
+    table = table.take(order)
+    runs = np.unique(numbers[order], return_index=True, return_counts=True)
+    for number, start, count in zip(*runs, strict=True):
+        yield int(number), table.slice(start, count)
 
 
 def write_buckets(
     store: OpenStore, path: str, buckets: Iterable[pa.Table], options: PrepareOptions
 ) -> FileVersion:
     """Writes these buckets as one Parquet file, with the rows of each in order of position."""
-    tables = (_in_order(bucket).drop_columns([POSITION]) for bucket in buckets)
+    tables = (_sort(bucket).drop_columns([POSITION]) for bucket in buckets)
     return write_parquet(store, path, tables, options)
 
 
@@ -94,5 +100,5 @@ def unshuffled_positions(
     return np.asarray(np.where(marked, before[0] + np.cumsum(marked), among_others) - 1)
 
 
-def _in_order(table: pa.Table) -> pa.Table:
+def _sort(table: pa.Table) -> pa.Table:
     return table.take(np.argsort(table[POSITION].to_numpy()))

@@ -66,7 +66,7 @@ class ArrowSource(source.Source):
         self, options: source.PrepareOptions, train_folder: str, val_folder: str
     ) -> dict[str, FileVersion]:
         measures, val_rows = self._measures, self._validation_rows(options.validation)
-        size = max(BUCKET_BYTES, math.isqrt(measures.nbytes << 16))  # keeps the scraps above 64 KiB
+        size = self._bucket_bytes
         buckets = Buckets(options, measures, val_rows, train_folder, val_folder, size)
         written = {}
         with self._store.scratch_file() as scratch:
@@ -88,6 +88,11 @@ class ArrowSource(source.Source):
         source.require_rows(measures.rows)
         return measures
 
+    @property
+    def _bucket_bytes(self) -> int:
+        """A size at which what each part of the table sends to each bucket stays above 64 KiB."""
+        return max(BUCKET_BYTES, math.isqrt(self._measures.nbytes << 16))
+
     def _validation_rows(self, validation: float | str | None) -> int:
         rows = self._measures.rows
         if not isinstance(validation, str):
@@ -105,7 +110,7 @@ class ArrowSource(source.Source):
             else {False: (0, rows)}
         )
         seen = {True: 0, False: 0}
-        for table in self._digested_tables():
+        for table in self._read_in_order():
             positions = unshuffled_positions(table, (seen[True], seen[False]), flag, val_rows, rows)
             marked = flags_of(table, flag) == 1 if flag else np.zeros(len(table), bool)
             for side, (first, count) in sides.items():
@@ -119,7 +124,7 @@ class ArrowSource(source.Source):
         if sum(seen.values()) != rows:
             raise source.table_changed()
 
-    def _digested_tables(self) -> Iterator[pa.Table]:
+    def _read_in_order(self) -> Iterator[pa.Table]:
         """The tables. If a digest has been taken they must still match it, since it names them."""
         if "digests" not in vars(self):
             yield from self._rows.tables()

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from cerebro.data.sources.arrow import BUCKET_BYTES, ArrowSource
+from cerebro.data.sources.arrow import ArrowSource
 from cerebro.data.sources.delta import Snapshot, as_delta
 from cerebro.data.sources.opening import open_rows
-from cerebro.data.sources.parallel import ParallelSource
 from cerebro.data.sources.source import AtVersion, ColumnRequest, Source
-from cerebro.data.sources.streams import SpooledPieces, SpooledRows
+from cerebro.data.sources.streams import SpooledRows
+from cerebro.data.sources.unordered import UnorderedSource, decode_dictionaries
 from cerebro.storage.open_store import OpenStore
-
-_RANGE_ROWS = 1 << 17
 
 
 def open_source(
@@ -23,7 +21,6 @@ def open_source(
     reader = through or store
     if delta := as_delta(reader, data, request):
         snapshot = Snapshot(reader, delta)
-        rows = SpooledRows(reader, snapshot.tables(request), request)
-        pieces = SpooledPieces(reader, rows, BUCKET_BYTES)
-        return AtVersion(ParallelSource(store, pieces, request, _RANGE_ROWS), snapshot.version)
+        rows = SpooledRows(reader, map(decode_dictionaries, snapshot.tables(request)), request)
+        return AtVersion(UnorderedSource(store, rows, request), snapshot.version)
     return ArrowSource(store, open_rows(reader, data, request), request)

@@ -1,9 +1,7 @@
 """Tables that come as a stream, perhaps only once: from Polars, DuckDB, Delta and the like."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -15,9 +13,6 @@ from cerebro.data.sources.tables import blocks, chosen_columns, is_instance, kin
 from cerebro.errors import CerebroError, DataError
 from cerebro.storage.open_store import OpenStore
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _ROWS_AT_ONCE = 8192
 _SPARSE_CELLS_AT_ONCE = 1 << 23
 
@@ -27,12 +22,11 @@ class SpooledRows:
 
     def __init__(self, store: OpenStore, parts: Iterable[Any], request: ColumnRequest) -> None:
         """`parts` are Arrow tables or DataFrames, and there is at least one."""
-        self.nbytes = 0
         self._spill = Spill(store.scratch_file())
         try:
             for part in parts:
                 for block in blocks(to_storable(part, request)):
-                    self.nbytes += self._spill.add(0, block.combine_chunks())[1]
+                    self._spill.add(0, block.combine_chunks())
         except BaseException:
             self.close()
             raise
@@ -42,37 +36,6 @@ class SpooledRows:
 
     def close(self) -> None:
         self._spill.close()
-
-
-class SpooledPieces:
-    """The `Pieces` of a stream, kept in a scratch file, and worked on here, one at a time."""
-
-    def __init__(self, store: OpenStore, rows: SpooledRows, least_bytes: int) -> None:
-        self._store = store
-        with closing(rows):
-            # What each piece sends to each bucket then stays above 64 KiB.
-            size = max(least_bytes, math.isqrt(rows.nbytes << 16))
-            self._keep(gathered(rows.tables(), size))
-
-    def __len__(self) -> int:
-        return self._count
-
-    def replace(self, function: Callable[[Any], pa.Table]) -> None:
-        with closing(self._spill) as earlier:
-            self._keep(map(function, earlier.tables(0)))
-
-    def gather(self, function: Callable[[pa.Table, T], R], items: Sequence[T]) -> list[R]:
-        return list(map(function, self._spill.tables(0), items))
-
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        return list(map(function, items))
-
-    def close(self) -> None:
-        self._spill.close()
-
-    def _keep(self, tables: Iterable[pa.Table]) -> None:
-        self._spill = Spill(self._store.scratch_file())
-        self._count = len([self._spill.add(0, table) for table in tables])
 
 
 def streamed(data: Any, request: ColumnRequest) -> Iterator[Any]:

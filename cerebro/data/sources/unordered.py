@@ -1,0 +1,115 @@
+"""Tables whose rows have no order of their own, such as Delta's and Dask's.
+
+Their rows are numbered in the order of their hashes. So the digests, and the split and the shuffle
+that go by those numbers, do not depend on how the table lies in files or partitions.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cerebro.data.prepare.buckets import group_rows
+from cerebro.data.prepare.shuffling import scrambled
+from cerebro.data.prepare.spill import Spill
+from cerebro.data.prepare.writing import gathered
+from cerebro.data.sources.arrow import ArrowSource
+from cerebro.data.sources.hashing import column_hashes, combined
+from cerebro.data.sources.source import ColumnRequest, Digests, short_digest
+from cerebro.data.sources.tables import blocks
+from cerebro.data.tensors.decoding import Array, plain
+
+DECIDING, CONTENT, REQUIRED = HASHES = ["cerebro_own_", "cerebro_content_", "cerebro_required_"]
+"""The columns that `add_hashes` adds: of the deciding columns, of all, and of the required ones."""
+
+_SAMPLES_IN_A_RANGE = 16
+
+
+class HashSums(NamedTuple):
+    """The count of some rows, and the sums of their hashes over all and over required columns."""
+
+    rows: int
+    content: int
+    required: int
+    first: int | None  # the first row's number in the table, if the rows' order counts
+
+
+class UnorderedSource(ArrowSource):
+    """An unordered table that this process reads. It is sorted by hashes, and then shuffled."""
+
+    def _digests(self) -> Digests:
+        sums, first = [], 0
+        for table in self._rows.tables():
+            hashed = add_hashes(table, self._request)
+            sums.append(sum_hashes(hashed, first if self._request.in_order else None))
+            first += len(table)
+        return digest_sums(self._measures.schema, self._request, sums)
+
+    def _read_in_order(self) -> Iterator[pa.Table]:
+        """Sorts on disk: a sample of the hashes cuts the table into ranges that fit in memory."""
+        if self._request.in_order:
+            yield from self._rows.tables()
+            return
+        rows, nbytes, _ = self._measures
+        step = max(1, rows * self._bucket_bytes // nbytes // _SAMPLES_IN_A_RANGE)
+        samples = (table.take(np.arange(0, len(table), step)) for table in self._read_in_bulk())
+        keys = np.concatenate([_sort_keys(add_hashes(table, self._request)) for table in samples])
+        edges = np.sort(keys)[_SAMPLES_IN_A_RANGE::_SAMPLES_IN_A_RANGE]
+        with self._store.scratch_file() as scratch:
+            spill = Spill(scratch)
+            for table in self._read_in_bulk():
+                hashed = add_hashes(table, self._request)
+                for number, part in group_rows(hashed, np.searchsorted(edges, _sort_keys(hashed))):
+                    spill.add(number, part)
+            for number in range(len(edges) + 1):
+                if parts := list(spill.tables(number)):
+                    hashed = pa.concat_tables(parts)
+                    yield from blocks(hashed.drop_columns(HASHES).take(order_by_hashes(hashed)))
+
+    def _read_in_bulk(self) -> Iterator[pa.Table]:
+        return gathered(self._rows.tables(), self._bucket_bytes)
+
+
+def decode_dictionaries(table: pa.Table) -> pa.Table:
+    """The table with plain values for categories, since its parts may each list other ones."""
+    columns = [plain(c) if pa.types.is_dictionary(c.type) else c for c in table.columns]
+    return pa.table(columns, table.column_names)
+
+
+def add_hashes(table: pa.Table, request: ColumnRequest) -> pa.Table:
+    hashes = {name: column_hashes(table[name]) for name in sorted(table.column_names)}
+    wanted = set(request.deciding)
+    deciding = [each for name, each in hashes.items() if name in wanted] or hashes.values()
+    required = [each for name, each in hashes.items() if request.requires(name)]
+    for name, columns in zip(HASHES, (deciding, hashes.values(), required), strict=True):
+        table = table.append_column(name, pa.array(combined(len(table), columns)))
+    return table
+
+
+def order_by_hashes(hashed: pa.Table) -> Array:
+    return np.lexsort((hashed[CONTENT].to_numpy(), hashed[DECIDING].to_numpy()))
+
+
+def sum_hashes(hashed: pa.Table, first: int | None) -> HashSums:
+    hashes = [hashed[name].to_numpy() for name in (CONTENT, REQUIRED)]
+    if first is not None:
+        hashes = [scrambled(each ^ scrambled(first + np.arange(len(hashed)))) for each in hashes]
+    return HashSums(len(hashed), int(hashes[0].sum()), int(hashes[1].sum()), first)
+
+
+def digest_sums(schema: pa.Schema, request: ColumnRequest, sums: Iterable[HashSums]) -> Digests:
+    rows, content, required = (
+        sum(each) % 2**64 for each in zip(*(s[:3] for s in sums), strict=True)
+    )
+    fields = sorted((field.name, str(field.type)) for field in schema)
+    required_fields = [field for field in fields if request.requires(field[0])]
+    return Digests(
+        short_digest(required_fields, rows, required), short_digest(fields, rows, content)
+    )
+
+
+def _sort_keys(hashed: pa.Table) -> Array:
+    """Each row's two hashes as 16 bytes, which compare as `order_by_hashes` sorts."""
+    pairs = np.column_stack([hashed[DECIDING].to_numpy(), hashed[CONTENT].to_numpy()])
+    return pairs.astype(">u8").view("S16").ravel()
