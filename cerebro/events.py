@@ -44,7 +44,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trial's whole state, as the names of two files. Format 1 has no checksums."""
+    """A trial's whole state, as the names of two files."""
 
     variables: str
     sidecar: str
@@ -66,7 +66,6 @@ class Settings:
     shuffle: bool = True
     visit_order: Literal["dynamic", "fixed"] = "dynamic"
     held_out: bool = True  # False if trials train on the validation rows too, and so have no score
-    format: int = 1  # that it began in, whose rules it goes on by
     keep: Literal["last", "best"] = "last"
     has_scorer: bool = False  # which gives the metric
     epochs_per_pass: int = 1
@@ -74,13 +73,8 @@ class Settings:
 
     @property
     def keeps_order(self) -> bool:
-        """Whether the table is prepared in its order. Before format 3, only "never" did that."""
-        return self.in_order or (not self.shuffle and self.format >= 3)
-
-    @property
-    def keeps_outputs(self) -> bool:
-        """Whether frozen layers' outputs may be kept, which changes how its trials round."""
-        return self.format > 1
+        """Whether the table is prepared in its order."""
+        return self.in_order or not self.shuffle
 
 
 @dataclass(frozen=True)
@@ -296,13 +290,9 @@ class TrialCreated(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialExtended(TrialEvent):
-    """The trial is to train until it has `epochs`.
-
-    With `falls_back`, which format 1 lacks, a failure undoes the extension.
-    """
+    """The trial is to train until it has `epochs`. A failure undoes the extension."""
 
     epochs: int
-    falls_back: Literal[True] | None = None
     request: str | None = None  # as for `TrialCreated`
 
 

@@ -67,7 +67,7 @@ class Split:
     """The training or the validation rows. `digest` is of the ends of their files.
 
     `keys` are the columns that lie in the names of Hive-style folders, with their Arrow types.
-    `row_groups` has the number of rows in each group of each file. Format 1 has no `files`.
+    `row_groups` has the number of rows in each group of each file.
     """
 
     folder: str
@@ -140,7 +140,7 @@ class Column:
     def pairs_with(self, other: "Column") -> bool:
         """Whether both are ragged, and their rows seem to have the same lengths, as words and tags.
 
-        Missing rows, and format 1, leave only the longest row to go by.
+        Missing rows leave only the longest row to go by.
         """
         if not (0 in self.ragged and 0 in other.ragged and self.shape[0] == other.shape[0]):
             return False
@@ -197,7 +197,7 @@ class Layout:
     rows, and a model's own are those of `of_fold`.
 
     `withheld` names the table's columns that it says nothing of, so that the journal holds no value
-    of a column that no trial uses. It is None in formats 1 and 2, which describe every column.
+    of a column that no trial uses.
     """
 
     train: Split
@@ -208,7 +208,7 @@ class Layout:
     unusable: dict[str, str] = field(default_factory=dict)
     statistics: dict[str, Statistics] = field(default_factory=dict)
     folds: tuple[Fold, ...] | None = None
-    withheld: tuple[str, ...] | None = None
+    withheld: tuple[str, ...] = ()
     split_by: SplitColumns = SplitColumns()
 
     @property
@@ -234,7 +234,7 @@ class Layout:
             replace(f, columns=_among(f.columns, kept), statistics=_among(f.statistics, kept))
             for f in self.folds
         )
-        present = [*self.columns, *self.unusable, *(self.withheld or ())]
+        present = [*self.columns, *self.unusable, *self.withheld]
         return replace(
             self,
             columns=_among(self.columns, kept),
@@ -247,8 +247,6 @@ class Layout:
     @property
     def other_columns(self) -> list[str]:
         """In a journal's layout, those that trials have used beside the search's own."""
-        if self.withheld is None:
-            return []
         own = set(column_names(self.features, self.labels))
         return [name for name in self.columns if name not in own]
 
@@ -263,7 +261,7 @@ class Layout:
             replace(f, columns=f.columns | own.columns, statistics=f.statistics | own.statistics)
             for f, own in zip(self.folds, added.folds, strict=True)
         )
-        withheld = self.withheld and tuple(n for n in self.withheld if n not in added.columns)
+        withheld = tuple(n for n in self.withheld if n not in added.columns)
         columns, statistics = self.columns | added.columns, self.statistics | added.statistics
         return replace(self, columns=columns, statistics=statistics, folds=folds, withheld=withheld)
 

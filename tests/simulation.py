@@ -11,7 +11,6 @@ from cerebro.layout import Fold, Layout, Piece, Split
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
-from cerebro.storage.formats import FORMAT
 from cerebro.storage.search_folder import checkpoint_of, model_folder_of
 
 
@@ -73,12 +72,7 @@ class Simulation:
     ):
         layout = layout_of(*(partitions or (workers, workers)), folds)
         self.journal = list(
-            journal
-            or [
-                events.SearchCreated(
-                    "s", {}, Settings(**{"format": FORMAT} | settings), layout, warm_start
-                )
-            ]
+            journal or [events.SearchCreated("s", {}, Settings(**settings), layout, warm_start)]
         )
         self.journal.append(
             events.RunStarted(limits if type(limits) is Limits else Limits(*limits))

@@ -30,17 +30,22 @@ class Follower:
     def look(self) -> Iterator[SearchState | None]:
         """The state as of now, which stays as it is until the block ends."""
         with self._lock:
-            if not self._journal.holds(self._mark):
-                self._restart()
-            for event in self._journal.read_on(self._mark):
-                self.seen += 1
-                self._state = SearchState.fold([event], self._state)
-                self._note(event)
+            self._catch_up()
+            if self._mark.is_superseded:  # which only reading on could show
+                self._catch_up()
             yield self._state
 
     def changed_after(self, trial: int, seen: int) -> bool:
         """Whether any but the first `seen` events may have changed the trial."""
         return max(self._last_event[trial], self._last_event_for_all) > seen
+
+    def _catch_up(self) -> None:
+        if not self._journal.holds(self._mark):
+            self._restart()
+        for event in self._journal.read_on(self._mark):
+            self.seen += 1
+            self._state = SearchState.fold([event], self._state)
+            self._note(event)
 
     def _note(self, event: events.Event) -> None:
         if isinstance(event, events.TrialEvent):

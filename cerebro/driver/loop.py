@@ -93,7 +93,7 @@ class Driver:
         """Journal the start of the run, and the repairs that the last one left to do."""
         state, now = self.scheduler.state, self._now()
         policy = self.scheduler.policy
-        attainable = policy.attainable(limits, state.settings)
+        attainable = policy.attainable(limits)
         trials = None if attainable == limits else attainable.num_models
         started = events.RunStarted(limits, policy.outline(attainable)[0], trials)
         opening = [started, *plan_repairs(self.folder, state)]

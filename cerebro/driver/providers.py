@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from cerebro.checks import listed
@@ -23,8 +23,8 @@ from cerebro.driver.requirements import (
     lay_out_folds,
     warn_of_unused_bulk,
 )
-from cerebro.driver.resuming.fingerprints import TABLE, VERSION, Parts
-from cerebro.errors import ConfigError, DamagedData, DataError, StoreError
+from cerebro.driver.resuming.fingerprints import TABLE, Fingerprint, Parts, refuse_changes
+from cerebro.errors import DamagedData, StoreError
 from cerebro.events import Settings
 from cerebro.layout import Layout, Split
 from cerebro.scheduling.state import SearchState
@@ -56,17 +56,15 @@ class DataProvider(ABC):
     def fingerprint(self) -> Parts:
         """The parts that say which rows these are, however many workers there will be."""
 
-    def fingerprint_in_format_1(self, stored: Parts) -> Parts:
-        """The parts that format 1 digested otherwise, to compare with those `stored`."""
-        return {}
-
     @abstractmethod
     def lay_out(self, workers: int) -> Layout:
         """A new search's layout, partitioned for this many workers."""
 
     def restore(self, state: SearchState) -> Layout:
         """A stored search's layout, with every column, once its files are known to be in place."""
-        return self._described(state, require_unchanged(self._store, state.layout, self._map))
+        return self._describe_withheld(
+            state, require_unchanged(self._store, state.layout, self._map)
+        )
 
     def replace_table(self, state: SearchState) -> Layout | None:
         """Prepares the table anew if it has changed in columns that no trial has used.
@@ -84,10 +82,10 @@ class DataProvider(ABC):
     def close(self) -> None:  # noqa: B027
         """Free the user's table, which is no longer needed."""
 
-    def _laid_out(self, splits: tuple[Split, Split]) -> Layout:
+    def _lay_out_splits(self, splits: tuple[Split, Split]) -> Layout:
         return lay_out(self._store, splits, self._requirements, self._map)
 
-    def _described(self, state: SearchState, layout: Layout) -> Layout:
+    def _describe_withheld(self, state: SearchState, layout: Layout) -> Layout:
         in_order = state.settings.in_order
         return describe_withheld(self._store, layout, in_order, self._requirements, self._map)
 
@@ -99,7 +97,7 @@ class FromPrepared(DataProvider):
         return {"data": "-".join(split.digest for split in self._prepared.splits(1))}
 
     def lay_out(self, workers: int) -> Layout:
-        layout = self._laid_out(self._prepared.splits(workers, self._map))
+        layout = self._lay_out_splits(self._prepared.splits(workers, self._map))
         check_columns(self._store, layout, self._requirements)
         return replace(layout, split_by=Manifest.read(self._store, self._prepared.train).split_by)
 
@@ -108,8 +106,7 @@ class FromPrepared(DataProvider):
 
         The digest is of the files' ends, so it can miss a change to a few rows.
         """
-        if state.layout.train.files:
-            require_unchanged(self._store, state.layout, self._map)
+        require_unchanged(self._store, state.layout, self._map)
 
     @property
     def is_shuffled(self) -> bool:
@@ -149,11 +146,11 @@ class FromTable(DataProvider):
         settings: Settings,
     ) -> None:
         super().__init__(store, requirements, map_tasks)
-        self._open_source = open_source
+        self.open_source = open_source
         self._validation = validation
         self._in_order, self._met_in_order = settings.keeps_order, settings.in_order
-        request = replace(requirements.column_request(validation), in_order=self._in_order)
-        self._source = open_source(request)
+        self.columns = replace(requirements.column_request(validation), in_order=self._in_order)
+        self._source = open_source(self.columns)
         if isinstance(validation, Holdout | KFold):
             self._source = SplitSource(store, self._source, validation, map_tasks, self._in_order)
             validation = None
@@ -165,82 +162,69 @@ class FromTable(DataProvider):
         notes = {f"data:Delta version {number}": "" for number in versions}
         return {"data": own, TABLE: whole, "validation": validation, **notes}
 
-    def fingerprint_in_format_1(self, stored: Parts) -> Parts:
-        return {"data": stored["data"]} if self._columns_in_format_1(stored) else {}
-
     def lay_out(self, workers: int) -> Layout:
         preparation = replace(self._preparation, partitions=workers)
         choices = preparation, self._validation, self._in_order
         name = short_digest(FORMAT, *self._source.digests, *choices)
-        cache = self._cache(f"data/{name}/val_data")
+        cache = self._get_cache(f"data/{name}/val_data")
         splits = cache.ensure(self._source, preparation, self._map)
         try:
-            layout = self._profiled(*splits, workers)
+            layout = self._profile(*splits, workers)
         except DamagedData as damage:  # inside a page, where only reading it shows
             _log.warning("The table is prepared again. %s", damage.cause)
             cache.distrust()
-            layout = self._profiled(*cache.ensure(self._source, preparation, self._map), workers)
+            layout = self._profile(*cache.ensure(self._source, preparation, self._map), workers)
         check_columns(self._store, layout, self._requirements)
         warn_of_unused_bulk(layout)
         return replace(layout, split_by=split_by(self._validation))
 
     def replace_table(self, state: SearchState) -> Layout | None:
-        if not self._differs(state):
+        if not self._has_changed(state):
             return None
         layout = state.layout
-        if layout.other_columns or layout.train.row_groups is None:
+        if layout.other_columns:
             try:
                 layout = require_unchanged(self._store, layout, self._map)
             except DamagedData as damage:
-                if layout.other_columns:
-                    raise DamagedData(damage.cause, _CANNOT_COMPARE) from None
-                return None  # a finished search of format 2 needs no rows, and `restore` refuses
+                raise DamagedData(damage.cause, _CANNOT_COMPARE) from None
         groups = replacing.row_groups(layout)
         choices = self._preparation, self._validation, self._in_order, groups
         name = short_digest(FORMAT, *self._source.digests, *choices)
-        cache = self._cache(f"data/{name}{_REGROUPED}val_data")
-        train, val = cache.ensure(self._source, self._preparation_of(layout, cache), self._map)
+        cache = self._get_cache(f"data/{name}{_REGROUPED}val_data")
+        train, val = cache.ensure(self._source, self._match_preparation(layout, cache), self._map)
         if layout.folds or not self.holds_out:
-            train = self._joined(train, val, 1)
+            train = self._join(train, val, 1)
         moved = replacing.move(self._store, layout, train, val)
         if changed := replacing.changed_columns(self._store, layout, moved, self._map):
-            raise ConfigError(
-                f'The store already has a search named "{state.name}", and this one differs from '
-                f"it in the data ({listed(changed)}), which its trials have used. To resume it, "
-                "undo that. To start afresh, use another name."
+            refuse_changes(
+                state.name, [f"the data ({listed(changed)}), which its trials have used"]
             )
         return moved
 
     def restore(self, state: SearchState) -> Layout:
-        layout, stored = state.layout, state.fingerprint
-        cache = self._cache(layout.val.folder)
+        layout = state.layout
+        cache = self._get_cache(layout.val.folder)
         try:
             found = require_unchanged(self._store, layout, self._map, cache.has_manifest)
-            return self._described(state, found)
+            return self._describe_withheld(state, found)
         except DamagedData as damage:
-            if self._differs(state):
+            if self._has_changed(state):
                 raise DamagedData(damage.cause, _CANNOT_COMPARE) from None
             _log.warning("The table is prepared again. %s", damage.cause)
-        preparation = self._preparation_of(layout, cache)
-        if column_request := VERSION not in stored and self._columns_in_format_1(stored):
-            with closing(self._open_source(column_request)) as source:
-                cache.write(source, replace(preparation, page_checksums=False))
-        else:
-            cache.write(self._source, preparation)
+        cache.write(self._source, self._match_preparation(layout, cache))
         return super().restore(state)
 
     def distrust(self, layout: Layout) -> None:
         with suppress(StoreError):
-            self._cache(layout.val.folder).distrust()
+            self._get_cache(layout.val.folder).distrust()
 
     def close(self) -> None:
         self._source.close()
 
-    def _differs(self, state: SearchState) -> bool:
-        table = self._source.digests.whole
-        return state.fingerprint.get(TABLE, table) != table
+    def _has_changed(self, state: SearchState) -> bool:
+        return Fingerprint(self.fingerprint()).differs_in(TABLE, state.fingerprint)
 
-    def _preparation_of(self, layout: Layout, cache: PreparedData) -> PrepareOptions:
+    def _match_preparation(self, layout: Layout, cache: PreparedData) -> PrepareOptions:
         """The options that give `cache` the files of this layout."""
         partitions = max(
             len(layout.train.partitions), len(layout.val.files or layout.val.partitions)
@@ -251,15 +235,15 @@ class FromTable(DataProvider):
             groups = {f"{root}/{file}": n for file, n in replacing.row_groups(layout).items()}
         return replace(self._preparation, partitions=partitions, row_groups=groups)
 
-    def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
+    def _profile(self, train: Split, val: Split, workers: int) -> Layout:
         if not isinstance(self._validation, KFold):
-            return self._laid_out((train, val))
-        whole = self._joined(train, val, 1)
+            return self._lay_out_splits((train, val))
+        whole = self._join(train, val, 1)
         sections = Sections.of(self._validation, whole, workers, self._met_in_order)
         val = replace(val, partitions=balance(val.rows_by_file, len(sections.partitions[0])))
         return lay_out_folds(self._store, sections, val, self._requirements, self._map)
 
-    def _joined(self, train: Split, val: Split, workers: int) -> Split:
+    def _join(self, train: Split, val: Split, workers: int) -> Split:
         """The rows of both, as one split of the folder that holds them."""
         known = {
             f"{split.folder.rpartition('/')[2]}/{file}": version
@@ -269,21 +253,9 @@ class FromTable(DataProvider):
         both = scan(self._store, self._store.absolute(val.folder.rpartition("/")[0]), workers)
         return identified(self._store, both, known, self._map)
 
-    def _cache(self, val_folder: str) -> PreparedData:
+    def _get_cache(self, val_folder: str) -> PreparedData:
         both = self._store.absolute(val_folder.rpartition("/")[0])
         return PreparedData(self._store, f"{both}/train_data", f"{both}/val_data", cache=True)
-
-    def _columns_in_format_1(self, stored: Parts) -> ColumnRequest | None:
-        """The columns whose digest a search of format 1 stored; None if no choice gives it.
-
-        That format kept either the search's own columns or all, and does not say which.
-        """
-        for each in self._requirements.column_requests_in_format_1(self._validation):
-            column_request = replace(each, in_format_1=True)
-            with suppress(DataError), closing(self._open_source(column_request)) as source:
-                if source.digests.whole == stored["data"]:
-                    return column_request
-        return None
 
 
 class FromWholeTable(FromTable):
@@ -294,5 +266,5 @@ class FromWholeTable(FromTable):
 
     holds_out = False
 
-    def _profiled(self, train: Split, val: Split, workers: int) -> Layout:
-        return super()._profiled(self._joined(train, val, workers), val, workers)
+    def _profile(self, train: Split, val: Split, workers: int) -> Layout:
+        return super()._profile(self._join(train, val, workers), val, workers)

@@ -50,15 +50,6 @@ class DataRequirements:
         required = [name for name in own if name not in defaults]
         return ColumnRequest(tuple(dict.fromkeys(required + marks)), True, tuple(own), defaults)
 
-    def column_requests_in_format_1(self, validation: Validation | None) -> list[ColumnRequest]:
-        """The two requests that format 1 may have made: for its own columns alone, and for all."""
-        column_request = self.column_request(validation)
-        own = tuple(dict.fromkeys([*column_request.deciding, *column_request.required]))
-        return [
-            ColumnRequest(own, False, column_request.deciding),
-            ColumnRequest(column_request.required, True, column_request.deciding),
-        ]
-
 
 def lay_out(
     store: OpenStore, splits: tuple[Split, Split], requirements: DataRequirements, map_tasks: Map
@@ -70,7 +61,7 @@ def lay_out(
         for number in range(len(split.partitions))
     ]
     tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
-    return _concluded(store, splits, tallies, requirements, map_tasks)
+    return _conclude(store, splits, tallies, requirements, map_tasks)
 
 
 def lay_out_folds(
@@ -84,7 +75,7 @@ def lay_out_folds(
     tasks = [(sections.split([n]), p, requirements.summary) for n in numbers for p in range(count)]
     tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
 
-    def of_fold(trained: list[int]) -> Layout:
+    def lay_out_fold(trained: list[int]) -> Layout:
         others = [number for number in numbers if number not in trained]
         own = copy.deepcopy(
             [tallies[n * count + p] for n in trained + others for p in range(count)]
@@ -93,9 +84,9 @@ def lay_out_folds(
             for tally in profile.values():
                 tally.gatherer = None
         splits = sections.split(trained), sections.split(others)
-        return _concluded(store, splits, own, requirements, map_tasks)
+        return _conclude(store, splits, own, requirements, map_tasks)
 
-    layouts = [of_fold(trained) for trained, _ in sections.folds]
+    layouts = [lay_out_fold(trained) for trained, _ in sections.folds]
     unusable = {name: why for each in layouts for name, why in each.unusable.items()}
     columns = {name: c for name, c in layouts[-1].columns.items() if name not in unusable}
     folds = tuple(
@@ -127,7 +118,7 @@ def describe_withheld(
     return replace(described, unusable=found.unusable, withheld=())
 
 
-def _concluded(
+def _conclude(
     store: OpenStore,
     splits: tuple[Split, Split],
     tallies: Iterable[dict[str, profiles.Tally]],

@@ -109,7 +109,7 @@ def run(
             _log.warning(
                 "This search has %d partitions, so only as many workers train.", partitions
             )
-        _warn_if_space_is_small(request, state.settings)
+        _warn_if_space_is_small(request)
         pool = pool or stack.enter_context(engine.workers(plan, setup))
         spec = SearchSpec(code, state.settings, layout, request.limits.num_epochs, tuple(setup))
         opening = opening_of(request, spec, folder)
@@ -154,8 +154,8 @@ def opening_of(request: Request, spec: SearchSpec, folder: SearchFolder) -> Open
     return OpenSearch(spec, folder, reading, cwd, path, timeout_s, environment)
 
 
-def _warn_if_space_is_small(request: Request, settings: Settings) -> None:
-    if (limits := request.policy.attainable(request.limits, settings)) != request.limits:
+def _warn_if_space_is_small(request: Request) -> None:
+    if (limits := request.policy.attainable(request.limits)) != request.limits:
         _log.warning(
             "num_models is %d, but the space has only %s, and none is trained twice. To repeat "
             'them, add a dimension, such as "repeat": hp_choice(range(3)).',

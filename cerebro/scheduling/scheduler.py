@@ -283,7 +283,7 @@ class Scheduler:
                         events.TrialCreated(number, point, params, epochs, parent, replaces)
                     )
                 case Extend(trial, epochs):
-                    self._record(events.TrialExtended(trial, epochs, falls_back=True))
+                    self._record(events.TrialExtended(trial, epochs))
                 case None:
                     self._policy_has_nothing = True
 

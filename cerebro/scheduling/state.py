@@ -54,8 +54,7 @@ class SearchState:
         self.indexes = Indexes(self.trials)
         self.builds = Builds()
         self.refusal: str | None = None  # why it failed, if its trials cannot be in one search
-        summarized = created.layout.withheld is None and created.layout.of_fold(0).statistics
-        self.uses_unknown_columns = bool(summarized)  # which the journal does not name
+        self.uses_unknown_columns = False  # a trial has failed on columns that it never named
         self.has_begun = False  # some trial has been built, and found to fit the table
         self.epochs_trained = 0
         self.planned_trials = self.planned_epochs = 0
@@ -246,7 +245,7 @@ class SearchState:
                 self._rewind(trial)
 
     def _extend(self, trial: TrialRecord, event: events.TrialExtended) -> None:
-        if event.falls_back and trial.fallback is None:
+        if trial.fallback is None:
             if trial.closed or (event.by_user and trial.stage == "paused"):
                 _keep_fallback(trial)
             elif event.by_user:
@@ -309,7 +308,6 @@ class SearchState:
             self.mode = outcome.mode
             self.indexes.clear()
         self.has_begun, trial.parallel = True, outcome.parallel
-        self.uses_unknown_columns |= self.layout.withheld is None and bool(outcome.other_columns)
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
         self.builds.note(trial, model.fold, outcome)

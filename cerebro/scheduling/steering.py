@@ -160,7 +160,7 @@ def _prolong(action: Prolong, trial: TrialRecord, state: SearchState) -> Event:
         )
     _require_time(state)
     epochs = (len(trial.epochs) if trial.closed else trial.target) + more
-    return events.TrialExtended(trial.id, epochs, falls_back=True, request=action.request)
+    return events.TrialExtended(trial.id, epochs, request=action.request)
 
 
 def _add(action: Add, state: SearchState, space: Space) -> Event:

@@ -1,14 +1,13 @@
 """The builder that a submitted search began with, stored beside its journal."""
 
 import pickle
-from dataclasses import replace
-from typing import Any
 
 from cerebro.driver.resuming.fingerprints import PYTHON, python_version
 from cerebro.errors import Damaged
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.checksums import checksum, verified
 from cerebro.storage.formats import FORMAT, require_format
+from cerebro.storage.migrations import builders
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
@@ -32,25 +31,14 @@ def can_take_up(state: SearchState | None) -> bool:
 def take_up(folder: SearchFolder) -> PackedCode:
     """The kept builder. This process adopts the environment that it was kept with."""
     path, content = folder.path(FILE), folder.read(FILE)
-    if not content.endswith(pickle.STOP):  # as one of format 1 does
+    if not builders.lacks_checksum(content):
         verified(path, content[:-16], content[-16:].decode("latin-1"))
     try:
         fields = moved.loads(content)
     except (EOFError, pickle.UnpicklingError) as error:
         raise Damaged(f"{path} is damaged: {error}.") from error
     require_format(path, fields["format"], FORMAT)
-    setup, code = (
-        _of_format_1(fields) if fields["format"] == 1 else (fields["setup"], fields["code"])
-    )
-    frameworks.adopt(setup)
+    fields = builders.upgrade_kept_builder(fields)
+    frameworks.adopt(fields["setup"])
+    code: PackedCode = fields["code"]
     return code
-
-
-def _of_format_1(fields: dict[str, Any]) -> tuple[Setup, PackedCode]:
-    """The setup and the code in a file of format 1.
-
-    That format knew only Keras, and kept that framework's settings as a dict.
-    """
-    current: Any = frameworks.named("keras").settings()
-    code = PackedCode(fields["content"], (replace(current, **fields["session"]),))
-    return {"keras": {"keras_backend": fields["backend"]}}, code

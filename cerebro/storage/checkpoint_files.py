@@ -1,11 +1,7 @@
 """Reading and writing a checkpoint's files, and knowing that they are whole."""
 
-import pickletools
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import IO, cast
-
-import safetensors
 
 from cerebro.errors import Damaged
 from cerebro.events import Checkpoint
@@ -39,17 +35,9 @@ def read_checkpoint_file(
     """One of a checkpoint's two files. `relayed` has those that came through the driver."""
     path, expected = folder.path(file), checkpoint.checksums[file]
     try:
-        content = verified(path, relayed[file] if file in relayed else folder.read(file), expected)
+        return verified(path, relayed[file] if file in relayed else folder.read(file), expected)
     except Damaged as damage:
         raise DamagedCheckpoint(str(damage)) from None
-    try:
-        if expected is None and file == checkpoint.variables:  # format 1: only its form can tell
-            safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-        elif expected is None:
-            deque(pickletools.genops(content), maxlen=0)
-    except (safetensors.SafetensorError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged: {error}.") from None
-    return content
 
 
 def read_variables(
@@ -57,7 +45,7 @@ def read_variables(
 ) -> bytes | memoryview:
     """A checkpoint's variables. Large ones in a local folder come as memory that may be changed."""
     file, expected = checkpoint.variables, checkpoint.variables_checksum
-    if file in relayed or expected is None or not folder.store.is_local:
+    if file in relayed or not folder.store.is_local:
         return read_checkpoint_file(folder, checkpoint, file, relayed)
     path = folder.path(file)
 

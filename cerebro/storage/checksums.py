@@ -31,7 +31,7 @@ def checksums(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def verified(path: str, content: Content, expected: str | None) -> Content:
-    """`content`, if it has the checksum. Files of format 1 have none, and are believed."""
+    """Return `content`, unless it differs from the checksum that is `expected` of it."""
     if expected is not None and checksum(content) != expected:
         raise Damaged(f"{path} is damaged: it does not match its checksum.")
     return content
@@ -50,3 +50,11 @@ def unsealed(line: bytes, position: int = 0) -> bytes | None:
     """The record that `sealed` made this line of; None if there is none."""
     record = line[:-_SEAL_BYTES] + b"}"
     return record if sealed(record, position) == line else None
+
+
+def require_sealed(line: bytes, position: int) -> bytes:
+    """As `unsealed`, but it raises ValueError for a line that is damaged."""
+    record = unsealed(line, position)
+    if record is None:
+        raise ValueError("it does not match its checksum")
+    return record

@@ -7,6 +7,7 @@ from typing import Any
 from cerebro.checks import listed
 from cerebro.errors import Damaged, StoreError
 from cerebro.storage.checksums import sealed, unsealed
+from cerebro.storage.migrations.headers import predates_checksums
 
 FORMAT = 3
 """The newest version. A kind of file that has not changed since an earlier one keeps that."""
@@ -42,15 +43,15 @@ def dump_header(fields: dict[str, Any]) -> bytes:
 
 
 def load_header(what: str, content: bytes) -> dict[str, Any]:
-    """What `dump_header` wrote, or the same in format 1, which had no checksum."""
+    """The fields that `dump_header` was given, with the format."""
     record = unsealed(content)
     try:
         fields = dict(json.loads(record or content))
     except (TypeError, ValueError):
         raise Damaged(f"{what} is damaged: it is not the JSON that Cerebro wrote.") from None
-    version = fields.get("format", 1)
+    version = fields.get("format")
     if isinstance(version, int) and version > FORMAT:  # which may have another kind of checksum
         require_format(what, version, FORMAT)
-    if record is None and ("#" in fields or version != 1):
+    if record is None and not predates_checksums(fields):
         raise Damaged(f"{what} is damaged: it does not match its checksum.")
     return fields

@@ -18,16 +18,16 @@ class Codec:
 
     def __init__(self, *modules: ModuleType) -> None:
         self._classes = {
-            _stored_name(value): value
+            _get_stored_name(value): value
             for module in modules
             for value in vars(module).values()
             if isinstance(value, type) and dataclasses.is_dataclass(value)
         }
-        self._decoder = json.JSONDecoder(object_hook=self._untagged)
+        self._decoder = json.JSONDecoder(object_hook=self._untag)
         self._sound: set[tuple[str, ...]] = set()
 
     def dumps(self, value: Any) -> bytes:
-        return json.dumps(_tagged(value), allow_nan=False, separators=(",", ":")).encode()
+        return json.dumps(_tag(value), allow_nan=False, separators=(",", ":")).encode()
 
     def loads(self, text: bytes) -> Any:
         """Raises ValueError for anything that `dumps` would not have written."""
@@ -36,7 +36,7 @@ class Codec:
         except (KeyError, TypeError) as error:
             raise ValueError(f"a record is incomplete: {error}") from error
 
-    def _untagged(self, fields: dict[str, Any]) -> Any:
+    def _untag(self, fields: dict[str, Any]) -> Any:
         match fields.pop(_TAG, None):
             case None:
                 return fields
@@ -47,10 +47,10 @@ class Codec:
             case "float":
                 return float(fields["text"])
             case name:
-                return self._record(name, fields)
+                return self.make_record(name, fields)
 
-    def _record(self, name: str, fields: dict[str, Any]) -> Any:
-        """The dataclass of that stored name, with these fields.
+    def make_record(self, name: str, fields: dict[str, Any]) -> Any:
+        """Make the dataclass of that stored name, with these fields.
 
         Frozen classes are slow to construct, so that is done only to check new fields.
         """
@@ -69,28 +69,28 @@ class Codec:
         return record
 
 
-def _stored_name(kind: type) -> str:
+def _get_stored_name(kind: type) -> str:
     """The name that a class is stored under: its own, or the one it had before it was renamed."""
     return str(getattr(kind, "stored_as", kind.__name__))
 
 
-def _tagged(value: Any) -> Any:
+def _tag(value: Any) -> Any:
     """`value` as plain JSON, with a tag on whatever JSON lacks."""
     if isinstance(value, float) and not math.isfinite(value):
         return {_TAG: "float", "text": str(value)}
     if isinstance(value, list):
-        return [_tagged(item) for item in value]
+        return [_tag(item) for item in value]
     if isinstance(value, tuple):
-        return {_TAG: "tuple", "items": [_tagged(item) for item in value]}
+        return {_TAG: "tuple", "items": [_tag(item) for item in value]}
     if isinstance(value, dict):
         if all(isinstance(key, str) and key != _TAG for key in value):
-            return {key: _tagged(item) for key, item in value.items()}
-        return {_TAG: "dict", "items": [[_tagged(k), _tagged(v)] for k, v in value.items()]}
+            return {key: _tag(item) for key, item in value.items()}
+        return {_TAG: "dict", "items": [[_tag(k), _tag(v)] for k, v in value.items()]}
     if dataclasses.is_dataclass(value):
         fields = {
-            field.name: _tagged(getattr(value, field.name))
+            field.name: _tag(getattr(value, field.name))
             for field in dataclasses.fields(value)
             if not (field.default is None and getattr(value, field.name) is None)
         }
-        return {_TAG: _stored_name(type(value)), **fields}
+        return {_TAG: _get_stored_name(type(value)), **fields}
     return value

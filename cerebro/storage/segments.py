@@ -108,11 +108,11 @@ class Segments:
         number = after.number + 1 if after else len(self.listed())
         return SegmentWriter(self._store, self._folder, number)
 
-    def start(self, size: int) -> bytes | None:
-        """The journal's first bytes."""
+    def read_head(self, number: int, size: int) -> bytes:
+        """The first bytes of a segment; none if it is missing."""
         with suppress(Damaged):
-            return self._store.open(_path(self._stem(0), 0)).read(0, size)
-        return None
+            return self._store.open(_path(self._stem(number), 0)).read(0, size)
+        return b""
 
     def read(self, position: Position) -> Iterator[Chunk]:
         """All that follows `position`, in order."""

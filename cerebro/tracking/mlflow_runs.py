@@ -48,11 +48,12 @@ class Destination(Protocol):
 
 @dataclass
 class _Run:
-    """An MLflow run, with the tags and the status that it is known to have."""
+    """An MLflow run, with the tags, status and parameters that it is known to have."""
 
     id: str
     tags: dict[str, str]
     status: str
+    params: frozenset[str] = frozenset()
 
 
 class MLflowRuns(Exporter):
@@ -95,7 +96,7 @@ class MLflowRuns(Exporter):
 
     def open(self, state: SearchState) -> None:
         self._state = state
-        self._id = _digest(state.name, state.created_at, state.fingerprint)
+        self._id = state.fingerprint.get("about:mlflow") or _digest(state.name, state.created_at)
         self._reach()
         self._client = client = MlflowClient(self._uri, self._registry)
         if self._experiment:
@@ -113,7 +114,7 @@ class MLflowRuns(Exporter):
         parent = self._run("", state.name, nested, state.created_at)
         self._logger.run_id = parent.id
         shown = {k: v for k, v in state.fingerprint.items() if ":" not in k}
-        self._write(parent, params=shown)
+        self._write(parent, params={k: v for k, v in shown.items() if k not in parent.params})
 
     def update(self, trial: TrialRecord) -> None:
         if trial.stage == "begin" and str(trial.id) not in self._runs:
@@ -203,7 +204,12 @@ class MLflowRuns(Exporter):
         while True:
             page = self._client.search_runs([str(self._experiment_id)], query, page_token=token)
             for run in page:
-                yield _Run(run.info.run_id, dict(run.data.tags), run.info.status)
+                yield _Run(
+                    run.info.run_id,
+                    dict(run.data.tags),
+                    run.info.status,
+                    frozenset(run.data.params),
+                )
             if not (token := page.token):
                 return
 

@@ -27,7 +27,7 @@ class _Log:
 
     epochs: list[float]
     ended_at: int | None = None  # epochs
-    stale: bool = False  # a file is damaged, or names the trial as format 1 did
+    stale: bool = False  # a file is damaged, or has the trial in another group
     path: str = ""  # of the file that this run appends to
     size: int = 0
 

@@ -127,8 +127,6 @@ BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
 
 def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     """Validates on one partition. On the last, it gives the results over all of them."""
-    if trial.settings.format < 3:
-        trial.model.use_old_loss()
     if hop.first:
         trial.start_pass(training=False)
     trial.run(hop, hop.partition)
@@ -229,8 +227,6 @@ def _scored(trial: BuiltTrial, score: float, history: dict[str, Any]) -> Finding
 def _scored_on(trial: BuiltTrial) -> list[int | str]:
     """Beside which rows it had, all that two trials must share for their scores to compare."""
     model, signature, count = trial.model, trial.model.signature, _label_count(trial)
-    if trial.settings.format < 3:
-        return [model.rows]
     wires = [w for n, w in enumerate(signature.wires) if n != signature.weights]
     labels = column_names(*(wire.columns for wire in wires[len(signature.input_wires) :]))
     parts: list[int | str] = [model.rows, *sorted(labels)]
@@ -243,9 +239,9 @@ def _scored_on(trial: BuiltTrial) -> list[int | str]:
 
 
 def _label_count(trial: BuiltTrial) -> LabelCount | None:
-    """That of all validation partitions. Searches of formats 1 and 2 go without."""
+    """The count of all validation partitions' labels."""
     sums = add_counts(trial.model.progress.label_counts.values())
-    if not sums or trial.settings.format < 3:
+    if not sums:
         return None
     return LabelCount(*sums)
 

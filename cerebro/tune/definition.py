@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from cerebro.backend.base import Backend, engine_of
@@ -14,14 +14,13 @@ from cerebro.data.splitting.splitters import KFold, Splitter, Validation, check_
 from cerebro.data.tensors.wiring import as_selection
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.driver.requirements import DataRequirements
-from cerebro.driver.resuming.fingerprints import PYTHON, VERSION, Fingerprint, python_version
+from cerebro.driver.resuming.fingerprints import PYTHON, Fingerprint, python_version
 from cerebro.driver.run import Request
 from cerebro.driver.warm_start import WarmStart
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
 from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
-from cerebro.storage.formats import FORMAT
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import check_name
 from cerebro.storage.store import Store, opened
@@ -127,7 +126,6 @@ class SearchDefinition:
             shuffle is True,
             one_of("visit_order", given.visit_order, ("dynamic", "fixed")),
             from_table.holds_out,
-            FORMAT,
             one_of("keep", given.keep, ("last", "best")),
             scorer is not None,
             whole_number("epochs_per_pass", given.epochs_per_pass),
@@ -217,7 +215,6 @@ class SearchDefinition:
         """The search's fingerprint, less the data's parts, which its provider adds."""
         request, settings = self.request, self.request.settings
         parts = {
-            VERSION: str(FORMAT),
             PYTHON: python_version(),
             "searcher": self._searcher.describe(),
             **code_parts(self.code, setup),
@@ -230,12 +227,11 @@ class SearchDefinition:
             "feature_columns": str(request.requirements.features),
             "label_columns": str(request.requirements.labels),
             "missing": str(request.requirements.missing),
+            "keep": settings.keep,
+            "epochs_per_pass": str(settings.epochs_per_pass),
+            "warm_start": repr(self._warm_start.name if self._warm_start else None),
         }
-        parts |= {"keep": settings.keep} if settings.keep != "last" else {}
-        if settings.epochs_per_pass > 1:
-            parts["epochs_per_pass"] = str(settings.epochs_per_pass)
-        parts |= {"warm_start": repr(self._warm_start.name)} if self._warm_start else {}
-        return Fingerprint(parts, cache(partial(code_parts, self.code, setup)))
+        return Fingerprint(parts)
 
 
 def _refuse_unknown(options: Mapping[str, Any], kind: type) -> None:

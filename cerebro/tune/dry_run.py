@@ -11,15 +11,16 @@ from cerebro.data.sources.in_process import open_source
 from cerebro.data.splitting.sources import open_tables
 from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
 from cerebro.driver.requirements import check_epochs_per_pass
+from cerebro.driver.resuming.fingerprints import refuse_changes
 from cerebro.driver.resuming.locking import (
     check_resumable,
     is_finished,
-    refuse_changes,
     starts_afresh,
 )
-from cerebro.driver.resuming.rebuilding import changes_in, spec_of, witnesses_of
+from cerebro.driver.resuming.rebuilding import changes_in, list_witnesses, make_spec
 from cerebro.scheduling.policies.base import Create
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.migrations.code import compare_code
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
@@ -60,9 +61,10 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
     setup, standing = frameworks.setup_of(frameworks.used_by(search.code)), None
     if stored and not starts_afresh(stored):
         check_resumable(stored, search.fingerprint(setup), request.limits)
-        earlier_spec = spec_of(stored, frameworks.packed(search.code, setup), tuple(setup))
+        refuse_changes(stored.name, compare_code(stored, search.code, request.limits))
+        earlier_spec = make_spec(stored, frameworks.packed(search.code, setup), tuple(setup))
         with frameworks.loaded(setup):
-            testimony = examine(earlier_spec, witnesses_of(stored))
+            testimony = examine(earlier_spec, list_witnesses(stored))
         refuse_changes(stored.name, changes_in(testimony, stored.name))
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
@@ -87,7 +89,7 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
         code, num_epochs = frameworks.packed(search.code, setup), request.limits.num_epochs
         spec = SearchSpec(code, request.settings, layout, num_epochs, tuple(setup))
         check_first_trial(spec, store, state.trials[0].point)
-    limits = request.policy.attainable(request.limits, request.settings)
+    limits = request.policy.attainable(request.limits)
     epochs, schedule = request.policy.outline(limits)
     params_shown = [trial.params for trial in state.trials]
     rows = layout.of_fold(-1).train.rows, layout.of_fold(-1).val.rows

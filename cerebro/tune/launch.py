@@ -1,21 +1,30 @@
 """A search as it stood when it was started, and one run of it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.driver.actions import ActionQueue
 from cerebro.driver.interrupts import interruptible
 from cerebro.driver.providers import DataProvider, FromStored
-from cerebro.driver.resuming.fingerprints import Fingerprint, Parts
-from cerebro.driver.resuming.locking import LockedSearch, find_shuffled_once, lock_search
-from cerebro.driver.resuming.rebuilding import changes_in, examine_on_worker, spec_of, witnesses_of
+from cerebro.driver.resuming.fingerprints import Fingerprint, refuse_changes
+from cerebro.driver.resuming.locking import is_finished, lock_search
+from cerebro.driver.resuming.rebuilding import (
+    changes_in,
+    examine_on_worker,
+    list_witnesses,
+    make_spec,
+    start_workers,
+)
 from cerebro.driver.run import Request, is_resting, run
 from cerebro.driver.worker_group import WorkerGroup
-from cerebro.events import Event, Settings
+from cerebro.events import Event
+from cerebro.layout import Layout
 from cerebro.scheduling.state import SearchState
+from cerebro.storage.migrations import searches
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.display.progress import Progress
@@ -62,7 +71,12 @@ class Launch:
             if self._is_sure_to_train():
                 stack.enter_context(request.engine.head_start(self.setup))
             progress = stack.enter_context(Progress(verbose))
-            provider, parts, locked = self._lock(stack, open_provider, action_queue)
+            provider = stack.enter_context(closing(open_provider(request)))
+            parts = self.fingerprint.parts | provider.fingerprint()
+            take_up = partial(self._take_up, stack, provider, open_provider, action_queue)
+            locked = stack.enter_context(
+                lock_search(self.store, self.name, Fingerprint(parts), request.limits, take_up)
+            )
             self.name = locked.folder.name
             stored_search = self._stored_search(self.name)
             self.stored_search = stored_search if locked.stored else self.stored_search
@@ -105,42 +119,38 @@ class Launch:
         which = f'Its progress is stored as "{self.name}"' if self.name else "It had not begun"
         return f"{which}, in {self.store.prefix_path}. Run it again to resume."
 
-    def _lock(
-        self, stack: ExitStack, open_provider: OpenProvider, action_queue: ActionQueue | None
-    ) -> tuple[DataProvider, Parts, LockedSearch]:
-        """Opens the data, and locks the search that has its fingerprint, until `stack` closes."""
-        request = self.request
+    def _take_up(
+        self,
+        stack: ExitStack,
+        provider: DataProvider,
+        open_provider: OpenProvider,
+        action_queue: ActionQueue | None,
+        folder: SearchFolder,
+        stored: SearchState,
+    ) -> SearchState:
+        """Check that the builder builds what it did, and migrate a search of an earlier format."""
+        request, setup, parts = self.request, self.setup, self.fingerprint.parts
+        spec, resting = (
+            make_spec(stored, self.packed, tuple(setup)),
+            is_resting(stored, action_queue),
+        )
 
-        def rebuild(folder: SearchFolder, stored: SearchState) -> list[str]:
-            if not stored.builds.witnesses or is_resting(stored, action_queue):
-                return []
-            stack.enter_context(request.engine.head_start(self.setup))
-            spec = spec_of(stored, self.packed, tuple(self.setup))
-            found = examine_on_worker(request, self.setup, spec, folder, witnesses_of(stored))
-            return changes_in(found, stored.name)
+        def start(layout: Layout) -> AbstractContextManager[WorkerGroup]:
+            stack.enter_context(request.engine.head_start(setup))
+            return start_workers(request, setup, replace(spec, layout=layout), folder)
 
-        def lock(settings: Settings) -> tuple[DataProvider, Parts, LockedSearch] | None:
-            with ExitStack() as held:
-                provider = open_provider(replace(request, settings=settings))
-                held.callback(provider.close)
-                parts = self.fingerprint.parts | provider.fingerprint()
-                fingerprint = replace(
-                    self.fingerprint, parts=parts, data_in_format_1=provider.fingerprint_in_format_1
-                )
-                search = self.store, self.name, fingerprint, request.limits, rebuild
-                locked = held.enter_context(lock_search(*search, settings is request.settings))
-                if locked is None:
-                    return None
-                stack.push(held.pop_all())
-                return provider, parts, locked
-
-        taken = None
-        if self.fingerprint.parts.get("shuffle") == "False":
-            older = find_shuffled_once(self.store, self.name, self.fingerprint)
-            taken = older and lock(older)
-        taken = taken or lock(request.settings)
-        assert taken is not None
-        return taken
+        if stored.builds.witnesses and not resting:
+            stack.enter_context(request.engine.head_start(setup))
+            testimony = examine_on_worker(request, setup, spec, folder, list_witnesses(stored))
+            refuse_changes(stored.name, changes_in(testimony, stored.name))
+        if searches.is_due(stored, parts | provider.fingerprint()):
+            migration = searches.Migration(
+                folder, stored, request, self.code, parts, provider, open_provider, start
+            )
+            if not (resting or is_finished(stored, request.limits)):
+                return migration.carry_out()
+            migration.check()
+        return stored
 
     def _is_sure_to_train(self) -> bool:
         """Whether it cannot be a finished search, which would need no worker."""

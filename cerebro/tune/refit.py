@@ -3,15 +3,13 @@
 import functools
 import math
 from contextlib import suppress
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from cerebro.backend.base import Backend
 from cerebro.backend.local import LocalBackend
-from cerebro.driver.providers import DataProvider, FromWholeTable
-from cerebro.driver.resuming.rebuilding import examine_on_worker, spec_of
-from cerebro.driver.run import Request
+from cerebro.driver.providers import FromWholeTable
+from cerebro.driver.resuming.rebuilding import examine_on_worker, make_spec
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import Point
 from cerebro.parallel.settings import DataParallel
@@ -75,13 +73,12 @@ def refit(
         "epochs_per_pass": settings.epochs_per_pass,
         "tensorboard": False,
     }
-    # In format 1 every builder returns an Estimator, and a stored refit knows it as it is.
-    builder = code.builder if settings.format == 1 else _giving_estimators(code)
+    builder = _add_estimator(code)
     legs: list[tuple[Point, int]] = [({"": number}, end) for number, end in enumerate(ends)]
     arguments = RefitSearch(
         backend or stored_search.backend or LocalBackend(),
         stored_search.folder.store,
-        _as_before(builder, [trial.id for trial in ancestry], data_parallel),
+        _restore_ids(builder, [trial.id for trial in ancestry], data_parallel),
         hp_choice([code.params(trial.point) for trial in ancestry]),
         len(ancestry),
         state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
@@ -96,18 +93,13 @@ def refit(
     launch = search.launch(result_of)
 
     def examine(own: UserCode, witnesses: list[Witness]) -> Testimony:
-        spec = spec_of(state, frameworks.packed(own, launch.setup), tuple(launch.setup))
+        spec = make_spec(state, frameworks.packed(own, launch.setup), tuple(launch.setup))
         folder = stored_search.folder
         return examine_on_worker(search.request, launch.setup, spec, folder, witnesses)
 
-    def provider_of(request: Request) -> DataProvider:
-        """Prepares the table by the rules of the search's own format, as its winner had it."""
-        own = replace(request.settings, format=settings.format)
-        return search.provider_of(data)(replace(request, settings=own))
-
     with search.request.engine.head_start(launch.setup):
         require_same_builder(stored_search, state, "refit", examine)
-        result = launch.run(provider_of, search.verbose)
+        result = launch.run(search.provider_of(data), search.verbose)
     last = result.trials[-1]
     if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
@@ -136,8 +128,8 @@ def _find_restored_epoch(model: ModelRecord) -> int:
     return min(reversed(alike), key=lambda n: abs(losses[n] - final), default=len(model.epochs))
 
 
-def _giving_estimators(code: UserCode) -> Builder:
-    """The builder, with an Estimator around a compiled model that it returns."""
+def _add_estimator(code: UserCode) -> Builder:
+    """Wrap the builder, to put an Estimator around a compiled model that it returns."""
     builder, names = code.builder, frameworks.used_by(code)
 
     @functools.wraps(builder)
@@ -147,8 +139,8 @@ def _giving_estimators(code: UserCode) -> Builder:
     return build
 
 
-def _as_before(builder: Builder, ids: list[int], data_parallel: DataParallel | None) -> Builder:
-    """The builder, told the ids that the trials had in their own search.
+def _restore_ids(builder: Builder, ids: list[int], data_parallel: DataParallel | None) -> Builder:
+    """Wrap the builder, to tell it the ids that the trials had in their own search.
 
     The code of `build`, and what it encloses, is in a stored refit's fingerprint. Change neither.
     """

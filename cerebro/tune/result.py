@@ -9,7 +9,7 @@ from typing import Any, Self
 from cerebro.backend.base import Backend
 from cerebro.checks import counted, listed, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
-from cerebro.driver.resuming.rebuilding import spec_of
+from cerebro.driver.resuming.rebuilding import make_spec
 from cerebro.driver.run import failure_of, no_single_winner
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
@@ -311,7 +311,7 @@ class ModelSelectionResult:
 
         def examine_here(own: UserCode, witnesses: list[Witness]) -> Testimony:
             with frameworks.loaded(names):
-                return examine(spec_of(state, own.copy, names), witnesses)
+                return examine(make_spec(state, own.copy, names), witnesses)
 
         require_same_builder(stored_search, state, "replay", examine_here)
         if state.settings.has_scorer:  # callbacks and schedulers may go by it

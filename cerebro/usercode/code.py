@@ -79,11 +79,6 @@ class PackedCode:
             state.apply()
         return code
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "session" in state:  # format 1 had Keras's settings alone
-            state["settings"] = (state.pop("session"),)
-        vars(self).update(state)
-
 
 class _CacheEmptier(Digest):
     """Empties the cache of each function of the user's that a value reaches. It reads no data."""

@@ -69,7 +69,7 @@ class Digest:
         if isinstance(value, FunctionType | type):
             self.mentions.add(str(value.__module__))
         if isinstance(value, CodeType):
-            return self._code(value)
+            return [read_definition(value)]
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
@@ -79,7 +79,7 @@ class Digest:
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, Enum):  # the user's own, whose methods count
-            return [value.name, value.value, self._enum_class(type(value))]
+            return [value.name, value.value, type(value)]
         if value is os.environ:  # every run has another, and `os.environ[...]` counts by name too
             return ["os.environ"]
         own = self._is_own(type(value).__module__)
@@ -101,24 +101,12 @@ class Digest:
     def _class(self, kind: type) -> list[Any]:
         if not self._is_own(kind.__module__):
             return [_name(kind)]
-        return [kind.__bases__, self._members(kind)]
-
-    def _members(self, kind: type) -> dict[str, Any]:
         members = written_members(kind)
         if dataclasses.is_dataclass(kind):
             members |= {
                 each.name: [each.default, each.default_factory] for each in dataclasses.fields(kind)
             }
-        return dict(sorted(members.items()))
-
-    def _enum_class(self, kind: type) -> Any:
-        return kind
-
-    def _code(self, code: CodeType) -> list[Any]:
-        return [read_definition(code)]
-
-    def _order(self, names: Iterable[str]) -> list[str]:
-        return sorted(names)
+        return [kind.__bases__, dict(sorted(members.items()))]
 
     def _state(self, value: Any) -> Any:
         return settled_state(value, self.own_attributes(type(value)))
@@ -129,12 +117,12 @@ class Digest:
         if not self._is_own(function.__globals__.get("__name__")):
             made = "<locals>" in function.__qualname__ or self._is_own(function.__module__)
             return [_name(function), *((bytecode.enclosed_values(function), defaults) * made)]
-        code, names = function.__code__, self._order(bytecode.names_in(function.__code__))
+        code, names = function.__code__, sorted(bytecode.names_in(function.__code__))
         self.mentions.update(names)
         imports = imported_inside(code, function.__globals__.get("__package__"))
         self.late_imports.update({module.__name__: module for module in imports})
         in_globals = bytecode.global_values(function)
-        reached = [in_globals[name] for name in self._order(in_globals)]
+        reached = [in_globals[name] for name in sorted(in_globals)]
         reached += [*bytecode.enclosed_values(function), *imports]
         modules = list(filter(self._is_own_module, reached))
         for module in modules:  # grows, as `package.module.name` is followed

@@ -5,46 +5,43 @@ import pickle
 from typing import Any
 
 _MOVED = {
-    ("cerebro.keras.blueprint", "UserCode"): "cerebro.usercode.code",
-    ("cerebro.keras.blueprint", "PackedCode"): "cerebro.usercode.code",
-    ("cerebro.keras.bundle", "Rebuild"): "cerebro.models.artifact",
-    ("cerebro.keras.travel", "_from_config"): "cerebro.keras.hooks.pickling",
+    "cerebro.keras.blueprint:UserCode": "cerebro.usercode.code:UserCode",
+    "cerebro.keras.blueprint:PackedCode": "cerebro.storage.migrations.builders:PackedWithSession",
+    "cerebro.keras.bundle:Rebuild": "cerebro.models.artifact:Rebuild",
+    "cerebro.keras.travel:_from_config": "cerebro.keras.hooks.pickling:_from_config",
     # A builder may refer to a store, or to a backend's class, and its pickle then names these.
-    ("cerebro.storage.local", "LocalVolume"): "cerebro.storage.volumes.local",
-    ("cerebro.storage.cloud", "CloudVolume"): "cerebro.storage.volumes.cloud",
-    ("cerebro.storage.hdfs", "HDFSVolume"): "cerebro.storage.volumes.hdfs",
-    ("cerebro.backend.spark", "SparkBackend"): "cerebro.backend",
-    ("cerebro.backend.dask", "DaskBackend"): "cerebro.backend",
+    "cerebro.storage.local:LocalVolume": "cerebro.storage.volumes.local:LocalVolume",
+    "cerebro.storage.cloud:CloudVolume": "cerebro.storage.volumes.cloud:CloudVolume",
+    "cerebro.storage.hdfs:HDFSVolume": "cerebro.storage.volumes.hdfs:HDFSVolume",
+    "cerebro.backend.spark:SparkBackend": "cerebro.backend:SparkBackend",
+    "cerebro.backend.dask:DaskBackend": "cerebro.backend:DaskBackend",
     # It may also refer to an earlier result, to start from that one's model.
-    ("cerebro.tune.archive", "Archive"): "cerebro.tune.stored_search",
+    "cerebro.tune.archive:Archive": "cerebro.tune.stored_search:Archive",
+    "cerebro.tune.archive:_Recorded": "cerebro.tune.stored_search:_Recorded",
+    "cerebro.data.prepared:RowCounts": "cerebro.data.prepare.prepared:RowCounts",
 }
+_CACHED = {
+    "cerebro.data.wiring:Wire",
+    "cerebro.keras.bundle:Bundle",
+    "cerebro.keras.card:Card",
+    "cerebro.keras.signature:Output",
+    "cerebro.keras.signature:Signature",
+}
+"""The classes of what a result had read from its store, and reads again."""
 
 
-class _Retired:
-    """Stands for an object of a class that is gone, such as what a result had cached."""
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f'The stored builder needs "{name}" of an object that another release of Cerebro '
-            "pickled. Pass the builder itself, and save or submit it again."
-        )
+class _Cached:
+    """Stands for an object of one of those classes."""
 
 
 class Unpickler(pickle.Unpickler):
-    """Finds each class or function in the module where it now is."""
+    """Finds each class or function where it is today."""
 
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(_MOVED.get((module, name), module), name)
-        except (ImportError, AttributeError) as error:
-            lacking = error.name if isinstance(error, ImportError) else module
-            if not str(lacking).startswith("cerebro."):  # such as a framework that is not installed
-                raise
-            return _Retired
+        stored = f"{module}:{name}"
+        if stored in _CACHED:
+            return _Cached
+        return super().find_class(*_MOVED.get(stored, stored).split(":"))
 
 
 def loads(content: bytes) -> Any:

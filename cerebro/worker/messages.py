@@ -43,13 +43,15 @@ class RunGroup:
     """Orders one group's hops. `partitions` are all those that the worker now owns.
 
     `files` are those of the hops' checkpoints that the store does not have. Unless
-    `store_every_hop`, a new checkpoint from within an epoch goes back in the same way.
+    `store_every_hop`, a new checkpoint from within an epoch goes back in the same way. Unless
+    `stores`, every one does.
     """
 
     group: Group
     partitions: frozenset[tuple[SplitName, int]]
     files: dict[str, bytes]
     store_every_hop: bool
+    stores: bool = True
 
 
 @dataclass(frozen=True)

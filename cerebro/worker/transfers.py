@@ -114,7 +114,7 @@ class HopFiles:
     ) -> None:
         within_epoch = hop.kind == "train" or (hop.kind == "validate" and not hop.last)
         self._folder = folder
-        self._durable = order.store_every_hop or not within_epoch
+        self._durable = order.stores and (order.store_every_hop or not within_epoch)
         self._given = order.files
         self._fetch = fetch
         self._spent = spent

@@ -2,10 +2,7 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
-
-import pytest
 
 from cerebro.tune import load_result
 from tests.compatibility import program_with_folds
@@ -18,7 +15,5 @@ def check_stored_folds_open_and_resume(framework, backend, tmp_path):
     expected = nearly(json.loads((stored / "expected.json").read_text()))
     builder = program_with_folds.BUILDERS[framework]
     assert outcome_of(load_result(store, "finished", builder)) == expected
-    if sys.version_info[:2] != (3, 11):
-        pytest.skip("only Python 3.11 has the bytecode by which the search knows its builder")
     result = program_with_folds.search(framework, backend, store, "interrupted")
     assert (result._state.runs, outcome_of(result)) == (2, expected)

@@ -4,16 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 
-from cerebro.driver.resuming import locking
-from cerebro.driver.resuming.fingerprints import PYTHON, python_version
-from cerebro.errors import ConfigError
+from cerebro.driver.resuming.fingerprints import python_version
 from cerebro.events import TrialRewound
 from cerebro.storage.store import opened
 from cerebro.tune import load_result
-from cerebro.tune.search import definition_of
 from cerebro.usercode import moved
 from tests import faults
 from tests.compatibility import program, program_with_objects
@@ -34,23 +30,6 @@ def stored(request, tmp_path):
 def expected(stored):
     """From unbroken runs, by the release that stored it."""
     return nearly(json.loads((stored / "expected.json").read_text()))
-
-
-def resumed(search, folder):
-    """Another Python has other bytecode, and only that part of the fingerprint is let off."""
-    if python_version() != STORED_BY:
-        if "about:format" in load_result(folder.parents[1], folder.name)._state.fingerprint:
-            pytest.skip(f"only Python {STORED_BY} has the bytecode that this journal's sums cover")
-        segment = folder / "journal" / "00000000.jsonl"
-        head, created, rest = segment.read_text().split("\n", 2)
-        record, own = (
-            json.loads(created),
-            definition_of(search).launch(None).fingerprint.code_in_format(1),
-        )
-        own = own | {PYTHON: python_version()}
-        record["fingerprint"] |= {k: own[k] for k in own if k.startswith(("builder", PYTHON))}
-        segment.write_text("\n".join([head, json.dumps(record), rest]))
-    return search.fit(program.table())
 
 
 def test_a_finished_search_opens_without_its_builder(stored, expected):
@@ -74,7 +53,7 @@ def test_a_result_that_a_stored_builder_refers_to_still_gives_its_model(tmp_path
 
 
 def test_a_finished_search_is_extended_as_if_it_had_never_ended(backend, stored, expected):
-    result = resumed(program.grid(backend, stored / "store", 3), stored / "store/runs/grid")
+    result = program.grid(backend, stored / "store", 3).fit(program.table())
     assert outcome_of(result) == expected["extended"]
 
 
@@ -82,20 +61,13 @@ def test_an_interrupted_search_is_found_and_ends_as_an_unbroken_one(backend, sto
     (folder,) = stored.glob("store/runs/asha-*")
     tables, before = set(stored.glob("store/data/*")), load_result(stored / "store", folder.name)
     assert max(len(trial.visits) for trial in before.trials) == 3
-    result = resumed(program.asha(backend, stored / "store"), folder)
+    result = program.asha(backend, stored / "store").fit(program.table())
     assert (result.name, outcome_of(result)) == (folder.name, expected["resumed"])
     assert set(stored.glob("store/data/*")) == tables
 
 
 def test_a_cross_validation_on_a_frozen_base_opens_and_resumes(backend, tmp_path):
     check_stored_folds_open_and_resume("keras", backend, tmp_path)
-
-
-def test_another_python_is_named_as_the_reason_to_refuse(backend, stored, monkeypatch):
-    monkeypatch.setattr(locking, "python_version", lambda: "3.99")
-    monkeypatch.setattr(program, "change", lambda model, epoch, logs: None)
-    with pytest.raises(ConfigError, match=rf"Python \(was {STORED_BY}, now 3\.99\)"):
-        program.grid(backend, stored / "store", 3).fit(program.table())
 
 
 @pytest.mark.slow
@@ -140,19 +112,11 @@ def with_objects(tmp_path):
     return folder, nearly(json.loads((folder / "expected.json").read_text()))
 
 
-def require_the_pyarrow_that_wrote(folder):
-    writer = pq.read_metadata(folder / "store/train_data/part-00000.parquet").created_by
-    if not writer.endswith(f" {pq.core.pa.__version__}"):
-        pytest.skip(f"this machine's pyarrow writes other bytes than {writer}")
-
-
-@only_its_python
 @pytest.mark.parametrize("harm", [None, "data", "checkpoint"])
 def test_a_builder_that_refers_to_a_store_resumes(backend, with_objects, harm):
     (stored, expected), runs = with_objects, set(with_objects[0].glob("store/runs/*"))
     (folder,) = stored.glob("store/runs/grid-*")
     if harm == "data":
-        require_the_pyarrow_that_wrote(stored)
         shutil.rmtree(stored / "store/data")
     if harm == "checkpoint":
         trials = load_result(stored / "store", folder.name)._state.trials
@@ -168,10 +132,8 @@ def test_a_builder_that_refers_to_a_store_resumes(backend, with_objects, harm):
     )
 
 
-@only_its_python
 def test_a_script_that_prepares_its_rows_again_resumes(backend, with_objects):
     stored, expected = with_objects
-    require_the_pyarrow_that_wrote(stored)
     result = program_with_objects.on_prepared(backend, stored / "store")
     assert (result._state.runs, outcome_of(result)) == (2, expected["on_prepared"])
 

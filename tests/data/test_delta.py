@@ -1,7 +1,6 @@
 """Delta tables, as `deltalake` writes them. Those that Spark must write are in integration."""
 
 import time
-from dataclasses import replace
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -103,11 +102,9 @@ def test_names_stay_text_and_added_columns_are_null_in_old_files(numpy_backend, 
     assert found.to_pydict() == {"n": [0, 1], 'Odd" from t --': [None, "x"]}
 
 
-def test_format_1_knows_a_table_by_its_files_only_if_those_are_its_rows(store, table, tmp_path):
-    request = ColumnRequest(("n",), False, in_format_1=True)
+def test_the_digest_of_all_columns_is_that_of_the_same_rows_in_parquet(store, tmp_path):
+    request = ColumnRequest(("n",), False)
     write_deltalake(tmp_path / "appended", rows(0, 9))
     (file,) = (tmp_path / "appended").glob("*.parquet")
-    as_parquet = open_source(store, file, request).digests
-    assert open_source(store, tmp_path / "appended", request).digests == as_parquet
-    today = replace(request, in_format_1=False)
-    assert open_source(store, table, request).digests == open_source(store, table, today).digests
+    as_parquet = open_source(store, file, request).digests.whole
+    assert open_source(store, tmp_path / "appended", request).digests.whole == as_parquet

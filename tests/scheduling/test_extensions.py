@@ -1,11 +1,9 @@
 """Extensions that fail, and budgets that end, on a simulated clock."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
-from cerebro import events
 from cerebro.events import Limits
 from cerebro.scheduling import signals
 from cerebro.scheduling.policies.asha import ASHA
@@ -52,19 +50,6 @@ def test_a_trial_that_is_extended_on_its_way_ends_where_it_would_have():
     (trial,) = simulation.run().trials
     assert (trial.status, len(trial.epochs), trial.is_stored) == ("stopped", 2, True)
     assert "Extending it to 4 epochs failed" in trial.failure
-
-
-def test_an_extension_of_format_1_has_lost_its_model_as_its_journal_says():
-    first = Simulation(FULL, SPACE, (1, 2))
-    first.run()
-    later = Simulation(FULL, SPACE, (1, 4), journal=first.journal, **FAILURES["raises"])
-    later.run()
-    older = [
-        replace(event, falls_back=None) if isinstance(event, events.TrialExtended) else event
-        for event in later.journal
-    ]
-    (trial,) = SearchState.fold(older).trials
-    assert (trial.status, trial.files()) == ("failed", set())
 
 
 def test_the_budget_does_not_wait_for_a_hop_in_flight():

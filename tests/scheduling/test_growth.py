@@ -4,7 +4,6 @@ import math
 import random
 from bisect import bisect_left
 from contextlib import suppress
-from dataclasses import replace
 
 import optuna
 import pytest
@@ -181,8 +180,6 @@ def test_of_many_results_tpe_takes_the_best_and_the_latest_whether_resumed_or_no
     latest = [number for number in range(30) if number not in best][-7:]
     assert tpe._chosen(state, 1) == sorted([*best, *latest])
     assert sampler(state) == sampler(SearchState.fold(simulation.journal))
-    state.settings = replace(state.settings, format=1)
-    assert tpe._chosen(state, 1) == list(range(30))
 
 
 @pytest.mark.parametrize(

@@ -41,9 +41,3 @@ def test_even_the_least_likely_points_are_found():
 def test_a_branch_without_dimensions_is_tried_once_beside_an_endless_one():
     found, _ = points("random", hp_choice([{"x": 0.5}, {"x": hp_uniform(0, 1)}]), (20, 1))
     assert (len(found), found.count({"": 0})) == (20, 1)
-
-
-@pytest.mark.parametrize("kind", ["random", "asha"])
-def test_a_search_of_format_1_keeps_its_draws(kind):
-    found, _ = points(kind, SMALL, (20, 3), format=1)
-    assert found == [Space(SMALL).random_point(0, number) for number in range(20)]

@@ -13,8 +13,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.tune import GridSearch, hp_choice, load_result, train
-from cerebro.tune.refit import _as_before, _epochs_of_weights
-from cerebro.usercode.digest_format_1 import Format1Digest
+from cerebro.tune.refit import _epochs_of_weights
 from tests.linear import assert_same_weights, fit_rows, linear, native
 from tests.models import make_table, search, tiny
 from tests.tables import partitions
@@ -135,11 +134,3 @@ def test_train_says_that_its_builder_gets_no_parameters(numpy_backend, prepared)
         train(
             numpy_backend, prepared, lambda params: linear({}, lr=params["lr"]), None, 1, verbose=0
         )
-
-
-def builder(params):
-    return params
-
-
-def test_a_refits_builder_has_the_digest_that_format_1_stored():
-    assert Format1Digest(_as_before(builder, [3], None)).text == "bd8b62c446981b6c"

@@ -1,7 +1,6 @@
 """`shuffle=False` keeps the table's order, and under "never" each epoch follows it to the end."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +11,7 @@ from cerebro.backend.base import engine_of
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.splitting import rules
 from cerebro.errors import ConfigError
-from cerebro.events import Settings
-from cerebro.storage.search_folder import search_names
-from cerebro.storage.store import opened
-from cerebro.tracking import Logger
-from cerebro.tune import GridSearch, Holdout, KFold, definition, hp_choice
+from cerebro.tune import GridSearch, Holdout, KFold, hp_choice
 from tests import models
 from tests.backend.dask_clusters import dask_frame
 from tests.linear import assert_same_weights, fit_rows, linear, native, native_folds
@@ -121,35 +116,6 @@ def test_shuffle_false_keeps_the_order_within_partitions(numpy_backend, store):
     for trial in result.trials:
         rows = np.concatenate([np.r_[60 * n : 60 * n + 60] for n in trial.visits[0]])
         assert_same_weights(native(trial), trained_on(table.iloc[rows], 1))
-
-
-@pytest.mark.parametrize("name", ["s", None])
-def test_a_search_whose_shuffle_false_shuffled_once_goes_on_with_its_rows(
-    numpy_backend, store, monkeypatch, name
-):
-    def run(name, data=None, **options):
-        data = make_table(160) if data is None else data
-        options |= {"name": name, "visit_order": "fixed"}
-        return search(numpy_backend, store, build, {"lr": 0.1}, 3, data, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(definition, "Settings", lambda *given: replace(Settings(*given), format=2))
-        unbroken = run("unbroken")
-        with pytest.raises(KeyboardInterrupt):
-            run(name, loggers=[Interrupter()])
-    (interrupted,) = set(search_names(opened(store))) - {"unbroken"}
-    if name is None:
-        other, as_new = run(None, make_table(120)), run("as-new", make_table(120))
-        assert other.best_score == as_new.best_score
-    resumed = run(name)
-    assert resumed.name == interrupted
-    assert resumed.best_score == unbroken.best_score != run("today").best_score
-    assert_same_weights(native(resumed.trials[0]), native(unbroken.trials[0]))
-
-
-class Interrupter(Logger):
-    def on_epoch_end(self, *_):
-        raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,7 @@ import sys
 
 import pytest
 
-from cerebro.space.tree import Space
-from cerebro.storage import LocalStore
 from cerebro.usercode.digest import Digest, package_of
-from cerebro.usercode.digest_format_1 import Format1Digest
 
 BUILDER = """
 import numpy as np
@@ -172,10 +169,3 @@ def test_the_environment_counts_by_its_name(monkeypatch):
     before = Digest(os.environ).text
     monkeypatch.setenv("JOB_ID", "another")
     assert Digest(os.environ).text == before
-
-
-def test_format_1_is_digested_as_it_was():
-    assert (
-        Format1Digest([LocalStore("/features"), {"a": (1, 2.0, {"b"})}, Space]).text
-        == "885aaafb11ace70c"
-    )

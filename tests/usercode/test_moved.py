@@ -7,9 +7,9 @@ import pytest
 from cerebro.usercode import moved
 
 
-def test_a_class_that_is_gone_is_stood_in_for():
-    with pytest.raises(AttributeError, match="another release of Cerebro"):
-        _ = moved.loads(b"ccerebro.gone\nCache\n)R.").size
+def test_a_class_that_is_gone_is_named():
+    with pytest.raises(ImportError, match=r"cerebro\.gone"):
+        moved.loads(b"ccerebro.gone\nCache\n)R.")
 
 
 def test_a_framework_that_is_not_installed_is_named(monkeypatch):

@@ -39,7 +39,7 @@ def source_of_files(
     if columns.in_order:
         return None
     try:
-        if delta := deltas.as_delta(store, data, columns):
+        if delta := deltas.as_delta(store, data):
             _, path = deltas.located(store, delta)
             frame, version = _read_delta(session, path, delta)
             return AtVersion(SparkSource(store, frame, columns), version)

@@ -61,13 +61,10 @@ class ArrowReader:
         keys: dict[str, str],
         cache: DiskCache | None = None,
         versions: Mapping[str, FileVersion] | None = None,
-        int96_unit: str = "us",
     ) -> None:
-        """`versions` is None for a user's table. Those of a search's files must not change.
-
-        Spark's timestamps are read in `int96_unit`. In Arrow's default, "ns", they end with 2262.
-        """
-        self._open = partial(pq.ParquetFile, coerce_int96_timestamp_unit=int96_unit)
+        """`versions` is None for a user's table. Those of a search's files must not change."""
+        # In Arrow's default unit, "ns", Spark's timestamps would end with 2262.
+        self._open = partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
         self.store = store
         self._versions = versions
         self.folder = store.absolute(folder)

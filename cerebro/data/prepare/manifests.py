@@ -12,7 +12,7 @@ from cerebro.storage.open_store import OpenStore
 class Manifest:
     """The files that Cerebro wrote in one folder.
 
-    It is not `whole` while its files are being replaced. Format 1 has no `versions`.
+    It is not `whole` while its files are being replaced.
     """
 
     files: list[str] = field(default_factory=list)

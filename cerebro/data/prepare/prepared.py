@@ -9,6 +9,7 @@ from cerebro.checks import listed
 from cerebro.data.prepare.manifests import Manifest
 from cerebro.data.prepare.notes import Note
 from cerebro.data.prepare.partitions import Map, data_files, identified, scan
+from cerebro.data.prepare.replacing import hold_same_rows
 from cerebro.data.prepare.versions import stored_version
 from cerebro.data.sources.source import PrepareOptions, Source, is_part_name
 from cerebro.errors import Damaged, DamagedData, DataError
@@ -75,7 +76,7 @@ class PreparedData:
             if manifest.versions and not data_files(self.store, folder):
                 raise DamagedData(f"The files in {folder} are gone.", "Call prepare_data again.")
             split = scan(self.store, folder, max(workers, len(manifest.files)))
-            split = self._identified(split, manifest, run) if run else split
+            split = self._add_checksums(split, manifest, run) if run else split
             self._require_as_written(folder, split, manifest)
             splits.append(split)
         if self._manifests() != manifests:
@@ -104,7 +105,7 @@ class PreparedData:
         except Damaged as damage:
             raise DamagedData(str(damage), "Call prepare_data again.") from None
 
-    def _identified(self, split: Split, manifest: Manifest, run: Map) -> Split:
+    def _add_checksums(self, split: Split, manifest: Manifest, run: Map) -> Split:
         """`split`, with its checksums. Those of a user's own files are noted for later searches."""
         if manifest.versions or self.store.is_local:
             return identified(self.store, split, manifest.versions, run)
@@ -137,23 +138,25 @@ class PreparedData:
     def _write_anew(self, source: Source, options: PrepareOptions) -> None:
         store, earlier = self.store, {folder: self._own_files(folder) for folder in self._folders}
         try:
-            if not self.cache and self._holds_in_format_1(source, options):
-                return
-            staged = self._staged(source, options)
+            staged = self._stage(source, options)
+            kept = {} if self.cache else self._find_equal_files(staged, earlier)
             for folder, files in staged.items():
                 Manifest(sorted({*earlier[folder], *files})).write(store, folder)
             for folder, files in staged.items():
                 for file in files:  # over the old, so that a search on equal rows never misses one
-                    store.move(f"{folder}/{_STAGING}/{file}", f"{folder}/{file}")
+                    if f"{folder}/{file}" in kept:
+                        files[file] = kept[f"{folder}/{file}"]
+                    else:
+                        store.move(f"{folder}/{_STAGING}/{file}", f"{folder}/{file}")
                 for file in set(earlier[folder]).difference(files):
                     store.delete(f"{folder}/{file}")
             for folder, files in staged.items():
-                versions = {file: self._dated(f"{folder}/{file}", files[file]) for file in files}
+                versions = {file: self._add_time(f"{folder}/{file}", files[file]) for file in files}
                 Manifest(sorted(files), True, versions, self.split_by).write(store, folder)
         finally:
             self._clear_staging()
 
-    def _staged(self, source: Source, options: PrepareOptions) -> Staged:
+    def _stage(self, source: Source, options: PrepareOptions) -> Staged:
         self._clear_staging()
         groups = {f"/{_STAGING}/".join(p.rsplit("/", 1)): n for p, n in options.row_groups.items()}
         staging = (f"{folder}/{_STAGING}" for folder in self._folders)
@@ -164,29 +167,30 @@ class PreparedData:
             staged[folder][file] = version
         return staged
 
-    def _holds_in_format_1(self, source: Source, options: PrepareOptions) -> bool:
-        """Whether these very rows are here, without the checksums that would change their bytes.
+    def _find_equal_files(
+        self, staged: Staged, earlier: dict[str, list[str]]
+    ) -> dict[str, FileVersion]:
+        """By path, the earlier files that hold the rows of their staged namesakes in other bytes.
 
-        They then stay, so that a script which prepares and searches resumes after an upgrade.
+        They stay, since searches know them by their bytes. So a script that prepares and searches
+        resumes although the library that writes Parquet has changed.
         """
-        try:
-            manifests = self._manifests()
-        except DamagedData:
-            return False
-        if not all(manifest.whole and not manifest.versions for manifest in manifests):
-            return False
-        staged = self._staged(source, replace(options, page_checksums=False))
-        return all(
-            sorted(files) == data_files(self.store, folder)
-            and all(stored_version(self.store, f"{folder}/{f}") == files[f] for f in files)
-            for folder, files in staged.items()
-        )
+        equal = {}
+        for folder, files in staged.items():
+            written = {}
+            with suppress(Damaged):
+                written = Manifest.read(self.store, folder).versions
+            for file in files.keys() & earlier[folder]:
+                old, new = f"{folder}/{file}", f"{folder}/{_STAGING}/{file}"
+                if written.get(file) != files[file] and hold_same_rows(self.store, old, new):
+                    equal[old] = stored_version(self.store, old)
+        return equal
 
     def _clear_staging(self) -> None:
         for folder in self._folders:
             self.store.delete(f"{folder}/{_STAGING}")
 
-    def _dated(self, path: str, version: FileVersion) -> FileVersion:
+    def _add_time(self, path: str, version: FileVersion) -> FileVersion:
         entry = self.store.entry(path)
         return replace(version, modified=entry.modified) if entry else version
 

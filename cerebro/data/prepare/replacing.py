@@ -1,4 +1,4 @@
-"""Moving a search to the files of a table that has changed in columns that no trial has used."""
+"""Comparing prepared files by their rows, and moving a search to those of a changed table."""
 
 import hashlib
 import posixpath
@@ -9,6 +9,7 @@ from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare.partitions import Map
 from cerebro.data.sources.hashing import column_hashes
 from cerebro.data.splitting.rules import File
+from cerebro.errors import DataError
 from cerebro.layout import Layout, Split, column_names
 from cerebro.storage.open_store import OpenStore
 
@@ -52,6 +53,24 @@ def changed_columns(store: OpenStore, old: Layout, new: Layout, run: Map) -> lis
     digests = run(partial(_digest_columns, names), [File(store, path) for path in paths])
     pairs = list(zip(digests[: len(files)], digests[len(files) :], strict=True))
     return [name for name in names if any(then[name] != now[name] for then, now in pairs)]
+
+
+def hold_same_rows(store: OpenStore, old: str, new: str) -> bool:
+    """Whether two files have the same columns, with the same values in the same places."""
+    then, now = File(store, old), File(store, new)
+    try:
+        if (then.rows, then.schema()) != (now.rows, now.schema()):
+            return False
+        if _hash_first_row(then) != _hash_first_row(now):  # spares reading most changed tables
+            return False
+        names = now.schema().names
+        return _digest_columns(names, then) == _digest_columns(names, now)
+    except DataError:
+        return False
+
+
+def _hash_first_row(file: File) -> list[bytes]:
+    return [column_hashes(column[:1]).tobytes() for column in next(file.tables()).columns]
 
 
 def _root(layout: Layout) -> str:

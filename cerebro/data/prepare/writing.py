@@ -23,9 +23,7 @@ def write_parquet(
     if sizes:
         tables = _cut_into(sizes, tables)
     first = next(tables)
-    checksums = (
-        {"write_page_checksum": True} if options.page_checksums and HAS_PAGE_CHECKSUMS else {}
-    )
+    checksums = {"write_page_checksum": True} if HAS_PAGE_CHECKSUMS else {}
     with store.scratch_file() as file:
         with pq.ParquetWriter(file, first.schema, **checksums) as writer:
             for table in chain([first], tables):

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from cerebro.checks import needing_extra
 from cerebro.data.loading.reader import BLOCK_BYTES
-from cerebro.data.prepare.partitions import data_files
 from cerebro.data.sources.files import has_delta_log
 from cerebro.data.sources.formats import Delta
 from cerebro.data.sources.source import ColumnRequest
@@ -81,17 +80,11 @@ class Snapshot:
         return streamed(reader, request)
 
 
-def as_delta(store: OpenStore, data: Any, request: ColumnRequest) -> Delta | None:
-    """`data` as a `Delta`, if it is one, or is a plain path that holds a Delta table's log.
-
-    Format 1 read all Parquet under such a path, which was right if no file had been replaced.
-    """
-    if not isinstance(data, str | os.PathLike) or not has_delta_log(*store.reach(data)):
-        return data if isinstance(data, Delta) else None
-    delta = Delta(data)
-    if request.in_format_1 and Snapshot(store, delta).files == len(data_files(*store.reach(data))):
-        return None
-    return delta
+def as_delta(store: OpenStore, data: Any) -> Delta | None:
+    """`data` as a `Delta`, if it is one, or is a plain path that holds a Delta table's log."""
+    if isinstance(data, str | os.PathLike) and has_delta_log(*store.reach(data)):
+        return Delta(data)
+    return data if isinstance(data, Delta) else None
 
 
 def located(store: OpenStore, delta: Delta) -> tuple[OpenStore, str]:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cerebro.checks import listed
 from cerebro.data.loading import hive
@@ -89,8 +88,8 @@ class Files:
 
         return replace(self, names=sorted(self.names, key=key))
 
-    def reader(self, **options: Any) -> ArrowReader:
-        return ArrowReader(self.store, self.folder or "/", hive.key_types(self.names), **options)
+    def reader(self) -> ArrowReader:
+        return ArrowReader(self.store, self.folder or "/", hive.key_types(self.names))
 
     def stamps(self) -> list[Entry | None]:
         """Each file's size and time."""

@@ -19,7 +19,7 @@ def open_source(
     A Delta table has no order of rows, so its split goes by their values, as on a cluster.
     """
     reader = through or store
-    if delta := as_delta(reader, data, request):
+    if delta := as_delta(reader, data):
         snapshot = Snapshot(reader, delta)
         rows = SpooledRows(reader, map(decode_dictionaries, snapshot.tables(request)), request)
         return AtVersion(UnorderedSource(store, rows, request), snapshot.version)

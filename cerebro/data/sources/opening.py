@@ -43,7 +43,7 @@ def open_rows(
         return SpooledRows(store, streamed(data, request), request)
     if isinstance(data, Images):
         return SpooledRows(store, image_tables(store, data), request)
-    if delta := as_delta(store, data, request):
+    if delta := as_delta(store, data):
         return SpooledRows(store, Snapshot(store, delta).tables(request), request)
     files = Files.at(store, data)
     files = files.in_natural_order() if request.in_order else files

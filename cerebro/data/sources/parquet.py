@@ -16,7 +16,7 @@ class ParquetRows:
     def __init__(self, files: Files, request: ColumnRequest, stamps: list[Entry | None]) -> None:
         self._files = files
         self._stamps = stamps
-        self._reader = files.reader(int96_unit="ns" if request.in_format_1 else "us")
+        self._reader = files.reader()
         schemas = [self._reader.schema(file) for file in files.names]
         names = list(schemas[0].names)
         first = set(names)

@@ -28,7 +28,6 @@ class PrepareOptions:
     seed: int
     partitions: int
     row_group_bytes: int = 8 << 20
-    page_checksums: bool = True  # False gives the bytes of format 1
     row_groups: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
@@ -40,8 +39,7 @@ class ColumnRequest:
     are a search's own. One that is `optional` is required if the table has it.
 
     With `in_order`, the rows are not shuffled, their order counts in the digests, and a fraction
-    for validation is the table's end. `in_format_1` asks for the table as a search of that
-    format read it.
+    for validation is the table's end.
     """
 
     required: tuple[str, ...]
@@ -49,7 +47,6 @@ class ColumnRequest:
     deciding: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     in_order: bool = False
-    in_format_1: bool = False
 
     def requires(self, name: str) -> bool:
         return name in self._named

@@ -3,12 +3,18 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
-from cerebro.driver.resuming.fingerprints import PYTHON, Fingerprint, python_version
+from cerebro.driver.resuming.fingerprints import (
+    PYTHON,
+    TABLE,
+    Fingerprint,
+    OtherSearch,
+    refuse_changes,
+)
 from cerebro.errors import ConfigError, StoreError
-from cerebro.events import Limits, SearchCreated, Settings
+from cerebro.events import Limits, SearchCreated
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
@@ -22,35 +28,25 @@ class LockedSearch:
     stored: SearchState | None
 
 
+TakeUp = Callable[[SearchFolder, SearchState], SearchState]
+"""Makes the checks that need workers, and gives the state to go on from. Raises `OtherSearch`."""
+
+
 @contextmanager
 def lock_search(
-    store: OpenStore,
-    name: str | None,
-    fingerprint: Fingerprint,
-    limits: Limits,
-    rebuild: Callable[[SearchFolder, SearchState], list[str]],
-    may_begin: bool = True,
-) -> Iterator[LockedSearch | None]:
+    store: OpenStore, name: str | None, fingerprint: Fingerprint, limits: Limits, take_up: TakeUp
+) -> Iterator[LockedSearch]:
     """Lock the search against other drivers, and check that it may be resumed if it is stored.
 
     Without a `name`, it takes an unfinished search with the same fingerprint, or else a new name.
-    Unless it `may_begin` a search, it gives None in place of taking a new name.
-    `rebuild` gives the differences that only building a stored search's trials can show.
     """
     if name is None:
-        for folder, first in _creations(store):
-            if not fingerprint.resembles(first.fingerprint):
-                continue
+        for folder in _find_lookalikes(store, fingerprint):
             with folder.lock() as holder:
-                stored = None if holder else SearchState.fold(folder.journal().read())
-                unfinished = stored and not stored.ended and not lowered(stored.limits, limits)
-                is_alike = stored and unfinished and _is_the_same(stored, fingerprint)
-                if stored and is_alike and not rebuild(folder, stored):
+                stored = None if holder else _try_to_resume(folder, fingerprint, limits, take_up)
+                if stored:
                     yield LockedSearch(folder, stored)
                     return
-        if not may_begin:
-            yield None
-            return
         searcher = fingerprint.parts["searcher"]
         name = new_name(searcher.partition("(")[0].removesuffix("Search").lower())
     folder = SearchFolder(store, name)
@@ -61,12 +57,11 @@ def lock_search(
                 "another name."
             )
         stored = SearchState.fold(folder.journal().read())
-        if stored and starts_afresh(stored):
-            stored = None
-        if stored:
+        if stored is None or starts_afresh(stored):
+            yield LockedSearch(folder, None)
+        else:
             check_resumable(stored, fingerprint, limits)
-            refuse_changes(name, rebuild(folder, stored))
-        yield LockedSearch(folder, stored)
+            yield LockedSearch(folder, take_up(folder, stored))
 
 
 def new_name(method: str) -> str:
@@ -89,42 +84,15 @@ def is_finished(stored: SearchState, limits: Limits) -> bool:
     return stored.status == "completed" and same
 
 
-def _is_the_same(stored: SearchState, fingerprint: Fingerprint) -> bool:
-    """Whether the search is sure to resume, without a look at the columns that its trials chose."""
-    in_doubt = stored.layout.other_columns and fingerprint.table_differs(stored.fingerprint)
-    return not (in_doubt or fingerprint.changes(stored))
-
-
-def find_shuffled_once(
-    store: OpenStore, name: str | None, fingerprint: Fingerprint
-) -> Settings | None:
-    """The settings of a search that this one may resume, whose shuffle=False shuffled its table.
-
-    That is one of format 1 or 2. `fingerprint` has no parts of the data.
-    """
-    for folder, first in _creations(store, name):
-        if first.settings.shuffle or first.settings.keeps_order:
-            continue
-        on_its_data = replace(fingerprint, parts=first.fingerprint | fingerprint.parts)
-        if name or on_its_data.resembles(first.fingerprint):
-            stored = SearchState.fold(folder.journal().read())
-            if stored and not (starts_afresh(stored) if name else stored.ended):
-                return first.settings
-    return None
-
-
-def _creations(
-    store: OpenStore, name: str | None = None
-) -> Iterator[tuple[SearchFolder, SearchCreated]]:
-    """The search of this name, or else every one, with its first event."""
-    for each in [name] if name else reversed(search_names(store)):
-        folder = SearchFolder(store, each)
-        try:
-            first = next(folder.journal().read(), None)
-        except StoreError:  # another search's damage is no reason to refuse this one
-            continue
-        if isinstance(first, SearchCreated):
-            yield folder, first
+def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limits) -> None:
+    """Raise an error that says what differs, unless this search may resume the stored one."""
+    changes = fingerprint.describe_changes(stored)
+    if changes and fingerprint.differs_in(PYTHON, stored.fingerprint):
+        changes.append(
+            f"Python (was {stored.fingerprint[PYTHON]}, now {fingerprint.parts[PYTHON]}), which "
+            "matters for a builder that has no source file, and so is known by its bytecode"
+        )
+    refuse_changes(stored.name, changes or lowered(stored.limits, limits))
 
 
 def lowered(old: Limits, new: Limits) -> list[str]:
@@ -136,22 +104,30 @@ def lowered(old: Limits, new: Limits) -> list[str]:
     ]
 
 
-def check_resumable(stored: SearchState, fingerprint: Fingerprint, limits: Limits) -> None:
-    """Raise a ConfigError that says what differs, unless this search may resume the stored one."""
-    changes = fingerprint.changes(stored)
-    if changes and (python := stored.fingerprint.get(PYTHON)) not in (None, python_version()):
-        changes.append(
-            f"Python (was {python}, now {python_version()}), which matters for a builder that is "
-            "known by its bytecode: one with no source file, or one stored in format 2"
-        )
-    refuse_changes(stored.name, changes or lowered(stored.limits, limits))
+def _find_lookalikes(store: OpenStore, fingerprint: Fingerprint) -> Iterator[SearchFolder]:
+    """The searches that began with this fingerprint. It reads only their first events."""
+    for name in reversed(search_names(store)):
+        folder = SearchFolder(store, name)
+        try:
+            first = next(folder.journal().read(), None)
+        except StoreError:  # another search's damage is no reason to refuse this one
+            continue
+        if not isinstance(first, SearchCreated):
+            continue
+        if fingerprint.resembles(first.fingerprint):
+            yield folder
 
 
-def refuse_changes(name: str, changes: list[str]) -> None:
-    """Raise a ConfigError that lists how a search differs from the stored one, if it does."""
-    if changes:
-        raise ConfigError(
-            f'The store already has a search named "{name}", and this one differs from it in '
-            f"{'; and in '.join(changes)}. To resume it, undo that. To start afresh, use another "
-            f'name. To read it, call load_result(store, "{name}").'
-        )
+def _try_to_resume(
+    folder: SearchFolder, fingerprint: Fingerprint, limits: Limits, take_up: TakeUp
+) -> SearchState | None:
+    """The stored search's state, if that is unfinished and is sure to be this search."""
+    stored = SearchState.fold(folder.journal().read())
+    if stored is None or stored.ended:
+        return None
+    if stored.layout.other_columns and fingerprint.differs_in(TABLE, stored.fingerprint):
+        return None  # only preparing the table would show whether those columns have changed
+    with suppress(OtherSearch):
+        check_resumable(stored, fingerprint, limits)
+        return take_up(folder, stored)
+    return None

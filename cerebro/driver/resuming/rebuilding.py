@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from cerebro.driver.run import Request, opening_of
 from cerebro.driver.worker_group import WorkerGroup
@@ -16,7 +17,7 @@ from cerebro.usercode.code import UserCode
 from cerebro.worker.messages import Examine
 
 
-def witnesses_of(state: SearchState) -> list[Witness]:
+def list_witnesses(state: SearchState) -> list[Witness]:
     fold = 0 if state.num_folds else None
     return [
         Witness(number, fold, state.trials[number].point, inventory)
@@ -24,28 +25,40 @@ def witnesses_of(state: SearchState) -> list[Witness]:
     ]
 
 
-def spec_of(state: SearchState, code: Callable[[], UserCode], names: tuple[str, ...]) -> SearchSpec:
+def make_spec(
+    state: SearchState, code: Callable[[], UserCode], names: tuple[str, ...]
+) -> SearchSpec:
     """Enough to build the trials that have begun, even if their rows are gone."""
     return SearchSpec(code, state.settings, state.layout, state.limits.num_epochs, names)
+
+
+@contextmanager
+def start_workers(
+    request: Request, setup: Setup, spec: SearchSpec, folder: SearchFolder
+) -> Iterator[WorkerGroup]:
+    """Start workers on a stored search, with the files and devices that a run would have."""
+    engine, opening = request.engine, opening_of(request, spec, folder)
+    with (
+        engine.workers(engine.plan(), setup, leave_early_ones=True) as pool,
+        WorkerGroup(pool, opening, False, lambda note: None) as workers,
+    ):
+        yield workers
 
 
 def examine_on_worker(
     request: Request, setup: Setup, spec: SearchSpec, folder: SearchFolder, witnesses: list[Witness]
 ) -> Testimony:
-    """Builds the witnesses where they were built before, with the same files and devices."""
-    engine, opening = request.engine, opening_of(request, spec, folder)
-    plan = engine.plan()
+    """Build the witnesses where they were built before."""
     limit_s = (request.hop_timeout_s or 1e6) * 2 * len(witnesses)
-    with engine.workers(plan, setup, leave_early_ones=True) as pool:
-        for _ in range(request.max_retries + 1):
-            with WorkerGroup(pool, opening, False, lambda note: None) as workers:
-                while not workers.idle:
-                    workers.next_signal(math.inf)
-                worker = workers.idle[0]
-                answers = workers.ask({worker: Examine(witnesses)}, time.monotonic() + limit_s)
-            if answers:
-                testimony: Testimony = answers[worker]
-                return testimony
+    for _ in range(request.max_retries + 1):
+        with start_workers(request, setup, spec, folder) as workers:
+            while not workers.idle:
+                workers.next_signal(math.inf)
+            worker = workers.idle[0]
+            answers = workers.ask({worker: Examine(witnesses)}, time.monotonic() + limit_s)
+        if answers:
+            testimony: Testimony = answers[worker]
+            return testimony
     return Testimony(witnesses[0].trial, error="It ended its worker, or ran for too long.")
 
 

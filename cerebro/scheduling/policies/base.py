@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cerebro.checks import counted
-from cerebro.events import Limits, Point, Settings
+from cerebro.events import Limits, Point
 from cerebro.scheduling.state import SearchState
 
 
@@ -51,14 +51,14 @@ class Policy(ABC):
     points: float = math.inf
     """How many distinct points it can draw."""
 
-    def attainable(self, limits: Limits, settings: Settings) -> Limits:
-        """The limits, with no more trials than points. A search of format 1 repeats points."""
-        if settings.format == 1 or limits.num_models <= self.points:
+    def attainable(self, limits: Limits) -> Limits:
+        """The limits, with no more trials than points."""
+        if limits.num_models <= self.points:
             return limits
         return replace(limits, num_models=int(self.points))
 
     def may_create(self, state: SearchState) -> bool:
-        return len(state.searched) < self.attainable(state.limits, state.settings).num_models
+        return len(state.searched) < self.attainable(state.limits).num_models
 
     def concurrency(self, workers: int) -> int:
         """How many trials to keep active. Spare ones fill the gaps that hopping leaves."""

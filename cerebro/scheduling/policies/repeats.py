@@ -31,16 +31,13 @@ class Tried(Index):
 
 
 def without_repeats(space: Space, sampler: Sampler) -> Sampler:
-    """Replaces a point that was tried with a random one that was not, if one is left.
-
-    A search of format 1 keeps the draws that it had.
-    """
+    """Replaces a point that was tried with a random one that was not, if one is left."""
     can_be_listed = space.size <= MAX_GRID
 
     def sample(state: SearchState) -> Point:
         point, tried, number = sampler(state), state.indexes.get(Tried), len(state.searched)
         for attempt in count():
-            if point not in tried or state.settings.format == 1:
+            if point not in tried:
                 break
             seed = derive_seed(state.sampling_seed, "again", number, attempt)
             if can_be_listed and attempt == _REDRAWS:

@@ -76,7 +76,7 @@ class TPESampler:
         """None while too few trials have a score."""
         enough = min(10, max(3, state.limits.num_models // 4))
         is_warm = sum(trial.cost is not None for trial in state.warm_start) >= enough
-        if len(self._rungs) < 2 or state.settings.format == 1:  # which must draw as it began
+        if len(self._rungs) < 2:
             epochs = _epochs_to_compare(state, enough)
             if epochs is None and is_warm:
                 return _epochs_to_compare(state, 1) or state.limits.num_epochs
@@ -117,7 +117,7 @@ class _History(Index):
     def _ranked_within_row_sets(self, trials: list[TrialRecord]) -> list[Any]:
         costs = {trial.id: _cost(self._state, self._epochs, trial) for trial in trials}
         known = {number: cost for number, cost in costs.items() if cost is not None}
-        row_sets = [self._state.trials[number].row_set for number in known]
+        row_sets = [_get_row_set(self._epochs, trial) for trial in trials if trial.id in known]
         costs |= zip(known, align_costs(list(known.values()), row_sets), strict=True)
         return [self._optuna_trial(trial.id + 1, trial.point, costs[trial.id]) for trial in trials]
 
@@ -183,9 +183,8 @@ def _chosen(state: SearchState, epochs: int) -> list[int]:
     results = state.sorted_by(_id_if_result, epochs)
     best = islice((t for t in state.sorted_by(_cost, epochs) if t.is_in_space), BEST_RESULTS)
     chosen = {trial.id for trial in best}
-    most = MAX_RESULTS if state.settings.format > 1 else math.inf  # it must draw as it began
     for trial in reversed(results):
-        if len(chosen) >= most:
+        if len(chosen) >= MAX_RESULTS:
             break
         chosen.add(trial.id)
     return sorted(chosen.union(t.id for t in state.active.values() if t.is_in_space))
@@ -208,6 +207,13 @@ def _cost(state: SearchState, epochs: int, trial: TrialRecord) -> float | None:
     if trial.status == "completed" and len(trial.epochs) <= epochs:
         return state.cost(trial.score)
     return state.cost(trial.epochs[epochs - 1].score) if len(trial.epochs) >= epochs else None
+
+
+def _get_row_set(epochs: int, trial: TrialRecord) -> str | None:
+    """The rows that a trial's cost after `epochs` is over."""
+    if epochs == LATEST or len(trial.epochs) <= epochs:
+        return trial.row_set
+    return trial.epochs[epochs - 1].row_set
 
 
 def _id_if_result(state: SearchState, epochs: int, trial: TrialRecord) -> int | None:

@@ -35,8 +35,6 @@ def constant_score(
     signature, name = model.signature, settings.metric.removeprefix("val_")
     if not settings.held_out or signature.transformed or model.progress.hook_scores:
         return None
-    if name == "loss" and settings.format < 3:  # its score may include penalties
-        return None
     if len(signature.outputs) != 1 or signature.labels != len(signature.input_wires):
         return None
     if signature.outputs[0].padded_axes:

@@ -23,7 +23,7 @@ class Sharing:
     """Frozen weights, and frozen layers' outputs. With no `folder`, as in a replay, it stores none.
 
     Attributes:
-        outputs: None in a search that began before outputs were kept, and must round as it did.
+        outputs: Set it to None to keep none.
         by_name: How a trial numbers its `SharedObjects`.
         findings: Whatever a framework has found out about a frozen part, for the next trial.
     """
@@ -31,11 +31,11 @@ class Sharing:
     def __init__(
         self, loader: DataLoader, settings: Settings, folder: SearchFolder | None = None
     ) -> None:
-        options, keeps_outputs = loader.options, settings.keeps_outputs
-        self.by_name = settings.format > 2
+        options = loader.options
+        self.by_name = True
         budgets = options.memory_bytes // 4, options.disk_bytes
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)
-        self.outputs = KeptOutputs(*budgets, loader.store.scratch_file) if keeps_outputs else None
+        self.outputs: KeptOutputs | None = KeptOutputs(*budgets, loader.store.scratch_file)
         self.findings: dict[Hashable, Any] = {}
         self._said: set[str] = set()
         self._loader = loader

@@ -1,6 +1,5 @@
 """Finding the rows that are alike, and must be resampled together: groups, and blocks of time."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -35,9 +34,6 @@ class Dependence:
     def of(cls, state: SearchState) -> "Dependence | None":
         """None if the search takes its rows as independent."""
         named = vars(state.layout.split_by)
-        if state.settings.format < 3:  # only its fingerprint tells
-            found = re.findall(r"""(\w+)=(['"])(.*?)\2""", state.fingerprint.get("validation", ""))
-            named = {kind: column for kind, _, column in found}
         for kind in ("group", "time"):
             if named.get(kind) is not None:
                 return cls(kind, named[kind])

@@ -14,7 +14,6 @@ from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled
 from cerebro.keras.sequences.stateful import require_state_runs_on
 from cerebro.keras.trial_model import KerasTrialModel
-from cerebro.storage.formats import FORMAT
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.tune import Scorer, load_result
 from tests.models import features, search
@@ -118,7 +117,7 @@ def test_batches_that_cannot_follow_one_another_are_refused(store, options, mess
 def test_every_worker_lists_the_states_in_one_order(store):
     put_both(store, TABLE)
     layout = layout_of(store)
-    sharing = Sharing(DataLoader(store, layout, ReadOptions()), Settings(format=FORMAT))
+    sharing = Sharing(DataLoader(store, layout, ReadOptions()), Settings())
     cells = [keras.layers.SimpleRNNCell(units) for units in range(1, 7)]
     layers = [keras.layers.RNN(cell, True, stateful=True) for cell in cells]
     model = keras.Sequential([keras.Input((3, 1), batch_size=4), *layers])

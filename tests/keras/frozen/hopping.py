@@ -10,7 +10,6 @@ from cerebro.data.loading.options import ReadOptions
 from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator
 from cerebro.space.tree import Space
-from cerebro.storage.formats import FORMAT
 from cerebro.training import frameworks, hops
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.frozen.sharing import Sharing
@@ -52,7 +51,9 @@ class Worker:
 
     def __post_init__(self):
         self.loader = DataLoader(self.store, layout_of(self.store), self.reading)
-        self.sharing = Sharing(self.loader, Settings(format=FORMAT if self.keeps_outputs else 1))
+        self.sharing = Sharing(self.loader, Settings())
+        if not self.keeps_outputs:
+            self.sharing.outputs = None
 
     def build(self, builder, trial=0):
         code = UserCode(lambda params: builder(), Space({})).copy

@@ -1,7 +1,5 @@
 """Intervals on rows that come in groups, or form a series."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,11 +8,9 @@ from scipy import stats
 
 from cerebro.backend import LocalBackend
 from cerebro.errors import DataError
-from cerebro.layout import SplitColumns
 from cerebro.training.evaluation import bootstrap
 from cerebro.tune import Holdout, KFold, hp_choice, load_result
-from cerebro.tune.judging.units import Dependence, cut_into_blocks
-from cerebro.tune.result import journal_of
+from cerebro.tune.judging.units import cut_into_blocks
 from tests.linear import linear
 from tests.models import search
 
@@ -111,11 +107,6 @@ def test_a_table_that_does_not_tell_its_groups_gets_no_interval(numpy_backend, s
         result.compare(0, 1, bare)
     with pytest.raises(DataError, match="of one group"):
         result.compare(0, 1, clustered(1))
-
-    _, state = journal_of(result)  # as format 2 stored it
-    state.settings = replace(state.settings, format=2)
-    state.layout = replace(state.layout, split_by=SplitColumns())
-    assert Dependence.of(state) == Dependence("group", "patient")
 
 
 def test_rows_of_one_moment_share_a_block():
