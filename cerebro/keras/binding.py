@@ -13,8 +13,7 @@ from cerebro.keras import backends, internals
 from cerebro.keras.backends.base import Transformation
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.inputs.feeds import feed_of
-from cerebro.keras.inputs.ids import check_ids
+from cerebro.keras.inputs.feeds import bind_inputs, explaining_feed
 from cerebro.keras.inputs.ports import (
     declared,
     has_call,
@@ -23,12 +22,10 @@ from cerebro.keras.inputs.ports import (
     shaped_like,
     symbolic_inputs,
 )
-from cerebro.keras.sequences.padding import padded_for
 from cerebro.keras.sequences.stateful import check_stateful
 from cerebro.layout import Layout
 from cerebro.models.signature import Output, Signature, Task
 from cerebro.training.binding import output_of
-from cerebro.training.export.interface import gist
 
 _TASKS: dict[str, Task] = {
     "binary_crossentropy": "binary",
@@ -40,11 +37,11 @@ _TASKS: dict[str, Task] = {
 
 
 def bind(estimator: Estimator, layout: Layout) -> Signature:
-    """The signature of a compiled Estimator. It also builds a model that has not met its inputs."""
+    """Makes the signature of a compiled Estimator, and builds a model that has no `Input`."""
     model, function, backend = estimator.model, estimator.transformation_fn, backends.current()
-    with custom_scope(estimator):
-        binding, draft = feed_of(estimator, layout).bound()
-        backend.check_wires(draft.input_wires)
+    binding, draft = bind_inputs(estimator, layout)
+    backend.check_wires(draft.input_wires)
+    with custom_scope(estimator), explaining_feed(draft, model):
         transformation = backend.transformation(function, draft) if function else None
         inputs, _ = input_ports(model, binding.features)
         if transformation and len(inputs) == 1:
@@ -53,12 +50,11 @@ def bind(estimator: Estimator, layout: Layout) -> Signature:
         check_stateful(estimator)
         if predicted is None:
             return draft
-        check_ids(model, draft, transformation)
         ports = output_ports(model, predicted)
         losses = list(map(_under_loss, ports, _losses(model, predicted)))
-        signature = binding.outputs(ports, losses, partial(shaped_like, predicted))
-        _warn_of_unmasked_labels(signature, losses)
-        return padded_for(estimator, signature)
+    signature = binding.outputs(ports, losses, partial(shaped_like, predicted))
+    _warn_of_unmasked_labels(signature, losses)
+    return signature
 
 
 def _under_loss(port: Port, loss: Any) -> Output | None:
@@ -82,29 +78,20 @@ def _warn_of_unmasked_labels(signature: Signature, losses: list[Output | None]) 
 def _outputs(estimator: Estimator, draft: Signature, transformation: Transformation | None) -> Any:
     """Symbolic outputs; None for a model that has only `train_step` and `test_step`."""
     model = estimator.model
-    if (outputs := declared(model, "output")) is not None or not has_call(model):
+    outputs = declared(model, "output")
+    if outputs is not None or not has_call(model):
         return outputs
     if transformation:
         return model(transformation.symbolic_inputs())
     files = [name for name in draft.input_columns if draft.columns[name].dtype == "bytes"]
-    try:
-        outputs = model(symbolic_inputs(model, draft, estimator.batch_size))
-    except Exception as error:
-        if files:
-            raise _undecoded_error(files, f"failed ({gist(error)})") from error
-        raise
+    outputs = model(symbolic_inputs(model, draft, estimator.batch_size))
     given = declared(model, "input")  # which a Sequential has now given itself
     if files and getattr(given, "dtype", "string") != "string":
-        raise _undecoded_error(files, "takes numbers")
+        raise ConfigError(
+            f"The model states no input, so it would get the bytes in {listed(files)} as they "
+            "are. To have images decoded, state their size, as with keras.Input((224, 224, 3))."
+        )
     return outputs
-
-
-def _undecoded_error(files: list[str], outcome: str) -> ConfigError:
-    return ConfigError(
-        f"The model states no input, so it got the bytes in {listed(files)} as they are, and "
-        f"{outcome}. To have images decoded, state their size, as with "
-        "x = keras.Input((224, 224, 3)); model = keras.Model(x, model(x))."
-    )
 
 
 def _losses(model: Any, predicted: Any) -> list[Any]:

@@ -218,6 +218,11 @@ def losses_by_path(model: Any, labels: Any, outputs: Any) -> dict[tuple[Any, ...
     return {entry.path: entry.loss for entry in compiled._flat_losses}
 
 
+def loss_objects(model: Any) -> list[Any]:
+    """The compiled losses, once they are built."""
+    return [entry.loss for entry in getattr(model._compile_loss, "_flat_losses", None) or ()]
+
+
 def loss_weights(model: Any) -> list[float]:
     """The weight of each compiled loss in the total."""
     weights = [entry.loss_weights for entry in model._compile_loss._flat_losses]
@@ -232,7 +237,7 @@ class LossCall(NamedTuple):
     labels: Any
     outputs: Any
     weights: Any
-    masks: tuple[Any, Any]  # of the outputs, and of the values
+    masks: tuple[Any, ...]  # of the labels, the outputs and the values
     values: Any
     value: Any
 
@@ -252,7 +257,7 @@ def losses_watched(model: Any) -> Iterator[list[LossCall]]:
         with replaced(loss, call=noting):
             value = loss(labels, outputs, weights)
         values = unreduced[-1] if unreduced else value  # a subclass may override __call__ itself
-        masks = mask_of(outputs), mask_of(values)
+        masks = mask_of(labels), mask_of(outputs), mask_of(values)
         calls.append(LossCall(loss, place, labels, outputs, weights, masks, values, value))
         return value
 
@@ -455,6 +460,12 @@ def is_keras_own(definition: Any) -> bool:
     if code := getattr(definition, "__code__", None):
         return bool(code.co_filename.startswith(_KERAS_FOLDER))
     return str(getattr(definition, "__module__", "")).startswith("keras.src.")
+
+
+def runs_keras_own(measure: Any) -> bool:
+    """Whether Keras defines a loss or a metric, and also the function that it wraps, if any."""
+    function = getattr(measure, "fn", getattr(measure, "_fn", None))
+    return is_keras_own(type(measure)) and (function is None or is_keras_own(function))
 
 
 def is_container(kind: type) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import internals, variables
-from cerebro.keras.scoring.metric_merging import Merge
 from cerebro.training.sidecar import Progress
 from cerebro.training.trial_model import Replica
 
@@ -15,8 +14,8 @@ from cerebro.training.trial_model import Replica
 class KerasReplica(Replica):
     """The `Replica` of a Keras model.
 
-    `groups` and `metrics` are the trial's variables, as its checkpoint has them. Those of
-    `metrics` that have none of the `merges` are sums.
+    `groups` and `metrics` are the trial's variables, as its checkpoint has them. Each of
+    `metrics` is a sum.
     """
 
     def __init__(
@@ -24,12 +23,10 @@ class KerasReplica(Replica):
         model: Any,
         groups: dict[str, list[Any]],
         metrics: list[Any],
-        merges: dict[int, Merge],
         progress: Progress,
     ) -> None:
         self._model = model
         self._metrics = metrics
-        self._merges = merges
         self._progress = progress
         self._seeds = [variable for variable in groups["seeds"] if tuple(variable.shape) == (2,)]
         self._trainable = variables.grouped(trainable=model.trainable_weights)["trainable"]
@@ -57,9 +54,7 @@ class KerasReplica(Replica):
                 weight.assign(weight.constraint(weight))
         variables.assign(self._averaged, averaged)
         copies = list(zip(*tallies, strict=True))
-        for variable, values in zip(self._metrics, copies[:count], strict=True):
-            merge = self._merges.get(id(variable), sum)
-            variables.assign([variable], [np.asarray(merge(values), values[0].dtype)])
+        variables.assign(self._metrics, [np.asarray(sum(c), c[0].dtype) for c in copies[:count]])
         rows, *sums = (np.asarray(sum(values)) for values in copies[count:])
         last, joint = dict(tally["last"]), self._results()
         for key, value in last.items():  # where the step reports a metric's running result

@@ -8,17 +8,17 @@ from typing import Any
 
 import keras
 
-from cerebro.errors import CerebroError, ConfigError
+from cerebro.errors import ConfigError
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.graph_key import graph_key_of
-from cerebro.keras.backends.loops import NO_LOSS, Loop, Step
+from cerebro.keras.backends.loops import Loop, Step
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.frozen.cut import Cut, Misjudged
 from cerebro.keras.frozen.planning import Cuts, FrozenPart
-from cerebro.keras.inputs.ports import has_call
 from cerebro.keras.optimizers import optimizers_of, rebuilt
 from cerebro.keras.scoring.binary_metrics import second_class_taken
+from cerebro.keras.scoring.requirements import no_test_step_error
 from cerebro.keras.scoring.validation_loss import ValidationLoss
 from cerebro.keras.sequences.padding import Padding
 from cerebro.keras.sequences.stateful import fixed_batch_size
@@ -26,7 +26,6 @@ from cerebro.keras.session import Session
 from cerebro.keras.weighting import class_weighting
 from cerebro.keras.xla import xla_pays
 from cerebro.layout import Layout
-from cerebro.models.labels import no_labels_error
 from cerebro.models.signature import Signature
 from cerebro.training.export.interface import gist
 
@@ -38,7 +37,6 @@ class Steps:
         plain: Whether the model is made of Keras's own parts, and nothing else.
         cuts: Where each loop starts from frozen layers' kept outputs, if it does.
         loss: Reads the totals of the validation loop.
-        has_old_loss: Set it before `retrace` for a validation loop that is Keras's step alone.
     """
 
     def __init__(
@@ -58,7 +56,6 @@ class Steps:
         self._fixed_size = fixed_batch_size(self._model)
         self._generator = internals.shared_seed_generator()
         self._frozen, self._layout = frozen, layout
-        self.has_old_loss = False
         self._make_loops([])
 
     def retrace(self) -> None:
@@ -84,7 +81,7 @@ class Steps:
         """Builds and traces. The `outgrown` optimizers were built for other trainable variables."""
         self.use_seed_generator()
         build_first = self._backend.builds_before_tracing(self._model)
-        with custom_scope(self._estimator), _mistakes_named(), self._lack_of_labels_named():
+        with custom_scope(self._estimator), _naming_unknown_metrics():
             with rebuilt(outgrown):
                 if build_first:
                     self._build()
@@ -125,9 +122,7 @@ class Steps:
         train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
         self.train = self._loop(train, cuts[0])
         test = Step(model, "test_step", batches[1], size, jit, key, totals=self.loss.step_totals)
-        if self.has_old_loss:
-            test = Step(model, "test_step", batches[1], size, jit, None)
-        with _lack_of_test_step_named(model):
+        with _requiring_test_step(model):
             self.test = self._loop(test, cuts[1])
 
     def _loop(self, step: Step, cut: Cut | None) -> Loop:
@@ -143,7 +138,9 @@ class Steps:
     def _adjusted(self, weighting: Callable[[Any], Any] | None, batch: Any) -> Any:
         if self._fixed_size:
             batch = keras.tree.map_structure(partial(_with_rows, self._fixed_size), batch)
-        batch = self._padding.cleared(batch) if self._padding else batch
+        if self._padding:
+            inputs, labels, *weights = batch
+            batch = inputs, self._padding.clear(labels, self._padding.counted(labels)), *weights
         return weighting(batch) if weighting else batch
 
     @contextmanager
@@ -159,24 +156,6 @@ class Steps:
         ):
             yield
 
-    @contextmanager
-    def _lack_of_labels_named(self) -> Iterator[None]:
-        """Keras's own step fails somewhere within the loss, on labels that are None."""
-        try:
-            yield
-        except (CerebroError, MemoryError):
-            raise
-        except Exception as error:
-            batch, model = self._batches[0], self._model
-            is_labelled = self._signature.labels is not None or (
-                self._signature.transformed and isinstance(batch, tuple)
-            )
-            is_plain = internals.has_own(model, "train_step", "compute_loss")
-            if is_labelled or not is_plain or internals.compiled_parts(model) == (None, None):
-                raise
-            exception = "a model with its own train_step or compute_loss, or with add_loss alone,"
-            raise no_labels_error(self._signature, exception) from error
-
 
 def _with_rows(rows: int, tensor: Any) -> Any:
     """The tensor, with the number of rows that it is known to have in its static shape."""
@@ -186,33 +165,22 @@ def _with_rows(rows: int, tensor: Any) -> Any:
 
 
 @contextmanager
-def _lack_of_test_step_named(model: Any) -> Iterator[None]:
-    """A model that trains in its own way seldom suits Keras's `test_step`."""
+def _requiring_test_step(model: Any) -> Iterator[None]:
+    """Asks for a `test_step` if Keras's own fails on a model that trains in its own way."""
     try:
         yield
     except Exception as error:
         if internals.has_own(model, "train_step") or not internals.has_own(model, "test_step"):
             raise
-        lacks_loss = "No loss to compute" in str(error) or str(error) == NO_LOSS
-        why = "it has no compiled loss" if lacks_loss else gist(error)
-        why = why if has_call(model) else "it has no call method"
-        raise ConfigError(
-            f"{type(model).__name__} has its own train_step but no test_step, and Keras's own "
-            f"cannot validate it ({why}). Trials are ranked by validation, so add a test_step: as "
-            "train_step, but with no update of the weights."
-        ) from error
+        raise no_test_step_error(model, gist(error)) from error
 
 
 @contextmanager
-def _mistakes_named() -> Iterator[None]:
-    """Turns into a ConfigError what Keras finds only as it builds or traces a step."""
+def _naming_unknown_metrics() -> Iterator[None]:
+    """Refuses a misspelt name, which Keras looks up only as it builds or traces a step."""
     try:
         yield
     except ValueError as error:
-        if "No loss to compute" in str(error):
-            raise ConfigError(NO_LOSS) from None
-        if "Could not interpret" in str(error):
-            raise ConfigError(
-                f"{error}. Use one of Keras's names, or pass the object itself."
-            ) from error
-        raise
+        if "Could not interpret" not in str(error):
+            raise
+        raise ConfigError(f"{error}. Use one of Keras's names, or pass the object.") from error

@@ -4,10 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import keras
+
 from cerebro.data.loading.loader import Window
+from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.keras import backends, internals, variables
@@ -19,12 +23,15 @@ from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.frozen.planning import FrozenPart
 from cerebro.keras.hooks.callbacks import Callbacks
 from cerebro.keras.hooks.edits import Edits
+from cerebro.keras.inputs.feeds import explaining_feed
+from cerebro.keras.inputs.ids import check_ids
 from cerebro.keras.optimizers import optimizers_of
 from cerebro.keras.passes import Pass
 from cerebro.keras.replica import KerasReplica
-from cerebro.keras.scoring.metric_merging import Merge, find_merges, own_metrics
-from cerebro.keras.scoring.validation_loss import corrections, label_count
-from cerebro.keras.sequences import stateful
+from cerebro.keras.scoring.metric_merging import check_sums
+from cerebro.keras.scoring.requirements import check_scorable
+from cerebro.keras.scoring.validation_loss import label_count
+from cerebro.keras.sequences import padding_checks, stateful
 from cerebro.keras.steps import Steps
 from cerebro.keras.stored import saving
 from cerebro.layout import Layout
@@ -41,6 +48,7 @@ from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
 
+_SAMPLE_ROWS = 256
 _EXTRAS = ("metrics", "edits", "flags", "optimizers", "callbacks", "waiting")  # stored so
 
 
@@ -67,12 +75,15 @@ class KerasTrialModel(TrialModel):
             self._augmentation.batch_spec() if self._augmentation and estimator.augment_fn else test
         )
         self._part = FrozenPart(estimator, signature, self.view, layout, sharing)
-        self._steps = Steps(estimator, signature, layout, (train, test), self._part)
+        self._sample = partial(sharing.sample, self.view)
+        with explaining_feed(signature, self._model):
+            with contained(), custom_scope(estimator):
+                check_scorable(self._model, signature, train, self._first_inputs)
+            self._steps = Steps(estimator, signature, layout, (train, test), self._part)
         steps = self._steps_per_epoch(layout)
         self._callbacks = Callbacks(estimator, num_epochs, steps, sharing.by_name)
         self._edits = Edits(self._model, self._callbacks.shared)
         self.has_callbacks = bool(self._callbacks)
-        self._merges: dict[int, Merge] = {}
         self._group_variables()
 
     # Its state
@@ -139,6 +150,8 @@ class KerasTrialModel(TrialModel):
     def check_order(self, in_order: bool) -> None:
         if self.is_stateful:
             stateful.require_state_runs_on(in_order)
+        with self._seeds_kept(), contained(), custom_scope(self._estimator):
+            self._check_first_rows()
 
     # Passes over the partitions
 
@@ -148,13 +161,6 @@ class KerasTrialModel(TrialModel):
     def is_weighted(self, metric: str) -> bool:
         found = internals.reported_metrics(self._model).get(metric)
         return self._is_loss(metric) or internals.has_weighted_metric(self._model, found)
-
-    def use_old_loss(self) -> None:
-        """Keras's own, with its penalties."""
-        if not self._steps.has_old_loss:
-            self._steps.has_old_loss = True
-            self._steps.retrace()
-            self._group_variables()
 
     def direction(self, metric: str) -> Mode | None:
         """Which way is better. That is certain only for a loss, or one of Keras's own metrics."""
@@ -172,13 +178,9 @@ class KerasTrialModel(TrialModel):
             self._whole.waiting = []
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
-        if visit.training and visit.hop.first and not visit.hop.epoch:
-            self._warn_if_random(visit)
         if self._part.is_outdated():
             self._steps.retrace()
             self._group_variables()
-        if pace:
-            self._find_merges(visit)
         loop, phase = self._loop(visit.training), "train" if visit.training else "test"
         may_stop, before = visit.training and visit.settings.held_out, self.progress.tally["sum"]
         cut = self._steps.cuts[0 if visit.training else 1]
@@ -240,12 +242,10 @@ class KerasTrialModel(TrialModel):
 
     def results(self, training: bool) -> Logs:
         logs = self._loop(training).logs(self.progress.tally)
-        return logs | corrections(logs, self._steps.loss.means(self.progress.tally["sum"]))
+        return logs | self._steps.loss.correct(logs, self.progress.tally["sum"])
 
     def replica(self) -> Replica:
-        return KerasReplica(
-            self._model, self._own_groups(), self._metrics, self._merges, self.progress
-        )
+        return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)
 
     # Hooks
 
@@ -312,6 +312,40 @@ class KerasTrialModel(TrialModel):
     def _loop(self, training: bool) -> Loop:
         return self._steps.train if training else self._steps.test
 
+    def _check_first_rows(self) -> None:
+        """Refuses user's code that would make a score wrong. It reads rows only if it has to."""
+        model, signature = self._model, self.signature
+        if self._transformation:
+            self._transformation.check_scoring(self._sample(_SAMPLE_ROWS))
+        if any(output.padded_axes for output in signature.outputs):
+            for function in filter(None, dict.fromkeys([self._transformation, self._augmentation])):
+                padding_checks.check_padding_kept(function, signature, self._sample(_SAMPLE_ROWS))
+            if padding_checks.has_own_measures(model) and self._first_inputs() is not None:
+                padding_checks.check_padding_ignored(
+                    model, signature, self.evaluator(), self._first_inputs(), self._predict_first()
+                )
+        if signature.outputs:
+            check_ids(model, signature, self._first_inputs)
+        if self._estimator.data_parallel:
+            check_sums(model, self._predict_first)
+        model.reset_metrics()
+
+    def _first_rows(self) -> list[Array]:
+        size = self._estimator.batch_size
+        rows = self._sample(size)
+        return [stateful.filled_up(array, size) for array in rows] if self.is_stateful else rows
+
+    def _first_inputs(self) -> Any:
+        """The model's inputs for the first batch of training rows; None if a function drops all."""
+        rows, signature = self._first_rows(), self.signature
+        if self._transformation:
+            return self._transformation.first_inputs(rows, self._estimator.batch_size)
+        tensors = self._backend.tensors(rows, signature.wires)
+        return fill(signature.inputs, [*map(keras.ops.convert_to_tensor, tensors)])
+
+    def _predict_first(self) -> Predicted:
+        return self.evaluator().predict(self._first_rows())
+
     @contextmanager
     def _hooks(self) -> Iterator[Callable[..., None]]:
         """Gives the way to call hooks. What they do to the model takes effect afterwards."""
@@ -328,7 +362,7 @@ class KerasTrialModel(TrialModel):
     def _losses_as_in_fit(self, results: Logs) -> Iterator[None]:
         """Within this, `results` and the logs have Keras's own validation losses, for hooks."""
         logs, reported = self.progress.logs, self._steps.test.logs(self.progress.tally)
-        corrected = corrections(reported, self._steps.loss.means(self.progress.tally["sum"]))
+        corrected = self._steps.loss.correct(reported, self.progress.tally["sum"])
         for name in corrected:
             logs[f"val_{name}"] = results[name] = reported[name]
         yield
@@ -342,14 +376,6 @@ class KerasTrialModel(TrialModel):
     def _count_labels(self, visit: Visit) -> tuple[int, ...]:
         with closing(visit.windows()) as windows:
             return add_counts(map(self._steps.loss.count_window, windows))
-
-    def _find_merges(self, visit: Visit) -> None:
-        metrics = own_metrics(self._model)
-        if all(id(internals.raw(metric.variables[0])) in self._merges for metric in metrics):
-            return
-        if rows := visit.loader.sample(self.view, visit.hop.partition, visit.batch_size):
-            with self._seeds_kept(), custom_scope(self._estimator):
-                self._merges |= find_merges(self._model, self.evaluator().predict(rows))
 
     @contextmanager
     def _retraced_if_edited(self) -> Iterator[None]:
@@ -371,15 +397,6 @@ class KerasTrialModel(TrialModel):
         checkpointed = {id(variable) for variable in self._groups["seeds"][:-1]}
         small, seed = visit.fits_one_window, visit.seed("transformation")
         return transformation.batches(windows, small, visit.batch_size, seed, checkpointed)
-
-    def _warn_if_random(self, visit: Visit) -> None:
-        if self._transformation and (
-            rows := visit.loader.sample(self.view, visit.hop.partition, 32)
-        ):
-            with self._seeds_kept(), contained():
-                self._transformation.warn_if_random(
-                    self._backend.tensors(rows, self.signature.wires)
-                )
 
     @contextmanager
     def _seeds_kept(self) -> Iterator[None]:

@@ -116,7 +116,6 @@ def around(*layers, kind=keras.Sequential, **options):
             r"WrittenForTensorFlow.train_step takes \(data\), but on JAX .* \(state, data\)",
         ),
         (lambda p: tiny(p, loss=None), "has no loss"),
-        (lambda p: around(Noise()), "keras.random with no seed, .*SeedGenerator"),
         (
             lambda p: around(
                 keras.layers.Reshape((2, 2, 1)),
@@ -131,6 +130,11 @@ def around(*layers, kind=keras.Sequential, **options):
 def test_what_jax_cannot_do_is_refused_before_training(prepared, build, message):
     with pytest.raises(ConfigError, match=message):
         built(build, prepared)
+
+
+def test_a_draw_with_no_seed_fails_before_training_and_keras_gives_the_fix(prepared):
+    with pytest.raises(ValueError, match="SeedGenerator"):
+        built(lambda p: around(Noise()), prepared)
 
 
 class Open(keras.Model):

@@ -172,12 +172,10 @@ def test_a_transformation_fn_goes_in_with_its_lookup_table(backend, store, tmp_p
         result.export(tmp_path / "other")
 
 
-def unsound(params):
+def calling_python(params):
     import tensorflow as tf
 
     def changed(x, y):
-        if params["fault"] == "random":
-            return x + tf.random.normal([4]), y
         return tf.ensure_shape(tf.numpy_function(np.tanh, [x], "float32"), [4]), y
 
     return tiny(params, transformation_fn=lambda rows: rows.map(changed))
@@ -185,14 +183,9 @@ def unsound(params):
 
 @pytest.mark.slow
 @needs_tensorflow
-@pytest.mark.filterwarnings("ignore:transformation_fn draws random", "ignore:Seed 1 from outer")
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [("python", "transformation_fn calls Python"), ("random", "would differ from transform's")],
-)
-def test_what_cannot_go_in_is_refused(backend, store, tmp_path, fault, message):
-    result = search(backend, store, unsound, {"fault": fault}, 1, make_table(40))
-    with pytest.raises(ConfigError, match=message):
+def test_what_cannot_go_in_is_refused(backend, store, tmp_path):
+    result = search(backend, store, calling_python, None, 1, make_table(40))
+    with pytest.raises(ConfigError, match="transformation_fn calls Python"):
         result.export(tmp_path / "out" / "best")
     assert list(tmp_path.glob("out/*")) == []
 

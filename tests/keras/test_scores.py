@@ -6,20 +6,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import recall_score, roc_auc_score
 
-from cerebro.data.loading.loader import DataLoader
-from cerebro.data.loading.options import ReadOptions
-from cerebro.events import Hop, Settings
 from cerebro.keras import DataParallel, Estimator
-from cerebro.seeds import derive_seed
-from cerebro.space.tree import Space
-from cerebro.training import hops
-from cerebro.training.built_trial import BuiltTrial
-from cerebro.training.spec import SearchSpec
 from cerebro.tune import hp_choice
-from cerebro.usercode.code import UserCode
 from tests.models import features, make_table, search, tiny
 from tests.reference import evaluate, needs_tensorflow
-from tests.tables import layout_of
 
 AVERAGE = DataParallel("average")
 
@@ -39,19 +29,6 @@ def test_the_score_has_no_penalty_but_callbacks_see_the_loss_of_fit(backend, pre
     assert history["seen"] == pytest.approx([theirs["loss"]])
     assert history["val_loss"] == [result.best_score] == pytest.approx([theirs["mse"]])
     assert theirs["mse"] < 0.99 * theirs["loss"]
-
-
-@pytest.mark.slow
-def test_a_search_of_format_2_goes_on_with_penalties_and_its_row_set(prepared):
-    layout, code = layout_of(prepared), UserCode(lambda params: penalized(), Space({}))
-    spec = SearchSpec(code.copy, Settings(format=2), layout, 1)
-    trial = BuiltTrial(
-        spec, DataLoader(prepared, layout, ReadOptions()), Hop("", 0, "begin", 0, 0, {})
-    )
-    for n in (0, 1):
-        found = hops.validate(trial, Hop("", 0, "validate", 0, n, {}, first=not n, last=bool(n)))
-    assert found["score"] == pytest.approx(evaluate(trial.model.native, prepared)["loss"])
-    assert found["row_set"] == f"{derive_seed(trial.model.progress.checksum, 50):08x}"
 
 
 @pytest.mark.slow
@@ -189,42 +166,42 @@ def test_a_function_that_leaves_the_labels_alone_sets_no_trial_apart(backend, st
 
 
 class Errors(keras.metrics.Metric):
-    """The largest label, and the sum of all, in a dict."""
+    """The mean label, and the sum of all, in a dict."""
 
     def __init__(self):
         super().__init__(name="errors")
-        self.most, self.total = self.add_variable((), "zeros"), self.add_variable((), "zeros")
+        self.rows, self.total = self.add_variable((), "zeros"), self.add_variable((), "zeros")
 
     def update_state(self, labels, outputs, sample_weight=None):
-        self.most.assign(keras.ops.maximum(self.most, keras.ops.max(labels)))
+        self.rows.assign(self.rows + keras.ops.sum(keras.ops.ones_like(labels)))
         self.total.assign(self.total + keras.ops.sum(labels))
 
     def result(self):
-        return {"most": self.most.value, "total": self.total.value}
+        return {"mean": self.total / self.rows, "total": self.total.value}
 
 
-class Latest(Errors):
+class Largest(Errors):
     def update_state(self, labels, outputs, sample_weight=None):
-        self.most.assign(keras.ops.mean(labels))
+        self.total.assign(keras.ops.maximum(self.total, keras.ops.max(labels)))
 
 
 @pytest.mark.slow
-def test_copies_combine_a_dict_of_a_sum_and_a_maximum_and_hear_their_batches(backend, store):
+def test_copies_combine_a_dict_of_sums_but_no_maximum_and_hear_their_batches(backend, store):
     class WarmUp(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
             self.model.optimizer.learning_rate = 0.1
 
     def build(params):
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-        options = {"metrics": [{"sums": Errors, "latest": Latest}[params["metric"]]()]}
+        options = {"metrics": [{"sums": Errors, "largest": Largest}[params["metric"]]()]}
         options |= {"callbacks": [WarmUp()], "data_parallel": AVERAGE, "batch_size": 2}
         return tiny({"lr": 0.0}, model=model, loss="mse", **options)
 
     table = pd.DataFrame({"features": np.zeros(200), "label": 5.0})
-    space = {"metric": hp_choice(["sums", "latest"])}
-    result = search(backend, store, build, space, 1, table, evaluation_metric="most", mode="min")
+    space = {"metric": hp_choice(["sums", "largest"])}
+    result = search(backend, store, build, space, 1, table, evaluation_metric="mean", mode="min")
     right, refused = result.trials
-    assert (right.history["train_most"], right.history["train_total"]) == ([5], [750])
+    assert (right.history["train_mean"], right.history["train_total"]) == ([5], [750])
     assert (right.score, right.history["val_loss"]) == (5, [pytest.approx(0, abs=1e-6)])
     assert 'cannot combine the metric "errors"' in refused.error
     assert result.evaluate(table).set_index("metric")["value"]["total"] == 1000

@@ -7,6 +7,7 @@ from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError, DataError
 from cerebro.models.signature import Signature
 from cerebro.tune import load_result
+from tests.keras.checking import begun
 from tests.models import features, make_table, search, tiny
 from tests.reference import (
     arrays,
@@ -46,7 +47,11 @@ def test_its_random_draws_are_seeded_per_hop(backend, prepared):
         def augment(x, y):
             return dropout(x, training=True) + tf.random.normal([4]) / 10, y
 
-        return tiny(params, transformation_fn=lambda rows: rows.shuffle(50).map(augment))
+        return tiny(
+            params,
+            transformation_fn=lambda rows: rows.shuffle(50),
+            augment_fn=lambda rows: rows.map(augment),
+        )
 
     result = search(backend, prepared, build, epochs=3, shuffle=True)
     assert_same_weights(result.replay(0), result.keras())
@@ -65,11 +70,13 @@ def test_its_random_draws_are_seeded_per_hop(backend, prepared):
     ],
 )
 def test_transform_refuses_a_function_that_cannot_keep_rows_apart(function, why):
-    from cerebro.keras.backends.tensorflow.row_by_row import check_row_by_row
+    from cerebro.keras.backends.tensorflow.row_by_row import RowByRow
 
     wires = Wire(("features",), (4,), "float32"), Wire(("label",), (), "float32")
     with pytest.raises(DataError, match=why):
-        check_row_by_row(function, Signature(wires, 0, 1, (), {}, True), [features(make_table())])
+        RowByRow(function, Signature(wires, 0, 1, (), {}, True)).check_row_by_row(
+            [features(make_table())]
+        )
 
 
 def cube(rows):
@@ -82,7 +89,7 @@ def noisy(rows):
     return rows.map(lambda x, y: (x + tf.random.normal([4]), y))
 
 
-def test_an_augment_fn_follows_it_in_training_only(backend, prepared, caplog):
+def test_an_augment_fn_follows_it_in_training_only(backend, prepared):
     def build(params):
         halve = lambda rows: rows.map(lambda x, y: (x / 2, y))  # noqa: E731
         return tiny(params, transformation_fn=lambda r: cube(r).shuffle(1), augment_fn=halve)
@@ -96,24 +103,39 @@ def test_an_augment_fn_follows_it_in_training_only(backend, prepared, caplog):
     assert_same_weights(result.keras(), model)
     loss = model.evaluate(features(val) ** 3, val["label"], verbose=0)
     assert [result.best_score, result.evaluate(val)["value"][0]] == pytest.approx([loss] * 2, 1e-5)
-    assert "draws random numbers" not in caplog.text
 
 
-def test_a_random_augment_fn_is_seeded_and_changes_no_prediction(backend, prepared, caplog):
+def test_a_random_augment_fn_is_seeded_and_changes_no_prediction(backend, prepared):
     result = search(backend, prepared, lambda p: tiny(p, augment_fn=noisy), name="s")
     assert_same_weights(result.replay(0), result.keras())
     assert result.best_score == pytest.approx(evaluate(result.keras(), prepared)["loss"], 1e-5)
     table = make_table(9)
     predicted = load_result(prepared, "s").transform(table)["label__output"]
     np.testing.assert_allclose(predicted, result.keras()(features(table))[:, 0], 1e-5)
-    assert "draws random numbers" not in caplog.text
 
 
-def test_a_random_transformation_fn_is_told_of_augment_fn(backend, prepared, caplog):
-    result = search(backend, prepared, lambda p: tiny(p, transformation_fn=noisy), epochs=1)
-    assert "Move its random part to augment_fn" in caplog.text
-    with pytest.warns(UserWarning, match="augment_fn"):
-        result.transform(make_table(9))
+def test_a_random_transformation_fn_is_refused_unless_it_adds_an_autoencoders_noise(prepared):
+    with pytest.raises(ConfigError, match="Move its random part to augment_fn"):
+        begun(prepared, tiny({}, transformation_fn=noisy))
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    denoising = tiny({}, model=model, loss="mse", transformation_fn=noisy)
+    assert begun(prepared, denoising, labels=("features",)).signature.transformed
+
+
+@pytest.mark.slow
+def test_a_function_may_choose_rows_by_their_labels_but_not_show_the_model_those(prepared):
+    def repeated(rows):
+        import tensorflow as tf
+
+        return rows.flat_map(lambda x, y: tf.data.Dataset.from_tensors((x, y)).repeat(1 + y))
+
+    def shown(rows):
+        return rows.map(lambda x, y: (x + keras.ops.cast(y, "float32"), y))
+
+    for function in (repeated, lambda rows: rows.filter(lambda x, y: y > 0)):
+        assert begun(prepared, tiny({}, transformation_fn=function)).signature.transformed
+    with pytest.raises(ConfigError, match="would be shown the answer"):
+        begun(prepared, tiny({}, transformation_fn=shown))
 
 
 @pytest.mark.parametrize(

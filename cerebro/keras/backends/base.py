@@ -1,63 +1,21 @@
 """What Cerebro asks of one of Keras's backends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
-from cerebro.data.tensors.wiring import Port, Wire
+from cerebro.data.tensors.wiring import Wire
 from cerebro.keras.backends.loops import Loop, Step
 from cerebro.keras.estimator import Estimator
 from cerebro.models.signature import Signature
 from cerebro.usercode.surroundings import Setting
 
-
-class Transformation(Protocol):
-    """A user's `transformation_fn`, for rows of one signature."""
-
-    def refuse_batches(self, port: Port) -> None:
-        """Raises a ConfigError if the function gives batches, where the port takes rows."""
-
-    def gives(self, ports: Sequence[Port] | None, keeps_whole: bool) -> bool:
-        """Whether its inputs suit these ports, if the model has any. It raises what it meets.
-
-        With `keeps_whole`, integers do not suit a port of floats.
-        """
-
-    def symbolic_inputs(self) -> Any: ...
-
-    def batch_spec(self) -> Any: ...
-
-    def batches(
-        self, windows: Iterator[Window], small: bool, size: int, seed: int, spare: set[int]
-    ) -> AbstractContextManager[Any]:
-        """The dataset of batches, for `Loop.over_batches`.
-
-        It reseeds random layers, but for the variables in `spare`. `small` means one window.
-        """
-
-    def first_batch(self, arrays: list[Array], rows: int) -> Any:
-        """The first batch that it makes of these rows; None if no row is left."""
-
-    def first_inputs(self, arrays: list[Array], rows: int) -> Any:
-        """The model's inputs in the first batch; None if no row is left."""
-
-    def then(self, augment_fn: Callable[[Any], Any]) -> "Transformation":
-        """This one, followed by that function."""
-
-    def warn_if_random(self, arrays: list[Array]) -> None:
-        """Tries it twice on these rows. That may move the seeds of the layers that it calls."""
-
-    def inputs_row_by_row(self, arrays: list[Array]) -> Any:
-        """The model's inputs for these rows, in their order."""
-
-    def inputs_in_graph(self, tensors: list[Any]) -> Any:
-        """As `inputs_row_by_row`, within a TensorFlow graph."""
-
-    def check_row_by_row(self, arrays: list[Array]) -> None:
-        """Refuses a function whose result for a row depends on its label or on other rows."""
+if TYPE_CHECKING:
+    from cerebro.keras.backends.tensorflow.transformation import Transformation as Transformation
+else:
+    Transformation = Any  # importing the class would load TensorFlow
 
 
 class KerasBackend(ABC):

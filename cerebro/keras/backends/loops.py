@@ -13,8 +13,6 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.keras import internals
 from cerebro.keras.backends.graph_key import GraphKey
 
-NO_LOSS = 'The Estimator has no loss. Pass one, as in loss="mse".'
-
 TOTAL = "#"
 """Begins the name of each of a step's `totals`, which a loop adds up and does not report."""
 

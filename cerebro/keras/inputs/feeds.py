@@ -1,165 +1,123 @@
-"""Choosing how the columns reach a model, or its `transformation_fn`, where it does not say."""
+"""The rule by which columns reach a model, or its `transformation_fn`.
+
+They go as the model's inputs declare. Where those declare no type, integers stay integers. A
+function gets image files undecoded, and a dict of the columns that the inputs could not take.
+"""
 
 import copy
-import warnings
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
+from cerebro.checks import listed
 from cerebro.data.profiling.profiles import column_in
 from cerebro.data.tensors import wiring
 from cerebro.data.tensors.wiring import Port
-from cerebro.errors import ConfigError, DataError
-from cerebro.keras import backends, internals
+from cerebro.errors import CerebroError, DataError
+from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.inputs.ids import LOOKUPS, passes_ids_on, takes_floats, takes_integers_alike
-from cerebro.keras.inputs.ports import declared, has_call, input_ports
-from cerebro.layout import Column, Layout, Selection
-from cerebro.models.signature import Signature, fill
+from cerebro.keras.inputs.ids import LOOKUPS
+from cerebro.keras.inputs.ports import declared, input_ports
+from cerebro.layout import Column, Layout, Selection, column_names
+from cerebro.models.signature import Signature
 from cerebro.training.binding import Binding
-from cerebro.training.export.interface import gist
 
 
-@dataclass(frozen=True)
-class Feed:
-    """One way to give a trial its features: which columns go to which ports, and how those nest."""
-
-    estimator: Estimator
-    layout: Layout
-    features: Selection
-    ports: list[Port]
-    nesting: Any
-
-    def bound(self) -> tuple[Binding, Signature]:
-        """A binding that has had its first step, and the signature from that."""
-        estimator = copy.copy(self.estimator)
-        estimator.feature_columns = self.features
-        transformed = estimator.transformation_fn is not None
-        binding = Binding(estimator, self.layout, keras.config.floatx(), transformed)
-        return binding, binding.inputs(self.ports, self.nesting)
-
-    def draft(self) -> Signature:
-        """The signature alone, and with no warnings, since this feed may not be chosen."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return self.bound()[1]
-
-
-def feed_of(estimator: Estimator, layout: Layout) -> Feed:
+def bind_inputs(estimator: Estimator, layout: Layout) -> tuple[Binding, Signature]:
+    """Takes a binding's first step. A Sequential that starts with a lookup may get an `Input`."""
     model, features = estimator.model, estimator.feature_columns or layout.features
-    usual = Feed(estimator, layout, features, *input_ports(model, features))
-    if estimator.transformation_fn:
-        return _for_function(usual)
-    if declared(model, "input") is not None or not has_call(model):
-        return usual
-    if isinstance(model, keras.Sequential):
-        return _for_sequential(usual)
-    return _for_subclass(usual)
+    has_function = estimator.transformation_fn is not None
+    columns = {name: column_in(layout, name) for name in column_names(features)}
+    ports, nesting = input_ports(model, features)
+    if has_function and not _can_take(ports, features, columns):
+        if not isinstance(features, dict):
+            estimator = copy.copy(estimator)
+            estimator.feature_columns = features = {name: (name,) for name in features}
+        ports = [_make_natural_port(key, names, columns) for key, names in features.items()]
+        nesting = {key: number for number, key in enumerate(features)}
+    else:
+        groups = wiring.route(features, ports, columns, "input")
+        ports = [
+            _complete_port(port, [columns[name] for name in group], model, has_function)
+            for port, group in zip(ports, groups, strict=True)
+        ]
+    binding = Binding(estimator, layout, keras.config.floatx(), has_function)
+    draft = binding.inputs(ports, nesting)
+    first, *others = draft.input_wires
+    if _lacks_input(model) and first.dtype == "int64" and not (others or has_function):
+        internals.declare_input(model, first.shape, "int64")
+    return binding, draft
 
 
-def _for_subclass(usual: Feed) -> Feed:
-    """Whole numbers stay whole, unless the user's code was written for floats."""
-    estimator, model = usual.estimator, usual.estimator.model
-    whole = _with_integers(usual, only_large=False)
-    if whole == usual or not internals.has_own(model, "train_step", "test_step", "compute_loss"):
-        return usual
-    floats = usual.draft()
-    if not takes_floats(model, floats, estimator.batch_size):
-        return whole
-    columns = (floats.columns[name] for name in floats.input_columns)
-    if estimator.augment_fn or any(map(_is_filled_with_fractions, columns)):
-        return usual
-    return whole if takes_integers_alike(model, whole.draft(), floats) else usual
-
-
-def _is_filled_with_fractions(column: Column) -> bool:
-    """Whether a column of whole numbers would get fractions for the gaps in new rows."""
-    if column.fill is None or not column.whole:
-        return False
-    return bool(np.any(np.mod(column.fill, 1)))
-
-
-def _for_sequential(usual: Feed) -> Feed:
-    """With no `Input`, Keras would give it one of floats, whatever it is called with."""
-    model, wires = usual.estimator.model, usual.draft().input_wires
-    if len(wires) > 1 or wires[0].dtype != "int64":
-        return usual
-    if isinstance(model.layers[0], LOOKUPS):
-        internals.declare_input(model, wires[0].shape, "int64")
-        return usual
-    return replace(usual, ports=[replace(usual.ports[0], dtype="float32")])
-
-
-def _with_integers(feed: Feed, only_large: bool) -> Feed:
-    """The feed with integers for whole numbers, or `only_large` ones that would be rounded."""
-    draft, ports = feed.draft(), []
-    for port, wire in zip(feed.ports, draft.input_wires, strict=True):
-        columns = [draft.columns[name] for name in wire.columns]
-        is_whole = "float" in wire.dtype and wiring.natural_dtype(columns) == "int64"
-        is_large = any(wiring.is_rounded(column, wire.dtype) for column in columns)
-        is_wanted = is_large if only_large else any(c.dtype != "bool" for c in columns)
-        ports.append(replace(port, dtype="int64") if is_whole and is_wanted else port)
-    return replace(feed, ports=ports)
-
-
-def _for_function(usual: Feed) -> Feed:
-    """The first feed from which the `transformation_fn` makes what the model takes."""
-    plain = replace(usual, ports=[replace(port, image=None) for port in usual.ports])
-    function, backend = usual.estimator.transformation_fn, backends.current()
-    assert function
-    is_declared = declared(usual.estimator.model, "input") is not None
-    ports = keras.tree.flatten(fill(usual.nesting, usual.ports)) if is_declared else None
-    failure = None
-    for feed, is_whole in _candidates(plain, usual):
-        try:
-            draft = feed.draft()
-            transformation = backend.transformation(function, draft)
-            keeps_whole = is_whole and passes_ids_on(transformation, draft)
-            if transformation.gives(ports, keeps_whole):
-                return feed
-            failure = None
-        except Exception as error:  # the user's function may raise anything
-            failure = error
+@contextmanager
+def explaining_feed(signature: Signature, model: Any) -> Iterator[None]:
+    """Adds to an error of the user's code what that gets, where no `Input` declares it."""
+    is_declared = declared(model, "input") is not None and not signature.transformed
     try:
-        backend.transformation(function, plain.draft()).gives(ports, False)
-    except ConfigError:
-        raise
+        yield
     except Exception as error:
-        if failure is None or gist(failure) == gist(error):
-            raise
-        raise DataError(
-            f"transformation_fn cannot take the columns as the model's inputs ({gist(error)}), nor "
-            f"as a dict ({gist(failure)})."
-        ) from error
-    return plain
+        if not is_declared and not isinstance(error, CerebroError):
+            error.add_note(_describe_feed(signature))
+        raise
 
 
-def _candidates(plain: Feed, decoded: Feed) -> Iterator[tuple[Feed, bool]]:
-    """Each feed to try, and whether it gives large whole numbers as integers."""
-    with suppress(DataError):
-        if (whole := _with_integers(plain, only_large=True)) != plain:
-            yield whole, True
-    yield plain, False
-    if decoded != plain:
-        yield decoded, False
-    yield _by_column(plain), False
+def _describe_feed(signature: Signature) -> str:
+    wires = signature.input_wires
+    given = "; ".join(f"{listed(w.columns, 3)} as {w.dtype} of shape {w.shape}" for w in wires[:5])
+    text = f"{'transformation_fn' if signature.transformed else 'The model'} gets rows of {given}."
+    if any(wire.dtype == "int64" for wire in wires):
+        text += ' Integers stay integers; for floats, use keras.ops.cast(x, "float32").'
+    if signature.transformed and not isinstance(signature.inputs, dict) and wires[0].columns[1:]:
+        example = ", ".join(f'"{name}": ["{name}"]' for name in wires[0].columns[:2])
+        text += f" For a dict of the columns, pass feature_columns={{{example}, ...}}."
+    if any(signature.columns[name].dtype == "bytes" for name in signature.input_columns):
+        text += " Image files are decoded only for a keras.Input of their size, with no function."
+    return text
 
 
-def _by_column(feed: Feed) -> Feed:
-    """A dict, as a `FeatureSpace` takes it: each column in its own shape and type."""
-    features = feed.features
-    groups: dict[str, tuple[str, ...]] = (
-        features if isinstance(features, dict) else {name: (name,) for name in features}
-    )
-    ports = []
-    for key, names in groups.items():
-        columns = {name: column_in(feed.layout, name) for name in names}
-        chosen, shape = list(columns.values()), wiring.natural_shape(names, columns)
-        dtype = "float64" if any(c.time for c in chosen) else wiring.natural_dtype(chosen)
-        is_open = len(chosen) == 1 and 0 in chosen[0].ragged
-        ports.append(Port(key, (None, *shape[1:]) if is_open else shape, dtype))
-    return replace(feed, features=groups, ports=ports, nesting={k: n for n, k in enumerate(groups)})
+def _can_take(ports: list[Port], features: Selection, columns: dict[str, Column]) -> bool:
+    """Whether the columns can be matched with the inputs, with no text beside another column."""
+    try:
+        groups = wiring.route(features, ports, columns, "input")
+    except DataError:
+        return False
+    joined = [columns[name] for group in groups if len(group) > 1 for name in group]
+    return not any(column.is_text and not column.as_time for column in joined)
+
+
+def _make_natural_port(key: str, names: tuple[str, ...], columns: dict[str, Column]) -> Port:
+    """Makes a port in the columns' own shape and type, as a `FeatureSpace` takes them."""
+    chosen, shape = [columns[name] for name in names], wiring.natural_shape(names, columns)
+    dtype = "float64" if any(column.time for column in chosen) else wiring.natural_dtype(chosen)
+    is_open = len(chosen) == 1 and 0 in chosen[0].ragged
+    return Port(key, (None, *shape[1:]) if is_open else shape, dtype)
+
+
+def _complete_port(port: Port, chosen: list[Column], model: Any, has_function: bool) -> Port:
+    """Settles whether the port takes these columns as integers, and decodes their files."""
+    if has_function:
+        port = replace(port, image=None)
+    if not _are_integers(chosen):
+        return port
+    is_rounded = any(wiring.is_rounded(column, port.dtype or "float32") for column in chosen)
+    if has_function and is_rounded:
+        return replace(port, dtype="int64")
+    if _lacks_input(model):  # Keras would give it an Input of floats
+        keeps_ids = is_rounded and isinstance(model.layers[0], LOOKUPS)
+        return replace(port, dtype="int64" if keeps_ids else "float32")
+    return replace(port, dtype=port.dtype or "int64")
+
+
+def _are_integers(chosen: list[Column]) -> bool:
+    """Whether the columns hold integers that are no booleans, also where their gaps are filled."""
+    if wiring.natural_dtype(chosen) != "int64" or all(c.dtype == "bool" for c in chosen):
+        return False
+    return not any(np.any(np.mod(column.fill or 0, 1)) for column in chosen)
+
+
+def _lacks_input(model: Any) -> bool:
+    return isinstance(model, keras.Sequential) and declared(model, "input") is None

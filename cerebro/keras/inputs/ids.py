@@ -1,6 +1,6 @@
-"""Keeping whole numbers whole in a Keras model, and finding those that it takes for ids."""
+"""Refusing ids that a floating-point input would merge on their way to a lookup."""
 
-import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,13 +9,11 @@ import keras
 import numpy as np
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.data.tensors.wiring import largest_exact
-from cerebro.keras import backends, internals
-from cerebro.keras.backends.base import Transformation
-from cerebro.keras.building import contained
-from cerebro.keras.inputs.ports import symbolic_inputs
-from cerebro.models.ids import extreme, refuse_merged_ids, rows_of
-from cerebro.models.signature import Signature, fill
+from cerebro.data.tensors.wiring import is_rounded, largest_exact
+from cerebro.errors import DataError
+from cerebro.keras import internals
+from cerebro.keras.inputs.ports import declared
+from cerebro.models.signature import Signature
 
 LOOKUPS = (
     keras.layers.Embedding,
@@ -26,95 +24,63 @@ LOOKUPS = (
 )
 
 
-def check_ids(model: Any, draft: Signature, transformation: Transformation | None) -> None:
-    """Refuses ids that would be merged on their way to one of the `LOOKUPS`."""
-    remedy = 'Give the column an input of its own: keras.Input((1,), dtype="int64").'
-    refuse_merged_ids(draft, partial(_looked_up, model, draft, transformation), remedy)
+def check_ids(model: Any, signature: Signature, first_inputs: Callable[[], Any]) -> None:
+    """Refuses large integers that reach the model as floats, if it looks them up.
 
-
-def passes_ids_on(transformation: Transformation, draft: Signature) -> bool:
-    """Whether large whole numbers may come out of a function, which has not looked them up."""
-    try:
-        with contained():
-            inputs = transformation.inputs_row_by_row(rows_of(draft, extreme))
-    except Exception:  # made-up rows may not suit it
-        return True
-    arrays = [np.asarray(each) for each in keras.tree.flatten(inputs)]
-    return any(
-        (np.abs(array) > largest_exact("float32")).any()
-        for array in arrays
-        if array.dtype.kind in "iu"
-    )
-
-
-def takes_floats(model: Any, floats: Signature, batch_size: int) -> bool:
-    """Whether a subclass can be called with these inputs. If so, that builds it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of a build that fails
-        try:
-            model(symbolic_inputs(model, floats, batch_size))
-        except Exception:
-            return False
-    return True
-
-
-def takes_integers_alike(model: Any, whole: Signature, floats: Signature) -> bool:
-    """Whether a built subclass gives for integers what it gives for floats."""
-    try:
-        found = [_outputs(model, _inputs(each, _varied(each))) for each in (whole, floats)]
-    except Exception:
-        return False
-    return all(
-        one.dtype == other.dtype and np.allclose(one, other, equal_nan=True)
-        for one, other in zip(*found, strict=True)
-    )
-
-
-def _varied(draft: Signature) -> list[Array]:
-    """Two rows of whole numbers that lie within each column's range."""
-    rng, rows = np.random.default_rng(0), []
-    for wire in draft.input_wires:
-        columns = [draft.columns[name] for name in wire.columns]
-        low, high = max(c.low for c in columns), min(c.high for c in columns)
-        values = rng.uniform(min(low, high), high, (2, *wire.shape)).round()
-        rows.append(values.astype(str).astype(object) if wire.dtype == "string" else values)
-    return rows
-
-
-def _inputs(draft: Signature, rows: list[Array]) -> Any:
-    wires = draft.input_wires
-    typed = [
-        a if a.dtype == object else a.astype(w.dtype) for a, w in zip(rows, wires, strict=True)
+    It does if a lookup gets other ids when the first batch's large values are rounded the other
+    way, whatever comes between. Amounts that are scaled, or put in buckets, give the same.
+    """
+    lookups = [layer for layer in internals.all_layers(model) if isinstance(layer, LOOKUPS)]
+    rounded = [
+        signature.columns[name]
+        for wire in signature.input_wires
+        for name in wire.columns
+        if is_rounded(signature.columns[name], "float32" if signature.transformed else wire.dtype)
     ]
-    return fill(draft.inputs, backends.current().tensors(typed, wires))
+    inputs = first_inputs() if lookups and rounded else None
+    if inputs is None:
+        return
+    leaves, ports = keras.tree.flatten(inputs), keras.tree.flatten(declared(model, "input"))
+    for place, leaf in enumerate(map(np.asarray, leaves)):
+        dtype = getattr(ports[place], "dtype", None) if len(ports) == len(leaves) else None
+        dtype = dtype or leaf.dtype.name
+        if "float" not in dtype:
+            continue
+        values = leaf.astype(dtype)
+        large = np.abs(values) > largest_exact(dtype)
+        rows = large.reshape(len(large), -1).any(axis=1).sum()
+        if not rows:
+            continue
+        found = []
+        for each in (values, np.where(large, np.nextafter(values, 0 * values), values)):
+            batch = keras.tree.pack_sequence_as(
+                inputs, [*leaves[:place], each, *leaves[place + 1 :]]
+            )
+            found.append(_collect_ids(model, lookups, batch))
+        if any((one != other).sum() > rows / 2 for one, other in zip(*found, strict=True)):
+            column = rounded[0]
+            raise DataError(
+                f'Column "{column.name}" holds ids from {column.low:.0f} to {column.high:.0f}, '
+                f"but they reach the model as {dtype}, which would give neighbouring ids one "
+                'number. Give the column an input of its own: keras.Input((1,), dtype="int64").'
+            )
 
 
-def _outputs(model: Any, inputs: Any) -> list[Array]:
-    """Those in training. It changes no variable, and no generator."""
-    with contained(), keras.StatelessScope():
-        outputs = model(
-            keras.tree.map_structure(keras.ops.convert_to_tensor, inputs), training=True
-        )
-    return [np.asarray(output) for output in keras.tree.flatten(outputs)]
-
-
-def _looked_up(
-    model: Any, draft: Signature, transformation: Transformation | None, rows: list[Array]
-) -> list[Array]:
+def _collect_ids(model: Any, lookups: list[Any], inputs: Any) -> list[Array]:
+    """Calls the model, and returns the numbers that its lookups get. It changes no variable."""
     found: list[Array] = []
 
-    def noting(call: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def note(call: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
         """Notes the ids, and looks up zeros, which every table has."""
-        arrays = [np.asarray(each) for each in keras.tree.flatten(ids)]
-        if all(array.dtype.kind in "iuf" for array in arrays):
-            found.extend(arrays)
+        tensors = [each for each in keras.tree.flatten(ids) if hasattr(each, "__array__")]
+        arrays = [array for array in map(np.asarray, tensors) if array.dtype.kind in "iuf"]
+        found.extend(arrays)
+        if len(arrays) == len(keras.tree.flatten(ids)):
             ids = keras.tree.map_structure(keras.ops.zeros_like, ids)
         return call(ids, *args, **kwargs)
 
-    with ExitStack() as stack, contained():
-        inputs = transformation.inputs_row_by_row(rows) if transformation else _inputs(draft, rows)
-        for layer in internals.all_layers(model):
-            if isinstance(layer, LOOKUPS):
-                stack.enter_context(internals.replaced(layer, call=partial(noting, layer.call)))
-        _outputs(model, inputs)
+    with ExitStack() as stack, keras.StatelessScope():
+        for layer in lookups:
+            stack.enter_context(internals.replaced(layer, call=partial(note, layer.call)))
+        model(keras.tree.map_structure(keras.ops.convert_to_tensor, inputs), training=False)
     return found

@@ -6,6 +6,7 @@ Keras's own adds the regularizers, and weights each batch by its rows, however f
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import reduce
 from typing import Any
 
 import keras
@@ -96,6 +97,14 @@ class ValidationLoss:
         names = [tracker.name for tracker in internals.loss_trackers(self._model)]
         return {"loss": loss if divisors else math.nan, **dict(zip(names, means, strict=False))}
 
+    def correct(self, reported: Mapping[str, Any], totals: Mapping[str, Any]) -> dict[str, float]:
+        """Returns the means that differ from what Keras has reported by more than rounding."""
+        return {
+            name: mean
+            for name, mean in self.means(totals).items()
+            if name in reported and not math.isclose(reported[name], mean, rel_tol=1e-6)
+        }
+
     def _count_batch(self, totals: Totals, labels: Any, weights: Any) -> None:
         """For a step that tells nothing of its masks: all counts but the padding."""
         leaves = keras.tree.flatten(labels)
@@ -137,21 +146,10 @@ def label_count(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[in
     return tuple(int(after[name] - before[name]) for name in _COUNTS if name in after)
 
 
-def corrections(reported: Mapping[str, Any], means: Mapping[str, float]) -> dict[str, float]:
-    """The means that differ from what Keras reported by more than rounding."""
-    return {
-        name: mean
-        for name, mean in means.items()
-        if name in reported and not math.isclose(reported[name], mean, rel_tol=1e-6)
-    }
-
-
 def _counted(call: internals.LossCall) -> Any:
-    """The mask that a loss applies: that of its outputs, and that of an ignored class."""
+    """The mask that a loss applies: for padding, for masked outputs and for an ignored class."""
     masks = [mask for mask in call.masks if mask is not None]
-    if len(masks) == 2:
-        return ops.logical_and(*masks)
-    return masks[0] if masks else None
+    return reduce(ops.logical_and, masks) if masks else None
 
 
 def _count(totals: Totals, labels: Any, counted: Any, weights: Any, is_one_hot: bool) -> None:

@@ -10,17 +10,12 @@ import pyarrow as pa
 import pytest
 from keras import layers, ops
 
-from cerebro.data.loading.loader import DataLoader
-from cerebro.data.loading.options import ReadOptions
 from cerebro.data.tensors.view import View
 from cerebro.errors import CerebroError, ConfigError, DataError
-from cerebro.events import Settings
 from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled
-from cerebro.keras.trial_model import KerasTrialModel
-from cerebro.storage.formats import FORMAT
-from cerebro.training.frozen.sharing import Sharing
+from tests.keras.checking import begun
 from tests.models import search
 from tests.reference import needs_tensorflow
 from tests.samples import pictures
@@ -32,6 +27,12 @@ TABLE = pa.table({"id": IDS, "small": [0, 1, 2], "x": [0.5, 1, 2], "label": [0.0
 
 def estimator_of(model, **options):
     return Estimator(**{"model": model, "optimizer": "sgd", "loss": "mse", **options})
+
+
+def checked_model(store, model, features, table=TABLE, labels=("label",), **options):
+    """The trial's model, after the checks that come before its first hook."""
+    put_both(store, table)
+    return begun(store, estimator_of(model, **options), features, labels)
 
 
 def input_wires(store, model, features, table=TABLE, **options):
@@ -71,7 +72,7 @@ class Subclass(keras.Model):
 )
 def test_ids_that_float32_would_merge_are_refused(store, features, function):
     with pytest.raises(DataError, match=r'"id" holds ids from 20000000 to 20009000, .* as float32'):
-        input_wires(store, functional(len(features), function), features)
+        checked_model(store, functional(len(features), function), features)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_ids_that_float32_would_merge_are_refused(store, features, function):
 )
 def test_large_whole_numbers_that_are_no_ids_draw_a_warning(store, function):
     with pytest.warns(UserWarning, match="float32 rounds whole numbers beyond 16,777,216"):
-        input_wires(store, functional(2, function), ("small", "id"))
+        checked_model(store, functional(2, function), ("small", "id"))
 
 
 @pytest.mark.parametrize("features", [("small",), ("x", "small")])
@@ -105,23 +106,16 @@ def test_larger_numbers_than_in_training_draw_a_warning_too(store, features):
         (lambda: Subclass(lambda x: x), "small", "int64"),
         (lambda: Subclass(lambda x: ops.take(ops.ones(3), x)), "small", "int64"),
         (lambda: Subclass(lambda x: ops.cast(x, "float32") + ops.ones_like(x) / 2), "x", "float32"),
-        pytest.param(
-            lambda: Subclass(lambda x: x * 0.5), "small", "float32", marks=needs_tensorflow
-        ),
     ],
 )
-def test_whole_numbers_stay_whole_unless_the_model_needs_floats(store, model, column, dtype):
+def test_integers_stay_integers_where_the_model_declares_no_type(store, model, column, dtype):
     assert input_wires(store, model(), (column,))[0].dtype == dtype
 
 
 @needs_tensorflow
-def test_a_subclass_gets_floats_for_an_augment_fn_unless_it_needs_integers(store):
-    def dtype_for(function):
-        options = {"augment_fn": lambda rows: rows}
-        return input_wires(store, Subclass(function), ("small",), **options)[0].dtype
-
-    assert dtype_for(lambda x: x) == "float32"
-    assert dtype_for(lambda x: ops.take(ops.ones(3), x)) == "int64"
+def test_a_subclass_that_needs_floats_is_told_what_it_gets(store):
+    with pytest.raises(Exception, match=r'gets rows of "small" as int64 .* keras\.ops\.cast'):
+        input_wires(store, Subclass(lambda x: x * 0.5), ("small",))
 
 
 def test_a_subclass_gets_floats_if_a_gap_would_be_filled_with_a_fraction(store):
@@ -142,14 +136,14 @@ def test_a_sequential_with_no_input_tells_large_ids_apart(store):
 
 @needs_tensorflow
 @pytest.mark.filterwarnings("ignore:Column")
-def test_a_function_gets_large_ids_whole_if_it_can_take_them(store):
+def test_a_function_gets_large_ids_as_integers_and_may_not_have_them_merged(store):
     def dtype_for(function, model=lambda x: x):
         options = {"transformation_fn": lambda rows: rows.map(lambda x, y: (function(x), y))}
-        return input_wires(store, functional(1, model), ("id",), **options)[0].dtype
+        trial = checked_model(store, functional(1, model), ("id",), **options)
+        return trial.signature.wires[0].dtype
 
     assert dtype_for(lambda x: ops.cast(x % 9, "float32"), hashed) == "int64"
     assert dtype_for(layers.IntegerLookup(vocabulary=IDS)) == "int64"
-    assert dtype_for(lambda x: x * 1e-7) == "float32"
     with pytest.raises(DataError, match="would give neighbouring ids one number"):
         dtype_for(lambda x: x, hashed)
 
@@ -177,7 +171,7 @@ def test_images_need_no_function_and_a_damaged_one_is_named(backend, store, tmp_
 
 
 @needs_tensorflow
-def test_a_function_gets_pixels_only_if_it_cannot_take_the_files(store):
+def test_a_function_gets_the_files_undecoded(store):
     import tensorflow as tf
 
     def decodes(function):
@@ -187,7 +181,8 @@ def test_a_function_gets_pixels_only_if_it_cannot_take_the_files(store):
         return input_wires(store, model, ("image",), pictures(), **options)[0].image is not None
 
     assert not decodes(lambda file: tf.image.resize(tf.io.decode_png(file, 3), (6, 5)))
-    assert decodes(lambda pixels: pixels / 255)
+    with pytest.raises(TypeError, match="Image files are decoded only for"):
+        decodes(lambda pixels: pixels / 255)
 
 
 @needs_tensorflow
@@ -250,18 +245,18 @@ def test_a_feature_space_gets_a_dict_of_columns_with_dates_as_days(backend, stor
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("features", [("small", "x"), {"small": ("small",), "x": ("x",)}])
-def test_a_function_that_takes_a_dict_gets_each_column_in_its_own_type(store, features):
-    def joined(key):
-        def row(x, y):
-            return ops.stack([ops.cast(x[key], "float32"), x["x"]]), y
+def test_a_function_gets_a_dict_of_columns_in_their_own_types_if_it_is_given_one(store):
+    def row(x, y):
+        return ops.stack([ops.cast(x["small"], "float32"), x["x"]]), y
 
+    def wires_for(features):
         model = functional(2, lambda x: x)
         return input_wires(store, model, features, transformation_fn=lambda rows: rows.map(row))
 
-    assert [(w.dtype, w.shape) for w in joined("small")] == [("int64", ()), ("float32", ())]
-    with pytest.raises(DataError, match=r"nor as a dict \(KeyError: 'smal'"):
-        joined("smal")
+    wires = wires_for({"small": ("small",), "x": ("x",)})
+    assert [(w.dtype, w.shape) for w in wires] == [("int64", ()), ("float32", ())]
+    with pytest.raises(TypeError, match=r'pass feature_columns=\{"small": \["small"\], "x"'):
+        wires_for(("small", "x"))
 
 
 class Adversarial(keras.Model):
@@ -294,8 +289,5 @@ class Variational(Adversarial):
     ],
 )
 def test_a_model_that_cannot_be_scored_without_labels_says_why(store, model, loss, message):
-    put_both(store, TABLE)
-    layout = layout_of(store, ("x",), ())
-    sharing = Sharing(DataLoader(store, layout, ReadOptions()), Settings(format=FORMAT))
     with pytest.raises(ConfigError, match=message):
-        KerasTrialModel(estimator_of(model(), loss=loss), layout, 1, sharing)
+        checked_model(store, model(), ("x",), labels=(), loss=loss)

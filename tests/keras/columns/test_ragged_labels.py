@@ -6,15 +6,14 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import accuracy_score, log_loss, precision_score
 
-from cerebro.data.tensors.view import View
+from cerebro.errors import ConfigError
 from cerebro.keras import Estimator
-from cerebro.keras.binding import bind
-from cerebro.keras.building import compiled
 from cerebro.tune import Scorer
+from tests.keras.checking import begun
 from tests.models import search
 from tests.reference import needs_tensorflow
 from tests.samples import sentences, steps
-from tests.tables import layout_of, put_both
+from tests.tables import put_both
 
 SPARSE = "sparse_categorical_crossentropy"
 TABLE = sentences()
@@ -184,13 +183,64 @@ def test_a_function_may_scale_whole_numbers_that_are_no_classes(backend, store):
 
 @needs_tensorflow
 @pytest.mark.parametrize("name", ["transformation_fn", "augment_fn"])
-def test_a_function_that_changes_the_padding_gets_zeros_and_a_warning(store, name):
+def test_a_function_that_changes_the_padding_is_refused(store, name):
     put_both(store, TABLE)
     options = {"transformation_fn": lambda rows: rows}
     options[name] = lambda rows: rows.map(lambda words, tags: (words, tags - 1))
-    estimator = compiled(tagger(loss=SPARSE, **options))
-    with pytest.warns(UserWarning, match='changes the padding .* ragged labels in "tags"'):
-        signature = bind(estimator, layout_of(store, ("features",), ("tags",)))
-    row = pa.table({"features": [[1, 2]], "tags": [["O", "I"]]})
-    (_, tags), _ = View(signature.wires, signature.columns).convert(row, [])
-    assert tags.tolist() == [[2, 1, 0, 0, 0, 0]]
+    with pytest.raises(ConfigError, match="changes the padding of ragged labels"):
+        begun(store, tagger(loss=SPARSE, **options))
+
+
+@pytest.mark.slow
+@needs_tensorflow
+def test_a_decoder_may_be_fed_its_labels_but_not_their_padding(store):
+    def fed(inputs_from):
+        function = lambda rows: rows.map(lambda words, tags: (inputs_from(tags), tags))  # noqa: E731
+        return begun(store, tagger(loss=SPARSE, transformation_fn=function))
+
+    put_both(store, TABLE)
+    assert fed(lambda tags: keras.ops.maximum(tags, 0)).signature.wires[1].masked
+    with pytest.raises(ConfigError, match="among its inputs"):
+        fed(lambda tags: tags)
+
+
+def averaged_error(labels, outputs):
+    return keras.ops.mean(keras.ops.abs(labels - outputs))
+
+
+class Total(keras.metrics.Sum):
+    def update_state(self, labels, outputs, sample_weight=None):
+        super().update_state(keras.ops.abs(outputs))
+
+
+class Averaging(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return averaged_error(y, y_pred)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("culprit", ["loss", "averaged_error", "total", "compute_loss"])
+def test_own_code_in_which_the_padding_would_count_is_refused(store, culprit):
+    options = {
+        "loss": {"loss": averaged_error},
+        "averaged_error": {"metrics": [own_error, averaged_error]},
+        "total": {"metrics": [Total("total")]},
+        "compute_loss": {"model": Averaging(tagger(1, None).model._layers)},
+    }
+    put_both(store, TABLE)
+    with pytest.raises(ConfigError, match=f'would count in "{culprit}"\\. '):
+        begun(store, tagger(1, None, **{"loss": "mae"} | options[culprit]), labels=("scores",))
+
+
+@pytest.mark.slow
+def test_a_loss_that_masks_by_itself_scores_each_real_step_alike(backend, store):
+    def masked_error(labels, outputs):
+        counted = keras.ops.cast(labels != 0, "float32")
+        return keras.ops.sum(keras.ops.abs(labels - outputs) * counted) / keras.ops.sum(counted)
+
+    def build(params):
+        return tagger(1, None, loss=masked_error, batch_size=2)
+
+    result, found = trained(backend, store, build, label_columns="scores")
+    errors = np.abs(steps(found["scores__output"])[:, 0] - steps(HELD["scores"]))
+    assert [result.best_score, values(result)["loss"]] == pytest.approx([errors.mean()] * 2, 1e-5)

@@ -38,13 +38,6 @@ def set_array(variable: Any, value: Any) -> None:
     variable._value = value
 
 
-def added_losses(model: Any, inputs: Any) -> list[Any]:
-    """The losses of regularizers and of `add_loss`, in training."""
-    options = {"training": True} if model._call_has_training_arg else {}
-    state = model.trainable_variables, model.non_trainable_variables
-    return list(model.stateless_call(*state, inputs, return_losses=True, **options)[2])
-
-
 @contextmanager
 def arrays_set(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
     """Within this, the variables have these values.

@@ -10,8 +10,8 @@ import keras
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.keras.backends.jax import internals
-from cerebro.keras.backends.loops import NO_LOSS, Step
-from cerebro.keras.internals import flat_logs
+from cerebro.keras.backends.loops import Step
+from cerebro.keras.internals import all_layers, flat_logs
 
 Changes = dict[int, Any]
 """New arrays, by their variables' places."""
@@ -43,8 +43,6 @@ class PureStep:
         """Traces the step, and gives the shapes of its results."""
         with internals.variables_beyond(self.variables) as self.extra_variables:
             results = self._shapes(batch)
-        if not self._has_loss(batch):
-            raise ConfigError(NO_LOSS)
         if not self.extra_variables:
             return results
         if made := [v.path for v in self.extra_variables if internals.array_of(v) is None]:
@@ -56,32 +54,12 @@ class PureStep:
         self.function = self._jitted()
         return self._shapes(batch)
 
-    def _has_loss(self, batch: Any) -> bool:
-        """Whether the model has any loss. On JAX, Keras takes a lack of them for a loss of zero."""
-        model = self._step.model
-        own_way = self._step.custom or type(model).compute_loss is not keras.Model.compute_loss
-        if own_way or getattr(model, "loss", None) is not None:
-            return True
-
-        def added_losses(traced: Any) -> list[Any]:
-            with self._step.scope(traced):
-                inputs = keras.utils.unpack_x_y_sample_weight(traced)[0]
-                return internals.added_losses(model, inputs)
-
-        return bool(jax.eval_shape(added_losses, batch))
-
     def _shapes(self, batch: Any) -> tuple[dict[str, Any], Changes]:
         try:
             logs, changes = jax.eval_shape(self.function, self.values(), batch)
-        except ValueError as error:
-            if "[JAX RNG]" not in str(error):
-                raise
-            raise ConfigError(
-                "The model calls keras.random with no seed, which Keras cannot trace on JAX. Keep "
-                "a keras.random.SeedGenerator in the layer, and pass that as seed."
-            ) from error
         except IndexError as error:
-            if "RandomCrop.call()" not in str(error):
+            layers = all_layers(self._step.model)
+            if not any(isinstance(layer, keras.layers.RandomCrop) for layer in layers):
                 raise
             raise ConfigError(
                 "On JAX, keras.layers.RandomCrop runs only eagerly, and Cerebro compiles every "

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
-from cerebro.keras.backends.base import KerasBackend, Transformation
+from cerebro.keras.backends.base import KerasBackend
 from cerebro.keras.backends.loops import Loop, Step
 from cerebro.keras.backends.tensorflow import graphs, internals
 from cerebro.keras.backends.tensorflow.loop import GraphLoop
-from cerebro.keras.backends.tensorflow.transformation import DatasetTransformation
+from cerebro.keras.backends.tensorflow.transformation import Transformation
 from cerebro.keras.estimator import Estimator
 from cerebro.models.signature import Signature
 from cerebro.usercode.surroundings import Setting
@@ -49,7 +49,7 @@ class TensorFlowBackend(KerasBackend):
     def transformation(
         self, function: Callable[[Any], Any], signature: Signature
     ) -> Transformation:
-        return DatasetTransformation(function, signature)
+        return Transformation(function, signature)
 
     def read(self, variables: Sequence[Any]) -> list[Array]:
         return [np.asarray(variable.numpy()) for variable in variables]

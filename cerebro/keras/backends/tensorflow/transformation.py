@@ -1,57 +1,32 @@
-"""Running a user's `transformation_fn` and `augment_fn`."""
+"""Running a user's `transformation_fn` and `augment_fn`, which map a `tf.data.Dataset` of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from cerebro.checks import listed
 from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
-from cerebro.data.tensors.wiring import Port, fitted_shape
+from cerebro.data.tensors.wiring import Port
 from cerebro.errors import ConfigError
-from cerebro.keras.backends.tensorflow import internals
-from cerebro.keras.backends.tensorflow.datasets import (
-    Function,
-    batches,
-    checked,
-    rows_of,
-    transformed,
-    zeros,
-)
-from cerebro.keras.backends.tensorflow.row_by_row import (
-    check_row_by_row,
-    inputs_in_graph,
-    inputs_row_by_row,
-    warn_if_random,
-)
-from cerebro.models.signature import Signature
+from cerebro.keras.backends.tensorflow import graphs, internals
+from cerebro.keras.backends.tensorflow.row_by_row import RowByRow
 
 
-class DatasetTransformation:
-    """The `Transformation` for TensorFlow, whose function maps a `tf.data.Dataset`."""
-
-    def __init__(self, function: Function, signature: Signature) -> None:
-        self._function = function
-        self._signature = signature
+class Transformation(RowByRow):
+    """A user's function, for rows of one signature, with its results in batches."""
 
     def refuse_batches(self, port: Port) -> None:
+        """Raises a ConfigError if the function gives batches, where the port takes rows."""
         shape = keras.tree.flatten(self._input_specs())[0].shape
         if port.shape is not None and shape.rank == len(port.shape) + 1 and shape[0] is None:
             raise ConfigError(
                 f"transformation_fn gives inputs of shape {shape}, and the model takes rows of "
                 f"{port.shape}. Leave the rows unbatched, and set the Estimator's batch_size."
             )
-
-    def gives(self, ports: Sequence[Port] | None, keeps_whole: bool) -> bool:
-        given = self._input_specs()
-        if ports is None:
-            return True
-        by_name = isinstance(given, dict) and all(port.name in given for port in ports)
-        specs = [given[port.name] for port in ports] if by_name else keras.tree.flatten(given)
-        return len(specs) == len(ports) and all(map(partial(_suits, keeps_whole), specs, ports))
 
     def symbolic_inputs(self) -> Any:
         return keras.tree.map_structure(
@@ -60,33 +35,39 @@ class DatasetTransformation:
         )
 
     def batch_spec(self) -> Any:
-        return batches(self._of_one_row(), self._signature, 2).element_spec
+        return self._batch(self._trace(), 2).element_spec
 
     @contextmanager
     def batches(
         self, windows: Iterator[Window], small: bool, size: int, seed: int, spare: set[int]
     ) -> Iterator[Any]:
+        """The dataset of batches, for `Loop.over_batches`.
+
+        It reseeds random layers, but for the variables in `spare`. `small` means one window.
+        """
         failures: list[Exception] = []
-        rows = rows_of(self._signature, windows, small, failures)
-        dataset = transformed(self._function, rows, seed)
+        rows = self._read_small(windows) if small else self._stream(windows, failures)
+        dataset = self._apply(rows, seed)
         internals.seed_layers_in(dataset, seed, spare)
-        yield batches(dataset, self._signature, size)
+        yield self._batch(dataset, size)
         if failures:
             raise failures[0]
 
     def first_batch(self, arrays: list[Array], rows: int) -> Any:
-        dataset = transformed(self._function, self._signature.nest(arrays), 0)
-        return next(iter(batches(dataset, self._signature, rows)), None)
+        """The first batch that it makes of these rows; None if no row is left."""
+        return next(iter(self._batch(self._apply(self._slice(arrays), 0), rows)), None)
 
     def first_inputs(self, arrays: list[Array], rows: int) -> Any:
-        batch = self.first_batch(arrays, rows)
-        return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]
+        """The model's inputs in the first batch; None if no row is left."""
+        return keras.utils.unpack_x_y_sample_weight(self.first_batch(arrays, rows))[0]
 
-    def then(self, augment_fn: Function) -> "DatasetTransformation":
+    def then(self, augment_fn: Callable[[Any], Any]) -> "Transformation":
+        """Chains an `augment_fn` to the function."""
+
         def both(rows: Any) -> Any:
-            return checked("augment_fn", augment_fn(self._function(rows)))
+            return _require_dataset("augment_fn", augment_fn(self._function(rows)))
 
-        augmented = DatasetTransformation(both, self._signature)
+        augmented = Transformation(both, self._signature)
         before, after = (keras.tree.flatten(each._input_specs()) for each in (self, augmented))
         if [spec.shape.rank for spec in before] != [spec.shape.rank for spec in after]:
             shapes = [listed(tuple(spec.shape) for spec in specs) for specs in (before, after)]
@@ -96,29 +77,75 @@ class DatasetTransformation:
             )
         return augmented
 
-    def warn_if_random(self, arrays: list[Array]) -> None:
-        warn_if_random(self._function, self._signature, arrays)
-
-    def inputs_row_by_row(self, arrays: list[Array]) -> Any:
-        return inputs_row_by_row(self._function, self._signature, arrays)
-
-    def inputs_in_graph(self, tensors: list[Any]) -> Any:
-        return inputs_in_graph(self._function, self._signature, tensors)
-
-    def check_row_by_row(self, arrays: list[Array]) -> None:
-        check_row_by_row(self._function, self._signature, arrays)
-
-    def _of_one_row(self) -> Any:
-        return transformed(self._function, zeros(self._signature, 1), 0)
+    def _trace(self) -> Any:
+        """Makes a dataset that tells its types and shapes, and is never run."""
+        return _require_dataset("transformation_fn", self._apply(self._slice_zeros(1), 0))
 
     def _input_specs(self) -> Any:
-        return keras.utils.unpack_x_y_sample_weight(self._of_one_row().element_spec)[0]
+        return keras.utils.unpack_x_y_sample_weight(self._trace().element_spec)[0]
+
+    def _slice_zeros(self, rows: int) -> Any:
+        return self._slice([tf.zeros((rows, *w.shape), w.dtype) for w in self._signature.wires])
+
+    def _read_small(self, windows: Iterator[Window]) -> Any:
+        """Takes one window's rows. A generator would take longer to set up than they to train."""
+        wires = self._signature.wires
+        found = [graphs.take(graphs.tensors(each.arrays, wires), each.order) for each in windows]
+        return self._slice(found[0]) if found else self._slice_zeros(0)
+
+    def _stream(self, windows: Iterator[Window], failures: list[Exception]) -> Any:
+        """Streams the rows. Errors in reading go to `failures`: TensorFlow would wrap them."""
+
+        def generate() -> Iterator[tuple[Any, ...]]:
+            try:
+                for window in windows:
+                    yield tuple(array[window.order] for array in window.arrays)
+            except Exception as error:
+                failures.append(error)
+
+        specs = tuple(tf.TensorSpec((None, *w.shape), w.dtype) for w in self._signature.wires)
+        parts = tf.data.Dataset.from_generator(generate, output_signature=specs)
+        return parts.flat_map(lambda *tensors: self._slice(tensors))
+
+    def _batch(self, dataset: Any, size: int) -> Any:
+        """Batches the function's rows, with each label in its output's shape where it fits that."""
+        outputs = self._signature.outputs
+
+        def conform(*row: Any) -> Any:
+            labels = keras.tree.flatten(row[1]) if len(row) > 1 else []
+            if len(labels) != len(outputs):
+                return row if len(row) > 1 else row[0]
+            for number, (label, output) in enumerate(zip(labels, outputs, strict=True)):
+                if label is None or label.shape.rank != 1 or len(output.shape) != 1:
+                    continue
+                if output.shape == (1,):
+                    labels[number] = tf.cast(label[:, None], keras.config.floatx())
+                elif output.task == "categorical":
+                    labels[number] = _one_hot(label, output.shape[0])
+            return row[0], keras.tree.pack_sequence_as(row[1], labels), *row[2:]
+
+        options = tf.data.Options()
+        options.deterministic = True
+        options.autotune.enabled = False  # its thread outlives the iterator, and slows short hops
+        return dataset.batch(size).map(conform).with_options(options)
 
 
-def _suits(keeps_whole: bool, spec: Any, port: Port) -> bool:
-    if (spec.dtype.name == "string") != (port.dtype == "string"):
-        return False
-    if keeps_whole and spec.dtype.is_integer and "float" in str(port.dtype):
-        return False
-    is_known = spec.shape.is_fully_defined() and port.shape is not None
-    return not is_known or fitted_shape(tuple(spec.shape), port.shape or ()) is not None
+def _require_dataset(name: str, dataset: Any) -> Any:
+    """Passes on what the function of that name has returned, if it can be trained on."""
+    if not isinstance(dataset, tf.data.Dataset):
+        raise ConfigError(f"{name} must return a tf.data.Dataset; got {dataset!r}.")
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ConfigError(
+            f"{name} returned an endless dataset, so no epoch would end. Remove repeat()."
+        )
+    return dataset
+
+
+def _one_hot(labels: Any, classes: Any) -> Any:
+    """Encodes labels. Unlike `tf.one_hot` alone, it fails on one that is no class."""
+    rows = tf.one_hot(tf.cast(labels, "int64"), classes, dtype=keras.config.floatx())
+    fitting = tf.cast(tf.argmax(rows, axis=1), labels.dtype) == labels
+    tf.debugging.Assert(
+        tf.reduce_all(fitting), [f"Labels must be from 0 to {classes - 1}:", labels]
+    )
+    return rows
