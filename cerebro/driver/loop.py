@@ -31,7 +31,7 @@ class Driver:
     """Passes signals to the scheduler, journals its events, and sends its hops to the workers.
 
     Nothing is acted on, deleted or reported until the journal has it. Workers free the model of a
-    trial that ends, unless it is among the `spared` best.
+    trial that ends.
     """
 
     folder: SearchFolder
@@ -41,9 +41,7 @@ class Driver:
     listeners: Sequence[Listener]
     store_every_hop: bool
     action_queue: ActionQueue | None = None
-    spared: int = 0
     layout: Layout | None = None  # with the columns that the journal withholds
-    _unforgotten: list[int] = field(default_factory=list, init=False)
     _unreported: deque[Event] = field(default_factory=deque, init=False)
     _clock_offset: float = field(default_factory=lambda: time.time() - time.monotonic(), init=False)
 
@@ -153,16 +151,6 @@ class Driver:
         files = checkpoints.find_in_memory(*(hop.checkpoint for hop in group))
         return RunGroup(group, partitions, files, self.store_every_hop)
 
-    def _forget_worst(self, ended: int) -> None:
-        state = self.scheduler.state
-        trials = [state.trials[number] for number in {*self._unforgotten, ended}]
-        trials = sorted(
-            (t for t in trials if t.stage == "ended"), key=lambda t: (state.cost(t.score), t.id)
-        )
-        self._unforgotten = [trial.id for trial in trials[: self.spared] if trial.is_stored]
-        for number in {trial.id for trial in trials}.difference(self._unforgotten):
-            self.workers.tell_all(ForgetTrial(number))
-
     def _report(self) -> None:
         """Tell the listeners of each new event.
 
@@ -172,6 +160,6 @@ class Driver:
         while self._unreported:
             event = self._unreported.popleft()
             if isinstance(event, events.TrialEvent) and ends_trial(event, state):
-                self._forget_worst(event.trial)
+                self.workers.tell_all(ForgetTrial(event.trial))
             for listener in self.listeners:
                 listener.hear(event, state)

@@ -67,13 +67,12 @@ def run(
     listeners: Sequence[Listener],
     action_queue: ActionQueue | None,
     say: Callable[[str], None],
-    judge: Callable[[SearchState, WorkerGroup], None] | None,
+    resamples: bool,
 ) -> SearchState:
     """Run the search, and return its state once it has a winner or its user has halted it.
 
     Otherwise it raises why there is no winner. Without an `action_queue` nobody could resume what
-    is paused, so the run does that itself. `judge` is called at the end, while the workers still
-    have the two best trials' models.
+    is paused, so the run does that itself. `resamples` is as in `SearchSpec`.
     """
     engine, folder, state = request.engine, locked.folder, locked.stored
     if state and (moved := provider.replace_table(state)):
@@ -111,7 +110,8 @@ def run(
             )
         _warn_if_space_is_small(request)
         pool = pool or stack.enter_context(engine.workers(plan, setup))
-        spec = SearchSpec(code, state.settings, layout, request.limits.num_epochs, tuple(setup))
+        epochs = request.limits.num_epochs
+        spec = SearchSpec(code, state.settings, layout, epochs, tuple(setup), resamples)
         opening = opening_of(request, spec, folder)
         workers = stack.enter_context(WorkerGroup(pool, opening, engine.options.verbose > 0, say))
         scheduler = Scheduler(
@@ -120,12 +120,10 @@ def run(
         every_hop = request.checkpoint_every == "hop"
         try:
             parts = folder, journal, scheduler, workers, listeners, every_hop, action_queue
-            Driver(*parts, spared=2 if judge else 0, layout=layout).run(request.limits)
+            Driver(*parts, layout=layout).run(request.limits)
         except DamagedData:
             provider.distrust(layout)
             raise
-        if judge:
-            judge(state, workers)
     if state.status == "failed":
         raise failure_of(state)
     if state.failures[earlier_failures:]:

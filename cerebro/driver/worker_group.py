@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty
@@ -113,25 +113,20 @@ class WorkerGroup:
     def idle(self) -> list[int]:
         return sorted(self._links.keys() - {attempt.worker for attempt in self._attempts.values()})
 
-    def ask(
-        self,
-        questions: Mapping[int, messages.Predict | messages.Contrast | messages.Examine],
-        until: float,
-    ) -> dict[int, Any] | None:
-        """Each worker's answer, once the hops are over. None unless all have one by `until`."""
-        answers: dict[int, Any] = {}
-        for worker, content in questions.items():
-            self._dismissed.append(self._links[worker])  # unless it answers
-            self._links[worker].send(messages.Question(worker, content))
+    def ask(self, question: messages.Examine, until: float) -> Any:
+        """Wait for an idle worker's answer. None if it is lost, or has none by `until`."""
+        link = self._links[question.worker]
+        self._dismissed.append(link)  # unless it answers
+        link.send(question)
         with suppress(Empty):
-            while len(answers) < len(questions):
+            while True:
                 news = self._news.get(timeout=max(until - time.monotonic(), 0))
-                if isinstance(news, Lost) and news.worker in questions:
+                if isinstance(news, Lost) and news.worker == question.worker:
                     break
                 if isinstance(news, Heard) and isinstance(news.message, messages.Answer):
-                    self._dismissed.remove(self._links[news.message.worker])
-                    answers[news.message.worker] = news.message.value
-        return answers if all(answers.get(worker) is not None for worker in questions) else None
+                    self._dismissed.remove(link)
+                    return news.message.value
+        return None
 
     def next_signal(self, until: float) -> signals.Signal | None:
         """Wait for the next signal. None if `time.monotonic()` reaches `until` first."""

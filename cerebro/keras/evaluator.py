@@ -22,7 +22,7 @@ from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
 
 _LARGER_BATCHES = 8  # than in training, which keeps activations for gradients
-_EAGER_MEASURES = 2  # after these, many more are to come, and a trace pays
+_EAGER_MEASURES = 16  # after these, many more are to come, and a trace pays
 
 Scope = Callable[[Any], AbstractContextManager[Any]]
 

@@ -15,7 +15,8 @@ from cerebro.models.check_rows import CheckRows
 from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.builds.identity import identify
-from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
+from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
+from cerebro.training.evaluation.predicted import for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.shown_labels import check_roles
 from cerebro.training.sidecar import Sidecar
@@ -57,6 +58,7 @@ class BuiltTrial:
         self._builders_settings = self.surroundings.changes
         if hop.kind == "begin":
             check_roles(self.model.signature, spec.layout)
+        self._num_epochs = spec.num_epochs
         self._is_fold = hop.fold is not None
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
@@ -115,27 +117,30 @@ class BuiltTrial:
         card = replace(card, framework=self.estimator.framework)
         return files | {CARD_FILE: card.dumps()}
 
-    def predictions(self, hop: Hop) -> list[Predicted]:
-        """Those for a validation partition, outside any pass."""
-        if self.model.is_stateful:
-            self.checkpoint = None
-        self.start_pass(training=False)
-        size = self.estimator.batch_size
-        return self.model.run_and_predict(
-            Visit(self.loader, self.model.view, size, hop, self.settings)
-        )
-
     def start_pass(self, training: bool) -> None:
         self.model.progress.batches = self.model.progress.checksum = 0
-        self.model.progress.predicted = {}
+        self.model.progress.predicted, self.model.progress.first_predictions = {}, {}
         self.model.start_pass(training)
 
     def run(self, hop: Hop, partition: int, pace: Pace | None = None) -> None:
         """Trains or validates on one partition, and notes which rows it had."""
         model, size, hop = self.model, self.estimator.batch_size, replace(hop, partition=partition)
         visit = Visit(self.loader, model.view, size, hop, self.settings)
-        if not self.scorer or visit.training:
+        keeps = hop.kind == "validate" and self._keeps_predictions(hop.epoch)
+        if visit.training or not (self.scorer or keeps):
             model.run(visit, pace)
-        elif parts := model.run_and_predict(visit):
-            model.progress.predicted[partition] = for_scorer(joined(parts), model.signature)
+        else:
+            parts = model.run_and_predict(visit)
+            if self.scorer and (parts := list(parts)):
+                model.progress.predicted[partition] = for_scorer(joined(parts), model.signature)
+            if keeps:
+                keep_in_passing(model, partition, parts)
         model.progress.checksum = (model.progress.checksum + self.loader.checksum) % 2**64
+
+    def _keeps_predictions(self, epoch: int) -> bool:
+        """Whether this epoch's validation is a cheaper place to predict than the trial's end."""
+        if not (self.settings.held_out and fits_in_passing(self.model, self.loader)):
+            return False
+        if self.scorer or self._framework.predicts_in_passing:
+            return True
+        return epoch + 1 == self._num_epochs and shares_weights(self.model)

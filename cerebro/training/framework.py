@@ -36,6 +36,8 @@ class Framework(ABC):
     estimator: type[BaseEstimator]
     serving: Serving
     """Loads and exports the models that the framework has trained."""
+    predicts_in_passing = False
+    """Whether `run_and_predict` costs its trial models no more than `run`."""
 
     def environment(self) -> Environment:
         """The environment of this process, which the fingerprint has and every worker adopts."""

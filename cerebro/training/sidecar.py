@@ -23,6 +23,7 @@ class Progress:
     stop: bool = False
     stale: bool = True  # the weights are not those that were last validated
     predicted: dict[int, Any] = field(default_factory=dict)  # for a Scorer, by partition
+    first_predictions: dict[int, bytes] = field(default_factory=dict)  # to keep, by partition
     label_counts: dict[int, tuple[int, ...]] = field(
         default_factory=dict
     )  # by validation partition

@@ -20,13 +20,17 @@ from cerebro.usercode.code import UserCode, extras_of
 
 @dataclass(frozen=True)
 class SearchSpec:
-    """A search, as a worker sees it. Each call of `code` gives a copy for one build."""
+    """A search, as a worker sees it. Each call of `code` gives a copy for one build.
+
+    With `resamples`, each model is measured for the interval that the search ends with.
+    """
 
     code: Callable[[], UserCode]
     settings: Settings
     layout: Layout
     num_epochs: int
     frameworks: tuple[str, ...] = frameworks.DEFAULT
+    resamples: bool = False
 
     def __post_init__(self) -> None:
         if self.layout.train.slicing is None:

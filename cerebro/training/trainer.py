@@ -24,7 +24,7 @@ from cerebro.training.builds import inheritance
 from cerebro.training.builds.losses import LossProbe
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.estimator import unused_params
-from cerebro.training.evaluation.baseline import constant_score
+from cerebro.training.evaluation.finishing import gather_evidence
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.runners.base import Files, GroupMember, Runner, find_runner
 from cerebro.training.sidecar import Sidecar
@@ -146,10 +146,11 @@ class Trainer:
             findings |= _report_build(trial, hop)
             findings["loss_changers"] = self._losses.find_changers(trial, hop) or None
             findings["group_key"] = find_runner(trial).make_group_key(trial)
-        if hop.kind == "finish":
-            had_an_epoch = bool(trial.model.progress.logs)  # of its own
+        if hop.kind == "finish" and trial.model.progress.logs:  # it has had an epoch of its own
             with trial.surroundings.in_use():
-                findings |= self._save(trial, hop, files) if had_an_epoch else {"rescore": False}
+                findings |= self._save(trial, hop, files, findings["rescore"])
+        elif hop.kind == "finish":
+            findings["rescore"] = False
         return Outcome(checkpoint, **findings)
 
     def _write_checkpoint(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
@@ -167,14 +168,15 @@ class Trainer:
         files.write(names.sidecar, sidecar)
         return Checkpoint(file, names.sidecar, digest, checksum(sidecar))
 
-    def _save(self, trial: BuiltTrial, hop: Hop, files: Files) -> hops.Findings:
+    def _save(self, trial: BuiltTrial, hop: Hop, files: Files, is_stale: bool) -> hops.Findings:
         folder = model_folder_of(hop)
         trial.checkpoint = None  # trying the model may move a seed or a recurrent state
         with self._store.scratch() as scratch:
             saved = trial.model_files(hop.partition, scratch)
+        baseline, predictions = gather_evidence(trial, is_stale, self._spec.resamples)
+        saved |= predictions
         for name, content in saved.items():
             files.write(f"{folder}/{name}", content)
-        baseline = constant_score(trial.model, trial.loader, trial.settings, trial.scorer)
         scored = {
             "baseline": baseline,
             "logged_score": bool(trial.model.progress.hook_scores) or None,
@@ -196,9 +198,9 @@ class Trainer:
         return child
 
     def _resume(self, hop: Hop, files: Files) -> BuiltTrial:
-        """As `restored`, but a trial from an earlier run does not fail for what has changed."""
+        """As `_restore`, but a trial from an earlier run does not fail for what has changed."""
         try:
-            return self.restored(hop, files)
+            return self._restore(hop, files)
         except Exception as error:
             if isinstance(error, StoreError) or not follows_earlier_run(hop):
                 raise
@@ -210,7 +212,7 @@ class Trainer:
                 f"afresh. The cause:\n{cause}"
             ) from error
 
-    def restored(self, hop: Hop, files: Files) -> BuiltTrial:
+    def _restore(self, hop: Hop, files: Files) -> BuiltTrial:
         """The trial, in the state of the hop's checkpoint. It is built if it is not cached."""
         checkpoint, trial = hop.checkpoint, self._built.get(hop.key)
         assert checkpoint is not None

@@ -1,7 +1,7 @@
 """`TrialModel`: one trial's model on one worker, as each framework implements it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
@@ -159,8 +159,8 @@ class TrialModel(ABC):
         If not every label need count, validation puts a `LabelCount` in `progress.label_counts`.
         """
 
-    def run_and_predict(self, visit: Visit) -> list[Predicted]:
-        """Validates, and gives the predictions too. A framework may have a quicker way."""
+    def run_and_predict(self, visit: Visit) -> Iterable[Predicted]:
+        """Validates, and gives the predictions too, which it may make only as they are read."""
         self.run(visit)
         with closing(visit.windows()) as windows:
             return [self.evaluator().predict(window.arrays) for window in windows]

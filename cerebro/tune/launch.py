@@ -32,7 +32,7 @@ from cerebro.tracking.listener import Listener
 from cerebro.tracking.logger import Logger, Loggers
 from cerebro.training.frameworks import Setup
 from cerebro.tune.exporters import export_threads
-from cerebro.tune.judging.verdict import on_runner_up, warn_if_meaningless
+from cerebro.tune.judging.verdict import describe_runner_up, warn_if_meaningless
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trial import trial_of
 from cerebro.usercode.code import PackedCode, UserCode
@@ -89,20 +89,16 @@ class Launch:
             listeners: list[Listener] = [self, progress, loggers, *threads]
             search = request, self.packed, self.setup, provider, locked, parts
             earlier_runs = locked.stored.runs if locked.stored else 0
-            notes: list[str | None] = []
-
-            def judge(state: SearchState, workers: WorkerGroup) -> None:
-                notes.append(on_runner_up(state, workers))
-
-            state = run(*search, listeners, action_queue, progress.say, judge if verbose else None)
+            state = run(*search, listeners, action_queue, progress.say, verbose > 0)
             for thread in threads:
                 thread.catch_up(state)
         result = self.result_of(stored_search, state)
         if state.ended:
             progress.conclude(state)
-            for note in filter(None, notes):
-                progress.say(note)
             if state.runs > earlier_runs:
+                note = describe_runner_up(state, stored_search.folder) if verbose else None
+                if note:
+                    progress.say(note)
                 warn_if_meaningless(state)
             loggers.call("on_search_end", result)
         return result

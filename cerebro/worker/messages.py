@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cerebro.errors import StoreError
-from cerebro.events import Checkpoint, Group, Hop, ModelKey
+from cerebro.events import Checkpoint, Group, ModelKey
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
     from cerebro.data.loading.options import ReadOptions
     from cerebro.storage.search_folder import SearchFolder
     from cerebro.training.builds.witnesses import Witness
-    from cerebro.training.evaluation.predicted import Predicted
     from cerebro.training.spec import SearchSpec
     from cerebro.worker.resources import Description
 
@@ -74,40 +73,19 @@ class ForgetTrial:
 
 
 @dataclass(frozen=True)
-class Predict:
-    """Asks for finished models' predictions, each on its hop's validation partition."""
-
-    hops: list[Hop]
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """Asks how two trials differ, from the predictions of each fold's two models in turn."""
-
-    models: list[tuple[Hop, list["Predicted"]]]
-
-
-@dataclass(frozen=True)
 class Examine:
     """Asks whether these trials are still built as they were."""
 
+    worker: int
     witnesses: list["Witness"]
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A worker's answer to a `Question` or an `Inspect`; None if it could give none."""
+    """A worker's answer to an `Examine` or an `Inspect`."""
 
     worker: int
     value: Any
-
-
-@dataclass(frozen=True)
-class Question:
-    """A `Predict`, a `Contrast` or an `Examine`, for this worker."""
-
-    worker: int
-    content: Predict | Contrast | Examine
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,16 @@ from typing import NamedTuple
 from cerebro.credentials import hide_credentials
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
-from cerebro.events import Hop, ModelKey
+from cerebro.events import ModelKey
 from cerebro.scheduling import signals
 from cerebro.storage.checkpoint_files import DamagedCheckpoint
 from cerebro.training.builds.witnesses import examine
-from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.runners.base import GroupMember
 from cerebro.training.runners.data_parallel import ShareRunner
 from cerebro.training.spec import SearchSpec
 from cerebro.training.trainer import Trainer, is_out_of_memory
 from cerebro.usercode.tracebacks import users_traceback
-from cerebro.worker import contrast, messages
+from cerebro.worker import messages
 from cerebro.worker.messages import FromParameterServer, RunGroup
 from cerebro.worker.parameter_client import RemoteParameterClient
 from cerebro.worker.resources import CacheSizes, Resources
@@ -78,8 +77,9 @@ class Service:
                 self._search = None
             case messages.ForgetTrial() if self._search:
                 self._search.trainer.forget(order.trial)
-            case messages.Question():
-                self._send(messages.Answer(order.worker, self._answer(order.content)))
+            case messages.Examine() if self._search:
+                testimony = examine(self._search.spec, order.witnesses)
+                self._send(messages.Answer(order.worker, testimony))
             case messages.Inspect():
                 self._send(
                     messages.Answer(order.worker, order.function(self._resources.described()))
@@ -118,23 +118,6 @@ class Service:
                 os.environ[name] = now[name]
             else:
                 os.environ.pop(name, None)
-
-    def _answer(self, question: messages.Predict | messages.Contrast | messages.Examine) -> object:
-        """None if a `Predict` or a `Contrast` fails, since the search can do without those."""
-        assert self._search is not None
-        transfers, _, trainer, _, spec = self._search
-        if isinstance(question, messages.Examine):
-            return examine(spec, question.witnesses)
-
-        def restore(hop: Hop) -> BuiltTrial:
-            [files] = transfers.open_files(RunGroup((hop,), frozenset(), {}, True))
-            return trainer.restored(hop, files)
-
-        with contextlib.suppress(Exception):
-            if isinstance(question, messages.Predict):
-                return contrast.predictions(restore, question.hops)
-            return contrast.contrast(restore, question.models)
-        return None
 
     def _run(self, order: RunGroup) -> GroupReply | None:
         assert self._search is not None

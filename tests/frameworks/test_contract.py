@@ -19,6 +19,7 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.parallel.settings import DataParallel
 from cerebro.storage import LocalStore
 from cerebro.training import frameworks
+from cerebro.training.evaluation.kept import read_predictions
 from cerebro.training.evaluation.samples import predict_sample
 from cerebro.training.export.interface import describe_network
 from cerebro.tune import KFold, PBTSearch, Scorer, hp_choice, hp_loguniform, load_result
@@ -247,6 +248,9 @@ def test_evaluate_and_compare_give_scikit_learns_values(subject, searched):
     assert found["value"].to_dict() == pytest.approx(expected, rel=1e-4)
     assert ((found["low"] < found["value"]) & (found["value"] < found["high"])).all()
     assert roc_auc_score(y, best) > 0.5
+    (folder, state), (x, _) = journal_of(result), arrays(pd.concat(partitions(store.val_path)))
+    kept = read_predictions(folder, state.trials[0].models[0]).predicted.outputs
+    np.testing.assert_allclose(kept, subject.predict(native(result.trials[0]), x), rtol=1e-5)
     gap = loaded.compare(0, 1)
     assert gap.difference == pytest.approx(
         result.trials[0].score - result.trials[1].score, abs=1e-6

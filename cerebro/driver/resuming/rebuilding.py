@@ -54,10 +54,9 @@ def examine_on_worker(
         with start_workers(request, setup, spec, folder) as workers:
             while not workers.idle:
                 workers.next_signal(math.inf)
-            worker = workers.idle[0]
-            answers = workers.ask({worker: Examine(witnesses)}, time.monotonic() + limit_s)
-        if answers:
-            testimony: Testimony = answers[worker]
+            question = Examine(workers.idle[0], witnesses)
+            testimony: Testimony | None = workers.ask(question, time.monotonic() + limit_s)
+        if testimony:
             return testimony
     return Testimony(witnesses[0].trial, error="It ended its worker, or ran for too long.")
 

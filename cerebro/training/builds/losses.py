@@ -82,7 +82,7 @@ class LossProbe:
         visit = _FirstBatch(trial.loader, model.view, size, hop, trial.settings)
         with trial.surroundings.in_use():
             trial.start_pass(training=False)
-            predicted = model.run_and_predict(visit)
+            predicted = list(model.run_and_predict(visit))
             loss = model.results(training=False)["loss"]
         outputs: list[Any] = []
         mapped(outputs.append, [part.outputs for part in predicted])

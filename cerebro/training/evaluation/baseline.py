@@ -1,9 +1,7 @@
 """The score of a model that ignores its inputs."""
 
 import math
-import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -11,11 +9,11 @@ import numpy as np
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
-from cerebro.events import Settings
+from cerebro.events import Mode
 from cerebro.models.signature import Output, Signature
-from cerebro.training.evaluation.predicted import Predicted, concatenated, for_scorer
+from cerebro.training.evaluation.kept import Measure
+from cerebro.training.evaluation.predicted import Predicted, concatenated
 from cerebro.training.trial_model import TrialModel
-from cerebro.usercode.scorer import Scorer
 
 MAX_VALUES = 1 << 22
 """There is no baseline if the validation rows' outputs would be more numbers than this."""
@@ -24,43 +22,37 @@ _LEARNT_BLOCKS = 8
 _SURE = 1 - 1e-6
 
 
-def constant_score(
-    model: TrialModel, loader: DataLoader, settings: Settings, scorer: Scorer | None
+def score_constant(
+    model: TrialModel, loader: DataLoader, measure: Measure, mode: Mode | None
 ) -> float | None:
-    """The search's metric for the best of a few constant predictions, on the validation rows.
+    """Measures the best of a few constant predictions, on the validation rows.
 
-    It is None unless the model has one output, whose labels reach the loss as they are. It only
-    serves a warning, so a metric that fails on a constant fails no trial.
+    There is no score unless the model has one output, whose labels reach the loss as they are.
     """
-    signature, name = model.signature, settings.metric.removeprefix("val_")
-    if not settings.held_out or signature.transformed or model.progress.hook_scores:
+    signature = model.signature
+    if signature.transformed:
         return None
     if len(signature.outputs) != 1 or signature.labels != len(signature.input_wires):
         return None
     if signature.outputs[0].padded_axes:
         return None
     shape = signature.outputs[0].shape
-    if len(shape) > 1 or None in shape or loader.layout.val.rows * _units(signature) > MAX_VALUES:
+    if (
+        len(shape) > 1
+        or None in shape
+        or loader.layout.val.rows * _count_units(signature) > MAX_VALUES
+    ):
         return None
-    best = min if (settings.mode or model.direction(name)) == "min" else max
-    with suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        evaluator, constants = model.evaluator(), _predictions(model, loader)
-        if scorer:
-            scores = [scorer(*for_scorer(each, signature)) for each in constants]
-        else:
-            scores = [evaluator.measure(each)[name] for each in constants]
-        score: float = best(filter(math.isfinite, scores))
-        return score if name != "loss" or evaluator.measures_loss else None
-    return None
+    scores = filter(math.isfinite, map(measure, _predict_constants(model, loader)))
+    return min(scores, default=None) if mode == "min" else max(scores, default=None)
 
 
-def _units(signature: Signature) -> int:
+def _count_units(signature: Signature) -> int:
     return math.prod(length or 1 for length in signature.outputs[0].shape)
 
 
-def _predictions(model: TrialModel, loader: DataLoader) -> Iterator[Predicted]:
-    """Each constant that the first training labels suggest, for all validation rows.
+def _predict_constants(model: TrialModel, loader: DataLoader) -> Iterator[Predicted]:
+    """Predicts each constant that the first training labels suggest, for all validation rows.
 
     It reads only labels and weights.
     """
@@ -70,12 +62,12 @@ def _predictions(model: TrialModel, loader: DataLoader) -> Iterator[Predicted]:
     labels, *weights = concatenated(list(loader.scan(view, "val")))
     blocks = (arrays[0] for arrays in loader.scan(view, "train"))
     learnt = np.concatenate(list(islice(blocks, _LEARNT_BLOCKS)))
-    for constant in _constants(output, learnt, _units(signature)):
+    for constant in _list_constants(output, learnt, _count_units(signature)):
         outputs = np.tile(constant.astype("float32"), (len(labels), 1))
         yield Predicted(len(labels), labels, outputs if output.shape else outputs[:, 0], *weights)
 
 
-def _constants(output: Output, labels: Array, units: int) -> Iterator[Array]:
+def _list_constants(output: Output, labels: Array, units: int) -> Iterator[Array]:
     """The classes' shares, and for two classes also the positive one; else the mean and median."""
     rows = labels.reshape(len(labels), -1).astype("float64")
     if not output.classifies:

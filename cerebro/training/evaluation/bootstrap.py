@@ -19,7 +19,6 @@ RESAMPLES = 1000
 MAX_DRAWN = 50_000
 """Of more rows a resample draws about this many, and its distance from the value is scaled down."""
 
-_QUICK = 60, 10_000  # resamples, and the rows in each
 _LEAST_UNITS = 20  # in a resample, if there are so many, however large they are
 _LEAST_RESAMPLES = 200
 _FARTHEST = 2.2  # standard deviations, beyond which the resamples of few units seldom go
@@ -49,24 +48,27 @@ def intervals(
     """
     units = np.arange(sum(sizes)) if units is None else units
     reach, found = _count_errors(units), {}
-    resampled = _resample(statistic, sizes, units, seed, RESAMPLES, MAX_DRAWN)
+    resampled = _resample(statistic, sizes, units, seed)
     for name, (value, offsets) in resampled.items():
         below, above = _find_margin(-offsets, reach), _find_margin(offsets, reach)
         found[name] = Interval(value, value - below, value + above)
     return found
 
 
-def quick_interval(
-    statistic: Callable[[Sequence[Array]], float], sizes: Sequence[int], seed: int
-) -> Interval:
-    """A Student's interval for independent rows, which needs only a few small resamples."""
-    units = np.arange(sum(sizes))
-    value, offsets = _resample(lambda rows: {"": statistic(rows)}, sizes, units, seed, *_QUICK)[""]
-    margin = _count_errors(units, len(offsets)) * float(offsets.std())
-    return Interval(value, value - margin, value + margin)
+def find_jackknife_margin(by_sample: Array) -> float:
+    """Finds how far the interval of a mean over samples, such as folds, reaches to each side.
+
+    Args:
+        by_sample: For each sample, its values without each of its equal blocks in turn.
+    """
+    from scipy.special import stdtrit
+
+    samples, blocks = by_sample.shape
+    error = math.sqrt((blocks - 1) * by_sample.var(axis=1).sum()) / samples
+    return float(stdtrit(samples * (blocks - 1), (1 + CONFIDENCE) / 2) * error)
 
 
-def _count_errors(units: Array, resamples: float = math.inf) -> float:
+def _count_errors(units: Array) -> float:
     """How many of the resamples' standard deviations an interval reaches to each side.
 
     It is 1.96 for many units. Units of unequal size count as fewer, by Kish's formula.
@@ -75,8 +77,7 @@ def _count_errors(units: Array, resamples: float = math.inf) -> float:
 
     sizes = np.bincount(units).astype("float64")
     count = max(2, sizes.sum() ** 2 / (sizes**2).sum())
-    freedom = 1 / (1 / (count - 1) + 1 / resamples)
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(count / (count - 1))
+    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * math.sqrt(count / (count - 1))
 
 
 def _find_margin(offsets: Array, reach: float) -> float:
@@ -94,18 +95,13 @@ def _find_margin(offsets: Array, reach: float) -> float:
 
 
 def _resample(
-    statistic: Statistic,
-    sizes: Sequence[int],
-    units: Array,
-    seed: int,
-    resamples: int,
-    most_rows: int,
+    statistic: Statistic, sizes: Sequence[int], units: Array, seed: int
 ) -> dict[str, tuple[float, Array]]:
     """Each value, and how far from it the resamples' are; one NaN if most of them have none."""
     values, count = statistic([np.arange(size) for size in sizes]), int(units.max()) + 1
-    taken = min(count, max(_LEAST_UNITS, math.ceil(count * most_rows / len(units))))
-    affordable = resamples * most_rows * count // (taken * len(units))
-    resamples = min(resamples, max(_LEAST_RESAMPLES, affordable))
+    taken = min(count, max(_LEAST_UNITS, math.ceil(count * MAX_DRAWN / len(units))))
+    affordable = RESAMPLES * MAX_DRAWN * count // (taken * len(units))
+    resamples = min(RESAMPLES, max(_LEAST_RESAMPLES, affordable))
     spans = list(pairwise(accumulate(sizes, initial=0)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

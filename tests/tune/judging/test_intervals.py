@@ -1,8 +1,10 @@
 """`evaluate`, `compare` and `importances`, and what a search says of its winner."""
 
 import logging
+import re
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 import pytest
 from cerebro_numpy import Linear
@@ -12,10 +14,12 @@ from sklearn.metrics import roc_auc_score
 from cerebro.errors import ConfigError, DataError, SearchFailed
 from cerebro.scheduling.importances import importances
 from cerebro.storage import LocalStore
-from cerebro.training.evaluation import bootstrap
+from cerebro.training.evaluation import bootstrap, kept
 from cerebro.tune import Holdout, KFold, Scorer, hp_choice, load_result
-from tests.linear import linear, native
+from cerebro.tune.result import journal_of
+from tests.linear import decaying, linear, native
 from tests.models import features, make_table, search
+from tests.tables import arrays, partitions
 
 TEST = make_table(400, seed=9)
 
@@ -115,6 +119,46 @@ def test_the_closing_table_says_when_the_runner_up_is_as_good(numpy_backend, pre
     space = {"lr": hp_choice([0.1, 0.101])}
     search(numpy_backend, prepared, linear, space, evaluation_metric="accuracy", verbose=1)
     assert "cannot be told from the winner: on 50 validation rows" in capsys.readouterr().out
+
+
+def test_the_closing_interval_is_about_that_of_compare_though_few_rows_are_kept(
+    numpy_backend, store, capsys
+):
+    table = make_table(2 * (kept.MAX_ROWS + 4000))
+    options = {"data": table, "validation": 0.5, "verbose": 1}
+
+    def build(params):
+        return linear(params, batch_size=2000)
+
+    result = search(numpy_backend, store, build, {"lr": hp_choice([0.5, 0.4])}, 1, **options)
+    said = re.search(r"is behind .* interval of (\S+) to (\S+)\.", capsys.readouterr().out)
+    gap, (low, high) = result.compare(0, 1), map(float, said.groups())
+    assert low < gap.difference < high
+    assert high - low == pytest.approx(gap.high - gap.low, rel=0.5)
+    folder, state = journal_of(result)
+    assert kept.read_predictions(folder, state.trials[0].models[0]).predicted.rows == kept.MAX_ROWS
+
+
+def test_the_jackknife_gives_students_interval_of_the_blocks_means():
+    means = np.random.default_rng(0).normal(size=10)
+    less_each = (means.sum() - means) / 9
+    margin = bootstrap.find_jackknife_margin(less_each[None])
+    assert margin == pytest.approx(stats.t.ppf(0.975, 9) * stats.sem(means))
+    assert bootstrap.find_jackknife_margin(np.stack([less_each] * 4)) < margin / 2
+
+
+@pytest.mark.parametrize("keep", ["last", "best"])
+def test_kept_predictions_are_those_of_the_stored_weights(numpy_backend, prepared, keep):
+    """A hook changes the weights after each validation, which has predicted for the Scorer."""
+    options = {"evaluation_metric": Scorer(lambda y, p: np.mean((y - p) ** 2), "max"), "keep": keep}
+    for build in (linear, decaying):
+        result = search(numpy_backend, prepared, build, None, 3, **options)
+        (folder, state), (x, _) = (
+            journal_of(result),
+            arrays(pd.concat(partitions(prepared.val_path))),
+        )
+        outputs = kept.read_predictions(folder, state.trials[0].models[0]).predicted.outputs
+        np.testing.assert_allclose(outputs, native(result.best_trial).predict(x), rtol=1e-5)
 
 
 def test_a_search_that_means_nothing_says_so(numpy_backend, store, caplog):

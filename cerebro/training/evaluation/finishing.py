@@ -1,0 +1,67 @@
+"""What is measured of a model as it is stored, so that its search can be judged at the end."""
+
+import warnings
+from contextlib import suppress
+from typing import NamedTuple
+
+from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.evaluation.baseline import score_constant
+from cerebro.training.evaluation.kept import (
+    PREDICTIONS_FILE,
+    KeptPredictions,
+    Measure,
+    gather_predictions,
+    score_less_each_block,
+)
+from cerebro.training.evaluation.predicted import for_scorer
+
+
+class Evidence(NamedTuple):
+    """The score of the best constant prediction, and the files to store with the model."""
+
+    baseline: float | None
+    files: dict[str, bytes]
+
+
+def gather_evidence(trial: BuiltTrial, is_stale: bool, resamples: bool) -> Evidence:
+    """Gathers what it can: a model or a metric that fails here fails no trial.
+
+    It may leave the trial's state changed.
+
+    Args:
+        is_stale: Whether the weights have changed since they were validated.
+        resamples: Whether to measure the `scores` of the kept predictions.
+    """
+    model, settings = trial.model, trial.settings
+    name, baseline, files = settings.metric.removeprefix("val_"), None, {}
+    if not settings.held_out:
+        return Evidence(None, {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        measure, scores = None, []
+        with suppress(Exception):
+            measure = _find_measure(trial, name)
+            if measure:
+                mode = settings.mode or model.direction(name)
+                baseline = score_constant(model, trial.loader, measure, mode)
+        with suppress(Exception):
+            predicted = gather_predictions(model, trial.loader, is_stale)
+            if predicted:
+                with suppress(Exception):  # a Scorer may refuse some of the rows
+                    if measure and resamples:
+                        scores = score_less_each_block(predicted, measure)
+                files[PREDICTIONS_FILE] = KeptPredictions(predicted, scores).dumps()
+    return Evidence(baseline, files)
+
+
+def _find_measure(trial: BuiltTrial, name: str) -> Measure | None:
+    """Finds the search's metric as a function of predictions, if it is one."""
+    model, scorer = trial.model, trial.scorer
+    if model.progress.hook_scores:
+        return None
+    if scorer:
+        return lambda predicted: scorer(*for_scorer(predicted, model.signature))
+    evaluator = model.evaluator()
+    if name == "loss" and not evaluator.measures_loss:
+        return None
+    return lambda predicted: evaluator.measure(predicted)[name]
