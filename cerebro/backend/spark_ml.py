@@ -38,7 +38,7 @@ class _PredictionParams(HasPredictionCol):
         self._setDefault(predictionCol="")
 
     def setPredictionCol(self, value: str) -> Self:
-        """Also add the class, or else the output, as the doubles that Spark's evaluators take."""
+        """Add the class, or else the output, as a column of doubles for Spark's evaluators."""
         return self._set(predictionCol=value)
 
 
@@ -63,7 +63,8 @@ class CerebroModel(Model, _PredictionParams, DefaultParamsWritable, MLReadable["
     def _transform(self, dataset: Any) -> Any:
         predictions = predictions_of(self._artifact.card.signature, self._output_columns)
         predicted = transform(dataset, self._artifact, predictions)
-        if not (name := self.getPredictionCol()):
+        name = self.getPredictionCol()
+        if not name:
             return predicted
         if name in predicted.columns:
             raise ConfigError(f'predictionCol is "{name}", but that column exists. Name another.')

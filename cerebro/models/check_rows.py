@@ -26,13 +26,13 @@ class CheckRows:
     @classmethod
     def loads(cls, content: bytes) -> "CheckRows":
         values = arrays.loads(content)
-        return cls(_unpacked(values), values.get("outputs", []))
+        return cls(_unpack(values), values.get("outputs", []))
 
     def dumps(self) -> bytes:
-        return arrays.dumps(_packed(self.inputs) | {"outputs": self.outputs})
+        return arrays.dumps(_pack(self.inputs) | {"outputs": self.outputs})
 
     def decode_text(self, signature: Signature) -> "CheckRows":
-        """Of inputs that are the signature's wires: each column of text, from its stored bytes."""
+        """Decodes each column of text from its bytes. The inputs must be the signature's wires."""
         decode: Any = np.frompyfunc(bytes.decode, 1, 1)
         inputs = []
         for array, wire in zip(self.inputs, signature.wires, strict=False):
@@ -45,17 +45,17 @@ class CheckRows:
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
             return False
         return all(
-            np.allclose(given, stored, rtol=0, atol=tolerance * _scale(stored), equal_nan=True)
+            np.allclose(given, stored, rtol=0, atol=tolerance * _find_scale(stored), equal_nan=True)
             for given, stored in zip(outputs, self.outputs, strict=True)
         )
 
 
-def _scale(values: Array) -> float:
+def _find_scale(values: Array) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=1e-6))
 
 
-def _packed(inputs: list[Array]) -> arrays.Values:
-    """The inputs as arrays that can be stored.
+def _pack(inputs: list[Array]) -> arrays.Values:
+    """Turns the inputs into arrays that can be stored.
 
     Safetensors has no strings, so one's length stands in its place, and its bytes apart.
     """
@@ -68,7 +68,7 @@ def _packed(inputs: list[Array]) -> arrays.Values:
     return packed
 
 
-def _unpacked(stored: arrays.Values) -> list[Array]:
+def _unpack(stored: arrays.Values) -> list[Array]:
     inputs = list(stored["inputs"])
     for number, lengths in enumerate(inputs):
         for content in stored.get(f"text{number}", ()):

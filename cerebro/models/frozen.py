@@ -35,7 +35,7 @@ def digest_of(weight: Array) -> str:
     """XXH3, of 128 bits, of the type, the shape and the values."""
     dtype = "uint16" if weight.dtype.name == "bfloat16" else weight.dtype.name  # as it is stored
     digest = xxhash.xxh3_128(f"{dtype} {weight.shape}".encode())
-    digest.update(_bytes_of(weight))
+    digest.update(_view_bytes(weight))
     return digest.hexdigest()
 
 
@@ -55,18 +55,19 @@ class FrozenFiles:
             list(threads.map(self._write, weights, weights.values()))
 
     def read(self, digests: Iterable[str]) -> dict[str, Array]:
-        """The weights by their digests. Raises `Damaged` for one that is nowhere whole."""
+        """Reads weights by their digests. Raises `Damaged` for one that has no sound copy."""
         wanted = list(dict.fromkeys(digests))
         with ThreadPoolExecutor(_THREADS) as threads:
             found = dict(zip(wanted, threads.map(self._read, wanted), strict=True))
-        whole = {digest: weight for digest, weight in found.items() if weight is not None}
-        if len(whole) < len(wanted):
-            whole = {digest_of(weight): weight for weight in self._spares()} | whole
-        if lost := next((digest for digest in wanted if digest not in whole), None):
+        sound = {digest: weight for digest, weight in found.items() if weight is not None}
+        if len(sound) < len(wanted):
+            sound = {digest_of(weight): weight for weight in self._spares()} | sound
+        lost = next((digest for digest in wanted if digest not in sound), None)
+        if lost:
             raise Damaged(
                 f"{self._path(lost)}, a frozen weight, is missing or does not match its name."
             )
-        return whole
+        return sound
 
     def _write(self, digest: str, weight: Array) -> None:
         store, path = self._folder.store, self._path(digest)
@@ -100,9 +101,10 @@ def references_in(values: Values) -> References:
 
 
 def whole_variables(content: bytes, files: FrozenFiles) -> bytes:
-    """A checkpoint's variables, with the frozen weights in their places."""
+    """Puts the frozen weights in their places among a checkpoint's variables."""
     values = arrays.loads(content)
-    if not (references := references_in(values)):
+    references = references_in(values)
+    if not references:
         return content
     frozen, weights = files.read(references.values()), values.setdefault("weights", [])
     for position, digest in references.items():
@@ -112,7 +114,7 @@ def whole_variables(content: bytes, files: FrozenFiles) -> bytes:
 
 
 def thinned(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None:
-    """A model's file without the bytes of these weights; None if it holds none of them.
+    """Cuts the bytes of these weights out of a model's file. Gives None if it has none of them.
 
     Both `.keras` and safetensors hold a weight's bytes as they are, so this needs no framework,
     and neither does `whole_file`. A weight that is not found stays in the file.
@@ -121,7 +123,7 @@ def thinned(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None
     latest: dict[str, int] = {}  # for a weight that the model has several times
     for digest, weight in frozen:
         if weight.nbytes >= _LEAST_CUT:
-            start = content.find(_bytes_of(weight), latest.get(digest, 0))
+            start = content.find(_view_bytes(weight), latest.get(digest, 0))
             if start >= 0:
                 latest[digest] = start + weight.nbytes
                 cuts.append((start, latest[digest], digest))
@@ -137,15 +139,15 @@ def thinned(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None
 
 
 def whole_file(thin: bytes, files: FrozenFiles) -> bytes:
-    """The very bytes that `thinned` was given."""
+    """Gives the very bytes that `thinned` was given."""
     values = arrays.loads(thin)
-    references, rest = references_in(values), _bytes_of(values["rest"][0])
+    references, rest = references_in(values), _view_bytes(values["rest"][0])
     frozen, parts, end = files.read(references.values()), [], 0
     for start, digest in references.items():
-        parts += [rest[: start - end], _bytes_of(frozen[digest])]
+        parts += [rest[: start - end], _view_bytes(frozen[digest])]
         rest, end = rest[start - end :], start + frozen[digest].nbytes
     return b"".join([*parts, rest])
 
 
-def _bytes_of(weight: Array) -> memoryview:
+def _view_bytes(weight: Array) -> memoryview:
     return np.ascontiguousarray(weight).reshape(-1).view("uint8").data

@@ -15,7 +15,7 @@ from cerebro.usercode.trimming import TrimmingPickler
 
 
 class ModelPickler(TrimmingPickler):
-    """Also trims a `summary` to the columns and the statistics that the code asks for."""
+    """A pickler that trims a `summary` too, to the columns and statistics that the code names."""
 
     def __init__(self, signature: Signature, strict: bool = True) -> None:
         super().__init__(strict)
@@ -23,19 +23,19 @@ class ModelPickler(TrimmingPickler):
         self._compares = False
 
     def digest(self, value: Any) -> str:
-        """Equal for two values only if their code is the same, and all that it reaches."""
+        """Digests a value's code, and all that the code reaches."""
         self._compares = True
         return checksum(self.pack(value))
 
     def persistent_id(self, value: Any) -> bytes | None:
-        """In a digest, it must not count whether two equal texts are one object."""
+        """Spells out each text, so that a digest ignores whether equal ones are one object."""
         return value.encode(errors="replace") if self._compares and type(value) is str else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Summary | Layout | Statistics | Column):
             trimmed = self._trim_summary(value)
             return object.__new__, (type(value),), vars(trimmed)
-        columns = _columns_of(value)
+        columns = _list_columns(value)
         if columns and columns.issuperset(self._signature.input_columns) and not self._compares:
             raise ConfigError(
                 "The code that predicts refers to a table of rows, which would leave the store "
@@ -64,8 +64,8 @@ class ModelPickler(TrimmingPickler):
         return Layout(rows, rows, part.features, part.labels, columns, statistics=statistics)
 
 
-def _columns_of(value: Any) -> set[Any]:
-    """Those of a table; none for any other value."""
+def _list_columns(value: Any) -> set[Any]:
+    """Lists a table's columns. Any other value has none."""
     if isinstance(value, pa.Table):
         return set(value.column_names)
     is_frame = any(is_instance(value, library, "DataFrame") for library in ("pandas", "polars"))

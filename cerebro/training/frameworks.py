@@ -25,7 +25,8 @@ Setup = Mapping[str, Environment]
 @functools.cache
 def named(name: str) -> Framework:
     """The `FRAMEWORK` in the module `framework` of that name's package."""
-    if not (found := _find(name)):
+    found = _find(name)
+    if not found:
         raise ConfigError(
             f'The framework "{name}" cannot be imported here. Install {package(name)}, or put its '
             "folder on PYTHONPATH."

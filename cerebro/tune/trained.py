@@ -79,7 +79,7 @@ class TrainedModel:
         return found if len(found) > 1 else next(iter(found.values()))
 
     def getHistory(self) -> dict[str, list[Any]]:
-        """For each of "train_loss", "val_loss" and so on, a value an epoch."""
+        """A dict with a value an epoch, for each of "train_loss", "val_loss" and so on."""
         return self._history
 
     def set_output_columns(self, names: str | Sequence[str]) -> Self:
@@ -97,9 +97,10 @@ class TrainedModel:
         """
         signature = self._artifact.card.signature
         predictions = predictions_of(signature, self._output_columns)
-        if library_of(data) or is_instance(data, "polars", "LazyFrame"):
+        library = library_of(data)
+        if library or is_instance(data, "polars", "LazyFrame"):
             self._artifact.card.require_stateless("a Spark, Dask or lazy DataFrame")
-        if library := library_of(data):
+        if library:
             return library.transform(data, self._portable, predictions)
         if kind_of(data) == "path":
             return pa.concat_tables(transform_file(self, data))

@@ -73,7 +73,7 @@ class Reach:
                 self.used_whole.add(function.__qualname__.rpartition(".")[0])
             for number, step in enumerate(steps):
                 if step.opname == "LOAD_CONST":
-                    self.names.update(_texts_in(step.argval))
+                    self.names.update(_list_texts(step.argval))
                 elif step.opname == "IMPORT_NAME":
                     self.libraries.add(step.argval.partition(".")[0])
                 elif step.opname in _LOOKUPS:
@@ -131,7 +131,7 @@ class TrimmingPickler(CodePickler):
             members = {k: v for k, v in vars(value).items() if k in self.reach.names}
             members.pop("__builtins__", None)
             return ModuleType, (value.__name__,), self._trim_dicts(members)
-        if isinstance(value, MethodType) and _library_bases(type(value.__self__)) == [object]:
+        if isinstance(value, MethodType) and _list_library_bases(type(value.__self__)) == [object]:
             self._lenders.update(type(value.__self__).__mro__[:-1])
         reduced = super().reducer_override(value)
         if isinstance(value, _Globals):
@@ -150,11 +150,11 @@ class TrimmingPickler(CodePickler):
         return reduced
 
     def trim_attributes(self, owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Those that the pickled code, or that of the owner's base classes, may read."""
+        """Keeps the attributes that the pickled code, or that of the owner's bases, may read."""
         if not _is_trimmed(owner):
             return attributes
-        find_names = _attributes_used_by if self._strict else _names_used_by
-        inherited = set().union(*map(find_names, _library_bases(type(owner))))
+        find_names = _find_used_attributes if self._strict else _find_used_names
+        inherited = set().union(*map(find_names, _list_library_bases(type(owner))))
         named = {k: v for k, v in attributes.items() if k in self.reach.names}
         kept = {k: v for k, v in attributes.items() if k in inherited or _is_special(k)}
         if not self._strict:
@@ -203,10 +203,12 @@ class TrimmingPickler(CodePickler):
         if not is_own_name(kind.__module__) or issubclass(kind, tuple | Enum):
             return make, arguments, state, *rest
         reach = self.reach
-        reach.bases.update(product(kind.__mro__, _library_bases(kind)))
+        reach.bases.update(product(kind.__mro__, _list_library_bases(kind)))
         if kind.__name__ in reach.names:
             reach.names.update(base.__name__ for base in kind.__mro__)
-        inherited = set().union(*(_names_used_by(base) for own, base in reach.bases if own is kind))
+        inherited = set().union(
+            *(_find_used_names(base) for own, base in reach.bases if own is kind)
+        )
         named, kept = {}, {}
         for name, member in state[0].items():
             if name in _FOR_NEW_OBJECTS:
@@ -232,7 +234,7 @@ class TrimmingPickler(CodePickler):
 
     def _detach(self, code: CodeType) -> CodeType:
         """The code as if it were alone in a file, whose name tells nothing."""
-        source = _source_of(code) if self.needs_source else ""
+        source = _read_source(code) if self.needs_source else ""
         file = f"<model-{xxhash.xxh3_64_hexdigest(source.encode())}>"
         self._sources[file] = source.splitlines(keepends=True)
         constants = tuple(self._detach(c) if isinstance(c, CodeType) else c for c in code.co_consts)
@@ -257,7 +259,7 @@ def _is_plain_dict(value: Any) -> bool:
 
 def _uses_self_whole(step: dis.Instruction, following: dis.Instruction) -> bool:
     """Whether these steps pass `self` on, index it or iterate over it."""
-    loads_self = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and "self" in _texts_in(
+    loads_self = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and "self" in _list_texts(
         step.argval
     )
     return loads_self and not following.opname.endswith(("_ATTR", "_METHOD"))
@@ -267,38 +269,38 @@ def _is_special(name: Any) -> bool:
     return str(name).startswith(("__", "_abc_"))
 
 
-def _library_bases(kind: type) -> list[type]:
+def _list_library_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if not is_own_name(base.__module__)]
 
 
 @functools.cache
-def _names_used_by(kind: type) -> frozenset[str]:
+def _find_used_names(kind: type) -> frozenset[str]:
     """The members of a library's class, and all that its own code names."""
-    names = {name for block in _code_of(kind) for name in block.co_names}
-    return _attributes_used_by(kind) | names
+    names = {name for block in _walk_code(kind) for name in block.co_names}
+    return _find_used_attributes(kind) | names
 
 
 @functools.cache
-def _attributes_used_by(kind: type) -> frozenset[str]:
+def _find_used_attributes(kind: type) -> frozenset[str]:
     """The members of a library's class, and what its own code names on `self`, or in a text."""
     names = set(vars(kind))
-    for block in _code_of(kind):
-        names.update(_texts_in(block.co_consts))
+    for block in _walk_code(kind):
+        names.update(_list_texts(block.co_consts))
         steps = (step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG")
         for before, step in pairwise(steps):
-            if step.opname.endswith(("_ATTR", "_METHOD")) and "self" in _texts_in(before.argval):
+            if step.opname.endswith(("_ATTR", "_METHOD")) and "self" in _list_texts(before.argval):
                 names.add(step.argval)
     return frozenset(names)
 
 
-def _code_of(kind: type) -> Iterator[CodeType]:
+def _walk_code(kind: type) -> Iterator[CodeType]:
     for member in vars(kind).values():
         function = member.fget if isinstance(member, property) else member
         if isinstance(function, FunctionType):
             yield from nested_code(getattr(inspect.unwrap(function), "__code__", function.__code__))
 
 
-def _texts_in(constant: Any) -> list[str]:
+def _list_texts(constant: Any) -> list[str]:
     items = constant if isinstance(constant, tuple | frozenset) else [constant]
     return [item for item in items if isinstance(item, str)]
 
@@ -322,7 +324,7 @@ def _follow_keys(steps: list[dis.Instruction], number: int) -> str:
         name, number = key.argval, number + 2
 
 
-def _source_of(code: CodeType) -> str:
+def _read_source(code: CodeType) -> str:
     """One function's definition, with no comments or decorators; empty if it has no source."""
     try:
         node = find_node(code, "".join(linecache.getlines(code.co_filename)))

@@ -13,7 +13,7 @@ _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
 
 
 def strip_training(archive: bytes, description: str) -> bytes:
-    """The file without any model's optimizer, loss and metrics, and with this description."""
+    """Removes every model's optimizer, loss and metrics from the file, and adds a description."""
     stripped = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(stripped, "w") as new:
         for entry in old.infolist():
@@ -40,7 +40,7 @@ def _uncompile(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_optimizers(weights: bytes) -> bytes:
-    """It copies the rest, since HDF5 keeps the bytes of what is deleted."""
+    """Copies all but the optimizers, since HDF5 keeps the bytes of what is deleted."""
     copied = io.BytesIO()
     with h5py.File(io.BytesIO(weights)) as old, h5py.File(copied, "w") as new:
 

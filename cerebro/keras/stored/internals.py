@@ -35,7 +35,7 @@ class KerasPickler(ModelPickler):
         if isinstance(value, keras.optimizers.Optimizer):
             return type(None), ()
         if isinstance(value, KerasSaveable | keras.Variable):
-            return object.__new__, (kind,), self.trim_attributes(value, _state_of(value))
+            return object.__new__, (kind,), self.trim_attributes(value, _strip_state(value))
         if isinstance(value, backend_utils.DynamicBackend):
             return kind, ()
         if isinstance(value, tracking.Tracker):
@@ -59,7 +59,7 @@ def load_table(keys: Any, values: Any, key_dtype: Any, default: Any) -> Any:
     return tf.lookup.StaticHashTable(entries, default)
 
 
-def _state_of(holder: Any) -> dict[str, Any]:
+def _strip_state(holder: Any) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for name, value in vars(holder).items():
         if name in _EMPTIED:

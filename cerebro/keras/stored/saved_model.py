@@ -117,17 +117,17 @@ def _calls_python(function: Any) -> bool:
 class _TensorFlowOps:
     """The `Ops` of TensorFlow."""
 
+    cast = staticmethod(tf.cast)
+    is_finite = staticmethod(tf.math.is_finite)
+    reshape = staticmethod(tf.reshape)
+    take = staticmethod(tf.gather)
+    where = staticmethod(tf.where)
+
     def constant(self, values: Array) -> Any:
         return tf.constant(values, tf.string if values.dtype == object else None)
 
-    def cast(self, values: Any, dtype: str) -> Any:
-        return tf.cast(values, dtype)
-
     def size(self, values: Any, axis: int) -> Any:
         return tf.shape(values)[axis]
-
-    def reshape(self, values: Any, shape: Sequence[Any]) -> Any:
-        return tf.reshape(values, shape)
 
     def side_by_side(self, parts: list[Any]) -> Any:
         return tf.concat(parts, 1)
@@ -142,17 +142,8 @@ class _TensorFlowOps:
     def first_steps(self, values: Any, most: Any) -> Any:
         return values[:, :most]
 
-    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
-        return tf.where(condition, chosen, otherwise)
-
-    def take(self, values: Any, indices: Any) -> Any:
-        return tf.gather(values, indices)
-
     def argmax(self, values: Any) -> Any:
         return tf.argmax(values, -1)
-
-    def is_finite(self, values: Any) -> Any:
-        return tf.math.is_finite(values)
 
     def any_in_row(self, marks: Any) -> Any:
         return tf.reduce_any(marks, list(range(1, marks.shape.rank)))

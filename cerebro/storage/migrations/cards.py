@@ -1,6 +1,8 @@
-"""The model cards of formats 1 and 2."""
+"""The model cards and model folders of formats 1 and 2."""
 
 from typing import Any
+
+from cerebro.storage.search_folder import SearchFolder
 
 
 def upgrade_card(fields: dict[str, Any]) -> dict[str, Any]:
@@ -10,3 +12,9 @@ def upgrade_card(fields: dict[str, Any]) -> dict[str, Any]:
     if framework == "keras" and not backend:
         backend = "tensorflow"
     return fields | {"framework": framework, "backend": backend}
+
+
+def list_unchecked_files(folder: SearchFolder, name: str) -> dict[str, None]:
+    """Lists the files of a model of format 1, whose journal has no checksums to list them by."""
+    files = "card.json", "model.keras", "probe.safetensors"
+    return dict.fromkeys(file for file in files if folder.exists(f"{name}/{file}"))

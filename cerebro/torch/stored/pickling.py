@@ -12,7 +12,7 @@ from cerebro.torch.tensors import as_array, device, from_array
 
 
 class TorchPickler(ModelPickler):
-    """Also takes the modules that refuse to be pickled.
+    """A pickler that also takes the modules which refuse to be pickled.
 
     A tensor goes as its own values, since its memory may be that of a whole table.
     """

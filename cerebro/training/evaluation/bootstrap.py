@@ -97,7 +97,7 @@ def _find_margin(offsets: Array, reach: float) -> float:
 def _resample(
     statistic: Statistic, sizes: Sequence[int], units: Array, seed: int
 ) -> dict[str, tuple[float, Array]]:
-    """Each value, and how far from it the resamples' are; one NaN if most of them have none."""
+    """Measures each value, and the resamples' offsets from it: one NaN, if most have no value."""
     values, count = statistic([np.arange(size) for size in sizes]), int(units.max()) + 1
     taken = min(count, max(_LEAST_UNITS, math.ceil(count * MAX_DRAWN / len(units))))
     affordable = RESAMPLES * MAX_DRAWN * count // (taken * len(units))
@@ -118,7 +118,7 @@ def _resample(
 
 
 def _draw_rows(units: Array, taken: int, resamples: int, seed: int) -> Iterator[Array]:
-    """For each resample, the rows of so many units."""
+    """Draws the rows of so many units, for each resample."""
     rng, sizes, by_unit = np.random.default_rng(seed), np.bincount(units), np.argsort(units)
     starts = np.cumsum(sizes) - sizes
     for _ in range(resamples):

@@ -22,17 +22,18 @@ def warn_of_absent_classes(
     signature: Signature, view: View, loader: DataLoader, fold: int | None
 ) -> None:
     """Warns of each class that the training rows or the validation rows lack."""
-    for wire in _class_wires(signature, loader):
+    for wire in _find_class_wires(signature, loader):
         column = loader.layout.columns[wire.columns[0]]
         by_unit = len(wire.shape) == 1 and wire.shape[0] > 1
         known = len(column.classes or ()) if len(wire.columns) == 1 else 2
         count = wire.shape[0] if by_unit and not wire.one_hot else known
         labels = View((wire,), view.columns, view.row_filter)
-        seen = {s: _classes_in(loader.scan(labels, s), by_unit, count) for s in _SIDES}
+        seen = {s: _collect_classes(loader.scan(labels, s), by_unit, count) for s in _SIDES}
         everywhere = seen["train"] | seen["val"]
         of_fold = "" if fold is None else " of a fold"
         for split, own in seen.items():
-            if own and (absent := sorted(everywhere - own)):
+            absent = sorted(everywhere - own)
+            if own and absent:
                 names = [wire.classes[number] for number in absent] if wire.classes else absent
                 warnings.warn(
                     f"The {_SIDES[split]} rows{of_fold} have no row of class {listed(names, 10)} "
@@ -47,8 +48,8 @@ def warn_of_absent_classes(
             )
 
 
-def _class_wires(signature: Signature, loader: DataLoader) -> Iterator[Wire]:
-    """If the outputs are not known yet, labels that have few values are taken for classes."""
+def _find_class_wires(signature: Signature, loader: DataLoader) -> Iterator[Wire]:
+    """Finds the wires of classes: if no output is known yet, the labels that have few values."""
     classified = {output.labels for output in signature.outputs if output.classifies}
     for number, wire in enumerate(signature.wires):
         if number < len(signature.input_wires) or number == signature.weights or wire.lengths:
@@ -67,8 +68,8 @@ def _class_wires(signature: Signature, loader: DataLoader) -> Iterator[Wire]:
             yield wire
 
 
-def _classes_in(blocks: Iterator[list[Array]], by_unit: bool, count: int) -> set[int]:
-    """It stops once it has seen `count` of them, which most often is in the first block."""
+def _collect_classes(blocks: Iterator[list[Array]], by_unit: bool, count: int) -> set[int]:
+    """Collects classes until it has `count` of them, which most often takes one block."""
     seen: set[int] = set()
     for (labels,) in blocks:
         found = np.flatnonzero(labels.any(axis=0)) if by_unit else np.unique(labels)

@@ -42,7 +42,7 @@ class Sample:
         return self.evaluator.measure(self.predicted.take(rows))
 
     def score(self, scorer: Scorer, rows: Array) -> float:
-        """NaN if it fails on a resample, but not on all rows, whose error is the user's to see."""
+        """Calls the Scorer. A resample that it fails on gives NaN, and all rows give its error."""
         try:
             return scorer(*for_scorer(self.predicted.take(rows), self.signature))
         except (ValueError, ArithmeticError):
@@ -118,7 +118,7 @@ def _predict_member(member: Member, evaluator: Evaluator, view: View, tables: Ta
     if not parts:
         why = "all lack a value, or fail its row_filter" if first else "the table is empty"
         raise DataError(f"Trial {member.trial} has no rows to be evaluated on: {why}.")
-    for (label, feature), rows in unpaired.items():
+    for (label, feature), rows in (+unpaired).items():  # which leaves out the zeros
         warnings.warn(
             f'In {rows:,} of {sum(map(len, kept)):,} rows, "{label}" is not as long as '
             f'"{feature}", so labels may be scored against the wrong steps. Give one label for '
@@ -131,12 +131,12 @@ def _predict_member(member: Member, evaluator: Evaluator, view: View, tables: Ta
 def _count_unpaired(
     signature: Signature, table: pa.Table, kept: Array
 ) -> dict[tuple[str, str], int]:
-    """For each ragged label and the feature that it follows, the rows whose lengths differ."""
+    """Counts the rows in which a ragged label is not as long as the feature that it follows."""
     counts = {}
     for pair in ((each.labels[0], each.steps_of) for each in signature.outputs if each.steps_of):
         labels, items = (decode(name, table[name]).axes for name in pair)
-        if labels and items and (differ := (labels[0].lengths != items[0].lengths)[kept]).any():
-            counts[pair] = int(differ.sum())
+        if labels and items:
+            counts[pair] = int((labels[0].lengths != items[0].lengths)[kept].sum())
     return counts
 
 

@@ -149,15 +149,17 @@ def _cut_one_row(feature: Feature, values: Array) -> Array:
 
 
 def _make_case(interface: Interface, predictor: Predictor, columns: Columns) -> Case:
-    table = pa.table({f.name: _as_arrow(f, columns[f.name]) for f in interface.features})
+    table = pa.table({f.name: _convert_to_arrow(f, columns[f.name]) for f in interface.features})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Column .* has rows longer")
         first, again = (predictor.predict(table, interface.predictions) for _ in range(2))
     raw = [each.name for each in interface.predictions if not each.class_dtype]
-    return Case(columns, first, all(_close(_leaves(first[n]), _leaves(again[n])) for n in raw))
+    return Case(
+        columns, first, all(_are_close(_read_leaves(first[n]), _read_leaves(again[n])) for n in raw)
+    )
 
 
-def _as_arrow(feature: Feature, values: Array) -> pa.Array:
+def _convert_to_arrow(feature: Feature, values: Array) -> pa.Array:
     leaves = values.ravel()
     if feature.column.time:
         return nested(as_times(leaves, feature.column.time), len(values), values.shape[1:])
@@ -173,23 +175,25 @@ def _agrees(
     expected: pa.Array,
     tolerance: float | None,
 ) -> bool:
-    """With no `tolerance`, only the shapes of raw outputs are compared."""
+    """Compares one column; with no `tolerance`, of raw outputs only the shapes."""
     values, kept = found[prediction.name], expected.is_valid().to_numpy()
     if len(values) != len(kept) or values.ndim != prediction.rank + 1:
         return False
     values, dropped = values[kept].ravel(), values[~kept].ravel()
     if not prediction.class_dtype:
-        wanted = _leaves(expected)
-        alike = _close(values, wanted, tolerance) if tolerance else values.shape == wanted.shape
+        wanted = _read_leaves(expected)
+        alike = _are_close(values, wanted, tolerance) if tolerance else values.shape == wanted.shape
         return alike and bool(np.isnan(dropped).all())
     # Rounding can turn a near tie, so the classes must be those of the export's own outputs.
-    outputs = [_output(interface, prediction.number, found)[kept]] * (prediction.number + 1)
-    classes = _leaves(prediction.of(outputs))
+    outputs = [_assemble_output(interface, prediction.number, found)[kept]] * (
+        prediction.number + 1
+    )
+    classes = _read_leaves(prediction.of(outputs))
     spare = np.array([no_class(prediction)] * len(dropped), dropped.dtype)
-    return _plain(values) == _plain(classes) and _plain(dropped) == _plain(spare)
+    return _spell(values) == _spell(classes) and _spell(dropped) == _spell(spare)
 
 
-def _output(interface: Interface, number: int, found: Columns) -> Array:
+def _assemble_output(interface: Interface, number: int, found: Columns) -> Array:
     """One of the model's outputs, from the columns that share it."""
     raw = [each for each in interface.predictions if each.number == number and not each.class_dtype]
     if len(raw) == 1 and raw[0].rank:
@@ -198,15 +202,15 @@ def _output(interface: Interface, number: int, found: Columns) -> Array:
     return flat.reshape(len(flat), *(size or -1 for size in raw[0].output.shape))
 
 
-def _leaves(column: pa.Array) -> Array:
+def _read_leaves(column: pa.Array) -> Array:
     """The values in the rows that are not null."""
     return decode("", column.drop_null()).leaves
 
 
-def _plain(values: Array) -> list[bytes]:
+def _spell(values: Array) -> list[bytes]:
     """Values in a form that compares text with bytes, and NaN with itself."""
     return [each if isinstance(each, bytes) else str(each).encode() for each in values.tolist()]
 
 
-def _close(values: Array, expected: Array, tolerance: float = TOLERANCE) -> bool:
+def _are_close(values: Array, expected: Array, tolerance: float = TOLERANCE) -> bool:
     return CheckRows([], [expected]).agree([values], tolerance)

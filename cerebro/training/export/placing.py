@@ -38,7 +38,7 @@ def describe_folder(folder: Path, description: dict[str, Any]) -> None:
     """Adds the description to an export that is a folder, with the names of its files."""
     file = folder / _IN_FOLDER
     file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps(description | {"files": sorted(_files_in(folder))}, indent=1))
+    file.write_text(json.dumps(description | {"files": sorted(_list_files(folder))}, indent=1))
 
 
 def _require_free(path: Path) -> None:
@@ -54,7 +54,7 @@ def _is_replaceable(path: Path) -> bool:
             if not any(path.iterdir()):
                 return True
             own = json.loads((path / _IN_FOLDER).read_text())["files"]
-            return _files_in(path) <= {*own, _IN_FOLDER}
+            return _list_files(path) <= {*own, _IN_FOLDER}
         if path.is_file() and path.stat().st_size:
             with zipfile.ZipFile(path) as archive:
                 return f"extra/{DESCRIPTION_FILE}" in (
@@ -64,7 +64,7 @@ def _is_replaceable(path: Path) -> bool:
     return False
 
 
-def _files_in(folder: Path) -> set[str]:
+def _list_files(folder: Path) -> set[str]:
     return {
         Path(parent, name).relative_to(folder).as_posix()
         for parent, _, names in os.walk(folder)
