@@ -1,0 +1,1 @@
+"""Carrying all that a trial reaches from one build of it to another, in any framework."""
