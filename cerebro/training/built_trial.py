@@ -1,5 +1,6 @@
 """A trial that a process has built, with the parts of its state that no framework knows of."""
 
+import importlib.util
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -63,15 +64,18 @@ class BuiltTrial:
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
 
-    def values(self) -> Values:
-        values = self.model.values()
-        return values | {_SERVER: self.server_memory} if self.server_memory else values
-
-    def sidecar(self) -> bytes:
-        extras = self.model.extras()
+    def capture(self) -> tuple[bytes, Values]:
+        """Its whole state: a sidecar, and the variables."""
+        extras, values = self.model.capture()
         if later := self.surroundings.changes_since(self._builders_settings):
             extras = extras | {_SETTINGS: later}
-        return Sidecar(self.model.progress, extras).dumps()
+        if self.server_memory:
+            values = values | {_SERVER: self.server_memory}
+        return Sidecar(self.model.progress, extras).dumps(), values
+
+    def can_restore(self, sidecar: Sidecar) -> bool:
+        """Whether it can take that state without being built again."""
+        return not sidecar.is_earlier and self.model.can_restore(sidecar.extras)
 
     def resume(self, sidecar: Sidecar, values: Values | None) -> None:
         """As `restore`, from outside its surroundings, whose settings it restores too."""
@@ -81,7 +85,11 @@ class BuiltTrial:
 
     def restore(self, sidecar: Sidecar, values: Values | None) -> None:
         """`values` is None when the variables are already the right ones."""
-        self.model.restore(sidecar.extras, values)
+        reader = f"cerebro.storage.migrations.{self.estimator.framework}_checkpoints"
+        if sidecar.is_earlier and importlib.util.find_spec(reader):
+            importlib.import_module(reader).restore(self.model, sidecar.extras, values)
+        else:
+            self.model.restore(sidecar.extras, values)
         self.model.progress = sidecar.progress
         if values is not None:
             self.server_memory = values.get(_SERVER, [])

@@ -32,7 +32,7 @@ def check(trial: BuiltTrial, hop: Hop) -> Findings:
     mode, view = _mode(trial), trial.model.view
     trial.model.check_order(trial.settings.in_order)
     trial.loader.filter_names(view, (hop.split, hop.partition))  # refuses a bad row_filter
-    trial.sidecar()  # refuses state that cannot be pickled before any hook has an effect
+    trial.capture()  # refuses state that cannot travel, before any hook has an effect
     if hop.trial == 0 and trial.settings.held_out:
         warn_of_absent_classes(trial.model.signature, view, trial.loader, hop.fold)
     parallel = trial.estimator.data_parallel
@@ -159,10 +159,11 @@ def _going_back_undone(trial: BuiltTrial) -> Iterator[None]:
     if trial.settings.held_out or not model.has_callbacks:
         yield
         return
-    weights = {name: group for name, group in model.values().items() if name in ("weights", FROZEN)}
+    _, before = model.capture()
     yield
     if _checksum(model) in model.progress.epoch_weights:
-        model.restore(model.extras(), model.values() | weights)
+        extras, values = model.capture()
+        model.restore(extras, values | {name: before.get(name, []) for name in ("weights", FROZEN)})
 
 
 def _as_validation(results: Logs) -> Logs:

@@ -13,7 +13,6 @@ from cerebro.training.builds import inheritance
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.serving.members import require_alike
-from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.code import extras_of
 from cerebro.usercode.tracebacks import users_traceback
@@ -46,7 +45,7 @@ def _after(
             parent, trial = trial, BuiltTrial(spec, loader, hop, sharing)
             if parent:
                 with parent.surroundings.in_use():
-                    extras, values = Sidecar.loads(parent.sidecar()).extras, parent.values()
+                    extras, values = parent.model.capture()
                 with trial.surroundings.in_use():
                     inheritance.inherit(trial, hop.constants, extras, values)
         assert trial is not None

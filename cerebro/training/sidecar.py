@@ -33,10 +33,15 @@ class Progress:
 
 @dataclass
 class Sidecar:
-    """A trial's progress and extras. It is stored as a dict, so the format names no class."""
+    """A trial's progress and extras. It is stored as a dict, so the format names no class.
+
+    Attributes:
+        is_earlier: Whether it is of an earlier format, which only a fresh build can be given.
+    """
 
     progress: Progress
     extras: Extras
+    is_earlier: bool = False
 
     def dumps(self) -> bytes:
         return pickle.dumps({**self.extras, "progress": vars(self.progress), "format": FORMAT})
@@ -44,7 +49,8 @@ class Sidecar:
     @classmethod
     def loads(cls, content: bytes) -> "Sidecar":
         fields = pickle.loads(content)
-        require_format("A trial's checkpoint", fields.pop("format"), FORMAT)
+        number = fields.pop("format")
+        require_format("A trial's checkpoint", number, FORMAT)
         progress = fields.pop("progress")
         require_known("A trial's checkpoint", progress, Progress.__annotations__)
-        return cls(Progress(**progress), fields)
+        return cls(Progress(**progress), fields, number < FORMAT)

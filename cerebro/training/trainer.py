@@ -117,7 +117,7 @@ class Trainer:
         hop, final = member.hop, member.hop.best
         if member.error is None:
             with member.working():
-                member.trial.model.extras()  # which refuses a model that could not be restored
+                member.trial.capture()  # which refuses a model that could not be restored
         if isinstance(member.error, ConfigError):
             warnings.warn(
                 "The model is stored as it was before on_train_end, since what that made of it "
@@ -156,7 +156,8 @@ class Trainer:
     def _write_checkpoint(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
         """Write the trial's state. Variables that a hop without training left keep their file."""
         self.spent.free_one()
-        names, pieces = checkpoint_of(hop), arrays.pieces(trial.values())
+        sidecar, values = trial.capture()
+        names, pieces = checkpoint_of(hop), arrays.pieces(values)
         file, digest = names.variables, checksum_of_pieces(pieces)
         before = None if hop.kind in ("begin", "train") else hop.checkpoint
         if before and before.variables_checksum == digest:
@@ -164,7 +165,6 @@ class Trainer:
             self.spent.keep(pieces)
         else:
             files.write(file, content_of(pieces))
-        sidecar = trial.sidecar()
         files.write(names.sidecar, sidecar)
         return Checkpoint(file, names.sidecar, digest, checksum(sidecar))
 
@@ -187,7 +187,14 @@ class Trainer:
         """Builds a trial. A child also takes its parent's state."""
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
-        extras, values = _sidecar(hop.checkpoint, files).extras, _values(hop.checkpoint, files)
+        sidecar, values = _sidecar(hop.checkpoint, files), _values(hop.checkpoint, files)
+        extras = sidecar.extras
+        if sidecar.is_earlier:  # only a build of the parent can read it
+            as_parent = replace(hop, kind="train", point=hop.parent_point)
+            parent = BuiltTrial(self._spec, self._loader, as_parent, self._sharing)
+            parent.resume(sidecar, values)
+            with parent.surroundings.borrowed():
+                extras, values = parent.model.capture()
         succession = inheritance.Succession(self._spec, hop, hop.parent_point, values)
         hop, freezes_others = succession.plan()
         child = self._build(hop)
@@ -218,7 +225,7 @@ class Trainer:
         assert checkpoint is not None
         if trial is None or trial.checkpoint != checkpoint:
             sidecar = _sidecar(checkpoint, files)
-            if not (trial and trial.point == hop.point and trial.model.can_restore(sidecar.extras)):
+            if not (trial and trial.point == hop.point and trial.can_restore(sidecar)):
                 trial = self._build(hop)
             has_them = trial.checkpoint and trial.checkpoint.variables == checkpoint.variables
             trial.resume(sidecar, None if has_them else _values(checkpoint, files))

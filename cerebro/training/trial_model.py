@@ -72,8 +72,8 @@ class Replica(ABC):
 class TrialModel(ABC):
     """A model that is bound to its columns, and whose whole state can be swapped in and out.
 
-    A worker builds it once, and then uses it for every hop of its trial. Its state is `values`,
-    `extras` and `progress`: whatever is in none of them is lost when the trial moves on.
+    A worker builds it once, and then uses it for every hop of its trial. Its state is what
+    `capture` gives, and `progress`: whatever is in neither is lost when the trial moves on.
     """
 
     has_callbacks = False
@@ -92,22 +92,22 @@ class TrialModel(ABC):
 
     # Its state
 
-    @abstractmethod
-    def values(self) -> Values:
-        """A copy of every variable, in groups. "weights" are those of the model itself."""
+    def capture(self) -> tuple[Extras, Values]:
+        """Its state. Raises a ConfigError if some of that cannot travel.
+
+        The values are copies of its variables, in groups. "weights" are those of the model itself.
+        """
+        values = self.values()  # type: ignore[attr-defined]
+        return self.extras(), values  # type: ignore[attr-defined]
 
     def weights(self) -> list[Array]:
         """Arrays that are equal at two times only if the model's weights are."""
-        values = self.frozen.values() if self.frozen else self.values()
+        values = self.frozen.values() if self.frozen else self.capture()[1]
         return [*values["weights"], *values.get(FROZEN, ())]
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for group in self.values().values() for array in group)
-
-    @abstractmethod
-    def extras(self) -> Extras:
-        """The rest of its state. Raises a ConfigError if some of that cannot be pickled."""
+        return sum(array.nbytes for group in self.capture()[1].values() for array in group)
 
     @abstractmethod
     def restore(self, extras: Extras, values: Values | None) -> None:

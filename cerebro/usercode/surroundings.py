@@ -41,7 +41,6 @@ class Surroundings:
                 yield
             finally:
                 self.changes = _differences(self._read(), self._usual)
-                self._members = self._read_members()
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -53,6 +52,7 @@ class Surroundings:
         try:
             yield
         finally:
+            self._members = self._read_members()
             self._write_members(self._as_unpickled)
             if self.changes:
                 self._write(self._usual)

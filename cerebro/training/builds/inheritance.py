@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import count, zip_longest
 from typing import NamedTuple
 
@@ -41,17 +42,15 @@ class Succession:
 
     def __init__(self, spec: SearchSpec, hop: Hop, parent_point: Point, values: Values) -> None:
         self._spec, self._hop, self._parent_point = spec.of_fold(hop.fold), hop, parent_point
+        self._starts: list[tuple[Point, _Start]] = []
         self._parent = parent = self._start(parent_point)
-        again = self._start(parent_point).checksums
         self._constants = {
             position
             for position, weight in _by_position(values).items()
-            if position < len(again)
+            if position < len(parent.checksums)
             and not parent.trainable[position]
             and checksum(weight.tobytes()) == parent.checksums[position]
         }
-        seeded = {n for n, first in enumerate(parent.checksums) if first == again[n]}
-        self._taken = seeded - self._constants
 
     def plan(self) -> tuple[Hop, bool]:
         """The hop with the child's final point and `constants`; and whether it freezes others."""
@@ -109,9 +108,24 @@ class Succession:
 
     def _start_apart(self, one: _Start, other: _Start) -> bool:
         """Whether they differ in the first values of a weight that the child takes over."""
-        return any(one.checksums[n] != other.checksums[n] for n in self._taken)
+        pairs = enumerate(zip(one.checksums, other.checksums, strict=False))
+        apart = [n for n, (first, second) in pairs if first != second and n not in self._constants]
+        return any(position in self._seeded for position in apart)
+
+    @cached_property
+    def _seeded(self) -> set[int]:
+        """The positions of the weights that a second build of the parent starts alike."""
+        again = self._build(self._parent_point).checksums
+        return {n for n, first in enumerate(self._parent.checksums) if first == again[n]}
 
     def _start(self, point: Point) -> _Start:
+        for known, start in self._starts:
+            if known == point:
+                return start
+        self._starts.append((point, start := self._build(point)))
+        return start
+
+    def _build(self, point: Point) -> _Start:
         with self._spec.built(point, self._hop.trial) as estimator:
             items = take_inventory(estimator).items() if self._hop.exact else ()
             framework = frameworks.named(estimator.framework)
@@ -127,7 +141,7 @@ class Succession:
 def inherit(child: BuiltTrial, constants: tuple[int, ...], extras: Extras, values: Values) -> None:
     """Gives a new child its parent's state, but for the weights at the positions `constants`."""
     if constants:
-        own, weights = _by_position(child.model.values()), _by_position(values)
+        own, weights = _by_position(child.model.capture()[1]), _by_position(values)
         weights |= {position: own[position] for position in constants}
         values = values | {"weights": list(weights.values())}
     child.model.inherit(extras, values)

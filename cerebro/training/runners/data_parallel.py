@@ -44,7 +44,8 @@ def _train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Finding
         model.replica().draw_apart(derive_seed(trial.settings.seed, "copy", hop.epoch, share.rank))
     else:
         hops.open_epoch(trial, hop)
-        handover = trial.sidecar(), trial.values() if model.has_callbacks else None
+        sidecar, values = trial.capture()
+        handover = sidecar, values if model.has_callbacks else None
         weights = _flat(model.replica().trainable())
         client.send(Opening(parallel, weights, trial.server_memory, handover))
         client.receive()

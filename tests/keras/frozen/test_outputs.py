@@ -300,7 +300,7 @@ def test_a_callbacks_copy_of_the_base_does_not_travel(prepared):
     worker = Worker(prepared)
     trial, other = worker.build(build), worker.build(build)
     epochs(trial, [0])
-    values, sidecar = trial.values(), trial.sidecar()
+    sidecar, values = trial.capture()
     other.restore(Sidecar.loads(sidecar), values)
 
     assert len(sidecar) < 20_000
