@@ -3,7 +3,8 @@
 import copy
 import math
 import warnings
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,19 +15,27 @@ import torch
 from cerebro.checks import listed
 from cerebro.data.profiling.profiles import usable_columns
 from cerebro.data.tensors import wiring
-from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.decoding import Array, flat_rows
+from cerebro.data.tensors.view import View
 from cerebro.data.tensors.wiring import Port, Wire
-from cerebro.errors import DataError
+from cerebro.errors import CerebroError, DataError
 from cerebro.layout import Column, Layout, column_names
 from cerebro.models.signature import Output, Signature, Task
-from cerebro.torch.batches import Batches, zeros
+from cerebro.torch.batches import Batches, make_blanks
+from cerebro.torch.columns.classifying import picks_one_class
 from cerebro.torch.columns.ids import check_ids
 from cerebro.torch.columns.images import image_form
+from cerebro.torch.columns.padding import find_padding
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.state.generators import Generators
-from cerebro.torch.tensors import autocasting, call, named_outputs
+from cerebro.torch.state.untouched import has_lazy_weights, leaving_no_trace
+from cerebro.torch.tensors import autocasting, call, named_outputs, on_device
 from cerebro.training.binding import Binding, output_of
 
+Sample = Callable[[View, int], list[Array]]
+"""Gives up to so many real rows of a view, which are the same on every worker."""
+
+_BATCH_ROWS, _SEARCHED_ROWS = 32, 1024
+_CLASS_LOSS = "nn.CrossEntropyLoss()"
 _TASKS: dict[str, tuple[Task, bool]] = {  # by the name of torch's loss, with `from_logits`
     **dict.fromkeys(("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss"), ("sparse", True)),
     **dict.fromkeys(("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"), ("binary", True)),
@@ -36,75 +45,85 @@ _TASKS: dict[str, tuple[Task, bool]] = {  # by the name of torch's loss, with `f
         ("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"), ("elementwise", False)
     ),
 }
-_TERMS = {  # in the errors that both frameworks share: Keras's words, and PyTorch's
-    '"sparse_categorical_crossentropy"': "nn.CrossEntropyLoss()",
-    'For one-hot labels, use "categorical_crossentropy"': "One-hot labels need the output's shape",
-    "a sparse cross-entropy": "a cross-entropy",
-    "a categorical cross-entropy": "a cross-entropy",
-    "Give keras.Input another dtype, or convert": "Rescale",
-}
 
 
-def bind(estimator: Estimator, layout: Layout) -> Signature:
-    """The signature. Under a `collate_fn` it lacks outputs, until `with_outputs` has seen some."""
-    try:
-        return _bound(estimator, layout)
-    except DataError as error:
-        message = str(error)
-        for theirs, ours in _TERMS.items():
-            message = message.replace(theirs, ours)
-        error.args = (message,)
-        raise
+def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
+    """Makes the signature, from the model's outputs for two real rows, which leave no trace.
 
-
-def _bound(estimator: Estimator, layout: Layout) -> Signature:
+    Under a `collate_fn` it may lack outputs, until `with_outputs` has seen some.
+    """
     features = estimator.feature_columns or layout.features
     labels = layout.labels if estimator.label_columns is None else estimator.label_columns
     names = column_names(features, labels)
     columns = usable_columns(layout, names, estimator.row_filter is not None)
     if estimator.collate_fn:
         draft = _by_column(estimator, layout, column_names(features), column_names(labels), columns)
-        return _with_steps(estimator, draft, columns)
+        return _with_steps(estimator, draft, sample)
     groups = features if isinstance(features, dict) else {"input": features}
     label = next(iter(column_names(labels)), "label")
     ports = [
         _input_port(estimator.model, key, [columns[name] for name in group], label)
         for key, group in groups.items()
     ]
-    binding = Binding(estimator, layout)
+    binding = Binding(estimator, layout, class_loss=_CLASS_LOSS)
     nesting = {key: n for n, key in enumerate(groups)} if isinstance(features, dict) else 0
     draft = binding.inputs(ports, nesting)
-    outputs, chosen = _probed(estimator, draft), [columns[name] for name in column_names(labels)]
-    check_ids(draft, partial(_tried, estimator, draft))
+    rows = pick_rows(estimator, draft, sample)
+    outputs = _find_outputs(estimator, draft, rows)
+    chosen = [columns[name] for name in column_names(labels)]
     if len(outputs) != 1 or isinstance(labels, dict):
         return _with_marked_padding(replace(draft, outputs=tuple(map(output_of, outputs))))
     port, steps_last = outputs[0], False
     if len(chosen) == 1 and 0 in chosen[0].ragged:
-        port, steps_last = _by_step(estimator, draft, port, chosen[0])
+        port, steps_last = _by_step(estimator, draft, rows, port, chosen[0])
     images = (each.image for each in ports if each.image and each.image.shape == port.shape)
     port = replace(port, image=next(images, None))
     loss = replace(_under_loss(estimator, port, chosen), steps_last=steps_last or None)
-    return binding.outputs([port], [loss], lambda wires: wires[0])
+    signature = binding.outputs([port], [loss], lambda wires: wires[0])
+    return replace(signature, outputs=(_settle_task(estimator, signature.outputs[0], chosen),))
+
+
+def shape_lazy_weights(estimator: Estimator, layout: Layout) -> None:
+    """Gives lazy modules their shapes, in a build whose first weights are read and never run."""
+    if has_lazy_weights(estimator.model):
+        bind(estimator, layout, lambda view, _: [make_blanks(wire, 1) for wire in view.wires])
+
+
+def pick_rows(estimator: Estimator, signature: Signature, sample: Sample) -> list[Array]:
+    """Picks a batch of real rows. With ragged labels, it opens with a short row and a long one."""
+    view = View(signature.wires, signature.columns, estimator.row_filter)
+    first = len(signature.input_wires)
+    ragged = [n for n, w in enumerate(signature.wires) if n >= first and (w.lengths or w.masked)]
+    rows = sample(view, _SEARCHED_ROWS if ragged else _BATCH_ROWS)
+    chosen = np.arange(_BATCH_ROWS) % len(rows[0])
+    if ragged:
+        values, wire = rows[ragged[-1]], signature.wires[ragged[-1]]
+        counted = flat_rows((values != wiring.PADDING) & (values == values)).sum(axis=1)
+        lengths = values if wire.lengths else counted
+        chosen[:2] = np.where(lengths > 0, lengths, np.inf).argmin(), lengths.argmax()
+    return [array[chosen] for array in rows]
 
 
 def with_outputs(signature: Signature, estimator: Estimator, outputs: Any) -> Signature:
-    """A `collate_fn`'s signature, with what the model has returned for some rows."""
-    ports, names = _ports(outputs), tuple(signature.labels or ())
+    """Adds to a `collate_fn`'s signature what the model has returned for some rows."""
+    ports, names = _list_ports(outputs), tuple(signature.labels or ())
     if len(ports) != 1 or len(names) != 1 or not isinstance(signature.labels[names[0]], int):
         return replace(signature, outputs=tuple(map(output_of, ports)))
-    output = _of_collated(estimator, signature, ports[0], signature.labels[names[0]])
+    output = _describe_collated(estimator, signature, ports[0], signature.labels[names[0]])
     return replace(signature, outputs=(output,))
 
 
-def _of_collated(estimator: Estimator, signature: Signature, port: Port, labels: int) -> Output:
-    """The one output, for the wire of that number."""
+def _describe_collated(
+    estimator: Estimator, signature: Signature, port: Port, labels: int
+) -> Output:
+    """Describes the one output of a model under a `collate_fn`, for the wire of that number."""
     names, classes = signature.wires[labels].columns, signature.wires[labels].classes
     label = replace(signature.columns[names[0]], classes=classes)
     output = _under_loss(estimator, port, [label])
     units = 2 if output.task == "binary" else (output.shape or (1,))[-1]
     if label.is_text and units != len(classes or ()):  # so its units do not stand for them
         output = replace(output, task="other")
-    return replace(output, labels=names, classes=classes)
+    return _settle_task(estimator, replace(output, labels=names, classes=classes), [label])
 
 
 def task_of(loss: Any) -> tuple[Task, bool]:
@@ -112,10 +131,6 @@ def task_of(loss: Any) -> tuple[Task, bool]:
     kinds = type(loss).__mro__ if isinstance(loss, torch.nn.Module) else (loss,)
     own = (k.__name__ for k in kinds if str(getattr(k, "__module__", "")).startswith("torch."))
     return next((_TASKS[name] for name in own if name in _TASKS), ("other", False))
-
-
-def has_lazy_weights(model: Any) -> bool:
-    return any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -174,11 +189,11 @@ def _by_column(
     return replace(draft, wires=(*wires, *own), inputs=inputs, labels=targets, weights=weights)
 
 
-def _with_steps(estimator: Estimator, draft: Signature, columns: dict[str, Column]) -> Signature:
-    """A `collate_fn`'s signature, with its output if that has a step for each ragged label.
+def _with_steps(estimator: Estimator, draft: Signature, sample: Sample) -> Signature:
+    """Adds the output to a `collate_fn`'s signature, if that has a step for each ragged label.
 
-    A few short rows show that. A function that does more than pad at the end, as when it splits
-    words into pieces or sorts the rows, must mark its own padding.
+    The function must only pad the labels at their ends, which is checked again in every batch. One
+    that does more, as when it splits words into pieces or sorts the rows, marks its own padding.
     """
     numbers = list((draft.labels or {}).values())
     if len(numbers) != 1 or isinstance(numbers[0], int):
@@ -186,19 +201,32 @@ def _with_steps(estimator: Estimator, draft: Signature, columns: dict[str, Colum
     wire = draft.wires[numbers[0][0]]
     label = draft.columns[wire.columns[0]]
     paired = [name for name in draft.inputs if label.pairs_with(draft.columns[name])]
-    with suppress(Exception), Generators.current().in_use():  # made-up rows may not suit it
-        batches = [_collated(estimator, draft, columns, length) for length in (2, 3)]
-        ports = [_ports(evaluate(estimator, inputs)) for inputs, _ in batches]
-        shapes = [port.shape or () for (port,) in ports]
-        axes = [n for n, sizes in enumerate(zip(*shapes, strict=True)) if sizes == (2, 3)]
-        if paired and axes in ([0], [len(shapes[0]) - 1]):
-            shape = (None, *(size for n, size in enumerate(shapes[0]) if n != axes[0]))
+    if not paired:
+        return draft
+    rows, batches = pick_rows(estimator, draft, sample), Batches(draft, estimator.collate_fn)
+    lengths = torch.tensor(rows[numbers[0][1]])
+    # The model may take only a step_fn's way of calling it, and any other error comes in training.
+    with suppress(Exception), leaving_no_trace(estimator):
+        estimator.model.eval()
+        labels = batches.collate([array.copy() for array in rows])[1]
+        padding = float(find_padding(labels, lengths)[0])
+        if labels.shape[1] > lengths.max() and not padding >= 0:  # it is marked, and may be split
+            return draft
+        pairs = [batches.collate([array[two] for array in rows]) for two in ([0, 0], [0, 1])]
+        (short,), (long,) = (_list_ports(evaluate(estimator, on_device(x))) for x, _ in pairs)
+        steps = tuple(each.shape[1] for _, each in pairs)
+        shape, task = long.shape or (), task_of(estimator.loss)[0]
+        sizes = zip(short.shape or (), shape, strict=True)
+        axes = [n for n, pair in enumerate(sizes) if pair == steps]
+        axis = axes[-1] if task == "sparse" else axes[0]
+        if axis in (0, len(shape) - 1):
+            port = Port("output", (None, *shape[:axis], *shape[axis + 1 :]))
             output = replace(
-                _of_collated(estimator, draft, Port("output", shape), numbers[0][0]),
+                _describe_collated(estimator, draft, port, numbers[0][0]),
                 padded_axes=1,
                 steps_of=paired[0],
-                steps_last=bool(axes[0]) or None,
-                own_padding=_own_padding(estimator, label, batches[0][1]),
+                steps_last=bool(axis) or None,
+                own_padding=padding if task == "other" and not math.isnan(padding) else None,
             )
             masked = replace(wire, masked=True, padded_to=wire.shape)
             wires = tuple(masked if each is wire else each for each in draft.wires)
@@ -206,59 +234,22 @@ def _with_steps(estimator: Estimator, draft: Signature, columns: dict[str, Colum
     return draft
 
 
-def _collated(
-    estimator: Estimator, draft: Signature, columns: dict[str, Column], length: int
-) -> tuple[Any, Any]:
-    """The inputs and labels for a row of this length between two rows of 1.
-
-    It raises unless the `collate_fn` has left the labels in their places.
-    """
-    rows = []
-    for wire, following in zip(draft.wires, [*draft.wires[1:], None], strict=True):
-        shape = (length, *wire.shape[1:]) if following and following.lengths else wire.shape
-        rows.append(np.array([1, length, 1]) if wire.lengths else zeros(shape, wire.dtype, 3))
-        if wire.dtype == "string" and (words := columns[wire.columns[0]].classes):
-            rows[-1].fill(words[0])  # which the user's vocabulary is likely to have
-    ((number, _),) = draft.labels.values()
-    rows[number] += 1
-    inputs, labels, _ = Batches(draft, estimator.collate_fn)(rows)
-    first, longer, last = labels.nan_to_num()
-    if len(longer) != length or not (torch.equal(first, last) and torch.equal(first[0], longer[0])):
-        raise ValueError("the labels have moved")
-    return inputs, labels
-
-
-def _own_padding(estimator: Estimator, label: Column, collated: Any) -> float | None:
-    """What a `collate_fn` has padded these labels with, if the user's own code is to get that."""
-    padding = float(collated[0, -1].flatten()[0])
-    if task_of(estimator.loss)[0] != "other" or math.isnan(padding):
-        return None
-    if padding >= 0:
-        warnings.warn(
-            f'collate_fn pads the labels in "{label.name}" with {padding:g}, which counts in your '
-            f"own loss unless that ignores it. Torch's cross-entropy ignores {wiring.PADDING}.",
-            stacklevel=1,
-        )
-    return padding
-
-
 def _by_step(
-    estimator: Estimator, draft: Signature, port: Port, label: Column
+    estimator: Estimator, draft: Signature, rows: list[Array], port: Port, label: Column
 ) -> tuple[Port, bool]:
-    """The output of ragged labels with its steps first, and whether the model has them last.
+    """Gives the output of ragged labels with its steps first, and whether the model has them last.
 
     Torch's cross-entropy takes (rows, classes, steps), and most layers give (rows, steps, classes).
-    Where both would fit, shorter rows tell which it is.
+    Where both would fit, the rows less their last step tell which it is.
     """
     shape, length = port.shape or (), label.shape[0]
     steps_last = len(shape) == 2 and shape[1] == length
     if shape == (length, length):
         steps_last = task_of(estimator.loss)[0] == "sparse"
+        pairs = zip(rows, draft.input_wires, strict=False)
+        shorter = [array[:, :-1] if wire.padded_to else array for array, wire in pairs]
         with suppress(Exception):  # a model may take only one length
-            rows = [zeros(wire.shape, wire.dtype, 2) for wire in draft.input_wires]
-            pairs = zip(rows, draft.input_wires, strict=True)
-            shorter = [array[:, 1:] if wire.padded_to else array for array, wire in pairs]
-            steps_last = _ports(_tried(estimator, draft, shorter))[0].shape != (length - 1, length)
+            steps_last = _run(estimator, draft, shorter)[0].shape != (length - 1, length)
     return replace(port, shape=shape[::-1]) if steps_last else port, steps_last
 
 
@@ -277,20 +268,20 @@ def _with_marked_padding(draft: Signature) -> Signature:
     return replace(draft, wires=tuple(wires))
 
 
-def _tried(estimator: Estimator, draft: Signature, rows: list[Array]) -> Any:
-    """The model's outputs for these rows. It leaves the generators as they were."""
-    with Generators.current().in_use():
-        return evaluate(estimator, Batches(draft, None).inputs(rows))
+def _run(estimator: Estimator, draft: Signature, rows: list[Array]) -> list[Port]:
+    """Runs the model on the first two rows, and describes its outputs."""
+    inputs = Batches(draft, None).inputs([array[:2] for array in rows])
+    with leaving_no_trace(estimator):
+        return _list_ports(evaluate(estimator, inputs))
 
 
-def _probed(estimator: Estimator, draft: Signature) -> list[Port]:
-    """The model's outputs for two rows of zeros. That also makes a lazy module's weights."""
-    rows = [zeros(wire.shape, wire.dtype, 2) for wire in draft.input_wires]
+def _find_outputs(estimator: Estimator, draft: Signature, rows: list[Array]) -> list[Port]:
+    """Finds the model's outputs, which also makes a lazy module's weights."""
     lazy = has_lazy_weights(estimator.model)
     try:
-        with nullcontext() if lazy else Generators.current().in_use():
-            return _ports(evaluate(estimator, Batches(draft, None).inputs(rows)))
-    except torch.cuda.OutOfMemoryError:
+        check_ids(draft, rows, partial(_run, estimator, draft))
+        return _run(estimator, draft, rows)
+    except (CerebroError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
         if estimator.step_fn and not lazy:  # it may call the model in a way of its own
@@ -302,30 +293,48 @@ def _probed(estimator: Estimator, draft: Signature) -> list[Port]:
         ) from error
 
 
-def _ports(outputs: Any) -> list[Port]:
+def _list_ports(outputs: Any) -> list[Port]:
     return [Port(name, tuple(each.shape[1:])) for name, each in named_outputs(outputs).items()]
 
 
 def _under_loss(estimator: Estimator, port: Port, labels: list[Column]) -> Output:
+    """Describes the output as its loss sees it. Labels that could be its classes are wired so."""
     (task, from_logits), shape = task_of(estimator.loss), port.shape or ()
     if len(labels) == 1 and labels[0].ragged == (0,) and len(shape) > 1:  # so go by one step
         step = replace(labels[0], shape=labels[0].shape[1:], ragged=())
         return replace(_under_loss(estimator, Port(port.name, shape[1:]), [step]), shape=shape)
     label_shape = wiring.natural_shape([c.name for c in labels], {c.name: c for c in labels})
-    if task == "other" and len(labels) == len(shape) == 1 and _are_classes(labels[0], shape[0]):
+    ignored = getattr(estimator.loss, "ignore_index", wiring.PADDING if task == "other" else None)
+    if task == "other" and len(labels) == len(shape) == 1 and _fit_units(labels[0], shape[0]):
         task, from_logits = "sparse", True
     if task == "sparse" and len(shape) != 1:  # torch has the classes first, and Cerebro last
         task = "other"
     if task == "sparse" and label_shape == shape and shape != (1,):
         task = "categorical"
-    ignored = getattr(estimator.loss, "ignore_index", None)
     ignores = ignored is not None and any(ignored in (c.low, c.high) for c in labels)
+    ignores &= task != "other" or hasattr(estimator.loss, "ignore_index")
     return output_of(port, task, from_logits, ignores and not 0 <= ignored < (shape or (1,))[0])  # type: ignore[operator]
 
 
-def _are_classes(label: Column, units: int | None) -> bool:
+def _fit_units(label: Column, units: int | None) -> bool:
     if label.shape or not units or units < 2:
         return False
     if label.is_text:
         return len(label.classes or ()) == units
-    return "float" not in label.dtype and label.low >= 0 and label.high < units
+    is_numbered = label.low >= 0 or label.low == wiring.PADDING
+    return "float" not in label.dtype and is_numbered and label.high < units
+
+
+def _settle_task(estimator: Estimator, output: Output, labels: list[Column]) -> Output:
+    """Decides whether the outputs under a user's own loss score classes, or are embeddings.
+
+    They score classes if a metric judges them so, or if there is exactly one for each class; but
+    never if the loss has a matrix of its own, as one with a direction for each class does.
+    """
+    if task_of(estimator.loss)[0] != "other" or not output.classifies:
+        return output
+    weights = estimator.loss.parameters() if isinstance(estimator.loss, torch.nn.Module) else ()
+    one_each = labels[0].is_text or labels[0].high + 1 == output.shape[-1]
+    if (one_each or picks_one_class(estimator.metrics)) and all(w.ndim < 2 for w in weights):
+        return output
+    return replace(output, task="other", from_logits=False)

@@ -64,7 +64,9 @@ class TorchEvaluator(Evaluator):
 
 
 def predicted_of(rows: int, labels: Any, outputs: Any, weights: Any, padding: Padding) -> Predicted:
-    """One batch's tensors as arrays."""
+    """One batch's tensors as arrays. With no outputs to compare them with, labels are left out."""
+    if outputs is None:
+        return Predicted(rows, None, None)
     outputs, labels = padding.widened(outputs, labels)
     nests = {"labels": labels, "outputs": outputs, "weights": weights}
     nests |= {"counted": padding.counted(labels) if padding else None}

@@ -64,12 +64,12 @@ class Torch(Framework):
             return TorchTrialModel(estimator, layout, num_epochs, sharing)
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
-        from cerebro.torch.binding import bind
+        from cerebro.torch.binding import shape_lazy_weights
         from cerebro.torch.state.weights import Weights
         from cerebro.torch.tensors import to_array
 
         weights = Weights(estimator)
-        bind(estimator, layout)
+        shape_lazy_weights(estimator, layout)
         return [Weight(to_array(each), each.requires_grad) for each in weights.tensors()]
 
 

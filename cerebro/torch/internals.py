@@ -1,13 +1,11 @@
 """Every use of a private part of PyTorch, or of transformers."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _CAPTURING = "transformers.utils.output_capturing"
@@ -17,30 +15,6 @@ CAPTURING_FLAG = "_output_capturing_hooks_installed"
 
 Each copy of a model installs its own hooks, so the flag must never reach another.
 """
-
-
-class Drew(BaseException):
-    """Code was about to draw from torch's generator. No `except Exception` of its own hides it."""
-
-
-class _NoDraws(TorchDispatchMode):  # type: ignore[misc]
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Drew
-        return op(*args, **(kwargs or {}))
-
-
-@contextmanager
-def no_draws() -> Iterator[None]:
-    """Raises `Drew` in place of any random operation in this thread.
-
-    Entering the mode in the usual way would set flags that `torch.compile` reads in every thread.
-    """
-    torch._C._push_on_torch_dispatch_stack(_NoDraws())
-    try:
-        yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 def assert_in_graph(condition: Any, message: str) -> None:
@@ -58,11 +32,6 @@ def lengths_from_one() -> Any:
 
 def is_batch_norm(module: Any) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
-
-
-def is_innermost(mode: Any) -> bool:
-    """Whether no other `TorchFunctionMode` has been entered within this one."""
-    return torch.overrides._get_current_function_mode() is mode
 
 
 def version(tensor: Any) -> int:

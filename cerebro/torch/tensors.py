@@ -41,18 +41,15 @@ def to_numbers(tensor: Any) -> Array:
     return to_array(tensor.float() if tensor.dtype in HALF.values() else tensor)
 
 
-def pinned(batch: Any) -> Any:
-    """A batch in memory from which a GPU can copy while it computes."""
-    if device().type == "cpu":
-        return batch
-    return _mapped(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
-
-
 def on_device(batch: Any) -> Any:
-    """A batch's tensors, however they nest. The copy does not wait for the device."""
+    """Moves a batch's tensors, however they nest. The copy does not wait for the device."""
+    return _mapped(_move, batch)
+
+
+def _move(tensor: Any) -> Any:
     if device().type == "cpu":
-        return _mapped(lambda tensor: tensor, batch)
-    return _mapped(lambda tensor: tensor.to(device(), non_blocking=True), pinned(batch))
+        return tensor
+    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device(), non_blocking=True)
 
 
 def on_cpu(batch: Any) -> Any:

@@ -1,7 +1,6 @@
 """A PyTorch model as a `TrialModel`."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import wraps
@@ -20,9 +19,9 @@ from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
-from cerebro.torch import dry_run
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind
+from cerebro.torch.checking import check_first_batch, lone_row_error
 from cerebro.torch.columns.label_counting import count_labels
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import TorchEvaluator, predicted_of
@@ -31,7 +30,6 @@ from cerebro.torch.frozen.weights import SharedWeights
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import LossTotal, Objective, no_broadcasting
-from cerebro.torch.prefetch import pays_to_prefetch, prefetched
 from cerebro.torch.replica import TorchReplica
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.hooks import Hooks
@@ -84,7 +82,7 @@ class TorchTrialModel(TrialModel):
     ) -> None:
         self._estimator, self._model = estimator, estimator.model
         self._weights = Weights(estimator)
-        super().__init__(estimator, bind(estimator, layout))
+        super().__init__(estimator, bind(estimator, layout, sharing.sample))
         self._generators = Generators.current()
         self._batches = Batches(self.signature, estimator.collate_fn)
         self._keeper: Keeper | None = None
@@ -102,9 +100,8 @@ class TorchTrialModel(TrialModel):
         self._hooks.shared.frozen = self.frozen
         self.has_callbacks = bool(self._hooks)
         self._layout, self._num_epochs, self._ranked_by = layout, num_epochs, "loss"
-        self._untried = False  # whether its dry run still awaits real rows
+        self._sample = sharing.sample
         self._predicted: list[Predicted] | None = None  # while they are wanted
-        self._prefetches = pays_to_prefetch(estimator)
         self._how_to_fit = (
             f"Lower batch_size from {estimator.batch_size}, and raise accumulate_grad_batches to "
             'keep the rows in a step. Or use precision="bf16", or a smaller model.'
@@ -130,7 +127,6 @@ class TorchTrialModel(TrialModel):
             "optimization": self._hooks.shared.dumps(self._optimization.outline()),
             "metrics": self._hooks.shared.dumps(self._metrics.objects),
             "hooks": self._hooks.pack(),
-            "untried": self._untried,
             "not kept": dict(self._keeper.given_up) if self._keeper else {},
         }
 
@@ -147,7 +143,6 @@ class TorchTrialModel(TrialModel):
         self._optimization.restore(loads(extras["optimization"]), arrays)
         self._metrics.objects = loads(extras["metrics"])
         self._hooks.unpack(extras["hooks"])
-        self._untried = extras.get("untried", False)
         if self._keeper:
             self._keeper.given_up = dict(extras.get("not kept", {}))
 
@@ -199,10 +194,6 @@ class TorchTrialModel(TrialModel):
         self._optimization.check_direction(
             metric, visit.settings.mode or self.direction(self._ranked_by)
         )
-        if self._untried and visit.training and not pace:  # as when collate_fn decodes images
-            self._untried = False
-            if rows := visit.loader.sample(self.view, visit.hop.partition, dry_run.ROWS):
-                self._try(rows)
         if visit.training:
             with self._generators.in_use(), torch.enable_grad(), no_broadcasting():
                 with self._naming_lone_rows():
@@ -264,36 +255,28 @@ class TorchTrialModel(TrialModel):
 
     def _each_batch(self, visit: Visit, stack: ExitStack) -> Iterator[_Batch]:
         """The visit's batches, on the host. The metrics check only the first one's values."""
-        size, own_thread = visit.batch_size, threading.get_ident()
-        windows = stack.enter_context(closing(visit.windows(in_blocks=bool(self._keeper))))
-        cuts = ((w, w.order[n : n + size]) for w in windows for n in range(0, len(w.order), size))
-
-        def collate(cut: tuple[Window, Array]) -> tuple[Any, bool]:
-            window, rows = cut
-            in_turn = threading.get_ident() == own_thread  # one that is made ahead never draws
-            watched = self._keeper and self._estimator.collate_fn and in_turn
-            before = Generators.current() if watched else None
-            tensors = self._batches.on_host([array.take(rows, 0) for array in window.arrays])
-            return tensors, bool(before and not before.are_current())
-
-        made: Iterator[Any] = ((cut, collate(cut)) for cut in cuts)
-        if self._prefetches:
-            made = stack.enter_context(closing(prefetched(cuts, collate)))
-        for number, (cut, collated) in enumerate(made):
-            if number == 1:
-                stack.enter_context(self._metrics.without_validation())
-            yield _Batch(*cut, *collated)
+        size, is_first = visit.batch_size, True
+        watches_draws = self._keeper and self._estimator.collate_fn
+        for window in stack.enter_context(closing(visit.windows(in_blocks=bool(self._keeper)))):
+            for start in range(0, len(window.order), size):
+                rows = window.order[start : start + size]
+                before = Generators.current() if watches_draws else None
+                tensors = self._batches.on_host([array.take(rows, 0) for array in window.arrays])
+                yield _Batch(window, rows, tensors, bool(before and not before.are_current()))
+                if is_first:
+                    stack.enter_context(self._metrics.without_validation())
+                    is_first = False
 
     @contextmanager
     def _naming_lone_rows(self) -> Iterator[None]:
-        """For a trial whose filter or callbacks kept the dry run from foreseeing it."""
+        """For a trial whose filter or callbacks kept the first check from foreseeing it."""
         try:
             yield
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
             size, train = self._estimator.batch_size, self._layout.train
-            counted = dry_run.lone_row_error(size, train) if self.view.keeps_all else None
+            counted = lone_row_error(size, train) if self.view.keeps_all else None
             raise counted or ConfigError(
                 f"Batch norm cannot train on one row, but with batch_size={size} it got such a "
                 "batch. Use another batch_size."
@@ -325,21 +308,19 @@ class TorchTrialModel(TrialModel):
     # Hooks
 
     @_within_memory
-    def _try(self, rows: list[Array]) -> bool:
-        """Names the mistakes that a few rows show, and leaves the trial's state as it was."""
+    def _check_first_batch(self) -> None:
+        """Names the mistakes that a few real rows show, and leaves the trial's state as it was."""
         extras, values = self.extras(), self.values()
         whole = self._layout.train if self.view.keeps_all else None
-        with Generators.seeded(0).in_use(), self._weights.dropping_new_tensors():
-            shown = dry_run.dry_run(self._estimator, self.signature, rows, whole)
+        check_first_batch(self._estimator, self.signature, self._sample, whole)
         self.restore(extras, values)
-        return shown
 
     def begin_training(self) -> None:
         if self.view.keeps_all and not self._estimator.data_parallel:
             size = self._estimator.batch_size
             batches = cycle(rows.batches(size) for rows in self._layout.train.epochs)
             self._optimization.check_length(islice(batches, self._num_epochs))
-        self._untried = not self._try(dry_run.made_up_rows(self.signature))
+        self._check_first_batch()
         self._call("on_train_begin", {})
 
     def begin_epoch(self, epoch: int) -> None:

@@ -310,13 +310,12 @@ def test_bases_that_differ_in_anything_do_not_share(backend, prepared):
         part[4] = nn.Sigmoid() if way == "a layer" else part[4]
         if way == "a hook":
             part[1].register_forward_hook(lambda module, args, output: -output)
-        if way.startswith("input"):
-            constant = torch.arange(4.0) if way == "input by a tensor" else torch.ones(4)
-            before = [Apply(lambda x: x * constant + (way == "input by a number"))]
+        if way == "input":
+            before = [Frozen(Apply(lambda x: x + 1))]
         return headed(params, *before, Frozen(part))
 
     ways = ["none", "weights", "a buffer", "an attribute", "a layer", "a hook", "a closure", "code"]
-    ways += ["input", "input by a tensor", "input by a number"]
+    ways += ["input"]
     result = search(backend, prepared, build, {"way": hp_choice(ways)}, 1)
     assert_plain(result, build, prepared)
 
@@ -332,24 +331,16 @@ def test_precisions_do_not_share(backend, prepared, tmp_path, caplog):
     said_in_replay(result, caplog)
 
 
-MEAN = torch.arange(4.0).view(1, 1, 2, 2)
-ROW_WISE = {
-    "shapes": lambda x: x.view(x.size(0), 2, 2).permute(0, 2, 1).contiguous().flatten(1),
-    "arithmetic": lambda x: ((1 - x.unflatten(1, (1, 2, 2)) / 255 - MEAN) * 2).reshape(-1, 4),
-    "casts": lambda x: (x * 9).long().to(torch.float64).float() + x,
-    "resizing": lambda x: functional.interpolate(x.view(-1, 1, 2, 2).repeat(1, 3, 1, 1), 4)[
-        :, 1, 0
-    ],
-}
-
-
-@pytest.mark.parametrize("name", ROW_WISE)
-def test_row_wise_operations_may_come_first(backend, prepared, tmp_path, name):
+@pytest.mark.parametrize("place", ["inside", "in a Frozen of its own", "outside"])
+def test_preprocessing_is_kept_only_within_a_frozen_part(backend, prepared, tmp_path, place):
     def build(params):
-        return headed(params, Apply(ROW_WISE[name]), Frozen(base(tmp_path / "rows")))
+        scale, part = Apply(lambda x: (x - torch.arange(4.0)) / 2), base(tmp_path / "rows")
+        if place == "inside":
+            return headed(params, Frozen(nn.Sequential(scale, part)))
+        return headed(params, scale if place == "outside" else Frozen(scale), Frozen(part))
 
     result = search(backend, prepared, build, {"lr": hp_choice([0.05, 0.01])})
-    assert rows_in(tmp_path / "rows") == ROWS
+    assert (rows_in(tmp_path / "rows") == ROWS) == (place != "outside")
     assert_plain(result, build, prepared)
 
 
@@ -391,6 +382,15 @@ class Scheduled(nn.Module):
         return self.part(x)
 
 
+class Varying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.part = Frozen(Several(None))
+
+    def forward(self, x):
+        return self.part(x, scale=x.mean().item())["pair"][0]
+
+
 def before(layer):
     return lambda: [layer(), Frozen(base())]
 
@@ -399,13 +399,12 @@ def within(function):
     return lambda: [Frozen(base(extra=[Apply(function)]))]
 
 
-UNKNOWN, VARIES, MIXES = "not known to depend", "from batch to batch", "on the other rows"
+UNKNOWN, MIXES = "can go inside the Frozen", "on the other rows"
 NEVER_KEPT = {
     "dropout before it": (before(nn.Dropout), UNKNOWN),
     "a layer that trains before it": (before(lambda: nn.BatchNorm1d(4)), UNKNOWN),
-    "the batch's mean": (before(lambda: Apply(lambda x: x - x.mean(0))), VARIES),
-    "a random number": (before(lambda: Apply(lambda x: x + random.random())), VARIES),
-    "rows in reverse": (before(lambda: Apply(lambda x: x[[*range(len(x))][::-1]])), UNKNOWN),
+    "the batch's mean": (before(lambda: Apply(lambda x: x - x.mean(0))), UNKNOWN),
+    "an argument that varies": (lambda: [Varying()], "from batch to batch"),
     "a write": (before(lambda: written(lambda x: x[:, 0].zero_())), UNKNOWN),
     "a write through data": (before(lambda: written(lambda x: x.data.mul_(2))), UNKNOWN),
     "a write through NumPy": (before(lambda: written(lambda x: x.numpy().sort())), UNKNOWN),
@@ -499,7 +498,7 @@ def padded(text, labels, way):
     order = np.argsort([*map(len, text)], stable=True) if way == "sorted" else np.arange(len(text))
     rows = [torch.tensor([*map(int, text[n])]) for n in order]
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    if way == "masked at random":
+    if way == "masked at random" and torch.is_grad_enabled():
         ids = torch.where((torch.rand(ids.shape) < 0.3) & (ids > 0), 1, ids)
     return ids, torch.as_tensor(labels)[order].float()[:, None]
 
@@ -525,8 +524,8 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder = Frozen(encoder)
 
-    def forward(self, ids):
-        found = self.encoder(input_ids=ids, attention_mask=(ids > 0).long())
+    def forward(self, pair):
+        found = self.encoder(input_ids=pair[0], attention_mask=pair[1])
         return found.last_hidden_state[:, 0] + found.pooler_output
 
 
@@ -540,7 +539,8 @@ def test_a_transformers_outputs_for_each_token(backend, store, tmp_path, caplog,
 
     def tensors(columns):
         ids, labels = padded([*columns["text"]], [*columns["label"]], "pooled")
-        return functional.pad(ids, (0, max(0, length - ids.shape[1]))), labels
+        ids = functional.pad(ids, (0, max(0, length - ids.shape[1])))
+        return (ids, (ids > 0).long()), labels
 
     def build(params):
         from transformers import AutoModel

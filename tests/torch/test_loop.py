@@ -1,10 +1,7 @@
-"""What goes on around a step: collating ahead, waiting for the device, compiling and memory."""
+"""What goes on around a step: collating, waiting for the device, compiling and memory."""
 
 import os
-import random
-import threading
 import weakref
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,82 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cerebro.errors import ConfigError
 from cerebro.torch.memory import freeing_on_overflow
-from cerebro.torch.prefetch import pays_to_prefetch, prefetched
-from cerebro.torch.state.generators import Generators
 from cerebro.tune import hp_choice
 from tests.linear import assert_same_weights
 from tests.models import search
 from tests.torch import plain
 from tests.torch.plain import Net, estimator_of, stateful
 
-DRAWS = {"torch": lambda: torch.rand(()).item(), "numpy": np.random.rand, "python": random.random}
-WHEN = {"never": (), "always": range(6), "first": [0], "second": [1], "later": [3, 5]}
-
-
-def drawn(order, collating, stepping):
-    """All that six batches and their steps draw, each being (a generator, in which batches)."""
-
-    def draw(number, kind, when):
-        return DRAWS[kind]() if number in WHEN[when] else None
-
-    with Generators.seeded(0).in_use():
-        batches = order(range(6), lambda number: (draw(number, *collating),))
-        found = [(number, batch, draw(number, *stepping)) for number, batch in batches]
-        return found, [each() for each in DRAWS.values()]
-
-
-def in_turn(source, collate):
-    return ((rows, collate(rows)) for rows in source)
-
-
-@pytest.mark.parametrize("collates_with", DRAWS)
-@pytest.mark.parametrize("steps_with", DRAWS)
-def test_collating_ahead_draws_as_collating_in_turn_does(collates_with, steps_with):
-    for collates in WHEN:
-        for steps in WHEN:
-            both = (collates_with, collates), (steps_with, steps)
-            assert drawn(prefetched, *both) == drawn(in_turn, *both), both
-
-
-def test_draws_that_first_meet_in_mid_partition_are_refused():
-    def run():
-        for number, _ in prefetched(range(6), lambda n: (n == 3 and np.random.rand(),)):
-            if number == 2:
-                np.random.rand()
-
-    with pytest.raises(ConfigError, match="only in some batches"):
-        run()
-
-
-def test_the_next_batch_is_collated_during_a_step_with_dropout():
-    begun = [threading.Event() for _ in range(5)]
-    for number, _ in prefetched(range(5), lambda n: (begun[n].set(),)):
-        nn.functional.dropout(torch.ones(3))
-        assert number in (0, 4) or begun[number + 1].wait(60)
-
-
-def test_an_error_ahead_is_raised_in_its_turn_and_no_thread_is_left():
-    seen = []
-    with pytest.raises(ZeroDivisionError):
-        seen.extend(number for number, _ in prefetched(range(6), lambda n: (1 / (n - 3),)))
-    with closing(prefetched(range(6), lambda n: (n,))) as batches:
-        seen += [next(batches)[0], next(batches)[0]]
-    assert seen == [0, 1, 2, 0, 1]
-    assert not [each for each in threading.enumerate() if "collate" in each.name]
-
-
-def test_a_tokenizer_that_the_step_also_uses_is_not_run_ahead():
-    tokenizers = pytest.importorskip("tokenizers")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    options = {"collate_fn": lambda columns: tokenizer.encode_batch(columns["text"])}
-    assert pays_to_prefetch(stateful({}, **options))
-    assert not pays_to_prefetch(stateful({}, augment_fn=lambda x, y: (tokenizer, y), **options))
-
 
 @pytest.mark.parametrize("above", [-9, 0.3, 9], ids=["always", "at times", "never"])
-def test_a_trial_whose_collate_fn_draws_equals_a_plain_loop(backend, prepared, above):
+def test_a_trial_whose_collate_fn_draws_in_training_equals_a_plain_loop(backend, prepared, above):
     def mask(x, y):
-        return x * (torch.rand_like(x) > 0.2) + np.random.rand() if x[0, 0] > above else x, y
+        draws = x[0, 0] > above and torch.is_grad_enabled()
+        return x * (torch.rand_like(x) > 0.2) + np.random.rand() if draws else x, y
 
     def build(params):
         np.random.seed(0)

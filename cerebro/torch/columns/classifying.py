@@ -26,6 +26,17 @@ def kind_of(metric: Any) -> str | None:
     return None
 
 
+def picks_one_class(metrics: Any) -> bool:
+    """Whether any of an Estimator's `metrics` takes the highest output for the predicted class."""
+    if hasattr(metrics, "items"):
+        metrics = [metric for _, metric in metrics.items()]
+    for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
+        is_accuracy = isinstance(metric, str) and metric == "accuracy"
+        if is_accuracy or kind_of(metric) not in (None, "Multilabel"):
+            return True
+    return False
+
+
 def reshape_for(kind: str | None, chances: Any, labels: Any) -> Any:
     """Probabilities of two classes as the kind takes them: of the second alone, or of both."""
     if not (_is_real(chances) and isinstance(labels, torch.Tensor)):

@@ -1,44 +1,62 @@
-"""Finding the numbers that a PyTorch model takes for ids."""
+"""Refusing ids that float32 would merge on their way into a PyTorch model."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cerebro.data.tensors.decoding import Array
-from cerebro.models.ids import refuse_merged_ids
+from cerebro.data.tensors.decoding import Array, flat_rows
+from cerebro.data.tensors.wiring import is_rounded
+from cerebro.errors import DataError
+from cerebro.layout import Column
 from cerebro.models.signature import Signature
-from cerebro.torch.tensors import to_array
 
-_LOOKUPS = (torch.nn.functional.embedding, torch.nn.functional.embedding_bag)
-
-
-def check_ids(draft: Signature, run: Callable[[list[Array]], Any]) -> None:
-    """Refuses ids that would be merged on their way to an embedding. `run` calls the model."""
-
-    def looked_up(rows: list[Array]) -> list[Array]:
-        noting = _Noting()
-        with noting:
-            run(rows)
-        return noting.ids
-
-    remedy = (
-        "Store them as integers, and give them an argument of their own: "
-        'feature_columns={"ids": [...], "x": [...]}.'
-    )
-    refuse_merged_ids(draft, looked_up, remedy)
+_CASTS = {"long", "int", "to", "type"}
+_REMAINDERS = {"remainder", "fmod", "__mod__"}
 
 
-class _Noting(TorchFunctionMode):  # type: ignore[misc]
-    """Notes the ids that embeddings get, and looks up zeros, which every table has."""
+def check_ids(draft: Signature, rows: list[Array], run: Callable[[list[Array]], Any]) -> None:
+    """Refuses a column whose integers are rounded, if the model makes ids of them as they are.
 
-    def __init__(self) -> None:
+    Amounts that are scaled or put in buckets first lose nothing that matters.
+
+    Args:
+        rows: Real rows, as an array for each wire. The first is run with the column's largest id.
+        run: Calls the model on the first of them.
+    """
+    for wire, array in zip(draft.input_wires, rows, strict=False):
+        start = 0
+        for column in (draft.columns[name] for name in wire.columns):
+            stop = start + math.prod(column.shape)
+            if is_rounded(column, wire.dtype):
+                before = array.copy()
+                flat_rows(array)[0, start:stop] = max(column.low, column.high, key=abs)
+                with _Watch(column, float(flat_rows(array)[0, start])):
+                    run(rows)
+                array[:] = before
+            start = stop
+
+
+class _Watch(TorchFunctionMode):  # type: ignore[misc]
+    """Raises if floats that hold this value become integers, or give remainders."""
+
+    def __init__(self, column: Column, value: float) -> None:
         super().__init__()
-        self.ids: list[Array] = []
+        self._column, self._value = column, value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _LOOKUPS:
-            self.ids.append(to_array(args[0]))
-            args = torch.zeros_like(args[0]), *args[1:]
-        return func(*args, **(kwargs or {}))
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", None)
+        is_cast = name in _CASTS and getattr(result, "dtype", None) in (torch.int32, torch.int64)
+        takes_floats = bool(args) and getattr(args[0], "dtype", None) == torch.float32
+        makes_ids = takes_floats and (is_cast or name in _REMAINDERS)
+        if makes_ids and (args[0] == self._value).any():
+            column = self._column
+            raise DataError(
+                f'Column "{column.name}" holds ids from {column.low:.0f} to {column.high:.0f}, but '
+                "they reach the model as float32, which would give neighbouring ids one number. "
+                "Store them as integers, and give them an argument of their own: "
+                'feature_columns={"ids": [...], "x": [...]}.'
+            )
+        return result

@@ -14,6 +14,7 @@ from cerebro.data.tensors.wiring import PADDING
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import task_of
+from cerebro.torch.columns.collate_check import CollateCheck
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.generators import Generators
@@ -23,14 +24,24 @@ from cerebro.training.visit import Visit
 
 
 def count_labels(estimator: Estimator, signature: Signature, visit: Visit) -> tuple[int, ...]:
-    """The fields of a `LabelCount`, or none if the batches have no labels. No model runs.
+    """Gives the fields of a `LabelCount`, or none if the batches have no labels. No model runs.
 
     Where a `collate_fn` may pad the labels or draw them at random, it gets one row at a time, so
     that the batch size changes nothing. If it draws from a generator of its own, the labels are
-    others in every pass, and have no digest.
+    others in every pass, and have no digest. If it draws at all, every batch is checked.
     """
+    estimator.model.eval()
     counter = _Counter(estimator, signature, visit.seed("generators"))
-    first = list(islice(visit.batches(), 1)) if estimator.collate_fn else []
+    counts = _count_visit(counter, visit, estimator.collate_fn is not None)
+    if counter.has_drawn:
+        check = CollateCheck(estimator, signature)
+        for rows in visit.batches():
+            check.check_draws(rows)
+    return counts
+
+
+def _count_visit(counter: "_Counter", visit: Visit, collates: bool) -> tuple[int, ...]:
+    first = list(islice(visit.batches(), 1)) if collates else []
     if first and counter.count(first) != counter.count(first):
         return counter.count(visit.batches())[0], 0, 0
     if first and counter.depends_on_batch(first[0]):
@@ -56,14 +67,16 @@ class _Counter:
     def __init__(self, estimator: Estimator, signature: Signature, seed: int) -> None:
         self._loss, self._wires, self._seed = estimator.loss, signature.wires, seed
         self._batches, self._padding = Batches(signature, estimator.collate_fn), Padding(signature)
+        self.has_drawn = False
 
     def count(self, batches: Iterable[list[Array]]) -> tuple[int, ...]:
-        counts = []
-        with Generators.seeded(self._seed).in_use():
+        counts, generators = [], Generators.seeded(self._seed)
+        with generators.in_use():
             for inputs, labels, weights in map(self._collate, batches):
                 if self._padding and weights is not None:
                     weights = self._padding.by_step(weights, labels)
                 counts += [_count(self._loss, t, weights) for t in label_tensors(inputs, labels)]
+            self.has_drawn |= not generators.are_current()
         return add_counts(counts)
 
     def depends_on_batch(self, arrays: list[Array]) -> bool:

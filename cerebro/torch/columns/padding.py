@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cerebro.data.tensors.wiring import PADDING, Wire
+from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 
 
@@ -29,7 +30,7 @@ class Padding:
     def counted(self, labels: Any) -> Any:
         """Marks the steps that are not padding."""
         assert self._output
-        marks = labels.isnan() if labels.is_floating_point() else labels == PADDING
+        marks = _find_marks(labels)
         if labels.is_floating_point() and self._output.classifies:  # a function may have cast it
             marks |= labels == PADDING
         axes = (self._output.padded_axes or 1) + 1
@@ -45,6 +46,12 @@ class Padding:
             return outputs, labels
         counted = self.counted(labels)
         return self._steps_first(outputs)[counted], labels[counted]
+
+    def beyond_rows(self, outputs: Any, labels: Any) -> Any:
+        """Picks the outputs for the steps that follow each row's last label."""
+        counted = self.counted(labels)
+        counted = counted.flatten(2).any(-1) if counted.ndim > 2 else counted
+        return self._steps_first(outputs)[counted.flip(1).cumsum(1).flip(1) == 0]
 
     def by_step(self, weights: Any, labels: Any) -> Any:
         """A weight for each step of the labels, from one for each row or for each step."""
@@ -71,12 +78,35 @@ def masked_wire(signature: Signature) -> Wire | None:
     return next(wire for wire in signature.wires if wire.masked)
 
 
-def marked(labels: Any, lengths: Any) -> Any:
-    """A `collate_fn`'s labels, with the padding that is known here in place of its own."""
+def find_padding(labels: Any, lengths: Any) -> Any:
+    """Picks the values beyond rows of these lengths, if they are all one; else returns None."""
+    if not isinstance(labels, torch.Tensor) or labels.ndim < 2 or len(labels) != len(lengths):
+        return None
+    values = labels.cpu()[torch.arange(labels.shape[1]) >= lengths[:, None]].flatten()
+    is_uniform = values.isnan().all() or (values == values[:1]).all()
+    return values if is_uniform and labels.shape[1] >= lengths.max() else None
+
+
+def mark_padding(labels: Any, lengths: Any) -> Any:
+    """Replaces the padding of a `collate_fn`'s labels with -100, or among floats with NaN.
+
+    A batch that is not simply padded at its rows' ends must have those marks already.
+    """
+    labels = labels if labels.is_floating_point() else labels.long()
+    padded_rows = int((lengths < lengths.max()).sum())
+    if _find_marks(labels[:, -1:]).flatten(1).any(1).sum() >= max(1, padded_rows):
+        return labels
+    if find_padding(labels, lengths) is None:
+        raise ConfigError(
+            "collate_fn does more to some ragged labels than pad them at their ends, so Cerebro "
+            "cannot tell which are padding. Pad them with -100, or floats with NaN."
+        )
     beyond = torch.arange(labels.shape[1]) >= lengths[:, None]
-    if labels.is_floating_point():
-        return _filled(labels, beyond, torch.nan)
-    return _filled(labels.long(), beyond, PADDING)
+    return _filled(labels, beyond, torch.nan if labels.is_floating_point() else PADDING)
+
+
+def _find_marks(labels: Any) -> Any:
+    return labels.isnan() if labels.is_floating_point() else labels == PADDING
 
 
 def _filled(labels: Any, steps: Any, value: float) -> Any:

@@ -8,22 +8,16 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cerebro.data.loading.loader import FixedBlock, Window
 from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import Wire
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
-from cerebro.torch.frozen.expressions import (
-    Call,
-    Constant,
-    Input,
-    Operation,
-    Output,
-    in_precision,
-    plain_key,
-)
+from cerebro.torch.frozen.calls import Call, Source, make_key
 from cerebro.torch.frozen.parts import NotKept
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import device, from_array, to_array
@@ -46,7 +40,7 @@ class Form(NamedTuple):
     row_bytes: int
     operations: float
 
-    def filled(self, tensors: list[Any]) -> Any:
+    def fill(self, tensors: list[Any]) -> Any:
         given = iter(tensors)
         leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self.leaves]
         return internals.unflatten(leaves, self.nesting)
@@ -69,9 +63,11 @@ class Blocks:
         self._most_rows, self._kept, self._findings = most_rows, sharing.outputs, sharing.findings
         self._fullest = max((block for block, _ in window.blocks), key=lambda b: len(b.arrays[0]))
 
-    def form_of(self, call: Call) -> Form:
+    def find_form(self, call: Call) -> Form:
         """Proves the call on the window's fullest block."""
-        form: Form = self._found((call.key, self._fullest.id, "form"), partial(self._probed, call))
+        form: Form = self._find_once(
+            (call.key, self._fullest.id, "form"), partial(self._probe, call)
+        )
         return form
 
     def is_worth_keeping(self, form: Form) -> bool:
@@ -79,11 +75,11 @@ class Blocks:
 
     def for_window(self, call: Call) -> list[Any]:
         """Each of its output tensors, for all rows, on the host."""
-        arrays = for_window(self._window, partial(self._arrays, call))
-        dtypes = self.form_of(call).dtypes
+        arrays = for_window(self._window, partial(self._fetch, call))
+        dtypes = self.find_form(call).dtypes
         return [torch.from_numpy(a).view(dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
 
-    def _found(self, key: Any, find: Callable[[], Any]) -> Any:
+    def _find_once(self, key: Any, find: Callable[[], Any]) -> Any:
         if key not in self._findings:
             try:
                 self._findings[key] = find()
@@ -93,23 +89,23 @@ class Blocks:
             raise NotKept(found)
         return found
 
-    def _probed(self, call: Call) -> Form:
+    def _probe(self, call: Call) -> Form:
         block = self._fullest
         rows = len(block.arrays[0])
         if rows < 2:
             raise NotKept("one row cannot show that it treats rows apart")
         like, kept = self._findings.get((call.key, "any form")), self._kept.get(call.key, block)
-        with _undisturbed(call):
+        with _leaving_unchanged(call):
             if like and kept:  # running the whole block again would give the same
                 given = (
                     from_array(*each).to(device()) for each in zip(kept, like.dtypes, strict=True)
                 )
-                leaves, nesting = internals.flatten(like.filled(list(given)))
+                leaves, nesting = internals.flatten(like.fill(list(given)))
             else:
                 leaves, nesting = self._run(call, block.arrays, block)
-            tensors, before = _tensors_in(leaves, rows), call.part.description()
+            tensors, before = _pick_tensors(leaves, rows), call.part.describe()
             operations = self._prove(call, block, tensors)
-            if call.part.description() != before:
+            if call.part.describe() != before:
                 raise NotKept("running it changes its state")
         form = Form(
             [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves],
@@ -124,16 +120,16 @@ class Blocks:
             self._kept.put(call.key, block, list(map(to_array, tensors)))
         return form
 
-    def _arrays(self, call: Call, block: FixedBlock) -> list[Array]:
-        form, failure = self.form_of(call), (call.key, block.id, "failure")
+    def _fetch(self, call: Call, block: FixedBlock) -> list[Array]:
+        form, failure = self.find_form(call), (call.key, block.id, "failure")
         if failure in self._findings:
             raise NotKept(self._findings[failure])
         arrays = self._kept.get(call.key, block)
         if arrays is None:
             try:
-                with _undisturbed(call):
+                with _leaving_unchanged(call):
                     leaves, _ = self._run(call, block.arrays, block)
-                    tensors = _tensors_in(leaves, len(block.arrays[0]))
+                    tensors = _pick_tensors(leaves, len(block.arrays[0]))
                     if self._collates:
                         self._prove(call, block, tensors)
             except NotKept as reason:
@@ -152,11 +148,11 @@ class Blocks:
         Returns the multiplications that the one row took.
         """
         last, counter = len(block.arrays[0]) - 1, FlopCounterMode(display=False)
-        for rows in ([last, 0], [self._batches.shortest(block.arrays)]):
+        for rows in ([last, 0], [_find_shortest(self._batches.wires, block.arrays)]):
             arrays = [array[rows] for array in block.arrays]
-            again = _tensors_in(self._run(call, arrays, None, counter)[0], len(rows))
+            again = _pick_tensors(self._run(call, arrays, None, counter)[0], len(rows))
             if len(again) != len(tensors) or not all(
-                _close(own, whole[rows], call.precision)
+                _are_close(own, whole[rows], call.precision)
                 for own, whole in zip(again, tensors, strict=True)
             ):
                 raise NotKept(_MIXES_ROWS)
@@ -169,32 +165,28 @@ class Blocks:
     ) -> tuple[list[Any], Any]:
         """The flattened outputs for some rows. If they are a `block`, earlier parts' are reused."""
         inputs = internals.flatten(self._batches([array.copy() for array in arrays])[0])[0]
-        given = [self._value(leaf, inputs, arrays, block) for leaf in call.leaves]
+        given = [self._resolve(leaf, inputs, arrays, block) for leaf in call.leaves]
         tensors = [each for each in given if isinstance(each, torch.Tensor)]
         versions = list(map(internals.version, tensors))
-        with in_precision(call.precision), counter or nullcontext():
+        autocast = torch.autocast(device().type, call.precision, enabled=bool(call.precision))
+        with autocast, counter or nullcontext():
             outputs = call.part.run(*internals.unflatten(given, call.nesting))
         if versions != list(map(internals.version, tensors)):
             raise NotKept("it writes to its input")
         return internals.flatten(outputs)
 
-    def _value(
-        self, of: Any, inputs: list[Any], arrays: list[Array], block: FixedBlock | None
+    def _resolve(
+        self, leaf: Any, inputs: list[Any], arrays: list[Array], block: FixedBlock | None
     ) -> Any:
-        if isinstance(of, Input):
-            return inputs[of.leaf]
-        if isinstance(of, Constant):
-            return of.tensor
-        if isinstance(of, Operation):
-            args = [self._value(each, inputs, arrays, block) for each in of.args]
-            with in_precision(of.precision):
-                return of.function(*args, **of.kwargs)
-        if isinstance(of, Output) and block:
-            dtype = self.form_of(of.call).dtypes[of.number]
-            return from_array(self._arrays(of.call, block)[of.number], dtype).to(device())
-        if isinstance(of, Output):
-            return _tensors_in(self._run(of.call, arrays, None)[0], len(arrays[0]))[of.number]
-        return of
+        """Gives the value that one of a call's leaves has for these rows."""
+        if not isinstance(leaf, Source):
+            return leaf
+        if leaf.call is None:
+            return inputs[leaf.number]
+        if block is None:
+            return _pick_tensors(self._run(leaf.call, arrays, None)[0], len(arrays[0]))[leaf.number]
+        dtype = self.find_form(leaf.call).dtypes[leaf.number]
+        return from_array(self._fetch(leaf.call, block)[leaf.number], dtype).to(device())
 
 
 _UNCOUNTED = torch.nn.RNNBase, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention
@@ -202,10 +194,10 @@ _UNCOUNTED = torch.nn.RNNBase, torch.nn.TransformerEncoderLayer, torch.nn.Multih
 
 
 @contextmanager
-def _undisturbed(call: Call) -> Iterator[None]:
+def _leaving_unchanged(call: Call) -> Iterator[None]:
     """Runs a part on rows outside the batch, with no effect on the trial."""
     part, generators = call.part, Generators.current()
-    places = part.places()
+    places = part.save_attributes()
     try:
         with generators.in_use(), torch.no_grad():
             try:
@@ -226,10 +218,23 @@ def _undisturbed(call: Call) -> Iterator[None]:
         raise NotKept(f"it cannot be run on other rows ({type(error).__name__})") from error
 
 
-def _tensors_in(leaves: list[Any], rows: int) -> list[Any]:
+def _find_shortest(wires: tuple[Wire, ...], arrays: list[Array]) -> int:
+    """Finds the row that a `collate_fn` is likely to pad the most."""
+    sizes = np.zeros(len(arrays[0]))
+    for wire, array in zip(wires, arrays, strict=True):
+        if wire.lengths:
+            sizes += array
+        elif array.dtype == object:
+            sizes += [sum(map(len, row)) for row in array.reshape(len(array), -1)]
+    return int(sizes.argmin())
+
+
+def _pick_tensors(leaves: list[Any], rows: int) -> list[Any]:
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     try:
-        plain_key([leaf for leaf in leaves if not isinstance(leaf, torch.Tensor | int | float)])
+        for leaf in leaves:
+            if not isinstance(leaf, torch.Tensor):
+                make_key(leaf)
     except TypeError as kind:
         raise NotKept(f"it returns a {kind}, which is no tensor") from None
     if any(type(leaf) in (int, float, bool) for leaf in leaves) or not tensors:
@@ -239,7 +244,7 @@ def _tensors_in(leaves: list[Any], rows: int) -> list[Any]:
     return tensors
 
 
-def _close(one: Any, other: Any, precision: Any) -> bool:
+def _are_close(one: Any, other: Any, precision: Any) -> bool:
     """Equal but for rounding, which on a GPU may be that of TensorFloat-32."""
     if one.shape != other.shape or not one.is_floating_point() or not one.numel():
         return one.shape == other.shape and bool(torch.equal(one, other))

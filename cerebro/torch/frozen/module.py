@@ -1,6 +1,7 @@
 """`Frozen`: the mark on a part of a model whose outputs may be kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,18 +9,19 @@ import torch
 
 from cerebro.errors import ConfigError
 
-interceptor: ContextVar[Callable[["Frozen", Any, Any], Any] | None] = ContextVar(
-    "interceptor", default=None
-)
-"""During a trial's step: what answers a `Frozen`'s call, given its arguments and keywords."""
+Answer = Callable[["Frozen", Any, Any], Any]
+"""Stands in for a `Frozen`'s call, given its arguments and keywords."""
+
+_answer: ContextVar[Answer | None] = ContextVar("answer", default=None)
 
 
 class Frozen(torch.nn.Module):  # type: ignore[misc]
     """A part of a model that does not train: it has no gradients, and is always in eval mode.
 
     Where its output depends on a row alone, a worker computes that once, for all trials and epochs.
-    A callback may thaw all or part of it with `requires_grad_(True)`. It stays in eval mode, and
-    its outputs are no longer kept.
+    Its arguments must be the batch's own inputs, or another `Frozen`'s outputs, so put any
+    preprocessing inside it. A callback may thaw all or part of it with `requires_grad_(True)`. It
+    stays in eval mode, and its outputs are no longer kept.
 
     Attributes:
         module: The module that it wraps, whose attributes it also answers to.
@@ -43,9 +45,9 @@ class Frozen(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the module returns."""
-        if not torch.compiler.is_compiling() and (answer := interceptor.get()):
+        if not torch.compiler.is_compiling() and (answer := _answer.get()):
             return answer(self, args, kwargs)
-        return computed(self, args, kwargs)
+        return compute(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -56,7 +58,17 @@ class Frozen(torch.nn.Module):  # type: ignore[misc]
             return getattr(self.module, name)
 
 
-def computed(part: Frozen, args: Any, kwargs: Any) -> Any:
+@contextmanager
+def intercepting(answer: Answer | None) -> Iterator[None]:
+    """Has `answer` stand in for each `Frozen`'s call. With None, each computes its own outputs."""
+    token = _answer.set(answer)
+    try:
+        yield
+    finally:
+        _answer.reset(token)
+
+
+def compute(part: Frozen, args: Any, kwargs: Any) -> Any:
     """Runs the wrapped module in eval mode, even if something has set a layer's mode itself."""
     if any(module.training for module in part.modules()):
         part.eval()

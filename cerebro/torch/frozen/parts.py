@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cerebro.torch import internals
-from cerebro.torch.frozen.module import Frozen, computed
+from cerebro.torch.frozen.module import Frozen, compute
 from cerebro.torch.frozen.snapshots import Snapshot
 from cerebro.torch.internals import state_of
 from cerebro.usercode.digest import Digest
@@ -22,22 +22,22 @@ class NotKept(Exception):
     """Why a part's outputs are not kept, as a clause that follows "because"."""
 
 
-def key_of(value: Any, owner: object) -> Hashable:
+def digest_value(value: Any, owner: object) -> Hashable:
     """Equal for values that are certainly alike. If that cannot be seen, it is `owner`'s alone."""
     digest = Digest(value)
     return (digest.text, owner) if digest.unseen else digest.text
 
 
-def tensors_of(frozen: Frozen) -> list[Any]:
+def list_tensors(frozen: Frozen) -> list[Any]:
     """Its parameters, its buffers, and the tensors that are its modules' plain attributes."""
-    return _tensors_in(_attributes_of(list(frozen.modules())))
+    return _pick_tensors(_list_attributes(list(frozen.modules())))
 
 
 class Part:
     """A `Frozen` as it is now.
 
     Args:
-        digests: Those of `tensors_of(frozen)`.
+        digests: Those of `list_tensors(frozen)`.
         owner: Stands for the trial, in the key of a part that can share with no other.
 
     Attributes:
@@ -48,7 +48,7 @@ class Part:
         self.frozen, self._owner = frozen, owner
         self._has_run = True  # since it was described
         self._modules = list(frozen.modules())
-        self._tensors = tensors_of(frozen)
+        self._tensors = list_tensors(frozen)
         self._snapshots = list(map(Snapshot, self._tensors))
         self._addresses = [internals.address(each.copy) for each in self._snapshots]
         self.accept_attributes()
@@ -56,15 +56,15 @@ class Part:
 
     def accept_attributes(self) -> None:
         """Takes them as they now are. A module may set up a cache when it first runs."""
-        self._attributes = _attributes_of(self._modules)
+        self._attributes = _list_attributes(self._modules)
         if self._has_run:
-            self._description, self._has_run = self.description(), False
+            self._description, self._has_run = self.describe(), False
 
     def run(self, args: Any, kwargs: Any) -> Any:
         self._has_run = True
-        return computed(self.frozen, args, kwargs)
+        return compute(self.frozen, args, kwargs)
 
-    def description(self) -> Hashable:
+    def describe(self) -> Hashable:
         """A digest of all but the weights' values. Plain data goes as text, which is quicker."""
         others: dict[int, tuple[int, Any]] = {}
         own = {id(each): n for n, each in enumerate([*self._modules, *self._tensors])}
@@ -89,26 +89,28 @@ class Part:
             for m in self._modules
         ]
         text = repr([layers, [tensor.dtype for tensor in self._tensors]])
-        return key_of([text, *(value for _, value in others.values())], self._owner)
+        return digest_value([text, *(value for _, value in others.values())], self._owner)
 
     def has_changed(self, thoroughly: bool = False) -> bool:
         """Whether a weight or an attribute has. `thoroughly` also looks within the attributes."""
-        now, then = _attributes_of(self._modules), self._attributes
-        if len(now) != len(then) or not (all(map(is_, now, then)) or all(map(_same, now, then))):
+        now, then = _list_attributes(self._modules), self._attributes
+        if len(now) != len(then) or not (
+            all(map(is_, now, then)) or all(map(_are_same, now, then))
+        ):
             return True
         unwritten = list(map(internals.address, self._tensors)) == self._addresses
         if any(t.requires_grad for t in self._tensors) or (
             not unwritten and self.weights_changed()
         ):
             return True
-        return thoroughly and self.description() != self._description
+        return thoroughly and self.describe() != self._description
 
     def weights_changed(self) -> bool:
-        tensors = tensors_of(self.frozen)
+        tensors = list_tensors(self.frozen)
         same = len(tensors) == len(self._tensors) and all(map(is_, tensors, self._tensors))
         return not (same and all(map(Snapshot.matches, self._snapshots, tensors)))
 
-    def places(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    def save_attributes(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Each of its modules' tables of attributes with a copy, for `put_back`."""
         return [(table, dict(table)) for m in self._modules for table in internals.tables_of(m)]
 
@@ -123,13 +125,13 @@ class Part:
                 tensor.data.copy_(snapshot.copy)
 
 
-def _attributes_of(modules: list[Any]) -> list[Any]:
+def _list_attributes(modules: list[Any]) -> list[Any]:
     return [value for m in modules for table in internals.tables_of(m) for value in table.values()]
 
 
-def _tensors_in(values: list[Any]) -> list[Any]:
+def _pick_tensors(values: list[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _same(one: Any, other: Any) -> bool:
+def _are_same(one: Any, other: Any) -> bool:
     return one is other or (type(one) is type(other) and type(one) in (int, float) and one == other)

@@ -1,8 +1,7 @@
 """The state that lies in a trial's modules: its model's and its loss's."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -175,16 +174,6 @@ class Weights:
         for key, tensor in tensors.items():
             number, _, name = key.partition(".")
             vars(self.modules[int(number)])[name] = tensor.to(device())
-
-    @contextmanager
-    def dropping_new_tensors(self) -> Iterator[None]:
-        """Afterwards deletes each tensor that a module has set as a new attribute."""
-        before = [set(vars(module)) for module in self.modules]
-        yield
-        for module, names in zip(self.modules, before, strict=True):
-            own = vars(module)
-            for name in [n for n in own.keys() - names if isinstance(own[n], torch.Tensor)]:
-                del own[name]
 
     def _settings(self, module: Any) -> dict[str, Any]:
         """A copy of the module's scalars and lists of scalars, and the numbers of its layers."""

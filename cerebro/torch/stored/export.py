@@ -102,7 +102,7 @@ def _outputs(estimator: Estimator, signature: Signature, tensors: list[Any]) -> 
     if estimator.collate_fn:  # whose labels are zeros, as in transform
         rows = tensors[0].shape[0]
         zeros = [torch.zeros(rows, *w.shape, dtype=_dtype(w.dtype)) for w in signature.wires]
-        inputs, _ = estimator.collate_fn(inputs | fill(signature.labels or {}, zeros))
+        inputs, _ = estimator.collate_fn(inputs | fill(signature.labels or {}, zeros) | inputs)
     with autocasting(estimator.model, estimator.precision, inputs):
         outputs = call(estimator.model, inputs)
     return steps_first(signature, [*named_outputs(outputs).values()])

@@ -5,11 +5,9 @@ The model's own file is its `state_dict`, as safetensors. Nothing from a store i
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch.overrides import TorchFunctionMode
@@ -23,18 +21,18 @@ from cerebro.models.predictor import Forward
 from cerebro.models.signature import Signature
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
-from cerebro.torch.binding import evaluate, has_lazy_weights, with_outputs
-from cerebro.torch.columns.padding import padded, steps_first
+from cerebro.torch.binding import evaluate, with_outputs
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import TorchEvaluator
 from cerebro.torch.metrics import Metrics
-from cerebro.torch.state.generators import Generators
+from cerebro.torch.predicting import TorchForward
+from cerebro.torch.state.untouched import has_lazy_weights
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.pickling import TorchPickler
-from cerebro.torch.tensors import HALF, device, named_outputs, to_numbers
+from cerebro.torch.tensors import HALF, device
 from cerebro.training.export.interface import gist
 from cerebro.training.serving.base import LoadedMember
-from cerebro.training.spec import build_again, builders_settings
+from cerebro.training.spec import build_again
 from cerebro.usercode.shipping import unpack
 
 MODEL_FILE = "model.safetensors"
@@ -59,11 +57,11 @@ def save(
     features = rows[: len(signature.input_wires)]
     if estimator.collate_fn and not signature.outputs:
         with suppress(Exception):  # it may need its labels, or a step_fn's way of calling it
-            inputs = Batches(signature, estimator.collate_fn).inputs([a.copy() for a in features])
+            inputs = Batches(signature, estimator.collate_fn).inputs(features)
             signature = with_outputs(signature, estimator, evaluate(estimator, inputs))
     for chosen in (features, rows):  # a decoder's inputs come from the labels
         with suppress(Exception):
-            first, again = (_outputs(estimator, signature, chosen, seed) for seed in (0, 1))
+            first, again = (TorchForward(estimator, signature).run(chosen, seed) for seed in (0, 1))
             steady = CheckRows(chosen, first).agree(again)
             files[CHECK_ROWS_FILE] = CheckRows(chosen, first if steady else []).dumps()
             break
@@ -95,7 +93,7 @@ class LoadedTorch(LoadedMember):
         self.native = self.estimator.model
         self.check = check = member.read_check_rows().decode_text(self._signature)
         if check.outputs:
-            outputs = _outputs(self.estimator, self._signature, check.inputs, 0)
+            outputs = TorchForward(self.estimator, self._signature).run(check.inputs, 0)
             if not (check.agree(outputs) or check.agree(outputs, self.find_tolerance())):
                 raise ConfigError(
                     f"Trial {member.trial}'s model, as this builder makes it, does not give the "
@@ -112,7 +110,7 @@ class LoadedTorch(LoadedMember):
         """Goes by the types that the model computes in."""
         with _Types() as seen:
             if self.check.inputs:
-                _outputs(self.estimator, self._signature, self.check.inputs, 0)
+                TorchForward(self.estimator, self._signature).run(self.check.inputs, 0)
         return HALF_TOLERANCE if seen.types.intersection(HALF.values()) else TOLERANCE
 
 
@@ -128,7 +126,7 @@ def rebuild(member: Member) -> Estimator:
         member.read_check_rows().decode_text(member.card.signature).inputs,
     )
     if rows and has_lazy_weights(estimator.model):
-        _outputs(estimator, member.card.signature, rows, 0)
+        TorchForward(estimator, member.card.signature).run(rows, 0)
     weights.apply(member.card.attributes or [])
     if member.damage and member.model_file:
         estimator.model.load_state_dict(state_dict(member.model_file))
@@ -165,60 +163,3 @@ class _Types(TorchFunctionMode):  # type: ignore[misc]
         if isinstance(result, torch.Tensor):
             self.types.add(result.dtype)
         return result
-
-
-class TorchForward:
-    """The `Forward` function of one model."""
-
-    def __init__(self, estimator: Estimator, signature: Signature) -> None:
-        self._estimator, self._signature = estimator, signature
-
-    def __call__(self, arrays: list[Array], batch_rows: int) -> list[Array]:
-        if self._estimator.collate_fn:  # a short row may become a large tensor
-            batch_rows = 1 if self._reorders(arrays) else self._estimator.batch_size
-        parts = [
-            _outputs(self._estimator, self._signature, [a[n : n + batch_rows] for a in arrays])
-            for n in range(0, len(arrays[0]), batch_rows)
-        ]
-        if len({tuple(output.shape[1:] for output in part) for part in parts}) > 1:
-            raise ConfigError(
-                "The model's outputs differ in shape from one batch to another, so transform "
-                "cannot tell which steps are a row's own. Have collate_fn pad all to one length."
-            )
-        return [np.concatenate(each) for each in zip(*parts, strict=True)]
-
-    def _reorders(self, arrays: list[Array]) -> bool:
-        """Whether the `collate_fn` changes the order of rows, as by sorting them by length."""
-        count = min(len(arrays[0]), self._estimator.batch_size)
-        if count < 2:
-            return False
-        sample = np.linspace(0, len(arrays[0]) - 1, count, dtype="int64")
-        forwards, backwards = (
-            _outputs(self._estimator, self._signature, [a[order] for a in arrays], seed=0)[0]
-            for order in (sample, sample[::-1])
-        )
-        if not forwards.ndim or forwards.shape != backwards.shape:
-            return False
-        are_close = partial(np.allclose, rtol=1e-3, atol=1e-5)
-        are_same_rows = are_close(np.sort(forwards, axis=0), np.sort(backwards, axis=0))
-        return are_same_rows and not are_close(forwards, backwards[::-1])
-
-
-def _outputs(
-    estimator: Estimator, signature: Signature, rows: list[Array], seed: int | None = None
-) -> list[Array]:
-    if seed is not None:
-        with Generators.seeded(seed).in_use():
-            return _outputs(estimator, signature, rows)
-    with builders_settings(estimator):
-        inputs = Batches(signature, estimator.collate_fn).inputs([each.copy() for each in rows])
-        tensors = steps_first(signature, [*named_outputs(evaluate(estimator, inputs)).values()])
-    if not signature.outputs:
-        return list(map(to_numbers, tensors))
-    if estimator.collate_fn and (name := signature.outputs[0].steps_of):  # batches differ in length
-        tensors = [padded(tensors[0], 1, rows[signature.inputs[name][0]].shape[1], 0)]
-    outputs = list(map(to_numbers, tensors))
-    if len(rows[0]) == 1 and len(outputs) == 1:  # a model that ends in squeeze() has lost the axis
-        lone, shape = outputs[0], signature.outputs[0].shape
-        return [lone[None] if lone.shape == shape else lone]
-    return outputs

@@ -152,7 +152,7 @@ class Walk:
         self.items[f"{path}._shape"] = digest_item([list(array.shape), str(array.dtype)])
         is_float = "float" in str(array.dtype)
         if hasattr(array, "detach"):  # PyTorch's, which NumPy takes only from the host
-            array = array.detach().cpu()
+            array = array.detach().to("cpu", copy=True)  # what NumPy has seen cannot be resized
             array = array.float() if is_float else array
         values = np.asarray(array)
         self.items[path] = _sketch(values.reshape(-1)) if is_float else digest_item(values)

@@ -12,6 +12,8 @@ import transformers
 from PIL import Image, ImageOps
 from torch import nn
 
+from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.options import ReadOptions
 from cerebro.data.tensors.view import View
 from cerebro.errors import ConfigError, DataError
 from cerebro.torch.binding import bind
@@ -23,10 +25,15 @@ from tests.torch.plain import estimator_of
 RAMP = np.stack([*np.mgrid[:120, :200], np.full((120, 200), 90)], axis=-1).astype("uint8")
 
 
+def bound(store, estimator, layout):
+    loader = DataLoader(store, layout, ReadOptions())
+    return bind(estimator, layout, lambda view, rows: loader.sample(view, 0, rows))
+
+
 def converted(store, model, table, features, **options):
     put_both(store, table)
     options = {"loss": nn.CrossEntropyLoss(), **options}
-    signature = bind(estimator_of(model, {}, **options), layout_of(store, features))
+    signature = bound(store, estimator_of(model, {}, **options), layout_of(store, features))
     return View(signature.wires, signature.columns).convert(pa.table(table), [])[0][0]
 
 
@@ -55,7 +62,7 @@ def test_large_ids_beside_floats_are_refused_and_other_large_numbers_warned_of(s
 def test_large_ids_that_gaps_have_made_floats_arrive_whole(store):
     put_both(store, {"id": [20_000_001.0, None, 3.0], "label": [0, 1, 0]})
     layout = layout_of(store, ("id",), missing="drop")
-    signature = bind(estimator_of(Mixed(0), {}, loss=nn.CrossEntropyLoss()), layout)
+    signature = bound(store, estimator_of(Mixed(0), {}, loss=nn.CrossEntropyLoss()), layout)
     assert signature.wires[0].dtype == "int64"
 
 

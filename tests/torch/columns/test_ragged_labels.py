@@ -125,7 +125,7 @@ def test_a_collate_fn_that_sorts_its_rows_keeps_their_labels(backend, store, des
     assert result.best_score == pytest.approx(loss_of(result), rel=1e-5)
 
 
-def test_a_step_fn_gets_the_padding_of_its_collate_fn(backend, store, caplog):
+def test_a_step_fn_gets_the_padding_of_its_collate_fn(backend, store):
     def step(model, words, tags):
         outputs, counted = model(words), words > 0
         assert not tags[~counted].any()
@@ -137,7 +137,60 @@ def test_a_step_fn_gets_the_padding_of_its_collate_fn(backend, store, caplog):
     result, found = trained(backend, store, build, label_columns="tags")
     accuracy = accuracy_score(steps(HELD["tags"]), steps(found["tags__class"]))
     assert result.get_history()["val_accuracy"][-1] == pytest.approx(accuracy)
-    assert 'collate_fn pads the labels in "tags" with 0' in caplog.text
+
+
+def pad_by(pad):
+    return lambda columns: (pad(columns["features"]), pad(columns["tags"]))
+
+
+def pad_to_nine(rows):
+    return torch.stack([nn.functional.pad(row, (0, 9 - len(row))) for row in rows])
+
+
+def pad_in_front(rows):
+    return pad_sequence([row.flip(0) for row in rows], True).flip(1)
+
+
+def test_padding_to_a_fixed_length_does_not_count(backend, store):
+    def build(params):
+        options = {"loss": nn.CrossEntropyLoss(), "collate_fn": pad_by(pad_to_nine)}
+        return estimator_of(Tagger(), params, **options)
+
+    result, found = trained(backend, store, build, label_columns="tags")
+    assert result.best_score == pytest.approx(loss_of(result), rel=1e-5)
+    assert [*map(len, found["tags__class"])] == [*map(len, HELD["tags"])]
+
+
+def step_with_padding(model, words, tags):
+    return own_loss(model(words), tags)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": own_loss, "collate_fn": collate},
+        {"loss": None, "step_fn": step_with_padding, "collate_fn": collate},
+        {"loss": lambda outputs, tags: own_loss(outputs, tags.clamp(min=0))},
+        {"loss": nn.CrossEntropyLoss(), "collate_fn": pad_by(pad_in_front)},
+    ],
+)
+def test_a_loss_that_would_count_the_padding_is_refused(backend, store, options):
+    def build(params):
+        return estimator_of(Tagger(), params, metrics=None, **options)
+
+    with pytest.raises(ConfigError, match=r"counts the padding|the loss would count"):
+        trained(backend, store, build, label_columns="tags")
+
+
+def test_integer_labels_that_hold_minus_100_reach_an_own_loss_as_integers(backend, store):
+    def build(params):
+        return estimator_of(Tagger(10), params, loss=own_loss, metrics=None)
+
+    table = TABLE.assign(label=[[-100, *words[1:]] for words in TABLE["features"]])
+    result = search(backend, store, build, epochs=1, data=table, validation="held")
+    words = torch.tensor(steps(row[1:] for row in HELD["features"]))
+    expected = nn.functional.cross_entropy(result.torch().table(words), words).item()
+    assert result.best_score == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_collate_fn_may_look_words_up_in_a_vocabulary_without_the_empty_text(backend, store):
@@ -170,16 +223,15 @@ def test_predictions_stay_with_their_rows_if_a_collate_fn_sorts_them(backend, st
 @pytest.mark.parametrize("as_text", [False, True])
 @pytest.mark.parametrize("sorts", [False, True])
 def test_sample_weights_are_refused_if_a_collate_fn_sorts_its_rows(backend, store, sorts, as_text):
-    def with_noise(columns):
+    def by_length(columns):
         rows = columns["features"]
         rows = [torch.tensor([1, *map(len, row.split())]) for row in rows] if as_text else rows
         order = np.argsort([-len(row) * sorts for row in rows], stable=True)
-        labels = columns["score"][order]
-        return pad_sequence(rows, True)[order], labels + torch.rand(len(labels))
+        return pad_sequence(rows, True)[order], columns["score"][order]
 
     def build(params):
         options = {"loss": nn.MSELoss(), "metrics": None, "sample_weight_column": "weight"}
-        return estimator_of(nn.EmbeddingBag(10, 1), params, collate_fn=with_noise, **options)
+        return estimator_of(nn.EmbeddingBag(10, 1), params, collate_fn=by_length, **options)
 
     texts = [" ".join(map(str, words)) for words in TABLE["features"]]
     table = TABLE.assign(score=TABLE["weight"] / 2, **{"features": texts} if as_text else {})

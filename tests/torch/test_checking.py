@@ -8,6 +8,7 @@ from torch import nn
 
 from cerebro.errors import ConfigError, DataError
 from cerebro.torch import Callback
+from cerebro.tune import hp_choice
 from tests.linear import assert_same_weights
 from tests.models import make_table, search
 from tests.torch import plain
@@ -64,7 +65,7 @@ def test_before_the_first_hook(backend, prepared, tmp_path, build, error, messag
     assert not (tmp_path / "trained").exists()
 
 
-def test_real_rows_are_tried_if_collate_fn_cannot_take_made_up_ones(backend, store):
+def test_text_classes_that_a_collate_fn_passes_on_must_fit_the_units(backend, store):
     table = make_table(60).assign(text="1.5", label=["a", "b", "c"] * 20)
 
     def parse(columns):
@@ -84,24 +85,74 @@ def test_a_lone_row_that_a_filter_leaves_is_named_when_it_comes(backend, store):
 
 
 class Calibrated(Net):
-    """It takes a scale from the first batch that it sees, and counts its calls."""
+    """It takes a scale from the first batch that it sees, counts its calls, and observes."""
 
     def forward(self, x):
         if not hasattr(self, "scale"):
             self.scale = x.std()
+        if self.training or not self.highest.numel():  # as a quantization observer resizes
+            highest = x.amax(0) if not self.highest.numel() else self.highest + x.amax(0)
+            self.highest.resize_(4).copy_(highest)
         self.calls += torch.is_grad_enabled()
         return super().forward(x / (self.scale + self.calls / 9))
 
 
-def test_the_rows_that_are_tried_leave_no_trace(backend, prepared):
+@pytest.mark.parametrize("options", [{}, COLLATED], ids=["as they are", "collated"])
+def test_the_rows_that_are_tried_leave_no_trace(backend, prepared, options):
     def build(params):
         torch.manual_seed(0)
         model = Calibrated(nn.Linear(4, 1), nn.Sigmoid())
         model.calls = 0
-        return estimator_of(model, params, **COLLATED)
+        model.register_buffer("highest", torch.tensor([]))
+        return estimator_of(model, params, **options)
 
     result = search(backend, prepared, build)
     assert_same_weights(result.replay(0), plain.fit(build, result.best_trial, prepared))
+
+
+def test_only_real_rows_reach_the_model_and_the_collate_fn(backend, prepared, tmp_path):
+    def note(rows):
+        if not (rows != 0).all():
+            (tmp_path / "made up").touch()
+        return rows
+
+    def build(params):
+        collate = (lambda c: (note(c["features"]), c["label"])) if params["collates"] else None
+        estimator = stateful(params, collate_fn=collate)
+        estimator.model.register_forward_pre_hook(lambda module, args: note(args[0]))
+        return estimator
+
+    result = search(backend, prepared, build, {"collates": hp_choice([False, True])}, 1)
+    assert [trial.error for trial in result.trials] == [None, None]
+    assert not (tmp_path / "made up").exists()
+
+
+class Directions(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.classes = nn.Linear(width, 2)
+
+    def forward(self, outputs, labels):
+        return nn.functional.cross_entropy(self.classes(outputs), labels)
+
+
+def own_loss(outputs, labels):
+    return nn.functional.cross_entropy(outputs, labels)
+
+
+@pytest.mark.parametrize(
+    ("build", "are_classes"),
+    [
+        (linear(2, own_loss), True),
+        (linear(5, own_loss, metrics=["accuracy"]), True),
+        (linear(5, own_loss), False),
+        (linear(5, own_loss, **COLLATED), False),
+        (linear(2, Directions(2)), False),
+    ],
+)
+def test_under_an_own_loss_an_embedding_gets_no_class(backend, prepared, build, are_classes):
+    found = search(backend, prepared, build, epochs=1).transform(make_table(4))
+    assert ("label__class" in found) == are_classes
 
 
 class Still(Callback):
