@@ -110,8 +110,7 @@ def check(
             heard = _heard_from(pool, store, folder, deadline)
             workers = [_confirmed(each, store, folder) for each in heard]
     except SearchFailed as error:
-        fault = str(error).replace("raise start_timeout", "check with a longer timeout")
-        return CheckReport((), (fault,))
+        return CheckReport((), (str(error),))
     except StoreError as error:
         return CheckReport((), (f"The driver cannot write to the store. {error}",))
     sufferers = defaultdict(list)

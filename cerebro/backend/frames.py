@@ -1,37 +1,43 @@
-"""The libraries whose DataFrames span a cluster. To add one, write a module and list it here."""
+"""The libraries whose DataFrames span a cluster. To add one, write a package and list it here."""
 
 import importlib
-import sys
-from typing import Any, Protocol, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from cerebro.checks import needing_extra
 from cerebro.data.sources.source import ColumnRequest, Source
+from cerebro.data.sources.tables import is_instance
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction
 from cerebro.storage.open_store import OpenStore
 
 # By the module that has the library's DataFrame. Whoever has made one has imported that.
 _LIBRARIES = {
-    "pyspark.sql": "cerebro.backend.spark.tables",
-    "pyspark.sql.connect.dataframe": "cerebro.backend.spark.tables",  # no subclass before Spark 4
-    "dask.dataframe": "cerebro.backend.dask.tables",
+    "pyspark.sql": "cerebro.backend.spark",
+    "pyspark.sql.connect.dataframe": "cerebro.backend.spark",  # no subclass before Spark 4
+    "dask.dataframe": "cerebro.backend.dask",
 }
 
 
-class FrameLibrary(Protocol):
-    """A module that prepares and predicts one library's DataFrames, on any backend."""
+class FrameLibrary(NamedTuple):
+    """What prepares and predicts one library's DataFrames, on any backend.
 
-    def source(self, store: OpenStore, frame: Any, columns: ColumnRequest) -> Source: ...
+    Attributes:
+        source: `open_frame`, from the package's `source.py`.
+        transform: From its `transform.py`. It adds a portable artifact's predictions to a frame.
+    """
 
-    def transform(self, frame: Any, artifact: ModelArtifact, predictions: list[Prediction]) -> Any:
-        """`frame` with the predictions added. The artifact is portable."""
+    source: Callable[[OpenStore, Any, ColumnRequest], Source]
+    transform: Callable[[Any, ModelArtifact, list[Prediction]], Any]
 
 
 def library_of(data: Any) -> FrameLibrary | None:
-    """The module for a Spark or Dask DataFrame; None for any other table."""
-    for home, module in _LIBRARIES.items():
-        if isinstance(data, getattr(sys.modules.get(home), "DataFrame", ())):
-            return cast(FrameLibrary, importlib.import_module(module))
+    """The functions for a Spark or Dask DataFrame; None for any other table."""
+    for home, package in _LIBRARIES.items():
+        if is_instance(data, home, "DataFrame"):
+            source = importlib.import_module(f"{package}.source")
+            transform = importlib.import_module(f"{package}.transform")
+            return FrameLibrary(source.open_frame, transform.transform)
     return None
 
 

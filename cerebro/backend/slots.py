@@ -4,6 +4,8 @@ import time
 import warnings
 from collections.abc import Callable
 
+WAIT_LONGER = "wait longer: raise start_timeout, or for a check its timeout"
+
 _MORE_SLOTS_S = 15  # how long to wait for more, once there are some
 
 

@@ -215,7 +215,7 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
         homes = [t for t in top.model_fields if (i := _inner(top, t)) and key in i.model_fields]
         hint = f" It belongs under [{homes[0]}]." if homes else suggestion(key, table.model_fields)
         if key in KEYS:
-            hint = f' In a job it is "{KEYS[key]}".'
+            hint = f' Write "{KEYS[key]}".'
         elif key in top.model_fields:
             hint = " It belongs at the top, before any table."
         return f'Unknown key "{name}".{hint} The keys there are {listed(table.model_fields)}.'

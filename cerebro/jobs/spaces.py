@@ -54,4 +54,4 @@ def _dimension(value: Any, path: str) -> Any:
     try:
         return make(*given)
     except ConfigError as error:
-        raise ConfigError(f'"{path}": {str(error).replace("hp_", "")}') from None
+        raise ConfigError(f'"{path}": {error}') from None

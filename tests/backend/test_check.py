@@ -74,7 +74,8 @@ def test_the_command_reports_and_its_status_tells_of_faults(tmp_path, capfd, mon
     launching(monkeypatch, lambda ticket: Pending())
     assert main(["check", str(job), "--timeout", "0.1"]) == 1
     out, errors = capfd.readouterr()
-    assert "did not start in time. Free some of the cluster, or lower backend.workers" in out
+    assert "did not start in time. Free some of the cluster, or lower num_workers" in out
+    assert 'In a job, num_workers is "backend.workers".' in out
     assert errors == "cerebro: The check found 1 fault.\n"
     assert list((tmp_path / "store").iterdir()) == []
 
@@ -94,11 +95,11 @@ def test_a_cluster_that_gives_no_session_is_a_fault_that_shows_no_token(tmp_path
 
 def test_a_cluster_that_is_slow_is_met_with_the_checks_own_timeout(store, monkeypatch):
     def plan(engine, wait_s):
-        raise SearchFailed("Spark ran no task. Free some of it, or raise start_timeout.")
+        raise SearchFailed(f"Spark ran no task in {wait_s} s.")
 
     monkeypatch.setattr(LocalEngine, "plan", plan)
-    (fault,) = LocalBackend(1).check(store, linear).faults
-    assert fault == "Spark ran no task. Free some of it, or check with a longer timeout."
+    (fault,) = LocalBackend(1).check(store, linear, timeout_s=7).faults
+    assert fault == "Spark ran no task in 7 s."
 
 
 def test_bad_arguments_are_refused(store):

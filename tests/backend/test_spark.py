@@ -137,9 +137,7 @@ def test_a_reused_process_predicts_on_each_tasks_own_gpu(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
     for address in "001":
         monkeypatch.setattr(transform, "granted_gpus", lambda address=address: (address,))
-        (predicted,) = transform.predict_on_executor(
-            pickle.dumps(request), lambda: pickle.dumps(spy), [rows]
-        )
+        (predicted,) = transform.predict_on_executor(request, lambda: pickle.dumps(spy), [rows])
         assert predicted.field(1).to_pylist() == result.transform(table)["label__class"].tolist()
     transform._gpu_process.stop()
 

@@ -87,7 +87,7 @@ def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp
     ("old", "new", "message"),
     [
         ("epochs", "epoch", 'Unknown key "search.epoch". Did you mean "epochs"'),
-        ("epochs", "num_epochs", 'key "search.num_epochs". In a job it is "search.epochs"'),
+        ("epochs", "num_epochs", 'key "search.num_epochs". Write "search.epochs"'),
         ("[backend]", "[bakend]", 'Unknown key "bakend". Did you mean "backend"'),
         ("workers = 2", "seed = 2", r'"backend.seed". It belongs under \[search\]'),
         ("workers = 2", 'store = "s"', "It belongs at the top"),
@@ -114,7 +114,7 @@ def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp
         ("loguniform", "logunifrom", '"space.lr" must have .* Did you mean "loguniform"'),
         ("[1e-4, 1e-1]", "[-4, -1]", "bounds themselves, above 0, and not exponents"),
         ("[1e-4, 1e-1]", "[1e-4]", r"must be \[low, high\]"),
-        ("[1e-4, 1e-1]", "[1, 0.1]", '"space.lr": loguniform'),
+        ("[1e-4, 1e-1]", "[1, 0.1]", '"space.lr": hp_loguniform'),
         ("[32, 64]", "[]", "at least one option"),
         ("models = 8", "models = ", r"not valid TOML: .*line 13"),
     ],

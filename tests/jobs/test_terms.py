@@ -1,41 +1,20 @@
 import pytest
 
-from cerebro.data.sources.tables import no_such_column
 from cerebro.errors import ConfigError
 from cerebro.jobs.terms import in_job_terms
 from cerebro.usercode.tracebacks import users_traceback
 
 
-def test_pythons_arguments_become_the_jobs_keys():
-    assert in_job_terms(no_such_column("label", ["a", "num_epochs"])) == (
-        'The table has no column "label". Its columns are "a", "num_epochs". Unless it is set, '
-        'data.labels is ["label"].'
-    )
-    assert in_job_terms(ConfigError("min_epochs is 3, above num_epochs (2).")) == (
-        "search.min_epochs is 3, above search.epochs (2)."
-    )
-    said = 'Say which: pass CSV(path, decimal=".") or CSV(path, decimal=",").'
-    assert in_job_terms(ConfigError(said)) == (
-        'Say which: pass decimal = "." or decimal = "," under [data], or --decimal to predict.'
-    )
+def test_a_message_keeps_its_words_and_gets_the_jobs_key_for_each_argument():
+    said = "min_epochs is 3, above num_epochs (2)."
+    assert in_job_terms(ConfigError(said)) == f'{said}\nIn a job, num_epochs is "search.epochs".'
+    assert "keys under [data]" in in_job_terms(ConfigError('Pass CSV(path, decimal=".").'))
+    assert in_job_terms(ConfigError("seed must be an integer.")) == "seed must be an integer."
 
 
-@pytest.mark.parametrize(
-    "message",
-    [
-        'Unknown key "search.num_epochs".',
-        'Its columns are "the num_models of it".',
-        "The first was trial 0, with {'num_epochs': 3}:",
-        "num_models.csv and /data/num_epochs/ do not exist.",
-    ],
-)
-def test_the_users_own_words_are_left_as_they_are(message):
-    assert in_job_terms(ConfigError(message)) == message
-
-
-def test_the_users_own_code_is_left_as_it_is():
+def test_the_users_own_code_is_shown_and_gets_no_note():
     with pytest.raises(TypeError) as raised:
         len(num_epochs=3)
-    text = in_job_terms(ConfigError(f"num_models failed:\n{users_traceback(raised.value)}"))
-    assert text.startswith("search.models failed:")
+    text = in_job_terms(ConfigError(f"The builder failed:\n{users_traceback(raised.value)}"))
     assert "len(num_epochs=3)" in text
+    assert "In a job" not in text

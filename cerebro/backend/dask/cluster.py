@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from distributed import Client, KilledWorker
 
 from cerebro.backend.network import LOOPBACK
-from cerebro.backend.slots import awaited_slots
+from cerebro.backend.slots import WAIT_LONGER, awaited_slots
 from cerebro.errors import ConfigError, SearchFailed
 
 T = TypeVar("T")
@@ -153,5 +153,5 @@ class Cluster:
     def _no_hosts_error(self, timeout: float) -> SearchFailed:
         return SearchFailed(
             f"Dask had no worker for {timeout:g} s. Scale the cluster up, give an adaptive one a "
-            "minimum, or raise start_timeout."
+            f"minimum, or {WAIT_LONGER}."
         )

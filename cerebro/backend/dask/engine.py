@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from cerebro.backend.dask import tables
 from cerebro.backend.dask.cluster import Cluster
+from cerebro.backend.dask.source import open_frame
 from cerebro.backend.dask.task import Seats, WorkerTask
 from cerebro.backend.engine import Engine, EngineOptions
-from cerebro.backend.frames import library_of
 from cerebro.backend.network import address_facing
 from cerebro.backend.pool import Plan
 from cerebro.backend.slots import workers_within
 from cerebro.comm.messages import Grant
 from cerebro.data.sources.source import ColumnRequest, Source
+from cerebro.data.sources.tables import is_instance
 from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
@@ -61,8 +61,8 @@ class DaskEngine(Engine):
 
         A Dask DataFrame is prepared on this cluster, even if another client is current.
         """
-        if library_of(data) is tables:
-            return tables.source(store, data, columns, self._cluster)
+        if is_instance(data, "dask.dataframe", "DataFrame"):
+            return open_frame(store, data, columns, self._cluster)
         return super().source(store, data, columns)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -5,15 +5,13 @@ So a cluster runs a task for each sender and each receiver, and not one for each
 
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from cerebro.data.prepare.partitions import in_threads
 from cerebro.data.prepare.spill import Spill
 from cerebro.storage.open_store import OpenStore
-
-_READERS = 8
 
 
 class Parcel(NamedTuple):
@@ -51,5 +49,4 @@ def receive(store: OpenStore, parcels: list[Parcel]) -> pa.Table:
         content = store.open(parcel.path).read(parcel.start, parcel.size)
         return pa.ipc.open_stream(content).read_all()
 
-    with ThreadPoolExecutor(_READERS) as threads:
-        return pa.concat_tables(threads.map(read, parcels))
+    return pa.concat_tables(in_threads(read, parcels))

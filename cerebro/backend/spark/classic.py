@@ -6,14 +6,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from cerebro.backend.network import LOOPBACK
-from cerebro.backend.slots import awaited_slots, workers_within
+from cerebro.backend.slots import WAIT_LONGER, awaited_slots, workers_within
 from cerebro.backend.spark.cluster import Cluster, SparkJob, portable_call
 from cerebro.backend.spark.settings import Settings
 from cerebro.checks import counted
@@ -70,7 +70,12 @@ class ClassicCluster(Cluster):
         return bound.strip("[]"), host.strip("[]")
 
     def job(self, function: Callable[[Any], Any], items: Sequence[Any], title: str) -> SparkJob:
-        return _Job(self, portable_call(function), list(map(pickle.dumps, items)), title)
+        return _Job(
+            self,
+            portable_call(partial(_call_on_pickle, function)),
+            list(map(pickle.dumps, items)),
+            title,
+        )
 
     def share(self, content: bytes) -> Callable[[], bytes]:
         broadcast = self.context.broadcast(content)
@@ -115,7 +120,7 @@ class ClassicCluster(Cluster):
         if not (slots := awaited_slots(self.slots, enough, timeout)):
             raise SearchFailed(
                 f"Spark had no task slot after {timeout:g} s. Check that the cluster has room for "
-                "this application's executors, or raise start_timeout."
+                f"this application's executors, or {WAIT_LONGER}."
             )
         self._has_waited = True
         return slots
@@ -176,3 +181,8 @@ class _Job(SparkJob):
                 if not task.attempt():
                     return task
         return None
+
+
+def _call_on_pickle(function: Callable[[Any], Any], item: bytes) -> Any:
+    """Unpickles the item only now, when the executor has found Cerebro."""
+    return function(pickle.loads(item))

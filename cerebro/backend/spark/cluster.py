@@ -18,6 +18,7 @@ from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 
 import cerebro
+from cerebro.backend.slots import WAIT_LONGER
 from cerebro.backend.spark.settings import Settings
 from cerebro.credentials import hide_credentials
 from cerebro.errors import CerebroError, SearchFailed
@@ -143,7 +144,7 @@ class Cluster(ABC):
             if not job.starts_within(timeout):
                 raise SearchFailed(
                     f"Spark ran no task in {timeout:g} s. Other jobs hold its slots, or the "
-                    "cluster has no room for an executor. Free some of it, or raise start_timeout."
+                    f"cluster has no room for an executor. Free some of it, or {WAIT_LONGER}."
                 )
             results = job.future.result()
         except SPARK_ERRORS as error:
@@ -162,11 +163,6 @@ class Cluster(ABC):
 StartJob = Callable[[Callable[[Any], Any], Sequence[Any], str], SparkJob]
 
 
-def package_root() -> str:
-    """The folder that must be on `sys.path` to import this copy of Cerebro."""
-    return str(Path(cerebro.__file__).parent.parent)
-
-
 def first_line(error: Exception) -> str:
     """The line of Spark's error that says what went wrong. It is safe to show."""
     text = str(getattr(error, "java_exception", None) or error).strip()
@@ -175,17 +171,17 @@ def first_line(error: Exception) -> str:
     return str(hide_credentials(text.partition("\n")[0]))
 
 
-def portable_call(function: Callable[[Any], Any]) -> Callable[[bytes], Any]:
-    """A function that calls `function` on a pickled item, on an executor.
+def portable_call(function: Callable[..., R]) -> Callable[..., R]:
+    """Wraps `function` for an executor, which first puts this copy of Cerebro on its path.
 
-    It is a closure, and so pickled by value: it can find Cerebro where that is not installed.
+    The wrapper is a closure, and so pickled by value: it needs no Cerebro to be installed there.
     """
-    root, packed = package_root(), pickle.dumps(function)
+    root, packed = str(Path(cerebro.__file__).parent.parent), pickle.dumps(function)
 
-    def call(item: bytes) -> Any:
+    def call(*arguments: Any) -> Any:
         if root not in sys.path:
             sys.path.append(root)
-        return pickle.loads(packed)(pickle.loads(item))
+        return pickle.loads(packed)(*arguments)
 
     return call
 

@@ -171,12 +171,12 @@ class _Job(SparkJob):
             self._session.interruptTag(self._name)
 
 
-def _task_of(call: Callable[[bytes], Any]) -> Callable[[Any], Iterator[pa.RecordBatch]]:
+def _task_of(call: Callable[[int], Any]) -> Callable[[Any], Iterator[pa.RecordBatch]]:
     """A function for `mapInArrow`, which calls `call` on each number. It is pickled by value."""
 
     def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for number in [number for batch in batches for number in batch["id"].to_pylist()]:
-            result = pickle.dumps(call(pickle.dumps(number)))
+            result = pickle.dumps(call(number))
             yield pa.RecordBatch.from_pydict({"number": [number], "result": [result]})
 
     return run

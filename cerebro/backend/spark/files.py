@@ -2,8 +2,6 @@
 
 import json
 import math
-import pickle
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -15,7 +13,7 @@ import pyarrow as pa
 from pyspark.sql import functions as F
 from pyspark.sql import types
 
-from cerebro.backend.spark.cluster import package_root
+from cerebro.backend.spark.cluster import portable_call
 from cerebro.backend.spark.sessions import cluster_of
 from cerebro.data.prepare.partitions import data_files
 from cerebro.data.prepare.versions import stored_version
@@ -69,16 +67,8 @@ def _by_arrow(
 
     Spark may have no connector for the store, and would need its credentials in its settings.
     """
-    fields, root = frame.schema.fields, package_root()
-    packed = pickle.dumps((store, targets, options, frame.drop(FILE).schema.json()))
-
-    def upload(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        if root not in sys.path:
-            sys.path.append(root)
-        from cerebro.backend.spark.files import upload_on_executor
-
-        return upload_on_executor(batches, *pickle.loads(packed))
-
+    fields, schema = frame.schema.fields, frame.drop(FILE).schema.json()
+    upload = portable_call(partial(_upload, store, targets, options, schema))
     plain = [
         F.unwrap_udt(F.col(f"c{n}"))
         if isinstance(field.dataType, types.UserDefinedType)
@@ -100,12 +90,12 @@ def _by_arrow(
     return [versions[number] for number in range(len(targets))]
 
 
-def upload_on_executor(
-    batches: Iterator[pa.RecordBatch],
+def _upload(
     store: OpenStore,
     targets: list[str],
     options: PrepareOptions,
     schema: str,
+    batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """Write a task's files, and yield a report of each, or of the store's error.
 

@@ -160,6 +160,9 @@ class SparkSource(source.Source):
         return flag == 1, source.marked_rows(name, rows, [counts])
 
 
+open_frame = SparkSource
+
+
 def _part(rank: Any, rows: int, parts: int) -> Any:
     """The run of `even_cuts(rows, parts)` in which `rank` lies."""
     size, longer = divmod(rows, parts)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from pyspark.sql import types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 
 from cerebro.backend.predictors import predictor
-from cerebro.backend.spark.cluster import package_root
+from cerebro.backend.spark.cluster import portable_call
 from cerebro.backend.spark.sessions import cluster_of
 from cerebro.backend.spark.task import granted_gpus
 from cerebro.data.sources.tables import require_columns
@@ -39,17 +38,14 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
     """
     names = artifact.card.signature.columns_read(frame.columns)
     require_columns(names, frame.columns)
-    cluster, root = cluster_of(frame.sparkSession), package_root()
+    cluster = cluster_of(frame.sparkSession)
     model = cluster.share(pickle.dumps(artifact))
     setup = frameworks.setup_of([artifact.card.framework])
-    request = pickle.dumps(_Request(uuid.uuid4().hex, setup, names, predictions))
+    request = _Request(uuid.uuid4().hex, setup, names, predictions)
+    answer = portable_call(partial(predict_on_executor, request))
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        if root not in sys.path:
-            sys.path.append(root)
-        from cerebro.backend.spark.transform import predict_on_executor
-
-        return predict_on_executor(request, model, batches)
+        return answer(model, batches)
 
     def predict_frames(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         batches = (pa.RecordBatch.from_pandas(each, given, preserve_index=False) for each in frames)
@@ -129,10 +125,10 @@ _gpu_process = _GpuProcess()
 
 
 def predict_on_executor(
-    request: bytes, model: Callable[[], bytes], batches: Iterator[pa.Array]
+    request: _Request, model: Callable[[], bytes], batches: Iterator[pa.Array]
 ) -> Iterator[pa.Array]:
-    asked, gpus = pickle.loads(request), granted_gpus()
-    answer = partial(_gpu_process.answer, asked) if gpus else asked.answer
+    gpus = granted_gpus()
+    answer = partial(_gpu_process.answer, request) if gpus else request.answer
     for batch in batches:
         yield answer(model, batch, gpus)
 

@@ -131,7 +131,7 @@ class DataLoader:
         first = rows = window_rows(view, batch_size)
         if sum(span.rows for span in spans) > rows:  # nothing trains until this one is read
             first = max(1, rows // 4 // batch_size) * batch_size
-        with closing(self._blocks(view, partition_id, spans, first)) as blocks:
+        with closing(self._blocks(view, partition_id, spans)) as blocks:
             stream: Iterable[list[Array]] = map(self._counted, blocks)
             unused: deque[tuple[FixedBlock, int]] = deque()
             if block_rows:
@@ -191,7 +191,7 @@ class DataLoader:
         return [span for number in numbers for span in self._spans[partition_id, number]]
 
     def _blocks(
-        self, view: View, partition_id: PartitionId, spans: list[Span], first: int
+        self, view: View, partition_id: PartitionId, spans: list[Span]
     ) -> Generator[Block, None, None]:
         cached = [self._memory.get(view.key, (self._home(partition_id), span)) for span in spans]
         names = [] if all(cached) else self.filter_names(view, partition_id)
@@ -201,7 +201,7 @@ class DataLoader:
             for span, hit in zip(spans, cached, strict=True)
         ]
         ahead = 0 if all(cached) else self.options.prefetch * _block_rows(view)
-        return read_ahead(tasks, ahead, self.options.num_data_readers, first)
+        return read_ahead(tasks, ahead, self.options.num_data_readers)
 
     def _loaded(
         self, view: View, partition_id: PartitionId, span: Span, names: list[str]

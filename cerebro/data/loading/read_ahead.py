@@ -20,18 +20,13 @@ Task = tuple[int, Callable[[], Iterator[T]]]
 """The sum of its items' sizes, and how to make them."""
 
 
-def read_ahead(
-    tasks: Sequence[Task[T]], ahead: int, threads: int, first: int
-) -> Generator[T, None, None]:
-    """The items of all tasks, in order. An item is begun only within `ahead` of the consumer.
-
-    The consumer cannot start until it has the `first` of them, so until then no others compete.
-    """
+def read_ahead(tasks: Sequence[Task[T]], ahead: int, threads: int) -> Generator[T, None, None]:
+    """The items of all tasks, in order. An item is begun only within `ahead` of the consumer."""
     if not ahead:
         for _, items in tasks:
             yield from items()
         return
-    readers = _Readers(tasks, ahead, first)
+    readers = _Readers(tasks, ahead)
     started = [
         threading.Thread(target=readers.work, name="cerebro-reader", daemon=True)
         for _ in range(min(threads, len(tasks)))
@@ -49,12 +44,11 @@ def read_ahead(
 class _Readers(Generic[T]):
     """What the reading threads and the consumer share: a queue for each task, and the limit."""
 
-    def __init__(self, tasks: Sequence[Task[T]], ahead: int, first: int) -> None:
+    def __init__(self, tasks: Sequence[Task[T]], ahead: int) -> None:
         starts = accumulate((size for size, _ in tasks), initial=0)
         self._queues = [deque[T | BaseException | None]() for _ in tasks]
         self._waiting = deque(zip(starts, tasks, self._queues, strict=False))
         self._ahead = ahead
-        self._first = first
         self._consumed = 0
         self._stopped = False
         self._change = threading.Condition()
@@ -101,9 +95,5 @@ class _Readers(Generic[T]):
 
     def _may_read(self, position: int) -> bool:
         with self._change:
-            self._change.wait_for(lambda: self._stopped or position < self._limit())
+            self._change.wait_for(lambda: self._stopped or position < self._consumed + self._ahead)
             return not self._stopped
-
-    def _limit(self) -> int:
-        limit = self._consumed + self._ahead
-        return min(limit, self._first) if self._consumed < self._first else limit

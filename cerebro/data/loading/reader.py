@@ -93,11 +93,11 @@ class ArrowReader:
 
     def spans(self, piece: Piece) -> list[Span]:
         """The piece, cut at the ends of row groups."""
-        metadata, spans, first = self._footer(piece.file).metadata, [], 0
-        if metadata.num_rows < piece.stop:
+        spans, first = [], 0
+        if self.whole(piece.file).stop < piece.stop:
             raise changed(f"{self.folder}/{piece.file}")
-        for group in range(metadata.num_row_groups):
-            last = first + metadata.row_group(group).num_rows
+        for group, rows in enumerate(self.row_groups(piece.file)):
+            last = first + rows
             start, stop = max(piece.start, first), min(piece.stop, last)
             if start < stop:
                 spans.append(Span(piece.file, group, start - first, stop - first))

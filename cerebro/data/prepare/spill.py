@@ -13,6 +13,11 @@ class Spill:
         self._file = file
         self._extents: dict[int, list[tuple[int, int]]] = {}
 
+    @property
+    def numbers(self) -> list[int]:
+        """The numbers that have tables, from the least."""
+        return sorted(self._extents)
+
     def add(self, number: int, table: pa.Table) -> tuple[int, int]:
         """Appends a table under `number`. Returns where in the file it starts, and its size."""
         sink = pa.BufferOutputStream()

@@ -11,7 +11,6 @@ from cerebro.data.prepare.shuffling import scrambled
 from cerebro.data.tensors.decoding import Array, is_list, plain, positions_in_lists
 
 _SLICE_BYTES = 1 << 20  # a byte in an array takes several words while it is hashed
-_CACHED_ROWS = 4096  # so that temporaries stay in the processor's cache
 _NULL = np.uint64(0x5851F42D4C957F2D)
 
 
@@ -25,9 +24,7 @@ def combined(rows: int, hashes: Iterable[Array]) -> Array:
     """One hash for each row, from those of its columns. The order of the columns counts."""
     total = np.zeros(rows, "uint64")
     for each in hashes:
-        for start in range(0, rows, _CACHED_ROWS):
-            run = slice(start, start + _CACHED_ROWS)
-            total[run] = scrambled(total[run] ^ each[run])
+        total = scrambled(total ^ each)
     return total
 
 

@@ -16,11 +16,17 @@ from cerebro.data.prepare.spill import Spill
 from cerebro.data.prepare.writing import gathered
 from cerebro.data.sources.arrow import ArrowSource
 from cerebro.data.sources.hashing import column_hashes, combined
+from cerebro.data.sources.opening import Rows
 from cerebro.data.sources.source import ColumnRequest, Digests, short_digest
 from cerebro.data.sources.tables import blocks
 from cerebro.data.tensors.decoding import Array, plain
+from cerebro.storage.open_store import OpenStore
 
-DECIDING, CONTENT, REQUIRED = HASHES = ["cerebro_own_", "cerebro_content_", "cerebro_required_"]
+DECIDING, CONTENT, REQUIRED = HASHES = [
+    "cerebro_deciding_",
+    "cerebro_content_",
+    "cerebro_required_",
+]
 """The columns that `add_hashes` adds: of the deciding columns, of all, and of the required ones."""
 
 _SAMPLES_IN_A_RANGE = 16
@@ -38,37 +44,44 @@ class HashSums(NamedTuple):
 class UnorderedSource(ArrowSource):
     """An unordered table that this process reads. It is sorted by hashes, and then shuffled."""
 
+    def __init__(self, store: OpenStore, rows: Rows, request: ColumnRequest) -> None:
+        super().__init__(store, rows, request)
+        self._ranges = Spill(store.scratch_file())
+
+    def close(self) -> None:
+        self._ranges.close()
+        super().close()
+
     def _digests(self) -> Digests:
-        sums, first = [], 0
-        for table in self._rows.tables():
+        """Hashes the rows, and sets each aside in its range of hashes for `_read_in_order`."""
+        sums, first, in_order = [], 0, self._request.in_order
+        edges = None if in_order else self._sample_edges()
+        for table in gathered(self._rows.tables(), self._bucket_bytes):
             hashed = add_hashes(table, self._request)
-            sums.append(sum_hashes(hashed, first if self._request.in_order else None))
+            sums.append(sum_hashes(hashed, first if in_order else None))
             first += len(table)
+            if edges is not None:
+                for number, part in group_rows(hashed, np.searchsorted(edges, _sort_keys(hashed))):
+                    self._ranges.add(number, part)
         return digest_sums(self._measures.schema, self._request, sums)
 
+    def _sample_edges(self) -> Array:
+        """Keys that cut the table into ranges which each fit in memory."""
+        rows, nbytes, _ = self._measures
+        step = max(1, rows * self._bucket_bytes // nbytes // _SAMPLES_IN_A_RANGE)
+        tables = gathered(self._rows.tables(), self._bucket_bytes)
+        samples = (table.take(np.arange(0, len(table), step)) for table in tables)
+        keys = np.concatenate([_sort_keys(add_hashes(table, self._request)) for table in samples])
+        return np.sort(keys)[_SAMPLES_IN_A_RANGE::_SAMPLES_IN_A_RANGE]
+
     def _read_in_order(self) -> Iterator[pa.Table]:
-        """Sorts on disk: a sample of the hashes cuts the table into ranges that fit in memory."""
         if self._request.in_order:
             yield from self._rows.tables()
             return
-        rows, nbytes, _ = self._measures
-        step = max(1, rows * self._bucket_bytes // nbytes // _SAMPLES_IN_A_RANGE)
-        samples = (table.take(np.arange(0, len(table), step)) for table in self._read_in_bulk())
-        keys = np.concatenate([_sort_keys(add_hashes(table, self._request)) for table in samples])
-        edges = np.sort(keys)[_SAMPLES_IN_A_RANGE::_SAMPLES_IN_A_RANGE]
-        with self._store.scratch_file() as scratch:
-            spill = Spill(scratch)
-            for table in self._read_in_bulk():
-                hashed = add_hashes(table, self._request)
-                for number, part in group_rows(hashed, np.searchsorted(edges, _sort_keys(hashed))):
-                    spill.add(number, part)
-            for number in range(len(edges) + 1):
-                if parts := list(spill.tables(number)):
-                    hashed = pa.concat_tables(parts)
-                    yield from blocks(hashed.drop_columns(HASHES).take(order_by_hashes(hashed)))
-
-    def _read_in_bulk(self) -> Iterator[pa.Table]:
-        return gathered(self._rows.tables(), self._bucket_bytes)
+        _ = self.digests  # which fills the ranges
+        for number in self._ranges.numbers:
+            hashed = pa.concat_tables(self._ranges.tables(number))
+            yield from blocks(hashed.drop_columns(HASHES).take(order_by_hashes(hashed)))
 
 
 def decode_dictionaries(table: pa.Table) -> pa.Table:
