@@ -7,11 +7,10 @@ from cerebro.errors import Damaged
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.checksums import checksum, verified
 from cerebro.storage.formats import FORMAT, require_format
-from cerebro.storage.migrations import builders
+from cerebro.storage.migrations import builders, pickles
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
-from cerebro.usercode import moved
 from cerebro.usercode.code import PackedCode
 
 FILE = "builder.pickle"
@@ -34,7 +33,7 @@ def take_up(folder: SearchFolder) -> PackedCode:
     if not builders.lacks_checksum(content):
         verified(path, content[:-16], content[-16:].decode("latin-1"))
     try:
-        fields = moved.loads(content)
+        fields = pickles.loads(content)
     except (EOFError, pickle.UnpicklingError) as error:
         raise Damaged(f"{path} is damaged: {error}.") from error
     require_format(path, fields["format"], FORMAT)

@@ -144,7 +144,7 @@ class Launch:
                 folder, stored, request, self.code, parts, provider, open_provider, start
             )
             if not (resting or is_finished(stored, request.limits)):
-                return migration.carry_out()
+                return migration.carry_out(is_named=self.name is not None)
             migration.check()
         return stored
 

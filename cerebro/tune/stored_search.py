@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from safetensors import SafetensorError
+
 from cerebro.backend.base import Backend
 from cerebro.data.summary import Summary
 from cerebro.data.tensors.decoding import Array
@@ -109,6 +111,9 @@ class StoredSearch:
             member = replace(member, variables=whole_variables(variables, stored.frozen_files))
         except Damaged as damage:
             member = replace(member, damage=f"{damage} {REMEDY}")
+        except SafetensorError as error:  # it has no checksum
+            path = self.folder.path(checkpoint.variables)
+            member = replace(member, damage=f"{path} is damaged: {error}. {REMEDY}")
         try:
             content = stored.file(stored.model_file)
         except Damaged as damage:
@@ -126,12 +131,6 @@ class StoredSearch:
         if now is None or model.trial >= len(now.trials):
             return True
         return now.get_model(model.key).folder != model.folder
-
-
-class Archive(StoredSearch):
-    """A `StoredSearch` as format 1 pickled it, within a result that a builder refers to."""
-
-    bundle = StoredSearch.artifact
 
 
 def _as_built(member: Member, layout: Layout) -> list[Array]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from cerebro.errors import ConfigError
-from cerebro.usercode import moved
+from cerebro.storage.migrations import pickles
 from cerebro.usercode.digest import Digest
 from cerebro.usercode.modules import is_own, is_own_cache, is_own_name
 
@@ -106,7 +106,7 @@ def unpack_with_definitions(packed: bytes) -> tuple[Any, Definitions]:
     for file, lines in sources.items():
         if lines:
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
-    value, late_imports, *rest = moved.loads(content)
+    value, late_imports, *rest = pickles.loads(content)
     modules, classes = {}, rest[0] if rest else []  # a stored model lists none
     for name, module in late_imports.items():
         if name not in sys.modules or getattr(sys.modules[name], "__shipped__", False):

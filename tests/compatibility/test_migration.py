@@ -48,6 +48,7 @@ def edit_journal(folder, edit):
     segment.write_text("\n".join([*lines, ""]))
 
 
+@pytest.mark.slow
 def test_reading_and_running_a_finished_search_again_write_nothing(backend, store):
     before = contents(store)
     loaded = outcome_of(load_result(store, "grid"))
@@ -121,6 +122,25 @@ def test_losses_that_had_penalties_are_measured_again_before_they_are_ranked(bac
     assert kept.score == pytest.approx(true.best_score, rel=1e-4)
     first, last = true.best_trial.history["val_loss"]
     assert kept.history["val_loss"] == pytest.approx([first + 1, last], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_search_whose_results_cannot_confirm_its_builder_must_be_named(backend, tmp_path, caplog):
+    store = copy_store("objects_in_format_1", tmp_path)
+    (folder,) = store.glob("runs/grid-*")
+
+    def penalise(records):
+        for record in records:
+            if "logs" in record.get("outcome", {}):
+                record["outcome"]["score"] = record["outcome"]["logs"]["val_loss"] = 9.0
+            yield record
+
+    edit_journal(folder, penalise)
+    afresh = program_with_objects.on_table(backend, store)
+    assert afresh.name != folder.name
+    assert f'pass name="{folder.name}"' in caplog.text
+    named = program_with_objects.on_table(backend, store, name=folder.name)
+    assert named.best_score == pytest.approx(afresh.best_score, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ import pytest
 
 from cerebro.driver.resuming.fingerprints import python_version
 from cerebro.events import TrialRewound
+from cerebro.storage.migrations import pickles
 from cerebro.storage.store import opened
 from cerebro.tune import load_result
-from cerebro.usercode import moved
 from tests import faults
 from tests.compatibility import program, program_with_objects
 from tests.compatibility.folds import check_stored_folds_open_and_resume
@@ -44,7 +44,7 @@ def test_a_result_that_a_stored_builder_refers_to_still_gives_its_model(tmp_path
     """The pickle is of format_1's "grid", with its best model's files read."""
     here = Path(__file__).parent
     store = shutil.copytree(here / "format_1" / "store", tmp_path / "store")
-    pickled = moved.loads((here / "result_in_format_1" / "result.pickle").read_bytes())
+    pickled = pickles.loads((here / "result_in_format_1" / "result.pickle").read_bytes())
     vars(pickled._archive.folder.store).update(vars(opened(store)))
 
     loaded = load_result(store, "grid")

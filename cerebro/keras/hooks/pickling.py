@@ -89,7 +89,7 @@ class _Pickler(KeyPickler):
 def _from_config(kind: Any, config: dict[str, Any], values: Iterable[Any] = ()) -> Any:
     """Makes a pickled optimizer or metric again.
 
-    Stored checkpoints name this function, so `usercode/moved.py` must know if it moves.
+    Stored checkpoints name this function, so `migrations/pickles.py` must know if it moves.
     """
     live = callable(config.get("fn") or config.get("learning_rate"))
     made = kind(**config) if live else kind.from_config(config)

@@ -11,7 +11,7 @@ from typing import Any
 from cerebro.models.artifact import Member, ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.storage.checksums import verified
-from cerebro.usercode import moved
+from cerebro.storage.migrations import pickles
 
 _KINDS = {"model": "archive", "builder": "rebuild"}  # the stems that are not their part's kind
 
@@ -37,7 +37,7 @@ def read_old_model(
             model_file=parts.get(f"{fold}archive"),
             check_rows=parts.get(f"{fold}probe"),
             variables=parts.get(f"{fold}variables", b""),
-            rebuild=moved.loads(builder) if builder else None,
+            rebuild=pickles.loads(builder) if builder else None,
         )
         members.append(member)
     return ModelArtifact.weigh_equally(members)

@@ -119,6 +119,15 @@ def _find_contradiction(hop: HopFinished, new: Outcome, in_keras: bool) -> str |
     return None
 
 
+def confirm_network(history: list[Event], measured: Measured) -> bool:
+    """Whether at least half of the checkpoints give some result just as the journal has it."""
+    pairs, confirmed = _pair_results(history, measured), 0
+    for hop, new in pairs:
+        old_logs, new_logs = hop.outcome.logs or {}, new.logs or {}
+        confirmed += any(_agree(old_logs.get(name), new_logs[name], _ROUNDING) for name in new_logs)
+    return 2 * confirmed >= len(pairs)
+
+
 def are_reproduced(history: list[Event], measured: Measured) -> bool:
     pairs = _pair_results(history, measured)
     return all(_agree(hop.outcome.score, new.score, _ROUNDING) for hop, new in pairs)
@@ -166,7 +175,7 @@ def _pair_results(history: list[Event], measured: Measured) -> list[tuple[HopFin
     return pairs
 
 
-def _agree(then: float | None, now: float | None, tolerance: float) -> bool:
-    if then is None or now is None:
+def _agree(then: object, now: object, tolerance: float) -> bool:
+    if not (isinstance(then, float) and isinstance(now, float)):
         return False
     return (math.isnan(then) and math.isnan(now)) or math.isclose(then, now, rel_tol=tolerance)

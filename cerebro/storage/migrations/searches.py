@@ -15,7 +15,7 @@ import safetensors
 
 from cerebro.data.prepare.partitions import require_unchanged
 from cerebro.driver.providers import DataProvider
-from cerebro.driver.resuming.fingerprints import PYTHON, TABLE, Parts, refuse_changes
+from cerebro.driver.resuming.fingerprints import PYTHON, TABLE, OtherSearch, Parts, refuse_changes
 from cerebro.driver.run import Request
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import Damaged, DamagedData
@@ -34,6 +34,10 @@ from cerebro.usercode.code import UserCode
 _UNCHECKED = (
     '"%s" was stored by an earlier release, so its builder was checked by its results, and not by '
     "its code. If you have changed how the builder trains, give the search another name."
+)
+_UNCONFIRMED = (
+    'An earlier release left "%s" unfinished, and its results do not show whether it had this '
+    'builder. So this search starts afresh. To go on with that one, pass name="%s".'
 )
 
 _log = logging.getLogger("cerebro")
@@ -74,8 +78,11 @@ class Migration:
                 self._measure(history, layout, winners)
             _log.warning(_UNCHECKED, self.stored.name)
 
-    def carry_out(self) -> SearchState:
-        """Refuse another search, or else migrate this one, and return its new state."""
+    def carry_out(self, is_named: bool) -> SearchState:
+        """Refuse another search, or else migrate this one, and return its new state.
+
+        A run that has not named the search takes it only if its results confirm the builder.
+        """
         created, *history = self.folder.journal().read()
         assert isinstance(created, SearchCreated)
         table, data_parts = self._recognise(history)
@@ -84,6 +91,9 @@ class Migration:
         state = SearchState.fold([created, *history])
         assert state is not None
         measured = self._measure(history, layout, state.trials)
+        if not (is_named or scores.confirm_network(history, measured)):
+            _log.warning(_UNCONFIRMED, state.name, state.name)
+            raise OtherSearch
 
         layout = table.withhold_unused(layout) if data_parts else layout
         fingerprint = _merge_parts(created.fingerprint, self.code_parts | data_parts)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from cerebro.storage.migrations import pickles
 from cerebro.training.frozen.weights import FrozenWeights
-from cerebro.usercode import moved
 from cerebro.usercode.modules import is_library_file, is_own_cache, is_own_name, nested_code
 from cerebro.usercode.shipping import CodePickler
 
@@ -173,7 +173,7 @@ class KeyPickler(CodePickler):
         return super().reducer_override(value)
 
 
-class _Unpickler(moved.Unpickler):
+class _Unpickler(pickles.Unpickler):
     """Finds each shared object in this process's own build."""
 
     def __init__(self, stream: io.BytesIO, find: Callable[[Any], Any]) -> None:

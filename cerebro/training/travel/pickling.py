@@ -16,8 +16,8 @@ import numpy as np
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.models.frozen import digest_of
+from cerebro.storage.migrations import pickles
 from cerebro.training.travel.walking import IN_A_SET, is_importable
-from cerebro.usercode import moved
 from cerebro.usercode.shipping import CodePickler
 
 _LEAST_APART = 16 << 10  # bytes; a smaller array lies within the pickle
@@ -146,7 +146,7 @@ def _refer_weakly(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
 
 
-class StateUnpickler(moved.Unpickler):
+class StateUnpickler(pickles.Unpickler):
     """Finds each built object in this process's own build.
 
     Args:

@@ -1,4 +1,4 @@
-"""Unpickling what earlier releases stored, although some of the names in it have moved."""
+"""Unpickling what formats 1 and 2 stored, although some of the names in it have moved."""
 
 import io
 import pickle
@@ -16,7 +16,10 @@ _MOVED = {
     "cerebro.backend.spark:SparkBackend": "cerebro.backend:SparkBackend",
     "cerebro.backend.dask:DaskBackend": "cerebro.backend:DaskBackend",
     # It may also refer to an earlier result, to start from that one's model.
-    "cerebro.tune.archive:Archive": "cerebro.tune.stored_search:Archive",
+    "cerebro.tune.archive:Archive": "cerebro.storage.migrations.results:Archive",
+    "cerebro.scheduling.trial:TrialRecord": "cerebro.storage.migrations.results:PickledTrialRecord",
+    "cerebro.scheduling.trial:BestEpoch": "cerebro.scheduling.model_record:BestEpoch",
+    "cerebro.models.artifact:ModelArtifact": "cerebro.storage.migrations.results:PickledArtifact",
     "cerebro.tune.archive:_Recorded": "cerebro.tune.stored_search:_Recorded",
     "cerebro.data.prepared:RowCounts": "cerebro.data.prepare.prepared:RowCounts",
 }
