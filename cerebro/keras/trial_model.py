@@ -211,13 +211,16 @@ class KerasTrialModel(TrialModel):
         if self._whole:
             self._whole.report(visit, self.rows)
 
-    def run_and_predict(self, visit: Visit) -> list[Predicted]:
-        """Its second pass starts from the kept outputs too, and meets the same random numbers."""
+    def run_and_predict(self, visit: Visit) -> Iterator[Predicted]:
         waiting = self._whole.waiting if self._whole else []
         with stateful.states_kept(self._model):  # the second pass moves them just as far
             self.run(visit)
         if self._whole:
             self._whole.waiting = waiting
+        return self._predict_again(visit)
+
+    def _predict_again(self, visit: Visit) -> Iterator[Predicted]:
+        """Makes a second pass, from the kept outputs too, which meets the same random numbers."""
         evaluator, cut = self.evaluator(), self._steps.cuts[1]
         with (
             self._seeds_kept(),
@@ -226,11 +229,13 @@ class KerasTrialModel(TrialModel):
             custom_scope(self._estimator),
         ):
             if dataset is not None:
-                return evaluator.predict_batches(dataset)
-            if cut:
+                parts = evaluator.predict_batches(dataset)
+            elif cut:
                 rows = cut.windows(windows)
-                return [evaluator.predict_window(w, cut.signature, cut.stepping) for w in rows]
-            return [evaluator.predict_window(window, self.signature) for window in windows]
+                parts = [evaluator.predict_window(w, cut.signature, cut.stepping) for w in rows]
+            else:
+                parts = [evaluator.predict_window(window, self.signature) for window in windows]
+        yield from parts
 
     def evaluator(self) -> KerasEvaluator:
         size = self._estimator.batch_size
@@ -402,8 +407,10 @@ class KerasTrialModel(TrialModel):
     def _seeds_kept(self) -> Iterator[None]:
         """What is drawn within this leaves the trial's training as it would have been."""
         seeds = variables.read(self._groups["seeds"])
-        yield
-        variables.assign(self._groups["seeds"], seeds)
+        try:
+            yield
+        finally:
+            variables.assign(self._groups["seeds"], seeds)
 
     def _group_variables(self) -> None:
         self._groups = self._steps.variables(self._callbacks.shared.variables)

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from cerebro.data.tensors.decoding import Array
@@ -70,5 +71,12 @@ def predicted_of(rows: int, labels: Any, outputs: Any, weights: Any, padding: Pa
     outputs, labels = padding.widened(outputs, labels)
     nests = {"labels": labels, "outputs": outputs, "weights": weights}
     nests |= {"counted": padding.counted(labels) if padding else None}
-    arrays = mapped(lambda each: to_numbers(torch.atleast_1d(torch.as_tensor(each))), nests)
-    return Predicted(rows, **arrays)
+    return Predicted(rows, **mapped(_copy_to_array, nests))
+
+
+def _copy_to_array(leaf: Any) -> Array:
+    """Wraps what is no numbers, such as a label that only the user's loss reads, as an object."""
+    try:
+        return to_numbers(torch.atleast_1d(torch.as_tensor(leaf)))
+    except (TypeError, ValueError, RuntimeError):
+        return np.fromiter([leaf], object)

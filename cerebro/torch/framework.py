@@ -21,6 +21,7 @@ class Torch(Framework):
     """PyTorch, on a CPU or one CUDA device."""
 
     name, estimator, serving = "torch", Estimator, TorchServing()
+    predicts_in_passing = True
 
     def environment(self) -> Environment:
         _require_torch()

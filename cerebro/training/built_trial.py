@@ -1,6 +1,7 @@
 """A trial that a process has built, with the parts of its state that no framework knows of."""
 
 import importlib.util
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.builds.identity import identify
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
-from cerebro.training.evaluation.predicted import for_scorer, joined
+from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.shown_labels import check_roles
 from cerebro.training.sidecar import Sidecar
@@ -135,15 +136,18 @@ class BuiltTrial:
         model, size, hop = self.model, self.estimator.batch_size, replace(hop, partition=partition)
         visit = Visit(self.loader, model.view, size, hop, self.settings)
         keeps = hop.kind == "validate" and self._keeps_predictions(hop.epoch)
+        parts: Iterable[Predicted] = ()
         if visit.training or not (self.scorer or keeps):
             model.run(visit, pace)
         else:
             parts = model.run_and_predict(visit)
-            if self.scorer and (parts := list(parts)):
-                model.progress.predicted[partition] = for_scorer(joined(parts), model.signature)
-            if keeps:
-                keep_in_passing(model, partition, parts)
         model.progress.checksum = (model.progress.checksum + self.loader.checksum) % 2**64
+        if self.scorer:
+            parts = list(parts)
+            if parts:
+                model.progress.predicted[partition] = for_scorer(joined(parts), model.signature)
+        if keeps:
+            keep_in_passing(model, partition, parts)
 
     def _keeps_predictions(self, epoch: int) -> bool:
         """Whether this epoch's validation is a cheaper place to predict than the trial's end."""

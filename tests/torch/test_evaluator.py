@@ -8,7 +8,7 @@ import torchmetrics
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
 
-from cerebro.tune import KFold, Scorer, load_result
+from cerebro.tune import KFold, Scorer, hp_choice, load_result
 from tests.models import features, make_table, search
 from tests.tables import partitions
 from tests.torch import plain
@@ -28,6 +28,38 @@ def test_evaluate_equals_validation_with_weights_logits_and_torchmetrics(backend
     found = result.evaluate(pd.concat(partitions(store.val_path))).set_index("metric")["value"]
     expected = {name: result.get_history()[f"val_{name}"][-1] for name in ("loss", "auroc")}
     assert (found.to_dict(), result.classes) == (pytest.approx(expected, 1e-5), ["a", "b", "c"])
+
+
+def test_the_runner_up_is_judged_with_no_pass_beyond_validation(
+    backend, prepared, capsys, tmp_path
+):
+    log = tmp_path / "rows"
+
+    class Counting(Net):
+        def forward(self, x):
+            if not self.training and len(x) > 8:  # more than any check takes
+                with log.open("a") as file:
+                    file.write("." * len(x))
+            return super().forward(x)
+
+    def build(params):
+        return estimator_of(Counting(nn.Linear(4, 1), nn.Sigmoid()), params, batch_size=64)
+
+    search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])}, 1, verbose=1)
+    assert "the winner: on 50 validation rows" in capsys.readouterr().out
+    assert len(log.read_text()) == 2 * 50
+
+
+def test_labels_that_are_no_tensors_fail_no_trial_for_its_kept_predictions(backend, prepared):
+    def collate(columns):
+        return columns["features"], ["yes" if label else "no" for label in columns["label"]]
+
+    def step(model, x, words):
+        outputs, y = model(x), torch.tensor([float(word == "yes") for word in words])
+        return nn.functional.binary_cross_entropy(outputs[:, 0], y), outputs
+
+    options = {"loss": None, "metrics": None, "step_fn": step, "collate_fn": collate}
+    assert search(backend, prepared, lambda p: stateful(p, **options), epochs=1).best_score > 0
 
 
 def test_a_step_fns_loss_has_a_value_and_no_interval(backend, prepared):

@@ -77,7 +77,7 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
         args, kwargs = arguments({name: torch.tensor(each) for name, each in columns.items()})
         found = {name: each.numpy() for name, each in loaded(*args, **kwargs).items()}
         text = (p.name for p in interface.predictions if p.class_dtype in ("str", "bytes"))
-        return found | {name: _as_text(found[name]) for name in text}
+        return found | {name: _decode(found[name]) for name in text}
 
     return run
 
@@ -118,22 +118,26 @@ def _dtype(name: str) -> Any:
     return getattr(torch, name)
 
 
-def _as_bytes(texts: Array) -> Array:
-    """Each text as a row of its UTF-8 bytes, padded with zeros."""
+def _encode(texts: Array) -> Array:
+    """Turns each text into a row of its UTF-8 bytes, padded with zeros."""
     encoded = np.array([text.encode() if isinstance(text, str) else text for text in texts])
     return encoded.view("uint8").reshape(len(texts), -1)
 
 
-def _as_text(rows: Array) -> Array:
-    """The inverse of `_as_bytes`."""
+def _decode(rows: Array) -> Array:
+    """The inverse of `_encode`."""
     return np.ascontiguousarray(rows).view(f"S{rows.shape[-1]}")[..., 0].astype(object)
 
 
 class _TorchOps:
     """The `Ops` of PyTorch. Its only text is the names of classes."""
 
+    is_finite = staticmethod(torch.isfinite)
+    reshape = staticmethod(torch.reshape)
+    where = staticmethod(torch.where)
+
     def constant(self, values: Array) -> Any:
-        return torch.tensor(_as_bytes(values) if values.dtype == object else values)
+        return torch.tensor(_encode(values) if values.dtype == object else values)
 
     def cast(self, values: Any, dtype: str) -> Any:
         return values.to(_dtype(dtype))
@@ -141,14 +145,11 @@ class _TorchOps:
     def size(self, values: Any, axis: int) -> Any:
         return values.shape[axis]
 
-    def reshape(self, values: Any, shape: Sequence[Any]) -> Any:
-        return values.reshape(shape)
-
     def side_by_side(self, parts: list[Any]) -> Any:
         return torch.cat(parts, 1)
 
     def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
-        """It pads by the whole length and then picks, since a comparison would fix the length."""
+        """Pads by the whole length and then picks, since a comparison would fix the length."""
         shape = [length if n == axis else size for n, size in enumerate(values.shape)]
         kept = torch.arange(length if cut else torch.sym_max(length, values.shape[axis]))
         return torch.cat([values, values.new_zeros(shape)], axis).index_select(axis, kept)
@@ -156,17 +157,11 @@ class _TorchOps:
     def first_steps(self, values: Any, most: Any) -> Any:
         return values.index_select(1, torch.arange(torch.sym_min(values.shape[1], most)))
 
-    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
-        return torch.where(condition, chosen, otherwise)
-
     def take(self, values: Any, indices: Any) -> Any:
         return values[indices]
 
     def argmax(self, values: Any) -> Any:
         return values.argmax(-1)
-
-    def is_finite(self, values: Any) -> Any:
-        return values.isfinite()
 
     def any_in_row(self, marks: Any) -> Any:
         return marks.flatten(1).any(1) if marks.ndim > 1 else marks

@@ -60,7 +60,7 @@ class KeptPredictions(NamedTuple):
     def loads(cls, content: bytes) -> "KeptPredictions":
         values = arrays.loads(content)
         rows, other_loss, nests, scores = Codec().loads(values["outline"][0].tobytes())
-        nests = mapped(values["leaves"].__getitem__, nests)
+        nests = mapped(values.get("leaves", []).__getitem__, nests)
         return cls(Predicted(rows, **nests, other_loss=other_loss), scores)
 
 
