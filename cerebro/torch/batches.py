@@ -10,7 +10,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature, fill
-from cerebro.torch.columns.comparing import keeps_order, moves_rows, rotate
+from cerebro.torch.columns.comparing import is_reordered, keeps_order, moves_rows, rotate
 from cerebro.torch.columns.padding import mark_padding, masked_wire
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import on_device
@@ -50,8 +50,8 @@ class Batches:
                 "with enforce_sorted=False."
             )
         if self._is_masked:
-            ((_, lengths),) = signature.labels.values()
-            labels = mark_padding(labels, torch.from_numpy(arrays[lengths]))
+            ((given, lengths),) = fill(signature.labels, _wrap(arrays)).values()
+            labels = mark_padding(labels, given, lengths)
         return inputs, labels, weights
 
     def collate(self, arrays: list[Array]) -> tuple[Any, Any]:
@@ -99,6 +99,20 @@ class Batches:
             else:
                 found[-1].fill(high if highest else low)
         return found
+
+
+def augment(function: Callable[[Any, Any], Any], inputs: Any, labels: Any, weights: Any) -> Any:
+    """Calls an `augment_fn`, which must leave weighted rows where they are."""
+    if weights is None or not isinstance(labels, torch.Tensor):
+        return function(inputs, labels)
+    before = labels.clone()
+    inputs, labels = function(inputs, labels)
+    if is_reordered(before, labels):
+        raise ConfigError(
+            "augment_fn changes the order of a batch's rows, so each would get the sample weight "
+            "of another. Keep their order."
+        )
+    return inputs, labels
 
 
 def make_blanks(wire: Wire, rows: int) -> Array:

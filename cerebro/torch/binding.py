@@ -201,37 +201,54 @@ def _with_steps(estimator: Estimator, draft: Signature, sample: Sample) -> Signa
     wire = draft.wires[numbers[0][0]]
     label = draft.columns[wire.columns[0]]
     paired = [name for name in draft.inputs if label.pairs_with(draft.columns[name])]
-    if not paired:
+    found = None
+    if paired and wire.dtype != "string":
+        with leaving_no_trace(estimator):
+            found = _find_steps(estimator, draft, pick_rows(estimator, draft, sample))
+    if found is None:
         return draft
-    rows, batches = pick_rows(estimator, draft, sample), Batches(draft, estimator.collate_fn)
-    lengths = torch.tensor(rows[numbers[0][1]])
-    # The model may take only a step_fn's way of calling it, and any other error comes in training.
-    with suppress(Exception), leaving_no_trace(estimator):
-        estimator.model.eval()
+    shape, axis, padding = found
+    port = Port("output", (None, *shape[:axis], *shape[axis + 1 :]))
+    is_passed_on = task_of(estimator.loss)[0] == "other" and not math.isnan(padding)
+    output = replace(
+        _describe_collated(estimator, draft, port, numbers[0][0]),
+        padded_axes=1,
+        steps_of=paired[0],
+        steps_last=bool(axis) or None,
+        own_padding=padding if is_passed_on else None,
+    )
+    masked = replace(wire, masked=True, padded_to=wire.shape)
+    wires = tuple(masked if each is wire else each for each in draft.wires)
+    return replace(draft, wires=wires, outputs=(output,))
+
+
+def _find_steps(
+    estimator: Estimator, draft: Signature, rows: list[Array]
+) -> tuple[tuple[int | None, ...], int, float] | None:
+    """Finds the one output's shape, its axis of steps, and what the labels are padded with."""
+    ((_, number),) = draft.labels.values()
+    batches, lengths = Batches(draft, estimator.collate_fn), torch.tensor(rows[number])
+    estimator.model.eval()
+    try:
         labels = batches.collate([array.copy() for array in rows])[1]
-        padding = float(find_padding(labels, lengths)[0])
-        if labels.shape[1] > lengths.max() and not padding >= 0:  # it is marked, and may be split
-            return draft
         pairs = [batches.collate([array[two] for array in rows]) for two in ([0, 0], [0, 1])]
         (short,), (long,) = (_list_ports(evaluate(estimator, on_device(x))) for x, _ in pairs)
-        steps = tuple(each.shape[1] for _, each in pairs)
-        shape, task = long.shape or (), task_of(estimator.loss)[0]
-        sizes = zip(short.shape or (), shape, strict=True)
-        axes = [n for n, pair in enumerate(sizes) if pair == steps]
-        axis = axes[-1] if task == "sparse" else axes[0]
-        if axis in (0, len(shape) - 1):
-            port = Port("output", (None, *shape[:axis], *shape[axis + 1 :]))
-            output = replace(
-                _describe_collated(estimator, draft, port, numbers[0][0]),
-                padded_axes=1,
-                steps_of=paired[0],
-                steps_last=bool(axis) or None,
-                own_padding=padding if task == "other" and not math.isnan(padding) else None,
-            )
-            masked = replace(wire, masked=True, padded_to=wire.shape)
-            wires = tuple(masked if each is wire else each for each in draft.wires)
-            return replace(draft, wires=wires, outputs=(output,))
-    return draft
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception:  # it has several outputs, or a step_fn calls it, or training will say why
+        return None
+    values = find_padding(labels, lengths)
+    if values is None or not len(values):
+        return None
+    padding, shape = float(values[0]), long.shape or ()
+    if labels.shape[1] > lengths.max() and not padding >= 0:  # it marks words that it has split
+        return None
+    steps = tuple(each.shape[1] for _, each in pairs)
+    sizes = enumerate(zip(short.shape or (), shape, strict=False))
+    axes = [axis for axis, pair in sizes if pair == steps and axis in (0, len(shape) - 1)]
+    if not axes:
+        return None
+    return shape, axes[-1 if task_of(estimator.loss)[0] == "sparse" else 0], padding
 
 
 def _by_step(

@@ -16,6 +16,7 @@ from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import Sample, pick_rows, task_of
 from cerebro.torch.columns.collate_check import CollateCheck
+from cerebro.torch.columns.comparing import moves_rows, rotate
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.internals import is_batch_norm
@@ -101,6 +102,15 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
             "labels.view_as(outputs). To mean all pairs, use (1, rows)."
         )
     Metrics(estimator).check(*objective.padding.removed(scored.outputs, labels))
+    if estimator.step_fn and scored.outputs is not None:
+        rotated = batches([array[rotate(_ROWS)] for array in rows])
+        moves_batch = moves_rows((inputs, labels), rotated[:2], _ROWS)
+        again = objective(*rotated, training=False).outputs
+        if moves_rows(scored.outputs, again, _ROWS) and not moves_batch:
+            raise ConfigError(
+                "step_fn returns its outputs in another order than the batch's rows, so each "
+                "would be scored against the label of another. Put them back in the rows' order."
+            )
     if objective.padding and seen:
         _check_padding(objective.padding, scored.loss, seen[-1], labels)
 

@@ -66,11 +66,7 @@ def _stacked(numbers: Any) -> Any:
 
 
 class Objective:
-    """Runs the model and the loss, or the `step_fn`, in the trial's precision.
-
-    Attributes:
-        weighs_by_labels: Whether a batch of a user's own loss weighs as its counted labels do.
-    """
+    """Runs the model and the loss, or the `step_fn`, in the trial's precision."""
 
     def __init__(self, estimator: Estimator, signature: Signature) -> None:
         self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
@@ -84,7 +80,7 @@ class Objective:
         self._lowest = min(0, *lows)  # of the labels
         is_own_mean = self._task == "other" and getattr(estimator.loss, "reduction", None) != "sum"
         may_ignore = bool(self.padding) or self._lowest in (PADDING, -math.inf)
-        self.weighs_by_labels = is_own_mean and may_ignore
+        self._weighs_by_labels = is_own_mean and may_ignore
 
     def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if self._half is None:
@@ -95,7 +91,7 @@ class Objective:
     def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         """A user's own loss is taken for a mean over the labels that are not padding or -100."""
         scored = self._score(inputs, labels, weights, training)
-        tensors = label_tensors(inputs, labels) if self.weighs_by_labels else []
+        tensors = label_tensors(inputs, labels) if self._weighs_by_labels else []
         if scored.divisor is not None or len(tensors) != 1:
             return scored
         if self.padding:

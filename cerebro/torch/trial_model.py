@@ -19,7 +19,7 @@ from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
-from cerebro.torch.batches import Batches
+from cerebro.torch.batches import Batches, augment
 from cerebro.torch.binding import bind
 from cerebro.torch.checking import check_first_batch, lone_row_error
 from cerebro.torch.columns.label_counting import count_labels
@@ -177,9 +177,6 @@ class TorchTrialModel(TrialModel):
     def may_report(self, metric: str) -> bool:
         return metric == "loss" or self._metrics.owner_of(metric) is not None
 
-    def use_old_loss(self) -> None:
-        self._objective.weighs_by_labels = False
-
     def direction(self, metric: str) -> Mode | None:
         return self._metrics.direction(metric)
 
@@ -229,7 +226,7 @@ class TorchTrialModel(TrialModel):
     def _loop(self, visit: Visit, pace: Pace | None, stack: ExitStack) -> None:
         """The losses are added on the device, so that no step waits for it."""
         training, progress, padding = visit.training, self.progress, self._objective.padding
-        augment = self._estimator.augment_fn if training else None
+        augment_fn = self._estimator.augment_fn if training else None
         moves = device().type != "cpu" or self._estimator.collate_fn
         total = LossTotal(getattr(self._estimator.loss, "reduction", None) == "sum")
         for window, numbers, tensors, drew in self._each_batch(visit, stack):
@@ -238,8 +235,8 @@ class TorchTrialModel(TrialModel):
                 window, numbers, inputs, training, drew
             )
             with keeping or nullcontext(inputs) as inputs:
-                if augment:
-                    inputs, labels = augment(inputs, labels)
+                if augment_fn:
+                    inputs, labels = augment(augment_fn, inputs, labels, weights)
                 loss, outputs, divisor = self._objective(inputs, labels, weights, training)
             if training:
                 self._optimization.learn(loss)

@@ -39,6 +39,14 @@ def moves_rows(batch: Any, rotated: Any, rows: int) -> bool:
     return moved
 
 
+def is_reordered(tensor: Any, other: Any) -> bool:
+    """Whether `other` is a tensor with the same rows in another order."""
+    if not isinstance(other, torch.Tensor) or other.shape != tensor.shape:
+        return False
+    ones, others = _list_rows(tensor), _list_rows(other)
+    return ones != others and sorted(ones) == sorted(others)
+
+
 def have_same_rows(batch: Any, other: Any, rows: int) -> bool:
     """Whether the two batches' tensors are equal but for the order of their rows."""
 

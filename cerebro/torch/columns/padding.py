@@ -87,14 +87,16 @@ def find_padding(labels: Any, lengths: Any) -> Any:
     return values if is_uniform and labels.shape[1] >= lengths.max() else None
 
 
-def mark_padding(labels: Any, lengths: Any) -> Any:
+def mark_padding(labels: Any, given: Any, lengths: Any) -> Any:
     """Replaces the padding of a `collate_fn`'s labels with -100, or among floats with NaN.
 
     A batch that is not simply padded at its rows' ends must have those marks already.
+    `given` are the labels of the rows as they were read, which have these `lengths`.
     """
     labels = labels if labels.is_floating_point() else labels.long()
-    padded_rows = int((lengths < lengths.max()).sum())
-    if _find_marks(labels[:, -1:]).flatten(1).any(1).sum() >= max(1, padded_rows):
+    ends = labels[:, -1:], given[:, : lengths.max()][:, -1:]
+    marked, due = (int(_find_marks(end).flatten(1).any(1).sum()) for end in ends)
+    if marked >= max(1, due):
         return labels
     if find_padding(labels, lengths) is None:
         raise ConfigError(

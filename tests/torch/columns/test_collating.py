@@ -57,6 +57,22 @@ def test_rows_in_another_order_keep_their_predictions_and_cannot_be_weighted(bac
         fit(backend, store, exact(ordered(ORDERS[name]), sample_weight_column="weight"))
 
 
+def test_an_augment_fn_may_not_reorder_weighted_rows(backend, store):
+    options = {"augment_fn": lambda x, y: (x.flip(0), y.flip(0)), "sample_weight_column": "weight"}
+    with pytest.raises(ConfigError, match="augment_fn changes the order"):
+        fit(backend, store, exact(None, **options))
+
+
+def test_a_step_fn_may_not_reorder_its_outputs(backend, store):
+    def step(model, inputs, labels):
+        order = inputs[:, 0].argsort(descending=True)
+        outputs = model(inputs[order])
+        return nn.functional.mse_loss(outputs, labels[order]), outputs
+
+    with pytest.raises(ConfigError, match="outputs in another order"):
+        fit(backend, store, exact(None, loss=None, step_fn=step))
+
+
 @pytest.mark.parametrize("rows", [2, 5])
 @pytest.mark.parametrize("steps_first", [False, True])
 def test_padded_rows_are_seen_to_keep_their_order_unless_they_are_reversed(rows, steps_first):
