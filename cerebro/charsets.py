@@ -13,14 +13,14 @@ _ENCODINGS = (  # Unicode, and the code pages in which Windows and spreadsheets 
 )
 
 
-def encoding_of(stream: BufferedReader, path: object, remedy: str) -> str | None:
+def detect_encoding(stream: BufferedReader, path: object, remedy: str) -> str | None:
     """The encoding that chardet finds in a file; None if it is no text.
 
     One that is not Unicode is a guess, so a warning names it, and ends with `remedy`.
     """
     import chardet
 
-    sample = _telling_bytes(stream)
+    sample = _sample_bytes(stream)
     guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
     confidence = {guess["encoding"] or _USUAL: guess["confidence"] for guess in guesses}
     best = next(iter(confidence))
@@ -40,7 +40,7 @@ def encoding_of(stream: BufferedReader, path: object, remedy: str) -> str | None
     return encoding
 
 
-def _telling_bytes(stream: BufferedReader) -> bytes:
+def _sample_bytes(stream: BufferedReader) -> bytes:
     """The first values that are not ASCII, which a table's numbers would otherwise drown."""
     if b"\0" in (start := stream.peek(4096)[:4096]):  # UTF-16 or UTF-32, or no text at all
         return start

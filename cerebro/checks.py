@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = 2**128) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConfigError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+        raise ConfigError(f"{name} must be an integer of at least {least}; got {value!r}.")
     if int(value) > most:
         raise ConfigError(f"{name} must be at most {most:,}; got {value!r}.")
     return int(value)
@@ -42,7 +42,7 @@ def one_of(name: str, value: Any, allowed: Sequence[T]) -> T:
 
 
 @contextmanager
-def needing_extra(extra: str, feature: str) -> Iterator[None]:
+def require_extra(extra: str, feature: str) -> Iterator[None]:
     """Turns an import that fails in the block into an error that names the extra to install."""
     try:
         yield

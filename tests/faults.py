@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.store import opened
 
@@ -104,7 +104,7 @@ def _overwrite(path, content):
 @contextmanager
 def without_memory_cache(backend):
     """Its warm workers then read their files at every hop."""
-    engine = engine_of(backend)
+    engine = get_engine(backend)
     before = engine.options
     engine.options = replace(before, reading=replace(before.reading, memory_cache_gb=0))
     try:

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.data.prepare.partitions import identified, in_threads, scan
 from cerebro.data.profiling.missing import Missing
 from cerebro.data.profiling.profiles import usable_columns
@@ -85,6 +85,6 @@ def slice_of(table, epoch, epochs_per_pass):
 def prepared_rows(backend, store, data, *required):
     """All rows of a table, as the backend prepares them."""
     folder = f"{store.prefix_path}/rows-{secrets.token_hex(4)}"
-    with closing(engine_of(backend).source(store, data, ColumnRequest(required, True))) as source:
+    with closing(get_engine(backend).source(store, data, ColumnRequest(required, True))) as source:
         (path,) = source.write(PrepareOptions(None, 0, 1), folder, folder)
     return pq.read_table(path)

@@ -102,7 +102,7 @@ def test_errors_their_causes_and_the_log_show_none(caplog):
 )
 def test_a_password_that_a_cluster_would_only_log_is_refused(backend):
     job = schema.parse(JOB | {"store": "store", "backend": backend})
-    with pytest.raises(ConfigError, match="Remove it") as refusal, assembly.backend_of(job, 0):
+    with pytest.raises(ConfigError, match="Remove it") as refusal, assembly.open_backend(job, 0):
         pass
     assert "hush" not in str(refusal.value)
 
@@ -127,7 +127,7 @@ def take_turn(client, monkeypatch):
         started.append(job)
         raise OSError("It is not run here.")
 
-    monkeypatch.setattr(job_queue, "Runner", start)
+    monkeypatch.setattr(job_queue, "SearchProcess", start)
     client.post("/searches/s/resume")
     client.app.state.job_queue._take_turn("s")
     return started[-1]

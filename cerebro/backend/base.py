@@ -133,7 +133,7 @@ class Backend(ABC):
         self._engine.let_go()
 
 
-def engine_of(backend: Any) -> Engine:
+def get_engine(backend: Any) -> Engine:
     """The backend's `Engine`. Raises a ConfigError for anything that is not a backend."""
     if not isinstance(backend, Backend):
         raise ConfigError(f"backend must be a backend, such as LocalBackend(); got {backend!r}.")

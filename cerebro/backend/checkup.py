@@ -104,11 +104,14 @@ class CheckReport:
 def check(
     engine: Engine, store: OpenStore, builder: Builder | None, timeout_s: float
 ) -> CheckReport:
-    deadline, setup = time.monotonic() + timeout_s, frameworks.setup_of(_frameworks_of(builder))
+    deadline, setup = time.monotonic() + timeout_s, frameworks.setup_of(_choose_frameworks(builder))
     try:
-        with _folder_in(store) as folder, engine.workers(engine.plan(timeout_s), setup) as pool:
-            heard = _heard_from(pool, store, folder, deadline)
-            workers = [_confirmed(each, store, folder) for each in heard]
+        with (
+            _make_temporary_folder(store) as folder,
+            engine.workers(engine.plan(timeout_s), setup) as pool,
+        ):
+            heard = _collect_reports(pool, store, folder, deadline)
+            workers = [_confirm(each, store, folder) for each in heard]
     except SearchFailed as error:
         return CheckReport((), (str(error),))
     except StoreError as error:
@@ -124,14 +127,14 @@ def check(
     return CheckReport(tuple(workers), tuple(faults))
 
 
-def _frameworks_of(builder: Builder | None) -> tuple[str, ...]:
+def _choose_frameworks(builder: Builder | None) -> tuple[str, ...]:
     if builder is not None:
         return frameworks.used_by(UserCode(builder, Space({})))
     return tuple(filter(importlib.util.find_spec, frameworks.BUILT_IN))[:1]
 
 
 @contextmanager
-def _folder_in(store: OpenStore) -> Iterator[str]:
+def _make_temporary_folder(store: OpenStore) -> Iterator[str]:
     """A passing folder in the store, with a file from the driver."""
     folder = f"{store.prefix_path}/_check-{uuid.uuid4().hex}"
     store.write(f"{folder}/driver", b"driver")
@@ -141,7 +144,9 @@ def _folder_in(store: OpenStore) -> Iterator[str]:
         store.delete(folder)
 
 
-def _heard_from(pool: Pool, store: OpenStore, folder: str, deadline: float) -> list[WorkerReport]:
+def _collect_reports(
+    pool: Pool, store: OpenStore, folder: str, deadline: float
+) -> list[WorkerReport]:
     """A report of each worker, from its answer, its first loss, or its silence."""
     news, reports = pool.subscribe(), dict[int, WorkerReport]()
     asked: dict[int, Link] = {}
@@ -149,26 +154,27 @@ def _heard_from(pool: Pool, store: OpenStore, folder: str, deadline: float) -> l
         with suppress(Empty):
             while len(reports) < pool.plan.workers:
                 match news.get(timeout=max(deadline - time.monotonic(), 0)):
-                    case Joined(link) if (worker := link.place.worker) not in reports:
+                    case Joined(link) if link.place.worker not in reports:
+                        worker = link.place.worker
                         asked[worker] = link
                         link.send(Inspect(worker, partial(_inspect, worker, store, folder)))
                     case Heard(Answer(worker, report)) if asked.pop(worker, None):
                         reports[worker] = report
                     case Lost(worker, reason) if worker not in reports:
                         joined = asked.pop(worker, None) is not None
-                        reports[worker] = WorkerReport(worker, joined, faults=(_gist(reason),))
+                        reports[worker] = WorkerReport(worker, joined, faults=(_shorten(reason),))
     finally:
         pool.unsubscribe(list(asked.values()))
-    return [reports.get(n) or _silent(n, asked.get(n)) for n in range(pool.plan.workers)]
+    return [reports.get(n) or _report_silence(n, asked.get(n)) for n in range(pool.plan.workers)]
 
 
-def _gist(reason: str) -> str:
+def _shorten(reason: str) -> str:
     """How a worker ended, with only the last line of its output, which in a traceback says why."""
     first, *others = reason.splitlines()
     return " ".join(["It", first, *others[-1:]])
 
 
-def _silent(worker: int, link: Link | None) -> WorkerReport:
+def _report_silence(worker: int, link: Link | None) -> WorkerReport:
     if link is None:
         fault = (
             "It did not start in time. Free some of the cluster, or lower num_workers. If the "
@@ -180,20 +186,20 @@ def _silent(worker: int, link: Link | None) -> WorkerReport:
     return WorkerReport(worker, True, host=place.host, device=place.device, faults=(fault,))
 
 
-def _confirmed(report: WorkerReport, store: OpenStore, folder: str) -> WorkerReport:
+def _confirm(report: WorkerReport, store: OpenStore, folder: str) -> WorkerReport:
     """The report, with the faults that only the driver can see."""
     faults = list(report.faults)
     if report.reaches_store and not store.exists(f"{folder}/{report.worker}"):
         report = replace(report, reaches_store=False)
         faults.append(f"The driver does not see the file that it wrote. {_SHARE_THE_STORE}")
     for name in filter(report.versions.__contains__, _MUST_AGREE):
-        theirs, own = report.versions[name], _installed(name)
+        theirs, own = report.versions[name], _read_version(name)
         if own and theirs.split(".")[:2] != own.split(".")[:2]:
             faults.append(f"It has {name} {theirs}, and the driver {own}. Install one on both.")
     return replace(report, faults=tuple(faults))
 
 
-def _installed(name: str) -> str | None:
+def _read_version(name: str) -> str | None:
     """The driver's version of a library, which it does not import."""
     with suppress(importlib.metadata.PackageNotFoundError):
         return platform.python_version() if name == "python" else importlib.metadata.version(name)
@@ -203,7 +209,7 @@ def _installed(name: str) -> str | None:
 def _inspect(worker: int, store: OpenStore, folder: str, own: Description) -> WorkerReport:
     """Runs on the worker, which has loaded its framework."""
     versions = {name: sys.modules[name].__version__ for name in _LIBRARIES if sys.modules.get(name)}
-    fault = _fault_in_store(worker, store, folder)
+    fault = _try_store(worker, store, folder)
     return WorkerReport(
         worker,
         reaches_driver=True,
@@ -218,7 +224,7 @@ def _inspect(worker: int, store: OpenStore, folder: str, own: Description) -> Wo
     )
 
 
-def _fault_in_store(worker: int, store: OpenStore, folder: str) -> str | None:
+def _try_store(worker: int, store: OpenStore, folder: str) -> str | None:
     try:
         if store.read_if_present(f"{folder}/driver") is None:
             return f"It does not see the driver's files in {store.prefix_path}. {_SHARE_THE_STORE}"

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cerebro.checks import needing_extra
+from cerebro.checks import require_extra
 from cerebro.data.sources.source import ColumnRequest, Source
 from cerebro.data.sources.tables import is_instance
 from cerebro.models.artifact import ModelArtifact
@@ -43,5 +43,5 @@ def library_of(data: Any) -> FrameLibrary | None:
 
 def spark_ml() -> Any:
     """The module of the stages for Spark ML pipelines."""
-    with needing_extra("spark", "to_spark"):
+    with require_extra("spark", "to_spark"):
         return importlib.import_module("cerebro.backend.spark_ml")

@@ -13,7 +13,7 @@ from cerebro.errors import ConfigError
 LOOPBACK = "127.0.0.1"
 
 
-def address_of(nics: str | Sequence[str]) -> str:
+def find_interface_address(nics: str | Sequence[str]) -> str:
     """The IPv4 address of the first of these network interfaces that has one."""
     interfaces = psutil.net_if_addrs()
     for name in [nics] if isinstance(nics, str) else nics:
@@ -36,8 +36,8 @@ def is_own(host: str) -> bool:
     return address in own or ipaddress.ip_address(address).is_loopback
 
 
-def address_facing(hosts: Iterable[str]) -> str:
-    """This machine's address on the route to the first remote host; loopback if none is remote."""
+def find_route_address(hosts: Iterable[str]) -> str:
+    """The local address on the route to the first remote host; loopback if none is remote."""
     for host in filterfalse(is_own, hosts):
         try:
             family, kind, _, _, peer = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]

@@ -133,7 +133,7 @@ class Pool:
         return all(thread.is_alive() for thread in self._threads)
 
     def subscribe(self) -> SimpleQueue[News]:
-        """All news from now on, after a `Joined` for each worker that is already here."""
+        """Starts a queue of news, with a `Joined` for each worker that is already here."""
         with self._lock:
             self._news = SimpleQueue()
             for news in self._latest.values():
@@ -210,7 +210,8 @@ class Pool:
                 channel, hello = arrivals.get(timeout=0.1)
                 break
             except Empty:
-                if (ending := launch.ending(0)) or self._closed.is_set():
+                ending = launch.ending(0)
+                if ending or self._closed.is_set():
                     return False, ending or "was not needed."
         link, timeout = None, self.plan.start_timeout
         try:

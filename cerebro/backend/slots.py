@@ -9,7 +9,7 @@ WAIT_LONGER = "wait longer: raise start_timeout, or for a check its timeout"
 _MORE_SLOTS_S = 15  # how long to wait for more, once there are some
 
 
-def awaited_slots(count: Callable[[], int], enough: Callable[[int], bool], timeout: float) -> int:
+def await_slots(count: Callable[[], int], enough: Callable[[int], bool], timeout: float) -> int:
     """The slot count, once it is enough or has stopped growing. It is 0 only after `timeout`."""
     started = changed = time.monotonic()
     slots = count()
@@ -17,13 +17,14 @@ def awaited_slots(count: Callable[[], int], enough: Callable[[int], bool], timeo
         if time.monotonic() - started > timeout:
             break
         time.sleep(0.2)
-        if (now := count()) != slots:
+        now = count()
+        if now != slots:
             slots, changed = now, time.monotonic()
     return slots
 
 
-def workers_within(workers: int, slots: int, cluster: str, unit: str) -> int:
-    """As many of `workers` as fit in `slots`. It warns if that is not all."""
+def fit_workers(workers: int, slots: int, cluster: str, unit: str) -> int:
+    """Cuts `workers` down to `slots`, with a warning if they do not all fit."""
     if workers > slots:
         warnings.warn(
             f"num_workers is {workers}, but {cluster} has {slots} {unit}(s); going on with "

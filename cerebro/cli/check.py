@@ -11,7 +11,7 @@ from cerebro.cli.output import only_json
 from cerebro.errors import SearchFailed
 from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
-from cerebro.jobs.terms import in_job_terms
+from cerebro.jobs.terms import explain_for_job
 from cerebro.storage import Store
 
 
@@ -21,15 +21,15 @@ def main(arguments: Namespace) -> None:
         job, folder = assembly.read_job(arguments.job), arguments.job.resolve().parent
         assembly.stand_in(job)
         builder = load_builder(job.estimator, folder)
-        store = Store(assembly.located(job.store, folder))
+        store = Store(assembly.resolve_path(job.store, folder))
         try:
-            with assembly.backend_of(job, verbose=0) as backend:
+            with assembly.open_backend(job, verbose=0) as backend:
                 report = backend.check(store, builder, timeout_s=timeout_s)
         except SearchFailed as error:  # the cluster gave no session
             report = CheckReport((), (str(error),))
         if emit:
             emit({"ok": report.ok, **asdict(report)})
         else:
-            sys.stdout.write(f"{in_job_terms(str(report))}\n")
+            sys.stdout.write(f"{explain_for_job(str(report))}\n")
     if not report.ok:
         raise SearchFailed(f"The check found {counted(len(report.faults), 'fault')}.")

@@ -10,7 +10,7 @@ from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial, model_of
 
 
-def chosen_trial(result: ModelSelectionResult, number: int | None) -> Trial:
+def choose_trial(result: ModelSelectionResult, number: int | None) -> Trial:
     if number is None:
         return result.best_trial
     if number not in range(len(result.trials)):
@@ -18,9 +18,9 @@ def chosen_trial(result: ModelSelectionResult, number: int | None) -> Trial:
     return result.trials[number]
 
 
-def chosen_model(arguments: Namespace) -> TrainedModel:
+def choose_model(arguments: Namespace) -> TrainedModel:
     builder = load_builder(arguments.estimator, Path.cwd()) if arguments.estimator else None
     result = load_result(arguments.store, arguments.name, builder)
     if result.status == "failed":
         raise ConfigError(f'The search "{result.name}" failed, so it has no model.')
-    return model_of(chosen_trial(result, arguments.trial))
+    return model_of(choose_trial(result, arguments.trial))

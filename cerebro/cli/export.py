@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from cerebro.checks import listed
-from cerebro.cli.chosen import chosen_model
-from cerebro.cli.output import replacing
+from cerebro.cli.chosen import choose_model
+from cerebro.cli.output import replace_when_written
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.training.export.exporting import names_another_format
@@ -16,7 +16,7 @@ from cerebro.tune.trained import artifact_of
 
 
 def main(arguments: Namespace) -> None:
-    model = chosen_model(arguments)
+    model = choose_model(arguments)
     artifact = artifact_of(model)
     serving = find_serving(artifact)
     form, suffix = serving.export_form, serving.file_suffix
@@ -44,7 +44,7 @@ def _write_network(artifact: ModelArtifact, output: Path) -> None:
     serving, signature = find_serving(artifact), artifact.card.signature
     if artifact.card.signature.transformed:  # a state_dict keeps its folds apart, and averages none
         require_one_input(artifact)
-    with replacing(output) as path:
+    with replace_when_written(output) as path:
         path.write_bytes(serving.dump_network(artifact))
     if lacking := _left_out(artifact):
         form, remedy = serving.export_form, ""

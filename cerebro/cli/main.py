@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"cerebro.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except CerebroError as error:
-        from cerebro.jobs.terms import in_job_terms
+        from cerebro.jobs.terms import explain_for_job
 
-        sys.stderr.write(f"cerebro: {in_job_terms(error)}\n")
+        sys.stderr.write(f"cerebro: {explain_for_job(error)}\n")
         if isinstance(error, Preempted):
             return PREEMPTED
         return BAD_INPUT if isinstance(error, ConfigError | DataError) else FAILED
@@ -45,9 +45,9 @@ def _show_warning(
     message: Warning | str, category: type[Warning], *_: object, **__: object
 ) -> None:
     if not issubclass(category, DeprecationWarning | FutureWarning):
-        from cerebro.jobs.terms import in_job_terms
+        from cerebro.jobs.terms import explain_for_job
 
-        sys.stderr.write(f"cerebro: warning: {in_job_terms(message)}\n")
+        sys.stderr.write(f"cerebro: warning: {explain_for_job(message)}\n")
 
 
 def _parser() -> argparse.ArgumentParser:

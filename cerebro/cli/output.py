@@ -32,7 +32,7 @@ def only_json() -> Iterator[Callable[[Any], None]]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replace_when_written(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only once it is whole."""
     if not path.parent.is_dir() or path.is_dir():
         raise ConfigError(f"--output must be a file in a folder that exists; got {path}.")

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from cerebro.cli.chosen import chosen_model
-from cerebro.cli.output import replacing
+from cerebro.cli.chosen import choose_model
+from cerebro.cli.output import replace_when_written
 from cerebro.data import Images
 from cerebro.errors import ConfigError
 from cerebro.jobs.reports import as_json
@@ -27,13 +27,13 @@ def main(arguments: Namespace) -> None:
     if output and output.resolve().is_relative_to(Path(arguments.data).resolve()):
         raise ConfigError(f"--output {output} would change the data itself. Give another path.")
     data = table_at(arguments.data, vars(arguments), "--{}")
-    tables = transform_file(chosen_model(arguments), data)
+    tables = transform_file(choose_model(arguments), data)
     if isinstance(data, Images):  # each row's path says which file it is
         tables = (table.drop_columns("image") for table in tables)
     if output is None:
         _write_csv(tables, sys.stdout.buffer)
         return
-    with replacing(output) as path, path.open("wb") as file:
+    with replace_when_written(output) as path, path.open("wb") as file:
         (_write_csv if output.suffix.lower() == ".csv" else _write_parquet)(tables, file)
 
 

@@ -12,8 +12,8 @@ from cerebro.driver.interrupts import interruptible
 from cerebro.errors import Preempted
 from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder, load_scorer
-from cerebro.jobs.reports import summary_of
-from cerebro.jobs.terms import in_job_terms
+from cerebro.jobs.reports import summarize_search
+from cerebro.jobs.terms import explain_for_job
 from cerebro.models.stored_model import StoredModel
 from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import describe
@@ -35,7 +35,7 @@ def main(arguments: Namespace) -> None:
             report["status"] = "paused"
             raise
         except Exception as error:
-            report["error"] = in_job_terms(error)
+            report["error"] = explain_for_job(error)
             raise
         finally:
             emit(report)
@@ -50,24 +50,24 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
         search_table = job.search.model_copy(update={"warm_start": arguments.warm_start})
         job = job.model_copy(update={"search": search_table})
     report({"name": job.name})
-    data, held_out = assembly.tables_of(job, folder)
+    data, held_out = assembly.make_tables(job, folder)
     builder, verbose = load_builder(job.estimator, folder), int(not arguments.quiet)
     score_fn = load_scorer(job.search.scorer, folder)
-    checked = assembly.search_of(job, folder, builder, assembly.stand_in(job), verbose, score_fn)
+    checked = assembly.make_search(job, folder, builder, assembly.stand_in(job), verbose, score_fn)
     if arguments.dry_run:
         plan = dry_run(definition_of(checked), data, held_out)
         report({"status": "checked", **asdict(plan)})
         _show(plan, job.name, arguments.quiet)
         return
-    with assembly.backend_of(job, verbose) as backend:
-        search = assembly.search_of(job, folder, builder, backend, verbose, score_fn)
+    with assembly.open_backend(job, verbose) as backend:
+        search = assembly.make_search(job, folder, builder, backend, verbose, score_fn)
         result = search.fit_on_prepared_data() if data is None else search.fit(data, held_out)
     search_folder, state = journal_of(result)
     for each in state.best.models if state.best else ():
         if each.folder:  # a later step may deploy it by its path, so check it
             model = StoredModel(search_folder, each.folder, each.checksums)
             model.file(model.model_file)
-    summary = summary_of(search_folder, state)
+    summary = summarize_search(search_folder, state)
     report(summary)
     for path in filter(None, summary.get("fold_model_paths") or [summary["model_path"]]):
         plain_console(arguments.quiet).print(f"Model: {path}", soft_wrap=True)

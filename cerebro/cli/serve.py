@@ -8,14 +8,14 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cerebro.checks import needing_extra, whole_number
+from cerebro.checks import require_extra, whole_number
 from cerebro.errors import ConfigError
 from cerebro.server.admission import Admission
 from cerebro.storage.open_store import OpenStore
 
 
 def main(arguments: Namespace) -> None:
-    with needing_extra("server", "The server"):
+    with require_extra("server", "The server"):
         import uvicorn
 
         from cerebro.server.app import create_app
@@ -26,7 +26,7 @@ def main(arguments: Namespace) -> None:
     uri = store.prefix_path if store.is_folder else arguments.store
     app = create_app(uri, Admission(Path.cwd(), arguments.root, arguments.allow), token)
     with (
-        _listening(arguments.host, arguments.port) as listener,
+        _listen(arguments.host, arguments.port) as listener,
         store.lock(f"{store.prefix_path}/server/lock") as holder,
     ):
         if holder:
@@ -45,7 +45,7 @@ def main(arguments: Namespace) -> None:
         uvicorn.Server(config).run([listener])
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, whole_number("--port", port, 0, 65535)), family=family)

@@ -6,11 +6,11 @@ from argparse import Namespace
 from rich import box
 from rich.table import Table
 
-from cerebro.cli.chosen import chosen_trial
+from cerebro.cli.chosen import choose_trial
 from cerebro.cli.output import print_json
 from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError, StoreError
-from cerebro.jobs.reports import fields_of, summary_of
+from cerebro.jobs.reports import describe_trial, summarize_search
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import search_names
@@ -30,10 +30,10 @@ def main(arguments: Namespace) -> None:
     result = load_result(store, arguments.name)
     folder, state = journal_of(result)
     if arguments.trial is not None:
-        _trial(state, state.trials[chosen_trial(result, arguments.trial).id], arguments.json)
+        _trial(state, state.trials[choose_trial(result, arguments.trial).id], arguments.json)
     elif arguments.json:
-        trials = [fields_of(state, trial) for trial in state.standings()]
-        print_json(summary_of(folder, state) | {"trials": trials})
+        trials = [describe_trial(state, trial) for trial in state.standings()]
+        print_json(summarize_search(folder, state) | {"trials": trials})
     else:
         console = plain_console()
         console.print(f'Search "{state.name}" is {state.status}: {headline(state)}', soft_wrap=True)
@@ -52,7 +52,7 @@ def _searches(store: Store, as_json: bool) -> None:
             table.add_row(name, "unreadable")
             continue
         folder, state = journal_of(result)
-        summary = summary_of(folder, state)
+        summary = summarize_search(folder, state)
         summaries.append(summary)
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(state.created_at))
         score = summary["best_score"]
@@ -73,7 +73,7 @@ def _searches(store: Store, as_json: bool) -> None:
 
 def _trial(state: SearchState, trial: TrialRecord, as_json: bool) -> None:
     if as_json:
-        print_json(fields_of(state, trial) | {"history": trial.history})
+        print_json(describe_trial(state, trial) | {"history": trial.history})
         return
     console, table = plain_console(), _table("epoch", *trial.history)
     status = state.status_of(trial)

@@ -59,7 +59,7 @@ class Channel:
             self._socket.close()
 
     def _shake_hands(self, secret: bytes, is_driver: bool) -> None:
-        """Each side proves that it knows the secret, by an HMAC of both sides' nonces."""
+        """Has each side prove that it knows the secret, by an HMAC of both sides' nonces."""
 
         def proof(of_driver: bool, nonce: bytes) -> bytes:
             return hmac.digest(secret, bytes([of_driver]) + nonce, "sha256")

@@ -24,7 +24,7 @@ class Grant:
 
 @dataclass(frozen=True)
 class Ticket:
-    """All that a new process needs to join. `launch` admits one connection."""
+    """The facts that a new process needs to join. `launch` admits one connection."""
 
     host: str
     port: int

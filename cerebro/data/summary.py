@@ -76,30 +76,30 @@ class ColumnSummary:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """For `keras.Input`. Ragged rows have their longest."""
+        """A row's shape, for `keras.Input`. Ragged rows have their longest."""
         by_name = {column.name: column for column in self._columns}
         return natural_shape(self._names, by_name) or (1,)
 
     @property
     def mean(self) -> Array:
-        """An array of `shape`, for `Normalization`."""
+        """The training rows' mean, as an array of `shape`, for `Normalization`."""
         return self._moment([each.mean for each in self._statistics])
 
     @property
     def variance(self) -> Array:
-        """An array of `shape`, likewise."""
+        """The training rows' variance, as an array of `shape`, for `Normalization`."""
         return self._moment([each.variance for each in self._statistics])
 
     @property
     def classes(self) -> list[Any]:
         """The distinct labels of training and validation, in the order of the model's outputs."""
-        lacking = f"up to {MAX_CLASSES:,} distinct whole numbers or short texts"
+        lacking = f"up to {MAX_CLASSES:,} distinct integers or short texts"
         return self._one("classes", self._columns[0].classes, f"labels that are {lacking}")
 
     @property
     def vocabulary(self) -> list[Any]:
-        """For `StringLookup` and `IntegerLookup`: the commonest values, most common first."""
-        return self._one("vocabulary", self._statistics[0].vocabulary, "text or whole numbers")
+        """The commonest values, most common first, for `StringLookup` and `IntegerLookup`."""
+        return self._one("vocabulary", self._statistics[0].vocabulary, "text or integers")
 
     @property
     def counts(self) -> dict[Any, int]:
@@ -108,7 +108,7 @@ class ColumnSummary:
 
     @property
     def words(self) -> list[str]:
-        """For `TextVectorization` with its default splitting: the commonest words, likewise."""
+        """The commonest words, most common first, as `TextVectorization` splits by default."""
         return self._one("words", self._statistics[0].words, "text")
 
     def _moment(self, parts: list[tuple[float, ...] | None]) -> Array:

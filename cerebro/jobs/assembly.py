@@ -1,4 +1,4 @@
-"""From a job to the objects that run it."""
+"""Making the objects that run a job."""
 
 import inspect
 import os
@@ -14,10 +14,10 @@ from cerebro.backend.base import Backend
 from cerebro.backend.dask.backend import DaskBackend, dask_client
 from cerebro.backend.local import LocalBackend
 from cerebro.backend.spark.backend import SparkBackend, spark_session
-from cerebro.charsets import encoding_of
+from cerebro.charsets import detect_encoding
 from cerebro.errors import ConfigError
 from cerebro.jobs import schema
-from cerebro.jobs.spaces import space_of
+from cerebro.jobs.spaces import make_space
 from cerebro.jobs.tables import OPTIONS, table_at
 from cerebro.storage.addresses import is_uri
 from cerebro.tracking import MLflowLogger
@@ -37,7 +37,7 @@ _ONLY_FOR = {"master": ["spark"], "conf": ["spark"], "address": ["dask"], "nics"
 def read_job(file: Path) -> schema.Job:
     try:
         with file.open("rb") as stream:
-            encoding = encoding_of(stream, file, "To be sure, save it as UTF-8.")
+            encoding = detect_encoding(stream, file, "To be sure, save it as UTF-8.")
         return schema.parse(tomllib.loads(file.read_text(encoding or "utf-8")))
     except OSError as error:
         raise ConfigError(f"The job file {file} cannot be read: {error.strerror}.") from None
@@ -49,7 +49,7 @@ def read_job(file: Path) -> schema.Job:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def located(path: str, folder: Path) -> str:
+def resolve_path(path: str, folder: Path) -> str:
     """A URI as it is, or a path taken from `folder`."""
     return path if is_uri(path) else str(folder / Path(path).expanduser())
 
@@ -74,7 +74,7 @@ def stand_in(job: schema.Job) -> Backend:
 
 
 @contextmanager
-def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
+def open_backend(job: schema.Job, verbose: int) -> Iterator[Backend]:
     """The job's backend. A Spark session or a Dask client for it lasts as long as the block."""
     settings = job.backend
     options = settings.given("kind", "workers", "master", "conf", "address")
@@ -85,12 +85,12 @@ def backend_of(job: schema.Job, verbose: int) -> Iterator[Backend]:
         with dask_client(settings.address, settings.workers) as client:
             yield DaskBackend(client, settings.workers, **options)
     else:
-        conf = dotted(settings.conf or {})
+        conf = flatten_settings(settings.conf or {})
         with spark_session(job.name or "cerebro", settings.master, conf) as spark:
             yield SparkBackend(spark, settings.workers, **options)
 
 
-def search_of(
+def make_search(
     job: schema.Job,
     folder: Path,
     builder: Builder,
@@ -121,16 +121,16 @@ def search_of(
             f'{(splits + reading)[0]} needs "data.path". Without a path, the store\'s prepared '
             "data is used as it is split."
         )
-    tables_of(job, folder)  # which checks those keys
+    make_tables(job, folder)  # which checks those keys
     if len(splits) > 1:
         raise ConfigError(f"The job has both {' and '.join(splits)}. Remove one.")
     if isinstance(data.validation, schema.Split):
         options["validation"] = _splitter(data.validation)
     search: Search = _METHODS[method](
         backend,
-        located(job.store, folder),
+        resolve_path(job.store, folder),
         builder,
-        space_of(job.space),
+        make_space(job.space),
         num_epochs=job.search.epochs,
         evaluation_metric=_metric(job.search, score_fn),
         feature_columns=data.features,
@@ -143,7 +143,7 @@ def search_of(
     return search
 
 
-def tables_of(job: schema.Job, folder: Path) -> tuple[Any, Any]:
+def make_tables(job: schema.Job, folder: Path) -> tuple[Any, Any]:
     """The job's data and its validation data, each None if it has none.
 
     Both are in one format. A Delta table's version is only the first one's.
@@ -151,8 +151,8 @@ def tables_of(job: schema.Job, folder: Path) -> tuple[Any, Any]:
     own, path, held_out = job.data.given(), job.data.path, job.data.validation_data
     shared = job.data.given("version", "timestamp")
     return (
-        path and table_at(located(path, folder), own, '"data.{}"'),
-        held_out and table_at(located(held_out, folder), shared, '"data.{}"'),
+        path and table_at(resolve_path(path, folder), own, '"data.{}"'),
+        held_out and table_at(resolve_path(held_out, folder), shared, '"data.{}"'),
     )
 
 
@@ -177,12 +177,13 @@ def _metric(search: schema.Search, score_fn: Any) -> str | tune.Scorer:
 
 def _mlflow(settings: schema.MLflow, folder: Path) -> dict[str, Any]:
     options, prefix = settings.given(), "sqlite:///"
-    if (uri := settings.tracking_uri or "").startswith(prefix):
-        options["tracking_uri"] = prefix + located(uri.removeprefix(prefix), folder)
+    uri = settings.tracking_uri or ""
+    if uri.startswith(prefix):
+        options["tracking_uri"] = prefix + resolve_path(uri.removeprefix(prefix), folder)
     return options
 
 
-def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def flatten_settings(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """A nested table as flat settings with dotted names and text values.
 
     TOML reads `spark.executor.cores = 1` as tables within tables.
@@ -190,7 +191,7 @@ def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in table.items():
         if isinstance(value, dict):
-            flat |= dotted(value, f"{prefix}{key}.")
+            flat |= flatten_settings(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = str(value).lower() if isinstance(value, bool) else str(value)
     return flat

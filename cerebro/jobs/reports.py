@@ -16,7 +16,7 @@ from cerebro.storage.search_folder import SearchFolder
 _log = logging.getLogger("cerebro")
 
 
-def summary_of(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
+def summarize_search(folder: SearchFolder, state: SearchState) -> dict[str, Any]:
     """A search's name, status and winner, with the path of the best model's file.
 
     A cross-validated winner has no such file, but one for each fold.
@@ -48,7 +48,7 @@ def winners(state: SearchState | None) -> dict[str, Any]:
     }
 
 
-def fields_of(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
+def describe_trial(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
     """What every report says of a trial."""
     validated = trial.last_epoch
     return {

@@ -74,7 +74,7 @@ class Table(BaseModel):
         return _sound(value)
 
     def given(self, *left_out: str) -> dict[str, Any]:
-        """Only the keys that the job has, so that defaults stand in one place."""
+        """The keys that the job has, and no others, so that defaults stand in one place."""
         return self.model_dump(exclude_none=True, exclude=set(left_out))
 
 
@@ -196,10 +196,10 @@ def parse(content: Any) -> Job:
     try:
         return Job.model_validate(content)
     except ValidationError as error:
-        raise ConfigError(explained(error.errors(), Job)) from None
+        raise ConfigError(explain_faults(error.errors(), Job)) from None
 
 
-def explained(faults: Sequence[Any], top: type[Table]) -> str:
+def explain_faults(faults: Sequence[Any], top: type[Table]) -> str:
     """The most telling of pydantic's faults in `top`, as a sentence that names its key."""
     # A misspelt key also leaves the right one missing, and is the better thing to say.
     fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
@@ -207,7 +207,8 @@ def explained(faults: Sequence[Any], top: type[Table]) -> str:
     keys = [str(key) for key in fault["loc"] if key not in (_TABLE, _VALUE)]
     for key in keys:
         path.append(key)
-        if (inner := _inner(table, key)) is None or len(path) == len(keys):
+        inner = _inner(table, key)
+        if inner is None or len(path) == len(keys):
             break
         table = inner
     key, name, got = path[-1], ".".join(path), _Abridged().repr(fault["input"])

@@ -16,7 +16,7 @@ _RANGES: dict[str, tuple[str, Callable[..., Any]]] = {
 _KINDS = [*_RANGES, "choice", "constant"]
 
 
-def space_of(table: dict[str, Any], path: str = "space") -> dict[str, Any]:
+def make_space(table: dict[str, Any], path: str = "space") -> dict[str, Any]:
     """The search space that a job's table describes.
 
     A list is a choice, a table names one kind of dimension, and anything else is a constant.
@@ -41,7 +41,7 @@ def _dimension(value: Any, path: str) -> Any:
         if not isinstance(given, list) or not given:
             raise ConfigError(f'"{path}" must list at least one option; got {given!r}.')
         return hp.hp_choice(
-            space_of(option, f"{path}[{n}]") if isinstance(option, dict) else option
+            make_space(option, f"{path}[{n}]") if isinstance(option, dict) else option
             for n, option in enumerate(given)
         )
     form, make = _RANGES[kind]

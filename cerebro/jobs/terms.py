@@ -13,7 +13,7 @@ _NOTES = {
 }
 
 
-def in_job_terms(error: Exception | str) -> str:
+def explain_for_job(error: Exception | str) -> str:
     """The message with its traceback cut short, and a note on each of Python's names in it."""
     text = hide_credentials(str(error))
     before_traceback = text.partition(HEADER)[0]

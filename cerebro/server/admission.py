@@ -68,7 +68,8 @@ class Admission:
                 self._check_function("search.scorer", job.search.scorer, folder)
         if not begun:
             for key in ("path", "validation_data"):
-                if (path := getattr(job.data, key)) is not None:
+                path = getattr(job.data, key)
+                if path is not None:
                     self._check_data(f"data.{key}", path, folder)
         self._check_backend(job.backend)
         if job.mlflow and (uri := job.mlflow.tracking_uri) is not None:
@@ -76,12 +77,12 @@ class Admission:
                 self._inside("mlflow.tracking_uri", uri.removeprefix(_SQLITE), folder)
             else:
                 self._check_address("mlflow.tracking_uri", uri)
-        assembly.search_of(job, folder, _unbuilt, assembly.stand_in(job), 0, _unscored)
+        assembly.make_search(job, folder, _unbuilt, assembly.stand_in(job), 0, _unscored)
 
     def _inside(self, key: str, path: str, folder: Path) -> Path:
         """`path` with its links resolved. Raises a ConfigError unless it is under a root."""
         try:
-            real = Path(assembly.located(path, folder)).resolve()
+            real = Path(assembly.resolve_path(path, folder)).resolve()
             real.exists()
         except (OSError, ValueError, RuntimeError):
             raise ConfigError(f'"{key}" is not a path that can be used; got {path!r}.') from None
@@ -135,7 +136,8 @@ class Admission:
         seen.add(top)
         for parent, folders, files in os.walk(top):
             for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
-                if (target := self._inside(key, str(link), top)) not in seen:
+                target = self._inside(key, str(link), top)
+                if target not in seen:
                     self._check_links(key, target, seen)
 
     def _check_backend(self, backend: schema.Backend) -> None:
@@ -146,7 +148,7 @@ class Admission:
                 self._check_address(f"backend.{key}", address)
         if backend.kind != "spark" and not elsewhere and (backend.workers or 0) > most:
             raise ConfigError(f'"backend.workers" must be at most {most} on this machine.')
-        settings = assembly.dotted(backend.conf or {})
+        settings = assembly.flatten_settings(backend.conf or {})
         if refused := [key for key in settings if not _SPARK_SETTINGS.fullmatch(key)]:
             raise ConfigError(
                 f'"backend.conf" may only size the cluster here, and has {listed(refused)}. Put '
@@ -165,4 +167,4 @@ def _unbuilt(params: dict[str, Any]) -> Any:
 
 
 def _unscored(y_true: Any, y_pred: Any) -> Any:
-    """Likewise for the scorer."""
+    """Stands in for the scorer while a search's other arguments are checked."""

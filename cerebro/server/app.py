@@ -13,7 +13,7 @@ from fastapi.staticfiles import StaticFiles
 import cerebro
 from cerebro.errors import CerebroError, ConfigError, DataError, Untimely
 from cerebro.jobs import schema
-from cerebro.jobs.terms import in_job_terms
+from cerebro.jobs.terms import explain_for_job
 from cerebro.server import bodies
 from cerebro.server.admission import Admission
 from cerebro.server.catalogue import Catalogue, NotFound
@@ -62,7 +62,7 @@ def create_app(store_uri: str, admission: Admission, token: str) -> FastAPI:
 async def _refusal(request: Request, error: Exception) -> Reply:
     """The reply for one of Cerebro's errors."""
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    return Reply({"detail": in_job_terms(error)}, status)
+    return Reply({"detail": explain_for_job(error)}, status)
 
 
 async def _invalid(request: Request, error: Any) -> Reply:
@@ -75,5 +75,7 @@ async def _invalid(request: Request, error: Any) -> Reply:
         detail = "The body must be a JSON object, sent as application/json."
     else:
         faults = [fault | {"loc": fault["loc"][1:]} for fault in faults if fault["loc"][0] == where]
-        detail = schema.explained(faults, _BODIES.get(request.scope["route"].name, schema.Table))
+        detail = schema.explain_faults(
+            faults, _BODIES.get(request.scope["route"].name, schema.Table)
+        )
     return Reply({"detail": detail}, 422)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from cerebro.driver.follower import Follower
 from cerebro.driver.run import failure_of
 from cerebro.errors import CerebroError, StoreError
-from cerebro.jobs.terms import in_job_terms
+from cerebro.jobs.terms import explain_for_job
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.status import supervised_status
 from cerebro.server.stored_job import FILE, MARK, StoredJob
@@ -40,7 +40,7 @@ class SearchSnapshot:
         stored_job, state = self.stored_job, self.state
         if stored_job and stored_job.error and stored_job.error_after == self.follower.seen:
             return stored_job.error
-        return in_job_terms(failure_of(state)) if state and state.status == "failed" else None
+        return explain_for_job(failure_of(state)) if state and state.status == "failed" else None
 
     @property
     def status(self) -> str:

@@ -20,7 +20,7 @@ _WRAPPING = re.compile(
 )
 
 
-def cause_of(failure: str) -> str:
+def extract_cause(failure: str) -> str:
     """The last error's type and message, after whatever Cerebro said before the traceback."""
     lead, _, traceback = hide_credentials(failure).partition(HEADER)
     error = _WRAPPING.sub("", _FRAME.sub("", lead + traceback.rpartition(HEADER)[2]))

@@ -17,7 +17,7 @@ from cerebro.driver.resuming.fingerprints import Fingerprint
 from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
 from cerebro.jobs.builders import load_builder, load_scorer
-from cerebro.jobs.terms import in_job_terms
+from cerebro.jobs.terms import explain_for_job
 from cerebro.server import kept_builder
 from cerebro.server.stored_job import MARK
 from cerebro.storage.open_store import OpenStore
@@ -41,7 +41,7 @@ def main(descriptor: int) -> None:
     except (Preempted, EOFError, ConnectionError):
         pass
     except CerebroError as error:
-        failure = in_job_terms(error)
+        failure = explain_for_job(error)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(ConnectionError):
         server.send((ENDED, failure))
@@ -63,9 +63,9 @@ def _run(
     """
     folder = SearchFolder(OpenStore(job.store), str(job.name))
     packed = kept_builder.take_up(folder) if kept else None
-    builder, score_fn = _functions_in(packed) if packed else _functions_of(job, home)
-    with assembly.backend_of(job, 1) as backend:
-        definition = definition_of(assembly.search_of(job, home, builder, backend, 0, score_fn))
+    builder, score_fn = _unpack_functions(packed) if packed else _load_functions(job, home)
+    with assembly.open_backend(job, 1) as backend:
+        definition = definition_of(assembly.make_search(job, home, builder, backend, 0, score_fn))
         launch = definition.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
@@ -74,7 +74,7 @@ def _run(
         else:
             launch.fingerprint.parts[MARK] = mark
             kept_builder.keep(folder, launch.packed, launch.setup)
-            data, held_out = assembly.tables_of(job, home)
+            data, held_out = assembly.make_tables(job, home)
             provider = definition.provider_of(data, held_out) if data else definition.prepared
             background = Background(launch, provider, 0)
         try:
@@ -85,11 +85,11 @@ def _run(
         raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
 
 
-def _functions_of(job: schema.Job, home: Path) -> tuple[Builder, Builder | None]:
+def _load_functions(job: schema.Job, home: Path) -> tuple[Builder, Builder | None]:
     return load_builder(job.estimator, home), load_scorer(job.search.scorer, home)
 
 
-def _functions_in(packed: PackedCode) -> tuple[Builder, Builder | None]:
+def _unpack_functions(packed: PackedCode) -> tuple[Builder, Builder | None]:
     with quiet_import():
         code = packed()
     return code.builder, code.scorer.fn if code.scorer else None

@@ -16,13 +16,13 @@ from cerebro.driver.resuming.locking import new_name
 from cerebro.errors import CerebroError, ConfigError, Untimely
 from cerebro.events import Event
 from cerebro.jobs import schema
-from cerebro.jobs.spaces import space_of
-from cerebro.jobs.terms import in_job_terms
+from cerebro.jobs.spaces import make_space
+from cerebro.jobs.terms import explain_for_job
 from cerebro.scheduling.steering import Action, Cumulative, Pause, Resume, Stop
 from cerebro.server import kept_builder
 from cerebro.server.admission import Admission
 from cerebro.server.catalogue import Catalogue, NotFound
-from cerebro.server.runner import Runner
+from cerebro.server.runner import SearchProcess
 from cerebro.server.stored_job import StoredJob, map_addresses
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
@@ -44,7 +44,7 @@ class JobQueue:
         self._store_uri = store_uri  # with its options, which the store's own path lacks
         self._admission = admission
         self._queue: OrderedDict[str, None] = OrderedDict()
-        self._runners: dict[str, Runner] = {}
+        self._runners: dict[str, SearchProcess] = {}
         self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
         self._closed = False
         self._change = threading.Event()
@@ -137,7 +137,8 @@ class JobQueue:
     def _require_free(self, name: str) -> None:
         """Raise if the name is taken. A search that ended with no model does not keep its name."""
         store = self._catalogue.store
-        if (entry := store.entry(SearchFolder(store, name).root)) and entry.is_file:
+        entry = store.entry(SearchFolder(store, name).root)
+        if entry and entry.is_file:
             raise Untimely(f'The "name" "{name}" is taken by a file in the store.')
         with suppress(NotFound), self._catalogue.look(name) as snapshot:
             trained = snapshot.state is not None and snapshot.state.epochs_trained
@@ -154,12 +155,14 @@ class JobQueue:
         assert stored_job is not None
         found: list[Event] = []
         if begun:
-            found = steer_stored(folder, Space(space_of(self._job(stored_job, name).space)), action)
+            found = steer_stored(
+                folder, Space(make_space(self._job(stored_job, name).space)), action
+            )
             changed = replace(stored_job, error=None) if action == Resume() else stored_job
             if found:
                 changed = replace(changed, halted="stopped" if action == Stop() else None)
         else:
-            changed = replace(stored_job, halted=_halted(name, status, action), error=None)
+            changed = replace(stored_job, halted=_decide_halt(name, status, action), error=None)
         if changed != stored_job:
             changed.write(folder)
         return found
@@ -201,10 +204,12 @@ class JobQueue:
                 if begun and not home.is_dir():  # the store has moved, with all that it needs
                     home = self._admission.home
                 self._admission.admit(job, home, begun, kept)  # the roots or files may differ now
-                runner = self._runners[name] = Runner(job, home, stored_job.mark, begun, kept)
+                runner = self._runners[name] = SearchProcess(
+                    job, home, stored_job.mark, begun, kept
+                )
                 self._catalogue.running = name
             except (CerebroError, OSError) as refusal:
-                error = in_job_terms(refusal)
+                error = explain_for_job(refusal)
         if runner:
             _log.info('"%s" is running.', name)
             error = runner.follow()
@@ -227,7 +232,7 @@ class JobQueue:
             _log.info('"%s" %s', name, f"failed: {error}" if error else "has left the backend.")
 
 
-def _halted(name: str, status: str, action: Action) -> Literal["paused", "stopped"] | None:
+def _decide_halt(name: str, status: str, action: Action) -> Literal["paused", "stopped"] | None:
     """What an action makes of a search that has no journal yet."""
     if action == Stop() and status != "failed":
         return "stopped"

@@ -11,7 +11,7 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking.display.standings import score_name, varying
 
 
-def metrics_of(state: SearchState, trial: TrialRecord) -> dict[str, float]:
+def collect_metrics(state: SearchState, trial: TrialRecord) -> dict[str, float]:
     """The numbers that describe the trial's model: those of the epoch that gave its score."""
     if trial.error is not None or len(trial.epochs) == trial.inherited:
         return {}
@@ -28,7 +28,9 @@ def params_and_costs(
         metric, mode = score_name(state), mode or state.mode
     elif mode is None:
         raise ConfigError(f'"mode" must be "min" or "max", to say which way "{metric}" is better.')
-    values = {trial.id: metrics_of(state, trial).get(metric, math.nan) for trial in state.trials}
+    values = {
+        trial.id: collect_metrics(state, trial).get(metric, math.nan) for trial in state.trials
+    }
     trials = [trial for trial in state.trials if math.isfinite(values[trial.id])]
     costs = [-values[t.id] if mode == "max" else values[t.id] for t in trials]
     return varying(trials), align_costs(costs, [trial.row_set for trial in trials])

@@ -135,7 +135,7 @@ def list_trials(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     after: Offset = 0,
 ) -> Reply:
-    """In the order of creation. With `after`, those that events after that number changed."""
+    """The trials, the oldest first. With `after`, those that events after that number changed."""
     with _catalogue(request).look(name) as snapshot:
         state, status = snapshot.state, snapshot.status
         if state is None:
@@ -159,7 +159,7 @@ def get_trial(request: Request, name: str, trial_id: int) -> Reply:
 
 @router.get("/{name}/trials/{trial_id}/history", response_model=dict[str, list[Any]])
 def get_history(request: Request, name: str, trial_id: int) -> Reply:
-    """For each metric, a value an epoch."""
+    """The value of each metric at each epoch."""
     return Reply(_trial_detail(request, name, trial_id)["history"])
 
 
@@ -175,7 +175,7 @@ def resume_trial(request: Request, name: str, trial_id: int) -> Reply:
 
 @router.post("/{name}/trials/{trial_id}/stop", response_model=bodies.TrialDetail)
 def stop_trial(request: Request, name: str, trial_id: int) -> Reply:
-    """It keeps its last whole epoch, and can still win."""
+    """End the trial. It keeps its last complete epoch, and can still win."""
     return _steer(request, name, steering.Stop(trial_id))
 
 
@@ -218,7 +218,7 @@ def get_histories(
 def get_importances(
     request: Request, name: str, metric: str | None = None, mode: Mode | None = None
 ) -> Reply:
-    """Each parameter's share in what made trials good, largest first.
+    """The share of each parameter in what made trials good, largest first.
 
     A `metric` other than the search's own needs a `mode`.
     """
@@ -254,7 +254,7 @@ def get_events(
 
 @router.get("/{name}/model", response_class=Response, responses=_FILE)
 def download_best_model(request: Request, name: str, fold: int | None = None) -> Response:
-    """That of the best trial that has ended."""
+    """The model of the best trial that has ended."""
     summary = _search(request, name)
     best = summary["best_trial"]
     if best is None and summary["best_trials"]:
@@ -269,9 +269,10 @@ def download_best_model(request: Request, name: str, fold: int | None = None) ->
 
 @router.get("/{name}/trials/{trial_id}/model", response_class=Response, responses=_FILE)
 def download_model(request: Request, name: str, trial_id: int, fold: int | None = None) -> Response:
-    """A cross-validated trial has a model for each `fold`."""
+    """A trial's model. One that is cross-validated has a model for each `fold`."""
     with _trial(request, name, trial_id) as (snapshot, _, trial):
-        if (record := trial.finished) is None:
+        record = trial.finished
+        if record is None:
             raise Untimely(f"Trial {trial_id} is {trial.status}, and has no model.")
         if fold not in (range(len(record.folds)) or [None]):
             raise ConfigError(

@@ -21,7 +21,7 @@ _EXIT_WAIT_S = 20.0
 _BOOT = "import sys; from cerebro.server.child import main; main(int(sys.argv[1]))"
 
 
-class Runner:
+class SearchProcess:
     """Starts the process that runs one search, and talks to it.
 
     `settled` is set once the search takes actions, or its process has ended.

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from cerebro import events
-from cerebro.jobs.reports import fields_of, winners
+from cerebro.jobs.reports import describe_trial, winners
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.server.catalogue import SearchSnapshot
-from cerebro.server.causes import cause_of
-from cerebro.server.metrics import metrics_of
+from cerebro.server.causes import extract_cause
+from cerebro.server.metrics import collect_metrics
 from cerebro.tracking.display.standings import score_name
 
 Json = dict[str, Any]
@@ -53,14 +53,14 @@ def _blank(name: str, status: str, error: str | None) -> Json:
 
 
 def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
-    return fields_of(state, record) | {
+    return describe_trial(state, record) | {
         "status": _status(record, search_status),
         "target_epochs": record.target,
         "held": record.paused_by_user,
         "has_model": record.finished is not None,
         "waiting": record.stage == "paused" and not record.paused_by_user,
-        "metrics": metrics_of(state, record),
-        "cause": record.failure and cause_of(record.failure),
+        "metrics": collect_metrics(state, record),
+        "cause": record.failure and extract_cause(record.failure),
     }
 
 

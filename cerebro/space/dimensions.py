@@ -25,7 +25,7 @@ class Choice:
 
     def sample_value(self) -> Any:
         """One option, drawn with Python's global generator, as are dimensions inside it."""
-        return _sampled(random.choice(self.options))
+        return _sample(random.choice(self.options))
 
     def __repr__(self) -> str:
         return f"hp_choice({list(self.options)!r})"
@@ -52,7 +52,7 @@ class Range:
         return math.inf if self.q is None else self.steps.stop - self.steps.start
 
     def values(self) -> Sequence[float]:
-        """All of them, if it has a `q`."""
+        """The values of a range that has a `q`."""
         return [self.multiple(step) for step in self.steps]
 
     def multiple(self, step: int) -> float:
@@ -227,9 +227,9 @@ def _is_natural_log(exponent: float) -> bool:
     return power > 0 and math.isclose(power, float(f"{power:.3g}"), rel_tol=1e-12)
 
 
-def _sampled(node: Any) -> Any:
+def _sample(node: Any) -> Any:
     if isinstance(node, Choice | Range):
         return node.sample_value()
     if type(node) is dict:
-        return {key: _sampled(value) for key, value in node.items()}
-    return type(node)(map(_sampled, node)) if type(node) in (list, tuple) else node
+        return {key: _sample(value) for key, value in node.items()}
+    return type(node)(map(_sample, node)) if type(node) in (list, tuple) else node

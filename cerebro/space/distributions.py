@@ -27,7 +27,7 @@ MAX_OPTIONS = 100_000
 class Quantiles(Range):
     """A range whose scale is a table of evenly spaced quantiles.
 
-    With a `q` of 1 it takes only the whole numbers in the table. Otherwise it interpolates.
+    With a `q` of 1 it takes only the integers in the table. Otherwise it interpolates.
     """
 
     table: tuple[float, ...] = ()
@@ -95,7 +95,7 @@ def tabulated(quantile: Callable[[Any], Any], discrete: bool = False) -> Any:
     if not np.isfinite(found).all():
         raise ConfigError("Its quantiles are not finite. Check its parameters.")
     if discrete and (found % 1).any():
-        raise ConfigError("Its values are neither continuous nor whole. List them in hp_choice.")
+        raise ConfigError("Its values are neither continuous nor integers. List them in hp_choice.")
     # The last digits differ between machines, and would change a search's fingerprint.
     table = tuple(int(value) if discrete else float(f"{value:.9g}") for value in found)
     if table[0] == table[-1]:

@@ -1,4 +1,4 @@
-"""From the parameters that a user chose for one trial, back to a point of the space."""
+"""Finding the point of the space that has the parameters which a user chose for a trial."""
 
 import math
 import numbers
@@ -66,7 +66,8 @@ def _within(node: Any, path: str, value: Any) -> Point | None:
         return {path: node.nearest(value)} if inside and node.nearest(value) == value else None
     if isinstance(node, Choice):
         for index, (where, option) in enumerate(parts):
-            if (found := _within(option, where, value)) is not None:
+            found = _within(option, where, value)
+            if found is not None:
                 return {path: index, **found}
         return None
     if isinstance(node, dict) and isinstance(value, dict) and node.keys() == value.keys():
@@ -80,7 +81,8 @@ def _within(node: Any, path: str, value: Any) -> Point | None:
         return None
     point: Point = {}
     for (where, child), each in zip(parts, values, strict=True):
-        if (found := _within(child, where, each)) is None:
+        found = _within(child, where, each)
+        if found is None:
             return None
         point |= found
     return point
@@ -91,7 +93,7 @@ def _given(node: Any, name: str, value: Any) -> Given:
     options = node.options if isinstance(node, Choice) else [node]
     if all(isinstance(option, Range) or is_number(option) for option in options):
         value = finite_number(name, value)
-    return Given(_typed([node], name, _plain(name, value, 0)))
+    return Given(_match_types([node], name, _plain(name, value, 0)))
 
 
 def _options(node: Any) -> list[Any]:
@@ -101,7 +103,7 @@ def _options(node: Any) -> list[Any]:
     return [node]
 
 
-def _typed(nodes: list[Any], name: str, value: Any) -> Any:
+def _match_types(nodes: list[Any], name: str, value: Any) -> Any:
     """`value`, with each number of the type that `nodes` have in its place, if they agree.
 
     So 1 becomes 1.0 for `hp_uniform(0, 0.5)`, and 48.0 becomes 48 for `hp_choice([16, 32])`.
@@ -109,11 +111,13 @@ def _typed(nodes: list[Any], name: str, value: Any) -> Any:
     options = [option for node in nodes for option in _options(node)]
     if isinstance(value, dict):
         dicts = [option for option in options if isinstance(option, dict)]
-        return {k: _typed([d[k] for d in dicts if k in d], name, v) for k, v in value.items()}
+        return {k: _match_types([d[k] for d in dicts if k in d], name, v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         lists = [option for option in options if isinstance(option, list | tuple) and option]
         places = ([each[min(n, len(each) - 1)] for each in lists] for n in range(len(value)))
-        return type(value)(_typed(p, name, item) for p, item in zip(places, value, strict=True))
+        return type(value)(
+            _match_types(p, name, item) for p, item in zip(places, value, strict=True)
+        )
     examples = (option.at(0) if isinstance(option, Range) else option for option in options)
     whole = {isinstance(example, numbers.Integral) for example in examples if is_number(example)}
     if type(value) is int and whole == {False}:

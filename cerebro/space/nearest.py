@@ -1,4 +1,4 @@
-"""From the parameters of another search's trial to the nearest point of this space."""
+"""Finding the point of this space that is nearest to another search's trial."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -55,7 +55,8 @@ def _members(node: dict[Any, Any], path: str, value: Mapping[Any, Any], name: st
     prefix, moved = f"{name}." if name else "", False
     lost = [f'"{prefix}{key}" is no longer in the space' for key in value if key not in node]
     for key, member in zip(node, children(node, path), strict=True):
-        if not (current := in_effect(member, value)):
+        current = in_effect(member, value)
+        if not current:
             continue
         where, child = current
         if key in value:

@@ -63,17 +63,17 @@ def resolve(
         return storable(node, index) if stored else node
     if not isinstance(node, dict):
         values = [resolve(child, where, pick, given, stored, index) for where, child in parts]
-        return tuple(values) if stored and isinstance(node, tuple) else refilled(node, values)
+        return tuple(values) if stored and isinstance(node, tuple) else refill(node, values)
     items: dict[Any, Any] = {}
     for key, member in zip(node, parts, strict=True):
         if found := in_effect(member, items):
             where, child = found
             value = resolve(child, where, pick, given, stored, index)
             items[storable(key, None) if stored else key] = value
-    return items if stored else refilled(node, items)
+    return items if stored else refill(node, items)
 
 
-def refilled(container: Any, content: Any) -> Any:
+def refill(container: Any, content: Any) -> Any:
     """A dict, list or tuple like `container`, which holds `content`, a plain dict or list."""
     if isinstance(container, tuple):
         return container._make(content) if hasattr(container, "_make") else tuple(content)

@@ -13,8 +13,8 @@ from cerebro.seeds import derive_seed
 from cerebro.space.conditions import parents_in
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.distributions import as_dimension
-from cerebro.space.grid import MAX_GRID, points_of, size_of
-from cerebro.space.nodes import Child, Pick, children, refilled, resolve
+from cerebro.space.grid import MAX_GRID, count_points, list_points
+from cerebro.space.nodes import Child, Pick, children, refill, resolve
 
 MAX_DEPTH = 32
 
@@ -33,7 +33,7 @@ class Space:
                 f"search_space must be a dict of names to hp_* or constants; got {root!r}. "
                 'Write, for example, {"width": hp_choice([16, 64])}.'
             )
-        self.root = _adopted(dict(root) if isinstance(root, Mapping) else root, "", 0)
+        self.root = _adopt(dict(root) if isinstance(root, Mapping) else root, "", 0)
         self.dimensions = {
             path: node for path, node in _nodes(self.root) if isinstance(node, Choice | Range)
         }
@@ -53,7 +53,7 @@ class Space:
         def pick(path: str, dimension: Choice | Range) -> Any:
             if fixed and path in fixed:
                 return fixed[path]
-            return _drawn(dimension, seed, trial, path)
+            return _draw(dimension, seed, trial, path)
 
         return self.point(pick)
 
@@ -62,7 +62,7 @@ class Space:
         found: Point = {path: value for path, value in point.items() if isinstance(value, Given)}
 
         def pick(path: str, dimension: Choice | Range) -> Any:
-            found[path] = point[path] if path in point else _drawn(dimension, seed, 0, path)
+            found[path] = point[path] if path in point else _draw(dimension, seed, 0, path)
             return found[path]
 
         resolve(self.root, "", pick, point, False)
@@ -71,29 +71,31 @@ class Space:
     @cached_property
     def size(self) -> float:
         """How many points it has, which may be infinite."""
-        return size_of(self.root, "") if self._continuous() is None else math.inf
+        return count_points(self.root, "") if self._continuous() is None else math.inf
 
     def grid(self) -> list[Point]:
         """Every point, with the last dimension changing fastest."""
-        if (path := self._continuous()) is not None:
+        path = self._continuous()
+        if path is not None:
             raise ConfigError(
                 f'A grid needs a finite set of values, but "{path}" is the continuous range '
                 f"{self.dimensions[path]!r}. List values with hp_choice([...]), or use "
                 "RandomSearch."
             )
-        if (size := self.size) > MAX_GRID:
+        size = self.size
+        if size > MAX_GRID:
             raise ConfigError(
                 f"The grid has {f'{size:,}' if size < math.inf else 'too many'} points, and the "
                 f"limit is {MAX_GRID:,}. Give fewer options, or use RandomSearch."
             )
-        return points_of(self.root, "")
+        return list_points(self.root, "")
 
     def params(self, point: Point) -> dict[str, Any]:
         """What the builder gets for a point."""
         return dict(resolve(self.root, "", lambda path, _: point[path], point, False))
 
     def stored_params(self, point: Point) -> dict[str, Any]:
-        """The same, with an `Opaque` for each object that the journal cannot hold."""
+        """A point's parameters, with an `Opaque` for each object that the journal cannot hold."""
         return dict(resolve(self.root, "", lambda path, _: point[path], point, True))
 
     def branches(self, path: str) -> bool:
@@ -118,23 +120,23 @@ class Space:
         return next((path for path, each in found if isinstance(each, Range) and not each.q), None)
 
 
-def _drawn(dimension: Choice | Range, seed: int, trial: int, path: str) -> float:
+def _draw(dimension: Choice | Range, seed: int, trial: int, path: str) -> float:
     return dimension.at(random.Random(derive_seed(seed, trial, path)).random())
 
 
-def _adopted(node: Any, path: str, depth: int) -> Any:
+def _adopt(node: Any, path: str, depth: int) -> Any:
     """`node`, with a dimension for each library's distribution. Without any it is not copied."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"search_space is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if not isinstance(node, Choice | dict | list | tuple):
         return as_dimension(node, path)
     before = children(node, path)
-    after = [_adopted(child, where, depth + 1) for where, child in before]
+    after = [_adopt(child, where, depth + 1) for where, child in before]
     if all(new is old for new, (_, old) in zip(after, before, strict=True)):
         return node
     if isinstance(node, Choice):
         return replace(node, options=tuple(after))
-    return refilled(node, dict(zip(node, after, strict=True)) if isinstance(node, dict) else after)
+    return refill(node, dict(zip(node, after, strict=True)) if isinstance(node, dict) else after)
 
 
 def _nodes(node: Any, path: str = "") -> Iterator[Child]:

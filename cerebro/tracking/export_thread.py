@@ -133,7 +133,8 @@ class ExportThread:
                     continue
                 self._refused = True  # so that a later run tries again
             with self._change:
-                if (newest := self._pending.pop(key)) is not call:
+                newest = self._pending.pop(key)
+                if newest is not call:
                     self._pending[key] = (
                         newest  # at the back, so that a quick trial starves no other
                     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cerebro.checks import needing_extra, positive_number
+from cerebro.checks import positive_number, require_extra
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
@@ -44,7 +44,7 @@ class MLflowLogger(Logger):
         registered_model_name: str | None = None,
         flush_timeout_s: float = 120,
     ) -> None:
-        with needing_extra("mlflow", "MLflowLogger"):
+        with require_extra("mlflow", "MLflowLogger"):
             from cerebro.tracking.mlflow_runs import check_uri
         for name, value in (
             ("experiment", experiment),
@@ -66,7 +66,7 @@ class MLflowLogger(Logger):
         self.model_uri: str | None = None
 
 
-def exporter_of(
+def make_exporter(
     logger: MLflowLogger, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
 ) -> Exporter:
     """The exporter that sends one run of a search to the logger's server."""

@@ -106,7 +106,7 @@ class MLflowRuns(Exporter):
             self._experiment_id = (
                 found.experiment_id if found else client.create_experiment(self._experiment)
             )
-        self._runs = {run.tags.get("cerebro.trial", ""): run for run in self._stored_runs()}
+        self._runs = {run.tags.get("cerebro.trial", ""): run for run in self._find_runs()}
         outer = self._outer and self._outer.info
         nested = (
             {_PARENT: outer.run_id} if outer and outer.experiment_id == self._experiment_id else {}
@@ -199,7 +199,7 @@ class MLflowRuns(Exporter):
         source = f"{self._client.get_run(parent.id).info.artifact_uri}/model"
         self._client.create_model_version(name, source, parent.id)
 
-    def _stored_runs(self) -> Iterator[_Run]:
+    def _find_runs(self) -> Iterator[_Run]:
         token, query = None, f"tags.`cerebro.search` = '{self._id}'"
         while True:
             page = self._client.search_runs([str(self._experiment_id)], query, page_token=token)
@@ -210,7 +210,8 @@ class MLflowRuns(Exporter):
                     run.info.status,
                     frozenset(run.data.params),
                 )
-            if not (token := page.token):
+            token = page.token
+            if not token:
                 return
 
     def _run(self, key: str, name: str, tags: dict[str, str], at: float | None = None) -> _Run:

@@ -108,9 +108,11 @@ class Background:
         deadline, warned = time.monotonic() + (math.inf if timeout is None else timeout), False
         with self._change:
             while not (self.idle and self.status not in ("paused", "running")):
-                if timeout is None and not warned and (warned := self.status == "paused"):
+                if timeout is None and not warned and self.status == "paused":
+                    warned = True
                     _log.warning("The search is paused, so result() waits until it is resumed.")
-                if (left := deadline - time.monotonic()) <= 0:
+                left = deadline - time.monotonic()
+                if left <= 0:
                     return False
                 self._change.wait(min(left, 0.5))  # nothing tells it what another handle does
         return True

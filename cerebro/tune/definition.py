@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
-from cerebro.backend.base import Backend, engine_of
+from cerebro.backend.base import Backend, get_engine
 from cerebro.checks import one_of, positive_number, suggestion, whole_number
 from cerebro.data.profiling.missing import Missing
 from cerebro.data.splitting.sources import open_tables
@@ -96,7 +96,7 @@ class Searcher(NamedTuple):
 
 
 class SearchDefinition:
-    """All that defines a search but its data."""
+    """A search's checked arguments: all that defines it but its data."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class SearchDefinition:
         verbose: int,
         from_table: type[FromTable] = FromTable,
     ) -> None:
-        engine = engine_of(given.backend)
+        engine = get_engine(given.backend)
         self._searcher, self._backend, self._from_table = searcher, given.backend, from_table
         metric, mode, scorer = _check_metric(given.evaluation_metric, given.mode)
         self.store = opened(given.store)

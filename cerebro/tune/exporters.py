@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from cerebro.tracking.export_thread import ExportThread
 from cerebro.tracking.exporter import Exporter
 from cerebro.tracking.logger import Logger
-from cerebro.tracking.mlflow_logger import MLflowLogger, exporter_of
+from cerebro.tracking.mlflow_logger import MLflowLogger, make_exporter
 from cerebro.tune.stored_search import StoredSearch
 
 
@@ -19,7 +19,7 @@ def export_threads(
     However the run ends, they get a bounded time in which to deliver.
     """
     exporters: list[Exporter] = [
-        exporter_of(logger, stored_search.artifact)
+        make_exporter(logger, stored_search.artifact)
         for logger in loggers
         if isinstance(logger, MLflowLogger)
     ]

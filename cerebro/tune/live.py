@@ -107,7 +107,7 @@ class LiveSearch:
         """
         space = self._background.launch.code.space
         locate(space, params, space.random_point(0, 0))  # a mistake need not wait for the search
-        return _created(self._background.act(steering.Add(params, epochs)))
+        return _get_new_trial(self._background.act(steering.Add(params, epochs)))
 
     def clone(
         self,
@@ -127,9 +127,11 @@ class LiveSearch:
                 trial has had them all.
         """
         changes = {} if params is None else params
-        return _created(self._background.act(steering.Clone(trial_id, changes, weights, epochs)))
+        return _get_new_trial(
+            self._background.act(steering.Clone(trial_id, changes, weights, epochs))
+        )
 
 
-def _created(journalled: list[events.Event]) -> int:
+def _get_new_trial(journalled: list[events.Event]) -> int:
     """The id of the trial that a user's action created."""
     return next(e.trial for e in journalled if isinstance(e, events.TrialCreated) and e.by_user)

@@ -30,7 +30,7 @@ def cpu_quota() -> float | None:
 
 
 def memory_limits() -> list[MemoryLimit]:
-    """Those of this process's cgroup and of its ancestors, such as a container's and its pod's."""
+    """The limits of this process's cgroup and its ancestors, as of a container and its pod."""
     found = []
     for folder in folders("memory"):
         words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
@@ -57,7 +57,8 @@ def folders(controller: str, pid: int | str = "self") -> list[Path]:
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
     in_v1 = controller in paths
-    if (own := paths.get(controller if in_v1 else "")) is None:
+    own = paths.get(controller if in_v1 else "")
+    if own is None:
         return []
     for line in _lines(PROC / "self" / "mountinfo"):
         _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")

@@ -17,7 +17,7 @@ def visible_cores() -> tuple[int, ...]:
 
 def usable_cores() -> int:
     """How many cores this process can keep busy, within its container's quota."""
-    return _whole(min(len(visible_cores()), cgroups.cpu_quota() or math.inf))
+    return _round_cores(min(len(visible_cores()), cgroups.cpu_quota() or math.inf))
 
 
 def place(hello: Hello, rank: int, workers: int, on_one_host: bool) -> DeviceAssignment:
@@ -33,7 +33,7 @@ def place(hello: Hello, rank: int, workers: int, on_one_host: bool) -> DeviceAss
     count = len(hello.cores)
     usable = min(count, hello.cpu_quota or count)
     neighbours = workers if on_one_host else hello.grant.workers
-    threads = _whole(min(usable / neighbours, hello.grant.cores or usable))
+    threads = _round_cores(min(usable / neighbours, hello.grant.cores or usable))
     crowded = threads * neighbours > usable
     cores = hello.cores
     if on_one_host and usable == count and not crowded and hello.gpu is None:
@@ -67,6 +67,6 @@ def occupy(assignment: DeviceAssignment) -> None:
             os.sched_setaffinity(0, assignment.cores)
 
 
-def _whole(cores: float) -> int:
+def _round_cores(cores: float) -> int:
     """The nearest number of cores, and at least one. A half rounds down."""
     return max(1, math.ceil(cores - 0.5))

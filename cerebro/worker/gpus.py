@@ -28,7 +28,7 @@ class Gpu(NamedTuple):
 def visible_gpus() -> tuple[str, ...]:
     """The names of the GPUs that this process may use."""
     if _VISIBLE not in os.environ:
-        return tuple(gpu.name for gpu in _installed())
+        return tuple(gpu.name for gpu in _list_installed())
     entries = map(str.strip, os.environ[_VISIBLE].split(","))
     # As in CUDA, an invalid entry such as -1 hides itself and all that follow.
     return tuple(itertools.takewhile(_is_valid, entries))
@@ -54,13 +54,13 @@ def claim(addresses: Sequence[str]) -> Gpu | None:
         return None
     if _VISIBLE not in os.environ:  # the names are nvidia-smi's, and CUDA has another order
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-    choices = sorted(described(names), key=lambda gpu: (gpu.used or 0) // _IDLE_BYTES)
+    choices = sorted(describe_gpus(names), key=lambda gpu: (gpu.used or 0) // _IDLE_BYTES)
     return next(gpu for seat in itertools.count() for gpu in choices if _takes(gpu, seat))
 
 
-def described(names: Sequence[str]) -> list[Gpu]:
-    """These GPUs as they now are. A name is an index, or the start of a UUID."""
-    installed = _installed()
+def describe_gpus(names: Sequence[str]) -> list[Gpu]:
+    """Asks the driver about the named GPUs. A name is an index, or the start of a UUID."""
+    installed = _list_installed()
 
     def find(name: str) -> Gpu:
         alike = (gpu for gpu in installed if gpu.name == name or gpu.uuid.startswith(name))
@@ -71,7 +71,7 @@ def described(names: Sequence[str]) -> list[Gpu]:
 
 @contextmanager
 def showing_only(addresses: Sequence[str]) -> Iterator[None]:
-    """If CUDA starts within this, it sees only the GPU that Spark has granted, if there is one.
+    """Hides from CUDA, if it starts in the block, all GPUs but one that Spark has granted.
 
     Spark reuses the process, and its next task's address must count within the whole list.
     """
@@ -102,7 +102,7 @@ def _is_valid(entry: str) -> bool:
     return entry.isdigit() or entry.startswith(("GPU-", "MIG-"))
 
 
-def _installed() -> list[Gpu]:
+def _list_installed() -> list[Gpu]:
     fields = "--query-gpu=index,uuid,memory.used,memory.free"
     query = ["nvidia-smi", fields, "--format=csv,noheader,nounits"]
     try:

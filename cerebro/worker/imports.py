@@ -27,43 +27,43 @@ class Deferred:
         vars(self).update(members, _deferred_name=name)
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._resolved(), attribute)
+        return getattr(self._resolve(), attribute)
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        setattr(self._resolved(), attribute, value)
+        setattr(self._resolve(), attribute, value)
 
     def __dir__(self) -> list[str]:
-        return dir(self._resolved())
+        return dir(self._resolve())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, (self._deferred_name,)
 
-    def _resolved(self) -> Any:
+    def _resolve(self) -> Any:
         return importlib.import_module(self._deferred_name)
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Within this, the `UNNEEDED` imports are deferred, and garbage is not collected.
+    """Defers the `UNNEEDED` imports within the block, and collects no garbage.
 
     Only those libraries' own import statements get a stand-in, so a user's get the real thing.
     What libraries make as they load is never garbage, and slows each collection.
     """
     usual, collects = builtins.__import__, gc.isenabled()
 
-    def importing(
+    def import_or_defer(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         library = str((globals or {}).get("__name__")).partition(".")[0]
         found = None if level else _stand_in(name, fromlist, UNNEEDED.get(library))
         return found or usual(name, globals, locals, fromlist, level)
 
-    builtins.__import__ = importing
+    builtins.__import__ = import_or_defer
     gc.disable()
     try:
         yield
     finally:
-        if builtins.__import__ is importing:
+        if builtins.__import__ is import_or_defer:
             builtins.__import__ = usual
         if collects:
             gc.enable()

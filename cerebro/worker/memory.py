@@ -77,7 +77,7 @@ def tightest_limit(grant: Grant) -> Limit:
 
 
 def address_space() -> Limit | None:
-    """This process's limit on its address space, if it has one."""
+    """The limit on this process's address space, if it has one."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     if limit == resource.RLIM_INFINITY:
         return None
@@ -86,7 +86,7 @@ def address_space() -> Limit | None:
 
 def shortfall(grant: Grant) -> str | None:
     """A warning, if a worker would be killed as soon as it had loaded its framework."""
-    limit = _granted(grant)
+    limit = _limit_from_grant(grant)
     if limit is None or limit.share >= _FRAMEWORK:
         return None
     return (
@@ -97,7 +97,7 @@ def shortfall(grant: Grant) -> str | None:
 
 def killed_for_memory(grant: Grant, *, on_this_machine: bool = False) -> str:
     """How a worker ended, in words that follow "It", if it was killed for using too much."""
-    limit = _granted(grant)
+    limit = _limit_from_grant(grant)
     if limit is None and on_this_machine:
         limit = min(_limits(grant), key=lambda limit: limit.share)
     advice = limit.advice() if limit else "Give its machine more, or run fewer workers there."
@@ -111,7 +111,7 @@ def in_gb(size: int) -> str:
     return f"{max(size, 0) / GB:.1f} GB"
 
 
-def _granted(grant: Grant) -> Limit | None:
+def _limit_from_grant(grant: Grant) -> Limit | None:
     if grant.memory is None:
         return None
     return Limit(grant.memory_setting, grant.memory, grant.memory // grant.workers, grant.workers)
@@ -131,11 +131,11 @@ def _limits(grant: Grant) -> list[Limit]:
     for folder, limit, used in cgroups.memory_limits():
         inside = [pid for pid in held if folder in cgroups.folders("memory", pid)]
         limits.append(Limit("the container's memory limit", limit, *shared(limit - used, inside)))
-    return [*limits, *filter(None, [_granted(grant)])]
+    return [*limits, *filter(None, [_limit_from_grant(grant)])]
 
 
 def _held_by_workers() -> dict[int, int]:
-    """By process id, the bytes that each worker on this machine has to itself, in any search."""
+    """The bytes that each worker on this machine has to itself, in any search, by process id."""
     held = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -51,7 +51,7 @@ class _Notes(logging.Handler):
 
 
 def relay_output(to_driver: Callable[[Any], None]) -> None:
-    """From now on, send this process's Python output and warnings to the driver.
+    """Sends this process's later Python output and warnings to the driver.
 
     A fork's go to the log, since its messages would get mixed up with the worker's.
     """
@@ -63,7 +63,7 @@ def relay_output(to_driver: Callable[[Any], None]) -> None:
         else:
             os.write(2, f"{astuple(message)[0]}\n".encode())
 
-    def warned(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    def show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
         if not issubclass(category, DeprecationWarning | FutureWarning):
             send(Warned(str(message)))
 
@@ -71,7 +71,7 @@ def relay_output(to_driver: Callable[[Any], None]) -> None:
         io.TextIOWrapper(_Lines(send, descriptor), "utf-8", "backslashreplace", write_through=True)
         for descriptor in (1, 2)
     )
-    warnings.showwarning = warned
+    warnings.showwarning = show_warning
     notes = logging.getLogger("cerebro.sharing")
     notes.setLevel(logging.INFO)
     notes.addHandler(_Notes(send))

@@ -41,7 +41,7 @@ class CacheSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Resources:
-    """This worker's grant and device. Memory is measured when it is asked for.
+    """A worker's grant and device. Memory is measured when it is asked for.
 
     `workers_on_gpu` are those of its search that may come to use its GPU.
     """
@@ -64,7 +64,7 @@ class Resources:
 
     def cache_sizes(self, rows: int) -> CacheSizes:
         """The caches for a search that asks for `rows` bytes of rows."""
-        free = gpus.described([self.gpu.name])[0].free if self.gpu else None
+        free = gpus.describe_gpus([self.gpu.name])[0].free if self.gpu else None
         return cache_sizes(tightest_limit(self.grant), rows, free and free // self.workers_on_gpu)
 
     def advice_on_overflow(self) -> str:

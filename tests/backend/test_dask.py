@@ -15,7 +15,7 @@ import pytest
 from distributed import Worker
 
 from cerebro.backend import DaskBackend
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.backend.dask import task
 from cerebro.backend.dask.cluster import Host
 from cerebro.backend.pool import Joined, Lost
@@ -42,7 +42,7 @@ def children_of(client):
 
 @contextmanager
 def news_of(backend):
-    with engine_of(backend).workers(engine_of(backend).plan(), {}) as pool:
+    with get_engine(backend).workers(get_engine(backend).plan(), {}) as pool:
         news = pool.subscribe()
 
         def next_of(kind):
@@ -68,7 +68,7 @@ def test_the_client_is_the_current_one_or_the_error_says_how_to_make_one(dask_cl
     with pytest.raises(ConfigError, match="no such interface"):
         DaskBackend(dask_client, nics="absent0")
     with dask_client.as_current():
-        plan = engine_of(DaskBackend()).plan()
+        plan = get_engine(DaskBackend()).plan()
     assert (plan.workers, plan.listen_on, plan.dial) == (2, "127.0.0.1", "127.0.0.1")
 
 
@@ -81,10 +81,10 @@ def test_without_dask_the_error_names_the_extra(monkeypatch):
 
 def test_workers_share_the_threads_that_dask_has():
     with local_cluster(n_workers=6, threads_per_worker=4, processes=False) as client:
-        plans = [engine_of(DaskBackend(client, asked)).plan() for asked in (None, 1, 7, 24)]
+        plans = [get_engine(DaskBackend(client, asked)).plan() for asked in (None, 1, 7, 24)]
         assert [(p.workers, p.grant.cores) for p in plans] == [(6, 4), (1, 4), (7, 2), (24, 1)]
         with pytest.warns(UserWarning, match="num_workers is 25, but Dask has 24 thread"):
-            assert engine_of(DaskBackend(client, 25, start_timeout=0.1)).plan().workers == 24
+            assert get_engine(DaskBackend(client, 25, start_timeout=0.1)).plan().workers == 24
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_a_cluster_that_is_empty_or_closed_is_reported(store):
             with pytest.raises(SearchFailed, match=r"no worker for 0.2 s. Scale"):
                 backend.prepare_data(store, dask_frame(make_table(9)), 0.25, count)
     with pytest.raises(ConfigError, match="Client has been closed"):
-        engine_of(backend).plan()
+        get_engine(backend).plan()
 
 
 def test_a_worker_takes_a_seat_that_another_has_left():
@@ -118,8 +118,11 @@ def test_a_job_gets_a_cluster_on_loopback_or_joins_the_one_named(dask_client):
         return {each.laddr for each in found if each.status == psutil.CONN_LISTEN}
 
     before = listening()
-    with assembly.backend_of(job_with(kind="dask", workers=3, prefetch=1), 0) as backend:
-        assert (engine_of(backend).plan().workers, engine_of(backend).options.reading.prefetch) == (
+    with assembly.open_backend(job_with(kind="dask", workers=3, prefetch=1), 0) as backend:
+        assert (
+            get_engine(backend).plan().workers,
+            get_engine(backend).options.reading.prefetch,
+        ) == (
             3,
             1,
         )
@@ -127,15 +130,15 @@ def test_a_job_gets_a_cluster_on_loopback_or_joins_the_one_named(dask_client):
     assert wait_until(lambda: listening() <= before, 30)
 
     address = dask_client.scheduler.address
-    with assembly.backend_of(job_with(kind="dask", address=address), 0) as backend:
-        assert engine_of(backend).plan().workers == 2
+    with assembly.open_backend(job_with(kind="dask", address=address), 0) as backend:
+        assert get_engine(backend).plan().workers == 2
     assert len(dask_client.nthreads()) == 2
 
 
 @pytest.mark.slow
 def test_a_with_block_keeps_the_tasks_until_it_ends(dask_client):
     with DaskBackend(dask_client) as backend:
-        with engine_of(backend).workers(engine_of(backend).plan(), {}):
+        with get_engine(backend).workers(get_engine(backend).plan(), {}):
             assert wait_until(lambda: len(children_of(dask_client)) == 2)
         assert len(children_of(dask_client)) == 2
     assert not children_of(dask_client)
@@ -143,7 +146,7 @@ def test_a_with_block_keeps_the_tasks_until_it_ends(dask_client):
 
 def test_a_jobs_bad_address_is_explained():
     def open_(address):
-        with assembly.backend_of(job_with(kind="dask", address=address), 0):
+        with assembly.open_backend(job_with(kind="dask", address=address), 0):
             pass
 
     with pytest.raises(ConfigError, match=r'"backend.address" must be like "tcp://'):
@@ -156,7 +159,7 @@ def test_a_jobs_bad_address_is_explained():
 
 @pytest.mark.slow
 def test_a_killed_dask_worker_costs_only_its_hop(dask_client, store, tmp_path, caplog, monkeypatch):
-    secrets, start = set(), task.WorkerTask.__init__
+    secrets, start = set(), task.DaskTask.__init__
 
     def noting(self, cluster, seats, ticket):
         secrets.add(ticket.secret)
@@ -165,7 +168,7 @@ def test_a_killed_dask_worker_costs_only_its_hop(dask_client, store, tmp_path, c
     def build(params):
         return linear(params, on_batch_end=numpy_striker(tmp_path, {1: faults.kill_task}))
 
-    monkeypatch.setattr(task.WorkerTask, "__init__", noting)
+    monkeypatch.setattr(task.DaskTask, "__init__", noting)
     backend, before = DaskBackend(dask_client), set(dask_client.nthreads())
     backend.prepare_data(store, dask_frame(make_table()), 0.25)
     with caplog.at_level(logging.WARNING, "cerebro"):
@@ -269,7 +272,7 @@ def test_a_dask_worker_may_die_while_the_table_is_prepared(own_client, store, sa
     frame = dask_frame(table, 8).map_partitions(part, meta=table[:0])
     prepared = PreparedData(store, store.train_path, store.val_path)
     with closing(
-        engine_of(DaskBackend(own_client)).source(store, frame, ColumnRequest((), True))
+        get_engine(DaskBackend(own_client)).source(store, frame, ColumnRequest((), True))
     ) as source:
         assert source.digests
         keys = own_client.has_what()

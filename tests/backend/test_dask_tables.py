@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from cerebro.backend import DaskBackend, LocalBackend
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.backend.dask import source as dask_source
 from cerebro.data.prepare.prepared import PreparedData
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
@@ -52,7 +52,7 @@ def stored(store):
 
 
 def digest(store, frame):
-    with closing(engine_of(LocalBackend(1)).source(store, frame, EVERYTHING)) as source:
+    with closing(get_engine(LocalBackend(1)).source(store, frame, EVERYTHING)) as source:
         return source.digests.whole
 
 
@@ -99,7 +99,7 @@ def test_columns_that_the_search_does_not_name_leave_the_split_alone(tmp_path):
     table, orders = varied(), []
     for name, columns in (("a", ["n"]), ("b", ["ragged", "n"])):
         store = opened(LocalStore(tmp_path / name))
-        source = engine_of(LocalBackend(1)).source(
+        source = get_engine(LocalBackend(1)).source(
             store, dask_frame(table[columns]), ColumnRequest((), True, ("n",))
         )
         with closing(source):
@@ -131,7 +131,7 @@ def test_a_frame_is_computed_once_and_where_dask_would(dask_client, tmp_path, on
 @pytest.mark.slow
 def test_the_users_persisted_frame_survives(dask_client, store):
     frame = dask_client.persist(dask_frame(pd.DataFrame({"n": range(9)})))
-    engine_of(DaskBackend(dask_client)).source(store, frame, EVERYTHING).close()
+    get_engine(DaskBackend(dask_client)).source(store, frame, EVERYTHING).close()
     DaskBackend(dask_client).prepare_data(store, frame, 0.3)
     assert dask_client.compute(frame["n"].sum()).result() == 36
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from cerebro.backend import LocalBackend, engine
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.backend.local import LocalEngine
 from cerebro.errors import DataError
 from cerebro.tune import GridSearch
@@ -58,7 +58,7 @@ def test_workers_stop_when_the_table_is_refused(store, steps):
 
 
 def test_a_head_start_neither_waits_for_nor_stops_a_search_that_has_the_workers(steps):
-    local = engine_of(LocalBackend(1))
+    local = get_engine(LocalBackend(1))
     has_them, may_end = threading.Event(), threading.Event()
 
     def other_search():

@@ -136,7 +136,7 @@ def test_a_reused_process_predicts_on_each_tasks_own_gpu(
     request = transform._Request("key", {"numpy": {}}, ["features"], spy.predictions)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
     for address in "001":
-        monkeypatch.setattr(transform, "granted_gpus", lambda address=address: (address,))
+        monkeypatch.setattr(transform, "read_task_gpus", lambda address=address: (address,))
         (predicted,) = transform.predict_on_executor(request, lambda: pickle.dumps(spy), [rows])
         assert predicted.field(1).to_pylist() == result.transform(table)["label__class"].tolist()
     transform._gpu_process.stop()
@@ -152,5 +152,5 @@ def test_bad_arguments_are_refused(spark):
         SparkBackend("local[2]")
     with pytest.raises(ConfigError, match="no such interface"):
         SparkBackend(spark, nics=["absent0"])
-    with pytest.raises(ConfigError, match="num_workers must be a whole number"):
+    with pytest.raises(ConfigError, match="num_workers must be an integer"):
         SparkBackend(spark, 0)

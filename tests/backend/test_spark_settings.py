@@ -7,8 +7,8 @@ import pytest
 
 from cerebro.backend.spark.backend import SparkBackend, spark_session
 from cerebro.backend.spark.classic import ClassicCluster
-from cerebro.backend.spark.settings import Settings
-from cerebro.backend.spark.task import explained
+from cerebro.backend.spark.settings import SparkSettings
+from cerebro.backend.spark.task import explain_loss
 from cerebro.comm.messages import Grant
 from cerebro.errors import ConfigError
 from cerebro.worker.memory import shortfall
@@ -21,7 +21,7 @@ AUTOSCALING = f"{TAGS}.clusterScalingType=autoscaling"
 
 def settings(master, words=""):
     pairs = (word.split("=") for word in words.split())
-    return Settings({"spark.master": master} | {f"spark.{key}": value for key, value in pairs})
+    return SparkSettings({"spark.master": master} | {f"spark.{key}": value for key, value in pairs})
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_executors_that_will_come_are_counted_and_a_guess_is_told(
 )
 def test_sparks_reason_for_a_lost_task_comes_with_its_fix(reason, words):
     grant = Grant(memory=1 << 30, memory_setting="spark.executor.memoryOverhead")
-    assert words in explained(reason, grant)
+    assert words in explain_loss(reason, grant)
 
 
 def test_a_connect_url_in_the_wrong_place_is_refused_without_its_token(monkeypatch):

@@ -19,7 +19,7 @@ from cerebro.cli import main
 from cerebro.data.prepare.prepared import RowCounts
 from cerebro.data.summary import ColumnSummary, Summary
 from cerebro.jobs import schema as job
-from cerebro.jobs.reports import fields_of, summary_of
+from cerebro.jobs.reports import describe_trial, summarize_search
 from cerebro.server import views
 from cerebro.server.admission import Admission
 from cerebro.server.app import create_app
@@ -134,8 +134,8 @@ def output_lines():
     state = result._state
     columns = result.to_pandas().drop(columns=list(result.trials[0].params))
     yield f"to_pandas: {', '.join(columns)}"
-    yield f"--json search: {', '.join(summary_of(result._stored_search.folder, state))}"
-    yield f"--json trial: {', '.join(fields_of(state, state.trials[0]))}"
+    yield f"--json search: {', '.join(summarize_search(result._stored_search.folder, state))}"
+    yield f"--json trial: {', '.join(describe_trial(state, state.trials[0]))}"
     for name in ("FAILED", "BAD_INPUT", "PREEMPTED", "INTERRUPTED"):
         yield f"exit status {getattr(main, name)}"
     for name, kind in vars(events).items():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cerebro.backend import LocalBackend
-from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.prepare.shuffling import shuffle_positions
 from cerebro.data.sources import arrow, tables
 from cerebro.data.sources.in_process import open_source
 from cerebro.data.sources.source import ColumnRequest
@@ -17,11 +17,11 @@ from tests.tables import partitions, put
 
 @given(st.integers(1, 3000), st.integers(0, 2**31))
 def test_places_are_a_permutation(count, seed):
-    assert sorted(shuffled_positions(np.arange(count), count, seed)) == list(range(count))
+    assert sorted(shuffle_positions(np.arange(count), count, seed)) == list(range(count))
 
 
 def test_every_row_is_as_likely_to_land_in_every_place():
-    places = np.array([shuffled_positions(np.arange(5), 5, seed) for seed in range(1000)])
+    places = np.array([shuffle_positions(np.arange(5), 5, seed) for seed in range(1000)])
     assert all(160 < count < 240 for row in places.T for count in np.bincount(row))
 
 

@@ -76,7 +76,7 @@ def test_a_column_is_converted_no_more_often_in_a_wider_table(
     kind, store, tmp_path, small_blocks, monkeypatch
 ):
     calls = []
-    for module, name in ((profiles, "decode"), (csv_values, "converted"), (csv_values, "like")):
+    for module, name in ((profiles, "decode"), (csv_values, "convert"), (csv_values, "like")):
         own = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, own=own: calls.append(1) or own(*a))
 

@@ -7,7 +7,7 @@ from cerebro.data import CSV, Delta, Images
 from cerebro.errors import ConfigError
 from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
-from cerebro.jobs.spaces import space_of
+from cerebro.jobs.spaces import make_space
 from cerebro.space.tree import Space
 from cerebro.tune.search import definition_of
 from cerebro.usercode.tracebacks import condensed
@@ -43,7 +43,7 @@ def search_of(tmp_path):
         file = tmp_path / "job.toml"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
         job = assembly.read_job(file)
-        return assembly.search_of(job, tmp_path, linear, assembly.stand_in(job), 0)
+        return assembly.make_search(job, tmp_path, linear, assembly.stand_in(job), 0)
 
     return search_of
 
@@ -59,7 +59,7 @@ def search_of(tmp_path):
 def test_keys_describe_the_table(tmp_path, keys, kind, options, held_outs_options):
     file = tmp_path / "job.toml"
     file.write_text(JOB.replace("[search]", f'{keys}\nvalidation_data = "val"\n[search]'))
-    assert assembly.tables_of(assembly.read_job(file), tmp_path) == (
+    assert assembly.make_tables(assembly.read_job(file), tmp_path) == (
         kind(f"{tmp_path}/train.csv", **options),
         kind(f"{tmp_path}/val", **held_outs_options),
     )
@@ -109,7 +109,7 @@ def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp
         ("workers = 2", 'kind = "dask"\nmaster = "yarn"', '"backend.master" is only for kind'),
         ("workers = 2", 'kind = "spark"\naddress = "a:1"', 'only for kind = "dask", .* is "spark"'),
         ("workers = 2", 'nics = ["lo"]', 'only for kind = "spark" or "dask"'),
-        ("workers = 2", "prefetch = -1", "prefetch must be a whole number"),
+        ("workers = 2", "prefetch = -1", "prefetch must be an integer"),
         ('path = "train.csv"', "validation = 0.2", '"data.validation" needs "data.path"'),
         ("loguniform", "logunifrom", '"space.lr" must have .* Did you mean "loguniform"'),
         ("[1e-4, 1e-1]", "[-4, -1]", "bounds themselves, above 0, and not exponents"),
@@ -129,7 +129,7 @@ def test_a_space_may_branch_and_hold_constants():
         "opt": [{"name": "adam"}, {"name": "sgd", "m": [0, 0.9]}],
         "sizes": {"constant": [1, 2]},
     }
-    space = Space(space_of(table))
+    space = Space(make_space(table))
     options = [{"name": "adam"}, {"name": "sgd", "m": 0}, {"name": "sgd", "m": 0.9}]
     assert list(map(space.params, space.grid())) == [{"opt": o, "sizes": [1, 2]} for o in options]
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from cerebro.jobs import schema
-from cerebro.jobs.spaces import space_of
+from cerebro.jobs.spaces import make_space
 from tests.manual.blocks import PAGES, README, ROOT, blocks_of, jobs_name
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
@@ -34,7 +34,7 @@ def parse_job(block):
         example = tomllib.loads((ROOT / "examples/job/job.toml").read_text())
         tables = {key: example[key] | job[key] for key in ("data", "search") if key in job}
         job = example | job | tables
-    assert space_of(schema.parse(job).space)
+    assert make_space(schema.parse(job).space)
 
 
 PARSERS = {

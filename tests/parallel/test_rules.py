@@ -92,7 +92,7 @@ def test_the_servers_optimizer_goes_on_unless_layers_have_thawed(memory, expecte
     ("arguments", "words"),
     [
         ({"mode": "sync"}, 'mode must be one of "average", "async"'),
-        ({"mode": "gem", "sync_every": 0}, "sync_every must be a whole number of at least 1"),
+        ({"mode": "gem", "sync_every": 0}, "sync_every must be an integer of at least 1"),
         ({"mode": "average", "alpha": 0.1}, 'alpha is for "easgd", and not "average"'),
         ({"mode": "easgd", "alpha": 2}, r"alpha must be in \(0, 1\]"),
         ({"mode": "downpour", "optimizer": "lamb"}, 'optimizer must be one of "sgd", "adam"'),

@@ -206,8 +206,8 @@ def test_time_without_a_driver_is_not_spent():
     ("action", "error", "words"),
     [
         (Stop(9), ConfigError, '"s" has no trial 9. Its trials are 0 to 2'),
-        (Stop("1"), ConfigError, "trial_id must be a whole number"),
-        (Prolong(0, 0), ConfigError, "epochs must be a whole number of at least 1"),
+        (Stop("1"), ConfigError, "trial_id must be an integer"),
+        (Prolong(0, 0), ConfigError, "epochs must be an integer of at least 1"),
         (Prolong(0, 10**400), ConfigError, "epochs must be at most"),
         (Add({"X": 1}), ConfigError, 'params has "X", .* Did you mean "x"'),
         (Add({"x": 10**400}), ConfigError, "params.x must be a finite number"),

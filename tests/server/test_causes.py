@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from cerebro.server.causes import cause_of
+from cerebro.server.causes import extract_cause
 from cerebro.usercode.tracebacks import users_traceback
 
 
@@ -49,9 +49,9 @@ def test_the_cause_is_the_message_without_what_surrounds_it(fail, pattern):
     with pytest.raises((ValueError, RuntimeError, tf.errors.OpError)) as caught:
         fail()
     traceback = users_traceback(caught.value)
-    assert re.fullmatch(pattern, cause_of(traceback))
-    assert re.fullmatch(f"It failed: {pattern}", cause_of(f"It failed:\n{traceback}"))
+    assert re.fullmatch(pattern, extract_cause(traceback))
+    assert re.fullmatch(f"It failed: {pattern}", extract_cause(f"It failed:\n{traceback}"))
 
 
 def test_a_long_message_is_cut():
-    assert cause_of("word " * 1000) == "word " * 60 + "…"
+    assert extract_cause("word " * 1000) == "word " * 60 + "…"

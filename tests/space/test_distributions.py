@@ -93,7 +93,7 @@ def test_a_fingerprint_follows_the_parameters_and_not_scipys_generator():
         (stats.norm(0, -1), "not finite"),
         (stats.uniform(0, -1), "not finite"),
         (stats.norm(math.nan), "not finite"),
-        (stats.poisson(3, loc=0.5), "neither continuous nor whole"),
+        (stats.poisson(3, loc=0.5), "neither continuous nor integers"),
         (IntDistribution(1, 10**9 + 1, step=2), "limit is 100,000"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 from cerebro import events
 from cerebro.errors import ConfigError, StoreError
-from cerebro.jobs.assembly import located
+from cerebro.jobs.assembly import resolve_path
 from cerebro.storage import HDFSStore, LocalStore, Store, retry
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.store import opened
@@ -147,8 +147,8 @@ def test_dbfs_is_reached_through_databricks_mounts(store, monkeypatch, uri, path
 
 @pytest.mark.parametrize("uri", ["file:/data/a", "hdfs:/data/a", "dbfs:/data/a"])
 def test_a_job_does_not_take_a_uri_for_a_relative_path(tmp_path, uri):
-    assert located(uri, tmp_path) == uri
-    assert located(f"./{uri}", tmp_path).startswith(str(tmp_path))
+    assert resolve_path(uri, tmp_path) == uri
+    assert resolve_path(f"./{uri}", tmp_path).startswith(str(tmp_path))
 
 
 def test_a_name_keeps_its_colon_except_on_hdfs(store):

@@ -239,7 +239,7 @@ def test_only_the_latest_checkpoint_and_the_model_are_kept(numpy_backend, prepar
         ({"backend": "spark"}, "backend must be"),
         ({"store": 3}, "store must be"),
         ({"estimator_gen_fn": lambda: None}, "takes a dict of parameters"),
-        ({"num_epochs": 0}, "num_epochs must be a whole number of at least 1; got 0"),
+        ({"num_epochs": 0}, "num_epochs must be an integer of at least 1; got 0"),
         ({"validation": 25}, "fraction above 0 and below 1"),
         ({"mode": "maximum"}, 'one of "min", "max"'),
         ({"feature_columns": []}, "at least one column"),

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.splitting import rules
 from cerebro.errors import ConfigError
@@ -93,7 +93,7 @@ def frame_of(request):
 def test_each_library_prepares_in_order(numpy_backend, store, frame_of, validation):
     table = make_table(50).assign(flag=lambda table: table["n"] % 7 == 3)
     held_out = table["flag"] if validation == "flag" else table["n"] >= 40
-    with closing(engine_of(numpy_backend).source(store, frame_of(table, 3), ORDERED)) as source:
+    with closing(get_engine(numpy_backend).source(store, frame_of(table, 3), ORDERED)) as source:
         source.write(PrepareOptions(validation, 0, 3), store.train_path, store.val_path)
     for folder, rows in ((store.train_path, table[~held_out]), (store.val_path, table[held_out])):
         assert [n for part in partitions(folder) for n in part["n"]] == rows["n"].tolist()
@@ -102,7 +102,7 @@ def test_each_library_prepares_in_order(numpy_backend, store, frame_of, validati
 def test_the_order_counts_in_the_fingerprint_and_the_pieces_do_not(numpy_backend, store, frame_of):
     def digest(table, pieces):
         frame = frame_of(table.reset_index(drop=True), pieces)
-        with closing(engine_of(numpy_backend).source(store, frame, request)) as source:
+        with closing(get_engine(numpy_backend).source(store, frame, request)) as source:
             return source.digests.own
 
     request, table = ColumnRequest(("n",), False, in_order=True), make_table(20)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cerebro.backend import LocalBackend, predictors
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.backend.pool import Pool
 from cerebro.worker import gpus
 
@@ -60,7 +60,7 @@ def test_a_gpu_is_the_same_by_its_index_by_its_uuid_and_from_spark(cards, monkey
 @needs_claims
 def test_two_searches_on_one_machine_take_different_gpus(cards):
     cards(0, 0, 0, 0)
-    pools = [Pool(engine_of(LocalBackend(workers)).plan(), {}) for workers in (1, 2)]
+    pools = [Pool(get_engine(LocalBackend(workers)).plan(), {}) for workers in (1, 2)]
     try:
         first, second = (pool.subscribe() for pool in pools)
         devices = [news.get(timeout=120).link.place.device for news in (first, second, second)]
@@ -74,7 +74,7 @@ def test_two_searches_on_one_machine_take_different_gpus(cards):
 def test_memory_that_the_driver_does_not_report_is_unknown(cards, tmp_path):
     cards()
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-ab, [N/A], [N/A]'")
-    assert [gpu.free for gpu in gpus.described(["0", "MIG-cd"])] == [None, None]
+    assert [gpu.free for gpu in gpus.describe_gpus(["0", "MIG-cd"])] == [None, None]
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("1,2", ["2", "1"]), (None, ["1", "0"])])

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cerebro.backend import LocalBackend
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.backend.pool import Pool
 from cerebro.comm.messages import DeviceAssignment, Grant
 from cerebro.training.trainer import is_out_of_memory
@@ -41,8 +41,8 @@ def granted(share, workers=1):
 
 def with_grant(grant):
     backend = LocalBackend(1)
-    plan = replace(engine_of(backend).plan(), grant=grant)
-    engine_of(backend).plan = lambda: plan
+    plan = replace(get_engine(backend).plan(), grant=grant)
+    get_engine(backend).plan = lambda: plan
     return backend
 
 
@@ -149,7 +149,7 @@ def test_this_machines_limit_is_named_only_for_a_kill_on_it(container):
 def test_a_worker_describes_itself_and_a_kill_for_memory_is_told_from_another(container):
     events = container(2, {"pod/app/memory.events": "oom_kill 3\n"}) / "pod/app/memory.events"
     grant = Grant(cores=1, memory=2 * GB, memory_setting=OVERHEAD)
-    pool = Pool(engine_of(with_grant(grant)).plan(), {})
+    pool = Pool(get_engine(with_grant(grant)).plan(), {})
     try:
         news, reasons = pool.subscribe(), []
         for count in (3, 4):
@@ -179,7 +179,7 @@ from cerebro.backend import LocalBackend
 from cerebro.backend.base import engine_of
 from cerebro.backend.pool import Pool
 
-plan = engine_of(LocalBackend(1)).plan()
+plan = get_engine(LocalBackend(1)).plan()
 resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))  # as PySpark does
 print(Pool(plan, {"keras": {"keras_backend": "tensorflow"}}).subscribe().get(timeout=120).reason)
 """

@@ -8,8 +8,8 @@ from typing import Any
 from cerebro.backend.base import Backend
 from cerebro.backend.engine import Engine
 from cerebro.backend.local import default_workers
-from cerebro.backend.network import address_of
-from cerebro.checks import needing_extra
+from cerebro.backend.network import find_interface_address
+from cerebro.checks import require_extra
 from cerebro.errors import ConfigError, SearchFailed
 
 
@@ -38,17 +38,17 @@ class DaskBackend(Backend):
 
     def _make_engine(self) -> Engine:
         options = self._check_options(self.num_workers)
-        address = None if self.nics is None else address_of(self.nics)
-        with needing_extra("dask", "Dask"):
-            from cerebro.backend.dask.cluster import Cluster
+        address = None if self.nics is None else find_interface_address(self.nics)
+        with require_extra("dask", "Dask"):
+            from cerebro.backend.dask.cluster import DaskCluster
             from cerebro.backend.dask.engine import DaskEngine
-        return DaskEngine(Cluster(self.client, options.start_timeout), address, options)
+        return DaskEngine(DaskCluster(self.client, options.start_timeout), address, options)
 
 
 @contextmanager
 def dask_client(address: str | None, workers: int | None) -> Iterator[Any]:
     """A client for one job. Without an address, the job also gets a cluster on this machine."""
-    with needing_extra("dask", "Dask"):
+    with require_extra("dask", "Dask"):
         from distributed import Client
 
         from cerebro.backend.dask.private_cluster import start_private_cluster

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from distributed import Client, KilledWorker
 
 from cerebro.backend.network import LOOPBACK
-from cerebro.backend.slots import WAIT_LONGER, awaited_slots
+from cerebro.backend.slots import WAIT_LONGER, await_slots
 from cerebro.errors import ConfigError, SearchFailed
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Host(NamedTuple):
     threads: int
 
 
-class Cluster:
+class DaskCluster:
     """A Dask cluster, reached through the given client or else the current one."""
 
     def __init__(self, given: Any, start_timeout: float) -> None:
@@ -74,7 +74,7 @@ class Cluster:
         def enough(count: int) -> bool:
             return self._has_waited or count >= (wanted or 1)
 
-        if not awaited_slots(threads, enough, timeout):
+        if not await_slots(threads, enough, timeout):
             raise self._no_hosts_error(timeout)
         self._has_waited = True
         self._require_cerebro()

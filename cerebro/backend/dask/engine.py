@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from cerebro.backend.dask.cluster import Cluster
+from cerebro.backend.dask.cluster import DaskCluster
 from cerebro.backend.dask.source import open_frame
-from cerebro.backend.dask.task import Seats, WorkerTask
+from cerebro.backend.dask.task import DaskTask, Seats
 from cerebro.backend.engine import Engine, EngineOptions
-from cerebro.backend.network import address_facing
+from cerebro.backend.network import find_route_address
 from cerebro.backend.pool import Plan
-from cerebro.backend.slots import workers_within
+from cerebro.backend.slots import fit_workers
 from cerebro.comm.messages import Grant
 from cerebro.data.sources.source import ColumnRequest, Source
 from cerebro.data.sources.tables import is_instance
@@ -27,7 +27,7 @@ class DaskEngine(Engine):
     `address` is where the driver listens for workers, if the user has chosen that.
     """
 
-    def __init__(self, cluster: Cluster, address: str | None, options: EngineOptions) -> None:
+    def __init__(self, cluster: DaskCluster, address: str | None, options: EngineOptions) -> None:
         super().__init__(options)
         self._cluster = cluster
         self._address = address
@@ -36,7 +36,7 @@ class DaskEngine(Engine):
         cluster = self._cluster
         hosts = cluster.ready_hosts(self.options.num_workers, wait_s or self.options.start_timeout)
         threads = [host.threads for host in hosts]
-        workers = workers_within(
+        workers = fit_workers(
             self.options.num_workers or len(hosts), sum(threads), "Dask", "thread"
         )
         cores = max(
@@ -45,10 +45,10 @@ class DaskEngine(Engine):
             if sum(count // share for count in threads) >= workers
         )
         on_each = math.ceil(workers / len(hosts))
-        address = self._address or address_facing(host.machine for host in hosts)
+        address = self._address or find_route_address(host.machine for host in hosts)
         return Plan(
             workers,
-            partial(WorkerTask, cluster, Seats(cores)),
+            partial(DaskTask, cluster, Seats(cores)),
             self.options.start_timeout,
             self.options.heartbeat_timeout,
             Grant(max(cores, min(threads) / on_each), workers=on_each),

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dask.base import get_scheduler
 from distributed import Client, futures_of
 
-from cerebro.backend.dask.cluster import Cluster
+from cerebro.backend.dask.cluster import DaskCluster
 from cerebro.storage.open_store import OpenStore
 
 T = TypeVar("T")
@@ -22,19 +22,19 @@ _TASK = "cerebro-prepare"
 _START_TIMEOUT_S = 600
 
 
-class Pieces:
+class FramePieces:
     """A DataFrame's partitions, kept between the passes that prepare it.
 
     A cluster keeps them, and spills them as it sees fit. Without one, they go in scratch files.
     """
 
     def __init__(
-        self, store: OpenStore, frame: Any, check: Callable[[Any], Any], cluster: Cluster | None
+        self, store: OpenStore, frame: Any, check: Callable[[Any], Any], cluster: DaskCluster | None
     ) -> None:
-        """Each partition first passes through `check`."""
+        """Passes each partition through `check` before anything else sees it."""
         client = getattr(get_scheduler(), "__self__", None)
         if cluster is None and isinstance(client, Client):
-            cluster = Cluster(client, _START_TIMEOUT_S)
+            cluster = DaskCluster(client, _START_TIMEOUT_S)
         self._store = store
         self._parts = [_task(check, part) for part in frame.to_delayed()]
         self._cluster = cluster

@@ -22,7 +22,7 @@ class _Scheduler(_WithoutHTTP, Scheduler):  # type: ignore[misc]
     pass
 
 
-class _Worker(_WithoutHTTP, Worker):  # type: ignore[misc]
+class _DaskWorker(_WithoutHTTP, Worker):  # type: ignore[misc]
     pass
 
 
@@ -36,7 +36,7 @@ def start_private_cluster(workers: int) -> SpecCluster:
     worker = node | {"nthreads": math.ceil(CPU_COUNT / workers), "memory_limit": 0}
     return SpecCluster(
         scheduler={"cls": _Scheduler, "options": node | {"port": 0}},
-        workers={number: {"cls": _Worker, "options": worker} for number in range(workers)},
+        workers={number: {"cls": _DaskWorker, "options": worker} for number in range(workers)},
         security=security,
         silence_logs=logging.ERROR,
     )

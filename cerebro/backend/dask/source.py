@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from cerebro.backend.dask.cluster import Cluster
+from cerebro.backend.dask.cluster import DaskCluster
 from cerebro.backend.dask.exchange import Parcel, by_receiver, post, receive
-from cerebro.backend.dask.pieces import Pieces
-from cerebro.backend.dask.strings import columns_at_risk, without_printed_arrays
+from cerebro.backend.dask.pieces import FramePieces
+from cerebro.backend.dask.strings import columns_at_risk, refuse_printed_arrays
 from cerebro.data.prepare.buckets import (
     POSITION,
     Buckets,
     count_flags,
-    flags_of,
     group_rows,
-    unshuffled_positions,
+    place_in_order,
+    read_flags,
     write_buckets,
 )
-from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.prepare.shuffling import shuffle_positions
 from cerebro.data.sources import drift, source, unordered
 from cerebro.data.sources.opening import Measures
-from cerebro.data.sources.tables import chosen_columns, to_storable
+from cerebro.data.sources.tables import choose_columns, to_storable
 from cerebro.data.sources.unordered import HashSums
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import DataError
@@ -43,17 +43,17 @@ _Placing = Callable[[pa.Table], Array]
 
 
 def open_frame(
-    store: OpenStore, frame: Any, request: source.ColumnRequest, cluster: Cluster | None = None
+    store: OpenStore, frame: Any, request: source.ColumnRequest, cluster: DaskCluster | None = None
 ) -> source.Source:
     """Open `frame` to be prepared.
 
     Without a `cluster`, it runs wherever `frame.compute()` would.
     """
-    chosen = chosen_columns([str(name) for name in frame.columns], request)
+    chosen = choose_columns([str(name) for name in frame.columns], request)
     taken = set(chosen)
     frame = frame[[name for name in frame.columns if str(name) in taken]]
-    check = partial(without_printed_arrays, columns_at_risk(request.deciding or chosen))
-    return DaskSource(store, Pieces(store, frame, check, cluster), request)
+    check = partial(refuse_printed_arrays, columns_at_risk(request.deciding or chosen))
+    return DaskSource(store, FramePieces(store, frame, check, cluster), request)
 
 
 class _Range(NamedTuple):
@@ -72,7 +72,9 @@ class _Range(NamedTuple):
 class DaskSource(source.Source):
     """A Dask DataFrame, which is prepared where its partitions are."""
 
-    def __init__(self, store: OpenStore, pieces: Pieces, request: source.ColumnRequest) -> None:
+    def __init__(
+        self, store: OpenStore, pieces: FramePieces, request: source.ColumnRequest
+    ) -> None:
         self._store = store
         self._pieces = pieces
         self._request = request
@@ -89,7 +91,7 @@ class DaskSource(source.Source):
         if isinstance(options.validation, str):
             flag: str | None = options.validation
             counts = pieces.gather(count_flags, [options.validation] * len(pieces))
-            val_rows = source.marked_rows(options.validation, measures.rows, counts)
+            val_rows = source.count_marked_rows(options.validation, measures.rows, counts)
         else:
             flag, counts = None, [(0, sums.rows) for sums in all_sums]
             val_rows = source.validation_rows(measures.rows, options.validation)
@@ -127,7 +129,7 @@ class DaskSource(source.Source):
         rows, size = sum(sums.rows for sums in all_sums), sum(each.nbytes for each in found)
         return Measures(rows, size + 1, schema), all_sums
 
-    def _find_misfits(self, choices: dict[str, drift.Choice]) -> Iterator[str]:
+    def _find_misfits(self, choices: dict[str, drift.TypeChoice]) -> Iterator[str]:
         return chain.from_iterable(
             self._pieces.gather(drift.misfits, [choices] * len(self._pieces))
         )
@@ -135,7 +137,7 @@ class DaskSource(source.Source):
     def _place_shuffled(
         self, seed: int, flag: str | None, val_rows: int, folder: str
     ) -> list[_Placing]:
-        """Each piece's share of the shuffled positions. Only hashes are exchanged to find them."""
+        """Finds each piece's shuffled positions, by exchanging only hashes."""
         (measures, all_sums), store = self._hashed, self._store
         each_side = -(-measures.rows // RANGE_ROWS)
         send = partial(_post_hashes, store, folder, flag, each_side)
@@ -190,7 +192,7 @@ def _place_in_order(
 ) -> list[_Placing]:
     """Positions in the table's order. `counts` has each piece's marked rows, and its others."""
     *before, total = np.cumsum([(0, 0), *counts], axis=0).tolist()
-    place = partial(unshuffled_positions, flag=flag, val_rows=val_rows, rows=sum(total))
+    place = partial(place_in_order, flag=flag, val_rows=val_rows, rows=sum(total))
     return [partial(place, before=own) for own in before]
 
 
@@ -222,7 +224,7 @@ def _post_hashes(
     hashes = hashes.append_column("piece", pa.array(np.full(len(table), piece, "int32")))
     hashes = hashes.append_column("row", pa.array(np.arange(len(table))))
     high = (hashes[unordered.DECIDING].to_numpy() >> np.uint64(33)).astype("int64")
-    marked = flags_of(table, flag)[by_hash] == 1 if flag else False
+    marked = read_flags(table, flag)[by_hash] == 1 if flag else False
     ranges = (high * each_side >> 31) + np.where(marked, 0, each_side)
     return post(store, f"{folder}/hashes-{piece}", group_rows(hashes, ranges))
 
@@ -231,7 +233,7 @@ def _post_positions(store: OpenStore, folder: str, seed: int, own: _Range) -> li
     """Sorts one range's hashes, and sends each row's position back to its piece."""
     hashes = receive(store, own.parcels)
     hashes = hashes.take(unordered.order_by_hashes(hashes))
-    positions = own.offset + shuffled_positions(own.first + np.arange(len(hashes)), own.among, seed)
+    positions = own.offset + shuffle_positions(own.first + np.arange(len(hashes)), own.among, seed)
     answers = group_rows(
         pa.table({"row": hashes["row"], POSITION: positions}), hashes["piece"].to_numpy()
     )

@@ -16,7 +16,7 @@ def columns_at_risk(names: Sequence[str]) -> Sequence[str]:
     return () if dask.config.get("dataframe.convert-string", None) is False else names
 
 
-def without_printed_arrays(names: Sequence[str], part: pd.DataFrame) -> pd.DataFrame:
+def refuse_printed_arrays(names: Sequence[str], part: pd.DataFrame) -> pd.DataFrame:
     """`part` itself. Raises a DataError if a column in `names` has arrays that became text.
 
     Unless it is told not to, Dask turns every column of objects into text as it loads it.

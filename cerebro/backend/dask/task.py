@@ -11,7 +11,7 @@ from typing import Any
 
 from distributed import get_worker, secede
 
-from cerebro.backend.dask.cluster import ANSWER_S, Cluster, Host
+from cerebro.backend.dask.cluster import ANSWER_S, DaskCluster, Host
 from cerebro.comm.messages import Ticket
 from cerebro.errors import CerebroError
 from cerebro.worker.process import WorkerProcess
@@ -44,13 +44,13 @@ class Seats:
             self._hosts.pop(key, None)
 
 
-class WorkerTask:
+class DaskTask:
     """The `WorkerHandle` of a worker in a Dask task.
 
     It waits, for as long as the pool does, until some Dask worker has room.
     """
 
-    def __init__(self, cluster: Cluster, seats: Seats, ticket: Ticket) -> None:
+    def __init__(self, cluster: DaskCluster, seats: Seats, ticket: Ticket) -> None:
         self._cluster = cluster
         self._seats = seats
         self._ticket = ticket
@@ -100,9 +100,11 @@ class WorkerTask:
         return None if self._host in hosts else _LOST
 
     def _submit(self, hosts: list[Host]) -> None:
-        if (host := self._seats.take(self._key, hosts)) is None:
+        host = self._seats.take(self._key, hosts)
+        if host is None:
             return
-        if (identity := self._cluster.ask(host, _introduce)) is None:
+        identity = self._cluster.ask(host, _introduce)
+        if identity is None:
             self._refusals[host] += 1
             self._seats.leave(self._key)
             return

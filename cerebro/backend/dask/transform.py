@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from distributed import get_worker
 
-from cerebro.backend.dask.strings import columns_at_risk, without_printed_arrays
+from cerebro.backend.dask.strings import columns_at_risk, refuse_printed_arrays
 from cerebro.backend.predictors import predictor
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import require_columns, to_arrow
@@ -41,7 +41,7 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
         nullable=any(column.drop for column in columns.values()),
     )
     model = dask.delayed(packed, name=key, traverse=False)  # once in the graph, not in each task
-    return frame.map_partitions(scorer.scored, model, meta=scorer.scored(frame._meta, packed))
+    return frame.map_partitions(scorer.score, model, meta=scorer.score(frame._meta, packed))
 
 
 class _Scorer:
@@ -67,11 +67,11 @@ class _Scorer:
         self._driver = os.getpid()
         self._setup = setup
 
-    def scored(self, part: pd.DataFrame, packed: bytes) -> pd.DataFrame:
+    def score(self, part: pd.DataFrame, packed: bytes) -> pd.DataFrame:
         added = pa.schema((p.name, p.arrow_type) for p in self._predictions).empty_table()
         if len(part):
             rows = to_arrow(
-                without_printed_arrays(self._at_risk, part), ColumnRequest(self._names, False)
+                refuse_printed_arrays(self._at_risk, part), ColumnRequest(self._names, False)
             )
             load = partial(pickle.loads, packed)
             with predictor(self._key, load, self._setup, self._threads(), _MODELS_KEPT) as model:

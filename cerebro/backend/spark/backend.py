@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from cerebro.backend.base import Backend
 from cerebro.backend.engine import Engine
-from cerebro.backend.network import address_of
-from cerebro.checks import needing_extra
+from cerebro.backend.network import find_interface_address
+from cerebro.checks import require_extra
 from cerebro.errors import ConfigError
 
 
@@ -63,8 +63,8 @@ class SparkBackend(Backend):
 
     def _make_engine(self) -> Engine:
         options = self._check_options(self.num_workers)
-        address = None if self.nics is None else address_of(self.nics)
-        with needing_extra("spark", "SparkBackend"):
+        address = None if self.nics is None else find_interface_address(self.nics)
+        with require_extra("spark", "SparkBackend"):
             from cerebro.backend.spark.engine import SparkEngine
             from cerebro.backend.spark.sessions import cluster_of
         cluster = cluster_of(self.spark_context)
@@ -83,7 +83,7 @@ def spark_session(
 
     A `master` that begins with sc:// is a Spark Connect server. SPARK_REMOTE may name it instead.
     """
-    with needing_extra("spark", "Spark"):
+    with require_extra("spark", "Spark"):
         from cerebro.backend.spark.sessions import classic_session, connect_session
     url = master or os.environ.get("SPARK_REMOTE", "")
     if url.startswith("sc://") or ";" in url:  # the JVM would log a mistyped one, with its token

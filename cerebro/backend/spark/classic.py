@@ -13,9 +13,9 @@ from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from cerebro.backend.network import LOOPBACK
-from cerebro.backend.slots import WAIT_LONGER, awaited_slots, workers_within
-from cerebro.backend.spark.cluster import Cluster, SparkJob, portable_call
-from cerebro.backend.spark.settings import Settings
+from cerebro.backend.slots import WAIT_LONGER, await_slots, fit_workers
+from cerebro.backend.spark.cluster import SparkCluster, SparkJob, portable_call
+from cerebro.backend.spark.settings import SparkSettings
 from cerebro.checks import counted
 from cerebro.errors import ConfigError, SearchFailed
 
@@ -23,7 +23,7 @@ _PYTHON_LOCK = threading.RLock()
 _MOST_ATTEMPTS = 100
 
 
-class ClassicCluster(Cluster):
+class ClassicCluster(SparkCluster):
     """The application of a `SparkContext`."""
 
     def __init__(self, context: Any) -> None:
@@ -35,8 +35,8 @@ class ClassicCluster(Cluster):
         return SparkSession.builder.getOrCreate()
 
     @cached_property
-    def settings(self) -> Settings:
-        return Settings(dict(self.context.getConf().getAll()))
+    def settings(self) -> SparkSettings:
+        return SparkSettings(dict(self.context.getConf().getAll()))
 
     def slots(self) -> int:
         scala = self.context._jsc.sc()
@@ -59,8 +59,8 @@ class ClassicCluster(Cluster):
         if settings.grows or settings.in_containers:  # executors that are late will still come
             slots = max(self.slots(), settings.most_slots or wanted or 1)
         else:
-            slots = self._awaited_slots(wanted, timeout)
-        return workers_within(wanted or slots, slots, "Spark", "task slot")
+            slots = self._await_slots(wanted, timeout)
+        return fit_workers(wanted or slots, slots, "Spark", "task slot")
 
     def driver_addresses(self) -> tuple[str, str]:
         if self.settings.on_one_machine:
@@ -70,7 +70,7 @@ class ClassicCluster(Cluster):
         return bound.strip("[]"), host.strip("[]")
 
     def job(self, function: Callable[[Any], Any], items: Sequence[Any], title: str) -> SparkJob:
-        return _Job(
+        return _RddJob(
             self,
             portable_call(partial(_call_on_pickle, function)),
             list(map(pickle.dumps, items)),
@@ -100,7 +100,7 @@ class ClassicCluster(Cluster):
 
     @contextmanager
     def drivers_python(self) -> Iterator[None]:
-        """In local mode, have tasks use this Python. Spark's default is the first on the PATH."""
+        """Has tasks use this Python in local mode. Spark's default is the first on the PATH."""
         with _PYTHON_LOCK:
             chosen = self.context.pythonExec
             if self.settings.on_one_machine and chosen == "python3":
@@ -110,14 +110,15 @@ class ClassicCluster(Cluster):
             finally:
                 self.context.pythonExec = chosen
 
-    def _awaited_slots(self, wanted: int | None, timeout: float) -> int:
+    def _await_slots(self, wanted: int | None, timeout: float) -> int:
         """The slots, when executors have had time to register."""
 
         def enough(slots: int) -> bool:
             has_wanted = wanted is not None and slots >= wanted
             return self.settings.in_one_jvm or self._has_waited or has_wanted
 
-        if not (slots := awaited_slots(self.slots, enough, timeout)):
+        slots = await_slots(self.slots, enough, timeout)
+        if not slots:
             raise SearchFailed(
                 f"Spark had no task slot after {timeout:g} s. Check that the cluster has room for "
                 f"this application's executors, or {WAIT_LONGER}."
@@ -126,7 +127,7 @@ class ClassicCluster(Cluster):
         return slots
 
 
-class _Job(SparkJob):
+class _RddJob(SparkJob):
     """A job over an RDD of pickled items, in a job group of its own."""
 
     def __init__(
@@ -148,7 +149,8 @@ class _Job(SparkJob):
 
     def first_failure(self) -> str | None:
         with suppress(Py4JError):
-            if (task := self._first_task()) and task.errorMessage().isDefined():
+            task = self._first_task()
+            if task and task.errorMessage().isDefined():
                 return str(task.errorMessage().get())
         return None
 

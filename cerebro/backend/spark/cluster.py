@@ -19,7 +19,7 @@ from pyspark.errors import PySparkException
 
 import cerebro
 from cerebro.backend.slots import WAIT_LONGER
-from cerebro.backend.spark.settings import Settings
+from cerebro.backend.spark.settings import SparkSettings
 from cerebro.credentials import hide_credentials
 from cerebro.errors import CerebroError, SearchFailed
 
@@ -82,14 +82,14 @@ class SparkJob(ABC):
             self.future.set_exception(error)
 
     def _keep_interrupting(self) -> None:
-        """Again and again, since the job may not have been submitted yet."""
+        """Interrupts the job until it ends, since it may not have been submitted yet."""
         while not self.future.done():
             with suppress(*SPARK_ERRORS, OSError):
                 self._interrupt()
             wait([self.future], 0.25)
 
 
-class Cluster(ABC):
+class SparkCluster(ABC):
     """A Spark application. `cluster_of` makes the right kind for a session.
 
     Attributes:
@@ -104,7 +104,7 @@ class Cluster(ABC):
 
     @property
     @abstractmethod
-    def settings(self) -> Settings: ...
+    def settings(self) -> SparkSettings: ...
 
     @abstractmethod
     def slots(self) -> int:
@@ -139,7 +139,7 @@ class Cluster(ABC):
         return nullcontext()
 
     def map(self, function: Callable[[T], R], items: Sequence[T], timeout: float) -> list[R]:
-        job = self.job(partial(_reporting_errors, function), items, "check")
+        job = self.job(partial(_call_and_report, function), items, "check")
         try:
             if not job.starts_within(timeout):
                 raise SearchFailed(
@@ -186,7 +186,7 @@ def portable_call(function: Callable[..., R]) -> Callable[..., R]:
     return call
 
 
-def _reporting_errors(function: Callable[[T], R], item: T) -> R | CerebroError:
+def _call_and_report(function: Callable[[T], R], item: T) -> R | CerebroError:
     """Call `function`, and return a CerebroError rather than raise it.
 
     A task that raised would be retried, and bury the message in a Java trace.

@@ -19,10 +19,10 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.resource import ExecutorResourceRequests, ResourceProfileBuilder, TaskResourceRequests
 
-from cerebro.backend.network import LOOPBACK, address_facing, is_own
-from cerebro.backend.slots import workers_within
-from cerebro.backend.spark.cluster import Cluster, SparkJob, StartJob, portable_call
-from cerebro.backend.spark.settings import Settings
+from cerebro.backend.network import LOOPBACK, find_route_address, is_own
+from cerebro.backend.slots import fit_workers
+from cerebro.backend.spark.cluster import SparkCluster, SparkJob, StartJob, portable_call
+from cerebro.backend.spark.settings import SparkSettings
 from cerebro.comm.acceptor import Acceptor
 from cerebro.comm.standby import stand_by
 from cerebro.errors import ConfigError, SearchFailed
@@ -39,7 +39,7 @@ class _Scouted(NamedTuple):
     has_gpu: bool
 
 
-class ConnectCluster(Cluster):
+class ConnectCluster(SparkCluster):
     """The application of a Spark Connect session. Cerebro's driver is the session's client."""
 
     counts_slots = False
@@ -56,33 +56,36 @@ class ConnectCluster(Cluster):
         return self._session
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> SparkSettings:
         if self._session.is_stopped:
             raise ConfigError("The Spark session has been stopped. Make a backend on a new one.")
-        return Settings(self._session.conf.getAll)
+        return SparkSettings(self._session.conf.getAll)
 
     def slots(self) -> int:
         return self.settings.most_slots or 0
 
     def workers_for(self, wanted: int | None, timeout: float) -> int:
         assert wanted is not None
-        return workers_within(wanted, self.slots() or wanted, "Spark", "task slot")
+        return fit_workers(wanted, self.slots() or wanted, "Spark", "task slot")
 
     def driver_addresses(self) -> tuple[str, str]:
-        settings, address = self.settings, address_facing([self._session.client.host.strip("[]")])
+        settings, address = (
+            self.settings,
+            find_route_address([self._session.client.host.strip("[]")]),
+        )
         host = settings.values.get("spark.driver.host", "").strip("[]")
         if address == LOOPBACK and host and not settings.on_one_machine:
             # The server is on this machine, or behind a tunnel, but its executors are not.
-            address = host if is_own(host) else address_facing([host])
+            address = host if is_own(host) else find_route_address([host])
         return address, address
 
     def job(
         self, function: Callable[[Any], Any], items: Sequence[Any], title: str, profile: Any = None
     ) -> SparkJob:
         query = self._session.range(0, len(items), 1, len(items))  # a row for each task
-        run = _task_of(portable_call(partial(_call_on_one, function, items)))
+        run = _make_task(portable_call(partial(_call_on_one, function, items)))
         results = partial(query.mapInArrow, run, "number long, result binary", profile=profile)
-        return _Job(self._session, results, title)
+        return _QueryJob(self._session, results, title)
 
     def worker_jobs(self, listen_on: str, dial: str, timeout: float) -> StartJob:
         with closing(Acceptor(listen_on)) as acceptor:
@@ -97,7 +100,7 @@ class ConnectCluster(Cluster):
         return partial(self.job, profile=None if found.has_gpu else self._gpu_profile())
 
     def share(self, content: bytes) -> Callable[[], bytes]:
-        """As a file of the session, which is uploaded in chunks. A query may hold only 128 MiB."""
+        """Uploads `content` in chunks, as a file of the session. A query holds only 128 MiB."""
         name = f"cerebro-{hashlib.sha256(content).hexdigest()}"
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, name).write_bytes(content)
@@ -122,7 +125,8 @@ class ConnectCluster(Cluster):
     def _gpu_profile(self) -> Any:
         """A `ResourceProfile` that gives a task a GPU; None if the executors have none."""
         settings, gpu = self.settings, "spark.executor.resource.gpu"
-        if not (gpus := int(settings.number(f"{gpu}.amount", 0))):
+        gpus = int(settings.number(f"{gpu}.amount", 0))
+        if not gpus:
             return None
         task = TaskResourceRequests().cpus(settings.task_cpus)
         task.resource("gpu", settings.number("spark.task.resource.gpu.amount", 1))
@@ -137,7 +141,7 @@ class ConnectCluster(Cluster):
         return profile
 
 
-class _Job(SparkJob):
+class _QueryJob(SparkJob):
     """A query with a tag of its own, whose rows are numbered and pickled results.
 
     The query is made in the job's thread, since even that waits for the server.
@@ -171,7 +175,7 @@ class _Job(SparkJob):
             self._session.interruptTag(self._name)
 
 
-def _task_of(call: Callable[[int], Any]) -> Callable[[Any], Iterator[pa.RecordBatch]]:
+def _make_task(call: Callable[[int], Any]) -> Callable[[Any], Iterator[pa.RecordBatch]]:
     """A function for `mapInArrow`, which calls `call` on each number. It is pickled by value."""
 
     def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

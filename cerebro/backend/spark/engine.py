@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from cerebro.backend.engine import Engine, EngineOptions
 from cerebro.backend.pool import Plan, Pool
-from cerebro.backend.spark.cluster import Cluster
-from cerebro.backend.spark.reading import source_of_files
-from cerebro.backend.spark.task import WorkerTask
+from cerebro.backend.spark.cluster import SparkCluster
+from cerebro.backend.spark.reading import open_files
+from cerebro.backend.spark.task import SparkTask
 from cerebro.data.sources.source import ColumnRequest, Source
 from cerebro.storage.open_store import OpenStore
 from cerebro.training.frameworks import Setup
@@ -28,7 +28,7 @@ class SparkEngine(Engine):
 
     shares_slots = True
 
-    def __init__(self, cluster: Cluster, address: str | None, options: EngineOptions) -> None:
+    def __init__(self, cluster: SparkCluster, address: str | None, options: EngineOptions) -> None:
         super().__init__(options)
         self._cluster = cluster
         self._address = address
@@ -50,12 +50,12 @@ class SparkEngine(Engine):
                 stacklevel=2,
             )
         listen_on, dial = (self._address,) * 2 if self._address else cluster.driver_addresses()
-        launch = partial(WorkerTask, cluster.worker_jobs(listen_on, dial, wait_s))
+        launch = partial(SparkTask, cluster.worker_jobs(listen_on, dial, wait_s))
         timeouts = options.start_timeout, options.heartbeat_timeout
         return Plan(workers, launch, *timeouts, grant, listen_on, dial)
 
     def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
-        read_by_spark = source_of_files(self._cluster.session, store, data, columns)
+        read_by_spark = open_files(self._cluster.session, store, data, columns)
         return read_by_spark or super().source(store, data, columns)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -17,7 +17,7 @@ from cerebro.backend.spark.cluster import portable_call
 from cerebro.backend.spark.sessions import cluster_of
 from cerebro.data.prepare.partitions import data_files
 from cerebro.data.prepare.versions import stored_version
-from cerebro.data.prepare.writing import gathered, write_parquet
+from cerebro.data.prepare.writing import gather_tables, write_parquet
 from cerebro.data.sources.source import PrepareOptions, table_changed
 from cerebro.errors import DataError, StoreError
 from cerebro.layout import FileVersion
@@ -108,7 +108,7 @@ def _upload(
                 pa.table(run.columns[:-1], names, metadata={_SPARK_SCHEMA: schema})
                 for _, run in runs
             )
-            groups = gathered(tables, options.row_group_bytes)
+            groups = gather_tables(tables, options.row_group_bytes)
             version = write_parquet(store, targets[number], groups, options)
             yield _report(number=number, version=asdict(version))
     except StoreError as error:

@@ -12,7 +12,7 @@ from cerebro.backend.spark.cluster import SPARK_ERRORS, first_line
 from cerebro.backend.spark.source import SparkSource
 from cerebro.data.loading import hive
 from cerebro.data.sources import delta as deltas
-from cerebro.data.sources.files import Files
+from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.formats import Delta
 from cerebro.data.sources.source import AtVersion, ColumnRequest, Source
 from cerebro.storage.open_store import OpenStore
@@ -29,9 +29,7 @@ class _NotForSpark(Exception):
     """Spark cannot read a path as Arrow does. The message says why."""
 
 
-def source_of_files(
-    session: Any, store: OpenStore, data: Any, columns: ColumnRequest
-) -> Source | None:
+def open_files(session: Any, store: OpenStore, data: Any, columns: ColumnRequest) -> Source | None:
     """The Parquet or Delta table at a path. It is None for any table that Spark is not to read.
 
     That includes one whose order counts, since Spark takes files in the order of their sizes.
@@ -40,11 +38,11 @@ def source_of_files(
         return None
     try:
         if delta := deltas.as_delta(store, data):
-            _, path = deltas.located(store, delta)
+            _, path = deltas.locate_table(store, delta)
             frame, version = _read_delta(session, path, delta)
             return AtVersion(SparkSource(store, frame, columns), version)
         if isinstance(data, str | os.PathLike):
-            files = Files.at(store, data)
+            files = TableFiles.at(store, data)
             path = files.path
             if not (files.are_csv or files.reader().encoded):
                 return SparkSource(store, _read_parquet(session, files, columns), columns)
@@ -57,8 +55,8 @@ def source_of_files(
     return None
 
 
-def _read_parquet(session: Any, files: Files, columns: ColumnRequest) -> Any:
-    """The same rows as Arrow reads. Given a folder, Spark would pass over plain subfolders."""
+def _read_parquet(session: Any, files: TableFiles, columns: ColumnRequest) -> Any:
+    """Reads the rows that Arrow would. Given a folder, Spark passes over plain subfolders."""
     if not (files.store.is_folder or files.path.startswith("hdfs://")):
         raise _NotForSpark("only local and HDFS paths are given to Spark")
     keys = hive.key_types(files.names)
@@ -80,14 +78,14 @@ def _read_parquet(session: Any, files: Files, columns: ColumnRequest) -> Any:
         raise _NotForSpark(first_line(error)) from error
     for key in filter(columns.requires, keys):  # Spark makes dates of keys, and never booleans
         if found.get(key) not in (alike := _KEY_TYPES[keys[key]]):
-            frame = frame.withColumn(key, F.col(_quoted(key)).cast(alike[-1]))
+            frame = frame.withColumn(key, F.col(_quote(key)).cast(alike[-1]))
     return frame
 
 
 def _read_delta(session: Any, path: str, delta: Delta) -> tuple[Any, int]:
     """The chosen version's rows, and its number."""
     try:
-        history = session.sql(f"DESCRIBE HISTORY delta.{_quoted(_uri(path))}")
+        history = session.sql(f"DESCRIBE HISTORY delta.{_quote(_uri(path))}")
     except SPARK_ERRORS as error:
         needs = "Delta's package, and a connector for the file system"
         raise _NotForSpark(f"it needs {needs}. {first_line(error)}") from error
@@ -110,5 +108,5 @@ def _uri(path: str) -> str:
     return path if "://" in path else f"file://{path}"
 
 
-def _quoted(name: str) -> str:
+def _quote(name: str) -> str:
     return f"`{name.replace('`', '``')}`"

@@ -11,9 +11,9 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from cerebro.backend.spark.classic import ClassicCluster
-from cerebro.backend.spark.cluster import Cluster, first_line
+from cerebro.backend.spark.cluster import SparkCluster, first_line
 from cerebro.backend.spark.connect import ConnectCluster
-from cerebro.checks import needing_extra
+from cerebro.checks import require_extra
 from cerebro.credentials import has_credentials
 from cerebro.errors import ConfigError, SearchFailed
 
@@ -21,7 +21,7 @@ _UI = "spark.ui.enabled"
 _ONLY_ONE = "Give only one of master, spark.remote, and the variables MASTER and SPARK_REMOTE."
 
 
-def cluster_of(given: Any) -> Cluster:
+def cluster_of(given: Any) -> SparkCluster:
     """The application of a context or of either kind of session; for None, the active one."""
     connect = getattr(sys.modules.get("pyspark.sql.connect.session"), "SparkSession", None)
     found = SparkContext._active_spark_context if given is None else given
@@ -29,7 +29,8 @@ def cluster_of(given: Any) -> Cluster:
         found = connect.getActiveSession() or found
     if connect and isinstance(found, connect):
         return ConnectCluster(found)
-    if isinstance(context := getattr(found, "sparkContext", found), SparkContext):
+    context = getattr(found, "sparkContext", found)
+    if isinstance(context, SparkContext):
         return ClassicCluster(context)
     got = "none, and none is active" if given is None else repr(given)
     raise ConfigError(
@@ -77,7 +78,7 @@ def _start_jvm(settings: dict[str, str]) -> None:
 @contextmanager
 def connect_session(url: str, settings: dict[str, str]) -> Iterator[Any]:
     """A new session on the server at `url`. No message shows the URL, which may hold a token."""
-    server = _server_of(url)
+    server = _parse_server(url)
     try:
         session = SparkSession.builder.remote(url).create()
     except PySparkException as error:
@@ -101,9 +102,9 @@ def connect_session(url: str, settings: dict[str, str]) -> Iterator[Any]:
             session.stop()
 
 
-def _server_of(url: str) -> str:
+def _parse_server(url: str) -> str:
     """The host and the port in a Spark Connect URL."""
-    with needing_extra("connect", "Spark Connect"):
+    with require_extra("connect", "Spark Connect"):
         from pyspark.sql.connect.client import DefaultChannelBuilder
     try:
         return str(DefaultChannelBuilder(url).endpoint)

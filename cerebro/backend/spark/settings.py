@@ -13,7 +13,7 @@ _KUBERNETES_FACTOR = "spark.kubernetes.memoryOverheadFactor"
 
 
 @dataclass(frozen=True)
-class Settings:
+class SparkSettings:
     """A Spark application's settings, read with Spark's own defaults."""
 
     values: Mapping[str, str]
@@ -56,7 +56,7 @@ class Settings:
 
     @property
     def slots_per_executor(self) -> int | None:
-        """None where an executor takes all the cores of its machine, and no GPU sets a limit."""
+        """An executor's task slots; None if it takes its whole machine, and no GPU limits it."""
         limits = []
         if cores := self.number("spark.executor.cores", int(self.in_containers)):
             limits.append(int(cores / self.number("spark.task.cpus", 1)))

@@ -65,15 +65,15 @@ class SparkSource(source.Source):
 
     @cached_property
     def _totals(self) -> tuple[int, Any, Any]:
-        totals = self._summed()
+        totals = self._sum_hashes()
         source.require_rows(totals[0])
         return totals
 
-    def _summed(self) -> tuple[int, Any, Any]:
+    def _sum_hashes(self) -> tuple[int, Any, Any]:
         """The count of rows, and the sums of their hashes over all and over required columns."""
         frame, hashes = self._frame, [F.col("content"), F.col("required")]
         if self._in_order:
-            frame = self._ranked(F.lit(True), seed=0)
+            frame = self._rank(F.lit(True), seed=0)
             hashes = [F.xxhash64(each, _RANK) for each in hashes]
         sums = (F.sum(each.cast("decimal(38)")) for each in hashes)
         rows, whole, own = frame.agg(F.count("*"), *sums).first()
@@ -96,7 +96,7 @@ class SparkSource(source.Source):
         else:
             held_out, val_rows = F.lit(True), source.validation_rows(rows, options.validation)
         val_files, train_files = (min(options.partitions, n) for n in (val_rows, rows - val_rows))
-        ranked, rank = self._ranked(held_out, options.seed), F.col(_RANK)
+        ranked, rank = self._rank(held_out, options.seed), F.col(_RANK)
         if self._in_order and not isinstance(options.validation, str):  # the last rows come first
             ranked = ranked.withColumn(_RANK, (rank + val_rows) % rows)
         file = val_files + _part(rank - val_rows, rows - val_rows, train_files)
@@ -112,7 +112,7 @@ class SparkSource(source.Source):
         targets = [f"{val_folder}/{source.part_name(n)}" for n in range(val_files)]
         targets += [f"{train_folder}/{source.part_name(n)}" for n in range(train_files)]
         written = write_files(ordered, self._store, targets, options)
-        if self._summed() != self._totals:  # Spark lost its cache, and read the source again
+        if self._sum_hashes() != self._totals:  # Spark lost its cache, and read the source again
             raise source.table_changed()
         return written
 
@@ -123,7 +123,8 @@ class SparkSource(source.Source):
             with suppress(Exception):
                 self._frame.unpersist()
 
-        (thread := threading.Thread(target=unpersist, daemon=True)).start()
+        thread = threading.Thread(target=unpersist, daemon=True)
+        thread.start()
         thread.join(_UNPERSIST_S)
 
     def _hash(self, columns: Iterable[str]) -> Any:
@@ -131,7 +132,7 @@ class SparkSource(source.Source):
         parts = [part for name in hashable for part in (F.col(name), F.isnull(name))]
         return F.xxhash64(F.lit(0), *parts)  # it passes over nulls
 
-    def _ranked(self, first: Any, seed: int) -> Any:
+    def _rank(self, first: Any, seed: int) -> Any:
         """Numbers the rows from 0, shuffled or in order, with those that `first` marks ahead.
 
         Rows are numbered within buckets, in parallel, and only the buckets' sizes are collected.
@@ -157,7 +158,7 @@ class SparkSource(source.Source):
         usable = isinstance(field.dataType, types.BooleanType | types.NumericType)
         flag = (F.col(column) if usable else F.lit(None)).cast("double")
         counts = self._frame.agg(*(F.count(F.when(flag == n, 1)) for n in (1, 0))).first()
-        return flag == 1, source.marked_rows(name, rows, [counts])
+        return flag == 1, source.count_marked_rows(name, rows, [counts])
 
 
 open_frame = SparkSource

@@ -22,7 +22,7 @@ _WRONG_PYTHON = re.compile(r"No module named|PYTHON_VERSION_MISMATCH|Cannot run 
 _PYTHONS_ERROR = re.compile(r"^[\w.]+Error: .*", re.MULTILINE)
 
 
-class WorkerTask:
+class SparkTask:
     """The `WorkerHandle` of a worker in a Spark task."""
 
     def __init__(self, start: StartJob, ticket: Ticket) -> None:
@@ -37,27 +37,27 @@ class WorkerTask:
             wait_s = max(wait_s, _REASON_S)
         if not wait([future], wait_s).done:
             reason = self._job.first_failure() if wait_s else None  # a retry may lack a slot
-            return reason and explained(reason, self._grant)
+            return reason and explain_loss(reason, self._grant)
         if self._has_left:
             return "was on an executor that Spark is decommissioning."
         if error := future.exception():
-            return explained(str(getattr(error, "java_exception", None) or error), self._grant)
+            return explain_loss(str(getattr(error, "java_exception", None) or error), self._grant)
         ending = str(future.result()[0])
         reason = self._job.first_failure() if ending == _LOST_EXECUTOR else None
-        return explained(reason, self._grant) if reason else ending
+        return explain_loss(reason, self._grant) if reason else ending
 
     def stop(self) -> None:
         self._job.cancel()
 
     def _leave_if_decommissioned(self) -> None:
-        """Such an executor waits for its tasks to end, and a worker's never would."""
+        """Cancels the job on an executor that Spark gives up, which would wait for it for ever."""
         while not wait([self._job.future], _LOOK_EVERY_S).done:
             if self._job.is_decommissioned():
                 self._has_left = True
                 self._job.cancel()
 
 
-def explained(reason: str, grant: Grant) -> str:
+def explain_loss(reason: str, grant: Grant) -> str:
     """Spark's reason for a task's failure, in words that follow "It", with any known fix."""
     if _OUT_OF_MEMORY.search(reason):
         return killed_for_memory(grant)
@@ -67,7 +67,7 @@ def explained(reason: str, grant: Grant) -> str:
     return f"lost its Spark task: {gist.rstrip('.')}.{fix}"
 
 
-def granted_gpus() -> tuple[str, ...]:
+def read_task_gpus() -> tuple[str, ...]:
     """The addresses of the GPUs that Spark has given the current task."""
     context = TaskContext.get()
     gpus = context.resources().get("gpu") if context else None
@@ -88,7 +88,7 @@ def _host_worker(ticket: Ticket) -> str | None:
         with suppress(OSError):
             stand_by(ticket.host, ticket.port, bytes.fromhex(ticket.secret), ticket.launch)
         return _LOST_EXECUTOR
-    process = WorkerProcess(replace(ticket, grant=replace(ticket.grant, gpus=granted_gpus())))
+    process = WorkerProcess(replace(ticket, grant=replace(ticket.grant, gpus=read_task_gpus())))
     try:
         return process.ending(None)
     finally:

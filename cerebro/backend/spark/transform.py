@@ -21,7 +21,7 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 from cerebro.backend.predictors import predictor
 from cerebro.backend.spark.cluster import portable_call
 from cerebro.backend.spark.sessions import cluster_of
-from cerebro.backend.spark.task import granted_gpus
+from cerebro.backend.spark.task import read_task_gpus
 from cerebro.data.sources.tables import require_columns
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction
@@ -127,7 +127,7 @@ _gpu_process = _GpuProcess()
 def predict_on_executor(
     request: _Request, model: Callable[[], bytes], batches: Iterator[pa.Array]
 ) -> Iterator[pa.Array]:
-    gpus = granted_gpus()
+    gpus = read_task_gpus()
     answer = partial(_gpu_process.answer, request) if gpus else request.answer
     for batch in batches:
         yield answer(model, batch, gpus)

@@ -28,7 +28,7 @@ class DiskCache:
         weakref.finalize(self, scratch.close)
 
     def read(self, file: StoredFile, offset: int, length: int) -> bytes:
-        """These bytes of the file. Only the parts that are not cached are fetched."""
+        """Reads bytes of the file, and fetches only the parts that are not cached."""
         parts, end = [], offset + length
         while offset < end:
             with self._lock:

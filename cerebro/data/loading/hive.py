@@ -26,14 +26,14 @@ def keys_in(file: str) -> dict[str, str | None]:
 
 
 def key_types(files: Iterable[str]) -> dict[str, str]:
-    """For each key, the first Arrow type that holds all of its values."""
-    return {key: _type_of(texts) for key, texts in _values(files).items()}
+    """The first Arrow type that holds all of a key's values, for each key."""
+    return {key: _choose_type(texts) for key, texts in _values(files).items()}
 
 
-def merged_folders(files: Iterable[str]) -> Iterator[list[str]]:
+def find_merged_folders(files: Iterable[str]) -> Iterator[list[str]]:
     """Groups of folders whose names spell one number, as `v=1.1` and `v=1.10` do."""
     for key, texts in _values(files).items():
-        if number := {"int64": int, "double": float}.get(_type_of(texts)):
+        if number := {"int64": int, "double": float}.get(_choose_type(texts)):
             spellings: dict[float, list[str]] = {}
             for text in sorted(texts):
                 spellings.setdefault(number(text), []).append(f"{key}={text}")
@@ -48,5 +48,5 @@ def _values(files: Iterable[str]) -> dict[str, set[str]]:
     return values
 
 
-def _type_of(texts: set[str]) -> str:
+def _choose_type(texts: set[str]) -> str:
     return next((t for t, form in _TYPES.items() if all(map(form.fullmatch, texts))), "string")

@@ -18,7 +18,7 @@ from cerebro.data.loading.memory_cache import MemoryCache
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.loading.read_ahead import read_ahead
 from cerebro.data.loading.reader import BLOCK_BYTES, ArrowReader, Span
-from cerebro.data.prepare.shuffling import scrambled
+from cerebro.data.prepare.shuffling import scramble
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.layout import Layout, Partition, SplitName
@@ -117,7 +117,7 @@ class DataLoader:
         block_rows: int | None = None,
         epoch: int | None = None,
     ) -> Generator[Window, None, None]:
-        """Each kept row once, in whole batches but for the last. With no seed, in file order.
+        """Yields each kept row once, in full batches but the last. With no seed, in file order.
 
         With one, the row groups come in a random order, and each window is shuffled. The order
         does not depend on what is cached or on which thread read it. With `block_rows`, each window
@@ -125,25 +125,25 @@ class DataLoader:
         the rows of that epoch's part of a pass.
         """
         started, self.checksum = time.perf_counter(), 0
-        rng, spans = np.random.default_rng(seed), self._spans_of(partition_id, epoch)
+        rng, spans = np.random.default_rng(seed), self._list_spans(partition_id, epoch)
         if seed is not None:
             spans = [spans[number] for number in rng.permutation(len(spans))]
         first = rows = window_rows(view, batch_size)
         if sum(span.rows for span in spans) > rows:  # nothing trains until this one is read
             first = max(1, rows // 4 // batch_size) * batch_size
         with closing(self._blocks(view, partition_id, spans)) as blocks:
-            stream: Iterable[list[Array]] = map(self._counted, blocks)
+            stream: Iterable[list[Array]] = map(self._count, blocks)
             unused: deque[tuple[FixedBlock, int]] = deque()
             if block_rows:
-                stream = self._fixed(
+                stream = self._cut_fixed_blocks(
                     blocks, (self._home(partition_id), view.rows_key), block_rows, unused
                 )
-            for arrays in _regrouped(stream, first, rows):
+            for arrays in _regroup(stream, first, rows):
                 order = np.arange(len(arrays[0]), dtype="int32")
                 if seed is not None:
                     rng.shuffle(order)
                 self.waited += time.perf_counter() - started
-                yield Window(arrays, order, _taken(unused, len(order)))
+                yield Window(arrays, order, _take_parts(unused, len(order)))
                 started = time.perf_counter()
         self.waited += time.perf_counter() - started
 
@@ -152,9 +152,9 @@ class DataLoader:
         others = range(len(self.layout.train.partitions))
         for partition_id in (("train", number) for number in (partition, *others)):
             names = self.filter_names(view, partition_id)
-            for span in self._spans_of(partition_id):
+            for span in self._list_spans(partition_id):
                 cached = self._memory.get(view.key, (self._home(partition_id), span))
-                for block in cached or self._decoded(view, partition_id, span, names):
+                for block in cached or self._decode(view, partition_id, span, names):
                     if len(block.arrays[0]):
                         return [array[:rows] for array in block.arrays]
         return []
@@ -163,8 +163,8 @@ class DataLoader:
         """The view's arrays over all of a split's partitions, a block at a time. It caches none."""
         for number in range(len(self.layout.split(split).partitions)):
             names = self.filter_names(view, (split, number))
-            for span in self._spans_of((split, number)):
-                yield from (b.arrays for b in self._decoded(view, (split, number), span, names))
+            for span in self._list_spans((split, number)):
+                yield from (b.arrays for b in self._decode(view, (split, number), span, names))
 
     def _home(self, partition_id: PartitionId) -> PartitionId:
         """Where a partition's rows are cached. One fold validates on rows that others train on."""
@@ -174,8 +174,8 @@ class DataLoader:
         split, number = partition_id
         return self.layout.split(split).partitions[number]
 
-    def _spans_of(self, partition_id: PartitionId, epoch: int | None = None) -> list[Span]:
-        """Those of one epoch, or of a whole pass. They are cut alike for both, as cache keys."""
+    def _list_spans(self, partition_id: PartitionId, epoch: int | None = None) -> list[Span]:
+        """Lists the spans of an epoch, or of a pass. Both are cut alike, as cache keys."""
         pieces, split = self._pieces(partition_id), self._home(partition_id)[0]
         slicing = self.layout.split(split).slicing
         numbers = range(slicing.count if slicing else 1)
@@ -195,7 +195,7 @@ class DataLoader:
     ) -> Generator[Block, None, None]:
         cached = [self._memory.get(view.key, (self._home(partition_id), span)) for span in spans]
         names = [] if all(cached) else self.filter_names(view, partition_id)
-        load = partial(self._loaded, view, partition_id)
+        load = partial(self._load, view, partition_id)
         tasks = [
             (span.rows, partial(iter, hit) if hit else partial(load, span, names))
             for span, hit in zip(spans, cached, strict=True)
@@ -203,13 +203,13 @@ class DataLoader:
         ahead = 0 if all(cached) else self.options.prefetch * _block_rows(view)
         return read_ahead(tasks, ahead, self.options.num_data_readers)
 
-    def _loaded(
+    def _load(
         self, view: View, partition_id: PartitionId, span: Span, names: list[str]
     ) -> Iterator[Block]:
         """Decodes a span, and caches it if there is room."""
         key, blocks = (self._home(partition_id), span), []
         fits = self._memory.reserve(view.key, key, span.rows * view.row_bytes)
-        for block in self._decoded(view, partition_id, span, names):
+        for block in self._decode(view, partition_id, span, names):
             if fits:
                 blocks.append(block)
             yield block
@@ -217,30 +217,30 @@ class DataLoader:
             rows = sum(len(block.arrays[0]) for block in blocks)
             self._memory.put(view.key, key, blocks, rows * view.row_bytes)
 
-    def _decoded(
+    def _decode(
         self, view: View, partition_id: PartitionId, span: Span, names: list[str]
     ) -> Iterator[Block]:
         wanted = list(dict.fromkeys([*view.wanted, *names]))
         first = (zlib.crc32(f"{span.file} {span.group}".encode()) << 30) + span.start
         for table in self._readers[partition_id[0]].read(span, wanted, _block_rows(view)):
             arrays, kept = view.convert(table, names)
-            yield Block(len(table), arrays, int(scrambled(kept + first).sum()), span)
+            yield Block(len(table), arrays, int(scramble(kept + first).sum()), span)
             first += len(table)
 
-    def _fixed(
+    def _cut_fixed_blocks(
         self,
         blocks: Iterable[Block],
         source: Hashable,
         rows: int,
         unused: deque[tuple[FixedBlock, int]],
     ) -> Iterator[list[Array]]:
-        """The same rows in fixed blocks. Each joins `unused`, with its first unused row."""
+        """Regroups rows in fixed blocks. Each joins `unused`, with its first unused row."""
         for span, parts in groupby(blocks, lambda block: block.span):
-            for number, arrays in enumerate(_regrouped(map(self._counted, parts), rows, rows)):
+            for number, arrays in enumerate(_regroup(map(self._count, parts), rows, rows)):
                 unused.append((FixedBlock((source, span, rows, number), arrays), 0))
                 yield arrays
 
-    def _counted(self, block: Block) -> list[Array]:
+    def _count(self, block: Block) -> list[Array]:
         """The block's arrays. Its rows are added to the pass's checksum."""
         self.checksum = (self.checksum + block.checksum) % 2**64
         return block.arrays
@@ -251,7 +251,7 @@ def window_rows(view: View, batch_size: int) -> int:
     return max(1, WINDOW_BYTES // view.row_bytes // batch_size) * batch_size
 
 
-def _taken(
+def _take_parts(
     unused: deque[tuple[FixedBlock, int]], rows: int
 ) -> tuple[tuple[FixedBlock, slice], ...]:
     """The parts of blocks that hold the next so many rows, which then count as used."""
@@ -270,7 +270,7 @@ def _block_rows(view: View) -> int:
     return max(1, BLOCK_BYTES // view.row_bytes)
 
 
-def _regrouped(blocks: Iterable[list[Array]], first: int, rows: int) -> Iterator[list[Array]]:
+def _regroup(blocks: Iterable[list[Array]], first: int, rows: int) -> Iterator[list[Array]]:
     """The blocks' rows as one window of `first` rows, and then windows of `rows`."""
     pending: list[list[Array]] = []
     room = first
@@ -279,13 +279,13 @@ def _regrouped(blocks: Iterable[list[Array]], first: int, rows: int) -> Iterator
             pending.append([array[:count] for array in arrays])
             arrays, room = [array[count:] for array in arrays], room - count
             if not room:
-                yield _joined(pending)
+                yield _join(pending)
                 room = rows
     if pending:
-        yield _joined(pending)
+        yield _join(pending)
 
 
-def _joined(pending: list[list[Array]]) -> list[Array]:
+def _join(pending: list[list[Array]]) -> list[Array]:
     """The blocks as one. It empties `pending`, so they can be freed while the window is in use."""
     joined = [p[0] if len(p) == 1 else np.concatenate(p) for p in zip(*pending, strict=True)]
     pending.clear()

@@ -114,12 +114,13 @@ class ArrowReader:
         if self.encoded.keys() & stored:
             most_rows = min(most_rows, _MOST_ENCODED_ROWS)
         first = 0
-        with self._faults_named(span.file):
+        with self._name_faults(span.file):
             for table in self._group(span, stored or schema.names[:1], most_rows):
                 start, stop = max(span.start - first, 0), min(span.stop - first, len(table))
                 if start < stop:
-                    yield self._completed(table.slice(start, stop - start), span.file, names)
-                if (first := first + len(table)) >= span.stop:
+                    yield self._complete(table.slice(start, stop - start), span.file, names)
+                first += len(table)
+                if first >= span.stop:
                     return
         raise self._fault(
             span.file, f"row group {span.group} gave {first:,} of its {span.stop:,} rows"
@@ -133,7 +134,7 @@ class ArrowReader:
         """The columns whose cells Petastorm encoded, by name."""
         path = f"{self.folder}/{unischema.METADATA}"
         metadata = self.store.read_if_present(path)
-        return unischema.encoded_columns(metadata, path) if metadata else {}
+        return unischema.read_codecs(metadata, path) if metadata else {}
 
     def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
         """The whole row group, as it is stored."""
@@ -162,7 +163,7 @@ class ArrowReader:
         group = self._footer(span.file).metadata.row_group(span.group)
         return _rows_in_block(group, _chunks(group, names))
 
-    def _completed(self, table: pa.Table, file: str, names: Sequence[str]) -> pa.Table:
+    def _complete(self, table: pa.Table, file: str, names: Sequence[str]) -> pa.Table:
         """The named columns: decoded, taken from the file's path, or else null."""
         keys, present, columns = hive.keys_in(file), set(table.schema.names), []
         for name in names:
@@ -180,7 +181,7 @@ class ArrowReader:
         if file not in self._footers:
             path, version = f"{self.folder}/{file}", (self._versions or {}).get(file)
             stored = PinnedFile(self.store, path, version) if version else self.store.open(path)
-            with self._faults_named(file):
+            with self._name_faults(file):
                 parquet = self._open(Cursor(stored.read, stored.size))
                 self._footers[file] = _Footer(stored, parquet.metadata, parquet.schema_arrow)
         return self._footers[file]
@@ -189,7 +190,7 @@ class ArrowReader:
         return self._cache.read(file, offset, length) if self._cache else file.read(offset, length)
 
     @contextmanager
-    def _faults_named(self, file: str) -> Iterator[None]:
+    def _name_faults(self, file: str) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeError) as error:  # none is the store's own

@@ -29,15 +29,15 @@ def stacks(blocks: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:
 
 
 def stacked(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Each of the `stacks` as one table."""
-    return map(joined, stacks(blocks))
+    """Joins each of the blocks' `stacks` into one table."""
+    return map(join_stack, stacks(blocks))
 
 
-def joined(stack: list[pa.Table]) -> pa.Table:
+def join_stack(stack: list[pa.Table]) -> pa.Table:
     return stack[0] if len(stack) == 1 else pa.concat_tables(stack)
 
 
-def rows_of(stack: list[pa.Table]) -> list[slice]:
-    """Where each block lies in the `joined` table."""
+def locate_blocks(stack: list[pa.Table]) -> list[slice]:
+    """Where each block lies in the `join_stack` table."""
     ends = accumulate(map(len, stack))
     return [slice(end - len(block), end) for block, end in zip(stack, ends, strict=True)]

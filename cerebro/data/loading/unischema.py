@@ -52,13 +52,18 @@ class Encoded:
             ) from error
 
 
-def encoded_columns(metadata: bytes, path: str) -> dict[str, Encoded]:
+def read_codecs(metadata: bytes, path: str) -> dict[str, Encoded]:
     """The encoded columns that a `_common_metadata` file lists; none unless Petastorm wrote it."""
     try:
         pickled = (pq.read_metadata(pa.BufferReader(metadata)).metadata or {}).get(_KEY)
         if pickled is None:
             return {}
-        fields = _Unpickler(io.BytesIO(pickled), encoding="latin1").load().state["_fields"].values()
+        fields = (
+            _SchemaUnpickler(io.BytesIO(pickled), encoding="latin1")
+            .load()
+            .state["_fields"]
+            .values()
+        )
         codecs = {field[0]: getattr(field[3], "kind", _CODECS[0]) for field in fields}
     except Exception as error:  # a damaged pickle can raise anything
         raise DataError(f"The Petastorm schema in {path} cannot be read: {error}.") from error
@@ -88,7 +93,7 @@ def _reconstruct(kind: type, base: type, state: Any) -> Any:
     return _Field(*state) if kind is _Field else kind()
 
 
-class _Unpickler(pickle.Unpickler):
+class _SchemaUnpickler(pickle.Unpickler):
     """Loads Petastorm's schema as stand-ins, and refuses any class that a schema does not need."""
 
     def find_class(self, module: str, name: str) -> Any:

@@ -55,7 +55,7 @@ class Buckets:
 
 
 def group_rows(table: pa.Table, numbers: Array) -> Iterator[tuple[int, pa.Table]]:
-    """Each distinct number, from the least, with the rows that have it."""
+    """Yields each distinct number, from the least, with the rows that have it."""
     order = np.argsort(numbers, kind="stable")
     table = table.take(order)
     runs = np.unique(numbers[order], return_index=True, return_counts=True)
@@ -71,7 +71,7 @@ def write_buckets(
     return write_parquet(store, path, tables, options)
 
 
-def flags_of(table: pa.Table, name: str) -> Array:
+def read_flags(table: pa.Table, name: str) -> Array:
     """A validation column as numbers, with NaN for whatever is not one."""
     cells = decode(name, table[name])
     if cells.axes or cells.leaves.dtype == object:
@@ -81,11 +81,11 @@ def flags_of(table: pa.Table, name: str) -> Array:
 
 def count_flags(table: pa.Table, name: str) -> tuple[int, int]:
     """The ones and the zeros of a validation column."""
-    flags = flags_of(table, name)
+    flags = read_flags(table, name)
     return int((flags == 1).sum()), int((flags == 0).sum())
 
 
-def unshuffled_positions(
+def place_in_order(
     table: pa.Table, before: tuple[int, int], flag: str | None, val_rows: int, rows: int
 ) -> Array:
     """Positions that keep the order of the rows on each side of the split.
@@ -95,7 +95,7 @@ def unshuffled_positions(
     """
     if flag is None:
         return np.asarray((before[1] + np.arange(len(table)) + val_rows) % rows)
-    marked = flags_of(table, flag) == 1
+    marked = read_flags(table, flag) == 1
     among_others = val_rows + before[1] + np.cumsum(~marked)
     return np.asarray(np.where(marked, before[0] + np.cumsum(marked), among_others) - 1)
 

@@ -23,7 +23,7 @@ class Note:
         self._path = store.absolute(f"data/_notes/{self._name}.json")
 
     def read(self) -> dict[str, Any]:
-        """Its content; nothing if it is missing, damaged, or another note in this one's place."""
+        """The note's content; nothing if it is missing, damaged, or another note in its place."""
         with suppress(StoreError):
             content = self._store.read_if_present(self._path)
             stored = load_header(self._path, content) if content else {}

@@ -125,7 +125,7 @@ def require_unchanged(store: OpenStore, layout: Layout, run: Map, by_times: bool
     With `by_times`, a file whose size, ends and time are the same is not read whole.
     """
 
-    def checked(split: Split) -> Split:
+    def check(split: Split) -> Split:
         folder, then = store.absolute(split.folder), split.files or {}
         needed = {*then, *(piece.file for pieces in split.partitions for piece in pieces)}
         for file in sorted(needed.difference(data_files(store, folder))):
@@ -137,7 +137,7 @@ def require_unchanged(store: OpenStore, layout: Layout, run: Map, by_times: bool
             raise _no_longer(folder, "some have been added, replaced or damaged")
         return replace(split, files=now.files, row_groups=now.row_groups)
 
-    return replace(layout, train=checked(layout.train), val=checked(layout.val))
+    return replace(layout, train=check(layout.train), val=check(layout.val))
 
 
 def _no_longer(folder: str, how: str) -> DamagedData:

@@ -36,12 +36,13 @@ def write_parquet(
         return version
 
 
-def gathered(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+def gather_tables(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
     """The tables, joined into ones of at least `size` bytes, but for the last."""
     pending, nbytes = [], 0
     for table in tables:
         pending.append(table)
-        if (nbytes := nbytes + table.nbytes) >= size:
+        nbytes += table.nbytes
+        if nbytes >= size:
             yield pa.concat_tables(pending)
             pending, nbytes = [], 0
     if pending:

@@ -87,7 +87,7 @@ def _read(
 
 
 def _fill(column: Column, strategy: str, parts: list[_Seen]) -> Fill | None:
-    """One value, or for rows of a fixed shape one for each position. None if some has none."""
+    """The fill: a value, or for rows of a fixed shape one a position. None if some has none."""
     rows = np.concatenate([each for part in parts for each in part.rows])
     if not len(rows):
         return None

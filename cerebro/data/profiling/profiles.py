@@ -59,7 +59,7 @@ class Tally:
             return
         try:
             cells, is_first = decode(self.name, column), self.dtype is None
-            self._absorb(self._of(cells, column.nbytes))
+            self._absorb(self._tally(cells, column.nbytes))
         except DataError as error:
             self.problem = str(error)
             return
@@ -113,7 +113,7 @@ class Tally:
         steps = self.steps if 0 in ragged else None
         return replace(column, classes=classes, example=self.example, time=self.time, steps=steps)
 
-    def _of(self, cells: Cells, nbytes: int) -> "Tally":
+    def _tally(self, cells: Cells, nbytes: int) -> "Tally":
         values = cells.leaves[~cells.bad] if cells.bad.any() else cells.leaves
         tally = Tally(self.name, set(), None, cells.rows - int(cells.missing.sum()), nbytes)
         tally.extents, tally.time = cells.extents, cells.time
@@ -144,7 +144,7 @@ class Tally:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.whole &= other.whole
         self.example = self.example or other.example
-        self.classes = _bounded(self.classes, other.classes)
+        self.classes = _unite_classes(self.classes, other.classes)
         if self.dtype is None and not any(self.extents):
             self.dtype, self.extents = other.dtype, other.extents
         elif other.dtype is not None or any(other.extents):
@@ -169,7 +169,8 @@ class Tally:
                 f'Column "{self.name}" is {kinds[0]} in some files, and {kinds[1]} in others. '
                 "Give it one type."
             )
-        self.dtype = min(text) if text else np.result_type(*dtypes).name if dtypes else None
+        if dtypes:
+            self.dtype = min(text) if text else np.result_type(*dtypes).name
         self.extents = tuple(
             (min(a[0], b[0]), max(a[1], b[1])) if a and b else a or b
             for a, b in zip(self.extents, other.extents, strict=True)
@@ -224,7 +225,7 @@ def conclude(
     learnt = learn(bare.values())
     for name, column in bare.items():
         try:
-            columns[name] = _under_rule(column, missing, learnt)
+            columns[name] = _apply_rule(column, missing, learnt)
         except DataError as error:
             unusable[name] = str(error)
             continue
@@ -253,20 +254,20 @@ def usable_columns(layout: Layout, names: Iterable[str], filtered: bool) -> dict
     return columns
 
 
-def _under_rule(column: Column, missing: Missing, learnt: Mapping[str, Fill]) -> Column:
+def _apply_rule(column: Column, missing: Missing, learnt: Mapping[str, Fill]) -> Column:
     rule = missing.rule(column.name)
     if times := column.as_time:
         with suppress(DataError):  # a rule that suits only text fails once the times have a gap
-            times = _under_rule(times, missing, {})
+            times = _apply_rule(times, missing, {})
         column = replace(column, as_time=times)
     if rule not in STRATEGIES:
         return (
             replace(column, drop=rule == "drop")
             if rule in ("error", "drop")
-            else _filled(column, rule)
+            else _apply_fill(column, rule)
         )
     if column.name in learnt:
-        return _filled(replace(column, strategy=str(rule)), learnt[column.name])
+        return _apply_fill(replace(column, strategy=str(rule)), learnt[column.name])
     if column.missing and not (column.is_text and rule != "most_frequent"):
         raise DataError(
             f'missing asks for the {rule} of "{column.name}", but the training rows have no value '
@@ -275,14 +276,14 @@ def _under_rule(column: Column, missing: Missing, learnt: Mapping[str, Fill]) ->
     return column
 
 
-def _widened(dtype: str, fill: float) -> str:
+def _widen(dtype: str, fill: float) -> str:
     """A type that takes the fill value. Floats stay the table's own, which an export asks for."""
     own = np.dtype(dtype)
     rounds = own.kind == "f" and abs(fill) <= float(np.finfo(own).max)
     return dtype if rounds else holding(own, fill).name
 
 
-def _filled(column: Column, fill: Fill) -> Column:
+def _apply_fill(column: Column, fill: Fill) -> Column:
     """The column, with its type, range and classes widened to take the fill value."""
     if column.is_text:
         fill = str(fill)
@@ -295,12 +296,12 @@ def _filled(column: Column, fill: Fill) -> Column:
     if not column.missing:
         return column
     if isinstance(fill, tuple):  # it was learnt, and so lies within the range
-        dtype = _widened(column.dtype, max(fill, key=lambda each: each % 1))
+        dtype = _widen(column.dtype, max(fill, key=lambda each: each % 1))
         whole = column.whole and not any(each % 1 for each in fill)
         return replace(column, dtype=dtype, whole=whole, classes=column.classes if whole else None)
     if not isinstance(fill, str):
         low, high, whole = min(column.low, fill), max(column.high, fill), isinstance(fill, int)
-        dtype = _widened(column.dtype, fill)
+        dtype = _widen(column.dtype, fill)
         column = replace(column, dtype=dtype, low=low, high=high, whole=column.whole and whole)
     usable = column.classes is not None and not isinstance(fill, float)
     return replace(
@@ -318,7 +319,7 @@ def _distinct(values: Array, cells: Cells) -> set[Any] | None:
         return None
 
 
-def _bounded(one: set[Any] | None, other: set[Any] | None) -> set[Any] | None:
+def _unite_classes(one: set[Any] | None, other: set[Any] | None) -> set[Any] | None:
     """The union of two sets of classes; None if either is, or if it would be too large."""
     if one is None or other is None:
         return None

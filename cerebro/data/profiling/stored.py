@@ -31,14 +31,14 @@ def profiled_once(
     """
     if store.is_local:
         return run(profile, tasks)
-    notes = in_threads(lambda task: None if task[2] else _note_of(store, *task[:2]), tasks)
-    profiles = in_threads(lambda note: _loaded(note.read()) if note else {}, notes)
+    notes = in_threads(lambda task: None if task[2] else _find_note(store, *task[:2]), tasks)
+    profiles = in_threads(lambda note: _load(note.read()) if note else {}, notes)
     unknown = [number for number, found in enumerate(profiles) if not found]
     made = run(profile, [tasks[number] for number in unknown]) if unknown else []
     for number, found in zip(unknown, made, strict=True):
         profiles[number] = found
         if note := notes[number]:
-            note.write(_dumped(found))
+            note.write(_dump(found))
     return profiles
 
 
@@ -49,11 +49,11 @@ def note_profile(store: OpenStore, file: IO[bytes], version: FileVersion) -> Non
     whole = Piece(str(file.fileno()), 0, pq.read_metadata(file).num_rows)
     with suppress(CerebroError):  # the first search then reads the rows, and names any fault
         profile = profile_partition(OpenStore("/"), Split("/dev/fd", "", ((whole,),)), 0, False)
-        _note(store, [(whole, version)], {}).write(_dumped(profile))
+        _note(store, [(whole, version)], {}).write(_dump(profile))
 
 
-def _note_of(store: OpenStore, split: Split, partition: int) -> Note | None:
-    """None if the files' checksums do not settle the rows, as with Petastorm's separate schema."""
+def _find_note(store: OpenStore, split: Split, partition: int) -> Note | None:
+    """A partition's note; None if checksums do not settle its rows, as with Petastorm's schema."""
     versions = split.files or {}
     pieces = [(piece, versions.get(piece.file)) for piece in split.partitions[partition]]
     known = [(piece, version) for piece, version in pieces if version and version.checksum]
@@ -67,11 +67,11 @@ def _note(store: OpenStore, pieces: list[tuple[Piece, FileVersion]], keys: dict[
     return Note(store, "profile", _FIELDS, rows, keys)
 
 
-def _dumped(profile: Profile) -> dict[str, Any]:
+def _dump(profile: Profile) -> dict[str, Any]:
     return {name: _as_json(tally) for name, tally in profile.items()}
 
 
-def _loaded(content: dict[str, Any]) -> Profile:
+def _load(content: dict[str, Any]) -> Profile:
     return {name: _from_json(stored) for name, stored in content.items()}
 
 

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cerebro.data.loading.stacking import joined, rows_of, stacks
+from cerebro.data.loading.stacking import join_stack, locate_blocks, stacks
 from cerebro.data.prepare.buckets import (
     POSITION,
     Buckets,
     count_flags,
-    flags_of,
-    unshuffled_positions,
+    place_in_order,
+    read_flags,
     write_buckets,
 )
-from cerebro.data.prepare.shuffling import shuffled_positions
+from cerebro.data.prepare.shuffling import shuffle_positions
 from cerebro.data.prepare.spill import Spill
-from cerebro.data.prepare.writing import gathered
+from cerebro.data.prepare.writing import gather_tables
 from cerebro.data.sources import source
 from cerebro.data.sources.drift import conformed
 from cerebro.data.sources.hashing import column_hashes
@@ -52,7 +52,7 @@ class ArrowSource(source.Source):
         own: dict[str, Any] = defaultdict(hashlib.sha256)
         kinds: dict[str, set[str]] = defaultdict(set)
         for stack in stacks(self._rows.tables()):
-            table = joined(stack)
+            table = join_stack(stack)
             count += len(table)
             _add_to_digest(whole, stack)
             for name in filter(self._request.requires, table.column_names):
@@ -71,7 +71,7 @@ class ArrowSource(source.Source):
         written = {}
         with self._store.scratch_file() as scratch:
             spill = Spill(scratch)
-            for table in gathered(self._with_positions(options, val_rows), size):
+            for table in gather_tables(self._with_positions(options, val_rows), size):
                 for edge, scrap in buckets.cut(table):
                     spill.add(edge, scrap)
             for path, edges in buckets.files.items():
@@ -98,7 +98,7 @@ class ArrowSource(source.Source):
         if not isinstance(validation, str):
             return source.validation_rows(rows, validation)
         counts = (count_flags(table, validation) for table in self._rows.tables())
-        return source.marked_rows(validation, rows, counts)
+        return source.count_marked_rows(validation, rows, counts)
 
     def _with_positions(self, options: source.PrepareOptions, val_rows: int) -> Iterator[pa.Table]:
         """The tables, with each row's position. The first `val_rows` are for validation."""
@@ -111,15 +111,15 @@ class ArrowSource(source.Source):
         )
         seen = {True: 0, False: 0}
         for table in self._read_in_order():
-            positions = unshuffled_positions(table, (seen[True], seen[False]), flag, val_rows, rows)
-            marked = flags_of(table, flag) == 1 if flag else np.zeros(len(table), bool)
+            positions = place_in_order(table, (seen[True], seen[False]), flag, val_rows, rows)
+            marked = read_flags(table, flag) == 1 if flag else np.zeros(len(table), bool)
             for side, (first, count) in sides.items():
                 numbers = seen[side] + np.arange((marked == side).sum())
                 seen[side] += len(numbers)
                 if seen[side] > count:
                     raise source.table_changed()
                 if not self._request.in_order:
-                    positions[marked == side] = first + shuffled_positions(numbers, count, seed)
+                    positions[marked == side] = first + shuffle_positions(numbers, count, seed)
             yield conformed(table, schema).append_column(POSITION, pa.array(positions))
         if sum(seen.values()) != rows:
             raise source.table_changed()
@@ -139,10 +139,10 @@ class ArrowSource(source.Source):
 
 def _add_to_digest(digest: Any, stack: list[pa.Table]) -> None:
     """Adds each column of each block in turn. Plain numbers are converted once for all blocks."""
-    table = joined(stack)
+    table = join_stack(stack)
     names, numbers = table.column_names, list(map(plain_numbers, table.columns))
     kinds = [None if values is None else values.dtype.name.encode() for values in numbers]
-    for block, rows in zip(stack, rows_of(stack), strict=True):
+    for block, rows in zip(stack, locate_blocks(stack), strict=True):
         none_bad = bytes(len(block))
         for name, values, kind in zip(names, numbers, kinds, strict=True):
             digest.update(name.encode())
@@ -160,7 +160,7 @@ def _kind(arrow_type: pa.DataType) -> str:
     return str(arrow_type).removeprefix("large_").removesuffix("_view")
 
 
-def _printed(column: pa.Array) -> bytes:
+def _print(column: pa.Array) -> bytes:
     try:
         return repr(column.to_pylist()).encode()
     except (OverflowError, ValueError):  # Python cannot hold a value, so no model can take it
@@ -176,7 +176,7 @@ def _content(name: str, column: Any) -> Iterator[bytes]:
         if pa.types.is_temporal(column.type) and column.type.bit_width <= 64:
             yield from _content(f"{name} {column.type}", column.view(f"int{column.type.bit_width}"))
         else:
-            yield _printed(column)
+            yield _print(column)
         return
     present = cells.leaves[~cells.bad]
     yield repr(present.tolist()).encode() if present.dtype == object else present.tobytes()

@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cerebro.checks import needing_extra
+from cerebro.checks import require_extra
 from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.sources.files import has_delta_log
 from cerebro.data.sources.formats import Delta
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.streams import streamed
-from cerebro.data.sources.tables import chosen_columns
+from cerebro.data.sources.streams import stream_parts
+from cerebro.data.sources.tables import choose_columns
 from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore
 
@@ -35,7 +35,7 @@ _STORAGE_OPTIONS = {  # from a store's names, which are pyarrow's, to deltalake'
 }
 
 
-class Snapshot:
+class DeltaSnapshot:
     """A Delta table at the version that the user chose.
 
     Attributes:
@@ -44,7 +44,7 @@ class Snapshot:
     """
 
     def __init__(self, store: OpenStore, delta: Delta) -> None:
-        store, self._path = located(store, delta)
+        store, self._path = locate_table(store, delta)
         library = _deltalake()
         try:
             self._table = library.DeltaTable(self._path, delta.version, _storage_options(store))
@@ -72,12 +72,12 @@ class Snapshot:
             {f"datafusion.execution.{key}": str(value) for key, value in settings.items()}
         )
         names = [field.name for field in self._table.schema().fields]
-        quoted = ('"' + name.replace('"', '""') + '"' for name in chosen_columns(names, request))
+        quoted = ('"' + name.replace('"', '""') + '"' for name in choose_columns(names, request))
         try:
             reader = query.register("t", self._table).execute(f"select {', '.join(quoted)} from t")
         except _deltalake().exceptions.DeltaError as error:
             raise unreadable(self._path, Delta(self._path), str(error)) from None
-        return streamed(reader, request)
+        return stream_parts(reader, request)
 
 
 def as_delta(store: OpenStore, data: Any) -> Delta | None:
@@ -87,8 +87,8 @@ def as_delta(store: OpenStore, data: Any) -> Delta | None:
     return data if isinstance(data, Delta) else None
 
 
-def located(store: OpenStore, delta: Delta) -> tuple[OpenStore, str]:
-    """As `OpenStore.reach`, for a path that must hold a Delta table."""
+def locate_table(store: OpenStore, delta: Delta) -> tuple[OpenStore, str]:
+    """The store that reaches a Delta table, and its path there. Raises if there is none."""
     store, path = store.reach(delta.path)
     if not has_delta_log(store, path):
         raise DataError(f"There is no Delta table at {path}: it holds no _delta_log.")
@@ -121,6 +121,6 @@ def _storage_options(store: OpenStore) -> dict[str, str]:
 
 
 def _deltalake() -> Any:
-    with needing_extra("delta", "A Delta table"):
+    with require_extra("delta", "A Delta table"):
         import deltalake
     return deltalake

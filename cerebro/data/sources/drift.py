@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from cerebro.checks import listed
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.tables import retyped
+from cerebro.data.sources.tables import retype
 from cerebro.errors import DataError
 
 
-class Choice(NamedTuple):
+class TypeChoice(NamedTuple):
     """A type for a column.
 
     Attributes:
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
     warning: str | None = None
 
 
-Misfits = Callable[[dict[str, Choice]], Iterable[str]]
+Misfits = Callable[[dict[str, TypeChoice]], Iterable[str]]
 """Runs `misfits` on all parts of a table."""
 
 
@@ -49,7 +49,8 @@ def common_schema(
         with suppress(KeyError):  # some part could not store it
             own = [schema.field(name) for schema in schemas]
             fields[name] = own[0].with_nullable(any(field.nullable for field in own))
-            if len(types := list(dict.fromkeys(field.type for field in own))) > 1:
+            types = list(dict.fromkeys(field.type for field in own))
+            if len(types) > 1:
                 drifted[name] = types
     choices = {
         name: list(_choices(name, types, request, as_text)) for name, types in drifted.items()
@@ -72,14 +73,14 @@ def common_schema(
     return pa.schema(fields.values(), schemas[0].metadata)
 
 
-def misfits(table: pa.Table, choices: dict[str, Choice]) -> list[str]:
+def misfits(table: pa.Table, choices: dict[str, TypeChoice]) -> list[str]:
     """The columns whose values in this part do not fit their chosen type."""
     chosen = choices.items() if len(table) else ()
     return [name for name, (kind, holds, _) in chosen if not holds(table[name], kind)]
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """One part of a table, in the `common_schema`."""
+    """Casts one part of a table to the `common_schema`."""
     if table.schema.equals(schema, check_metadata=True):
         return table
     columns = (
@@ -90,31 +91,31 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> Any:
-    if _is_null(column) and not _roughly(column, kind):
+    if _is_null(column) and not _fits_roughly(column, kind):
         return pa.nulls(len(column), kind)
     return column.cast(kind, safe=False)
 
 
 def _choices(
     name: str, types: list[pa.DataType], request: ColumnRequest, as_text: bool
-) -> Iterator[Choice]:
+) -> Iterator[TypeChoice]:
     """The types to try for a column, the best first."""
-    widest = _unified(types) or _unified([retyped(kind, _loosened) for kind in types])
+    widest = _unify(types) or _unify([retype(kind, _loosen) for kind in types])
     if widest is not None:
-        yield Choice(widest, _exactly)
+        yield TypeChoice(widest, _fits_exactly)
     if request.spares(name):
         return
-    if widest is not None and (whole := retyped(widest, _as_whole)) != widest:
-        # pandas makes floats of whole numbers, in a file where one is missing.
-        yield Choice(whole, _exactly)
-        yield Choice(widest, _roughly, "Its whole numbers above 2**53 are rounded.")
+    if widest is not None and (integers := retype(widest, _as_integer)) != widest:
+        # pandas makes floats of integers, in a file where one is missing.
+        yield TypeChoice(integers, _fits_exactly)
+        yield TypeChoice(widest, _fits_roughly, "Its integers above 2**53 are rounded.")
     # And it makes floats of anything, in a file where all are missing.
-    yield from (Choice(kind, _as_it_is) for kind in types)
+    yield from (TypeChoice(kind, _fits_as_it_is) for kind in types)
     if as_text and not request.requires(name):
-        yield Choice(pa.large_string(), _exactly, "It is read as text.")
+        yield TypeChoice(pa.large_string(), _fits_exactly, "It is read as text.")
 
 
-def _exactly(column: pa.ChunkedArray, kind: pa.DataType, safe: bool = True) -> bool:
+def _fits_exactly(column: pa.ChunkedArray, kind: pa.DataType, safe: bool = True) -> bool:
     try:
         column.cast(kind, safe=safe)
     except pa.ArrowException:
@@ -122,10 +123,10 @@ def _exactly(column: pa.ChunkedArray, kind: pa.DataType, safe: bool = True) -> b
     return True
 
 
-_roughly = partial(_exactly, safe=False)
+_fits_roughly = partial(_fits_exactly, safe=False)
 
 
-def _as_it_is(column: pa.ChunkedArray, kind: pa.DataType) -> bool:
+def _fits_as_it_is(column: pa.ChunkedArray, kind: pa.DataType) -> bool:
     return column.type == kind or _is_null(column)
 
 
@@ -133,14 +134,14 @@ def _is_null(column: pa.ChunkedArray) -> bool:
     return bool(column.null_count == len(column))
 
 
-def _unified(types: list[pa.DataType]) -> pa.DataType | None:
+def _unify(types: list[pa.DataType]) -> pa.DataType | None:
     with suppress(pa.ArrowException):
         schemas = [pa.schema({"": kind}) for kind in types]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     return None
 
 
-def _loosened(kind: pa.DataType) -> pa.DataType:
+def _loosen(kind: pa.DataType) -> pa.DataType:
     """A type that unifies with more: a category's values, a flag as a number, a day as a time."""
     if pa.types.is_dictionary(kind):
         return kind.value_type
@@ -151,7 +152,7 @@ def _loosened(kind: pa.DataType) -> pa.DataType:
     return pa.int8() if pa.types.is_boolean(kind) else kind
 
 
-def _as_whole(kind: pa.DataType) -> pa.DataType:
+def _as_integer(kind: pa.DataType) -> pa.DataType:
     return pa.int64() if pa.types.is_floating(kind) else kind
 
 

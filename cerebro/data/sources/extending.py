@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.streams import streamed
+from cerebro.data.sources.streams import stream_parts
 from cerebro.data.sources.tables import is_instance, kind_of, require_columns, to_arrow
 
 Compute = Callable[[pa.Table], pa.Table]
@@ -20,10 +20,10 @@ def with_columns(data: Any, request: ColumnRequest, added: pa.Schema, compute: C
     They replace any of the same names. A stream comes back as an Arrow table.
     """
     if is_instance(data, "polars", "LazyFrame"):
-        return _lazily(data, request, added, compute)
+        return _add_lazily(data, request, added, compute)
     kind = kind_of(data)
     if kind == "stream":
-        data = pa.concat_tables(streamed(data, request))
+        data = pa.concat_tables(stream_parts(data, request))
     new = compute(to_arrow(data, request))
     if kind == "polars":
         return data.with_columns(sys.modules["polars"].DataFrame(new))
@@ -36,14 +36,14 @@ def with_columns(data: Any, request: ColumnRequest, added: pa.Schema, compute: C
     return data
 
 
-def _lazily(frame: Any, request: ColumnRequest, added: pa.Schema, compute: Compute) -> Any:
+def _add_lazily(frame: Any, request: ColumnRequest, added: pa.Schema, compute: Compute) -> Any:
     own, turn = frame.collect_schema(), threading.Lock()
     require_columns(request.required, own.names())
 
-    def extended(batch: Any) -> Any:
+    def extend(batch: Any) -> Any:
         with turn:  # Polars calls from many threads
             return with_columns(batch, request, added, compute)
 
     schema = {**own, **sys.modules["polars"].DataFrame(added.empty_table()).schema}
     pushdowns = {f"{kind}_pushdown": False for kind in ("predicate", "projection", "slice")}
-    return frame.map_batches(extended, schema=schema, streamable=True, **pushdowns)
+    return frame.map_batches(extend, schema=schema, streamable=True, **pushdowns)

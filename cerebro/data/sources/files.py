@@ -24,7 +24,7 @@ _STREAM_LOG = "/_spark_metadata"
 
 
 @dataclass(frozen=True)
-class Files:
+class TableFiles:
     """The Parquet or CSV files at a user's path, which is one of them or their folder.
 
     Attributes:
@@ -40,7 +40,7 @@ class Files:
     strays: tuple[str, ...] = ()
 
     @classmethod
-    def at(cls, store: OpenStore, given: str | os.PathLike[str] | CSV) -> "Files":
+    def at(cls, store: OpenStore, given: str | os.PathLike[str] | CSV) -> "TableFiles":
         is_csv = isinstance(given, CSV)
         store, path = store.reach(given.path if isinstance(given, CSV) else given)
         entry = store.entry(path)
@@ -55,14 +55,14 @@ class Files:
             return cls(store, path, folder, [name], not parquet)
         everything = store.files(path)
         _refuse_other_formats(store, path, everything)
-        names = _committed(store, path, everything)
+        names = _list_committed(store, path, everything)
         if unfinished := list(filter(is_unfinished, everything)):
             warnings.warn(
                 f"{path} holds unfinished files, which are left out: {listed(unfinished, 3)}.",
                 stacklevel=1,
             )
         warn_of_broken_links(store, path, is_data)
-        if merged := next(hive.merged_folders(names), None):
+        if merged := next(hive.find_merged_folders(names), None):
             warnings.warn(
                 f"{path} holds the folders {listed(merged, 3)}, whose names are read as one "
                 "number. If they differ, rename them, or pass a DataFrame that has them as text.",
@@ -80,8 +80,8 @@ class Files:
         strays = (f for f in everything if f not in taken and not hive.is_hidden(f))
         return cls(store, path, path, names, not others, tuple(strays))
 
-    def in_natural_order(self) -> "Files":
-        """With numbers in names compared as numbers, so that `month=2` comes before `month=10`."""
+    def in_natural_order(self) -> "TableFiles":
+        """The files, sorted with numbers as numbers, so that `month=2` comes before `month=10`."""
 
         def key(name: str) -> list[int | str]:
             return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
@@ -92,7 +92,7 @@ class Files:
         return ArrowReader(self.store, self.folder or "/", hive.key_types(self.names))
 
     def stamps(self) -> list[Entry | None]:
-        """Each file's size and time."""
+        """The size and time of each file."""
         return in_threads(self.store.entry, [f"{self.folder}/{name}" for name in self.names])
 
     @contextmanager
@@ -161,13 +161,14 @@ def _above_keys(path: str) -> str:
     return path
 
 
-def _committed(store: OpenStore, path: str, files: list[str]) -> list[str]:
+def _list_committed(store: OpenStore, path: str, files: list[str]) -> list[str]:
     """The data files. Where Spark's streaming wrote them, only those that its log has."""
     names = list(filter(is_data, files))
     outputs = {
         f"{path}/{file}".partition(_STREAM_LOG)[0] for file in files if _STREAM_LOG in f"/{file}"
     }
-    if (root := _above_keys(path)) != path and store.exists(root + _STREAM_LOG):
+    root = _above_keys(path)
+    if root != path and store.exists(root + _STREAM_LOG):
         outputs.add(root)
     for output in outputs:
         folder = output + _STREAM_LOG

@@ -62,7 +62,7 @@ class CSV(Stored):
             ) from None
         one_of("decimal", self.decimal, (".", ",", None))
         if self.names is not None:
-            object.__setattr__(self, "names", _checked_names(self.names))
+            object.__setattr__(self, "names", _check_names(self.names))
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +103,7 @@ class Images(Stored):
     """
 
 
-def _checked_names(names: Any) -> tuple[str, ...]:
+def _check_names(names: Any) -> tuple[str, ...]:
     own = () if isinstance(names, str) or not hasattr(names, "__iter__") else tuple(names)
     if not own or not all(isinstance(name, str) and name for name in own):
         raise ConfigError(f'names must be a list, such as ["label", "text"]; got {names!r}.')

@@ -29,7 +29,8 @@ def is_image(file: str) -> bool:
 def image_tables(store: OpenStore, images: Images) -> Iterator[pa.Table]:
     """The folder's rows, in the order of their paths."""
     store, path = store.reach(images.path)
-    if (entry := store.entry(path)) is None or entry.is_file:
+    entry = store.entry(path)
+    if entry is None or entry.is_file:
         raise DataError(f"There is no folder at {path}. Images takes a folder of classes' folders.")
     labels = [name for name in store.folders(path) if not _is_hidden(name)]
     if labels and _SPLITS.issuperset(map(str.lower, labels)):
@@ -67,7 +68,7 @@ def _files(store: OpenStore, folder: str, recursive: bool) -> dict[str, int]:
 
 
 def _is_hidden(name: str) -> bool:
-    """Unlike in a table's folder, a name may start with "_", as cameras' files do."""
+    """Whether a file is no user's image. A name may start with "_", as cameras' files do."""
     parts = name.split("/")
     return is_stray(name) or any(part.startswith(".") or part == "__MACOSX" for part in parts)
 
@@ -77,7 +78,8 @@ def _runs(sizes: dict[str, int]) -> Iterator[list[str]]:
     run, total = list[str](), 0
     for file, size in sizes.items():
         run.append(file)
-        if (total := total + size) >= BLOCK_BYTES or len(run) == _MOST_FILES_AT_ONCE:
+        total += size
+        if total >= BLOCK_BYTES or len(run) == _MOST_FILES_AT_ONCE:
             yield run
             run, total = [], 0
     if run:

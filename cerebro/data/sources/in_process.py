@@ -3,7 +3,7 @@
 from typing import Any
 
 from cerebro.data.sources.arrow import ArrowSource
-from cerebro.data.sources.delta import Snapshot, as_delta
+from cerebro.data.sources.delta import DeltaSnapshot, as_delta
 from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import AtVersion, ColumnRequest, Source
 from cerebro.data.sources.streams import SpooledRows
@@ -20,7 +20,7 @@ def open_source(
     """
     reader = through or store
     if delta := as_delta(reader, data):
-        snapshot = Snapshot(reader, delta)
+        snapshot = DeltaSnapshot(reader, delta)
         rows = SpooledRows(reader, map(decode_dictionaries, snapshot.tables(request)), request)
         return AtVersion(UnorderedSource(store, rows, request), snapshot.version)
     return ArrowSource(store, open_rows(reader, data, request), request)

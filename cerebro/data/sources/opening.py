@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from cerebro.data.sources import drift
 from cerebro.data.sources.csv.rows import CSVRows
-from cerebro.data.sources.delta import Snapshot, as_delta
-from cerebro.data.sources.files import Files
+from cerebro.data.sources.delta import DeltaSnapshot, as_delta
+from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.formats import CSV, Images
 from cerebro.data.sources.images import image_tables
 from cerebro.data.sources.parquet import ParquetRows
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.streams import SpooledRows, dense_slices, streamed
+from cerebro.data.sources.streams import SpooledRows, dense_slices, stream_parts
 from cerebro.data.sources.tables import blocks, has_sparse_columns, kind_of, to_storable
 from cerebro.storage.open_store import OpenStore
 
@@ -40,12 +40,12 @@ def open_rows(
     if kind in ("pandas", "arrow"):
         return _InMemory(to_storable(data, request))
     if kind != "path":
-        return SpooledRows(store, streamed(data, request), request)
+        return SpooledRows(store, stream_parts(data, request), request)
     if isinstance(data, Images):
         return SpooledRows(store, image_tables(store, data), request)
     if delta := as_delta(store, data):
-        return SpooledRows(store, Snapshot(store, delta).tables(request), request)
-    files = Files.at(store, data)
+        return SpooledRows(store, DeltaSnapshot(store, delta).tables(request), request)
+    files = TableFiles.at(store, data)
     files = files.in_natural_order() if request.in_order else files
     stamps = files.stamps()
     with files.unchanged_since(stamps):
@@ -69,7 +69,7 @@ def measure(rows: Rows, request: ColumnRequest, as_text: bool = False) -> Measur
         count, size = count + len(table), size + table.nbytes
         schemas[tuple(table.schema.types)] = table.schema
 
-    def misfits(choices: dict[str, drift.Choice]) -> Iterator[str]:
+    def misfits(choices: dict[str, drift.TypeChoice]) -> Iterator[str]:
         return (name for table in rows.tables() for name in drift.misfits(table, choices))
 
     schema = drift.common_schema(list(schemas.values()), request, "files", misfits, as_text)

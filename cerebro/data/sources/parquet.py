@@ -4,16 +4,18 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from cerebro.data.sources.files import Files
+from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.tables import chosen_columns, is_storable, plain_type, without_views
+from cerebro.data.sources.tables import choose_columns, is_storable, plain_type, without_views
 from cerebro.storage.volumes.base import Entry
 
 
 class ParquetRows:
     """The `Rows` of Parquet files. A column that a file lacks is null there."""
 
-    def __init__(self, files: Files, request: ColumnRequest, stamps: list[Entry | None]) -> None:
+    def __init__(
+        self, files: TableFiles, request: ColumnRequest, stamps: list[Entry | None]
+    ) -> None:
         self._files = files
         self._stamps = stamps
         self._reader = files.reader()
@@ -23,7 +25,7 @@ class ParquetRows:
         names += dict.fromkeys(n for schema in schemas for n in schema.names if n not in first)
         spare = (field for schema in schemas for field in schema if request.spares(field.name))
         unfit = {field.name for field in spare if not is_storable(plain_type(field.type))}
-        self._names = [name for name in chosen_columns(names, request) if name not in unfit]
+        self._names = [name for name in choose_columns(names, request) if name not in unfit]
         fields = {field.name: field for schema in reversed(schemas) for field in schema}
         self._schema = pa.schema(fields[name] for name in self._names)
 

@@ -118,7 +118,7 @@ def part_name(partition: int, section: int | None = None) -> str:
     return f"part-{partition:05d}{'' if section is None else f'-{section}'}.parquet"
 
 
-def section_of(file: str) -> int:
+def parse_section(file: str) -> int:
     return int(file.removesuffix(".parquet").rpartition("-")[2])
 
 
@@ -144,7 +144,7 @@ def table_changed() -> DataError:
 
 
 def warn_of_broken_links(store: OpenStore, folder: str, counts: Callable[[str], bool]) -> None:
-    """Such a link may stand for rows on a disk that is not mounted, or that were never fetched."""
+    """Warns of links to nothing, which may stand for rows on a disk that is not mounted."""
     if store.is_folder and (links := sorted(filter(counts, broken_links(folder)))):
         warnings.warn(
             f"{folder} holds links to nothing, which are left out: {listed(links, 3)}.",
@@ -157,7 +157,7 @@ def validation_rows(rows: int, fraction: float | None) -> int:
     return 0 if fraction is None else min(max(round(rows * fraction), 1), rows - 1)
 
 
-def marked_rows(name: str, rows: int, counts: Iterable[tuple[int, int]]) -> int:
+def count_marked_rows(name: str, rows: int, counts: Iterable[tuple[int, int]]) -> int:
     """How many a validation column marks, from its ones and zeros in each part of the table."""
     ones, zeros = map(sum, zip(*counts, strict=True))
     if ones + zeros < rows:

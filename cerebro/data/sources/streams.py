@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.prepare.spill import Spill
-from cerebro.data.prepare.writing import gathered
+from cerebro.data.prepare.writing import gather_tables
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.tables import blocks, chosen_columns, is_instance, kind_of, to_storable
+from cerebro.data.sources.tables import blocks, choose_columns, is_instance, kind_of, to_storable
 from cerebro.errors import CerebroError, DataError
 from cerebro.storage.open_store import OpenStore
 
@@ -38,7 +38,7 @@ class SpooledRows:
         self._spill.close()
 
 
-def streamed(data: Any, request: ColumnRequest) -> Iterator[Any]:
+def stream_parts(data: Any, request: ColumnRequest) -> Iterator[Any]:
     """The parts of a Polars frame, or of anything that offers an Arrow stream.
 
     It gives at least one, though that may be empty.
@@ -46,14 +46,16 @@ def streamed(data: Any, request: ColumnRequest) -> Iterator[Any]:
     try:
         if kind_of(data) == "polars":
             frame = data.lazy()
-            frame = frame.select(chosen_columns(frame.collect_schema().names(), request))
+            frame = frame.select(choose_columns(frame.collect_schema().names(), request))
             yield from frame.collect_batches(chunk_size=_ROWS_AT_ONCE)
             yield frame.clear().collect()
             return
         if is_instance(data, "duckdb", "DuckDBPyRelation"):  # its own batches have a million rows
             data = data.to_arrow_reader(_ROWS_AT_ONCE)
         with pa.RecordBatchReader.from_stream(data) as reader:
-            yield from gathered((pa.Table.from_batches([batch]) for batch in reader), BLOCK_BYTES)
+            yield from gather_tables(
+                (pa.Table.from_batches([batch]) for batch in reader), BLOCK_BYTES
+            )
             yield pa.Table.from_batches([], reader.schema)
     except CerebroError:
         raise

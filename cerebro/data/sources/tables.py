@@ -54,7 +54,7 @@ def no_such_column(name: str, present: Sequence[str]) -> DataError:
     )
 
 
-def chosen_columns(names: Sequence[str], request: ColumnRequest) -> list[str]:
+def choose_columns(names: Sequence[str], request: ColumnRequest) -> list[str]:
     """Which of a table's columns to take. It refuses a table that lacks a required one."""
     counts = Counter(names)
     required = [*request.required, *filter(counts.get, request.optional)]
@@ -76,7 +76,7 @@ def to_arrow(data: Any, request: ColumnRequest) -> pa.Table:
     """The requested columns of an Arrow table, or of a DataFrame of pandas or Polars."""
     kind = kind_of(data)
     names = data.schema.names if kind == "arrow" else [str(name) for name in data.columns]
-    chosen = chosen_columns(names, request)
+    chosen = choose_columns(names, request)
     if kind == "arrow":
         return without_views(data.select(chosen).replace_schema_metadata())
     columns, indices = {}, {name: index for index, name in enumerate(names)}
@@ -95,7 +95,7 @@ def to_arrow(data: Any, request: ColumnRequest) -> pa.Table:
 
 
 def to_storable(data: Any, request: ColumnRequest) -> pa.Table:
-    """As `to_arrow`, less the columns that nothing requires and that Parquet cannot hold."""
+    """Converts to Arrow, less the columns that nothing requires and Parquet cannot hold."""
     table = to_arrow(data, request)
     return table.select(
         [f.name for f in table.schema if request.requires(f.name) or is_storable(f.type)]
@@ -144,17 +144,17 @@ def without_views(table: pa.Table) -> pa.Table:
 @lru_cache(256)
 def plain_type(kind: pa.DataType) -> pa.DataType:
     """The type that a column has in `without_views`."""
-    return retyped(kind, _classic)
+    return retype(kind, _classic)
 
 
-def retyped(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+def retype(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """A type with `change` applied to the values inside its lists and structs."""
     types = pa.types
     if types.is_struct(kind):
-        return pa.struct([field.with_type(retyped(field.type, change)) for field in kind])
+        return pa.struct([field.with_type(retype(field.type, change)) for field in kind])
     if not is_list(kind):
         return change(kind)
-    inner = kind.value_field.with_type(retyped(kind.value_type, change))
+    inner = kind.value_field.with_type(retype(kind.value_type, change))
     if types.is_large_list(kind):
         return pa.large_list(inner)
     return pa.list_(inner, getattr(kind, "list_size", -1))

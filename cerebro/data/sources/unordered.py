@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.data.prepare.buckets import group_rows
-from cerebro.data.prepare.shuffling import scrambled
+from cerebro.data.prepare.shuffling import scramble
 from cerebro.data.prepare.spill import Spill
-from cerebro.data.prepare.writing import gathered
+from cerebro.data.prepare.writing import gather_tables
 from cerebro.data.sources.arrow import ArrowSource
-from cerebro.data.sources.hashing import column_hashes, combined
+from cerebro.data.sources.hashing import column_hashes, combine_hashes
 from cerebro.data.sources.opening import Rows
 from cerebro.data.sources.source import ColumnRequest, Digests, short_digest
 from cerebro.data.sources.tables import blocks
@@ -56,7 +56,7 @@ class UnorderedSource(ArrowSource):
         """Hashes the rows, and sets each aside in its range of hashes for `_read_in_order`."""
         sums, first, in_order = [], 0, self._request.in_order
         edges = None if in_order else self._sample_edges()
-        for table in gathered(self._rows.tables(), self._bucket_bytes):
+        for table in gather_tables(self._rows.tables(), self._bucket_bytes):
             hashed = add_hashes(table, self._request)
             sums.append(sum_hashes(hashed, first if in_order else None))
             first += len(table)
@@ -69,7 +69,7 @@ class UnorderedSource(ArrowSource):
         """Keys that cut the table into ranges which each fit in memory."""
         rows, nbytes, _ = self._measures
         step = max(1, rows * self._bucket_bytes // nbytes // _SAMPLES_IN_A_RANGE)
-        tables = gathered(self._rows.tables(), self._bucket_bytes)
+        tables = gather_tables(self._rows.tables(), self._bucket_bytes)
         samples = (table.take(np.arange(0, len(table), step)) for table in tables)
         keys = np.concatenate([_sort_keys(add_hashes(table, self._request)) for table in samples])
         return np.sort(keys)[_SAMPLES_IN_A_RANGE::_SAMPLES_IN_A_RANGE]
@@ -96,7 +96,7 @@ def add_hashes(table: pa.Table, request: ColumnRequest) -> pa.Table:
     deciding = [each for name, each in hashes.items() if name in wanted] or hashes.values()
     required = [each for name, each in hashes.items() if request.requires(name)]
     for name, columns in zip(HASHES, (deciding, hashes.values(), required), strict=True):
-        table = table.append_column(name, pa.array(combined(len(table), columns)))
+        table = table.append_column(name, pa.array(combine_hashes(len(table), columns)))
     return table
 
 
@@ -107,7 +107,7 @@ def order_by_hashes(hashed: pa.Table) -> Array:
 def sum_hashes(hashed: pa.Table, first: int | None) -> HashSums:
     hashes = [hashed[name].to_numpy() for name in (CONTENT, REQUIRED)]
     if first is not None:
-        hashes = [scrambled(each ^ scrambled(first + np.arange(len(hashed)))) for each in hashes]
+        hashes = [scramble(each ^ scramble(first + np.arange(len(hashed)))) for each in hashes]
     return HashSums(len(hashed), int(hashes[0].sum()), int(hashes[1].sum()), first)
 
 
@@ -123,6 +123,6 @@ def digest_sums(schema: pa.Schema, request: ColumnRequest, sums: Iterable[HashSu
 
 
 def _sort_keys(hashed: pa.Table) -> Array:
-    """Each row's two hashes as 16 bytes, which compare as `order_by_hashes` sorts."""
+    """Packs each row's two hashes in 16 bytes, which compare as `order_by_hashes` sorts."""
     pairs = np.column_stack([hashed[DECIDING].to_numpy(), hashed[CONTENT].to_numpy()])
     return pairs.astype(">u8").view("S16").ravel()

@@ -25,7 +25,7 @@ def section_sizes(splitter: Holdout | KFold, rows: int) -> list[int]:
 
 
 def held_out_by_class(counts: Array, held_out: int) -> Array:
-    """Each class's part of `held_out` rows, by the largest remainders.
+    """Shares `held_out` rows among the classes, by the largest remainders.
 
     A class of two or more rows gets onto both sides, unless such classes are so many that this
     would change the fraction much.
@@ -40,7 +40,7 @@ def held_out_by_class(counts: Array, held_out: int) -> Array:
 def sections_of_groups(
     counts: Mapping[tuple[int, int], int], sizes: Sequence[int], seed: int
 ) -> dict[int, int]:
-    """Each group's section, from the rows of each pair of a group and a class.
+    """Chooses each group's section, from the rows of each pair of a group and a class.
 
     Groups come in a random order, but for large ones, which come first. Each goes where it leaves
     the classes nearest to their shares. No section stays empty.

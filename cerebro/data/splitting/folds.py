@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from cerebro.data.prepare.partitions import balance
-from cerebro.data.sources.source import section_of
+from cerebro.data.sources.source import parse_section
 from cerebro.data.splitting.splitters import KFold, count_sections, sections_of_folds
 from cerebro.layout import Partition, Split
 
@@ -30,16 +30,18 @@ class Sections:
     def of(cls, splitter: KFold, whole: Split, workers: int, in_order: bool) -> "Sections":
         sections: list[dict[str, int]] = [{} for _ in range(count_sections(splitter))]
         for file, rows in whole.rows_by_file.items():
-            sections[section_of(file)][file] = rows
+            sections[parse_section(file)][file] = rows
         count = min(workers, *(sum(each.values()) for each in sections))
         partitions = [balance(each, count) for each in sections]
         return cls(whole, partitions, sections_of_folds(splitter), in_order)
 
     def split(self, sections: Iterable[int]) -> Split:
-        """These sections' rows. Its partition p is made of theirs, so rows stay with a worker."""
+        """Joins sections. Partition p is made of theirs, so rows stay with a worker."""
         if self.in_order:  # then a row lies with another worker in each fold
             files = self.whole.rows_by_file
-            rows = {file: files[file] for n in sections for file in files if section_of(file) == n}
+            rows = {
+                file: files[file] for n in sections for file in files if parse_section(file) == n
+            }
             return replace(self.whole, partitions=balance(rows, len(self.partitions[0])))
         chosen = zip(*(self.partitions[number] for number in sections), strict=True)
         return replace(self.whole, partitions=tuple(tuple(chain(*parts)) for parts in chosen))

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from cerebro.checks import counted
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare.partitions import Map
-from cerebro.data.prepare.shuffling import scrambled
+from cerebro.data.prepare.shuffling import scramble
 from cerebro.data.sources.hashing import column_hashes
 from cerebro.data.splitting import allotting, times
 from cerebro.data.splitting.splitters import Holdout, KFold, Splitter, columns_of, count_sections
@@ -101,10 +101,10 @@ class _Census:
 
     def add(self, counts: Counter[tuple[int, int]], shift: int = 0) -> None:
         if shift > self.shift:
-            self.counts, self.shift = _merged(self.counts), shift
-        self.counts.update(_merged(counts) if shift < self.shift else counts)
+            self.counts, self.shift = _merge_groups(self.counts), shift
+        self.counts.update(_merge_groups(counts) if shift < self.shift else counts)
         if len({group for group, _ in self.counts}) > 1 << GROUP_BITS:
-            self.counts, self.shift = _merged(self.counts), _MERGED
+            self.counts, self.shift = _merge_groups(self.counts), _MERGED
         if len({label for _, label in self.counts}) > MAX_STRATA:
             raise DataError(
                 f'stratify needs classes, but "{self._stratify}" has over {MAX_STRATA:,} distinct '
@@ -112,7 +112,7 @@ class _Census:
             )
 
 
-def _merged(counts: Counter[tuple[int, int]]) -> Counter[tuple[int, int]]:
+def _merge_groups(counts: Counter[tuple[int, int]]) -> Counter[tuple[int, int]]:
     merged = Counter[tuple[int, int]]()
     for (group, label), rows in counts.items():
         merged[group >> _MERGED, label] += rows
@@ -143,7 +143,7 @@ def _groups(splitter: Splitter, seed: int, table: pa.Table) -> Array:
         raise DataError(
             f'Some rows have no group in "{splitter.group}". Give them one, or leave them out.'
         )
-    return scrambled(column_hashes(table[splitter.group]) ^ np.uint64(derive_seed(seed, "groups")))
+    return scramble(column_hashes(table[splitter.group]) ^ np.uint64(derive_seed(seed, "groups")))
 
 
 @dataclass
@@ -236,7 +236,8 @@ def _by_time(splitter: Holdout | KFold, name: str, files: list[File], in_order: 
     for table in (table for file in files for table in file.tables([name])):
         tables.append(table.take(np.arange(-passed % step, len(table), step)))
         passed += len(table)
-        if (rows := rows + len(tables[-1])) >= TIMES_SAMPLED:
+        rows += len(tables[-1])
+        if rows >= TIMES_SAMPLED:
             break
     column = pa.concat_tables(tables).slice(0, TIMES_SAMPLED)[name]
     spelling = times.spelling_of(name, column)

@@ -11,7 +11,7 @@ import numpy as np
 
 from cerebro.data.prepare.partitions import Map
 from cerebro.data.prepare.spill import Spill
-from cerebro.data.prepare.writing import gathered, write_parquet
+from cerebro.data.prepare.writing import gather_tables, write_parquet
 from cerebro.data.sources.source import (
     ColumnRequest,
     Digests,
@@ -86,7 +86,7 @@ def _cut(
             for section in range(len(targets)):
                 spill.add(section, table.take(np.flatnonzero(sections == section)))
         for section, path in enumerate(targets):
-            tables = gathered(spill.tables(section), options.row_group_bytes)
+            tables = gather_tables(spill.tables(section), options.row_group_bytes)
             written.append((path, write_parquet(file.store, path, tables, options)))
     return written
 

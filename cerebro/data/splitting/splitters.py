@@ -25,7 +25,8 @@ class Splitter:
 
     def _check_columns(self) -> None:
         for option in ("stratify", "group", "time"):
-            if not isinstance(value := getattr(self, option), str | None):
+            value = getattr(self, option)
+            if not isinstance(value, str | None):
                 raise ConfigError(
                     f'{option} must be the name of a column, as in {option}="{_EXAMPLES[option]}"; '
                     f"got a {type(value).__name__}."
@@ -137,7 +138,7 @@ def count_sections(splitter: Holdout | KFold) -> int:
 
 
 def sections_of_folds(folds: KFold) -> list[tuple[list[int], int]]:
-    """For each fold, the sections that it trains on, and the one that it validates on."""
+    """The sections that each fold trains on, and the one that it validates on."""
     if folds.time is not None:
         return [(list(range(own)), own) for own in range(1, folds.k + 1)]
     return [([n for n in range(folds.k) if n != own], own) for own in range(folds.k)]

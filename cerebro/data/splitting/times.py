@@ -23,13 +23,14 @@ def spelling_of(name: str, column: Any) -> str | None:
 
     It refuses dates that can be read both with the day and with the month first.
     """
-    if not _is_text((column := plain(column)).type):
+    column = plain(column)
+    if not _is_text(column.type):
         return None
     from pandas.tseries.api import guess_datetime_format
 
     texts = _present(name, column).unique()
     with suppress(ValueError):
-        _parsed(texts, _ISO)
+        _parse(texts, _ISO)
         return _ISO
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -38,8 +39,8 @@ def spelling_of(name: str, column: Any) -> str | None:
     readings = {}
     for spelling in filter(None, [*guesses, *_OF_SPREADSHEETS]):
         with suppress(ValueError):
-            _parsed(texts[:1], spelling)
-            readings[_parsed(texts, spelling).tobytes()] = spelling
+            _parse(texts[:1], spelling)
+            readings[_parse(texts, spelling).tobytes()] = spelling
     if len(readings) != 1:
         fault = "may have the day or the month first" if readings else "are in no one known form"
         raise DataError(f'The times in "{name}" {fault}; one is {first!r}. {_REMEDY}')
@@ -51,7 +52,7 @@ def as_numbers(name: str, column: Any, spelling: str | None) -> Array:
     kind = column.type
     if spelling:
         try:
-            return _parsed(column, spelling)
+            return _parse(column, spelling)
         except ValueError as error:
             cause = str(error).partition(". ")[0]
             raise DataError(f'The times in "{name}" cannot be read: {cause}. {_REMEDY}') from None
@@ -64,7 +65,7 @@ def as_numbers(name: str, column: Any, spelling: str | None) -> Array:
     raise DataError(f'time needs a column of dates, times or numbers, but "{name}" holds {kind}.')
 
 
-def _parsed(texts: Any, spelling: str) -> Array:
+def _parse(texts: Any, spelling: str) -> Array:
     import pandas as pd
 
     times = pd.to_datetime(pc.utf8_trim_whitespace(texts).to_pandas(), format=spelling, utc=True)

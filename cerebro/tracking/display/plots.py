@@ -34,7 +34,7 @@ class _Figure(Figure):
 
 
 def curves(state: SearchState, metric: str | None) -> Figure:
-    """Each trial's `metric` by epoch, with the best trials coloured and named."""
+    """Plots each trial's `metric` by epoch, with the best trials coloured and named."""
     known = list(dict.fromkeys(n for t in state.trials for epoch in t.epochs for n in epoch.logs))
     metric = metric or state.settings.metric.removeprefix("val_")
     names = [name for name in (f"train_{metric}", f"val_{metric}", metric) if name in known]
@@ -120,7 +120,7 @@ def params(state: SearchState) -> Figure:
 
 
 def importances(state: SearchState, shares: dict[str, float]) -> Figure:
-    """Each parameter's share as a bar, largest first."""
+    """Plots each parameter's share as a bar, largest first."""
     figure = _Figure((6.5, 1.2 + 0.35 * len(shares)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(range(len(shares)), list(shares.values()), color=_COLOURS[0], zorder=2)
@@ -133,7 +133,7 @@ def importances(state: SearchState, shares: dict[str, float]) -> Figure:
 
 
 def timeline(journal: Iterable[events.Event]) -> Figure:
-    """Each worker's hops as bars. The time between two runs of a search is left out."""
+    """Plots each worker's hops as bars. The time between two runs of a search is left out."""
     bars: dict[int, list[tuple[float, float, Any]]] = {}
     losses, names, skipped, latest = [], {}, 0.0, 0.0
     for event in journal:

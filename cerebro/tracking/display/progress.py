@@ -14,7 +14,13 @@ from rich.text import Text
 from cerebro import events
 from cerebro.checks import counted
 from cerebro.scheduling.state import SearchState
-from cerebro.tracking.display.standings import Standings, describe, headline, rows_of, score_name
+from cerebro.tracking.display.standings import (
+    Standings,
+    describe,
+    describe_rows,
+    headline,
+    score_name,
+)
 from cerebro.tracking.listener import ends_epoch, ends_trial
 
 _ROWS = 20
@@ -85,7 +91,7 @@ class Progress:
         else:
             self._console.print(Standings.of(state, _ROWS).for_terminal())
         for best in winners[:_ROWS]:
-            rows = "" if state.comparable else f" on {rows_of(best)}"
+            rows = "" if state.comparable else f" on {describe_rows(best)}"
             score = "no score" if best.score is None else f"{score_name(state)} {best.score:#.4g}"
             self.say(
                 f'Best of "{state.name}"{rows}: trial {best.id}, {score}, '

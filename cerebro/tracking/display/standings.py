@@ -38,8 +38,8 @@ class Standings:
             [str(trial.id), state.status_of(trial), str(len(trial.epochs))]
             + [str(trial.best_epoch or "")] * keeps_best
             + ["" if trial.score is None else f"{trial.score:#.4g}"]
-            + [_folds_of(trial)] * has_folds
-            + [rows_of(trial)] * marked
+            + [_describe_folds(trial)] * has_folds
+            + [describe_rows(trial)] * marked
             for trial in trials
         ]
         return cls(headings, rows, varying(trials), len(state.trials) - len(trials))
@@ -71,7 +71,7 @@ class Standings:
 
 
 def varying(trials: list[TrialRecord]) -> list[dict[str, Any]]:
-    """Each trial's parameters, less those that all of several trials share."""
+    """The parameters of each trial, less those that all of several trials share."""
     flat = [flat_params(trial.params) for trial in trials]
     shared = Counter((name, repr(value)) for params in flat for name, value in params.items())
     return [
@@ -93,14 +93,14 @@ def score_name(state: SearchState) -> str:
     return f"val_{state.settings.metric.removeprefix('val_')}"
 
 
-def rows_of(trial: TrialRecord) -> str:
+def describe_rows(trial: TrialRecord) -> str:
     """Which rows the trial was last validated on, in a few words."""
     epoch = trial.last_epoch
     return f"{epoch.val_rows:,} rows, set {epoch.row_set[:4]}" if epoch.row_set else ""
 
 
-def _folds_of(trial: TrialRecord) -> str:
-    """Each fold's score, or the range of many."""
+def _describe_folds(trial: TrialRecord) -> str:
+    """The folds' scores, or the range of many."""
     scores = trial.fold_scores or []
     if len(scores) > 5:
         return f"{min(scores):#.3g} to {max(scores):#.3g}"

@@ -9,7 +9,7 @@ import pytest
 
 from cerebro.backend import LocalBackend
 from cerebro.errors import StoreError
-from cerebro.jobs.reports import summary_of
+from cerebro.jobs.reports import summarize_search
 from cerebro.keras import DataParallel
 from cerebro.tune import GridSearch, hp_choice, load_result
 from cerebro.tune.result import journal_of
@@ -50,7 +50,7 @@ def test_the_base_is_stored_once_and_every_model_comes_back_whole(
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert_same_weights(result.replay(best.id), best.keras())
     assert_same_weights(load_result(prepared, "kept").keras(), best.keras())
-    path = shutil.copy(summary_of(*journal_of(result))["model_path"], tmp_path)
+    path = shutil.copy(summarize_search(*journal_of(result))["model_path"], tmp_path)
     artifact = artifact_of(result.get_best_model())
     shutil.rmtree(prepared.runs_path)
     assert_same_weights(keras.saving.load_model(path), best.keras())

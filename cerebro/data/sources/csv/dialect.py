@@ -35,7 +35,7 @@ class Dialect:
     skipped: int = 0  # lines above the header
 
     def records(self, strict: bool = True, empty: bool = False) -> Iterator[Record]:
-        """Each record that is not blank.
+        """Yields each record that is not blank.
 
         With `empty`, also those of one empty field, which is how one column has a gap.
         """
@@ -62,7 +62,7 @@ class Dialect:
                 ) from error
 
 
-def dialect_of(file: StoredFile, stated: CSV, wanted: Collection[str]) -> Dialect | None:
+def detect_dialect(file: StoredFile, stated: CSV, wanted: Collection[str]) -> Dialect | None:
     """Works out what the user has not `stated` of a file. It is None for a file with no rows.
 
     The header is the row that has most of the `wanted` names, or else the first full one.
@@ -81,7 +81,7 @@ def dialect_of(file: StoredFile, stated: CSV, wanted: Collection[str]) -> Dialec
     if len(named) < len(samples):
         return None
     most = max(map(max, named.values()))
-    separator = _sniffed(dialect, {s: samples[s] for s in named if max(named[s]) == most})
+    separator = _sniff(dialect, {s: samples[s] for s in named if max(named[s]) == most})
     sample = samples[separator]
     line, _ = sample[named[separator].index(most)] if most or stated.names else _first_full(sample)
     dialect = replace(dialect, separator=separator, skipped=line - 1)
@@ -93,7 +93,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_.\ufeff-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def _sniffed(dialect: Dialect, samples: dict[str, list[Record]]) -> str:
+def _sniff(dialect: Dialect, samples: dict[str, list[Record]]) -> str:
     """The separator that Python's sniffer chooses, among those that make the most rows alike.
 
     Left to itself, it would be misled by a title, or by a column of lists such as "a|b|c".

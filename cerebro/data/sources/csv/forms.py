@@ -106,14 +106,14 @@ class ColumnForms:
         if not (column.possible and column.is_given) or is_code or is_id:
             return None
         if column.possible == ["point", "comma"] and column.marked:
-            return self._settled(name, next(iter(column.marked.values())))
+            return self._settle(name, next(iter(column.marked.values())))
         form = column.possible[0]
         if len(column.marked) == len(self._marks) == 2 and not column.has_both_marks:
             shown, doubtful = (column.marked[mark] for mark in (".," if form == "point" else ",."))
             self._warn_of_choice(name, doubtful, form, f"its {shown}")
         return form
 
-    def _settled(self, name: str, marked: str) -> Form | None:
+    def _settle(self, name: str, marked: str) -> Form | None:
         """The form of a column whose numbers are all like 1.234 or 1,234.
 
         Where commas separate the fields, a point is a decimal point. Otherwise only the other
@@ -135,7 +135,7 @@ class ColumnForms:
 
     def _warn_of_choice(self, name: str, marked: str, form: Form, witness: str) -> None:
         if not self._request.spares(name):
-            number = values.converted(pa.array([marked]), form)[0].as_py()
+            number = values.convert(pa.array([marked]), form)[0].as_py()
             warnings.warn(
                 f"{_doubt(name, marked)} Going by {witness}, that one is read as {number:g}. To be "
                 f'sure, pass CSV(path, decimal="{_DECIMAL_MARKS[form]}").',
@@ -144,7 +144,7 @@ class ColumnForms:
 
     @cached_property
     def _shown(self) -> dict[Form, str]:
-        """Each decimal mark that some column cannot be read without, with such a column."""
+        """The decimal marks that some column cannot be read without, each with such a column."""
         columns = self._columns.items()
         return {c.possible[0]: name for name, c in columns if c.possible in (["point"], ["comma"])}
 

@@ -14,7 +14,7 @@ from cerebro.errors import DataError
 _HEADERLESS = "Add a line that names its columns, or pass CSV(path, names=[...])."
 
 
-def names_of(
+def name_columns(
     header: list[str], sample: list[list[str]], request: ColumnRequest, dialect: Dialect
 ) -> list[str]:
     """The columns' names. It refuses a file whose first row seems to be values."""

@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from cerebro.checks import counted, listed
 from cerebro.data.loading import hive
-from cerebro.data.loading.stacking import joined, rows_of, stacked, stacks
+from cerebro.data.loading.stacking import join_stack, locate_blocks, stacked, stacks
 from cerebro.data.prepare.spill import Spill
 from cerebro.data.sources.csv import totals, values
-from cerebro.data.sources.csv.dialect import Dialect, Record, dialect_of, fold
+from cerebro.data.sources.csv.dialect import Dialect, Record, detect_dialect, fold
 from cerebro.data.sources.csv.forms import ColumnForms
-from cerebro.data.sources.csv.header import aliases_among, names_of
-from cerebro.data.sources.files import Files
+from cerebro.data.sources.csv.header import aliases_among, name_columns
+from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.formats import CSV
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.tables import chosen_columns
+from cerebro.data.sources.tables import choose_columns
 from cerebro.data.tensors.decoding import plain
 from cerebro.errors import DataError
 
@@ -37,7 +37,7 @@ class CSVRows:
     """
 
     def __init__(
-        self, files: Files, stated: CSV, request: ColumnRequest, text: Collection[str]
+        self, files: TableFiles, stated: CSV, request: ColumnRequest, text: Collection[str]
     ) -> None:
         store, wanted = files.store, request.required + request.optional
         self._stated = stated
@@ -51,8 +51,8 @@ class CSVRows:
         try:
             with closing(Spill(store.scratch_file())) as texts:
                 for file in files.names:
-                    dialect = dialect_of(store.open(f"{files.folder}/{file}"), stated, wanted)
-                    for block in self._parsed(dialect, hive.keys_in(file)) if dialect else ():
+                    dialect = detect_dialect(store.open(f"{files.folder}/{file}"), stated, wanted)
+                    for block in self._parse(dialect, hive.keys_in(file)) if dialect else ():
                         texts.add(0, block)
                 if not any(True for _ in texts.tables(0)):
                     raise DataError(f"{files.path} has no rows, so the table is empty.")
@@ -77,28 +77,28 @@ class CSVRows:
             forms.narrow(table)
         chosen = {name: None if name in stay_text else forms.choose(name) for name in self._names}
         for stack in stacks(texts.tables(0)):
-            table = joined(stack)
-            typed = pa.table({n: values.converted(plain(table[n]), chosen[n]) for n in chosen})
-            for rows in rows_of(stack):  # the table's digest depends on where it is cut
+            table = join_stack(stack)
+            typed = pa.table({n: values.convert(plain(table[n]), chosen[n]) for n in chosen})
+            for rows in locate_blocks(stack):  # the table's digest depends on where it is cut
                 self._spill.add(0, block := typed[rows])
                 full = sum(not block[name].null_count for name, form in chosen.items() if form)
                 self.dropped_bytes += full * -(-len(block) // 8)
 
-    def _parsed(self, dialect: Dialect, keys: dict[str, str | None]) -> Iterator[pa.Table]:
+    def _parse(self, dialect: Dialect, keys: dict[str, str | None]) -> Iterator[pa.Table]:
         """One file's rows as blocks of text: at least one, though it may be empty."""
         header, names, records = self._headed(dialect)
-        rows = self._checked(records, header, len(names), dialect)
+        rows = self._check(records, header, len(names), dialect)
         keys = {key: value for key, value in keys.items() if key not in names}
         names = [*names, *keys]
         aliases = aliases_among(names, self._request.optional)
-        chosen = self._in_all_files(chosen_columns([*names, *aliases], self._request), dialect)
+        chosen = self._in_all_files(choose_columns([*names, *aliases], self._request), dialect)
         self._commas_separate &= dialect.separator == "," and len(header) > 1
         first = True
         while (chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names))))) or first:
             cells = dict(zip(names, zip(*chunk, strict=True), strict=False))
             cells |= {key: (value or "",) * len(chunk) for key, value in keys.items()}
             cells |= {alias: cells.get(name, ()) for alias, name in aliases.items()}
-            flat = values.cleaned(list(chain.from_iterable(cells.get(n, ()) for n in chosen)))
+            flat = values.clean(list(chain.from_iterable(cells.get(n, ()) for n in chosen)))
             height = len(chunk)
             yield pa.table({name: flat.slice(n * height, height) for n, name in enumerate(chosen)})
             first = False
@@ -110,14 +110,14 @@ class CSVRows:
         records = (record for record in records if len(header) == 1 or record[1] != [""])
         if not stated:
             sample = list(islice(records, 1000))
-            names = names_of(header, [cells for _, cells in sample], self._request, dialect)
+            names = name_columns(header, [cells for _, cells in sample], self._request, dialect)
             return header, names, chain(sample, records)
         if list(map(fold, header)) == list(map(fold, stated)):
             return header, stated, records
         return stated, stated, chain([(line, header)], records)
 
     def _in_all_files(self, names: list[str], dialect: Dialect) -> list[str]:
-        """Those of a file's columns that the files before it have too."""
+        """The columns of a file that the files before it have too."""
         odd = set(names) ^ set(self._names or names)
         if not all(map(self._request.spares, odd)):
             raise DataError(
@@ -126,7 +126,7 @@ class CSVRows:
         self._names = [name for name in self._names or names if name not in odd]
         return [name for name in names if name not in odd]
 
-    def _checked(
+    def _check(
         self, records: Iterator[Record], header: list[str], width: int, dialect: Dialect
     ) -> Iterator[list[str]]:
         """The records' cells. It refuses a line of the wrong width, and notes likely totals."""

@@ -31,7 +31,7 @@ def encoding_of(file: StoredFile) -> str:
     with _bytes(file) as stream:
         if stream.peek(4).startswith(_WORKBOOKS):
             raise DataError(f"{file.path} is a workbook or an archive. Save the table as CSV.")
-        encoding = charsets.encoding_of(
+        encoding = charsets.detect_encoding(
             stream, file.path, "To choose, pass CSV(path, encoding=...)."
         )
     if encoding is None:

@@ -32,13 +32,13 @@ def is_number(cell: str) -> bool:
     return bool(_PLAIN_NUMBER.fullmatch(cell))
 
 
-def cleaned(cells: list[str]) -> pa.Array:
+def clean(cells: list[str]) -> pa.Array:
     """The cells without spaces around them, and null where they say that they are missing."""
     text = pc.utf8_trim_whitespace(pa.array(cells, pa.string()))
     return pc.if_else(pc.is_in(text, pa.array(_NULLS)), None, text)
 
 
-def converted(cells: pa.Array, form: Form | None) -> pa.Array:
+def convert(cells: pa.Array, form: Form | None) -> pa.Array:
     if form is None:
         return cells
     cells = _signed(_without(cells, _NULLS_AMONG_NUMBERS))
@@ -65,7 +65,7 @@ def have_form(cells: pa.Array, form: Form) -> bool:
         return False
     if form == "integer" and pc.max(pc.binary_length(cells)).as_py() > 18:
         try:
-            converted(cells, form)
+            convert(cells, form)
         except pa.ArrowInvalid:  # beyond int64
             return False
     return True
