@@ -42,14 +42,6 @@ class Keras(Framework):
         _require_keras()
         choice.adopt(environment[_BACKEND])
 
-    def check_replay(self, fingerprint: Mapping[str, str]) -> None:
-        then, now = fingerprint.get(_BACKEND, choice.DEFAULT), choice.chosen_backend()
-        if then != now:
-            raise ConfigError(
-                f"The search ran on {then}, and Keras's backend is now {now}, which draws other "
-                f"random numbers. To replay it, set KERAS_BACKEND={then}."
-            )
-
     def load(self) -> None:
         _require_keras()
         with quiet_import():

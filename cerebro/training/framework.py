@@ -40,7 +40,10 @@ class Framework(ABC):
     """Whether `run_and_predict` costs its trial models no more than `run`."""
 
     def environment(self) -> Environment:
-        """The environment of this process, which the fingerprint has and every worker adopts."""
+        """The environment of this process, which the fingerprint has and every worker adopts.
+
+        Each key is the name of the environment variable that sets it, in lower case.
+        """
         return {}
 
     def settings(self) -> GlobalState | None:
@@ -53,9 +56,6 @@ class Framework(ABC):
 
     def adopt(self, environment: Environment) -> None:  # noqa: B027
         """Makes the driver's environment this process's, before the library is loaded."""
-
-    def check_replay(self, fingerprint: Mapping[str, str]) -> None:  # noqa: B027
-        """Refuses to replay a search in an environment that would give other results."""
 
     def load(self) -> None:  # noqa: B027
         """Imports the library."""

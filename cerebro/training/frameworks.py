@@ -67,6 +67,18 @@ def packed(code: UserCode, names: Iterable[str]) -> PackedCode:
     return code.packed(settings_of(names), registrations)
 
 
+def require_same_environment(names: Iterable[str], fingerprint: Mapping[str, str]) -> None:
+    """Refuses to replay a search in an environment that would give other results."""
+    for name in names:
+        for key, now in named(name).environment().items():
+            then = fingerprint.get(key, now)
+            if then != now:
+                raise ConfigError(
+                    f"The search ran on {then}, and this process has {now}, which "
+                    f"draws other random numbers. To replay it, set {key.upper()}={then}."
+                )
+
+
 def adopt(setup: Setup) -> None:
     for name, environment in setup.items():
         named(name).adopt(environment)

@@ -296,7 +296,8 @@ class ModelSelectionResult:
         trial = self._record(trial_id, "trial_id")
         if len(trial.epochs) == trial.inherited:
             raise ConfigError(f"Trial {trial_id} finished no epoch, so there is nothing to replay.")
-        if other := next((t for t in lineage(state, trial) if t.parallel), None):
+        other = next((t for t in lineage(state, trial) if t.parallel), None)
+        if other:
             raise ConfigError(
                 f'Trial {other.id} was trained data-parallel ("{other.parallel}"), which is not '
                 "sequential SGD, so neither it nor a copy of it can be replayed."
@@ -306,8 +307,7 @@ class ModelSelectionResult:
         except ConfigError as lack:
             raise ConfigError(f"replay needs the builder. {lack}") from None
         names = frameworks.used_by(code)
-        for name in names:
-            frameworks.named(name).check_replay(state.fingerprint)
+        frameworks.require_same_environment(names, state.fingerprint)
 
         def examine_here(own: UserCode, witnesses: list[Witness]) -> Testimony:
             with frameworks.loaded(names):

@@ -1,7 +1,8 @@
 """What is measured of a model as it is stored, so that its search can be judged at the end."""
 
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from cerebro.training.built_trial import BuiltTrial
@@ -33,25 +34,28 @@ def gather_evidence(trial: BuiltTrial, is_stale: bool, resamples: bool) -> Evide
         resamples: Whether to measure the `scores` of the kept predictions.
     """
     model, settings = trial.model, trial.settings
-    name, baseline, files = settings.metric.removeprefix("val_"), None, {}
+    name, measure, baseline, files = settings.metric.removeprefix("val_"), None, None, {}
     if not settings.held_out:
         return Evidence(None, {})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        measure, scores = None, []
-        with suppress(Exception):
-            measure = _find_measure(trial, name)
-            if measure:
-                mode = settings.mode or model.direction(name)
-                baseline = score_constant(model, trial.loader, measure, mode)
-        with suppress(Exception):
-            predicted = gather_predictions(model, trial.loader, is_stale)
-            if predicted:
-                with suppress(Exception):  # a Scorer may refuse some of the rows
-                    if measure and resamples:
-                        scores = score_less_each_block(predicted, measure)
-                files[PREDICTIONS_FILE] = KeptPredictions(predicted, scores).dumps()
+    with _try_quietly():
+        measure = _find_measure(trial, name)
+        if measure:
+            mode = settings.mode or model.direction(name)
+            baseline = score_constant(model, trial.loader, measure, mode)
+    with _try_quietly():
+        predicted, scores = gather_predictions(model, trial.loader, is_stale), []
+        if predicted and measure and resamples:
+            with _try_quietly():  # a Scorer may refuse some of the rows
+                scores = score_less_each_block(predicted, measure)
+        if predicted:
+            files[PREDICTIONS_FILE] = KeptPredictions(predicted, scores).dumps()
     return Evidence(baseline, files)
+
+
+@contextmanager
+def _try_quietly() -> Iterator[None]:
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def _find_measure(trial: BuiltTrial, name: str) -> Measure | None:

@@ -101,8 +101,9 @@ def keep_in_passing(model: TrialModel, partition: int, parts: Iterable[Predicted
 def gather_predictions(model: TrialModel, loader: DataLoader, is_stale: bool) -> Predicted | None:
     """Gives the rows to keep: those that validation noted, or else new predictions.
 
-    A model that shares frozen weights predicts none anew. It would run its whole base on them,
-    which the search does once for all trials.
+    It predicts anew no more rows than a training partition has, so that this is shorter than a hop
+    of training. A model that shares frozen weights predicts none: it would run its whole base on
+    them, which the search does once for all trials.
 
     Args:
         is_stale: Whether the weights have changed since they were validated.
@@ -115,6 +116,7 @@ def gather_predictions(model: TrialModel, loader: DataLoader, is_stale: bool) ->
     elif shares_weights(model):
         return None
     else:
+        rows = min(rows, loader.layout.train.rows // len(loader.layout.train.partitions))
         evaluator, blocks = model.evaluator(), loader.scan(model.view, "val")
         parts = (evaluator.predict([array[:rows] for array in block]) for block in blocks)
     return joined(_take_rows(parts, rows))

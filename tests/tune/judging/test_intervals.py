@@ -124,11 +124,11 @@ def test_the_closing_table_says_when_the_runner_up_is_as_good(numpy_backend, pre
 def test_the_closing_interval_is_about_that_of_compare_though_few_rows_are_kept(
     numpy_backend, store, capsys
 ):
-    table = make_table(2 * (kept.MAX_ROWS + 4000))
+    table = make_table(4000)
     options = {"data": table, "validation": 0.5, "verbose": 1}
 
     def build(params):
-        return linear(params, batch_size=2000)
+        return linear(params, batch_size=200)
 
     result = search(numpy_backend, store, build, {"lr": hp_choice([0.5, 0.4])}, 1, **options)
     said = re.search(r"is behind .* interval of (\S+) to (\S+)\.", capsys.readouterr().out)
@@ -136,7 +136,7 @@ def test_the_closing_interval_is_about_that_of_compare_though_few_rows_are_kept(
     assert low < gap.difference < high
     assert high - low == pytest.approx(gap.high - gap.low, rel=0.5)
     folder, state = journal_of(result)
-    assert kept.read_predictions(folder, state.trials[0].models[0]).predicted.rows == kept.MAX_ROWS
+    assert kept.read_predictions(folder, state.trials[0].models[0]).predicted.rows == 1000
 
 
 def test_the_jackknife_gives_students_interval_of_the_blocks_means():
