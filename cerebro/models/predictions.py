@@ -42,7 +42,7 @@ class Prediction:
         return kind
 
     def of(self, outputs: list[Array]) -> pa.Array:
-        """This column's values, from all of the model's outputs."""
+        """Computes the column's values from all of the model's outputs."""
         values = outputs[self.number]
         if self.part:
             values = flat_rows(values)[:, self.part[0] : self.part[1]]
@@ -59,7 +59,7 @@ class Prediction:
         return nested(leaves, shape[0], shape[1 : 1 + self.rank])
 
     def unpadded(self, values: pa.Array, table: pa.Table) -> pa.Array:
-        """Its values for a table's rows, less the steps that stand for a ragged row's padding."""
+        """Drops from the values of a table's rows the steps that stand for padding."""
         name = self.output.steps_of
         if name is None or not self.rank or not (axes := decode(name, table[name]).axes):
             return values
@@ -80,10 +80,10 @@ def predictions_of(signature: Signature, names: list[str] | None = None) -> list
         )
     raw, classes = [], []
     for number, output in enumerate(signature.outputs):
-        for label, part in _parts(output, signature):
+        for label, part in _split_by_label(output, signature):
             raw.append(Prediction(f"{label}__output", number, output, part, None))
             if output.classifies:
-                dtype = _class_dtype(output, signature.columns.get(label))
+                dtype = _find_class_dtype(output, signature.columns.get(label))
                 classes.append(Prediction(f"{label}__class", number, output, part, dtype))
     if names is not None:
         if len(names) != len(raw) or len({*names, *(c.name for c in classes)}) < len(raw + classes):
@@ -110,7 +110,9 @@ def classes_of(signature: Signature) -> dict[str, list[Any]]:
     return found
 
 
-def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, int] | None]]:
+def _split_by_label(
+    output: Output, signature: Signature
+) -> list[tuple[str, tuple[int, int] | None]]:
     widths = [math.prod(signature.columns[label].shape) for label in output.labels]
     if len(widths) < 2 or output.shape != (sum(widths),) or output.task == "categorical":
         return [("_".join(output.labels) or output.name, None)]
@@ -121,7 +123,7 @@ def _parts(output: Output, signature: Signature) -> list[tuple[str, tuple[int, i
     ]
 
 
-def _class_dtype(output: Output, label: Column | None) -> str:
+def _find_class_dtype(output: Output, label: Column | None) -> str:
     """The type of a `__class` column: the label's own, unless that is one-hot or Spark lacks it."""
     if label is None or (output.task == "categorical" and label.shape and not output.classes):
         return "int64"

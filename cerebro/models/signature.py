@@ -74,17 +74,17 @@ class Signature:
 
     @property
     def naming_columns(self) -> tuple[str, ...]:
-        """Those that name a damaged image, if a table has them."""
+        """The columns that name a damaged image, if a table has them."""
         return (PATH,) if self.image_columns else ()
 
     def columns_read(self, present: Collection[str]) -> list[str]:
-        """Those that predicting takes from a table that has these."""
+        """Lists the columns that predicting takes from a table that has those `present`."""
         naming = tuple(name for name in self.naming_columns if name in present)
         return column_names(tuple(self.input_columns), naming)
 
 
 def fill(structure: Any, leaves: Any) -> Any:
-    """`structure`, with each index replaced by that one of the `leaves`.
+    """Replaces each index in `structure` by that one of the `leaves`.
 
     Lists become tuples, which `tf.data` keeps apart and would otherwise stack.
     """

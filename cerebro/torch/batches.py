@@ -1,4 +1,4 @@
-"""From an array for each wire to what a model and its loss take."""
+"""Turning an array for each wire into what a model and its loss take."""
 
 from collections.abc import Callable
 from typing import Any

@@ -57,12 +57,14 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
     names = column_names(features, labels)
     columns = usable_columns(layout, names, estimator.row_filter is not None)
     if estimator.collate_fn:
-        draft = _by_column(estimator, layout, column_names(features), column_names(labels), columns)
+        draft = _wire_by_column(
+            estimator, layout, column_names(features), column_names(labels), columns
+        )
         return _with_steps(estimator, draft, sample)
     groups = features if isinstance(features, dict) else {"input": features}
     label = next(iter(column_names(labels)), "label")
     ports = [
-        _input_port(estimator.model, key, [columns[name] for name in group], label)
+        _make_input_port(estimator.model, key, [columns[name] for name in group], label)
         for key, group in groups.items()
     ]
     binding = Binding(estimator, layout, class_loss=_CLASS_LOSS)
@@ -75,10 +77,10 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
         return _with_marked_padding(replace(draft, outputs=tuple(map(output_of, outputs))))
     port, steps_last = outputs[0], False
     if len(chosen) == 1 and 0 in chosen[0].ragged:
-        port, steps_last = _by_step(estimator, draft, rows, port, chosen[0])
+        port, steps_last = _put_steps_first(estimator, draft, rows, port, chosen[0])
     images = (each.image for each in ports if each.image and each.image.shape == port.shape)
     port = replace(port, image=next(images, None))
-    loss = replace(_under_loss(estimator, port, chosen), steps_last=steps_last or None)
+    loss = replace(_describe_under_loss(estimator, port, chosen), steps_last=steps_last or None)
     signature = binding.outputs([port], [loss], lambda wires: wires[0])
     return replace(signature, outputs=(_settle_task(estimator, signature.outputs[0], chosen),))
 
@@ -119,7 +121,7 @@ def _describe_collated(
     """Describes the one output of a model under a `collate_fn`, for the wire of that number."""
     names, classes = signature.wires[labels].columns, signature.wires[labels].classes
     label = replace(signature.columns[names[0]], classes=classes)
-    output = _under_loss(estimator, port, [label])
+    output = _describe_under_loss(estimator, port, [label])
     units = 2 if output.task == "binary" else (output.shape or (1,))[-1]
     if label.is_text and units != len(classes or ()):  # so its units do not stand for them
         output = replace(output, task="other")
@@ -146,7 +148,7 @@ def evaluate(estimator: Estimator, inputs: Any) -> Any:
             module.training = training
 
 
-def _input_port(model: Any, name: str, columns: list[Column], label: str) -> Port:
+def _make_input_port(model: Any, name: str, columns: list[Column], label: str) -> Port:
     if wiring.holds_files(columns):
         form = image_form(model, columns[0].name, label)
         return Port(name, form.shape, "float32", image=form)
@@ -156,7 +158,7 @@ def _input_port(model: Any, name: str, columns: list[Column], label: str) -> Por
     return Port(name, None, wiring.natural_dtype(columns))
 
 
-def _by_column(
+def _wire_by_column(
     estimator: Estimator,
     layout: Layout,
     features: list[str],
@@ -176,7 +178,7 @@ def _by_column(
     draft = Binding(apart, layout).inputs(ports, None)
     wires: list[Wire] = []
 
-    def added(wire: Wire) -> Any:
+    def add(wire: Wire) -> Any:
         wires.append(wire)
         if 0 not in columns[wire.columns[0]].ragged:
             return len(wires) - 1
@@ -184,7 +186,7 @@ def _by_column(
         return len(wires) - 2, len(wires) - 1
 
     own = iter(draft.wires)
-    inputs, targets = ({name: added(next(own)) for name in each} for each in (features, labels))
+    inputs, targets = ({name: add(next(own)) for name in each} for each in (features, labels))
     weights = None if draft.weights is None else len(wires)
     return replace(draft, wires=(*wires, *own), inputs=inputs, labels=targets, weights=weights)
 
@@ -251,7 +253,7 @@ def _find_steps(
     return shape, axes[-1 if task_of(estimator.loss)[0] == "sparse" else 0], padding
 
 
-def _by_step(
+def _put_steps_first(
     estimator: Estimator, draft: Signature, rows: list[Array], port: Port, label: Column
 ) -> tuple[Port, bool]:
     """Gives the output of ragged labels with its steps first, and whether the model has them last.
@@ -271,7 +273,7 @@ def _by_step(
 
 
 def _with_marked_padding(draft: Signature) -> Signature:
-    """For labels that only the user's code can match with outputs."""
+    """Marks the padding of ragged labels that only the user's code can match with outputs."""
     wires = list(draft.wires)
     for number in range(len(draft.input_wires), len(wires)):
         wire = wires[number]
@@ -314,12 +316,14 @@ def _list_ports(outputs: Any) -> list[Port]:
     return [Port(name, tuple(each.shape[1:])) for name, each in named_outputs(outputs).items()]
 
 
-def _under_loss(estimator: Estimator, port: Port, labels: list[Column]) -> Output:
+def _describe_under_loss(estimator: Estimator, port: Port, labels: list[Column]) -> Output:
     """Describes the output as its loss sees it. Labels that could be its classes are wired so."""
     (task, from_logits), shape = task_of(estimator.loss), port.shape or ()
     if len(labels) == 1 and labels[0].ragged == (0,) and len(shape) > 1:  # so go by one step
         step = replace(labels[0], shape=labels[0].shape[1:], ragged=())
-        return replace(_under_loss(estimator, Port(port.name, shape[1:]), [step]), shape=shape)
+        return replace(
+            _describe_under_loss(estimator, Port(port.name, shape[1:]), [step]), shape=shape
+        )
     label_shape = wiring.natural_shape([c.name for c in labels], {c.name: c for c in labels})
     ignored = getattr(estimator.loss, "ignore_index", wiring.PADDING if task == "other" else None)
     if task == "other" and len(labels) == len(shape) == 1 and _fit_units(labels[0], shape[0]):

@@ -58,11 +58,11 @@ class Metrics:
         given = estimator.metrics or {}
         if not hasattr(given, "items"):
             given = given if isinstance(given, list | tuple) else [given]
-            names = [_name(metric) for metric in given]
+            names = [_make_name(metric) for metric in given]
             if len(set(names)) < len(names):
                 raise ConfigError(f"The metrics {listed(names)} need distinct names. Pass a dict.")
             given = dict(zip(names, given, strict=True))
-        checked = {id(metric): self._checked(name, metric) for name, metric in given.items()}
+        checked = {id(metric): self._prepare(name, metric) for name, metric in given.items()}
         self.objects = {name: checked[id(metric)] for name, metric in given.items()}
         self._kinds = {name: kind_of(metric) for name, metric in self.objects.items()}
         if estimator.data_parallel:
@@ -88,7 +88,7 @@ class Metrics:
             raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
         if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
             outputs = outputs.detach().float() if outputs.is_floating_point() else outputs
-            outputs, labels = self._comparable(outputs, labels)
+            outputs, labels = self._make_comparable(outputs, labels)
         own = any(isinstance(metric, Accuracy) for metric in self.objects.values())
         if own and not self._can_judge(outputs, labels):
             raise ConfigError(
@@ -112,7 +112,7 @@ class Metrics:
 
         That is safe under a cross-entropy loss, whose labels are known to be classes.
         """
-        parts = [part for metric in self.objects.values() for part in _parts(metric)]
+        parts = [part for metric in self.objects.values() for part in _list_parts(metric)]
         checking = [p for p in parts if self._classifies and getattr(p, "validate_args", False)]
         for part in checking:
             part.validate_args = False
@@ -123,7 +123,9 @@ class Metrics:
                 part.validate_args = True
 
     def results(self) -> Logs:
-        return flatten_logs({name: _plain(each.compute()) for name, each in self.objects.items()})
+        return flatten_logs(
+            {name: _make_plain(each.compute()) for name, each in self.objects.items()}
+        )
 
     def tallies(self) -> list[Any]:
         """Each state as an array, or as a list of them, for a data-parallel epoch's leader."""
@@ -133,14 +135,14 @@ class Metrics:
     def merge(self, tallies: list[list[Any]]) -> None:
         """Takes the state over all rows, from the `tallies` of each copy."""
         for (part, name), copies in zip(self._states(), zip(*tallies, strict=True), strict=True):
-            state, how = part.metric_state[name], _reduction(part, name)
+            state, how = part.metric_state[name], _name_reduction(part, name)
             if how == _JOINED:
                 state[:] = [torch.tensor(each, device=device()) for own in copies for each in own]
             else:
                 state.copy_(_MERGES[how](torch.stack([*map(torch.tensor, copies)])))
 
     def _states(self) -> list[tuple[Any, str]]:
-        parts = {id(part): part for metric in self.objects.values() for part in _parts(metric)}
+        parts = {id(part): part for metric in self.objects.values() for part in _list_parts(metric)}
         return [(part, name) for part in parts.values() for name in part.metric_state]
 
     def _can_judge(self, outputs: Any, labels: Any) -> bool:
@@ -150,7 +152,7 @@ class Metrics:
         numbered = labels.ndim == 1 and not labels.is_floating_point()
         return self._classifies or (numbered and outputs.ndim == 2)
 
-    def _comparable(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
+    def _make_comparable(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
         """Probabilities and class numbers. Left to torchmetrics, each batch would be guessed at."""
         if self._task == "sparse":
             return outputs.softmax(1), labels.argmax(
@@ -162,7 +164,7 @@ class Metrics:
             return outputs.sigmoid() if self._from_logits else outputs, (labels > 0.5).long()
         return outputs, labels
 
-    def _checked(self, name: str, metric: Any) -> Any:
+    def _prepare(self, name: str, metric: Any) -> Any:
         if name == "loss":
             raise ConfigError('No metric may be named "loss".')
         if isinstance(metric, str) and metric == "accuracy":
@@ -173,29 +175,29 @@ class Metrics:
         return EitherScale(metric) if kind_of(metric) and not self._classifies else metric
 
 
-def _name(metric: Any) -> str:
+def _make_name(metric: Any) -> str:
     """Such as "binary_auroc" for a `BinaryAUROC`."""
     name = metric if isinstance(metric, str) else type(metric).__name__
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
-def _plain(value: Any) -> Any:
+def _make_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _make_plain(each) for key, each in value.items()}
     return (
-        [*map(_plain, value)]
+        [*map(_make_plain, value)]
         if isinstance(value, list | tuple)
         else torch.as_tensor(value).tolist()
     )
 
 
-def _parts(metric: Any) -> list[Any]:
+def _list_parts(metric: Any) -> list[Any]:
     """The metric, and those that it wraps or is composed of."""
     modules = metric.modules() if isinstance(metric, torch.nn.Module) else [metric]
     return [each for each in modules if hasattr(each, "metric_state")]
 
 
-def _reduction(part: Any, state: str) -> str:
+def _name_reduction(part: Any, state: str) -> str:
     """The name of the function that combines a state. Those of Cerebro's own metrics are sums."""
     if not hasattr(part, "_reductions"):
         return "dim_zero_sum"
@@ -204,9 +206,11 @@ def _reduction(part: Any, state: str) -> str:
 
 def _require_merges(metrics: dict[str, Any]) -> None:
     for name, metric in metrics.items():
-        for part in _parts(metric):
+        for part in _list_parts(metric):
             for key, state in part.metric_state.items():
-                if _reduction(part, key) not in ([_JOINED] if isinstance(state, list) else _MERGES):
+                if _name_reduction(part, key) not in (
+                    [_JOINED] if isinstance(state, list) else _MERGES
+                ):
                     raise ConfigError(
                         f'The workers of a data-parallel trial cannot combine the metric "{name}". '
                         'Each of its states must have the dist_reduce_fx "sum", "max", "min" or, '

@@ -50,17 +50,17 @@ class LossTotal:
 
     def _add_pending(self) -> None:
         if plain := [(loss, rows) for loss, divisor, rows in self._pending if divisor is None]:
-            losses = _stacked([loss for loss, _ in plain])
+            losses = _stack([loss for loss, _ in plain])
             rows = torch.tensor([rows for _, rows in plain]).to(device(), non_blocking=True)
             self._sums += torch.stack([(losses if self._is_sum else losses * rows), rows]).sum(1)
         if divided := [each[:2] for each in self._pending if each[1] is not None]:
-            losses, divisors = map(_stacked, zip(*divided, strict=True))
+            losses, divisors = map(_stack, zip(*divided, strict=True))
             weighted = torch.where(divisors > 0, losses * divisors, 0)  # NaN with no counted target
             self._sums += torch.stack([weighted, divisors]).sum(1)
         self._pending.clear()
 
 
-def _stacked(numbers: Any) -> Any:
+def _stack(numbers: Any) -> Any:
     stacked = torch.stack([each.reshape(()) if each.ndim else each for each in numbers])
     return stacked.to(device(), torch.float64)
 
@@ -111,32 +111,32 @@ class Objective:
 
     def of_outputs(self, outputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if not self.padding:
-            return self._of_rows(outputs, labels, weights, training)
+            return self._score_rows(outputs, labels, weights, training)
         counted = self.padding.counted(labels)
         weights = None if weights is None else self.padding.by_step(weights, labels)
         is_own_loss_of_classes = self._task == "other" and not labels.is_floating_point()
         if is_own_loss_of_classes or self.padding.own is not None:  # it may need whole sequences
             labels = self.padding.as_collated(labels)
-            scored = self._of_rows(outputs, labels, weights, training, counted.sum())
+            scored = self._score_rows(outputs, labels, weights, training, counted.sum())
         else:
             weights = None if weights is None else weights[counted]
-            scored = self._of_rows(*self.padding.removed(outputs, labels), weights, training)
+            scored = self._score_rows(*self.padding.removed(outputs, labels), weights, training)
         is_sum = getattr(self._estimator.loss, "reduction", None) == "sum"
         divisor = counted.sum() if scored.divisor is None else scored.divisor
         return Scored(scored.loss, outputs, None if is_sum else divisor)
 
-    def _of_rows(
+    def _score_rows(
         self, outputs: Any, labels: Any, weights: Any, training: bool, steps: Any = None
     ) -> Scored:
-        """`steps` is how many of the labels are not padding, if some are."""
-        loss_fn, labels = self._estimator.loss, self._fitted(labels, outputs)
+        """Applies the loss and the weights. `steps` counts the labels that are not padding."""
+        loss_fn, labels = self._estimator.loss, self._fit_labels(labels, outputs)
         if training and self._class_weights is not None:
             numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
             of_class = self._class_weights[numbers.clamp(0, len(self._class_weights) - 1)]
             weights = of_class if weights is None else weights * of_class
         if weights is None and self._counts_every_row(labels):
             return Scored(loss_fn(outputs, labels), outputs, None)
-        divisor = self._divisor(labels, outputs) if steps is None else steps
+        divisor = self._count_targets(labels, outputs) if steps is None else steps
         if weights is None:
             return Scored(loss_fn(outputs, labels), outputs, divisor)
         unreduced = copy.copy(loss_fn)
@@ -163,7 +163,7 @@ class Objective:
         ignored = getattr(estimator.loss, "ignore_index", 0)
         return bool(ignored < self._lowest and labels.ndim == 1 and estimator.loss.weight is None)
 
-    def _divisor(self, labels: Any, outputs: Any) -> Any:
+    def _count_targets(self, labels: Any, outputs: Any) -> Any:
         """What a mean cross-entropy divides by: its counted targets, by their classes' weights."""
         loss_fn = self._estimator.loss
         is_mean = self._task == "sparse" and getattr(loss_fn, "reduction", None) == "mean"
@@ -174,7 +174,7 @@ class Objective:
             return counted.sum()
         return (loss_fn.weight[labels * counted] * counted).sum()
 
-    def _fitted(self, labels: Any, outputs: Any) -> Any:
+    def _fit_labels(self, labels: Any, outputs: Any) -> Any:
         """Labels as a known loss takes them. Otherwise (n,) against (n, 1) would broadcast."""
         if not (isinstance(labels, torch.Tensor) and isinstance(outputs, torch.Tensor)):
             return labels

@@ -25,7 +25,7 @@ def to_array(tensor: Any) -> Array:
 
 
 def as_array(tensor: Any) -> Array:
-    """Like `to_array`, but a view of the tensor's memory if that is on the host."""
+    """A view of the tensor's memory if that is on the host, and else as `to_array` gives."""
     host = tensor.detach().cpu()
     array: Array = (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy()
     return array
@@ -43,7 +43,7 @@ def to_numbers(tensor: Any) -> Array:
 
 def on_device(batch: Any) -> Any:
     """Moves a batch's tensors, however they nest. The copy does not wait for the device."""
-    return _mapped(_move, batch)
+    return _map_tensors(_move, batch)
 
 
 def _move(tensor: Any) -> Any:
@@ -53,17 +53,17 @@ def _move(tensor: Any) -> Any:
 
 
 def on_cpu(batch: Any) -> Any:
-    return _mapped(lambda tensor: tensor.cpu(), batch)
+    return _map_tensors(lambda tensor: tensor.cpu(), batch)
 
 
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+def _map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     """Any mapping, such as a tokenizer's result, becomes a dict."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _mapped(change, each) for key, each in value.items()}
+        return {key: _map_tensors(change, each) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_mapped(change, each) for each in value)
+        return type(value)(_map_tensors(change, each) for each in value)
     return value
 
 
@@ -92,7 +92,7 @@ def autocasting(model: Any, precision: str, inputs: Any) -> Any:
     if precision == "32":
         return nullcontext()
     tensors = [*model.parameters(), *model.buffers()]
-    _mapped(tensors.append, inputs)
+    _map_tensors(tensors.append, inputs)
     half = next((each for each in tensors if each.dtype in HALF.values()), None)
     return nullcontext() if half is None else torch.autocast(half.device.type, HALF[precision])
 

@@ -128,7 +128,7 @@ def decode(name: str, column: Any) -> Cells:
 
 
 def decode_as(column: Column, values: Any) -> Cells:
-    """As `decode`, but text is read as the times that it spells, if the column is one of times."""
+    """Decodes the values, and reads text as the times that it spells in a column of times."""
     times = spelt_times(values) if column.time == "instant" else None
     return decode(column.name, values if times is None else times)
 
@@ -170,7 +170,7 @@ def nested(leaves: pa.Array, rows: int, shape: Any) -> pa.Array:
 
 
 def holding(dtype: np.dtype[Any], fill: Any) -> np.dtype[Any]:
-    """`dtype`, unless it cannot hold `fill`."""
+    """Returns `dtype`, or a wider type if that cannot hold `fill`."""
     if isinstance(fill, str):
         return np.dtype(object)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -52,22 +52,22 @@ def form_of(shape: tuple[int | None, ...]) -> ImageForm | None:
     return None
 
 
-def pixels(files: Array, form: ImageForm, dtype: str, name_of: Callable[[int], str]) -> Array:
+def pixels(files: Array, form: ImageForm, dtype: str, describe: Callable[[int], str]) -> Array:
     """A row for each file. Only one image at a time is held at its own size.
 
-    `name_of` describes a file by its number, for the error if it cannot be read.
+    `describe` names a file by its number, for the error if it cannot be read.
     """
     rows = np.empty((len(files), *form.shape), dtype)
     mean, std = np.array(form.mean, "float32"), np.array(form.std, "float32")
     for number, file in enumerate(files):
         try:
-            values = _decoded(file, form)
+            values = _decode(file, form)
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
             why = "its format is unknown" if "cannot identify" in str(error) else str(error)
             raise DataError(
-                f"{name_of(number)} cannot be read as an image: {why.rstrip('.')}. Mend or remove "
+                f"{describe(number)} cannot be read as an image: {why.rstrip('.')}. Mend or remove "
                 "it."
             ) from error
         values = (values.reshape(form.height, form.width, form.channels) - mean) / std
@@ -75,21 +75,21 @@ def pixels(files: Array, form: ImageForm, dtype: str, name_of: Callable[[int], s
     return rows
 
 
-def _decoded(file: bytes, form: ImageForm) -> Array:
+def _decode(file: bytes, form: ImageForm) -> Array:
     from PIL import Image, ImageOps
 
-    with Image.open(io.BytesIO(file), formats=_formats()) as opened:
+    with Image.open(io.BytesIO(file), formats=_list_formats()) as opened:
         # A large JPEG is decoded at a fraction of its size, though at least twice what is needed.
         side = round(2 * max(form.height, form.width) / (form.crop or 1))
         opened.draft(None, (side, side))
-        image: Any = _in_8_bits(ImageOps.exif_transpose(opened))
+        image: Any = _reduce_to_8_bits(ImageOps.exif_transpose(opened))
     image, size = image.convert(_MODES[form.channels]), (form.width, form.height)
     if form.crop is None:
         return np.asarray(image.resize(size, form.resample))
     return np.asarray(ImageOps.fit(image, size, form.resample, bleed=max(0, 1 - form.crop) / 2))
 
 
-def _in_8_bits(image: Any) -> Any:
+def _reduce_to_8_bits(image: Any) -> Any:
     """An image that `convert` can take. That would clip deeper values, and not scale them."""
     from PIL import Image
 
@@ -105,7 +105,7 @@ def _in_8_bits(image: Any) -> Any:
 
 
 @cache
-def _formats() -> list[str]:
+def _list_formats() -> list[str]:
     """All that Pillow reads but PostScript, which is a program that it would have run."""
     from PIL import Image
 

@@ -47,13 +47,13 @@ def spelt_times(column: Any) -> Any:
     if str(kind) not in ("string", "large_string", "string_view"):
         return None
     try:
-        _parsed(column[:1])  # which rules out most text at little cost
-        return _parsed(column)
+        _parse(column[:1])  # which rules out most text at little cost
+        return _parse(column)
     except pa.ArrowInvalid:
         return None
 
 
-def _parsed(column: Any) -> Any:
+def _parse(column: Any) -> Any:
     """Arrow parses texts with a zone and those without one apart, and to the microsecond."""
     texts = pc.replace_substring_regex(column.cast(pa.large_string()), r"(\.\d{6})\d+", r"\1")
     texts = pc.if_else(pc.equal(texts, ""), None, texts)

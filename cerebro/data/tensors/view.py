@@ -130,7 +130,7 @@ class View:
             numbered = table.select(filter_names).append_column(_ROW, pa.array(kept))
             kept = np.sort(numbered.filter(self.row_filter)[_ROW].to_numpy())
             table = table.select(self.names).take(kept)
-        ready = [self._side_by_side(wire, table) for wire in self.wires]
+        ready = [self._join_plain_numbers(wire, table) for wire in self.wires]
         pairs = list(zip(self.wires, ready, strict=True))
         names = column_names(*(wire.columns for wire, array in pairs if array is None))
         cells = {name: decode_as(self.columns[name], table[name]) for name in names}
@@ -149,7 +149,7 @@ class View:
         arrays = [self._assemble(w, cells, given, kept) if a is None else a for w, a in pairs]
         return arrays, kept
 
-    def _side_by_side(self, wire: Wire, table: pa.Table) -> Array | None:
+    def _join_plain_numbers(self, wire: Wire, table: pa.Table) -> Array | None:
         """A wire of many columns, if they hold plain numbers that it can take as they are.
 
         This spares a wide table the steps that `_assemble` takes for each column. Anything
@@ -174,7 +174,7 @@ class View:
         return np.ascontiguousarray(by_column.T).reshape(len(table), *wire.shape)
 
     def _assemble(self, wire: Wire, cells: dict[str, Cells], table: pa.Table, kept: Array) -> Array:
-        """`cells` are those of the `kept` rows of `table`."""
+        """Makes a wire's array from `cells`, which are those of the `kept` rows of `table`."""
         dtype, rows = object if wire.dtype == "string" else wire.dtype, len(kept)
         if not rows:
             return np.zeros((0, *wire.shape), dtype)
@@ -182,11 +182,11 @@ class View:
             axes = cells[wire.columns[0]].axes  # a column of nulls has none
             return axes[0].lengths.astype(dtype) if axes else np.zeros(rows, dtype)
         if wire.image:
-            return _images(wire, cells[wire.columns[0]], table, kept)
+            return _decode_images(wire, cells[wire.columns[0]], table, kept)
         columns = [self.columns[name] for name in wire.columns]
         if wire.masked or (wire.classes is not None and columns[0].ragged):
-            return _ragged_labels(columns[0], cells[wire.columns[0]], wire)
-        parts = [_encoded(c, _dense(c, cells[c.name], wire), wire) for c in columns]
+            return _pad_labels(columns[0], cells[wire.columns[0]], wire)
+        parts = [_encode(c, _densify(c, cells[c.name], wire), wire) for c in columns]
         joined = np.concatenate([*map(flat_rows, parts)], axis=1, dtype=dtype, casting="unsafe")
         return joined.reshape(rows, *wire.shape)
 
@@ -204,7 +204,7 @@ class View:
         return None
 
 
-def _images(wire: Wire, cells: Cells, table: pa.Table, kept: Array) -> Array:
+def _decode_images(wire: Wire, cells: Cells, table: pa.Table, kept: Array) -> Array:
     assert wire.image
     name = wire.columns[0]
     if cells.bad.any():
@@ -218,21 +218,21 @@ def _images(wire: Wire, cells: Cells, table: pa.Table, kept: Array) -> Array:
             "of image files. Prepare it as the training table was."
         )
 
-    def name_of(number: int) -> str:
+    def describe(number: int) -> str:
         file, has_path = cells.leaves[number], table.column_names.count(PATH) == 1
         path = table[PATH][kept[number]].as_py() if has_path else None
         if isinstance(path, str):
             return f'The file {path}, in column "{name}",'
         return f'A value in column "{name}", of {len(file):,} bytes that start {file[:16]!r},'
 
-    return pixels(cells.leaves, wire.image, wire.dtype, name_of).reshape(cells.rows, *wire.shape)
+    return pixels(cells.leaves, wire.image, wire.dtype, describe).reshape(cells.rows, *wire.shape)
 
 
-def _ragged_labels(column: Column, cells: Cells, wire: Wire) -> Array:
-    """Only the rows' own values are numbered and checked, and not their padding."""
-    values = _dense(column, cells, wire)
+def _pad_labels(column: Column, cells: Cells, wire: Wire) -> Array:
+    """Pads ragged labels. Only their own values are numbered and checked, and not the padding."""
+    values = _densify(column, cells, wire)
     own = cells.unpadded(values.shape[1:])
-    labels = _encoded(column, values[own], wire)
+    labels = _encode(column, values[own], wire)
     padded = np.full(
         (*own.shape, *labels.shape[1:]), wire.padding if wire.masked else 0, wire.dtype
     )
@@ -240,22 +240,22 @@ def _ragged_labels(column: Column, cells: Cells, wire: Wire) -> Array:
     return padded.reshape(cells.rows, *wire.shape)
 
 
-def _encoded(column: Column, values: Array, wire: Wire) -> Array:
+def _encode(column: Column, values: Array, wire: Wire) -> Array:
     """A column's values, checked, and as class numbers or one-hot if the wire takes them so."""
     if wire.classes is not None:
-        values = _numbered(wire, values)
+        values = _number(wire, values)
     _check_values(column.name, values, wire)
     _warn_if_newly_rounded(column, values, wire)
     return np.asarray(values[..., None] == np.arange(wire.shape[-1])) if wire.one_hot else values
 
 
-def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
+def _densify(column: Column, cells: Cells, wire: Wire) -> Array:
     """A column's cells as one array. It refuses a type or a shape unlike that of training."""
     shape, name = wire.padded_to or column.shape, column.name
     if isinstance(column.fill, tuple):
         if not cells.missing.any():
-            return _dense(replace(column, fill=None), cells, wire)
-        values = flat_rows(_dense(replace(column, fill=math.nan), cells, wire))
+            return _densify(replace(column, fill=None), cells, wire)
+        values = flat_rows(_densify(replace(column, fill=math.nan), cells, wire))
         return np.where(np.isnan(values), column.fill, values).reshape(cells.rows, *shape)
     if cells.bad.all() and not any(cells.extents):  # nulls may come with any type
         fill = str(column.fill) if column.is_text else column.fill
@@ -294,7 +294,7 @@ def _dense(column: Column, cells: Cells, wire: Wire) -> Array:
     return cells.dense(cells.shape, column.fill)
 
 
-def _numbered(wire: Wire, values: Array) -> Array:
+def _number(wire: Wire, values: Array) -> Array:
     """Each label's number among the wire's classes."""
     places = {value: place for place, value in enumerate(wire.classes or ())}
     places |= {value.encode(): place for value, place in places.items() if isinstance(value, str)}
@@ -308,7 +308,7 @@ def _numbered(wire: Wire, values: Array) -> Array:
 
 
 def _warn_if_newly_rounded(column: Column, values: Array, wire: Wire) -> None:
-    """For new rows, whose whole numbers may be larger than any in training."""
+    """Warns of new rows whose integers are larger than any in training, and get rounded."""
     if values.dtype.kind not in "iu" or not values.size or is_rounded(column, wire.dtype):
         return
     if max(-int(values.min()), int(values.max())) > largest_exact(wire.dtype):

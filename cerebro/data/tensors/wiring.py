@@ -19,7 +19,7 @@ PADDING = -100
 PATH = "path"
 """The column that names each image's file, in a table that has one."""
 
-_EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}  # whole numbers
+_EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}  # integers
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def natural_shape(names: Sequence[str], columns: Mapping[str, Column]) -> tuple[
 
 
 def fitted_shape(have: tuple[int, ...], want: tuple[int | None, ...]) -> tuple[int, ...] | None:
-    """`want`, with its open sizes settled, if rows of shape `have` can take it in their order.
+    """Settles the open sizes of `want`, if rows of shape `have` can take it in their order.
 
     A flat row folds into any shape of its size. Other rows only gain or lose axes of length 1,
     or are flattened: reshaping (3, 32, 32) to (32, 32, 3) would scramble an image.
@@ -210,14 +210,14 @@ def natural_dtype(chosen: Sequence[Column]) -> str:
 
 
 def is_rounded(column: Column, dtype: str) -> bool:
-    """Whether the column has whole numbers so large that `dtype` would merge neighbouring ones."""
+    """Whether the column has integers so large that `dtype` would merge neighbouring ones."""
     if not column.whole or column.dtype == dtype:
         return False
     return max(-column.low, column.high) > largest_exact(dtype)
 
 
 def largest_exact(dtype: str) -> float:
-    """The size up to which a floating-point type has every whole number."""
+    """The size up to which a floating-point type has every integer."""
     return _EXACT.get(dtype, math.inf)
 
 

@@ -18,7 +18,7 @@ def collate(columns):
 
 def image_form(model: Any, name: str, label: str) -> ImageForm:
     """The form that the configuration of the model, or of the backbones within it, agree on."""
-    forms = set(_forms_in(model))
+    forms = set(_list_forms(model))
     if len(forms) != 1:
         why = "its parts state different ones" if forms else "it is not from timm or transformers"
         raise DataError(
@@ -29,14 +29,14 @@ def image_form(model: Any, name: str, label: str) -> ImageForm:
     return forms.pop()
 
 
-def _forms_in(module: Any) -> list[ImageForm]:
-    if form := _of_timm(module) or _of_transformers(module):
+def _list_forms(module: Any) -> list[ImageForm]:
+    if form := _read_timm(module) or _read_transformers(module):
         return [form]
-    return [form for child in module.children() for form in _forms_in(child)]
+    return [form for child in module.children() for form in _list_forms(child)]
 
 
-def _of_timm(module: Any) -> ImageForm | None:
-    """`img_size` and `in_chans` change a model's first layers, and not its `pretrained_cfg`."""
+def _read_timm(module: Any) -> ImageForm | None:
+    """Reads `pretrained_cfg`, and the first layers, since `img_size` changes only those."""
     config = getattr(module, "pretrained_cfg", None)
     if not isinstance(config, dict) or "input_size" not in config:
         return None
@@ -48,18 +48,18 @@ def _of_timm(module: Any) -> ImageForm | None:
     crop = None if config.get("crop_mode") == "squash" else config.get("crop_pct") or 0.875
     resample = _FILTERS.get(config.get("interpolation", ""), _FILTERS["bilinear"])
     form = ImageForm(size[0], size[1], channels, True, crop, resample)
-    return _normalized(form, config.get("mean", 0), config.get("std", 1))
+    return _normalize(form, config.get("mean", 0), config.get("std", 1))
 
 
-def _of_transformers(module: Any) -> ImageForm | None:
+def _read_transformers(module: Any) -> ImageForm | None:
     """A pretrained model goes by its image processor's settings, and another by its own size."""
     config = getattr(module, "config", None)
     if getattr(module, "main_input_name", None) != "pixel_values" or config is None:
         return None
     channels = getattr(config, "num_channels", 3)
     if not config.name_or_path:
-        size = _sides(getattr(config, "image_size", None))
-        return size and _normalized(ImageForm(*size, channels, True), 0.5, 0.5)
+        size = _parse_size(getattr(config, "image_size", None))
+        return size and _normalize(ImageForm(*size, channels, True), 0.5, 0.5)
     processors = sys.modules["transformers"].ImageProcessingMixin
     try:
         settings = processors.get_image_processor_dict(config.name_or_path)[0]
@@ -68,15 +68,15 @@ def _of_transformers(module: Any) -> ImageForm | None:
             f'The image processor of "{config.name_or_path}" cannot be found, and only that says '
             "how to prepare its images. Save it beside the model, or decode them in a collate_fn."
         ) from error
-    return _of_processor(settings, channels)
+    return _read_processor(settings, channels)
 
 
-def _of_processor(settings: dict[str, Any], channels: int) -> ImageForm | None:
+def _read_processor(settings: dict[str, Any], channels: int) -> ImageForm | None:
     given = settings.get("size")
-    size, crop = _sides(given), None
+    size, crop = _parse_size(given), None
     if size is None:
         return None
-    if settings.get("do_center_crop") and (cropped := _sides(settings.get("crop_size"))):
+    if settings.get("do_center_crop") and (cropped := _parse_size(settings.get("crop_size"))):
         size, crop = cropped, min(cropped) / min(size)
     elif settings.get("crop_pct"):  # ConvNeXt's and ResNet's processor crops only smaller images
         crop = settings["crop_pct"] if min(size) < 384 else None
@@ -84,11 +84,11 @@ def _of_processor(settings: dict[str, Any], channels: int) -> ImageForm | None:
         crop = 1.0
     form = ImageForm(*size, channels, True, crop, settings.get("resample", _FILTERS["bilinear"]))
     if not settings.get("do_normalize", True):
-        return _normalized(form, 0, 1)
-    return _normalized(form, settings.get("image_mean", 0.5), settings.get("image_std", 0.5))
+        return _normalize(form, 0, 1)
+    return _normalize(form, settings.get("image_mean", 0.5), settings.get("image_std", 0.5))
 
 
-def _sides(size: Any) -> tuple[int, int] | None:
+def _parse_size(size: Any) -> tuple[int, int] | None:
     """A height and a width, from any of the ways in which transformers writes a size."""
     match size:
         case int(side) | {"shortest_edge": int(side)}:
@@ -98,8 +98,8 @@ def _sides(size: Any) -> tuple[int, int] | None:
     return None
 
 
-def _normalized(form: ImageForm, mean: Any, std: Any) -> ImageForm | None:
-    """`mean` and `std` are of values from 0 to 1. A grey image takes the colours' average."""
+def _normalize(form: ImageForm, mean: Any, std: Any) -> ImageForm | None:
+    """Adds a `mean` and `std` of values from 0 to 1. A grey image takes the colours' average."""
 
     def by_channel(given: Any) -> tuple[float, ...]:
         values = list(given) if isinstance(given, list | tuple) else [given]

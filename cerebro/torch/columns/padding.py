@@ -38,7 +38,7 @@ class Padding:
 
     def as_collated(self, labels: Any) -> Any:
         """The labels with their `own` padding, if they have one."""
-        return labels if self.own is None else _filled(labels, ~self.counted(labels), self.own)
+        return labels if self.own is None else _fill(labels, ~self.counted(labels), self.own)
 
     def removed(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
         """A batch's outputs and labels, with a row for each step that counts."""
@@ -104,14 +104,14 @@ def mark_padding(labels: Any, given: Any, lengths: Any) -> Any:
             "cannot tell which are padding. Pad them with -100, or floats with NaN."
         )
     beyond = torch.arange(labels.shape[1]) >= lengths[:, None]
-    return _filled(labels, beyond, torch.nan if labels.is_floating_point() else PADDING)
+    return _fill(labels, beyond, torch.nan if labels.is_floating_point() else PADDING)
 
 
 def _find_marks(labels: Any) -> Any:
     return labels.isnan() if labels.is_floating_point() else labels == PADDING
 
 
-def _filled(labels: Any, steps: Any, value: float) -> Any:
+def _fill(labels: Any, steps: Any, value: float) -> Any:
     """The labels, with this value in each of the marked steps."""
     steps = steps.reshape(steps.shape + (1,) * (labels.ndim - steps.ndim))
     return labels.masked_fill(steps.to(labels.device), value)

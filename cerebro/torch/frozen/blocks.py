@@ -74,7 +74,7 @@ class Blocks:
         return worth_keeping(form.operations, form.row_bytes, self._most_rows)
 
     def for_window(self, call: Call) -> list[Any]:
-        """Each of its output tensors, for all rows, on the host."""
+        """Gathers each of the call's output tensors, for all rows, on the host."""
         arrays = for_window(self._window, partial(self._fetch, call))
         dtypes = self.find_form(call).dtypes
         return [torch.from_numpy(a).view(dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
@@ -245,7 +245,7 @@ def _pick_tensors(leaves: list[Any], rows: int) -> list[Any]:
 
 
 def _are_close(one: Any, other: Any, precision: Any) -> bool:
-    """Equal but for rounding, which on a GPU may be that of TensorFloat-32."""
+    """Whether two tensors are equal but for rounding, which on a GPU may be TensorFloat-32's."""
     if one.shape != other.shape or not one.is_floating_point() or not one.numel():
         return one.shape == other.shape and bool(torch.equal(one, other))
     coarse = precision is not None or one.itemsize < 4

@@ -23,13 +23,13 @@ class NotKept(Exception):
 
 
 def digest_value(value: Any, owner: object) -> Hashable:
-    """Equal for values that are certainly alike. If that cannot be seen, it is `owner`'s alone."""
+    """Makes a key for values that are certainly alike; if that is unsure, for `owner` alone."""
     digest = Digest(value)
     return (digest.text, owner) if digest.unseen else digest.text
 
 
 def list_tensors(frozen: Frozen) -> list[Any]:
-    """Its parameters, its buffers, and the tensors that are its modules' plain attributes."""
+    """Lists a part's parameters, its buffers, and the tensors that are plain attributes."""
     return _pick_tensors(_list_attributes(list(frozen.modules())))
 
 
@@ -55,7 +55,7 @@ class Part:
         self.key = self._description, tuple(digests)
 
     def accept_attributes(self) -> None:
-        """Takes them as they now are. A module may set up a cache when it first runs."""
+        """Takes the attributes as they now are, since a module may set up a cache as it runs."""
         self._attributes = _list_attributes(self._modules)
         if self._has_run:
             self._description, self._has_run = self.describe(), False
@@ -111,7 +111,7 @@ class Part:
         return not (same and all(map(Snapshot.matches, self._snapshots, tensors)))
 
     def save_attributes(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        """Each of its modules' tables of attributes with a copy, for `put_back`."""
+        """Pairs each of the modules' tables of attributes with a copy, for `put_back`."""
         return [(table, dict(table)) for m in self._modules for table in internals.tables_of(m)]
 
     @torch.no_grad()  # type: ignore[untyped-decorator]

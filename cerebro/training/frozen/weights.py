@@ -33,19 +33,19 @@ class ModelWeights(Protocol):
         """What else than its values must agree for two weights to use one tensor."""
 
     def peek(self, position: int) -> Array:
-        """Its values, as `read` gives them, but with no copy where that can be avoided."""
+        """A weight's values, as `read` gives them, but with no copy where that can be avoided."""
 
     def tensor(self, position: int) -> Any:
-        """Its tensor, for another trial to use."""
+        """A weight's tensor, for another trial to use."""
 
     def use(self, position: int, tensor: Any) -> None:
-        """Makes it use this tensor, in place of memory of its own."""
+        """Makes a weight use this tensor, in place of memory of its own."""
 
     def is_unchanged(self, position: int, tensor: Any) -> bool:
-        """True only if it is certain, without reading them, that it has the values first shared."""
+        """Whether a weight certainly has the values first shared. None of them is read."""
 
     def read(self, positions: list[int]) -> list[Array]:
-        """Copies of their values."""
+        """Copies these weights' values."""
 
     def assign(self, arrays: dict[int, Array]) -> None:
         """Sets these weights. Raises a ConfigError for another shape."""
@@ -106,7 +106,7 @@ class FrozenWeights:
 
     @property
     def digests(self) -> References:
-        """Those of the shared weights, by position, as of the last `settle`."""
+        """The digests of the shared weights, by position, as of the last `settle`."""
         return {position: shared.digest for position, shared in self._shared.items()}
 
     @property
