@@ -8,9 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from cerebro import events
+from cerebro.data.prepare.partitions import scan
 from cerebro.driver.actions import steer_stored
 from cerebro.driver.follower import Follower
 from cerebro.errors import ConfigError
@@ -79,13 +82,13 @@ def rewrite_program(tmp_path, monkeypatch, old, new):
     ids=["space", "table", "global", "width", "activation", "finished"],
 )
 @pytest.mark.slow
-def test_another_search_is_refused_and_nothing_is_written(
+def test_another_search_is_refused_and_the_stored_one_is_untouched(
     backend, store, tmp_path, monkeypatch, old, new, epochs, difference
 ):
-    edited, before = rewrite_program(tmp_path, monkeypatch, old, new), contents(store)
+    edited, before = rewrite_program(tmp_path, monkeypatch, old, new), contents(store / "runs")
     with pytest.raises(ConfigError, match=difference):
         edited.grid(backend, store, epochs).fit(edited.table())
-    assert contents(store) == before
+    assert contents(store / "runs") == before
 
 
 @pytest.mark.slow
@@ -160,6 +163,39 @@ def test_a_search_whose_shuffle_false_shuffled_once_goes_on_with_its_rows(backen
     options = program.OPTIONS | {"name": folder.name, "shuffle": False}
     search = GridSearch(backend, store, program_with_objects.narrow, space, 4, **options)
     assert search.fit(wider)._state.layout.val.folder == rows
+
+
+@pytest.mark.slow
+def test_a_table_whose_timestamps_format_1_read_in_other_units_is_known_by_its_rows(
+    backend, tmp_path
+):
+    store = copy_store("objects_in_format_1", tmp_path)
+    (folder,), (rows,) = store.glob("runs/grid-*"), store.glob("data/*")
+    for file in rows.rglob("*.parquet"):
+        table = pq.read_table(file)
+        pq.write_table(
+            table.append_column("at", pa.array([1000] * len(table), "timestamp[ns]")), file
+        )
+
+    def with_timestamps(records):
+        records[0]["fingerprint"]["data"] = "as nanoseconds"
+        for split in (records[0]["layout"][name] for name in ("train", "val")):
+            split["digest"] = scan(opened(store), f"{store}/{split['folder']}", 2).digest
+        return records
+
+    def resume(microseconds):
+        table = pa.table(program.table()).append_column(
+            "at", pa.array(microseconds, "timestamp[us]")
+        )
+        space, options = {"lr": hp_choice([0.1, 0.3])}, program.OPTIONS | {"name": folder.name}
+        return GridSearch(backend, store, program_with_objects.narrow, space, 3, **options).fit(
+            table
+        )
+
+    edit_journal(folder, with_timestamps)
+    with pytest.raises(ConfigError, match="the data"):
+        resume([1] * 79 + [2])
+    assert resume([1] * 80).status == "completed"
 
 
 def test_an_extension_of_format_1_has_lost_its_model_as_its_journal_says(tmp_path):

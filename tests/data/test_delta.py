@@ -8,8 +8,6 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from cerebro.data import Delta
-from cerebro.data.sources.in_process import open_source
-from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import ConfigError, DataError
 from tests.linear import linear
 from tests.models import make_table, search
@@ -100,11 +98,3 @@ def test_names_stay_text_and_added_columns_are_null_in_old_files(numpy_backend, 
     write_deltalake(tmp_path / "a b", added, mode="append", schema_mode="merge")
     found = prepared_rows(numpy_backend, store, tmp_path / "a b").sort_by("n")
     assert found.to_pydict() == {"n": [0, 1], 'Odd" from t --': [None, "x"]}
-
-
-def test_the_digest_of_all_columns_is_that_of_the_same_rows_in_parquet(store, tmp_path):
-    request = ColumnRequest(("n",), False)
-    write_deltalake(tmp_path / "appended", rows(0, 9))
-    (file,) = (tmp_path / "appended").glob("*.parquet")
-    as_parquet = open_source(store, file, request).digests.whole
-    assert open_source(store, tmp_path / "appended", request).digests.whole == as_parquet

@@ -86,7 +86,7 @@ class Migration:
         created, *history = self.folder.journal().read()
         assert isinstance(created, SearchCreated)
         table, data_parts = self._recognise(history)
-        layout = table.find_rows(self.folder.store)
+        layout = table.find_rows()
         history = _add_checksums(self.folder, self.stored, _restart_passes(self.stored, history))
         state = SearchState.fold([created, *history])
         assert state is not None
@@ -117,7 +117,9 @@ class Migration:
         stored, request = self.stored, self.request
         if self.code_parts:
             refuse_changes(stored.name, compare_code(stored, self.code, request.limits))
-        table = EarlierTable(stored, history, request, self.provider, self.open_provider)
+        table = EarlierTable(
+            self.folder.store, stored, history, request, self.provider, self.open_provider
+        )
         parts = table.recognise()
         refuse_changes(stored.name, ["the data"] if parts is None else [])
         return table, parts or {}

@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from cerebro.data.prepare.partitions import require_unchanged
+from cerebro.data.sources.hashing import column_hashes, combine_hashes
 from cerebro.data.sources.source import ColumnRequest
+from cerebro.data.splitting.rules import File
 from cerebro.driver.providers import DataProvider, FromTable
 from cerebro.driver.resuming.fingerprints import TABLE, Parts
 from cerebro.driver.run import Request
@@ -17,6 +21,8 @@ from cerebro.scheduling.state import SearchState
 from cerebro.storage.migrations.journals import EARLIER, VERSION
 from cerebro.storage.open_store import OpenStore
 
+_NANOSECONDS = pa.timestamp("ns")
+
 _log = logging.getLogger("cerebro")
 
 
@@ -24,6 +30,7 @@ _log = logging.getLogger("cerebro")
 class EarlierTable:
     """The table that a run was given, beside the stored search that it may belong to."""
 
+    store: OpenStore
     stored: SearchState
     history: list[Event]
     request: Request
@@ -42,7 +49,8 @@ class EarlierTable:
         if not isinstance(self.provider, FromTable):
             return new if new["data"] == digest else None
         if old[VERSION] == "1":
-            if digest != new[TABLE] and digest not in _digest_as_format_1(self.provider):
+            is_known = digest == new[TABLE] or digest in _digest_as_format_1(self.provider)
+            if not (is_known or self._has_same_rows()):
                 return None
         else:
             with self._open_as_then() as provider:
@@ -63,11 +71,11 @@ class EarlierTable:
             return layout
         return layout.keeping(column_names(layout.features, layout.labels))
 
-    def find_rows(self, store: OpenStore) -> Layout:
+    def find_rows(self) -> Layout:
         """The layout, with all that is known today of its files. Lost ones are prepared again."""
         layout = self.stored.layout
         try:
-            return require_unchanged(store, layout, self.request.engine.map)
+            return require_unchanged(self.store, layout, self.request.engine.map)
         except DamagedData as damage:
             if not isinstance(self.provider, FromTable):
                 raise
@@ -78,6 +86,19 @@ class EarlierTable:
                 if then.partitions != now.partitions:
                     raise
             return replace(layout, train=new.train, val=new.val)
+
+    def _has_same_rows(self) -> bool:
+        """Prepare the table, and compare its rows with the search's.
+
+        Format 1 had other digests for a Delta table, and for Parquet with Spark's timestamps.
+        """
+        layout = self.stored.layout
+        with suppress(DataError), self._open_as_then() as provider:
+            old = _list_files(self.store, layout)
+            names = old[0].schema().names
+            new = _list_files(self.store, provider.lay_out(len(layout.train.partitions)))
+            return _sum_rows(old, names) == _sum_rows(new, names)
+        return False
 
     @property
     def _uses_all_columns(self) -> bool:
@@ -111,3 +132,21 @@ def _digest_as_format_1(provider: FromTable) -> Iterator[str]:
         request = ColumnRequest(names, everything, columns.deciding)
         with suppress(DataError), closing(provider.open_source(request)) as source:
             yield source.digests.whole
+
+
+def _list_files(store: OpenStore, layout: Layout) -> list[File]:
+    paths = {f"{s.folder}/{file}" for s in (layout.train, layout.val) for file in s.rows_by_file}
+    return [File(store, store.absolute(path)) for path in sorted(paths)]
+
+
+def _sum_rows(files: list[File], names: list[str]) -> int:
+    """A digest of the rows, whatever their order, with timestamps as microseconds."""
+    total = 0
+    for file in files:
+        for table in file.tables(names):
+            columns = [
+                each.cast(pa.timestamp("us"), safe=False) if each.type == _NANOSECONDS else each
+                for each in table.columns
+            ]
+            total += int(combine_hashes(len(table), map(column_hashes, columns)).sum())
+    return total % 2**64
