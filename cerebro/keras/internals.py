@@ -12,7 +12,7 @@ import numpy as np
 from keras.src.backend.common import global_state, masking
 from keras.src.models import functional
 from keras.src.random import seed_generator
-from keras.src.utils import rng_utils
+from keras.src.utils import rng_utils, tracking
 
 _KERAS_FOLDER = keras.__file__.removesuffix("__init__.py")
 _WRAPS = keras.config.backend() == "tensorflow"  # elsewhere a Keras variable holds a plain array
@@ -32,6 +32,22 @@ _SURROUNDINGS = {
     # Where a layer or a variable stands, what it is called, and what its last call left.
     *("_inbound_nodes", "_outbound_nodes", "name", "_name", "_path", "_parent_path"),
     *("_auto_config", "build", "_build_shapes_dict", "_losses", "_losses_override"),
+}
+
+PRIVATE_SETTINGS = ("_fn", "_fn_kwargs")
+"""The attributes that hold what the user gave an object, although no property sets them."""
+MACHINERY = frozenset(
+    {"built", "compiled", "compile", "history", "stop_training", "stop_evaluating"}
+    | {"stop_predicting", "train_function", "test_function", "predict_function", "build"}
+    | {"_compile_loss", "_compile_metrics", "_loss_tracker", "_losses"}
+)
+"""The attributes that Keras changes as it builds, compiles and runs a model."""
+_WRAPPED_FIELDS = {
+    "tensorflow.ListWrapper": "_storage",
+    "tensorflow._DictWrapper": "__wrapped__",
+    "tensorflow.Function": "python_function",
+    "tensorflow.Generator": "state",
+    "jaxlib.PjitFunction": "__wrapped__",
 }
 
 Context = tuple[tuple[str, Any], ...]
@@ -471,6 +487,18 @@ def runs_keras_own(measure: Any) -> bool:
 def is_container(kind: type) -> bool:
     plain = (list, tuple, dict, set, frozenset, collections.OrderedDict, collections.defaultdict)
     return kind in plain or kind.__module__ == "tensorflow.python.trackable.data_structures"
+
+
+def find_plain_container(cls: type) -> type | None:
+    """The built-in kind of container for one in which Keras tracks an attribute's layers."""
+    return (
+        cls.__base__ if cls.__module__ == tracking.__name__ and cls.__base__ is not object else None
+    )
+
+
+def find_wrapped_field(cls: type) -> str | None:
+    """The attribute that holds what one of TensorFlow's or JAX's wrappers stands for."""
+    return _WRAPPED_FIELDS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
 
 
 def traced_attributes(holder: Any, in_isolation: bool = False) -> dict[str, Any] | None:

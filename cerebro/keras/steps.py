@@ -66,15 +66,15 @@ class Steps:
         """Makes this trial's generator the one that `keras.random` draws from."""
         internals.use_shared_seed_generator(self._generator)
 
-    def variables(self, of_callbacks: list[Any]) -> dict[str, list[Any]]:
-        """The trial's variables, in groups. Only steps or callbacks know the "others"."""
+    def variables(self, reached: list[Any]) -> dict[str, list[Any]]:
+        """The trial's variables, in groups. The "others" are its steps' or else `reached`."""
         model = self._model
         return variables.grouped(
             weights=model.weights,
             seeds=[*model.variables, self._generator.state],
             metrics=[variable for metric in model.metrics for variable in metric.variables],
             optimizers=[v for optimizer in optimizers_of(model) for v in optimizer.variables],
-            others=[*of_callbacks, *self.train.variables, *self.test.variables],
+            others=[*reached, *self.train.variables, *self.test.variables],
         )
 
     def _make_loops(self, outgrown: list[Any]) -> None:

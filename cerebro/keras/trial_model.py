@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,8 @@ from cerebro.keras.estimator import Estimator
 from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.frozen.planning import FrozenPart
 from cerebro.keras.hooks.callbacks import Callbacks
-from cerebro.keras.hooks.edits import Edits
+from cerebro.keras.hooks.edits import Edits, apply_flags, read_flags
+from cerebro.keras.hooks.state import dump_model_changes
 from cerebro.keras.inputs.feeds import explaining_feed
 from cerebro.keras.inputs.ids import check_ids
 from cerebro.keras.optimizers import optimizers_of
@@ -36,7 +36,7 @@ from cerebro.keras.steps import Steps
 from cerebro.keras.stored import saving
 from cerebro.layout import Layout
 from cerebro.models.arrays import Values
-from cerebro.models.card import ModelCard
+from cerebro.models.card import LATE_TENSORS_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.models.signature import fill
 from cerebro.storage.formats import require_known
@@ -49,7 +49,7 @@ from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
 
 _SAMPLE_ROWS = 256
-_EXTRAS = ("metrics", "edits", "flags", "optimizers", "callbacks", "waiting")  # stored so
+_EXTRAS = ("metrics", "edits", "flags", "optimizers", "state", "waiting")  # stored so
 
 
 class KerasTrialModel(TrialModel):
@@ -79,18 +79,14 @@ class KerasTrialModel(TrialModel):
         with explaining_feed(signature, self._model):
             with contained(), custom_scope(estimator):
                 check_scorable(self._model, signature, train, self._first_inputs)
-            self._steps = Steps(estimator, signature, layout, (train, test), self._part)
+            self.steps = Steps(estimator, signature, layout, (train, test), self._part)
         steps = self._steps_per_epoch(layout)
-        self._callbacks = Callbacks(estimator, num_epochs, steps, sharing.by_name)
-        self._edits = Edits(self._model, self._callbacks.shared)
-        self.has_callbacks = bool(self._callbacks)
+        self.callbacks = Callbacks(estimator, num_epochs, steps)
+        self._edits = Edits(estimator, self.callbacks.members)
+        self.has_callbacks = bool(self.callbacks)
         self._group_variables()
 
     # Its state
-
-    def values(self) -> Values:
-        others = {name: variables.read(group) for name, group in self._groups.items()}
-        return self.frozen.values() | others
 
     @property
     def nbytes(self) -> int:
@@ -98,28 +94,34 @@ class KerasTrialModel(TrialModel):
         everything = [variable for group in self._own_groups().values() for variable in group]
         return sum(math.prod(v.shape) * self._backend.item_size(v) for v in everything)
 
-    def extras(self) -> Extras:
-        return {
+    def capture(self) -> tuple[Extras, Values]:
+        values = self.frozen.values()  # first, since it finds which weights are still shared
+        values |= {name: variables.read(group) for name, group in self._groups.items()}
+        self.callbacks.close_files()
+        content, values["arrays"] = self._edits.state.save()
+        extras = {
             "metrics": variables.read(self._metrics),
             "edits": self._edits.log,
-            "flags": self._edits.flags(),
+            "flags": read_flags(self._model),
             "optimizers": self._optimizer_kinds(),
-            "callbacks": self._callbacks.pack() if self._callbacks else None,
-        } | ({"waiting": self._whole.waiting} if self._whole else {})
+            "state": content,
+            "waiting": self._whole.waiting if self._whole else [],
+        }
+        return extras, values
 
     def restore(self, extras: Extras, values: Values | None) -> None:
         require_known("A trial's checkpoint", extras, _EXTRAS)
         with self._retraced_if_edited():
             self._edits.catch_up(extras["edits"])
-            if extras["callbacks"] is not None:  # before tracing: the model may read their state
-                self._callbacks.unpack(extras["callbacks"])
+            arrays = None if values is None else values.get("arrays", [])
+            self._edits.state.load(extras["state"], arrays)
         if values is not None:
             self.frozen.assign(values)
             for name, group in self._groups.items():
                 variables.assign(group, values.get(name, []))
         variables.assign(self._metrics, extras["metrics"])
         if self._whole:
-            self._whole.waiting = extras.get("waiting", [])
+            self._whole.waiting = extras["waiting"]
 
     def can_restore(self, extras: Extras) -> bool:
         """False for a state from before one of its edits, which cannot be undone."""
@@ -127,13 +129,15 @@ class KerasTrialModel(TrialModel):
 
     def inherit(self, extras: Extras, values: Values) -> None:
         """Takes a parent's weights and optimizer state, and what the parent's callbacks froze."""
-        if extras["edits"]:  # otherwise what is frozen is the builder's choice, for each of the two
-            with self._retraced_if_edited():
-                self._edits.set_flags(extras["flags"])
+        flags = extras["flags"]
+        # With no edit, what is frozen is the builder's choice, for each of the two.
+        if extras["edits"] and len(flags[0]) == len(internals.all_layers(self._model)):
+            with self.editing():
+                apply_flags(self._model, flags)
         self.frozen.assign(values)
         own, state = self._groups["optimizers"], values.get("optimizers", [])
         alike = extras["optimizers"] == self._optimizer_kinds()
-        if alike and extras["flags"][1] == self._edits.flags()[1] and variables.fits(own, state):
+        if alike and flags[1] == read_flags(self._model)[1] and variables.fits(own, state):
             rates = map(internals.rate_variable, optimizers_of(self._model))
             kept = [internals.raw(rate) for rate in rates if rate is not None]
             own_rates = variables.read(kept)
@@ -150,13 +154,16 @@ class KerasTrialModel(TrialModel):
     def check_order(self, in_order: bool) -> None:
         if self.is_stateful:
             stateful.require_state_runs_on(in_order)
-        with self._seeds_kept(), contained(), custom_scope(self._estimator):
+        self.callbacks.close_files()
+        saved = self._edits.state.save()
+        with self._keeping("seeds", "others"), contained(), custom_scope(self._estimator):
             self._check_first_rows()
+        self._edits.state.load(*saved)
 
     # Passes over the partitions
 
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return without_totals(self._steps.test.shapes)
+        return without_totals(self.steps.test.shapes)
 
     def is_weighted(self, metric: str) -> bool:
         found = internals.reported_metrics(self._model).get(metric)
@@ -179,11 +186,11 @@ class KerasTrialModel(TrialModel):
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
         if self._part.is_outdated():
-            self._steps.retrace()
+            self.steps.retrace()
             self._group_variables()
         loop, phase = self._loop(visit.training), "train" if visit.training else "test"
         may_stop, before = visit.training and visit.settings.held_out, self.progress.tally["sum"]
-        cut = self._steps.cuts[0 if visit.training else 1]
+        cut = self.steps.cuts[0 if visit.training else 1]
         with (
             self._windows(visit, in_blocks=cut is not None) as windows,
             self._transformed(visit, windows) as dataset,
@@ -193,7 +200,7 @@ class KerasTrialModel(TrialModel):
                 (cut.signature, cut.windows(windows)) if cut else (self.signature, windows)
             )
             batches = Pass(loop, self.progress, signature, visit.batch_size, rows, dataset)
-            if visit.hop.kind != "rescore" and self._callbacks.watch_batches(phase):
+            if visit.hop.kind != "rescore" and self.callbacks.watch_batches(phase):
                 loop.expect([visit.batch_size] if self._whole else _batch_lengths(visit))
                 with self._hooks() as call:
                     batches.batch_by_batch(
@@ -221,9 +228,9 @@ class KerasTrialModel(TrialModel):
 
     def _predict_again(self, visit: Visit) -> Iterator[Predicted]:
         """Makes a second pass, from the kept outputs too, which meets the same random numbers."""
-        evaluator, cut = self.evaluator(), self._steps.cuts[1]
+        evaluator, cut = self.evaluator(), self.steps.cuts[1]
         with (
-            self._seeds_kept(),
+            self._keeping("seeds"),
             self._windows(visit, in_blocks=cut is not None) as windows,
             self._transformed(visit, windows) as dataset,
             custom_scope(self._estimator),
@@ -247,7 +254,7 @@ class KerasTrialModel(TrialModel):
 
     def results(self, training: bool) -> Logs:
         logs = self._loop(training).logs(self.progress.tally)
-        return logs | self._steps.loss.correct(logs, self.progress.tally["sum"])
+        return logs | self.steps.loss.correct(logs, self.progress.tally["sum"])
 
     def replica(self) -> Replica:
         return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)
@@ -275,9 +282,9 @@ class KerasTrialModel(TrialModel):
 
     def log_again(self, epoch: int, results: Logs) -> None:
         with self._hooks(), self._losses_as_in_fit(results):
-            self._callbacks.call_users("on_test_begin", {})
-            self._callbacks.call_users("on_test_end", results)
-            self._callbacks.call_users("on_epoch_end", epoch, self.progress.logs)
+            self.callbacks.call_users("on_test_begin", {})
+            self.callbacks.call_users("on_test_end", results)
+            self.callbacks.call_users("on_epoch_end", epoch, self.progress.logs)
 
     def finalize_weights(self) -> None:
         """As `fit` does, it gives the weights their moving averages, if they have any."""
@@ -288,34 +295,40 @@ class KerasTrialModel(TrialModel):
         weights = list(self._model.weights)
         with self._hooks() as call:
             call("on_train_end", self.progress.logs)
-        if list(map(id, weights)) != list(map(id, self._model.weights)):
-            raise ConfigError("Its weights were added to or replaced, as by quantize.")
+            if list(map(id, weights)) != list(map(id, self._model.weights)):
+                raise ConfigError("Its weights were added to or replaced, as by quantize.")
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Lets the model be changed. The changes take effect after the block, on every worker."""
+        with self._retraced_if_edited(), self._edits.watching(), custom_scope(self._estimator):
+            yield
 
     @property
     def written_files(self) -> list[str]:
-        return self._callbacks.files
+        return self.callbacks.files
 
     # The trained model
 
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
-        inputs = None
+        inputs, changes = None, dump_model_changes(self._edits.state, self._model)
         if self.signature.outputs and self._transformation:  # which may leave out many rows
             rows = sample(1024)
             with suppress(Exception):  # the model can do without check rows
                 inputs = self._transformation.first_inputs(rows, CHECK_ROWS)
         elif self.signature.outputs:
             inputs = fill(self.signature.inputs, sample(CHECK_ROWS))
-        files, nesting, unsaved = saving.save(self._estimator, inputs, self._steps.plain, scratch)
-        size, flags = self._estimator.batch_size, self._edits.flags()
+        files, nesting, unsaved = saving.save(self._estimator, inputs, self.steps.plain, scratch)
+        size, flags = self._estimator.batch_size, read_flags(self._model)
         card = ModelCard(self.signature, size, flags, nesting, unsaved, self._backend.name)
-        return replace(card, attributes=self._edits.changed_settings() or None), files
+        return card, files | ({LATE_TENSORS_FILE: changes} if changes else {})
 
     @property
     def native(self) -> Any:
         return self._model
 
     def _loop(self, training: bool) -> Loop:
-        return self._steps.train if training else self._steps.test
+        return self.steps.train if training else self.steps.test
 
     def _check_first_rows(self) -> None:
         """Refuses user's code that would make a score wrong. It reads rows only if it has to."""
@@ -354,20 +367,20 @@ class KerasTrialModel(TrialModel):
     @contextmanager
     def _hooks(self) -> Iterator[Callable[..., None]]:
         """Gives the way to call hooks. What they do to the model takes effect afterwards."""
-        if not self._callbacks:
+        if not self.callbacks:
             yield lambda *_: None
             return
         self._model.stop_training = self.progress.stop
-        self._steps.use_seed_generator()
-        with self._retraced_if_edited(), self._edits.watching(), custom_scope(self._estimator):
-            yield self._callbacks.call
+        self.steps.use_seed_generator()
+        with self.editing():
+            yield self.callbacks.call
         self.progress.stop = bool(self._model.stop_training)
 
     @contextmanager
     def _losses_as_in_fit(self, results: Logs) -> Iterator[None]:
         """Within this, `results` and the logs have Keras's own validation losses, for hooks."""
-        logs, reported = self.progress.logs, self._steps.test.logs(self.progress.tally)
-        corrected = self._steps.loss.correct(reported, self.progress.tally["sum"])
+        logs, reported = self.progress.logs, self.steps.test.logs(self.progress.tally)
+        corrected = self.steps.loss.correct(reported, self.progress.tally["sum"])
         for name in corrected:
             logs[f"val_{name}"] = results[name] = reported[name]
         yield
@@ -380,15 +393,16 @@ class KerasTrialModel(TrialModel):
 
     def _count_labels(self, visit: Visit) -> tuple[int, ...]:
         with closing(visit.windows()) as windows:
-            return add_counts(map(self._steps.loss.count_window, windows))
+            return add_counts(map(self.steps.loss.count_window, windows))
 
     @contextmanager
     def _retraced_if_edited(self) -> Iterator[None]:
         edits = len(self._edits.log)
         yield
         if len(self._edits.log) > edits:
-            self._steps.retrace()
+            self.steps.retrace()
             self._group_variables()
+            self._edits.follow_model()
 
     @contextmanager
     def _windows(self, visit: Visit, in_blocks: bool) -> Iterator[Iterator[Window]]:
@@ -404,20 +418,21 @@ class KerasTrialModel(TrialModel):
         return transformation.batches(windows, small, visit.batch_size, seed, checkpointed)
 
     @contextmanager
-    def _seeds_kept(self) -> Iterator[None]:
-        """What is drawn within this leaves the trial's training as it would have been."""
-        seeds = variables.read(self._groups["seeds"])
+    def _keeping(self, *groups: str) -> Iterator[None]:
+        """Puts these groups of variables back after the block, so that its draws leave no trace."""
+        kept = [variable for name in groups for variable in self._groups[name]]
+        values = variables.read(kept)
         try:
             yield
         finally:
-            variables.assign(self._groups["seeds"], seeds)
+            variables.assign(kept, values)
 
     def _group_variables(self) -> None:
-        self._groups = self._steps.variables(self._callbacks.shared.variables)
+        self._groups = self.steps.variables(self._edits.variables)
         self._metrics = self._groups.pop("metrics")
         self._weights = self._groups.pop("weights")
         self.frozen: FrozenWeights = self._part.weights()
-        self._callbacks.shared.frozen = self.frozen
+        self._edits.state.frozen = self.frozen
 
     def _own_groups(self) -> dict[str, list[Any]]:
         """The variables that are in a checkpoint, but for the metrics'."""

@@ -233,7 +233,7 @@ def test_alike_trials_compile_once_unless_one_has_changed_unseen(prepared):
         return around(keras.layers.Dropout(0.25), loss="mae")
 
     def programs(trial):
-        return list(trial.model._steps.train._scans.compiled)
+        return list(trial.model.steps.train._scans.compiled)
 
     first, second, changed = (built(build, prepared) for _ in range(3))
     changed.model.native.layers[0].rate = 0.5
@@ -294,12 +294,12 @@ def test_freezing_keeps_the_optimizers_state_for_the_rest(prepared):
         lambda p: around(keras.layers.Dense(2), loss="mse", on_epoch_end=freeze), prepared
     )
     train(trial)
-    before = trial.values()
+    before = trial.capture()[1]
     with plain_keras():
         trial.model.begin_training()
         trial.model.end_epoch(0, {}, diverged=False)
     iterations, rate, _, _, *last_momenta = before["optimizers"]
-    np.testing.assert_equal(trial.values()["optimizers"], [iterations, rate, *last_momenta])
+    np.testing.assert_equal(trial.capture()[1]["optimizers"], [iterations, rate, *last_momenta])
     train(trial)
     same = list(map(np.array_equal, trial.model.weights(), before["weights"]))
     assert same == [True, True, False, False]

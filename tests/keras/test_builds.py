@@ -133,5 +133,5 @@ def test_only_files_that_trials_would_overwrite_count_as_shared():
     saving, logging = keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger
     callbacks = [saving("{epoch}.keras"), saving("{epoch}-{val_loss:.5f}.keras")]
     callbacks += [logging("a.csv"), logging("b.csv", append=True)]
-    files = Callbacks(tiny({}, callbacks=callbacks), 1, 1, by_name=True).files
+    files = Callbacks(tiny({}, callbacks=callbacks), 1, 1).files
     assert files == ["{epoch}.keras", "a.csv"]

@@ -195,18 +195,15 @@ def test_terminate_on_nan_ends_the_epoch_and_fails_the_trial(backend, prepared, 
     assert capsys.readouterr().out.count("Batch 0: Invalid loss") == 1
 
 
-@pytest.mark.parametrize("hook", ["__init__", "on_train_begin"])
-def test_state_that_cannot_travel_is_refused_by_name(backend, prepared, hook):
+def test_state_that_cannot_travel_is_refused_by_name(backend, prepared):
     def keep_lock(self, logs=None):
-        keras.callbacks.Callback.__init__(self)
         self.guard = threading.Lock()
 
     def build(params):
-        return tiny(
-            params, callbacks=[type("Guarded", (keras.callbacks.Callback,), {hook: keep_lock})()]
-        )
+        guarded = type("Guarded", (keras.callbacks.Callback,), {"on_train_begin": keep_lock})
+        return tiny(params, callbacks=[guarded()])
 
-    with pytest.raises(ConfigError, match=r"Guarded\.guard cannot be pickled"):
+    with pytest.raises(ConfigError, match=r"callbacks\.0\.guard cannot travel"):
         search(backend, prepared, build)
 
 

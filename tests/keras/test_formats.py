@@ -8,13 +8,14 @@ import pytest
 
 from cerebro.data.summary import Summary
 from cerebro.errors import StoreError
+from cerebro.keras.building import compiled
 from cerebro.keras.hooks.edits import Edits
-from cerebro.keras.hooks.pickling import KerasObjects
 from cerebro.keras.session import Session
 from cerebro.keras.stored.internals import KerasPickler
 from cerebro.models.card import ModelCard
 from cerebro.models.signature import Signature
 from cerebro.training.sidecar import Progress, Sidecar
+from tests.models import tiny
 from tests.simulation import layout_of
 
 SIDECAR = Sidecar(Progress(batches=3), {"edits": [b"edit"], "flags": ([True], [False])})
@@ -46,13 +47,13 @@ def test_a_card_and_a_sidecar_are_read_back_unless_their_format_is_unknown():
 
 
 def test_a_checkpoint_names_one_function_whose_moves_must_be_recorded():
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    edits = Edits(model, KerasObjects(model, []))
+    estimator = compiled(tiny({}))
+    edits = Edits(estimator, [])
     with edits.watching():
-        model.compile(keras.optimizers.SGD(), "mse")
-        model.optimizer = keras.optimizers.Adam()
+        estimator.model.compile(keras.optimizers.SGD(), "mse")
+    content, _ = pickle.loads(edits.log[0])[1]
     assert cerebros_names_in(SIDECAR.dumps()) == set()
-    assert list(map(cerebros_names_in, edits.log)) == [{"keras.hooks.pickling._from_config"}, set()]
+    assert cerebros_names_in(content.partition(b"\n")[2]) == {"keras.hooks.state._from_config"}
 
 
 def test_a_standalone_model_names_what_must_be_recorded_if_it_moves():

@@ -1,1 +1,1 @@
-"""Keras callbacks across hops: calling them, and carrying their state and their edits."""
+"""Calling Keras callbacks, and carrying all that they or a step change from hop to hop."""

@@ -1,4 +1,4 @@
-"""A trial's callbacks, whose state is carried from hop to hop."""
+"""Calling a trial's callbacks, as `model.fit` would."""
 
 from pathlib import Path
 from string import Formatter
@@ -6,37 +6,33 @@ from typing import Any
 
 import keras
 
-from cerebro.errors import ConfigError
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.hooks.pickling import KerasObjects
-from cerebro.training.shared_objects import contents
 
 
 class Callbacks:
-    """Calls a trial's callbacks and its `on_epoch_end`, and pickles their state between hops."""
+    """A trial's callbacks and its `on_epoch_end`, and last of all the model's `History`."""
 
-    def __init__(self, estimator: Estimator, epochs: int, steps: int | None, by_name: bool) -> None:
-        self._members = list(estimator.callbacks or [])
+    def __init__(self, estimator: Estimator, epochs: int, steps: int | None) -> None:
+        self.members = list(estimator.callbacks or [])
         if estimator.on_epoch_end:
-            self._members.append(_EpochEnd(estimator.on_epoch_end))
-        self.shared = KerasObjects(estimator.model, self._members, by_name)
-        if self._members:  # callbacks may read model.history, as under fit
+            self.members.append(_EpochEnd(estimator.on_epoch_end))
+        if self.members:  # callbacks may read model.history, as under fit
             estimator.model.history = keras.callbacks.History()
-            self._members.append(estimator.model.history)
-        self._params = {"verbose": 0, "epochs": epochs, "steps": steps}
-        for member in self._members:
+            self.members.append(estimator.model.history)
+        params = {"verbose": 0, "epochs": epochs, "steps": steps}
+        for member in self.members:
             member.set_model(estimator.model)
-            member.set_params(self._params)
+            member.set_params(params)
 
     def __bool__(self) -> bool:
-        return bool(self._members)
+        return bool(self.members)
 
     @property
     def files(self) -> list[str]:
         """The files that Keras's own callbacks overwrite, but for those named by a metric."""
         found = []
-        for member in self._members:
+        for member in self.members:
             if isinstance(member, keras.callbacks.CSVLogger) and not member.append:
                 found.append(str(member.filename))
             elif isinstance(member, keras.callbacks.ModelCheckpoint):
@@ -46,14 +42,14 @@ class Callbacks:
         return found
 
     def call(self, hook: str, *args: Any) -> None:
-        for member in self._members:
+        for member in self.members:
             if isinstance(member, keras.callbacks.CSVLogger) and hook == "on_epoch_end":
                 _reopen(member)
             getattr(member, hook)(*args)
 
     def call_users(self, hook: str, *args: Any) -> None:
         """Calls only the user's own code, so that Keras's callbacks write and restore nothing."""
-        for member in self._members:
+        for member in self.members:
             is_lambda = isinstance(member, keras.callbacks.LambdaCallback)
             if is_lambda or not internals.is_keras_own(type(member)):
                 getattr(member, hook)(*args)
@@ -62,31 +58,19 @@ class Callbacks:
         """Whether any callback hears of each "train" or "test" batch."""
         return any(
             function is not getattr(keras.callbacks.Callback, hook)
-            for hook, function in _batch_hooks(self._members, phase)
+            for hook, function in _batch_hooks(self.members, phase)
         )
 
-    def pack(self) -> bytes:
-        """The state of all callbacks in one pickle, so that what they share stays shared."""
-        for member in self._members:
-            _close_files(member)
-        attributes = [vars(member) for member in self._members]
-        cells = [contents(cell) for _, cell in self.shared.cells]
-        try:
-            return self.shared.dumps((attributes, cells))
-        except Exception as error:
-            raise ConfigError(
-                f"A trial moves between workers, and its callbacks' state must travel with it, but "
-                f"{self.shared.culprit(self._members)} cannot be pickled: {error}. "
-                "Create such an object inside the hook that uses it, and do not keep it."
-            ) from error
-
-    def unpack(self, content: bytes) -> None:
-        attributes, cells = self.shared.loads(content)
-        for member, state in zip(self._members, attributes, strict=True):
-            vars(member).clear()
-            vars(member).update(state)
-            member.set_params(self._params)
-        self.shared.fill_cells(cells)
+    def close_files(self) -> None:
+        """Closes the files of Keras's own callbacks, which cannot travel."""
+        for member in self.members:
+            if isinstance(member, keras.callbacks.CSVLogger):
+                if member.csv_file:
+                    member.csv_file.close()
+                member.append_header &= member.keys is None
+                member.csv_file = member.writer = None
+            elif isinstance(member, keras.callbacks.TensorBoard):
+                internals.close_summary_writers(member)
 
 
 class _EpochEnd(keras.callbacks.Callback):  # type: ignore[misc]
@@ -127,16 +111,6 @@ def _only_per_epoch(member: Any) -> bool:
     if type(member) is keras.callbacks.ModelCheckpoint:
         return bool(member.save_freq == "epoch")
     return type(member) is keras.callbacks.TensorBoard and member.update_freq == "epoch"
-
-
-def _close_files(member: Any) -> None:
-    if isinstance(member, keras.callbacks.CSVLogger):
-        if member.csv_file:
-            member.csv_file.close()
-        member.append_header &= member.keys is None
-        member.csv_file = member.writer = None
-    elif isinstance(member, keras.callbacks.TensorBoard):
-        internals.close_summary_writers(member)
 
 
 def _reopen(logger: Any) -> None:

@@ -1,146 +1,136 @@
-"""Changes that callbacks make to a model beyond its variables, recorded for other workers."""
+"""Carrying a Keras trial's state, and noting the changes after which its steps are traced again."""
 
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import keras
 
 from cerebro.errors import ConfigError
 from cerebro.keras import internals
-from cerebro.keras.hooks.pickling import KerasObjects
+from cerebro.keras.estimator import Estimator
+from cerebro.keras.hooks.state import VARIABLES, KerasState, list_model_roots
 from cerebro.keras.optimizers import optimizers_of
-
-_SETTING = (
-    bool,
-    int,
-    float,
-    str,
-    type(None),
-    FunctionType,
-    keras.Regularizer,
-    keras.constraints.Constraint,
-    keras.optimizers.Optimizer,
-    keras.optimizers.schedules.LearningRateSchedule,
-)
-_PLAIN = (int, float, str, list, type(None))
-_PARTS = (keras.Regularizer, keras.constraints.Constraint, keras.Loss)
-_NOT_SETTINGS = (
-    "compile",
-    "built",
-    "compiled",
-    "stop_training",
-    "stop_evaluating",
-    "stop_predicting",
-)
+from cerebro.storage.checksums import checksum
 
 Flags = tuple[list[bool], list[bool]]
 
 
 class Edits:
-    """A log of recompiles, freezes and changed attributes. Each makes the traced step stale."""
+    """A log of what hooks have done to the model, beside the `state` that carries the results.
 
-    def __init__(self, model: Any, shared: KerasObjects) -> None:
+    Each entry makes the traced steps stale. A `compile` or a new optimizer is also replayed by
+    every worker, since each needs its own variables for those.
+
+    Attributes:
+        variables: Those that the trial reaches in any way, as through a callback.
+    """
+
+    def __init__(self, estimator: Estimator, callbacks: list[Any]) -> None:
         self.log: list[bytes] = []
-        self._model = model
-        self._shared = shared
-        self._layers = internals.all_layers(model)
-        self._as_built = list(map(_settings_of, self._layers))
-
-    def changed_settings(self) -> list[tuple[int, dict[str, Any]]]:
-        """The numbers and texts that differ from the builder's, each with its layer's number."""
-        found = []
-        for number, layer in enumerate(self._layers):
-            plain = {k: v for k, v in _settings_of(layer).items() if isinstance(v, _PLAIN)}
-            if own := {k: v for k, v in plain.items() if self._as_built[number].get(k, v) != v}:
-                found.append((number, own))
-        return found
-
-    def flags(self) -> Flags:
-        """Which layers, and which weights, are trainable."""
-        layers = [internals.is_trainable(layer) for layer in self._layers]
-        return layers, [bool(weight.trainable) for weight in self._model.weights]
-
-    def set_flags(self, flags: Flags) -> None:
-        """Freezes and thaws to match `flags`, and logs that as an edit of this trial's own."""
-        if flags != self.flags() and len(flags[0]) == len(self._layers):
-            self._record("flags", flags)
-            self._apply("flags", flags)
+        self._model = model = estimator.model
+        self._message: list[Any] = []  # an entry's arguments, on their way into or out of it
+        self._used: list[Any] = []  # the optimizers, in the order in which the model has had them
+        self.state = KerasState({"edit": self._message, "used": self._used})
+        self._in_steps = set(map(id, self.state.extend(self._list_step_roots())))
+        self.state.extend({f"callbacks.{n}": each for n, each in enumerate(callbacks)})
+        self.variables = _list_variables(self.state.objects)
+        self._used += [model.optimizer]
+        functions = {name: getattr(estimator, name) for name in ("transformation_fn", "augment_fn")}
+        reached = self.state.extend(functions)
+        # The layers that a function calls do not train, and are seeded for each hop.
+        of_layers = {id(v) for x in reached if isinstance(x, keras.Layer) for v in x.variables}
+        self.variables += [
+            v for v in reached if isinstance(v, VARIABLES) and id(v) not in of_layers
+        ]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Logs the edits that are made to the model within the block."""
-        model, flags, compile_model = self._model, self.flags(), self._model.compile
-        settings = self._settings()
+        """Logs the edits that are made within the block."""
+        model, before, compile_model = self._model, self._digest(), self._model.compile
 
-        def recording_compile(*args: Any, **kwargs: Any) -> None:
-            nonlocal settings
-            self._record_settings(settings)
-            self._record("compile", (args, kwargs))
+        def compile_and_log(*args: Any, **kwargs: Any) -> None:
+            entry = self._dump("compile", args, kwargs)
             compile_model(*args, **kwargs)
-            settings = self._settings()
+            self._adopt(entry, [args, kwargs])
 
-        vars(model)["compile"] = recording_compile
-        try:
+        with internals.replaced(model, compile=compile_and_log):
             yield
-        finally:
-            del vars(model)["compile"]
-        self._record_settings(settings)
-        if self.flags() != flags:
-            self._record("flags", self.flags())
+        for optimizer in optimizers_of(model):
+            if not any(optimizer is each for each in self.state.objects):
+                self._adopt(self._dump("optimizer", (optimizer,), {}), [optimizer])
+        self._note_optimizer()
+        after = self._digest()
+        if after != before:
+            self.log.append(pickle.dumps(("change", after)))
 
     def catch_up(self, log: Sequence[bytes]) -> None:
-        """Make the edits that other workers have added to the log."""
-        for edit in log[len(self.log) :]:
-            self._apply(*self._shared.loads(edit))
-            self.log.append(edit)
+        """Makes the edits that other workers have added to the log. Load the state afterwards."""
+        for entry in log[len(self.log) :]:
+            kind, detail = pickle.loads(entry)
+            if kind == "change":
+                self.log.append(entry)
+                continue
+            self.state.load(detail[0], detail[1], until="edit")
+            args, kwargs = self._message.pop()
+            if kind == "compile":
+                self._model.compile(*args, **kwargs)
+            self._adopt(entry, [args, kwargs] if kind == "compile" else [*args])
 
-    def _holders(self) -> list[Any]:
-        """The objects whose settings may be edited. Each comes after those that contain it."""
-        owners = [*self._layers, *self._model.weights]
-        attributes = [value for owner in owners for value in vars(owner).values()]
-        attributes += keras.tree.flatten(self._model.loss if self._model.compiled else [])
-        parts = [value for value in attributes if isinstance(value, _PARTS)]
-        return [*owners, *optimizers_of(self._model), *parts]
+    def follow_model(self) -> None:
+        """Watches what the model has come to reach, such as an object that a callback lent it."""
+        self._in_steps.update(map(id, self.state.reach(self._list_step_roots().values())))
 
-    def _settings(self) -> list[tuple[Any, dict[str, Any]]]:
-        return [(holder, _settings_of(holder)) for holder in self._holders()]
+    def _list_step_roots(self) -> dict[str, Any]:
+        model = self._model
+        return list_model_roots(model) | {
+            "losses": internals.loss_objects(model),
+            "metrics": internals.unwrapped_metrics(model),
+        }
 
-    def _record_settings(self, before: list[tuple[Any, dict[str, Any]]]) -> None:
-        # Last first: holders are numbered as they were before an earlier one's edit replaced them.
-        for number, (holder, old) in reversed(list(enumerate(before))):
-            for name, value in _settings_of(holder).items():
-                if name not in old or not (old[name] is value or old[name] == value):
-                    self._record_setting(number, name, value)
-
-    def _record_setting(self, number: int, name: str, value: Any) -> None:
-        if isinstance(value, keras.optimizers.Optimizer):  # other workers have yet to make it
-            self._record("optimizer", (number, name, type(value), value.get_config()))
-        else:
-            self._record("set", (number, name, value))
-
-    def _record(self, kind: str, detail: Any) -> None:
+    def _digest(self) -> str:
+        """Digests the changes in all that the steps reach."""
+        self.state.is_strict = True
         try:
-            self.log.append(self._shared.dumps((kind, detail)))
-        except (pickle.PicklingError, TypeError, NotImplementedError) as error:
-            raise ConfigError(
-                f"A callback changed the model in a way that cannot travel to other workers "
-                f"({kind}: {error}). Use a new optimizer, and picklable losses and metrics."
-            ) from error
+            saved = self.state.save(selection=lambda value, *_: id(value) in self._in_steps)
+        finally:
+            self.state.is_strict = False
+        content = saved.content.partition(b"\n")[2]  # its first line names the frozen weights
+        return checksum(b"".join([content, *(array.tobytes() for array in saved.arrays)]))
 
-    def _apply(self, kind: str, detail: Any) -> None:
-        if kind == "compile":
-            self._model.compile(*detail[0], **detail[1])
-        elif kind == "set":
-            number, name, value = detail
-            setattr(self._holders()[number], name, value)
-        elif kind == "optimizer":
-            number, name, optimizer_class, config = detail
-            setattr(self._holders()[number], name, optimizer_class.from_config(config))
-        else:
-            apply_flags(self._model, detail)
+    def _dump(self, kind: str, args: Any, kwargs: Any) -> bytes:
+        self._message.append((args, kwargs))
+        try:
+            return pickle.dumps((kind, tuple(self.state.save(within=[self._message]))))
+        finally:
+            self._message.clear()
+
+    def _adopt(self, entry: bytes, given: list[Any]) -> None:
+        """Logs an entry. What it has made counts as built from now on, as on every worker."""
+        made = [*given]
+        if pickle.loads(entry)[0] == "compile":
+            made += [*optimizers_of(self._model), *self._model.metrics]
+        self._in_steps.update(map(id, self.state.extend({f"edit {len(self.log)}": made})))
+        self.log.append(entry)
+
+    def _note_optimizer(self) -> None:
+        """Refuses the return of an earlier optimizer, whose variables have stayed behind."""
+        optimizer = self._model.optimizer
+        if optimizer is self._used[-1]:
+            return
+        if any(optimizer is each for each in self._used):
+            raise ConfigError(
+                "A callback gave the model back an optimizer that it had replaced, but only the "
+                "present one's state travels between workers. Give it a new optimizer."
+            )
+        self._used.append(optimizer)
+
+
+def read_flags(model: Any) -> Flags:
+    """Tells which layers, and which weights, are trainable."""
+    layers = [internals.is_trainable(layer) for layer in internals.all_layers(model)]
+    return layers, [bool(weight.trainable) for weight in model.weights]
 
 
 def apply_flags(model: Any, flags: Flags) -> None:
@@ -150,21 +140,7 @@ def apply_flags(model: Any, flags: Flags) -> None:
         weight.trainable = trainable
 
 
-def _settings_of(holder: Any) -> dict[str, Any]:
-    if isinstance(holder, keras.Variable):
-        return {"regularizer": holder.regularizer, "constraint": holder.constraint}
-    settings = {
-        name: list(value) if isinstance(value, list) else value
-        for name, value in vars(holder).items()
-        if (isinstance(value, _SETTING) or _is_numbers(value))
-        and not name.startswith("_")
-        and name not in _NOT_SETTINGS
-        and not name.endswith("_function")
-    }
-    if isinstance(holder, keras.optimizers.Optimizer) and (rate := internals.schedule_of(holder)):
-        settings["learning_rate"] = rate
-    return settings
-
-
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
+def _list_variables(objects: list[Any]) -> list[Any]:
+    found = [each for each in objects if isinstance(each, VARIABLES)]
+    holders = (each for each in objects if isinstance(each, keras.Layer | keras.metrics.Metric))
+    return found + [variable for holder in holders for variable in holder.variables]

@@ -14,6 +14,7 @@ from cerebro.keras.backends.base import Transformation
 from cerebro.keras.building import compiled, contained, custom_scope
 from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.hooks.edits import apply_flags
+from cerebro.keras.hooks.state import load_model_changes
 from cerebro.keras.stored.checking import answers_otherwise, find_tolerance, respond
 from cerebro.keras.stored.predicting import KerasForward
 from cerebro.models.artifact import Member
@@ -109,10 +110,8 @@ class LoadedKeras(LoadedMember):
             if self._rows.inputs and not internals.is_fully_built(model):
                 with custom_scope(estimator), suppress(Exception):  # its weights will tell
                     respond(model, fill(card.probe_inputs, self._rows.inputs))
-        layers = internals.all_layers(model)
-        for number, settings in card.attributes or ():
-            for name, value in settings.items() if number < len(layers) else ():
-                setattr(layers[number], name, value)
+        if self._member.late_tensors:
+            load_model_changes(model, self._member.late_tensors)
         stored = self._member.read_weights()
         weights = variables.grouped(weights=model.weights)["weights"]
         if variables.fits(weights, stored):

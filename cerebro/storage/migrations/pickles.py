@@ -8,7 +8,8 @@ _MOVED = {
     "cerebro.keras.blueprint:UserCode": "cerebro.usercode.code:UserCode",
     "cerebro.keras.blueprint:PackedCode": "cerebro.storage.migrations.builders:PackedWithSession",
     "cerebro.keras.bundle:Rebuild": "cerebro.models.artifact:Rebuild",
-    "cerebro.keras.travel:_from_config": "cerebro.keras.hooks.pickling:_from_config",
+    "cerebro.keras.travel:_from_config": "cerebro.keras.hooks.state:_from_config",
+    "cerebro.keras.hooks.pickling:_from_config": "cerebro.keras.hooks.state:_from_config",
     # A builder may refer to a store, or to a backend's class, and its pickle then names these.
     "cerebro.storage.local:LocalVolume": "cerebro.storage.volumes.local:LocalVolume",
     "cerebro.storage.cloud:CloudVolume": "cerebro.storage.volumes.cloud:CloudVolume",

@@ -86,12 +86,21 @@ class TravellingState:
 
     def __init__(self, roots: Mapping[str, Any], frozen: FrozenWeights | None = None) -> None:
         self.frozen = frozen
-        self._roots = list(roots)
+        self._roots: list[str] = []
         self._digests: set[str] = set()
         self._built: dict[str, Any] = {}
         self._namespaces: dict[int, FunctionType] = {}
         self._parts: dict[tuple[str, int], _Part] = {}
-        for root, path, value, held in walk(roots, self.kinds):
+        self.extend(roots)
+
+    def extend(self, roots: Mapping[str, Any]) -> list[Any]:
+        """Takes what further roots reach for built, and returns those objects that are new.
+
+        Every build must add the same roots in the same state, before it loads a later one.
+        """
+        self._roots += roots
+        known = self.objects
+        for root, path, value, held in walk(roots, self.kinds, known):
             while path in self._built:  # a key may have a dot in it
                 path += "'"
             self._built[path] = value
@@ -107,6 +116,7 @@ class TravellingState:
         self._empty_containers = [part.value for part in self._empty]
         apart = {*self._replaced, *self._empty}
         self._others = [part for part in watched if part not in apart]
+        return self.objects[len(known) :]
 
     def kinds(self, cls: type) -> Sequence[Kind]:
         """How a class's objects hold state. With none, they have paths but are not entered."""

@@ -122,7 +122,7 @@ def test_every_worker_lists_the_states_in_one_order(store):
     layers = [keras.layers.RNN(cell, True, stateful=True) for cell in cells]
     model = keras.Sequential([keras.Input((3, 1), batch_size=4), *layers])
     estimator = recurrent({}, model=model, loss=lambda labels, outputs: outputs)
-    states = KerasTrialModel(estimator, layout, 1, sharing).values()["others"]
+    states = KerasTrialModel(estimator, layout, 1, sharing).capture()[1]["others"]
     assert [state.shape for state in states] == [(4, units) for units in range(1, 7)]
 
 

@@ -35,10 +35,10 @@ def compared(store, builder, tolerance=2e-5):
     for ours, theirs in zip(epochs(shared), epochs(plain), strict=True):
         assert ours == pytest.approx(theirs, abs=tolerance)
     assert_alike(shared, plain, tolerance)
-    assert plain.model._steps.cuts == (None, None)
+    assert plain.model.steps.cuts == (None, None)
     return tuple(
         cut and [getattr(cut._graph.calls[n].operation, "name", None) for n in cut.kept]
-        for cut in shared.model._steps.cuts
+        for cut in shared.model.steps.cuts
     )
 
 
@@ -239,7 +239,7 @@ def test_no_cache_window_or_other_trial_changes_a_bit(prepared, monkeypatch):
 
     assert calls == [6, 6, 6]
     assert len(seen) > 12
-    assert shallow.model._steps.cuts[0]
+    assert shallow.model.steps.cuts[0]
     for trial in (*trials[1:], uncached):
         assert_alike(trial, trials[0], 0)
 
@@ -262,7 +262,7 @@ def test_bases_that_differ_share_nothing_after_the_difference(prepared, variant)
     for trial in (*trials, alone):
         epochs(trial, [0])
 
-    assert alone.model._steps.cuts[0]
+    assert alone.model.steps.cuts[0]
     assert_alike(trials[1], alone, 0)
 
 
@@ -360,7 +360,7 @@ def test_a_trial_that_changes_a_shared_weight_changes_only_its_own(prepared):
 
     np.testing.assert_array_equal(weights_of(bystander)[0], before)
     np.testing.assert_allclose(weights_of(spoiler)[0], before + 1, atol=1e-6)
-    assert [len(each.values()["weights"]) for each in (bystander, spoiler)] == [2, 3]
+    assert [len(each.capture()[1]["weights"]) for each in (bystander, spoiler)] == [2, 3]
 
 
 @needs_tensorflow
@@ -410,6 +410,6 @@ def test_it_says_why_nothing_is_shared(prepared, caplog, case, because):
     with caplog.at_level(logging.INFO, "cerebro"):
         trial = Worker(prepared).build(build)
 
-    assert trial.model._steps.cuts == (None, None)
+    assert trial.model.steps.cuts == (None, None)
     (said,) = [record.message for record in caplog.records if record.name == "cerebro.sharing"]
     assert said.startswith(f"Frozen layers: all run at every step, because {because}")
