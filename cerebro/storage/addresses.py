@@ -48,7 +48,7 @@ def parse(name: str, value: Any) -> Address:
     """The address of a path or a URI. `name` is the argument's, for errors."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ConfigError(f"{name} must be a path or a URI; got {value!r}.")
-    text = _spelled_out(name, os.fspath(value))
+    text = _spell_out(name, os.fspath(value))
     uri = _URI.fullmatch(text)
     if uri is None:
         return Address("file", str(Path(text).expanduser().resolve()))
@@ -67,7 +67,9 @@ def parse(name: str, value: Any) -> Address:
         )
     if kind == "hdfs" and ":" in inner:
         raise ConfigError(f'{name} has a ":" after its name node, which HDFS does not allow.')
-    options: dict[str, Any] = {key: _typed(text) for key, text in parse_qsl(uri["query"] or "")}
+    options: dict[str, Any] = {
+        key: _parse_option(text) for key, text in parse_qsl(uri["query"] or "")
+    }
     if uri["user"] is not None:
         if kind != "s3":
             raise ConfigError(f"{name} holds a password. Pass credentials as options of Store.")
@@ -77,7 +79,7 @@ def parse(name: str, value: Any) -> Address:
     return Address(kind, f"{kind}://{authority}{inner}", options)
 
 
-def _spelled_out(name: str, text: str) -> str:
+def _spell_out(name: str, text: str) -> str:
     """A plain path, or a URI with both slashes, for each of the forms that Spark reads."""
     short = _SHORT_URI.fullmatch(text)
     if short is None:
@@ -86,7 +88,7 @@ def _spelled_out(name: str, text: str) -> str:
     if scheme == "file":
         return re.sub(r"^//(localhost(?=/))?", "", path)
     if scheme == "dbfs":
-        return _mounted_by_databricks(name, "/" + path.lstrip("/"))
+        return _find_databricks_mount(name, "/" + path.lstrip("/"))
     if path.startswith("//"):
         return text
     if scheme == "hdfs":
@@ -97,7 +99,7 @@ def _spelled_out(name: str, text: str) -> str:
     )
 
 
-def _mounted_by_databricks(name: str, path: str) -> str:
+def _find_databricks_mount(name: str, path: str) -> str:
     is_volume = f"{path}/".startswith("/Volumes/")
     mount = "/Volumes" if is_volume else "/dbfs"
     if not Path(mount).is_dir():
@@ -108,5 +110,5 @@ def _mounted_by_databricks(name: str, path: str) -> str:
     return path if is_volume else mount + path
 
 
-def _typed(text: str) -> str | bool:
+def _parse_option(text: str) -> str | bool:
     return {"true": True, "false": False}.get(text.lower(), text)

@@ -24,12 +24,12 @@ class StoredFile:
 
     @cached_property
     def size(self) -> int:
-        return self._retried(lambda handle: handle.size())
+        return self._retry(lambda handle: handle.size())
 
     def read(self, offset: int, length: int) -> bytes:
-        return self._retried(lambda handle: handle.read_at(length, offset))
+        return self._retry(lambda handle: handle.read_at(length, offset))
 
-    def _retried(self, use: Callable[[Handle], T]) -> T:
+    def _retry(self, use: Callable[[Handle], T]) -> T:
         def attempt() -> T:
             try:
                 handle = self._handle = self._handle or self._volume.open(self.path)

@@ -59,19 +59,21 @@ class Lease:
         for attempt in range(10**9 if wait else 3):
             time.sleep(random.SystemRandom().uniform(0, min(attempt / 5, 5)))
             self._renewed = time.time(), time.monotonic()
-            claim = {"machine": _machine(), "host": socket.gethostname(), "pid": self._pid}
+            claim = {"machine": _identify_machine(), "host": socket.gethostname(), "pid": self._pid}
             self._store.write(f"{self._stem}.json", json.dumps(claim).encode())
-            holder = self._rival()
+            holder = self._find_rival()
             if holder is None:
-                threading.Thread(target=self._keep, name="cerebro-lease", daemon=True).start()
+                threading.Thread(
+                    target=self._keep_renewing, name="cerebro-lease", daemon=True
+                ).start()
                 break
             self._store.delete(f"{self._stem}.json")
         return holder
 
     def is_locked(self) -> bool:
         """Whether anyone has the lock, going by this machine's clock."""
-        for name, written in self._claims().items():
-            if time.time() - written < LIFE_S and self._holder(name, 0):
+        for name, written in self._list_claims().items():
+            if time.time() - written < LIFE_S and self._find_holder(name, 0):
                 return True
         return False
 
@@ -102,7 +104,7 @@ class Lease:
         with self._renewing, suppress(StoreError):
             self._revoke(self._name)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(LIFE_S / 6):
             with suppress(StoreError):  # the next check raises it
                 self._renew()
@@ -113,7 +115,7 @@ class Lease:
                 started = time.time(), time.monotonic()
                 self._store.write(f"{self._stem}.renewed", b"")
                 # After a stall a rival may be taking over. It will either finish, or give way.
-                contested = self._is_overdue() and self._rival()
+                contested = self._is_overdue() and self._find_rival()
                 self._require_claim()
                 if not contested:
                     self._renewed = started
@@ -133,15 +135,15 @@ class Lease:
                 f"it for {LIFE_S:g} s. Nothing more was written."
             )
 
-    def _rival(self) -> str | None:
+    def _find_rival(self) -> str | None:
         """Who else has a live claim, if anyone. Expired claims are revoked on the way."""
-        claims = self._claims()
+        claims = self._list_claims()
         now = claims.pop(self._name, None)  # by the store's clock
         if now is None:
             return "another process"
         for name, written in claims.items():
             age = abs(now - written)  # that clock may have been set back
-            holder = self._holder(name, age)
+            holder = self._find_holder(name, age)
             if holder and (age < LIFE_S or self._is_renewing(name, written)):
                 return holder
             self._revoke(name)
@@ -150,9 +152,9 @@ class Lease:
     def _is_renewing(self, name: str, written: float) -> bool:
         """Watches a claim that looks expired, as a live one does after a step of the clock."""
         time.sleep(max(LIFE_S / 4, 0))
-        return self._claims().get(name, written) != written
+        return self._list_claims().get(name, written) != written
 
-    def _claims(self) -> dict[str, float]:
+    def _list_claims(self) -> dict[str, float]:
         """When each claimant last wrote its claim or renewed it; 0 if it has only staged files."""
         written = {entry.name: entry.modified for entry in self._store.entries(self._folder)}
         names = {file.partition(".")[0] for file in written if not file.startswith(".")}
@@ -163,7 +165,7 @@ class Lease:
         for ending in ("json", "staged", "renewed"):
             self._store.delete(f"{self._folder}/{name}.{ending}")
 
-    def _holder(self, name: str, age: float) -> str | None:
+    def _find_holder(self, name: str, age: float) -> str | None:
         """Who made this claim; None if it is gone, or its process is known to be dead."""
         content = self._store.read_if_present(f"{self._folder}/{name}.json")
         if content is None:
@@ -172,14 +174,14 @@ class Lease:
         try:
             claim = json.loads(content)
             who = f"process {claim['pid']} on {claim['host']}"
-            if claim["machine"] != _machine():
+            if claim["machine"] != _identify_machine():
                 return f"{who} {expiry}"
             return who if _is_alive(claim, name) else None
         except (KeyError, TypeError, ValueError):  # a write was torn, so only its age tells
             return f"another process {expiry}"
 
 
-def _machine() -> str:
+def _identify_machine() -> str:
     """A name that is equal for processes that see the same process ids.
 
     The host's name would not do, since containers may share one.

@@ -41,11 +41,11 @@ class OpenStore:
         self._address = parse("The store's path", uri)
         self._options = self._address.options | options
         self._leases: dict[Lease, str] = {}
-        self.volume = _volume(self._address, self._options)
-        root = self.prefix_path = self._folder("The store's path", self._address.path)
-        self.train_path = self._folder("train_path", train_path or f"{root}/train_data")
-        self.val_path = self._folder("val_path", val_path or f"{root}/val_data")
-        self.runs_path = self._folder("runs_path", runs_path or f"{root}/runs")
+        self.volume = _make_volume(self._address, self._options)
+        root = self.prefix_path = self._check_folder("The store's path", self._address.path)
+        self.train_path = self._check_folder("train_path", train_path or f"{root}/train_data")
+        self.val_path = self._check_folder("val_path", val_path or f"{root}/val_data")
+        self.runs_path = self._check_folder("runs_path", runs_path or f"{root}/runs")
         self.temp_dir = None if temp_dir is None else local_folder("temp_dir", temp_dir)
         train, val = f"{self.train_path}/", f"{self.val_path}/"
         if train.startswith(val) or val.startswith(train):
@@ -72,7 +72,7 @@ class OpenStore:
 
     def can_append(self, folder: str) -> bool:
         """Whether `append` works on the files in a folder. It tries that, so ask seldom."""
-        if not self.is_local or self._leases_over(folder):  # `commit` takes only whole files
+        if not self.is_local or self._find_leases(folder):  # `commit` takes only whole files
             return False
         return not mounts.refuses_appends(Path(folder))
 
@@ -119,12 +119,12 @@ class OpenStore:
         return StoredFile(self.volume, path)
 
     def read(self, path: str, start: int = 0) -> bytes:
-        return with_retries(f"read {path}", lambda: self._whole(path, start), path)
+        return with_retries(f"read {path}", lambda: self._read_rest(path, start), path)
 
     def read_if_present(self, path: str) -> bytes | None:
         def attempt() -> bytes | None:
             with suppress(FileNotFoundError):
-                return self._whole(path)
+                return self._read_rest(path)
             return None
 
         return with_retries(f"read {path}", attempt)
@@ -146,7 +146,7 @@ class OpenStore:
         No check before a write can ensure that, since the writer may stall between the two. So the
         content is staged in the lease, and whoever takes the lease over deletes it there.
         """
-        leases = self._leases_over(path)
+        leases = self._find_leases(path)
         folder, _, name = path.rpartition("/")
 
         def attempt() -> None:
@@ -206,9 +206,9 @@ class OpenStore:
         """Locks `path`, and with it the folder that it is in. Yields None, or else who has it."""
         with ExitStack() as stack:
             try:
-                holder = stack.enter_context(self._flocks(path).lock(path, wait))
+                holder = stack.enter_context(self._require_flock(path).lock(path, wait))
             except NoLocks:
-                holder = stack.enter_context(self._lease(self._lease_folder(path), wait))
+                holder = stack.enter_context(self._hold_lease(self._find_lease_folder(path), wait))
             yield holder
 
     def is_locked(self, path: str) -> bool:
@@ -217,10 +217,10 @@ class OpenStore:
         It writes nothing, so it needs no right to, and keeps no claimant out.
         """
         with suppress(NoLocks):
-            return self._flocks(path).is_locked(path)
-        return Lease(self, self._lease_folder(path)).is_locked()
+            return self._require_flock(path).is_locked(path)
+        return Lease(self, self._find_lease_folder(path)).is_locked()
 
-    def _flocks(self, path: str) -> LocalVolume:
+    def _require_flock(self, path: str) -> LocalVolume:
         """The volume, if `flock` is the way to lock this path.
 
         A folder there is a lease's, in a store that has been copied from a bucket.
@@ -233,12 +233,12 @@ class OpenStore:
             raise NoLocks
         return self.volume
 
-    def _lease_folder(self, path: str) -> str:
+    def _find_lease_folder(self, path: str) -> str:
         """`path`, unless that is a file that was made for `flock`."""
         return f"{path}.lease" if self.is_folder and Path(path).is_file() else path
 
     @contextmanager
-    def _lease(self, folder: str, wait: bool) -> Iterator[str | None]:
+    def _hold_lease(self, folder: str, wait: bool) -> Iterator[str | None]:
         lease = Lease(self, folder)
         try:
             holder = lease.acquire(wait)
@@ -250,10 +250,10 @@ class OpenStore:
             lease.release()
 
     def _check_leases(self, path: str) -> None:
-        for lease in self._leases_over(path):
+        for lease in self._find_leases(path):
             lease.check()
 
-    def _leases_over(self, path: str) -> list[Lease]:
+    def _find_leases(self, path: str) -> list[Lease]:
         """The leases that this store holds on folders which `path` is in."""
         return [
             lease
@@ -261,7 +261,7 @@ class OpenStore:
             if path.startswith(own.rpartition("/")[0] + "/") and not path.startswith(f"{own}/")
         ]
 
-    def _whole(self, path: str, start: int = 0) -> bytes:
+    def _read_rest(self, path: str, start: int = 0) -> bytes:
         handle = self.volume.open(path)
         left = handle.size() - start
         return handle.read_at(left, start) if left > 0 else b""
@@ -271,7 +271,7 @@ class OpenStore:
             Path(self.temp_dir).mkdir(parents=True, exist_ok=True)
         return self.temp_dir
 
-    def _folder(self, name: str, path: PathLike) -> str:
+    def _check_folder(self, name: str, path: PathLike) -> str:
         if self.is_folder:
             return local_folder(name, path)
         if isinstance(path, str) and path.startswith("/") and self._address.kind == "hdfs":
@@ -285,7 +285,7 @@ class OpenStore:
         return address.path
 
 
-def _volume(address: Address, options: dict[str, Any]) -> Volume:
+def _make_volume(address: Address, options: dict[str, Any]) -> Volume:
     if address.kind not in ("file", "hdfs"):
         return CloudVolume(address.kind, address.path, options)
     known = ("user", "kerb_ticket", "extra_conf") if address.kind == "hdfs" else ()

@@ -70,9 +70,9 @@ class SegmentWriter:
     def append(self, batch: bytes) -> None:
         """Adds a batch of lines, which is durable when this returns."""
         if self._appends:
-            self._store.append(_path(self._stem, 0), self._size, batch)
+            self._store.append(_name_file(self._stem, 0), self._size, batch)
         else:
-            self._store.commit(_path(self._stem, len(self._batches)), batch)
+            self._store.commit(_name_file(self._stem, len(self._batches)), batch)
             self._batches.append(batch)
         self._size += len(batch)
 
@@ -81,7 +81,9 @@ class SegmentWriter:
         if len(self._batches) > 1:
             content = b"".join(self._batches)
             with suppress(StoreError):  # the batches are enough
-                self._store.commit(_path(self._stem, _JOINED), content + checksum(content).encode())
+                self._store.commit(
+                    _name_file(self._stem, _JOINED), content + checksum(content).encode()
+                )
 
 
 class Segments:
@@ -111,7 +113,7 @@ class Segments:
     def read_head(self, number: int, size: int) -> bytes:
         """The first bytes of a segment; none if it is missing."""
         with suppress(Damaged):
-            return self._store.open(_path(self._stem(number), 0)).read(0, size)
+            return self._store.open(_name_file(self._stem(number), 0)).read(0, size)
         return b""
 
     def read(self, position: Position) -> Iterator[Chunk]:
@@ -121,10 +123,12 @@ class Segments:
             raise Damaged(f"The journal in {self._folder} lacks its segment {number:08d}.jsonl.")
 
         def joined(number: int) -> Chunk | None:
-            return self._joined(number, listed[number].get("joined"), *places.get(number, (0, 0)))
+            return self._read_joined(
+                number, listed[number].get("joined"), *places.get(number, (0, 0))
+            )
 
         numbers = range(position.segment, len(listed))
-        for number, chunk in zip(numbers, _fetched(joined, numbers), strict=True):
+        for number, chunk in zip(numbers, _fetch_all(joined, numbers), strict=True):
             if chunk:
                 yield chunk
             else:
@@ -145,14 +149,14 @@ class Segments:
                 self._store.delete(f"{self._folder}/{name}")
             self._store.delete(mark)
 
-    def _joined(self, number: int, size: int | None, file: int, offset: int) -> Chunk | None:
+    def _read_joined(self, number: int, size: int | None, file: int, offset: int) -> Chunk | None:
         """What follows `offset` in a segment's joined copy.
 
         None if there is no whole copy, or the reader is already among the batches.
         """
         if size is None or (file != _JOINED and (file or offset)):
             return None
-        path = _path(self._stem(number), _JOINED)
+        path = _name_file(self._stem(number), _JOINED)
         if offset and offset >= size - 16:
             return Chunk(number, _JOINED, offset, path, b"")
         stored = self._store.read(path)
@@ -165,25 +169,25 @@ class Segments:
         last = max((int(name[:3]) for name in names if _BATCH.fullmatch(name)), default=0)
 
         def read(file: int) -> Chunk:
-            path, start = _path(stem, file), offset if file == first else 0
+            path, start = _name_file(stem, file), offset if file == first else 0
             content = self._store.read(path, start)
             if file < last and not content.endswith(b"\n") and (content or not start):
                 raise Damaged(f"{path} is damaged: its last line is not whole.")
             return Chunk(number, file, start, path, content)
 
-        return _fetched(read, range(first, last + 1))
+        return _fetch_all(read, range(first, last + 1))
 
     def _stem(self, number: int) -> str:
         return f"{self._folder}/{number:08d}"
 
 
-def _path(stem: str, file: int) -> str:
+def _name_file(stem: str, file: int) -> str:
     if file == _JOINED:
         return f"{stem}.joined"
     return f"{stem}.batches/{file:03d}.jsonl" if file else f"{stem}.jsonl"
 
 
-def _fetched(fetch: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+def _fetch_all(fetch: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """`fetch` of each item, in order.
 
     They are fetched several at a time, after the first, which is all that some readers want.

@@ -113,7 +113,7 @@ class HDFSStore(Store):
     ) -> None:
         if driver is not None:
             warnings.warn(f"driver={driver!r} has no effect: HDFS needs no driver.", stacklevel=2)
-        uri = _on_name_node(prefix_path, host, port)
+        uri = _add_name_node(prefix_path, host, port)
         options = {"user": user, "kerb_ticket": kerb_ticket, "extra_conf": extra_conf}
         given: dict[str, Any] = {name: value for name, value in options.items() if value}
         super().__init__(uri, train_path, val_path, runs_path, temp_dir, **given)
@@ -130,7 +130,7 @@ def opened(store: Any) -> OpenStore:
     raise ConfigError(f'store must be a store, such as LocalStore("experiments"); got {store!r}.')
 
 
-def _on_name_node(path: Any, host: str | None, port: int | None) -> str:
+def _add_name_node(path: Any, host: str | None, port: int | None) -> str:
     """The store's URI, with `host` and `port` in it."""
     uri = f"hdfs://{path}" if isinstance(path, str) and path.startswith("/") else path
     address = parse("prefix_path", uri)

@@ -78,7 +78,7 @@ class Launch:
                 lock_search(self.store, self.name, Fingerprint(parts), request.limits, take_up)
             )
             self.name = locked.folder.name
-            stored_search = self._stored_search(self.name)
+            stored_search = self._make_stored_search(self.name)
             self.stored_search = stored_search if locked.stored else self.stored_search
             loggers = Loggers(
                 self.loggers, lambda state, number: trial_of(stored_search, state, number)
@@ -109,7 +109,7 @@ class Launch:
 
     def hear(self, event: Event, state: SearchState) -> None:
         """As a listener, set `stored_search`: any event shows that the journal is this search's."""
-        self.stored_search = self.stored_search or self._stored_search(state.name)
+        self.stored_search = self.stored_search or self._make_stored_search(state.name)
 
     def how_to_resume(self) -> str:
         which = f'Its progress is stored as "{self.name}"' if self.name else "It had not begun"
@@ -152,7 +152,7 @@ class Launch:
         """Whether it cannot be a finished search, which would need no worker."""
         return self.name is None or not SearchFolder(self.store, self.name).exists("journal")
 
-    def _stored_search(self, name: str) -> StoredSearch:
+    def _make_stored_search(self, name: str) -> StoredSearch:
         folder = SearchFolder(self.store, name)
         return StoredSearch(
             folder, self.code.builder, self.code.space, self.backend, self.code.scorer

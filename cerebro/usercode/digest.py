@@ -45,9 +45,9 @@ class Digest:
         self.unseen: set[str] = set()
         self._package = package
         self._known: dict[int, tuple[Any, bytes]] = {}  # holds each value, so that its id stays its
-        self.text = self._of(value).hex()[:16]
+        self.text = self._digest(value).hex()[:16]
 
-    def _of(self, value: Any) -> bytes:
+    def _digest(self, value: Any) -> bytes:
         own_enum = isinstance(value, Enum) and self._is_own(type(value).__module__)
         if isinstance(value, PLAIN) and not isinstance(value, np.generic) and not own_enum:
             return _hash(repr(value).encode())
@@ -57,7 +57,7 @@ class Digest:
             self._known[id(value)] = value, _hash(b"cycle", _name(value).encode())
             parts = self.split(value)
             plain = all(type(part) in _SCALARS for part in parts)
-            digests = [repr(parts).encode()] if plain else [self._of(part) for part in parts]
+            digests = [repr(parts).encode()] if plain else [self._digest(part) for part in parts]
             self._known[id(value)] = value, _hash(_name(type(value)).encode(), *digests)
         return self._known[id(value)][1]
 
@@ -71,9 +71,9 @@ class Digest:
         if isinstance(value, CodeType):
             return [read_definition(value)]
         if isinstance(value, FunctionType):
-            return self._function(value)
+            return self._split_function(value)
         if isinstance(value, type):
-            return self._class(value)
+            return self._split_class(value)
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, MethodType):
@@ -86,19 +86,19 @@ class Digest:
         if isinstance(value, list | tuple | Mapping | Set):
             extras = [type(value), getattr(value, "__dict__", None)] if own else []
             extras += [value.default_factory] if isinstance(value, defaultdict) else []
-            return [*self._items(value), *extras, getattr(type(value), "_fields", None)]
+            return [*self._split_collection(value), *extras, getattr(type(value), "_fields", None)]
         try:
-            return [type(value), self._of(self._state(value))]
+            return [type(value), self._digest(self._state(value))]
         except Exception:  # a library may raise anything, and so may a very deep object
             self.unseen.add(f"{type(value).__module__}.{type(value).__qualname__}")
             return [type(value)]
 
-    def _items(self, value: Any) -> Iterable[Any]:
+    def _split_collection(self, value: Any) -> Iterable[Any]:
         if isinstance(value, Mapping):
             return [*value.keys(), *value.values()]
-        return sorted(map(self._of, value)) if isinstance(value, Set) else value
+        return sorted(map(self._digest, value)) if isinstance(value, Set) else value
 
-    def _class(self, kind: type) -> list[Any]:
+    def _split_class(self, kind: type) -> list[Any]:
         if not self._is_own(kind.__module__):
             return [_name(kind)]
         members = written_members(kind)
@@ -111,8 +111,8 @@ class Digest:
     def _state(self, value: Any) -> Any:
         return settled_state(value, self.own_attributes(type(value)))
 
-    def _function(self, function: FunctionType) -> list[Any]:
-        """Its globals say whose it is: a library's wrapper takes the name of what it wraps."""
+    def _split_function(self, function: FunctionType) -> list[Any]:
+        """A function's globals say whose it is, since a wrapper takes the name of what it wraps."""
         defaults = function.__defaults__, function.__kwdefaults__
         if not self._is_own(function.__globals__.get("__name__")):
             made = "<locals>" in function.__qualname__ or self._is_own(function.__module__)

@@ -64,7 +64,7 @@ def fetched(store, monkeypatch):
         return total / sum(f.stat().st_size for f in Path(store.prefix_path).rglob("*.parquet"))
 
     monkeypatch.setattr(OpenStore, "is_local", False)
-    monkeypatch.setattr(OpenStore, "_folder", lambda store, name, path: str(path))
+    monkeypatch.setattr(OpenStore, "_check_folder", lambda store, name, path: str(path))
     monkeypatch.setattr(StoredFile, "read", counted)
     return share
 

@@ -56,7 +56,7 @@ def eventful(policy, seed, trials=16):
 class CheckedPBT(PBT):
     replacements = 0
 
-    def _donors(self, state, trial):
+    def _find_donors(self, state, trial):
         def beats(one, other):
             epoch = min(len(one.epochs), len(other.epochs)) - 1
             return state.cost(one.epochs[epoch].score) < state.cost(other.epochs[epoch].score)
@@ -70,7 +70,7 @@ class CheckedPBT(PBT):
         expected = able[:share] if len(better) >= len(members) - share else []
         waiting = [t for t in state.trials if t.extendable]
         assert trial is min(waiting, key=lambda t: len(t.epochs))
-        donors = super()._donors(state, trial)
+        donors = super()._find_donors(state, trial)
         assert donors.tolist() == [t.id for t in expected]
         self.replacements += bool(expected)
         return donors
@@ -106,7 +106,7 @@ class CheckedASHA(ASHA):
                 top = rungs[rung + 1]
                 due += [Extend(t.id, top) for t in best if t.extendable and t.target < top]
         if len(state.searched) < state.limits.num_models:
-            emptiest = self._emptiest([*map(len, brackets)], len(rungs))
+            emptiest = self._find_emptiest([*map(len, brackets)], len(rungs))
             due.append(Create(RANDOM(state), rungs[emptiest]))
         assert proposal == (due[0] if due else self._carry_one_to_the_top(state))
         return proposal
@@ -178,7 +178,7 @@ def test_of_many_results_tpe_takes_the_best_and_the_latest_whether_resumed_or_no
     state = simulation.run()
     best = {trial.id for trial in state.ranking()[:3]}
     latest = [number for number in range(30) if number not in best][-7:]
-    assert tpe._chosen(state, 1) == sorted([*best, *latest])
+    assert tpe._choose_trials(state, 1) == sorted([*best, *latest])
     assert sampler(state) == sampler(SearchState.fold(simulation.journal))
 
 

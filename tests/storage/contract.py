@@ -107,7 +107,7 @@ def test_a_table_is_prepared_replaced_and_read(any_store):
 
 def check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(store, monkeypatch):
     folder = SearchFolder(store, "s")
-    monkeypatch.setattr(lease.Lease, "_keep", lambda self: None)  # as if it were suspended
+    monkeypatch.setattr(lease.Lease, "_keep_renewing", lambda self: None)  # as if it were suspended
     with folder.lock():
         (name,) = store.files(folder.path("lock"))
         claim = json.loads(folder.read(f"lock/{name}")) | {"machine": "another"}

@@ -46,8 +46,8 @@ def leased(store, monkeypatch):
     def refuse(*arguments):
         raise local.NoLocks
 
-    monkeypatch.setattr(type(store), "_flocks", refuse)
-    monkeypatch.setattr(lease.Lease, "_keep", lambda self: None)
+    monkeypatch.setattr(type(store), "_require_flock", refuse)
+    monkeypatch.setattr(lease.Lease, "_keep_renewing", lambda self: None)
     monkeypatch.setattr(retry, "BACK_OFF_S", (0,))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     set_clock(monkeypatch)

@@ -47,12 +47,12 @@ class PreparedData:
 
     def write(self, source: Source, options: PrepareOptions) -> None:
         """Prepares the source's rows. The earlier data stays until all of the new is written."""
-        with self._locked():
+        with self._lock():
             self._write_anew(source, options)
 
     def ensure(self, source: Source, options: PrepareOptions, run: Map) -> tuple[Split, Split]:
         """The splits of a cache, which is written first unless it is there and whole."""
-        with self._locked():
+        with self._lock():
             try:
                 if all(Manifest.read(self.store, f).whole for f in self._folders):
                     return self.splits(1, run)
@@ -66,7 +66,7 @@ class PreparedData:
 
         With `run`, each file gets its checksum. It reads those that the manifest does not know.
         """
-        manifests, splits = self._manifests(), []
+        manifests, splits = self._read_manifests(), []
         for folder, manifest in zip(self._folders, manifests, strict=True):
             if manifest.files and not manifest.whole:
                 raise DataError(
@@ -79,7 +79,7 @@ class PreparedData:
             split = self._add_checksums(split, manifest, run) if run else split
             self._require_as_written(folder, split, manifest)
             splits.append(split)
-        if self._manifests() != manifests:
+        if self._read_manifests() != manifests:
             raise DataError(f"{self.train} was prepared anew while it was being read. Run again.")
         return splits[0], splits[1]
 
@@ -96,10 +96,10 @@ class PreparedData:
     def _folders(self) -> tuple[str, str]:
         return self.train, self.val
 
-    def _locked(self) -> AbstractContextManager[str | None]:
+    def _lock(self) -> AbstractContextManager[str | None]:
         return self.store.lock(f"{self.train}/_cerebro.lock", wait=True)
 
-    def _manifests(self) -> list[Manifest]:
+    def _read_manifests(self) -> list[Manifest]:
         try:
             return [Manifest.read(self.store, folder) for folder in self._folders]
         except Damaged as damage:
@@ -136,7 +136,10 @@ class PreparedData:
                 )
 
     def _write_anew(self, source: Source, options: PrepareOptions) -> None:
-        store, earlier = self.store, {folder: self._own_files(folder) for folder in self._folders}
+        store, earlier = (
+            self.store,
+            {folder: self._list_own_files(folder) for folder in self._folders},
+        )
         try:
             staged = self._stage(source, options)
             kept = {} if self.cache else self._find_equal_files(staged, earlier)
@@ -194,7 +197,7 @@ class PreparedData:
         entry = self.store.entry(path)
         return replace(version, modified=entry.modified) if entry else version
 
-    def _own_files(self, folder: str) -> list[str]:
+    def _list_own_files(self, folder: str) -> list[str]:
         """The folder's data files. It refuses a folder with any that Cerebro did not write.
 
         Where the manifest cannot say which those are, their names do.

@@ -52,20 +52,20 @@ class ASHA(Policy):
         for rung in reversed(range(len(rungs) - 1)):
             brackets = range(min(rung + 1, self._brackets))
             for league in starmap(League, product(brackets, state.row_sets)):
-                if promoted := self._promotable(state, rungs, league, rung):
+                if promoted := self._find_promotable(state, rungs, league, rung):
                     return Extend(promoted.id, rungs[rung + 1])
         if self.may_create(state):
             by_bracket = state.sorted_by(_bracket, rungs)
             ends = map(by_bracket.count_below, range(self._brackets + 1))
             sizes = [end - start for start, end in pairwise(ends)]
-            return Create(self._sampler(state), rungs[self._emptiest(sizes, len(rungs))])
+            return Create(self._sampler(state), rungs[self._find_emptiest(sizes, len(rungs))])
         return self._carry_one_to_the_top(state)
 
     def outline(self, limits: Limits) -> tuple[int, str]:
         rungs = rung_epochs(self._min_epochs, self._eta, limits.num_epochs)
         starts, dealt = [0] * self._brackets, min(limits.num_models, 10_000)
         for _ in range(dealt):
-            starts[self._emptiest(starts, len(rungs))] += 1
+            starts[self._find_emptiest(starts, len(rungs))] += 1
         starts = [count * limits.num_models // dealt for count in starts]
         reach = [
             max(1, sum(count // self._eta ** max(rung - s, 0) for s, count in enumerate(starts)))
@@ -76,11 +76,11 @@ class ASHA(Policy):
         )
         return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
 
-    def _promotable(
+    def _find_promotable(
         self, state: SearchState, rungs: Rungs, league: League, rung: int
     ) -> TrialRecord | None:
         """The best trial that waits at a league's rung, if it is among the best of all there."""
-        waiting = self._waiting(state, rungs, league, rung)
+        waiting = self._sort_waiting(state, rungs, league, rung)
         if (best := waiting.first) is None:
             return None
         results = state.sorted_by(_cost_at_rung, rungs, league, rung)
@@ -90,10 +90,12 @@ class ASHA(Policy):
         """Whether to promote the trial of this rank, at a rung with so many results and waiting."""
         return rank < results // self._eta
 
-    def _waiting(self, state: SearchState, rungs: Rungs, league: League, rung: int) -> SortedTrials:
+    def _sort_waiting(
+        self, state: SearchState, rungs: Rungs, league: League, rung: int
+    ) -> SortedTrials:
         return state.sorted_by(_cost_if_waiting, rungs, league, rung)
 
-    def _emptiest(self, sizes: list[int], rungs: int) -> int:
+    def _find_emptiest(self, sizes: list[int], rungs: int) -> int:
         """The bracket that is furthest below its share.
 
         The shares are Hyperband's, which give each bracket about the same number of epochs.

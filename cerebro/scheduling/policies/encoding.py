@@ -34,7 +34,7 @@ class Encoding:
         for row, point in zip(units, points, strict=True):
             for path, value in point.items():
                 column = self._columns[path]
-                row[column] = _unit_of(self._dimensions[column], value)
+                row[column] = _convert_to_unit(self._dimensions[column], value)
         return units
 
     def point(self, row: Matrix) -> Point:
@@ -72,7 +72,7 @@ class Encoding:
         return features
 
 
-def _unit_of(dimension: Choice | Range, value: float) -> float:
+def _convert_to_unit(dimension: Choice | Range, value: float) -> float:
     if isinstance(dimension, Range):
         return dimension.unit_of(value)
     return (value + 0.5) / len(dimension.options)

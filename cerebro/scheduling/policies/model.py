@@ -34,7 +34,7 @@ Refining early would fill the higher rungs with near copies of a trial that is s
 """
 
 MOST_EXPLORED = 90
-"""It explores for two thirds of the trials, or for this many."""
+"""The sampler explores for two thirds of the trials, or for this many."""
 
 
 @dataclass(frozen=True)
@@ -81,20 +81,20 @@ class ModelSampler:
         """What ranks the next draw's candidates, once. It reads nothing that can change."""
         due = state, state.runs, len(state.searched)
         if self._next is None or self._next[0] != due:
-            self._next = due, cache(partial(best_candidates, self._encoding, Evidence.of(state)))
+            self._next = due, cache(partial(rank_candidates, self._encoding, Evidence.of(state)))
         return self._next[1]
 
 
-def best_candidates(encoding: Encoding, evidence: Evidence) -> Matrix:
+def rank_candidates(encoding: Encoding, evidence: Evidence) -> Matrix:
     """Rows of units, best first. There are none until enough trials have a score."""
-    standings = _standings(evidence)
+    standings = _rank_trials(evidence)
     if len(standings) + len(evidence.earlier) < LEAST_TRIALS:
         return np.empty(0)
-    rng, ids = np.random.default_rng(evidence.seed), _chosen(standings)
+    rng, ids = np.random.default_rng(evidence.seed), _choose_trials(standings)
     points = [evidence.trials[number].point for number in ids]
     units = encoding.units([*points, *(trial.point for trial in evidence.earlier)])
     ranks = np.r_[
-        _ranks([standings[n] for n in ids]), _ranks([trial.cost for trial in evidence.earlier])
+        _rank([standings[n] for n in ids]), _rank([trial.cost for trial in evidence.earlier])
     ]
     # An earlier search's data may have differed, so the trees can tell its trials apart.
     known = np.c_[encoding.features(units), np.arange(len(units)) >= len(ids)]
@@ -102,7 +102,7 @@ def best_candidates(encoding: Encoding, evidence: Evidence) -> Matrix:
     def features(rows: Matrix) -> Matrix:
         return np.column_stack([encoding.features(rows), np.zeros(len(rows))])
 
-    candidates = _candidates(units[np.argsort(ranks, kind="stable")[:LEADERS]], rng)
+    candidates = _draw_candidates(units[np.argsort(ranks, kind="stable")[:LEADERS]], rng)
     unscored = [t.point for t in evidence.trials if t.id not in standings and not t.added]
     if unscored:  # they count as scoring what is predicted, which takes away the doubt near them
         running = features(encoding.units(unscored[-MAX_TRIALS:]))
@@ -126,7 +126,7 @@ def predictions(
     return np.array(found)
 
 
-def _standings(evidence: Evidence) -> dict[int, float]:
+def _rank_trials(evidence: Evidence) -> dict[int, float]:
     """By id, the mean rank of a trial's epochs among all epochs. A trial that failed ranks last.
 
     An epoch weighs as the cube of its number, since early scores say least. A trial that a user
@@ -138,7 +138,7 @@ def _standings(evidence: Evidence) -> dict[int, float]:
     trials, epochs, costs = np.array([numbers, lengths, align_costs(own_costs, row_sets)])
     trials, weights = trials.astype(int), np.maximum(epochs, 1) ** 3
     ids = np.unique(trials)
-    means = np.bincount(trials, weights * _ranks(costs))[ids] / np.bincount(trials, weights)[ids]
+    means = np.bincount(trials, weights * _rank(costs))[ids] / np.bincount(trials, weights)[ids]
     means[np.isin(ids, trials[epochs == 0])] = 1
     pairs = zip(ids.tolist(), means.tolist(), strict=True)
     return {
@@ -150,19 +150,19 @@ def _counts(trial: TrialRecord) -> bool:
     return not trial.added or (trial.origin is None and trial.is_in_space)
 
 
-def _chosen(standings: dict[int, float]) -> list[int]:
+def _choose_trials(standings: dict[int, float]) -> list[int]:
     best = set(sorted(standings, key=standings.__getitem__)[: MAX_TRIALS // 3])
     others = [number for number in standings if number not in best]
     return sorted(best.union(others[len(best) - MAX_TRIALS :]))
 
 
-def _ranks(costs: Sequence[float | None] | Matrix) -> Matrix:
+def _rank(costs: Sequence[float | None] | Matrix) -> Matrix:
     """From 0, the best, to 1. Ranks suit any metric, and an outlier does not sway them."""
     ranks: Matrix = (rankdata(costs) - 0.5) / max(len(costs), 1)
     return ranks
 
 
-def _candidates(leaders: Matrix, rng: np.random.Generator) -> Matrix:
+def _draw_candidates(leaders: Matrix, rng: np.random.Generator) -> Matrix:
     near = rng.choice(leaders, CANDIDATES)
     steps = rng.normal(0, STEP, near.shape) * (rng.random(near.shape) < 0.5)
     near = np.where(np.isnan(near), rng.random(near.shape), np.clip(near + steps, 0, 1))

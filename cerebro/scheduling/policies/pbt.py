@@ -39,15 +39,15 @@ class PBT(Policy):
         trial = state.sorted_by(_epochs_if_waiting).first
         if trial is None:
             return None
-        donors = self._donors(state, trial) if trial.stage == "paused" else ()
+        donors = self._find_donors(state, trial) if trial.stage == "paused" else ()
         if not len(donors):
             return Extend(trial.id, min(len(trial.epochs) + self._interval, last))
         rng = random.Random(derive_seed(state.settings.seed, "pbt", len(state.trials)))
         donor = state.trials[donors[rng.choice(range(len(donors)))]]
         epochs = min(len(donor.epochs) + self._interval, last)
-        return Create(self._perturbed(donor.point, rng), epochs, donor.id, replaces=trial.id)
+        return Create(self._perturb(donor.point, rng), epochs, donor.id, replaces=trial.id)
 
-    def _donors(self, state: SearchState, trial: TrialRecord) -> Ids:
+    def _find_donors(self, state: SearchState, trial: TrialRecord) -> Ids:
         """The strong trials that can replace `trial`; none unless it is weak."""
         population = state.indexes.get(Population, state, trial.row_set)
         share = max(1, math.floor(len(population) * self._quantile))
@@ -56,7 +56,7 @@ class PBT(Policy):
             return better[:0]
         return population.donors_among(better)[:share]
 
-    def _perturbed(self, point: Point, rng: random.Random) -> Point:
+    def _perturb(self, point: Point, rng: random.Random) -> Point:
         """A child's point: each of its parent's values is moved a step, or drawn again.
 
         The worker that builds the child takes back any change that alters the model's shape.

@@ -82,28 +82,28 @@ class Population(Index):
     def better_than(self, member: TrialRecord) -> Ids:
         """The members that beat this one."""
         own = len(member.epochs)
-        found = [self._standing(own).ahead_of(member.id)]
+        found = [self._get_standing(own).ahead_of(member.id)]
         for epochs in (epochs for epochs in self._by_length if epochs < own):
-            ahead = self._standing(epochs).ahead_of(member.id)
-            found.append(ahead[_viewed(self._lengths)[ahead] == epochs])
+            ahead = self._get_standing(epochs).ahead_of(member.id)
+            found.append(ahead[_view(self._lengths)[ahead] == epochs])
         return np.concatenate(found)
 
     def donors_among(self, members: Ids) -> Ids:
-        """Those that can have a child, in order of how many of `members` beat them, then of id."""
+        """The members that can have a child, by how many of `members` beat them, then by id."""
         count = len(self._lengths)
         lengths, defeats = np.zeros(count, "int64"), np.zeros(count, "int64")
-        lengths[members] = _viewed(self._lengths)[members]
+        lengths[members] = _view(self._lengths)[members]
         for epochs in self._by_length:
-            standing = self._standing(epochs)
-            places = np.flatnonzero(lengths[_viewed(standing.ids)])
-            ids, costs = _viewed(standing.ids)[places], _viewed(standing.costs)[places]
-            ahead, end_here = _first_of_equals(costs), lengths[ids] == epochs
+            standing = self._get_standing(epochs)
+            places = np.flatnonzero(lengths[_view(standing.ids)])
+            ids, costs = _view(standing.ids)[places], _view(standing.costs)[places]
+            ahead, end_here = _find_first_equals(costs), lengths[ids] == epochs
             # One that goes further is compared here only with those that end here.
             defeats[ids] += np.where(end_here, ahead, (end_here.cumsum() - end_here)[ahead])
-        able = members[_viewed(self._can_donate)[members] == 1]
+        able = members[_view(self._can_donate)[members] == 1]
         return np.asarray(np.sort(defeats[able] * count + able) % count)
 
-    def _standing(self, epochs: int) -> _Standing:
+    def _get_standing(self, epochs: int) -> _Standing:
         if epochs not in self._standings:
             groups = (ids for length, ids in self._by_length.items() if length >= epochs)
             costs = {trial: self._cost(trial, epochs) for ids in groups for trial in ids}
@@ -117,12 +117,12 @@ class Population(Index):
         return self._state.cost(epoch.score) if epoch.row_set == self._row_set else None
 
 
-def _viewed(values: "array[Any]") -> NDArray[Any]:
+def _view(values: "array[Any]") -> NDArray[Any]:
     """The array's own memory. It cannot grow or shrink until the view has been dropped."""
     return np.frombuffer(values, values.typecode)
 
 
-def _first_of_equals(ordered: NDArray[Any]) -> Ids:
+def _find_first_equals(ordered: NDArray[Any]) -> Ids:
     """For each of these sorted values, the place of the first that equals it."""
     places = np.arange(len(ordered))
     places[1:] *= ordered[1:] != ordered[:-1]

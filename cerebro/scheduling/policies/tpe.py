@@ -47,7 +47,7 @@ class TPESampler:
 
     def __call__(self, state: SearchState) -> Point:
         seed, number = state.sampling_seed, len(state.searched)
-        epochs = self._epochs_to_go_by(state)
+        epochs = self._choose_epochs(state)
         if epochs is None:
             return self._space.random_point(seed, number)
         with quiet_optuna() as optuna:
@@ -55,7 +55,7 @@ class TPESampler:
 
             history = state.indexes.get(_History, state, self._space, epochs)
             asked = optuna.create_study(
-                storage=StorageWithHistory(history.of(_chosen(state, epochs))),
+                storage=StorageWithHistory(history.of(_choose_trials(state, epochs))),
                 sampler=optuna.samplers.TPESampler(
                     n_startup_trials=0,
                     constant_liar=True,
@@ -72,14 +72,14 @@ class TPESampler:
 
             return self._space.point(suggest)
 
-    def _epochs_to_go_by(self, state: SearchState) -> int | None:
+    def _choose_epochs(self, state: SearchState) -> int | None:
         """None while too few trials have a score."""
         enough = min(10, max(3, state.limits.num_models // 4))
         is_warm = sum(trial.cost is not None for trial in state.warm_start) >= enough
         if len(self._rungs) < 2:
-            epochs = _epochs_to_compare(state, enough)
+            epochs = _find_comparable_epochs(state, enough)
             if epochs is None and is_warm:
-                return _epochs_to_compare(state, 1) or state.limits.num_epochs
+                return _find_comparable_epochs(state, 1) or state.limits.num_epochs
             return epochs
         found = agreement(state, self._rungs[0], self._rungs[1], PANEL, enough)
         if found is None:
@@ -111,17 +111,21 @@ class _History(Index):
         """These trials, after those of a `warm_start`."""
         trials = [self._state.trials[number] for number in ids]
         if len(self._state.row_sets) > 1:
-            return self._ranked_within_row_sets(trials)
-        return self._earlier() + [self._made.get(trial.id) or self._add(trial) for trial in trials]
+            return self._rank_within_row_sets(trials)
+        return self._list_earlier() + [
+            self._made.get(trial.id) or self._add(trial) for trial in trials
+        ]
 
-    def _ranked_within_row_sets(self, trials: list[TrialRecord]) -> list[Any]:
+    def _rank_within_row_sets(self, trials: list[TrialRecord]) -> list[Any]:
         costs = {trial.id: _cost(self._state, self._epochs, trial) for trial in trials}
         known = {number: cost for number, cost in costs.items() if cost is not None}
         row_sets = [_get_row_set(self._epochs, trial) for trial in trials if trial.id in known]
         costs |= zip(known, align_costs(list(known.values()), row_sets), strict=True)
-        return [self._optuna_trial(trial.id + 1, trial.point, costs[trial.id]) for trial in trials]
+        return [
+            self._make_optuna_trial(trial.id + 1, trial.point, costs[trial.id]) for trial in trials
+        ]
 
-    def _earlier(self) -> list[Any]:
+    def _list_earlier(self) -> list[Any]:
         """The trials of a `warm_start`.
 
         Their data may have been easier or harder. So their costs move by as much as those of the
@@ -135,17 +139,17 @@ class _History(Index):
                 gaps.append(cost - then.cost)
         shift = statistics.median(gaps) if gaps else 0
         return [
-            self._optuna_trial(-number, trial.point, trial.cost + shift)
+            self._make_optuna_trial(-number, trial.point, trial.cost + shift)
             for number, trial in reversed([*enumerate(state.warm_start, 1)])
             if trial.cost is not None
         ]
 
     def _add(self, trial: TrialRecord) -> Any:
         cost = _cost(self._state, self._epochs, trial)
-        self._made[trial.id] = self._optuna_trial(trial.id + 1, trial.point, cost)
+        self._made[trial.id] = self._make_optuna_trial(trial.id + 1, trial.point, cost)
         return self._made[trial.id]
 
-    def _optuna_trial(self, number: int, point: Point, cost: float | None) -> Any:
+    def _make_optuna_trial(self, number: int, point: Point, cost: float | None) -> Any:
         """The number 0 is that of the trial that is asked for."""
         from optuna.trial import TrialState, create_trial
 
@@ -162,7 +166,7 @@ class _History(Index):
         return made
 
 
-def _epochs_to_compare(state: SearchState, enough: int) -> int | None:
+def _find_comparable_epochs(state: SearchState, enough: int) -> int | None:
     """The greatest of the trials' targets for which `enough` trials have a finite cost."""
     by_target = state.sorted_by(_target)
     left = len(by_target)
@@ -174,7 +178,7 @@ def _epochs_to_compare(state: SearchState, enough: int) -> int | None:
     return None
 
 
-def _chosen(state: SearchState, epochs: int) -> list[int]:
+def _choose_trials(state: SearchState, epochs: int) -> list[int]:
     """The ids of the trials that a draw goes by, in order.
 
     Of too many results it takes the best and the latest, as Optuna gives old ones little weight.

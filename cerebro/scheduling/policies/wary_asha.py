@@ -51,17 +51,20 @@ class WaryASHA(ASHA):
         second = rung_epochs(self._min_epochs, self._eta, limits.num_epochs)[:2][-1]
         return ASHA(self._sampler, second, self._eta, max(1, self._brackets - 1)).outline(limits)
 
-    def _promotable(
+    def _find_promotable(
         self, state: SearchState, rungs: Rungs, league: League, rung: int
     ) -> TrialRecord | None:
-        waiting, trusted = self._waiting(state, rungs, league, rung), trusted_rung(state, rungs)
+        waiting, trusted = (
+            self._sort_waiting(state, rungs, league, rung),
+            find_trusted_rung(state, rungs),
+        )
         spared: list[TrialRecord] = []
         if rung < trusted and waiting.first:
             spared = [waiting.first]
         elif rung <= max(trusted, 1):
             spared = state.searched[: min(AUDITED, state.planned_trials // 8)]
         with_score = (t for t in spared if waiting.keys.get(t.id, math.inf) < math.inf)
-        return next(with_score, None) or super()._promotable(state, rungs, league, rung)
+        return next(with_score, None) or super()._find_promotable(state, rungs, league, rung)
 
     def _deserves(self, rank: int, results: int, waiting: int) -> bool:
         """Stricter, since as draws get better most are among a rung's best 1 / `eta` on arrival.
@@ -74,7 +77,7 @@ class WaryASHA(ASHA):
         return is_top and (results - waiting) * self._eta < results
 
 
-def trusted_rung(state: SearchState, rungs: Rungs) -> int:
+def find_trusted_rung(state: SearchState, rungs: Rungs) -> int:
     """The lowest rung at which to halve: the one above the highest whose ranks say little."""
     for rung in reversed(range(len(rungs) - 1)):
         found = agreement(state, rungs[rung], rungs[rung + 1], PANEL, LEAST_PAIRS)

@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from cerebro.errors import ConfigError
 from cerebro.storage.volumes.base import CHUNK, Entry, Handle, Volume, partial_beside
-from cerebro.storage.volumes.local import entries_of, entry_of
+from cerebro.storage.volumes.local import list_entries, make_entry
 
 _CLASSES = {"s3": "S3FileSystem", "gs": "GcsFileSystem", "abfs": "AzureFileSystem"}
 LARGEST_COPY = 5 * 10**9  # that S3 makes in one request
@@ -34,12 +34,12 @@ class CloudVolume(Volume):
             self._options.setdefault("endpoint_override", endpoint)
 
     def entry(self, path: str) -> Entry | None:
-        return entry_of(self._client.get_file_info(_key(path)), path)
+        return make_entry(self._client.get_file_info(_key(path)), path)
 
     def entries(self, folder: str, recursive: bool) -> list[Entry]:
         if self._kind == "gs" and not recursive:  # Arrow would leave out the folders
-            return _top_level(self.entries(folder, recursive=True))
-        return entries_of(self._client, _key(folder), recursive)
+            return _list_top_level(self.entries(folder, recursive=True))
+        return list_entries(self._client, _key(folder), recursive)
 
     def open(self, path: str) -> Handle:
         file = self._client.open_input_file(_key(path))
@@ -67,7 +67,7 @@ class CloudVolume(Volume):
         self._client.delete_file(_key(source))
 
     def publish(self, staged: str, target: str) -> None:
-        """One request, where a move takes five. The staged file stays."""
+        """Copy with one request, where a move takes five. The staged file stays."""
         self._client.copy_file(_key(staged), _key(target))
 
     def delete(self, path: str) -> None:
@@ -113,7 +113,7 @@ class CloudVolume(Volume):
             ) from None
 
 
-def _top_level(entries: list[Entry]) -> list[Entry]:
+def _list_top_level(entries: list[Entry]) -> list[Entry]:
     """What is directly in a folder, given all that is under it."""
     folders = {entry.name.partition("/")[0] for entry in entries if "/" in entry.name}
     direct = [entry for entry in entries if "/" not in entry.name and entry.name not in folders]

@@ -21,10 +21,10 @@ _CHUNK = 4 << 20
 
 def write(descriptor: int, content: io.RawIOBase) -> None:
     """Writes to an empty file. The caller still has to sync it."""
-    buffer, size = _aligned(_CHUNK), 0
+    buffer, size = _allocate_aligned(_CHUNK), 0
     _try_direct(descriptor)
     while count := content.readinto(buffer):
-        padded, done = _whole_blocks(count), 0
+        padded, done = _round_to_blocks(count), 0
         buffer[count:padded] = bytes(padded - count)
         while done < padded:
             done += _transfer(os.pwritev, descriptor, buffer[done:padded], size + done)
@@ -34,7 +34,7 @@ def write(descriptor: int, content: io.RawIOBase) -> None:
 
 def read(path: str, size: int) -> memoryview:
     """A file's first `size` bytes, or as many as it has."""
-    buffer, done = _aligned(_whole_blocks(size)), 0
+    buffer, done = _allocate_aligned(_round_to_blocks(size)), 0
     with Path(path).open("rb", buffering=0) as file:
         _try_direct(file.fileno())
         while done < size and (count := _transfer(os.preadv, file.fileno(), buffer[done:], done)):
@@ -61,11 +61,11 @@ def _transfer(
     return call(descriptor, [part], at)
 
 
-def _whole_blocks(size: int) -> int:
+def _round_to_blocks(size: int) -> int:
     return size + -size % _BLOCK
 
 
-def _aligned(size: int) -> memoryview:
+def _allocate_aligned(size: int) -> memoryview:
     """NumPy's memory, which is not zeroed, and comes in huge pages."""
     memory = np.empty(size + _BLOCK, "u1")
     start = -memory.ctypes.data % _BLOCK

@@ -32,10 +32,10 @@ class LocalVolume(Volume):
     """The `Volume` for folders. Unlike the others, it can append and lock, on most mounts."""
 
     def entry(self, path: str) -> Entry | None:
-        return entry_of(fs.LocalFileSystem().get_file_info(path), path)
+        return make_entry(fs.LocalFileSystem().get_file_info(path), path)
 
     def entries(self, folder: str, recursive: bool) -> list[Entry]:
-        return entries_of(fs.LocalFileSystem(), folder, recursive)
+        return list_entries(fs.LocalFileSystem(), folder, recursive)
 
     def open(self, path: str) -> Handle:
         return _Handle(Path(path))
@@ -136,16 +136,16 @@ class _Handle:
             raise
 
 
-def entry_of(info: Any, name: str) -> Entry | None:
+def make_entry(info: Any, name: str) -> Entry | None:
     if info.type == fs.FileType.NotFound:
         return None
     return Entry(name, info.is_file, (info.mtime_ns or 0) / 1e9, info.size or 0)
 
 
-def entries_of(filesystem: Any, folder: str, recursive: bool) -> list[Entry]:
+def list_entries(filesystem: Any, folder: str, recursive: bool) -> list[Entry]:
     selector = fs.FileSelector(folder, allow_not_found=True, recursive=recursive)
     start = len(folder.rstrip("/")) + 1
-    found = (entry_of(info, info.path[start:]) for info in filesystem.get_file_info(selector))
+    found = (make_entry(info, info.path[start:]) for info in filesystem.get_file_info(selector))
     return [entry for entry in found if entry]
 
 
