@@ -176,7 +176,7 @@ def test_a_worker_describes_itself_and_a_kill_for_memory_is_told_from_another(co
 UNDER_A_LIMIT = """
 import resource
 from cerebro.backend import LocalBackend
-from cerebro.backend.base import engine_of
+from cerebro.backend.base import get_engine
 from cerebro.backend.pool import Pool
 
 plan = get_engine(LocalBackend(1)).plan()
