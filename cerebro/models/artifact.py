@@ -17,12 +17,17 @@ from cerebro.usercode.code import UserCode
 
 @dataclass(frozen=True)
 class Rebuild:
-    """How to call the builder again, for a model that its framework cannot load from a file."""
+    """How to call the builder again, for a model that its framework cannot load from a file.
+
+    Attributes:
+        trusts_store: Whether its search was run here, which has unpickled what the store holds.
+    """
 
     code: Callable[[], UserCode]
     point: Point
     seed: int
     summary: Summary
+    trusts_store: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Member:
         variables: The last checkpoint of its variables.
         no_builder: What to tell a user who needs `rebuild`, when that is None.
         damage: Why there are no `variables`.
-        late_tensors: The tensors that became attributes of its layers as it trained.
+        changes: What training has changed in it beside its weights, such as a new layer.
         labelled_rows: Some training rows of a fold whose labels may go by its own summary.
         pickled: In place of the builder: the network, and the functions that prediction calls.
         libraries: The packages that `pickled` needs.
@@ -51,7 +56,7 @@ class Member:
     rebuild: Rebuild | None = None
     no_builder: str = "Save it again, from a result that has its builder."
     damage: str | None = None
-    late_tensors: bytes | None = None
+    changes: bytes | None = None
     labelled_rows: bytes | None = None
     pickled: bytes | None = None
     libraries: tuple[str, ...] = ()

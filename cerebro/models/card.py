@@ -22,7 +22,7 @@ FORMAT = 3
 CARD_FILE = "card.json"
 CHECK_ROWS_FILE = "probe.safetensors"
 LABELLED_ROWS_FILE = "rows.safetensors"
-LATE_TENSORS_FILE = "attributes.safetensors"
+CHANGES_FILE = "changes.safetensors"
 
 
 @dataclass(frozen=True)

@@ -48,11 +48,12 @@ class Torch(Framework):
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
+        from cerebro.torch.internals import numbering_hooks_alike
         from cerebro.torch.memory import freeing_on_overflow
         from cerebro.torch.state.generators import seed_all
 
         seed_all(seed)
-        with freeing_on_overflow(_TOO_LARGE):
+        with freeing_on_overflow(_TOO_LARGE), numbering_hooks_alike():
             yield
 
     def trial_model(

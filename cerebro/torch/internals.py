@@ -1,20 +1,20 @@
 """Every use of a private part of PyTorch, or of transformers."""
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _CAPTURING = "transformers.utils.output_capturing"
+_FIRST_HOOK_ID = 1 << 32
 
-CAPTURING_FLAG = "_output_capturing_hooks_installed"
-"""What transformers sets on a model once it has the hooks that collect its `hidden_states`.
-
-Each copy of a model installs its own hooks, so the flag must never reach another.
-"""
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+SPARSE_MAKERS = (torch._utils._rebuild_sparse_tensor, torch.serialization._get_layout)
 
 
 def assert_in_graph(condition: Any, message: str) -> None:
@@ -55,23 +55,45 @@ def tables_of(module: Any) -> tuple[dict[Any, Any], ...]:
     return vars(module), *own, module._forward_pre_hooks, module._forward_hooks
 
 
-def layers_of(module: Any) -> dict[str, Any]:
-    """By name. Unlike `named_children`, it repeats a layer that has two names."""
-    return {name: layer for name, layer in module._modules.items() if layer is not None}
+def buffers_of(module: Any) -> Any:
+    return module._buffers
 
 
-def set_layers(module: Any, layers: dict[str, Any]) -> None:
-    if list(layers_of(module).items()) != list(layers.items()):
-        for name in layers_of(module):
-            del module._modules[name]
-        module._modules.update(layers)
+def list_weights(root: Any) -> tuple[list[Any], list[Any]]:
+    """The parameters and the buffers within a module, with repeats. torch lists them slowly."""
+    modules = list(root.modules())
+    parameters = [each for m in modules for each in m._parameters.values() if each is not None]
+    return parameters, [each for m in modules for each in m._buffers.values() if each is not None]
 
 
-def count_hooks(owner: Any) -> int:
-    """How many a module or a parameter has, but for those that transformers installs as it runs."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    hooks = [hook for kind in kinds for hook in (getattr(owner, kind, None) or {}).values()]
-    return sum(getattr(hook, "__module__", None) != _CAPTURING for hook in hooks)
+def is_wrapper(tensor: Any) -> bool:
+    """Whether its class computes in its own way, and so need not have any memory itself."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+@contextmanager
+def numbering_hooks_alike() -> Iterator[None]:
+    """Within this, hooks get the ids that they get in any other process."""
+    before, RemovableHandle.next_id = RemovableHandle.next_id, _FIRST_HOOK_ID
+    try:
+        yield
+    finally:
+        reserve_hook_ids(before)
+
+
+def reserve_hook_ids(count: int = 0) -> int:
+    """Keeps new hooks from getting the first so many ids. Returns how many are taken by now."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, count)
+    return int(RemovableHandle.next_id)
+
+
+def remove_capturing_hooks(model: Any) -> None:
+    """Removes the hooks for `hidden_states`, which transformers installs when it needs them."""
+    for module in model.modules():
+        vars(module).pop("_output_capturing_hooks_installed", None)
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__module__", None) == _CAPTURING:
+                del module._forward_hooks[key]
 
 
 def register_outputs(model: Any) -> None:
@@ -128,3 +150,9 @@ def lazy_copy(tensor: Any) -> Any:
 
 def _is_in_shm(tensor: Any) -> bool:
     return bool(tensor.is_cpu and tensor.is_shared())
+
+
+def unset_default_device() -> None:
+    """Undoes `set_default_device`. Up to torch 2.9 that leaves `get_default_device` raising."""
+    torch.set_default_device(None)
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context

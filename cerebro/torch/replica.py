@@ -28,7 +28,7 @@ class TorchReplica(Replica):
     ) -> None:
         self._weights, self._optimization, self._metrics = weights, optimization, metrics
         self._generators, self._progress = generators, progress
-        self._trainable = [each for each in weights.parameters if each.requires_grad]
+        self._trainable = [each for each in weights.trained if each.requires_grad]
 
     def trainable(self) -> list[Array]:
         return list(map(to_numbers, self._trainable))
@@ -44,7 +44,7 @@ class TorchReplica(Replica):
 
     def merge(self, averaged: list[Array], tallies: list[list[Any]]) -> None:
         own = self._averaged()  # a leader that has never had a row has only its buffers
-        _assign(own, averaged if self._optimization.tensors() else averaged[: len(own)])
+        _assign(own, averaged if self._optimization.list_moments() else averaged[: len(own)])
         self._progress.tally = sum(own[0] for own in tallies)
         self._metrics.merge([own[1:] for own in tallies])
 
@@ -56,7 +56,7 @@ class TorchReplica(Replica):
         weights, frozen = self._weights, set(self._weights.frozen())
         others = range(len(weights.parameters), len(weights))
         buffers = [weights.at(position) for position in others if position not in frozen]
-        state = [*buffers, *self._optimization.tensors()]
+        state = [*buffers, *self._optimization.list_moments()]
         return [tensor for tensor in state if tensor.is_floating_point() and tensor.ndim]
 
 

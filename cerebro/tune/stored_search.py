@@ -14,7 +14,7 @@ from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.layout import Layout
 from cerebro.models.artifact import Member, ModelArtifact, Rebuild
-from cerebro.models.card import CHECK_ROWS_FILE, LABELLED_ROWS_FILE, LATE_TENSORS_FILE
+from cerebro.models.card import CHANGES_FILE, CHECK_ROWS_FILE, LABELLED_ROWS_FILE
 from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.model_record import ModelRecord
@@ -89,14 +89,15 @@ class StoredSearch:
                 "been extended since this result was made. Use the newer result."
             )
         member = Member(trial.id, stored.card(), check_rows=stored.file(CHECK_ROWS_FILE))
-        late, labelled = stored.file(LATE_TENSORS_FILE), stored.file(LABELLED_ROWS_FILE)
-        member = replace(member, late_tensors=late, labelled_rows=labelled)
+        changes, labelled = stored.file(CHANGES_FILE), stored.file(LABELLED_ROWS_FILE)
+        member = replace(member, changes=changes, labelled_rows=labelled)
         try:
             code = self.code([trial])
         except ConfigError as lack:
             member = replace(member, no_builder=str(lack))
         else:
-            rebuild = Rebuild(code.copy, trial.point, state.settings.seed, _summary(code, layout))
+            seed, was_run = state.settings.seed, self.space is not None
+            rebuild = Rebuild(code.copy, trial.point, seed, _summary(code, layout), was_run)
             member = replace(member, rebuild=rebuild)
             stored = replace(stored, spares=cache(partial(_as_built, member, layout)))
         return self._with_weights(member, stored, model.checkpoint)

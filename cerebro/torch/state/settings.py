@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cerebro.torch import internals
 from cerebro.usercode.surroundings import Setting
 
 _PRECISIONS = (
@@ -60,7 +61,10 @@ def _read_determinism() -> tuple[bool, bool]:
 
 def _write_device(device: Any) -> None:
     """Naming the CPU would leave a mode on that slows every call."""
-    torch.set_default_device(None if device.type == "cpu" else device)
+    if device.type == "cpu":
+        internals.unset_default_device()
+    else:
+        torch.set_default_device(device)
 
 
 def _flushes_denormals() -> bool:

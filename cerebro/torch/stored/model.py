@@ -1,10 +1,9 @@
 """A trained model's files, and loading them into a model that the builder has made again.
 
-The model's own file is its `state_dict`, as safetensors. Nothing from a store is unpickled.
+The model's own file is its `state_dict`, as safetensors. Reading that unpickles nothing.
 """
 
 from contextlib import suppress
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -15,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import Member
-from cerebro.models.card import CHECK_ROWS_FILE, LATE_TENSORS_FILE, ModelCard
+from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
 from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows
 from cerebro.models.predictor import Forward
 from cerebro.models.signature import Signature
+from cerebro.storage.migrations.torch_checkpoints import apply_card_attributes
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import evaluate, with_outputs
@@ -28,6 +28,7 @@ from cerebro.torch.metrics import Metrics
 from cerebro.torch.predicting import TorchForward
 from cerebro.torch.state.untouched import has_lazy_weights
 from cerebro.torch.state.weights import Weights
+from cerebro.torch.stored.changes import apply_changes
 from cerebro.torch.stored.pickling import TorchPickler
 from cerebro.torch.tensors import HALF, device
 from cerebro.training.export.interface import gist
@@ -41,16 +42,14 @@ _PREDICTING = ("model", "collate_fn", "precision", "batch_size")
 
 
 def save(
-    estimator: Estimator, signature: Signature, weights: Weights, rows: list[Array]
+    estimator: Estimator, signature: Signature, rows: list[Array]
 ) -> tuple[ModelCard, dict[str, bytes]]:
     """Makes a trained model's files. `rows` are a few of the training rows, to check a load by.
 
     The checkpoint has the weights too, so the model does without any file that cannot be made.
     """
-    changes, files, unsaved = weights.changes(), {}, None
+    files, unsaved = {}, None
     try:
-        if late := weights.late_tensors():
-            files[LATE_TENSORS_FILE] = _dump_tensors(late)
         files[MODEL_FILE] = _dump_tensors(estimator.model.state_dict())
     except Exception as error:  # a user's module may raise anything
         unsaved = f"Its state_dict could not be saved: {gist(error)}."
@@ -65,11 +64,7 @@ def save(
             steady = CheckRows(chosen, first).agree(again)
             files[CHECK_ROWS_FILE] = CheckRows(chosen, first if steady else []).dumps()
             break
-    size = estimator.batch_size
-    card = ModelCard(
-        signature, size, unsaved=unsaved, framework="torch", attributes=changes or None
-    )
-    return card, files
+    return ModelCard(signature, estimator.batch_size, unsaved=unsaved, framework="torch"), files
 
 
 def _dump_tensors(values: dict[str, Any]) -> bytes:
@@ -114,26 +109,27 @@ class LoadedTorch(LoadedMember):
         return HALF_TOLERANCE if seen.types.intersection(HALF.values()) else TOLERANCE
 
 
-def rebuild(member: Member) -> Estimator:
-    """Makes the trained Estimator, unchecked. A standalone one has only the fields that predict."""
+def rebuild(member: Member, with_rows: bool = True) -> Estimator:
+    """Makes the trained Estimator, unchecked. A standalone one has only the fields that predict.
+
+    `with_rows` is as for `apply_changes`.
+    """
     if member.pickled:
         fields: Any = SimpleNamespace(**unpack(member.pickled))
         internals.register_outputs(fields.model.to(device()))
         return cast(Estimator, fields)
     estimator: Estimator = build_again(member, "PyTorch stores a model's weights, and not its code")
-    weights, rows = (
-        Weights(estimator),
-        member.read_check_rows().decode_text(member.card.signature).inputs,
-    )
+    weights = Weights(estimator)
+    rows = member.read_check_rows().decode_text(member.card.signature).inputs
     if rows and has_lazy_weights(estimator.model):
         TorchForward(estimator, member.card.signature).run(rows, 0)
-    weights.apply(member.card.attributes or [])
+    apply_card_attributes(weights.modules, member.card.attributes or ())
+    if member.changes and member.rebuild:
+        apply_changes(estimator, weights, member.changes, member.rebuild.trusts_store, with_rows)
     if member.damage and member.model_file:
         estimator.model.load_state_dict(state_dict(member.model_file))
     else:  # the checkpoint has non-persistent buffers too
         weights.assign(member.read_weights())
-    if member.late_tensors:
-        weights.set_late_tensors(state_dict(member.late_tensors))
     estimator.model.eval()
     return estimator
 
@@ -143,9 +139,8 @@ def pack(member: Member, strict: bool) -> Member:
 
     For the same reason, the tensors that it set in training go along only where they must.
     """
-    if strict:
-        member = replace(member, late_tensors=None)
-    estimator, pickler = rebuild(member), TorchPickler(member.card.signature, strict)
+    estimator = rebuild(member, with_rows=not strict)
+    pickler = TorchPickler(member.card.signature, strict)
     pickled = pickler.pack({name: getattr(estimator, name) for name in _PREDICTING})
     libraries = tuple(pickler.reach.libraries)
     return Member(member.trial, member.card, pickled=pickled, libraries=libraries)

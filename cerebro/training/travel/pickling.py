@@ -1,7 +1,9 @@
 """Pickling a trial's changes, with references in place of built objects and large arrays."""
 
 import io
+import marshal
 import pickle
+import random
 import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -22,11 +24,6 @@ from cerebro.usercode.shipping import CodePickler
 
 _LEAST_APART = 16 << 10  # bytes; a smaller array lies within the pickle
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
-_DATA = (
-    *(bytearray, complex, dict, float, frozenset, int, list, range, set, slice),
-    *(Counter, OrderedDict, SimpleNamespace, defaultdict, deque, np.dtype),
-    np.float64().__reduce__()[0],
-)
 
 
 @dataclass
@@ -86,6 +83,8 @@ class StatePickler(CodePickler):
         cls = type(value)
         if cls is FunctionType and not is_importable(value):
             return self._reduce_function(value)
+        if cls is CodeType:
+            return _load_code, (sys.version_info[:2], marshal.dumps(value))
         if cls is CellType:
             with suppress(ValueError):  # an empty one has no contents
                 return _make_cell, (), {"cell_contents": value.cell_contents}, None, None, _fill
@@ -126,7 +125,16 @@ def _globals_of(home: FunctionType | ModuleType) -> dict[str, Any]:
     return home.__globals__ if isinstance(home, FunctionType) else vars(home)
 
 
-# Stored checkpoints name the next four functions.
+# Stored checkpoints name the next five functions.
+
+
+def _load_code(python: tuple[int, int], content: bytes) -> Any:
+    if python != sys.version_info[:2]:
+        raise ConfigError(
+            f"The trial made a function as it trained, and only Python {python[0]}.{python[1]} "
+            "can run that."
+        )
+    return marshal.loads(content)
 
 
 def _make_function(code: CodeType, home: FunctionType | ModuleType, cells: Any) -> FunctionType:
@@ -144,6 +152,14 @@ def _fill(value: Any, attributes: dict[str, Any]) -> None:
 
 def _refer_weakly(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
+
+
+_DATA = (
+    *(bytearray, complex, dict, float, frozenset, int, list, range, set, slice),
+    *(Counter, OrderedDict, SimpleNamespace, defaultdict, deque, np.dtype, random.Random),
+    _refer_weakly,
+    np.float64().__reduce__()[0],
+)
 
 
 class StateUnpickler(pickles.Unpickler):
@@ -233,7 +249,8 @@ class DataUnpickler(StateUnpickler):
         return self._screen(found) if callable(found) or isinstance(found, ModuleType) else found
 
     def _screen(self, found: Any) -> Any:
-        if any(found is each for each in _DATA) or self.admits(found):
+        is_generator = str(getattr(found, "__module__", "")).startswith("numpy.random.")
+        if is_generator or any(found is each for each in _DATA) or self.admits(found):
             return found
         self.has_withheld = True
         return Withheld

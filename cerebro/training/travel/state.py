@@ -27,6 +27,10 @@ class Saved(NamedTuple):
     content: bytes
     arrays: list[Array]
 
+    @property
+    def is_empty(self) -> bool:
+        return self.content.index(b"\n") + 1 == len(self.content)  # there is only the header
+
 
 class Edit(NamedTuple):
     """What turns one object's contents, as they were built, into its present ones.
@@ -79,18 +83,28 @@ class TravellingState:
     Objects that are made later are pickled. What has not changed is never pickled, and need not be
     picklable. A framework derives a class, to give its own objects `kinds`, and to `reduce` them.
 
+    Args:
+        roots: By name. An object belongs to the first that reaches it.
+        shunned: Objects to leave out, with all that only they reach.
+
     Attributes:
         frozen: If set, a copy of one of its shared weights is saved as a reference. Its `values`
             must be stored along with each state.
     """
 
-    def __init__(self, roots: Mapping[str, Any], frozen: FrozenWeights | None = None) -> None:
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        frozen: FrozenWeights | None = None,
+        shunned: Iterable[Any] = (),
+    ) -> None:
         self.frozen = frozen
         self._roots: list[str] = []
         self._digests: set[str] = set()
         self._built: dict[str, Any] = {}
         self._namespaces: dict[int, FunctionType] = {}
         self._parts: dict[tuple[str, int], _Part] = {}
+        self._shunned = list(shunned)
         self.extend(roots)
 
     def extend(self, roots: Mapping[str, Any]) -> list[Any]:
@@ -100,7 +114,7 @@ class TravellingState:
         """
         self._roots += roots
         known = self.objects
-        for root, path, value, held in walk(roots, self.kinds, known):
+        for root, path, value, held in walk(roots, self.kinds, known + self._shunned):
             while path in self._built:  # a key may have a dot in it
                 path += "'"
             self._built[path] = value
@@ -125,6 +139,9 @@ class TravellingState:
     def reduce(self, value: Any) -> Any:
         """As `__reduce__` for an object that was made after the build, or NotImplemented."""
         return NotImplemented
+
+    def prepare(self) -> None:
+        """Comes before each look at what has changed."""
 
     def is_harmless(self, value: Any) -> bool:
         """Whether a pickle that is not trusted may name this class or function, and call it."""
@@ -242,6 +259,7 @@ class TravellingState:
 
     def _find_changed(self) -> list[_Part]:
         """The parts that may differ from what was built."""
+        self.prepare()
         outdated = [part for part in self._replaced if part.kind.differs(part.value, part.built)]
         while outdated:  # the inner first, since copying an object may write to those that it holds
             held = {id(entry) for part in outdated for entry in part.built.values()}

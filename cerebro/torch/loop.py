@@ -1,0 +1,122 @@
+"""A step on one batch, and the loop that takes a model's steps."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, closing, nullcontext
+from typing import Any, NamedTuple
+
+from cerebro.data.loading.loader import Window
+from cerebro.data.tensors.decoding import Array
+from cerebro.models.signature import Signature
+from cerebro.torch.batches import Batches, augment
+from cerebro.torch.estimator import Estimator
+from cerebro.torch.evaluator import predicted_of
+from cerebro.torch.frozen.keeper import Keeper
+from cerebro.torch.metrics import Metrics
+from cerebro.torch.objective import LossTotal, Objective, Scored
+from cerebro.torch.state.generators import Generators
+from cerebro.torch.state.optimization import Optimization
+from cerebro.torch.tensors import device, on_device
+from cerebro.training.evaluation.predicted import Predicted
+from cerebro.training.sidecar import Progress
+from cerebro.training.trial_model import Pace
+from cerebro.training.visit import Visit
+
+
+class Batch(NamedTuple):
+    """Some of a window's rows, as tensors. `drew` is whether collating them drew random numbers."""
+
+    window: Window
+    rows: Array
+    inputs: Any
+    labels: Any
+    weights: Any
+    drew: bool
+
+
+class Step:
+    """What one model does with one batch. It knows of no loop, and holds nothing of a visit."""
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        signature: Signature,
+        batches: Batches,
+        keeper: Keeper | None,
+        optimization: Optimization,
+    ) -> None:
+        self.estimator, self.keeper = estimator, keeper
+        self.objective = Objective(estimator, signature)
+        self._batches, self._optimization = batches, optimization
+
+    def load(self, window: Window, rows: Array) -> Batch:
+        """Makes a batch on the device of these rows of a window."""
+        collates = self.estimator.collate_fn is not None
+        before = Generators.current() if self.keeper and collates else None
+        tensors = self._batches.on_host([array.take(rows, 0) for array in window.arrays])
+        if collates or device().type != "cpu":
+            tensors = on_device(tensors)
+        return Batch(window, rows, *tensors, bool(before and not before.are_current()))
+
+    def take(self, batch: Batch, training: bool) -> tuple[Scored, Any]:
+        """Scores a batch, and in training learns from it. Also gives the labels that it had."""
+        window, rows, inputs, labels, weights, drew = batch
+        keeping = self.keeper and self.keeper.answering(window, rows, inputs, training, drew)
+        with keeping or nullcontext(inputs) as inputs:
+            if training and self.estimator.augment_fn:
+                inputs, labels = augment(self.estimator.augment_fn, inputs, labels, weights)
+            scored = self.objective(inputs, labels, weights, training)
+        if training:
+            self._optimization.learn(scored.loss)
+        return scored, labels
+
+
+class Tally(ExitStack):
+    """Adds one visit's steps to a pass. The losses are added on the device, so no step waits.
+
+    Attributes:
+        predicted: If it is a list, each batch's predictions are appended to it.
+    """
+
+    def __init__(self, step: Step, metrics: Metrics, progress: Progress) -> None:
+        super().__init__()
+        self.predicted: list[Predicted] | None = None
+        self._padding, self._metrics, self._progress = step.objective.padding, metrics, progress
+        self._losses = LossTotal(getattr(step.estimator.loss, "reduction", None) == "sum")
+        self._is_first = True
+        self.callback(self._add_losses)
+        if step.keeper:
+            self.callback(step.keeper.end_visit)
+
+    def add(self, batch: Batch, scored: Scored, labels: Any) -> None:
+        rows, (loss, outputs, divisor) = len(batch.rows), scored
+        self._losses.add(loss, divisor, rows)
+        self._metrics.update(*self._padding.removed(outputs, labels))
+        if self.predicted is not None:
+            self.predicted.append(predicted_of(rows, labels, outputs, batch.weights, self._padding))
+        self._progress.tally[0] += rows
+        self._progress.batches += 1
+        if self._is_first:  # the metrics check only its values
+            self.enter_context(self._metrics.without_validation())
+            self._is_first = False
+
+    def _add_losses(self) -> None:
+        self._progress.tally[1:] += self._losses.sums()
+
+
+def cut_batches(visit: Visit, in_blocks: bool) -> Generator[tuple[Window, Array], None, None]:
+    """Yields each of a visit's batches as a window, and the numbers of its rows in that."""
+    with closing(visit.windows(in_blocks)) as windows:
+        for window in windows:
+            for start in range(0, len(window.order), visit.batch_size):
+                yield window, window.order[start : start + visit.batch_size]
+
+
+def run_visit(visit: Visit, step: Step, tally: Tally, pace: Pace | None) -> None:
+    """Takes one model through a visit's batches."""
+    training = visit.training
+    with tally, closing(cut_batches(visit, in_blocks=bool(step.keeper))) as cuts:
+        for window, rows in cuts:
+            batch = step.load(window, rows)
+            tally.add(batch, *step.take(batch, training))
+            if pace:
+                pace.passed(1)
