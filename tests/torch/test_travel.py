@@ -107,7 +107,8 @@ class Weighted(nn.BCELoss):
         self.source = source
 
     def forward(self, outputs, labels):
-        return super().forward(outputs, labels) * (1 + self.source() * outputs.requires_grad)
+        loss = super().forward(outputs, labels)
+        return loss * (1 + self.source()) if outputs.requires_grad else loss
 
 
 class AnyType(nn.Linear):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -308,7 +309,7 @@ def _is_empty_container(part: _Part) -> bool:
 
 
 def _cannot_travel(path: str, why: str) -> ConfigError:
-    name = path.replace(".cell_contents", "").replace(".__class__", "")
+    name = re.sub(r"\.(cell_contents|__class__|__self__|_modules)\b", "", path)
     return ConfigError(
         f"A trial moves between workers with all that has changed in it, but {name} cannot "
         f"travel: {why.rstrip('.')}. Create such an object where it is used, and do not keep it."
