@@ -19,7 +19,7 @@ from cerebro.models.card import CHANGES_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
-from cerebro.torch.binding import bind
+from cerebro.torch.binding import bind, pick_rows
 from cerebro.torch.checking import check_first_batch, lone_row_error
 from cerebro.torch.columns.label_counting import count_labels
 from cerebro.torch.estimator import Estimator
@@ -35,6 +35,7 @@ from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.hooks import Hooks
 from cerebro.torch.state.objects import TorchState
 from cerebro.torch.state.optimization import Optimization
+from cerebro.torch.state.untouched import leaving_no_trace
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.changes import dump_changes
 from cerebro.torch.stored.model import save
@@ -295,7 +296,19 @@ class TorchTrialModel(TrialModel):
         self._call("on_epoch_end", epoch, self.progress.logs)
 
     def end_training(self) -> None:
+        """Refuses an ending, such as `model.half()`, after which the model cannot be scored."""
+        before = self.module_weights.describe()
         self._call("on_train_end", self.progress.logs)
+        if self.module_weights.describe() == before:
+            return
+        batches = Batches(self.signature, self.estimator.collate_fn)
+        try:
+            with leaving_no_trace(self.estimator), torch.no_grad():
+                self._model.eval()
+                batch = batches(pick_rows(self.estimator, self.signature, self._sample))
+                self.step.objective(*batch, training=False)
+        except Exception as error:
+            raise ConfigError(f"It no longer takes the trial's rows: {error}") from error
 
     @_within_memory
     def _call(self, hook: str, *arguments: Any) -> None:

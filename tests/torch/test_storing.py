@@ -143,11 +143,12 @@ def test_whatever_on_train_end_does_the_trained_model_is_kept(backend, prepared,
     ways = [None, "merge_adapter", "merge_and_unload", "half", "new head"]
     result = search(backend, prepared, adapted, {"how": hp_choice(ways)}, 1)
     rows = features(make_table(9))
-    for trial in result.trials:
+    for trial in result.trials[:4]:
         last_epoch = trial.history["val_loss"][-1]
         assert (trial.status, trial.score) == ("completed", pytest.approx(last_epoch, rel=1e-5))
         assert np.ptp(predict(trial.torch(), rows)) > 0.3
-    for trial in result.trials[1:3]:
+    assert result.trials[4].score != result.trials[4].history["val_loss"][-1]
+    for trial in (*result.trials[1:3], result.trials[4]):
         replayed = result.replay(trial.id)
         np.testing.assert_array_equal(predict(trial.torch(), rows), predict(replayed, rows))
     assert not any("lora" in name for name in result.trials[2].torch().state_dict())

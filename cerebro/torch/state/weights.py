@@ -90,6 +90,10 @@ class Weights:
         still = [n for n, parameter in enumerate(self.parameters) if not parameter.requires_grad]
         return still + self._within_frozen
 
+    def describe(self) -> list[tuple[Any, ...]]:
+        """The type and the shape of each."""
+        return [(tensor.dtype, tensor.shape) for tensor in self.tensors()]
+
     def has_other_flags(self) -> bool:
         """Whether a parameter has been frozen or thawed since it was built."""
         return self._flags != [parameter.requires_grad for parameter in self.parameters]
