@@ -30,11 +30,11 @@ from cerebro.torch.loop import Step, Tally, run_visit
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import no_broadcasting
-from cerebro.torch.replica import TorchReplica
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.hooks import Hooks
 from cerebro.torch.state.objects import TorchState
 from cerebro.torch.state.optimization import Optimization
+from cerebro.torch.state.replica import TorchReplica
 from cerebro.torch.state.untouched import leaving_no_trace
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.changes import dump_changes

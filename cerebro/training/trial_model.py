@@ -92,13 +92,12 @@ class TrialModel(ABC):
 
     # Its state
 
+    @abstractmethod
     def capture(self) -> tuple[Extras, Values]:
         """Its state. Raises a ConfigError if some of that cannot travel.
 
         The values are copies of its variables, in groups. "weights" are those of the model itself.
         """
-        values = self.values()  # type: ignore[attr-defined]
-        return self.extras(), values  # type: ignore[attr-defined]
 
     def weights(self) -> list[Array]:
         """Arrays that are equal at two times only if the model's weights are."""
@@ -140,9 +139,6 @@ class TrialModel(ABC):
     def is_weighted(self, metric: str) -> bool:
         """Whether sample weights bear on a metric that it reports."""
         return metric == "loss"
-
-    def use_old_loss(self) -> None:  # noqa: B027
-        """Makes the validation loss what it was in formats 1 and 2, if that was another."""
 
     def direction(self, metric: str) -> Mode | None:
         """Whether less or more of a metric is better, if that is certain."""

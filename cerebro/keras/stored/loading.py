@@ -110,8 +110,8 @@ class LoadedKeras(LoadedMember):
             if self._rows.inputs and not internals.is_fully_built(model):
                 with custom_scope(estimator), suppress(Exception):  # its weights will tell
                     respond(model, fill(card.probe_inputs, self._rows.inputs))
-        if self._member.late_tensors:
-            load_model_changes(model, self._member.late_tensors)
+        if self._member.changes:
+            load_model_changes(model, self._member.changes)
         stored = self._member.read_weights()
         weights = variables.grouped(weights=model.weights)["weights"]
         if variables.fits(weights, stored):

@@ -24,7 +24,6 @@ class Sharing:
 
     Attributes:
         outputs: Set it to None to keep none.
-        by_name: How a trial numbers its `SharedObjects`.
         findings: Whatever a framework has found out about a frozen part, for the next trial.
     """
 
@@ -32,7 +31,6 @@ class Sharing:
         self, loader: DataLoader, settings: Settings, folder: SearchFolder | None = None
     ) -> None:
         options = loader.options
-        self.by_name = True
         budgets = options.memory_bytes // 4, options.disk_bytes
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)
         self.outputs: KeptOutputs | None = KeptOutputs(*budgets, loader.store.scratch_file)

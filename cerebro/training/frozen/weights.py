@@ -159,14 +159,8 @@ class FrozenWeights:
         """Each shared weight's digest and values."""
         return ((s.digest, self._weights.peek(n)) for n, s in self._shared.items())
 
-    def reference_to(self, array: Array) -> str | None:
-        """The digest of a stored frozen weight that has these values, as a callback's copy may."""
-        stored = self._pool.stored
-        digest = digest_of(array) if stored and array.nbytes >= LEAST_BYTES else None
-        return digest if digest in stored else None
-
     def copy_of(self, digest: str) -> Array:
-        """The array for which `reference_to` gave this, in any process."""
+        """A copy of the stored weight that has this digest, in any process."""
         for position, shared in self._shared.items():
             if shared.digest == digest and self._weights.is_unchanged(position, shared.tensor):
                 return self._weights.read([position])[0]

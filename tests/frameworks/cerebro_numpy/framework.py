@@ -47,12 +47,10 @@ class NumpyTrialModel(TrialModel, Replica):
         self.has_callbacks = bool(estimator.on_epoch_end or estimator.on_batch_end)
         self.start_pass(True)
 
-    def values(self):
-        return copy.deepcopy({"weights": self.model.weights, "optimizer": self.estimator.velocity})
-
-    def extras(self):
-        rng, notes = self.estimator.rng, self.model.notes
-        return copy.deepcopy({"rng": rng, "notes": notes, "epoch": self.epoch})
+    def capture(self):
+        extras = {"rng": self.estimator.rng, "notes": self.model.notes, "epoch": self.epoch}
+        values = {"weights": self.model.weights, "optimizer": self.estimator.velocity}
+        return copy.deepcopy((extras, values))
 
     def restore(self, extras, values):
         self.estimator.rng, self.model.notes = extras["rng"], extras["notes"]
