@@ -23,7 +23,10 @@ from cerebro.training.spec import builders_settings
 
 
 class TorchEvaluator(Evaluator):
-    """Only a `step_fn` can tell its own loss, so under one the loss is all `other_loss`."""
+    """Only a `step_fn` can tell its own loss, so under one the loss is all `other_loss`.
+
+    A batch whose rows a `collate_fn` reorders is predicted row by row, to keep the table's order.
+    """
 
     def __init__(self, estimator: Estimator, signature: Signature, metrics: Metrics) -> None:
         self._estimator = copy.copy(estimator)
@@ -43,11 +46,20 @@ class TorchEvaluator(Evaluator):
                 inputs, labels, weights = self._batches(rows)
                 loss, outputs, divisor = self._objective(inputs, labels, weights, training=False)
                 total.add(loss, divisor, len(rows[0]))
-                parts.append(predicted_of(len(rows[0]), labels, outputs, weights, padding))
+                if self._reorders([array[start : start + size] for array in arrays], outputs):
+                    numbers = range(start, start + len(rows[0]))
+                    parts += [self.predict([a[n : n + 1] for a in arrays]) for n in numbers]
+                else:
+                    parts.append(predicted_of(len(rows[0]), labels, outputs, weights, padding))
         if self.measures_loss:
             return joined(parts)
         losses, count = total.sums()
         return replace(joined(parts), other_loss=losses / count if count else math.nan)
+
+    def _reorders(self, rows: list[Array], outputs: Any) -> bool:
+        if not self._estimator.collate_fn or outputs is None or len(rows[0]) == 1:
+            return False
+        return not self._batches.keeps_order(rows, self._batches.inputs(rows))
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def measure(self, predicted: Predicted) -> dict[str, float]:

@@ -62,6 +62,20 @@ def test_labels_that_are_no_tensors_fail_no_trial_for_its_kept_predictions(backe
     assert search(backend, prepared, lambda p: stateful(p, **options), epochs=1).best_score > 0
 
 
+def test_compare_pairs_the_rows_that_a_collate_fn_sorts(backend, prepared):
+    def collate(columns):
+        order = columns["features"][:, 0].argsort()
+        return columns["features"][order], columns["label"].float()[order].reshape(-1, 1)
+
+    def build(params):
+        options = {"batch_size": params["size"], "collate_fn": collate}
+        torch.manual_seed(0)
+        return estimator_of(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 0.0}, **options)
+
+    gap = search(backend, prepared, build, {"size": hp_choice([8, 32])}, 1).compare(0, 1)
+    assert (gap.low, gap.high) == pytest.approx((0, 0), abs=1e-6)
+
+
 def test_a_step_fns_loss_has_a_value_and_no_interval(backend, prepared):
     def step(model, x, y):
         outputs = model(x)

@@ -230,7 +230,7 @@ def test_only_the_latest_checkpoint_and_the_model_are_kept(numpy_backend, prepar
     files = prepared.files(f"{prepared.runs_path}/s/trials")
     kinds = itertools.groupby(sorted(file.rpartition(".")[2] for file in files))
     counts = {kind: len(list(group)) for kind, group in kinds}
-    assert counts == {"json": 1, "npz": 1, "safetensors": 2, "sidecar": 2}
+    assert counts == {"json": 1, "npz": 1, "safetensors": 3, "sidecar": 2}  # with predictions
 
 
 @pytest.mark.parametrize(

@@ -75,9 +75,7 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
 
     def run(columns: dict[str, Array]) -> dict[str, Array]:
         args, kwargs = arguments({name: torch.tensor(each) for name, each in columns.items()})
-        found = {name: each.numpy() for name, each in loaded(*args, **kwargs).items()}
-        text = (p.name for p in interface.predictions if p.class_dtype in ("str", "bytes"))
-        return found | {name: _decode(found[name]) for name in text}
+        return {name: each.numpy() for name, each in loaded(*args, **kwargs).items()}
 
     return run
 
@@ -122,11 +120,6 @@ def _encode(texts: Array) -> Array:
     """Turns each text into a row of its UTF-8 bytes, padded with zeros."""
     encoded = np.array([text.encode() if isinstance(text, str) else text for text in texts])
     return encoded.view("uint8").reshape(len(texts), -1)
-
-
-def _decode(rows: Array) -> Array:
-    """The inverse of `_encode`."""
-    return np.ascontiguousarray(rows).view(f"S{rows.shape[-1]}")[..., 0].astype(object)
 
 
 class _TorchOps:

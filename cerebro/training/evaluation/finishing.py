@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.evaluation.baseline import score_constant
@@ -17,17 +16,12 @@ from cerebro.training.evaluation.kept import (
 from cerebro.training.evaluation.predicted import for_scorer
 
 
-class Evidence(NamedTuple):
-    """The score of the best constant prediction, and the files to store with the model."""
+def gather_evidence(
+    trial: BuiltTrial, is_stale: bool, resamples: bool
+) -> tuple[float | None, dict[str, bytes]]:
+    """Gives the score of the best constant prediction, and the files to store with the model.
 
-    baseline: float | None
-    files: dict[str, bytes]
-
-
-def gather_evidence(trial: BuiltTrial, is_stale: bool, resamples: bool) -> Evidence:
-    """Gathers what it can: a model or a metric that fails here fails no trial.
-
-    It may leave the trial's state changed.
+    A model or a metric that fails here fails no trial. The trial's state may be left changed.
 
     Args:
         is_stale: Whether the weights have changed since they were validated.
@@ -36,7 +30,7 @@ def gather_evidence(trial: BuiltTrial, is_stale: bool, resamples: bool) -> Evide
     model, settings = trial.model, trial.settings
     name, measure, baseline, files = settings.metric.removeprefix("val_"), None, None, {}
     if not settings.held_out:
-        return Evidence(None, {})
+        return None, {}
     with _try_quietly():
         measure = _find_measure(trial, name)
         if measure:
@@ -49,7 +43,7 @@ def gather_evidence(trial: BuiltTrial, is_stale: bool, resamples: bool) -> Evide
                 scores = score_less_each_block(predicted, measure)
         if predicted:
             files[PREDICTIONS_FILE] = KeptPredictions(predicted, scores).dumps()
-    return Evidence(baseline, files)
+    return baseline, files
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A model's predictions for its first validation rows, which the store keeps beside it.
 
 They serve to compare trials without predicting again. They have the rows' labels, so they are no
-part of a `Member`, and never leave the store.
+part of a `Member`, and never leave the store. Their order is the validation rows', but within a
+batch it may be the one that a `collate_fn` gave.
 """
 
 import math

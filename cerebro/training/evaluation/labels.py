@@ -14,7 +14,6 @@ from cerebro.data.tensors.wiring import Wire
 from cerebro.layout import SplitName
 from cerebro.models.signature import Signature
 
-_MOST_UNDECLARED_CLASSES = 100
 _SIDES: dict[SplitName, str] = {"train": "training", "val": "validation"}
 
 
@@ -49,22 +48,15 @@ def warn_of_absent_classes(
 
 
 def _find_class_wires(signature: Signature, loader: DataLoader) -> Iterator[Wire]:
-    """Finds the wires of classes: if no output is known yet, the labels that have few values."""
+    """Finds the wires that have one class a row, for an output that classifies."""
     classified = {output.labels for output in signature.outputs if output.classifies}
     for number, wire in enumerate(signature.wires):
         if number < len(signature.input_wires) or number == signature.weights or wire.lengths:
             continue
         column = loader.layout.columns[wire.columns[0]]
-        few = len(column.classes or ()) <= _MOST_UNDECLARED_CLASSES and "float" not in column.dtype
-        are_classes = wire.columns in classified or (not signature.outputs and few)
         one_a_row = math.prod(wire.shape) == 1 or wire.one_hot or column.high <= 1
-        if (
-            are_classes
-            and one_a_row
-            and column.classes
-            and len(wire.shape) < 2
-            and not column.ragged
-        ):
+        is_flat = len(wire.shape) < 2 and not column.ragged
+        if wire.columns in classified and column.classes and one_a_row and is_flat:
             yield wire
 
 

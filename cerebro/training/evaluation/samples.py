@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from cerebro.data.tensors.decoding import Array, decode
 from cerebro.data.tensors.view import View
-from cerebro.errors import ConfigError, DataError
+from cerebro.errors import DataError
 from cerebro.models.artifact import Member, ModelArtifact, average_outputs
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
@@ -49,34 +49,6 @@ class Sample:
             if np.array_equal(rows, np.arange(self.predicted.rows)):
                 raise
             return math.nan
-
-
-def mean_difference(
-    pairs: Sequence[Sequence[Sample]], drawn: Sequence[Array], metric: str, scorer: Scorer | None
-) -> float:
-    """The first model's metric less the second's on the drawn rows, as a mean over the pairs.
-
-    Each pair counts by the share of its rows that were drawn, which may be none.
-    """
-    name = metric.removeprefix("val_")
-
-    def value(sample: Sample, rows: Array) -> float:
-        if scorer:
-            return sample.score(scorer, rows)
-        found = sample.measure(rows)
-        if name not in found or (name == "loss" and not sample.evaluator.measures_loss):
-            raise ConfigError(
-                f'"{name}" comes from a callback or from the model\'s own step, so it cannot be '
-                "measured again on other rows. Give the search a Scorer."
-            )
-        return found[name]
-
-    gaps, shares = [], []
-    for (a, b), rows in zip(pairs, drawn, strict=True):
-        if len(rows):
-            gaps.append(value(a, rows) - value(b, rows))
-            shares.append(len(rows) / a.predicted.rows)
-    return float(np.average(gaps, weights=shares))
 
 
 def predict_sample(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> Sample:

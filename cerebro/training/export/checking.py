@@ -16,7 +16,6 @@ from cerebro.data.tensors.times import as_times
 from cerebro.errors import CerebroError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.check_rows import TOLERANCE, CheckRows
-from cerebro.models.predictions import Prediction
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore
 from cerebro.training.evaluation.predicted import mapped
@@ -71,7 +70,7 @@ def make_cases(
 
 
 def check(interface: Interface, export: LoadedExport, cases: list[Case], tolerance: float) -> None:
-    """Refuses an export whose columns differ from those of `transform`."""
+    """Refuses an export whose outputs differ from those of `transform`. Its classes follow them."""
     steady, unlike = all(case.steady for case in cases), list[str]()
     margin = tolerance if steady else None
     for case in cases:
@@ -81,8 +80,8 @@ def check(interface: Interface, export: LoadedExport, cases: list[Case], toleran
             raise refusal(
                 interface.trial, f"the export fails on rows that transform takes ({gist(error)})."
             ) from error
-        for each in interface.predictions:
-            if not _agrees(interface, each, found, case.expected[each.name], margin):
+        for each in (each for each in interface.predictions if not each.class_dtype):
+            if not _agrees(found[each.name], case.expected[each.name], each.rank, margin):
                 unlike.append(each.name)
     if unlike:
         raise refusal(
@@ -168,48 +167,18 @@ def _convert_to_arrow(feature: Feature, values: Array) -> pa.Array:
     return nested(pa.array(leaves, kind, nulls), len(values), values.shape[1:])
 
 
-def _agrees(
-    interface: Interface,
-    prediction: Prediction,
-    found: Columns,
-    expected: pa.Array,
-    tolerance: float | None,
-) -> bool:
-    """Compares one column; with no `tolerance`, of raw outputs only the shapes."""
-    values, kept = found[prediction.name], expected.is_valid().to_numpy()
-    if len(values) != len(kept) or values.ndim != prediction.rank + 1:
+def _agrees(found: Array, expected: pa.Array, rank: int, tolerance: float | None) -> bool:
+    """Compares a column of outputs; with no `tolerance`, only its shape."""
+    kept, wanted = expected.is_valid().to_numpy(), _read_leaves(expected)
+    if len(found) != len(kept) or found.ndim != rank + 1 or not np.isnan(found[~kept]).all():
         return False
-    values, dropped = values[kept].ravel(), values[~kept].ravel()
-    if not prediction.class_dtype:
-        wanted = _read_leaves(expected)
-        alike = _are_close(values, wanted, tolerance) if tolerance else values.shape == wanted.shape
-        return alike and bool(np.isnan(dropped).all())
-    # Rounding can turn a near tie, so the classes must be those of the export's own outputs.
-    outputs = [_assemble_output(interface, prediction.number, found)[kept]] * (
-        prediction.number + 1
-    )
-    classes = _read_leaves(prediction.of(outputs))
-    spare = np.array([no_class(prediction)] * len(dropped), dropped.dtype)
-    return _spell(values) == _spell(classes) and _spell(dropped) == _spell(spare)
-
-
-def _assemble_output(interface: Interface, number: int, found: Columns) -> Array:
-    """One of the model's outputs, from the columns that share it."""
-    raw = [each for each in interface.predictions if each.number == number and not each.class_dtype]
-    if len(raw) == 1 and raw[0].rank:
-        return found[raw[0].name]
-    flat = np.concatenate([flat_rows(found[each.name]) for each in raw], axis=1)
-    return flat.reshape(len(flat), *(size or -1 for size in raw[0].output.shape))
+    values = found[kept].ravel()
+    return _are_close(values, wanted, tolerance) if tolerance else values.shape == wanted.shape
 
 
 def _read_leaves(column: pa.Array) -> Array:
     """The values in the rows that are not null."""
     return decode("", column.drop_null()).leaves
-
-
-def _spell(values: Array) -> list[bytes]:
-    """Values in a form that compares text with bytes, and NaN with itself."""
-    return [each if isinstance(each, bytes) else str(each).encode() for each in values.tolist()]
 
 
 def _are_close(values: Array, expected: Array, tolerance: float = TOLERANCE) -> bool:

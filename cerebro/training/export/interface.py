@@ -22,7 +22,7 @@ DESCRIPTION_FILE = "cerebro.json"
 """Within an export. It is for its users, and also tells an export from any other file."""
 
 LoadedExport = Callable[[dict[str, Array]], dict[str, Array]]
-"""A written export, as a function from columns to columns. Text is arrays of objects."""
+"""A written export, as a function from columns to columns. It takes text as arrays of objects."""
 
 
 @dataclass(frozen=True)

@@ -23,16 +23,12 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.errors import ConfigError, DataError
 from cerebro.layout import Split, column_names
-from cerebro.models.artifact import Member, ModelArtifact
-from cerebro.scheduling.model_record import ModelRecord
+from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.open_store import OpenStore
-from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.evaluation.bootstrap import Interval, intervals
-from cerebro.training.evaluation.kept import read_predictions
-from cerebro.training.evaluation.samples import Sample, mean_difference, predict_sample
-from cerebro.training.serving.members import load_members
+from cerebro.training.evaluation.samples import Sample, predict_sample
 from cerebro.tune.judging.units import Dependence
 from cerebro.tune.stored_search import StoredSearch
 
@@ -125,11 +121,11 @@ def compare(
             f'A callback logs "{state.settings.metric}", so it cannot be measured again on other '
             "rows. Give the search a Scorer."
         )
+    artifacts, store = [search.artifact(state, trial) for trial in trials], search.folder.store
     if data is None:
-        pairs, units = _pair_validation_rows(search, state, trials)
+        pairs, units = _pair_validation_rows(store, state, artifacts)
     else:
-        artifacts = [search.artifact(state, trial) for trial in trials]
-        pairs, units = _pair_new_rows(search.folder.store, state, artifacts, data)
+        pairs, units = _pair_new_rows(store, state, artifacts, data)
     for one, other in pairs:
         if one.predicted.rows != other.predicted.rows or not np.array_equal(one.kept, other.kept):
             raise ConfigError(
@@ -143,8 +139,24 @@ def compare(
         )
     name = state.settings.metric.removeprefix("val_")
 
+    def measure(sample: Sample, rows: Array) -> float:
+        if search.scorer:
+            return sample.score(search.scorer, rows)
+        found = sample.measure(rows)
+        if name not in found or (name == "loss" and not sample.evaluator.measures_loss):
+            raise ConfigError(
+                f'"{name}" comes from a callback or from the model\'s own step, so it cannot be '
+                "measured again on other rows. Give the search a Scorer."
+            )
+        return found[name]
+
     def difference(drawn: Sequence[Array]) -> dict[str, float]:
-        return {name: mean_difference(pairs, drawn, name, search.scorer)}
+        gaps, shares = [], []  # a pair counts by the share of its rows that were drawn
+        for (one, other), rows in zip(pairs, drawn, strict=True):
+            if len(rows):
+                gaps.append(measure(one, rows) - measure(other, rows))
+                shares.append(len(rows) / one.predicted.rows)
+        return {name: float(np.average(gaps, weights=shares))}
 
     sizes = [one.predicted.rows for one, _ in pairs]
     found = intervals(difference, sizes, state.settings.seed, units)
@@ -152,17 +164,13 @@ def compare(
 
 
 def _pair_validation_rows(
-    search: StoredSearch, state: SearchState, trials: Sequence[TrialRecord]
+    store: OpenStore, state: SearchState, artifacts: list[ModelArtifact]
 ) -> _Paired:
-    store, splits = (
-        search.folder.store,
-        [state.layout.of_fold(m.fold).val for m in trials[0].models],
-    )
-    by_trial = []
-    for trial in trials:
-        folds = zip(trial.models, search.artifact(state, trial).members, splits, strict=True)
-        by_trial.append([_read_or_predict(search.folder, *fold) for fold in folds])
-    pairs = [list(pair) for pair in zip(*by_trial, strict=True)]
+    splits, pairs = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)], []
+    for number, split in enumerate(splits):
+        folds = [ModelArtifact.weigh_equally([each.members[number]]) for each in artifacts]
+        tables = partial(_read_view, store, split)
+        pairs.append([predict_sample(fold, tables, are_new=False) for fold in folds])
     dependence = Dependence.of(state)
     if dependence is None:
         return pairs, None
@@ -173,18 +181,6 @@ def _pair_validation_rows(
         units.append(first + dependence.number_units(read(split), one.kept))
         first = units[-1].max() + 1
     return pairs, np.concatenate(units)
-
-
-def _read_or_predict(
-    folder: SearchFolder, model: ModelRecord, member: Member, split: Split
-) -> Sample:
-    """Takes a model's kept predictions if they are known to be one for each row of the split."""
-    artifact, kept = ModelArtifact.weigh_equally([member]), read_predictions(folder, model)
-    signature = member.card.signature
-    if kept and kept.predicted.rows == split.rows and not signature.transformed:
-        [loaded] = load_members(artifact)
-        return Sample(kept.predicted, np.arange(split.rows), loaded.make_evaluator(), signature)
-    return predict_sample(artifact, partial(_read_view, folder.store, split), are_new=False)
 
 
 def _pair_new_rows(
