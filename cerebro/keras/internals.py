@@ -14,8 +14,11 @@ from keras.src.models import functional
 from keras.src.random import seed_generator
 from keras.src.utils import rng_utils, tracking
 
+from cerebro.events import Mode
+
 _KERAS_FOLDER = keras.__file__.removesuffix("__init__.py")
 _WRAPS = keras.config.backend() == "tensorflow"  # elsewhere a Keras variable holds a plain array
+_MODES: dict[str, Mode] = {"up": "max", "down": "min"}
 _BOOKKEEPING = {
     # Indexes by id of what other attributes hold, and signatures of methods.
     *("_tracker", "_trainable_variables_indices", "_call_signature", "_loss_ids", "_nodes"),
@@ -93,11 +96,6 @@ def all_layers(model: Any) -> list[Any]:
 
 def is_fully_built(model: Any) -> bool:
     return all(layer.built for layer in all_layers(model))
-
-
-def sequential_ends(model: Any, side: str) -> Any:
-    """A Sequential's symbolic "input" or "output"; None until it knows its input's shape."""
-    return getattr(model._functional, side) if model._functional is not None else None
 
 
 def declare_input(model: Any, shape: tuple[int, ...], dtype: str) -> None:
@@ -200,10 +198,6 @@ def replaced(holder: Any, **methods: Any) -> Iterator[None]:
         vars(holder).update(before)
 
 
-def is_trainable(layer: Any) -> bool:
-    return bool(layer._trainable)
-
-
 def set_trainable_alone(layer: Any, trainable: bool) -> None:
     """Sets one layer's flag. The public setter would also change the layers inside."""
     layer._trainable = trainable
@@ -229,7 +223,8 @@ def compiled_parts(model: Any) -> tuple[Any, Any]:
 
 def losses_by_path(model: Any, labels: Any, outputs: Any) -> dict[tuple[Any, ...], Any]:
     """The compiled losses themselves, by their outputs' paths. It builds them, as a step would."""
-    if not (compiled := model._compile_loss).built:
+    compiled = model._compile_loss
+    if not compiled.built:
         compiled.build(labels, outputs)
     return {entry.path: entry.loss for entry in compiled._flat_losses}
 
@@ -324,18 +319,16 @@ def penalties_zeroed(model: Any) -> Iterator[None]:
 
 
 def unwrapped_metrics(model: Any) -> list[Any]:
-    """All metric objects, with the compiled ones in place of the object that holds them."""
-    found = [metric for metric in model.metrics if metric is not model._compile_metrics]
-    if (compiled := model._compile_metrics) is not None and compiled.built:
-        groups = filter(None, compiled._flat_metrics + compiled._flat_weighted_metrics)
-        found += [metric for group in groups for metric in group.metrics]
-    return found
+    """Lists all metric objects, with the compiled ones in place of the object that holds them."""
+    own = [metric for metric in model.metrics if metric is not model._compile_metrics]
+    return own + list_compiled_metrics(model, False) + list_compiled_metrics(model, True)
 
 
-def has_weighted_metric(model: Any, metric: Any) -> bool:
-    """Whether it is among the compiled `weighted_metrics`."""
-    groups = getattr(model._compile_metrics, "_flat_weighted_metrics", None) or ()
-    return any(each is metric for group in groups if group for each in group.metrics)
+def list_compiled_metrics(model: Any, weighted: bool) -> list[Any]:
+    """Lists the compiled `metrics`, or else the `weighted_metrics`, once they are built."""
+    name = "_flat_weighted_metrics" if weighted else "_flat_metrics"
+    groups = getattr(model._compile_metrics, name, None) or ()
+    return [metric for group in groups if group for metric in group.metrics]
 
 
 def metrics_by_output(model: Any, *nests: Any) -> Iterator[tuple[Any, bool, list[Any]]]:
@@ -401,29 +394,20 @@ def reported_metrics(model: Any) -> dict[str, Any]:
     found = {metric.name: metric for metric in model.metrics}
     compiled = model._compile_metrics
     if compiled is not None and compiled.built:
-        groups = [g for g in compiled._flat_metrics + compiled._flat_weighted_metrics if g]
-        members = [metric for group in groups for metric in group.metrics]
+        members = list_compiled_metrics(model, False) + list_compiled_metrics(model, True)
         for (name, result), metric in zip(compiled.result().items(), members, strict=False):
             found |= dict.fromkeys(flat_logs({name: result}), metric)
     return found
 
 
-def direction_of(metric: Any) -> str | None:
-    return getattr(metric, "_direction", None)
-
-
-def wrapped_function(metric: Any) -> Any:
-    return metric._fn
-
-
-def schedule_of(optimizer: Any) -> Any:
-    rate = getattr(optimizer, "_learning_rate", None)
-    return rate if callable(rate) else None
+def direction_of(metric: Any) -> Mode | None:
+    return _MODES.get(getattr(metric, "_direction", ""))
 
 
 def optimizer_config(optimizer: Any) -> dict[str, Any]:
     """Its config, with a schedule as the object itself, since a user's own may have no config."""
-    if (rate := schedule_of(optimizer)) is None:
+    rate = getattr(optimizer, "_learning_rate", None)
+    if not callable(rate):
         return dict(optimizer.get_config())
     vars(optimizer)["_learning_rate"] = None
     try:

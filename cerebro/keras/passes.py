@@ -24,33 +24,23 @@ class Pass:
     windows: Iterator[Window]
     dataset: Any
 
-    def at_once(self) -> None:
-        """Runs all of a window's batches in one call of the graph."""
-        progress = self.progress
+    def in_graph(self, pace: Pace | None) -> None:
+        """Runs a window's batches in one call of the graph, or as many as `pace` has room for."""
+        progress, size = self.progress, self.batch_size
+        if self.dataset is not None and pace:
+            self.batch_by_batch("train", lambda *_: None, lambda: False, pace)
+            return
         if self.dataset is not None:
             progress.tally = self.loop.over_batches(self.dataset, progress.tally)
             return
         for window in self.windows:
-            rows = self._nest(window)
-            progress.tally = self.loop.over_rows(
-                rows, window.order, self.batch_size, progress.tally
-            )
-
-    def paced(self, pace: Pace) -> None:
-        """Runs as many batches in each call as `pace` has room for."""
-        progress, size = self.progress, self.batch_size
-        if self.dataset is not None:
-            for batch in self.dataset:
-                progress.tally = self.loop.one(batch, progress.tally)[1]
-                pace.passed(1)
-            return
-        for window in self.windows:
             rows, order = self._nest(window), window.order
             while len(order):
-                count = min(pace.room, math.ceil(len(order) / size))
+                count = min(pace.room if pace else len(order), math.ceil(len(order) / size))
                 taken, order = order[: count * size], order[count * size :]
                 progress.tally = self.loop.over_rows(rows, taken, size, progress.tally)
-                pace.passed(count)
+                if pace:
+                    pace.passed(count)
 
     def batch_by_batch(
         self, phase: str, call: Callable[..., None], stopped: Callable[[], bool], pace: Pace | None

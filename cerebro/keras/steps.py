@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
 
-from cerebro.errors import ConfigError
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.graph_key import graph_key_of
 from cerebro.keras.backends.loops import Loop, Step
@@ -22,7 +21,6 @@ from cerebro.keras.scoring.requirements import no_test_step_error
 from cerebro.keras.scoring.validation_loss import ValidationLoss
 from cerebro.keras.sequences.padding import Padding
 from cerebro.keras.sequences.stateful import fixed_batch_size
-from cerebro.keras.session import Session
 from cerebro.keras.weighting import class_weighting
 from cerebro.keras.xla import xla_pays
 from cerebro.layout import Layout
@@ -81,7 +79,7 @@ class Steps:
         """Builds and traces. The `outgrown` optimizers were built for other trainable variables."""
         self.use_seed_generator()
         build_first = self._backend.builds_before_tracing(self._model)
-        with custom_scope(self._estimator), _naming_unknown_metrics():
+        with custom_scope(self._estimator):
             with rebuilt(outgrown):
                 if build_first:
                     self._build()
@@ -112,10 +110,10 @@ class Steps:
         model, batches, size = self._model, self._batches, self._estimator.batch_size
         jit = self._estimator.jit_compile is True or bool(model.jit_compile)
         kept = [cut and cut.kept for cut in cuts]
-        around = self._generator, batches, jit, astuple(Session.current()), self._weighting, kept
+        around = self._generator, batches, jit, self._weighting, kept
         padded = [(output.padded_axes, output.task) for output in self._signature.outputs]
         self.loss = ValidationLoss(model, self._signature)
-        key = graph_key_of(self._backend, model, *around, padded, self.loss.key)
+        key = graph_key_of(model, *around, padded, self.loss.key)
         self.plain, self.cuts = key is not None, cuts
         auto = self._estimator.jit_compile == "auto" and self.plain and not jit
         train = Step(model, "train_step", batches[0], size, jit, key)
@@ -173,14 +171,3 @@ def _requiring_test_step(model: Any) -> Iterator[None]:
         if internals.has_own(model, "train_step") or not internals.has_own(model, "test_step"):
             raise
         raise no_test_step_error(model, gist(error)) from error
-
-
-@contextmanager
-def _naming_unknown_metrics() -> Iterator[None]:
-    """Refuses a misspelt name, which Keras looks up only as it builds or traces a step."""
-    try:
-        yield
-    except ValueError as error:
-        if "Could not interpret" not in str(error):
-            raise
-        raise ConfigError(f"{error}. Use one of Keras's names, or pass the object.") from error

@@ -71,9 +71,9 @@ class KerasTrialModel(TrialModel):
             self._augmentation = first.then(estimator.augment_fn)
         plain = signature.nest([backend.batch_spec(wire) for wire in signature.wires])
         test = self._transformation.batch_spec() if self._transformation else plain
-        train = (
-            self._augmentation.batch_spec() if self._augmentation and estimator.augment_fn else test
-        )
+        train = test
+        if self._augmentation and estimator.augment_fn:
+            train = self._augmentation.batch_spec()
         self._part = FrozenPart(estimator, signature, self.view, layout, sharing)
         self._sample = partial(sharing.sample, self.view)
         with explaining_feed(signature, self._model):
@@ -167,16 +167,15 @@ class KerasTrialModel(TrialModel):
 
     def is_weighted(self, metric: str) -> bool:
         found = internals.reported_metrics(self._model).get(metric)
-        return self._is_loss(metric) or internals.has_weighted_metric(self._model, found)
+        weighted = internals.list_compiled_metrics(self._model, weighted=True)
+        return self._is_loss(metric) or any(found is each for each in weighted)
 
     def direction(self, metric: str) -> Mode | None:
         """Which way is better. That is certain only for a loss, or one of Keras's own metrics."""
         if self._is_loss(metric):
             return "min"
         found = internals.reported_metrics(self._model).get(metric)
-        if type(found).__module__.startswith("keras.") and (way := internals.direction_of(found)):
-            return "max" if way == "up" else "min"
-        return None
+        return internals.direction_of(found) if internals.is_keras_own(type(found)) else None
 
     def start_pass(self, training: bool) -> None:
         self._model.reset_metrics()
@@ -206,10 +205,8 @@ class KerasTrialModel(TrialModel):
                     batches.batch_by_batch(
                         phase, call, lambda: may_stop and self._model.stop_training, pace
                     )
-            elif pace:
-                batches.paced(pace)
             else:
-                batches.at_once()
+                batches.in_graph(pace)
         self.progress.tally = loop.settled(self.progress.tally)
         if not visit.training and visit.hop.partition not in self.progress.label_counts:
             count = label_count(before, self.progress.tally["sum"]) or self._count_labels(visit)

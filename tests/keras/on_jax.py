@@ -116,14 +116,6 @@ def around(*layers, kind=keras.Sequential, **options):
             r"WrittenForTensorFlow.train_step takes \(data\), but on JAX .* \(state, data\)",
         ),
         (lambda p: tiny(p, loss=None), "has no loss"),
-        (
-            lambda p: around(
-                keras.layers.Reshape((2, 2, 1)),
-                keras.layers.RandomCrop(1, 1),
-                keras.layers.GlobalAveragePooling2D(),
-            ),
-            "RandomCrop runs only eagerly, .* Use RandomTranslation and then CenterCrop",
-        ),
         (lambda p: around(keras.layers.Dense(1, dtype="float64")), "float64, but JAX would"),
     ],
 )
@@ -228,7 +220,7 @@ def test_a_custom_step_with_its_own_optimizer_and_logs(backend, prepared):
         built(lambda p: Estimator(model=TwoOptimizers(False), optimizer="sgd"), prepared)
 
 
-def test_alike_trials_compile_once_unless_one_has_changed_unseen(prepared):
+def test_alike_trials_compile_once_unless_a_hook_has_changed_one(prepared):
     def build(params):
         return around(keras.layers.Dropout(0.25), loss="mae")
 
@@ -236,7 +228,8 @@ def test_alike_trials_compile_once_unless_one_has_changed_unseen(prepared):
         return list(trial.model.steps.train._scans.compiled)
 
     first, second, changed = (built(build, prepared) for _ in range(3))
-    changed.model.native.layers[0].rate = 0.5
+    with plain_keras(), changed.model.editing():
+        changed.model.native.layers[0].rate = 0.5
     train(changed)
     assert not programs(first)
     train(first)

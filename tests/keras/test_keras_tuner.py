@@ -135,15 +135,15 @@ def test_a_parameter_that_one_value_brings_is_found_or_else_gets_no_default():
 
     def ask(hp):
         x = hp.Int("x", 0, 10**6)
-        if x == 77:
+        if x == 10**6:
             hp.Int("rare", 1, 9)
-        if x + 1 == 5000:
+        if x == 4999:
             hp.Int("hidden", 1, 9)
         return model
 
     build, space = from_keras_tuner(ask)
     assert list(space) == ["x", "rare"]
-    assert [unused_params(build({"x": x, "rare": 2, "own": 1})) for x in (77, 0)] == [
+    assert [unused_params(build({"x": x, "rare": 2, "own": 1})) for x in (10**6, 0)] == [
         set(),
         {"rare"},
     ]

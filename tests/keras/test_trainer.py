@@ -114,7 +114,7 @@ def dense(units=1, width=4):
         (lambda p: tiny(p, loss=None), {}, ConfigError, "no loss"),
         (lambda p: tiny(p, loss="msee"), {}, ConfigError, "'msee' cannot be used"),
         (lambda p: tiny(p, optimizer="adom"), {}, ConfigError, "adom"),
-        (lambda p: tiny(p, metrics=["acuracy"]), {}, ConfigError, "acuracy"),
+        (lambda p: tiny(p, metrics=["acuracy"]), {}, ValueError, "acuracy"),
         (lambda p: tiny(p, batch_size=0.5), {}, ConfigError, "batch_size must be a whole"),
         (lambda p: tiny(p, callbacks=[print]), {}, ConfigError, "plain function as on_epoch_end"),
         pytest.param(

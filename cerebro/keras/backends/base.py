@@ -45,13 +45,11 @@ class KerasBackend(ABC):
     def jit_compile(self, asked: bool) -> bool | str:
         """What to compile a model with, for an Estimator's `jit_compile`."""
 
-    @abstractmethod
-    def check(self, estimator: Estimator) -> None:
-        """Refuse a compiled Estimator that cannot be trained here."""
+    def check(self, estimator: Estimator) -> None:  # noqa: B027
+        """Refuses a compiled Estimator that cannot be trained here."""
 
-    @abstractmethod
-    def check_wires(self, wires: Sequence[Wire]) -> None:
-        """Refuse tensors of a type that the backend lacks."""
+    def check_wires(self, wires: Sequence[Wire]) -> None:  # noqa: B027
+        """Refuses tensors of a type that the backend lacks."""
 
     @abstractmethod
     def transformation(

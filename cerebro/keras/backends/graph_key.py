@@ -8,57 +8,25 @@ the model unlike all others.
 import collections
 import hashlib
 import weakref
-from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import numpy as np
 
-from cerebro.keras import internals
+from cerebro.keras import backends, internals
+from cerebro.keras.backends.loops import GraphKey
 from cerebro.keras.session import global_settings
 
 _PLAIN = (type(None), bool, int, float, str, bytes, slice, type(...), np.generic, np.dtype)
 
 
-class BackendObjects(Protocol):
-    """What a Keras backend tells of its own objects; `KerasBackend` describes each member."""
-
-    variable_types: tuple[type, ...]
-
-    def words_for(self, value: Any) -> tuple[Any, ...] | None: ...
-    def is_tensor(self, value: Any) -> bool: ...
-
-
-@dataclass(frozen=True)
-class GraphKey:
-    """What identifies the graph that a model traces to.
-
-    Models with one `key` differ only in the values of `variables`, which correspond in order.
-    """
-
-    key: bytes
-    variables: list[Any]
-    roots: tuple[Any, ...]
-    backend: BackendObjects
-
-    def still_holds(self) -> bool:
-        """Whether the model still has this key.
-
-        A callback may since have changed a part of the model that no edit records.
-        """
-        now = graph_key_of(self.backend, *self.roots)
-        return now is not None and now.key == self.key
-
-
-def graph_key_of(
-    backend: BackendObjects, *roots: Any, in_isolation: bool = False
-) -> GraphKey | None:
+def graph_key_of(*roots: Any, in_isolation: bool = False) -> GraphKey | None:
     """The key of all that `roots` reach; None if some part cannot be described for certain.
 
     `in_isolation` describes a layer without its name, and without the model around it.
     """
-    walk = _Walk(backend, in_isolation)
+    walk = _Walk(in_isolation)
     pending = collections.deque(roots)  # not recursion, since a deep model is a long chain
     while pending:
         parts = walk.parts_of(pending.popleft())
@@ -67,14 +35,14 @@ def graph_key_of(
         pending.extend(parts)
     settings = [setting.read() for setting in global_settings().values()]  # a trace reads them
     digest = hashlib.sha256(repr([walk.notes, settings]).encode()).digest()
-    return GraphKey(digest, walk.variables, roots, backend)
+    return GraphKey(digest, walk.variables)
 
 
 class _Walk:
     """Describes objects one at a time, and collects the variables among them."""
 
-    def __init__(self, backend: BackendObjects, in_isolation: bool) -> None:
-        self._backend, self._in_isolation = backend, in_isolation
+    def __init__(self, in_isolation: bool) -> None:
+        self._backend, self._in_isolation = backends.current(), in_isolation
         self.notes: list[Any] = []
         self.variables: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}

@@ -11,10 +11,20 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import internals
-from cerebro.keras.backends.graph_key import GraphKey
 
 TOTAL = "#"
 """Begins the name of each of a step's `totals`, which a loop adds up and does not report."""
+
+
+@dataclass(frozen=True)
+class GraphKey:
+    """The identity of the graph that a model traces to.
+
+    Models with one `key` differ only in the values of `variables`, which correspond in order.
+    """
+
+    key: bytes
+    variables: list[Any]
 
 
 @dataclass(frozen=True)
@@ -60,20 +70,18 @@ class Loop(ABC):
 
     @abstractmethod
     def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
-        """Step through `rows`, a nest of the Keras backend's tensors, in this order."""
+        """Steps through `rows`, a nest of the Keras backend's tensors, in this order."""
 
     @abstractmethod
     def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
         """Steps on one batch. Gives its logs, as plain values, and the new tally."""
 
     def over_batches(self, batches: Any, tally: Any) -> Any:
-        for batch in batches:
-            tally = self.one(batch, tally)[1]
-        return tally
+        """Steps through a `Transformation`'s batches, on a backend that has those."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def expect(self, lengths: Iterable[int]) -> None:
-        """Get ready for `one` with batches of these lengths, before a hook can edit the model."""
+    def expect(self, lengths: Iterable[int]) -> None:  # noqa: B027
+        """Gets ready for `one` with batches of these lengths, before a hook can edit the model."""
 
     @abstractmethod
     def settled(self, tally: Any) -> Any:

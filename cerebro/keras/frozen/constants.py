@@ -123,7 +123,7 @@ class Constants:
         if isinstance(call.operation, Conversion):
             return call.operation
         arguments = call.arguments(lambda source: f"tensor {call.sources.index(source)}")
-        own = graph_key_of(self._backend, call.operation, arguments, in_isolation=True)
+        own = graph_key_of(call.operation, arguments, in_isolation=True)
         if own:
             known = set(map(id, map(internals.raw, getattr(call.operation, "variables", ()))))
             used = [id(variable) for variable in own.variables]

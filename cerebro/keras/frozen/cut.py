@@ -1,6 +1,6 @@
 """Cutting a model in two: a frozen part that runs once for each row, and the rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,6 @@ import numpy as np
 from cerebro.data.loading.loader import FixedBlock, Window
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
-from cerebro.errors import ConfigError
 from cerebro.keras import backends, internals
 from cerebro.keras.frozen.constants import Constant
 from cerebro.keras.frozen.graph import Graph, Ref
@@ -33,7 +32,6 @@ class Cut:
 
     Args:
         window: The trial's `largest_window`.
-        examine_again: Gives `constants` anew, if a callback may change a layer unseen.
 
     Attributes:
         kept: The numbers of the calls whose outputs are kept; empty if none is worth it.
@@ -50,10 +48,8 @@ class Cut:
         outputs: KeptOutputs,
         window: int,
         training: bool,
-        examine_again: Callable[[], dict[int, Constant]] | None,
     ) -> None:
-        self._examine_again = examine_again
-        self._graph, self._outputs = graph, outputs
+        self._graph, self._constants, self._outputs = graph, constants, outputs
         self._training, self._wires = training, signature.input_wires
         worthwhile = _worthwhile(graph, constants, window)
         ends = [ref.call for ref in keras.tree.flatten(graph.outputs)]
@@ -68,11 +64,10 @@ class Cut:
         wires = [_UNUSED if self._is_unused(n) else w for n, w in enumerate(signature.wires)]
         inputs = (*self._raw, *range(first, first + len(added)))
         self.signature = replace(signature, wires=(*wires, *added), inputs=inputs)
-        self._take_keys(constants)
+        outputs.want(self, (constants[number].key for number in self.kept))
 
     def windows(self, windows: Iterator[Window]) -> Iterator[Window]:
         """The windows, which must have their blocks, with the kept outputs as further wires."""
-        self._is_current = False
         for window in windows:
             nothing = np.zeros(0, _UNUSED.dtype)
             arrays = [nothing if self._is_unused(n) else a for n, a in enumerate(window.arrays)]
@@ -117,22 +112,9 @@ class Cut:
             return bool(arrays)
 
         if needed := self._graph.needed_for(self.kept, is_kept):
-            if self._examine_again and not self._is_current:
-                self._take_keys(self._examine_again())
-                return self._outputs_of(block)
             compute = partial(self._compute, needed, found, block)
             internals.within_call(self._graph.model, self._training, compute)
         return [array for number in self.kept for array in found[number]]
-
-    def _take_keys(self, constants: dict[int, Constant]) -> None:
-        """Goes by these from now on. Other trials use what it keeps, so its keys must be true."""
-        if not constants.keys() >= self.relied_on:
-            raise ConfigError(
-                "A callback has changed a frozen layer whose outputs are kept, so that they now "
-                "vary. Pass cache_frozen=False to the Estimator."
-            )
-        self._constants, self._is_current = constants, True
-        self._outputs.want(self, (constants[number].key for number in self.kept))
 
     def _compute(self, needed: list[int], found: dict[int, list[Array]], block: FixedBlock) -> None:
         """Makes these calls on a block, and keeps, and adds to `found`, what any trial wants.

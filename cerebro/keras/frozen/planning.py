@@ -1,7 +1,5 @@
 """Deciding which outputs a Keras trial keeps, and telling the user."""
 
-from functools import partial
-
 import keras
 
 from cerebro.checks import listed
@@ -44,7 +42,6 @@ class FrozenPart:
         self._model, self._signature, self._sharing = estimator.model, signature, sharing
         self._window = largest_window(layout, view, estimator.batch_size)
         self._wanted = estimator.cache_frozen and sharing.outputs is not None
-        self._has_callbacks = bool(estimator.callbacks or estimator.on_epoch_end)
         self._is_parallel = estimator.data_parallel is not None
         self._obstacle, self._augments = _obstacle(estimator), estimator.augment_fn is not None
         self._shared: tuple[KerasWeights, FrozenWeights] | None = None
@@ -109,11 +106,8 @@ class FrozenPart:
             return None, "all run at every step, because what an augment_fn gives may vary"
         sharing, columns = self._sharing, self._signature.columns
         assert sharing.outputs is not None and self._planned  # noqa: PT018
-        examine = partial(Constants, graph, columns, self._planned, sharing.findings, training)
-        constants, again = examine(), (lambda: examine().found) if self._has_callbacks else None
-        cut = Cut(
-            graph, constants.found, self._signature, sharing.outputs, self._window, training, again
-        )
+        constants = Constants(graph, columns, self._planned, sharing.findings, training)
+        cut = Cut(graph, constants.found, self._signature, sharing.outputs, self._window, training)
         weights = [[id(internals.raw(weight)) for weight in call.weights] for call in graph.calls]
         self._relied_on.update(weight for number in cut.relied_on for weight in weights[number])
         left = [

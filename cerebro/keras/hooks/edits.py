@@ -129,7 +129,7 @@ class Edits:
 
 def read_flags(model: Any) -> Flags:
     """Tells which layers, and which weights, are trainable."""
-    layers = [internals.is_trainable(layer) for layer in internals.all_layers(model)]
+    layers = [bool(layer.trainable) for layer in internals.all_layers(model)]
     return layers, [bool(weight.trainable) for weight in model.weights]
 
 

@@ -35,9 +35,7 @@ def output_ports(model: Any, predicted: Any) -> list[Port]:
 
 def declared(model: Any, side: str) -> Any:
     """A model's symbolic "input" or "output"; None if it declares none, like a subclass."""
-    if isinstance(model, keras.Sequential):
-        return internals.sequential_ends(model, side)
-    return getattr(model, side) if isinstance(model, keras.Function) else None
+    return getattr(internals.functional_of(model), side, None)
 
 
 def has_call(model: Any) -> bool:

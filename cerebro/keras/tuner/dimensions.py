@@ -43,14 +43,6 @@ def few_values(hyperparameter: Any) -> list[Any] | None:
     return None if len(values) > _FEW and hasattr(hyperparameter, "step") else values
 
 
-def values_among(hyperparameter: Any, numbers: list[float]) -> list[Any]:
-    """Those of the numbers that are steps of its range, each in the type that a search gives it."""
-    dimension = dimension_of(hyperparameter)
-    if not (isinstance(dimension, Range) and dimension.q):
-        return []
-    return [dimension.nearest(n) for n in numbers if dimension.nearest(n) == n]
-
-
 def conditions_of(hyperparameter: Any) -> dict[str, tuple[Any, ...]]:
     """The values that each parent must have. Nested scopes may name one parent twice."""
     when: dict[str, tuple[Any, ...]] = {}

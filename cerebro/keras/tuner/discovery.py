@@ -1,8 +1,6 @@
 """Finding all the hyperparameters that a model may ask for, by building it at many values."""
 
-import inspect
 import random
-import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,13 +8,7 @@ from typing import Any
 
 from cerebro.errors import CerebroError
 from cerebro.keras.tuner.builder import TunerBuilder, hyperparameters
-from cerebro.keras.tuner.dimensions import (
-    conditions_of,
-    few_values,
-    is_active,
-    value_at,
-    values_among,
-)
+from cerebro.keras.tuner.dimensions import conditions_of, few_values, is_active, value_at
 from cerebro.training import frameworks
 
 RANDOM_BUILDS = 12
@@ -42,19 +34,16 @@ def discover(builder: TunerBuilder) -> list[Build]:
     builds: list[Build] = []
     varied: set[str] = set()
     rng, draws, waiting = random.Random(0), RANDOM_BUILDS, deque[dict[str, Any]]([{}])
-    numbers = _numbers_in(builder.source)
     with frameworks.loaded(["keras"]):
         while waiting:
             with frameworks.surroundings(["keras"]).in_use():
                 build = _build(builder, waiting.popleft())
             builds.append(build)
             for each in build.declared:
-                if (
-                    is_active(each, build.values)
-                    and (key := repr((each, conditions_of(each)))) not in varied
-                ):
+                key = repr((each, conditions_of(each)))
+                if is_active(each, build.values) and key not in varied:
                     varied.add(key)
-                    waiting += _varied(each, build, numbers)
+                    waiting += _varied(each, build)
             if draws and not waiting:
                 draws -= 1
                 waiting.append(_drawn(builds, rng))
@@ -64,23 +53,11 @@ def discover(builder: TunerBuilder) -> list[Build]:
     return builds
 
 
-def _numbers_in(source: Any) -> list[float]:
-    """The numbers that a function or a `HyperModel` spells out, as in `if depth == 50`."""
-    try:
-        text = inspect.getsource(source if inspect.isroutine(source) else type(source))
-    except (OSError, TypeError):
-        return []
-    return sorted(set(map(float, re.findall(r"-?\b\d+(?:\.\d+)?\b", text))))
-
-
-def _varied(hyperparameter: Any, build: Build, numbers: list[float]) -> Iterator[dict[str, Any]]:
-    """The build's values with each other one of this parameter.
-
-    One that has many gets its ends, its middle, and those among `numbers`.
-    """
+def _varied(hyperparameter: Any, build: Build) -> Iterator[dict[str, Any]]:
+    """Varies one of the build's values. A parameter that has many gets its ends and its middle."""
     name, own = hyperparameter.name, build.values
     spread = [value_at(hyperparameter, unit) for unit in (0, 0.5, 1)]
-    values = few_values(hyperparameter) or [*spread, *values_among(hyperparameter, numbers)]
+    values = few_values(hyperparameter) or spread
     scoped = {each.name for each in build.declared if name in conditions_of(each)}
     others = {key: value for key, value in own.items() if key not in scoped}
     return (others | {name: value} for value in dict.fromkeys(values) if value != own[name])

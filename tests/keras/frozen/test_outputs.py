@@ -329,7 +329,7 @@ def test_a_data_parallel_trial_averages_a_layers_own_state_beside_a_base(prepare
 
 
 @pytest.mark.slow
-def test_a_change_that_no_edit_records_reaches_no_other_trial(prepared):
+def test_a_change_to_a_lambdas_closure_reaches_no_other_trial(prepared):
     def build(factor):
         held = {"factor": 1}
         change = keras.callbacks.LambdaCallback(

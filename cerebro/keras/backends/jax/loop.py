@@ -1,7 +1,6 @@
 """A step that runs as one compiled scan over a window's batches."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,7 +21,6 @@ class ScanLoop(Loop):
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self._batch = step.batch
-        self._graph_key = step.graph_key
         self._step = PureStep(step)
         key = (step.name, step.graph_key.key) if step.graph_key else None
         self._scans = (scans.shared.get(key) if key else None) or self._traced(step.batch_size)
@@ -76,9 +74,6 @@ class ScanLoop(Loop):
     def _scan(self, count: int, size: int) -> Any:
         """The compiled scan over `count` batches of `size` rows."""
         if (count, size) not in self._scans.compiled:
-            if self._graph_key and not self._graph_key.still_holds():
-                self._scans = replace(self._scans, compiled=dict(self._scans.compiled))
-                self._graph_key = None
             logged = bool(self._tallied) or count == 1
             scan = scans.compile_scan(self._step, self._specs(count, size), logged)
             self._scans.compiled[count, size] = scan

@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
 
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.keras.backends.jax import internals
 from cerebro.keras.backends.loops import Step
-from cerebro.keras.internals import all_layers, flat_logs
+from cerebro.keras.internals import flat_logs
 
 Changes = dict[int, Any]
 """New arrays, by their variables' places."""
@@ -55,16 +54,7 @@ class PureStep:
         return self._shapes(batch)
 
     def _shapes(self, batch: Any) -> tuple[dict[str, Any], Changes]:
-        try:
-            logs, changes = jax.eval_shape(self.function, self.values(), batch)
-        except IndexError as error:
-            layers = all_layers(self._step.model)
-            if not any(isinstance(layer, keras.layers.RandomCrop) for layer in layers):
-                raise
-            raise ConfigError(
-                "On JAX, keras.layers.RandomCrop runs only eagerly, and Cerebro compiles every "
-                "step. Use RandomTranslation and then CenterCrop, or set KERAS_BACKEND=tensorflow."
-            ) from error
+        logs, changes = jax.eval_shape(self.function, self.values(), batch)
         return logs, changes
 
     def _jitted(self) -> Any:

@@ -16,7 +16,6 @@ from cerebro.keras.backends.loops import Loop, Step
 from cerebro.keras.backends.tensorflow import graphs, internals
 from cerebro.keras.backends.tensorflow.loop import GraphLoop
 from cerebro.keras.backends.tensorflow.transformation import Transformation
-from cerebro.keras.estimator import Estimator
 from cerebro.models.signature import Signature
 from cerebro.usercode.surroundings import Setting
 
@@ -39,12 +38,6 @@ class TensorFlowBackend(KerasBackend):
 
     def jit_compile(self, asked: bool) -> bool | str:
         return asked
-
-    def check(self, estimator: Estimator) -> None:
-        """It can do all that an Estimator asks."""
-
-    def check_wires(self, wires: Sequence[Wire]) -> None:
-        """It has every type."""
 
     def transformation(
         self, function: Callable[[Any], Any], signature: Signature

@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
-from cerebro.keras.backends.graph_key import GraphKey
-from cerebro.keras.backends.loops import tallied, weight_in_tally
+from cerebro.keras.backends.loops import GraphKey, tallied, weight_in_tally
 from cerebro.keras.backends.tensorflow import internals
 
 MAX_SHARED = 32

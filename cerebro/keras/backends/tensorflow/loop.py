@@ -1,7 +1,8 @@
 """A step that is traced once, for batches of any length, and looped inside the graph."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.keras.backends.loops import Loop, Step, without_totals
 from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length, take
 from cerebro.keras.backends.tensorflow.internals import call_with
-from cerebro.keras.internals import flat_logs, loss_trackers
+from cerebro.keras.internals import flat_logs, loss_trackers, replaced
 
 
 class GraphLoop(Loop):
@@ -43,7 +44,8 @@ class GraphLoop(Loop):
         if self._jit_loop:
             whole = len(order) - len(order) % batch_size
             tally = self._over_stacks(rows, order[:whole].reshape(-1, batch_size), tally)
-            if not len(order := order[whole:]):  # a short batch would be compiled anew
+            order = order[whole:]  # a short batch would be compiled anew
+            if not len(order):
                 return tally
         arguments = rows, tf.constant(order), tf.constant(batch_size), _tensors(tally)
         return call_with(self._graphs.over_rows, arguments, self._handles)
@@ -57,9 +59,6 @@ class GraphLoop(Loop):
         logs = call_with(self._graphs.step, (batch,), self._handles)
         plain = {key: value.numpy().tolist() for key, value in without_totals(logs).items()}
         return plain, self._graphs.counted(batch, logs, tally)
-
-    def expect(self, lengths: Iterable[int]) -> None:
-        """The one trace serves every length."""
 
     def settled(self, tally: Any) -> Any:
         return keras.tree.map_structure(keras.ops.convert_to_numpy, tally)
@@ -93,12 +92,12 @@ def _losses_weighted_by_rows(model: Any, rows: Any) -> Iterator[None]:
 
     Keras weights each output's loss by the static batch length, which is unknown here.
     """
-    trackers = loss_trackers(model)
-    for tracker in trackers:
-        update = tracker.update_state
-        vars(tracker)["update_state"] = lambda value, sample_weight, f=update: f(value, rows)
-    try:
+
+    def update(own: Any, value: Any, sample_weight: Any) -> None:
+        own(value, rows)
+
+    with ExitStack() as stack:
+        for tracker in loss_trackers(model):
+            own = partial(update, tracker.update_state)
+            stack.enter_context(replaced(tracker, update_state=own))
         yield
-    finally:
-        for tracker in trackers:
-            del vars(tracker)["update_state"]
