@@ -15,11 +15,11 @@ from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.inputs.feeds import bind_inputs, explaining_feed
 from cerebro.keras.inputs.ports import (
-    declared,
+    get_declared,
     has_call,
     input_ports,
+    nest_like,
     output_ports,
-    shaped_like,
     symbolic_inputs,
 )
 from cerebro.keras.sequences.stateful import check_stateful
@@ -51,18 +51,18 @@ def bind(estimator: Estimator, layout: Layout) -> Signature:
         if predicted is None:
             return draft
         ports = output_ports(model, predicted)
-        losses = list(map(_under_loss, ports, _losses(model, predicted)))
-    signature = binding.outputs(ports, losses, partial(shaped_like, predicted))
+        losses = list(map(_describe_output, ports, _losses(model, predicted)))
+    signature = binding.outputs(ports, losses, partial(nest_like, predicted))
     _warn_of_unmasked_labels(signature, losses)
     return signature
 
 
-def _under_loss(port: Port, loss: Any) -> Output | None:
+def _describe_output(port: Port, loss: Any) -> Output | None:
     """The output as its loss sees it; None if it has no loss."""
     if loss is None:
         return None
-    ignores = internals.option_of(loss, "ignore_class") is not None or _name_of(loss) == "ctc"
-    return output_of(port, _task(loss), bool(internals.option_of(loss, "from_logits")), ignores)
+    ignores = internals.get_option(loss, "ignore_class") is not None or _get_name(loss) == "ctc"
+    return output_of(port, _task(loss), bool(internals.get_option(loss, "from_logits")), ignores)
 
 
 def _warn_of_unmasked_labels(signature: Signature, losses: list[Output | None]) -> None:
@@ -78,14 +78,14 @@ def _warn_of_unmasked_labels(signature: Signature, losses: list[Output | None]) 
 def _outputs(estimator: Estimator, draft: Signature, transformation: Transformation | None) -> Any:
     """Symbolic outputs; None for a model that has only `train_step` and `test_step`."""
     model = estimator.model
-    outputs = declared(model, "output")
+    outputs = get_declared(model, "output")
     if outputs is not None or not has_call(model):
         return outputs
     if transformation:
         return model(transformation.symbolic_inputs())
     files = [name for name in draft.input_columns if draft.columns[name].dtype == "bytes"]
     outputs = model(symbolic_inputs(model, draft, estimator.batch_size))
-    given = declared(model, "input")  # which a Sequential has now given itself
+    given = get_declared(model, "input")  # which a Sequential has now given itself
     if files and getattr(given, "dtype", "string") != "string":
         raise ConfigError(
             f"The model states no input, so it would get the bytes in {listed(files)} as they "
@@ -107,12 +107,12 @@ def _losses(model: Any, predicted: Any) -> list[Any]:
 
 
 def _task(loss: Any) -> Task:
-    name = _name_of(loss)
+    name = _get_name(loss)
     return _TASKS.get(name, "other" if name in ("", "ctc", "circle") else "elementwise")
 
 
-def _name_of(loss: Any) -> str:
-    """That of the function behind one of Keras's own losses; empty for any other."""
+def _get_name(loss: Any) -> str:
+    """The name of the function behind one of Keras's own losses; empty for any other."""
     function = getattr(loss, "fn", None)
     is_own = getattr(function, "__module__", "").startswith("keras.")
     return str(getattr(function, "__name__", "")) if is_own else ""

@@ -12,7 +12,7 @@ from cerebro.keras import backends, internals
 from cerebro.keras.estimator import Estimator
 
 
-def compiled(estimator: Estimator) -> Estimator:
+def compile_model(estimator: Estimator) -> Estimator:
     """The Estimator, with its model compiled. It refuses one that cannot be trained here."""
     backend = backends.current()
     _compile(estimator)
@@ -28,7 +28,7 @@ def compiled(estimator: Estimator) -> Estimator:
 @contextmanager
 def contained() -> Iterator[None]:
     """Within this, building a model neither reseeds the process nor uses up its layers' names."""
-    with internals.callers_state_kept(), backends.current().contained(), quiet_tracing():
+    with internals.keeping_callers_state(), backends.current().contained(), quiet_tracing():
         yield
 
 

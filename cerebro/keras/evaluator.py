@@ -11,12 +11,12 @@ from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import backends, internals
 from cerebro.keras.backends.base import Transformation
-from cerebro.keras.backends.loops import without_totals
+from cerebro.keras.backends.loops import drop_totals
 from cerebro.keras.building import quiet_tracing
-from cerebro.keras.scoring.binary_metrics import second_class_taken
+from cerebro.keras.scoring.binary_metrics import taking_second_class
 from cerebro.keras.scoring.validation_loss import ValidationLoss, loss_totals
 from cerebro.keras.sequences import stateful
-from cerebro.keras.sequences.padding import Padding
+from cerebro.keras.sequences.padding import LabelPadding
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
@@ -44,7 +44,7 @@ class KerasEvaluator(Evaluator):
         self._model, self._signature, self._transformation = model, signature, transformation
         self._fixed_size, self._padding = (
             stateful.fixed_batch_size(model),
-            Padding(model, signature),
+            LabelPadding(model, signature),
         )
         self._batch_size = self._fixed_size or batch_size * _LARGER_BATCHES
         self._loss = ValidationLoss(model, signature)
@@ -56,7 +56,7 @@ class KerasEvaluator(Evaluator):
         if self._fixed_size is None:
             return self._predict(arrays)
         with stateful.from_the_start(self._model):
-            predicted = self._predict([stateful.filled_up(a, self._fixed_size) for a in arrays])
+            predicted = self._predict([stateful.fill_up(a, self._fixed_size) for a in arrays])
         return predicted.take(np.arange(min(len(arrays[0]), predicted.rows)))
 
     def _predict(self, arrays: list[Array]) -> Predicted:
@@ -71,7 +71,7 @@ class KerasEvaluator(Evaluator):
     def predict_window(
         self, window: Window, signature: Signature, scope: Scope = nullcontext
     ) -> Predicted:
-        """`scope` stands around the call on each batch, as in a `Step`."""
+        """`scope` stands around the call on each batch, as in a `ModelStep`."""
         backend, size = backends.current(), self._batch_size
         rows = signature.nest(backend.tensors(window.arrays, signature.wires))
         starts = range(0, len(window.order), size)
@@ -89,13 +89,13 @@ class KerasEvaluator(Evaluator):
             with (
                 scope(batch),
                 stateful.as_in_a_step(self._model),
-                internals.penalties_zeroed(self._model),
+                internals.zeroing_penalties(self._model),
             ):
                 outputs = self._model(inputs, training=False)
                 added = [] if self.measures_loss else self._model.losses
             nests = {"labels": labels, "outputs": outputs, "weights": weights}
-            nests |= {"masks": mapped(internals.mask_of, outputs)}
-            nests |= {"logits": mapped(internals.logits_of, outputs)}
+            nests |= {"masks": mapped(internals.get_mask, outputs)}
+            nests |= {"logits": mapped(internals.get_logits, outputs)}
             nests |= {"counted": self._padding.counted(labels) if self._padding else None}
             rows = len(keras.tree.flatten(outputs)[0])
             other_loss = sum(float(keras.ops.sum(loss)) for loss in added)
@@ -109,19 +109,19 @@ class KerasEvaluator(Evaluator):
             found = results(**mapped(keras.ops.convert_to_tensor, predicted.nests))
         values = {name: float(value) for name, value in found.items() if not len(np.shape(value))}
         losses = self._loss.means(values) if self.measures_loss else {"loss": predicted.other_loss}
-        return losses | without_totals(values)
+        return losses | drop_totals(values)
 
     def _results(
         self, labels: Any, outputs: Any, weights: Any, masks: Any, logits: Any, counted: Any
     ) -> dict[str, Any]:
         if masks is not None:
-            outputs = mapped(internals.with_mask, outputs, masks)
+            outputs = mapped(internals.attach_mask, outputs, masks)
         if logits is not None:
-            outputs = mapped(internals.with_logits, outputs, logits)
+            outputs = mapped(internals.attach_logits, outputs, logits)
         with (
             self._loss.watching() as calls,
             self._padding.ignored(counted),
-            second_class_taken(self._model, self._signature),
+            taking_second_class(self._model, self._signature),
         ):
             found = internals.compiled_results(
                 self._model, labels, outputs, weights, self._loss.is_compiled

@@ -87,9 +87,9 @@ class Keras(Framework):
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
         from cerebro.keras.binding import bind
-        from cerebro.keras.building import compiled
+        from cerebro.keras.building import compile_model
 
-        bind(compiled(estimator), layout)
+        bind(compile_model(estimator), layout)
         return [Weight(np.asarray(w.numpy()), w.trainable) for w in estimator.model.weights]
 
 

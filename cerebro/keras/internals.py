@@ -64,7 +64,7 @@ def start_afresh(seed: int) -> None:
 
 
 @contextmanager
-def callers_state_kept() -> Iterator[None]:
+def keeping_callers_state() -> Iterator[None]:
     """Restores the random generators and Keras's automatic names after the block.
 
     Building a model in the user's process must not reseed it or reuse its layers' names.
@@ -82,7 +82,7 @@ def callers_state_kept() -> Iterator[None]:
 
 
 def shared_seed_generator() -> Any:
-    """What `keras.random` draws from when it is given no seed."""
+    """The generator that `keras.random` draws from when it is given no seed."""
     return seed_generator.global_seed_generator()
 
 
@@ -104,7 +104,7 @@ def declare_input(model: Any, shape: tuple[int, ...], dtype: str) -> None:
     model.build((None, *shape))
 
 
-def functional_of(model: Any) -> Any:
+def get_graph(model: Any) -> Any:
     """The graph of a Functional model, or of a Sequential that has one; else None."""
     if isinstance(model, keras.Sequential):
         return model._functional
@@ -116,13 +116,13 @@ def has_own(model: Any, *methods: str) -> bool:
     return all(is_keras_own(getattr(getattr(model, name), "__func__", None)) for name in methods)
 
 
-def nodes_of(model: Any) -> list[Any]:
+def list_nodes(model: Any) -> list[Any]:
     """A Functional model's calls, in the order in which it makes them."""
     levels = [model._nodes_by_depth[depth] for depth in sorted(model._nodes_by_depth, reverse=True)]
     return [node for level in levels for node in level if node.operation and not node.is_input]
 
 
-def as_returned(model: Any, outputs: list[Any]) -> Any:
+def nest_outputs(model: Any, outputs: list[Any]) -> Any:
     """A Functional model's flat outputs, nested as a call of it gives them."""
     return functional.unpack_singleton(keras.tree.pack_sequence_as(model._outputs_struct, outputs))
 
@@ -132,29 +132,29 @@ def autocast_dtype(model: Any) -> str | None:
     return model.input_dtype if model._convert_input_args and model.autocast else None
 
 
-def mask_of(tensor: Any) -> Any:
+def get_mask(tensor: Any) -> Any:
     return masking.get_keras_mask(tensor)
 
 
-def with_mask(tensor: Any, mask: Any) -> Any:
+def attach_mask(tensor: Any, mask: Any) -> Any:
     if mask is not None:
         masking.set_keras_mask(tensor, mask)
     return tensor
 
 
-def logits_of(tensor: Any) -> Any:
-    """What a sigmoid or a softmax made it from. Without that, a cross-entropy is clipped."""
+def get_logits(tensor: Any) -> Any:
+    """The logits behind a sigmoid's or a softmax's output, which a cross-entropy prefers."""
     return getattr(tensor, "_keras_logits", None)
 
 
-def with_logits(tensor: Any, logits: Any) -> Any:
+def attach_logits(tensor: Any, logits: Any) -> Any:
     if logits is not None:
         tensor._keras_logits = logits
     return tensor
 
 
 def call_context() -> Context:
-    """That of the model which is being called."""
+    """The context of the model which is being called."""
     found = vars(global_state.get_global_attribute("current_call_ctx"))
     return tuple(sorted(item for item in found.items() if item[0] != "entry_layer"))
 
@@ -175,18 +175,18 @@ def within_call(model: Any, training: bool, function: Callable[[], None]) -> Non
         function()
         return nothing
 
-    with keras.StatelessScope(), call_replaced(model, call):
+    with keras.StatelessScope(), replacing_call(model, call):
         model(nothing, training=training)
 
 
-def call_replaced(model: Any, function: Callable[[], Any]) -> AbstractContextManager[None]:
+def replacing_call(model: Any, function: Callable[[], Any]) -> AbstractContextManager[None]:
     """Within this, the model takes any inputs, and its outputs are those of `function`."""
     stand_ins = {"call": lambda *_, **__: function(), "_assert_input_compatibility": lambda _: None}
-    return replaced(model, **stand_ins)
+    return replacing(model, **stand_ins)
 
 
 @contextmanager
-def replaced(holder: Any, **methods: Any) -> Iterator[None]:
+def replacing(holder: Any, **methods: Any) -> Iterator[None]:
     """Within this, one of Keras's objects has these methods or attributes in place of its own."""
     before = {name: vars(holder)[name] for name in methods if name in vars(holder)}
     vars(holder).update(methods)
@@ -254,7 +254,7 @@ class LossCall(NamedTuple):
 
 
 @contextmanager
-def losses_watched(model: Any) -> Iterator[list[LossCall]]:
+def watching_losses(model: Any) -> Iterator[list[LossCall]]:
     """Lists each call of a compiled loss within the block."""
     compiled, call_all, calls = model._compile_loss, model._compile_loss.call, []
 
@@ -265,10 +265,10 @@ def losses_watched(model: Any) -> Iterator[list[LossCall]]:
             unreduced.append(call(*arguments))
             return unreduced[-1]
 
-        with replaced(loss, call=noting):
+        with replacing(loss, call=noting):
             value = loss(labels, outputs, weights)
         values = unreduced[-1] if unreduced else value  # a subclass may override __call__ itself
-        masks = mask_of(labels), mask_of(outputs), mask_of(values)
+        masks = get_mask(labels), get_mask(outputs), get_mask(values)
         calls.append(LossCall(loss, place, labels, outputs, weights, masks, values, value))
         return value
 
@@ -279,15 +279,15 @@ def losses_watched(model: Any) -> Iterator[list[LossCall]]:
         for number, entry in enumerate(compiled._flat_losses):
             place = paths.index(entry.path) if entry.path in paths else number
             entries.append(entry._replace(loss=partial(call_one, entry.loss, place)))
-        with replaced(compiled, _flat_losses=entries):
+        with replacing(compiled, _flat_losses=entries):
             return call_all(labels, outputs, weights)
 
-    with replaced(compiled, call=call):
+    with replacing(compiled, call=call):
         yield calls
 
 
 @contextmanager
-def penalties_watched(model: Any) -> Iterator[list[Any]]:
+def watching_penalties(model: Any) -> Iterator[list[Any]]:
     """Lists each term that Keras adds to the compiled losses within the block."""
     penalties, aggregate = [], model._aggregate_additional_loss
 
@@ -295,12 +295,12 @@ def penalties_watched(model: Any) -> Iterator[list[Any]]:
         penalties.append(penalty)
         return aggregate(penalty)
 
-    with replaced(model, _aggregate_additional_loss=noting):
+    with replacing(model, _aggregate_additional_loss=noting):
         yield penalties
 
 
 @contextmanager
-def penalties_zeroed(model: Any) -> Iterator[None]:
+def zeroing_penalties(model: Any) -> Iterator[None]:
     """Within this, regularizers give 0. Beside a compiled loss, so does `add_loss`."""
 
     def zero(_: Any) -> Any:
@@ -309,16 +309,16 @@ def penalties_zeroed(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for weight in model.weights:
             if weight.regularizer is not None:
-                stack.enter_context(replaced(weight, _regularizer=zero))
+                stack.enter_context(replacing(weight, _regularizer=zero))
         for layer in all_layers(model):
             if layer.activity_regularizer is not None:
-                stack.enter_context(replaced(layer, activity_regularizer=zero))
+                stack.enter_context(replacing(layer, activity_regularizer=zero))
         if model._compile_loss is not None:
-            stack.enter_context(replaced(model, _aggregate_additional_loss=zero))
+            stack.enter_context(replacing(model, _aggregate_additional_loss=zero))
         yield
 
 
-def unwrapped_metrics(model: Any) -> list[Any]:
+def list_metrics(model: Any) -> list[Any]:
     """Lists all metric objects, with the compiled ones in place of the object that holds them."""
     own = [metric for metric in model.metrics if metric is not model._compile_metrics]
     return own + list_compiled_metrics(model, False) + list_compiled_metrics(model, True)
@@ -345,12 +345,12 @@ def metrics_by_output(model: Any, *nests: Any) -> Iterator[tuple[Any, bool, list
             yield from ((each, bool(weighted), leaves) for each in (group.metrics if group else ()))
 
 
-def option_of(loss: Any, name: str) -> Any:
+def get_option(loss: Any, name: str) -> Any:
     """One of a loss's options, or None. Not all of Keras's losses have theirs as attributes."""
     return getattr(loss, "_fn_kwargs", {}).get(name, getattr(loss, name, None))
 
 
-def function_of(metric: Any) -> Any:
+def get_function(metric: Any) -> Any:
     """The function that a metric averages, with its arguments bound; None if it has none."""
     if not isinstance(metric, keras.metrics.MeanMetricWrapper):
         return None
@@ -389,7 +389,7 @@ def flat_logs(logs: Any) -> dict[str, Any]:
     return flat
 
 
-def reported_metrics(model: Any) -> dict[str, Any]:
+def name_metrics(model: Any) -> dict[str, Any]:
     """The metric objects, by the names under which the model reports them."""
     found = {metric.name: metric for metric in model.metrics}
     compiled = model._compile_metrics
@@ -400,12 +400,12 @@ def reported_metrics(model: Any) -> dict[str, Any]:
     return found
 
 
-def direction_of(metric: Any) -> Mode | None:
+def get_direction(metric: Any) -> Mode | None:
     return _MODES.get(getattr(metric, "_direction", ""))
 
 
 def optimizer_config(optimizer: Any) -> dict[str, Any]:
-    """Its config, with a schedule as the object itself, since a user's own may have no config."""
+    """An optimizer's config, with the schedule itself, since a user's own may have no config."""
     rate = getattr(optimizer, "_learning_rate", None)
     if not callable(rate):
         return dict(optimizer.get_config())
@@ -416,7 +416,7 @@ def optimizer_config(optimizer: Any) -> dict[str, Any]:
         vars(optimizer)["_learning_rate"] = rate
 
 
-def optimized_variables(optimizer: Any) -> list[Any]:
+def list_served_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 

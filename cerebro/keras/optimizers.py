@@ -9,7 +9,7 @@ import keras
 from cerebro.keras import internals
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def list_optimizers(model: Any) -> list[Any]:
     """The compiled optimizer, those that a custom `train_step` keeps, and those that these wrap."""
     found: dict[int, Any] = {}
     holders = [model]
@@ -23,7 +23,7 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 @contextmanager
-def rebuilt(optimizers: list[Any]) -> Iterator[None]:
+def rebuilding(optimizers: list[Any]) -> Iterator[None]:
     """Unbuilds the optimizers. Once the body has built them again, their state is copied over.
 
     They are rebuilt in place, so that callbacks which hold one still hold the right one.
@@ -36,7 +36,7 @@ def rebuilt(optimizers: list[Any]) -> Iterator[None]:
         if not optimizer.built:  # nothing is left for it to train
             optimizer.build([])
         averaged = zip(
-            internals.optimized_variables(optimizer),
+            internals.list_served_variables(optimizer),
             internals.moving_averages(optimizer),
             strict=False,
         )
@@ -53,7 +53,7 @@ def rebuilt(optimizers: list[Any]) -> Iterator[None]:
 def _slots(optimizer: Any) -> dict[tuple[str, object], Any]:
     """The optimizer's own variables, by attribute and by the model's variable that each serves."""
     own = {id(variable) for variable in optimizer.variables}
-    served = [id(variable) for variable in internals.optimized_variables(optimizer)]
+    served = [id(variable) for variable in internals.list_served_variables(optimizer)]
     slots: dict[tuple[str, object], Any] = {}
     for name, value in vars(optimizer).items():
         items: Any = [(None, value)]

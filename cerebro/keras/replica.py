@@ -29,7 +29,7 @@ class KerasReplica(Replica):
         self._metrics = metrics
         self._progress = progress
         self._seeds = [variable for variable in groups["seeds"] if tuple(variable.shape) == (2,)]
-        self._trainable = variables.grouped(trainable=model.trainable_weights)["trainable"]
+        self._trainable = variables.group(trainable=model.trainable_weights)["trainable"]
         exchanged = set(map(id, self._trainable))
         others = [group for name, group in groups.items() if name != "seeds"]
         self._averaged = [v for group in others for v in group if id(v) not in exchanged]

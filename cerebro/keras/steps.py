@@ -9,17 +9,17 @@ from typing import Any
 import keras
 
 from cerebro.keras import backends, internals, variables
-from cerebro.keras.backends.graph_key import graph_key_of
-from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.graph_key import make_graph_key
+from cerebro.keras.backends.loops import Loop, ModelStep
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.frozen.cut import Cut, Misjudged
 from cerebro.keras.frozen.planning import Cuts, FrozenPart
-from cerebro.keras.optimizers import optimizers_of, rebuilt
-from cerebro.keras.scoring.binary_metrics import second_class_taken
+from cerebro.keras.optimizers import list_optimizers, rebuilding
+from cerebro.keras.scoring.binary_metrics import taking_second_class
 from cerebro.keras.scoring.requirements import no_test_step_error
 from cerebro.keras.scoring.validation_loss import ValidationLoss
-from cerebro.keras.sequences.padding import Padding
+from cerebro.keras.sequences.padding import LabelPadding
 from cerebro.keras.sequences.stateful import fixed_batch_size
 from cerebro.keras.weighting import class_weighting
 from cerebro.keras.xla import xla_pays
@@ -50,7 +50,7 @@ class Steps:
         self._backend = backends.current()
         class_weight = estimator.class_weight
         self._weighting = class_weighting(class_weight, signature) if class_weight else None
-        self._padding, self._signature = Padding(self._model, signature), signature
+        self._padding, self._signature = LabelPadding(self._model, signature), signature
         self._fixed_size = fixed_batch_size(self._model)
         self._generator = internals.shared_seed_generator()
         self._frozen, self._layout = frozen, layout
@@ -58,7 +58,7 @@ class Steps:
 
     def retrace(self) -> None:
         changed = self._trained != [id(weight) for weight in self._model.trainable_weights]
-        self._make_loops(optimizers_of(self._model) if changed else [])
+        self._make_loops(list_optimizers(self._model) if changed else [])
 
     def use_seed_generator(self) -> None:
         """Makes this trial's generator the one that `keras.random` draws from."""
@@ -67,11 +67,11 @@ class Steps:
     def variables(self, reached: list[Any]) -> dict[str, list[Any]]:
         """The trial's variables, in groups. The "others" are its steps' or else `reached`."""
         model = self._model
-        return variables.grouped(
+        return variables.group(
             weights=model.weights,
             seeds=[*model.variables, self._generator.state],
             metrics=[variable for metric in model.metrics for variable in metric.variables],
-            optimizers=[v for optimizer in optimizers_of(model) for v in optimizer.variables],
+            optimizers=[v for optimizer in list_optimizers(model) for v in optimizer.variables],
             others=[*reached, *self.train.variables, *self.test.variables],
         )
 
@@ -80,7 +80,7 @@ class Steps:
         self.use_seed_generator()
         build_first = self._backend.builds_before_tracing(self._model)
         with custom_scope(self._estimator):
-            with rebuilt(outgrown):
+            with rebuilding(outgrown):
                 if build_first:
                     self._build()
                 else:
@@ -94,7 +94,7 @@ class Steps:
             return spec and keras.KerasTensor((self._fixed_size, *spec.shape[1:]), spec.dtype)
 
         batch = self._batches[0]
-        with self._padding.ignored(), second_class_taken(self._model, self._signature):
+        with self._padding.ignored(), taking_second_class(self._model, self._signature):
             internals.build_symbolically(
                 self._model, keras.tree.map_structure(symbol, batch) if self._fixed_size else batch
             )
@@ -113,29 +113,31 @@ class Steps:
         around = self._generator, batches, jit, self._weighting, kept
         padded = [(output.padded_axes, output.task) for output in self._signature.outputs]
         self.loss = ValidationLoss(model, self._signature)
-        key = graph_key_of(model, *around, padded, self.loss.key)
+        key = make_graph_key(model, *around, padded, self.loss.key)
         self.plain, self.cuts = key is not None, cuts
         auto = self._estimator.jit_compile == "auto" and self.plain and not jit
-        train = Step(model, "train_step", batches[0], size, jit, key)
+        train = ModelStep(model, "train_step", batches[0], size, jit, key)
         train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
         self.train = self._loop(train, cuts[0])
-        test = Step(model, "test_step", batches[1], size, jit, key, totals=self.loss.step_totals)
+        test = ModelStep(
+            model, "test_step", batches[1], size, jit, key, totals=self.loss.step_totals
+        )
         with _requiring_test_step(model):
             self.test = self._loop(test, cuts[1])
 
-    def _loop(self, step: Step, cut: Cut | None) -> Loop:
+    def _loop(self, step: ModelStep, cut: Cut | None) -> Loop:
         if cut:
             specs = [self._backend.batch_spec(wire) for wire in cut.signature.wires]
             step = replace(step, batch=cut.signature.nest(specs), scope=cut.stepping)
         weighting = self._weighting if step.name == "train_step" else None
         step = replace(step, scope=partial(self._scope, step.scope))
         if self._padding or self._fixed_size or weighting:
-            step = replace(step, adjusted=partial(self._adjusted, weighting))
+            step = replace(step, adjusted=partial(self._adjust, weighting))
         return self._backend.loop(step)
 
-    def _adjusted(self, weighting: Callable[[Any], Any] | None, batch: Any) -> Any:
+    def _adjust(self, weighting: Callable[[Any], Any] | None, batch: Any) -> Any:
         if self._fixed_size:
-            batch = keras.tree.map_structure(partial(_with_rows, self._fixed_size), batch)
+            batch = keras.tree.map_structure(partial(_fix_rows, self._fixed_size), batch)
         if self._padding:
             inputs, labels, *weights = batch
             batch = inputs, self._padding.clear(labels, self._padding.counted(labels)), *weights
@@ -150,12 +152,12 @@ class Steps:
         with (
             scope(batch),
             self._padding.ignored(counted),
-            second_class_taken(self._model, self._signature),
+            taking_second_class(self._model, self._signature),
         ):
             yield
 
 
-def _with_rows(rows: int, tensor: Any) -> Any:
+def _fix_rows(rows: int, tensor: Any) -> Any:
     """The tensor, with the number of rows that it is known to have in its static shape."""
     if tensor is None:
         return None

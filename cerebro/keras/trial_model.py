@@ -14,9 +14,9 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.keras import backends, internals, variables
-from cerebro.keras.backends.loops import Loop, without_totals
+from cerebro.keras.backends.loops import Loop, drop_totals
 from cerebro.keras.binding import bind
-from cerebro.keras.building import compiled, contained, custom_scope
+from cerebro.keras.building import compile_model, contained, custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.frozen.planning import FrozenPart
@@ -25,7 +25,7 @@ from cerebro.keras.hooks.edits import Edits, apply_flags, read_flags
 from cerebro.keras.hooks.state import dump_model_changes
 from cerebro.keras.inputs.feeds import explaining_feed
 from cerebro.keras.inputs.ids import check_ids
-from cerebro.keras.optimizers import optimizers_of
+from cerebro.keras.optimizers import list_optimizers
 from cerebro.keras.passes import Pass
 from cerebro.keras.replica import KerasReplica
 from cerebro.keras.scoring.metric_merging import check_sums
@@ -58,9 +58,9 @@ class KerasTrialModel(TrialModel):
     def __init__(
         self, estimator: Estimator, layout: Layout, num_epochs: int, sharing: Sharing
     ) -> None:
-        super().__init__(estimator, bind(compiled(estimator), layout))
+        super().__init__(estimator, bind(compile_model(estimator), layout))
         self._estimator, self._model = estimator, estimator.model
-        self.is_stateful = bool(stateful.states_of(self._model))
+        self.is_stateful = bool(stateful.list_states(self._model))
         self._whole = stateful.WholeBatches() if self.is_stateful else None
         self._backend = backend = backends.current()
         function, signature = estimator.transformation_fn, self.signature
@@ -111,7 +111,7 @@ class KerasTrialModel(TrialModel):
 
     def restore(self, extras: Extras, values: Values | None) -> None:
         require_known("A trial's checkpoint", extras, _EXTRAS)
-        with self._retraced_if_edited():
+        with self._retracing_if_edited():
             self._edits.catch_up(extras["edits"])
             arrays = None if values is None else values.get("arrays", [])
             self._edits.state.load(extras["state"], arrays)
@@ -124,7 +124,7 @@ class KerasTrialModel(TrialModel):
             self._whole.waiting = extras["waiting"]
 
     def can_restore(self, extras: Extras) -> bool:
-        """False for a state from before one of its edits, which cannot be undone."""
+        """Whether the state has all of the model's edits, which cannot be undone."""
         return bool(extras["edits"][: len(self._edits.log)] == self._edits.log)
 
     def inherit(self, extras: Extras, values: Values) -> None:
@@ -138,7 +138,7 @@ class KerasTrialModel(TrialModel):
         own, state = self._groups["optimizers"], values.get("optimizers", [])
         alike = extras["optimizers"] == self._optimizer_kinds()
         if alike and flags[1] == read_flags(self._model)[1] and variables.fits(own, state):
-            rates = map(internals.rate_variable, optimizers_of(self._model))
+            rates = map(internals.rate_variable, list_optimizers(self._model))
             kept = [internals.raw(rate) for rate in rates if rate is not None]
             own_rates = variables.read(kept)
             variables.assign(own, state)
@@ -163,19 +163,19 @@ class KerasTrialModel(TrialModel):
     # Passes over the partitions
 
     def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return without_totals(self.steps.test.shapes)
+        return drop_totals(self.steps.test.shapes)
 
     def is_weighted(self, metric: str) -> bool:
-        found = internals.reported_metrics(self._model).get(metric)
+        found = internals.name_metrics(self._model).get(metric)
         weighted = internals.list_compiled_metrics(self._model, weighted=True)
         return self._is_loss(metric) or any(found is each for each in weighted)
 
     def direction(self, metric: str) -> Mode | None:
-        """Which way is better. That is certain only for a loss, or one of Keras's own metrics."""
+        """Tells which way is better, which is certain only for a loss or Keras's own metric."""
         if self._is_loss(metric):
             return "min"
-        found = internals.reported_metrics(self._model).get(metric)
-        return internals.direction_of(found) if internals.is_keras_own(type(found)) else None
+        found = internals.name_metrics(self._model).get(metric)
+        return internals.get_direction(found) if internals.is_keras_own(type(found)) else None
 
     def start_pass(self, training: bool) -> None:
         self._model.reset_metrics()
@@ -192,7 +192,7 @@ class KerasTrialModel(TrialModel):
         cut = self.steps.cuts[0 if visit.training else 1]
         with (
             self._windows(visit, in_blocks=cut is not None) as windows,
-            self._transformed(visit, windows) as dataset,
+            self._transform(visit, windows) as dataset,
             custom_scope(self._estimator),  # a backend may trace again, for a new length of batch
         ):
             signature, rows = (
@@ -217,7 +217,7 @@ class KerasTrialModel(TrialModel):
 
     def run_and_predict(self, visit: Visit) -> Iterator[Predicted]:
         waiting = self._whole.waiting if self._whole else []
-        with stateful.states_kept(self._model):  # the second pass moves them just as far
+        with stateful.keeping_states(self._model):  # the second pass moves them just as far
             self.run(visit)
         if self._whole:
             self._whole.waiting = waiting
@@ -229,7 +229,7 @@ class KerasTrialModel(TrialModel):
         with (
             self._keeping("seeds"),
             self._windows(visit, in_blocks=cut is not None) as windows,
-            self._transformed(visit, windows) as dataset,
+            self._transform(visit, windows) as dataset,
             custom_scope(self._estimator),
         ):
             if dataset is not None:
@@ -284,7 +284,7 @@ class KerasTrialModel(TrialModel):
             self.callbacks.call_users("on_epoch_end", epoch, self.progress.logs)
 
     def finalize_weights(self) -> None:
-        """As `fit` does, it gives the weights their moving averages, if they have any."""
+        """Gives the weights their moving averages, if they have any, as `fit` does."""
         if getattr(self._model.optimizer, "built", False):
             self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
 
@@ -298,7 +298,7 @@ class KerasTrialModel(TrialModel):
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Lets the model be changed. The changes take effect after the block, on every worker."""
-        with self._retraced_if_edited(), self._edits.watching(), custom_scope(self._estimator):
+        with self._retracing_if_edited(), self._edits.watching(), custom_scope(self._estimator):
             yield
 
     @property
@@ -348,7 +348,7 @@ class KerasTrialModel(TrialModel):
     def _first_rows(self) -> list[Array]:
         size = self._estimator.batch_size
         rows = self._sample(size)
-        return [stateful.filled_up(array, size) for array in rows] if self.is_stateful else rows
+        return [stateful.fill_up(array, size) for array in rows] if self.is_stateful else rows
 
     def _first_inputs(self) -> Any:
         """The model's inputs for the first batch of training rows; None if a function drops all."""
@@ -393,7 +393,7 @@ class KerasTrialModel(TrialModel):
             return add_counts(map(self.steps.loss.count_window, windows))
 
     @contextmanager
-    def _retraced_if_edited(self) -> Iterator[None]:
+    def _retracing_if_edited(self) -> Iterator[None]:
         edits = len(self._edits.log)
         yield
         if len(self._edits.log) > edits:
@@ -406,7 +406,7 @@ class KerasTrialModel(TrialModel):
         with closing(visit.windows(in_blocks)) as windows:
             yield self._whole.windows(windows, visit.batch_size) if self._whole else windows
 
-    def _transformed(self, visit: Visit, windows: Iterator[Window]) -> AbstractContextManager[Any]:
+    def _transform(self, visit: Visit, windows: Iterator[Window]) -> AbstractContextManager[Any]:
         transformation = self._augmentation if visit.training else self._transformation
         if transformation is None:
             return nullcontext()
@@ -437,7 +437,7 @@ class KerasTrialModel(TrialModel):
         return {"weights": [self._weights[n] for n in self.frozen.travelling], **self._groups}
 
     def _optimizer_kinds(self) -> list[str]:
-        return [type(optimizer).__name__ for optimizer in optimizers_of(self._model)]
+        return [type(optimizer).__name__ for optimizer in list_optimizers(self._model)]
 
     def _steps_per_epoch(self, layout: Layout) -> int | None:
         if self._augmentation or not self.view.keeps_all:

@@ -8,7 +8,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras import backends, internals
 
 
-def grouped(**groups: Iterable[Any]) -> dict[str, list[Any]]:
+def group(**groups: Iterable[Any]) -> dict[str, list[Any]]:
     """The backend's own variables, each in the first group that has it."""
     seen: set[int] = set()
     result: dict[str, list[Any]] = {}

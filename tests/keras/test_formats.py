@@ -8,7 +8,7 @@ import pytest
 
 from cerebro.data.summary import Summary
 from cerebro.errors import StoreError
-from cerebro.keras.building import compiled
+from cerebro.keras.building import compile_model
 from cerebro.keras.hooks.edits import Edits
 from cerebro.keras.session import Session
 from cerebro.keras.stored.internals import KerasPickler
@@ -47,7 +47,7 @@ def test_a_card_and_a_sidecar_are_read_back_unless_their_format_is_unknown():
 
 
 def test_a_checkpoint_names_one_function_whose_moves_must_be_recorded():
-    estimator = compiled(tiny({}))
+    estimator = compile_model(tiny({}))
     edits = Edits(estimator, [])
     with edits.watching():
         estimator.model.compile(keras.optimizers.SGD(), "mse")

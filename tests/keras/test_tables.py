@@ -17,7 +17,7 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.events import Hop, Settings
 from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
-from cerebro.keras.building import compiled as with_compiled_model
+from cerebro.keras.building import compile_model
 from cerebro.keras.weighting import class_weighting
 from cerebro.space.tree import Space
 from cerebro.training.replay import replay
@@ -48,7 +48,7 @@ def converted(store, x, y, shape=(1,), dtype=None, units=1, loss="mse", **option
     sizes = (None, *np.atleast_1d(units).tolist())
     outputs = keras.layers.Lambda(lambda x: x, output_shape=lambda _: sizes)(inputs)
     estimator = Estimator(model=keras.Model(inputs, outputs), optimizer="sgd", loss=loss, **options)
-    signature = bind(with_compiled_model(estimator), layout)
+    signature = bind(compile_model(estimator), layout)
     view = View(signature.wires, signature.columns, estimator.row_filter)
     return signature, [a.tolist() for a in view.convert(table, view.filter_names(table.schema))[0]]
 

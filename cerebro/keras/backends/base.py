@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
-from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.loops import Loop, ModelStep
 from cerebro.keras.estimator import Estimator
 from cerebro.models.signature import Signature
 from cerebro.usercode.surroundings import Setting
@@ -43,7 +43,7 @@ class KerasBackend(ABC):
 
     @abstractmethod
     def jit_compile(self, asked: bool) -> bool | str:
-        """What to compile a model with, for an Estimator's `jit_compile`."""
+        """Chooses what to compile a model with, for an Estimator's `jit_compile`."""
 
     def check(self, estimator: Estimator) -> None:  # noqa: B027
         """Refuses a compiled Estimator that cannot be trained here."""
@@ -64,8 +64,8 @@ class KerasBackend(ABC):
         """Sets a variable. A stored bfloat16 comes as uint16."""
 
     @abstractmethod
-    def tensor_of(self, variable: Any) -> Any:
-        """Its value, with no copy. Later changes of the variable leave that as it is."""
+    def get_tensor(self, variable: Any) -> Any:
+        """Returns a variable's value, uncopied. Later changes leave that as it is."""
 
     @abstractmethod
     def use_tensor(self, variable: Any, tensor: Any) -> None:
@@ -73,14 +73,14 @@ class KerasBackend(ABC):
 
     @abstractmethod
     def peek(self, tensor: Any) -> Array:
-        """Its values, which must not be written to. On a CPU they are not copied."""
+        """Returns a tensor's values, which must not be written to. A CPU's are not copied."""
 
     @abstractmethod
     def same_values(self, one: Any, other: Any) -> bool:
         """True only if two tensors are certain to be equal. It copies neither to the host."""
 
     @abstractmethod
-    def program_of(
+    def digest_program(
         self, function: Callable[[Any, Any], Any], weights: Sequence[Any], wires: Sequence[Wire]
     ) -> bytes | None:
         """A digest of what `function(values of weights, batches of wires)` traces to.
@@ -113,14 +113,14 @@ class KerasBackend(ABC):
 
     @abstractmethod
     def take(self, rows: Any, indices: Array) -> Any:
-        """These rows of a nest of `tensors`."""
+        """Takes the rows at `indices` from a nest of `tensors`."""
 
     @abstractmethod
     def builds_before_tracing(self, model: Any) -> bool:
         """Whether Keras's symbolic build must make the variables; if not, the trace does."""
 
     @abstractmethod
-    def loop(self, step: Step) -> Loop: ...
+    def loop(self, step: ModelStep) -> Loop: ...
 
     def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A quicker form of a function of tensors, if there is one that can update variables."""

@@ -10,13 +10,15 @@ from cerebro.errors import ConfigError
 
 DEFAULT = "tensorflow"
 BACKENDS = (DEFAULT, "jax")
-"""Each is the name of a Keras backend's package here, and of the library that it needs."""
+"""The names of the Keras backends' packages here, and of the libraries that they need."""
 
 
 def chosen_backend() -> str:
     """The Keras backend's name, found as Keras would, since a driver need not load Keras at all."""
     keras = sys.modules.get("keras")
-    name = keras.config.backend() if keras else os.environ.get("KERAS_BACKEND") or _configured()
+    name = (
+        keras.config.backend() if keras else os.environ.get("KERAS_BACKEND") or _read_configured()
+    )
     if name not in BACKENDS:
         raise ConfigError(
             f'Cerebro trains on TensorFlow or JAX, but Keras\'s backend is "{name}". Set '
@@ -48,7 +50,7 @@ def prefer(backend: str) -> None:
         os.environ.setdefault("KERAS_BACKEND", backend)
 
 
-def _configured() -> str:
+def _read_configured() -> str:
     home = Path("~").expanduser()
     usual = (home if os.access(home, os.W_OK) else Path("/tmp")) / ".keras"
     file = Path(os.environ.get("KERAS_HOME", usual), "keras.json").expanduser()

@@ -21,7 +21,7 @@ from cerebro.keras.session import global_settings
 _PLAIN = (type(None), bool, int, float, str, bytes, slice, type(...), np.generic, np.dtype)
 
 
-def graph_key_of(*roots: Any, in_isolation: bool = False) -> GraphKey | None:
+def make_graph_key(*roots: Any, in_isolation: bool = False) -> GraphKey | None:
     """The key of all that `roots` reach; None if some part cannot be described for certain.
 
     `in_isolation` describes a layer without its name, and without the model around it.
@@ -29,7 +29,7 @@ def graph_key_of(*roots: Any, in_isolation: bool = False) -> GraphKey | None:
     walk = _Walk(in_isolation)
     pending = collections.deque(roots)  # not recursion, since a deep model is a long chain
     while pending:
-        parts = walk.parts_of(pending.popleft())
+        parts = walk.describe(pending.popleft())
         if parts is None:
             return None
         pending.extend(parts)
@@ -47,7 +47,7 @@ class _Walk:
         self.variables: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
 
-    def parts_of(self, value: Any) -> list[Any] | None:
+    def describe(self, value: Any) -> list[Any] | None:
         """Notes what `value` is, and gives what it holds; None if that cannot be known."""
         if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
             return self._note(value)

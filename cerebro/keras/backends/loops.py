@@ -28,7 +28,7 @@ class GraphKey:
 
 
 @dataclass(frozen=True)
-class Step:
+class ModelStep:
     """What a loop repeats: one of a model's steps, on batches of one spec."""
 
     model: Any
@@ -62,9 +62,9 @@ class Loop(ABC):
     variables: list[Any]
     """All that the step reads or writes."""
     shapes: dict[str, tuple[int | None, ...]]
-    """Of the values that it reports, and of its totals."""
+    """The shapes of the values that the step reports, and of its totals."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ModelStep) -> None:
         self._model = step.model
         self._custom = step.custom
 
@@ -99,25 +99,25 @@ class Loop(ABC):
         """The results so far. A value that no metric tracks is its mean over rows."""
         results = internals.flat_logs(self._model.get_metrics_result())
         tracked = {key: _plain(value) for key, value in results.items()}
-        if not (self._custom and without_totals(self.shapes)):
+        if not (self._custom and drop_totals(self.shapes)):
             return tracked
         logs = {}
-        for key in without_totals(self.shapes):
+        for key in drop_totals(self.shapes):
             last, mean = _plain(tally["last"][key]), tally["sum"][key] / max(tally["rows"], 1)
-            running = any(last == tracked[name] for name in self._updated(tracked))
+            running = any(last == tracked[name] for name in self._list_updated(tracked))
             logs[key] = last if running else _plain(mean)
         return logs
 
     @property
     def _tallied(self) -> dict[str, Any]:
-        return tallied(self.shapes, self._custom)
+        return select_tallied(self.shapes, self._custom)
 
-    def _updated(self, tracked: dict[str, Any]) -> list[str]:
+    def _list_updated(self, tracked: dict[str, Any]) -> list[str]:
         """The names of the tracked metrics that the step updates.
 
         A step that reports a "loss" of its own may never touch Keras's tracker of that name.
         """
-        used, metrics = set(map(id, self._used())), internals.reported_metrics(self._model)
+        used, metrics = set(map(id, self._used())), internals.name_metrics(self._model)
         return [
             name
             for name in tracked
@@ -126,12 +126,12 @@ class Loop(ABC):
         ]
 
 
-def tallied(results: dict[str, Any], custom: bool) -> dict[str, Any]:
-    """Those of a step's results that a loop keeps count of."""
+def select_tallied(results: dict[str, Any], custom: bool) -> dict[str, Any]:
+    """Selects the step's results that a loop keeps count of."""
     return {key: each for key, each in results.items() if custom or key.startswith(TOTAL)}
 
 
-def without_totals(results: dict[str, Any]) -> dict[str, Any]:
+def drop_totals(results: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in results.items() if not key.startswith(TOTAL)}
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.keras import backends, internals
-from cerebro.keras.backends.graph_key import graph_key_of
-from cerebro.keras.frozen.graph import Call, Conversion, Graph, Ref
+from cerebro.keras.backends.graph_key import make_graph_key
+from cerebro.keras.frozen.graph import Conversion, Graph, LayerCall, Ref
 from cerebro.layout import Column
 
 _SCALES = 1, 1e-5, 0.5  # of the made-up rows, so that what goes by a batch's range shows
@@ -82,7 +82,7 @@ class Constants:
     def _examine_all(self) -> None:
         for number, call in enumerate(self._graph.calls):
             before = internals.call_context()
-            verdict = self._examined(number, call)
+            verdict = self._examine(number, call)
             if isinstance(verdict, Constant):
                 self.found[number] = verdict
                 internals.set_call_context(verdict.after if call.operation else before)
@@ -90,7 +90,7 @@ class Constants:
                 self.causes[number] = verdict
                 internals.set_call_context(before, (call.kwargs or {}).get("training"))
 
-    def _examined(self, number: int, call: Call) -> Constant | str:
+    def _examine(self, number: int, call: LayerCall) -> Constant | str:
         if call.operation is None:
             wire = self._graph.wires[number]
             is_text = wire.dtype == "string"
@@ -107,7 +107,7 @@ class Constants:
             sources = [(self.found[source.call].key, source.output) for source in call.sources]
             key = hashlib.sha256(repr((identity, sources, before)).encode()).digest()
             if key not in self._findings:
-                self._findings[key] = self._tried_out(number, call, key)
+                self._findings[key] = self._try_out(number, call, key)
             verdict = self._findings[key] if _generators() == generators else _VARIES
         except (
             Exception
@@ -118,12 +118,12 @@ class Constants:
             np.random.set_state(generators[1])
         return verdict if isinstance(verdict, Constant) else f"{name} {verdict}"
 
-    def _identity(self, call: Call) -> object:
+    def _identity(self, call: LayerCall) -> object:
         """What the call computes from its tensors; None if more than those may count."""
         if isinstance(call.operation, Conversion):
             return call.operation
         arguments = call.arguments(lambda source: f"tensor {call.sources.index(source)}")
-        own = graph_key_of(call.operation, arguments, in_isolation=True)
+        own = make_graph_key(call.operation, arguments, in_isolation=True)
         if own:
             known = set(map(id, map(internals.raw, getattr(call.operation, "variables", ()))))
             used = [id(variable) for variable in own.variables]
@@ -138,11 +138,11 @@ class Constants:
                 return call.run(lambda source: inputs[call.sources.index(source)])
 
         wires = [self.found[source.call].outputs[source.output] for source in call.sources]
-        program = self._backend.program_of(function, weights, wires)
+        program = self._backend.digest_program(function, weights, wires)
         internals.set_call_context(before)
         return program and (program, [self._digests[id(internals.raw(w))] for w in weights])
 
-    def _tried_out(self, number: int, call: Call, key: Hashable) -> Constant | str:
+    def _try_out(self, number: int, call: LayerCall, key: Hashable) -> Constant | str:
         before = internals.call_context()
         self._compute([source.call for source in call.sources])
         with keras.StatelessScope(collect_losses=True) as scope:
@@ -160,18 +160,18 @@ class Constants:
         if not all(map(_agree, outputs, zip(*alone, strict=True))):
             return "gives outputs that depend on the other rows in a batch"
         wires = tuple(Wire((), a.shape[1:], a.dtype.name) for a in map(np.asarray, outputs))
-        masked = any(internals.mask_of(output) is not None for output in outputs)
+        masked = any(internals.get_mask(output) is not None for output in outputs)
         inputs = [self.found[source.call].outputs[source.output] for source in call.sources]
         cost = _operations(call, inputs, wires)
         return Constant(key, wires, masked, cost, before, internals.call_context())
 
     def _compute(self, numbers: list[int]) -> None:
         """Runs, on the made-up rows, the constant calls that an earlier trial has tried."""
-        for number in self._graph.needed_for(numbers, self._tried.__contains__):
+        for number in self._graph.list_needed(numbers, self._tried.__contains__):
             call = self._graph.calls[number]
             if call.operation is None:
                 wire = self._graph.wires[number]
-                rows = _made_up(wire, [self._columns[name] for name in wire.columns])
+                rows = _make_up_rows(wire, [self._columns[name] for name in wire.columns])
                 self._tried[number] = self._backend.tensors([rows], [wire])
             else:
                 internals.set_call_context(self.found[number].before)
@@ -185,10 +185,10 @@ class Constants:
             return None if rows is None else keras.ops.convert_to_tensor(np.asarray(rows)[[row]])
 
         tensor = self._value(source)
-        return internals.with_mask(taken(tensor), taken(internals.mask_of(tensor)))
+        return internals.attach_mask(taken(tensor), taken(internals.get_mask(tensor)))
 
 
-def _made_up(wire: Wire, columns: list[Column]) -> Array:
+def _make_up_rows(wire: Wire, columns: list[Column]) -> Array:
     """Rows of random values, within what all of the wire's columns have if that is a range."""
     low, high = max(column.low for column in columns), min(column.high for column in columns)
     low, high = (low, high) if low < high else (0, 255 if wire.image else 1)
@@ -210,7 +210,7 @@ def _agree(together: Any, alone: tuple[Any, ...]) -> bool:
     )
 
 
-def _operations(call: Call, inputs: list[Wire], outputs: tuple[Wire, ...]) -> float:
+def _operations(call: LayerCall, inputs: list[Wire], outputs: tuple[Wire, ...]) -> float:
     """One for each output value, and one for each weight at each place in an image or sequence."""
     values = sum(math.prod(wire.shape) for wire in outputs)
     if isinstance(call.operation, keras.layers.Embedding):

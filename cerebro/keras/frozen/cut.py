@@ -51,13 +51,13 @@ class Cut:
     ) -> None:
         self._graph, self._constants, self._outputs = graph, constants, outputs
         self._training, self._wires = training, signature.input_wires
-        worthwhile = _worthwhile(graph, constants, window)
+        worthwhile = _find_worthwhile(graph, constants, window)
         ends = [ref.call for ref in keras.tree.flatten(graph.outputs)]
-        made = graph.needed_for(ends, worthwhile.__contains__)
+        made = graph.list_needed(ends, worthwhile.__contains__)
         used = {*ends, *(source.call for number in made for source in graph.calls[number].sources)}
         self.kept = sorted(used & worthwhile)
         self.skipped = set(range(len(graph.calls))).difference(made)
-        self.relied_on = set(graph.needed_for(self.kept, lambda _: False))
+        self.relied_on = set(graph.list_needed(self.kept, lambda _: False))
         self._raw = [number for number in made if number < len(self._wires)]
         added = [wire for number in self.kept for wire in constants[number].outputs]
         first = len(signature.wires)
@@ -71,7 +71,7 @@ class Cut:
         for window in windows:
             nothing = np.zeros(0, _UNUSED.dtype)
             arrays = [nothing if self._is_unused(n) else a for n, a in enumerate(window.arrays)]
-            yield Window([*arrays, *for_window(window, self._outputs_of)], window.order)
+            yield Window([*arrays, *for_window(window, self._get_outputs)], window.order)
 
     @contextmanager
     def stepping(self, batch: Any) -> Iterator[None]:
@@ -80,20 +80,20 @@ class Cut:
         results = {number: [next(tensors)] for number in self._raw}
         results |= {n: [next(tensors) for _ in self._constants[n].outputs] for n in self.kept}
 
-        def value_of(source: Ref) -> Any:
+        def look_up(source: Ref) -> Any:
             return results[source.call][source.output]
 
         def remaining_calls() -> Any:
             for number, call in enumerate(self._graph.calls):
                 if call.operation and number not in self.skipped:
-                    results[number] = call.run(value_of)
+                    results[number] = call.run(look_up)
                 elif call.operation:
                     if internals.call_context() != self._constants[number].before:
                         raise Misjudged
                     internals.set_call_context(self._constants[number].after)
-            return keras.tree.map_structure(value_of, self._graph.outputs)
+            return keras.tree.map_structure(look_up, self._graph.outputs)
 
-        with internals.call_replaced(self._graph.model, remaining_calls):
+        with internals.replacing_call(self._graph.model, remaining_calls):
             yield
 
     @property
@@ -103,7 +103,7 @@ class Cut:
     def _is_unused(self, wire: int) -> bool:
         return wire < len(self._wires) and wire not in self._raw
 
-    def _outputs_of(self, block: FixedBlock) -> list[Array]:
+    def _get_outputs(self, block: FixedBlock) -> list[Array]:
         found: dict[int, list[Array]] = {}
 
         def is_kept(number: int) -> bool:
@@ -111,7 +111,7 @@ class Cut:
                 found[number] = arrays
             return bool(arrays)
 
-        if needed := self._graph.needed_for(self.kept, is_kept):
+        if needed := self._graph.list_needed(self.kept, is_kept):
             compute = partial(self._compute, needed, found, block)
             internals.within_call(self._graph.model, self._training, compute)
         return [array for number in self.kept for array in found[number]]
@@ -147,7 +147,7 @@ class Cut:
                 del results[spent]
 
 
-def _worthwhile(graph: Graph, constants: dict[int, Constant], window: int) -> set[int]:
+def _find_worthwhile(graph: Graph, constants: dict[int, Constant], window: int) -> set[int]:
     """The constant calls whose outputs can be kept, and cost less to keep than to compute.
 
     It leaves out one that has no weights and shrinks nothing, such as dropout in validation. Trials

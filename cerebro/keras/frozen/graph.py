@@ -20,7 +20,7 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     """One call of a layer or an operation, whose arguments hold a `Ref` for each tensor.
 
     With no `operation`, it stands for one of the model's input wires.
@@ -38,14 +38,14 @@ class Call:
     def weights(self) -> list[Any]:
         return list(getattr(self.operation, "weights", ()))
 
-    def arguments(self, value_of: Callable[[Ref], Any]) -> Any:
+    def arguments(self, look_up: Callable[[Ref], Any]) -> Any:
         def filled(leaf: Any) -> Any:
-            return value_of(leaf) if isinstance(leaf, Ref) else leaf
+            return look_up(leaf) if isinstance(leaf, Ref) else leaf
 
         return keras.tree.map_structure(filled, (self.args, self.kwargs))
 
-    def run(self, value_of: Callable[[Ref], Any]) -> list[Any]:
-        args, kwargs = self.arguments(value_of)
+    def run(self, look_up: Callable[[Ref], Any]) -> list[Any]:
+        args, kwargs = self.arguments(look_up)
         return list(keras.tree.flatten(self.operation(*args, **kwargs)))
 
 
@@ -60,10 +60,10 @@ class Conversion:
     autocast: str | None
 
     def __call__(self, tensor: Any) -> Any:
-        mask, converted = internals.mask_of(tensor), keras.ops.convert_to_tensor(tensor)
+        mask, converted = internals.get_mask(tensor), keras.ops.convert_to_tensor(tensor)
         if self.autocast and keras.backend.is_float_dtype(converted.dtype):
             converted = keras.ops.cast(converted, self.autocast)
-        return internals.with_mask(keras.ops.convert_to_tensor(converted, self.dtype), mask)
+        return internals.attach_mask(keras.ops.convert_to_tensor(converted, self.dtype), mask)
 
 
 class Graph:
@@ -75,11 +75,11 @@ class Graph:
 
     def __init__(self, model: Any, signature: Signature) -> None:
         self.model, self.wires = model, signature.input_wires
-        self.calls = [Call() for _ in self.wires]
+        self.calls = [LayerCall() for _ in self.wires]
         inputs = fill(signature.inputs, [Ref(number) for number in range(len(self.wires))])
         self.outputs = self._open(model, keras.tree.flatten(inputs), {})
 
-    def needed_for(self, targets: Iterable[int], at_hand: Callable[[int], bool]) -> list[int]:
+    def list_needed(self, targets: Iterable[int], at_hand: Callable[[int], bool]) -> list[int]:
         """The targets and the calls that they need, in order, but for what is `at_hand`."""
         needed, found = set(targets), []
         for number in reversed(range(len(self.calls))):
@@ -90,12 +90,12 @@ class Graph:
 
     def _open(self, model: Any, inputs: list[Ref], options: dict[str, Any]) -> Any:
         """Adds a model's calls, and returns its outputs. Its layers are given the `options`."""
-        functional, refs = internals.functional_of(model), dict[int, Ref]()
+        functional, refs = internals.get_graph(model), dict[int, Ref]()
         for declared, source in zip(functional.inputs, inputs, strict=True):
             refs[id(declared)] = Ref(len(self.calls))
             conversion = Conversion(declared.dtype, internals.autocast_dtype(model))
-            self.calls.append(Call(conversion, (source,), {}))
-        for node in internals.nodes_of(functional):
+            self.calls.append(LayerCall(conversion, (source,), {}))
+        for node in internals.list_nodes(functional):
             operation, (args, kwargs) = node.operation, node.arguments.fill_in(refs)
             kwargs = options | kwargs if isinstance(operation, keras.Layer) else kwargs
             if self._can_open(node):
@@ -103,9 +103,9 @@ class Graph:
                 outputs = keras.tree.flatten(self._open(operation, keras.tree.flatten(args), given))
             else:
                 outputs = [Ref(len(self.calls), n) for n in range(len(node.outputs))]
-                self.calls.append(Call(operation, tuple(args), kwargs))
+                self.calls.append(LayerCall(operation, tuple(args), kwargs))
             refs.update(zip(map(id, node.outputs), outputs, strict=True))
-        return internals.as_returned(functional, [refs[id(x)] for x in functional.outputs])
+        return internals.nest_outputs(functional, [refs[id(x)] for x in functional.outputs])
 
     def _can_open(self, node: Any) -> bool:
         """Whether a node calls a model that does nothing but convert its inputs and call layers."""
@@ -114,17 +114,17 @@ class Graph:
             return False
         if model.activity_regularizer or model.dtype_policy.name != self.model.dtype_policy.name:
             return False
-        functional = internals.functional_of(model)
-        if kwargs and any("training" in n.arguments.kwargs for n in internals.nodes_of(functional)):
+        functional = internals.get_graph(model)
+        if kwargs and any(
+            "training" in n.arguments.kwargs for n in internals.list_nodes(functional)
+        ):
             return False
         return _ranks(args[0]) == _ranks(functional.input)
 
 
 def has_graph(model: Any) -> bool:
     """Whether the model is a graph of layers, which it calls in Keras's own way."""
-    return internals.functional_of(model) is not None and internals.has_own(
-        model, "call", "__call__"
-    )
+    return internals.get_graph(model) is not None and internals.has_own(model, "call", "__call__")
 
 
 def _ranks(tensors: Any) -> list[tuple[list[str], int | None]]:

@@ -22,7 +22,7 @@ from cerebro.training.frozen.weights import FrozenWeights
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
 Cuts = tuple[Cut | None, Cut | None]
-"""That of training, and that of validation."""
+"""The cut for training, and the cut for validation."""
 
 
 class FrozenPart:
@@ -50,7 +50,7 @@ class FrozenPart:
 
     def weights(self) -> FrozenWeights:
         """The first call begins to share them, so the model must have made all of its weights."""
-        if self._shared is None or not self._shared[0].are_those_of(self._model):
+        if self._shared is None or not self._shared[0].belong_to(self._model):
             own = KerasWeights(self._model, self._is_parallel)
             self._shared = own, FrozenWeights(own, self._sharing.weights)
             if self._wanted and self._obstacle and self._digests():
@@ -94,7 +94,7 @@ class FrozenPart:
             )
 
     def _digests(self) -> dict[int, str]:
-        """Those of the shared weights, by the ids of their variables."""
+        """The digests of the shared weights, by the ids of their variables."""
         assert self._shared is not None
         own, frozen = self._shared
         frozen.settle()
@@ -117,19 +117,19 @@ class FrozenPart:
         ]
         phrases = []
         if cut.kept:
-            names = listed(_name_of(graph, number) for number in cut.kept)
+            names = listed(_get_name(graph, number) for number in cut.kept)
             phrases.append(f"those up to {names} run once for each row")
         if left or not cut.kept:
             causes = (constants.causes[number] for number in left if number in constants.causes)
-            cause = next(causes, None) or self._not_worthwhile(graph, constants, left)
+            cause = next(causes, None) or self._explain_not_kept(graph, constants, left)
             phrases.append(f"{'others' if cut.kept else 'all'} run at every step, because {cause}")
         return cut if cut.kept else None, "; ".join(phrases)
 
-    def _not_worthwhile(self, graph: Graph, constants: Constants, calls: list[int]) -> str:
+    def _explain_not_kept(self, graph: Graph, constants: Constants, calls: list[int]) -> str:
         """Why the last of these constant calls has no outputs kept."""
         if not calls:
             return "no layer uses their weights alone"
-        name, last = _name_of(graph, calls[-1]), constants.found[calls[-1]]
+        name, last = _get_name(graph, calls[-1]), constants.found[calls[-1]]
         if too_large(last.row_bytes, self._window):
             return f'the outputs of "{name}" take {last.row_bytes:,} bytes a row, which is too much'
         why = "have a mask" if last.masked else "are quicker to compute than to keep"
@@ -149,7 +149,7 @@ def _obstacle(estimator: Estimator) -> str | None:
     return "a callback runs between batches" if hears_batches(estimator) else None
 
 
-def _name_of(graph: Graph, number: int) -> str:
+def _get_name(graph: Graph, number: int) -> str:
     """The name of that call's layer, or of the last before it."""
     while not isinstance(graph.calls[number].operation, keras.Operation):
         number = graph.calls[number].sources[0].call

@@ -32,15 +32,15 @@ class KerasWeights:
     def __len__(self) -> int:
         return len(self._weights)
 
-    def are_those_of(self, model: Any) -> bool:
-        """False once a callback has given the model further weights."""
+    def belong_to(self, model: Any) -> bool:
+        """Whether the model still has just these weights; its first trace may make more."""
         return set(map(id, model.weights)) == set(map(id, self._weights))
 
     def variable(self, position: int) -> Any:
         return self._raw[position]
 
     def frozen(self) -> list[int]:
-        """It goes by the variables: a model's `trainable=False` need not reach its layers."""
+        """Goes by the variables' flags: a model's `trainable=False` need not reach its layers."""
         learning = {key for key, layer in self._stateful.items() if layer.trainable}
         return [n for n, w in enumerate(self._weights) if not w.trainable and id(w) not in learning]
 
@@ -51,7 +51,7 @@ class KerasWeights:
         return self._backend.peek(self.tensor(position))
 
     def tensor(self, position: int) -> Any:
-        return self._backend.tensor_of(self._raw[position])
+        return self._backend.get_tensor(self._raw[position])
 
     def use(self, position: int, tensor: Any) -> None:
         self._backend.use_tensor(self._raw[position], tensor)

@@ -11,7 +11,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.hooks.state import VARIABLES, KerasState, list_model_roots
-from cerebro.keras.optimizers import optimizers_of
+from cerebro.keras.optimizers import list_optimizers
 from cerebro.storage.checksums import checksum
 
 Flags = tuple[list[bool], list[bool]]
@@ -48,16 +48,16 @@ class Edits:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Logs the edits that are made within the block."""
-        model, before, compile_model = self._model, self._digest(), self._model.compile
+        model, before, own_compile = self._model, self._digest(), self._model.compile
 
         def compile_and_log(*args: Any, **kwargs: Any) -> None:
             entry = self._dump("compile", args, kwargs)
-            compile_model(*args, **kwargs)
+            own_compile(*args, **kwargs)
             self._adopt(entry, [args, kwargs])
 
-        with internals.replaced(model, compile=compile_and_log):
+        with internals.replacing(model, compile=compile_and_log):
             yield
-        for optimizer in optimizers_of(model):
+        for optimizer in list_optimizers(model):
             if not any(optimizer is each for each in self.state.objects):
                 self._adopt(self._dump("optimizer", (optimizer,), {}), [optimizer])
         self._note_optimizer()
@@ -86,7 +86,7 @@ class Edits:
         model = self._model
         return list_model_roots(model) | {
             "losses": internals.loss_objects(model),
-            "metrics": internals.unwrapped_metrics(model),
+            "metrics": internals.list_metrics(model),
         }
 
     def _digest(self) -> str:
@@ -110,7 +110,7 @@ class Edits:
         """Logs an entry. What it has made counts as built from now on, as on every worker."""
         made = [*given]
         if pickle.loads(entry)[0] == "compile":
-            made += [*optimizers_of(self._model), *self._model.metrics]
+            made += [*list_optimizers(self._model), *self._model.metrics]
         self._in_steps.update(map(id, self.state.extend({f"edit {len(self.log)}": made})))
         self.log.append(entry)
 

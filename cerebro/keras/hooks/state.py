@@ -187,7 +187,7 @@ def _reduce_by_config(value: Any) -> Any:
         return _from_config, (cls, internals.optimizer_config(value)), settings
     config = value.get_config()
     if cls is keras.metrics.MeanMetricWrapper:  # its config has only a name for it
-        config["fn"] = internals.function_of(value).func
+        config["fn"] = internals.get_function(value).func
     return _from_config, (cls, config, [each.numpy() for each in value.variables]), settings
 
 

@@ -21,7 +21,7 @@ from cerebro.errors import CerebroError, DataError
 from cerebro.keras import internals
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.inputs.ids import LOOKUPS
-from cerebro.keras.inputs.ports import declared, input_ports
+from cerebro.keras.inputs.ports import get_declared, input_ports
 from cerebro.layout import Column, Layout, Selection, column_names
 from cerebro.models.signature import Signature
 from cerebro.training.binding import Binding
@@ -56,7 +56,7 @@ def bind_inputs(estimator: Estimator, layout: Layout) -> tuple[Binding, Signatur
 @contextmanager
 def explaining_feed(signature: Signature, model: Any) -> Iterator[None]:
     """Adds to an error of the user's code what that gets, where no `Input` declares it."""
-    is_declared = declared(model, "input") is not None and not signature.transformed
+    is_declared = get_declared(model, "input") is not None and not signature.transformed
     try:
         yield
     except Exception as error:
@@ -120,4 +120,4 @@ def _are_integers(chosen: list[Column]) -> bool:
 
 
 def _lacks_input(model: Any) -> bool:
-    return isinstance(model, keras.Sequential) and declared(model, "input") is None
+    return isinstance(model, keras.Sequential) and get_declared(model, "input") is None

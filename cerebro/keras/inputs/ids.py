@@ -12,7 +12,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import is_rounded, largest_exact
 from cerebro.errors import DataError
 from cerebro.keras import internals
-from cerebro.keras.inputs.ports import declared
+from cerebro.keras.inputs.ports import get_declared
 from cerebro.models.signature import Signature
 
 LOOKUPS = (
@@ -40,7 +40,7 @@ def check_ids(model: Any, signature: Signature, first_inputs: Callable[[], Any])
     inputs = first_inputs() if lookups and rounded else None
     if inputs is None:
         return
-    leaves, ports = keras.tree.flatten(inputs), keras.tree.flatten(declared(model, "input"))
+    leaves, ports = keras.tree.flatten(inputs), keras.tree.flatten(get_declared(model, "input"))
     for place, leaf in enumerate(map(np.asarray, leaves)):
         dtype = getattr(ports[place], "dtype", None) if len(ports) == len(leaves) else None
         dtype = dtype or leaf.dtype.name
@@ -81,6 +81,6 @@ def _collect_ids(model: Any, lookups: list[Any], inputs: Any) -> list[Array]:
 
     with ExitStack() as stack, keras.StatelessScope():
         for layer in lookups:
-            stack.enter_context(internals.replaced(layer, call=partial(note, layer.call)))
+            stack.enter_context(internals.replacing(layer, call=partial(note, layer.call)))
         model(keras.tree.map_structure(keras.ops.convert_to_tensor, inputs), training=False)
     return found

@@ -14,7 +14,7 @@ from cerebro.models.signature import Signature, fill
 
 def input_ports(model: Any, features: Selection) -> tuple[list[Port], Any]:
     """The model's inputs, and how they nest. A model with no `Input` takes what it is given."""
-    found = declared(model, "input")
+    found = get_declared(model, "input")
     if found is None:
         if not isinstance(features, dict):
             return [Port("input")], 0
@@ -24,7 +24,7 @@ def input_ports(model: Any, features: Selection) -> tuple[list[Port], Any]:
         ports = [_port((key,), tensor.name, tensor) for key, tensor in found.items()]
         return ports, {key: number for number, key in enumerate(found)}
     ports = [_port(path, each.name, each) for path, each in keras.tree.flatten_with_path(found)]
-    return ports, shaped_like(found, list(range(len(ports))))
+    return ports, nest_like(found, list(range(len(ports))))
 
 
 def output_ports(model: Any, predicted: Any) -> list[Port]:
@@ -33,13 +33,13 @@ def output_ports(model: Any, predicted: Any) -> list[Port]:
     return [_port(path, name, tensor) for (path, tensor), name in zip(leaves, names, strict=True)]
 
 
-def declared(model: Any, side: str) -> Any:
+def get_declared(model: Any, side: str) -> Any:
     """A model's symbolic "input" or "output"; None if it declares none, like a subclass."""
-    return getattr(internals.functional_of(model), side, None)
+    return getattr(internals.get_graph(model), side, None)
 
 
 def has_call(model: Any) -> bool:
-    """False for a model that has only `train_step` and `test_step`."""
+    """Whether the model has a `call`, and not only a `train_step` and a `test_step`."""
     return type(model).call is not keras.Model.call
 
 
@@ -50,7 +50,7 @@ def symbolic_inputs(model: Any, draft: Signature, batch_size: int) -> Any:
     return fill(draft.inputs, symbols)
 
 
-def shaped_like(structure: Any, leaves: list[Any]) -> Any:
+def nest_like(structure: Any, leaves: list[Any]) -> Any:
     numbered = keras.tree.pack_sequence_as(structure, list(range(len(leaves))))
     return fill(numbered, leaves)
 

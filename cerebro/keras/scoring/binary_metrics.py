@@ -11,8 +11,8 @@ from cerebro.keras import internals
 from cerebro.models.signature import Output, Signature
 
 
-def second_class_taken(model: Any, signature: Signature) -> AbstractContextManager[None]:
-    """Within this, such a metric gets the second class's chance. Enter `Padding.ignored` first."""
+def taking_second_class(model: Any, signature: Signature) -> AbstractContextManager[None]:
+    """Gives a binary metric the second class's chance. Enter `LabelPadding.ignored` first."""
     compiled = internals.compiled_parts(model)[1]
     if compiled is None or not any(map(_has_two_units, signature.outputs)):
         return nullcontext()
@@ -27,10 +27,10 @@ def second_class_taken(model: Any, signature: Signature) -> AbstractContextManag
                 output = signature.outputs[place]
                 if _has_two_units(output) and _is_binary(metric):
                     own = partial(_update, metric, metric.update_state, output.from_logits)
-                    stack.enter_context(internals.replaced(metric, update_state=own))
+                    stack.enter_context(internals.replacing(metric, update_state=own))
             update_all(labels, outputs, sample_weight)
 
-    return internals.replaced(compiled, update_state=update)
+    return internals.replacing(compiled, update_state=update)
 
 
 def _has_two_units(output: Output) -> bool:
@@ -58,5 +58,5 @@ def _update(
         second -= outputs[..., :1]
     if from_logits and not metric.get_config().get("from_logits"):
         second = keras.ops.sigmoid(second)
-    second = internals.with_mask(second, internals.mask_of(outputs))
+    second = internals.attach_mask(second, internals.get_mask(outputs))
     update(keras.ops.reshape(labels, keras.ops.shape(second)), second, sample_weight=sample_weight)

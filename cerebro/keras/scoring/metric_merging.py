@@ -16,7 +16,7 @@ def check_sums(model: Any, predict_first_batch: Callable[[], Predicted]) -> None
     """Refuses a metric of the user's own whose variables are not sums, such as a maximum."""
     doubtful = [
         metric
-        for metric in internals.unwrapped_metrics(model)
+        for metric in internals.list_metrics(model)
         if metric.variables
         and not isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
         and not internals.is_keras_own(type(metric))
@@ -37,7 +37,7 @@ def check_sums(model: Any, predict_first_batch: Callable[[], Predicted]) -> None
 
 def _adds_up(metric: Any, labels: Array, outputs: Array) -> bool:
     """Whether a batch adds the same to each variable, whatever that holds. It resets the metric."""
-    own = variables.grouped(own=metric.variables)["own"]
+    own = variables.group(own=metric.variables)["own"]
 
     def update() -> list[Array]:
         metric.update_state(*map(keras.ops.convert_to_tensor, (labels, outputs)))

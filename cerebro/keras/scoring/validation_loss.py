@@ -16,7 +16,7 @@ from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.keras import internals
 from cerebro.keras.backends.loops import TOTAL
-from cerebro.keras.sequences.padding import Padding, with_rank
+from cerebro.keras.sequences.padding import LabelPadding, raise_rank
 from cerebro.models.signature import Signature, fill
 from cerebro.training.evaluation.label_digests import (
     add_counts,
@@ -41,7 +41,7 @@ class ValidationLoss:
 
     def __init__(self, model: Any, signature: Signature) -> None:
         self._model, self._signature = model, signature
-        self._padding = Padding(model, signature)
+        self._padding = LabelPadding(model, signature)
         has_losses = internals.compiled_parts(model)[0] is not None
         self.is_compiled = has_losses and internals.has_own(model, "test_step", "compute_loss")
         labels = [signature.columns[name] for each in signature.outputs for name in each.labels]
@@ -56,12 +56,12 @@ class ValidationLoss:
         """
         totals: Totals = {}
         if not self.is_compiled:
-            with internals.penalties_zeroed(self._model):
+            with internals.zeroing_penalties(self._model):
                 yield totals
             if self._signature.transformed or self._padding:
                 self._count_batch(totals, *keras.utils.unpack_x_y_sample_weight(batch)[1:])
             return
-        with self.watching() as calls, internals.penalties_watched(self._model) as penalties:
+        with self.watching() as calls, internals.watching_penalties(self._model) as penalties:
             yield totals
         is_masked = any(_counted(call) is not None for call in calls)
         may_differ = is_masked or self._may_ignore or self._signature.transformed
@@ -72,8 +72,8 @@ class ValidationLoss:
                 _count(totals, labels, _counted(call), call.weights, self._is_one_hot(call.place))
 
     def watching(self) -> AbstractContextManager[list[internals.LossCall]]:
-        """Lists the calls of the compiled losses. Enter it before `Padding.ignored`."""
-        return internals.losses_watched(self._model) if self.is_compiled else nullcontext([])
+        """Lists the calls of the compiled losses. Enter it before `LabelPadding.ignored`."""
+        return internals.watching_losses(self._model) if self.is_compiled else nullcontext([])
 
     def count_window(self, window: Window) -> tuple[int, ...]:
         """The `LabelCount` of rows whose step has no totals for that."""
@@ -106,7 +106,7 @@ class ValidationLoss:
         }
 
     def _count_batch(self, totals: Totals, labels: Any, weights: Any) -> None:
-        """For a step that tells nothing of its masks: all counts but the padding."""
+        """Counts all labels but the padding, for a step that tells nothing of its masks."""
         leaves = keras.tree.flatten(labels)
         marks = keras.tree.flatten(self._padding.counted(labels)) if self._padding else []
         for place, leaf in enumerate(leaves):
@@ -120,7 +120,7 @@ class ValidationLoss:
 
 
 def loss_totals(calls: list[internals.LossCall]) -> Totals:
-    """For each compiled loss, its sum over the batch, and what that is to be divided by."""
+    """Totals each compiled loss over the batch, with what that sum is to be divided by."""
     totals = {}
     for number, call in enumerate(calls):
         rows = ops.cast(ops.shape(keras.tree.flatten(call.outputs)[0])[0], "float32")
@@ -128,7 +128,7 @@ def loss_totals(calls: list[internals.LossCall]) -> Totals:
         if call.loss.reduction == "sum":
             divisor, value = rows, value / rows
         elif call.loss.reduction == "mean_with_sample_weight" and call.weights is not None:
-            divisor = ops.sum(_weights_of(call.values, counted, call.weights))
+            divisor = ops.sum(_spread_weights(call.values, counted, call.weights))
         elif counted is not None:
             divisor = ops.sum(ops.cast(counted, "float32"))
         elif _is_numeric(call.labels) and not len(call.values.shape):  # a user's own mean
@@ -157,8 +157,8 @@ def _count(totals: Totals, labels: Any, counted: Any, weights: Any, is_one_hot: 
     if not _is_numeric(labels):
         return
     labels = ops.cast(ops.argmax(labels, axis=-1) if is_one_hot else labels, "float32")
-    present = _weights_of(labels, counted, ops.not_equal(labels, PADDING))
-    weights = _weights_of(labels, present, weights)
+    present = _spread_weights(labels, counted, ops.not_equal(labels, PADDING))
+    weights = _spread_weights(labels, present, weights)
     # Keras can view a tensor as another type only if the length of its last axis is static.
     bits = [ops.view(each[..., None], "int32")[..., 0] for each in (labels, weights)]
     terms = digest_terms(*bits)
@@ -172,7 +172,7 @@ def _is_numeric(labels: Any) -> bool:
     return bool(ops.is_tensor(labels) and keras.backend.standardize_dtype(labels.dtype) != "string")
 
 
-def _weights_of(values: Any, counted: Any, weights: Any) -> Any:
+def _spread_weights(values: Any, counted: Any, weights: Any) -> Any:
     """A weight for each value. Masks and weights span the values' first axes."""
     product, rank = ops.ones_like(values, dtype="float32"), len(values.shape)
     for factor in (counted, weights):
@@ -180,5 +180,5 @@ def _weights_of(values: Any, counted: Any, weights: Any) -> Any:
             factor = ops.cast(factor, "float32")
             if len(factor.shape) > rank:
                 factor = ops.max(factor, axis=tuple(range(rank, len(factor.shape))))
-            product *= with_rank(factor, rank)
+            product *= raise_rank(factor, rank)
     return product

@@ -17,7 +17,7 @@ from cerebro.keras import internals
 from cerebro.models.signature import Output, Signature
 
 
-class Padding:
+class LabelPadding:
     """The padding in one model's labels; false if they have none."""
 
     def __init__(self, model: Any, signature: Signature) -> None:
@@ -28,7 +28,7 @@ class Padding:
         return any(output.padded_axes for output in self._outputs)
 
     def counted(self, labels: Any) -> Any:
-        """In the structure of `labels`: marks of the steps that count, or None where all do."""
+        """Marks the steps that count, in the structure of `labels`; None where all do."""
         leaves = keras.tree.flatten(labels)
         outputs = [
             each for each in self._outputs if each.labels or len(leaves) == len(self._outputs)
@@ -49,10 +49,10 @@ class Padding:
         with ExitStack() as stack:
             if self and loss is not None:
                 call = partial(self._loss, loss.call, counted)
-                stack.enter_context(internals.replaced(loss, call=call))
+                stack.enter_context(internals.replacing(loss, call=call))
             if self and metrics is not None:
                 update = partial(self._update, counted)
-                stack.enter_context(internals.replaced(metrics, update_state=update))
+                stack.enter_context(internals.replacing(metrics, update_state=update))
             yield
 
     def _loss(self, call: Any, counted: Any, labels: Any, outputs: Any, weights: Any = None) -> Any:
@@ -99,7 +99,7 @@ class Padding:
 def _clear(labels: Any, counted: Any) -> Any:
     if counted is None:
         return labels
-    return ops.where(with_rank(counted, len(labels.shape)), labels, ops.zeros_like(labels))
+    return ops.where(raise_rank(counted, len(labels.shape)), labels, ops.zeros_like(labels))
 
 
 def _mask_for_loss(
@@ -111,17 +111,17 @@ def _mask_for_loss(
     rank = len(counted.shape)
     if internals.runs_keras_own(loss):
         if len(output.shape) == rank:  # it would average over the steps
-            labels, output = with_rank(labels, rank + 1), with_rank(output, rank + 1)
+            labels, output = raise_rank(labels, rank + 1), raise_rank(output, rank + 1)
         rank = len(output.shape) - 1
     else:
         rank = len(loss.call(ops.cast(labels, loss.dtype), ops.cast(output, loss.dtype)).shape)
         if rank < len(counted.shape):  # it masks by itself; `ValidationLoss` weighs its mean
-            return internals.with_mask(labels, None if rank else counted), output, weights
-    mask = _with_own_mask(counted, output)
+            return internals.attach_mask(labels, None if rank else counted), output, weights
+    mask = _add_own_mask(counted, output)
     if rank > len(mask.shape):
-        mask = ops.broadcast_to(with_rank(mask, rank), ops.shape(output)[:rank])
-    weights = None if weights is None else with_rank(weights, rank)
-    return labels, internals.with_mask(output, mask), weights
+        mask = ops.broadcast_to(raise_rank(mask, rank), ops.shape(output)[:rank])
+    weights = None if weights is None else raise_rank(weights, rank)
+    return labels, internals.attach_mask(output, mask), weights
 
 
 def _update(metric: Any, labels: Any, output: Any, counted: Any, weights: Any) -> None:
@@ -129,30 +129,30 @@ def _update(metric: Any, labels: Any, output: Any, counted: Any, weights: Any) -
     if counted is None:
         metric.update_state(labels, output, sample_weight=weights)
         return
-    rank, mask = len(counted.shape), ops.cast(_with_own_mask(counted, output), metric.dtype)
-    masked = mask if weights is None else mask * ops.cast(with_rank(weights, rank), metric.dtype)
-    function = internals.function_of(metric)
+    rank, mask = len(counted.shape), ops.cast(_add_own_mask(counted, output), metric.dtype)
+    masked = mask if weights is None else mask * ops.cast(raise_rank(weights, rank), metric.dtype)
+    function = internals.get_function(metric)
     if function and not internals.is_keras_own(function.func):
         if len(function(labels, output).shape) < rank:  # it masks by itself
             output, masked = ops.copy(output), weights  # Keras would apply the output's mask
     elif internals.is_keras_own(type(metric)):  # some, such as F1Score, take only rows
-        labels, output, masked = (_steps_as_rows(t, rank) for t in (labels, output, masked))
+        labels, output, masked = (_unroll_steps(t, rank) for t in (labels, output, masked))
         output = output if len(output.shape) > 1 else output[:, None]
     metric.update_state(labels, output, sample_weight=masked)
 
 
-def _with_own_mask(counted: Any, output: Any) -> Any:
-    own = internals.mask_of(output)
+def _add_own_mask(counted: Any, output: Any) -> Any:
+    own = internals.get_mask(output)
     if own is None or len(own.shape) != len(counted.shape):
         return counted
     return ops.logical_and(counted, own)
 
 
-def with_rank(tensor: Any, rank: int) -> Any:
+def raise_rank(tensor: Any, rank: int) -> Any:
     for _ in range(rank - len(tensor.shape)):
         tensor = ops.expand_dims(tensor, -1)
     return tensor
 
 
-def _steps_as_rows(tensor: Any, rank: int) -> Any:
+def _unroll_steps(tensor: Any, rank: int) -> Any:
     return ops.reshape(tensor, (-1, *tensor.shape[rank:]))

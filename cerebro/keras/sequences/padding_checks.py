@@ -14,7 +14,7 @@ from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.keras import internals
 from cerebro.keras.backends.base import Transformation
-from cerebro.keras.sequences.padding import Padding
+from cerebro.keras.sequences.padding import LabelPadding
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted, mapped
@@ -25,7 +25,7 @@ def check_padding_kept(function: Transformation, signature: Signature, rows: lis
 
     It goes by the row that has the fewest labels.
     """
-    padding = Padding(None, signature)
+    padding = LabelPadding(None, signature)
     labels = signature.nest(rows)[1]
     for place, marks in enumerate(keras.tree.flatten(padding.counted(labels))):
         if marks is None or np.all(marks):
@@ -53,7 +53,7 @@ def check_padding_kept(function: Transformation, signature: Signature, rows: lis
 
 def has_own_measures(model: Any) -> bool:
     """Whether the user's own code computes one of the model's losses or metrics."""
-    parts = [*internals.loss_objects(model), *internals.unwrapped_metrics(model)]
+    parts = [*internals.loss_objects(model), *internals.list_metrics(model)]
     is_plain = internals.has_own(model, "compute_loss")
     return not is_plain or not all(map(internals.runs_keras_own, parts))
 
@@ -62,7 +62,7 @@ def check_padding_ignored(
     model: Any, signature: Signature, evaluator: Evaluator, inputs: Any, batch: Predicted
 ) -> None:
     """Refuses a loss or a metric whose value for a batch changes when that is padded further."""
-    padding, marks = Padding(model, signature), keras.tree.flatten(batch.counted)
+    padding, marks = LabelPadding(model, signature), keras.tree.flatten(batch.counted)
 
     def lengthen(nest: Any, make_tail: Callable[[Array], Array]) -> Any:
         leaves = [
@@ -76,7 +76,7 @@ def check_padding_ignored(
         if not internals.has_own(model, "compute_loss"):
             nests = mapped(keras.ops.convert_to_tensor, each.nests)
             labels = padding.clear(nests["labels"], nests["counted"])
-            outputs = mapped(internals.with_mask, nests["outputs"], nests["masks"])
+            outputs = mapped(internals.attach_mask, nests["outputs"], nests["masks"])
             with padding.ignored(nests["counted"]), keras.StatelessScope():
                 values["compute_loss"] = float(model.compute_loss(inputs, labels, outputs))
         return values

@@ -21,7 +21,7 @@ def stateful_layers(model: Any) -> list[Any]:
     return [layer for layer in layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
 
 
-def states_of(model: Any) -> list[Any]:
+def list_states(model: Any) -> list[Any]:
     """The variables that hold the states of its stateful layers, once those are built."""
     states = [layer.states for layer in stateful_layers(model) if layer.states is not None]
     return [internals.raw(state) for state in keras.tree.flatten(states)]
@@ -29,13 +29,13 @@ def states_of(model: Any) -> list[Any]:
 
 def fixed_batch_size(model: Any) -> int | None:
     """The rows that every batch must have; None unless the model is stateful."""
-    return next((int(state.shape[0]) for state in states_of(model)), None)
+    return next((int(state.shape[0]) for state in list_states(model)), None)
 
 
 @contextmanager
-def states_kept(model: Any) -> Iterator[None]:
-    """What is run within this leaves the states as they were."""
-    states = states_of(model)
+def keeping_states(model: Any) -> Iterator[None]:
+    """Puts the model's states back after the block."""
+    states = list_states(model)
     values = variables.read(states)
     try:
         yield
@@ -45,20 +45,20 @@ def states_kept(model: Any) -> Iterator[None]:
 
 @contextmanager
 def from_the_start(model: Any) -> Iterator[None]:
-    """As `states_kept`, and with the states at zero, as in a model that has just been loaded."""
-    with states_kept(model):
-        states = states_of(model)
+    """Zeroes the states for the length of the block, as in a model that has just been loaded."""
+    with keeping_states(model):
+        states = list_states(model)
         variables.assign(states, [np.zeros_like(value) for value in variables.read(states)])
         yield
 
 
 def as_in_a_step(model: Any) -> AbstractContextManager[None]:
     """Within this, an eager call moves the states only if a compiled step would."""
-    return nullcontext() if backends.current().keeps_rnn_states else states_kept(model)
+    return nullcontext() if backends.current().keeps_rnn_states else keeping_states(model)
 
 
-def filled_up(array: Array, size: int) -> Array:
-    """With its last row repeated up to whole batches. Each row of a batch has its own state."""
+def fill_up(array: Array, size: int) -> Array:
+    """Repeats the last row up to whole batches. Each row of a batch has its own state."""
     return array.take(np.arange(len(array) + -len(array) % size), axis=0, mode="clip")
 
 
@@ -113,7 +113,7 @@ class WholeBatches:
                 yield Window([array[:whole] for array in arrays], np.arange(whole, dtype="int32"))
 
     def report(self, visit: Visit, rows: int) -> None:
-        """After a visit, tells of rows that are left out. `rows` have been met."""
+        """Tells, after a visit, of rows that are left out. `rows` have been met."""
         hop, size, side = (
             visit.hop,
             visit.batch_size,

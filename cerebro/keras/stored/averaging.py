@@ -33,7 +33,7 @@ def combine(
         ]
     for number, model in enumerate(models):
         model.name = f"fold_{number}"
-    graph = internals.functional_of(models[0])
+    graph = internals.get_graph(models[0])
     if graph is None:
         return SubclassedAverage(models, fills, weights)
     inputs = keras.tree.map_structure(

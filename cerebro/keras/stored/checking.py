@@ -45,7 +45,7 @@ def find_tolerance(model: Any) -> float:
 def respond(model: Any, inputs: Any) -> list[Array]:
     if size := stateful.fixed_batch_size(model):
         inputs = keras.tree.map_structure(
-            lambda leaf: stateful.filled_up(np.asarray(leaf), size)[:size], inputs
+            lambda leaf: stateful.fill_up(np.asarray(leaf), size)[:size], inputs
         )
     with stateful.from_the_start(model):
         outputs = backends.current().respond(model, inputs)

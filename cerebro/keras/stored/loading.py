@@ -11,7 +11,7 @@ import keras
 from cerebro.errors import ConfigError
 from cerebro.keras import backends, internals, variables
 from cerebro.keras.backends.base import Transformation
-from cerebro.keras.building import compiled, contained, custom_scope
+from cerebro.keras.building import compile_model, contained, custom_scope
 from cerebro.keras.evaluator import KerasEvaluator
 from cerebro.keras.hooks.edits import apply_flags
 from cerebro.keras.hooks.state import load_model_changes
@@ -106,14 +106,14 @@ class LoadedKeras(LoadedMember):
         """Gives the builder's model the stored weights and settings."""
         card = self._card
         with contained(), builders_settings(estimator):
-            model = compiled(estimator).model
+            model = compile_model(estimator).model
             if self._rows.inputs and not internals.is_fully_built(model):
                 with custom_scope(estimator), suppress(Exception):  # its weights will tell
                     respond(model, fill(card.probe_inputs, self._rows.inputs))
         if self._member.changes:
             load_model_changes(model, self._member.changes)
         stored = self._member.read_weights()
-        weights = variables.grouped(weights=model.weights)["weights"]
+        weights = variables.group(weights=model.weights)["weights"]
         if variables.fits(weights, stored):
             variables.assign(weights, stored)
             if self._is_trained_one(model):

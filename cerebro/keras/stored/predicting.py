@@ -32,7 +32,7 @@ class KerasForward:
         if size is None:
             return self._in_batches(arrays, batch_rows)
         with stateful.from_the_start(self._model):
-            outputs = self._in_batches([stateful.filled_up(array, size) for array in arrays], size)
+            outputs = self._in_batches([stateful.fill_up(array, size) for array in arrays], size)
         return [output[: len(arrays[0])] for output in outputs]
 
     def _in_batches(self, arrays: list[Array], batch_rows: int) -> list[Array]:

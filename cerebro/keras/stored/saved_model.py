@@ -16,7 +16,7 @@ from cerebro.checks import listed
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import CerebroError
 from cerebro.keras import backends
-from cerebro.keras.backends.tensorflow.internals import resources_of
+from cerebro.keras.backends.tensorflow.internals import list_resources
 from cerebro.keras.stored.loading import LoadedKeras
 from cerebro.models.signature import fill
 from cerebro.training.export.graph import Network, predict
@@ -49,7 +49,7 @@ def write(members: Sequence[LoadedKeras], interface: Interface, folder: Path) ->
                 "SavedModel cannot hold. Do that work with TensorFlow's operations.",
             )
         root = tf.Module()
-        root.resources = resources_of(function)
+        root.resources = list_resources(function)
         tf.saved_model.save(root, str(folder), {"serving_default": function})
         loaded = tf.saved_model.load(str(folder))
     except (CerebroError, OSError):

@@ -9,7 +9,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.tuner.builder import TunerBuilder
 from cerebro.keras.tuner.discovery import discover
-from cerebro.keras.tuner.space import space_of
+from cerebro.keras.tuner.space import make_space
 
 
 def from_keras_tuner(
@@ -38,5 +38,5 @@ def from_keras_tuner(
             "an Estimator; epochs, data and the metric go to the search."
         )
     # On a copy, since a HyperModel may keep what it builds, which would then be fingerprinted.
-    space = space_of(discover(TunerBuilder(copy.deepcopy(build_model), estimator_options)))
+    space = make_space(discover(TunerBuilder(copy.deepcopy(build_model), estimator_options)))
     return TunerBuilder(build_model, estimator_options, frozenset(space)), space

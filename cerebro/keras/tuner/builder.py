@@ -7,7 +7,7 @@ from typing import Any
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.keras.estimator import Estimator
-from cerebro.keras.tuner.fit_options import options_of_fit
+from cerebro.keras.tuner.fit_options import read_fit_options
 from cerebro.training.estimator import mark_unused
 
 
@@ -45,7 +45,7 @@ class TunerBuilder:
         source.declare_hyperparameters(hp)
         model = source.build(hp)
         if type(source).fit is not keras_tuner.HyperModel.fit:
-            options |= options_of_fit(source, hp, model, options)
+            options |= read_fit_options(source, hp, model, options)
         return Estimator(model=model, **options)
 
 

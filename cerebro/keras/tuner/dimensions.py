@@ -10,8 +10,8 @@ from cerebro.space.distributions import numbers, tabulated
 _FEW = 12
 
 
-def dimension_of(hyperparameter: Any) -> Any:
-    """Its dimension, or its value if it has only one."""
+def make_dimension(hyperparameter: Any) -> Any:
+    """Makes a hyperparameter's dimension, or gives its value if it has only one."""
     kind = type(hyperparameter).__name__
     if kind not in ("Int", "Float"):
         values = list(hyperparameter.values)
@@ -28,22 +28,22 @@ def dimension_of(hyperparameter: Any) -> Any:
 
 def value_at(hyperparameter: Any, unit: float) -> Any:
     """The value that a search draws that far through it. KerasTuner's own may round otherwise."""
-    dimension = dimension_of(hyperparameter)
+    dimension = make_dimension(hyperparameter)
     if isinstance(dimension, Choice):
         return dimension.options[dimension.at(unit)]
     return dimension.at(unit) if isinstance(dimension, Range) else dimension
 
 
-def few_values(hyperparameter: Any) -> list[Any] | None:
-    """All of its values, unless they are many numbers."""
-    dimension = dimension_of(hyperparameter)
+def list_few_values(hyperparameter: Any) -> list[Any] | None:
+    """Lists a hyperparameter's values; None if they are many numbers."""
+    dimension = make_dimension(hyperparameter)
     if isinstance(dimension, Range):
         return list(dimension.values()) if dimension.size <= _FEW else None
     values = list(dimension.options) if isinstance(dimension, Choice) else [dimension]
     return None if len(values) > _FEW and hasattr(hyperparameter, "step") else values
 
 
-def conditions_of(hyperparameter: Any) -> dict[str, tuple[Any, ...]]:
+def read_conditions(hyperparameter: Any) -> dict[str, tuple[Any, ...]]:
     """The values that each parent must have. Nested scopes may name one parent twice."""
     when: dict[str, tuple[Any, ...]] = {}
     for each in hyperparameter.conditions:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cerebro.errors import CerebroError
 from cerebro.keras.tuner.builder import TunerBuilder, hyperparameters
-from cerebro.keras.tuner.dimensions import conditions_of, few_values, is_active, value_at
+from cerebro.keras.tuner.dimensions import is_active, list_few_values, read_conditions, value_at
 from cerebro.training import frameworks
 
 RANDOM_BUILDS = 12
@@ -40,30 +40,30 @@ def discover(builder: TunerBuilder) -> list[Build]:
                 build = _build(builder, waiting.popleft())
             builds.append(build)
             for each in build.declared:
-                key = repr((each, conditions_of(each)))
+                key = repr((each, read_conditions(each)))
                 if is_active(each, build.values) and key not in varied:
                     varied.add(key)
-                    waiting += _varied(each, build)
+                    waiting += _vary(each, build)
             if draws and not waiting:
                 draws -= 1
-                waiting.append(_drawn(builds, rng))
+                waiting.append(_draw(builds, rng))
     if all(build.error for build in builds):
         assert builds[0].error is not None
         raise builds[0].error
     return builds
 
 
-def _varied(hyperparameter: Any, build: Build) -> Iterator[dict[str, Any]]:
+def _vary(hyperparameter: Any, build: Build) -> Iterator[dict[str, Any]]:
     """Varies one of the build's values. A parameter that has many gets its ends and its middle."""
     name, own = hyperparameter.name, build.values
     spread = [value_at(hyperparameter, unit) for unit in (0, 0.5, 1)]
-    values = few_values(hyperparameter) or spread
-    scoped = {each.name for each in build.declared if name in conditions_of(each)}
+    values = list_few_values(hyperparameter) or spread
+    scoped = {each.name for each in build.declared if name in read_conditions(each)}
     others = {key: value for key, value in own.items() if key not in scoped}
     return (others | {name: value} for value in dict.fromkeys(values) if value != own[name])
 
 
-def _drawn(builds: list[Build], rng: random.Random) -> dict[str, Any]:
+def _draw(builds: list[Build], rng: random.Random) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for each in (each for build in builds for each in build.declared):
         if each.name not in values and is_active(each, values):

@@ -20,8 +20,10 @@ class _Placeholder:
     name: str
 
 
-def options_of_fit(source: Any, hp: Any, model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What `source.fit` would give to `model.fit`. Whatever else it would change is refused."""
+def read_fit_options(
+    source: Any, hp: Any, model: Any, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Reads what `source.fit` would give to `model.fit`, and refuses any other change."""
 
     def refusal(what: str) -> ConfigError:
         return ConfigError(
@@ -66,7 +68,7 @@ def _stands_for(value: Any, name: str) -> bool:
 
 
 def _arguments(source: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """For `source.fit`: the options that it takes, and a placeholder for all else that it needs."""
+    """Makes `source.fit`'s arguments: the options that it takes, and placeholders for the rest."""
     parameters = list(inspect.signature(source.fit).parameters.values())[2:]
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)

@@ -2,19 +2,24 @@
 
 from typing import Any
 
-from cerebro.keras.tuner.dimensions import conditions_of, dimension_of, few_values, is_active
+from cerebro.keras.tuner.dimensions import (
+    is_active,
+    list_few_values,
+    make_dimension,
+    read_conditions,
+)
 from cerebro.keras.tuner.discovery import Build
 from cerebro.space.conditions import Case, Conditional
 
 
-def space_of(builds: list[Build]) -> dict[str, Any]:
+def make_space(builds: list[Build]) -> dict[str, Any]:
     """A flat space, in which a parameter exists only where the model uses it, if that is known.
 
     As in KerasTuner, the first definition of a name within a scope holds.
     """
     declared: dict[str, dict[str, Any]] = {}
     for each in (each for build in builds for each in build.declared):
-        declared.setdefault(each.name, {}).setdefault(repr(conditions_of(each)), each)
+        declared.setdefault(each.name, {}).setdefault(repr(read_conditions(each)), each)
     space: dict[str, Any] = {}
 
     def add(name: str) -> None:
@@ -23,11 +28,11 @@ def space_of(builds: list[Build]) -> dict[str, Any]:
             return
         cases = []
         for each in definitions.values():
-            for parent in conditions_of(each):
+            for parent in read_conditions(each):
                 add(parent)
             in_scope = [build for build in builds if is_active(each, build.values)]
-            when = conditions_of(each) | _inferred(name, space, in_scope)
-            cases.append(Case(when, dimension_of(each)))
+            when = read_conditions(each) | _infer_condition(name, space, in_scope)
+            cases.append(Case(when, make_dimension(each)))
         cases.sort(key=lambda case: not case.when)
         space[name] = Conditional(tuple(cases)) if cases[0].when else cases[0].node
 
@@ -36,7 +41,7 @@ def space_of(builds: list[Build]) -> dict[str, Any]:
     return space
 
 
-def _inferred(name: str, earlier: dict[str, Any], builds: list[Build]) -> dict[str, Any]:
+def _infer_condition(name: str, earlier: dict[str, Any], builds: list[Build]) -> dict[str, Any]:
     """The condition of a parameter that only some builds ask for, as within an `if` or a loop.
 
     It is found only if one earlier parameter, all of whose values were built, explains each build.
@@ -49,7 +54,9 @@ def _inferred(name: str, earlier: dict[str, Any], builds: list[Build]) -> dict[s
             continue
         used = tuple(dict.fromkeys(values[parent] for values in using))
         unused = [values[parent] for values in others if parent in values]
-        ranges = [few_values(each) for b in builds for each in b.declared if each.name == parent]
+        ranges = [
+            list_few_values(each) for b in builds for each in b.declared if each.name == parent
+        ]
         all_built = all(each and set(each) <= {*used, *unused} for each in ranges)
         if unused and all_built and set(used).isdisjoint(unused):
             return {parent: used}

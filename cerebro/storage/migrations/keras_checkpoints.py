@@ -12,7 +12,7 @@ from cerebro.keras import backends, internals, variables
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.hooks.edits import apply_flags
 from cerebro.keras.hooks.state import VARIABLES
-from cerebro.keras.optimizers import optimizers_of
+from cerebro.keras.optimizers import list_optimizers
 from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.models.arrays import Values
 from cerebro.storage.migrations.shared_objects import SharedObjects
@@ -59,7 +59,7 @@ class _NumberedObjects(SharedObjects):
         )
 
     def _find(self, key: tuple[str, Any]) -> Any:
-        return optimizers_of(self._model)[key[1]] if key[0] == "optimizer" else super()._find(key)
+        return list_optimizers(self._model)[key[1]] if key[0] == "optimizer" else super()._find(key)
 
 
 def _apply(model: Any, kind: str, detail: Any) -> None:
@@ -81,4 +81,4 @@ def _list_holders(model: Any) -> list[Any]:
     attributes = [value for owner in owners for value in vars(owner).values()]
     attributes += keras.tree.flatten(model.loss if model.compiled else [])
     parts = [value for value in attributes if isinstance(value, _PARTS)]
-    return [*owners, *optimizers_of(model), *parts]
+    return [*owners, *list_optimizers(model), *parts]

@@ -14,7 +14,7 @@ from cerebro.data.tensors.view import View
 from cerebro.errors import CerebroError, ConfigError, DataError
 from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
-from cerebro.keras.building import compiled
+from cerebro.keras.building import compile_model
 from tests.keras.checking import begun
 from tests.models import search
 from tests.reference import needs_tensorflow
@@ -38,7 +38,7 @@ def checked_model(store, model, features, table=TABLE, labels=("label",), **opti
 def input_wires(store, model, features, table=TABLE, **options):
     put_both(store, table)
     layout = layout_of(store, features)
-    return bind(compiled(estimator_of(model, **options)), layout).input_wires
+    return bind(compile_model(estimator_of(model, **options)), layout).input_wires
 
 
 def functional(width, function, dtype=None):
@@ -121,7 +121,7 @@ def test_a_subclass_that_needs_floats_is_told_what_it_gets(store):
 def test_a_subclass_gets_floats_if_a_gap_would_be_filled_with_a_fraction(store):
     put_both(store, TABLE)
     layout = layout_of(store, ("small",), missing=0.5)
-    signature = bind(compiled(estimator_of(Subclass(lambda x: x))), layout)
+    signature = bind(compile_model(estimator_of(Subclass(lambda x: x))), layout)
     view = View(signature.input_wires, signature.columns)
     assert view.convert(pa.table({"small": [1, None]}), [])[0][0].tolist() == [[1], [0.5]]
 
@@ -200,7 +200,7 @@ def test_an_autoencoders_labels_are_images_in_the_range_of_its_loss(store, loss,
     put_both(store, pictures())
     model = keras.Sequential([keras.Input((2, 2, 3)), layers.Dense(3, "sigmoid")])
     layout = layout_of(store, ("image",), ("image",))
-    signature = bind(compiled(estimator_of(model, loss=loss)), layout)
+    signature = bind(compile_model(estimator_of(model, loss=loss)), layout)
     x, y = View(signature.wires, signature.columns).convert(pa.table(pictures()[:1]), [])[0]
     assert (x[0, 0, 0].tolist(), y[0, 0, 0].tolist()) == ([255, 0, 0], [white, 0, 0])
 

@@ -21,7 +21,7 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.keras.backends.base import KerasBackend, Transformation
 from cerebro.keras.backends.jax import internals, predicting
 from cerebro.keras.backends.jax.loop import ScanLoop, take
-from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.loops import Loop, ModelStep
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.internals import all_layers
 from cerebro.models.signature import Signature
@@ -47,7 +47,7 @@ class JaxBackend(KerasBackend):
     variable_types = (keras.Variable,)
 
     def contained(self) -> AbstractContextManager[None]:
-        return internals.tensorflow_hidden()
+        return internals.hiding_tensorflow()
 
     def global_settings(self) -> dict[str, Setting]:
         return {
@@ -56,7 +56,7 @@ class JaxBackend(KerasBackend):
         }
 
     def jit_compile(self, asked: bool) -> bool | str:
-        """Always "auto": on JAX, False means running eagerly, which a stored model would keep."""
+        """Chooses "auto": on JAX, False means running eagerly, which a stored model would keep."""
         return "auto"
 
     def check(self, estimator: Estimator) -> None:
@@ -99,17 +99,17 @@ class JaxBackend(KerasBackend):
 
     def read(self, variables: Sequence[Any]) -> list[Array]:
         """The values as copies, since JAX's own arrays may not be written to."""
-        return [np.array(a) for a in jax.device_get([internals.array_of(v) for v in variables])]
+        return [np.array(a) for a in jax.device_get([internals.get_array(v) for v in variables])]
 
     def assign(self, variable: Any, value: Array) -> None:
-        dtype = internals.array_of(variable).dtype
+        dtype = internals.get_array(variable).dtype
         if dtype == jnp.bfloat16 and value.dtype == "uint16":
             value = value.view(dtype)
         # A copy, since on a CPU JAX may go on using the caller's memory.
         internals.set_array(variable, jax.device_put(np.array(value, dtype)))
 
-    def tensor_of(self, variable: Any) -> Any:
-        return internals.array_of(variable)
+    def get_tensor(self, variable: Any) -> Any:
+        return internals.get_array(variable)
 
     def use_tensor(self, variable: Any, tensor: Any) -> None:
         internals.set_array(variable, tensor)
@@ -120,7 +120,7 @@ class JaxBackend(KerasBackend):
     def same_values(self, one: Any, other: Any) -> bool:
         return one is other
 
-    def program_of(
+    def digest_program(
         self, function: Callable[[Any, Any], Any], weights: Sequence[Any], wires: Sequence[Wire]
     ) -> bytes | None:
         values = [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
@@ -130,7 +130,7 @@ class JaxBackend(KerasBackend):
         return None if others or "callback" in text else hashlib.sha256(text.encode()).digest()
 
     def item_size(self, variable: Any) -> int:
-        return int(internals.array_of(variable).dtype.itemsize)
+        return int(internals.get_array(variable).dtype.itemsize)
 
     def words_for(self, value: Any) -> tuple[Any, ...] | None:
         return (value,) if isinstance(value, _Spec) else None
@@ -142,7 +142,7 @@ class JaxBackend(KerasBackend):
         return _Spec((None, *wire.shape), _dtype(wire.dtype))
 
     def checked(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Array]:
-        return [_narrowed(array, wire) for array, wire in zip(arrays, wires, strict=True)]
+        return [_narrow(array, wire) for array, wire in zip(arrays, wires, strict=True)]
 
     def tensors(self, arrays: Sequence[Array], wires: Sequence[Wire]) -> list[Any]:
         return self.checked(arrays, wires)
@@ -153,7 +153,7 @@ class JaxBackend(KerasBackend):
     def builds_before_tracing(self, model: Any) -> bool:
         return True
 
-    def loop(self, step: Step) -> Loop:
+    def loop(self, step: ModelStep) -> Loop:
         return ScanLoop(step)
 
     def respond(self, model: Any, inputs: Any) -> Any:
@@ -195,7 +195,7 @@ def _dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def _narrowed(array: Array, wire: Wire) -> Array:
+def _narrow(array: Array, wire: Wire) -> Array:
     dtype = _dtype(wire.dtype)
     if dtype.kind in "iu" and dtype != array.dtype and array.size:
         low, high = array.min(), array.max()

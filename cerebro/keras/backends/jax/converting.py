@@ -34,13 +34,13 @@ def in_tensorflow(model: Any, signature: Signature) -> Callable[[Any], Any]:
 
     def call(inputs: Any) -> Any:
         by_wire = dict(zip(order, keras.tree.flatten(inputs), strict=True))
-        return converted(state, [_narrowed(by_wire[n], wire) for n, wire in enumerate(wires)])
+        return converted(state, [_narrow(by_wire[n], wire) for n, wire in enumerate(wires)])
 
     return call
 
 
-def _narrowed(values: Any, wire: Wire) -> Any:
-    """In the type that JAX computes in. An integer that it would wrap around is an error."""
+def _narrow(values: Any, wire: Wire) -> Any:
+    """Casts to the type that JAX computes in. An integer that would wrap around is an error."""
     narrow = tf.cast(values, jax.dtypes.canonicalize_dtype(values.dtype.as_numpy_dtype))
     if values.dtype.is_integer and narrow.dtype != values.dtype:
         tf.raw_ops.Assert(

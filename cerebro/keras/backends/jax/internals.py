@@ -12,7 +12,7 @@ _watching = threading.RLock()
 
 
 @contextmanager
-def tensorflow_hidden() -> Iterator[None]:
+def hiding_tensorflow() -> Iterator[None]:
     """Within this, Keras takes TensorFlow for not installed.
 
     On any backend Keras imports TensorFlow if it can, to seed it or to test for its types.
@@ -28,18 +28,18 @@ def tensorflow_hidden() -> Iterator[None]:
             module._available = available
 
 
-def array_of(variable: Any) -> Any:
+def get_array(variable: Any) -> Any:
     """A variable's array, whatever scope is open."""
     return variable._value
 
 
 def set_array(variable: Any, value: Any) -> None:
-    """Like `assign`, without the checks that would take longer than a small step."""
+    """Assigns an array, without the checks that would take longer than a small step."""
     variable._value = value
 
 
 @contextmanager
-def arrays_set(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
+def setting_arrays(variables: Sequence[Any], values: Sequence[Any]) -> Iterator[None]:
     """Within this, the variables have these values.
 
     Keras's stateless scopes do not nest, so a trace must put its values in the variables.

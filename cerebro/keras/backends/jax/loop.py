@@ -9,7 +9,7 @@ import numpy as np
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras.backends.jax import internals, scans
 from cerebro.keras.backends.jax.stepping import PureStep
-from cerebro.keras.backends.loops import Loop, Step, weight_in_tally, without_totals
+from cerebro.keras.backends.loops import Loop, ModelStep, drop_totals, weight_in_tally
 
 
 class ScanLoop(Loop):
@@ -18,7 +18,7 @@ class ScanLoop(Loop):
     The variables get the scan's results at once, as arrays that the device has yet to fill.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ModelStep) -> None:
         super().__init__(step)
         self._batch = step.batch
         self._step = PureStep(step)
@@ -39,7 +39,7 @@ class ScanLoop(Loop):
 
     def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
         logs, tally = self._run(jax.tree.map(lambda array: array[None], batch), tally)
-        reports = without_totals(jax.device_get(logs))
+        reports = drop_totals(jax.device_get(logs))
         return {key: value[0].tolist() for key, value in reports.items()}, tally
 
     def expect(self, lengths: Iterable[int]) -> None:

@@ -14,7 +14,7 @@ from cerebro.keras.internals import is_fully_built
 
 def respond(model: Any, inputs: Any) -> Any:
     inputs = jax.device_put(inputs)
-    with internals.tensorflow_hidden():
+    with internals.hiding_tensorflow():
         if not is_fully_built(model):
             model(inputs)
         return _stateful(model, model.predict_step)(inputs)
@@ -33,7 +33,7 @@ def predicting(model: Any) -> Callable[[Any], list[Array]]:
         rows = len(jax.tree.leaves(inputs)[0])
         longest = max(longest, rows)
         indices = np.arange(min(longest, 1 << (rows - 1).bit_length())).clip(max=rows - 1)
-        with internals.tensorflow_hidden():
+        with internals.hiding_tensorflow():
             outputs = step(jax.tree.map(lambda array: array.take(indices, axis=0), inputs))
         return [np.asarray(output)[:rows] for output in keras.tree.flatten(outputs)]
 

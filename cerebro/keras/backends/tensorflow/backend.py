@@ -12,7 +12,7 @@ import tensorflow as tf
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.keras.backends.base import KerasBackend
-from cerebro.keras.backends.loops import Loop, Step
+from cerebro.keras.backends.loops import Loop, ModelStep
 from cerebro.keras.backends.tensorflow import graphs, internals
 from cerebro.keras.backends.tensorflow.loop import GraphLoop
 from cerebro.keras.backends.tensorflow.transformation import Transformation
@@ -29,7 +29,7 @@ class TensorFlowBackend(KerasBackend):
     shared_types = (tf.data.Dataset, tf.types.experimental.PolymorphicFunction)
 
     def contained(self) -> AbstractContextManager[None]:
-        return internals.seed_kept()
+        return internals.keeping_seed()
 
     def global_settings(self) -> dict[str, Setting]:
         config = tf.config.experimental
@@ -53,14 +53,14 @@ class TensorFlowBackend(KerasBackend):
             value.view(variable.dtype.as_numpy_dtype) if bfloat else value, read_value=False
         )
 
-    def tensor_of(self, variable: Any) -> Any:
+    def get_tensor(self, variable: Any) -> Any:
         return variable.value()
 
     def use_tensor(self, variable: Any, tensor: Any) -> None:
         variable.assign(tensor, read_value=False)
 
     def peek(self, tensor: Any) -> Array:
-        return np.asarray(internals.uncopied(tensor))
+        return np.asarray(internals.view_tensor(tensor))
 
     def same_values(self, one: Any, other: Any) -> bool:
         if "CPU" not in one.device:
@@ -68,7 +68,7 @@ class TensorFlowBackend(KerasBackend):
         arrays = self.peek(one), self.peek(other)
         return arrays[0].ctypes.data == arrays[1].ctypes.data
 
-    def program_of(
+    def digest_program(
         self, function: Callable[[Any, Any], Any], weights: Sequence[Any], wires: Sequence[Wire]
     ) -> bytes | None:
         specs = [tf.TensorSpec(w.shape, w.dtype) for w in weights], [*map(self.batch_spec, wires)]
@@ -112,7 +112,7 @@ class TensorFlowBackend(KerasBackend):
         """
         return type(model).train_step is keras.Model.train_step
 
-    def loop(self, step: Step) -> Loop:
+    def loop(self, step: ModelStep) -> Loop:
         return GraphLoop(step)
 
     def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:

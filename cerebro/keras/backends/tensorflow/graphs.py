@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
-from cerebro.keras.backends.loops import GraphKey, tallied, weight_in_tally
+from cerebro.keras.backends.loops import GraphKey, select_tallied, weight_in_tally
 from cerebro.keras.backends.tensorflow import internals
 
 MAX_SHARED = 32
@@ -30,7 +30,7 @@ class Graphs:
     def __init__(self, step: Any, batch: Any, custom: bool) -> None:
         self.step = step
         self.shapes = {key: value.shape for key, value in step.structured_outputs.items()}
-        self.tallied = tallied(self.shapes, custom)
+        self.tallied = select_tallied(self.shapes, custom)
         self._batch = batch
         self._over_batches = tf.function(self._loop_batches, autograph=False)
         self._over_stacks: dict[int, tuple[Any, int]] = {}

@@ -15,7 +15,7 @@ from cerebro.seeds import derive_seed
 
 
 @contextmanager
-def seed_kept() -> Iterator[None]:
+def keeping_seed() -> Iterator[None]:
     """Restores TensorFlow's global seed after the block."""
     eager = context.context()
     seed, rng = eager._seed, getattr(eager, "_rng", None)
@@ -26,7 +26,7 @@ def seed_kept() -> Iterator[None]:
 
 
 def seed_datasets(seed: int) -> None:
-    """Like `tf.random.set_seed`, which would also throw away every optimised graph."""
+    """Seeds as `tf.random.set_seed` does, which would also throw away every optimised graph."""
     eager = context.context()
     eager._seed, eager._rng = seed, random.Random(seed)
 
@@ -54,8 +54,8 @@ def is_eager_tensor(value: Any) -> bool:
     return isinstance(value, ops.EagerTensor) and value.dtype not in (tf.resource, tf.variant)
 
 
-def uncopied(tensor: Any) -> Any:
-    """Like `numpy`, which copies what is already in the host's memory."""
+def view_tensor(tensor: Any) -> Any:
+    """Returns a tensor's values. `numpy` would copy what is already in the host's memory."""
     return tensor._numpy()
 
 
@@ -66,7 +66,7 @@ def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]
     return function._call_flat(list(flat), captured)
 
 
-def resources_of(function: Any) -> list[Any]:
+def list_resources(function: Any) -> list[Any]:
     """The variables and lookup tables that a concrete function uses, which a SavedModel must track.
 
     The function has only their handles, and a closure may be all that holds the objects.

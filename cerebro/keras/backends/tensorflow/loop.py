@@ -10,21 +10,21 @@ import numpy as np
 import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.keras.backends.loops import Loop, Step, without_totals
+from cerebro.keras.backends.loops import Loop, ModelStep, drop_totals
 from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length, take
 from cerebro.keras.backends.tensorflow.internals import call_with
-from cerebro.keras.internals import flat_logs, loss_trackers, replaced
+from cerebro.keras.internals import flat_logs, loss_trackers, replacing
 
 
 class GraphLoop(Loop):
     """The `Loop` for TensorFlow. It may call another trial's graphs on this model's variables."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ModelStep) -> None:
         super().__init__(step)
         model, adjusted, method = step.model, step.adjusted, getattr(step.model, step.name)
 
         def run(batch: Any) -> dict[str, Any]:
-            by_rows = _losses_weighted_by_rows(model, length(batch))
+            by_rows = _weighting_losses(model, length(batch))
             with by_rows, step.totals(batch) as totals, step.scope(batch):
                 logs = flat_logs(method(adjusted(batch) if adjusted else batch))
             return {key: tf.convert_to_tensor(value) for key, value in (logs | totals).items()}
@@ -35,7 +35,7 @@ class GraphLoop(Loop):
 
         self._jit_loop = step.jit_loop
         self._graphs, own = graphs_for(step.name, step.graph_key, trace)
-        self._traced = _in_order_of_use(self._graphs.step)  # the graphs need them to live
+        self._traced = _order_by_use(self._graphs.step)  # the graphs need them to live
         self._handles = {id(v.handle): own[id(v)].handle for v in self._traced if own}
         self.variables = [own.get(id(variable), variable) for variable in self._traced]
         self.shapes = {key: tuple(shape or ()) for key, shape in self._graphs.shapes.items()}
@@ -57,7 +57,7 @@ class GraphLoop(Loop):
 
     def one(self, batch: Any, tally: Any) -> tuple[dict[str, Any], Any]:
         logs = call_with(self._graphs.step, (batch,), self._handles)
-        plain = {key: value.numpy().tolist() for key, value in without_totals(logs).items()}
+        plain = {key: value.numpy().tolist() for key, value in drop_totals(logs).items()}
         return plain, self._graphs.counted(batch, logs, tally)
 
     def settled(self, tally: Any) -> Any:
@@ -76,7 +76,7 @@ class GraphLoop(Loop):
         return self.variables
 
 
-def _in_order_of_use(step: Any) -> list[Any]:
+def _order_by_use(step: Any) -> list[Any]:
     """A traced step's variables. TensorFlow's own order differs between processes."""
     places = {id(tensor): place for place, tensor in enumerate(step.captured_inputs)}
     return sorted(step.variables, key=lambda variable: places.get(id(variable.handle), len(places)))
@@ -87,7 +87,7 @@ def _tensors(tally: Any) -> Any:
 
 
 @contextmanager
-def _losses_weighted_by_rows(model: Any, rows: Any) -> Iterator[None]:
+def _weighting_losses(model: Any, rows: Any) -> Iterator[None]:
     """Within this, each output's mean loss counts a batch as `rows`.
 
     Keras weights each output's loss by the static batch length, which is unknown here.
@@ -99,5 +99,5 @@ def _losses_weighted_by_rows(model: Any, rows: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for tracker in loss_trackers(model):
             own = partial(update, tracker.update_state)
-            stack.enter_context(replaced(tracker, update_state=own))
+            stack.enter_context(replacing(tracker, update_state=own))
         yield

@@ -42,7 +42,7 @@ class RowByRow:
         return inputs
 
     def inputs_in_graph(self, features: list[Any]) -> Any:
-        """As `inputs_row_by_row`, within a graph, which fails if a row is dropped or added."""
+        """Makes the model's inputs within a graph, which fails if a row is dropped or added."""
         count, wires = tf.shape(features[0], tf.int64)[0], self._signature.wires
         labels = [tf.zeros((count, *wire.shape), wire.dtype) for wire in wires[len(features) :]]
         with internals.autograph_as_when_eager():
