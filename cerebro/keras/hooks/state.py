@@ -59,7 +59,7 @@ class KerasState(TravellingState):
         if backend.is_tensor(value):
             return keras.ops.convert_to_tensor, (np.asarray(value), value.dtype.name)
         if keras.ops.is_tensor(value) and not isinstance(value, VARIABLES):  # a trace has left it
-            return type(None), ()
+            return list, ()
         container = internals.find_plain_container(cls)
         return (container, (container(value),)) if container else NotImplemented
 
