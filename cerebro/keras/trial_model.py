@@ -36,7 +36,7 @@ from cerebro.keras.steps import Steps
 from cerebro.keras.stored import saving
 from cerebro.layout import Layout
 from cerebro.models.arrays import Values
-from cerebro.models.card import LATE_TENSORS_FILE, ModelCard
+from cerebro.models.card import CHANGES_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
 from cerebro.models.signature import fill
 from cerebro.storage.formats import require_known
@@ -49,7 +49,7 @@ from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
 
 _SAMPLE_ROWS = 256
-_EXTRAS = ("metrics", "edits", "flags", "optimizers", "state", "waiting")  # stored so
+_EXTRAS = ("metrics", "edits", "refroze", "flags", "optimizers", "state", "waiting")  # stored so
 
 
 class KerasTrialModel(TrialModel):
@@ -102,6 +102,7 @@ class KerasTrialModel(TrialModel):
         extras = {
             "metrics": variables.read(self._metrics),
             "edits": self._edits.log,
+            "refroze": bool(self._edits.log),
             "flags": read_flags(self._model),
             "optimizers": self._optimizer_kinds(),
             "state": content,
@@ -318,7 +319,7 @@ class KerasTrialModel(TrialModel):
         files, nesting, unsaved = saving.save(self._estimator, inputs, self.steps.plain, scratch)
         size, flags = self._estimator.batch_size, read_flags(self._model)
         card = ModelCard(self.signature, size, flags, nesting, unsaved, self._backend.name)
-        return card, files | ({LATE_TENSORS_FILE: changes} if changes else {})
+        return card, files | ({CHANGES_FILE: changes} if changes else {})
 
     @property
     def native(self) -> Any:

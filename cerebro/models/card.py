@@ -22,7 +22,7 @@ FORMAT = 3
 CARD_FILE = "card.json"
 CHECK_ROWS_FILE = "probe.safetensors"
 LABELLED_ROWS_FILE = "rows.safetensors"
-CHANGES_FILE = LATE_TENSORS_FILE = "changes.safetensors"
+CHANGES_FILE = "changes.safetensors"
 
 
 @dataclass(frozen=True)

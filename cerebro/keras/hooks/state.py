@@ -91,10 +91,10 @@ def dump_model_changes(state: KerasState, model: Any) -> bytes | None:
     return arrays.dumps({"changes": [np.frombuffer(content, "uint8"), *large]})
 
 
-def load_model_changes(model: Any, stored: bytes) -> None:
-    """Makes those changes in a newly built model. It runs no code that they hold."""
+def load_model_changes(model: Any, stored: bytes, trusted: bool) -> None:
+    """Makes those changes in a newly built model. Unless `trusted`, no code of theirs is run."""
     content, *large = arrays.loads(stored)["changes"]
-    KerasState(list_model_roots(model)).load(content.tobytes(), large, trusted=False)
+    KerasState(list_model_roots(model)).load(content.tobytes(), large, trusted=trusted)
 
 
 class _Settings(Kind):

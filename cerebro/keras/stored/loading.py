@@ -111,7 +111,8 @@ class LoadedKeras(LoadedMember):
                 with custom_scope(estimator), suppress(Exception):  # its weights will tell
                     respond(model, fill(card.probe_inputs, self._rows.inputs))
         if self._member.changes:
-            load_model_changes(model, self._member.changes)
+            is_trusted = bool(self._member.rebuild and self._member.rebuild.trusts_store)
+            load_model_changes(model, self._member.changes, is_trusted)
         stored = self._member.read_weights()
         weights = variables.group(weights=model.weights)["weights"]
         if variables.fits(weights, stored):

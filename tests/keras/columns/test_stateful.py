@@ -11,7 +11,7 @@ from cerebro.errors import ConfigError
 from cerebro.events import Settings
 from cerebro.keras import DataParallel, Estimator, backends
 from cerebro.keras.binding import bind
-from cerebro.keras.building import compile_model
+from cerebro.keras.building import compiled
 from cerebro.keras.sequences.stateful import require_state_runs_on
 from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.training.frozen.sharing import Sharing
@@ -57,7 +57,7 @@ def test_it_trains_scores_and_predicts_as_plain_keras(backend, store, tmp_path, 
     options = {"validation": "held", "shuffle": "never", "evaluation_metric": scorer}
     result, plain = (
         search(backend, store, build, data=TABLE, name="s", **options),
-        compile_model(build({})),
+        compiled(build({})),
     )
     held = {"validation_data": arrays(TABLE[44:]), "shuffle": False}
     history = plain.model.fit(*arrays(TABLE[:44]), 4, 2, 0, plain.callbacks, **held).history
@@ -109,7 +109,7 @@ def test_rows_that_fill_no_batch_are_warned_of(backend, store, caplog):
 def test_batches_that_cannot_follow_one_another_are_refused(store, options, message):
     put_both(store, TABLE)
     with pytest.raises(ConfigError, match=message):
-        bind(compile_model(recurrent({}, **options)), layout_of(store))
+        bind(compiled(recurrent({}, **options)), layout_of(store))
 
 
 @pytest.mark.slow
