@@ -21,7 +21,7 @@ from cerebro.usercode.tracebacks import users_traceback
 def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Hop]]) -> Any:
     """The model after a trial's hops. With an itinerary for each fold, it is their average."""
     loader = DataLoader(store, spec.layout, ReadOptions())
-    sharing = Sharing(loader, spec.settings)
+    sharing = Sharing(loader)
     with frameworks.loaded(spec.frameworks):
         if len(itineraries) > 1 and "summary" in extras_of(spec.code().builder):
             built = [BuiltTrial(spec, loader, each[0], sharing) for each in itineraries]

@@ -51,7 +51,7 @@ class Trainer:
         self.spent = SpentStates()
         self._spec = spec
         self._store = folder.store
-        self._sharing = Sharing(loader, spec.settings, folder)
+        self._sharing = Sharing(loader, folder)
         self._loader = loader
         self._losses = LossProbe(spec, loader)
         self._cache_bytes = cache_bytes

@@ -97,12 +97,12 @@ class StoredSearch:
             member = replace(member, no_builder=str(lack))
         else:
             seed, was_run = state.settings.seed, self.space is not None
-            rebuild = Rebuild(code.copy, trial.point, seed, _summary(code, layout), was_run)
+            rebuild = Rebuild(code.copy, trial.point, seed, _make_summary(code, layout), was_run)
             member = replace(member, rebuild=rebuild)
-            stored = replace(stored, spares=cache(partial(_as_built, member, layout)))
-        return self._with_weights(member, stored, model.checkpoint)
+            stored = replace(stored, spares=cache(partial(_build_initial_weights, member, layout)))
+        return self._add_weights(member, stored, model.checkpoint)
 
-    def _with_weights(self, member: Member, stored: StoredModel, checkpoint: Checkpoint) -> Member:
+    def _add_weights(self, member: Member, stored: StoredModel, checkpoint: Checkpoint) -> Member:
         """`member` with its weights added.
 
         The weights are in the model's file and in the checkpoint, and one whole copy may do.
@@ -134,7 +134,7 @@ class StoredSearch:
         return now.get_model(model.key).folder != model.folder
 
 
-def _as_built(member: Member, layout: Layout) -> list[Array]:
+def _build_initial_weights(member: Member, layout: Layout) -> list[Array]:
     """The weights that the builder gives a model, among which its frozen ones normally are."""
     _log.warning("A frozen weight's file is damaged, so the builder is asked for that weight.")
     estimator, framework = build_again(member, ""), frameworks.named(member.card.framework)
@@ -142,7 +142,7 @@ def _as_built(member: Member, layout: Layout) -> list[Array]:
         return [weight.value for weight in framework.initial_weights(estimator, layout)]
 
 
-def _summary(code: UserCode, layout: Layout) -> Summary:
+def _make_summary(code: UserCode, layout: Layout) -> Summary:
     """The `Summary` with which to rebuild a model.
 
     It goes along to a cluster's processes, so it has no columns unless the builder asks for it.

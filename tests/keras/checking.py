@@ -2,7 +2,6 @@
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
-from cerebro.events import Settings
 from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.training.frozen.sharing import Sharing
 from tests.tables import layout_of
@@ -10,7 +9,7 @@ from tests.tables import layout_of
 
 def begun(store, estimator, features=("features",), labels=("label",)):
     layout = layout_of(store, features, labels)
-    sharing = Sharing(DataLoader(store, layout, ReadOptions()), Settings())
+    sharing = Sharing(DataLoader(store, layout, ReadOptions()))
     model = KerasTrialModel(estimator, layout, 1, sharing)
     model.check_order(in_order=True)
     return model

@@ -75,7 +75,7 @@ class LossProbe:
     def _measure(self, begin: Hop, point: Point, most_rows: int) -> _Measurement:
         partition = begin.partition % len(self._spec.layout.of_fold(begin.fold).val.partitions)
         hop = Hop("", begin.trial, "rescore", 0, partition, point, fold=begin.fold)
-        sharing = Sharing(self._loader, self._spec.settings)
+        sharing = Sharing(self._loader)
         sharing.outputs = None  # one batch is not worth keeping
         trial = BuiltTrial(self._spec, self._loader, hop, sharing)
         model, size = trial.model, min(trial.estimator.batch_size, most_rows)

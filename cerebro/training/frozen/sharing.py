@@ -8,7 +8,6 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
-from cerebro.events import Settings
 from cerebro.models.frozen import FrozenFiles
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.frozen.outputs import KeptOutputs
@@ -27,9 +26,7 @@ class Sharing:
         findings: Whatever a framework has found out about a frozen part, for the next trial.
     """
 
-    def __init__(
-        self, loader: DataLoader, settings: Settings, folder: SearchFolder | None = None
-    ) -> None:
+    def __init__(self, loader: DataLoader, folder: SearchFolder | None = None) -> None:
         options = loader.options
         budgets = options.memory_bytes // 4, options.disk_bytes
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)

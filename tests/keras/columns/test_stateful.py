@@ -8,7 +8,6 @@ import pytest
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError
-from cerebro.events import Settings
 from cerebro.keras import DataParallel, Estimator, backends
 from cerebro.keras.binding import bind
 from cerebro.keras.building import compiled
@@ -117,7 +116,7 @@ def test_batches_that_cannot_follow_one_another_are_refused(store, options, mess
 def test_every_worker_lists_the_states_in_one_order(store):
     put_both(store, TABLE)
     layout = layout_of(store)
-    sharing = Sharing(DataLoader(store, layout, ReadOptions()), Settings())
+    sharing = Sharing(DataLoader(store, layout, ReadOptions()))
     cells = [keras.layers.SimpleRNNCell(units) for units in range(1, 7)]
     layers = [keras.layers.RNN(cell, True, stateful=True) for cell in cells]
     model = keras.Sequential([keras.Input((3, 1), batch_size=4), *layers])

@@ -51,7 +51,7 @@ class Worker:
 
     def __post_init__(self):
         self.loader = DataLoader(self.store, layout_of(self.store), self.reading)
-        self.sharing = Sharing(self.loader, Settings())
+        self.sharing = Sharing(self.loader)
         if not self.keeps_outputs:
             self.sharing.outputs = None
 
