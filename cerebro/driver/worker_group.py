@@ -184,22 +184,24 @@ class WorkerGroup:
         if watch.writing and not watch.stacks[first] and latest and not latest.writing:
             self._watchdog.restart(watch, now)  # the next hop holds the GIL, and so stops the write
             return None
-        verdict, stacks = self._watchdog.verdict(watch), _stacks(watch)
+        verdict, stacks = self._watchdog.verdict(watch), _describe_stacks(watch)
         if verdict != "fail":
             then = "The budget is spent, so it starts again"
             if verdict == "warn":
                 then = "If it hangs, hop_timeout_s would end it"
             took = f"has taken {now - watch.sent:.0f} s, far longer than expected"
-            _log.warning("%s %s. %s. %s", _named(watch), took, then, stacks)
+            _log.warning("%s %s. %s. %s", _name_hop(watch), took, then, stacks)
         if verdict == "warn":
             return None
-        error = self._timed_out(watch, stacks) if verdict == "fail" else None
+        error = self._describe_timeout(watch, stacks) if verdict == "fail" else None
         self._abandoned |= {self._latest[worker]: now for worker in others}
         culprit = watch.hop.attempt if watch.writing else self._latest[first]
         return self._dismiss(first, culprit, "took too long over a hop.", error)
 
-    def _timed_out(self, watch: Watch, where: str) -> str:
-        return f"{_named(watch)} ran for over hop_timeout_s={self._watchdog.timeout_s:g} s. {where}"
+    def _describe_timeout(self, watch: Watch, where: str) -> str:
+        return (
+            f"{_name_hop(watch)} ran for over hop_timeout_s={self._watchdog.timeout_s:g} s. {where}"
+        )
 
     def _dismiss(
         self, worker: int, culprit: str, reason: str, error: str | None = None
@@ -222,7 +224,7 @@ class WorkerGroup:
             and not culprit
             and self._watchdog.timeout_s is not None
         ):
-            error = error or self._timed_out(watch, f"Its worker {loss.reason}")
+            error = error or self._describe_timeout(watch, f"Its worker {loss.reason}")
         for name in [name for name, each in self._attempts.items() if each.worker == loss.worker]:
             writing = self._attempts.pop(name).writing
             self._watchdog.landed(loss.worker, time.monotonic(), writing=writing)
@@ -286,13 +288,13 @@ class WorkerGroup:
         return reply
 
 
-def _named(watch: Watch) -> str:
+def _name_hop(watch: Watch) -> str:
     hop = watch.hop
     fold = "" if hop.fold is None else f"fold {hop.fold} of "
     return f'The "{hop.kind}" hop of {fold}trial {hop.trial}, in epoch {hop.epoch},'
 
 
-def _stacks(watch: Watch) -> str:
+def _describe_stacks(watch: Watch) -> str:
     if watch.writing:
         return f"Worker {next(iter(watch.stacks))} was writing its checkpoint to the store."
     return "\n".join(

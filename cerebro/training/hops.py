@@ -29,7 +29,7 @@ Findings = dict[str, Any]
 
 def check(trial: BuiltTrial, hop: Hop) -> Findings:
     """Makes every check that comes before the first hook, and says what kind of trial it is."""
-    mode, view = _mode(trial), trial.model.view
+    mode, view = _find_mode(trial), trial.model.view
     trial.model.check_order(trial.settings.in_order)
     trial.loader.filter_names(view, (hop.split, hop.partition))  # refuses a bad row_filter
     trial.capture()  # refuses state that cannot travel, before any hook has an effect
@@ -55,17 +55,17 @@ def train(trial: BuiltTrial, hop: Hop) -> Findings:
         open_epoch(trial, hop)
     stopping = trial.model.progress.stop
     trial.run(hop, hop.partition)
-    return trained(trial, hop, stopping)
+    return close_training(trial, hop, stopping)
 
 
-def trained(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
+def close_training(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
     """Closes a hop of training. `stopping` is whether a hook had asked to stop before it."""
     model, progress = trial.model, trial.model.progress
     progress.logs, progress.stale = model.results(training=True), True
     if hop.last and not model.rows:
-        raise _no_rows(trial, "training")
+        raise _no_rows_error(trial, "training")
     stop = trial.settings.held_out and (stopping or progress.stop)
-    return {"stop": bool(stop or (_diverged(progress.logs) and model.rows))}
+    return {"stop": bool(stop or (_has_bad_loss(progress.logs) and model.rows))}
 
 
 def validate(trial: BuiltTrial, hop: Hop) -> Findings:
@@ -78,30 +78,30 @@ def validate(trial: BuiltTrial, hop: Hop) -> Findings:
         return {}
     of_training = set(progress.logs)
     logs = progress.logs = progress.logs | _as_validation(results)
-    diverged = _diverged(results) or _diverged(logs)
-    validated = _checksum(model) if model.has_callbacks else ""
-    with _going_back_undone(trial):
+    diverged = _has_bad_loss(results) or _has_bad_loss(logs)
+    validated = _digest_weights(model) if model.has_callbacks else ""
+    with _forbid_going_back(trial):
         model.end_epoch(hop.epoch, dict(results), diverged)
-    progress.stale = model.has_callbacks and _checksum(model) != validated
+    progress.stale = model.has_callbacks and _digest_weights(model) != validated
     if model.has_callbacks:
         progress.epoch_weights.append(validated)
-    score = _logged_score(trial, of_training, diverged)
+    score = _read_logged_score(trial, of_training, diverged)
     if progress.hook_scores or not (diverged or _is_models_own(trial, score, results)):
         progress.hook_scores.append((validated, score))
     history = flatten_logs({f"train_{k}" if k in of_training else k: v for k, v in logs.items()})
     history.setdefault(f"val_{trial.settings.metric.removeprefix('val_')}", score)
     stop = progress.stop and trial.settings.held_out
-    return _scored(trial, score, history) | {"stop": stop, "diverged": diverged}
+    return _report_score(trial, score, history) | {"stop": stop, "diverged": diverged}
 
 
 def finish(trial: BuiltTrial, hop: Hop) -> Findings:
-    model, before = trial.model, _checksum(trial.model)
+    model, before = trial.model, _digest_weights(trial.model)
     if not _has_diverged(model.progress.logs):  # if so, its hooks have seen the end already
         if hop.epoch:
             model.finalize_weights()
-        with _going_back_undone(trial):
+        with _forbid_going_back(trial):
             model.end_training()
-    return {"rescore": model.progress.stale or _checksum(model) != before}
+    return {"rescore": model.progress.stale or _digest_weights(model) != before}
 
 
 def rescore(trial: BuiltTrial, hop: Hop) -> Findings:
@@ -110,10 +110,12 @@ def rescore(trial: BuiltTrial, hop: Hop) -> Findings:
     if results is None:
         return {}
     if trial.model.progress.hook_scores and trial.settings.held_out:
-        score = _logged_score_of_final_weights(trial, hop, results)
+        score = _score_final_weights(trial, hop, results)
     else:
-        score = results.get(_among(trial.settings.metric, results), math.nan)
-    return _scored(trial, score, _as_validation(results)) | {"diverged": _diverged(results)}
+        score = results.get(_match_name(trial.settings.metric, results), math.nan)
+    return _report_score(trial, score, _as_validation(results)) | {
+        "diverged": _has_bad_loss(results)
+    }
 
 
 BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
@@ -133,8 +135,8 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     if not hop.last:
         return None
     if not trial.model.rows:
-        raise _no_rows(trial, "validation")
-    count = _label_count(trial)
+        raise _no_rows_error(trial, "validation")
+    count = _count_labels(trial)
     if count and not count.weighty:
         raise DataError(
             "No validation label counts, so the trial has no score: each is ignored, is masked or "
@@ -144,16 +146,16 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     if trial.scorer:
         parts, progress.predicted = progress.predicted, {}
         rows = concatenated([parts[partition] for partition in sorted(parts)])
-        results[trial.settings.metric] = math.nan if _diverged(results) else trial.scorer(*rows)
+        results[trial.settings.metric] = math.nan if _has_bad_loss(results) else trial.scorer(*rows)
     return results
 
 
-def _checksum(model: TrialModel) -> str:
+def _digest_weights(model: TrialModel) -> str:
     return checksum_of_pieces(arrays.pieces({"weights": model.weights()}))
 
 
 @contextmanager
-def _going_back_undone(trial: BuiltTrial) -> Iterator[None]:
+def _forbid_going_back(trial: BuiltTrial) -> Iterator[None]:
     """With no rows held out, hooks may not put an earlier epoch's weights back."""
     model = trial.model
     if trial.settings.held_out or not model.has_callbacks:
@@ -161,7 +163,7 @@ def _going_back_undone(trial: BuiltTrial) -> Iterator[None]:
         return
     _, before = model.capture()
     yield
-    if _checksum(model) in model.progress.epoch_weights:
+    if _digest_weights(model) in model.progress.epoch_weights:
         extras, values = model.capture()
         model.restore(extras, values | {name: before.get(name, []) for name in ("weights", FROZEN)})
 
@@ -170,43 +172,43 @@ def _as_validation(results: Logs) -> Logs:
     return {f"val_{key}": value for key, value in results.items()}
 
 
-def _logged_score(trial: BuiltTrial, of_training: set[str], diverged: bool) -> float:
+def _read_logged_score(trial: BuiltTrial, of_training: set[str], diverged: bool) -> float:
     """The search's metric as the epoch's hooks have left it: they may add it, or replace it."""
     metric, logs = trial.settings.metric, trial.model.progress.logs
     logs = flatten_logs({key: value for key, value in logs.items() if key not in of_training})
     keys = sorted(logs, key=lambda key: (key.startswith("val_"), key))
     values = {key.removeprefix("val_"): logs[key] for key in keys}
-    name = _among(metric, values)
+    name = _match_name(metric, values)
     if name not in values and diverged:
         return math.nan
     if name not in values:
-        raise _unknown_metric(metric, list(values))
-    if not isinstance(score := _storable(values[name]), int | float):
+        raise _unknown_metric_error(metric, list(values))
+    if not isinstance(score := _make_storable(values[name]), int | float):
         raise ConfigError(f'A callback logged "{name}" as {score!r:.60}, which is not one number.')
     return float(score)
 
 
 def _is_models_own(trial: BuiltTrial, score: float, results: Logs) -> bool:
     """Whether the hooks left the score as validation gave it."""
-    name = _among(trial.settings.metric, results)
+    name = _match_name(trial.settings.metric, results)
     return name in results and np.array_equal(results[name], score, equal_nan=True)
 
 
-def _logged_score_of_final_weights(trial: BuiltTrial, hop: Hop, results: Logs) -> float:
+def _score_final_weights(trial: BuiltTrial, hop: Hop, results: Logs) -> float:
     """What the hooks logged for these weights in an epoch, or else what they log for them now.
 
     The model is stored by now, so a failure leaves it with no score, and does not fail the trial.
     """
-    model, progress, weights = trial.model, trial.model.progress, _checksum(trial.model)
+    model, progress, weights = trial.model, trial.model.progress, _digest_weights(trial.model)
     if weights in (scores := dict(progress.hook_scores)):
         return scores[weights]
     of_training = {key: value for key, value in progress.logs.items() if key in results}
     progress.logs = of_training | _as_validation(results)
     try:
         model.log_again(hop.epoch - 1, dict(results))
-        if _checksum(model) != weights:
+        if _digest_weights(model) != weights:
             raise ConfigError("A callback changed the weights as it did so.")
-        return _logged_score(trial, set(of_training), diverged=False)
+        return _read_logged_score(trial, set(of_training), diverged=False)
     except Exception as error:
         warnings.warn(
             f"A trial has no score, since its callbacks could not log one for its final weights: "
@@ -216,30 +218,30 @@ def _logged_score_of_final_weights(trial: BuiltTrial, hop: Hop, results: Logs) -
         return math.nan
 
 
-def _scored(trial: BuiltTrial, score: float, history: dict[str, Any]) -> Findings:
+def _report_score(trial: BuiltTrial, score: float, history: dict[str, Any]) -> Findings:
     return {
         "score": float(score),
-        "logs": {str(name): _storable(value) for name, value in history.items()},
+        "logs": {str(name): _make_storable(value) for name, value in history.items()},
         "val_rows": trial.model.rows,
-        "row_set": f"{derive_seed(trial.model.progress.checksum, *_scored_on(trial)):08x}",
+        "row_set": f"{derive_seed(trial.model.progress.checksum, *_describe_row_set(trial)):08x}",
     }
 
 
-def _scored_on(trial: BuiltTrial) -> list[int | str]:
+def _describe_row_set(trial: BuiltTrial) -> list[int | str]:
     """Beside which rows it had, all that two trials must share for their scores to compare."""
-    model, signature, count = trial.model, trial.model.signature, _label_count(trial)
+    model, signature, count = trial.model, trial.model.signature, _count_labels(trial)
     wires = [w for n, w in enumerate(signature.wires) if n != signature.weights]
     labels = column_names(*(wire.columns for wire in wires[len(signature.input_wires) :]))
     parts: list[int | str] = [model.rows, *sorted(labels)]
     if count:
         parts.append(count.labels % 2**32)
-    name = _among(trial.settings.metric, model.metric_shapes())
+    name = _match_name(trial.settings.metric, model.metric_shapes())
     if count and count.weights % 2**32 and model.is_weighted(name):
         parts += [count.weights % 2**32, str(trial.estimator.sample_weight_column)]
     return parts
 
 
-def _label_count(trial: BuiltTrial) -> LabelCount | None:
+def _count_labels(trial: BuiltTrial) -> LabelCount | None:
     """The count of all validation partitions' labels."""
     sums = add_counts(trial.model.progress.label_counts.values())
     if not sums:
@@ -247,12 +249,12 @@ def _label_count(trial: BuiltTrial) -> LabelCount | None:
     return LabelCount(*sums)
 
 
-def _among(metric: str, names: Mapping[str, Any]) -> str:
+def _match_name(metric: str, names: Mapping[str, Any]) -> str:
     """`metric` as `names` would have it; "val_loss" is taken for "loss"."""
     return metric if metric in names else metric.removeprefix("val_")
 
 
-def _unknown_metric(metric: str, names: list[str]) -> ConfigError:
+def _unknown_metric_error(metric: str, names: list[str]) -> ConfigError:
     return ConfigError(
         f'evaluation_metric is "{metric}", but the model reports {listed(names)}.'
         f"{suggestion(metric, names)} Use one of those, or add it to the Estimator's metrics. For "
@@ -260,19 +262,19 @@ def _unknown_metric(metric: str, names: list[str]) -> ConfigError:
     )
 
 
-def _mode(trial: BuiltTrial) -> Mode:
+def _find_mode(trial: BuiltTrial) -> Mode:
     """Whether less or more of the search's metric is better."""
     shapes, metric, mode = trial.model.metric_shapes(), trial.settings.metric, trial.settings.mode
     if trial.scorer and metric in shapes:
         raise ConfigError(
             f'The model reports a metric named "{metric}" too. Give the Scorer another name.'
         )
-    name = _among(metric, shapes)
+    name = _match_name(metric, shapes)
     is_reported = trial.model.may_report(name)
     if mode and not is_reported and (trial.scorer or trial.model.has_callbacks):
         return mode
     if not is_reported:
-        raise _unknown_metric(metric, list(shapes))
+        raise _unknown_metric_error(metric, list(shapes))
     if shapes.get(name):
         raise ConfigError(
             f'evaluation_metric "{name}" has shape {shapes[name]}, and trials are ranked by one '
@@ -286,7 +288,7 @@ def _mode(trial: BuiltTrial) -> Mode:
     )
 
 
-def _no_rows(trial: BuiltTrial, split: str) -> DataError:
+def _no_rows_error(trial: BuiltTrial, split: str) -> DataError:
     model, view = trial.model, trial.model.view
     causes = {
         f"row_filter {view.row_filter}": view.row_filter is not None,
@@ -302,14 +304,14 @@ def _no_rows(trial: BuiltTrial, split: str) -> DataError:
 
 
 def _has_diverged(logs: Logs) -> bool:
-    return _diverged(logs) or _diverged({"loss": logs.get("val_loss")})
+    return _has_bad_loss(logs) or _has_bad_loss({"loss": logs.get("val_loss")})
 
 
-def _diverged(logs: Logs) -> bool:
+def _has_bad_loss(logs: Logs) -> bool:
     return isinstance(logs.get("loss"), numbers.Real) and not math.isfinite(logs["loss"])
 
 
-def _storable(value: Any) -> Any:
+def _make_storable(value: Any) -> Any:
     """A logged value as the journal can hold it, since callbacks may put anything in the logs."""
     if isinstance(value, numbers.Real):
         return float(value)

@@ -10,7 +10,6 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, ConfigError, StoreError
 from cerebro.events import Checkpoint, Hop, ModelKey, Outcome
 from cerebro.models import arrays
-from cerebro.models.spent_states import SpentStates
 from cerebro.storage.checkpoint_files import content_of
 from cerebro.storage.checksums import checksum, checksum_of_pieces, checksums
 from cerebro.storage.search_folder import (
@@ -48,7 +47,6 @@ class Trainer:
         loader: DataLoader,
         cache_bytes: int = MODEL_CACHE_BYTES,
     ) -> None:
-        self.spent = SpentStates()
         self._spec = spec
         self._store = folder.store
         self._sharing = Sharing(loader, folder)
@@ -155,14 +153,12 @@ class Trainer:
 
     def _write_checkpoint(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
         """Write the trial's state. Variables that a hop without training left keep their file."""
-        self.spent.free_one()
         sidecar, values = trial.capture()
         names, pieces = checkpoint_of(hop), arrays.pieces(values)
         file, digest = names.variables, checksum_of_pieces(pieces)
         before = None if hop.kind in ("begin", "train") else hop.checkpoint
         if before and before.variables_checksum == digest:
             file = before.variables
-            self.spent.keep(pieces)
         else:
             files.write(file, content_of(pieces))
         files.write(names.sidecar, sidecar)
@@ -187,7 +183,7 @@ class Trainer:
         """Builds a trial. A child also takes its parent's state."""
         if hop.parent_point is None or hop.checkpoint is None:
             return self._build(hop)
-        sidecar, values = _sidecar(hop.checkpoint, files), _values(hop.checkpoint, files)
+        sidecar, values = _read_sidecar(hop.checkpoint, files), _read_values(hop.checkpoint, files)
         extras = sidecar.extras
         if sidecar.is_earlier:  # only a build of the parent can read it
             as_parent = replace(hop, kind="train", point=hop.parent_point)
@@ -224,11 +220,11 @@ class Trainer:
         checkpoint, trial = hop.checkpoint, self._built.get(hop.key)
         assert checkpoint is not None
         if trial is None or trial.checkpoint != checkpoint:
-            sidecar = _sidecar(checkpoint, files)
+            sidecar = _read_sidecar(checkpoint, files)
             if not (trial and trial.point == hop.point and trial.can_restore(sidecar)):
                 trial = self._build(hop)
             has_them = trial.checkpoint and trial.checkpoint.variables == checkpoint.variables
-            trial.resume(sidecar, None if has_them else _values(checkpoint, files))
+            trial.resume(sidecar, None if has_them else _read_values(checkpoint, files))
             # A view would keep the whole file in memory, for as long as the trial is cached.
             trial.server_memory = [array.copy() for array in trial.server_memory]
         self._built.move_to_end(hop.key)
@@ -266,9 +262,9 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-def _sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
+def _read_sidecar(checkpoint: Checkpoint, files: Files) -> Sidecar:
     return Sidecar.loads(bytes(files.read(checkpoint, checkpoint.sidecar)))
 
 
-def _values(checkpoint: Checkpoint, files: Files) -> arrays.Values:
+def _read_values(checkpoint: Checkpoint, files: Files) -> arrays.Values:
     return arrays.loads(files.read(checkpoint, checkpoint.variables))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from cerebro.errors import StoreError
 from cerebro.events import Checkpoint, Hop
-from cerebro.models.spent_states import SpentStates
 from cerebro.storage import checkpoint_files
 from cerebro.storage.checkpoint_files import (
     read_checkpoint_file,
@@ -60,10 +59,7 @@ class Transfers:
                         fetches[hop.key] = self._fetch.files
                     self._fetch = None
             self._follow_hint()
-        spent = self._trainer.spent
-        return [
-            HopFiles(self._folder, hop, order, fetches.get(hop.key), spent) for hop in order.group
-        ]
+        return [HopFiles(self._folder, hop, order, fetches.get(hop.key)) for hop in order.group]
 
     def prefetch(self, hint: Prefetch) -> None:
         with self._lock:
@@ -94,7 +90,7 @@ class Transfers:
         fetched: Fetched = {}
         with suppress(StoreError, MemoryError):
             for file in self._trainer.lacks(hint.model, hint.checkpoint):
-                fetched[file] = _read(self._folder, hint.checkpoint, file, {}, self._trainer.spent)
+                fetched[file] = _read(self._folder, hint.checkpoint, file, {})
         return fetched
 
 
@@ -105,27 +101,19 @@ class HopFiles:
     """
 
     def __init__(
-        self,
-        folder: SearchFolder,
-        hop: Hop,
-        order: RunGroup,
-        fetch: Future[Fetched] | None,
-        spent: SpentStates,
+        self, folder: SearchFolder, hop: Hop, order: RunGroup, fetch: Future[Fetched] | None
     ) -> None:
         within_epoch = hop.kind == "train" or (hop.kind == "validate" and not hop.last)
         self._folder = folder
         self._durable = order.stores and (order.store_every_hop or not within_epoch)
         self._given = order.files
         self._fetch = fetch
-        self._spent = spent
         self._made: dict[str, bytes | Pieces] = {}
 
     def read(self, checkpoint: Checkpoint, file: str) -> bytes | memoryview:
         content = self._fetch.result().pop(file, None) if self._fetch else None
         if content is None:
-            content = _read(self._folder, checkpoint, file, self._given, self._spent)
-        if file == checkpoint.variables:
-            self._spent.keep(content)
+            content = _read(self._folder, checkpoint, file, self._given)
         return content
 
     def write(self, file: str, content: bytes | Pieces) -> None:
@@ -153,18 +141,11 @@ class HopFiles:
         made, self._made = self._made, {}
         for file, content in made.items():
             write_checkpoint_file(self._folder, file, content)
-            if isinstance(content, Pieces):
-                self._spent.keep(content)
 
 
 def _read(
-    folder: SearchFolder,
-    checkpoint: Checkpoint,
-    file: str,
-    given: dict[str, bytes],
-    spent: SpentStates,
+    folder: SearchFolder, checkpoint: Checkpoint, file: str, given: dict[str, bytes]
 ) -> bytes | memoryview:
     if file == checkpoint.variables:
-        spent.free_one()
         return read_variables(folder, checkpoint, given)
     return read_checkpoint_file(folder, checkpoint, file, given)

@@ -12,7 +12,6 @@ from hypothesis.extra import numpy as npst
 
 from cerebro.events import Checkpoint, Hop
 from cerebro.models import arrays
-from cerebro.models.spent_states import SpentStates
 from cerebro.storage import checkpoint_files
 from cerebro.storage.checkpoint_files import DamagedCheckpoint, content_of, write_checkpoint_file
 from cerebro.storage.checksums import checksum, checksum_of_pieces
@@ -44,8 +43,6 @@ def test_pieces_read_as_one_file_again_and_again(parts, size):
 
 class Trainer:
     """It has nothing loaded."""
-
-    spent = SpentStates()
 
     def lacks(self, trial, checkpoint):
         return list(checkpoint.checksums)

@@ -46,7 +46,7 @@ def _train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Finding
         hops.open_epoch(trial, hop)
         sidecar, values = trial.capture()
         handover = sidecar, values if model.has_callbacks else None
-        weights = _flat(model.replica().trainable())
+        weights = _flatten(model.replica().trainable())
         client.send(Opening(parallel, weights, trial.server_memory, handover))
         client.receive()
     stopping, exchange = model.progress.stop, _Exchange(client, model, parallel)
@@ -58,7 +58,7 @@ def _train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Finding
     merged: Merged = client.receive()
     exchange.become(merged)
     trial.server_memory = merged.memory
-    return hops.trained(trial, hop, stopping)
+    return hops.close_training(trial, hop, stopping)
 
 
 class _Exchange:
@@ -72,7 +72,7 @@ class _Exchange:
         weights = self._replica.trainable()
         self._forms = [(weight.shape, weight.dtype) for weight in weights]
         self._ends = np.cumsum([weight.size for weight in weights], dtype="int64")
-        self._sent = _flat(weights) if parallel.mode == "hogwild" else None
+        self._sent = _flatten(weights) if parallel.mode == "hogwild" else None
         self._awaiting = False
         self._rows_sent = 0
 
@@ -99,7 +99,7 @@ class _Exchange:
         rows = self._model.rows - self._rows_sent
         if not rows:
             return
-        x, self._rows_sent = _flat(self._replica.trainable()), self._rows_sent + rows
+        x, self._rows_sent = _flatten(self._replica.trainable()), self._rows_sent + rows
         if self._sent is None:
             self._client.send(Push(x, rows))
             self._assign(self._client.receive())
@@ -117,7 +117,7 @@ class _Exchange:
         self._replica.set_trainable(weights)
 
 
-def _flat(weights: list[Array]) -> Array:
+def _flatten(weights: list[Array]) -> Array:
     """All in one vector, of float32 unless some are wider."""
     parts = [w.ravel() if w.itemsize > 2 else w.ravel().astype("f4") for w in weights]
     return np.concatenate([np.zeros(0, "float32"), *parts])
