@@ -10,7 +10,7 @@ from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError
 from cerebro.keras import DataParallel, Estimator, backends
 from cerebro.keras.binding import bind
-from cerebro.keras.building import compiled
+from cerebro.keras.building import compile_model
 from cerebro.keras.sequences.stateful import require_state_runs_on
 from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.training.frozen.sharing import Sharing
@@ -56,7 +56,7 @@ def test_it_trains_scores_and_predicts_as_plain_keras(backend, store, tmp_path, 
     options = {"validation": "held", "shuffle": "never", "evaluation_metric": scorer}
     result, plain = (
         search(backend, store, build, data=TABLE, name="s", **options),
-        compiled(build({})),
+        compile_model(build({})),
     )
     held = {"validation_data": arrays(TABLE[44:]), "shuffle": False}
     history = plain.model.fit(*arrays(TABLE[:44]), 4, 2, 0, plain.callbacks, **held).history
@@ -108,7 +108,7 @@ def test_rows_that_fill_no_batch_are_warned_of(backend, store, caplog):
 def test_batches_that_cannot_follow_one_another_are_refused(store, options, message):
     put_both(store, TABLE)
     with pytest.raises(ConfigError, match=message):
-        bind(compiled(recurrent({}, **options)), layout_of(store))
+        bind(compile_model(recurrent({}, **options)), layout_of(store))
 
 
 @pytest.mark.slow

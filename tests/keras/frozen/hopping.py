@@ -90,11 +90,12 @@ def assert_alike(one, other, tolerance=2e-5):
 
 
 def rows_through(layer_name, monkeypatch):
-    """A list that grows by the rows of each call of that Dense layer outside a traced step."""
+    """A list that grows by the rows of each untraced call of that Dense layer, where frozen."""
     seen, call = [], keras.layers.Dense.call
 
     def counting(self, inputs, training=None):
-        if self.name == layer_name and "Tracer" not in type(inputs).__name__:
+        is_traced = "Tracer" in type(inputs).__name__
+        if self.name == layer_name and not (self.trainable or is_traced):
             seen.extend([inputs.shape[0]] if (inputs.shape[0] or 0) > 3 else [])
         return call(self, inputs, training)
 
