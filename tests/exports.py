@@ -89,7 +89,9 @@ def assert_as_transform(found, model, table):
             assert plain(found[name]) == column.tolist()
         else:
             wanted = np.array([*map(_nested, column)])
-            np.testing.assert_allclose(found[name], wanted, rtol=1e-4, atol=1e-6, strict=True)
+            got = np.asarray(found[name])
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-6)
 
 
 def _nested(cell):
