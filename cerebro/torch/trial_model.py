@@ -110,6 +110,7 @@ class TorchTrialModel(TrialModel):
     # Its state
 
     def capture(self) -> tuple[Extras, Values]:
+        self.module_weights.look_again()
         content, arrays = self._state.save()
         extras = {
             "state": content,

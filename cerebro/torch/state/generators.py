@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,7 @@ class Generators:
 
     @classmethod
     def seeded(cls, seed: int) -> "Generators":
-        made = cls.current()
-        with made.in_use():
-            seed_all(seed)
-        return made
+        return cls(_make_seeded_states(seed))
 
     def are_current(self) -> bool:
         """Whether nothing has been drawn since these were taken."""
@@ -53,6 +51,15 @@ class Generators:
         np.random.set_state(self.states["numpy"])
         if "cuda" in self.states and torch.cuda.is_available():
             torch.cuda.set_rng_state(torch.tensor(self.states["cuda"]))
+
+
+@lru_cache(maxsize=256)
+def _make_seeded_states(seed: int) -> dict[str, Any]:
+    """Seeding takes as long as a small hop, and validation has the same seeds in every epoch."""
+    made = Generators.current()
+    with made.in_use():
+        seed_all(seed)
+    return made.states
 
 
 def seed_all(seed: int) -> None:

@@ -1,7 +1,9 @@
 """All that a PyTorch Estimator reaches, as a `TravellingState`."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -77,7 +79,6 @@ class TorchState(TravellingState):
         self._settings.owners.clear()
         self._memories.clear()
         if self._weights:
-            self._weights.look_again()
             later = self._weights.tensors()[len(self._weights.parameters) :]
             self._values.among_weights = set(map(id, later))
             self._weight_memories = {internals.storage_id(t) for t in later if _fills_memory(t)}
@@ -92,10 +93,11 @@ class TorchState(TravellingState):
         memory = self._settings.owners.get(key)
         if memory is None:
             memory = self._memories.setdefault(key, _Memory(value, key in self._weight_memories))
-        settings = _read_autograd(value) if value.is_leaf else {}
-        settings = {k: v for k, v in settings.items() if v is not None and v is not False}
+        attributes = dict(vars(value))
+        if value.is_leaf and (value.requires_grad or value.grad is not None):
+            attributes |= {k: v for k, v in _read_autograd(value).items() if v is not None}
         arguments = type(value), memory, _read_form(value)
-        return _make_tensor, arguments, settings | vars(value) or None, None, None, _set_attributes
+        return _make_tensor, arguments, attributes or None, None, None, _set_attributes
 
     def is_harmless(self, value: Any) -> bool:
         """Accepts tensors, layers and the rest of `torch.nn`, and no hook of the user's."""
@@ -127,12 +129,6 @@ class _TensorSettings(Kind):
             contents["form"] = _read_form(value)
         return contents
 
-    def differs(self, value: Any, contents: Contents) -> bool:
-        now = self.read(value)
-        if len(now) != len(contents) or now.pop("form", None) != contents.get("form"):
-            return True
-        return any(entry is not contents[name] for name, entry in now.items())
-
     def write(self, value: Any, contents: Contents) -> None:
         if "form" in contents and self._needs_other_memory(value, contents):
             _move(value, contents["form"], contents["owner"])
@@ -149,7 +145,7 @@ class _TensorSettings(Kind):
         return key != internals.storage_id(contents["owner"])
 
 
-def _move(tensor: Any, form: tuple[Any, ...], owner: Any) -> None:
+def _move(tensor: Any, form: str, owner: Any) -> None:
     """Gives a tensor this form, in the memory of `owner` or else in new memory."""
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     moved = _make_tensor(torch.Tensor, empty if owner is None else owner, form)
@@ -226,7 +222,7 @@ class _Memory:
             return None, size, on_host
         as_weight = tensor.is_floating_point() and tensor.itemsize > 1 and tensor.is_contiguous()
         if not (as_weight and tensor.nbytes == size):  # and so no copy of a frozen weight
-            tensor = _make_tensor(torch.Tensor, tensor, ("uint8", 0, (size,), (1,)))
+            tensor = _make_tensor(torch.Tensor, tensor, _format_form(torch.uint8, 0, (size,), (1,)))
         return Buffer(to_array(tensor)), size, on_host
 
 
@@ -244,9 +240,17 @@ def _read_autograd(tensor: Any) -> Contents:
     return {name: getattr(tensor, name) for name in _AUTOGRAD}
 
 
-def _read_form(tensor: Any) -> tuple[Any, ...]:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+def _read_form(tensor: Any) -> str:
+    """Its type and its place in its memory, as text, which is quick to compare and to pickle."""
+    return _format_form(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@lru_cache(maxsize=4096)
+def _format_form(dtype: Any, *place: Any) -> str:
+    return json.dumps([str(dtype).removeprefix("torch."), *place])
+
+
+_parse_form = lru_cache(maxsize=4096)(json.loads)
 
 
 # Stored checkpoints name the next three functions.
@@ -259,9 +263,9 @@ def _allocate(values: Array | None, size: int, on_host: bool) -> Any:
     return torch.tensor(values, device=place)
 
 
-def _make_tensor(cls: type, memory: Any, form: tuple[Any, ...]) -> Any:
+def _make_tensor(cls: type, memory: Any, form: str) -> Any:
     """A view of another tensor's memory, which grows if it is too small."""
-    dtype, *place = form
+    dtype, *place = _parse_form(form)
     tensor = torch.empty(0, dtype=getattr(torch, dtype), device=memory.device)
     tensor.set_(memory.untyped_storage(), *place)
     return tensor if cls is torch.Tensor else tensor.as_subclass(cls)

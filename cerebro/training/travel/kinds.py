@@ -441,8 +441,9 @@ def find_attributes(cls: type) -> tuple[Kind, ...]:
     slots = [
         name
         for base in cls.__mro__
+        if "__slots__" in vars(base)
         for name, member in sorted(vars(base).items())
-        if "__slots__" in vars(base) and type(member) is MemberDescriptorType
+        if type(member) is MemberDescriptorType
     ]
     return (*kinds, Fields(*slots)) if slots else tuple(kinds)
 

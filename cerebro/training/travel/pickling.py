@@ -1,5 +1,6 @@
 """Pickling a trial's changes, with references in place of built objects and large arrays."""
 
+import ast
 import io
 import marshal
 import pickle
@@ -10,6 +11,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -71,8 +73,7 @@ class StatePickler(CodePickler):
             return "id" if cls is int else "built", path  # as in {id(parameter): average}
         if cls is Buffer or (cls is np.ndarray and _is_storable(value)):
             if id(value) not in self._met:
-                place = self._place(value.array if cls is Buffer else value.copy())
-                self._met[id(value)] = value, (cls.__name__, len(self._met), *place)
+                self._met[id(value)] = value, self._place(value)
             return self._met[id(value)][1]
         return None
 
@@ -97,14 +98,17 @@ class StatePickler(CodePickler):
             return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
         return super().reducer_override(value)
 
-    def _place(self, array: Array) -> tuple[Any, ...]:
+    def _place(self, value: Buffer | Array) -> tuple[str, Any]:
+        """An array's description, and its bytes, its digest or its number in `arrays`."""
+        array = value.array if isinstance(value, Buffer) else value.copy()
+        text = f"{type(value).__name__} {len(self._met)} {array.dtype.str} {array.shape}"
         if array.nbytes < _LEAST_APART:
-            return "within", array.tobytes(), array.dtype.str, array.shape
+            return text, array.tobytes()
         digest = digest_of(array) if self._digests else ""
         if digest in self._digests:
-            return "frozen", digest, array.dtype.str
+            return text, digest
         self.arrays.append(array)
-        return "apart", len(self.arrays) - 1
+        return text, len(self.arrays) - 1
 
     def _reduce_function(self, function: FunctionType) -> Any:
         """Keeps the cells and the globals that it shares with others, which cloudpickle copies."""
@@ -181,7 +185,7 @@ class StateUnpickler(pickles.Unpickler):
     ) -> None:
         super().__init__(stream)
         self._built, self._arrays, self._fetch = built, arrays, fetch
-        self._met: dict[int, Array] = {}
+        self._met: dict[str, Array] = {}
 
     def persistent_load(self, key: Any) -> Any:
         if key[0] in ("built", "id"):
@@ -191,20 +195,17 @@ class StateUnpickler(pickles.Unpickler):
                     "A builder must make the same objects whenever it gets the same parameters."
                 )
             return self._built[key[1]] if key[0] == "built" else id(self._built[key[1]])
-        name, number, *place = key
-        if number not in self._met:
-            array = self._find_array(*place)
-            self._met[number] = array if name == Buffer.__name__ else array.copy()
-        return self._met[number]
+        text, source = key
+        if text not in self._met:
+            name, _, dtype, shape = text.split(" ", 3)
+            if not isinstance(source, bytes):
+                source = self._fetch(source) if isinstance(source, str) else self._arrays[source]
+            array = np.frombuffer(source, dtype).reshape(_parse_shape(shape))
+            self._met[text] = array if name == Buffer.__name__ else array.copy()
+        return self._met[text]
 
-    def _find_array(self, where: str, *key: Any) -> Array:
-        if where == "apart":
-            return self._arrays[int(key[0])]
-        if where == "frozen":
-            weight = self._fetch(key[0])
-            return np.ndarray(weight.shape, key[1], weight)
-        content, dtype, shape = key
-        return np.ndarray(shape, dtype, content)
+
+_parse_shape = lru_cache(maxsize=1024)(ast.literal_eval)
 
 
 class Withheld:

@@ -19,6 +19,7 @@ from cerebro.training.travel.walking import IN_A_SET, walk
 Selection = Callable[[Any, Any, Any], bool]
 """Given a built object, the key of one of its entries and the new entry: whether to take that."""
 
+_MOST_REMEMBERED = 1 << 20  # bytes
 _CONTAINERS = ("builtins", "collections")
 
 
@@ -105,6 +106,7 @@ class TravellingState:
         self._built: dict[str, Any] = {}
         self._namespaces: dict[int, FunctionType] = {}
         self._parts: dict[tuple[str, int], _Part] = {}
+        self._arrays: Sequence[Array] | None = []
         self._shunned = list(shunned)
         self.extend(roots)
 
@@ -196,7 +198,9 @@ class TravellingState:
                 pickler.dump(by_root[root])
         except Exception as error:
             raise self._name_culprit(edits, error) from error
-        header = json.dumps({"roots": roots, "arrays": len(pickler.arrays), "frozen": digests})
+        if within is None:
+            self._remember(pickler.arrays)
+        header = json.dumps({"roots": roots, "frozen": digests})
         return Saved(header.encode() + b"\n" + stream.getvalue(), pickler.arrays)
 
     def load(
@@ -211,7 +215,7 @@ class TravellingState:
 
         Args:
             content: That of a `Saved`, from any build of the trial or of its parent.
-            arrays: Those of the same `Saved`; None if it would save equal ones now.
+            arrays: Those of the same `Saved`; None if they equal the last that it saved or loaded.
             until: The last root to take, if not all.
             selection: Which entries to take, if not all.
             trusted: If False, no code is run that the content names. `Withheld` stands for it.
@@ -219,7 +223,8 @@ class TravellingState:
         stream = io.BytesIO(content)
         header = json.loads(stream.readline())
         if arrays is None:
-            arrays = self.save().arrays if header["arrays"] else []
+            arrays = self.save().arrays if self._arrays is None else self._arrays
+        self._remember(arrays)
         self._digests = set(header["frozen"])
         unpickler = (StateUnpickler if trusted else DataUnpickler)(
             stream, self._built, arrays, self._fetch
@@ -242,6 +247,11 @@ class TravellingState:
     def revert(self) -> None:
         """Undoes every change that can be undone."""
         self._write(self._find_changed(), [], None)
+
+    def _remember(self, arrays: Sequence[Array]) -> None:
+        """Keeps the latest arrays if they are small, which spares `load` from saving them anew."""
+        is_small = sum(array.nbytes for array in arrays) < _MOST_REMEMBERED
+        self._arrays = [array.copy() for array in arrays] if is_small else None
 
     def _write(self, changed: list[_Part], saved: list[Any], selection: Selection | None) -> None:
         """An edit of an object that this build lacks is passed over, as for a child's."""
