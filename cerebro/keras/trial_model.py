@@ -145,13 +145,6 @@ class KerasTrialModel(TrialModel):
             variables.assign(own, state)
             variables.assign(kept, own_rates)
 
-    def check_inheritance(self, extras: Extras, freezes_others: bool) -> None:
-        if freezes_others and extras["edits"]:
-            raise ConfigError(
-                "The changed parameters freeze other layers, but the parent's callbacks have "
-                "edited its model, and a clone keeps what they froze. Clone it without its weights."
-            )
-
     def check_order(self, in_order: bool) -> None:
         if self.is_stateful:
             stateful.require_state_runs_on(in_order)

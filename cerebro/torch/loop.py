@@ -1,6 +1,5 @@
 """A step on one batch, and the loop that takes a model's steps."""
 
-from collections.abc import Generator
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any, NamedTuple
 
@@ -103,18 +102,10 @@ class Tally(ExitStack):
         self._progress.tally[1:] += self._losses.sums()
 
 
-def cut_batches(visit: Visit, in_blocks: bool) -> Generator[tuple[Window, Array], None, None]:
-    """Yields each of a visit's batches as a window, and the numbers of its rows in that."""
-    with closing(visit.windows(in_blocks)) as windows:
-        for window in windows:
-            for start in range(0, len(window.order), visit.batch_size):
-                yield window, window.order[start : start + visit.batch_size]
-
-
 def run_visit(visit: Visit, step: Step, tally: Tally, pace: Pace | None) -> None:
     """Takes one model through a visit's batches."""
     training = visit.training
-    with tally, closing(cut_batches(visit, in_blocks=bool(step.keeper))) as cuts:
+    with tally, closing(visit.cut_batches(in_blocks=bool(step.keeper))) as cuts:
         for window, rows in cuts:
             batch = step.load(window, rows)
             tally.add(batch, *step.take(batch, training))

@@ -14,6 +14,7 @@ import torch
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.layout import Layout
+from cerebro.models import arrays
 from cerebro.models.arrays import Values
 from cerebro.models.card import CHANGES_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
@@ -37,7 +38,7 @@ from cerebro.torch.state.optimization import Optimization
 from cerebro.torch.state.replica import TorchReplica
 from cerebro.torch.state.untouched import leaving_no_trace
 from cerebro.torch.state.weights import Weights
-from cerebro.torch.stored.changes import dump_changes
+from cerebro.torch.stored.changes import dump_changes, is_no_mode
 from cerebro.torch.stored.model import save
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.outputs import largest_window
@@ -111,16 +112,16 @@ class TorchTrialModel(TrialModel):
 
     def capture(self) -> tuple[Extras, Values]:
         self.module_weights.look_again()
-        content, arrays = self._state.save()
+        content, large = self._state.save()
         extras = {
             "state": content,
             "generators": self.generators.states,
             "hook ids": internals.reserve_hook_ids(),
             "optimization": self.optimization.describe(),
-            "other flags": self.module_weights.has_other_flags(),
+            "refroze": self.module_weights.has_other_flags(),
             "not kept": dict(self.keeper.given_up) if self.keeper else {},
         }
-        return extras, self.frozen.values() | {_STATE: arrays}
+        return extras, self.frozen.values() | {_STATE: large}
 
     @property
     def nbytes(self) -> int:
@@ -148,13 +149,6 @@ class TorchTrialModel(TrialModel):
             until = "optimizer" if self.optimization.is_like(parent) else "loss"
             self._take_state(extras, values, until)
         internals.reserve_hook_ids(extras["hook ids"])
-
-    def check_inheritance(self, extras: Extras, freezes_others: bool) -> None:
-        if freezes_others and extras["other flags"]:
-            raise ConfigError(
-                "The changed parameters freeze other layers, but a clone keeps what the parent's "
-                "callbacks froze or thawed. Clone it without its weights."
-            )
 
     def _take_state(self, extras: Extras, values: Values, until: str | None) -> None:
         self._state.load(extras["state"], values.get(_STATE, []), until)
@@ -287,7 +281,8 @@ class TorchTrialModel(TrialModel):
         awaits_hooks = name not in results and self.optimization.watches_metric
         if not (diverged or awaits_hooks):
             self.optimization.end_epoch(results.get(name, math.nan))
-        self._call("on_epoch_end", epoch, logs)
+        with self._noting_changes():
+            self._call("on_epoch_end", epoch, logs)
         if diverged:
             self._call("on_train_end", logs)
         elif awaits_hooks:
@@ -299,7 +294,8 @@ class TorchTrialModel(TrialModel):
     def end_training(self) -> None:
         """Refuses an ending, such as `model.half()`, after which the model cannot be scored."""
         before = self.module_weights.describe()
-        self._call("on_train_end", self.progress.logs)
+        with self._noting_changes():
+            self._call("on_train_end", self.progress.logs)
         if self.module_weights.describe() == before:
             return
         batches = Batches(self.signature, self.estimator.collate_fn)
@@ -310,6 +306,19 @@ class TorchTrialModel(TrialModel):
                 self.step.objective(*batch, training=False)
         except Exception as error:
             raise ConfigError(f"It no longer takes the trial's rows: {error}") from error
+
+    @contextmanager
+    def _noting_changes(self) -> Iterator[None]:
+        """Marks the last score as stale if hooks change more of the modules than their weights."""
+        if not self._hooks:
+            yield
+            return
+        watched = self._state.list_built("model", "loss")
+        before = self._state.save(watched, is_no_mode)
+        yield
+        after = self._state.save(watched, is_no_mode)
+        if after.content != before.content or not arrays.same(after.arrays, before.arrays):
+            self.progress.stale = True
 
     @_within_memory
     def _call(self, hook: str, *arguments: Any) -> None:

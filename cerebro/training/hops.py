@@ -80,9 +80,10 @@ def validate(trial: BuiltTrial, hop: Hop) -> Findings:
     logs = progress.logs = progress.logs | _as_validation(results)
     diverged = _has_bad_loss(results) or _has_bad_loss(logs)
     validated = _digest_weights(model) if model.has_callbacks else ""
+    progress.stale = False  # a framework sets it if hooks change more of the model than its weights
     with _forbid_going_back(trial):
         model.end_epoch(hop.epoch, dict(results), diverged)
-    progress.stale = model.has_callbacks and _digest_weights(model) != validated
+    progress.stale |= model.has_callbacks and _digest_weights(model) != validated
     if model.has_callbacks:
         progress.epoch_weights.append(validated)
     score = _read_logged_score(trial, of_training, diverged)

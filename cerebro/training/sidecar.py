@@ -21,7 +21,7 @@ class Progress:
     checksum: int = 0  # of the rows in this pass
     logs: dict[str, Any] = field(default_factory=dict)  # the latest epoch's, as hooks see them
     stop: bool = False
-    stale: bool = True  # the weights are not those that were last validated
+    stale: bool = True  # the model is not the one that was last validated
     predicted: dict[int, Any] = field(default_factory=dict)  # for a Scorer, by partition
     first_predictions: dict[int, bytes] = field(default_factory=dict)  # to keep, by partition
     label_counts: dict[int, tuple[int, ...]] = field(

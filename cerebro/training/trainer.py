@@ -192,10 +192,9 @@ class Trainer:
             with parent.surroundings.borrowed():
                 extras, values = parent.model.capture()
         succession = inheritance.Succession(self._spec, hop, hop.parent_point, values)
-        hop, freezes_others = succession.plan()
+        hop = succession.plan(extras.get("refroze", False))
         child = self._build(hop)
         with child.surroundings.in_use():
-            child.model.check_inheritance(extras, freezes_others)
             inheritance.inherit(child, hop.constants, extras, values)
         child.identity["constants"] = hop.constants or None
         return child

@@ -69,15 +69,65 @@ class Replica(ABC):
         """Reseeds a copy other than the leader, or all would drop out the same units."""
 
 
-class TrialModel(ABC):
+class MetricFacts(ABC):
+    """What is known of a model's metrics before it has trained."""
+
+    @abstractmethod
+    def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """The shapes of all that validation reports, "loss" included."""
+
+    def may_report(self, metric: str) -> bool:
+        """Whether validation may report it, perhaps as an entry that `metric_shapes` lacks."""
+        return metric in self.metric_shapes()
+
+    def is_weighted(self, metric: str) -> bool:
+        """Whether sample weights bear on a metric that it reports."""
+        return metric == "loss"
+
+    def direction(self, metric: str) -> Mode | None:
+        """Whether less or more of a metric is better, if that is certain."""
+        return "min" if metric == "loss" else None
+
+
+class EpochHooks:
+    """What a model does around its passes. A hook may set `progress.stop` to end the training."""
+
+    has_callbacks = False
+    """Whether the user's code runs between passes, and so may change the weights."""
+
+    def begin_training(self) -> None: ...
+
+    def begin_epoch(self, epoch: int) -> None: ...
+
+    def begin_validation(self) -> None: ...
+
+    def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:
+        """Called after validation.
+
+        It may add to `progress.logs`. A trial that has `diverged` gets no later hook.
+        """
+
+    def finalize_weights(self) -> None:
+        """Does what the optimizer does to the weights after the last epoch."""
+
+    def end_training(self) -> None: ...
+
+    def log_again(self, epoch: int, results: Logs) -> None:
+        """Calls the user's hooks of an epoch's end again, to have them add to `progress.logs`."""
+        self.end_epoch(epoch, results, diverged=False)
+
+    @property
+    def written_files(self) -> list[str]:
+        """The files that its callbacks are known to write."""
+        return []
+
+
+class TrialModel(MetricFacts, EpochHooks):
     """A model that is bound to its columns, and whose whole state can be swapped in and out.
 
     A worker builds it once, and then uses it for every hop of its trial. Its state is what
     `capture` gives, and `progress`: whatever is in neither is lost when the trial moves on.
     """
-
-    has_callbacks = False
-    """Whether the user's code runs between passes, and so may change the weights."""
 
     is_stateful = False
     """Whether its outputs for a batch depend on the batches before it, even in validation."""
@@ -97,6 +147,7 @@ class TrialModel(ABC):
         """Its state. Raises a ConfigError if some of that cannot travel.
 
         The values are copies of its variables, in groups. "weights" are those of the model itself.
+        The extra "refroze" is true if hooks have frozen or thawed weights, which a child keeps.
         """
 
     def weights(self) -> list[Array]:
@@ -120,29 +171,10 @@ class TrialModel(ABC):
     def inherit(self, extras: Extras, values: Values) -> None:
         """Takes a parent's weights and optimizer state, and keeps its own hyperparameters."""
 
-    def check_inheritance(self, extras: Extras, freezes_others: bool) -> None:  # noqa: B027
-        """Refuses to be a clone of a parent whose state would undo one of its parameters."""
-
-    def check_order(self, in_order: bool) -> None:  # noqa: B027
+    def check_order(self, in_order: bool) -> None:
         """Refuses to begin if it needs batches that follow one another, and cannot have them."""
 
     # Passes over the partitions
-
-    @abstractmethod
-    def metric_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        """The shapes of all that validation reports, "loss" included."""
-
-    def may_report(self, metric: str) -> bool:
-        """Whether validation may report it, perhaps as an entry that `metric_shapes` lacks."""
-        return metric in self.metric_shapes()
-
-    def is_weighted(self, metric: str) -> bool:
-        """Whether sample weights bear on a metric that it reports."""
-        return metric == "loss"
-
-    def direction(self, metric: str) -> Mode | None:
-        """Whether less or more of a metric is better, if that is certain."""
-        return "min" if metric == "loss" else None
 
     @abstractmethod
     def start_pass(self, training: bool) -> None:
@@ -177,34 +209,6 @@ class TrialModel(ABC):
     @abstractmethod
     def replica(self) -> Replica:
         """The model as it now stands, as a copy for one data-parallel epoch."""
-
-    # Hooks. Any may set `progress.stop`, to end the training.
-
-    def begin_training(self) -> None: ...  # noqa: B027
-
-    def begin_epoch(self, epoch: int) -> None: ...  # noqa: B027
-
-    def begin_validation(self) -> None: ...  # noqa: B027
-
-    def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:  # noqa: B027
-        """Called after validation.
-
-        It may add to `progress.logs`. A trial that has `diverged` gets no later hook.
-        """
-
-    def finalize_weights(self) -> None:  # noqa: B027
-        """Does what the optimizer does to the weights after the last epoch."""
-
-    def end_training(self) -> None: ...  # noqa: B027
-
-    def log_again(self, epoch: int, results: Logs) -> None:
-        """Calls the user's hooks of an epoch's end again, to have them add to `progress.logs`."""
-        self.end_epoch(epoch, results, diverged=False)
-
-    @property
-    def written_files(self) -> list[str]:
-        """The files that its callbacks are known to write."""
-        return []
 
     # The trained model
 

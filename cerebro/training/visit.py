@@ -35,13 +35,17 @@ class Visit:
         seed = self.seed("rows") if self.settings.shuffle and self.training else None
         return self._windows(seed, rows)
 
-    def batches(self) -> Iterator[list[Array]]:
-        """For each batch, an array for each wire."""
-        with closing(self.windows()) as windows:
+    def cut_batches(self, in_blocks: bool = False) -> Generator[tuple[Window, Array], None, None]:
+        """Each batch as a window, and the numbers of its rows in that. Close it."""
+        with closing(self.windows(in_blocks)) as windows:
             for window in windows:
                 for start in range(0, len(window.order), self.batch_size):
-                    rows = window.order[start : start + self.batch_size]
-                    yield [array[rows] for array in window.arrays]
+                    yield window, window.order[start : start + self.batch_size]
+
+    def batches(self) -> Iterator[list[Array]]:
+        """For each batch, an array for each wire."""
+        for window, rows in self.cut_batches():
+            yield [array[rows] for array in window.arrays]
 
     def seed(self, purpose: str) -> int:
         return hop_seed(self.settings, self.hop, purpose)

@@ -307,3 +307,17 @@ def test_a_clone_goes_on_with_a_wrapped_optimizer_and_new_layers_at_its_own_rate
     clone, steps = result.trials[number], result.trials[0].history["steps"][0]
     assert (clone.history["steps"], clone.history["lr"]) == ([steps, 2 * steps], [0.01, 0.03])
     assert_same_model(clone.torch(), result.replay(number))
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_end", "on_train_end"])
+def test_a_model_whose_attribute_changes_after_validation_is_scored_again(backend, prepared, hook):
+    def build(params):
+        estimator = changing({"how": None})
+        gate, estimator.on_epoch_end = estimator.model.options, None
+        estimator.model[2].register_forward_hook(lambda _, __, y: y * gate.get("scale", 1))
+        estimator.callbacks = [callback := Callback()]
+        setattr(callback, hook, lambda *_: gate.update(scale=0))
+        return estimator
+
+    trial = search(backend, prepared, build, epochs=1).best_trial
+    assert trial.history["val_loss"][-1] != trial.score == pytest.approx(np.log(2))

@@ -177,7 +177,6 @@ def test_what_has_not_changed_is_not_saved():
     held.steps, held.same = 1, held.table
     content, large = state.save()
     assert (len(content) < 200, large) == (True, [])
-    assert state.find_changes() == {"held": (held, {"steps": 1, "same": held.table})}
 
 
 def test_a_child_takes_only_the_first_roots_and_keeps_what_its_parent_left_alone():

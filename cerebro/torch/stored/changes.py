@@ -11,7 +11,10 @@ from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.objects import TorchState
 from cerebro.torch.state.weights import Weights
 
-_MODES = ("training", "stop_training")
+
+def is_no_mode(holder: Any, key: Any, entry: Any) -> bool:
+    """The `Selection` that leaves out what the training loop itself sets on modules."""
+    return type(key) is not str or key not in ("training", "stop_training")
 
 
 def dump_changes(estimator: Estimator, weights: Weights, state: TorchState) -> bytes | None:
@@ -19,7 +22,7 @@ def dump_changes(estimator: Estimator, weights: Weights, state: TorchState) -> b
     internals.remove_capturing_hooks(estimator.model)
     roots = [estimator.model, estimator.collate_fn, weights.modules, weights.tensors()]
     within = state.reach(roots, shunned=[estimator, estimator.optimizer])
-    saved = state.save(within, lambda _, key, __: not (type(key) is str and key in _MODES))
+    saved = state.save(within, is_no_mode)
     if saved.is_empty:
         return None
     return arrays.dumps({"content": [np.frombuffer(saved.content, "u1")], "arrays": saved.arrays})

@@ -52,18 +52,22 @@ class Succession:
             and checksum(weight.tobytes()) == parent.checksums[position]
         }
 
-    def plan(self) -> tuple[Hop, bool]:
-        """The hop with the child's final point and `constants`; and whether it freezes others."""
+    def plan(self, parent_refroze: bool) -> Hop:
+        """The hop with the child's final point and `constants`. Refuses a change that is idle."""
         point = self._hop.point if self._hop.exact else self._find_point_that_fits()
         child = self._start(point)
         if self._hop.exact:
             self._require_same_shapes(child)
             self._require_changes_apply(child)
+        if parent_refroze and child.trainable != self._parent.trainable:
+            raise ConfigError(
+                "The changed parameters freeze other layers, but a clone keeps what the parent's "
+                "callbacks froze or thawed. Clone it without its weights."
+            )
         own = [
             n for n in sorted(self._constants) if child.checksums[n] != self._parent.checksums[n]
         ]
-        hop = replace(self._hop, point=point, constants=tuple(own))
-        return hop, child.trainable != self._parent.trainable
+        return replace(self._hop, point=point, constants=tuple(own))
 
     def _find_point_that_fits(self) -> Point:
         """The child's point, with the parent's value for each parameter that could have no effect.

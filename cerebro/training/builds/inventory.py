@@ -1,5 +1,6 @@
 """An itemized account of what a builder has built, by which two builds are compared."""
 
+import io
 import logging
 import math
 import re
@@ -104,10 +105,9 @@ class Walk:
         if isinstance(value, int | float):
             earliest, latest = _CLOCK_RANGE_S
             return any(earliest * unit < value < latest * unit for unit in (1, 1e3, 1e6, 1e9))
-        if isinstance(value, PurePath | date | logging.Logger) or type(value).__name__ in (
-            "device",
-            "Device",
-        ):
+        if isinstance(value, PurePath | date | logging.Logger | io.TextIOBase):
+            return not isinstance(value, io.StringIO)
+        if type(value).__name__ in ("device", "Device"):
             return True
         return type(value).__module__ == Summary.__module__  # the data has its own fingerprint
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from operator import is_
+from threading import Thread
 from types import (
     CellType,
     CodeType,
@@ -31,8 +32,9 @@ Contents = dict[Any, Any]
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, CodeType})
 
 _OF_THE_PROCESS = (
-    *("asyncio", "concurrent", "logging", "multiprocessing", "os", "queue", "socket", "threading"),
-    *("cerebro.data", "cerebro.storage", "cerebro.worker"),
+    *("asyncio", "concurrent", "logging", "multiprocessing", "os", "queue", "threading"),
+    *("http", "socket", "urllib3"),
+    *("cerebro.backend", "cerebro.data", "cerebro.storage", "cerebro.tune", "cerebro.worker"),
     "pyarrow",  # which is immutable
     "tokenizers",  # whose padding and truncation every call sets anew
 )
@@ -177,7 +179,8 @@ class Attributes(Kind):
             object.__setattr__(value, "__class__", wanted)
         if self._skip:
             attributes |= {name: each for name, each in own.items() if self._skip(name)}
-        own.clear()
+        if list(own) != list(attributes):  # otherwise another thread might find it empty
+            own.clear()
         own.update(attributes)
 
 
@@ -427,7 +430,7 @@ def find_kinds(cls: type) -> tuple[Kind, ...]:
     for base, kinds in _BY_BASE:
         if issubclass(cls, base):
             return kinds
-    if is_within(cls, _OF_THE_PROCESS):
+    if issubclass(cls, Thread) or is_within(cls, _OF_THE_PROCESS):
         return ()
     for base, kind in _CONTAINERS.items():
         if issubclass(cls, base):

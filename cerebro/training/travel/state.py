@@ -155,6 +155,10 @@ class TravellingState:
         """All that the roots reached as they were built, in an order that every build agrees on."""
         return list(self._built.values())
 
+    def list_built(self, *roots: str) -> list[Any]:
+        """Those of `objects` that belong to these roots, and that hold state."""
+        return [part.value for part in self._parts.values() if part.root in roots]
+
     def reach(self, values: Iterable[Any], shunned: Iterable[Any] = ()) -> list[Any]:
         """All that these reach now, other than through the user's modules or through `shunned`."""
 
@@ -162,13 +166,6 @@ class TravellingState:
             return [kind for kind in self.kinds(cls) if not kind.is_global]
 
         return [each.value for each in walk({"": list(values)}, kinds, shunned)]
-
-    def find_changes(self) -> dict[str, tuple[Any, Contents]]:
-        """By its path, each built object that has changed, and its new entries."""
-        changes: dict[str, tuple[Any, Contents]] = {}
-        for part, edit in self._find_edits():
-            changes.setdefault(part.path, (part.value, {}))[1].update(edit.entries)
-        return changes
 
     def save(
         self, within: Iterable[Any] | None = None, selection: Selection | None = None
