@@ -23,10 +23,8 @@ UNMEASURED = f"{EARLIER}scores"
 
 _DIGESTS = ("builder", "space", "scorer", "data")
 _UNSTATED = {"keep": "last", "warm_start": "None", "epochs_per_pass": "1"}
-
-
-class _FinalExtension(TrialExtended):
-    """An extension of format 1, which deleted the trial's model, and so could not be undone."""
+_FINAL = "final"
+"""As its `request`, marks an extension of format 1, which deleted the trial's model for good."""
 
 
 class _EarlierCodec(Codec):
@@ -38,7 +36,7 @@ class _EarlierCodec(Codec):
         elif name == "SearchCreated":
             return _upgrade_creation(SearchCreated(**fields))
         elif name == "TrialExtended" and not fields.pop("falls_back", False):
-            return _FinalExtension(**fields)
+            fields["request"] = _FINAL
         return super().make_record(name, fields)
 
 
@@ -65,17 +63,17 @@ def upgrade_history(history: Iterator[Event]) -> Iterator[Event]:
 
 
 def _mend_final_extensions(state: SearchState, history: list[Event]) -> list[Event]:
-    """Make each `_FinalExtension` an ordinary one, with no model to fall back on."""
+    """Make each extension of format 1 an ordinary one, with no model to fall back on."""
     mended: list[Event] = []
     finishes = defaultdict[int, list[tuple[int, HopFinished]]](list)
     is_final: dict[int, bool] = {}
     for event in history:
         if isinstance(event, HopFinished) and event.kind == "finish":
             finishes[event.trial].append((len(mended), event))
-        elif isinstance(event, _FinalExtension):
+        elif isinstance(event, TrialExtended) and event.request == _FINAL:
             for position, hop in finishes.pop(event.trial, []):
                 mended[position] = replace(hop, outcome=replace(hop.outcome, model=None))
-            event, is_final[event.trial] = TrialExtended(**vars(event)), True
+            event, is_final[event.trial] = replace(event, request=None), True
         elif isinstance(event, TrialExtended):
             is_final[event.trial] = False
         elif isinstance(event, TrialFailed) and is_final.get(event.trial):
