@@ -23,7 +23,7 @@ def assert_in_graph(condition: Any, message: str) -> None:
 
 
 def lengths_from_one() -> Any:
-    """Within this, a trace does not assume that each open length is 2 or more."""
+    """Keeps a trace from assuming that each open length is 2 or more."""
     from torch.fx.experimental import _config
 
     known = hasattr(_config, "backed_size_oblivious")
@@ -35,7 +35,7 @@ def is_batch_norm(module: Any) -> bool:
 
 
 def version(tensor: Any) -> int:
-    """It grows with each in-place operation on the tensor or a view of it."""
+    """A count that grows with each in-place operation on the tensor or a view of it."""
     return int(tensor._version)
 
 
@@ -55,7 +55,7 @@ def tables_of(module: Any) -> tuple[dict[Any, Any], ...]:
     return vars(module), *own, module._forward_pre_hooks, module._forward_hooks
 
 
-def buffers_of(module: Any) -> Any:
+def get_buffer_table(module: Any) -> Any:
     return module._buffers
 
 
@@ -73,7 +73,7 @@ def is_wrapper(tensor: Any) -> bool:
 
 @contextmanager
 def numbering_hooks_alike() -> Iterator[None]:
-    """Within this, hooks get the ids that they get in any other process."""
+    """Gives the hooks that the block registers the ids that they get in any other process."""
     before, RemovableHandle.next_id = RemovableHandle.next_id, _FIRST_HOOK_ID
     try:
         yield
@@ -122,12 +122,12 @@ def is_compiled(module: Any) -> bool:
 
 
 def storage_id(tensor: Any) -> int:
-    """Equal for a tensor and its views. Asking for its `data_ptr` would count as a write."""
+    """An id that a tensor shares with its views. Asking for `data_ptr` would count as a write."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def address(tensor: Any) -> int:
-    """Where its memory is. A lazy copy has the same, until either is written to."""
+    """The place of a tensor's memory. A lazy copy has the same, until either is written to."""
     return int(torch._C._data_address(tensor))
 
 

@@ -54,7 +54,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _within_memory(method: Method) -> Method:
-    """If the method runs out of GPU memory, the trial fails and gives back all that it had."""
+    """Fails a trial whose method runs out of GPU memory, and frees all that it had."""
 
     @wraps(method)
     def guarded(self: "TorchTrialModel", *arguments: Any, **options: Any) -> Any:
@@ -65,7 +65,7 @@ def _within_memory(method: Method) -> Method:
 
 
 class TorchTrialModel(TrialModel):
-    """Its hops add up to the builder, followed by one plain loop over the partitions.
+    """A trial whose hops add up to the builder, followed by one plain loop over the partitions.
 
     It must be made straight after the builder has run, to take the generators as that left them.
     Its tally is the pass's rows, the sum of their losses, and what that is to be divided by.
@@ -203,7 +203,7 @@ class TorchTrialModel(TrialModel):
 
     @contextmanager
     def visiting(self, visit: Visit) -> Iterator[None]:
-        """Within this, its `step` may be taken on the visit's batches."""
+        """Sets the modes and the generators under which `step` is taken on a visit's batches."""
         metric = visit.settings.metric
         self._ranked_by = metric if metric in self.metric_shapes() else metric.removeprefix("val_")
         mode = visit.settings.mode or self.direction(self._ranked_by)
@@ -223,7 +223,7 @@ class TorchTrialModel(TrialModel):
 
     @contextmanager
     def _naming_lone_rows(self) -> Iterator[None]:
-        """For a trial whose filter or callbacks kept the first check from foreseeing it."""
+        """Explains a batch of one row, where a filter or callbacks hid it from the first check."""
         try:
             yield
         except ValueError as error:

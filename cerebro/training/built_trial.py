@@ -66,7 +66,7 @@ class BuiltTrial:
         self.server_memory: list[Array] = []
 
     def capture(self) -> tuple[bytes, Values]:
-        """Its whole state: a sidecar, and the variables."""
+        """Gives the trial's whole state: a sidecar, and the variables."""
         extras, values = self.model.capture()
         if later := self.surroundings.changes_since(self._builders_settings):
             extras = extras | {_SETTINGS: later}
@@ -79,13 +79,13 @@ class BuiltTrial:
         return not sidecar.is_earlier and self.model.can_restore(sidecar.extras)
 
     def resume(self, sidecar: Sidecar, values: Values | None) -> None:
-        """As `restore`, from outside its surroundings, whose settings it restores too."""
+        """Restores the trial from outside its surroundings, and their settings too."""
         self.surroundings.changes = self._builders_settings | sidecar.extras.get(_SETTINGS, {})
         with self.surroundings.borrowed():
             self.restore(sidecar, values)
 
     def restore(self, sidecar: Sidecar, values: Values | None) -> None:
-        """`values` is None when the variables are already the right ones."""
+        """Takes a checkpoint's state. `values` is None if the trial has those already."""
         reader = f"cerebro.storage.migrations.{self.estimator.framework}_checkpoints"
         if sidecar.is_earlier and importlib.util.find_spec(reader):
             importlib.import_module(reader).restore(self.model, sidecar.extras, values)

@@ -133,7 +133,7 @@ class TrialModel(MetricFacts, EpochHooks):
     """Whether its outputs for a batch depend on the batches before it, even in validation."""
 
     frozen: FrozenWeights | None = None
-    """If it shares frozen weights: what gives and takes its groups "weights" and "frozen"."""
+    """What gives and takes the groups "weights" and "frozen", if the model shares weights."""
 
     def __init__(self, estimator: BaseEstimator, signature: Signature) -> None:
         self.signature = signature
@@ -144,7 +144,7 @@ class TrialModel(MetricFacts, EpochHooks):
 
     @abstractmethod
     def capture(self) -> tuple[Extras, Values]:
-        """Its state. Raises a ConfigError if some of that cannot travel.
+        """Gives the model's state. Raises a ConfigError if some of that cannot travel.
 
         The values are copies of its variables, in groups. "weights" are those of the model itself.
         The extra "refroze" is true if hooks have frozen or thawed weights, which a child keeps.
@@ -195,7 +195,7 @@ class TrialModel(MetricFacts, EpochHooks):
 
     @abstractmethod
     def evaluator(self) -> Evaluator:
-        """It may reset the model's metrics, and leaves the rest of its state as it is."""
+        """Makes an evaluator, which may reset the metrics but leaves all other state as it is."""
 
     @property
     @abstractmethod
@@ -214,7 +214,7 @@ class TrialModel(MetricFacts, EpochHooks):
 
     @abstractmethod
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
-        """Its card, and its other files by name. It may leave its state changed.
+        """Makes the model's card, and its other files by name. That may change its state.
 
         The library's own file must be named "model" and its framework's `file_suffix`.
         """

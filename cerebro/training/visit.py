@@ -43,7 +43,7 @@ class Visit:
                     yield window, window.order[start : start + self.batch_size]
 
     def batches(self) -> Iterator[list[Array]]:
-        """For each batch, an array for each wire."""
+        """Yields each batch, as an array for each wire."""
         for window, rows in self.cut_batches():
             yield [array[rows] for array in window.arrays]
 

@@ -117,7 +117,7 @@ def unpack_with_definitions(packed: bytes) -> tuple[Any, Definitions]:
 
 @contextmanager
 def own_modules_by_value() -> Iterator[None]:
-    """Within this, cloudpickle takes the code of the user's modules, and not just their names."""
+    """Has cloudpickle take the code of the user's modules, and not just their names."""
     with _REGISTRY_LOCK:
         registered = cloudpickle.list_registry_pickle_by_value()
         modules = [

@@ -24,10 +24,10 @@ _SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type
 
 
 def settled_state(value: Any, own_attributes: Collection[str] | None) -> Any:
-    """`state_of`, less what merely calling the object, or making it elsewhere, changes."""
+    """`_read_state`, less what merely calling the object, or making it elsewhere, changes."""
     if type(value).__module__ == "tokenizers" and hasattr(value, "to_str"):
         return json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None})
-    state = state_of(value, own_attributes)
+    state = _read_state(value, own_attributes)
     if isinstance(getattr(value, "__dict__", {}).get("deprecation_warnings"), dict):
         del state[2]["deprecation_warnings"]  # those that a tokenizer has given
     if "_original_object_hash" in getattr(value, "__dict__", ()):
@@ -35,7 +35,7 @@ def settled_state(value: Any, own_attributes: Collection[str] | None) -> Any:
     return state
 
 
-def state_of(value: Any, own_attributes: Collection[str] | None) -> Any:
+def _read_state(value: Any, own_attributes: Collection[str] | None) -> Any:
     """What tells an object from others of its type.
 
     `own_attributes` is None unless the user's code defines the class, or derives it.
@@ -52,20 +52,20 @@ def state_of(value: Any, own_attributes: Collection[str] | None) -> Any:
     if own_attributes is None and inspect.getattr_static(value, "__wrapped__", None) is not None:
         return value.__wrapped__  # staticmethod, functools.cache, tf.function, jax.jit
     if isinstance(value, np.ndarray | np.generic):
-        return _array(value)
+        return _read_array(value)
     if "pandas" in libraries and kind.__name__ == "DataFrame":
         return [value.columns, value.index, [column.array for _, column in value.items()]]
     if "pyarrow" in libraries and kind.__name__ == "Expression" and "..." not in str(value):
         return str(value)
     if hasattr(kind, "__array__") and (hasattr(kind, "__dlpack__") or hasattr(kind, "numpy")):
         with suppress(Exception):  # a tensor that NumPy cannot hold
-            return _array(np.asarray(value))
+            return _read_array(np.asarray(value))
     if "keras" in libraries and hasattr(kind, "get_config"):
-        return _keras_object(value, own_attributes or ())
-    return _pickled_state(value)
+        return _read_keras_object(value, own_attributes or ())
+    return _read_pickled_state(value)
 
 
-def _pickled_state(value: Any) -> Any:
+def _read_pickled_state(value: Any) -> Any:
     reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):  # the name of something that its library defines
@@ -78,7 +78,7 @@ def _pickled_state(value: Any) -> Any:
     return [rebuild, arguments, state, list(items or ()), list(pairs or ())]
 
 
-def _array(array: Any) -> Any:
+def _read_array(array: Any) -> Any:
     if isinstance(array, np.ma.MaskedArray):
         return [array.filled(), np.ma.getmaskarray(array)]
     if array.dtype.names:  # between its fields lie bytes that nothing has set
@@ -88,7 +88,7 @@ def _array(array: Any) -> Any:
     return [array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).digest()]
 
 
-def _keras_object(value: Any, own_attributes: Collection[str]) -> Any:
+def _read_keras_object(value: Any, own_attributes: Collection[str]) -> Any:
     """The state of a layer, a model or another of Keras's objects.
 
     Its config names functions and classes, so the objects that hold their code go with it.
@@ -104,11 +104,11 @@ def _keras_object(value: Any, own_attributes: Collection[str]) -> Any:
     }
     compiled = None
     if getattr(value, "compiled", False):
-        compiled = [_renamed(value.get_compile_config()), value.optimizer, value.loss]
+        compiled = [_renumber_names(value.get_compile_config()), value.optimizer, value.loss]
     variables = getattr(value, "weights", None if compiled else getattr(value, "variables", None))
     words = value.get_vocabulary() if hasattr(value, "get_vocabulary") else None  # once adapted
     return [
-        _renamed(config),
+        _renumber_names(config),
         attributes,
         compiled,
         variables,
@@ -117,28 +117,28 @@ def _keras_object(value: Any, own_attributes: Collection[str]) -> Any:
     ]
 
 
-def _renamed(config: Any) -> Any:
+def _renumber_names(config: Any) -> Any:
     """`config` with "dense_7" as, say, "dense 2": automatic names depend on what came before."""
-    names = dict.fromkeys(_names(config))
+    names = dict.fromkeys(_find_names(config))
     numbered = {name: re.sub(r"(_\d+)?$", "", name) + f" {n}" for n, name in enumerate(names)}
 
-    def renamed(part: Any) -> Any:
+    def renumber(part: Any) -> Any:
         if isinstance(part, dict):
             if part.get("class_name") == "__lambda__":  # its code, with a file and line numbers
                 return None
             skipped = ("shared_object_id", "module")
-            return {key: renamed(each) for key, each in part.items() if key not in skipped}
+            return {key: renumber(each) for key, each in part.items() if key not in skipped}
         if isinstance(part, list | tuple):
-            return [renamed(each) for each in part]
+            return [renumber(each) for each in part]
         return numbered.get(part, part) if isinstance(part, str) else part
 
-    return renamed(config)
+    return renumber(config)
 
 
-def _names(config: Any) -> Iterator[str]:
+def _find_names(config: Any) -> Iterator[str]:
     if isinstance(config, dict):
         if isinstance(name := config.get("name"), str):
             yield name
         config = list(config.values())
     for part in config if isinstance(config, list | tuple) else ():
-        yield from _names(part)
+        yield from _find_names(part)

@@ -35,7 +35,7 @@ class Surroundings:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Within this, the process is the trial's, and what changes in it stays with the trial."""
+        """Makes the process the trial's for a block. What changes in it stays with the trial."""
         with self.borrowed():
             try:
                 yield
@@ -44,7 +44,7 @@ class Surroundings:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """As `in_use`, but quicker, for work that changes no setting."""
+        """Does what `in_use` does, but quicker, for work that changes no setting."""
         sys.modules.update(self._own.modules)
         self._write_members(self._members)
         if self.changes:

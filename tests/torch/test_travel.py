@@ -261,6 +261,8 @@ def test_a_loaded_result_has_a_models_new_data_and_layers_but_runs_no_stored_cod
     assert list(loaded[0].torch().options["seen"]) == [0, 1]
     with pytest.raises(ConfigError, match="Run the search again"):
         loaded[1].torch()
+    again = search(backend, prepared, changing, space, name="s").trials
+    assert_same_model(again[1].torch(), trials[1].torch())
 
 
 def test_the_best_epoch_is_kept_without_the_changes_that_came_after_it(backend, prepared):

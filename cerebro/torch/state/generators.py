@@ -36,7 +36,7 @@ class Generators:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Within this, draws come from these states and advance them, and from no others."""
+        """Makes the block's draws come from these states and advance them, and no others."""
         outer = Generators.current()
         self._install()
         try:

@@ -241,7 +241,7 @@ def _read_autograd(tensor: Any) -> Contents:
 
 
 def _read_form(tensor: Any) -> str:
-    """Its type and its place in its memory, as text, which is quick to compare and to pickle."""
+    """A tensor's type and place in its memory, as text, which is quick to compare and pickle."""
     return _format_form(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 

@@ -97,7 +97,7 @@ class Optimization:
         return list({id(value): value for value in values if _has_axes(value)}.values())
 
     def describe(self) -> dict[str, Any]:
-        """Its counts, and what a child needs that cannot take its optimizer or its scheduler."""
+        """Gives the counts, and what a child needs that cannot take the optimizer's state."""
         positions = {id(tensor): n for n, tensor in enumerate(self._weights.tensors())}
         rates = zip(self._read_rates(), self._first_rates, strict=False)
         plateau = {}
@@ -120,7 +120,7 @@ class Optimization:
 
     @contextmanager
     def succeeding(self, parent: dict[str, Any]) -> Iterator[None]:
-        """Around taking a parent's state. It keeps its settings, and catches up on the schedule."""
+        """Keeps the settings as the block takes a parent's state, then catches up on schedule."""
         settings = [_read_settings(optimizer) for optimizer in self.optimizers]
         yield
         for optimizer, own in zip(self.optimizers, settings, strict=True):

@@ -16,7 +16,7 @@ from cerebro.training.trial_model import Replica
 
 
 class TorchReplica(Replica):
-    """It exchanges the parameters that train, and averages buffers and the optimizer's moments."""
+    """Exchanges the parameters that train, and averages buffers and the optimizer's moments."""
 
     def __init__(
         self,
@@ -37,13 +37,13 @@ class TorchReplica(Replica):
         _assign(self._trainable, weights)
 
     def averaged(self) -> list[Array]:
-        return list(map(to_numbers, self._averaged()))
+        return list(map(to_numbers, self._list_averaged()))
 
     def tallies(self) -> list[Any]:
         return [self._progress.tally, *self._metrics.tallies()]
 
     def merge(self, averaged: list[Array], tallies: list[list[Any]]) -> None:
-        own = self._averaged()  # a leader that has never had a row has only its buffers
+        own = self._list_averaged()  # a leader that has never had a row has only its buffers
         _assign(own, averaged if self._optimization.list_moments() else averaged[: len(own)])
         self._progress.tally = sum(own[0] for own in tallies)
         self._metrics.merge([own[1:] for own in tallies])
@@ -51,7 +51,7 @@ class TorchReplica(Replica):
     def draw_apart(self, seed: int) -> None:
         self._generators.states = Generators.seeded(seed).states
 
-    def _averaged(self) -> list[Any]:
+    def _list_averaged(self) -> list[Any]:
         """Counts of steps and batches stay the leader's, and so do a `Frozen`'s buffers."""
         weights, frozen = self._weights, set(self._weights.frozen())
         others = range(len(weights.parameters), len(weights))

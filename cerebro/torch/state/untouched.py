@@ -18,7 +18,7 @@ def has_lazy_weights(module: Any, recurse: bool = True) -> bool:
 
 @contextmanager
 def leaving_no_trace(estimator: Estimator) -> Iterator[None]:
-    """Afterwards puts back all that the Estimator reaches, and the global generators.
+    """Puts back all that the Estimator reaches, and the global generators, after the block.
 
     Lazy modules keep the weights that they have made, and the draws that those took stay taken.
     """

@@ -35,7 +35,7 @@ class Weights:
         self.modules = list(self._all.modules())[1:]
         self.parameters = list(self._all.parameters())
         places = [
-            (module, internals.buffers_of(module), name, buffer)
+            (module, internals.get_buffer_table(module), name, buffer)
             for module in self.modules
             for name, buffer in module.named_buffers(recurse=False)
         ]
@@ -91,7 +91,7 @@ class Weights:
         return still + self._within_frozen
 
     def describe(self) -> list[tuple[Any, ...]]:
-        """The type and the shape of each."""
+        """Gives each weight's type and shape."""
         return [(tensor.dtype, tensor.shape) for tensor in self.tensors()]
 
     def has_other_flags(self) -> bool:
@@ -100,7 +100,7 @@ class Weights:
 
     @contextmanager
     def keeping_values(self) -> Iterator[None]:
-        """Afterwards each weight has the values that it had, although it may be a new tensor."""
+        """Gives each weight its values back after the block, which may make it a new tensor."""
         before = [tensor.detach() for tensor in self.tensors()]
         yield
         self.look_again()

@@ -18,7 +18,7 @@ def is_no_mode(holder: Any, key: Any, entry: Any) -> bool:
 
 
 def dump_changes(estimator: Estimator, weights: Weights, state: TorchState) -> bytes | None:
-    """Gives those of all that prediction reaches, less the globals of the user's modules."""
+    """Gives the changes of all that prediction reaches, less the globals of the user's modules."""
     internals.remove_capturing_hooks(estimator.model)
     roots = [estimator.model, estimator.collate_fn, weights.modules, weights.tensors()]
     within = state.reach(roots, shunned=[estimator, estimator.optimizer])

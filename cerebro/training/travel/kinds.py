@@ -231,7 +231,7 @@ class Closure(Kind):
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         if not is_own_function(value):
             return cells
-        modules = {name: sys.modules.get(name) for name in _names_in(value.__code__, "IMPORT")}
+        modules = {name: sys.modules.get(name) for name in _list_names(value.__code__, "IMPORT")}
         return {name: module for name, module in modules.items() if is_own(module)} | cells
 
 
@@ -242,7 +242,7 @@ class Globals(Fields):
 
     def read(self, value: Any) -> Contents:
         space = value.__globals__
-        names = _names_in(value.__code__, "GLOBAL") if is_own_function(value) else ()
+        names = _list_names(value.__code__, "GLOBAL") if is_own_function(value) else ()
         return {name: space[name] for name in names if name in space}
 
     def _set(self, value: Any, name: str, entry: Any) -> None:
@@ -280,7 +280,7 @@ def is_own_function(function: FunctionType) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _names_in(code: CodeType, operation: str) -> list[str]:
+def _list_names(code: CodeType, operation: str) -> list[str]:
     """The names that the code's instructions of one sort have, as "GLOBAL" for `LOAD_GLOBAL`."""
     steps = [step for block in nested_code(code) for step in dis.get_instructions(block)]
     return sorted({step.argval for step in steps if operation in step.opname})

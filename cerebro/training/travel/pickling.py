@@ -114,7 +114,7 @@ class StatePickler(CodePickler):
         """Keeps the cells and the globals that it shares with others, which cloudpickle copies."""
         space = function.__globals__
         home = self._namespaces.get(id(space)) or sys.modules.get(space.get("__name__", ""))
-        if home is None or _globals_of(home) is not space:
+        if home is None or _find_globals(home) is not space:
             return super().reducer_override(function)
         state = {name: getattr(function, name) for name in _FUNCTION_FIELDS} | vars(function)
         arguments = function.__code__, home, function.__closure__
@@ -125,7 +125,7 @@ def _is_storable(array: Array) -> bool:
     return array.dtype.kind in "biuf" and array.itemsize <= 8 and array.dtype.isnative
 
 
-def _globals_of(home: FunctionType | ModuleType) -> dict[str, Any]:
+def _find_globals(home: FunctionType | ModuleType) -> dict[str, Any]:
     return home.__globals__ if isinstance(home, FunctionType) else vars(home)
 
 
@@ -142,7 +142,7 @@ def _load_code(python: tuple[int, int], content: bytes) -> Any:
 
 
 def _make_function(code: CodeType, home: FunctionType | ModuleType, cells: Any) -> FunctionType:
-    return FunctionType(code, _globals_of(home), closure=cells)
+    return FunctionType(code, _find_globals(home), closure=cells)
 
 
 def _make_cell() -> CellType:
@@ -228,7 +228,10 @@ class Withheld:
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise ConfigError(self.ADVICE)
 
-    __getattr__ = __call__
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # as when a model that never uses it is copied
+            raise AttributeError(name)
+        raise ConfigError(self.ADVICE)
 
 
 class DataUnpickler(StateUnpickler):

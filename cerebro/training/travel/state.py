@@ -140,7 +140,7 @@ class TravellingState:
         return find_kinds(cls)
 
     def reduce(self, value: Any) -> Any:
-        """As `__reduce__` for an object that was made after the build, or NotImplemented."""
+        """Gives the `__reduce__` of an object that was made after the build, or NotImplemented."""
         return NotImplemented
 
     def prepare(self) -> None:
@@ -156,7 +156,7 @@ class TravellingState:
         return list(self._built.values())
 
     def list_built(self, *roots: str) -> list[Any]:
-        """Those of `objects` that belong to these roots, and that hold state."""
+        """Lists the built objects that belong to these roots, and that hold state."""
         return [part.value for part in self._parts.values() if part.root in roots]
 
     def reach(self, values: Iterable[Any], shunned: Iterable[Any] = ()) -> list[Any]:
@@ -184,7 +184,7 @@ class TravellingState:
         for part, edit in edits:
             if not part.kind.can_travel or IN_A_SET in part.path:
                 held = "only a set holds it" if part.kind.can_travel else "it cannot be pickled"
-                raise _cannot_travel(part.path, f"it is a {type(part.value).__name__}, and {held}")
+                raise _make_refusal(part.path, f"it is a {type(part.value).__name__}, and {held}")
             if any(edit):
                 by_root.setdefault(part.root, []).append((part.path, part.number, *edit))
         digests = sorted(self._digests) if within is None else []
@@ -283,7 +283,7 @@ class TravellingState:
         try:
             part.value = self._built[part.path] = part.kind.remake(part.built)
         except Exception as error:
-            raise _cannot_travel(part.path, f"it cannot be copied: {error}") from error
+            raise _make_refusal(part.path, f"it cannot be copied: {error}") from error
         self._paths[id(part.value)] = self._paths.pop(id(changed))
         for holder in self._parts.values():
             for key in [key for key, entry in holder.built.items() if entry is changed]:
@@ -305,8 +305,8 @@ class TravellingState:
                     self._make_pickler(io.BytesIO()).dump((key, entry))
                 except Exception as own:
                     path = f"{part.path}.{key}" if isinstance(key, str | int) else part.path
-                    return _cannot_travel(path, f"it cannot be pickled: {own}")
-        return _cannot_travel("a part of it", f"it cannot be pickled: {error}")
+                    return _make_refusal(path, f"it cannot be pickled: {own}")
+        return _make_refusal("a part of it", f"it cannot be pickled: {error}")
 
 
 def _is_empty_container(part: _Part) -> bool:
@@ -315,7 +315,7 @@ def _is_empty_container(part: _Part) -> bool:
     return is_container and not part.built and part.number == 0
 
 
-def _cannot_travel(path: str, why: str) -> ConfigError:
+def _make_refusal(path: str, why: str) -> ConfigError:
     name = re.sub(r"\.(cell_contents|__class__|__self__|_modules)\b", "", path)
     return ConfigError(
         f"A trial moves between workers with all that has changed in it, but {name} cannot "
