@@ -115,7 +115,7 @@ def dense(units=1, width=4):
         (lambda p: tiny(p, loss="msee"), {}, ConfigError, "'msee' cannot be used"),
         (lambda p: tiny(p, optimizer="adom"), {}, ConfigError, "adom"),
         (lambda p: tiny(p, metrics=["acuracy"]), {}, ValueError, "acuracy"),
-        (lambda p: tiny(p, batch_size=0.5), {}, ConfigError, "batch_size must be a whole"),
+        (lambda p: tiny(p, batch_size=0.5), {}, ConfigError, "batch_size must be an integer"),
         (lambda p: tiny(p, callbacks=[print]), {}, ConfigError, "plain function as on_epoch_end"),
         pytest.param(
             lambda p: tiny(p, transformation_fn=list),
@@ -187,7 +187,7 @@ def test_row_order_depends_only_on_seed_trial_epoch_and_partition():
 
 
 def point_that_fits(spec, hop, parent_point):
-    return Succession(spec, hop, parent_point, {}).plan()[0].point
+    return Succession(spec, hop, parent_point, {}).plan(parent_refroze=False).point
 
 
 def test_a_child_keeps_only_changes_that_its_parents_weights_do_not_undo(prepared):
