@@ -43,7 +43,8 @@ class Member:
         no_builder: What to tell a user who needs `rebuild`, when that is None.
         damage: Why there are no `variables`.
         changes: What training has changed in it beside its weights, such as a new layer.
-        labelled_rows: Some training rows of a fold whose labels may go by its own summary.
+        raw_rows: Some training rows as the user's function gets them. They check an export, and
+            show how a fold numbers its labels.
         pickled: In place of the builder: the network, and the functions that prediction calls.
         libraries: The packages that `pickled` needs.
     """
@@ -57,7 +58,7 @@ class Member:
     no_builder: str = "Save it again, from a result that has its builder."
     damage: str | None = None
     changes: bytes | None = None
-    labelled_rows: bytes | None = None
+    raw_rows: bytes | None = None
     pickled: bytes | None = None
     libraries: tuple[str, ...] = ()
 

@@ -21,7 +21,7 @@ FORMAT = 3
 
 CARD_FILE = "card.json"
 CHECK_ROWS_FILE = "probe.safetensors"
-LABELLED_ROWS_FILE = "rows.safetensors"
+RAW_ROWS_FILE = "rows.safetensors"
 CHANGES_FILE = "changes.safetensors"
 
 

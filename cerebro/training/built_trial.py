@@ -12,8 +12,8 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.events import Checkpoint, Hop
 from cerebro.layout import column_names
 from cerebro.models.arrays import Values
-from cerebro.models.card import CARD_FILE, LABELLED_ROWS_FILE
-from cerebro.models.check_rows import CheckRows
+from cerebro.models.card import CARD_FILE, RAW_ROWS_FILE
+from cerebro.models.check_rows import CHECK_ROWS, CheckRows
 from cerebro.models.frozen import THIN, thinned
 from cerebro.training import frameworks
 from cerebro.training.builds.identity import identify
@@ -119,8 +119,10 @@ class BuiltTrial:
             card = replace(card, filtered=True)
         if columns_asked_of(self._summary):
             card = replace(card, summarized=True)
-            if self._is_fold and self._framework.serving.name_preprocessing(card):
-                files[LABELLED_ROWS_FILE] = CheckRows(sample(_LABELLED_ROWS), []).dumps()
+        if card.summarized and self._is_fold and self._framework.serving.name_preprocessing(card):
+            files[RAW_ROWS_FILE] = CheckRows(sample(_LABELLED_ROWS), []).dumps()
+        elif card.signature.transformed:
+            files[RAW_ROWS_FILE] = CheckRows(sample(CHECK_ROWS), []).dumps()
         if self.model.is_stateful:
             card = replace(card, stateful=True)
         card = replace(card, framework=self.estimator.framework)

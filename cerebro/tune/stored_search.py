@@ -14,7 +14,7 @@ from cerebro.errors import ConfigError, Damaged
 from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.layout import Layout
 from cerebro.models.artifact import Member, ModelArtifact, Rebuild
-from cerebro.models.card import CHANGES_FILE, CHECK_ROWS_FILE, LABELLED_ROWS_FILE
+from cerebro.models.card import CHANGES_FILE, CHECK_ROWS_FILE, RAW_ROWS_FILE
 from cerebro.models.frozen import whole_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.model_record import ModelRecord
@@ -89,8 +89,8 @@ class StoredSearch:
                 "been extended since this result was made. Use the newer result."
             )
         member = Member(trial.id, stored.card(), check_rows=stored.file(CHECK_ROWS_FILE))
-        changes, labelled = stored.file(CHANGES_FILE), stored.file(LABELLED_ROWS_FILE)
-        member = replace(member, changes=changes, labelled_rows=labelled)
+        changes, raw_rows = stored.file(CHANGES_FILE), stored.file(RAW_ROWS_FILE)
+        member = replace(member, changes=changes, raw_rows=raw_rows)
         try:
             code = self.code([trial])
         except ConfigError as lack:

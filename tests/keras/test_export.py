@@ -168,8 +168,7 @@ def test_a_transformation_fn_goes_in_with_its_lookup_table(backend, store, tmp_p
     assert main(["export", store.prefix_path, "s", "-o", str(tmp_path / "other")]) == 2
     assert "--estimator" in capsys.readouterr().err
     shutil.rmtree(store.absolute("data"))
-    with pytest.raises(ConfigError, match="it would be checked are gone from"):
-        result.export(tmp_path / "other")
+    result.export(tmp_path / "best")  # which is checked by the rows that are stored with it
 
 
 def calling_python(params):

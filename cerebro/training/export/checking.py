@@ -17,6 +17,7 @@ from cerebro.errors import CerebroError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.check_rows import TOLERANCE, CheckRows
 from cerebro.models.predictor import Predictor
+from cerebro.models.signature import fill
 from cerebro.storage.open_store import OpenStore
 from cerebro.training.evaluation.predicted import mapped
 from cerebro.training.export.interface import (
@@ -50,9 +51,9 @@ def make_cases(
 ) -> list[Case]:
     """Predicts a batch of rows, and one row with its ragged columns cut short.
 
-    The rows are from the folder `prepared`, or else the model's own check rows.
+    The rows are from the folder `prepared`, or else those that are stored with the model.
     """
-    columns = _read_prepared(interface, store, prepared) or _read_check_rows(artifact, interface)
+    columns = _read_prepared(interface, store, prepared) or _read_own_rows(artifact, interface)
     if not columns:
         raise refusal(
             interface.trial,
@@ -124,16 +125,20 @@ def _read_column(feature: Feature, table: pa.Table) -> Array:
     return values.astype(object if column.is_text else feature.dtype)
 
 
-def _read_check_rows(artifact: ModelArtifact, interface: Interface) -> Columns:
-    """Cuts the check rows' inputs into columns, unless a `transformation_fn` has made them."""
-    card, inputs = artifact.card, artifact.members[0].read_check_rows().inputs
-    if card.signature.transformed or not inputs:
+def _read_own_rows(artifact: ModelArtifact, interface: Interface) -> Columns:
+    """Cuts the rows that are stored with the model into columns, if it has any."""
+    signature, member = artifact.card.signature, artifact.members[0]
+    inputs: dict[int, Array] = {}  # by wire
+    if member.raw_rows:
+        inputs.update(enumerate(CheckRows.loads(member.raw_rows).inputs))
+    elif not signature.transformed and (leaves := member.read_check_rows().inputs):
+        places = artifact.card.probe_inputs or signature.inputs
+        mapped(inputs.__setitem__, signature.inputs, fill(places, leaves))
+    if not inputs:
         return {}
-    places: dict[int, int] = {}  # of each wire among the inputs
-    mapped(places.__setitem__, card.signature.inputs, card.probe_inputs or card.signature.inputs)
     features, columns = {feature.name: feature for feature in interface.features}, {}
-    for number, wire in enumerate(card.signature.input_wires):
-        rest = flat_rows(inputs[places[number]])
+    for number, wire in enumerate(signature.input_wires):
+        rest = flat_rows(inputs[number])
         for name in () if wire.lengths else wire.columns:
             column = features[name].column
             shape = wire.padded_to or column.shape

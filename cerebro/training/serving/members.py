@@ -90,8 +90,8 @@ def _require_one_numbering(artifact: ModelArtifact, loaded: Sequence[LoadedMembe
 
     Labels that are not integers are quantities, which each fold may scale a little otherwise.
     """
-    stored, signature = artifact.members[0].labelled_rows, artifact.card.signature
-    if len(loaded) == 1 or not stored or not signature.outputs:
+    stored, signature = artifact.members[0].raw_rows, artifact.card.signature
+    if len(loaded) == 1 or not (artifact.card.summarized and stored and signature.outputs):
         return
     rows = CheckRows.loads(stored).decode_text(signature).inputs
     numberings = []

@@ -15,8 +15,8 @@ def make_standalone(artifact: ModelArtifact) -> ModelArtifact:
 
     What is pickled is checked against those rows in a process that has never run the builder.
     """
-    if artifact.members[0].labelled_rows:  # which may show that the members cannot be averaged
-        load_members(artifact)
+    if len(artifact.members) > 1 and artifact.card.summarized and artifact.members[0].raw_rows:
+        load_members(artifact)  # which may show that the members cannot be averaged
     for strict in (True, False):  # its code may find attributes in a way that does not name them
         members = tuple(_pack(member, strict) for member in artifact.members)
         pairs = zip(members, artifact.members, strict=True)
