@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cerebro.models.artifact import average_outputs
 from cerebro.models.fills import find_differing_fills
 from cerebro.models.signature import Signature
 from cerebro.torch.tensors import logits_of
@@ -31,11 +32,7 @@ class Average(torch.nn.Module):  # type: ignore[misc]
             args = [_fill(each, fills.get(number)) for number, each in enumerate(inputs)]
             kwargs = {k: _fill(each, fills.get(self._keys.get(k, -1))) for k, each in named.items()}
             outputs.append(logits_of(model(*args, **kwargs)))
-        return mapped(self._average, *outputs)
-
-    def _average(self, *outputs: Any) -> Any:
-        terms = [each * weight for each, weight in zip(outputs, self._weights, strict=True)]
-        return torch.stack(terms).sum(0) / sum(self._weights)
+        return mapped(lambda *each: average_outputs(each, self._weights), *outputs)
 
 
 def _fill(values: Any, fills: Any) -> Any:

@@ -59,10 +59,16 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
 
     description = interface.description() | {"call": "keywords" if by_keyword else "dict"}
     extra_files = {DESCRIPTION_FILE: json.dumps(description)}
-    module = _Export(interface, estimators).cpu()
+    models = [estimator.model for estimator in estimators]
+    pairs = zip(estimators, interface.signatures, strict=True)
+    networks = [partial(_outputs, *pair) for pair in pairs]
+
+    def serve(in_dict: dict[str, Any] | None = None, /, **keywords: Any) -> dict[str, Any]:
+        return predict(_TorchOps(), interface, networks, in_dict or keywords)
+
     try:
         with builders_settings(estimators[0]):
-            loaded = write_archive(module, *arguments(example), open_axes, path, extra_files)
+            loaded = write_archive(serve, models, *arguments(example), open_axes, path, extra_files)
     except (CerebroError, OSError):
         raise
     except Exception as error:  # a user's module may raise anything
@@ -78,21 +84,6 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
         return {name: each.numpy() for name, each in loaded(*args, **kwargs).items()}
 
     return run
-
-
-class _Export(torch.nn.Module):  # type: ignore[misc]
-    """The whole way from columns to columns, around the members' networks."""
-
-    def __init__(self, interface: Interface, estimators: Sequence[Estimator]) -> None:
-        super().__init__()
-        self.models = torch.nn.ModuleList(estimator.model for estimator in estimators)
-        pairs = zip(estimators, interface.signatures, strict=True)
-        networks = [partial(_outputs, *pair) for pair in pairs]
-        self.predict = partial(predict, _TorchOps(), interface, networks)
-
-    def forward(self, in_dict: dict[str, Any] | None = None, /, **by_keyword: Any) -> Any:
-        """The columns come in a dict only if Python's parameters cannot have their names."""
-        return self.predict(in_dict or by_keyword)
 
 
 def _outputs(estimator: Estimator, signature: Signature, tensors: list[Any]) -> list[Any]:

@@ -35,28 +35,20 @@ def _trace(artifact: ModelArtifact, members: list[LoadedTorch], path: Path) -> N
     many = on_cpu(batches.inputs([np.concatenate([each, each]) for each in check.inputs]))
     models = [member.native.cpu() for member in members]
     model = Average(models, signatures, artifact.weights) if len(models) > 1 else models[0]
-    model = _InPrecision(model, estimator.precision)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with autocasting(model, estimator.precision, (args, kwargs)):
+            return model(*args, **kwargs)
+
     args, kwargs = ((), many) if isinstance(many, dict) else ((many,), {})
     tensors = [leaf for leaf in internals.flatten(many)[0] if isinstance(leaf, torch.Tensor)]
     open_axes = {tensor: list(range(tensor.ndim)) for tensor in tensors}
     extra_files = {DESCRIPTION_FILE: describe_network(signatures, artifact.weights)}
-    loaded = write_archive(model, args, kwargs, open_axes, path, extra_files)
+    loaded = write_archive(run, [model], args, kwargs, open_axes, path, extra_files)
 
-    def outputs(module: Any) -> list[Any]:
+    def outputs(function: Any) -> list[Any]:
         one = on_cpu(batches.inputs([each[:1].copy() for each in check.inputs]))
-        return [to_numbers(each).ravel() for each in named_outputs(call(module, one)).values()]
+        return [to_numbers(each).ravel() for each in named_outputs(call(function, one)).values()]
 
-    if check.outputs and not CheckRows([], outputs(model)).agree(outputs(loaded), tolerance):
+    if check.outputs and not CheckRows([], outputs(run)).agree(outputs(loaded), tolerance):
         raise ConfigError("Traced with torch.export, the model gives other outputs.")
-
-
-class _InPrecision(torch.nn.Module):  # type: ignore[misc]
-    """Calls a module as `transform` does."""
-
-    def __init__(self, module: Any, precision: str) -> None:
-        super().__init__()
-        self.module, self._precision = module, precision
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with autocasting(self.module, self._precision, (args, kwargs)):
-            return self.module(*args, **kwargs)

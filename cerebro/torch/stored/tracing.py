@@ -1,8 +1,8 @@
-"""Writing a module as a `torch.export` archive."""
+"""Writing a function of some modules as a `torch.export` archive."""
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -16,22 +16,23 @@ from cerebro.torch.tensors import logits_of
 
 
 def write_archive(
-    module: Any,
+    function: Callable[..., Any],
+    models: Sequence[Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     open_axes: Mapping[Any, list[int]],
     path: Path,
-    extra_files: dict[str, str] | None = None,
+    extra_files: dict[str, str],
 ) -> Any:
-    """Traces the module on these arguments, and loads the archive again.
+    """Traces a function of these models for the CPU, and loads the archive again.
 
-    `open_axes` has, by tensor, the axes whose lengths stay open as far as the module allows. The
+    `open_axes` has, by tensor, the axes whose lengths stay open as far as the models allow. The
     first, which is the batch's, must.
     """
     shapes = torch.export.ShapesCollection()
     for tensor, axes in open_axes.items():
         shapes[tensor] = {axis: Dim.AUTO if axis else Dim.DYNAMIC for axis in axes}
-    module = _Spelled(module, len(args), list(kwargs)).eval().requires_grad_(False)
+    module = _Spelled(function, models, len(args), list(kwargs)).cpu().eval().requires_grad_(False)
 
     def trace() -> Any:
         with _quiet():
@@ -81,14 +82,16 @@ class _Spelled(torch.nn.Module):  # type: ignore[misc]
     It returns the `.logits` of an output that has them, whose class a loader might not know.
     """
 
-    def __init__(self, module: Any, positions: int, keywords: list[str]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], models: Sequence[Any], positions: int, keys: list[str]
+    ) -> None:
         super().__init__()
-        self.model = module
+        self.models = torch.nn.ModuleList(models)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return logits_of(module(*args, **kwargs))
+            return logits_of(function(*args, **kwargs))
 
-        names = [*(f"input_{number}" for number in range(positions)), *keywords]
+        names = [*(f"input_{number}" for number in range(positions)), *keys]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         vars(forward)["__signature__"] = inspect.Signature(
             [inspect.Parameter(n, kind) for n in names]
