@@ -3,7 +3,7 @@
 All that is found depends on the call and the block alone, and never on what is cached.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -65,9 +65,10 @@ class Blocks:
 
     def find_form(self, call: Call) -> Form:
         """Proves the call on the window's fullest block."""
-        form: Form = self._find_once(
-            (call.key, self._fullest.id, "form"), partial(self._probe, call)
-        )
+        key = call.key, self._fullest.id, "form"
+        if key not in self._findings:
+            self._findings[key] = self._probe(call)
+        form: Form = self._findings[key]
         return form
 
     def is_worth_keeping(self, form: Form) -> bool:
@@ -78,16 +79,6 @@ class Blocks:
         arrays = for_window(self._window, partial(self._fetch, call))
         dtypes = self.find_form(call).dtypes
         return [torch.from_numpy(a).view(dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
-
-    def _find_once(self, key: Any, find: Callable[[], Any]) -> Any:
-        if key not in self._findings:
-            try:
-                self._findings[key] = find()
-            except NotKept as reason:
-                self._findings[key] = str(reason)
-        if isinstance(found := self._findings[key], str):
-            raise NotKept(found)
-        return found
 
     def _probe(self, call: Call) -> Form:
         block = self._fullest
@@ -121,20 +112,13 @@ class Blocks:
         return form
 
     def _fetch(self, call: Call, block: FixedBlock) -> list[Array]:
-        form, failure = self.find_form(call), (call.key, block.id, "failure")
-        if failure in self._findings:
-            raise NotKept(self._findings[failure])
-        arrays = self._kept.get(call.key, block)
+        form, arrays = self.find_form(call), self._kept.get(call.key, block)
         if arrays is None:
-            try:
-                with _leaving_unchanged(call):
-                    leaves, _ = self._run(call, block.arrays, block)
-                    tensors = _pick_tensors(leaves, len(block.arrays[0]))
-                    if self._collates:
-                        self._prove(call, block, tensors)
-            except NotKept as reason:
-                self._findings[failure] = str(reason)
-                raise
+            with _leaving_unchanged(call):
+                leaves, _ = self._run(call, block.arrays, block)
+                tensors = _pick_tensors(leaves, len(block.arrays[0]))
+                if self._collates:
+                    self._prove(call, block, tensors)
             arrays = list(map(to_array, tensors))
             if self.is_worth_keeping(form):
                 self._kept.put(call.key, block, arrays)
