@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from cerebro.backend.base import Backend
-from cerebro.checks import counted, listed, suggestion, whole_number
+from cerebro.checks import counted, listed, require_extra, suggestion, whole_number
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
 from cerebro.driver.resuming.rebuilding import make_spec
 from cerebro.driver.run import failure_of, no_single_winner
@@ -366,10 +366,6 @@ def journal_of(result: ModelSelectionResult) -> tuple[SearchFolder, SearchState]
 
 
 def _plots() -> Any:
-    try:
+    with require_extra("plots", "A plot"):
         from cerebro.tracking.display import plots
-    except ImportError as error:
-        raise ConfigError(
-            f'Plots need an extra: pip install "cerebro-hopper[plots]" ({error})'
-        ) from error
     return plots
