@@ -15,7 +15,7 @@ from cerebro.scheduling.status import search_status
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.formats import dump_header, load_header
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.tracking.exporter import Ending, Exporter, Refused
+from cerebro.tracking.exporter import Exporter, Refused
 from cerebro.tracking.listener import ends_epoch, ends_trial
 
 PATIENCE_S = 10.0
@@ -64,7 +64,7 @@ class ExportThread:
         state = self._state
         if state is not None:
             status = search_status(state, is_driven=lambda: False)
-            self._post(None, partial(self._exporter.close, Ending(status, state.best)))
+            self._post(None, partial(self._exporter.close, status, state.best))
             self._progressed_at = self._ended_at = time.monotonic()
 
     def flush(self) -> None:

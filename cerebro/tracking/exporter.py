@@ -1,7 +1,6 @@
 """Keeping an outside record, such as TensorBoard's or MLflow's, equal to the journal."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 from cerebro.scheduling.state import SearchState
@@ -10,14 +9,6 @@ from cerebro.scheduling.trial import TrialRecord
 
 class Refused(Exception):
     """The tracker will never accept this, so trying again would only delay the rest."""
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How a run ended. `status` is "paused" if the run was cut short."""
-
-    status: str
-    best: TrialRecord | None
 
 
 class Exporter(ABC):
@@ -41,8 +32,11 @@ class Exporter(ABC):
     def update(self, trial: TrialRecord) -> None:
         """Write whatever the record lacks of this trial."""
 
-    def close(self, ending: Ending) -> None:  # noqa: B027
-        """Record that the run is over. This may take the rest of `flush_timeout_s`."""
+    def close(self, status: str, best: TrialRecord | None) -> None:  # noqa: B027
+        """Record that the run is over. This may take the rest of `flush_timeout_s`.
+
+        `status` is "paused" if the run was cut short.
+        """
 
     def receipt(self) -> dict[str, Any]:
         """What to keep, as JSON, of a record that is complete."""

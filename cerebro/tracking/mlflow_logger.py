@@ -1,13 +1,7 @@
 """`MLflowLogger`. MLflow is imported only when one is made."""
 
-from collections.abc import Callable
-
 from cerebro.checks import positive_number, require_extra
 from cerebro.errors import ConfigError
-from cerebro.models.artifact import ModelArtifact
-from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.trial import TrialRecord
-from cerebro.tracking.exporter import Exporter
 from cerebro.tracking.logger import Logger
 
 
@@ -64,13 +58,3 @@ class MLflowLogger(Logger):
         self.flush_timeout_s = positive_number("flush_timeout_s", flush_timeout_s)
         self.run_id: str | None = None
         self.model_uri: str | None = None
-
-
-def make_exporter(
-    logger: MLflowLogger, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
-) -> Exporter:
-    """The exporter that sends one run of a search to the logger's server."""
-    from cerebro.tracking.mlflow_runs import MLflowRuns
-
-    logger.run_id = logger.model_uri = None
-    return MLflowRuns(logger, artifact)

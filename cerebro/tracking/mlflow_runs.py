@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import mlflow
 from mlflow import MlflowClient
@@ -26,24 +26,15 @@ from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import databricks, mlflow_model
-from cerebro.tracking.exporter import Ending, Exporter, Refused
+from cerebro.tracking.exporter import Exporter, Refused
 from cerebro.tracking.flattening import epoch_scalars, flat_params
+
+if TYPE_CHECKING:
+    from cerebro.tracking.mlflow_logger import MLflowLogger
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _LONGEST_KEY, _LONGEST_VALUE, _BATCH = 250, 6000, 100
 _PARENT = "mlflow.parentRunId"
-
-
-class Destination(Protocol):
-    """Where to log, and where the outcome is left for the user. `MLflowLogger` describes each."""
-
-    tracking_uri: str | None
-    experiment: str | None
-    log_model: bool
-    registered_model_name: str | None
-    flush_timeout_s: float
-    run_id: str | None
-    model_uri: str | None
 
 
 @dataclass
@@ -65,9 +56,10 @@ class MLflowRuns(Exporter):
     title = "MLflow"
 
     def __init__(
-        self, logger: Destination, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
+        self, logger: "MLflowLogger", artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
     ) -> None:
         self._logger = logger
+        logger.run_id = logger.model_uri = None
         self._artifact = artifact
         self._uri = logger.tracking_uri or mlflow.get_tracking_uri()
         own = self._uri == mlflow.get_tracking_uri()
@@ -142,16 +134,16 @@ class MLflowRuns(Exporter):
             self._set_status(run, _STATUSES.get(trial.status, "RUNNING"))
             self._set_status(self._runs[""], "RUNNING")
 
-    def close(self, ending: Ending) -> None:
-        parent, best = self._runs[""], ending.best
+    def close(self, status: str, best: TrialRecord | None) -> None:
+        parent = self._runs[""]
         with self._refusals():
-            tags = {"cerebro.status": ending.status}
-            if best and ending.status != "paused":
+            tags = {"cerebro.status": status}
+            if best and status != "paused":
                 tags["cerebro.best_trial"] = str(best.id)
                 tags |= {f"best.{k}": str(v) for k, v in flat_params(best.params).items()}
                 self._write(parent, _score("best_score", best, self._state.runs - 1), tags=tags)
             self._write(parent, tags=tags)
-            if ending.status != "paused":  # an earlier run's winner may have had other parameters
+            if status != "paused":  # an earlier run's winner may have had other parameters
                 for key in parent.tags.keys() - set(map(_key, tags)):
                     if key.startswith(("best.", "cerebro.best_trial")):
                         self._client.delete_tag(parent.id, key)
@@ -159,11 +151,11 @@ class MLflowRuns(Exporter):
             for run in self._runs.values():
                 if run.status == "RUNNING" and run is not parent:
                     self._set_status(run, "KILLED")
-            status = {"paused": "KILLED", "failed": "FAILED"}.get(ending.status, "FINISHED")
-            self._set_status(parent, status)
-            if best and status == "FINISHED" and self._logger.log_model:
+            ending = {"paused": "KILLED", "failed": "FAILED"}.get(status, "FINISHED")
+            self._set_status(parent, ending)
+            if best and ending == "FINISHED" and self._logger.log_model:
                 self._log_model(parent, best)
-            elif status == "FINISHED" and self._logger.log_model and not self._state.comparable:
+            elif ending == "FINISHED" and self._logger.log_model and not self._state.comparable:
                 raise Refused(
                     "No model is logged, since the trials were validated on different rows. Pass "
                     "log_model=False, and choose among result.best_trials."

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from cerebro.tracking.export_thread import ExportThread
 from cerebro.tracking.exporter import Exporter
 from cerebro.tracking.logger import Logger
-from cerebro.tracking.mlflow_logger import MLflowLogger, make_exporter
+from cerebro.tracking.mlflow_logger import MLflowLogger
 from cerebro.tune.stored_search import StoredSearch
 
 
@@ -18,15 +18,16 @@ def export_threads(
 
     However the run ends, they get a bounded time in which to deliver.
     """
-    exporters: list[Exporter] = [
-        make_exporter(logger, stored_search.artifact)
-        for logger in loggers
-        if isinstance(logger, MLflowLogger)
-    ]
+    exporters: list[Exporter] = []
     if tensorboard:
         from cerebro.tracking.tensorboard import TensorBoard
 
-        exporters.insert(0, TensorBoard(stored_search.folder))
+        exporters.append(TensorBoard(stored_search.folder))
+    for logger in loggers:
+        if isinstance(logger, MLflowLogger):
+            from cerebro.tracking.mlflow_runs import MLflowRuns
+
+            exporters.append(MLflowRuns(logger, stored_search.artifact))
     threads = [ExportThread(exporter, stored_search.folder) for exporter in exporters]
     try:
         yield threads

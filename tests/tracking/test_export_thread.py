@@ -21,8 +21,8 @@ class Record(Exporter):
         self.trouble(trial)
         self.epochs[trial.id] = len(trial.epochs)
 
-    def close(self, ending):
-        self.status = ending.status
+    def close(self, status, best):
+        self.status = status
 
     def recall(self, receipt):
         self.recalled = True
