@@ -164,6 +164,10 @@ def written_members(kind: type) -> dict[str, Any]:
     """What a class's own body defines, and not what Python adds to it, in the order of names."""
     generated = getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
     members = {name: vars(kind)[name] for name in sorted(vars(kind)) if name not in generated}
+    if getattr(members.get("step"), "hooked", False):  # PyTorch wraps it as an optimizer is made
+        members["step"] = members["step"].__wrapped__
+        if members["step"].__qualname__ != f"{kind.__qualname__}.step":  # a base's
+            del members["step"]
     return {name: member for name, member in members.items() if _is_written(name, member)}
 
 

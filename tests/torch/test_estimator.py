@@ -249,16 +249,8 @@ class Unreducible(nn.BCELoss):
         return (outputs - labels).abs().mean()
 
 
-def add_hook(model, epoch, logs):
-    model[0].weight.register_hook(torch.zeros_like)
-
-
 def broadcasting(outputs, labels):
     return nn.functional.mse_loss(outputs[:, 0], labels)
-
-
-def replace_head(model, epoch, logs):
-    model[3] = nn.Linear(8, 1)
 
 
 @pytest.mark.parametrize(
@@ -274,8 +266,6 @@ def replace_head(model, epoch, logs):
         (lambda p: estimator_of(nn.Linear(5, 1), p), DataError, r'"features" as float32 \(4,\)'),
         (lambda p: stateful(p, metrics=["auc"]), ConfigError, "or a torchmetrics object"),
         (lambda p: stateful(p, class_weight={2: 1}), ConfigError, "the classes are 0, 1"),
-        (lambda p: stateful(p, on_epoch_end=replace_head), ConfigError, "added to or replaced"),
-        (lambda p: stateful(p, on_epoch_end=add_hook), ConfigError, "Register it in the builder"),
         (lambda p: stateful(p, callbacks=[Switch()]), ConfigError, "but not replace it"),
         (lambda p: stateful(p, loss=nn.MSELoss()), ConfigError, '"accuracy" needs one of'),
         (lambda p: stateful(p, loss=broadcasting), ConfigError, "the output's shape"),

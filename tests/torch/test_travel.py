@@ -16,6 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 from cerebro.errors import ConfigError
 from cerebro.torch import Callback
 from cerebro.tune import GridSearch, hp_choice, load_result
+from cerebro.usercode.digest import Digest
 from tests.models import features, make_table, search
 from tests.torch import plain
 from tests.torch.plain import estimator_of, predict
@@ -323,3 +324,17 @@ def test_a_model_whose_attribute_changes_after_validation_is_scored_again(backen
 
     trial = search(backend, prepared, build, epochs=1).best_trial
     assert trial.history["val_loss"][-1] != trial.score == pytest.approx(np.log(2))
+
+
+def test_making_an_optimizer_of_ones_own_class_leaves_its_code_the_same():
+    class Inheriting(torch.optim.Rprop):
+        pass
+
+    class Overriding(Inheriting):
+        def step(self, closure=None):
+            return super().step()
+
+    before = Digest([Inheriting, Overriding]).text
+    for kind in (Inheriting, Overriding):
+        kind([nn.Parameter(torch.ones(1))])
+    assert Digest([Inheriting, Overriding]).text == before

@@ -192,7 +192,8 @@ class StateUnpickler(pickles.Unpickler):
             if key[1] not in self._built:
                 raise ConfigError(
                     f"The trial's state refers to {key[1]}, which the builder has not made here. "
-                    "A builder must make the same objects whenever it gets the same parameters."
+                    "A builder must make the same objects whenever it gets the same parameters. "
+                    "If this is a clone whose parameters leave that out, clone it without weights."
                 )
             return self._built[key[1]] if key[0] == "built" else id(self._built[key[1]])
         text, source = key
