@@ -172,7 +172,10 @@ def test_a_state_goes_back_to_an_earlier_one_and_to_its_build(build):
 
 def test_what_has_not_changed_is_not_saved():
     held = Plain(table=np.ones(99_999), words=list(map(str, range(9999))), steps=0)
-    held.frame, held.rng = pd.DataFrame({"x": range(9999), "y": "y"}), np.random.default_rng(0)
+    held.frame, held.rng = (
+        pd.DataFrame({"x": range(9999), "y": held.words}),
+        np.random.default_rng(0),
+    )
     state = TravellingState({"held": held})
     held.steps, held.same = 1, held.table
     content, large = state.save()

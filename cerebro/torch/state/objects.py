@@ -87,7 +87,7 @@ class TorchState(TravellingState):
         """A tensor is a view of a memory, so those that share one go on sharing it."""
         if type(value) is _Memory:
             return _allocate, value.describe()
-        if not (isinstance(value, torch.Tensor) and _is_dense(value)):
+        if not (isinstance(value, torch.Tensor) and _is_dense(value)) or value.is_conj():
             return NotImplemented
         key = internals.storage_id(value)
         memory = self._settings.owners.get(key)

@@ -132,6 +132,9 @@ class Members(Kind):
         set.clear(value)
         set.update(value, contents)
 
+    def differs(self, value: Any, contents: Contents) -> bool:
+        return len(value) != len(contents) or not set.issuperset(value, contents)
+
 
 class ArrayValues(Kind):
     """The values of a NumPy array. They are written in place, so that its views follow."""
@@ -151,6 +154,8 @@ class ArrayValues(Kind):
 def _have_same_bits(one: Any, other: Any) -> bool:
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
+    if one.dtype.names:  # between its fields lie bytes that nothing has set
+        return all(_have_same_bits(one[name], other[name]) for name in one.dtype.names)
     if one.dtype.kind not in "biuf":
         return bool(one.tobytes() == other.tobytes())
     bits = f"u{min(one.itemsize, 8)}"
@@ -372,6 +377,8 @@ def _are_equal(one: Any, other: Any) -> bool:
     if type(one) is _Nesting:
         return bool(one.form == other.form)
     with suppress(Exception):
+        if hasattr(one, "equals"):  # Arrow's and pandas'
+            return bool(one.equals(other))
         if hasattr(one, "__array__"):
             return _have_same_bits(np.asarray(one), np.asarray(other))
         return (one == other) is True
