@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -169,6 +170,11 @@ def test_a_transformation_fn_goes_in_with_its_lookup_table(backend, store, tmp_p
     assert "--estimator" in capsys.readouterr().err
     shutil.rmtree(store.absolute("data"))
     result.export(tmp_path / "best")  # which is checked by the rows that are stored with it
+    model = result.get_best_model()
+    as_in_format_2 = replace(model._artifact.members[0], raw_rows=None)
+    model._artifact = replace(model._artifact, members=(as_in_format_2,))
+    with pytest.raises(ConfigError, match="it would be checked are gone from"):
+        model.export(tmp_path / "other")
 
 
 def calling_python(params):
