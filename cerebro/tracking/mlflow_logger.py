@@ -38,8 +38,8 @@ class MLflowLogger(Logger):
         registered_model_name: str | None = None,
         flush_timeout_s: float = 120,
     ) -> None:
-        with require_extra("mlflow", "MLflowLogger"):
-            from cerebro.tracking.mlflow_runs import check_uri
+        self.tracking_uri = None if tracking_uri is None else str(tracking_uri)
+        _check_uri(self.tracking_uri)
         for name, value in (
             ("experiment", experiment),
             ("registered_model_name", registered_model_name),
@@ -50,11 +50,23 @@ class MLflowLogger(Logger):
             raise ConfigError(
                 "registered_model_name needs log_model=True: only that is registered."
             )
-        self.tracking_uri = None if tracking_uri is None else str(tracking_uri)
-        check_uri(self.tracking_uri)
         self.experiment = experiment
         self.log_model = log_model
         self.registered_model_name = registered_model_name
         self.flush_timeout_s = positive_number("flush_timeout_s", flush_timeout_s)
         self.run_id: str | None = None
         self.model_uri: str | None = None
+
+
+def _check_uri(given: str | None) -> None:
+    with require_extra("mlflow", "MLflowLogger"):
+        import mlflow
+        from mlflow.tracking._tracking_service.utils import _tracking_store_registry
+    uri = given or mlflow.get_tracking_uri()
+    try:
+        _tracking_store_registry.get_store_builder(uri)
+    except (mlflow.MlflowException, ValueError):  # whose message has the whole URI
+        raise ConfigError(
+            'tracking_uri must be like "http://host:5000" or "sqlite:///mlflow.db"; MLflow does '
+            f'not know the scheme "{uri.partition(":")[0]}".'
+        ) from None

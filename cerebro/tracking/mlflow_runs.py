@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunStatus, RunTag
 from mlflow.exceptions import MlflowException
-from mlflow.tracking._tracking_service.utils import _tracking_store_registry
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 from mlflow.utils.uri import is_databricks_uri
@@ -28,9 +27,8 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import databricks, mlflow_model
 from cerebro.tracking.exporter import Exporter, Refused
 from cerebro.tracking.flattening import epoch_scalars, flat_params
+from cerebro.tracking.mlflow_logger import MLflowLogger
 
-if TYPE_CHECKING:
-    from cerebro.tracking.mlflow_logger import MLflowLogger
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _LONGEST_KEY, _LONGEST_VALUE, _BATCH = 250, 6000, 100
@@ -56,7 +54,7 @@ class MLflowRuns(Exporter):
     title = "MLflow"
 
     def __init__(
-        self, logger: "MLflowLogger", artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
+        self, logger: MLflowLogger, artifact: Callable[[SearchState, TrialRecord], ModelArtifact]
     ) -> None:
         self._logger = logger
         logger.run_id = logger.model_uri = None
@@ -266,16 +264,6 @@ class MLflowRuns(Exporter):
             ):
                 raise Refused(str(error)) from error
             raise
-
-
-def check_uri(uri: str | None) -> None:
-    try:
-        _tracking_store_registry.get_store_builder(uri or mlflow.get_tracking_uri())
-    except (MlflowException, ValueError):  # whose message has the whole URI
-        raise ConfigError(
-            'tracking_uri must be like "http://host:5000" or "sqlite:///mlflow.db"; MLflow does '
-            f'not know the scheme "{(uri or mlflow.get_tracking_uri()).partition(":")[0]}".'
-        ) from None
 
 
 def _score(name: str, record: TrialRecord | ModelRecord, step: int) -> list[Any]:
