@@ -70,7 +70,7 @@ def tracing_seconds(shared):
     """A's grid on so few rows that training takes no time."""
 
     def build(params):
-        model = workloads.model_of("A", params)
+        model = workloads.build_model("A", params)
         if not shared:
             model.marker = time.time  # a model that holds anything foreign is like no other
         return Estimator(model=model, batch_size=params["batch"])

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from functools import partial
 
-from benchmarks.workloads import WORKERS, model_of, prepare
+from benchmarks.workloads import WORKERS, build_model, prepare
 from cerebro.backend import LocalBackend
 from cerebro.keras import DataParallel, Estimator
 from cerebro.tune import train
@@ -16,7 +16,7 @@ EPOCHS, ROUNDS = 8, 3
 
 
 def build(mode, params):
-    model = model_of("B", {"lr": 1e-3, "width": 24, "batch": 64})
+    model = build_model("B", {"lr": 1e-3, "width": 24, "batch": 64})
     return Estimator(model=model, batch_size=64, data_parallel=mode and DataParallel(mode, 10))
 
 

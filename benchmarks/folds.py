@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.harness.grids import bytes_under
-from benchmarks.workloads import WORKERS, model_of
+from benchmarks.workloads import WORKERS, build_model
 from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.tune import GridSearch, KFold, hp_choice
-from cerebro.tune.result import journal_of
+from cerebro.tune.result import get_journal
 
 FOLDS = 5
 SPACE = {"lr": hp_choice([1e-3, 3e-3]), "width": 64, "batch": 64}
@@ -22,7 +22,7 @@ SPACE = {"lr": hp_choice([1e-3, 3e-3]), "width": 64, "batch": 64}
 def build(params):
     from cerebro.keras import Estimator
 
-    return Estimator(model=model_of("A", params), batch_size=params["batch"])
+    return Estimator(model=build_model("A", params), batch_size=params["batch"])
 
 
 def timed(backend, table, validations):
@@ -31,7 +31,7 @@ def timed(backend, table, validations):
         started, training = time.perf_counter(), 0.0
         for validation in validations:
             search = GridSearch(backend, store, build, SPACE, 2, validation=validation, verbose=0)
-            hops = journal_of(search.fit(table))[0].journal().read()
+            hops = get_journal(search.fit(table))[0].journal().read()
             training += sum(h.seconds for h in hops if type(h) is HopFinished and h.kind == "train")
         return time.perf_counter() - started, training, bytes_under(f"{store}/data")
 

@@ -9,13 +9,13 @@ import tempfile
 import time
 from functools import partial
 
-from benchmarks.workloads import WORKLOADS, arrays, model_of, prepare
+from benchmarks.workloads import WORKLOADS, arrays, build_model, prepare
 
 
 def build(workload, params):
     from cerebro.keras import Estimator
 
-    return Estimator(model=model_of(workload, params), batch_size=params["batch"])
+    return Estimator(model=build_model(workload, params), batch_size=params["batch"])
 
 
 def search(workload, folder, workers):
@@ -34,7 +34,7 @@ def fit_loop(workload, folder):
     work, losses = WORKLOADS[workload], []
     rows, held_out = arrays(workload, folder, "train"), arrays(workload, folder, "val")
     for params in work.grid:
-        model = model_of(workload, params)
+        model = build_model(workload, params)
         model.compile(model.optimizer, model.loss, jit_compile=True)
         history = model.fit(*rows, params["batch"], work.epochs, 0, validation_data=held_out)
         losses.append(history.history["val_loss"][-1])

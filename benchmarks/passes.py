@@ -4,11 +4,11 @@ import argparse
 import tempfile
 import time
 
-from benchmarks.workloads import WORKERS, model_of
+from benchmarks.workloads import WORKERS, build_model
 from cerebro.backend import LocalBackend
 from cerebro.events import HopFinished
 from cerebro.tune import ASHASearch, GridSearch, hp_choice
-from cerebro.tune.result import journal_of
+from cerebro.tune.result import get_journal
 
 PASSES, EPOCHS_PER_PASS, VALIDATION_ROWS = 2, 8, 20_000
 SPACE = {
@@ -39,7 +39,9 @@ def build(params):
     if params["decay_steps"]:
         rate = keras.optimizers.schedules.CosineDecay(rate, params["decay_steps"])
     optimizer = keras.optimizers.Adam(rate)
-    return Estimator(model=model_of("A", params), optimizer=optimizer, batch_size=params["batch"])
+    return Estimator(
+        model=build_model("A", params), optimizer=optimizer, batch_size=params["batch"]
+    )
 
 
 def timed(search):
@@ -68,7 +70,7 @@ if __name__ == "__main__":
         print(f"Grid {whole:.1f} s: {grid.best_params}, loss {grid.best_score:.4f}")
         print(f"ASHA {halving:.1f} s: {asha.best_params}, loss {asha.best_score:.4f}")
         print(f"ASHA takes {halving / whole:.2f} of the grid's time")
-        hops = [e for e in journal_of(asha)[0].journal().read() if isinstance(e, HopFinished)]
+        hops = [e for e in get_journal(asha)[0].journal().read() if isinstance(e, HopFinished)]
         for kind in dict.fromkeys(hop.kind for hop in hops):
             seconds = sum(hop.seconds for hop in hops if hop.kind == kind) / WORKERS
             print(f"  {kind}: {seconds:.1f} s of each worker's")

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import rounds
-from benchmarks.workloads import model_of
+from benchmarks.workloads import build_model
 
 ROWS, WARM_CALLS = 1_000_000, 2
 
@@ -27,7 +27,7 @@ ROWS, WARM_CALLS = 1_000_000, 2
 def build(params):
     from cerebro.keras import Estimator
 
-    return Estimator(model=model_of("A", params), batch_size=params["batch"])
+    return Estimator(model=build_model("A", params), batch_size=params["batch"])
 
 
 def prepare(folder, rows):

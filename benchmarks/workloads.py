@@ -45,7 +45,7 @@ def seed_of(params):
     return params.get("width", 0) + params["batch"] + int(params["lr"] * 1e4)
 
 
-def model_of(workload, params):
+def build_model(workload, params):
     """A compiled Keras model of workload A or B."""
     import keras
     from keras import layers

@@ -12,7 +12,7 @@ from cerebro.errors import ConfigError
 T = TypeVar("T")
 
 
-def whole_number(name: str, value: Any, least: int = 1, most: int = 2**128) -> int:
+def check_integer(name: str, value: Any, least: int = 1, most: int = 2**128) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be an integer of at least {least}; got {value!r}.")
     if int(value) > most:

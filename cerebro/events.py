@@ -131,7 +131,7 @@ class Hop:
 
     @property
     def split(self) -> SplitName:
-        return split_of(self.kind)
+        return get_split(self.kind)
 
 
 Group: TypeAlias = tuple[Hop, ...]
@@ -141,7 +141,7 @@ They are sent and answered as one, under the first one's attempt. Most groups ha
 """
 
 
-def split_of(kind: HopKind) -> SplitName:
+def get_split(kind: HopKind) -> SplitName:
     return "val" if kind in ("validate", "rescore") else "train"
 
 

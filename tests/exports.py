@@ -60,7 +60,7 @@ def answers(folder, calls):
     return dict(zip(calls, pickle.loads(file.read_bytes()), strict=True))
 
 
-def columns_of(table, names):
+def take_columns(table, names):
     """Each column as an array in its own type. Missing text is empty."""
     found = {}
     for name in names:

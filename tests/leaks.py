@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cerebro.tracking import mlflow_model
-from cerebro.tune.trained import artifact_of
+from cerebro.tune.trained import get_artifact
 
 TOWNS = ["ash", "birch", "cedar", "elm"]
 
@@ -44,7 +44,7 @@ def assert_nothing_private(path, table, *secrets):
 
 
 def save_for_mlflow(model, folder):
-    mlflow_model.save(artifact_of(model), str(folder))
+    mlflow_model.save(get_artifact(model), str(folder))
     return folder
 
 

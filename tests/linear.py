@@ -7,8 +7,8 @@ import pandas as pd
 from cerebro_numpy import Estimator, Linear
 
 from cerebro.training.serving.members import load_members, load_native
-from cerebro.tune.trained import TrainedModel, artifact_of
-from cerebro.tune.trial import model_of
+from cerebro.tune.trained import TrainedModel, get_artifact
+from cerebro.tune.trial import get_trained_model
 from tests.tables import arrays, partitions
 
 
@@ -30,18 +30,18 @@ def decaying(params, **overrides):
 
 def native(trial):
     """The framework's own model, of a `Trial` or a `TrainedModel`."""
-    artifact = artifact_of(trial if isinstance(trial, TrainedModel) else model_of(trial))
+    artifact = get_artifact(trial if isinstance(trial, TrainedModel) else get_trained_model(trial))
     return load_native(artifact)
 
 
 def native_folds(trial):
-    return [each.native for each in load_members(artifact_of(model_of(trial)))]
+    return [each.native for each in load_members(get_artifact(get_trained_model(trial)))]
 
 
 def reweigh(result, *weights):
     """Gives the members of a result's best model these weights, before its first use."""
     model = result.get_best_model()
-    model._artifact = replace(artifact_of(model), weights=weights)
+    model._artifact = replace(get_artifact(model), weights=weights)
     return model
 
 

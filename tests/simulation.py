@@ -11,7 +11,7 @@ from cerebro.layout import Fold, Layout, Piece, Split
 from cerebro.scheduling import signals
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
-from cerebro.storage.search_folder import checkpoint_of, model_folder_of
+from cerebro.storage.search_folder import name_checkpoint, name_model_folder
 
 
 def layout_of(train, val, folds=0):
@@ -31,8 +31,8 @@ def pretend(hop, score, parallel=False, **more):
     elif hop.kind == "validate" and hop.last:
         findings = {"logs": {"val_loss": score}, "score": score, "diverged": math.isnan(score)}
     elif hop.kind == "finish" and hop.epoch:
-        findings = {"model": model_folder_of(hop)}
-    return Outcome(checkpoint_of(hop), **findings, **more)
+        findings = {"model": name_model_folder(hop)}
+    return Outcome(name_checkpoint(hop), **findings, **more)
 
 
 def reply_to(hop, reply=None):

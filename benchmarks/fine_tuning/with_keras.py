@@ -25,7 +25,7 @@ def base_of(folder):
     return base
 
 
-def model_of(params, base=None):
+def build_model(params, base=None):
     """The head, on the base or else on the base's outputs."""
     import keras
     from keras import layers
@@ -49,7 +49,7 @@ def cerebro(workload, folder, visit_order="dynamic", **options):
     from cerebro.keras import Estimator
 
     def build(params):
-        model = model_of(params, base_of(folder))
+        model = build_model(params, base_of(folder))
         return Estimator(model=model, batch_size=params["batch"], **options)
 
     return grids.with_cerebro(IMAGES, folder, build, visit_order=visit_order)
@@ -71,7 +71,7 @@ def ray_trial(folder, params):
     from ray import tune
 
     tell = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: tune.report(logs))
-    fit(model_of(params, base_of(folder)), data(folder), params, [tell])
+    fit(build_model(params, base_of(folder)), data(folder), params, [tell])
 
 
 def ray_tune(workload, folder):
@@ -88,7 +88,7 @@ def outputs_of(folder, images):
 
 
 def head_trial(splits, params):
-    return fit(model_of(params), splits, params)
+    return fit(build_model(params), splits, params)
 
 
 CONTENDERS = {

@@ -43,7 +43,7 @@ def head_of(params, width):
     )
 
 
-def model_of(workload, folder, params, frozen):
+def build_model(workload, folder, params, frozen):
     """The model and its optimizer. `frozen` marks a part that does not train at first."""
     import torch
     from torch import nn
@@ -71,7 +71,7 @@ def cerebro(workload, folder, visit_order="dynamic", **options):
 
         from cerebro.torch import Estimator, Frozen
 
-        model, optimizer = model_of(workload, folder, params, Frozen)
+        model, optimizer = build_model(workload, folder, params, Frozen)
         return Estimator(
             model=model,
             optimizer=optimizer,
@@ -93,7 +93,7 @@ def frozen_by_hand(module):
 
 def ray_tune(workload, folder):
     def trial(params):
-        model, optimizer = model_of(workload, folder, params, frozen_by_hand)
+        model, optimizer = build_model(workload, folder, params, frozen_by_hand)
 
         def after_epoch(epoch, loss):
             torch_loop.tell_ray(epoch, loss)

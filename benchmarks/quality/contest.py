@@ -9,11 +9,11 @@ from cerebro.seeds import derive_seed
 CONTENDERS = searchers.CONTENDERS | peers.CONTENDERS
 KEYS = ("seed", "task", "workers", "contender")
 
-task_of = cache(Task)
+find_task = cache(Task)
 
 
 def run(folder, budget, key):
     seed, code, workers, name = key
-    task = task_of(folder, code)
+    task = find_task(folder, code)
     trace = CONTENDERS[name](task, workers, budget, derive_seed(seed, code))
     return dict(zip(KEYS, key, strict=True)) | {"budget": budget, "best": task.best, "trace": trace}

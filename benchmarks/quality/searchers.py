@@ -10,7 +10,7 @@ from functools import partial
 from benchmarks.quality.lcbench import EPOCHS, SPACE
 from cerebro.backend import LocalBackend
 from cerebro.tune import ASHASearch, RandomSearch
-from cerebro.tune.search import definition_of
+from cerebro.tune.search import get_definition
 from tests.simulation import Simulation
 
 
@@ -21,7 +21,7 @@ class Spent(Exception):
 def trace(kind, task, workers, budget, seed, **options):
     with tempfile.TemporaryDirectory() as store:
         search = kind(LocalBackend(), store, lambda params: None, SPACE, budget, EPOCHS, **options)
-    request, found = definition_of(search).request, []
+    request, found = get_definition(search).request, []
 
     def seconds(hop):
         return task.duration(request.space.params(hop.point)) / workers * (hop.kind == "train")

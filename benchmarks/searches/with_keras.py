@@ -4,7 +4,7 @@ import tempfile
 from functools import cache, partial
 
 from benchmarks.harness import grids, rounds
-from benchmarks.workloads import WORKERS, WORKLOADS, arrays, model_of
+from benchmarks.workloads import WORKERS, WORKLOADS, arrays, build_model
 
 
 def cerebro(workload, folder, spark=False, jit=False):
@@ -13,7 +13,7 @@ def cerebro(workload, folder, spark=False, jit=False):
 
     def build(params):
         return Estimator(
-            model=model_of(workload, params), batch_size=params["batch"], jit_compile=jit
+            model=build_model(workload, params), batch_size=params["batch"], jit_compile=jit
         )
 
     backend = None
@@ -33,7 +33,7 @@ def keras_fit(workload, folder, params, steps_per_execution=1, report=None):
     import keras
 
     train, val = data(workload, folder)
-    model = model_of(workload, params)
+    model = build_model(workload, params)
     model.steps_per_execution = steps_per_execution
     tell = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: report and report(logs))
     options = {"batch_size": params["batch"], "epochs": WORKLOADS[workload].epochs, "verbose": 0}
@@ -86,7 +86,7 @@ def bare_trial(workload, folder, params):
     """The in-graph loop alone: all data in memory, and no hops, checkpoints or logs."""
     import tensorflow as tf
 
-    model, size = model_of(workload, params), params["batch"]
+    model, size = build_model(workload, params), params["batch"]
     train, val = (tuple(map(tf.constant, split)) for split in data(workload, folder))
     model.optimizer.build(model.trainable_variables)
 

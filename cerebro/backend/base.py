@@ -8,12 +8,18 @@ from typing import Any, Literal, Self
 
 from cerebro.backend.checkup import CheckReport, check
 from cerebro.backend.engine import Engine, EngineOptions
-from cerebro.checks import positive_number, whole_number
+from cerebro.checks import check_integer, positive_number
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.prepare.prepared import PreparedData, RowCounts
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.splitting.sources import SplitSource
-from cerebro.data.splitting.splitters import Holdout, KFold, check_validation, columns_of, split_by
+from cerebro.data.splitting.splitters import (
+    Holdout,
+    KFold,
+    check_validation,
+    list_split_columns,
+    split_by,
+)
 from cerebro.errors import ConfigError
 from cerebro.storage.store import Store, opened
 from cerebro.usercode.code import Builder
@@ -37,7 +43,7 @@ class Backend(ABC):
         reading = ReadOptions(*(getattr(self, option.name) for option in fields(ReadOptions)))
         reading.check()
         return EngineOptions(
-            None if num_workers is None else whole_number("num_workers", num_workers),
+            None if num_workers is None else check_integer("num_workers", num_workers),
             positive_number("start_timeout", self.start_timeout),
             positive_number("heartbeat_timeout", self.heartbeat_timeout),
             int(self.verbose),
@@ -85,12 +91,14 @@ class Backend(ABC):
         megabytes = positive_number("parquet_row_group_size_mb", parquet_row_group_size_mb)
         options = PrepareOptions(
             None if isinstance(split, Holdout) else split,
-            whole_number("seed", seed, 0),
-            whole_number("num_partitions", num_partitions),
+            check_integer("seed", seed, 0),
+            check_integer("num_partitions", num_partitions),
             max(1, int(megabytes * 2**20)),
         )
         prepared = PreparedData(target, target.train_path, target.val_path, False, split_by(split))
-        source = self._engine.source(target, dataset, ColumnRequest(columns_of(split), True))
+        source = self._engine.source(
+            target, dataset, ColumnRequest(list_split_columns(split), True)
+        )
         if isinstance(split, Holdout):
             source = SplitSource(target, source, split, self._engine.map)
         with closing(source):

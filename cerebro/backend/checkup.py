@@ -104,7 +104,10 @@ class CheckReport:
 def check(
     engine: Engine, store: OpenStore, builder: Builder | None, timeout_s: float
 ) -> CheckReport:
-    deadline, setup = time.monotonic() + timeout_s, frameworks.setup_of(_choose_frameworks(builder))
+    deadline, setup = (
+        time.monotonic() + timeout_s,
+        frameworks.read_setup(_choose_frameworks(builder)),
+    )
     try:
         with (
             _make_temporary_folder(store) as folder,
@@ -129,7 +132,7 @@ def check(
 
 def _choose_frameworks(builder: Builder | None) -> tuple[str, ...]:
     if builder is not None:
-        return frameworks.used_by(UserCode(builder, Space({})))
+        return frameworks.find_used(UserCode(builder, Space({})))
     return tuple(filter(importlib.util.find_spec, frameworks.BUILT_IN))[:1]
 
 

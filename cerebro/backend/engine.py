@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cerebro.backend.frames import library_of
+from cerebro.backend.frames import find_library
 from cerebro.backend.pool import Plan, Pool
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.sources.in_process import open_source
@@ -66,7 +66,7 @@ class Engine(ABC):
 
     def source(self, store: OpenStore, data: Any, columns: ColumnRequest) -> Source:
         """The user's table, to be prepared by the library that it belongs to."""
-        if library := library_of(data):
+        if library := find_library(data):
             return library.source(store, data, columns)
         return open_source(store, data, columns)
 

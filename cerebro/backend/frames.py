@@ -31,7 +31,7 @@ class FrameLibrary(NamedTuple):
     transform: Callable[[Any, ModelArtifact, list[Prediction]], Any]
 
 
-def library_of(data: Any) -> FrameLibrary | None:
+def find_library(data: Any) -> FrameLibrary | None:
     """The functions for a Spark or Dask DataFrame; None for any other table."""
     for home, package in _LIBRARIES.items():
         if is_instance(data, home, "DataFrame"):

@@ -10,7 +10,7 @@ from cerebro.models.predictor import Predictor
 from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
 from cerebro.training.serving.members import load_predictor
-from cerebro.worker.gpus import share_gpu_memory, showing_only
+from cerebro.worker.gpus import share_gpu_memory, show_only_gpu
 from cerebro.worker.imports import quick_imports
 
 _lock = threading.RLock()
@@ -33,7 +33,7 @@ def predictor(
     `threads` is None in the user's own process, whose settings are left alone. `gpus` are the
     addresses that Spark has given the task.
     """
-    with _lock, showing_only(gpus):
+    with _lock, show_only_gpu(gpus):
         found = _loaded.pop(key, None)
         if found is None:
             while len(_loaded) >= keep:

@@ -16,12 +16,12 @@ from pyspark.ml.util import (
 from pyspark.sql import functions as F
 from pyspark.sql.utils import is_remote
 
-from cerebro.backend.spark.sessions import cluster_of
+from cerebro.backend.spark.sessions import find_cluster
 from cerebro.backend.spark.transform import transform
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.predictions import Prediction, predictions_of
+from cerebro.models.predictions import Prediction, list_predictions
 from cerebro.models.saved import FORMAT, dump_model, load_model
 from cerebro.storage.formats import require_format
 from cerebro.training.serving.child_process import call_in_child
@@ -61,7 +61,7 @@ class CerebroModel(Model, _PredictionParams, DefaultParamsWritable, MLReadable["
         self._output_columns = output_columns
 
     def _transform(self, dataset: Any) -> Any:
-        predictions = predictions_of(self._artifact.card.signature, self._output_columns)
+        predictions = list_predictions(self._artifact.card.signature, self._output_columns)
         predicted = transform(dataset, self._artifact, predictions)
         name = self.getPredictionCol()
         if not name:
@@ -134,7 +134,7 @@ class _Writer(MLWriter):
             for name, content in parts.items()
             for start in range(0, len(content), _CHUNK)
         ]
-        with cluster_of(self.sparkSession).drivers_python():
+        with find_cluster(self.sparkSession).drivers_python():
             frame = self.sparkSession.createDataFrame(
                 rows, "part string, start long, content binary"
             )

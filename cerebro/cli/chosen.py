@@ -7,7 +7,7 @@ from cerebro.errors import ConfigError
 from cerebro.jobs.builders import load_builder
 from cerebro.tune import ModelSelectionResult, load_result
 from cerebro.tune.trained import TrainedModel
-from cerebro.tune.trial import Trial, model_of
+from cerebro.tune.trial import Trial, get_trained_model
 
 
 def choose_trial(result: ModelSelectionResult, number: int | None) -> Trial:
@@ -23,4 +23,4 @@ def choose_model(arguments: Namespace) -> TrainedModel:
     result = load_result(arguments.store, arguments.name, builder)
     if result.status == "failed":
         raise ConfigError(f'The search "{result.name}" failed, so it has no model.')
-    return model_of(choose_trial(result, arguments.trial))
+    return get_trained_model(choose_trial(result, arguments.trial))

@@ -12,12 +12,12 @@ from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.training.export.exporting import names_another_format
 from cerebro.training.serving.members import find_serving, require_one_input
-from cerebro.tune.trained import artifact_of
+from cerebro.tune.trained import get_artifact
 
 
 def main(arguments: Namespace) -> None:
     model = choose_model(arguments)
-    artifact = artifact_of(model)
+    artifact = get_artifact(model)
     serving = find_serving(artifact)
     form, suffix = serving.export_form, serving.file_suffix
     output = arguments.output

@@ -18,8 +18,8 @@ from cerebro.models.stored_model import StoredModel
 from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import describe
 from cerebro.tune.dry_run import DryRun, dry_run
-from cerebro.tune.result import journal_of
-from cerebro.tune.search import definition_of
+from cerebro.tune.result import get_journal
+from cerebro.tune.search import get_definition
 
 
 def main(arguments: Namespace) -> None:
@@ -55,14 +55,14 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     score_fn = load_scorer(job.search.scorer, folder)
     checked = assembly.make_search(job, folder, builder, assembly.stand_in(job), verbose, score_fn)
     if arguments.dry_run:
-        plan = dry_run(definition_of(checked), data, held_out)
+        plan = dry_run(get_definition(checked), data, held_out)
         report({"status": "checked", **asdict(plan)})
         _show(plan, job.name, arguments.quiet)
         return
     with assembly.open_backend(job, verbose) as backend:
         search = assembly.make_search(job, folder, builder, backend, verbose, score_fn)
         result = search.fit_on_prepared_data() if data is None else search.fit(data, held_out)
-    search_folder, state = journal_of(result)
+    search_folder, state = get_journal(result)
     for each in state.best.models if state.best else ():
         if each.folder:  # a later step may deploy it by its path, so check it
             model = StoredModel(search_folder, each.folder, each.checksums)

@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cerebro.checks import require_extra, whole_number
+from cerebro.checks import check_integer, require_extra
 from cerebro.errors import ConfigError
 from cerebro.server.admission import Admission
 from cerebro.storage.open_store import OpenStore
@@ -48,7 +48,7 @@ def main(arguments: Namespace) -> None:
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, whole_number("--port", port, 0, 65535)), family=family)
+        return socket.create_server((host, check_integer("--port", port, 0, 65535)), family=family)
     except OSError as error:
         raise ConfigError(
             f"Cannot listen on {host}, port {port}: {error}. Give another --port or --host."

@@ -17,7 +17,7 @@ from cerebro.storage.search_folder import search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import Standings, describe, headline, score_name, short
-from cerebro.tune.result import journal_of, load_result
+from cerebro.tune.result import get_journal, load_result
 
 
 def main(arguments: Namespace) -> None:
@@ -28,7 +28,7 @@ def main(arguments: Namespace) -> None:
         _searches(store, arguments.json)
         return
     result = load_result(store, arguments.name)
-    folder, state = journal_of(result)
+    folder, state = get_journal(result)
     if arguments.trial is not None:
         _trial(state, state.trials[choose_trial(result, arguments.trial).id], arguments.json)
     elif arguments.json:
@@ -51,7 +51,7 @@ def _searches(store: Store, as_json: bool) -> None:
             summaries.append({"name": name, "status": "unreadable", "error": str(error)})
             table.add_row(name, "unreadable")
             continue
-        folder, state = journal_of(result)
+        folder, state = get_journal(result)
         summary = summarize_search(folder, state)
         summaries.append(summary)
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(state.created_at))
@@ -76,7 +76,7 @@ def _trial(state: SearchState, trial: TrialRecord, as_json: bool) -> None:
         print_json(describe_trial(state, trial) | {"history": trial.history})
         return
     console, table = plain_console(), _table("epoch", *trial.history)
-    status = state.status_of(trial)
+    status = state.get_status(trial)
     console.print(
         f"Trial {trial.id} is {status}: {hide_credentials(describe(trial.params))}", soft_wrap=True
     )

@@ -58,7 +58,7 @@ class Summary:
         return set()
 
 
-def columns_asked_of(summary: Summary) -> set[str]:
+def get_asked_columns(summary: Summary) -> set[str]:
     """The columns that a builder, or anything that it made, has asked this summary about."""
     return set(summary._asked)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from cerebro.errors import ConfigError, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.steering import Action, events_of
+from cerebro.scheduling.steering import Action, plan_action
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
 
@@ -110,6 +110,6 @@ def steer_stored(folder: SearchFolder, space: Space, action: Action) -> list[Eve
         state = SearchState.fold(journal.read())
         if state is None:
             raise Untimely(f'"{folder.name}" has not begun, so it has no trials yet.')
-        found = [replace(event, at=time.time()) for event in events_of(action, state, space)]
+        found = [replace(event, at=time.time()) for event in plan_action(action, state, space)]
         journal.append(found)
         return found

@@ -146,7 +146,7 @@ class Driver:
     def _make_order(self, worker: int, group: Group, checkpoints: Checkpoints) -> RunGroup:
         ownership = self.scheduler.ownership
         partitions = frozenset(
-            (s, number) for s in _SPLITS for number in ownership.partitions_of(worker, s)
+            (s, number) for s in _SPLITS for number in ownership.get_partitions(worker, s)
         )
         files = checkpoints.find_in_memory(*(hop.checkpoint for hop in group))
         return RunGroup(group, partitions, files, self.store_every_hop)

@@ -10,13 +10,13 @@ from cerebro.checks import listed, suggestion
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare.partitions import Map
 from cerebro.data.profiling import profiles
-from cerebro.data.profiling.imputing import learnt_fills
+from cerebro.data.profiling.imputing import learn_fills
 from cerebro.data.profiling.missing import Missing
-from cerebro.data.profiling.stored import profiled_once
+from cerebro.data.profiling.stored import profile_once
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import require_columns
 from cerebro.data.splitting.folds import Sections
-from cerebro.data.splitting.splitters import KFold, Validation, columns_of
+from cerebro.data.splitting.splitters import KFold, Validation, list_split_columns
 from cerebro.errors import DataError
 from cerebro.layout import Fold, Layout, Selection, Split, column_names
 from cerebro.storage.open_store import OpenStore
@@ -45,7 +45,7 @@ class DataRequirements:
 
         A default name that the table lacks is no mistake until a trial falls back on it.
         """
-        own, marks = column_names(self.features, self.labels), list(columns_of(validation))
+        own, marks = column_names(self.features, self.labels), list(list_split_columns(validation))
         defaults = tuple(name for name in own if name in _DEFAULT_NAMES and name not in marks)
         required = [name for name in own if name not in defaults]
         return ColumnRequest(tuple(dict.fromkeys(required + marks)), True, tuple(own), defaults)
@@ -60,7 +60,7 @@ def lay_out(
         for split in splits
         for number in range(len(split.partitions))
     ]
-    tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
+    tallies = profile_once(store, map_tasks, partial(_profile, store), tasks)
     return _conclude(store, splits, tallies, requirements, map_tasks)
 
 
@@ -73,7 +73,7 @@ def lay_out_folds(
     """
     numbers, count = range(len(sections.partitions)), len(sections.partitions[0])
     tasks = [(sections.split([n]), p, requirements.summary) for n in numbers for p in range(count)]
-    tallies = profiled_once(store, map_tasks, partial(_profile, store), tasks)
+    tallies = profile_once(store, map_tasks, partial(_profile, store), tasks)
 
     def lay_out_fold(trained: list[int]) -> Layout:
         others = [number for number in numbers if number not in trained]
@@ -128,7 +128,7 @@ def _conclude(
     bare = Layout(*splits, requirements.features, requirements.labels, {})
     labels = frozenset(column_names(bare.labels)).difference(column_names(bare.features))
     missing = replace(requirements.missing, labels=labels)
-    learn = partial(learnt_fills, store, bare.train, missing=missing, run=map_tasks)
+    learn = partial(learn_fills, store, bare.train, missing=missing, run=map_tasks)
     return profiles.conclude(bare, tallies, missing, learn)
 
 

@@ -112,7 +112,7 @@ def run(
         pool = pool or stack.enter_context(engine.workers(plan, setup))
         epochs = request.limits.num_epochs
         spec = SearchSpec(code, state.settings, layout, epochs, tuple(setup), resamples)
-        opening = opening_of(request, spec, folder)
+        opening = make_opening(request, spec, folder)
         workers = stack.enter_context(WorkerGroup(pool, opening, engine.options.verbose > 0, say))
         scheduler = Scheduler(
             state, request.space, request.policy, workers.size, request.max_retries
@@ -125,7 +125,7 @@ def run(
             provider.distrust(layout)
             raise
     if state.status == "failed":
-        raise failure_of(state)
+        raise explain_failure(state)
     if state.failures[earlier_failures:]:
         first = state.failures[earlier_failures]
         _log.warning(
@@ -145,7 +145,7 @@ def is_resting(state: SearchState, action_queue: ActionQueue | None) -> bool:
     return action_queue is not None and state.status == "paused" and not state.has_work
 
 
-def opening_of(request: Request, spec: SearchSpec, folder: SearchFolder) -> OpenSearch:
+def make_opening(request: Request, spec: SearchSpec, folder: SearchFolder) -> OpenSearch:
     engine, cwd, path = request.engine, str(Path.cwd()), list(map(str, sys.path))
     environment = dict(os.environ) if engine.passes_on_environment else None
     reading, timeout_s = engine.options.reading, request.hop_timeout_s
@@ -182,7 +182,7 @@ def no_single_winner(state: SearchState) -> ConfigError:
     )
 
 
-def failure_of(state: SearchState) -> CerebroError:
+def explain_failure(state: SearchState) -> CerebroError:
     """The error to raise for a search that has no winner.
 
     A mistake that sank every trial is the user's mistake, and is raised as that.

@@ -54,7 +54,7 @@ class Watchdog:
 
     def computed(self, worker: int, held_up: float) -> None:
         """Note that a worker's hop is now writing. The seconds it was `held_up` do not count."""
-        if watch := self.watch_of(worker):
+        if watch := self.find_watch(worker):
             watch.writing = True
             watch.sent += held_up
             if not watch.reported:
@@ -64,7 +64,7 @@ class Watchdog:
         self, worker: int, now: float, seconds: float | None = None, writing: bool = False
     ) -> None:
         """Note that a worker's hop has ended. `seconds` are its own work's, if it succeeded."""
-        if (watch := self.watch_of(worker, writing)) is None:
+        if (watch := self.find_watch(worker, writing)) is None:
             return
         del watch.stacks[worker]
         hop = watch.hop
@@ -76,7 +76,7 @@ class Watchdog:
                 longest = self._longest.setdefault(trial, {})
                 longest[hop.kind] = max(longest.get(hop.kind, 0), patience)
 
-    def watch_of(self, worker: int, writing: bool = False) -> Watch | None:
+    def find_watch(self, worker: int, writing: bool = False) -> Watch | None:
         watches = self._watches.values()
         return next((w for w in watches if worker in w.stacks and w.writing == writing), None)
 

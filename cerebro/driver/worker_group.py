@@ -217,7 +217,7 @@ class WorkerGroup:
     def _on_loss(
         self, loss: Lost, error: str | None = None, culprit: str | None = None
     ) -> signals.Signal:
-        watch = self._watchdog.watch_of(loss.worker)
+        watch = self._watchdog.find_watch(loss.worker)
         if (
             watch
             and watch.asked is not None

@@ -53,7 +53,7 @@ def describe_trial(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
     validated = trial.last_epoch
     return {
         "id": trial.id,
-        "status": state.status_of(trial),
+        "status": state.get_status(trial),
         "score": trial.score,
         "fold_scores": trial.fold_scores,
         "best_epoch": trial.best_epoch,

@@ -25,7 +25,7 @@ from cerebro.keras.inputs.ports import (
 from cerebro.keras.sequences.stateful import check_stateful
 from cerebro.layout import Layout
 from cerebro.models.signature import Output, Signature, Task
-from cerebro.training.binding import output_of
+from cerebro.training.binding import describe_output
 
 _TASKS: dict[str, Task] = {
     "binary_crossentropy": "binary",
@@ -62,7 +62,9 @@ def _describe_output(port: Port, loss: Any) -> Output | None:
     if loss is None:
         return None
     ignores = internals.get_option(loss, "ignore_class") is not None or _get_name(loss) == "ctc"
-    return output_of(port, _task(loss), bool(internals.get_option(loss, "from_logits")), ignores)
+    return describe_output(
+        port, _task(loss), bool(internals.get_option(loss, "from_logits")), ignores
+    )
 
 
 def _warn_of_unmasked_labels(signature: Signature, losses: list[Output | None]) -> None:

@@ -65,7 +65,7 @@ class Keras(Framework):
         start_afresh(seed)
         yield
 
-    def estimator_of(self, built: Any) -> Estimator | None:
+    def find_estimator(self, built: Any) -> Estimator | None:
         import keras
 
         if not isinstance(built, keras.Model):

@@ -31,7 +31,7 @@ References = dict[int, str]
 """Digests of frozen weights, by their positions in a model or their offsets in a file."""
 
 
-def digest_of(weight: Array) -> str:
+def digest_weight(weight: Array) -> str:
     """XXH3, of 128 bits, of the type, the shape and the values."""
     dtype = "uint16" if weight.dtype.name == "bfloat16" else weight.dtype.name  # as it is stored
     digest = xxhash.xxh3_128(f"{dtype} {weight.shape}".encode())
@@ -61,7 +61,7 @@ class FrozenFiles:
             found = dict(zip(wanted, threads.map(self._read, wanted), strict=True))
         sound = {digest: weight for digest, weight in found.items() if weight is not None}
         if len(sound) < len(wanted):
-            sound = {digest_of(weight): weight for weight in self._spares()} | sound
+            sound = {digest_weight(weight): weight for weight in self._spares()} | sound
         lost = next((digest for digest in wanted if digest not in sound), None)
         if lost:
             raise Damaged(
@@ -81,29 +81,29 @@ class FrozenFiles:
         content = self._folder.store.read_if_present(self._path(digest))
         with suppress(safetensors.SafetensorError, KeyError, ValueError):
             weight = arrays.loads(content or b"")["weights"][0]
-            return weight if digest_of(weight) == digest else None
+            return weight if digest_weight(weight) == digest else None
         return None
 
     def _path(self, digest: str) -> str:
         return self._folder.path(f"{FROZEN_FOLDER}/{digest}.safetensors")
 
 
-def as_arrays(references: References) -> list[Array]:
+def pack_references(references: References) -> list[Array]:
     """The references as a group of `Values`: their numbers, and their digests' bytes."""
     numbers = sorted(references)
     digests = np.frombuffer(bytes.fromhex("".join(references[n] for n in numbers)), "uint8")
     return [np.array(numbers, "int64"), digests.reshape(-1, 16)] if numbers else []
 
 
-def references_in(values: Values) -> References:
+def read_references(values: Values) -> References:
     numbers, digests = values.get(GROUP) or ((), ())
     return {int(n): digest.tobytes().hex() for n, digest in zip(numbers, digests, strict=True)}
 
 
-def whole_variables(content: bytes, files: FrozenFiles) -> bytes:
+def restore_variables(content: bytes, files: FrozenFiles) -> bytes:
     """Puts the frozen weights in their places among a checkpoint's variables."""
     values = arrays.loads(content)
-    references = references_in(values)
+    references = read_references(values)
     if not references:
         return content
     frozen, weights = files.read(references.values()), values.setdefault("weights", [])
@@ -113,11 +113,11 @@ def whole_variables(content: bytes, files: FrozenFiles) -> bytes:
     return arrays.dumps(values)
 
 
-def thinned(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None:
+def thin_out(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None:
     """Cuts the bytes of these weights out of a model's file. Gives None if it has none of them.
 
     Both `.keras` and safetensors hold a weight's bytes as they are, so this needs no framework,
-    and neither does `whole_file`. A weight that is not found stays in the file.
+    and neither does `restore_file`. A weight that is not found stays in the file.
     """
     cuts: list[tuple[int, int, str]] = []
     latest: dict[str, int] = {}  # for a weight that the model has several times
@@ -135,13 +135,13 @@ def thinned(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None
     if not references:
         return None
     remainder = np.frombuffer(b"".join([*rest, content[end:]]), "uint8")
-    return arrays.dumps({"rest": [remainder], GROUP: as_arrays(references)})
+    return arrays.dumps({"rest": [remainder], GROUP: pack_references(references)})
 
 
-def whole_file(thin: bytes, files: FrozenFiles) -> bytes:
-    """Gives the very bytes that `thinned` was given."""
+def restore_file(thin: bytes, files: FrozenFiles) -> bytes:
+    """Gives the very bytes that `thin_out` was given."""
     values = arrays.loads(thin)
-    references, rest = references_in(values), _view_bytes(values["rest"][0])
+    references, rest = read_references(values), _view_bytes(values["rest"][0])
     frozen, parts, end = files.read(references.values()), [], 0
     for start, digest in references.items():
         parts += [rest[: start - end], _view_bytes(frozen[digest])]

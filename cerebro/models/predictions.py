@@ -71,7 +71,7 @@ class Prediction:
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32(), nulls), kept)
 
 
-def predictions_of(signature: Signature, names: list[str] | None = None) -> list[Prediction]:
+def list_predictions(signature: Signature, names: list[str] | None = None) -> list[Prediction]:
     """The columns that a model adds. `names` replaces the names of the `__output` columns."""
     if not signature.outputs:
         raise ConfigError(
@@ -95,7 +95,7 @@ def predictions_of(signature: Signature, names: list[str] | None = None) -> list
     return sorted(raw + classes, key=lambda each: each.number)
 
 
-def classes_of(signature: Signature) -> dict[str, list[Any]]:
+def list_classes(signature: Signature) -> dict[str, list[Any]]:
     """By label, what the units of each output that picks one class stand for."""
     found = {}
     for output in (output for output in signature.outputs if output.classifies):

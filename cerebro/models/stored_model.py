@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import Damaged
 from cerebro.models.card import CARD_FILE, ModelCard
-from cerebro.models.frozen import THIN, FrozenFiles, whole_file
+from cerebro.models.frozen import THIN, FrozenFiles, restore_file
 from cerebro.storage.migrations.cards import list_unchecked_files
 from cerebro.storage.search_folder import SearchFolder
 
@@ -43,7 +43,7 @@ class StoredModel:
     def file(self, file: str) -> bytes | None:
         """A file's content; None if the model never had it. Raises `Damaged` if it has changed."""
         if file + THIN in self._files:
-            return whole_file(self._read(file + THIN), self.frozen_files)
+            return restore_file(self._read(file + THIN), self.frozen_files)
         return self._read(file) if file in self._files else None
 
     def model_path(self) -> str | None:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
-from cerebro.checks import finite_number, listed, one_of, positive_number, whole_number
+from cerebro.checks import check_integer, finite_number, listed, one_of, positive_number
 from cerebro.errors import ConfigError
 
 _OPTIONS = {
@@ -50,7 +50,7 @@ class DataParallel:
     def __post_init__(self) -> None:
         one_of("DataParallel's mode", self.mode, list(_OPTIONS))
         if self.sync_every is not None:
-            whole_number("sync_every", self.sync_every)
+            check_integer("sync_every", self.sync_every)
         for name in (field.name for field in fields(self) if field.kw_only):
             if getattr(self, name) is not None and name not in _OPTIONS[self.mode]:
                 modes = listed(mode for mode, has in _OPTIONS.items() if name in has)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from cerebro.events import Group, Hop, ModelKey, split_of
+from cerebro.events import Group, Hop, ModelKey, get_split
 from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.ownership import Ownership
-from cerebro.scheduling.ready_queue import Entry, ReadyQueue
+from cerebro.scheduling.ready_queue import ReadyEntry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
@@ -87,7 +87,7 @@ class Matcher:
         """
         self._refresh(running)
         free, matches, taken = _bits(idle), list[Match](), set[ModelKey]()
-        entries: Iterable[Entry] = self._ready.best_for(lambda: free)
+        entries: Iterable[ReadyEntry] = self._ready.best_for(lambda: free)
         if claims := sorted(self._list_claims(free, writing)):
             entries = heapq.merge(entries, claims)
         for _, key, workers in entries:
@@ -177,9 +177,9 @@ class Matcher:
             model = self._state.get_model(key)
             if model.trial in self._state.active and model.stage not in ("waiting", "ended"):
                 workers = _bits({worker for _, worker in self._next_partitions(model)})
-                self._ready.add(Entry(-self._estimate_work(model), key, workers))
+                self._ready.add(ReadyEntry(-self._estimate_work(model), key, workers))
 
-    def _list_claims(self, free: int, writing: Iterable[tuple[int, Hop]]) -> Iterable[Entry]:
+    def _list_claims(self, free: int, writing: Iterable[tuple[int, Hop]]) -> Iterable[ReadyEntry]:
         """List further entries, each of which is for one free worker.
 
         A model whose state the worker has fetched counts as one hop longer, unless models are so
@@ -193,19 +193,19 @@ class Matcher:
         for key, worker in self._expected.items() if plenty else ():
             if free >> worker & 1:
                 rank = self._ready.entries[key].rank - self._seconds.get(key, 0)
-                yield Entry(rank, key, 1 << worker)
+                yield ReadyEntry(rank, key, 1 << worker)
         for worker, hop in writing:
             if free >> worker & 1 and hop.kind != "finish":
                 model = self._state.get_model(hop.key)
-                unmet = set(self._ownership.partitions_of(worker, hop.split)) - set(model.visited)
+                unmet = set(self._ownership.get_partitions(worker, hop.split)) - set(model.visited)
                 if hop.kind == "begin" or hop.last or unmet - {hop.partition}:
                     rank = -self._estimate_work(model, more_hops=hop.kind == "train")
-                    yield Entry(rank, hop.key, 1 << worker)
+                    yield ReadyEntry(rank, hop.key, 1 << worker)
 
     def _seat_team(self) -> dict[int, list[int]]:
         workers = sorted(set(self._ownership.holders("train").values()))
         return {
-            worker: sorted(self._ownership.partitions_of(worker, "train")) for worker in workers
+            worker: sorted(self._ownership.get_partitions(worker, "train")) for worker in workers
         }
 
     def _estimate_work(self, model: ModelRecord, more_hops: int = 0) -> float:
@@ -224,7 +224,7 @@ class Matcher:
     def _next_partitions(self, model: ModelRecord) -> Iterable[tuple[int, int]]:
         """The partitions that the model may go to next, each with its worker."""
         assert model.stage != "waiting" and model.stage != "ended"  # noqa: PT018
-        split, settings = split_of(model.stage), self._state.settings
+        split, settings = get_split(model.stage), self._state.settings
         holders = self._ownership.holders(split)
         if model.stage in ("begin", "finish"):
             return holders.items()

@@ -22,7 +22,7 @@ class Ownership:
         self._owned: dict[tuple[int, SplitName], list[int]] = {}
         self._owners: dict[SplitName, dict[int, int]] = {"train": {}, "val": {}}
 
-    def partitions_of(self, worker: int, split: SplitName) -> list[int]:
+    def get_partitions(self, worker: int, split: SplitName) -> list[int]:
         return self._owned.get((worker, split), [])
 
     def holders(self, split: SplitName) -> dict[int, int]:

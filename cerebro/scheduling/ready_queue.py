@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cerebro.events import ModelKey
 
 
-class Entry(NamedTuple):
+class ReadyEntry(NamedTuple):
     """A waiting model. The lowest `rank` goes first. `workers` has a bit for each that suits it."""
 
     rank: float
@@ -20,10 +20,10 @@ class ReadyQueue:
     """Entries, grouped by the workers that suit them, so that a search skips whole groups."""
 
     def __init__(self) -> None:
-        self.entries: dict[ModelKey, Entry] = {}
-        self._groups: dict[int, list[Entry]] = {}
+        self.entries: dict[ModelKey, ReadyEntry] = {}
+        self._groups: dict[int, list[ReadyEntry]] = {}
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: ReadyEntry) -> None:
         self.entries[entry.model] = entry
         insort(self._groups.setdefault(entry.workers, []), entry)
 
@@ -34,7 +34,7 @@ class ReadyQueue:
             if not group:
                 del self._groups[entry.workers]
 
-    def best_for(self, free: Callable[[], int]) -> Iterator[Entry]:
+    def best_for(self, free: Callable[[], int]) -> Iterator[ReadyEntry]:
         """The entries that suit a free worker, best first. Workers may be taken meanwhile."""
         workers = free()
         heads = [group[0] for suited, group in self._groups.items() if suited & workers]

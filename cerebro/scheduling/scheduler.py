@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from cerebro import events
-from cerebro.events import Checkpoint, Event, Group, Hop, ModelKey, Place, Share, split_of
+from cerebro.events import Checkpoint, Event, Group, Hop, ModelKey, Place, Share, get_split
 from cerebro.scheduling import signals, steering
 from cerebro.scheduling.matching import Match, Matcher
 from cerebro.scheduling.model_record import ModelRecord
@@ -121,7 +121,7 @@ class Scheduler:
             self._matcher.forget(event.replaces)
 
     def _steer(self, action: steering.Action) -> None:
-        for event in steering.events_of(action, self.state, self._space):
+        for event in steering.plan_action(action, self.state, self._space):
             if isinstance(event, events.TrialStopped) or (
                 isinstance(event, events.TrialExtended) and self.state.trials[event.trial].closed
             ):
@@ -362,7 +362,7 @@ class Scheduler:
             parent = state.trials[trial.origin.parent]
             hop = replace(hop, checkpoint=model.parent_checkpoint, parent_point=parent.point)
             return replace(hop, exact=trial.added or self.policy.exact)
-        count = len(state.layout.split(split_of(model.stage)).partitions)
+        count = len(state.layout.split(get_split(model.stage)).partitions)
         met = len(model.visited)
         return replace(hop, checkpoint=model.checkpoint, first=met == 0, last=met == count - 1)
 

@@ -93,7 +93,7 @@ class SearchState:
             return any(trial.closed for trial in self.active.values())
         return self.status == "running"
 
-    def status_of(self, trial: TrialRecord) -> Status:
+    def get_status(self, trial: TrialRecord) -> Status:
         return trial.status_at_rest() if self.status == "paused" else trial.status
 
     def get_model(self, key: ModelKey) -> ModelRecord:

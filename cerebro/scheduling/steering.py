@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cerebro import events
-from cerebro.checks import one_of, whole_number
+from cerebro.checks import check_integer, one_of
 from cerebro.errors import ConfigError, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
@@ -74,7 +74,7 @@ class Clone(Cumulative):
 Action = Pause | Resume | Stop | Prolong | Add | Clone
 
 
-def events_of(action: Action, state: SearchState, space: Space) -> list[Event]:
+def plan_action(action: Action, state: SearchState, space: Space) -> list[Event]:
     """The events that carry out an action.
 
     No events if things already are as asked. Raises a ConfigError if they cannot be.
@@ -102,7 +102,7 @@ def releases(state: SearchState) -> list[Event]:
 
 
 def trial_of(state: SearchState, number: Any) -> TrialRecord:
-    if whole_number("trial_id", number, 0) >= len(state.trials):
+    if check_integer("trial_id", number, 0) >= len(state.trials):
         known = f"are 0 to {len(state.trials) - 1}" if state.trials else "have not begun"
         raise ConfigError(f'"{state.name}" has no trial {number}. Its trials {known}.')
     return state.trials[int(number)]
@@ -151,7 +151,7 @@ def _for_trial(action: Action, trial: TrialRecord, state: SearchState, space: Sp
 
 
 def _prolong(action: Prolong, trial: TrialRecord, state: SearchState) -> Event:
-    more = whole_number("epochs", action.epochs)
+    more = check_integer("epochs", action.epochs)
     if trial.error is not None:
         raise Untimely(f"Trial {trial.id} failed, and has no state. Clone it without its weights.")
     if trial.reason == "callback":
@@ -187,7 +187,7 @@ def _clone(action: Clone, source: TrialRecord, state: SearchState, space: Space)
 
 
 def _epochs(given: int | None, default: int) -> int:
-    return default if given is None else whole_number("epochs", given)
+    return default if given is None else check_integer("epochs", given)
 
 
 def _require_time(state: SearchState) -> None:

@@ -61,7 +61,7 @@ class TrialRecord:
 
     @property
     def folds(self) -> tuple[ModelRecord, ...]:
-        """Its models, if it is cross-validated."""
+        """The models of a cross-validated trial; none for any other."""
         return () if self.models[0].fold is None else self.models
 
     @property
@@ -103,13 +103,13 @@ class TrialRecord:
 
     @property
     def verdict(self) -> Status:
-        """Its status once it is closed."""
+        """The status of a closed trial."""
         if self.error is not None:
             return "failed"
         return "completed" if self.reason in ("epochs", "callback") else "stopped"
 
     def status_at_rest(self) -> Status:
-        """Its status while its search is not running."""
+        """The status while the search is not running."""
         if self.closed:
             return self.verdict
         return "paused" if self.status == "running" else self.status
@@ -151,7 +151,7 @@ class TrialRecord:
 
     @property
     def last_epoch(self) -> Epoch:
-        """Its latest epoch; an empty one, unless the trial has a score."""
+        """The latest epoch; an empty one, unless the trial has a score."""
         return self.epochs[-1] if self.score is not None else Epoch()
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from cerebro.driver.follower import Follower
-from cerebro.driver.run import failure_of
+from cerebro.driver.run import explain_failure
 from cerebro.errors import CerebroError, StoreError
 from cerebro.jobs.terms import explain_for_job
 from cerebro.scheduling.state import SearchState
@@ -40,7 +40,9 @@ class SearchSnapshot:
         stored_job, state = self.stored_job, self.state
         if stored_job and stored_job.error and stored_job.error_after == self.follower.seen:
             return stored_job.error
-        return explain_for_job(failure_of(state)) if state and state.status == "failed" else None
+        return (
+            explain_for_job(explain_failure(state)) if state and state.status == "failed" else None
+        )
 
     @property
     def status(self) -> str:

@@ -24,7 +24,7 @@ from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune.background import Background
 from cerebro.tune.result import ModelSelectionResult
-from cerebro.tune.search import definition_of
+from cerebro.tune.search import get_definition
 from cerebro.usercode.code import Builder, PackedCode
 from cerebro.usercode.quiet import quiet_import
 
@@ -65,7 +65,7 @@ def _run(
     packed = kept_builder.take_up(folder) if kept else None
     builder, score_fn = _unpack_functions(packed) if packed else _load_functions(job, home)
     with assembly.open_backend(job, 1) as backend:
-        definition = definition_of(assembly.make_search(job, home, builder, backend, 0, score_fn))
+        definition = get_definition(assembly.make_search(job, home, builder, backend, 0, score_fn))
         launch = definition.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
@@ -75,7 +75,7 @@ def _run(
             launch.fingerprint.parts[MARK] = mark
             kept_builder.keep(folder, launch.packed, launch.setup)
             data, held_out = assembly.make_tables(job, home)
-            provider = definition.provider_of(data, held_out) if data else definition.prepared
+            provider = definition.make_provider(data, held_out) if data else definition.prepared
             background = Background(launch, provider, 0)
         try:
             _pass_actions(server, background)

@@ -19,7 +19,7 @@ class DamagedCheckpoint(Damaged):
     """A trial's checkpoint cannot be read. The trial may go back to an earlier one."""
 
 
-def content_of(pieces: Sequence[memoryview]) -> bytes | Pieces:
+def join_pieces(pieces: Sequence[memoryview]) -> bytes | Pieces:
     """A file's content. The pieces of a large one are not copied."""
     content = Pieces(pieces)
     return content if len(content) >= LARGE_BYTES else bytes(content)

@@ -18,7 +18,7 @@ def checksum(content: bytes | memoryview, seed: int = 0) -> str:
     return xxhash.xxh3_64_hexdigest(content, seed)
 
 
-def checksum_of_pieces(pieces: Iterable[memoryview]) -> str:
+def checksum_pieces(pieces: Iterable[memoryview]) -> str:
     """The `checksum` that the pieces would have if they were joined."""
     digest = xxhash.xxh3_64()
     for piece in pieces:

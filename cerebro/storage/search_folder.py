@@ -81,7 +81,7 @@ class SearchFolder:
                 self.delete(f"{FROZEN_FOLDER}/{file}")
 
 
-def checkpoint_of(hop: Hop) -> Checkpoint:
+def name_checkpoint(hop: Hop) -> Checkpoint:
     """The names of the checkpoint that a hop writes.
 
     Each attempt writes new files, so a late one cannot harm those in use.
@@ -96,7 +96,7 @@ def follows_earlier_run(hop: Hop) -> bool:
     return hop.checkpoint is not None and not hop.checkpoint.sidecar.startswith(own)
 
 
-def model_folder_of(hop: Hop) -> str:
+def name_model_folder(hop: Hop) -> str:
     return f"trials/{hop.trial}/{hop.attempt}.model"
 
 

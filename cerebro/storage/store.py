@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from cerebro.checks import whole_number
+from cerebro.checks import check_integer
 from cerebro.errors import ConfigError
 from cerebro.storage.addresses import parse
 from cerebro.storage.open_store import OpenStore, PathLike, local_folder
@@ -141,7 +141,7 @@ def _add_name_node(path: Any, host: str | None, port: int | None) -> str:
         )
     own_host, _, own_port = address.volume.removeprefix("hdfs://").partition(":")
     given_host = "" if host in (None, "default") else str(host).removeprefix("hdfs://")
-    given_port = str(whole_number("port", port)) if port else ""
+    given_port = str(check_integer("port", port)) if port else ""
     for own, given in ((own_host, given_host), (own_port, given_port)):
         if own and given and own != given:
             raise ConfigError(f"prefix_path has {own}, but host or port has {given}. Give one.")

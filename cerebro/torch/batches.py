@@ -11,7 +11,7 @@ from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature, fill
 from cerebro.torch.columns.comparing import is_reordered, keeps_order, moves_rows, rotate
-from cerebro.torch.columns.padding import mark_padding, masked_wire
+from cerebro.torch.columns.padding import find_masked_wire, mark_padding
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import on_device
 
@@ -22,7 +22,7 @@ class Batches:
     def __init__(self, signature: Signature, collate_fn: Callable[[Any], Any] | None) -> None:
         self._signature, self.wires = signature, signature.wires
         self._collate_fn = collate_fn
-        self._is_masked = masked_wire(signature) is not None
+        self._is_masked = find_masked_wire(signature) is not None
 
     def __call__(self, arrays: list[Array]) -> tuple[Any, Any, Any]:
         inputs, labels, weights = on_device(self.on_host(arrays))

@@ -29,7 +29,7 @@ from cerebro.torch.columns.padding import find_padding
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.untouched import has_lazy_weights, leaving_no_trace
 from cerebro.torch.tensors import autocasting, call, named_outputs, on_device
-from cerebro.training.binding import Binding, output_of
+from cerebro.training.binding import Binding, describe_output
 
 Sample = Callable[[View, int], list[Array]]
 """Gives up to so many real rows of a view, which are the same on every worker."""
@@ -74,7 +74,7 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
     outputs = _find_outputs(estimator, draft, rows)
     chosen = [columns[name] for name in column_names(labels)]
     if len(outputs) != 1 or isinstance(labels, dict):
-        return _with_marked_padding(replace(draft, outputs=tuple(map(output_of, outputs))))
+        return _with_marked_padding(replace(draft, outputs=tuple(map(describe_output, outputs))))
     port, steps_last = outputs[0], False
     if len(chosen) == 1 and 0 in chosen[0].ragged:
         port, steps_last = _put_steps_first(estimator, draft, rows, port, chosen[0])
@@ -110,7 +110,7 @@ def with_outputs(signature: Signature, estimator: Estimator, outputs: Any) -> Si
     """Adds to a `collate_fn`'s signature what the model has returned for some rows."""
     ports, names = _list_ports(outputs), tuple(signature.labels or ())
     if len(ports) != 1 or len(names) != 1 or not isinstance(signature.labels[names[0]], int):
-        return replace(signature, outputs=tuple(map(output_of, ports)))
+        return replace(signature, outputs=tuple(map(describe_output, ports)))
     output = _describe_collated(estimator, signature, ports[0], signature.labels[names[0]])
     return replace(signature, outputs=(output,))
 
@@ -128,7 +128,7 @@ def _describe_collated(
     return _settle_task(estimator, replace(output, labels=names, classes=classes), [label])
 
 
-def task_of(loss: Any) -> tuple[Task, bool]:
+def find_task(loss: Any) -> tuple[Task, bool]:
     """What the loss is for, and whether it takes logits."""
     kinds = type(loss).__mro__ if isinstance(loss, torch.nn.Module) else (loss,)
     own = (k.__name__ for k in kinds if str(getattr(k, "__module__", "")).startswith("torch."))
@@ -211,7 +211,7 @@ def _with_steps(estimator: Estimator, draft: Signature, sample: Sample) -> Signa
         return draft
     shape, axis, padding = found
     port = Port("output", (None, *shape[:axis], *shape[axis + 1 :]))
-    is_passed_on = task_of(estimator.loss)[0] == "other" and not math.isnan(padding)
+    is_passed_on = find_task(estimator.loss)[0] == "other" and not math.isnan(padding)
     output = replace(
         _describe_collated(estimator, draft, port, numbers[0][0]),
         padded_axes=1,
@@ -250,7 +250,7 @@ def _find_steps(
     axes = [axis for axis, pair in sizes if pair == steps and axis in (0, len(shape) - 1)]
     if not axes:
         return None
-    return shape, axes[-1 if task_of(estimator.loss)[0] == "sparse" else 0], padding
+    return shape, axes[-1 if find_task(estimator.loss)[0] == "sparse" else 0], padding
 
 
 def _put_steps_first(
@@ -264,7 +264,7 @@ def _put_steps_first(
     shape, length = port.shape or (), label.shape[0]
     steps_last = len(shape) == 2 and shape[1] == length
     if shape == (length, length):
-        steps_last = task_of(estimator.loss)[0] == "sparse"
+        steps_last = find_task(estimator.loss)[0] == "sparse"
         pairs = zip(rows, draft.input_wires, strict=False)
         shorter = [array[:, :-1] if wire.padded_to else array for array, wire in pairs]
         with suppress(Exception):  # a model may take only one length
@@ -318,7 +318,7 @@ def _list_ports(outputs: Any) -> list[Port]:
 
 def _describe_under_loss(estimator: Estimator, port: Port, labels: list[Column]) -> Output:
     """Describes the output as its loss sees it. Labels that could be its classes are wired so."""
-    (task, from_logits), shape = task_of(estimator.loss), port.shape or ()
+    (task, from_logits), shape = find_task(estimator.loss), port.shape or ()
     if len(labels) == 1 and labels[0].ragged == (0,) and len(shape) > 1:  # so go by one step
         step = replace(labels[0], shape=labels[0].shape[1:], ragged=())
         return replace(
@@ -334,7 +334,8 @@ def _describe_under_loss(estimator: Estimator, port: Port, labels: list[Column])
         task = "categorical"
     ignores = ignored is not None and any(ignored in (c.low, c.high) for c in labels)
     ignores &= task != "other" or hasattr(estimator.loss, "ignore_index")
-    return output_of(port, task, from_logits, ignores and not 0 <= ignored < (shape or (1,))[0])  # type: ignore[operator]
+    is_class = ignores and 0 <= ignored < (shape or (1,))[0]  # type: ignore[operator]
+    return describe_output(port, task, from_logits, ignores and not is_class)
 
 
 def _fit_units(label: Column, units: int | None) -> bool:
@@ -352,7 +353,7 @@ def _settle_task(estimator: Estimator, output: Output, labels: list[Column]) -> 
     They score classes if a metric judges them so, or if there is exactly one for each class; but
     never if the loss has a matrix of its own, as one with a direction for each class does.
     """
-    if task_of(estimator.loss)[0] != "other" or not output.classifies:
+    if find_task(estimator.loss)[0] != "other" or not output.classifies:
         return output
     weights = estimator.loss.parameters() if isinstance(estimator.loss, torch.nn.Module) else ()
     one_each = labels[0].is_text or labels[0].high + 1 == output.shape[-1]

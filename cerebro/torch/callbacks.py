@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from cerebro.checks import finite_number, listed, one_of, whole_number
+from cerebro.checks import check_integer, finite_number, listed, one_of
 from cerebro.errors import ConfigError
 
 
@@ -62,7 +62,7 @@ class EarlyStopping(Callback):
         if not (mode := one_of("mode", mode, ("min", "max", None)) or known):
             raise ConfigError(f'EarlyStopping needs mode="min" or mode="max" for "{monitor}".')
         self._monitor, self._sign = monitor, 1 if mode == "min" else -1
-        self._patience = whole_number("patience", patience, 0)
+        self._patience = check_integer("patience", patience, 0)
         self._min_delta = abs(finite_number("min_delta", min_delta))
         self._best, self._waited = math.inf, 0
 

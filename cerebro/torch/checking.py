@@ -14,7 +14,7 @@ from cerebro.layout import Split
 from cerebro.models.labels import no_labels_error
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
-from cerebro.torch.binding import Sample, pick_rows, task_of
+from cerebro.torch.binding import Sample, find_task, pick_rows
 from cerebro.torch.columns.collate_check import CollateCheck
 from cerebro.torch.columns.comparing import moves_rows, rotate
 from cerebro.torch.columns.padding import Padding
@@ -23,7 +23,7 @@ from cerebro.torch.internals import is_batch_norm
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import Objective, no_broadcasting
 from cerebro.torch.state.untouched import leaving_no_trace
-from cerebro.torch.tensors import logits_of
+from cerebro.torch.tensors import get_logits
 
 _ROWS = 3  # that go through the model
 
@@ -80,7 +80,7 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
     batches, objective = Batches(signature, estimator.collate_fn), Objective(estimator, signature)
     inputs, labels, weights = batches([array.copy() for array in rows])
     seen: list[Any] = []
-    hook = estimator.model.register_forward_hook(lambda *call: seen.append(logits_of(call[2])))
+    hook = estimator.model.register_forward_hook(lambda *call: seen.append(get_logits(call[2])))
     try:
         with hook, _Pairing(_ROWS) as pairing, no_broadcasting(), torch.enable_grad():
             scored = objective(inputs, labels, weights, training=False)
@@ -121,7 +121,7 @@ def _explain_loss(
     """Raises an error that names the cause of the loss's failure, if that is known."""
     if signature.labels is None and labels is None:
         raise no_labels_error(signature, "a step_fn") from error
-    if task_of(estimator.loss)[0] != "other":
+    if find_task(estimator.loss)[0] != "other":
         raise DataError(
             f"The loss cannot take labels of {_describe(labels)} with outputs of "
             f"{_describe(outputs)}: {str(error).rstrip('.')}. Change the last layer, the loss, "
@@ -138,7 +138,7 @@ def _check_classes(
     numbers = [n for n in (signature.labels or {}).values() if isinstance(n, int)]
     if len(numbers) != 1 or not isinstance(outputs, torch.Tensor):
         return
-    wire, task = signature.wires[numbers[0]], task_of(estimator.loss)[0]
+    wire, task = signature.wires[numbers[0]], find_task(estimator.loss)[0]
     column = signature.columns[wire.columns[0]]
     low, high = (0, len(wire.classes) - 1) if wire.classes else (column.low, column.high)
     if task == "sparse" and outputs.ndim == 2:

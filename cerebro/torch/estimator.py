@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from cerebro.checks import one_of, positive_number, whole_number
+from cerebro.checks import check_integer, one_of, positive_number
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
 from cerebro.torch.callbacks import Callback
@@ -93,7 +93,7 @@ class Estimator(BaseEstimator):
         one_of("precision", self.precision, ("32", "bf16", "16"))
         one_of("compile", self.compile, (True, False))
         one_of("cache_frozen", self.cache_frozen, (True, False))
-        whole_number("accumulate_grad_batches", self.accumulate_grad_batches)
+        check_integer("accumulate_grad_batches", self.accumulate_grad_batches)
         if self.gradient_clip_val is not None:
             positive_number("gradient_clip_val", self.gradient_clip_val)
 

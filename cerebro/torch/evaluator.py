@@ -50,7 +50,7 @@ class TorchEvaluator(Evaluator):
                     numbers = range(start, start + len(rows[0]))
                     parts += [self.predict([a[n : n + 1] for a in arrays]) for n in numbers]
                 else:
-                    parts.append(predicted_of(len(rows[0]), labels, outputs, weights, padding))
+                    parts.append(convert_batch(len(rows[0]), labels, outputs, weights, padding))
         if self.measures_loss:
             return joined(parts)
         losses, count = total.sums()
@@ -76,7 +76,9 @@ class TorchEvaluator(Evaluator):
         return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
 
 
-def predicted_of(rows: int, labels: Any, outputs: Any, weights: Any, padding: Padding) -> Predicted:
+def convert_batch(
+    rows: int, labels: Any, outputs: Any, weights: Any, padding: Padding
+) -> Predicted:
     """One batch's tensors as arrays. With no outputs to compare them with, labels are left out."""
     if outputs is None:
         return Predicted(rows, None, None)

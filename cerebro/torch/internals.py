@@ -49,7 +49,7 @@ def unflatten(leaves: list[Any], nesting: Any) -> Any:
     return _pytree.tree_unflatten(leaves, nesting)
 
 
-def tables_of(module: Any) -> tuple[dict[Any, Any], ...]:
+def list_tables(module: Any) -> tuple[dict[Any, Any], ...]:
     """The dicts that hold a module's attributes, weights, layers and forward hooks."""
     own = module._parameters, module._buffers, module._modules
     return vars(module), *own, module._forward_pre_hooks, module._forward_hooks
@@ -105,7 +105,7 @@ def register_outputs(model: Any) -> None:
             registry[key] = module._can_record_outputs
 
 
-def state_of(module: Any) -> dict[str, Any]:
+def read_module_state(module: Any) -> dict[str, Any]:
     """All that a module holds, without torch's empty tables and the numbers that it gives hooks."""
     state = {}
     for name, value in vars(module).items():

@@ -8,7 +8,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches, augment
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.evaluator import predicted_of
+from cerebro.torch.evaluator import convert_batch
 from cerebro.torch.frozen.keeper import Keeper
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import LossTotal, Objective, Scored
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     drew: bool
 
 
-class Step:
+class TrainingStep:
     """What one model does with one batch. It knows of no loop, and holds nothing of a visit."""
 
     def __init__(
@@ -69,14 +69,14 @@ class Step:
         return scored, labels
 
 
-class Tally(ExitStack):
+class PassTally(ExitStack):
     """Adds one visit's steps to a pass. The losses are added on the device, so no step waits.
 
     Attributes:
         predicted: If it is a list, each batch's predictions are appended to it.
     """
 
-    def __init__(self, step: Step, metrics: Metrics, progress: Progress) -> None:
+    def __init__(self, step: TrainingStep, metrics: Metrics, progress: Progress) -> None:
         super().__init__()
         self.predicted: list[Predicted] | None = None
         self._padding, self._metrics, self._progress = step.objective.padding, metrics, progress
@@ -91,7 +91,9 @@ class Tally(ExitStack):
         self._losses.add(loss, divisor, rows)
         self._metrics.update(*self._padding.removed(outputs, labels))
         if self.predicted is not None:
-            self.predicted.append(predicted_of(rows, labels, outputs, batch.weights, self._padding))
+            self.predicted.append(
+                convert_batch(rows, labels, outputs, batch.weights, self._padding)
+            )
         self._progress.tally[0] += rows
         self._progress.batches += 1
         if self._is_first:  # the metrics check only its values
@@ -102,7 +104,7 @@ class Tally(ExitStack):
         self._progress.tally[1:] += self._losses.sums()
 
 
-def run_visit(visit: Visit, step: Step, tally: Tally, pace: Pace | None) -> None:
+def run_visit(visit: Visit, step: TrainingStep, tally: PassTally, pace: Pace | None) -> None:
     """Takes one model through a visit's batches."""
     training = visit.training
     with tally, closing(visit.cut_batches(in_blocks=bool(step.keeper))) as cuts:

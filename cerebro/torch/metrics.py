@@ -10,7 +10,7 @@ import torch
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
-from cerebro.torch.binding import task_of
+from cerebro.torch.binding import find_task
 from cerebro.torch.columns.classifying import EitherScale, kind_of, reshape_for
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.tensors import device, to_numbers
@@ -52,7 +52,7 @@ class Metrics:
     """The Estimator's metrics by name. `objects` is their whole state."""
 
     def __init__(self, estimator: Estimator) -> None:
-        self._task, self._from_logits = task_of(estimator.loss)
+        self._task, self._from_logits = find_task(estimator.loss)
         self._ignore_index = getattr(estimator.loss, "ignore_index", -100)
         self._classifies = self._task in ("sparse", "binary")
         given = estimator.metrics or {}
@@ -68,14 +68,14 @@ class Metrics:
         if estimator.data_parallel:
             _require_merges(self.objects)
 
-    def owner_of(self, name: str) -> Any:
+    def find_owner(self, name: str) -> Any:
         """The metric of this name, or else one that may give it as an entry of a dict."""
         owners = (each for own, each in self.objects.items() if name.startswith(f"{own}_"))
         modules = (each for each in owners if isinstance(each, torch.nn.Module))
         return self.objects.get(name, next(modules, None))
 
     def direction(self, name: str) -> Mode | None:
-        higher = getattr(self.owner_of(name), "higher_is_better", None)
+        higher = getattr(self.find_owner(name), "higher_is_better", None)
         return "min" if name == "loss" or higher is False else "max" if higher else None
 
     def reset(self) -> None:

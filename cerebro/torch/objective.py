@@ -13,11 +13,11 @@ from cerebro.checks import listed
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
-from cerebro.torch.binding import task_of
+from cerebro.torch.binding import find_task
 from cerebro.torch.columns.label_counting import label_tensors
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.tensors import HALF, call, device, logits_of
+from cerebro.torch.tensors import HALF, call, device, get_logits
 
 
 class Scored(NamedTuple):
@@ -72,7 +72,7 @@ class Objective:
         self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
         self._estimator = estimator  # whose functions are replaced as the trial's state is restored
         self._half = HALF.get(estimator.precision)
-        self._task = task_of(estimator.loss)[0]
+        self._task = find_task(estimator.loss)[0]
         self.padding = Padding(signature)
         self._class_weights = _class_weights(estimator, signature)
         wire = signature.wires[signature.labels] if isinstance(signature.labels, int) else None
@@ -106,8 +106,8 @@ class Objective:
             loss, outputs = found if type(found) in (tuple, list) else (found, None)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
-            return Scored(loss, logits_of(outputs), None)
-        return self.of_outputs(logits_of(call(self._model, inputs)), labels, weights, training)
+            return Scored(loss, get_logits(outputs), None)
+        return self.of_outputs(get_logits(call(self._model, inputs)), labels, weights, training)
 
     def of_outputs(self, outputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if not self.padding:
@@ -206,7 +206,7 @@ def _class_weights(estimator: Estimator, signature: Signature) -> Any:
         signature.labels.values() if isinstance(signature.labels, dict) else [signature.labels]
     )
     wires = [signature.wires[number] for number in numbers if isinstance(number, int)]
-    task = task_of(estimator.loss)[0]
+    task = find_task(estimator.loss)[0]
     single = len(wires) == 1 and (wires[0].shape in ((), (1,)) or task == "sparse")
     if not single or wires[0].masked or len(wires[0].shape) > 1 or task not in ("sparse", "binary"):
         raise ConfigError(

@@ -67,14 +67,14 @@ def _map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-def logits_of(outputs: Any) -> Any:
+def get_logits(outputs: Any) -> Any:
     """What a loss or a metric gets: the `.logits` of a Hugging Face model's output."""
     return getattr(outputs, "logits", outputs)
 
 
 def named_outputs(outputs: Any) -> dict[str, Any]:
     """Each tensor that a model returns."""
-    outputs = logits_of(outputs)
+    outputs = get_logits(outputs)
     if isinstance(outputs, list | tuple):
         outputs = {f"output_{number}": each for number, each in enumerate(outputs)}
     if isinstance(outputs, torch.Tensor):

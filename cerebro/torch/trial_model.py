@@ -27,7 +27,7 @@ from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import TorchEvaluator
 from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
 from cerebro.torch.frozen.weights import SharedWeights
-from cerebro.torch.loop import Step, Tally, run_visit
+from cerebro.torch.loop import PassTally, TrainingStep, run_visit
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import no_broadcasting
@@ -90,7 +90,7 @@ class TorchTrialModel(TrialModel):
             parts = self.signature, batches, weights, self.frozen
             self.keeper = Keeper(estimator, *parts, sharing, rows)
         self.optimization = optimization = Optimization(estimator, weights)
-        self.step = Step(estimator, self.signature, batches, self.keeper, optimization)
+        self.step = TrainingStep(estimator, self.signature, batches, self.keeper, optimization)
         self.metrics, self._hooks = Metrics(estimator), Hooks(estimator)
         self.has_callbacks = bool(self._hooks)
         self._state = TorchState(
@@ -173,7 +173,7 @@ class TorchTrialModel(TrialModel):
         return dict.fromkeys(["loss", *self.metrics.objects], ())
 
     def may_report(self, metric: str) -> bool:
-        return metric == "loss" or self.metrics.owner_of(metric) is not None
+        return metric == "loss" or self.metrics.find_owner(metric) is not None
 
     def direction(self, metric: str) -> Mode | None:
         return self.metrics.direction(metric)
@@ -183,10 +183,10 @@ class TorchTrialModel(TrialModel):
         self.metrics.reset()
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
-        self._run(visit, Tally(self.step, self.metrics, self.progress), pace)
+        self._run(visit, PassTally(self.step, self.metrics, self.progress), pace)
 
     def run_and_predict(self, visit: Visit) -> list[Predicted]:
-        tally = Tally(self.step, self.metrics, self.progress)
+        tally = PassTally(self.step, self.metrics, self.progress)
         predicted = tally.predicted = list[Predicted]()
         self._run(visit, tally, None)
         return predicted
@@ -195,7 +195,7 @@ class TorchTrialModel(TrialModel):
         return TorchEvaluator(self.estimator, self.signature, self.metrics)
 
     @_within_memory
-    def _run(self, visit: Visit, tally: Tally, pace: Pace | None) -> None:
+    def _run(self, visit: Visit, tally: PassTally, pace: Pace | None) -> None:
         with self.visiting(visit):
             run_visit(visit, self.step, tally, pace)
             if visit.training and (visit.hop.last or pace):

@@ -16,10 +16,10 @@ from cerebro.data.sources.tables import to_arrow
 from cerebro.layout import Column
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
-from cerebro.models.predictions import predictions_of
+from cerebro.models.predictions import list_predictions
 from cerebro.models.saved import dump_model, load_model
 from cerebro.tracking.mlflow_flavors import describe_flavors, make_forms
-from cerebro.tracking.requirements import requirements_of
+from cerebro.tracking.requirements import list_requirements
 from cerebro.training.export.interface import describe_network
 from cerebro.training.serving.child_process import call_in_child
 from cerebro.training.serving.members import find_serving, load_predictor
@@ -46,7 +46,9 @@ def _save_pyfunc(artifact: ModelArtifact, path: str) -> None:
     contents, files = dump_model(artifact)
     columns = [signature.columns[name] for name in signature.input_columns]
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
-    outputs = [_spec(p.name, p.class_dtype or "float64", p.rank) for p in predictions_of(signature)]
+    outputs = [
+        _spec(p.name, p.class_dtype or "float64", p.rank) for p in list_predictions(signature)
+    ]
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         data = Path(folder, "cerebro")
         data.mkdir()
@@ -59,7 +61,7 @@ def _save_pyfunc(artifact: ModelArtifact, path: str) -> None:
             data_path=str(data),
             mlflow_model=Model(signature=ModelSignature(Schema(inputs), Schema(outputs))),
             metadata=json.loads(describe_network(artifact.signatures, artifact.weights)),
-            pip_requirements=requirements_of(artifact),
+            pip_requirements=list_requirements(artifact),
         )
 
 
@@ -83,7 +85,7 @@ class _Pyfunc:
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         table = to_arrow(model_input, ColumnRequest(tuple(self._signature.input_columns), False))
-        predicted = self._predictor.predict(table, predictions_of(self._signature))
+        predicted = self._predictor.predict(table, list_predictions(self._signature))
         return predicted.to_pandas().set_axis(model_input.index)
 
 

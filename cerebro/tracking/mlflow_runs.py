@@ -19,7 +19,6 @@ from mlflow.utils.rest_utils import http_request
 from mlflow.utils.uri import is_databricks_uri
 
 from cerebro.credentials import hide_credentials
-from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
@@ -28,7 +27,6 @@ from cerebro.tracking import databricks, mlflow_model
 from cerebro.tracking.exporter import Exporter, Refused
 from cerebro.tracking.flattening import epoch_scalars, flat_params
 from cerebro.tracking.mlflow_logger import MLflowLogger
-
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _LONGEST_KEY, _LONGEST_VALUE, _BATCH = 250, 6000, 100

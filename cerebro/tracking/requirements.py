@@ -8,7 +8,7 @@ from cerebro.models.artifact import ModelArtifact
 from cerebro.usercode.modules import is_own
 
 
-def requirements_of(artifact: ModelArtifact) -> list[str]:
+def list_requirements(artifact: ModelArtifact) -> list[str]:
     """Cerebro, a standalone model's framework and its code's libraries, at the versions here.
 
     A build's label, as in "2.4.0+cpu", is left off, since PyPI has no such version. The user's own

@@ -88,7 +88,7 @@ class Binding:
             routed = dict(zip(scored, groups, strict=True))
         outputs, wires, numbers = [], list[Wire](), list[int | None]()
         for number, (port, loss) in enumerate(zip(ports, losses, strict=True)):
-            output = replace(loss or output_of(port), labels=routed.get(number, ()))
+            output = replace(loss or describe_output(port), labels=routed.get(number, ()))
             numbers.append(len(self._inputs) + len(wires) if output.labels else None)
             if output.labels:
                 wire, output = self._wire_labels(output, port)
@@ -178,7 +178,7 @@ class Binding:
         return replace(weights, shape=shape, padded_to=shape)
 
 
-def output_of(
+def describe_output(
     port: Port, task: Task = "other", from_logits: bool = False, ignores: bool = False
 ) -> Output:
     """A port under a loss for that task, before it has its labels."""

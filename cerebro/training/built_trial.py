@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 
 from cerebro.data.loading.loader import DataLoader
-from cerebro.data.summary import Summary, columns_asked_of
+from cerebro.data.summary import Summary, get_asked_columns
 from cerebro.data.tensors.decoding import Array
 from cerebro.events import Checkpoint, Hop
 from cerebro.layout import column_names
 from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE, RAW_ROWS_FILE
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
-from cerebro.models.frozen import THIN, thinned
+from cerebro.models.frozen import THIN, thin_out
 from cerebro.training import frameworks
 from cerebro.training.builds.identity import identify
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
-from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined
+from cerebro.training.evaluation.predicted import Predicted, joined, prepare_for_scorer
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.shown_labels import check_roles
 from cerebro.training.sidecar import Sidecar
@@ -100,7 +100,7 @@ class BuiltTrial:
 
         Those of its rows are told only as it begins. Its summary can be asked at any time.
         """
-        layout, view, read = self.loader.layout, self.model.view, columns_asked_of(self._summary)
+        layout, view, read = self.loader.layout, self.model.view, get_asked_columns(self._summary)
         if hop.kind == "begin":
             read.update(view.names, self.loader.filter_names(view, (hop.split, hop.partition)))
         return tuple(sorted(read.difference(column_names(layout.features, layout.labels))))
@@ -112,12 +112,12 @@ class BuiltTrial:
         name, frozen = f"model{self._framework.serving.file_suffix}", self.model.frozen
         if frozen:
             frozen.settle()
-            if name in files and (thin := thinned(files[name], frozen.shared_arrays())):
+            if name in files and (thin := thin_out(files[name], frozen.shared_arrays())):
                 del files[name]
                 files[name + THIN] = thin
         if self.estimator.row_filter is not None:
             card = replace(card, filtered=True)
-        if columns_asked_of(self._summary):
+        if get_asked_columns(self._summary):
             card = replace(card, summarized=True)
         if card.summarized and self._is_fold and self._framework.serving.name_preprocessing(card):
             files[RAW_ROWS_FILE] = CheckRows(sample(_LABELLED_ROWS), []).dumps()
@@ -147,7 +147,9 @@ class BuiltTrial:
         if self.scorer:
             parts = list(parts)
             if parts:
-                model.progress.predicted[partition] = for_scorer(joined(parts), model.signature)
+                model.progress.predicted[partition] = prepare_for_scorer(
+                    joined(parts), model.signature
+                )
         if keeps:
             keep_in_passing(model, partition, parts)
 

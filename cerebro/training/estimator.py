@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyarrow.compute as pc
 
-from cerebro.checks import finite_number, whole_number
+from cerebro.checks import check_integer, finite_number
 from cerebro.data.tensors.wiring import as_selection
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
@@ -69,7 +69,7 @@ def check_common_options(estimator: BaseEstimator) -> None:
     """Refuses bad values, and puts the batch size and the columns in one form."""
     size: Any = estimator.batch_size  # hp_quniform gives a float if its q is one
     whole = isinstance(size, float) and size.is_integer()
-    estimator.batch_size = whole_number("batch_size", int(size) if whole else size)
+    estimator.batch_size = check_integer("batch_size", int(size) if whole else size)
     for name in ("feature_columns", "label_columns"):
         if (columns := getattr(estimator, name)) is not None:
             setattr(estimator, name, as_selection(name, columns, name == "label_columns"))

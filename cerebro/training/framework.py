@@ -72,7 +72,7 @@ class Framework(ABC):
     def building(self, seed: int) -> AbstractContextManager[object]:
         """A block to call the builder in, which seeds whatever draws a model's first weights."""
 
-    def estimator_of(self, built: Any) -> BaseEstimator | None:
+    def find_estimator(self, built: Any) -> BaseEstimator | None:
         """The Estimator for something else that a builder has returned, if that can have one."""
         return None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from cerebro.errors import ConfigError
 from cerebro.training.framework import Environment, Framework
 from cerebro.usercode.code import GlobalState, PackedCode, UserCode
-from cerebro.usercode.digest import Digest, package_of
+from cerebro.usercode.digest import Digest, find_package
 from cerebro.usercode.surroundings import Surroundings
 
 BUILT_IN = ("keras", "torch")
@@ -38,13 +38,13 @@ def package(name: str) -> str:
     return f"cerebro.{name}" if name in BUILT_IN else f"cerebro_{name}"
 
 
-def used_by(code: UserCode) -> tuple[str, ...]:
+def find_used(code: UserCode) -> tuple[str, ...]:
     """The frameworks whose packages the code refers to; failing that, whose library; or Keras.
 
     A framework must be loaded and seeded before the builder runs, and so before its Estimator can
     name it. `build` then holds the Estimator to this list.
     """
-    paths = [name.split(".") for name in Digest(code, package_of(code.builder)).mentions]
+    paths = [name.split(".") for name in Digest(code, find_package(code.builder)).mentions]
     tops = {path[0] for path in paths}
     inside = {path[1] for path in paths if path[0] == "cerebro" and len(path) > 1}
     outside = {top.removeprefix("cerebro_") for top in tops if top.startswith("cerebro_")}
@@ -53,18 +53,18 @@ def used_by(code: UserCode) -> tuple[str, ...]:
     return tuple(sorted(by_package)) or by_library[:1] or DEFAULT
 
 
-def setup_of(names: Iterable[str]) -> Setup:
+def read_setup(names: Iterable[str]) -> Setup:
     return {name: dict(named(name).environment()) for name in names}
 
 
-def settings_of(names: Iterable[str]) -> list[GlobalState]:
+def read_settings(names: Iterable[str]) -> list[GlobalState]:
     return [state for name in names if (state := named(name).settings())]
 
 
 def packed(code: UserCode, names: Iterable[str]) -> PackedCode:
     """The pickled code, with what the user's script has set in those frameworks."""
     registrations = [state for name in names if (state := named(name).registrations())]
-    return code.packed(settings_of(names), registrations)
+    return code.packed(read_settings(names), registrations)
 
 
 def require_same_environment(names: Iterable[str], fingerprint: Mapping[str, str]) -> None:

@@ -16,11 +16,11 @@ from cerebro.layout import column_names
 from cerebro.models import arrays
 from cerebro.models.frozen import GROUP as FROZEN
 from cerebro.seeds import derive_seed
-from cerebro.storage.checksums import checksum_of_pieces
+from cerebro.storage.checksums import checksum_pieces
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.evaluation.label_digests import LabelCount, add_counts
 from cerebro.training.evaluation.labels import warn_of_absent_classes
-from cerebro.training.evaluation.predicted import concatenated
+from cerebro.training.evaluation.predicted import concatenate_leaves
 from cerebro.training.trial_model import TrialModel, flatten_logs
 
 Findings = dict[str, Any]
@@ -146,13 +146,13 @@ def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
     results, progress = trial.model.results(training=False), trial.model.progress
     if trial.scorer:
         parts, progress.predicted = progress.predicted, {}
-        rows = concatenated([parts[partition] for partition in sorted(parts)])
+        rows = concatenate_leaves([parts[partition] for partition in sorted(parts)])
         results[trial.settings.metric] = math.nan if _has_bad_loss(results) else trial.scorer(*rows)
     return results
 
 
 def _digest_weights(model: TrialModel) -> str:
-    return checksum_of_pieces(arrays.pieces({"weights": model.weights()}))
+    return checksum_pieces(arrays.pieces({"weights": model.weights()}))
 
 
 @contextmanager

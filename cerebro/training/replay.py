@@ -14,7 +14,7 @@ from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.serving.members import require_alike
 from cerebro.training.spec import SearchSpec
-from cerebro.usercode.code import extras_of
+from cerebro.usercode.code import list_extras
 from cerebro.usercode.tracebacks import users_traceback
 
 
@@ -23,7 +23,7 @@ def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Ho
     loader = DataLoader(store, spec.layout, ReadOptions())
     sharing = Sharing(loader)
     with frameworks.loaded(spec.frameworks):
-        if len(itineraries) > 1 and "summary" in extras_of(spec.code().builder):
+        if len(itineraries) > 1 and "summary" in list_extras(spec.code().builder):
             built = [BuiltTrial(spec, loader, each[0], sharing) for each in itineraries]
             require_alike([each.estimator for each in built], built[0].model.signature)
         trials = [_after(itinerary, spec, loader, sharing) for itinerary in itineraries]

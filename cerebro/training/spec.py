@@ -15,7 +15,7 @@ from cerebro.seeds import derive_seed
 from cerebro.training import frameworks
 from cerebro.training.builds.forks import ending_forks
 from cerebro.training.estimator import BaseEstimator
-from cerebro.usercode.code import UserCode, extras_of
+from cerebro.usercode.code import UserCode, list_extras
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ def build(
         for name in names:
             stack.enter_context(frameworks.named(name).building(derive_seed(seed, "build", trial)))
         stack.enter_context(ending_forks())
-        estimator = code.builder(params, **{name: extras[name] for name in extras_of(code.builder)})
+        estimator = code.builder(
+            params, **{name: extras[name] for name in list_extras(code.builder)}
+        )
     estimator = as_estimator(estimator, names)
     if not isinstance(estimator, BaseEstimator):
         raise ConfigError(
@@ -77,7 +79,7 @@ def as_estimator(built: Any, names: tuple[str, ...]) -> Any:
     """What a builder returned, within an Estimator if it is a model that needs no more."""
     for name in names:
         if not isinstance(built, BaseEstimator):
-            built = frameworks.named(name).estimator_of(built) or built
+            built = frameworks.named(name).find_estimator(built) or built
     return built
 
 

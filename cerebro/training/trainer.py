@@ -10,13 +10,13 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, ConfigError, StoreError
 from cerebro.events import Checkpoint, Hop, ModelKey, Outcome
 from cerebro.models import arrays
-from cerebro.storage.checkpoint_files import content_of
-from cerebro.storage.checksums import checksum, checksum_of_pieces, checksums
+from cerebro.storage.checkpoint_files import join_pieces
+from cerebro.storage.checksums import checksum, checksum_pieces, checksums
 from cerebro.storage.search_folder import (
     SearchFolder,
-    checkpoint_of,
     follows_earlier_run,
-    model_folder_of,
+    name_checkpoint,
+    name_model_folder,
 )
 from cerebro.training import hops
 from cerebro.training.builds import inheritance
@@ -135,7 +135,7 @@ class Trainer:
         hop, trial, files, findings = member.hop, member.trial, member.files, member.findings
         if hop.share and hop.share.rank:  # the leader writes the checkpoint
             trial.checkpoint = None
-            return Outcome(checkpoint_of(hop))
+            return Outcome(name_checkpoint(hop))
         findings["waited"] = round(member.waited, 4) or None
         findings["other_columns"] = trial.other_columns(hop) or None
         with trial.surroundings.borrowed():
@@ -154,18 +154,18 @@ class Trainer:
     def _write_checkpoint(self, trial: BuiltTrial, hop: Hop, files: Files) -> Checkpoint:
         """Write the trial's state. Variables that a hop without training left keep their file."""
         sidecar, values = trial.capture()
-        names, pieces = checkpoint_of(hop), arrays.pieces(values)
-        file, digest = names.variables, checksum_of_pieces(pieces)
+        names, pieces = name_checkpoint(hop), arrays.pieces(values)
+        file, digest = names.variables, checksum_pieces(pieces)
         before = None if hop.kind in ("begin", "train") else hop.checkpoint
         if before and before.variables_checksum == digest:
             file = before.variables
         else:
-            files.write(file, content_of(pieces))
+            files.write(file, join_pieces(pieces))
         files.write(names.sidecar, sidecar)
         return Checkpoint(file, names.sidecar, digest, checksum(sidecar))
 
     def _save(self, trial: BuiltTrial, hop: Hop, files: Files, is_stale: bool) -> hops.Findings:
-        folder = model_folder_of(hop)
+        folder = name_model_folder(hop)
         trial.checkpoint = None  # trying the model may move a seed or a recurrent state
         with self._store.scratch() as scratch:
             saved = trial.model_files(hop.partition, scratch)

@@ -48,7 +48,7 @@ class Visit:
             yield [array[rows] for array in window.arrays]
 
     def seed(self, purpose: str) -> int:
-        return hop_seed(self.settings, self.hop, purpose)
+        return derive_hop_seed(self.settings, self.hop, purpose)
 
     @property
     def fits_one_window(self) -> bool:
@@ -70,7 +70,7 @@ class Visit:
         return split.in_epoch(self.hop.epoch).rows_in(self.hop.partition)
 
 
-def hop_seed(settings: Settings, hop: Hop, purpose: str) -> int:
+def derive_hop_seed(settings: Settings, hop: Hop, purpose: str) -> int:
     """A seed for one hop. Validation draws alike for every trial and epoch, so scores compare."""
     if hop.split == "val":
         return derive_seed(settings.seed, purpose, "val", hop.partition)

@@ -7,7 +7,7 @@ from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from cerebro.backend.base import Backend, get_engine
-from cerebro.checks import one_of, positive_number, suggestion, whole_number
+from cerebro.checks import check_integer, one_of, positive_number, suggestion
 from cerebro.data.profiling.missing import Missing
 from cerebro.data.splitting.sources import open_tables
 from cerebro.data.splitting.splitters import KFold, Splitter, Validation, check_validation
@@ -29,7 +29,7 @@ from cerebro.training import frameworks
 from cerebro.training.frameworks import Setup
 from cerebro.tune.launch import Launch, OpenProvider, ResultOf
 from cerebro.tune.same_code import code_parts
-from cerebro.usercode.code import Builder, UserCode, extras_of
+from cerebro.usercode.code import Builder, UserCode, list_extras
 from cerebro.usercode.scorer import Scorer
 
 Columns = str | Sequence[str] | Mapping[str, Sequence[str]]
@@ -122,13 +122,13 @@ class SearchDefinition:
         settings = Settings(
             metric,
             mode,
-            whole_number("seed", given.seed, 0),
+            check_integer("seed", given.seed, 0),
             shuffle is True,
             one_of("visit_order", given.visit_order, ("dynamic", "fixed")),
             from_table.holds_out,
             one_of("keep", given.keep, ("last", "best")),
             scorer is not None,
-            whole_number("epochs_per_pass", given.epochs_per_pass),
+            check_integer("epochs_per_pass", given.epochs_per_pass),
             shuffle == "never",
         )
         if settings.in_order:
@@ -137,7 +137,7 @@ class SearchDefinition:
         warm = None if earlier is None else WarmStart(earlier, self.store, self.name)
         self._warm_start = warm
         budget, timeout = given.time_budget_s, given.hop_timeout_s
-        num_epochs = whole_number("num_epochs", given.num_epochs)
+        num_epochs = check_integer("num_epochs", given.num_epochs)
         policy = searcher.make_policy(self.code.space, num_epochs)
         self.request = Request(
             engine,
@@ -145,7 +145,7 @@ class SearchDefinition:
             policy,
             settings,
             Limits(
-                whole_number("num_models", given.num_models),
+                check_integer("num_models", given.num_models),
                 num_epochs,
                 None if budget is None else positive_number("time_budget_s", budget),
             ),
@@ -153,15 +153,15 @@ class SearchDefinition:
                 as_selection("feature_columns", given.feature_columns),
                 as_selection("label_columns", given.label_columns, may_be_empty=True),
                 Missing.of(given.missing),
-                summary="summary" in extras_of(builder),
+                summary="summary" in list_extras(builder),
             ),
-            whole_number("max_retries", given.max_retries, 0),
+            check_integer("max_retries", given.max_retries, 0),
             one_of("checkpoint_every", given.checkpoint_every, ("hop", "epoch")),
             None if timeout is None else positive_number("hop_timeout_s", timeout),
             lambda: warm.trials(self.code.space, settings) if warm else None,
         )
 
-    def provider_of(self, data: Any, validation_data: Any = None) -> OpenProvider:
+    def make_provider(self, data: Any, validation_data: Any = None) -> OpenProvider:
         """What opens the provider that prepares this table in the store."""
         if validation_data is not None and self.validation != Arguments.validation:
             raise ConfigError(
@@ -196,7 +196,7 @@ class SearchDefinition:
 
     def launch(self, result_of: ResultOf) -> Launch:
         """The search with the user's code as it stands now."""
-        setup = frameworks.setup_of(frameworks.used_by(self.code))
+        setup = frameworks.read_setup(frameworks.find_used(self.code))
         return Launch(
             self.store,
             self.name,
@@ -277,7 +277,7 @@ def _check_metric(metric: Any, mode: Any) -> tuple[str, Mode | None, Scorer | No
 
 def _check_builder(builder: Any) -> Builder:
     try:
-        inspect.signature(builder).bind({}, **dict.fromkeys(extras_of(builder)))
+        inspect.signature(builder).bind({}, **dict.fromkeys(list_extras(builder)))
     except TypeError as error:
         raise ConfigError(
             "estimator_gen_fn must be a function that takes a dict of parameters and returns an "

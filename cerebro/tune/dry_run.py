@@ -17,7 +17,7 @@ from cerebro.driver.resuming.locking import (
     is_finished,
     starts_afresh,
 )
-from cerebro.driver.resuming.rebuilding import changes_in, list_witnesses, make_spec
+from cerebro.driver.resuming.rebuilding import describe_testimony, list_witnesses, make_spec
 from cerebro.scheduling.policies.base import Create
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.migrations.code import compare_code
@@ -58,14 +58,14 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
     stored = (
         SearchState.fold(SearchFolder(store, search.name).journal().read()) if search.name else None
     )
-    setup, standing = frameworks.setup_of(frameworks.used_by(search.code)), None
+    setup, standing = frameworks.read_setup(frameworks.find_used(search.code)), None
     if stored and not starts_afresh(stored):
         check_resumable(stored, search.fingerprint(setup), request.limits)
         refuse_changes(stored.name, compare_code(stored, search.code, request.limits))
         earlier_spec = make_spec(stored, frameworks.packed(search.code, setup), tuple(setup))
         with frameworks.loaded(setup):
             testimony = examine(earlier_spec, list_witnesses(stored))
-        refuse_changes(stored.name, changes_in(testimony, stored.name))
+        refuse_changes(stored.name, describe_testimony(testimony, stored.name))
         standing = "finished" if is_finished(stored, request.limits) else "unfinished"
     with store.scratch() as folder:
         provider: DataProvider = FromPrepared(store, request.requirements, in_threads)

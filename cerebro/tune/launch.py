@@ -13,7 +13,7 @@ from cerebro.driver.providers import DataProvider, FromStored
 from cerebro.driver.resuming.fingerprints import Fingerprint, refuse_changes
 from cerebro.driver.resuming.locking import is_finished, lock_search
 from cerebro.driver.resuming.rebuilding import (
-    changes_in,
+    describe_testimony,
     examine_on_worker,
     list_witnesses,
     make_spec,
@@ -27,7 +27,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.storage.migrations import searches
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.tracking.display.progress import Progress
+from cerebro.tracking.display.progress import ProgressDisplay
 from cerebro.tracking.listener import Listener
 from cerebro.tracking.logger import Logger, Loggers
 from cerebro.training.frameworks import Setup
@@ -70,7 +70,7 @@ class Launch:
         with interruptible(self.how_to_resume), ExitStack() as stack:
             if self._is_sure_to_train():
                 stack.enter_context(request.engine.head_start(self.setup))
-            progress = stack.enter_context(Progress(verbose))
+            progress = stack.enter_context(ProgressDisplay(verbose))
             provider = stack.enter_context(closing(open_provider(request)))
             parts = self.fingerprint.parts | provider.fingerprint()
             take_up = partial(self._take_up, stack, provider, open_provider, action_queue)
@@ -138,7 +138,7 @@ class Launch:
         if stored.builds.witnesses and not resting:
             stack.enter_context(request.engine.head_start(setup))
             testimony = examine_on_worker(request, setup, spec, folder, list_witnesses(stored))
-            refuse_changes(stored.name, changes_in(testimony, stored.name))
+            refuse_changes(stored.name, describe_testimony(testimony, stored.name))
         if searches.is_due(stored, parts | provider.fingerprint()):
             migration = searches.Migration(
                 folder, stored, request, self.code, parts, provider, open_provider, start

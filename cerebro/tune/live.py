@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cerebro import events
-from cerebro.driver.run import failure_of
+from cerebro.driver.run import explain_failure
 from cerebro.errors import SearchFailed
 from cerebro.scheduling import steering
 from cerebro.scheduling.state import SearchState
@@ -79,7 +79,7 @@ class LiveSearch:
         if stored_search is None or state is None:
             raise SearchFailed(NEVER_BEGAN)
         if state.status == "failed":
-            raise failure_of(state)
+            raise explain_failure(state)
         return ModelSelectionResult(stored_search, state)
 
     def pause(self, trial_id: int | None = None) -> None:

@@ -27,7 +27,7 @@ from cerebro.tune.launch import ResultOf
 from cerebro.tune.same_code import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
-from cerebro.tune.trial import model_of
+from cerebro.tune.trial import get_trained_model
 from cerebro.usercode.code import Builder, UserCode
 
 
@@ -99,11 +99,11 @@ def refit(
 
     with search.request.engine.head_start(launch.setup):
         require_same_builder(stored_search, state, "refit", examine)
-        result = launch.run(search.provider_of(data), search.verbose)
+        result = launch.run(search.make_provider(data), search.verbose)
     last = result.trials[-1]
     if last.error or len(result.trials) < len(ancestry) or result.status != "completed":
         raise SearchFailed(f"The refit did not reach its end. {last.error or 'Its time ran out.'}")
-    return model_of(last)
+    return get_trained_model(last)
 
 
 def _epochs_of_weights(trial: TrialRecord) -> int:
@@ -130,7 +130,7 @@ def _find_restored_epoch(model: ModelRecord) -> int:
 
 def _add_estimator(code: UserCode) -> Builder:
     """Wrap the builder, to put an Estimator around a compiled model that it returns."""
-    builder, names = code.builder, frameworks.used_by(code)
+    builder, names = code.builder, frameworks.find_used(code)
 
     @functools.wraps(builder)
     def build(params: dict[str, Any], **extras: Any) -> Any:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, Self
 
 from cerebro.backend.base import Backend
-from cerebro.checks import counted, listed, require_extra, suggestion, whole_number
+from cerebro.checks import check_integer, counted, listed, require_extra, suggestion
 from cerebro.data.prepare.partitions import in_threads, require_unchanged
 from cerebro.driver.resuming.rebuilding import make_spec
-from cerebro.driver.run import failure_of, no_single_winner
+from cerebro.driver.run import explain_failure, no_single_winner
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.importances import importances
@@ -32,7 +32,7 @@ from cerebro.tune.refit import refit
 from cerebro.tune.same_code import require_same_builder
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
-from cerebro.tune.trial import Trial, model_of, trial_of
+from cerebro.tune.trial import Trial, get_trained_model, trial_of
 from cerebro.usercode.code import Builder, UserCode
 
 History = dict[str, list[Any]]
@@ -79,7 +79,7 @@ class ModelSelectionResult:
         if self._state.rankings():
             raise no_single_winner(self._state)
         if self.status == "failed":
-            raise failure_of(self._state)
+            raise explain_failure(self._state)
         if self.status == "stopped":
             raise SearchFailed(f'"{self.name}" was stopped before any trial had finished an epoch.')
         raise ConfigError(f'No trial of "{self.name}" has finished yet. Let it run, or resume it.')
@@ -122,7 +122,7 @@ class ModelSelectionResult:
         """
         import pandas as pd
 
-        rankings, top = self._state.rankings(), whole_number("top", top)
+        rankings, top = self._state.rankings(), check_integer("top", top)
         if not rankings:
             _ = self.best_trial  # which says why
         trials = [trial for ranking in rankings.values() for trial in ranking[:top]]
@@ -155,14 +155,18 @@ class ModelSelectionResult:
 
     def get_best_model(self) -> TrainedModel:
         """The best trial's `TrainedModel`."""
-        return model_of(self.best_trial)
+        return get_trained_model(self.best_trial)
 
     def get_all_models(self) -> list[TrainedModel]:
         """The `TrainedModel` of each trial that has one, in the order of creation.
 
         Failed trials have none, so to find one by its id, use `trials[id]`.
         """
-        return [model_of(self.trials[trial.id]) for trial in self._state.trials if trial.finished]
+        return [
+            get_trained_model(self.trials[trial.id])
+            for trial in self._state.trials
+            if trial.finished
+        ]
 
     def keras(self) -> Any:
         """The best `keras.Model`."""
@@ -306,7 +310,7 @@ class ModelSelectionResult:
             code = stored_search.code(lineage(state, trial))
         except ConfigError as lack:
             raise ConfigError(f"replay needs the builder. {lack}") from None
-        names = frameworks.used_by(code)
+        names = frameworks.find_used(code)
         frameworks.require_same_environment(names, state.fingerprint)
 
         def examine_here(own: UserCode, witnesses: list[Witness]) -> Testimony:
@@ -360,7 +364,7 @@ def load_result(
     return ModelSelectionResult(StoredSearch(folder, estimator_gen_fn, None), state)
 
 
-def journal_of(result: ModelSelectionResult) -> tuple[SearchFolder, SearchState]:
+def get_journal(result: ModelSelectionResult) -> tuple[SearchFolder, SearchState]:
     """The search's folder, and the state of its journal when the result was made."""
     return result._stored_search.folder, result._state
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from cerebro.driver.resuming.fingerprints import Fingerprint, Parts, describe_change
-from cerebro.driver.resuming.rebuilding import changes_in, list_witnesses
+from cerebro.driver.resuming.rebuilding import describe_testimony, list_witnesses
 from cerebro.errors import ConfigError
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.migrations.code import compare_builder
@@ -14,15 +14,18 @@ from cerebro.training.builds.witnesses import Testimony, Witness
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.usercode.bytecode import named_values
 from cerebro.usercode.code import UserCode
-from cerebro.usercode.digest import Digest, package_of
+from cerebro.usercode.digest import Digest, find_package
 
 
 def code_parts(code: UserCode, names: Iterable[str]) -> Parts:
     """Digests of the builder and the space, with the settings of the frameworks in `names`."""
     values: dict[str, Any] = {f"space:{path}": d for path, d in code.space.dimensions.items()}
     values |= {f"builder:{name}": value for name, value in named_values(code.builder).items()}
-    values |= {"space": code.space.root, "builder": (code.builder, *frameworks.settings_of(names))}
-    package = package_of(code.builder)
+    values |= {
+        "space": code.space.root,
+        "builder": (code.builder, *frameworks.read_settings(names)),
+    }
+    package = find_package(code.builder)
     scorer = Digest(code.scorer.fn, package).text if code.scorer else "None"
     return {key: Digest(value, package).text for key, value in values.items()} | {"scorer": scorer}
 
@@ -40,12 +43,12 @@ def require_same_builder(
             stored_search.code([state.trials[witness.trial]])
             witnesses.append(witness)
     code, stored = stored_search.code([state.trials[w.trial] for w in witnesses]), state.fingerprint
-    parts = code_parts(code, frameworks.used_by(code))
+    parts = code_parts(code, frameworks.find_used(code))
     changes = compare_builder(state, code.builder)
     if Fingerprint(parts).differs_in("builder", stored):
         changes = [describe_change("builder", stored, parts)]
     elif witnesses and not changes:
-        changes = changes_in(examine(code, witnesses), state.name)
+        changes = describe_testimony(examine(code, witnesses), state.name)
     if changes:
         raise ConfigError(
             f'{use} needs the builder that "{state.name}" ran with, and this one differs from it '

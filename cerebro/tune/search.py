@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from cerebro.backend.frames import library_of, spark_ml
+from cerebro.backend.frames import find_library, spark_ml
 from cerebro.data.sources.tables import kind_of
 from cerebro.errors import ConfigError
 from cerebro.scheduling.policies.base import Policy
@@ -80,7 +80,7 @@ class Search(Arguments, ABC):
                 stream; the path of Parquet, CSV or Delta; or a `CSV`, a `Delta` or `Images`.
             validation_data: A table to validate on. All of `data` is then trained on.
         """
-        return self._run(self._definition.provider_of(data, validation_data))
+        return self._run(self._definition.make_provider(data, validation_data))
 
     def fit_on_prepared_data(self) -> ModelSelectionResult:
         """Search on the Parquet files in the store's training and validation folders."""
@@ -100,7 +100,7 @@ class Search(Arguments, ABC):
         if data is None and validation_data is not None:
             raise ConfigError("validation_data needs data too: prepared data is split already.")
         definition, tables = self._definition, map(_as_it_is_now, (data, validation_data))
-        open_provider = definition.prepared if data is None else definition.provider_of(*tables)
+        open_provider = definition.prepared if data is None else definition.make_provider(*tables)
         # A table that redraws itself would write over whatever the user does meanwhile.
         verbose = 2 if definition.verbose == 2 else 0
         return LiveSearch(definition.launch(ModelSelectionResult), open_provider, verbose)
@@ -121,9 +121,9 @@ class Search(Arguments, ABC):
 
 def _as_it_is_now(data: Any) -> Any:
     """The caller may go on to change a pandas DataFrame's columns."""
-    is_pandas = data is not None and not library_of(data) and kind_of(data) == "pandas"
+    is_pandas = data is not None and not find_library(data) and kind_of(data) == "pandas"
     return data.copy(deep=False) if is_pandas else data
 
 
-def definition_of(search: Search) -> SearchDefinition:
+def get_definition(search: Search) -> SearchDefinition:
     return search._definition

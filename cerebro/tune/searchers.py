@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, field
 from typing import Literal
 
-from cerebro.checks import finite_number, one_of, whole_number
+from cerebro.checks import check_integer, finite_number, one_of
 from cerebro.errors import ConfigError
 from cerebro.scheduling.policies.asha import ASHA, rung_epochs
 from cerebro.scheduling.policies.base import Policy
@@ -77,7 +77,7 @@ class TPESearch(Search, _WithParallelism):
     def _policy(self, space: Space, num_epochs: int) -> Policy:
         at_once = self.parallelism
         if at_once is not None:
-            at_once = whole_number("parallelism", at_once)
+            at_once = check_integer("parallelism", at_once)
         return AdaptiveFullTraining(_draw_distinct(space, TPESampler(space)), at_once, space.size)
 
 
@@ -105,9 +105,9 @@ class ASHASearch(Search):
     sampler: Literal["random", "tpe", "model"] = "random"
 
     def __post_init__(self) -> None:
-        self._min_epochs = whole_number("min_epochs", self.min_epochs)
-        self._eta = whole_number("reduction_factor", self.reduction_factor, 2)
-        self._brackets = whole_number("brackets", self.brackets)
+        self._min_epochs = check_integer("min_epochs", self.min_epochs)
+        self._eta = check_integer("reduction_factor", self.reduction_factor, 2)
+        self._brackets = check_integer("brackets", self.brackets)
         self._sampler = one_of("sampler", self.sampler, ("random", "tpe", "model"))
         super().__post_init__()
 
@@ -158,8 +158,8 @@ class PBTSearch(Search):
     resample_probability: float = 0.25
 
     def __post_init__(self) -> None:
-        whole_number("num_models", self.num_models, 2)
-        self._interval = whole_number("perturbation_interval", self.perturbation_interval)
+        check_integer("num_models", self.num_models, 2)
+        self._interval = check_integer("perturbation_interval", self.perturbation_interval)
         self._quantile = finite_number("quantile_fraction", self.quantile_fraction)
         self._resample = finite_number("resample_probability", self.resample_probability)
         if not 0 < self._quantile <= 0.5:

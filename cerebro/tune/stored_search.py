@@ -15,7 +15,7 @@ from cerebro.events import Checkpoint, Opaque, Point
 from cerebro.layout import Layout
 from cerebro.models.artifact import Member, ModelArtifact, Rebuild
 from cerebro.models.card import CHANGES_FILE, CHECK_ROWS_FILE, RAW_ROWS_FILE
-from cerebro.models.frozen import whole_variables
+from cerebro.models.frozen import restore_variables
 from cerebro.models.stored_model import REMEDY, StoredModel
 from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
@@ -25,7 +25,7 @@ from cerebro.storage.checkpoint_files import read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
 from cerebro.training.spec import build_again
-from cerebro.usercode.code import Builder, UserCode, extras_of
+from cerebro.usercode.code import Builder, UserCode, list_extras
 from cerebro.usercode.scorer import Scorer
 
 _log = logging.getLogger("cerebro")
@@ -76,7 +76,7 @@ class StoredSearch:
         """Read a trial's trained model from the store. Raises a ConfigError if it has none."""
         if not trial.is_stored:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
-            raise ConfigError(f"Trial {trial.id} is {state.status_of(trial)}{why}")
+            raise ConfigError(f"Trial {trial.id} is {state.get_status(trial)}{why}")
         return ModelArtifact.weigh_equally([self._read_member(state, m) for m in trial.models])
 
     def _read_member(self, state: SearchState, model: ModelRecord) -> Member:
@@ -109,7 +109,7 @@ class StoredSearch:
         """
         try:
             variables = read_checkpoint_file(self.folder, checkpoint, checkpoint.variables, {})
-            member = replace(member, variables=whole_variables(variables, stored.frozen_files))
+            member = replace(member, variables=restore_variables(variables, stored.frozen_files))
         except Damaged as damage:
             member = replace(member, damage=f"{damage} {REMEDY}")
         except SafetensorError as error:  # it has no checksum
@@ -149,7 +149,7 @@ def _make_summary(code: UserCode, layout: Layout) -> Summary:
     """
     layout = replace(layout, train=replace(layout.train, files=None))
     layout = replace(layout, val=replace(layout.val, files=None))
-    asked = "summary" in extras_of(code.builder)
+    asked = "summary" in list_extras(code.builder)
     return Summary(layout if asked else replace(layout, columns={}, unusable={}))
 
 

@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from cerebro.backend.frames import library_of, spark_ml
+from cerebro.backend.frames import find_library, spark_ml
 from cerebro.data.loading.stacking import stacked
-from cerebro.data.sources.drift import conformed
+from cerebro.data.sources.drift import conform
 from cerebro.data.sources.extending import with_columns
 from cerebro.data.sources.opening import measure, open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import is_instance, kind_of
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.predictions import classes_of, predictions_of
+from cerebro.models.predictions import list_classes, list_predictions
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
@@ -71,7 +71,7 @@ class TrainedModel:
 
         One unit stands for the second of two. Several classifying outputs give a dict, by label.
         """
-        found = classes_of(self._artifact.card.signature)
+        found = list_classes(self._artifact.card.signature)
         if not found:
             raise ConfigError(
                 "The model is no classifier of one class a row, so it has no classes."
@@ -85,7 +85,7 @@ class TrainedModel:
     def set_output_columns(self, names: str | Sequence[str]) -> Self:
         """Name the columns that `transform` would call `<label>__output`."""
         names = [names] if isinstance(names, str) else list(names)
-        predictions_of(self._artifact.card.signature, names)
+        list_predictions(self._artifact.card.signature, names)
         self._output_columns = names
         return self
 
@@ -96,8 +96,8 @@ class TrainedModel:
         any other table or a path.
         """
         signature = self._artifact.card.signature
-        predictions = predictions_of(signature, self._output_columns)
-        library = library_of(data)
+        predictions = list_predictions(signature, self._output_columns)
+        library = find_library(data)
         if library or is_instance(data, "polars", "LazyFrame"):
             self._artifact.card.require_stateless("a Spark, Dask or lazy DataFrame")
         if library:
@@ -154,7 +154,7 @@ class TrainedModel:
         return members.load_predictor(self._artifact)
 
 
-def artifact_of(model: TrainedModel) -> ModelArtifact:
+def get_artifact(model: TrainedModel) -> ModelArtifact:
     return model._artifact
 
 
@@ -166,7 +166,7 @@ def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:
     columns = ColumnRequest(names, True, in_order=bool(model._artifact.card.stateful))
     with closing(open_rows(model._store, path, columns, text)) as rows:
         schema = measure(rows, columns, as_text=True).schema
-        tables = (conformed(table, schema) for table in stacked(rows.tables()))
+        tables = (conform(table, schema) for table in stacked(rows.tables()))
         if model._artifact.card.stateful:  # its state runs on through all rows
             yield model.transform(pa.concat_tables(tables))
         else:

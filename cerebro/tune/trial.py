@@ -73,7 +73,7 @@ def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Tr
     return Trial(
         record.id,
         params,
-        state.status_of(record),
+        state.get_status(record),
         finished.score,
         record.history,
         [list(epoch.trained) for epoch in record.epochs],
@@ -92,5 +92,5 @@ def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Tr
     )
 
 
-def model_of(trial: Trial) -> TrainedModel:
+def get_trained_model(trial: Trial) -> TrainedModel:
     return trial._model

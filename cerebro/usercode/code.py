@@ -91,7 +91,7 @@ class _CacheEmptier(Digest):
         return super()._state(value)
 
 
-def extras_of(builder: Builder) -> list[str]:
+def list_extras(builder: Builder) -> list[str]:
     """What a builder asks for, beside its parameters."""
     parameters = inspect.signature(builder).parameters
     return [name for name in ("summary", "trial_id") if name in parameters]

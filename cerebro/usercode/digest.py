@@ -19,7 +19,7 @@ import numpy as np
 from cerebro.usercode import bytecode
 from cerebro.usercode.modules import imported_inside, is_library_file, is_own_name
 from cerebro.usercode.source import read_definition
-from cerebro.usercode.states import settled_state
+from cerebro.usercode.states import read_settled_state
 
 _SCALARS = (type(None), bool, int, float, complex, str)
 PLAIN = (*_SCALARS, range, Decimal, PurePath, Enum, date, time, timedelta, np.dtype)
@@ -109,7 +109,7 @@ class Digest:
         return [kind.__bases__, dict(sorted(members.items()))]
 
     def _state(self, value: Any) -> Any:
-        return settled_state(value, self.own_attributes(type(value)))
+        return read_settled_state(value, self.own_attributes(type(value)))
 
     def _split_function(self, function: FunctionType) -> list[Any]:
         """A function's globals say whose it is, since a wrapper takes the name of what it wraps."""
@@ -151,7 +151,7 @@ class Digest:
         return issubclass(type(value), ModuleType) and self._is_own(value.__name__)
 
 
-def package_of(builder: Any) -> str | None:
+def find_package(builder: Any) -> str | None:
     """The package that holds a builder. Its code counts as the user's, even if it is installed."""
     while isinstance(builder := inspect.unwrap(builder), functools.partial):
         builder = builder.func

@@ -23,7 +23,7 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
 
-def settled_state(value: Any, own_attributes: Collection[str] | None) -> Any:
+def read_settled_state(value: Any, own_attributes: Collection[str] | None) -> Any:
     """`_read_state`, less what merely calling the object, or making it elsewhere, changes."""
     if type(value).__module__ == "tokenizers" and hasattr(value, "to_str"):
         return json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None})

@@ -70,7 +70,7 @@ def describe_gpus(names: Sequence[str]) -> list[Gpu]:
 
 
 @contextmanager
-def showing_only(addresses: Sequence[str]) -> Iterator[None]:
+def show_only_gpu(addresses: Sequence[str]) -> Iterator[None]:
     """Hides from CUDA, if it starts in the block, all GPUs but one that Spark has granted.
 
     Spark reuses the process, and its next task's address must count within the whole list.

@@ -2,17 +2,17 @@
 
 import os
 
-from cerebro.models.predictions import predictions_of
-from cerebro.tune.trained import artifact_of
+from cerebro.models.predictions import list_predictions
+from cerebro.tune.trained import get_artifact
 
 
 class GpuSpy:
     """Stands in for a result's artifact, and is that artifact once it has been unpickled."""
 
     def __init__(self, result, folder):
-        self._artifact, self._log = artifact_of(result.get_best_model()), folder / "loads"
+        self._artifact, self._log = get_artifact(result.get_best_model()), folder / "loads"
         self.card = self._artifact.card
-        self.predictions = predictions_of(self.card.signature, None)
+        self.predictions = list_predictions(self.card.signature, None)
 
     def __reduce__(self):
         return _noted, (self._artifact, self._log)

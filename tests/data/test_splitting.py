@@ -16,7 +16,7 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
 from cerebro.tune import GridSearch, Holdout, KFold
-from cerebro.tune.search import definition_of
+from cerebro.tune.search import get_definition
 from tests.linear import linear
 from tests.tables import partitions, rows_in
 
@@ -40,8 +40,8 @@ def sides(store):
 
     def sides(table, validation=0.25, workers=2, validation_data=None, **options):
         search = GridSearch(LocalBackend(), store, linear, {}, 1, validation=validation, **options)
-        definition = definition_of(search)
-        provider = definition.provider_of(table, validation_data)(definition.request)
+        definition = get_definition(search)
+        provider = definition.make_provider(table, validation_data)(definition.request)
         layout = provider.lay_out(workers)
         provider.close()
         folds = [layout.of_fold(n) for n in range(len(layout.folds or [None]))]
@@ -154,8 +154,8 @@ def test_folds_share_one_copy_and_each_row_stays_with_one_worker(store):
         table_of(),
         GridSearch(LocalBackend(), store, linear, {}, 1, validation=KFold(5)),
     )
-    definition = definition_of(search)
-    layout = definition.provider_of(table)(definition.request).lay_out(3)
+    definition = get_definition(search)
+    layout = definition.make_provider(table)(definition.request).lay_out(3)
     files = [f"{store.absolute(layout.train.folder)}/{file}" for file in layout.train.files]
     assert sum(in_threads(lambda file: len(pd.read_parquet(file)), files)) == len(table)
     for fold in layout.folds:

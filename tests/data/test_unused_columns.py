@@ -16,9 +16,9 @@ from cerebro.driver import providers
 from cerebro.errors import ConfigError, DataError
 from cerebro.training.spec import build_again
 from cerebro.tune import KFold, RandomSearch, hp_uniform, load_result
-from cerebro.tune.result import journal_of
-from cerebro.tune.trained import artifact_of
-from cerebro.tune.trial import model_of
+from cerebro.tune.result import get_journal
+from cerebro.tune.trained import get_artifact
+from cerebro.tune.trial import get_trained_model
 from tests.linear import assert_same_weights, linear, native
 from tests.models import make_table, search
 from tests.tables import put
@@ -96,7 +96,7 @@ def test_its_values_go_with_the_prepared_data(numpy_backend, store, validation):
     delete_data(store)
     assert held_in(store, "private") == held_in(store, "777123") == []
     loaded = load_result(store, "s", choosing).trials[1]
-    fold = artifact_of(model_of(loaded)).members[0]
+    fold = get_artifact(get_trained_model(loaded)).members[0]
     assert build_again(fold, "").lr == pytest.approx(0.05, abs=0.04)
 
 
@@ -149,6 +149,6 @@ def test_a_finished_search_takes_up_the_table_that_it_is_given(numpy_backend, st
     """It may yet be steered, and then has only its journal to go by."""
     choose(numpy_backend, store, PEOPLE.assign(other=50.0), 1)
     choose(numpy_backend, store, PEOPLE, 1)
-    _, state = journal_of(load_result(store, "s"))
+    _, state = get_journal(load_result(store, "s"))
     assert state.status == "completed"
     assert pd.read_parquet(store.absolute(state.layout.train.folder))["other"].max() <= 1

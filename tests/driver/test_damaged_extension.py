@@ -11,7 +11,7 @@ from tests.linear import assert_same_weights, linear, native
 from tests.models import search
 
 
-def checkpoint_of(store):
+def name_checkpoint(store):
     [file] = Path(store.runs_path, "s/trials/0").glob("*.safetensors")
     return file
 
@@ -37,7 +37,7 @@ def test_a_new_start_that_does_not_get_as_far(
     build = troubled(tmp_path / "mark", trouble)
     first = search(numpy_backend, prepared, build, epochs=3, name="s").best_trial
     model = native(first)
-    harm(checkpoint_of(prepared))
+    harm(name_checkpoint(prepared))
     (tmp_path / "mark").touch()
     kept = search(numpy_backend, prepared, build, epochs=4, name="s", **options).best_trial
     assert (kept.score, kept.history) == (first.score, first.history)
@@ -55,5 +55,5 @@ def test_more_trials_leave_it_alone(numpy_backend, prepared):
 
     [first] = fit(1)
     [model] = Path(prepared.runs_path, "s/trials/0").glob("*.model")
-    checkpoint_of(prepared).unlink()
+    name_checkpoint(prepared).unlink()
     assert (fit(2)[0], model.exists()) == (first, True)

@@ -71,7 +71,7 @@ def test_a_write_keeps_its_own_deadline_less_its_wait_for_the_write_before():
     watchdog.sent(0, hop(trial=1), 5)
     assert watchdog.next_alarm == 12
     watchdog.landed(0, 6, 1, writing=True)
-    assert (watchdog.next_alarm, watchdog.watch_of(0).hop.trial) == (15, 1)
+    assert (watchdog.next_alarm, watchdog.find_watch(0).hop.trial) == (15, 1)
 
 
 def test_a_group_has_the_timeout_of_each_member():

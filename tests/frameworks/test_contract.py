@@ -23,8 +23,8 @@ from cerebro.training.evaluation.kept import read_predictions
 from cerebro.training.evaluation.samples import predict_sample
 from cerebro.training.export.interface import describe_network
 from cerebro.tune import KFold, PBTSearch, Scorer, hp_choice, hp_loguniform, load_result
-from cerebro.tune.result import journal_of
-from cerebro.tune.trained import artifact_of
+from cerebro.tune.result import get_journal
+from cerebro.tune.trained import get_artifact
 from tests import linear, models, reference
 from tests.linear import assert_same_weights, native, native_folds
 from tests.models import features, make_table, search
@@ -120,7 +120,7 @@ def test_the_exported_file_is_the_frameworks_own(subject, searched, tmp_path):
     (result, store), suffix = searched, frameworks.named(subject.name).serving.file_suffix
     main(["export", store.prefix_path, "two", "--output", str(tmp_path / f"best{suffix}")])
     stored = Path(store.runs_path).glob(f"two/trials/{result.best_trial.id}/*.model/model{suffix}")
-    description = describe_network(artifact_of(result.get_best_model()).signatures)
+    description = describe_network(get_artifact(result.get_best_model()).signatures)
     release = frameworks.named(subject.name).serving.release_file
     released = [release(file.read_bytes(), description) for file in stored]
     assert [(tmp_path / f"best{suffix}").read_bytes()] == released
@@ -193,7 +193,7 @@ def test_mistakes_are_named_before_training(subject, backend, store):
 def test_each_fold_is_a_plain_run_and_the_model_is_their_average(subject, backend, store, tmp_path):
     table, folds = make_table(180), KFold(3, stratify="label")
     result = search(backend, store, subject.build, data=table, validation=folds)
-    [trial], state, x = result.trials, journal_of(result)[1], features(table)
+    [trial], state, x = result.trials, get_journal(result)[1], features(table)
     for number, model in enumerate(native_folds(trial)):
         layout, own = (
             state.layout.of_fold(number),
@@ -218,7 +218,7 @@ def test_each_fold_is_a_plain_run_and_the_model_is_their_average(subject, backen
     mean = np.average(outputs, axis=0, weights=[5, 1, 2])
     np.testing.assert_allclose(weighted.transform(table)["label__output"], mean[:, 0], rtol=1e-5)
     np.testing.assert_allclose(subject.predict(native(weighted), x), mean, rtol=1e-5)
-    sample = predict_sample(artifact_of(weighted), lambda view: iter([pa.table(table)]))
+    sample = predict_sample(get_artifact(weighted), lambda view: iter([pa.table(table)]))
     np.testing.assert_allclose(sample.predicted.outputs, mean, rtol=1e-5)
 
 
@@ -248,7 +248,7 @@ def test_evaluate_and_compare_give_scikit_learns_values(subject, searched):
     assert found["value"].to_dict() == pytest.approx(expected, rel=1e-4)
     assert ((found["low"] < found["value"]) & (found["value"] < found["high"])).all()
     assert roc_auc_score(y, best) > 0.5
-    (folder, state), (x, _) = journal_of(result), arrays(pd.concat(partitions(store.val_path)))
+    (folder, state), (x, _) = get_journal(result), arrays(pd.concat(partitions(store.val_path)))
     kept = read_predictions(folder, state.trials[0].models[0]).predicted.outputs
     np.testing.assert_allclose(kept, subject.predict(native(result.trials[0]), x), rtol=1e-5)
     gap = loaded.compare(0, 1)
@@ -262,6 +262,6 @@ def test_a_winner_that_has_learnt_nothing_is_said_to_be_no_better_than_a_constan
 ):
     table = make_table().assign(label=([1] + [0] * 9) * 20)
     result = search(backend, store, subject.build, {"lr": 0.0}, 1, data=table)
-    train, val = (rows_in(store, journal_of(result)[1].layout.split(s)) for s in ("train", "val"))
+    train, val = (rows_in(store, get_journal(result)[1].layout.split(s)) for s in ("train", "val"))
     loss = log_loss(val["label"], [train["label"].mean()] * len(val))
     assert f"every row gives {loss:#.4g}" in caplog.text

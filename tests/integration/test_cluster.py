@@ -11,7 +11,7 @@ import pytest
 from pyspark.sql import SparkSession
 
 from cerebro.backend import SparkBackend
-from cerebro.backend.spark.sessions import cluster_of
+from cerebro.backend.spark.sessions import find_cluster
 from cerebro.backend.spark.transform import transform
 from cerebro.driver import worker_group
 from cerebro.events import HopFinished, HopLost
@@ -73,7 +73,7 @@ def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_
 def test_transform_predicts_on_its_tasks_gpu(cluster, numpy_backend, prepared, tmp_path):
     result = search(numpy_backend, prepared, linear.linear)
     spy, table = GpuSpy(result, tmp_path), make_table()
-    assert faults.wait_until(lambda: cluster_of(cluster).slots() == 2)
+    assert faults.wait_until(lambda: find_cluster(cluster).slots() == 2)
     frame = cluster.createDataFrame(pa.table(table.assign(n=range(200)))).repartition(4)
     rows = transform(frame, spy, spy.predictions).orderBy("n").collect()
     assert [row.label__class for row in rows] == result.transform(table)["label__class"].tolist()
@@ -82,8 +82,8 @@ def test_transform_predicts_on_its_tasks_gpu(cluster, numpy_backend, prepared, t
 
 def test_a_search_goes_on_while_another_job_holds_a_slot(cluster, prepared, monkeypatch, caplog):
     backend = SparkBackend(cluster, 2)
-    assert faults.wait_until(lambda: cluster_of(cluster).slots() == 2)
-    hog = cluster_of(cluster).job(time.sleep, [600], "hog")
+    assert faults.wait_until(lambda: find_cluster(cluster).slots() == 2)
+    hog = find_cluster(cluster).job(time.sleep, [600], "hog")
     monkeypatch.setattr(worker_group, "LATE_AFTER_S", 2)
     try:
         assert hog.starts_within(120)

@@ -19,7 +19,7 @@ from pyspark.sql.connect.proto import base_pb2_grpc
 
 from cerebro.backend import SparkBackend
 from cerebro.backend.spark import connect
-from cerebro.backend.spark.sessions import cluster_of
+from cerebro.backend.spark.sessions import find_cluster
 from cerebro.backend.spark.source import SparkSource
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.events import HopFinished, HopLost
@@ -142,7 +142,7 @@ def test_a_worker_that_never_got_a_slot_is_cancelled_and_other_queries_are_not(
     session, prepared, monkeypatch
 ):
     monkeypatch.setattr("cerebro.driver.worker_group.LATE_AFTER_S", 1)
-    hog = cluster_of(session).job(time.sleep, [600], "hog")
+    hog = find_cluster(session).job(time.sleep, [600], "hog")
     assert hog.starts_within(120)
     assert_sequential(search(SparkBackend(session, 2), prepared, linear), linear, prepared)
     assert not hog.future.done()
@@ -191,7 +191,7 @@ def test_nothing_waits_for_a_server_that_has_gone():
     server.start()
     with connect_session(f"sc://127.0.0.1:{port}") as session:
         server.stop(0).wait()
-        job = cluster_of(session).job(abs, [1], "late")
+        job = find_cluster(session).job(abs, [1], "late")
         SparkSource.close(SimpleNamespace(_frame=session.range(1)))
         assert not job.future.done(), "a server that is only out of reach may come back"
     assert job.future.exception(120), "Spark's client alone would try for ten minutes"

@@ -9,7 +9,7 @@ from cerebro.jobs import assembly
 from cerebro.jobs.builders import load_builder
 from cerebro.jobs.spaces import make_space
 from cerebro.space.tree import Space
-from cerebro.tune.search import definition_of
+from cerebro.tune.search import get_definition
 from cerebro.usercode.tracebacks import condensed
 from tests.linear import linear
 
@@ -67,15 +67,15 @@ def test_keys_describe_the_table(tmp_path, keys, kind, options, held_outs_option
 
 def test_a_job_that_is_not_in_unicode_says_how_it_was_read(search_of):
     with pytest.warns(UserWarning, match="is read as Windows-1252.*café"):
-        assert definition_of(search_of(JOB.encode("cp1252"))).name == "café"
+        assert get_definition(search_of(JOB.encode("cp1252"))).name == "café"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_job_becomes_its_search_with_paths_relative_to_the_file(search_of, tmp_path, encoding):
     search = search_of(JOB.replace("\n", "\r\n").encode(encoding))
-    request = definition_of(search).request
-    assert (type(search).__name__, definition_of(search).name) == ("RandomSearch", "café")
-    assert (definition_of(search).store.prefix_path, request.engine.plan().workers) == (
+    request = get_definition(search).request
+    assert (type(search).__name__, get_definition(search).name) == ("RandomSearch", "café")
+    assert (get_definition(search).store.prefix_path, request.engine.plan().workers) == (
         f"{tmp_path}/experiments",
         2,
     )

@@ -25,7 +25,7 @@ from cerebro.training import hops
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.spec import SearchSpec
 from cerebro.tune import PBTSearch, hp_choice, hp_uniform, load_result
-from cerebro.tune.trained import artifact_of
+from cerebro.tune.trained import get_artifact
 from cerebro.usercode.code import UserCode
 from tests.models import features, make_table, search, stateful, tiny
 from tests.reference import assert_same_weights, assert_sequential, compiled, fit_per_partition
@@ -353,7 +353,7 @@ def test_an_mlflow_model_asks_for_jax_and_is_served_on_it(backend, prepared, tmp
     from cerebro.tracking import mlflow_model
 
     result, table = search(backend, prepared, tiny), make_table(5)[["features"]]
-    mlflow_model.save(artifact_of(result.get_best_model()), str(tmp_path / "model"))
+    mlflow_model.save(get_artifact(result.get_best_model()), str(tmp_path / "model"))
     needed = (tmp_path / "model/requirements.txt").read_text()
     assert f"jax=={version('jax')}" in needed
     assert "tensorflow" not in needed

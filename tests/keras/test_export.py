@@ -14,7 +14,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras import Estimator
 from cerebro.storage import LocalStore
 from cerebro.tune import KFold, load_result
-from tests.exports import MIXED, answers, assert_as_transform, columns_of, mixed_table, plain
+from tests.exports import MIXED, answers, assert_as_transform, mixed_table, plain, take_columns
 from tests.keras.test_jax import on_jax
 from tests.linear import reweigh
 from tests.models import make_table, search, tiny
@@ -42,7 +42,7 @@ def test_folds_with_fills_go_from_raw_columns_to_class_names_on_either_backend(c
     result, table, path = load_result(crossed, "s"), mixed_table(), tmp_path / "best"
     with pytest.warns(UserWarning, match='"fixed acidity", "class", so it has "fixed_acidity"'):
         result.set_output_columns("class shares").export(path)
-    columns = columns_of(table, MIXED["feature_columns"])
+    columns = take_columns(table, MIXED["feature_columns"])
     columns["class_"] = columns.pop("class")
     calls = {
         "all": columns,
@@ -113,7 +113,7 @@ def test_text_arrays_and_ragged_rows_feed_several_inputs_and_outputs(backend, st
     result.export(tmp_path / "best")
     long = table[:2].assign(ids=[np.arange(7), np.arange(7)[::-1]], recent=[np.arange(5.0)] * 2)
     batches = {"short": table[:60:20], "long": long, "dropped": table[4:60:20]}
-    calls = {name: (tmp_path / "best", columns_of(t, features)) for name, t in batches.items()}
+    calls = {name: (tmp_path / "best", take_columns(t, features)) for name, t in batches.items()}
     calls["wrapped"] = tmp_path / "best", calls["long"][1] | {"ids": np.full((2, 1), 2**32)}
     found = answers(tmp_path, calls)
     assert_as_transform(found["short"], result, batches["short"])
@@ -218,7 +218,7 @@ def test_a_keras_file_averages_the_folds_and_says_what_it_lacks(
     assert 'lacks the fill for missing values in "Ratio", "count", "pair"' in said
     assert said.endswith("as a SavedModel's folder, pass -o s\n")
     table = mixed_table().iloc[[3, 4, 6]]
-    x = np.column_stack([*columns_of(table, MIXED["feature_columns"]).values()]).astype("float32")
+    x = np.column_stack([*take_columns(table, MIXED["feature_columns"]).values()]).astype("float32")
     expected = np.stack(load_result(crossed, "s").transform(table)["label__output"])
     np.testing.assert_allclose(keras.saving.load_model("s.keras")(x), expected, rtol=1e-4)
 
@@ -232,7 +232,7 @@ def test_weighted_members_are_exported_when_the_prepared_rows_are_gone(crossed, 
     shutil.rmtree(store / "data")
     model = reweigh(load_result(store, "s"), 1.0, 3.0)
     model.export(tmp_path / "best")
-    columns = columns_of(table, MIXED["feature_columns"])
+    columns = take_columns(table, MIXED["feature_columns"])
     columns["class_"] = columns.pop("class")
     served = tf.saved_model.load(tmp_path / "best")
     found = served.signatures["serving_default"](**{k: tf.constant(v) for k, v in columns.items()})

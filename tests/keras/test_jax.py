@@ -15,7 +15,7 @@ from cerebro.backend import LocalBackend
 from cerebro.errors import ConfigError
 from cerebro.keras.backends.choice import adopt, chosen_backend
 from cerebro.tune import load_result
-from cerebro.tune.trained import artifact_of
+from cerebro.tune.trained import get_artifact
 from tests.models import make_table, search, stateful
 from tests.reference import assert_same_weights, needs_tensorflow
 
@@ -87,7 +87,9 @@ assert "tensorflow" not in sys.modules
     on_jax("-c", script)
     for name in ("tensorflow", "jax"):
         result = load_result(prepared, name, stateful)
-        assert artifact_of(result.get_best_model()).card.backend == name, "a warm worker was reused"
+        assert get_artifact(result.get_best_model()).card.backend == name, (
+            "a warm worker was reused"
+        )
         assert_same_weights(result.keras(), keras.saving.load_model(tmp_path / f"{name}.keras"))
         predicted = pd.read_parquet(tmp_path / f"{name}.parquet")["label__output"]
         np.testing.assert_allclose(predicted, result.transform(table)["label__output"], rtol=1e-5)

@@ -30,7 +30,7 @@ from cerebro.training import trainer
 from cerebro.training.builds.inheritance import Succession
 from cerebro.training.runners.base import GroupMember
 from cerebro.training.spec import SearchSpec
-from cerebro.training.visit import hop_seed
+from cerebro.training.visit import derive_hop_seed
 from cerebro.tune import hp_uniform
 from cerebro.usercode.code import UserCode
 from tests.models import make_table, tiny
@@ -180,7 +180,9 @@ def test_kerass_own_metrics_have_a_direction(prepared, metric, mode):
 
 def test_row_order_depends_only_on_seed_trial_epoch_and_partition():
     def seed(seed=0, attempt="1-1", trial=0, epoch=0, partition=0):
-        return hop_seed(Settings(seed=seed), Hop(attempt, trial, "train", epoch, partition, {}), "")
+        return derive_hop_seed(
+            Settings(seed=seed), Hop(attempt, trial, "train", epoch, partition, {}), ""
+        )
 
     assert seed() == seed(attempt="2-9")
     assert len({seed(), seed(seed=1), seed(trial=1), seed(epoch=1), seed(partition=1)}) == 5

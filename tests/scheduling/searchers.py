@@ -2,7 +2,7 @@
 
 from cerebro.backend import LocalBackend
 from cerebro.tune import ASHASearch, RandomSearch, TPESearch
-from cerebro.tune.search import definition_of
+from cerebro.tune.search import get_definition
 
 DRAWING = {
     "random": (RandomSearch, {}),
@@ -16,4 +16,4 @@ DRAWING = {
 def policy_of(name, space, **options):
     kind, own = DRAWING[name]
     search = kind(LocalBackend(1), "unused", lambda params: None, space, 9, 27, **own, **options)
-    return definition_of(search).request.policy
+    return get_definition(search).request.policy

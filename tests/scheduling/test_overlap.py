@@ -10,7 +10,7 @@ from cerebro import events
 from cerebro.events import Limits, Place
 from cerebro.scheduling import signals
 from cerebro.scheduling.matching import Matcher
-from cerebro.scheduling.ready_queue import Entry, ReadyQueue
+from cerebro.scheduling.ready_queue import ReadyEntry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Pause, Stop
 from tests.scheduling.test_scheduler import FULL, POLICIES, SPACE, assert_whole_epochs, invariants
@@ -148,7 +148,7 @@ def test_the_ready_queue_gives_what_a_sort_would(changes, data):
     queue, entries, free = ReadyQueue(), {}, data.draw(st.integers(0, 7))
     for trial, rank, workers in changes:
         queue.discard(trial)
-        entries[trial] = Entry(rank, trial, workers)
+        entries[trial] = ReadyEntry(rank, trial, workers)
         queue.add(entries[trial])
     assert list(queue.best_for(lambda: free)) == sorted(
         entry for entry in entries.values() if entry.workers & free

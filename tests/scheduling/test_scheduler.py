@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cerebro import events
-from cerebro.events import Limits, Place, split_of
+from cerebro.events import Limits, Place, get_split
 from cerebro.scheduling import signals
 from cerebro.scheduling.policies.asha import ASHA
 from cerebro.scheduling.policies.full import FullTraining, random_sampler
@@ -33,7 +33,7 @@ def invariants(simulation):
     for _, hop in flights:
         assert hop.kind == "begin" or hop.checkpoint == state.get_model(hop.key).checkpoint
     for split in ("train", "val"):
-        owned = [p for worker in ownership.present for p in ownership.partitions_of(worker, split)]
+        owned = [p for worker in ownership.present for p in ownership.get_partitions(worker, split)]
         assert len(owned) == len(set(owned)), "a partition has two owners"
 
 
@@ -46,7 +46,7 @@ def no_needless_idling(simulation):
         for trial in simulation.state.active.values():
             if trial.id not in flying:
                 [model] = trial.models
-                owned = scheduler.ownership.partitions_of(worker, split_of(model.stage))
+                owned = scheduler.ownership.get_partitions(worker, get_split(model.stage))
                 assert set(owned) <= set(model.visited)
 
 
@@ -182,11 +182,11 @@ def test_the_longest_remaining_work_goes_first():
 def test_others_take_a_lost_workers_partitions_until_it_is_replaced():
     scheduler = Simulation(FULL, SPACE, (2, 1)).scheduler
     scheduler.handle(signals.WorkerJoined(Place(0)), 0)
-    assert scheduler.ownership.partitions_of(0, "train") == [0]
+    assert scheduler.ownership.get_partitions(0, "train") == [0]
     scheduler.handle(signals.WorkerLost(1, "is late."), 0)
-    assert scheduler.ownership.partitions_of(0, "train") == [0, 1]
+    assert scheduler.ownership.get_partitions(0, "train") == [0, 1]
     scheduler.handle(signals.WorkerJoined(Place(1)), 0)
-    assert [scheduler.ownership.partitions_of(worker, "train") for worker in (0, 1)] == [[0], [1]]
+    assert [scheduler.ownership.get_partitions(worker, "train") for worker in (0, 1)] == [[0], [1]]
 
 
 def test_a_late_reply_changes_nothing():

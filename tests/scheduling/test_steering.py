@@ -12,7 +12,7 @@ from cerebro.scheduling.policies.asha import ASHA
 from cerebro.scheduling.policies.full import random_sampler
 from cerebro.scheduling.policies.tpe import TPESampler
 from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.steering import Add, Clone, Pause, Prolong, Resume, Stop, events_of
+from cerebro.scheduling.steering import Add, Clone, Pause, Prolong, Resume, Stop, plan_action
 from tests.scheduling.test_scheduler import (
     FULL,
     POLICIES,
@@ -35,7 +35,7 @@ def steered(actions, policy=FULL, limits=(3, 4), **options):
 def after(simulation, *actions, policy=FULL, limits=(3, 4)):
     """The actions are journalled with no driver, and then a new one runs."""
     for action in actions:
-        simulation.journal += events_of(action, SearchState.fold(simulation.journal), SPACE)
+        simulation.journal += plan_action(action, SearchState.fold(simulation.journal), SPACE)
     return steered({}, policy, limits, journal=simulation.journal)
 
 
@@ -81,7 +81,7 @@ def test_any_actions_leave_whole_epochs_and_a_journal_that_tells_all(
                 break
         assert SearchState.fold(simulation.journal).trials == state.trials
         if state.status == "paused":
-            simulation = simulate(simulation.journal + events_of(Resume(), state, SPACE))
+            simulation = simulate(simulation.journal + plan_action(Resume(), state, SPACE))
     assert state.ended
     assert_whole_epochs(state)
     assert state.status == "failed" or all(trial.stage == "ended" for trial in state.trials)
@@ -116,9 +116,9 @@ def test_stopping_does_not_wait_for_the_trials_hop():
 def test_a_paused_search_lands_its_hops_and_goes_on_to_the_same_end():
     paused = steered({7.5: Pause()}, visit_order="fixed")
     assert (paused.state.status, paused.now) == ("paused", 8)
-    assert {paused.state.status_of(trial) for trial in paused.state.trials} == {"paused"}
+    assert {paused.state.get_status(trial) for trial in paused.state.trials} == {"paused"}
     assert after(paused).hops == []
-    for action in events_of(Resume(), paused.state, SPACE):
+    for action in plan_action(Resume(), paused.state, SPACE):
         paused.journal.append(action)
     resumed = steered({}, journal=paused.journal)
     assert resumed.state.trials[1].epochs == steered({}, visit_order="fixed").state.trials[1].epochs
@@ -140,7 +140,7 @@ def test_a_trial_stopped_in_a_paused_search_stores_its_model_and_no_other_moves(
 
 def test_a_cancel_before_the_first_run_holds():
     journal = steered({}).journal[:1]
-    journal += events_of(Stop(), SearchState.fold(journal), SPACE)
+    journal += plan_action(Stop(), SearchState.fold(journal), SPACE)
     state = steered({}, journal=journal).state
     assert (state.status, state.trials) == ("stopped", [])
 
@@ -222,10 +222,10 @@ def test_time_without_a_driver_is_not_spent():
 def test_an_action_that_cannot_be_taken_says_why(action, error, words):
     state = steered({}, fate=lambda hop: "raise" if hop.trial == 2 else None).state
     with pytest.raises(error, match=words):
-        events_of(action, state, SPACE)
+        plan_action(action, state, SPACE)
 
 
 def test_no_work_is_taken_once_the_budget_is_spent():
     state = steered({}, limits=Limits(3, 50, 20)).state
     with pytest.raises(Untimely, match="has spent its time_budget_s of 20"):
-        events_of(Add({}), state, SPACE)
+        plan_action(Add({}), state, SPACE)

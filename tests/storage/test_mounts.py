@@ -12,7 +12,7 @@ import pytest
 
 from cerebro import events
 from cerebro.storage import retry
-from cerebro.storage.checkpoint_files import LARGE_BYTES, content_of
+from cerebro.storage.checkpoint_files import LARGE_BYTES, join_pieces
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.store import opened
 from cerebro.storage.volumes import mounts
@@ -88,7 +88,7 @@ def test_a_holder_is_seen(limited):
 
 def test_a_large_checkpoint_is_written_from_start_to_end(limited):
     path, content = f"{limited.prefix_path}/state", os.urandom(LARGE_BYTES + 1)
-    limited.write(path, content_of([memoryview(content)]))
+    limited.write(path, join_pieces([memoryview(content)]))
     assert limited.read(path) == content
 
 

@@ -16,7 +16,7 @@ class Net(nn.Sequential):
         return [each.detach().float().numpy() for each in (*self.parameters(), *self.buffers())]
 
 
-def estimator_of(model, params, **overrides):
+def find_estimator(model, params, **overrides):
     optimizer = overrides.pop("optimizer", None) or torch.optim.AdamW(
         model.parameters(), params.get("lr", 0.01)
     )
@@ -31,11 +31,11 @@ def network():
 
 def stateful(params, **overrides):
     """It has state in its optimizer, its batch norm and torch's generator."""
-    return estimator_of(network(), params, **overrides)
+    return find_estimator(network(), params, **overrides)
 
 
 def unseeded(params):
-    return estimator_of(Net(nn.Linear(4, 1), nn.Sigmoid()), params)
+    return find_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), params)
 
 
 @torch.no_grad()

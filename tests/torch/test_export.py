@@ -14,7 +14,7 @@ from torch import nn
 
 from cerebro.cli.main import main
 from cerebro.errors import ConfigError
-from cerebro.models.predictions import predictions_of
+from cerebro.models.predictions import list_predictions
 from cerebro.models.saved import dump_model, load_model
 from cerebro.storage import LocalStore
 from cerebro.torch import Frozen
@@ -22,11 +22,11 @@ from cerebro.tracking import mlflow_model
 from cerebro.training.serving.members import load_predictor
 from cerebro.training.serving.standalone import make_standalone
 from cerebro.tune import KFold, load_result
-from cerebro.tune.trained import artifact_of
-from tests.exports import MIXED, answers, assert_as_transform, columns_of, mixed_table, plain
+from cerebro.tune.trained import get_artifact
+from tests.exports import MIXED, answers, assert_as_transform, mixed_table, plain, take_columns
 from tests.linear import reweigh
 from tests.models import make_table, search
-from tests.torch.plain import estimator_of
+from tests.torch.plain import find_estimator
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 def classifier(params):
     base = Frozen(nn.Sequential(nn.Linear(7, 5), nn.BatchNorm1d(5)))
     model = nn.Sequential(base, nn.Dropout(0.5), nn.Linear(5, 3))
-    return estimator_of(model, params, loss=nn.CrossEntropyLoss())
+    return find_estimator(model, params, loss=nn.CrossEntropyLoss())
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ class Pooled(nn.Module):
 
 def pooled(params):
     options = {"loss": nn.BCEWithLogitsLoss(), "feature_columns": {"ids": ["ids"], "x": ["x"]}}
-    return estimator_of(Pooled(), params, **options)
+    return find_estimator(Pooled(), params, **options)
 
 
 def collated(params):
@@ -66,7 +66,7 @@ def collated(params):
         x = x.view(len(x), 4) if params.get("len") else x
         return x, columns["label"].float()[:, None]
 
-    return estimator_of(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate)
+    return find_estimator(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate)
 
 
 def test_archives_go_from_raw_columns_to_classes(backend, store, crossed, tmp_path):
@@ -94,7 +94,7 @@ def test_archives_go_from_raw_columns_to_classes(backend, store, crossed, tmp_pa
         "dropped": ("ragged", ragged[4:5], ["ids", "x"]),
     }
     calls = {
-        key: (tmp_path / f"{name}.pt2", columns_of(table, columns))
+        key: (tmp_path / f"{name}.pt2", take_columns(table, columns))
         for key, (name, table, columns) in (batches | faulty).items()
     }
     found = answers(tmp_path, calls)
@@ -132,7 +132,7 @@ def test_the_command_writes_either_form_of_all_folds(crossed, tmp_path, capsys, 
 
 def test_mlflows_pytorch_flavor_averages_the_folds(crossed, tmp_path):
     result, x = crossed[0], torch.randn(5, 7)
-    mlflow_model.save(artifact_of(result.get_best_model()), str(tmp_path / "model"))
+    mlflow_model.save(get_artifact(result.get_best_model()), str(tmp_path / "model"))
     torch.save((x, result.torch()(x).detach()), tmp_path / "expected.pt")
     script = """
 import sys
@@ -150,9 +150,11 @@ def test_weighted_members_leave_the_store_when_the_prepared_rows_are_gone(crosse
     shutil.rmtree(store / "data")
     model = reweigh(load_result(store, "s", classifier), 1.0, 3.0)
     model.export(tmp_path / "best.pt2")
-    columns = columns_of(table, MIXED["feature_columns"])
+    columns = take_columns(table, MIXED["feature_columns"])
     found = answers(tmp_path, {"all": (tmp_path / "best.pt2", columns)})
     assert_as_transform(found["all"], model, table)
-    saved = load_model(*dump_model(make_standalone(artifact_of(model))), "")
-    predicted = load_predictor(saved).predict(pa.table(table), predictions_of(saved.card.signature))
+    saved = load_model(*dump_model(make_standalone(get_artifact(model))), "")
+    predicted = load_predictor(saved).predict(
+        pa.table(table), list_predictions(saved.card.signature)
+    )
     assert predicted["label__output"].equals(model.transform(pa.table(table))["label__output"])

@@ -10,7 +10,7 @@ from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
 
 
-def journal_of(trials=3, epochs=4, created_at=1.7e9, **constants):
+def get_journal(trials=3, epochs=4, created_at=1.7e9, **constants):
     space = Space({"x": hp_uniform(0, 1), **constants})
     simulation = Simulation(FullTraining(random_sampler(space)), space, (trials, epochs))
     simulation.run()

@@ -5,7 +5,7 @@ import pytest
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.export_thread import ExportThread
 from cerebro.tracking.exporter import Exporter, Refused
-from tests.tracking.replaying import journal_of, tell
+from tests.tracking.replaying import get_journal, tell
 
 
 class Record(Exporter):
@@ -52,7 +52,7 @@ def test_a_passing_error_loses_nothing_and_a_refusal_only_its_own_part(folder, c
             raise Refused("too long")
 
     record = Record(trouble)
-    state = tell(record, folder, journal_of())
+    state = tell(record, folder, get_journal())
     assert (record.epochs, record.status) == ({0: 4, 2: 4}, "completed")
     assert "record failed, and the search goes on: down" in caplog.text
     assert run_again(folder, state).epochs[1] == 4
@@ -63,7 +63,7 @@ def test_an_exporter_that_hangs_is_left_behind_and_caught_up_later(folder, monke
     monkeypatch.setattr("cerebro.tracking.export_thread.PATIENCE_S", 0.2)
     release = threading.Event()
     hanging = Record(lambda trial: release.wait())
-    state = tell(hanging, folder, journal_of())
+    state = tell(hanging, folder, get_journal())
     assert (hanging.epochs, hanging.status) == ({}, None)
     assert 'record lacks the end of "s"' in caplog.text
     release.set()

@@ -3,7 +3,7 @@ import re
 from cerebro.scheduling.policies.full import FullTraining, random_sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
-from cerebro.tracking.display.progress import Progress
+from cerebro.tracking.display.progress import ProgressDisplay
 from cerebro.tracking.display.standings import Standings
 from cerebro.tune import hp_uniform
 from tests.simulation import Simulation
@@ -15,7 +15,7 @@ def show(verbose, space=SPACE, limits=(3, 2), **options):
     simulation = Simulation(FullTraining(random_sampler(space)), space, limits, **options)
     simulation.run()
     state = SearchState(simulation.journal[0])
-    with Progress(verbose) as progress:
+    with ProgressDisplay(verbose) as progress:
         for event in simulation.journal[1:]:
             state.apply(event)
             progress.hear(event, state)

@@ -10,7 +10,7 @@ from cerebro import events
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.tensorboard import TensorBoard
 from tests import faults
-from tests.tracking.replaying import journal_of, tell
+from tests.tracking.replaying import get_journal, tell
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def assert_exported(folder, state):
 
 def test_parameters_keep_their_types(folder):
     state = tell(
-        TensorBoard(folder), folder, journal_of(opt={"name": "sgd", "fast": True}, sizes=(1, 2))
+        TensorBoard(folder), folder, get_journal(opt={"name": "sgd", "fast": True}, sizes=(1, 2))
     )
     ((_, start),) = logged(folder, 0, metadata.SESSION_START_INFO_TAG)
     params = metadata.parse_session_start_info_plugin_data(
@@ -50,14 +50,14 @@ def test_parameters_keep_their_types(folder):
 
 @pytest.mark.parametrize("unlogged", [0, 15])
 def test_a_resumed_search_has_each_point_once(folder, unlogged):
-    journal = journal_of()
+    journal = get_journal()
     half = len(journal) // 2
     tell(TensorBoard(folder), folder, journal, stop=half - unlogged)
     assert_exported(folder, tell(TensorBoard(folder), folder, journal, start=half))
 
 
 def test_a_torn_record_is_written_again(folder):
-    journal = journal_of(1)
+    journal = get_journal(1)
     tell(TensorBoard(folder), folder, journal, stop=len(journal) // 2)
     (file,) = Path(folder.logs_path).glob("0/*")
     file.write_bytes(file.read_bytes()[:-3])
@@ -65,13 +65,13 @@ def test_a_torn_record_is_written_again(folder):
 
 
 def test_old_points_go_when_a_trial_or_a_search_starts_again_but_others_files_stay(folder):
-    journal = journal_of()
+    journal = get_journal()
     folder.store.write(f"{folder.logs_path}/0/notes.txt", b"mine")
     tell(TensorBoard(folder), folder, journal)
     rewound = [*journal, events.TrialRewound(0, "start")]
     assert_exported(folder, tell(TensorBoard(folder), folder, rewound, start=len(journal)))
     assert_exported(
-        folder, tell(TensorBoard(folder), folder, journal_of(epochs=2, created_at=1.8e9))
+        folder, tell(TensorBoard(folder), folder, get_journal(epochs=2, created_at=1.8e9))
     )
     assert folder.store.read(f"{folder.logs_path}/0/notes.txt") == b"mine"
 
@@ -79,7 +79,7 @@ def test_old_points_go_when_a_trial_or_a_search_starts_again_but_others_files_st
 def test_trials_of_two_searches_are_in_groups_of_their_own(store):
     groups = set()
     for folder in (SearchFolder(store, "s"), SearchFolder(store, "t")):
-        tell(TensorBoard(folder), folder, journal_of(2))
+        tell(TensorBoard(folder), folder, get_journal(2))
         for trial in range(2):
             ((_, start),) = logged(folder, trial, metadata.SESSION_START_INFO_TAG)
             content = start.metadata.plugin_data.content
@@ -88,7 +88,7 @@ def test_trials_of_two_searches_are_in_groups_of_their_own(store):
 
 
 def test_a_remote_store_gets_only_new_files_and_damaged_ones_are_replaced(folder, monkeypatch):
-    written, real, journal = [], folder.store.write, journal_of(1)
+    written, real, journal = [], folder.store.write, get_journal(1)
     monkeypatch.setattr(type(folder.store), "is_local", False)
     monkeypatch.setattr(
         folder.store, "write", lambda *given: written.append(given[0]) or real(*given)

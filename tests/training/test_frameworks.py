@@ -6,14 +6,14 @@ import pytest
 
 from cerebro.models import arrays
 from cerebro.space.tree import Space
-from cerebro.training.frameworks import used_by
+from cerebro.training.frameworks import find_used
 from cerebro.usercode.code import UserCode
-from cerebro.usercode.digest import package_of
+from cerebro.usercode.digest import find_package
 
 
 def frameworks_of(body):
     exec(f"def build(params):\n    {body}", space := {"__name__": "__main__"})
-    return used_by(UserCode(space["build"], Space({})))
+    return find_used(UserCode(space["build"], Space({})))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_users_own_module_is_neither_taken_for_a_framework_nor_run(tmp_path, m
 
 def test_a_wrapped_partial_belongs_to_its_functions_package():
     wrapper = functools.wraps(functools.partial(np.isscalar))(lambda params: None)
-    assert package_of(wrapper) == "numpy"
+    assert find_package(wrapper) == "numpy"
 
 
 def test_arrays_are_stored_by_their_values_whatever_their_strides():

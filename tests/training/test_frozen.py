@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cerebro.data.loading.loader import FixedBlock
 from cerebro.errors import StoreError
 from cerebro.models import arrays, frozen
-from cerebro.models.frozen import FrozenFiles, digest_of
+from cerebro.models.frozen import FrozenFiles, digest_weight
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.frozen.outputs import KeptOutputs
 from cerebro.training.frozen.weights import FrozenWeights, WeightPool
@@ -97,12 +97,12 @@ def test_a_checkpoint_holds_only_what_travels_and_can_be_made_whole(files):
     content = arrays.dumps(FrozenWeights(model, WeightPool(files)).values())
 
     assert len(content) < 1.1 * model.arrays[1].nbytes
-    assert frozen.whole_variables(content, files) == arrays.dumps({"weights": model.arrays})
+    assert frozen.restore_variables(content, files) == arrays.dumps({"weights": model.arrays})
 
 
 def test_a_thin_file_gives_back_the_very_bytes(files):
     weights = [np.zeros(SIZE), np.zeros(2 * SIZE), np.arange(SIZE), np.ones(3), np.ones(SIZE)]
-    digests = list(map(digest_of, weights))
+    digests = list(map(digest_weight, weights))
     files.write(dict(zip(digests, weights, strict=True)))
 
     @settings(max_examples=30)
@@ -110,9 +110,9 @@ def test_a_thin_file_gives_back_the_very_bytes(files):
     def check(parts):
         content = b"".join(p if isinstance(p, bytes) else weights[p].tobytes() for p in parts)
         used = [p for p in parts if isinstance(p, int)] + [4]
-        thin = frozen.thinned(content, [(digests[n], weights[n]) for n in used])
+        thin = frozen.thin_out(content, [(digests[n], weights[n]) for n in used])
         assert (thin is None) == (min(used) > 2)
-        assert thin is None or frozen.whole_file(thin, files) == content
+        assert thin is None or frozen.restore_file(thin, files) == content
 
     check()
 

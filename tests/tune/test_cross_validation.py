@@ -13,7 +13,7 @@ from cerebro.errors import ConfigError
 from cerebro.events import HopLost
 from cerebro.tracking import Logger
 from cerebro.tune import KFold, PBTSearch, hp_choice, hp_loguniform, load_result
-from cerebro.tune.result import journal_of
+from cerebro.tune.result import get_journal
 from tests import faults
 from tests.linear import assert_same_weights, linear, native, native_folds
 from tests.models import make_table, search
@@ -63,7 +63,7 @@ def test_a_folds_summary_and_fills_come_from_its_own_training_rows(numpy_backend
     table = pd.DataFrame({"x": np.where(np.arange(90) % 9, x, np.nan), "label": [0, 1] * 45})
     options = {"feature_columns": ["x"], "missing": {"x": "mean"}}
     result = crossed(numpy_backend, store, build, epochs=1, data=table, **options)
-    layout = journal_of(result)[1].layout
+    layout = get_journal(result)[1].layout
     for number, model in enumerate(native_folds(result.best_trial)):
         train, val = (rows_in(store, layout.of_fold(number).split(s)) for s in ("train", "val"))
         assert -model.weights[1][0] == pytest.approx(train["x"].mean())
@@ -95,7 +95,7 @@ def test_a_killed_worker_and_a_lost_cache_change_no_fold(
 def test_a_damaged_checkpoint_of_one_fold_is_trained_again(numpy_backend, store):
     options = {"visit_order": "fixed", "keep": "best"}
     first = crossed(numpy_backend, store, epochs=2, name="s", **options)
-    folder, state = journal_of(first)
+    folder, state = get_journal(first)
     faults.flip(Path(folder.path(state.trials[0].folds[1].epoch_checkpoint.variables)))
     extended = crossed(numpy_backend, store, epochs=3, name="s", **options)
     assert_same_folds(extended.best_trial, crossed(numpy_backend, store, **options).best_trial)
@@ -109,7 +109,7 @@ def test_a_fold_that_stops_early_counts_as_it_last_stood(numpy_backend, store):
         return linear(params, on_epoch_end=stop)
 
     result = crossed(numpy_backend, store, build, epochs=4, data=make_table(242))
-    [trial], folds = result.trials, journal_of(result)[1].trials[0].folds
+    [trial], folds = result.trials, get_journal(result)[1].trials[0].folds
     assert sorted(len(fold.epochs) for fold in folds) == [2, 2, 4]
     assert trial.history["val_loss"][-1] == trial.score == pytest.approx(np.mean(trial.fold_scores))
     assert (trial.status, len(trial.visits)) == ("completed", 4)

@@ -8,7 +8,7 @@ from cerebro.errors import ConfigError, StoreError
 from cerebro.tracking import Logger
 from cerebro.tune import GridSearch, hp_choice, load_result
 from cerebro.tune.dry_run import dry_run
-from cerebro.tune.search import definition_of
+from cerebro.tune.search import get_definition
 from tests.linear import assert_same_weights, linear, native
 from tests.models import make_table, search
 
@@ -51,10 +51,10 @@ def test_a_named_search_is_refused_until_the_file_is_as_it_was(
 def test_a_dry_run_refuses_what_the_run_would(numpy_backend, prepared, build, rate):
     grid = GridSearch(numpy_backend, prepared, build, {}, 1, name="s", verbose=0)
     grid.fit_on_prepared_data()
-    assert dry_run(definition_of(grid), None).stored == "finished"
+    assert dry_run(get_definition(grid), None).stored == "finished"
     rate.write_text("0.2")
     with pytest.raises(ConfigError, match=CHANGED):
-        dry_run(definition_of(grid), None)
+        dry_run(get_definition(grid), None)
 
 
 def test_a_search_with_no_name_takes_up_only_one_that_was_built_alike(

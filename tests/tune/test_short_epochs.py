@@ -14,7 +14,7 @@ from cerebro.errors import ConfigError, DataError
 from cerebro.keras import DataParallel
 from cerebro.layout import Piece, Slicing
 from cerebro.tune import ASHASearch, KFold, hp_choice
-from cerebro.tune.result import journal_of
+from cerebro.tune.result import get_journal
 from tests.linear import assert_same_weights, decaying, fit_rows, linear, native, native_folds
 from tests.models import make_table, search
 from tests.tables import open_layout, partitions, put_both, rows_in, slice_of, view_of
@@ -82,7 +82,7 @@ def test_an_extension_goes_on_in_mid_pass_and_the_setting_cannot_change(numpy_ba
 def test_each_fold_trains_on_slices_of_its_own_rows_and_validates_on_all(numpy_backend, store):
     options = {"data": make_table(240), "validation": KFold(3), "epochs_per_pass": 4}
     result = search(numpy_backend, store, linear, epochs=5, **options)
-    state = journal_of(result)[1]
+    state = get_journal(result)[1]
     for fold, ours in zip(state.trials[0].folds, native_folds(result.best_trial), strict=True):
         plain, train = linear({}), state.layout.sliced(4).of_fold(fold.fold).train
         for number, epoch in enumerate(fold.epochs):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cerebro.usercode.digest import Digest, package_of
+from cerebro.usercode.digest import Digest, find_package
 
 BUILDER = """
 import numpy as np
@@ -158,7 +158,7 @@ def test_an_installed_builders_own_package_counts(monkeypatch):
     import json.tool
 
     def text():
-        return Digest(json.tool.main, package_of(json.tool.main)).text
+        return Digest(json.tool.main, find_package(json.tool.main)).text
 
     before, by_name = text(), Digest(json.tool.main).text
     monkeypatch.setattr(json.dump, "__kwdefaults__", {"indent": 9})

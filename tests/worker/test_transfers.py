@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as npst
 from cerebro.events import Checkpoint, Hop
 from cerebro.models import arrays
 from cerebro.storage import checkpoint_files
-from cerebro.storage.checkpoint_files import DamagedCheckpoint, content_of, write_checkpoint_file
-from cerebro.storage.checksums import checksum, checksum_of_pieces
+from cerebro.storage.checkpoint_files import DamagedCheckpoint, join_pieces, write_checkpoint_file
+from cerebro.storage.checksums import checksum, checksum_pieces
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.volumes.pieces import Pieces
 from cerebro.worker.messages import Prefetch, RunGroup
@@ -29,7 +29,7 @@ ARRAYS = npst.arrays(st.sampled_from(TYPES), npst.array_shapes(min_dims=0, min_s
 def test_pieces_are_the_bytes_that_safetensors_writes_and_views_are_what_it_reads(values):
     values = {group: [array.T for array in found] for group, found in values.items()}
     content, pieces = arrays.dumps(values), arrays.pieces(values)
-    assert (b"".join(pieces), checksum_of_pieces(pieces)) == (content, checksum(content))
+    assert (b"".join(pieces), checksum_pieces(pieces)) == (content, checksum(content))
     assert arrays.dumps(arrays.loads(memoryview(bytearray(content)))) == content
 
 
@@ -63,7 +63,7 @@ def transfers(folder):
 def stored(folder, seed, more=5):
     content = np.random.default_rng(seed).bytes(2 * checkpoint_files.LARGE_BYTES + more)
     names, pieces = (f"{seed}.safetensors", f"{seed}.sidecar"), [content[:7], content[7:]]
-    write_checkpoint_file(folder, names[0], content_of(list(map(memoryview, pieces))))
+    write_checkpoint_file(folder, names[0], join_pieces(list(map(memoryview, pieces))))
     write_checkpoint_file(folder, names[1], b"rest")
     return Checkpoint(*names, checksum(content), checksum(b"rest")), content
 

@@ -177,7 +177,7 @@ def _measure(table: pa.Table, _: None) -> Measures:
 def _conform_and_hash(
     schema: pa.Schema, request: source.ColumnRequest, table: pa.Table
 ) -> pa.Table:
-    table = drift.conformed(table, schema) if len(table) else schema.empty_table()
+    table = drift.conform(table, schema) if len(table) else schema.empty_table()
     return unordered.add_hashes(table, request)
 
 

@@ -34,7 +34,7 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
     columns = {name: signature.columns[name] for name in signature.input_columns}
     scorer = _Scorer(
         key,
-        frameworks.setup_of([artifact.card.framework]),
+        frameworks.read_setup([artifact.card.framework]),
         tuple(signature.columns_read(frame.columns)),
         predictions,
         at_risk=columns_at_risk([name for name, column in columns.items() if not column.is_text]),

@@ -66,8 +66,8 @@ class SparkBackend(Backend):
         address = None if self.nics is None else find_interface_address(self.nics)
         with require_extra("spark", "SparkBackend"):
             from cerebro.backend.spark.engine import SparkEngine
-            from cerebro.backend.spark.sessions import cluster_of
-        cluster = cluster_of(self.spark_context)
+            from cerebro.backend.spark.sessions import find_cluster
+        cluster = find_cluster(self.spark_context)
         if self.num_workers is None and not cluster.counts_slots:
             raise ConfigError(
                 "num_workers is required with Spark Connect, which does not tell how many tasks "

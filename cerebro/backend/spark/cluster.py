@@ -90,7 +90,7 @@ class SparkJob(ABC):
 
 
 class SparkCluster(ABC):
-    """A Spark application. `cluster_of` makes the right kind for a session.
+    """A Spark application. `find_cluster` makes the right kind for a session.
 
     Attributes:
         counts_slots: Whether it can always tell its slots, and so choose a number of workers.

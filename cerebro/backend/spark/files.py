@@ -14,9 +14,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types
 
 from cerebro.backend.spark.cluster import portable_call
-from cerebro.backend.spark.sessions import cluster_of
+from cerebro.backend.spark.sessions import find_cluster
 from cerebro.data.prepare.partitions import data_files
-from cerebro.data.prepare.versions import stored_version
+from cerebro.data.prepare.versions import read_stored_version
 from cerebro.data.prepare.writing import gather_tables, write_parquet
 from cerebro.data.sources.source import PrepareOptions, table_changed
 from cerebro.errors import DataError, StoreError
@@ -57,7 +57,9 @@ def _by_spark(
                 "driver and every executor must see the store at the same path."
             )
         store.move(f"{folder}/{files[0]}", target)
-    return cluster_of(frame.sparkSession).map(partial(stored_version, store), targets, math.inf)
+    return find_cluster(frame.sparkSession).map(
+        partial(read_stored_version, store), targets, math.inf
+    )
 
 
 def _by_arrow(
@@ -76,7 +78,7 @@ def _by_arrow(
         for n, field in enumerate(fields)
     ]
     numbered = frame.toDF(*(f"c{n}" for n in range(len(fields))))
-    with cluster_of(frame.sparkSession).drivers_python():
+    with find_cluster(frame.sparkSession).drivers_python():
         reports = numbered.select(*(c.alias(f"c{n}") for n, c in enumerate(plain))).mapInArrow(
             upload, "report string"
         )

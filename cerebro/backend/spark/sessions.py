@@ -21,7 +21,7 @@ _UI = "spark.ui.enabled"
 _ONLY_ONE = "Give only one of master, spark.remote, and the variables MASTER and SPARK_REMOTE."
 
 
-def cluster_of(given: Any) -> SparkCluster:
+def find_cluster(given: Any) -> SparkCluster:
     """The application of a context or of either kind of session; for None, the active one."""
     connect = getattr(sys.modules.get("pyspark.sql.connect.session"), "SparkSession", None)
     found = SparkContext._active_spark_context if given is None else given

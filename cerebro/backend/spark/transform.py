@@ -20,7 +20,7 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 
 from cerebro.backend.predictors import predictor
 from cerebro.backend.spark.cluster import portable_call
-from cerebro.backend.spark.sessions import cluster_of
+from cerebro.backend.spark.sessions import find_cluster
 from cerebro.backend.spark.task import read_task_gpus
 from cerebro.data.sources.tables import require_columns
 from cerebro.models.artifact import ModelArtifact
@@ -38,9 +38,9 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
     """
     names = artifact.card.signature.columns_read(frame.columns)
     require_columns(names, frame.columns)
-    cluster = cluster_of(frame.sparkSession)
+    cluster = find_cluster(frame.sparkSession)
     model = cluster.share(pickle.dumps(artifact))
-    setup = frameworks.setup_of([artifact.card.framework])
+    setup = frameworks.read_setup([artifact.card.framework])
     request = _Request(uuid.uuid4().hex, setup, names, predictions)
     answer = portable_call(partial(predict_on_executor, request))
 

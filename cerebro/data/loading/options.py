@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Literal
 
-from cerebro.checks import finite_number, one_of, whole_number
+from cerebro.checks import check_integer, finite_number, one_of
 from cerebro.errors import ConfigError
 
 
@@ -22,8 +22,8 @@ class ReadOptions:
     def check(self) -> None:
         one_of("reader", self.reader, ("arrow", "petastorm"))
         one_of("data_readers_pool_type", self.data_readers_pool_type, ("thread", "process"))
-        whole_number("prefetch", self.prefetch, 0)
-        whole_number("num_data_readers", self.num_data_readers)
+        check_integer("prefetch", self.prefetch, 0)
+        check_integer("num_data_readers", self.num_data_readers)
         for name in ("memory_cache_gb", "disk_cache_size_gb"):
             size = getattr(self, name)
             if finite_number(name, size) < 0:

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from cerebro.data.loading import hive
 from cerebro.data.loading.reader import ArrowReader
-from cerebro.data.prepare.versions import changed, ends_of, stored_version
+from cerebro.data.prepare.versions import changed, read_ends, read_stored_version
 from cerebro.errors import DamagedData, DataError
 from cerebro.layout import FileVersion, Layout, Partition, Piece, Split
 from cerebro.storage.checksums import checksum
@@ -82,7 +82,7 @@ def scan(store: OpenStore, folder: str, parts: int) -> Split:
 
     def inspect(file: str) -> tuple[int, bytes, FileVersion]:
         entry, stored = store.entry(f"{folder}/{file}"), store.open(f"{folder}/{file}")
-        rows, ends = reader.whole(file).stop, ends_of(stored.read, stored.size)
+        rows, ends = reader.whole(file).stop, read_ends(stored.read, stored.size)
         version = FileVersion(stored.size, checksum(ends), None, entry.modified if entry else 0)
         return rows, hashlib.sha256(ends + repr(hive.keys_in(file)).encode()).digest(), version
 
@@ -111,7 +111,7 @@ def identified(store: OpenStore, split: Split, known: Mapping[str, FileVersion],
         else:
             unread.append(file)
     paths = [f"{folder}/{file}" for file in unread]
-    read = run(partial(stored_version, store), paths) if paths else []
+    read = run(partial(read_stored_version, store), paths) if paths else []
     for file, path, version in zip(unread, paths, read, strict=True):
         if replace(version, checksum=None) != versions[file]:
             raise changed(path)

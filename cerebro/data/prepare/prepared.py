@@ -10,7 +10,7 @@ from cerebro.data.prepare.manifests import Manifest
 from cerebro.data.prepare.notes import Note
 from cerebro.data.prepare.partitions import Map, data_files, identified, scan
 from cerebro.data.prepare.replacing import hold_same_rows
-from cerebro.data.prepare.versions import stored_version
+from cerebro.data.prepare.versions import read_stored_version
 from cerebro.data.sources.source import PrepareOptions, Source, is_part_name
 from cerebro.errors import Damaged, DamagedData, DataError
 from cerebro.layout import FileVersion, Split, SplitColumns
@@ -186,7 +186,7 @@ class PreparedData:
             for file in files.keys() & earlier[folder]:
                 old, new = f"{folder}/{file}", f"{folder}/{_STAGING}/{file}"
                 if written.get(file) != files[file] and hold_same_rows(self.store, old, new):
-                    equal[old] = stored_version(self.store, old)
+                    equal[old] = read_stored_version(self.store, old)
         return equal
 
     def _clear_staging(self) -> None:

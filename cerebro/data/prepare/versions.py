@@ -18,27 +18,27 @@ Read = Callable[[int, int], bytes]
 _SAMPLED_BYTES = 1 << 16
 
 
-def ends_of(read: Read, size: int) -> bytes:
+def read_ends(read: Read, size: int) -> bytes:
     """A Parquet file's first and last bytes, which include all of its footer."""
     footer = int.from_bytes(read(max(size - 8, 0), 4), "little")
     head, tail = min(size, _SAMPLED_BYTES), min(size, _SAMPLED_BYTES + footer)
     return read(0, head) + read(size - tail, tail)
 
 
-def version_of(read: Read, size: int) -> FileVersion:
+def read_version(read: Read, size: int) -> FileVersion:
     """A file's size and checksums. It reads the whole file."""
     whole = xxhash.xxh3_64()
     for start in range(0, size, CHUNK):
         whole.update(read(start, min(CHUNK, size - start)))
-    return FileVersion(size, checksum(ends_of(read, size)), whole.hexdigest())
+    return FileVersion(size, checksum(read_ends(read, size)), whole.hexdigest())
 
 
-def stored_version(store: OpenStore, path: str) -> FileVersion:
+def read_stored_version(store: OpenStore, path: str) -> FileVersion:
     """The version of a stored file. Its time is taken first, so a change meanwhile shows later."""
     entry, file = store.entry(path), store.open(path)
     if entry is None:
         raise changed(path)
-    return replace(version_of(file.read, file.size), modified=entry.modified)
+    return replace(read_version(file.read, file.size), modified=entry.modified)
 
 
 def changed(path: str) -> DamagedData:
@@ -62,7 +62,7 @@ class PinnedFile(StoredFile):
         self.size = version.size
         self._store = store
         self._version = version
-        if checksum(ends_of(self.read, version.size)) != version.ends:
+        if checksum(read_ends(self.read, version.size)) != version.ends:
             raise changed(path)
 
     def read(self, offset: int, length: int) -> bytes:
@@ -83,7 +83,7 @@ class PinnedFile(StoredFile):
         entry = self._store.entry(self.path)
         if entry and (entry.size, entry.modified) == (version.size, version.modified):
             return True
-        if (now := stored_version(self._store, self.path)) != version:
+        if (now := read_stored_version(self._store, self.path)) != version:
             raise changed(self.path)
         self._version, self._handle = now, None
         return False

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cerebro.data.loading.reader import HAS_PAGE_CHECKSUMS
-from cerebro.data.prepare.versions import version_of
+from cerebro.data.prepare.versions import read_version
 from cerebro.data.profiling.stored import note_profile
 from cerebro.data.sources.source import PrepareOptions
 from cerebro.layout import FileVersion
@@ -31,7 +31,7 @@ def write_parquet(
                 writer.write_table(table, row_group_size=max(1, -(-len(table) // groups)))
         store.write(path, file)
         size = file.seek(0, os.SEEK_END)
-        version = version_of(lambda offset, length: os.pread(file.fileno(), length, offset), size)
+        version = read_version(lambda offset, length: os.pread(file.fileno(), length, offset), size)
         note_profile(store, file, version)
         return version
 

@@ -34,7 +34,7 @@ class _Seen:
     counts: Any = 0
 
 
-def learnt_fills(
+def learn_fills(
     store: OpenStore, train: Split, columns: Iterable[Column], missing: Missing, run: Map
 ) -> dict[str, Fill]:
     """A fill for each column whose rule is a strategy, if the training rows give one."""

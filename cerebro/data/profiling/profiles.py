@@ -24,7 +24,7 @@ from cerebro.data.tensors.decoding import (
     missing_error,
     not_a_number,
 )
-from cerebro.data.tensors.times import spelt_times
+from cerebro.data.tensors.times import parse_times
 from cerebro.errors import DataError
 from cerebro.layout import Column, Fill, Layout, Piece, Split, TimeKind
 from cerebro.storage.open_store import OpenStore
@@ -66,7 +66,7 @@ class Tally:
         if self.gatherer:
             self.gatherer.add(self.name, column, cells)
         if cells.dtype == "str" and (is_first or self.as_time) and not cells.bad.all():
-            self._add_times(spelt_times(column))
+            self._add_times(parse_times(column))
 
     def _add_times(self, times: Any) -> None:
         if times is None:

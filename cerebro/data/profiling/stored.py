@@ -21,7 +21,7 @@ Profile = dict[str, Tally]
 _FIELDS = [field.name for field in fields(Tally)]
 
 
-def profiled_once(
+def profile_once(
     store: OpenStore, run: Map, profile: Callable[[Any], Any], tasks: Sequence[Any]
 ) -> list[Any]:
     """`run(profile, tasks)`, without reading again the rows whose profile is stored.

@@ -23,7 +23,7 @@ from cerebro.data.prepare.shuffling import shuffle_positions
 from cerebro.data.prepare.spill import Spill
 from cerebro.data.prepare.writing import gather_tables
 from cerebro.data.sources import source
-from cerebro.data.sources.drift import conformed
+from cerebro.data.sources.drift import conform
 from cerebro.data.sources.hashing import column_hashes
 from cerebro.data.sources.opening import Measures, Rows, measure
 from cerebro.data.tensors.decoding import decode, plain, plain_numbers
@@ -120,7 +120,7 @@ class ArrowSource(source.Source):
                     raise source.table_changed()
                 if not self._request.in_order:
                     positions[marked == side] = first + shuffle_positions(numbers, count, seed)
-            yield conformed(table, schema).append_column(POSITION, pa.array(positions))
+            yield conform(table, schema).append_column(POSITION, pa.array(positions))
         if sum(seen.values()) != rows:
             raise source.table_changed()
 

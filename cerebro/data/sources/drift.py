@@ -79,7 +79,7 @@ def misfits(table: pa.Table, choices: dict[str, TypeChoice]) -> list[str]:
     return [name for name, (kind, holds, _) in chosen if not holds(table[name], kind)]
 
 
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Casts one part of a table to the `common_schema`."""
     if table.schema.equals(schema, check_metadata=True):
         return table

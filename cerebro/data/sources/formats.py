@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, date, datetime
 from typing import Any, Literal
 
-from cerebro.checks import listed, one_of, whole_number
+from cerebro.checks import check_integer, listed, one_of
 from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError
 
@@ -87,7 +87,7 @@ class Delta(Stored):
         if self.version is not None and self.timestamp is not None:
             raise ConfigError("Delta takes a version or a timestamp, not both.")
         if self.version is not None:
-            object.__setattr__(self, "version", whole_number("Delta's version", self.version, 0))
+            object.__setattr__(self, "version", check_integer("Delta's version", self.version, 0))
         if self.timestamp is not None:
             object.__setattr__(self, "timestamp", _in_utc(self.timestamp))
 

@@ -20,7 +20,13 @@ from cerebro.data.prepare.partitions import Map
 from cerebro.data.prepare.shuffling import scramble
 from cerebro.data.sources.hashing import column_hashes
 from cerebro.data.splitting import allotting, times
-from cerebro.data.splitting.splitters import Holdout, KFold, Splitter, columns_of, count_sections
+from cerebro.data.splitting.splitters import (
+    Holdout,
+    KFold,
+    Splitter,
+    count_sections,
+    list_split_columns,
+)
 from cerebro.data.tensors.decoding import Array, plain
 from cerebro.errors import DataError
 from cerebro.seeds import derive_seed
@@ -121,7 +127,9 @@ def _merge_groups(counts: Counter[tuple[int, int]]) -> Counter[tuple[int, int]]:
 
 def _census(splitter: Splitter, seed: int, file: File) -> _Census:
     census = _Census(splitter.stratify)
-    for table in file.tables(list(dict.fromkeys(columns_of(splitter))) or file.schema().names[:1]):
+    for table in file.tables(
+        list(dict.fromkeys(list_split_columns(splitter))) or file.schema().names[:1]
+    ):
         groups = _groups(splitter, seed, table) >> np.uint64(census.shift)
         pairs = pa.table({"group": groups, "class": _classes(splitter, table)})
         rows = pairs.group_by(["group", "class"]).aggregate([([], "count_all")]).to_pydict()
@@ -240,7 +248,7 @@ def _by_time(splitter: Holdout | KFold, name: str, files: list[File], in_order: 
         if rows >= TIMES_SAMPLED:
             break
     column = pa.concat_tables(tables).slice(0, TIMES_SAMPLED)[name]
-    spelling = times.spelling_of(name, column)
+    spelling = times.detect_spelling(name, column)
     sample = times.as_numbers(name, column, spelling)
     _require(splitter, len(np.unique(sample)), "distinct time", f'Column "{name}"')
     sizes = allotting.section_sizes(splitter, len(sample))

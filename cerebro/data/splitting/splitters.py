@@ -4,7 +4,7 @@ import numbers
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from cerebro.checks import finite_number, whole_number
+from cerebro.checks import check_integer, finite_number
 from cerebro.errors import ConfigError
 from cerebro.layout import SplitColumns
 
@@ -31,7 +31,7 @@ class Splitter:
                     f'{option} must be the name of a column, as in {option}="{_EXAMPLES[option]}"; '
                     f"got a {type(value).__name__}."
                 )
-        if self.time is not None and len(columns_of(self)) > 1:
+        if self.time is not None and len(list_split_columns(self)) > 1:
             raise ConfigError(
                 "time alone decides each row's side, so it cannot go with stratify or group. To "
                 "keep groups whole, give all rows of a group one time, such as their first."
@@ -90,7 +90,7 @@ class KFold(Splitter):
     time: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "k", whole_number("KFold's k", self.k, 2, MAX_FOLDS))
+        object.__setattr__(self, "k", check_integer("KFold's k", self.k, 2, MAX_FOLDS))
         self._check_columns()
 
 
@@ -99,7 +99,7 @@ Validation = float | str | Holdout | KFold
 
 
 def check_validation(validation: Any) -> Validation:
-    if isinstance(validation, Holdout) and not columns_of(validation):
+    if isinstance(validation, Holdout) and not list_split_columns(validation):
         return validation.fraction
     if isinstance(validation, str | Holdout | KFold):
         return validation
@@ -117,7 +117,7 @@ def check_validation(validation: Any) -> Validation:
     return float(validation)
 
 
-def columns_of(validation: Validation | Splitter | None) -> tuple[str, ...]:
+def list_split_columns(validation: Validation | Splitter | None) -> tuple[str, ...]:
     """The columns that decide the split."""
     if isinstance(validation, Splitter):
         named = validation.stratify, validation.group, validation.time
@@ -129,7 +129,7 @@ def split_by(validation: Validation | None) -> SplitColumns:
     """What the search's layout records of its split."""
     if isinstance(validation, Splitter):
         return SplitColumns(group=validation.group, time=validation.time)
-    return SplitColumns(*columns_of(validation))
+    return SplitColumns(*list_split_columns(validation))
 
 
 def count_sections(splitter: Holdout | KFold) -> int:

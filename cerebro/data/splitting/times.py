@@ -18,7 +18,7 @@ _ISO = "ISO8601"
 _REMEDY = "Convert the column to dates, or write them like 2026-12-31."
 
 
-def spelling_of(name: str, column: Any) -> str | None:
+def detect_spelling(name: str, column: Any) -> str | None:
     """The format of dates that are text; None for any other column.
 
     It refuses dates that can be read both with the day and with the month first.

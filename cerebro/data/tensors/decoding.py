@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from cerebro.data.tensors.times import as_days, spelt_times, time_kind
+from cerebro.data.tensors.times import as_days, parse_times, time_kind
 from cerebro.errors import DataError
 from cerebro.layout import Column, TimeKind
 
@@ -129,7 +129,7 @@ def decode(name: str, column: Any) -> Cells:
 
 def decode_as(column: Column, values: Any) -> Cells:
     """Decodes the values, and reads text as the times that it spells in a column of times."""
-    times = spelt_times(values) if column.time == "instant" else None
+    times = parse_times(values) if column.time == "instant" else None
     return decode(column.name, values if times is None else times)
 
 

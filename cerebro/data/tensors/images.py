@@ -40,7 +40,7 @@ class ImageForm:
         return (self.channels, *plane) if self.channels_first else (*plane, self.channels)
 
 
-def form_of(shape: tuple[int | None, ...]) -> ImageForm | None:
+def find_image_form(shape: tuple[int | None, ...]) -> ImageForm | None:
     """The form of rows of this shape, if they can hold an image. Two axes are a grey one."""
     match shape:
         case (int(height), int(width)):

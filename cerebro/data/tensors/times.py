@@ -38,7 +38,7 @@ def as_days(column: Any) -> pa.Array:
     return pa.array(np.where(nulls, np.nan, days + rest / a_day))
 
 
-def spelt_times(column: Any) -> Any:
+def parse_times(column: Any) -> Any:
     """The timestamps that a column of text spells in ISO 8601; None unless all of it does.
 
     An empty text is a null.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from cerebro.driver.run import Request, opening_of
+from cerebro.driver.run import Request, make_opening
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import StoreError
 from cerebro.scheduling.state import SearchState
@@ -37,7 +37,7 @@ def start_workers(
     request: Request, setup: Setup, spec: SearchSpec, folder: SearchFolder
 ) -> Iterator[WorkerGroup]:
     """Start workers on a stored search, with the files and devices that a run would have."""
-    engine, opening = request.engine, opening_of(request, spec, folder)
+    engine, opening = request.engine, make_opening(request, spec, folder)
     with (
         engine.workers(engine.plan(), setup, leave_early_ones=True) as pool,
         WorkerGroup(pool, opening, False, lambda note: None) as workers,
@@ -61,7 +61,7 @@ def examine_on_worker(
     return Testimony(witnesses[0].trial, error="It ended its worker, or ran for too long.")
 
 
-def changes_in(testimony: Testimony, name: str) -> list[str]:
+def describe_testimony(testimony: Testimony, name: str) -> list[str]:
     """The differences that it found, as phrases. Raises if the builder could not be run."""
     if testimony.error is not None:
         raise StoreError(

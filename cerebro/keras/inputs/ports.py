@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from cerebro.data.tensors.images import form_of
+from cerebro.data.tensors.images import find_image_form
 from cerebro.data.tensors.wiring import Port
 from cerebro.keras import internals
 from cerebro.keras.sequences.stateful import stateful_layers
@@ -57,5 +57,5 @@ def nest_like(structure: Any, leaves: list[Any]) -> Any:
 
 def _port(path: tuple[Any, ...], name: str, tensor: Any) -> Port:
     keys, shape = [key for key in path if isinstance(key, str)], tuple(tensor.shape[1:])
-    image = None if tensor.dtype == "string" else form_of(shape)
+    image = None if tensor.dtype == "string" else find_image_form(shape)
     return Port(keys[-1] if keys else name, shape, tensor.dtype, (name,), image)

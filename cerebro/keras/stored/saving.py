@@ -25,7 +25,7 @@ from cerebro.models.signature import fill
 from cerebro.training.export.interface import describe_network, gist
 
 
-class Saved(NamedTuple):
+class SavedNetwork(NamedTuple):
     """A model's files by name, how its check rows nest, and why it has no archive."""
 
     files: dict[str, bytes]
@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     unsaved: str | None
 
 
-def save(estimator: Estimator, inputs: Any, plain: bool, scratch: Path) -> Saved:
+def save(estimator: Estimator, inputs: Any, plain: bool, scratch: Path) -> SavedNetwork:
     """Makes a trained model's files.
 
     `inputs` are the check rows', if any. A `plain` model has only Keras's own parts.
@@ -52,7 +52,7 @@ def save(estimator: Estimator, inputs: Any, plain: bool, scratch: Path) -> Saved
     if doubtful and _misloads(estimator, files[ARCHIVE], rows, nesting):
         del files[ARCHIVE]  # so that nobody downloads or deploys it
         unsaved = "A layer has a setting that its get_config does not report."
-    return Saved(files, nesting, unsaved)
+    return SavedNetwork(files, nesting, unsaved)
 
 
 def _misloads(estimator: Estimator, archive: bytes, rows: CheckRows, nesting: Any) -> bool:

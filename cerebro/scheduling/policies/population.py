@@ -35,7 +35,7 @@ class _Standing:
             place = self.ids.index(trial, bisect_left(self.costs, self.cost_of.pop(trial)))
             del self.ids[place], self.costs[place]
 
-    def ahead_of(self, trial: int) -> Ids:
+    def list_ahead(self, trial: int) -> Ids:
         cost = self.cost_of.get(trial, -math.inf)
         return np.array(self.ids[: bisect_left(self.costs, cost)], "int64")
 
@@ -82,9 +82,9 @@ class Population(Index):
     def better_than(self, member: TrialRecord) -> Ids:
         """The members that beat this one."""
         own = len(member.epochs)
-        found = [self._get_standing(own).ahead_of(member.id)]
+        found = [self._get_standing(own).list_ahead(member.id)]
         for epochs in (epochs for epochs in self._by_length if epochs < own):
-            ahead = self._get_standing(epochs).ahead_of(member.id)
+            ahead = self._get_standing(epochs).list_ahead(member.id)
             found.append(ahead[_view(self._lengths)[ahead] == epochs])
         return np.concatenate(found)
 

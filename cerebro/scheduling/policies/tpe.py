@@ -108,7 +108,7 @@ class _History(Index):
         self._made.pop(trial.id, None)
 
     def of(self, ids: list[int]) -> list[Any]:
-        """These trials, after those of a `warm_start`."""
+        """The given trials, after those of a `warm_start`."""
         trials = [self._state.trials[number] for number in ids]
         if len(self._state.row_sets) > 1:
             return self._rank_within_row_sets(trials)

@@ -87,7 +87,7 @@ def _mend_final_extensions(state: SearchState, history: list[Event]) -> list[Eve
 
 
 def _upgrade_creation(created: SearchCreated) -> SearchCreated:
-    """These formats knew code and tables by other digests."""
+    """Formats 1 and 2 knew code and tables by other digests."""
     stored = dict(created.fingerprint)
     parts = _UNSTATED | {VERSION: stored.pop("about:format", "1"), UNMEASURED: ""}
     parts["about:mlflow"] = _identify_in_mlflow(created)

@@ -66,7 +66,7 @@ class SharedObjects:
     def _find(self, key: tuple[str, Any]) -> Any:
         if key[0] == "frozen":
             assert self.frozen is not None
-            return self.frozen.copy_of(key[1])
+            return self.frozen.fetch_copy(key[1])
         return self._objects[key[1]]
 
     def _mark(self, value: Any) -> bool:

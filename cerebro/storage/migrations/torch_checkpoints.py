@@ -97,5 +97,7 @@ class _TorchObjects(SharedObjects):
     def _find(self, key: tuple[str, Any]) -> Any:
         if key[0] == "copy" and self.frozen:
             digest, dtype, on_cpu = key[1]
-            return from_array(self.frozen.copy_of(digest), dtype).to("cpu" if on_cpu else device())
+            return from_array(self.frozen.fetch_copy(digest), dtype).to(
+                "cpu" if on_cpu else device()
+            )
         return self._tensors[key[1]].detach() if key[0] == "alias" else super()._find(key)

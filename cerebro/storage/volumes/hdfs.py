@@ -47,7 +47,7 @@ class HDFSVolume(Volume):
 
     def open(self, path: str) -> Handle:
         with _as_os_errors():
-            return _Handle(self._client.read(_inner(path)))
+            return _HDFSHandle(self._client.read(_inner(path)))
 
     def write(self, path: str, content: IO[bytes]) -> None:
         from hdfs_native import WriteOptions
@@ -91,7 +91,7 @@ class HDFSVolume(Volume):
             ) from None
 
 
-class _Handle:
+class _HDFSHandle:
     """An open HDFS file."""
 
     def __init__(self, reader: Any) -> None:

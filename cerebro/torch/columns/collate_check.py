@@ -12,9 +12,9 @@ from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
-from cerebro.torch.binding import task_of
+from cerebro.torch.binding import find_task
 from cerebro.torch.columns.comparing import have_same_rows
-from cerebro.torch.columns.padding import masked_wire
+from cerebro.torch.columns.padding import find_masked_wire
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.generators import Generators
 
@@ -80,8 +80,8 @@ class CollateCheck:
     def _check_padding(self, rows: list[Array]) -> None:
         """Refuses padding that one of torch's losses would count, and that Cerebro cannot mark."""
         signature, loss = self._signature, self._estimator.loss
-        numbers, task = list((signature.labels or {}).values()), task_of(loss)[0]
-        if task == "other" or masked_wire(signature) or len(numbers) != 1:
+        numbers, task = list((signature.labels or {}).values()), find_task(loss)[0]
+        if task == "other" or find_masked_wire(signature) or len(numbers) != 1:
             return
         if isinstance(numbers[0], int):
             return

@@ -33,13 +33,13 @@ def check_ids(draft: Signature, rows: list[Array], run: Callable[[list[Array]], 
             if is_rounded(column, wire.dtype):
                 before = array.copy()
                 flat_rows(array)[0, start:stop] = max(column.low, column.high, key=abs)
-                with _Watch(column, float(flat_rows(array)[0, start])):
+                with _LookupWatch(column, float(flat_rows(array)[0, start])):
                     run(rows)
                 array[:] = before
             start = stop
 
 
-class _Watch(TorchFunctionMode):  # type: ignore[misc]
+class _LookupWatch(TorchFunctionMode):  # type: ignore[misc]
     """Raises if floats that hold this value become integers, or give remainders."""
 
     def __init__(self, column: Column, value: float) -> None:

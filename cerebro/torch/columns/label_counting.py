@@ -13,7 +13,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
-from cerebro.torch.binding import task_of
+from cerebro.torch.binding import find_task
 from cerebro.torch.columns.collate_check import CollateCheck
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
@@ -95,7 +95,7 @@ class _Counter:
 
 def _count(loss: Any, tensor: Any, weights: Any) -> LabelCount:
     labels = to_numbers(tensor)
-    is_soft = task_of(loss)[0] == "sparse" and tensor.is_floating_point() and labels.ndim == 2
+    is_soft = find_task(loss)[0] == "sparse" and tensor.is_floating_point() and labels.ndim == 2
     if is_soft and np.allclose(labels.sum(1), 1):
         labels = labels.argmax(1)
     weights = None if weights is None else to_numbers(weights)

@@ -20,7 +20,7 @@ class Padding:
     """
 
     def __init__(self, signature: Signature) -> None:
-        self._wire = masked_wire(signature)
+        self._wire = find_masked_wire(signature)
         self._output = signature.outputs[0] if self._wire else None
         self.own = self._output.own_padding if self._output else None
 
@@ -71,7 +71,7 @@ class Padding:
         return outputs.movedim(-1, 1) if self._output and self._output.steps_last else outputs
 
 
-def masked_wire(signature: Signature) -> Wire | None:
+def find_masked_wire(signature: Signature) -> Wire | None:
     """The wire of labels, if the model has one output, and their padding must not count."""
     if len(signature.outputs) != 1 or not signature.outputs[0].padded_axes:
         return None

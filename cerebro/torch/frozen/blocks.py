@@ -17,7 +17,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
-from cerebro.torch.frozen.calls import Call, Source, make_key
+from cerebro.torch.frozen.calls import ArgumentSource, Call, make_key
 from cerebro.torch.frozen.parts import NotKept
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import device, from_array, to_array
@@ -163,7 +163,7 @@ class Blocks:
         self, leaf: Any, inputs: list[Any], arrays: list[Array], block: FixedBlock | None
     ) -> Any:
         """Gives the value that one of a call's leaves has for these rows."""
-        if not isinstance(leaf, Source):
+        if not isinstance(leaf, ArgumentSource):
             return leaf
         if leaf.call is None:
             return inputs[leaf.number]

@@ -15,7 +15,8 @@ class Call:
 
     Attributes:
         key: Equal for calls that give equal outputs for the same rows.
-        leaves: The flattened arguments, with a `Source` for each tensor. `nesting` puts them back.
+        leaves: The flattened arguments, with an `ArgumentSource` for each tensor. `nesting` puts
+            them back.
         precision: The type that autocast computes in; None if it is off.
     """
 
@@ -27,7 +28,7 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class ArgumentSource:
     """The tensor of this number among the outputs of a `call`, or else among a batch's inputs."""
 
     key: Hashable
@@ -36,8 +37,8 @@ class Source:
 
 
 def make_key(leaf: Any) -> Hashable:
-    """Makes the key of a `Source` or a plain value. Raises a TypeError for anything else."""
-    if isinstance(leaf, Source):
+    """Makes the key of a source or a plain value. Raises a TypeError for anything else."""
+    if isinstance(leaf, ArgumentSource):
         return leaf.key
     if leaf is None or isinstance(leaf, bool | int | float | str | torch.dtype):
         return repr(leaf)  # 1, 1.0 and True are equal, and promote differently

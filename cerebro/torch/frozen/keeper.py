@@ -9,13 +9,13 @@ import torch
 
 from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
-from cerebro.models.frozen import digest_of
+from cerebro.models.frozen import digest_weight
 from cerebro.models.signature import Signature
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.frozen.blocks import Blocks, Form
-from cerebro.torch.frozen.calls import Call, Source, make_key
+from cerebro.torch.frozen.calls import ArgumentSource, Call, make_key
 from cerebro.torch.frozen.module import Frozen, compute, intercepting
 from cerebro.torch.frozen.parts import NotKept, Part, digest_value, list_tensors
 from cerebro.torch.frozen.snapshots import Snapshot
@@ -104,7 +104,7 @@ class Keeper:
                 if not internals.can_copy_on_write(leaf):
                     leaves[number] = leaf.clone()
                 key = self._source, str(nesting) if self._collates else None, number
-                step.note(leaves[number], Source(key, number))
+                step.note(leaves[number], ArgumentSource(key, number))
         with intercepting(lambda *call: self._answer(round_, step, *call)):
             yield internals.unflatten(leaves, nesting)
         round_.batches += 1
@@ -171,7 +171,7 @@ class Keeper:
         if first:
             call.part.accept_attributes()
         for number, tensor in enumerate(tensors):
-            step.note(tensor, Source((call.key, number), number, call))
+            step.note(tensor, ArgumentSource((call.key, number), number, call))
         return outputs
 
     def _describe_call(self, round_: "_Round", step: "_Step", frozen: Frozen, given: Any) -> Call:
@@ -184,7 +184,7 @@ class Keeper:
                         "its input is neither the batch's own nor another Frozen part's output. "
                         "Preprocessing that is not random can go inside the Frozen"
                     )
-        if not any(isinstance(leaf, Source) for leaf in leaves):
+        if not any(isinstance(leaf, ArgumentSource) for leaf in leaves):
             raise NotKept("it is given no rows")
         try:
             arguments = tuple(map(make_key, leaves)), str(nesting)
@@ -211,7 +211,7 @@ class Keeper:
         shared = {id(self._weights.at(n)): digest for n, digest in self._frozen.digests.items()}
         if sum(tensor.nbytes for tensor in tensors if id(tensor) not in shared) >= LEAST_BYTES:
             return "its weights have changed since it was built"
-        digests = [shared.get(id(tensor)) or digest_of(to_array(tensor)) for tensor in tensors]
+        digests = [shared.get(id(tensor)) or digest_weight(to_array(tensor)) for tensor in tensors]
         return Part(frozen, digests, self._token)
 
     def _open(self, round_: "_Round", site: Site, call: Call) -> None:
@@ -249,14 +249,16 @@ class _Step:
     def __init__(self, rows: Any, training: bool) -> None:
         self.rows, self.training = rows, training
         self.calls = Counter[str]()
-        self._known: dict[int, tuple[Any, Snapshot, Source]] = {}  # a held tensor keeps its id
+        self._known: dict[
+            int, tuple[Any, Snapshot, ArgumentSource]
+        ] = {}  # a held tensor keeps its id
 
-    def note(self, tensor: Any, source: Source) -> None:
+    def note(self, tensor: Any, source: ArgumentSource) -> None:
         """Notes where a tensor comes from, if it has an entry for each row."""
         if type(tensor) is torch.Tensor and tensor.shape[:1] == self.rows.shape:
             self._known[id(tensor)] = tensor, Snapshot(tensor), source
 
-    def find_source(self, tensor: Any) -> Source | None:
+    def find_source(self, tensor: Any) -> ArgumentSource | None:
         """Finds what was noted of this very tensor, unless it has been written to since."""
         if id(tensor) not in self._known or tensor.requires_grad:
             return None

@@ -12,7 +12,7 @@ import torch
 from cerebro.torch import internals
 from cerebro.torch.frozen.module import Frozen, compute
 from cerebro.torch.frozen.snapshots import Snapshot
-from cerebro.torch.internals import state_of
+from cerebro.torch.internals import read_module_state
 from cerebro.usercode.digest import Digest
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -85,7 +85,11 @@ class Part:
             return {"other": others.setdefault(id(value), (len(others), value))[0]}
 
         layers = [
-            (plain(type(m)), type(m).__module__, {k: plain(v) for k, v in state_of(m).items()})
+            (
+                plain(type(m)),
+                type(m).__module__,
+                {k: plain(v) for k, v in read_module_state(m).items()},
+            )
             for m in self._modules
         ]
         text = repr([layers, [tensor.dtype for tensor in self._tensors]])
@@ -112,7 +116,7 @@ class Part:
 
     def save_attributes(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Pairs each of the modules' tables of attributes with a copy, for `put_back`."""
-        return [(table, dict(table)) for m in self._modules for table in internals.tables_of(m)]
+        return [(table, dict(table)) for m in self._modules for table in internals.list_tables(m)]
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def put_back(self, places: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
@@ -126,7 +130,9 @@ class Part:
 
 
 def _list_attributes(modules: list[Any]) -> list[Any]:
-    return [value for m in modules for table in internals.tables_of(m) for value in table.values()]
+    return [
+        value for m in modules for table in internals.list_tables(m) for value in table.values()
+    ]
 
 
 def _pick_tensors(values: list[Any]) -> list[Any]:

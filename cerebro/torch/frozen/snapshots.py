@@ -18,7 +18,7 @@ class Snapshot:
         lazy = internals.can_copy_on_write(tensor)
         self.copy = internals.lazy_copy(tensor) if lazy else tensor.detach().clone()
 
-    def has_memory_of(self, tensor: Any) -> bool:
+    def shares_memory_with(self, tensor: Any) -> bool:
         """Whether the tensor is certainly unchanged. It reads no values."""
         return bool(
             internals.address(tensor) == internals.address(self.copy)
@@ -27,7 +27,7 @@ class Snapshot:
 
     def matches(self, tensor: Any) -> bool:
         """Whether the tensor has these values. A few operations copy a tensor just to read it."""
-        if self.has_memory_of(tensor):
+        if self.shares_memory_with(tensor):
             return True
         same = _form(tensor)[:3] == _form(self.copy)[:3] and torch.equal(tensor, self.copy)
         if same:

@@ -41,7 +41,7 @@ class SharedWeights:
             tensor.lend_to(self._weights.at(position))
 
     def is_unchanged(self, position: int, tensor: Snapshot | None) -> bool:
-        return bool(tensor and tensor.has_memory_of(self._weights.at(position)))
+        return bool(tensor and tensor.shares_memory_with(self._weights.at(position)))
 
     def read(self, positions: list[int]) -> list[Array]:
         return [to_array(self._weights.at(position)) for position in positions]

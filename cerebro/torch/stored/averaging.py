@@ -8,7 +8,7 @@ import torch
 from cerebro.models.artifact import average_outputs
 from cerebro.models.fills import find_differing_fills
 from cerebro.models.signature import Signature
-from cerebro.torch.tensors import logits_of
+from cerebro.torch.tensors import get_logits
 from cerebro.training.evaluation.predicted import mapped
 
 
@@ -31,7 +31,7 @@ class Average(torch.nn.Module):  # type: ignore[misc]
         for model, fills in zip(self.folds, self._fills, strict=True):
             args = [_fill(each, fills.get(number)) for number, each in enumerate(inputs)]
             kwargs = {k: _fill(each, fills.get(self._keys.get(k, -1))) for k, each in named.items()}
-            outputs.append(logits_of(model(*args, **kwargs)))
+            outputs.append(get_logits(model(*args, **kwargs)))
         return mapped(lambda *each: average_outputs(each, self._weights), *outputs)
 
 

@@ -38,7 +38,9 @@ def apply_changes(
     """
     state, groups = TorchState(estimator, weights), arrays.loads(file)
     built = set(map(id, state.objects))
-    tables = {id(table) for module in weights.modules for table in internals.tables_of(module)[1:]}
+    tables = {
+        id(table) for module in weights.modules for table in internals.list_tables(module)[1:]
+    }
 
     def holds_no_rows(holder: Any, _: Any, entry: Any) -> bool:
         if id(holder) in tables or isinstance(holder, torch.Tensor | np.ndarray):

@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim
 
 from cerebro.torch import internals
-from cerebro.torch.tensors import logits_of
+from cerebro.torch.tensors import get_logits
 
 
 def write_archive(
@@ -89,7 +89,7 @@ class _Spelled(torch.nn.Module):  # type: ignore[misc]
         self.models = torch.nn.ModuleList(models)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return logits_of(function(*args, **kwargs))
+            return get_logits(function(*args, **kwargs))
 
         names = [*(f"input_{number}" for number in range(positions)), *keys]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD

@@ -27,7 +27,7 @@ _ROWS = 20
 _REDRAW_S = 0.25
 
 
-class Progress:
+class ProgressDisplay:
     """A listener that shows a search's progress on standard output.
 
     `verbose` 0 shows nothing, 1 what suits the output, and 2 a line for every epoch.

@@ -35,7 +35,7 @@ class Standings:
         headings = ["trial", "status", "epochs", *["best"] * keeps_best, score_name(state)]
         headings += ["folds"] * has_folds + ["validated on"] * marked
         rows = [
-            [str(trial.id), state.status_of(trial), str(len(trial.epochs))]
+            [str(trial.id), state.get_status(trial), str(len(trial.epochs))]
             + [str(trial.best_epoch or "")] * keeps_best
             + ["" if trial.score is None else f"{trial.score:#.4g}"]
             + [_describe_folds(trial)] * has_folds
@@ -82,7 +82,7 @@ def varying(trials: list[TrialRecord]) -> list[dict[str, Any]]:
 
 def headline(state: SearchState) -> str:
     """One line on a search: its trials by status, its epochs and its time."""
-    counts = Counter(map(state.status_of, state.trials))
+    counts = Counter(map(state.get_status, state.trials))
     if not counts:
         return "Starting workers"
     summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))

@@ -11,7 +11,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.events import Hop, Point
 from cerebro.models.arrays import Values
-from cerebro.models.frozen import references_in
+from cerebro.models.frozen import read_references
 from cerebro.storage.checksums import checksum
 from cerebro.training import frameworks
 from cerebro.training.builds.inventory import Items, take_inventory
@@ -153,6 +153,6 @@ def inherit(child: BuiltTrial, constants: tuple[int, ...], extras: Extras, value
 
 def _by_position(values: Values) -> dict[int, Array]:
     """The weights that a checkpoint holds itself, by their positions among all of the model's."""
-    shared = references_in(values)
+    shared = read_references(values)
     positions = (position for position in count() if position not in shared)
     return dict(zip(positions, values.get("weights", []), strict=False))

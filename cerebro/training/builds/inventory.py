@@ -21,7 +21,7 @@ from cerebro.training.estimator import BaseEstimator
 from cerebro.usercode.bytecode import named_values
 from cerebro.usercode.digest import PLAIN, Digest
 from cerebro.usercode.modules import is_own_name
-from cerebro.usercode.states import settled_state
+from cerebro.usercode.states import read_settled_state
 from cerebro.usercode.trimming import Reach
 
 Items = dict[str, str | float]
@@ -123,7 +123,7 @@ class Walk:
         else:
             self.packages.add(type(value).__module__.partition(".")[0])
             self.visit(f"{path}._type", type(value))
-            self.visit(path, settled_state(value, self._digest.own_attributes(type(value))))
+            self.visit(path, read_settled_state(value, self._digest.own_attributes(type(value))))
 
     def _open_container(self, path: str, container: Any) -> None:
         if len(container) > _MOST_ENTRIES:

@@ -12,7 +12,7 @@ from cerebro.data.tensors.view import View
 from cerebro.events import Mode
 from cerebro.models.signature import Output, Signature
 from cerebro.training.evaluation.kept import Measure
-from cerebro.training.evaluation.predicted import Predicted, concatenated
+from cerebro.training.evaluation.predicted import Predicted, concatenate_leaves
 from cerebro.training.trial_model import TrialModel
 
 MAX_VALUES = 1 << 22
@@ -59,7 +59,7 @@ def _predict_constants(model: TrialModel, loader: DataLoader) -> Iterator[Predic
     signature = model.signature
     output, wires = signature.outputs[0], signature.wires[len(signature.input_wires) :]
     view = View(wires, signature.columns, model.view.row_filter)
-    labels, *weights = concatenated(list(loader.scan(view, "val")))
+    labels, *weights = concatenate_leaves(list(loader.scan(view, "val")))
     blocks = (arrays[0] for arrays in loader.scan(view, "train"))
     learnt = np.concatenate(list(islice(blocks, _LEARNT_BLOCKS)))
     for constant in _list_constants(output, learnt, _count_units(signature)):

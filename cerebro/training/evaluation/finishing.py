@@ -13,7 +13,7 @@ from cerebro.training.evaluation.kept import (
     gather_predictions,
     score_less_each_block,
 )
-from cerebro.training.evaluation.predicted import for_scorer
+from cerebro.training.evaluation.predicted import prepare_for_scorer
 
 
 def gather_evidence(
@@ -58,7 +58,7 @@ def _find_measure(trial: BuiltTrial, name: str) -> Measure | None:
     if model.progress.hook_scores:
         return None
     if scorer:
-        return lambda predicted: scorer(*for_scorer(predicted, model.signature))
+        return lambda predicted: scorer(*prepare_for_scorer(predicted, model.signature))
     evaluator = model.evaluator()
     if name == "loss" and not evaluator.measures_loss:
         return None

@@ -50,7 +50,7 @@ def mapped(function: Callable[..., Any], *nests: Any) -> Any:
     return None if first is None else function(*nests)
 
 
-def concatenated(nests: Sequence[Any]) -> Any:
+def concatenate_leaves(nests: Sequence[Any]) -> Any:
     try:
         return mapped(lambda *parts: np.concatenate(parts), *nests)
     except ValueError as error:
@@ -63,10 +63,12 @@ def concatenated(nests: Sequence[Any]) -> Any:
 def joined(parts: Sequence[Predicted]) -> Predicted:
     rows = sum(part.rows for part in parts)
     other_loss = sum(part.other_loss * part.rows for part in parts) / rows
-    return Predicted(rows, **concatenated([part.nests for part in parts]), other_loss=other_loss)
+    return Predicted(
+        rows, **concatenate_leaves([part.nests for part in parts]), other_loss=other_loss
+    )
 
 
-def for_scorer(predicted: Predicted, signature: Signature) -> tuple[Any, Any]:
+def prepare_for_scorer(predicted: Predicted, signature: Signature) -> tuple[Any, Any]:
     """`y_true` and `y_pred` as scikit-learn's functions take them.
 
     Ragged labels give a row for each step, and none for their padding.

@@ -15,7 +15,7 @@ from cerebro.errors import DataError
 from cerebro.models.artifact import Member, ModelArtifact, average_outputs
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
-from cerebro.training.evaluation.predicted import Predicted, for_scorer, joined, mapped
+from cerebro.training.evaluation.predicted import Predicted, joined, mapped, prepare_for_scorer
 from cerebro.training.serving.members import load_members
 from cerebro.training.spec import build_again
 from cerebro.usercode.scorer import Scorer
@@ -44,7 +44,7 @@ class Sample:
     def score(self, scorer: Scorer, rows: Array) -> float:
         """Calls the Scorer. A resample that it fails on gives NaN, and all rows give its error."""
         try:
-            return scorer(*for_scorer(self.predicted.take(rows), self.signature))
+            return scorer(*prepare_for_scorer(self.predicted.take(rows), self.signature))
         except (ValueError, ArithmeticError):
             if np.array_equal(rows, np.arange(self.predicted.rows)):
                 raise

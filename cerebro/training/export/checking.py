@@ -34,7 +34,7 @@ _ROWS = 16
 Columns = dict[str, Array]
 
 
-class Case(NamedTuple):
+class ExportCase(NamedTuple):
     """A batch as an export takes it, and the columns that `transform` adds to it."""
 
     columns: Columns
@@ -48,7 +48,7 @@ def make_cases(
     predictor: Predictor,
     store: OpenStore,
     prepared: str,
-) -> list[Case]:
+) -> list[ExportCase]:
     """Predicts a batch of rows, and one row with its ragged columns cut short.
 
     The rows are from the folder `prepared`, or else those that are stored with the model.
@@ -70,7 +70,9 @@ def make_cases(
         ) from error
 
 
-def check(interface: Interface, export: LoadedExport, cases: list[Case], tolerance: float) -> None:
+def check(
+    interface: Interface, export: LoadedExport, cases: list[ExportCase], tolerance: float
+) -> None:
     """Refuses an export whose outputs differ from those of `transform`. Its classes follow them."""
     steady, unlike = all(case.steady for case in cases), list[str]()
     margin = tolerance if steady else None
@@ -152,13 +154,13 @@ def _cut_one_row(feature: Feature, values: Array) -> Array:
     return values[:1, *(slice(2 if size is None else None) for size in feature.shape)]
 
 
-def _make_case(interface: Interface, predictor: Predictor, columns: Columns) -> Case:
+def _make_case(interface: Interface, predictor: Predictor, columns: Columns) -> ExportCase:
     table = pa.table({f.name: _convert_to_arrow(f, columns[f.name]) for f in interface.features})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Column .* has rows longer")
         first, again = (predictor.predict(table, interface.predictions) for _ in range(2))
     raw = [each.name for each in interface.predictions if not each.class_dtype]
-    return Case(
+    return ExportCase(
         columns, first, all(_are_close(_read_leaves(first[n]), _read_leaves(again[n])) for n in raw)
     )
 

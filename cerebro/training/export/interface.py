@@ -15,7 +15,7 @@ from cerebro.data.tensors.times import UNITS
 from cerebro.errors import ConfigError
 from cerebro.layout import Column
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.predictions import Prediction, classes_of, predictions_of
+from cerebro.models.predictions import Prediction, list_classes, list_predictions
 from cerebro.models.signature import Signature
 
 DESCRIPTION_FILE = "cerebro.json"
@@ -82,7 +82,7 @@ class Interface:
             _make_feature(artifact.trial, [signature.columns[name] for signature in signatures])
             for name in signatures[0].input_columns
         ]
-        predictions = predictions_of(signatures[0], output_columns)
+        predictions = list_predictions(signatures[0], output_columns)
         for each in predictions:
             if each.class_dtype and each.output.task != "binary" and not each.output.shape[-1]:
                 raise refusal(
@@ -94,7 +94,7 @@ class Interface:
 
     def description(self) -> dict[str, Any]:
         """The content of the `DESCRIPTION_FILE`."""
-        classes = classes_of(self.signatures[0]).items()
+        classes = list_classes(self.signatures[0]).items()
         return {
             "inputs": {feature.name: feature.description() for feature in self.features},
             "outputs": [prediction.name for prediction in self.predictions],
@@ -109,7 +109,7 @@ def describe_network(signatures: Sequence[Signature], weights: Sequence[float] =
     for signature in signatures:
         columns = map(signature.columns.__getitem__, signature.input_columns)
         fills.append({column.name: column.fill for column in columns if column.fill is not None})
-    description = {"inputs": inputs, "classes": classes_of(signatures[0]), "fills": fills}
+    description = {"inputs": inputs, "classes": list_classes(signatures[0]), "fills": fills}
     shares = [weight / sum(weights) for weight in weights]
     return json.dumps(description | {"weights": shares}, default=as_json)
 

@@ -11,7 +11,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.models import frozen
 from cerebro.models.arrays import Values
-from cerebro.models.frozen import FrozenFiles, References, digest_of
+from cerebro.models.frozen import FrozenFiles, References, digest_weight
 
 LEAST_BYTES = 16 << 10
 """Frozen weights that come to less than this in all simply travel with their trial."""
@@ -100,7 +100,7 @@ class FrozenWeights:
         self._shared: dict[int, _Shared] = {}
         arrays = {position: weights.peek(position) for position in weights.frozen()}
         if sum(array.nbytes for array in arrays.values()) >= LEAST_BYTES:
-            digests = {position: digest_of(array) for position, array in arrays.items()}
+            digests = {position: digest_weight(array) for position, array in arrays.items()}
             for position, key in self._keys(digests).items():
                 self._join(position, key, digests[position])
 
@@ -121,7 +121,7 @@ class FrozenWeights:
             if position not in still_frozen:
                 del self._shared[position]
             elif not weights.is_unchanged(position, shared.tensor):
-                if digest_of(weights.peek(position)) == shared.digest:
+                if digest_weight(weights.peek(position)) == shared.digest:
                     weights.use(position, shared.tensor)
                 else:
                     del self._shared[position]
@@ -132,11 +132,11 @@ class FrozenWeights:
         peek = self._weights.peek
         self._pool.store({s.digest: partial(peek, n) for n, s in self._shared.items()})
         own = self._weights.read(self.travelling)
-        return {"weights": own, frozen.GROUP: frozen.as_arrays(self.digests)}
+        return {"weights": own, frozen.GROUP: frozen.pack_references(self.digests)}
 
     def assign(self, values: Values) -> None:
         """Takes the weights that `values` gave, in any process, for this trial or its parent."""
-        references, own = frozen.references_in(values), values.get("weights", [])
+        references, own = frozen.read_references(values), values.get("weights", [])
         count = len(self._weights)
         if len(references) + len(own) != count:
             raise ConfigError(
@@ -159,7 +159,7 @@ class FrozenWeights:
         """Each shared weight's digest and values."""
         return ((s.digest, self._weights.peek(n)) for n, s in self._shared.items())
 
-    def copy_of(self, digest: str) -> Array:
+    def fetch_copy(self, digest: str) -> Array:
         """A copy of the stored weight that has this digest, in any process."""
         for position, shared in self._shared.items():
             if shared.digest == digest and self._weights.is_unchanged(position, shared.tensor):

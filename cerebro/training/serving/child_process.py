@@ -28,7 +28,7 @@ def call_in_child(function: Callable[..., Result], artifact: ModelArtifact, *mor
 
     The caller need not load the framework, and the user's code there is left undisturbed.
     """
-    setup = frameworks.setup_of([artifact.card.framework])
+    setup = frameworks.read_setup([artifact.card.framework])
     with tempfile.TemporaryDirectory(prefix="cerebro-") as folder:
         reply = Path(folder, "reply")
         order = function, (make_portable(artifact), *more), setup, reply

@@ -17,7 +17,7 @@ from cerebro.training.estimator import BaseEstimator
 from cerebro.training.evaluation.predicted import mapped
 from cerebro.training.serving.base import LoadedMember, Serving
 from cerebro.training.spec import build_again
-from cerebro.usercode.code import PackedCode, extras_of
+from cerebro.usercode.code import PackedCode, list_extras
 
 
 def find_serving(artifact: ModelArtifact) -> Serving:
@@ -66,7 +66,7 @@ def require_one_input(artifact: ModelArtifact) -> None:
     card, rebuild = artifact.card, artifact.members[0].rebuild
     if len(artifact.members) == 1 or not find_serving(artifact).name_preprocessing(card):
         return
-    if card.summarized or (rebuild and "summary" in extras_of(rebuild.code().builder)):
+    if card.summarized or (rebuild and "summary" in list_extras(rebuild.code().builder)):
         why = "each of its folds may prepare its inputs by its own summary"
         require_alike([build_again(each, why) for each in artifact.members], card.signature)
 

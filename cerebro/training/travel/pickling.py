@@ -19,7 +19,7 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
-from cerebro.models.frozen import digest_of
+from cerebro.models.frozen import digest_weight
 from cerebro.storage.migrations import pickles
 from cerebro.training.travel.walking import IN_A_SET, is_importable
 from cerebro.usercode.shipping import CodePickler
@@ -104,7 +104,7 @@ class StatePickler(CodePickler):
         text = f"{type(value).__name__} {len(self._met)} {array.dtype.str} {array.shape}"
         if array.nbytes < _LEAST_APART:
             return text, array.tobytes()
-        digest = digest_of(array) if self._digests else ""
+        digest = digest_weight(array) if self._digests else ""
         if digest in self._digests:
             return text, digest
         self.arrays.append(array)

@@ -293,7 +293,7 @@ class TravellingState:
 
     def _fetch(self, digest: str) -> Array:
         assert self.frozen is not None
-        return self.frozen.copy_of(digest)
+        return self.frozen.fetch_copy(digest)
 
     def _make_pickler(self, stream: io.BytesIO, digests: Iterable[str] = ()) -> StatePickler:
         return StatePickler(stream, self._paths, self._namespaces, set(digests), self.reduce)

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cerebro.backend.frames import library_of
+from cerebro.backend.frames import find_library
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.loading.stacking import stacked
-from cerebro.data.sources.drift import conformed
+from cerebro.data.sources.drift import conform
 from cerebro.data.sources.opening import Rows, measure, open_rows
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.tensors.decoding import Array
@@ -65,7 +65,7 @@ class _Table:
     schema: pa.Schema
 
     def tables(self) -> Iterator[pa.Table]:
-        return (conformed(table, self.schema) for table in stacked(self.rows.tables()))
+        return (conform(table, self.schema) for table in stacked(self.rows.tables()))
 
 
 def evaluate(
@@ -175,7 +175,7 @@ def _pair_validation_rows(
     if dependence is None:
         return pairs, None
     read = partial(_read_split, store, names=[str(dependence.column)])
-    dependence = dependence.spelt_as_in(chain(read(state.layout.train), read(state.layout.val)))
+    dependence = dependence.learn_spelling(chain(read(state.layout.train), read(state.layout.val)))
     units, first = [], 0
     for split, (one, _) in zip(splits, pairs, strict=True):
         units.append(first + dependence.number_units(read(split), one.kept))
@@ -243,7 +243,7 @@ def _open_table(
     optional = (dependence.column,) if dependence and dependence.column else ()
     request = ColumnRequest(names, reads_others, names, optional, in_order)
     with ExitStack() as stack:
-        if library := library_of(data):
+        if library := find_library(data):
             for artifact in artifacts:
                 artifact.card.require_stateless("a Spark or Dask DataFrame")
             folder = store.absolute(f"data/_evaluating-{secrets.token_hex(4)}")

@@ -39,11 +39,11 @@ class Dependence:
                 return cls(kind, named[kind])
         return cls("order") if state.settings.in_order else None
 
-    def spelt_as_in(self, tables: Iterable[pa.Table]) -> "Dependence":
+    def learn_spelling(self, tables: Iterable[pa.Table]) -> "Dependence":
         """The same, knowing the format of these rows' times. Fewer rows may leave that in doubt."""
         if self.kind != "time":
             return self
-        return replace(self, spelling=times.spelling_of(str(self.column), self._read(tables)))
+        return replace(self, spelling=times.detect_spelling(str(self.column), self._read(tables)))
 
     def number_units(self, tables: Iterable[pa.Table], kept: Array) -> Array:
         """The unit of each of the `kept` rows of these tables, numbered from 0."""
@@ -51,7 +51,7 @@ class Dependence:
             return cut_into_blocks(kept)
         values = self._read(tables).take(kept)
         if self.kind == "time":
-            spelling = self.spelling or times.spelling_of(self.column, values)
+            spelling = self.spelling or times.detect_spelling(self.column, values)
             return cut_into_blocks(times.as_numbers(self.column, values, spelling))
         if pc.any(pc.is_null(plain(values), nan_is_null=True)).as_py():
             raise DataError(

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pytest
 from PIL import Image
 
-from cerebro.data.tensors.images import ImageForm, form_of, pixels
+from cerebro.data.tensors.images import ImageForm, find_image_form, pixels
 from cerebro.data.tensors.view import View
 from cerebro.data.tensors.wiring import Port, wire_input
 from cerebro.errors import DataError
@@ -22,7 +22,9 @@ def decoded(file, form):
 
 
 def view_for(shape, row_filter=None):
-    wire = wire_input(("image",), Port("in", shape, "float32", image=form_of(shape)), COLUMNS, True)
+    wire = wire_input(
+        ("image",), Port("in", shape, "float32", image=find_image_form(shape)), COLUMNS, True
+    )
     return View((wire,), COLUMNS, row_filter)
 
 

@@ -12,7 +12,7 @@ from cerebro.errors import Damaged
 from cerebro.models.artifact import average_outputs
 from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
-from cerebro.training.binding import Binding, output_of
+from cerebro.training.binding import Binding, describe_output
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.framework import Framework, Weight
@@ -42,7 +42,7 @@ class NumpyTrialModel(TrialModel, Replica):
         self.estimator, self.model, self.epoch = estimator, estimator.model, 0
         binding, output = Binding(estimator, layout), Port("output", (1,), "float32")
         binding.inputs([Port("input", self.model.weights[0].shape[:1], "float32")], 0)
-        loss = output_of(output, "binary" if self.model.sigmoid else "elementwise")
+        loss = describe_output(output, "binary" if self.model.sigmoid else "elementwise")
         super().__init__(estimator, binding.outputs([output], [loss], lambda wires: wires[0]))
         self.has_callbacks = bool(estimator.on_epoch_end or estimator.on_batch_end)
         self.start_pass(True)

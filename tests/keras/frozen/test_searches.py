@@ -12,8 +12,8 @@ from cerebro.errors import StoreError
 from cerebro.jobs.reports import summarize_search
 from cerebro.keras import DataParallel
 from cerebro.tune import GridSearch, hp_choice, load_result
-from cerebro.tune.result import journal_of
-from cerebro.tune.trained import artifact_of
+from cerebro.tune.result import get_journal
+from cerebro.tune.trained import get_artifact
 from tests import faults
 from tests.keras.frozen.hopping import WIDE, base, dense, headed
 from tests.models import features, make_table, search
@@ -50,8 +50,8 @@ def test_the_base_is_stored_once_and_every_model_comes_back_whole(
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert_same_weights(result.replay(best.id), best.keras())
     assert_same_weights(load_result(prepared, "kept").keras(), best.keras())
-    path = shutil.copy(summarize_search(*journal_of(result))["model_path"], tmp_path)
-    artifact = artifact_of(result.get_best_model())
+    path = shutil.copy(summarize_search(*get_journal(result))["model_path"], tmp_path)
+    artifact = get_artifact(result.get_best_model())
     shutil.rmtree(prepared.runs_path)
     assert_same_weights(keras.saving.load_model(path), best.keras())
     assert sum(weight.nbytes for weight in artifact.members[0].read_weights()) > BASE_BYTES

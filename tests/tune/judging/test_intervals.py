@@ -16,7 +16,7 @@ from cerebro.scheduling.importances import importances
 from cerebro.storage import LocalStore
 from cerebro.training.evaluation import bootstrap, kept
 from cerebro.tune import Holdout, KFold, Scorer, hp_choice, load_result
-from cerebro.tune.result import journal_of
+from cerebro.tune.result import get_journal
 from tests.linear import decaying, linear, native
 from tests.models import features, make_table, search
 from tests.tables import arrays, partitions
@@ -135,7 +135,7 @@ def test_the_closing_interval_is_about_that_of_compare_though_few_rows_are_kept(
     gap, (low, high) = result.compare(0, 1), map(float, said.groups())
     assert low < gap.difference < high
     assert high - low == pytest.approx(gap.high - gap.low, rel=0.5)
-    folder, state = journal_of(result)
+    folder, state = get_journal(result)
     assert kept.read_predictions(folder, state.trials[0].models[0]).predicted.rows == 1000
 
 
@@ -154,7 +154,7 @@ def test_kept_predictions_are_those_of_the_stored_weights(numpy_backend, prepare
     for build in (linear, decaying):
         result = search(numpy_backend, prepared, build, None, 3, **options)
         (folder, state), (x, _) = (
-            journal_of(result),
+            get_journal(result),
             arrays(pd.concat(partitions(prepared.val_path))),
         )
         outputs = kept.read_predictions(folder, state.trials[0].models[0]).predicted.outputs

@@ -67,7 +67,7 @@ def detect_dialect(file: StoredFile, stated: CSV, wanted: Collection[str]) -> Di
 
     The header is the row that has most of the `wanted` names, or else the first full one.
     """
-    dialect = Dialect(file, stated.encoding or text.encoding_of(file))
+    dialect = Dialect(file, stated.encoding or text.find_file_encoding(file))
     samples = {
         each: list(islice(replace(dialect, separator=each).records(strict=False), _SAMPLED_LINES))
         for each in stated.sep or _SEPARATORS

@@ -27,7 +27,7 @@ def opened(file: StoredFile, encoding: str) -> Iterator[IO[str]]:
             ) from error
 
 
-def encoding_of(file: StoredFile) -> str:
+def find_file_encoding(file: StoredFile) -> str:
     with _bytes(file) as stream:
         if stream.peek(4).startswith(_WORKBOOKS):
             raise DataError(f"{file.path} is a workbook or an archive. Save the table as CSV.")
