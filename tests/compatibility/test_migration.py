@@ -128,6 +128,22 @@ def test_losses_that_had_penalties_are_measured_again_before_they_are_ranked(bac
 
 
 @pytest.mark.slow
+def test_a_loss_that_a_callback_may_have_changed_is_no_reason_to_refuse(backend, tmp_path):
+    store = copy_store("format_1", tmp_path)
+
+    def halve_losses(records):
+        for record in records:
+            if "logs" in record.get("outcome", {}):
+                record["outcome"]["score"] /= 2
+                record["outcome"]["logs"]["val_loss"] /= 2
+            yield record
+
+    edit_journal(store / "runs/grid", halve_losses)
+    expected = json.loads((HERE / "format_1/expected.json").read_text())["extended"]
+    assert program.grid(backend, store, 3).fit(program.table()).best_trial.id == expected["best"]
+
+
+@pytest.mark.slow
 def test_a_search_whose_results_cannot_confirm_its_builder_must_be_named(backend, tmp_path, caplog):
     store = copy_store("objects_in_format_1", tmp_path)
     (folder,) = store.glob("runs/grid-*")

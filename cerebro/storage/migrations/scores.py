@@ -4,12 +4,14 @@ That serves twice. A builder that makes another network cannot reproduce the jou
 And a score that those formats defined otherwise, such as a loss with penalties, is replaced.
 """
 
+import io
 import math
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.driver.resuming.fingerprints import refuse_changes
@@ -20,6 +22,8 @@ from cerebro.layout import SplitName, column_names
 from cerebro.scheduling import signals
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.training.sidecar import Sidecar
 from cerebro.worker.messages import RunGroup
 
 _ROUNDING = 1e-4
@@ -92,7 +96,9 @@ def _plan_passes(trial: TrialRecord) -> Iterator[_Pass]:
                 yield _Pass(each.sidecar, replace(hop, fold=model.fold), {})
 
 
-def require_same_network(state: SearchState, history: list[Event], measured: Measured) -> None:
+def require_same_network(
+    folder: SearchFolder, state: SearchState, history: list[Event], measured: Measured
+) -> None:
     """Refuse the builder if most checkpoints give results that no change of rules explains."""
     columns = state.layout.columns
     labels = [columns[name] for name in column_names(state.layout.labels) if name in columns]
@@ -100,23 +106,56 @@ def require_same_network(state: SearchState, history: list[Event], measured: Mea
         return  # how padding counts has changed, in losses and in metrics
     pairs = _pair_results(history, measured)
     in_keras = "keras_backend" in state.fingerprint
-    found = [text for hop, new in pairs if (text := _find_contradiction(hop, new, in_keras))]
+    contradictions = (_find_contradiction(folder, hop, new, in_keras) for hop, new in pairs)
+    found = list(filter(None, contradictions))
     if 2 * len(found) > len(pairs):
         refuse_changes(state.name, [f"what the builder builds ({found[0]})"])
 
 
-def _find_contradiction(hop: HopFinished, new: Outcome, in_keras: bool) -> str | None:
+def _find_contradiction(
+    folder: SearchFolder, hop: HopFinished, new: Outcome, in_keras: bool
+) -> str | None:
+    """A result that differs, as a phrase.
+
+    An epoch's checkpoint is taken after its hooks, which may have changed the weights or the loss.
+    """
     old_logs, new_logs = hop.outcome.logs or {}, new.logs or {}
     losses = old_logs.get("val_loss"), new_logs.get("val_loss")
     if _agree(hop.outcome.score, new.score, _ROUNDING) or _agree(*losses, _ROUNDING):
         return None
+    sidecar = Sidecar.loads(folder.read(hop.outcome.checkpoint.sidecar))
+    if hop.kind == "validate" and sidecar.progress.stale:
+        return None
+    has_hooks = _has_hooks(sidecar)
     for name, now in new_logs.items():
         then = old_logs.get(name)
         if not (isinstance(then, float) and isinstance(now, float)) or _agree(then, now, _NOISE):
             continue
-        if not (in_keras and name.endswith("_loss") and now < then):  # it had penalties
+        had_penalties = in_keras and now < then
+        if not (name.endswith("_loss") and (had_penalties or has_hooks)):
             return f"trial {hop.trial} had a {name} of {then:.4g}, and with it has {now:.4g}"
     return None
+
+
+def _has_hooks(sidecar: Sidecar) -> bool:
+    """Whether the trial has callbacks or an `on_epoch_end`. PyTorch's are in a pickle."""
+    if "hooks" not in sidecar.extras:
+        return sidecar.extras.get("callbacks") is not None or bool(sidecar.progress.epoch_weights)
+    try:
+        callbacks, functions, _ = _PlainUnpickler(io.BytesIO(sidecar.extras["hooks"])).load()
+    except pickle.UnpicklingError:  # some function keeps objects
+        return True
+    return bool(callbacks or functions.get("on_epoch_end"))
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Loads plain data, with a key in place of each object of the build."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(name)
+
+    def persistent_load(self, key: Any) -> Any:
+        return key
 
 
 def confirm_network(history: list[Event], measured: Measured) -> bool:

@@ -130,7 +130,7 @@ class Migration:
         with self.start_workers(layout) as workers:
             measured = scores.measure(workers, self.stored, trials, self.request.max_retries)
         if self.code_parts:
-            scores.require_same_network(self.stored, history, measured)
+            scores.require_same_network(self.folder, self.stored, history, measured)
         return measured
 
 
