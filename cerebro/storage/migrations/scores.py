@@ -118,13 +118,14 @@ def _find_contradiction(
     """A result that differs, as a phrase.
 
     An epoch's checkpoint is taken after its hooks, which may have changed the weights or the loss.
+    Keras's has a log of their other changes.
     """
     old_logs, new_logs = hop.outcome.logs or {}, new.logs or {}
     losses = old_logs.get("val_loss"), new_logs.get("val_loss")
     if _agree(hop.outcome.score, new.score, _ROUNDING) or _agree(*losses, _ROUNDING):
         return None
     sidecar = Sidecar.loads(folder.read(hop.outcome.checkpoint.sidecar))
-    if hop.kind == "validate" and sidecar.progress.stale:
+    if hop.kind == "validate" and (sidecar.progress.stale or sidecar.extras.get("edits")):
         return None
     has_hooks = _has_hooks(sidecar)
     for name, now in new_logs.items():
