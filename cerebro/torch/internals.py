@@ -13,6 +13,7 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _CAPTURING = "transformers.utils.output_capturing"
 _FIRST_HOOK_ID = 1 << 32
 
+LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SPARSE_MAKERS = (torch._utils._rebuild_sparse_tensor, torch.serialization._get_layout)
 

@@ -326,6 +326,17 @@ def test_a_model_whose_attribute_changes_after_validation_is_scored_again(backen
     assert trial.history["val_loss"][-1] != trial.score == pytest.approx(np.log(2))
 
 
+def test_a_data_loaders_iterator_that_has_advanced_is_refused_by_name(backend, prepared):
+    def build(params):
+        unlabelled = iter(torch.utils.data.DataLoader(torch.ones(99, 4)))
+        estimator = changing({"how": None})
+        estimator.on_epoch_end = lambda model, epoch, logs: model(next(unlabelled))
+        return estimator
+
+    with pytest.raises(ConfigError, match=r"unlabelled\.\w+ cannot travel"):
+        search(backend, prepared, build)
+
+
 def test_making_an_optimizer_of_ones_own_class_leaves_its_code_the_same():
     class Inheriting(torch.optim.Rprop):
         pass

@@ -21,7 +21,12 @@ from cerebro.training.travel.kinds import Attributes, Contents, Kind, find_attri
 from cerebro.training.travel.pickling import Buffer
 from cerebro.training.travel.state import TravellingState
 
-_IN_PLACE = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
+_IN_PLACE = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    torch.amp.GradScaler,
+    internals.LOADER_ITERATOR,
+)
 _OF_THE_PROCESS = ("torch._dynamo", "torch._inductor", "torch.cuda", "torch.distributed")
 _AUTOGRAD = ("requires_grad", "grad", *internals.TENSOR_HOOKS)
 _COPIED_BYTES = 1 << 20  # a larger tensor is copied only once it is written to
