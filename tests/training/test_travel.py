@@ -129,6 +129,18 @@ def step():
     return space["step"]
 
 
+def a_figure():
+    from matplotlib.figure import Figure
+
+    axes = Figure().subplots()
+
+    def step():
+        axes.plot([len(axes.lines)])
+        return [(line.get_color(), *line.get_ydata()) for line in axes.lines]
+
+    return step
+
+
 def unpicklables_that_stay():
     lock, log, counts = threading.Lock(), logging.getLogger("travel"), [0]
 
@@ -143,7 +155,7 @@ def unpicklables_that_stay():
 
 BUILDS = [
     *(containers, generators, iterators, arrays, late_closures),
-    *(late_objects, a_module, unpicklables_that_stay),
+    *(late_objects, a_module, a_figure, unpicklables_that_stay),
 ]
 
 

@@ -466,6 +466,8 @@ def is_within(cls: type, packages: Iterable[str]) -> bool:
 def _has_librarys_pickling(cls: type) -> bool:
     if cls in cloudpickle.Pickler.dispatch_table:
         return True
+    if is_within(cls, ["matplotlib"]):  # a figure's parts hold each other, so none can be remade
+        return False
     names = {"__reduce__", "__reduce_ex__", "__getstate__"}
     bases = [base for base in cls.__mro__[:-1] if names & vars(base).keys()]
     return any(not is_own_name(base.__module__) for base in bases)
