@@ -229,3 +229,54 @@ def test_a_hooks_globals_and_its_changes_to_a_layers_parts_travel(backend, prepa
     )
     assert result.get_history()["count"] == result.get_history()["seen"] == [1, 2, 3, 4]
     assert_same_weights(result.replay(0), result.keras())
+
+
+ANNEALED = {"penalty": 0.0, "scale": 1.0}
+
+
+class Penalized(keras.losses.Loss):
+    def call(self, labels, outputs):
+        return keras.losses.binary_crossentropy(labels, outputs) + ANNEALED["penalty"]
+
+
+class Scaling(keras.layers.Layer):
+    def call(self, x):
+        return x * ANNEALED["scale"]
+
+
+@pytest.mark.slow
+def test_a_step_sees_a_hooks_change_to_a_global_that_a_method_names(backend, prepared):
+    def build(params):
+        def anneal(model, epoch, logs):
+            ANNEALED.update(penalty=100.0, scale=0.5)
+
+        model = keras.Sequential([tiny(params).model, Scaling()])
+        return tiny(params, model=model, loss=Penalized(), on_epoch_end=anneal)
+
+    result = search(backend, prepared, build)
+    assert [loss // 100 for loss in result.get_history()["train_loss"]] == [0, 1]
+    with pytest.raises(ConfigError, match=r"may have changed a global.*replay"):
+        result.keras()
+
+
+@needs_tensorflow
+@pytest.mark.slow
+def test_a_variable_that_keras_does_not_track_is_stored_with_the_model(backend, prepared):
+    class Tempered(keras.layers.Layer):
+        def __init__(self):
+            import tensorflow as tf
+
+            super().__init__(name="tempered")
+            self.scale = tf.Variable(1.0, trainable=False)
+
+        def call(self, x):
+            return x * self.scale
+
+    def build(params):
+        def anneal(model, epoch, logs):
+            model.get_layer("tempered").scale.assign(0.5)
+
+        model = keras.Sequential([tiny(params).model, Tempered()])
+        return tiny(params, model=model, on_epoch_end=anneal)
+
+    assert search(backend, prepared, build).keras().get_layer("tempered").scale.numpy() == 0.5

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from cerebro.keras import backends, internals
+from cerebro.keras import backends, internals, variables
 from cerebro.models import arrays
 from cerebro.training.travel.kinds import Attributes, Contents, Fields, Kind, find_kinds, is_within
 from cerebro.training.travel.state import TravellingState
@@ -46,7 +46,11 @@ class KerasState(TravellingState):
         if container:
             return find_kinds(container)
         is_opaque = is_within(cls, _LIBRARIES[1:]) or cls is keras.KerasTensor
-        return () if is_opaque or not cls.__dictoffset__ else (_Settings(cls),)
+        if is_opaque or not cls.__dictoffset__:
+            return ()
+        if is_within(cls, _LIBRARIES):
+            return (_Settings(cls),)
+        return _Settings(cls), _Wrapped("__class__")  # a step reads what its methods name
 
     def reduce(self, value: Any) -> Any:
         cls, backend = type(value), backends.current()
@@ -84,17 +88,34 @@ def list_model_roots(model: Any) -> dict[str, Any]:
 
 def dump_model_changes(state: KerasState, model: Any) -> bytes | None:
     """Saves how training has changed the model beside its weights; None if it has not."""
-    within = state.reach(list_model_roots(model).values(), [model.optimizer, model.loss])
+    within = _reach_from_model(state, model)
     content, large = state.save(within, lambda _, key, __: key not in ("optimizer", "loss"))
-    if content == state.save([]).content:
+    loose = variables.read(_list_loose_variables(within))
+    if not loose and content == state.save([]).content:
         return None
-    return arrays.dumps({"changes": [np.frombuffer(content, "uint8"), *large]})
+    return arrays.dumps({"changes": [np.frombuffer(content, "uint8"), *large], "loose": loose})
 
 
 def load_model_changes(model: Any, stored: bytes, trusted: bool) -> None:
     """Makes those changes in a newly built model. Unless `trusted`, no code of theirs is run."""
-    content, *large = arrays.loads(stored)["changes"]
-    KerasState(list_model_roots(model)).load(content.tobytes(), large, trusted=trusted)
+    state, groups = KerasState(list_model_roots(model)), arrays.loads(stored)
+    content, *large = groups["changes"]
+    state.load(content.tobytes(), large, trusted=trusted)
+    loose, values = _list_loose_variables(_reach_from_model(state, model)), groups.get("loose", [])
+    if variables.fits(loose, values):  # otherwise the model's check rows will tell
+        variables.assign(loose, values)
+
+
+def _reach_from_model(state: KerasState, model: Any) -> list[Any]:
+    unused = [getattr(model, name, None) for name in ("optimizer", "loss")]
+    return state.reach(list_model_roots(model).values(), unused)
+
+
+def _list_loose_variables(objects: list[Any]) -> list[Any]:
+    """Lists the variables that no layer tracks, such as a `tf.Variable` in an attribute."""
+    tracked = [v for each in objects if isinstance(each, keras.Layer) for v in each.variables]
+    found = [each for each in objects if isinstance(each, VARIABLES)]
+    return variables.group(tracked=tracked, loose=found)["loose"]
 
 
 class _Settings(Kind):
@@ -137,7 +158,7 @@ class _Settings(Kind):
 
 
 class _Wrapped(Fields):
-    """What one of a library's objects stands for, such as the function behind a `tf.function`."""
+    """What an object stands for, such as the function behind a `tf.function`, or its class."""
 
     can_change = False
 

@@ -21,7 +21,7 @@ from cerebro.models.artifact import Member
 from cerebro.models.predictor import Forward
 from cerebro.models.signature import fill
 from cerebro.training.export.interface import gist
-from cerebro.training.serving.base import LoadedMember
+from cerebro.training.serving.base import CHANGED_OUTSIDE, LoadedMember
 from cerebro.training.spec import build_again, builders_settings
 from cerebro.usercode.shipping import unpack
 
@@ -123,7 +123,8 @@ class LoadedKeras(LoadedMember):
                 return model
         raise ConfigError(
             f"The builder does not make the model that trial {self._member.trial} trained: its "
-            "shapes or its predictions differ. Pass the builder as it was when the search ran."
+            "shapes or its predictions differ. Pass the builder as it was when the search ran. "
+            + CHANGED_OUTSIDE
         )
 
 

@@ -32,7 +32,7 @@ from cerebro.torch.stored.changes import apply_changes
 from cerebro.torch.stored.pickling import TorchPickler
 from cerebro.torch.tensors import HALF, device
 from cerebro.training.export.interface import gist
-from cerebro.training.serving.base import LoadedMember
+from cerebro.training.serving.base import CHANGED_OUTSIDE, LoadedMember
 from cerebro.training.spec import build_again
 from cerebro.usercode.shipping import unpack
 
@@ -92,7 +92,8 @@ class LoadedTorch(LoadedMember):
             if not (check.agree(outputs) or check.agree(outputs, self.find_tolerance())):
                 raise ConfigError(
                     f"Trial {member.trial}'s model, as this builder makes it, does not give the "
-                    "outputs that it gave after training. Pass the builder that the search had."
+                    "outputs that it gave after training. Pass the builder that the search had. "
+                    + CHANGED_OUTSIDE
                 )
 
     def make_forward(self) -> Forward:

@@ -14,6 +14,12 @@ from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.export.interface import Interface, LoadedExport, describe_network, refusal
 
+CHANGED_OUTSIDE = (
+    "If you did, training may have changed a global or another variable that a layer's methods "
+    "name, and those are not stored. Then result.replay(trial_id) gives the model. Keep such a "
+    "value in an attribute of the layer."
+)
+
 
 class ExportForm(NamedTuple):
     """The kind of file or folder that a framework's exports are."""
