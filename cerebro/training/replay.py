@@ -1,6 +1,7 @@
 """Running a trial's hops in the user's own process, as one model that never moves."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from cerebro.data.loading.loader import DataLoader
@@ -14,6 +15,7 @@ from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.serving.members import require_alike
 from cerebro.training.spec import SearchSpec
+from cerebro.training.travel.copies import use_private_copy
 from cerebro.usercode.code import list_extras
 from cerebro.usercode.tracebacks import users_traceback
 
@@ -26,7 +28,10 @@ def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Ho
         if len(itineraries) > 1 and "summary" in list_extras(spec.code().builder):
             built = [BuiltTrial(spec, loader, each[0], sharing) for each in itineraries]
             require_alike([each.estimator for each in built], built[0].model.signature)
-        trials = [_after(itinerary, spec, loader, sharing) for itinerary in itineraries]
+        trials = []
+        for itinerary in itineraries:
+            with use_private_copy(spec.code()) as code:
+                trials.append(_retrace(itinerary, replace(spec, code=code.copy), loader, sharing))
         models = [trial.model.native for trial in trials]
         if len(models) == 1:
             return models[0]
@@ -35,10 +40,10 @@ def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Ho
         return serving.combine(models, signatures, [1.0] * len(models))
 
 
-def _after(
+def _retrace(
     itinerary: Sequence[Hop], spec: SearchSpec, loader: DataLoader, sharing: Sharing
 ) -> BuiltTrial:
-    """A later "begin" starts a child of the trial before it."""
+    """Make the hops. A later "begin" starts a child of the trial before it."""
     trial = None
     for hop in itinerary:
         if hop.kind == "begin":
@@ -60,8 +65,8 @@ def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> None:
     hop = Hop("", 0, "begin", 0, 0, point, fold=0 if spec.layout.folds else None)
     loader = DataLoader(store, spec.layout, ReadOptions())
     try:
-        with frameworks.loaded(spec.frameworks):
-            trial = BuiltTrial(spec, loader, hop)
+        with frameworks.loaded(spec.frameworks), use_private_copy(spec.code()) as code:
+            trial = BuiltTrial(replace(spec, code=code.copy), loader, hop)
             with trial.surroundings.in_use():
                 hops.check(trial, hop)
     except CerebroError:

@@ -15,6 +15,7 @@ from cerebro.seeds import derive_seed
 from cerebro.training import frameworks
 from cerebro.training.builds.forks import ending_forks
 from cerebro.training.estimator import BaseEstimator
+from cerebro.training.travel.copies import use_private_copy
 from cerebro.usercode.code import UserCode, list_extras
 
 
@@ -91,8 +92,7 @@ def build_again(member: Member, why: str) -> Any:
             f"Trial {member.trial}'s model needs its builder, because {why.rstrip('.')}. "
             f"{member.no_builder}"
         )
-    with frameworks.loaded([name]):
-        code = rebuild.code()
+    with frameworks.loaded([name]), use_private_copy(rebuild.code()) as code:
         own, summary = frameworks.surroundings([name]), rebuild.summary
         with own.in_use():
             estimator = build(code, rebuild.point, rebuild.seed, member.trial, summary, (name,))

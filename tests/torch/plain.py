@@ -16,7 +16,7 @@ class Net(nn.Sequential):
         return [each.detach().float().numpy() for each in (*self.parameters(), *self.buffers())]
 
 
-def find_estimator(model, params, **overrides):
+def make_estimator(model, params, **overrides):
     optimizer = overrides.pop("optimizer", None) or torch.optim.AdamW(
         model.parameters(), params.get("lr", 0.01)
     )
@@ -31,11 +31,11 @@ def network():
 
 def stateful(params, **overrides):
     """It has state in its optimizer, its batch norm and torch's generator."""
-    return find_estimator(network(), params, **overrides)
+    return make_estimator(network(), params, **overrides)
 
 
 def unseeded(params):
-    return find_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), params)
+    return make_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), params)
 
 
 @torch.no_grad()

@@ -12,14 +12,14 @@ from cerebro.training.builds.identity import digest_loss
 from cerebro.tune import GridSearch, hp_choice, load_result
 from tests.linear import assert_same_weights
 from tests.models import make_table, search, tiny
-from tests.torch.plain import Net, find_estimator
+from tests.torch.plain import Net, make_estimator
 
 
 def weighted(params):
     model = Net(nn.Linear(4, 1))
     nn.init.constant_(model[0].weight, params.get("start", 0.0))
     loss = nn.BCEWithLogitsLoss(pos_weight=torch.tensor([params.get("weight", 1.0)]))
-    return find_estimator(model, params, loss=loss)
+    return make_estimator(model, params, loss=loss)
 
 
 class Robust(nn.Module):
@@ -33,7 +33,7 @@ class Robust(nn.Module):
 
 def holding_params(params):
     model = Net(nn.Linear(4, params["width"]), nn.Linear(params["width"], 1))
-    return find_estimator(model, params, loss=Robust(params), metrics=None)
+    return make_estimator(model, params, loss=Robust(params), metrics=None)
 
 
 def stepping(params):
@@ -47,7 +47,7 @@ def stepping(params):
         penalty = params["penalty"] * outputs.square().mean() if model.training else 0
         return model["loss"](outputs, labels.view_as(outputs).float()) + penalty, outputs
 
-    return find_estimator(model, params, loss=None, step_fn=step, metrics=None)
+    return make_estimator(model, params, loss=None, step_fn=step, metrics=None)
 
 
 def giving_no_outputs(params):
@@ -58,7 +58,7 @@ def giving_no_outputs(params):
         )
 
     model = Net(nn.Linear(4, 1), nn.LeakyReLU(params["penalty"]))
-    return find_estimator(model, params, loss=None, step_fn=step, metrics=None)
+    return make_estimator(model, params, loss=None, step_fn=step, metrics=None)
 
 
 def smoothing(params):
@@ -67,7 +67,7 @@ def smoothing(params):
             "delta"
         ] + 0.5
 
-    return find_estimator(
+    return make_estimator(
         Net(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate, metrics=None
     )
 
@@ -130,7 +130,7 @@ def test_an_adapted_transformer_is_known_again_after_it_has_predicted(backend, s
 
         base = BertForSequenceClassification.from_pretrained(tmp_path / "base")
         model = get_peft_model(base, LoraConfig(r=params["r"], target_modules=["query", "value"]))
-        return find_estimator(model, params, loss=nn.CrossEntropyLoss(), collate_fn=collate)
+        return make_estimator(model, params, loss=nn.CrossEntropyLoss(), collate_fn=collate)
 
     def run(epochs):
         options = {"feature_columns": ["text"], "name": "s"}

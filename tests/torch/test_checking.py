@@ -12,7 +12,7 @@ from cerebro.tune import hp_choice
 from tests.linear import assert_same_weights
 from tests.models import make_table, search
 from tests.torch import plain
-from tests.torch.plain import Net, find_estimator, stateful
+from tests.torch.plain import Net, make_estimator, stateful
 
 
 def as_they_are(columns):
@@ -20,7 +20,7 @@ def as_they_are(columns):
 
 
 def linear(units, loss, **options):
-    return lambda p: find_estimator(
+    return lambda p: make_estimator(
         nn.Linear(4, units), p, **{"metrics": None, **options}, loss=loss
     )
 
@@ -106,7 +106,7 @@ def test_the_rows_that_are_tried_leave_no_trace(backend, prepared, options):
         model = Calibrated(nn.Linear(4, 1), nn.Sigmoid())
         model.calls = 0
         model.register_buffer("highest", torch.tensor([]))
-        return find_estimator(model, params, **options)
+        return make_estimator(model, params, **options)
 
     result = search(backend, prepared, build)
     assert_same_weights(result.replay(0), plain.fit(build, result.best_trial, prepared))
@@ -164,7 +164,7 @@ class Still(Callback):
 
 def images(params):
     layers = nn.Unflatten(1, (1, 2, 2)), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(4, 1)
-    return find_estimator(nn.Sequential(*layers, nn.Sigmoid()), params, batch_size=37)
+    return make_estimator(nn.Sequential(*layers, nn.Sigmoid()), params, batch_size=37)
 
 
 def pinball(outputs, labels):

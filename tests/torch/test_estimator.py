@@ -21,7 +21,7 @@ from tests.linear import assert_same_weights
 from tests.models import features, make_table, search
 from tests.tables import arrays, partitions, put
 from tests.torch import plain
-from tests.torch.plain import Net, find_estimator, network, stateful
+from tests.torch.plain import Net, make_estimator, network, stateful
 
 
 def validation(store):
@@ -56,7 +56,7 @@ def test_a_dict_of_columns_is_keywords_and_text_labels_are_classes(backend, stor
     result = search(
         backend,
         store,
-        lambda params: find_estimator(TwoInputs(), {"lr": 0.1}, loss=nn.CrossEntropyLoss()),
+        lambda params: make_estimator(TwoInputs(), {"lr": 0.1}, loss=nn.CrossEntropyLoss()),
         epochs=8,
         data=table,
         feature_columns={"numbers": ["features"], "city": ["town"]},
@@ -84,7 +84,7 @@ def test_a_collate_fn_gets_text_and_ragged_rows_and_predicts_without_labels(back
     table = pd.DataFrame(rows, columns=["text", "tokens", "label"])
 
     def build(params):
-        return find_estimator(Bag(), {"lr": 0.3}, loss=nn.CrossEntropyLoss(), collate_fn=collate)
+        return make_estimator(Bag(), {"lr": 0.3}, loss=nn.CrossEntropyLoss(), collate_fn=collate)
 
     options = {"feature_columns": ["text", "tokens"], "name": "s"}
     search(backend, store, build, epochs=8, data=table, **options)
@@ -121,7 +121,7 @@ def test_a_weighted_cross_entropy_is_over_all_counted_targets(backend, store):
 
     def build(params):
         torch.manual_seed(0)
-        return find_estimator(nn.Linear(4, 3), {"lr": 0.0}, loss=loss, **params)
+        return make_estimator(nn.Linear(4, 3), {"lr": 0.0}, loss=loss, **params)
 
     space = {"batch_size": hp_choice([1, 64]), "sample_weight_column": hp_choice([None, "one"])}
     result, (x, y) = search(backend, store, build, space, 1), validation(store)
@@ -141,7 +141,7 @@ class Squeezed(nn.Linear):
 
 def test_a_model_that_squeezes_predicts_one_row(backend, prepared):
     result = search(
-        backend, prepared, lambda p: find_estimator(Squeezed(4, 1), p, loss=nn.BCEWithLogitsLoss())
+        backend, prepared, lambda p: make_estimator(Squeezed(4, 1), p, loss=nn.BCEWithLogitsLoss())
     )
     one, both = (result.transform(make_table(2)[:n])["label__output"][0] for n in (1, 2))
     assert one == pytest.approx(both)
@@ -170,9 +170,9 @@ def test_a_data_parallel_trial_counts_each_row_once_though_a_worker_has_none(bac
 
 def test_early_stopping_and_a_plateau_hear_the_validation_loss(backend, prepared):
     def build(params):
-        estimator = find_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 1e-6})
+        estimator = make_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 1e-6})
         optimizer = estimator.optimizer
-        return find_estimator(
+        return make_estimator(
             estimator.model,
             params,
             optimizer=optimizer,
@@ -209,7 +209,7 @@ def test_a_state_dict_needs_no_builder_and_a_model_needs_the_right_one(backend, 
         stored.keras()
 
     def other(params):
-        return find_estimator(Net(*list(network())[:-1], nn.Tanh()), params)
+        return make_estimator(Net(*list(network())[:-1], nn.Tanh()), params)
 
     with pytest.raises(ConfigError, match="does not give the outputs"):
         load_result(prepared, "s", other).torch()
@@ -234,7 +234,7 @@ def with_scheduler(kind, interval, **options):
         model = network()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         schedule = {"lr_scheduler": kind(optimizer, **options), "scheduler_interval": interval}
-        return find_estimator(model, params, optimizer=optimizer, **schedule)
+        return make_estimator(model, params, optimizer=optimizer, **schedule)
 
     return build
 
@@ -263,7 +263,7 @@ def broadcasting(outputs, labels):
         ),
         (lambda p: stateful(p, loss="mse"), ConfigError, "such as nn.CrossEntropyLoss"),
         (lambda p: stateful(p, loss=nn.CrossEntropyLoss()), DataError, "has 1 classes"),
-        (lambda p: find_estimator(nn.Linear(5, 1), p), DataError, r'"features" as float32 \(4,\)'),
+        (lambda p: make_estimator(nn.Linear(5, 1), p), DataError, r'"features" as float32 \(4,\)'),
         (lambda p: stateful(p, metrics=["auc"]), ConfigError, "or a torchmetrics object"),
         (lambda p: stateful(p, class_weight={2: 1}), ConfigError, "the classes are 0, 1"),
         (lambda p: stateful(p, callbacks=[Switch()]), ConfigError, "but not replace it"),

@@ -12,14 +12,14 @@ from cerebro.tune import KFold, Scorer, hp_choice, load_result
 from tests.models import features, make_table, search
 from tests.tables import partitions
 from tests.torch import plain
-from tests.torch.plain import Net, find_estimator, stateful
+from tests.torch.plain import Net, make_estimator, stateful
 
 
 def test_evaluate_equals_validation_with_weights_logits_and_torchmetrics(backend, store):
     def build(params):
         metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=3)}
         options = {"loss": nn.CrossEntropyLoss(), "sample_weight_column": "weight"}
-        return find_estimator(Net(nn.Linear(4, 3)), params, metrics=metrics, **options)
+        return make_estimator(Net(nn.Linear(4, 3)), params, metrics=metrics, **options)
 
     table = make_table().assign(weight=np.linspace(0, 2, 200))
     table["label"] = np.array(["c", "a", "b"])[features(table)[:, :3].argmax(axis=1)]
@@ -43,7 +43,7 @@ def test_the_runner_up_is_judged_with_no_pass_beyond_validation(
             return super().forward(x)
 
     def build(params):
-        return find_estimator(Counting(nn.Linear(4, 1), nn.Sigmoid()), params, batch_size=64)
+        return make_estimator(Counting(nn.Linear(4, 1), nn.Sigmoid()), params, batch_size=64)
 
     search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])}, 1, verbose=1)
     assert "the winner: on 50 validation rows" in capsys.readouterr().out
@@ -70,7 +70,7 @@ def test_compare_pairs_the_rows_that_a_collate_fn_sorts(backend, prepared):
     def build(params):
         options = {"batch_size": params["size"], "collate_fn": collate}
         torch.manual_seed(0)
-        return find_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 0.0}, **options)
+        return make_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 0.0}, **options)
 
     gap = search(backend, prepared, build, {"size": hp_choice([8, 32])}, 1).compare(0, 1)
     assert (gap.low, gap.high) == pytest.approx((0, 0), abs=1e-6)
@@ -100,7 +100,7 @@ def test_a_plateau_hears_a_scorer_or_a_logged_metric(backend, prepared, metric):
         def log(model, epoch, logs):
             logs.update(falling=1 / (1 + epoch), lr=optimizer.param_groups[0]["lr"])
 
-        return find_estimator(
+        return make_estimator(
             model, params, optimizer=optimizer, lr_scheduler=plateau, on_epoch_end=log
         )
 

@@ -15,14 +15,14 @@ from cerebro.tune import ASHASearch, GridSearch, hp_choice, hp_loguniform
 from tests.linear import assert_same_weights
 from tests.models import search
 from tests.torch import plain
-from tests.torch.plain import Net, find_estimator, network, stateful
+from tests.torch.plain import Net, make_estimator, network, stateful
 
 
 def scheduled(params, **overrides):
     """Five batches in a partition and three in a step, so that gradients wait across hops."""
     model = network()
     optimizer = torch.optim.AdamW(model.parameters(), params.get("lr", 0.01))
-    return find_estimator(
+    return make_estimator(
         model,
         params,
         optimizer=optimizer,
@@ -37,7 +37,7 @@ def scheduled(params, **overrides):
 def in_half(precision):
     def build(params):
         model = Net(*list(network())[:-1])
-        return find_estimator(model, params, loss=nn.BCEWithLogitsLoss(), precision=precision)
+        return make_estimator(model, params, loss=nn.BCEWithLogitsLoss(), precision=precision)
 
     return build
 
@@ -66,13 +66,13 @@ def sparse(params):
     torch.manual_seed(1)
     model = Net(Buckets(), nn.EmbeddingBag(8, 1, sparse=True), nn.Sigmoid())
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    return find_estimator(model, params, optimizer=optimizer, accumulate_grad_batches=2)
+    return make_estimator(model, params, optimizer=optimizer, accumulate_grad_batches=2)
 
 
 def channels_last(params):
     torch.manual_seed(1)
     layers = nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 3, 1), nn.Conv2d(3, 1, 2), nn.Flatten()
-    return find_estimator(Net(*layers, nn.Sigmoid()).to(memory_format=torch.channels_last), params)
+    return make_estimator(Net(*layers, nn.Sigmoid()).to(memory_format=torch.channels_last), params)
 
 
 class Thaw(Callback):
@@ -95,7 +95,7 @@ def thawed(params):
         rates.append(0.5)
         optimizer.param_groups[0]["lr"] = 0.01 * np.prod(rates).item()
 
-    return find_estimator(
+    return make_estimator(
         model, params, optimizer=optimizer, callbacks=[Thaw()], on_epoch_end=halve
     )
 
@@ -118,7 +118,7 @@ def augmented(params):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     decay = lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
     options = {"optimizer": optimizer, "lr_scheduler": decay, "augment_fn": augment}
-    return find_estimator(model, params, loss=None, metrics=None, step_fn=step, **options)
+    return make_estimator(model, params, loss=None, metrics=None, step_fn=step, **options)
 
 
 NOISE = np.random.default_rng(0)
@@ -161,7 +161,7 @@ def aliased(params):
         model[2].p = np.linspace(0.1, 0.5, 3)[epoch]
 
     options = {"on_epoch_end": meddle, "augment_fn": Noisy().apply, "metrics": None}
-    return find_estimator(model, params, optimizer=optimizer, loss=loss, **options)
+    return make_estimator(model, params, optimizer=optimizer, loss=loss, **options)
 
 
 def globally_noisy(params):
@@ -185,13 +185,13 @@ class Centred(Net):
 BUILDERS = {
     "aliases, a bound method and an optimizer's own attribute": aliased,
     "a global generator": globally_noisy,
-    "a tensor as a plain attribute": lambda p: find_estimator(
+    "a tensor as a plain attribute": lambda p: make_estimator(
         (torch.manual_seed(1), Centred())[1], p
     ),
     "one cycle, accumulated and clipped": scheduled,
     "bf16": in_half("bf16"),
     "16, with a scaler": in_half("16"),
-    "tied and unregistered state": lambda params: find_estimator(Odd(), params),
+    "tied and unregistered state": lambda params: make_estimator(Odd(), params),
     "sparse gradients": sparse,
     "channels last": channels_last,
     "thawed by a callback": thawed,
@@ -217,7 +217,7 @@ def test_a_lazy_model_is_called_once_after_its_builder(backend, prepared):
         model = Net(nn.LazyLinear(3), nn.Dropout(), nn.LazyLinear(1), nn.Sigmoid())
         if call:
             plain.predict(model, np.zeros((2, 4), "f4"))
-        return find_estimator(model, params)
+        return make_estimator(model, params)
 
     assert_sequential(search(backend, prepared, build), lambda p: build(p, True), prepared)
 
@@ -262,7 +262,7 @@ def test_a_clone_takes_plain_tensors_and_what_a_plateau_has_done(backend, prepar
         def note(model, epoch, logs):
             logs["lr"] = optimizer.param_groups[0]["lr"]
 
-        return find_estimator(
+        return make_estimator(
             model, {}, optimizer=optimizer, lr_scheduler=plateau, on_epoch_end=note
         )
 
@@ -298,7 +298,7 @@ def test_batch_norm_without_gradients_still_learns_its_statistics(backend, prepa
         torch.manual_seed(1)
         base = nn.Linear(4, 2048), nn.BatchNorm1d(2048)
         model = Net(*(part.requires_grad_(False) for part in base), nn.Linear(2048, 1))
-        return find_estimator(model, params, loss=nn.BCEWithLogitsLoss())
+        return make_estimator(model, params, loss=nn.BCEWithLogitsLoss())
 
     result = search(backend, prepared, build, {"lr": hp_choice([0.01, 0.02])})
     assert_sequential(result, build, prepared)
@@ -306,10 +306,10 @@ def test_batch_norm_without_gradients_still_learns_its_statistics(backend, prepa
 
 
 def lazy(params):
-    return find_estimator(Net(nn.LazyLinear(1), nn.Sigmoid()), params)
+    return make_estimator(Net(nn.LazyLinear(1), nn.Sigmoid()), params)
 
 
-@pytest.mark.parametrize("build", [lambda p: find_estimator(Odd(), p), channels_last, lazy, sparse])
+@pytest.mark.parametrize("build", [lambda p: make_estimator(Odd(), p), channels_last, lazy, sparse])
 def test_the_stored_file_has_what_safetensors_refuses(backend, prepared, build):
     result = search(backend, prepared, build, epochs=1)
     torch.testing.assert_close(result.state_dict(), result.torch().state_dict(), rtol=0, atol=0)
@@ -326,7 +326,7 @@ def test_a_sparse_tensor_moves_as_an_attribute_and_is_refused_as_a_buffer(backen
         model = Mixed(nn.Linear(4, 1), nn.Sigmoid())
         keep = model.register_buffer if params["buffer"] else model.__setattr__
         keep("links", torch.eye(4).flip(0).to_sparse())
-        return find_estimator(model, params)
+        return make_estimator(model, params)
 
     kept, refused = search(backend, prepared, build, {"buffer": hp_choice([False, True])}).trials
     assert_same_weights(kept.torch(), plain.fit(build, kept, prepared))

@@ -26,7 +26,7 @@ from cerebro.tune.trained import get_artifact
 from tests.exports import MIXED, answers, assert_as_transform, mixed_table, plain, take_columns
 from tests.linear import reweigh
 from tests.models import make_table, search
-from tests.torch.plain import find_estimator
+from tests.torch.plain import make_estimator
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.slow
 def classifier(params):
     base = Frozen(nn.Sequential(nn.Linear(7, 5), nn.BatchNorm1d(5)))
     model = nn.Sequential(base, nn.Dropout(0.5), nn.Linear(5, 3))
-    return find_estimator(model, params, loss=nn.CrossEntropyLoss())
+    return make_estimator(model, params, loss=nn.CrossEntropyLoss())
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ class Pooled(nn.Module):
 
 def pooled(params):
     options = {"loss": nn.BCEWithLogitsLoss(), "feature_columns": {"ids": ["ids"], "x": ["x"]}}
-    return find_estimator(Pooled(), params, **options)
+    return make_estimator(Pooled(), params, **options)
 
 
 def collated(params):
@@ -66,7 +66,7 @@ def collated(params):
         x = x.view(len(x), 4) if params.get("len") else x
         return x, columns["label"].float()[:, None]
 
-    return find_estimator(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate)
+    return make_estimator(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), params, collate_fn=collate)
 
 
 def test_archives_go_from_raw_columns_to_classes(backend, store, crossed, tmp_path):

@@ -70,7 +70,7 @@ def headed(params, *parts, **options):
     model = Net(*parts, nn.SiLU(inplace=True), nn.Dropout(0.2), nn.Linear(WIDTH, 1))
     optimizer = torch.optim.SGD(model.parameters(), params.get("lr", 0.05), momentum=0.5)
     defaults = {"loss": nn.BCEWithLogitsLoss(), "cache_frozen": params.get("cache", True)}
-    return plain.find_estimator(model, params, optimizer=optimizer, **{**defaults, **options})
+    return plain.make_estimator(model, params, optimizer=optimizer, **{**defaults, **options})
 
 
 def assert_close(model, other, tolerance=2e-5):

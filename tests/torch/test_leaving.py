@@ -18,7 +18,7 @@ from cerebro.tune import KFold, hp_choice
 from cerebro.tune.trained import get_artifact
 from tests import leaks
 from tests.models import search
-from tests.torch.plain import find_estimator
+from tests.torch.plain import make_estimator
 from tests.torch.test_storing import OnHiddenStates
 
 pytestmark = pytest.mark.slow
@@ -57,7 +57,7 @@ def private(params, summary):
         return {"x": columns["x"][:, None], "ids": ids}, (columns["label"] == 8).long()
 
     loss = lambda outputs, labels: nn.functional.cross_entropy(outputs, labels)  # noqa: E731
-    return find_estimator(Network(Settings()), params, loss=loss, metrics=None, collate_fn=collate)
+    return make_estimator(Network(Settings()), params, loss=loss, metrics=None, collate_fn=collate)
 
 
 def test_mlflows_model_holds_only_what_predicts(backend, store, tmp_path):
@@ -79,7 +79,7 @@ class ByComputedName(nn.Linear):
 
 
 def by_computed_name(params):
-    return find_estimator(ByComputedName(), params, loss=nn.CrossEntropyLoss())
+    return make_estimator(ByComputedName(), params, loss=nn.CrossEntropyLoss())
 
 
 def test_attributes_that_are_found_by_a_computed_name_go_along(backend, store):
@@ -98,7 +98,7 @@ def by_vocabulary(params, summary):
         return torch.tensor(list(map(leaks.TOWNS.index, columns["town"]))), columns["label"] // 8
 
     chosen = collate if params["own"] else collate_alike
-    return find_estimator(nn.Embedding(4, 2), params, loss=nn.CrossEntropyLoss(), collate_fn=chosen)
+    return make_estimator(nn.Embedding(4, 2), params, loss=nn.CrossEntropyLoss(), collate_fn=chosen)
 
 
 def test_folds_are_one_network_only_if_one_input_suits_them_all(backend, store):
@@ -120,7 +120,7 @@ def by_labels_vocabulary(params, summary):
         numbers = [items.index(label) for label in columns["label"].tolist()]
         return columns["x"][:, None], torch.tensor(numbers)
 
-    return find_estimator(nn.Linear(1, 6), params, loss=nn.CrossEntropyLoss(), collate_fn=collate)
+    return make_estimator(nn.Linear(1, 6), params, loss=nn.CrossEntropyLoss(), collate_fn=collate)
 
 
 def test_folds_that_number_the_labels_differently_are_not_averaged(backend, store):
@@ -134,7 +134,7 @@ def test_folds_that_number_the_labels_differently_are_not_averaged(backend, stor
 
 
 def linear(params):
-    return find_estimator(nn.Linear(1, 2), params, loss=nn.CrossEntropyLoss())
+    return make_estimator(nn.Linear(1, 2), params, loss=nn.CrossEntropyLoss())
 
 
 def test_each_fold_of_the_average_fills_gaps_in_its_own_way(backend, store):

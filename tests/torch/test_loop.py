@@ -17,7 +17,7 @@ from cerebro.tune import hp_choice
 from tests.linear import assert_same_weights
 from tests.models import search
 from tests.torch import plain
-from tests.torch.plain import Net, find_estimator, stateful
+from tests.torch.plain import Net, make_estimator, stateful
 
 
 @pytest.mark.parametrize("above", [-9, 0.3, 9], ids=["always", "at times", "never"])
@@ -60,7 +60,7 @@ class Checking(torchmetrics.classification.MulticlassAccuracy):
 def test_no_step_waits_for_the_device(backend, prepared):
     def build(params):
         model = nn.Linear(4, 2)
-        return find_estimator(
+        return make_estimator(
             model,
             params,
             optimizer=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
@@ -92,7 +92,7 @@ def test_a_compiled_trial_is_traced_and_equals_a_plain_loop(backend, prepared):
             module.compiled = module.compiled or torch.compiler.is_compiling()
 
         model.register_forward_pre_hook(note)
-        return find_estimator(model, params, compile=True, batch_size=25)
+        return make_estimator(model, params, compile=True, batch_size=25)
 
     trial = search(backend, prepared, build).best_trial
     assert trial.torch().compiled
@@ -200,7 +200,7 @@ def test_a_worker_reads_a_pretrained_base_once(backend, prepared, tmp_path, save
             each.sum()
         with (tmp_path / f"{os.getpid()}.reads").open("a") as file:
             print(bytes_read() - before, file=file)
-        return find_estimator(
+        return make_estimator(
             model,
             params,
             loss=nn.CrossEntropyLoss(),

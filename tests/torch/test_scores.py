@@ -12,7 +12,7 @@ from torchmetrics import ClasswiseWrapper, MaxMetric, classification
 from cerebro.torch import DataParallel
 from cerebro.tune import hp_choice
 from tests.models import features, make_table, search
-from tests.torch.plain import find_estimator, predict
+from tests.torch.plain import make_estimator, predict
 
 TABLE = make_table(120).assign(held=[0, 1] * 60)
 HELD = TABLE[TABLE["held"] == 1]
@@ -20,7 +20,7 @@ HELD = TABLE[TABLE["held"] == 1]
 
 def tagger(**options):
     torch.manual_seed(0)
-    return find_estimator(nn.Embedding(5, 5), {"lr": 0.0}, metrics=None, **options)
+    return make_estimator(nn.Embedding(5, 5), {"lr": 0.0}, metrics=None, **options)
 
 
 def token_loss(outputs, labels, ignore_index=-100):
@@ -84,7 +84,7 @@ def test_labels_that_are_masked_at_random_do_not_set_trials_apart(backend, store
 
 def test_weights_and_label_columns_set_trials_apart(backend, store):
     def build(params):
-        return find_estimator(nn.Linear(4, 1), {}, loss=nn.MSELoss(), metrics=None, **params)
+        return make_estimator(nn.Linear(4, 1), {}, loss=nn.MSELoss(), metrics=None, **params)
 
     choices = [{"sample_weight_column": name} for name in (None, "one", "some", "zero")]
     space = hp_choice([*choices, {"label_columns": ["some"]}])
@@ -109,7 +109,7 @@ def test_a_classification_metric_is_that_of_all_rows_at_once(backend, store, uni
         metrics = {"auroc": classification.BinaryAUROC(), "f1": classification.BinaryF1Score()}
         metrics |= {"macro": classification.MulticlassF1Score(2)}
         model = nn.Sequential(nn.Linear(4, units), last())
-        return find_estimator(model, {}, loss=loss, metrics=metrics, batch_size=2)
+        return make_estimator(model, {}, loss=loss, metrics=metrics, batch_size=2)
 
     result = search(backend, store, build, epochs=1, data=TABLE, validation="held")
     outputs = predict(result.torch(), features(HELD))
@@ -126,7 +126,7 @@ def test_an_entry_of_a_metrics_dict_ranks_trials_and_is_evaluated(backend, store
     def build(params):
         f1 = classification.MulticlassF1Score(2, average=None)
         metrics = {"f1": ClasswiseWrapper(f1, ["no", "yes"], prefix="of_")}
-        return find_estimator(nn.Linear(4, 2), {}, loss=nn.CrossEntropyLoss(), metrics=metrics)
+        return make_estimator(nn.Linear(4, 2), {}, loss=nn.CrossEntropyLoss(), metrics=metrics)
 
     options = {"validation": "held", "evaluation_metric": "f1_of_yes", "mode": "max"}
     result = search(backend, store, build, epochs=1, data=TABLE, **options)
@@ -143,7 +143,7 @@ def test_copies_combine_a_maximum_and_a_list(backend, prepared):
     def build(params):
         torch.manual_seed(0)
         options = {"metrics": [Largest(), classification.BinaryAUROC()], **params}
-        return find_estimator(nn.Linear(4, 1), {"lr": 0.0}, loss=nn.MSELoss(), **options)
+        return make_estimator(nn.Linear(4, 1), {"lr": 0.0}, loss=nn.MSELoss(), **options)
 
     def either(params):
         return build({"data_parallel": DataParallel("average") if params["parallel"] else None})

@@ -30,7 +30,7 @@ from tests.linear import assert_same_weights, native
 from tests.models import features, make_table, search
 from tests.tables import partitions
 from tests.torch import plain
-from tests.torch.plain import Net, find_estimator, network, stateful
+from tests.torch.plain import Net, make_estimator, network, stateful
 
 RATES = {"lr": hp_choice([0.03, 0.003])}
 QUIET = {"shuffle": False, "verbose": 0}
@@ -41,7 +41,7 @@ def scheduled(params):
     optimizer = torch.optim.AdamW(model.parameters(), params["lr"])
     decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     options = {"lr_scheduler": decay, "scheduler_interval": "step", "accumulate_grad_batches": 3}
-    return find_estimator(model, params, optimizer=optimizer, **options)
+    return make_estimator(model, params, optimizer=optimizer, **options)
 
 
 def assert_sequential(result, store):
@@ -61,7 +61,7 @@ def test_drawn_trials_equal_a_plain_loop(backend, prepared, searcher):
 def test_pbt_keeps_the_widths_that_its_copies_inherit(backend, prepared):
     def build(params):
         width = params["width"]
-        return find_estimator(Net(nn.Linear(4, width), nn.Linear(width, 1), nn.Sigmoid()), params)
+        return make_estimator(Net(nn.Linear(4, width), nn.Linear(width, 1), nn.Sigmoid()), params)
 
     space = {"lr": hp_loguniform(low=1e-4, high=1e-1), "width": hp_choice([2, 3, 4])}
     options = {"perturbation_interval": 1, "resample_probability": 1, "visit_order": "fixed"}
@@ -115,7 +115,7 @@ def test_a_builder_starts_from_an_earlier_searchs_weights(backend, store):
     def build(params):
         model = network()
         model.load_state_dict(load_result(store, "first").state_dict())
-        return find_estimator(model, {"lr": 0.0})
+        return make_estimator(model, {"lr": 0.0})
 
     second = search(backend, store, build, epochs=1, data=make_table())
     assert torch.equal(second.torch()[0].weight, first.torch()[0].weight)
@@ -130,7 +130,7 @@ def test_missing_values_are_filled_or_dropped_and_the_summary_counts_the_fills(b
         model = Net(nn.Linear(*summary.features.shape, len(summary.labels.counts)))
         model.register_buffer("mean", torch.tensor(summary["b"].mean))
         rows = pc.field("site") == "n"
-        return find_estimator(model, {"lr": 0.1}, loss=nn.CrossEntropyLoss(), row_filter=rows)
+        return make_estimator(model, {"lr": 0.1}, loss=nn.CrossEntropyLoss(), row_filter=rows)
 
     columns = {"feature_columns": ["a", "b"], "label_columns": ["y"]}
     backend.prepare_data(store, table, 0.25)
@@ -169,3 +169,19 @@ def test_one_search_holds_trials_of_two_frameworks(numpy_backend, prepared):
         assert_same_weights(native(trial), judge(build, trial, prepared))
         assert_same_weights(result.replay(trial.id), native(trial))
         assert trial.transform(table)["label__output"].between(0, 1).all()
+
+
+def test_models_that_are_built_on_one_global_base_are_loaded_apart(backend, prepared):
+    torch.manual_seed(0)
+    base = nn.Linear(4, 4)
+    initial = base.weight.detach().clone()
+
+    def build(params):
+        return make_estimator(Net(base, nn.Linear(4, 1), nn.Sigmoid()), params)
+
+    result = search(backend, prepared, build, RATES)
+    models = [trial.torch() for trial in result.trials]
+    for trial, model in zip(result.trials, models, strict=True):
+        assert type(model) is Net
+        assert torch.equal(model[0].weight, trial.state_dict()["0.weight"])
+    assert torch.equal(base.weight, initial)

@@ -10,7 +10,7 @@ from cerebro.errors import ConfigError
 from cerebro.torch import Callback, Frozen
 from cerebro.tune import hp_choice, load_result
 from tests.models import features, make_table, search
-from tests.torch.plain import find_estimator, predict
+from tests.torch.plain import make_estimator, predict
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def as_they_are(columns):
 
 def half_base(params):
     model = nn.Sequential(Frozen(nn.EmbeddingBag(20, 16).bfloat16()), nn.Linear(16, 2))
-    return find_estimator(model, params, loss=nn.CrossEntropyLoss(), precision="bf16")
+    return make_estimator(model, params, loss=nn.CrossEntropyLoss(), precision="bf16")
 
 
 def test_a_bfloat16_base_under_a_float32_head_predicts_and_is_exported(backend, store, tmp_path):
@@ -50,7 +50,7 @@ class Scaled(nn.Linear):
 
 def scaled(factor, dtype):
     loss = nn.BCEWithLogitsLoss()
-    return lambda params: find_estimator(Scaled(factor, dtype), params, loss=loss)
+    return lambda params: make_estimator(Scaled(factor, dtype), params, loss=loss)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def translator(params):
     def step(model, inputs, labels):
         return model(**inputs).loss
 
-    return find_estimator(model, params, loss=None, metrics=None, step_fn=step, collate_fn=collate)
+    return make_estimator(model, params, loss=None, metrics=None, step_fn=step, collate_fn=collate)
 
 
 def test_a_model_whose_inputs_come_from_its_labels_is_stored_and_checked(backend, store):
@@ -110,7 +110,7 @@ class OnHiddenStates(nn.Module):
 
 def on_hidden_states(params):
     loss = nn.CrossEntropyLoss()
-    return find_estimator(OnHiddenStates(), params, loss=loss, collate_fn=as_they_are)
+    return make_estimator(OnHiddenStates(), params, loss=loss, collate_fn=as_they_are)
 
 
 def test_a_model_that_uses_hidden_states_hops_and_loads(backend, store):
@@ -136,7 +136,7 @@ def adapted(params):
     torch.manual_seed(1)
     base = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1), nn.Sigmoid())
     model = get_peft_model(base, LoraConfig(target_modules=["0", "2"], r=2))
-    return find_estimator(model, {"lr": 0.1}, callbacks=[Ending(params["how"])])
+    return make_estimator(model, {"lr": 0.1}, callbacks=[Ending(params["how"])])
 
 
 def test_whatever_on_train_end_does_the_trained_model_is_kept(backend, prepared, caplog):
@@ -172,7 +172,7 @@ class Awkward(nn.Linear):
 
 
 def test_a_model_loads_without_its_file_and_with_the_tensors_that_it_set(backend, prepared):
-    result = search(backend, prepared, lambda params: find_estimator(Awkward(), params), epochs=1)
+    result = search(backend, prepared, lambda params: make_estimator(Awkward(), params), epochs=1)
     rows = features(make_table(9))
     np.testing.assert_array_equal(predict(result.torch(), rows), predict(result.replay(0), rows))
     with pytest.raises(ConfigError, match="no state_dict today"):

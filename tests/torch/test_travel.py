@@ -19,7 +19,7 @@ from cerebro.tune import GridSearch, hp_choice, load_result
 from cerebro.usercode.digest import Digest
 from tests.models import features, make_table, search
 from tests.torch import plain
-from tests.torch.plain import find_estimator, predict
+from tests.torch.plain import make_estimator, predict
 
 # Sources of numbers, each with its state in another sort of place
 
@@ -202,7 +202,7 @@ def random_trial(params):
     plan = {}
     for event in choices.sample(EVENTS, 4):
         plan.setdefault(choices.randrange(3), []).append(event)
-    return find_estimator(
+    return make_estimator(
         model,
         params,
         optimizer=optimizer,
@@ -246,7 +246,7 @@ def changing(params):
         if epoch == 0 and params["how"] == "lock":
             model.options["lock"] = threading.Lock()
 
-    return find_estimator(model, params, on_epoch_end=change)
+    return make_estimator(model, params, on_epoch_end=change)
 
 
 def test_a_loaded_result_has_a_models_new_data_and_layers_but_runs_no_stored_code(

@@ -31,7 +31,7 @@ Contents = dict[Any, Any]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, CodeType})
 
-_OF_THE_PROCESS = (
+OF_THE_PROCESS = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "os", "queue", "threading"),
     *("http", "socket", "urllib3"),
     *("cerebro.backend", "cerebro.data", "cerebro.storage", "cerebro.tune", "cerebro.worker"),
@@ -437,7 +437,7 @@ def find_kinds(cls: type) -> tuple[Kind, ...]:
     for base, kinds in _BY_BASE:
         if issubclass(cls, base):
             return kinds
-    if issubclass(cls, Thread) or is_within(cls, _OF_THE_PROCESS):
+    if issubclass(cls, Thread) or is_within(cls, OF_THE_PROCESS):
         return ()
     for base, kind in _CONTAINERS.items():
         if issubclass(cls, base):

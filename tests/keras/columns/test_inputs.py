@@ -25,20 +25,20 @@ IDS = [20_000_000, 20_000_001, 20_009_000]
 TABLE = pa.table({"id": IDS, "small": [0, 1, 2], "x": [0.5, 1, 2], "label": [0.0, 1, 0]})
 
 
-def find_estimator(model, **options):
+def make_estimator(model, **options):
     return Estimator(**{"model": model, "optimizer": "sgd", "loss": "mse", **options})
 
 
 def checked_model(store, model, features, table=TABLE, labels=("label",), **options):
     """The trial's model, after the checks that come before its first hook."""
     put_both(store, table)
-    return begun(store, find_estimator(model, **options), features, labels)
+    return begun(store, make_estimator(model, **options), features, labels)
 
 
 def input_wires(store, model, features, table=TABLE, **options):
     put_both(store, table)
     layout = layout_of(store, features)
-    return bind(compile_model(find_estimator(model, **options)), layout).input_wires
+    return bind(compile_model(make_estimator(model, **options)), layout).input_wires
 
 
 def functional(width, function, dtype=None):
@@ -121,7 +121,7 @@ def test_a_subclass_that_needs_floats_is_told_what_it_gets(store):
 def test_a_subclass_gets_floats_if_a_gap_would_be_filled_with_a_fraction(store):
     put_both(store, TABLE)
     layout = layout_of(store, ("small",), missing=0.5)
-    signature = bind(compile_model(find_estimator(Subclass(lambda x: x))), layout)
+    signature = bind(compile_model(make_estimator(Subclass(lambda x: x))), layout)
     view = View(signature.input_wires, signature.columns)
     assert view.convert(pa.table({"small": [1, None]}), [])[0][0].tolist() == [[1], [0.5]]
 
@@ -153,7 +153,7 @@ def classifier(params, **options):
     parts = [layers.Rescaling(1 / 255), layers.GlobalAveragePooling2D(), layers.Dense(2, "softmax")]
     model = keras.Sequential([keras.Input((6, 5, 3)), *parts])
     loss = "sparse_categorical_crossentropy"
-    return find_estimator(model, optimizer=keras.optimizers.SGD(2.0), loss=loss, **options)
+    return make_estimator(model, optimizer=keras.optimizers.SGD(2.0), loss=loss, **options)
 
 
 @pytest.mark.slow
@@ -200,7 +200,7 @@ def test_an_autoencoders_labels_are_images_in_the_range_of_its_loss(store, loss,
     put_both(store, pictures())
     model = keras.Sequential([keras.Input((2, 2, 3)), layers.Dense(3, "sigmoid")])
     layout = layout_of(store, ("image",), ("image",))
-    signature = bind(compile_model(find_estimator(model, loss=loss)), layout)
+    signature = bind(compile_model(make_estimator(model, loss=loss)), layout)
     x, y = View(signature.wires, signature.columns).convert(pa.table(pictures()[:1]), [])[0]
     assert (x[0, 0, 0].tolist(), y[0, 0, 0].tolist()) == ([255, 0, 0], [white, 0, 0])
 
@@ -220,7 +220,7 @@ def test_a_feature_space_gets_a_dict_of_columns_with_dates_as_days(backend, stor
         known = {"town": ["a", "b"], "id": IDS[:2], "day": [19_723.0, 19_763.0]}
         space.adapt(tf.data.Dataset.from_tensor_slices(known))
         model = keras.Sequential([keras.Input((7,)), layers.Dense(1)])
-        return find_estimator(
+        return make_estimator(
             model,
             optimizer=keras.optimizers.SGD(0.2),
             batch_size=4,

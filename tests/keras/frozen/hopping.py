@@ -32,7 +32,7 @@ def base(depth=3, frozen=3):
     return keras.Sequential([keras.Input((4,)), *layers], name="base")
 
 
-def find_estimator(model, **options):
+def make_estimator(model, **options):
     optimizer = keras.optimizers.SGD(0.05, momentum=0.5)
     defaults = {"optimizer": optimizer, "loss": "binary_crossentropy", "batch_size": 16}
     return Estimator(model=model, **defaults | options)
@@ -40,7 +40,7 @@ def find_estimator(model, **options):
 
 def headed(*layers, **options):
     head = [keras.layers.Dropout(0.2), keras.layers.Dense(1, "sigmoid")]
-    return find_estimator(keras.Sequential([keras.Input((4,)), *layers, *head]), **options)
+    return make_estimator(keras.Sequential([keras.Input((4,)), *layers, *head]), **options)
 
 
 @dataclass

@@ -21,8 +21,8 @@ from tests.keras.frozen.hopping import (
     base,
     dense,
     epochs,
-    find_estimator,
     headed,
+    make_estimator,
     rows_through,
     weights_of,
 )
@@ -45,7 +45,7 @@ def compared(store, builder, tolerance=2e-5):
 def functional(body, **options):
     def build():
         x = keras.Input((4,))
-        return find_estimator(keras.Model(x, layers.Dense(1, "sigmoid")(body(x))), **options)
+        return make_estimator(keras.Model(x, layers.Dense(1, "sigmoid")(body(x))), **options)
 
     return build
 
@@ -187,7 +187,7 @@ def random_graph(seed):
         tensor = made[-1](rng.choice(tensors[-2:]), **options)
         tensors.append(tensor + rng.choice(tensors) if rng.random() < 0.3 else tensor)
     joined = layers.Average()([tensors[-1], *rng.sample(tensors, 2)])
-    return find_estimator(keras.Model(x, layers.Dense(1, "sigmoid")(joined)))
+    return make_estimator(keras.Model(x, layers.Dense(1, "sigmoid")(joined)))
 
 
 @pytest.mark.slow

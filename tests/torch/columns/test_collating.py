@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cerebro.errors import ConfigError
 from cerebro.torch.columns.comparing import keeps_order, rotate
 from tests.models import search
-from tests.torch.plain import find_estimator
+from tests.torch.plain import make_estimator
 
 X = np.linspace(-1, 1, 80)
 TABLE = pd.DataFrame({"features": X, "label": X, "weight": X + 1, "held": [0, 0, 0, 1] * 20})
@@ -23,7 +23,7 @@ def exact(collate, width=1, **options):
         model = nn.Linear(width, 1, bias=False)
         nn.init.ones_(model.weight)
         given = {"loss": nn.MSELoss(), "metrics": None, "collate_fn": collate, **options}
-        return find_estimator(model, {"lr": 0.0}, **given)
+        return make_estimator(model, {"lr": 0.0}, **given)
 
     return build
 

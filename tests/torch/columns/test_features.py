@@ -20,7 +20,7 @@ from cerebro.torch.binding import bind
 from tests.models import search
 from tests.samples import encoded, pictures
 from tests.tables import layout_of, put_both
-from tests.torch.plain import find_estimator
+from tests.torch.plain import make_estimator
 
 RAMP = np.stack([*np.mgrid[:120, :200], np.full((120, 200), 90)], axis=-1).astype("uint8")
 
@@ -33,7 +33,7 @@ def bound(store, estimator, layout):
 def converted(store, model, table, features, **options):
     put_both(store, table)
     options = {"loss": nn.CrossEntropyLoss(), **options}
-    signature = bound(store, find_estimator(model, {}, **options), layout_of(store, features))
+    signature = bound(store, make_estimator(model, {}, **options), layout_of(store, features))
     return View(signature.wires, signature.columns).convert(pa.table(table), [])[0][0]
 
 
@@ -62,7 +62,7 @@ def test_large_ids_beside_floats_are_refused_and_other_large_numbers_warned_of(s
 def test_large_ids_that_gaps_have_made_floats_arrive_whole(store):
     put_both(store, {"id": [20_000_001.0, None, 3.0], "label": [0, 1, 0]})
     layout = layout_of(store, ("id",), missing="drop")
-    signature = bound(store, find_estimator(Mixed(0), {}, loss=nn.CrossEntropyLoss()), layout)
+    signature = bound(store, make_estimator(Mixed(0), {}, loss=nn.CrossEntropyLoss()), layout)
     assert signature.wires[0].dtype == "int64"
 
 
@@ -106,7 +106,7 @@ def test_images_train_and_predict_with_no_function(backend, store, tmp_path):
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
         config = transformers.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, **sizes)
         model = transformers.ViTForImageClassification(config)
-        return find_estimator(model, params, loss=nn.CrossEntropyLoss(), batch_size=4)
+        return make_estimator(model, params, loss=nn.CrossEntropyLoss(), batch_size=4)
 
     table = pictures()
     result = search(backend, store, build, epochs=4, data=table, feature_columns="image")
@@ -126,7 +126,7 @@ def test_any_other_model_is_shown_a_collate_fn_that_works(store):
 
 def test_dates_are_days_in_a_search_and_in_its_export(backend, store, tmp_path):
     def build(params):
-        return find_estimator(nn.Linear(1, 1), {"lr": 0}, loss=nn.MSELoss(), metrics=None)
+        return make_estimator(nn.Linear(1, 1), {"lr": 0}, loss=nn.MSELoss(), metrics=None)
 
     table = pd.DataFrame({"features": pd.date_range("2024-01-01", periods=20, freq="12h")})
     result = search(backend, store, build, epochs=1, data=table.assign(label=0.5))
@@ -141,7 +141,7 @@ def test_dates_are_days_in_a_search_and_in_its_export(backend, store, tmp_path):
 def test_an_autoencoder_with_no_labels_is_told_to_name_its_features(backend, store):
     def build(params):
         options = {"loss": nn.MSELoss(), "metrics": None, "label_columns": []}
-        return find_estimator(nn.Linear(1, 1), params, **options)
+        return make_estimator(nn.Linear(1, 1), params, **options)
 
     with pytest.raises(ConfigError, match=r"autoencoder.* label_columns=\['features'\]"):
         search(backend, store, build, data=pd.DataFrame({"features": np.arange(20.0)}))

@@ -15,7 +15,7 @@ from cerebro.errors import ConfigError
 from cerebro.tune import Scorer
 from tests.models import search
 from tests.samples import sentences, steps
-from tests.torch.plain import find_estimator
+from tests.torch.plain import make_estimator
 
 TABLE = sentences()
 HELD = TABLE[TABLE["held"]]
@@ -63,7 +63,7 @@ def test_tags_are_scored_and_predicted_on_their_own_steps(backend, store, steps_
     def build(params):
         metrics = {"f1": torchmetrics.F1Score("multiclass", num_classes=3), "accuracy": "accuracy"}
         given = {"loss": nn.CrossEntropyLoss(), "metrics": metrics, "batch_size": 2, **options}
-        return find_estimator(Tagger(3, steps_last), params, **given)
+        return make_estimator(Tagger(3, steps_last), params, **given)
 
     scorer = Scorer(lambda y, p: log_loss(y, softmax(p, 1), labels=[0, 1, 2]), "min", "own")
     result, found = trained(backend, store, build, label_columns="tags", evaluation_metric=scorer)
@@ -81,7 +81,7 @@ def test_as_many_classes_as_steps_are_told_apart_in_an_export_too(
     backend, store, tmp_path, steps_last
 ):
     def build(params):
-        return find_estimator(Tagger(6, steps_last), params, loss=nn.CrossEntropyLoss())
+        return make_estimator(Tagger(6, steps_last), params, loss=nn.CrossEntropyLoss())
 
     result, found = trained(backend, store, build)
     words = HELD["features"].iloc[0]
@@ -96,7 +96,7 @@ def test_as_many_classes_as_steps_are_told_apart_in_an_export_too(
 def test_weights_by_step_or_by_row_weigh_a_regressions_own_steps(backend, store, weights):
     def build(params):
         options = {"loss": nn.L1Loss(), "metrics": None, "sample_weight_column": weights}
-        return find_estimator(
+        return make_estimator(
             nn.Sequential(Tagger(1), nn.Flatten()), params, batch_size=5, **options
         )
 
@@ -121,7 +121,7 @@ def test_a_collate_fn_that_sorts_its_rows_keeps_their_labels(backend, store, des
 
     def build(params):
         options = {"loss": nn.CrossEntropyLoss(), "collate_fn": by_length}
-        return find_estimator(Tagger(steps_last=True), params, **options)
+        return make_estimator(Tagger(steps_last=True), params, **options)
 
     result = search(backend, store, build, data=TABLE, validation="held", label_columns="tags")
     assert result.best_score == pytest.approx(loss_of(result), rel=1e-5)
@@ -134,7 +134,7 @@ def test_a_step_fn_gets_the_padding_of_its_collate_fn(backend, store):
         return nn.functional.cross_entropy(outputs[counted], tags[counted]), outputs
 
     def build(params):
-        return find_estimator(Tagger(), params, loss=None, step_fn=step, collate_fn=collate)
+        return make_estimator(Tagger(), params, loss=None, step_fn=step, collate_fn=collate)
 
     result, found = trained(backend, store, build, label_columns="tags")
     accuracy = accuracy_score(steps(HELD["tags"]), steps(found["tags__class"]))
@@ -156,7 +156,7 @@ def pad_in_front(rows):
 def test_padding_to_a_fixed_length_does_not_count(backend, store):
     def build(params):
         options = {"loss": nn.CrossEntropyLoss(), "collate_fn": pad_by(pad_to_nine)}
-        return find_estimator(Tagger(), params, **options)
+        return make_estimator(Tagger(), params, **options)
 
     result, found = trained(backend, store, build, label_columns="tags")
     assert result.best_score == pytest.approx(loss_of(result), rel=1e-5)
@@ -178,7 +178,7 @@ def step_with_padding(model, words, tags):
 )
 def test_a_loss_that_would_count_the_padding_is_refused(backend, store, options):
     def build(params):
-        return find_estimator(Tagger(), params, metrics=None, **options)
+        return make_estimator(Tagger(), params, metrics=None, **options)
 
     with pytest.raises(ConfigError, match=r"counts the padding|the loss would count"):
         trained(backend, store, build, label_columns="tags")
@@ -186,7 +186,7 @@ def test_a_loss_that_would_count_the_padding_is_refused(backend, store, options)
 
 def test_integer_labels_that_hold_minus_100_reach_an_own_loss_as_integers(backend, store):
     def build(params):
-        return find_estimator(Tagger(10), params, loss=own_loss, metrics=None)
+        return make_estimator(Tagger(10), params, loss=own_loss, metrics=None)
 
     table = TABLE.assign(label=[[-100, *words[1:]] for words in TABLE["features"]])
     result = search(backend, store, build, epochs=1, data=table, validation="held")
@@ -201,7 +201,7 @@ def test_a_collate_fn_may_look_words_up_in_a_vocabulary_without_the_empty_text(b
         return collate(columns | {"features": numbers})
 
     def build(params):
-        return find_estimator(Tagger(), params, loss=nn.CrossEntropyLoss(), collate_fn=looked_up)
+        return make_estimator(Tagger(), params, loss=nn.CrossEntropyLoss(), collate_fn=looked_up)
 
     table = TABLE.assign(features=[[*map(str, words)] for words in TABLE["features"]])
     result = search(backend, store, build, data=table, validation="held", label_columns="tags")
@@ -215,7 +215,7 @@ def test_predictions_stay_with_their_rows_if_a_collate_fn_sorts_them(backend, st
 
     def build(params):
         model = nn.EmbeddingBag(10, 1, padding_idx=0)
-        return find_estimator(model, params, loss=nn.MSELoss(), metrics=None, collate_fn=by_length)
+        return make_estimator(model, params, loss=nn.MSELoss(), metrics=None, collate_fn=by_length)
 
     result, found = trained(backend, store, build, label_columns="weight")
     expected = [result.torch()(torch.tensor(words)[None]).item() for words in HELD["features"]]
@@ -233,7 +233,7 @@ def test_sample_weights_are_refused_if_a_collate_fn_sorts_its_rows(backend, stor
 
     def build(params):
         options = {"loss": nn.MSELoss(), "metrics": None, "sample_weight_column": "weight"}
-        return find_estimator(nn.EmbeddingBag(10, 1), params, collate_fn=by_length, **options)
+        return make_estimator(nn.EmbeddingBag(10, 1), params, collate_fn=by_length, **options)
 
     texts = [" ".join(map(str, words)) for words in TABLE["features"]]
     table = TABLE.assign(score=TABLE["weight"] / 2, **{"features": texts} if as_text else {})
