@@ -32,6 +32,8 @@ from cerebro.usercode.tracebacks import users_traceback
 
 MAX_CACHED_MODELS = 32
 MODEL_CACHE_BYTES = 2 << 30
+_MOST_UNCOLLECTED = 8
+_SMALL_BYTES = 16 << 20
 
 
 class Trainer:
@@ -54,21 +56,29 @@ class Trainer:
         self._losses = LossProbe(spec, loader)
         self._cache_bytes = cache_bytes
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
+        self._uncollected: list[int] = []  # the sizes of the models that have been dropped
 
     def forget(self, trial: int) -> None:
-        """Free all of a trial's models."""
-        self._free([key for key in self._built if key[0] == trial])
+        """Drop all of a trial's models. A few small ones share one collection, which is slow."""
+        for key in [key for key in self._built if key[0] == trial]:
+            self._uncollected.append(self._built.pop(key).model.nbytes)
+        if len(self._uncollected) >= _MOST_UNCOLLECTED or sum(self._uncollected) > _SMALL_BYTES:
+            self._collect()
 
     def _free(self, keys: list[ModelKey]) -> None:
         keys = [key for key in keys if key in self._built]
         for key in keys:
             del self._built[key]
         if keys:
-            gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
+            self._collect()
+
+    def _collect(self) -> None:
+        self._uncollected.clear()
+        gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
 
     def forget_all(self) -> None:
         self._built.clear()
-        gc.collect()
+        self._collect()
 
     def lacks(self, key: ModelKey, checkpoint: Checkpoint) -> list[str]:
         """The files that a hop from this checkpoint would read. Any thread may call it."""
