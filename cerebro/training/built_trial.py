@@ -143,7 +143,7 @@ class BuiltTrial:
             model.run(visit, pace)
         else:
             parts = model.run_and_predict(visit)
-        model.progress.checksum = (model.progress.checksum + self.loader.checksum) % 2**64
+        model.progress.checksum = (model.progress.checksum + visit.reading.checksum) % 2**64
         if self.scorer:
             parts = list(parts)
             if parts:

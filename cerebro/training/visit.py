@@ -2,9 +2,9 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from cerebro.data.loading.loader import DataLoader, Window, window_rows
+from cerebro.data.loading.loader import DataLoader, Reading, Window, window_rows
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.events import Hop, Settings
@@ -14,13 +14,21 @@ from cerebro.training.frozen.outputs import block_rows
 
 @dataclass(frozen=True)
 class Visit:
-    """One trial's view of one partition, in the order that the search's seed gives it."""
+    """One trial's view of one partition, in the order that the search's seed gives it.
+
+    Attributes:
+        sharers: How many visits go over the partition at the same time. With several, a window's
+            arrays may be theirs in common, and have more rows than its `order` names.
+        reading: What its latest pass has read.
+    """
 
     loader: DataLoader
     view: View
     batch_size: int
     hop: Hop
     settings: Settings
+    sharers: int = 1
+    reading: Reading = field(default_factory=Reading)
 
     @property
     def training(self) -> bool:
@@ -62,7 +70,16 @@ class Visit:
 
     def _windows(self, seed: int | None, block_rows: int | None) -> Generator[Window, None, None]:
         partition, epoch = (self.hop.split, self.hop.partition), self.hop.epoch
-        return self.loader.windows(self.view, partition, self.batch_size, seed, block_rows, epoch)
+        return self.loader.windows(
+            self.view,
+            partition,
+            self.batch_size,
+            seed,
+            block_rows,
+            epoch,
+            self.reading,
+            self.sharers,
+        )
 
     @property
     def _stored_rows(self) -> int:

@@ -12,7 +12,7 @@ import pytest
 
 from cerebro.data.loading import loader as loading
 from cerebro.data.loading import reader as arrow
-from cerebro.data.loading.loader import DataLoader
+from cerebro.data.loading.loader import DataLoader, Reading
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
@@ -172,10 +172,35 @@ def test_a_filter_may_empty_a_partition_and_equal_rows_have_one_checksum(store, 
         view = view_of(layout, "x", row_filter=keep)
         assert rows_of(loader, view, 0) == []
         assert set(rows_of(loader, view, 1)[0]) == {1}
-        checksums.append(loader.checksum)
+        reading = Reading()
+        list(loader.windows(view, ("train", 1), 7, None, reading=reading))
+        checksums.append(reading.checksum)
     assert checksums[0] == checksums[1] != checksums[2]
     with pytest.raises(DataError, match=r'Column "x" has a null.* in 1 of 1 rows'):
         rows_of(loader, view_of(layout, "x", row_filter=pc.field("n") > 3))
+
+
+@pytest.mark.parametrize("sharers", [2, 16])
+def test_passes_that_take_turns_get_the_rows_that_each_would_alone(
+    store, large, loader_of, decoded, sharers
+):
+    loader = loader_of(store, large, memory_cache_gb=0)
+    view = view_of(large, "n", "x", row_filter=(pc.field("n") < 700) | (pc.field("n") > 1300))
+    seeds, readings = [None, 1, 2], [Reading(), Reading(), Reading()]
+    passes = [
+        loader.windows(view, ("train", 0), 7, seed, reading=reading, sharers=sharers)
+        for seed, reading in zip(seeds, readings, strict=True)
+    ]
+    turns = list(zip(*passes, strict=True))
+    are_shared = sharers == 16  # the partition has the rows of 6 windows
+    assert sum(decoded) == (3000 if are_shared else 9000)
+    assert (turns[0][0].arrays[1] is turns[-1][2].arrays[1]) == are_shared
+    for seed, reading, windows in zip(seeds, readings, zip(*turns, strict=True), strict=True):
+        own = Reading()
+        alone = loader.windows(view, ("train", 0), 7, seed, reading=own)
+        for one, other in zip(windows, alone, strict=True):
+            assert one.arrays[0][one.order].tolist() == other.arrays[0][other.order].tolist()
+        assert reading.checksum == own.checksum
 
 
 def test_damage_is_reported_with_the_files_name(store, large, loader_of):

@@ -3,13 +3,14 @@
 import copy
 import time
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -56,6 +57,7 @@ class Window:
     """Many batches of a partition: an array for each wire, and the order to take their rows in.
 
     `blocks`, if they were asked for, are where its rows come from: a slice of each, in turn.
+    `order` names every row of the arrays, unless several readers were to share them.
     """
 
     arrays: list[Array]
@@ -63,16 +65,38 @@ class Window:
     blocks: tuple[tuple[FixedBlock, slice], ...] = ()
 
 
+@dataclass
+class Reading:
+    """What one pass over a partition has read: a checksum of its rows, and their number by span."""
+
+    checksum: int = 0
+    rows: Counter[Span] = field(default_factory=Counter)
+
+    def count(self, block: Block) -> list[Array]:
+        """Add a block's rows to the pass, and return its arrays."""
+        self.checksum = (self.checksum + block.checksum) % 2**64
+        self.rows[block.span] += len(block.arrays[0])
+        return block.arrays
+
+
+@dataclass(frozen=True)
+class _Joined:
+    """All the rows of a pass, in file order. `window` is None if the view keeps none."""
+
+    window: Window | None
+    reading: Reading
+
+
 class DataLoader:
     """Reads partitions as windows of arrays, with caching and reading ahead.
 
-    `waited` and `checksum` are of the latest pass over a partition.
+    `waited` adds up the seconds that all its passes have taken to give their windows.
     """
 
     def __init__(self, store: OpenStore, layout: Layout, options: ReadOptions) -> None:
         self.store, self.layout, self.options = store, layout, options
         self.waited = 0.0
-        self.checksum = 0
+        self._joined = WeakValueDictionary[Hashable, _Joined]()  # while a pass uses them
         self._memory = MemoryCache[tuple[PartitionId, Span], list[Block]](options.memory_bytes)
         self._owned: Collection[PartitionId] = ()
         self._spans: dict[tuple[PartitionId, int], list[Span]] = {}
@@ -116,34 +140,43 @@ class DataLoader:
         seed: int | None,
         block_rows: int | None = None,
         epoch: int | None = None,
+        reading: Reading | None = None,
+        sharers: int = 1,
     ) -> Generator[Window, None, None]:
         """Yields each kept row once, in full batches but the last. With no seed, in file order.
 
         With one, the row groups come in a random order, and each window is shuffled. The order
         does not depend on what is cached or on which thread read it. With `block_rows`, each window
         also names its `FixedBlock`s, which have up to that many rows. With `epoch`, it gives only
-        the rows of that epoch's part of a pass.
+        the rows of that epoch's part of a pass. `reading` starts afresh, and counts this pass.
+
+        `sharers` is how many passes go over these rows at the same time. Their windows have the
+        same arrays, with all the rows, if those take no more memory than a window for each would.
         """
-        started, self.checksum = time.perf_counter(), 0
-        rng, spans = np.random.default_rng(seed), self._list_spans(partition_id, epoch)
+        started, reading = time.perf_counter(), reading or Reading()
+        rng, stored = np.random.default_rng(seed), self._list_spans(partition_id, epoch)
+        spans = stored
         if seed is not None:
-            spans = [spans[number] for number in rng.permutation(len(spans))]
+            spans = [stored[number] for number in rng.permutation(len(stored))]
+        total = sum(span.rows for span in spans)
         first = rows = window_rows(view, batch_size)
-        if sum(span.rows for span in spans) > rows:  # nothing trains until this one is read
+        if total > rows:  # nothing trains until this one is read
             first = max(1, rows // 4 // batch_size) * batch_size
-        with closing(self._blocks(view, partition_id, spans)) as blocks:
-            stream: Iterable[list[Array]] = map(self._count, blocks)
-            unused: deque[tuple[FixedBlock, int]] = deque()
-            if block_rows:
-                stream = self._cut_fixed_blocks(
-                    blocks, (self._home(partition_id), view.rows_key), block_rows, unused
-                )
-            for arrays in _regroup(stream, first, rows):
-                order = np.arange(len(arrays[0]), dtype="int32")
+        if total <= rows * (1 if block_rows else sharers):  # kept outputs are a window's alone
+            joined = self._join_spans(view, partition_id, stored, block_rows)
+            reading.checksum, reading.rows = joined.reading.checksum, joined.reading.rows
+            windows = _cut_windows(joined, spans, first, rows)
+        else:
+            reading.checksum, reading.rows = 0, Counter()
+            blocks = self._blocks(view, partition_id, spans, self.options.prefetch // sharers)
+            source = self._home(partition_id), view.rows_key
+            windows = _fill_windows(blocks, reading, first, rows, source, block_rows)
+        with closing(windows):
+            for window in windows:
                 if seed is not None:
-                    rng.shuffle(order)
+                    rng.shuffle(window.order)
                 self.waited += time.perf_counter() - started
-                yield Window(arrays, order, _take_parts(unused, len(order)))
+                yield window
                 started = time.perf_counter()
         self.waited += time.perf_counter() - started
 
@@ -190,8 +223,24 @@ class DataLoader:
                 self._spans[partition_id, number] = [span for spans in found for span in spans]
         return [span for number in numbers for span in self._spans[partition_id, number]]
 
+    def _join_spans(
+        self, view: View, partition_id: PartitionId, spans: list[Span], block_rows: int | None
+    ) -> _Joined:
+        """Read the spans as one window, unless another pass has that in use."""
+        home = self._home(partition_id)
+        key = view.key, home, tuple(spans), block_rows
+        joined = self._joined.get(key)
+        if joined is None:
+            reading, rows = Reading(), sum(span.rows for span in spans)
+            blocks = self._blocks(view, partition_id, spans, self.options.prefetch)
+            windows = [
+                *_fill_windows(blocks, reading, rows, rows, (home, view.rows_key), block_rows)
+            ]
+            joined = self._joined[key] = _Joined(windows[0] if windows else None, reading)
+        return joined
+
     def _blocks(
-        self, view: View, partition_id: PartitionId, spans: list[Span]
+        self, view: View, partition_id: PartitionId, spans: list[Span], prefetch: int
     ) -> Generator[Block, None, None]:
         cached = [self._memory.get(view.key, (self._home(partition_id), span)) for span in spans]
         names = [] if all(cached) else self.filter_names(view, partition_id)
@@ -200,7 +249,7 @@ class DataLoader:
             (span.rows, partial(iter, hit) if hit else partial(load, span, names))
             for span, hit in zip(spans, cached, strict=True)
         ]
-        ahead = 0 if all(cached) else self.options.prefetch * _block_rows(view)
+        ahead = 0 if all(cached) else prefetch * _block_rows(view)
         return read_ahead(tasks, ahead, self.options.num_data_readers)
 
     def _load(
@@ -227,28 +276,57 @@ class DataLoader:
             yield Block(len(table), arrays, int(scramble(kept + first).sum()), span)
             first += len(table)
 
-    def _cut_fixed_blocks(
-        self,
-        blocks: Iterable[Block],
-        source: Hashable,
-        rows: int,
-        unused: deque[tuple[FixedBlock, int]],
-    ) -> Iterator[list[Array]]:
-        """Regroups rows in fixed blocks. Each joins `unused`, with its first unused row."""
-        for span, parts in groupby(blocks, lambda block: block.span):
-            for number, arrays in enumerate(_regroup(map(self._count, parts), rows, rows)):
-                unused.append((FixedBlock((source, span, rows, number), arrays), 0))
-                yield arrays
-
-    def _count(self, block: Block) -> list[Array]:
-        """The block's arrays. Its rows are added to the pass's checksum."""
-        self.checksum = (self.checksum + block.checksum) % 2**64
-        return block.arrays
-
 
 def window_rows(view: View, batch_size: int) -> int:
     """The rows in a full window: whole batches, of about `WINDOW_BYTES` in all."""
     return max(1, WINDOW_BYTES // view.row_bytes // batch_size) * batch_size
+
+
+def _fill_windows(
+    blocks: Generator[Block, None, None],
+    reading: Reading,
+    first: int,
+    rows: int,
+    source: Hashable,
+    block_rows: int | None,
+) -> Generator[Window, None, None]:
+    """Copy the blocks' rows into one window of `first` rows, and then windows of `rows`."""
+    with closing(blocks):
+        stream: Iterable[list[Array]] = map(reading.count, blocks)
+        unused: deque[tuple[FixedBlock, int]] = deque()
+        if block_rows:
+            stream = _cut_fixed_blocks(blocks, reading, source, block_rows, unused)
+        for arrays in _regroup(stream, first, rows):
+            order = np.arange(len(arrays[0]), dtype="int32")
+            yield Window(arrays, order, _take_parts(unused, len(order)))
+
+
+def _cut_windows(
+    joined: _Joined, spans: list[Span], first: int, rows: int
+) -> Generator[Window, None, None]:
+    """Give the rows that `_fill_windows` would for spans in this order, without copying them."""
+    if joined.window is None:
+        return
+    counts = joined.reading.rows
+    by_span = np.split(joined.window.order, np.cumsum(list(counts.values()))[:-1])
+    places = dict(zip(counts, by_span, strict=True))
+    order = np.concatenate([places[span] for span in spans if span in places])
+    for (part,) in _regroup([[order]], first, rows):
+        yield Window(joined.window.arrays, part, joined.window.blocks)
+
+
+def _cut_fixed_blocks(
+    blocks: Iterable[Block],
+    reading: Reading,
+    source: Hashable,
+    rows: int,
+    unused: deque[tuple[FixedBlock, int]],
+) -> Iterator[list[Array]]:
+    """Regroup rows in fixed blocks. Each joins `unused`, with its first unused row."""
+    for span, parts in groupby(blocks, lambda block: block.span):
+        for number, arrays in enumerate(_regroup(map(reading.count, parts), rows, rows)):
+            unused.append((FixedBlock((source, span, rows, number), arrays), 0))
+            yield arrays
 
 
 def _take_parts(
