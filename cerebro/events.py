@@ -58,7 +58,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Settings:
-    """What holds for a search's whole life."""
+    """What holds for a search's whole life, but for `fuse`, which each run chooses."""
 
     metric: str = "loss"
     mode: Mode | None = None
@@ -70,6 +70,7 @@ class Settings:
     has_scorer: bool = False  # which gives the metric
     epochs_per_pass: int = 1
     in_order: bool = False  # shuffle="never": partitions are also met in the table's order
+    fuse: bool = True  # whether a framework's own runner trains the models, in groups
 
     @property
     def keeps_order(self) -> bool:
@@ -156,7 +157,8 @@ class Outcome:
     diverged: bool = False
     mode: Mode | None = None  # begin
     parallel: str | None = None  # begin: the trial's data-parallel mode
-    group_key: str | None = None  # begin: models with the same one may hop as a group
+    group_key: str | None = None  # begin, and train after a resume: equal for models that may fuse
+    alone: str | None = None  # train: why it cannot be fused, as a clause
     point: Point | None = None  # begin: a child's point, without changes that cannot take effect
     params: dict[str, Any] | None = None
     model: str | None = None  # finish: the folder of the stored model
@@ -236,6 +238,7 @@ class RunStarted(Event):
     limits: Limits
     planned_epochs: int | None = None  # about how many the searcher will train in all
     planned_trials: int | None = None  # if the space has fewer points than `num_models`
+    fuse: bool | None = None  # if the run chooses otherwise than the one before
 
 
 @dataclass(frozen=True)

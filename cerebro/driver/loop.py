@@ -45,10 +45,10 @@ class Driver:
     _unreported: deque[Event] = field(default_factory=deque, init=False)
     _clock_offset: float = field(default_factory=lambda: time.time() - time.monotonic(), init=False)
 
-    def run(self, limits: Limits) -> None:
+    def run(self, limits: Limits, fuse: bool) -> None:
         """Loop until the scheduler is at rest."""
         state, action_queue = self.scheduler.state, self.action_queue or ActionQueue()
-        self._start(limits)
+        self._start(limits, fuse)
         checkpoints = Checkpoints(self.folder, state)
         checkpoints.sweep()
         budget = limits.time_budget_s
@@ -87,13 +87,15 @@ class Driver:
         """The time of day, by a clock that never steps, since events' times add up to a budget."""
         return self._clock_offset + time.monotonic()
 
-    def _start(self, limits: Limits) -> None:
+    def _start(self, limits: Limits, fuse: bool) -> None:
         """Journal the start of the run, and the repairs that the last one left to do."""
         state, now = self.scheduler.state, self._now()
         policy = self.scheduler.policy
         attainable = policy.attainable(limits)
         trials = None if attainable == limits else attainable.num_models
         started = events.RunStarted(limits, policy.outline(attainable)[0], trials)
+        if fuse != state.settings.fuse:
+            started = replace(started, fuse=fuse)
         opening = [started, *plan_repairs(self.folder, state)]
         opening += releases(state) if self.action_queue is None else []
         opening = [replace(event, at=now) for event in opening]

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -111,7 +111,8 @@ def run(
         _warn_if_space_is_small(request)
         pool = pool or stack.enter_context(engine.workers(plan, setup))
         epochs = request.limits.num_epochs
-        spec = SearchSpec(code, state.settings, layout, epochs, tuple(setup), resamples)
+        settings = replace(state.settings, fuse=request.settings.fuse)
+        spec = SearchSpec(code, settings, layout, epochs, tuple(setup), resamples)
         opening = make_opening(request, spec, folder)
         workers = stack.enter_context(WorkerGroup(pool, opening, engine.options.verbose > 0, say))
         scheduler = Scheduler(
@@ -120,7 +121,7 @@ def run(
         every_hop = request.checkpoint_every == "hop"
         try:
             parts = folder, journal, scheduler, workers, listeners, every_hop, action_queue
-            Driver(*parts, layout=layout).run(request.limits)
+            Driver(*parts, layout=layout).run(request.limits, settings.fuse)
         except DamagedData:
             provider.distrust(layout)
             raise

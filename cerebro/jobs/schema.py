@@ -117,6 +117,7 @@ class Search(Table):
     keep: Literal["last", "best"] | None = None
     warm_start: Text | None = None
     epochs_per_pass: int | None = None
+    fuse: Literal["auto", False] | None = None
     mode: Literal["min", "max"] | None = None
     seed: int | None = None
     shuffle: bool | Literal["never"] | None = None

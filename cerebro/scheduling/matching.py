@@ -142,6 +142,8 @@ class Matcher:
 
     def _may_join_group(self, model: ModelRecord) -> bool:
         """One whose last hop was lost goes alone, in case it was the cause."""
+        if not self._state.settings.fuse or model.is_alone:
+            return False
         if model.group_key is None or model.lost_hops or self.needs_team(model):
             return False
         return model.stage in ("train", "validate")

@@ -56,6 +56,7 @@ class SearchState:
         self.refusal: str | None = None  # why it failed, if its trials cannot be in one search
         self.uses_unknown_columns = False  # a trial has failed on columns that it never named
         self.has_begun = False  # some trial has been built, and found to fit the table
+        self.reasons_to_be_alone: set[str] = set()  # all that runners have given
         self.epochs_trained = 0
         self.planned_trials = self.planned_epochs = 0
         self.runs = 0
@@ -193,6 +194,8 @@ class SearchState:
         self.cancelled &= run.limits == self.limits or not self.runs
         more_epochs = run.limits.num_epochs > self.limits.num_epochs
         self.limits, self._clock = run.limits, run.at
+        if run.fuse is not None:
+            self.settings = replace(self.settings, fuse=run.fuse)
         self.status = "paused" if self.paused_by_user else "running"
         self.planned_epochs = run.planned_epochs or run.limits.num_models * run.limits.num_epochs
         self.planned_trials = run.planned_trials or run.limits.num_models
@@ -281,11 +284,15 @@ class SearchState:
     def _advance(self, trial: TrialRecord, model: ModelRecord, hop: HopFinished) -> None:
         outcome = hop.outcome
         model.checkpoint, model.lost_hops = outcome.checkpoint, 0
+        model.group_key = outcome.group_key or model.group_key
+        if outcome.alone:
+            self.reasons_to_be_alone.add(outcome.alone)
         if outcome.profiles:
             self.layout = self.layout.describing(outcome.profiles)
         if hop.kind == "begin":
             self._begin(trial, model, outcome)
         elif hop.kind == "train":
+            model.is_alone = outcome.alone is not None
             everything = range(len(self.layout.train.partitions))
             model.current.trained += everything if trial.parallel else [hop.partition]
             if outcome.stop or len(model.current.trained) == len(everything):
@@ -312,7 +319,7 @@ class SearchState:
             trial.point, trial.params = outcome.point, outcome.params
         self.builds.note(trial, model.fold, outcome)
         model.parent_checkpoint, model.constants = None, outcome.constants or ()
-        model.epoch_checkpoint, model.group_key = outcome.checkpoint, outcome.group_key
+        model.epoch_checkpoint = outcome.checkpoint
         model.stage = trial.stage = "train"
 
     def _end_validation(

@@ -153,6 +153,8 @@ class Trainer:
         if hop.kind == "begin":
             findings |= _report_build(trial, hop)
             findings["loss_changers"] = self._losses.find_changers(trial, hop) or None
+        is_taken_up = hop.kind == "train" and follows_earlier_run(hop)  # which may have had no key
+        if hop.kind == "begin" or is_taken_up:
             findings["group_key"] = find_runner(trial).make_group_key(trial)
         if hop.kind == "finish" and trial.model.progress.logs:  # it has had an epoch of its own
             with trial.surroundings.in_use():

@@ -81,6 +81,7 @@ class Arguments:
     keep: Literal["last", "best"] = "last"
     warm_start: Any = None
     epochs_per_pass: int = 1
+    fuse: Literal["auto", False] = "auto"
 
 
 class Searcher(NamedTuple):
@@ -130,6 +131,7 @@ class SearchDefinition:
             scorer is not None,
             check_integer("epochs_per_pass", given.epochs_per_pass),
             shuffle == "never",
+            one_of("fuse", given.fuse, ("auto", False)) == "auto",
         )
         if settings.in_order:
             _require_order_can_hold(settings, self.validation)

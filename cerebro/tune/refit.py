@@ -71,6 +71,7 @@ def refit(
         "visit_order": settings.visit_order,
         "missing": {name: rule for name, rule in rules.items() if rule is not None},
         "epochs_per_pass": settings.epochs_per_pass,
+        "fuse": "auto" if settings.fuse else False,
         "tensorboard": False,
     }
     builder = _add_estimator(code)

@@ -56,6 +56,8 @@ class Search(Arguments, ABC):
             tried first, and its scores guide the sampler.
         epochs_per_pass: With k, an epoch covers 1/k of each partition, and k epochs cover each row
             once. `num_epochs`, callbacks and schedulers count those short epochs.
+        fuse: With "auto", trials and folds of one shape train together, where that is quicker.
+            With False each trains by itself, in a plain loop. A resumed search may change it.
     """
 
     verbose: int = 1

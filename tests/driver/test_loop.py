@@ -77,7 +77,7 @@ def drive(folder, policy, every_hop, records=None):
     if records is not None:
         journal.append = append_until_killed
     scheduler = Scheduler(state, SPACE, policy, 2, 3)
-    Driver(folder, journal, scheduler, Workers(folder), [], every_hop).run(Limits(4, 2))
+    Driver(folder, journal, scheduler, Workers(folder), [], every_hop).run(Limits(4, 2), True)
     return state
 
 

@@ -1,6 +1,7 @@
 """A live table in a terminal or a notebook, plain lines elsewhere, and the final standings."""
 
 import io
+import logging
 import math
 import sys
 import time
@@ -26,6 +27,8 @@ from cerebro.tracking.listener import ends_epoch, ends_trial
 _ROWS = 20
 _REDRAW_S = 0.25
 
+_log = logging.getLogger("cerebro")
+
 
 class ProgressDisplay:
     """A listener that shows a search's progress on standard output.
@@ -38,6 +41,7 @@ class ProgressDisplay:
         self._console = plain_console(quiet=not verbose)
         self._live: _InTerminal | _InNotebook | None = None
         self._drawn = 0.0
+        self._reasons_given: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._verbose == 1 and _in_notebook():
@@ -52,6 +56,7 @@ class ProgressDisplay:
 
     def hear(self, event: events.Event, state: SearchState) -> None:
         if isinstance(event, events.RunStarted):
+            self._reasons_given = set(state.reasons_to_be_alone)
             layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
             rows = f"{layout.train.rows:,} training and {layout.val.rows:,} validation rows"
             if not state.settings.held_out:
@@ -65,6 +70,8 @@ class ProgressDisplay:
                 f"{counted(state.limits.num_epochs, 'epoch')}{share}, on {rows} in "
                 f"{counted(len(layout.train.partitions), 'partition')}"
             )
+        if isinstance(event, events.HopFinished) and event.outcome.alone:
+            self._explain_alone(event.trial, event.outcome.alone, state)
         if self._live:
             urgent = not isinstance(event, events.HopFinished) and len(state.trials) < 100
             if urgent or time.monotonic() - self._drawn > _REDRAW_S:
@@ -80,6 +87,18 @@ class ProgressDisplay:
             if ends_trial(event, state):
                 params = f": {describe(trial.params)}" if trial.params else ""
                 self.say(f"trial {trial.id} {trial.status}{params}")
+
+    def _explain_alone(self, trial: int, reason: str, state: SearchState) -> None:
+        """Give a new reason, unless the search has no two models that could train together."""
+        has_others = state.settings.held_out and (state.planned_trials > 1 or state.num_folds)
+        if reason in self._reasons_given or not has_others:
+            return
+        self._reasons_given.add(reason)
+        line = f"Trial {trial} trains alone, as do any others like it: {reason}."
+        if self._verbose:
+            self.say(line)
+        else:
+            _log.info("%s", line)
 
     def conclude(self, state: SearchState) -> None:
         """Show the final standings, and the best trial of each set of rows."""

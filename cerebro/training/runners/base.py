@@ -67,12 +67,19 @@ class Runner:
         return None
 
     def run(self, members: Sequence[GroupMember]) -> None:
-        """Give each member its `findings` or its `error`."""
+        """Give each member its `findings` or its `error`.
+
+        A model that cannot be fused gets a clause that says why, as "alone" in the findings of a
+        hop of training. It then joins no group until such a hop gives none.
+        """
         for member in members:
             with member.working():
                 member.findings = hops.BY_KIND[member.hop.kind](member.trial, member.hop)
 
 
 def find_runner(trial: BuiltTrial) -> Runner:
+    """Find the runner of the trial's framework, or under `fuse=False` make the plain one."""
     framework = frameworks.named(trial.estimator.framework)
-    return framework if isinstance(framework, Runner) else Runner()
+    if trial.settings.fuse and isinstance(framework, Runner):
+        return framework
+    return Runner()

@@ -56,6 +56,7 @@ class Estimator(BaseEstimator):
     row_filter: Any = None
     data_parallel: Any = None
     group: str | None = None  # trials with the same one may hop together
+    alone: str | None = None  # what its runner says after each hop of training
 
     def __post_init__(self):
         check_common_options(self)

@@ -183,6 +183,12 @@ class Numpy(Framework, Runner):
     def make_group_key(self, trial):
         return trial.estimator.group
 
+    def run(self, members):
+        super().run(members)
+        for member in members:
+            if member.hop.kind == "train":
+                member.findings["alone"] = member.trial.estimator.alone
+
     @contextmanager
     def building(self, seed):
         before = np.random.get_state()
