@@ -84,7 +84,7 @@ def tracing_seconds(shared):
 
 
 if __name__ == "__main__":
-    for workload in workloads.WORKLOADS:
+    for workload in ("A", "B"):
         explain(workload)
     rounds = [(tracing_seconds(True), tracing_seconds(False)) for _ in range(3)]
     shared, apart = map(statistics.median, zip(*rounds, strict=True))

@@ -46,7 +46,7 @@ if __name__ == "__main__":
         workload, folder, workers = *sys.argv[1:3], int(sys.argv[3])
         print(search(workload, folder, workers) if workers else fit_loop(workload, folder))
         sys.exit()
-    for workload in sys.argv[1:] or WORKLOADS:
+    for workload in sys.argv[1:] or ("A", "B"):
         with tempfile.TemporaryDirectory() as folder:
             prepare(workload, folder)
             for workers in (1, 2, 0):

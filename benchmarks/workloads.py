@@ -1,7 +1,8 @@
 """The searches that every contender runs. Their data is made up, from a seed."""
 
 import itertools
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 WORKERS = 2
@@ -9,17 +10,39 @@ WORKERS = 2
 
 @dataclass(frozen=True)
 class Workload:
+    """A search. Its `space` has each parameter's values, or is a list of whole points."""
+
     rows: int
     shape: tuple
     epochs: int
-    space: dict
+    space: dict | list
+    asha: bool = False
+    folds: int = 0
 
     @property
     def grid(self):
+        if isinstance(self.space, list):
+            return self.space
         points = itertools.product(*self.space.values())
         return [dict(zip(self.space, point, strict=True)) for point in points]
 
 
+def draw_points(widths):
+    """Draw a learning rate, a weight decay and a dropout rate for a network of each width."""
+    rng = random.Random(0)
+    return [
+        {
+            "width": width,
+            "batch": 64,
+            "lr": 10 ** rng.uniform(-3.7, -2.3),
+            "decay": 10 ** rng.uniform(-4, -1),
+            "dropout": rng.uniform(0.02, 0.4),
+        }
+        for width in widths
+    ]
+
+
+SMALL_NETWORKS = Workload(80_000, (64,), 6, draw_points([32, 64, 128] * 16))
 WORKLOADS = {
     "A": Workload(
         256_000, (64,), 3, {"lr": [3e-4, 1e-3, 3e-3, 1e-2], "width": [64, 256], "batch": [64, 256]}
@@ -27,6 +50,11 @@ WORKLOADS = {
     "B": Workload(
         10_000, (32, 32, 3), 2, {"lr": [2e-4, 4e-4, 7e-4, 1e-3], "width": [16, 24], "batch": [64]}
     ),
+    "C": Workload(12_000, (64,), 4, {"lr": [1e-4, 1e-3], "width": [2900], "batch": [256]}),
+    "F": SMALL_NETWORKS,
+    "F-asha": replace(SMALL_NETWORKS, asha=True),
+    "F-folds": replace(SMALL_NETWORKS, folds=5),
+    "F-shapes": replace(SMALL_NETWORKS, space=draw_points(range(32, 128, 6))),
 }
 IMAGES = Workload(
     5000, (32, 32, 3), 4, {"lr": [2e-4, 4e-4, 7e-4, 1e-3], "dropout": [0.1, 0.3], "batch": [64]}
@@ -46,13 +74,19 @@ def seed_of(params):
 
 
 def build_model(workload, params):
-    """A compiled Keras model of workload A or B."""
+    """A compiled Keras model of one of `WORKLOADS`."""
     import keras
     from keras import layers
 
     keras.utils.set_random_seed(seed_of(params))
     width = params["width"]
     hidden = [layers.Dense(width, "relu"), layers.Dense(width, "relu")]
+    optimizer = keras.optimizers.Adam(params["lr"])
+    if workload.startswith("F"):
+        first, second = hidden
+        rate = params["dropout"]
+        hidden = [first, layers.Dropout(rate), second, layers.Dropout(rate)]
+        optimizer = keras.optimizers.AdamW(params["lr"], params["decay"])
     if workload == "B":
         hidden = [
             layers.Conv2D(width, 3, activation="relu"),
@@ -64,19 +98,26 @@ def build_model(workload, params):
     model = keras.Sequential(
         [keras.Input(WORKLOADS[workload].shape), *hidden, layers.Dense(10, "softmax")]
     )
-    model.compile(
-        keras.optimizers.Adam(params["lr"]), "sparse_categorical_crossentropy", jit_compile=False
-    )
+    model.compile(optimizer, "sparse_categorical_crossentropy", jit_compile=False)
     return model
 
 
-def torch_model_of(workload, params):
+def torch_model_of(workload, params, **optimizer_options):
     """The same network in PyTorch, and its optimizer. Workload E's has one hidden layer."""
     import torch
     from torch import nn
 
     torch.manual_seed(seed_of(params))
     width = params["width"]
+    if workload.startswith("F"):
+        model = nn.Sequential(
+            *(nn.Linear(64, width), nn.ReLU(), nn.Dropout(params["dropout"])),
+            *(nn.Linear(width, width), nn.ReLU(), nn.Dropout(params["dropout"])),
+            nn.Linear(width, 10),
+        )
+        return model, torch.optim.AdamW(
+            model.parameters(), params["lr"], weight_decay=params["decay"], **optimizer_options
+        )
     if workload == "B":
         layers = [
             *(nn.Conv2d(3, width, 3), nn.ReLU(), nn.MaxPool2d(2)),
@@ -84,10 +125,10 @@ def torch_model_of(workload, params):
             *(nn.Flatten(), nn.Linear(72 * width, 10)),
         ]
     else:
-        second = [nn.Linear(width, width), nn.ReLU()] if workload == "A" else []
+        second = [nn.Linear(width, width), nn.ReLU()] if workload != "E" else []
         layers = [nn.Linear(64, width), nn.ReLU(), *second, nn.Linear(width, 10)]
     model = nn.Sequential(*([channels_first()] if workload == "B" else []), *layers)
-    return model, torch.optim.Adam(model.parameters(), params["lr"])
+    return model, torch.optim.Adam(model.parameters(), params["lr"], **optimizer_options)
 
 
 def channels_first():

@@ -45,14 +45,14 @@ def build_model(params, base=None):
     return model
 
 
-def cerebro(workload, folder, visit_order="dynamic", **options):
+def cerebro(workload, folder, visit_order="dynamic", fuse="auto", **options):
     from cerebro.keras import Estimator
 
     def build(params):
         model = build_model(params, base_of(folder))
         return Estimator(model=model, batch_size=params["batch"], **options)
 
-    return grids.with_cerebro(IMAGES, folder, build, visit_order=visit_order)
+    return grids.with_cerebro(IMAGES, folder, build, visit_order=visit_order, fuse=fuse)
 
 
 @cache
@@ -95,6 +95,7 @@ CONTENDERS = {
     "cerebro": cerebro,
     "hand-made": partial(by_hand.search, outputs_of, head_trial),
     "ray-tuned": ray_tune,
+    "cerebro-unfused": partial(cerebro, fuse=False),
     "cerebro-fixed": partial(cerebro, visit_order="fixed"),
     "cerebro-unshared": partial(cerebro, visit_order="fixed", cache_frozen=False),
 }

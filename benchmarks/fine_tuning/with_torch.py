@@ -65,7 +65,7 @@ def thaw_halfway(model, epoch, logs=None):
         model[1].requires_grad_(True)
 
 
-def cerebro(workload, folder, visit_order="dynamic", **options):
+def cerebro(workload, folder, visit_order="dynamic", fuse="auto", **options):
     def build(params):
         from torch import nn
 
@@ -81,7 +81,7 @@ def cerebro(workload, folder, visit_order="dynamic", **options):
             **options,
         )
 
-    return grids.with_cerebro(IMAGES, folder, build, visit_order=visit_order)
+    return grids.with_cerebro(IMAGES, folder, build, visit_order=visit_order, fuse=fuse)
 
 
 def frozen_by_hand(module):
@@ -126,6 +126,7 @@ CONTENDERS = {
     "cerebro": cerebro,
     "hand-made": partial(by_hand.search, outputs_of, head_trial),
     "ray-tuned": ray_tune,
+    "cerebro-unfused": partial(cerebro, fuse=False),
     "cerebro-fixed": partial(cerebro, visit_order="fixed"),
     "cerebro-unshared": partial(cerebro, visit_order="fixed", cache_frozen=False),
 }

@@ -17,28 +17,55 @@ ONE_THREAD = dict.fromkeys(
 def with_cerebro(work, store, build, backend=None, **options):
     """The report of a search on the store's prepared data."""
     from cerebro.backend import LocalBackend
-    from cerebro.tune import GridSearch, hp_choice
+    from cerebro.tune import ASHASearch, GridSearch, hp_choice
 
-    space = {name: hp_choice(values) for name, values in work.space.items()}
-    search = GridSearch(
-        backend or LocalBackend(WORKERS), store, build, space, work.epochs, **options
-    )
-    result = search.fit_on_prepared_data()
+    backend = backend or LocalBackend(WORKERS)
+    if isinstance(work.space, list):
+        space = hp_choice(work.space)
+    else:
+        space = {name: hp_choice(values) for name, values in work.space.items()}
+    if work.folds:
+        return _cross_validate(work, store, build, backend, space, options)
+    if work.asha:
+        search = ASHASearch(backend, store, build, space, len(work.grid), work.epochs, **options)
+        result = search.fit_on_prepared_data()
+        return {"losses": [min(_list_losses(result))], "name": result.name}
+    result = GridSearch(backend, store, build, space, work.epochs, **options).fit_on_prepared_data()
+    return {"losses": _list_losses(result), "name": result.name}
+
+
+def _cross_validate(work, store, build, backend, space, options):
+    """Search on all the rows, in a store of its own, so that each contender prepares the folds."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from cerebro.tune import GridSearch, KFold
+
+    table = pa.concat_tables(pq.read_table(f"{store}/{split}_data") for split in ("train", "val"))
+    with tempfile.TemporaryDirectory() as own:
+        options = options | {"validation": KFold(work.folds)}
+        result = GridSearch(backend, own, build, space, work.epochs, **options).fit(table)
+        return {"losses": _list_losses(result)}
+
+
+def _list_losses(result):
     for trial in result.trials:
         if trial.error:
             raise RuntimeError(f"Trial {trial.id} failed: {trial.error}")
-    return {"losses": [trial.score for trial in result.trials], "name": result.name}
+    return [trial.score for trial in result.trials]
 
 
 def with_ray(work, trial, reuse_actors, order=None):
-    """`trial(params)` reports "val_loss". Ray takes the points in `order`, or else its own."""
+    """`trial(params)` reports "val_loss". Ray takes the points in `order`, or else the grid's."""
     os.environ.update(ONE_THREAD | LOOPBACK_ONLY)
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # or trials yield to all else
     paths = [str(Path.cwd()), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     import ray
     from ray import tune
-    from ray.tune.search import BasicVariantGenerator
+
+    def run_trial(config):
+        trial(config["params"])
 
     with tempfile.TemporaryDirectory() as results:
         # Without this file Ray asks three clouds' metadata services where it runs, whatever
@@ -47,22 +74,17 @@ def with_ray(work, trial, reuse_actors, order=None):
         os.environ["HOME"] = results
         ray.init(num_cpus=WORKERS, num_gpus=0, include_dashboard=False)
         trials = tune.Tuner(
-            trial,
-            param_space={name: tune.grid_search(values) for name, values in work.space.items()},
-            tune_config=tune.TuneConfig(
-                reuse_actors=reuse_actors,
-                num_samples=0 if order else 1,
-                search_alg=order and BasicVariantGenerator(points_to_evaluate=order),
-            ),
+            run_trial,
+            param_space={"params": tune.grid_search(order or work.grid)},
+            tune_config=tune.TuneConfig(reuse_actors=reuse_actors),
             run_config=tune.RunConfig(storage_path=results, verbose=0),
         ).fit()
         ray.shutdown()
     for error in trials.errors:
         raise error
     assert len(trials) == len(work.grid)
-    return {
-        "losses": [next(t.metrics["val_loss"] for t in trials if t.config == p) for p in work.grid]
-    }
+    found = sorted(trials, key=lambda each: work.grid.index(each.config["params"]))
+    return {"losses": [each.metrics["val_loss"] for each in found]}
 
 
 def with_processes(work, trial):

@@ -1,7 +1,8 @@
 """Timing contenders in turns, each as a whole process.
 
 A contender is a function in a module's `CONTENDERS`. It returns a report, whose "losses" are each
-trial's last validation loss in the grid's order, and whose "sizes" are bytes by name.
+trial's last validation loss in the grid's order (under ASHA, only the best), and whose "sizes" are
+bytes by name.
 """
 
 import argparse

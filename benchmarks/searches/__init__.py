@@ -1,4 +1,4 @@
-"""Whole searches on workloads A and B, side by side."""
+"""Whole searches from scratch, side by side."""
 
 from benchmarks.harness import rounds
 from benchmarks.workloads import WORKERS

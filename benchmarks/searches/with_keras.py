@@ -1,4 +1,4 @@
-"""The contenders on workloads A and B in Keras."""
+"""The contenders on searches from scratch, in Keras."""
 
 import tempfile
 from functools import cache, partial
@@ -7,7 +7,7 @@ from benchmarks.harness import grids, rounds
 from benchmarks.workloads import WORKERS, WORKLOADS, arrays, build_model
 
 
-def cerebro(workload, folder, spark=False, jit=False):
+def cerebro(workload, folder, spark=False, jit=False, **options):
     from cerebro.backend import SparkBackend
     from cerebro.keras import Estimator
 
@@ -21,7 +21,7 @@ def cerebro(workload, folder, spark=False, jit=False):
         from pyspark.sql import SparkSession
 
         backend = SparkBackend(SparkSession.builder.master(f"local[{WORKERS}]").getOrCreate())
-    return grids.with_cerebro(WORKLOADS[workload], folder, build, backend)
+    return grids.with_cerebro(WORKLOADS[workload], folder, build, backend, **options)
 
 
 @cache
@@ -115,6 +115,7 @@ def bare_loop(workload, folder):
 
 CONTENDERS = {
     "cerebro": cerebro,
+    "cerebro-unfused": partial(cerebro, fuse=False),
     "cerebro-jit": partial(cerebro, jit=True),
     "cerebro-auto": partial(cerebro, jit="auto"),
     "cerebro-spark": partial(cerebro, spark=True),
