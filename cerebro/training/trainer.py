@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from cerebro.data.loading.loader import DataLoader
@@ -23,6 +23,7 @@ from cerebro.training.builds import inheritance
 from cerebro.training.builds.losses import LossProbe
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.estimator import unused_params
+from cerebro.training.evaluation.baseline import Baselines
 from cerebro.training.evaluation.finishing import gather_evidence
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.runners.base import Files, GroupMember, Runner, find_runner
@@ -30,16 +31,14 @@ from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
 
-MAX_CACHED_MODELS = 32
 MODEL_CACHE_BYTES = 2 << 30
-_MOST_UNCOLLECTED = 8
-_SMALL_BYTES = 16 << 20
+_MOST_UNCOLLECTED_BYTES = 64 << 20
 
 
 class Trainer:
     """Runs the hops of one search. It keeps the trials that it ran lately, to build each once.
 
-    Beside the one that it runs, their states come to at most `cache_bytes`.
+    Beside the group that it runs, they take at most `cache_bytes`.
     """
 
     def __init__(
@@ -54,31 +53,47 @@ class Trainer:
         self._sharing = Sharing(loader, folder)
         self._loader = loader
         self._losses = LossProbe(spec, loader)
+        self._baselines = Baselines()
         self._cache_bytes = cache_bytes
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
-        self._uncollected: list[int] = []  # the sizes of the models that have been dropped
+        self._sizes: dict[ModelKey, int] = {}  # of those, as of their latest hops
+        self._running: set[ModelKey] = set()
+        self._uncollected_bytes = 0  # of the models that have been dropped
 
     def forget(self, trial: int) -> None:
-        """Drop all of a trial's models. A few small ones share one collection, which is slow."""
-        for key in [key for key in self._built if key[0] == trial]:
-            self._uncollected.append(self._built.pop(key).model.nbytes)
-        if len(self._uncollected) >= _MOST_UNCOLLECTED or sum(self._uncollected) > _SMALL_BYTES:
-            self._collect()
-
-    def _free(self, keys: list[ModelKey]) -> None:
-        keys = [key for key in keys if key in self._built]
-        for key in keys:
-            del self._built[key]
-        if keys:
-            self._collect()
-
-    def _collect(self) -> None:
-        self._uncollected.clear()
-        gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
+        """Drop all of a trial's models."""
+        self._free([key for key in self._built if key[0] == trial])
 
     def forget_all(self) -> None:
         self._built.clear()
+        self._sizes.clear()
         self._collect()
+
+    def _free(self, keys: Iterable[ModelKey]) -> None:
+        """Drop these models. Small ones share one collection of garbage, which is slow."""
+        for key in keys:
+            self._built.pop(key, None)
+            self._uncollected_bytes += self._sizes.pop(key, 0)
+        if self._uncollected_bytes > min(_MOST_UNCOLLECTED_BYTES, self._cache_bytes // 8):
+            self._collect()
+
+    def _collect(self) -> None:
+        self._uncollected_bytes = 0
+        gc.collect()  # a model is full of cycles, and holds memory that Python cannot see
+
+    def _make_room(self) -> None:
+        """Drop the models that ran longest ago, until those that are not running fit."""
+        idle = [key for key in self._built if key not in self._running]
+        excess, dropped = sum(self._sizes[key] for key in idle) - self._cache_bytes, []
+        for key in idle:
+            if excess <= 0:
+                break
+            dropped.append(key)
+            excess -= self._sizes[key]
+        self._free(dropped)
+
+    def _note_size(self, key: ModelKey, trial: BuiltTrial) -> None:
+        self._sizes[key] = trial.model.nbytes + trial.model.overhead_bytes
 
     def lacks(self, key: ModelKey, checkpoint: Checkpoint) -> list[str]:
         """The files that a hop from this checkpoint would read. Any thread may call it."""
@@ -100,6 +115,7 @@ class Trainer:
                 self._run([member], runner)
 
     def _run(self, members: Sequence[GroupMember], runner: Runner | None) -> None:
+        self._running = {member.hop.key for member in members}
         for member in members:
             with member.catching():
                 load = self._begin if member.hop.kind == "begin" else self._resume
@@ -114,8 +130,10 @@ class Trainer:
                 with member.catching():
                     member.outcome = self._conclude(member)
             del member.trial
-        # Their states are those of no checkpoint.
-        self._free([member.hop.key for member in members if member.error is not None])
+        failed = [member.hop.key for member in members if member.error is not None]
+        if failed:  # their states are those of no checkpoint, and their sizes are not known
+            self._free(failed)
+            self._collect()
 
     def _choose_final_state(self, member: GroupMember) -> None:
         """Put a trial whose hooks have seen the end of training in the state that is to be stored.
@@ -143,6 +161,7 @@ class Trainer:
     def _conclude(self, member: GroupMember) -> Outcome:
         """Write a member's files, and gather what its hop has found."""
         hop, trial, files, findings = member.hop, member.trial, member.files, member.findings
+        self._note_size(hop.key, trial)
         if hop.share and hop.share.rank:  # the leader writes the checkpoint
             trial.checkpoint = None
             return Outcome(name_checkpoint(hop))
@@ -181,7 +200,8 @@ class Trainer:
         trial.checkpoint = None  # trying the model may move a seed or a recurrent state
         with self._store.scratch() as scratch:
             saved = trial.model_files(hop.partition, scratch)
-        baseline, predictions = gather_evidence(trial, is_stale, self._spec.resamples)
+        resamples = self._spec.resamples
+        baseline, predictions = gather_evidence(trial, self._baselines, is_stale, resamples)
         saved |= predictions
         for name, content in saved.items():
             files.write(f"{folder}/{name}", content)
@@ -242,14 +262,11 @@ class Trainer:
         return trial
 
     def _build(self, hop: Hop) -> BuiltTrial:
-        cache = self._built
         self._free([hop.key])
-        while cache and (
-            len(cache) >= MAX_CACHED_MODELS
-            or sum(trial.model.nbytes for trial in cache.values()) > self._cache_bytes
-        ):
-            self._free([next(iter(cache))])
-        trial = cache[hop.key] = BuiltTrial(self._spec, self._loader, hop, self._sharing)
+        self._make_room()
+        trial = BuiltTrial(self._spec, self._loader, hop, self._sharing)
+        self._note_size(hop.key, trial)
+        self._built[hop.key] = trial
         return trial
 
 

@@ -132,6 +132,9 @@ class TrialModel(MetricFacts, EpochHooks):
     is_stateful = False
     """Whether its outputs for a batch depend on the batches before it, even in validation."""
 
+    overhead_bytes = 8 << 20
+    """About how much memory it takes beside its `nbytes`: its objects, and any compiled step."""
+
     frozen: FrozenWeights | None = None
     """What gives and takes the groups "weights" and "frozen", if the model shares weights."""
 

@@ -19,6 +19,7 @@ from cerebro.keras import Estimator
 from cerebro.keras.binding import bind
 from cerebro.keras.building import custom_scope
 from cerebro.keras.stored.loading import LoadedKeras
+from cerebro.keras.trial_model import KerasTrialModel
 from cerebro.layout import Piece
 from cerebro.models import arrays as stored_arrays
 from cerebro.models.artifact import Member, Rebuild
@@ -54,10 +55,11 @@ class Alone(trainer.Trainer):
         return member.outcome
 
 
-def trainer_for(builder, store, layout=None, **settings):
+def trainer_for(builder, store, layout=None, cache_bytes=trainer.MODEL_CACHE_BYTES, **settings):
     layout = layout or layout_of(store)
     spec = SearchSpec(UserCode(builder, Space({})).copy, Settings(**settings), layout, 1)
-    return Alone(spec, SearchFolder(store, "s"), DataLoader(store, layout, ReadOptions()))
+    loader = DataLoader(store, layout, ReadOptions())
+    return Alone(spec, SearchFolder(store, "s"), loader, cache_bytes)
 
 
 BEGIN = Hop("1-0", 0, "begin", 0, 0, {})
@@ -91,8 +93,8 @@ def test_the_cache_of_models_is_bounded_and_frees_them(prepared, monkeypatch):
         models.add(estimator.model)
         return estimator
 
-    monkeypatch.setattr(trainer, "MAX_CACHED_MODELS", 2)
-    runner, files = trainer_for(build, prepared), Files()
+    monkeypatch.setattr(KerasTrialModel, "overhead_bytes", 1 << 20)
+    runner, files = trainer_for(build, prepared, cache_bytes=3 << 19), Files()
     for number in range(4):
         outcome = runner.hop(replace(BEGIN, trial=number), files)
         runner.hop(Hop("1-1", number, "train", 0, 0, {}, outcome.checkpoint, first=True), files)

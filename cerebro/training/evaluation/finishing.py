@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cerebro.training.built_trial import BuiltTrial
-from cerebro.training.evaluation.baseline import score_constant
+from cerebro.training.evaluation.baseline import Baselines
 from cerebro.training.evaluation.kept import (
     PREDICTIONS_FILE,
     KeptPredictions,
@@ -17,7 +17,7 @@ from cerebro.training.evaluation.predicted import prepare_for_scorer
 
 
 def gather_evidence(
-    trial: BuiltTrial, is_stale: bool, resamples: bool
+    trial: BuiltTrial, baselines: Baselines, is_stale: bool, resamples: bool
 ) -> tuple[float | None, dict[str, bytes]]:
     """Gives the score of the best constant prediction, and the files to store with the model.
 
@@ -35,7 +35,7 @@ def gather_evidence(
         measure = _find_measure(trial, name)
         if measure:
             mode = settings.mode or model.direction(name)
-            baseline = score_constant(model, trial.loader, measure, mode)
+            baseline = baselines.score_constant(model, trial.loader, measure, mode)
     with _try_quietly():
         predicted, scores = gather_predictions(model, trial.loader, is_stale), []
         if predicted and measure and resamples:
