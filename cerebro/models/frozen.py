@@ -123,7 +123,7 @@ def thin_out(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | Non
     latest: dict[str, int] = {}  # for a weight that the model has several times
     for digest, weight in frozen:
         if weight.nbytes >= _LEAST_CUT:
-            start = content.find(_view_bytes(weight), latest.get(digest, 0))
+            start = _find_bytes(content, _view_bytes(weight), latest.get(digest, 0))
             if start >= 0:
                 latest[digest] = start + weight.nbytes
                 cuts.append((start, latest[digest], digest))
@@ -136,6 +136,14 @@ def thin_out(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | Non
         return None
     remainder = np.frombuffer(b"".join([*rest, content[end:]]), "uint8")
     return arrays.dumps({"rest": [remainder], GROUP: pack_references(references)})
+
+
+def _find_bytes(content: bytes, wanted: memoryview, start: int) -> int:
+    """Does what `content.find` does, which is slow to prepare a search for many bytes."""
+    start = content.find(wanted[:256], start)
+    if start < 0 or content.startswith(wanted, start):
+        return start
+    return content.find(wanted, start)
 
 
 def restore_file(thin: bytes, files: FrozenFiles) -> bytes:

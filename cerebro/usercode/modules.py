@@ -24,19 +24,19 @@ def is_library_file(file: str) -> bool:
     if ".zip/" in file and ("/pyspark/" in file or "/py4j/" in file):  # as spark-submit has them
         return True
     path = Path(file).resolve()
-    if any(map(path.is_relative_to, _library_roots())):
+    if f"{path}/".startswith(_library_roots()):
         return True
     return any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
 
 
 @cache
-def _library_roots() -> list[Path]:
+def _library_roots() -> tuple[str, ...]:
     roots = [
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         str(Path(__file__).parent.parent),
     ]
-    return [Path(root).resolve() for root in roots]
+    return tuple(f"{Path(root).resolve()}/" for root in roots)
 
 
 @cache

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -30,6 +31,7 @@ from cerebro.worker.resources import CacheSizes, Resources
 from cerebro.worker.transfers import HopFiles, Transfers
 
 _UNANSWERED_S = 1.5
+_WRITERS = 8  # so that a group waits for its members' writes at the same time
 
 GroupReply = signals.GroupEnded | messages.GroupHalted
 
@@ -61,6 +63,7 @@ class Service:
         self._resources = resources
         self._caches = CacheSizes(0, 0)
         self._search: _Search | None = None
+        self._writers = ThreadPoolExecutor(_WRITERS, "cerebro-writer")
 
     def handle(self, order: object) -> GroupReply | None:
         """Carry out an order, and return the reply.
@@ -154,10 +157,9 @@ class Service:
     ) -> GroupReply:
         """Make each member's files durable, and only then give the group's reply."""
         attempt, replies = members[0].hop.attempt, dict[ModelKey, signals.Reply]()
-        for member, own_files, own_carried in zip(members, files, carried, strict=True):
-            if member.outcome:
-                with member.catching():
-                    own_files.store()
+        store_all = self._writers.map if len(members) > 1 else map
+        list(store_all(_store, members, files))
+        for member, own_carried in zip(members, carried, strict=True):
             error, member.error = member.error, None  # its frames hold the trial
             if isinstance(error, DamagedCheckpoint):
                 replies[member.hop.key] = signals.CheckpointUnread(str(error))
@@ -187,6 +189,12 @@ class Service:
         if self._caches.why_fewer_rows and loader.overflowed:
             self._send(messages.Noted(self._caches.why_fewer_rows))
             self._caches = self._caches._replace(why_fewer_rows=None)
+
+
+def _store(member: GroupMember, files: HopFiles) -> None:
+    if member.outcome:
+        with member.catching():
+            files.store()
 
 
 @contextlib.contextmanager

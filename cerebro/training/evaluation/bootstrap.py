@@ -61,11 +61,19 @@ def find_jackknife_margin(by_sample: Array) -> float:
     Args:
         by_sample: For each sample, its values without each of its equal blocks in turn.
     """
-    from scipy.special import stdtrit
-
     samples, blocks = by_sample.shape
     error = math.sqrt((blocks - 1) * by_sample.var(axis=1).sum()) / samples
-    return float(stdtrit(samples * (blocks - 1), (1 + CONFIDENCE) / 2) * error)
+    return float(_find_students_t(samples * (blocks - 1)) * error)
+
+
+def _find_students_t(freedom: float) -> float:
+    """The bound that Student's t stays within at `CONFIDENCE`. SciPy is slow to import.
+
+    With t = sqrt(freedom) * tan(angle), the angle has the density cos(angle) ** (freedom - 1).
+    """
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)
+    below = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * below[-1], below, edges[1:]))
 
 
 def _count_errors(units: Array) -> float:
@@ -73,11 +81,9 @@ def _count_errors(units: Array) -> float:
 
     It is 1.96 for many units. Units of unequal size count as fewer, by Kish's formula.
     """
-    from scipy.special import stdtrit
-
     sizes = np.bincount(units).astype("float64")
     count = max(2, sizes.sum() ** 2 / (sizes**2).sum())
-    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * math.sqrt(count / (count - 1))
+    return _find_students_t(count - 1) * math.sqrt(count / (count - 1))
 
 
 def _find_margin(offsets: Array, reach: float) -> float:
