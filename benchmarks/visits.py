@@ -14,8 +14,14 @@ class Visit(NamedTuple):
 
     @property
     def occupied(self):
-        """The seconds until the worker was free, which may be before the checkpoint is durable."""
-        return min(self.hop.at, self.next_sent) - self.hop.sent
+        """The seconds until the worker was free, which may be before the checkpoint is durable.
+
+        A group's first member has all that the group took beside its computing.
+        """
+        start, end = self.hop.span
+        if start != self.hop.sent:
+            return self.hop.seconds
+        return end - start - max(0, self.hop.at - self.next_sent)
 
     @property
     def beside(self):
@@ -25,9 +31,8 @@ class Visit(NamedTuple):
 
 def visits(hops):
     met, last, later, next_sent = set(), {}, {}, {}
-    for hop in sorted(hops, key=lambda hop: -hop.sent):
-        worker = hop.place.worker
-        next_sent[worker, hop.sent], later[worker] = later.get(worker, math.inf), hop.sent
+    for sent, worker in sorted({(hop.sent, hop.place.worker) for hop in hops}, reverse=True):
+        next_sent[worker, sent], later[worker] = later.get(worker, math.inf), sent
     for hop in hops:
         trial, worker = hop.trial, hop.place.worker
         builds, arrives = (trial, worker) not in met, last.get(trial) != worker

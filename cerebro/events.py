@@ -158,6 +158,7 @@ class Outcome:
     mode: Mode | None = None  # begin
     parallel: str | None = None  # begin: the trial's data-parallel mode
     group_key: str | None = None  # begin, and train after a resume: equal for models that may fuse
+    state_bytes: int | None = None  # with a key: the size of the model's state
     alone: str | None = None  # train: why it cannot be fused, as a clause
     point: Point | None = None  # begin: a child's point, without changes that cannot take effect
     params: dict[str, Any] | None = None
@@ -343,6 +344,16 @@ class HopFinished(TrialEvent):
     sent: float | None = None  # when the driver sent it; `seconds` are of its own work only
     team: tuple[Place, ...] | None = None  # the others, if it trained all partitions at once
     fold: int | None = None
+    others: tuple[float, float] | None = None  # the seconds of its group's members before and after
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """When it started and ended. A group's members are laid out as if they had taken turns."""
+        before, after = self.others or (0, 0)
+        end = self.at - after
+        if before:
+            return end - self.seconds, end
+        return (end if self.sent is None else self.sent), end
 
     @property
     def places(self) -> tuple[Place, ...]:

@@ -48,7 +48,10 @@ def hops_in_flight(scheduler, writing=False):
 
 
 class Simulation:
-    """`objective(params, epochs)` gives a score, and `seconds(hop)` a hop's duration."""
+    """`objective(params, epochs)` gives a score, and `seconds(hop)` a hop's duration.
+
+    A group of n models with a key takes `fused(n)` times as long as one of them would.
+    """
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class Simulation:
         timing=0,
         parallel=lambda trial: False,
         findings=lambda params, hop: {},
+        fused=lambda members: members,
         folds=0,
         warm_start=None,
         **settings,
@@ -80,7 +84,7 @@ class Simulation:
         self.state = SearchState.fold(self.journal)
         self.scheduler = Scheduler(self.state, space, policy, workers, max_retries)
         self.space, self.objective, self.fate = space, objective, fate
-        self.parallel, self.findings = parallel, findings
+        self.parallel, self.findings, self.fused = parallel, findings, fused
         rng = random.Random(timing)
         self.seconds = seconds or (lambda hop: rng.uniform(0.5, 1.5))
         self.now, self.hops, self.groups = 0.0, [], []
@@ -109,6 +113,9 @@ class Simulation:
         seconds, replies, fates = 0, {}, set()
         for hop in group:
             own_seconds, fate = self.seconds(hop), self.fate(hop)
+            model = self.state.get_model(hop.key)
+            if model.group_key and not model.is_alone and hop.kind in ("train", "validate"):
+                own_seconds *= self.fused(len(group)) / len(group)
             self.hops.append((self.now, worker, hop))
             replies[hop.key] = self._reply(hop, own_seconds, fate)
             seconds += own_seconds

@@ -291,7 +291,8 @@ class WorkerGroup:
 def _name_hop(watch: Watch) -> str:
     hop = watch.hop
     fold = "" if hop.fold is None else f"fold {hop.fold} of "
-    return f'The "{hop.kind}" hop of {fold}trial {hop.trial}, in epoch {hop.epoch},'
+    company = f" with {len(watch.group) - 1} more," if len(watch.group) > 1 else ""
+    return f'The "{hop.kind}" hop of {fold}trial {hop.trial}, in epoch {hop.epoch},{company}'
 
 
 def _describe_stacks(watch: Watch) -> str:

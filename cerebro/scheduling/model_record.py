@@ -49,6 +49,7 @@ class ModelRecord:
     best: BestEpoch | None = None
     lost_hops: int = 0  # in a row
     group_key: str | None = None  # models with the same one may hop as a group
+    state_bytes: int = 0  # when it got that key
     is_alone: bool = False  # its latest hop of training could not be fused
     folder: str | None = None  # of the trained model, once that is stored
     checksums: dict[str, str] | None = None  # of the files in that folder

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from cerebro import events
 from cerebro.events import Checkpoint, Event, Group, Hop, ModelKey, Place, Share, get_split
 from cerebro.scheduling import signals, steering
-from cerebro.scheduling.matching import Match, Matcher
+from cerebro.scheduling.matching.census import Census
+from cerebro.scheduling.matching.matcher import Match, Matcher
 from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.ownership import Ownership
 from cerebro.scheduling.policies.base import Create, Extend, Policy
@@ -15,6 +16,9 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.space.tree import Space
 
 HOPELESS_FAILURES = 5
+
+Others = tuple[float, float] | None
+"""The seconds of a group's members before one of them, and after it."""
 
 
 @dataclass
@@ -59,7 +63,8 @@ class Scheduler:
         self._space = space
         self.policy = policy
         self._max_retries = max_retries
-        self._matcher = Matcher(state, self.ownership)
+        self._census = Census(state, workers, needs_proof=policy.adaptive)
+        self._matcher = Matcher(state, self.ownership, self._census)
         self._attempts = 0
         self._out_of_time = False
         self._may_be_open = set(range(len(state.trials)))  # for the budget to stop
@@ -151,12 +156,20 @@ class Scheduler:
         flight = self.flights.get(ended.attempt)
         if flight is None:
             return
+        self._note_group(flight, is_lost=False)
+        shares = _lay_out_seconds(flight, ended)
         for hop in flight.group:
             if flight.wanted.pop(hop.key, None):
-                self._take_reply(flight, hop, ended.replies[hop.key])
+                self._take_reply(flight, hop, ended.replies[hop.key], shares.get(hop.key))
         del self.flights[ended.attempt]
 
-    def _take_reply(self, flight: Flight, hop: Hop, reply: signals.Reply) -> None:
+    def _note_group(self, flight: Flight, is_lost: bool) -> None:
+        first = flight.group[0]
+        key = self.state.get_model(first.key).group_key
+        if key and (is_lost or first.kind == "train"):
+            self._census.note_group(key, len(flight.group), is_lost)
+
+    def _take_reply(self, flight: Flight, hop: Hop, reply: signals.Reply, others: Others) -> None:
         match reply:
             case signals.HopRaised():
                 self._fail(hop, reply.error, reply.blame)
@@ -166,9 +179,11 @@ class Scheduler:
                 self._abandon(hop.trial)
                 self._record(events.TrialRewound(hop.trial, back_to))
             case signals.HopSucceeded() if not (hop.share and hop.share.rank):
-                self._succeed(flight, hop, reply)
+                self._succeed(flight, hop, reply, others)
 
-    def _succeed(self, flight: Flight, hop: Hop, reply: signals.HopSucceeded) -> None:
+    def _succeed(
+        self, flight: Flight, hop: Hop, reply: signals.HopSucceeded, others: Others
+    ) -> None:
         outcome = reply.outcome
         if hop.kind == "begin":
             trial, builds = self.state.trials[hop.trial], self.state.builds
@@ -187,7 +202,9 @@ class Scheduler:
         finished = events.HopFinished(
             hop.trial, hop.kind, hop.partition, place, reply.seconds, outcome
         )
-        self._record(replace(finished, sent=flight.sent, team=flight.team, fold=hop.fold))
+        self._record(
+            replace(finished, sent=flight.sent, team=flight.team, fold=hop.fold, others=others)
+        )
 
     def _fail(self, hop: Hop, error: str, blame: events.Blame) -> None:
         self._abandon(hop.trial)
@@ -221,6 +238,7 @@ class Scheduler:
         for hop in flight.wanted.values():
             self._record(events.HopLost(hop.trial, place, loss.reason, hop.fold))
         if len(flight.group) > 1:
+            self._note_group(flight, is_lost=True)
             return
         lost = self.state.get_model(hop.key).lost_hops
         if loss.error:
@@ -274,8 +292,7 @@ class Scheduler:
         state = self.state
         if state.settings.visit_order == "fixed" and self.policy.adaptive and state.active:
             return  # otherwise the order in which results arrive would steer the search
-        room = 1 if self._out_of_time else self.concurrency
-        while len(state.active) < room and not self._policy_has_nothing:
+        while self._has_room() and not self._policy_has_nothing:
             match self.policy.propose(state):
                 case Create(point, epochs, parent, replaces):
                     number, params = len(state.trials), self._space.stored_params(point)
@@ -286,6 +303,20 @@ class Scheduler:
                     self._record(events.TrialExtended(trial, epochs))
                 case None:
                     self._policy_has_nothing = True
+
+    def _has_room(self) -> bool:
+        """Whether one more trial may be active. Models that fill a group count as one."""
+        state, active = self.state, len(self.state.active)
+        if self._out_of_time:
+            return not active
+        if active < self.concurrency:
+            return True
+        if self.policy.adaptive and state.settings.visit_order == "fixed":
+            return False  # its rounds must not depend on what fuses
+        partitions = len(state.layout.train.partitions)
+        most = self.policy.limit_fused(partitions, state.num_folds, state.limits)
+        load = round(active - self._census.spared / (state.num_folds or 1), 6)
+        return active < most and load + 1 <= self.concurrency
 
     def _conclude(self) -> None:
         """With no trial active: pauses the search, stops its waiting trials, or ends it."""
@@ -365,6 +396,19 @@ class Scheduler:
         count = len(state.layout.split(get_split(model.stage)).partitions)
         met = len(model.visited)
         return replace(hop, checkpoint=model.checkpoint, first=met == 0, last=met == count - 1)
+
+
+def _lay_out_seconds(flight: Flight, ended: signals.GroupEnded) -> dict[ModelKey, Others]:
+    """Place the members' shares of a group's seconds one after another."""
+    if len(flight.group) == 1:
+        return {}
+    replies = ((key, ended.replies[key]) for key in flight.wanted)
+    seconds = {key: r.seconds for key, r in replies if isinstance(r, signals.HopSucceeded)}
+    before, total, found = 0.0, sum(seconds.values()), dict[ModelKey, Others]()
+    for key, own in seconds.items():
+        found[key] = round(before, 6), round(total - before - own, 6)
+        before += own
+    return found
 
 
 def _share_out(hop: Hop, seats: dict[int, list[int]]) -> dict[int, Group]:

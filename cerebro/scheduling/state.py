@@ -284,7 +284,8 @@ class SearchState:
     def _advance(self, trial: TrialRecord, model: ModelRecord, hop: HopFinished) -> None:
         outcome = hop.outcome
         model.checkpoint, model.lost_hops = outcome.checkpoint, 0
-        model.group_key = outcome.group_key or model.group_key
+        if outcome.group_key:
+            model.group_key, model.state_bytes = outcome.group_key, outcome.state_bytes or 0
         if outcome.alone:
             self.reasons_to_be_alone.add(outcome.alone)
         if outcome.profiles:

@@ -77,7 +77,7 @@ def hops(event: events.HopFinished | events.HopLost) -> list[Json]:
     if isinstance(event, events.HopFinished):
         places, partition = event.places, None if event.team else event.partition
         view |= {"kind": event.kind, "partition": partition, "seconds": event.seconds}
-        view |= {"start": event.sent or event.at}
+        view["start"], view["end"] = event.span
     return [view | {"worker": p.worker, "host": p.host, "device": p.device} for p in places]
 
 

@@ -175,6 +175,7 @@ class Trainer:
         is_taken_up = hop.kind == "train" and follows_earlier_run(hop)  # which may have had no key
         if hop.kind == "begin" or is_taken_up:
             findings["group_key"] = find_runner(trial).make_group_key(trial)
+            findings["state_bytes"] = trial.model.nbytes if findings["group_key"] else None
         if hop.kind == "finish" and trial.model.progress.logs:  # it has had an epoch of its own
             with trial.surroundings.in_use():
                 findings |= self._save(trial, hop, files, findings["rescore"])

@@ -128,7 +128,7 @@ class ASHASearch(Search):
             return WaryASHA(_draw_distinct(space, model), *schedule, model.groundwork)
         is_tpe = self._sampler == "tpe"
         sampler = TPESampler(space, rungs[:2]) if is_tpe else random_sampler(space)
-        return ASHA(_draw_distinct(space, sampler), *schedule)
+        return ASHA(_draw_distinct(space, sampler), *schedule, learns=is_tpe)
 
     def _searcher(self) -> str:
         return (

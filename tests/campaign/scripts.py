@@ -12,14 +12,14 @@ from pathlib import Path
 from cerebro.errors import CerebroError
 from cerebro.storage import Store, checkpoint_files, lease, retry, segments
 from cerebro.storage.store import opened
-from cerebro.tune import ASHASearch, GridSearch, PBTSearch, hp_choice, hp_loguniform
+from cerebro.tune import ASHASearch, GridSearch, PBTSearch, RandomSearch, hp_choice, hp_loguniform
 from cerebro.worker import service  # noqa: F401  # loaded once, for all forks
 from tests.campaign.forks import ForkedBackend
 from tests.campaign.injection import Injector, subject_of
 from tests.linear import linear, native
 from tests.models import make_table
 
-SCRIPTS = ("grid", "asha", "pbt")
+SCRIPTS = ("grid", "asha", "pbt", "groups")
 
 
 def table(version=0):
@@ -28,7 +28,10 @@ def table(version=0):
 
 @dataclass(frozen=True)
 class Run:
-    """ "grid" fits a file, and is then extended; "asha" prepares first; "pbt" fits a DataFrame."""
+    """ "grid" fits a file, and is then extended; "asha" prepares first; "pbt" fits a DataFrame.
+
+    The trials of "groups" hop in threes.
+    """
 
     script: str
     uri: str
@@ -48,7 +51,8 @@ class Run:
             os.dup2(log.fileno(), 2)
         logging.basicConfig(level=logging.WARNING, force=True)
         retry.BACK_OFF_S, lease.LIFE_S, segments.BATCHES = (0.01,) * 6, 6.0, 8
-        if self.script != "pbt":  # all that their workers write then moves in the background
+        in_turns = self.script == "groups" and self.faults and self.faults[0].seed % 2
+        if self.script in ("grid", "asha") or in_turns:  # all writes then go in the background
             checkpoint_files.LARGE_BYTES = 0
         store = Store(self.uri, **self.options)
         Injector(self.faults, self.notes, opened(store), self._replace).install()
@@ -72,6 +76,8 @@ class Run:
             return ASHASearch(backend, store, linear, space, 2, 2, **options).fit_on_prepared_data()
         if self.script == "pbt":
             return PBTSearch(backend, store, linear, space, 2, 2, **options).fit(table())
+        if self.script == "groups":
+            return RandomSearch(backend, store, _in_groups, space, 6, 2, **options).fit(table())
         space, extending = {"lr": hp_choice([0.1, 0.2, 0.3])}, self.notes / f"extending-{self.name}"
         if not extending.exists():
             GridSearch(backend, store, linear, space, 1, **options).fit(self.source)
@@ -95,6 +101,10 @@ class Run:
     def rewrite_source(self, version):
         self.source.write_bytes(table(version).to_parquet())
         return str(self.source)
+
+
+def _in_groups(params):
+    return linear(params, group="all")
 
 
 def _seen(trial):

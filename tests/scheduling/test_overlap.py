@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from cerebro import events
 from cerebro.events import Limits, Place
 from cerebro.scheduling import signals
-from cerebro.scheduling.matching import Matcher
-from cerebro.scheduling.ready_queue import ReadyEntry, ReadyQueue
+from cerebro.scheduling.matching.matcher import Matcher
+from cerebro.scheduling.matching.ready_queue import ReadyEntry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Pause, Stop
 from tests.scheduling.test_scheduler import FULL, POLICIES, SPACE, assert_whole_epochs, invariants

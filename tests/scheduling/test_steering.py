@@ -61,15 +61,17 @@ ACTIONS = st.one_of(
     order=st.sampled_from(["dynamic", "fixed"]),
     actions=st.lists(st.tuples(st.floats(0, 40), ACTIONS), max_size=10),
     faults=st.dictionaries(st.integers(0, 80), st.sampled_from(["lose", "raise"]), max_size=3),
+    key=st.sampled_from([None, "alike"]),
 )
 def test_any_actions_leave_whole_epochs_and_a_journal_that_tells_all(
-    policy, limits, order, actions, faults
+    policy, limits, order, actions, faults, key
 ):
     def simulate(journal=None):
         def fate(hop):
             return faults.get(int(hop.attempt.partition("-")[2]))
 
-        return Simulation(policy, SPACE, limits, fate=fate, visit_order=order, journal=journal)
+        options = {"visit_order": order, "findings": lambda params, hop: {"group_key": key}}
+        return Simulation(policy, SPACE, limits, fate=fate, journal=journal, **options)
 
     simulation = simulate()
     for time, action in actions:

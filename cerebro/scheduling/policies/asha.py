@@ -38,9 +38,15 @@ class ASHA(Policy):
     """
 
     def __init__(
-        self, sampler: Sampler, min_epochs: int, eta: int, brackets: int, points: float = math.inf
+        self,
+        sampler: Sampler,
+        min_epochs: int,
+        eta: int,
+        brackets: int,
+        points: float = math.inf,
+        learns: bool = False,
     ) -> None:
-        self._sampler, self.points = sampler, points
+        self._sampler, self.points, self.learns = sampler, points, learns
         self._min_epochs = min_epochs
         self._eta = eta
         self._brackets = brackets

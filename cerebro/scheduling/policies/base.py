@@ -9,6 +9,9 @@ from cerebro.checks import counted
 from cerebro.events import Limits, Point
 from cerebro.scheduling.state import SearchState
 
+ROUNDS_OF_DRAWS = 4
+"""To fill groups, a sampler that learns draws at most one in so many of its trials at once."""
+
 
 @dataclass(frozen=True)
 class Create:
@@ -45,6 +48,9 @@ class Policy(ABC):
     adaptive = True
     """Whether its proposals depend on scores."""
 
+    learns = False
+    """Whether its new points depend on scores."""
+
     exact = True
     """Whether a child must get all of its changes, or only those that suit its parent's weights."""
 
@@ -68,6 +74,15 @@ class Policy(ABC):
         """`concurrency`, where each trial has that many models. `folds` is 0 for a holdout."""
         trials = self.concurrency(workers)
         return min(trials, max(2, -(-trials // (folds or 1))))
+
+    def limit_fused(self, workers: int, folds: int, limits: Limits) -> int:
+        """Limit the active trials, where more than `trials_at_once` would fill groups.
+
+        There are fewer under a budget, since each must be stored when that is spent.
+        """
+        models = max(16, 8 * workers) * (1 if limits.time_budget_s else 4)
+        trials = models // (folds or 1)
+        return min(trials, limits.num_models // ROUNDS_OF_DRAWS) if self.learns else trials
 
     def outline(self, limits: Limits) -> tuple[int, str]:
         """About how many epochs the search will train in all, and how they are shared out."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 
-from cerebro.events import Point
+from cerebro.events import Limits, Point
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -80,7 +80,7 @@ class AdaptiveFullTraining(FullTraining):
     Fewer trials run at once, which gives the sampler more to learn from.
     """
 
-    adaptive = True
+    adaptive = learns = True
 
     def __init__(self, sampler: Sampler, parallelism: int | None, points: float = math.inf) -> None:
         super().__init__(sampler, points)
@@ -91,6 +91,9 @@ class AdaptiveFullTraining(FullTraining):
 
     def trials_at_once(self, workers: int, folds: int) -> int:
         return self._parallelism or super().trials_at_once(workers, folds)
+
+    def limit_fused(self, workers: int, folds: int, limits: Limits) -> int:
+        return self._parallelism or super().limit_fused(workers, folds, limits)
 
 
 def _id_if_short(state: SearchState, trial: TrialRecord) -> int | None:

@@ -41,7 +41,7 @@ class WaryASHA(ASHA):
         points: float,
         groundwork: Groundwork,
     ) -> None:
-        super().__init__(sampler, min_epochs, eta, brackets, points)
+        super().__init__(sampler, min_epochs, eta, brackets, points, learns=True)
         self._groundwork = groundwork
 
     def groundwork(self, state: SearchState) -> Callable[[], object] | None:

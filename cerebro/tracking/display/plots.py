@@ -142,7 +142,7 @@ def timeline(journal: Iterable[events.Event]) -> Figure:
         elif isinstance(event, events.HopLost):
             losses.append((event.at - skipped, event.place.worker))
         elif isinstance(event, events.HopFinished):
-            start, end = (event.sent or event.at) - skipped, event.at - skipped
+            start, end = (time - skipped for time in event.span)
             working = event.seconds if event.kind in ("train", "validate", "rescore") else 0
             colour = (*_COLOURS[event.trial % 10], 1 if event.kind == "train" else 0.45)
             spans = [

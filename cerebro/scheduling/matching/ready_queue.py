@@ -34,6 +34,10 @@ class ReadyQueue:
             if not group:
                 del self._groups[entry.workers]
 
+    def waits_for(self, worker: int, instead_of: int) -> bool:
+        """Whether some entry suits this worker, and none of those others."""
+        return any(suited >> worker & 1 and not suited & instead_of for suited in self._groups)
+
     def best_for(self, free: Callable[[], int]) -> Iterator[ReadyEntry]:
         """The entries that suit a free worker, best first. Workers may be taken meanwhile."""
         workers = free()

@@ -8,14 +8,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cerebro.events import Group, Hop, ModelKey, get_split
+from cerebro.scheduling.matching.census import FULL_GROUP, Census
+from cerebro.scheduling.matching.parties import Parties
+from cerebro.scheduling.matching.ready_queue import ReadyEntry, ReadyQueue
 from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.ownership import Ownership
-from cerebro.scheduling.ready_queue import ReadyEntry, ReadyQueue
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
 
-MAX_GROUP = 32
+_UNMEASURED_S = 1e12
+"""A party's hop until one has been timed. Models begin before it goes, and so can join it."""
 
 Allowed = Callable[[TrialRecord], bool]
 """Says whether a trial may have a hop now."""
@@ -34,13 +37,16 @@ class Match(NamedTuple):
 class Matcher:
     """Gives ready models to idle workers.
 
-    It is greedy, with the longest remaining work first, judged by measured hop times. A set of
-    workers is an integer here, with a bit for each.
+    It is greedy, with the longest remaining work first, judged by measured hop times. Models that
+    can fuse wait as a party, which has one entry, under its leader. A set of workers is an integer
+    here, with a bit for each.
     """
 
-    def __init__(self, state: SearchState, ownership: Ownership) -> None:
+    def __init__(self, state: SearchState, ownership: Ownership, census: Census) -> None:
         self._state = state
         self._ownership = ownership
+        self._census = census
+        self._parties = Parties(census)
         self._seconds: dict[ModelKey, float] = {}  # of a training hop
         self._last_worker: dict[ModelKey, int] = {}
         self._ready = ReadyQueue()
@@ -59,12 +65,28 @@ class Matcher:
             self._ready, self._changed, self._expected = ReadyQueue(), set(), {}
         for number in self._state.active if trial is None else [trial]:
             for model in self._state.trials[number].models:
+                self._census.count(model, self._seconds.get(model.key))
                 self._drop(model.key)
 
     def _drop(self, key: ModelKey) -> None:
-        self._ready.discard(key)
-        self._expected.pop(key, None)
-        self._changed.add(key)
+        """Take a model out of the queue until the next refresh, and its party with it."""
+        keys = [key]
+        if party := self._parties.get(key):
+            self._parties.remove(party)
+            keys = [model.key for model in party.models]
+        self._dequeue(keys)
+        self._changed.update(keys)
+
+    def _dequeue(self, keys: Iterable[ModelKey]) -> None:
+        for key in keys:
+            self._ready.discard(key)
+            self._expected.pop(key, None)
+
+    def _list_members(self, leader: ModelKey, allowed: Allowed) -> list[ModelRecord]:
+        """List the models of an entry that may have a hop now."""
+        party = self._parties.get(leader)
+        models = party.models if party else [self._state.get_model(leader)]
+        return [model for model in models if allowed(self._state.trials[model.trial])]
 
     def needs_team(self, model: ModelRecord) -> bool:
         """Whether a model's next hop takes every worker that has a training partition."""
@@ -91,9 +113,10 @@ class Matcher:
         if claims := sorted(self._list_claims(free, writing)):
             entries = heapq.merge(entries, claims)
         for _, key, workers in entries:
-            model = self._state.get_model(key)
-            if key in taken or not workers & free or not allowed(self._state.trials[model.trial]):
+            members = self._list_members(key, allowed)
+            if key in taken or not workers & free or not members:
                 continue
+            model = members[0]
             if key in running:
                 free &= ~workers
             elif self.needs_team(model):
@@ -102,51 +125,24 @@ class Matcher:
                     taken.add(key)
                 free &= ~workers  # if some are busy the others wait, or it would never have all
             else:
-                workers &= free
-                worker = self._last_worker.get(key, 0)  # it still has the model's state loaded
-                if not workers >> worker & 1:
-                    worker = (workers & -workers).bit_length() - 1
+                worker = self._choose_worker(model, workers & free)
                 free ^= 1 << worker
                 partition = next(p for p, w in self._next_partitions(model) if w == worker)
-                taken.add(key)
-                members = [model, *self._find_companions(model, partition, taken, allowed)]
                 matches.append(Match(members, {worker: [partition]}))
-                taken.update(member.key for member in members)
+                taken.add(key)
         for key in taken:
             self._drop(key)
         return matches
 
-    def _find_companions(
-        self, model: ModelRecord, partition: int, taken: Container[ModelKey], allowed: Allowed
-    ) -> list[ModelRecord]:
-        """Find the ready models that can make this one's hop with it, most urgent first.
-
-        A group takes no more than one worker's share of its kind, so that all have work.
-        """
-        if not self._may_join_group(model):
-            return []
-        active = self._state.active
-        alike = [m for t in active.values() for m in t.models if m.group_key == model.group_key]
-        size = min(MAX_GROUP, math.ceil(len(alike) / len(self._ownership.present)))
-        ready = [
-            other
-            for other in alike
-            if other.stage == model.stage
-            and other.key in self._ready.entries
-            and other.key not in taken
-            and self._may_join_group(other)
-            and allowed(active[other.trial])
-            and partition in dict(self._next_partitions(other))
-        ]
-        return heapq.nsmallest(size - 1, ready, key=lambda other: self._ready.entries[other.key])
-
-    def _may_join_group(self, model: ModelRecord) -> bool:
-        """One whose last hop was lost goes alone, in case it was the cause."""
-        if not self._state.settings.fuse or model.is_alone:
-            return False
-        if model.group_key is None or model.lost_hops or self.needs_team(model):
-            return False
-        return model.stage in ("train", "validate")
+    def _choose_worker(self, model: ModelRecord, workers: int) -> int:
+        """Choose the worker that has the model's state, unless others wait for just that one."""
+        worker = self._last_worker.get(model.key, 0)
+        if not workers >> worker & 1:
+            worker = _find_lowest(workers)
+        others = workers ^ 1 << worker
+        if model.stage == "finish" and others and self._ready.waits_for(worker, others):
+            return _find_lowest(others)
+        return worker
 
     def forecast(
         self, busy: Mapping[int, tuple[Group, float]], allowed: Allowed
@@ -174,12 +170,32 @@ class Matcher:
         return found
 
     def _refresh(self, running: Container[ModelKey]) -> None:
-        for key in [key for key in self._changed if key not in running]:
+        """Queue the models that have changed. Folds that fuse wait until all have begun."""
+        arrivals = []
+        for key in sorted(key for key in self._changed if key not in running):
             self._changed.remove(key)
             model = self._state.get_model(key)
-            if model.trial in self._state.active and model.stage not in ("waiting", "ended"):
-                workers = _bits({worker for _, worker in self._next_partitions(model)})
-                self._ready.add(ReadyEntry(-self._estimate_work(model), key, workers))
+            if model.trial not in self._state.active or model.stage in ("waiting", "ended"):
+                continue
+            if not self._may_join_party(model):
+                self._enqueue(model, self._estimate_work(model))
+            elif all(fold.stage != "begin" for fold in self._state.trials[model.trial].folds):
+                partitions = frozenset(self._next_partitions(model))
+                arrivals.append((model, (model.stage, len(model.visited), partitions)))
+        placed = self._parties.place(arrivals)
+        self._dequeue(placed)
+        for party in map(self._parties.get, placed):
+            if party and party.leader not in self._ready.entries:
+                self._enqueue(party.models[0], self._estimate_joint_work(party.models))
+
+    def _enqueue(self, model: ModelRecord, work: float) -> None:
+        workers = _bits({worker for _, worker in self._next_partitions(model)})
+        self._ready.add(ReadyEntry(-work, model.key, workers))
+
+    def _may_join_party(self, model: ModelRecord) -> bool:
+        """Whether a model may hop with others. If its last hop was lost, it may be the cause."""
+        fuses = self._census.get_key(model) is not None
+        return fuses and not model.lost_hops and model.stage in ("train", "validate")
 
     def _list_claims(self, free: int, writing: Iterable[tuple[int, Hop]]) -> Iterable[ReadyEntry]:
         """List further entries, each of which is for one free worker.
@@ -217,11 +233,29 @@ class Matcher:
         """
         if model.stage in ("finish", "rescore") or model.key not in self._seconds:
             return math.inf
-        epochs = self._state.trials[model.trial].target - len(model.epochs)
-        hops = epochs * len(self._state.layout.train.partitions)
         # A budget may end the search at any time, and trials should then be equally far along.
         seconds = 1 if self._state.limits.time_budget_s else self._seconds[model.key]
-        return (hops - len(model.current.trained) - more_hops + 1) * seconds
+        return (self._count_hops_left(model) - more_hops) * seconds
+
+    def _estimate_joint_work(self, models: list[ModelRecord]) -> float:
+        """Estimate the work that a party has left.
+
+        One that lacks members counts for less, so that it is likely to wait until others come by.
+        """
+        key = self._census.get_key(models[0])
+        assert key is not None
+        usual = self._census.get_family(key).seconds
+        if usual is None:
+            return _UNMEASURED_S * len(models)
+        fullness = min(1, len(models) / min(FULL_GROUP, self._census.choose_size(key)))
+        if self._state.limits.time_budget_s:
+            return fullness * max(map(self._count_hops_left, models))
+        return fullness * usual * sum(map(self._count_hops_left, models))
+
+    def _count_hops_left(self, model: ModelRecord) -> int:
+        """Count a model's hops of training up to its target, and one for all else."""
+        epochs = self._state.trials[model.trial].target - len(model.epochs)
+        return epochs * len(self._state.layout.train.partitions) - len(model.current.trained) + 1
 
     def _next_partitions(self, model: ModelRecord) -> Iterable[tuple[int, int]]:
         """The partitions that the model may go to next, each with its worker."""
@@ -247,6 +281,10 @@ class Matcher:
 
 def _bits(workers: Iterable[int]) -> int:
     return sum(1 << worker for worker in workers)
+
+
+def _find_lowest(workers: int) -> int:
+    return (workers & -workers).bit_length() - 1
 
 
 @lru_cache(maxsize=1024)

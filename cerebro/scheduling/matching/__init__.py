@@ -1,0 +1,1 @@
+"""Giving idle workers their next hops, alone or in groups."""
