@@ -1,7 +1,7 @@
 """PyTorch as a `Framework`. Its methods import PyTorch only when they need it."""
 
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +9,17 @@ from cerebro.errors import ConfigError
 from cerebro.layout import Layout
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.stored.serving import TorchServing
+from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.framework import Environment, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.runners.base import GroupMember, Runner
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.surroundings import Setting
 
 _TOO_LARGE = "The model itself does not fit. Use a smaller one, or weights in bfloat16."
 
 
-class Torch(Framework):
+class Torch(Framework, Runner):
     """PyTorch, on a CPU or one CUDA device."""
 
     name, estimator, serving = "torch", Estimator, TorchServing()
@@ -32,7 +34,7 @@ class Torch(Framework):
 
     def load(self) -> None:
         _require_torch()
-        import cerebro.torch.trial_model  # noqa: F401
+        import cerebro.torch.fused.runner  # noqa: F401
 
     @contextmanager
     def contained(self) -> Iterator[None]:
@@ -64,6 +66,16 @@ class Torch(Framework):
 
         with freeing_on_overflow(_TOO_LARGE):
             return TorchTrialModel(estimator, layout, num_epochs, sharing)
+
+    def make_group_key(self, trial: BuiltTrial) -> str | None:
+        from cerebro.torch.fused.runner import make_group_key
+
+        return make_group_key(trial)
+
+    def run(self, members: Sequence[GroupMember]) -> None:
+        from cerebro.torch.fused.runner import run_group
+
+        run_group(members)
 
     def initial_weights(self, estimator: Any, layout: Layout) -> list[Weight]:
         from cerebro.torch.binding import shape_lazy_weights

@@ -1,6 +1,6 @@
 """A step on one batch, and the loop that takes a model's steps."""
 
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any, NamedTuple
 
 from cerebro.data.loading.loader import Window
@@ -10,6 +10,7 @@ from cerebro.torch.batches import Batches, augment
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import convert_batch
 from cerebro.torch.frozen.keeper import Keeper
+from cerebro.torch.internals import flatten, unflatten
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import LossTotal, Objective, Scored
 from cerebro.torch.state.generators import Generators
@@ -58,15 +59,24 @@ class TrainingStep:
 
     def take(self, batch: Batch, training: bool) -> tuple[Scored, Any]:
         """Scores a batch, and in training learns from it. Also gives the labels that it had."""
-        window, rows, inputs, labels, weights, drew = batch
-        keeping = self.keeper and self.keeper.answering(window, rows, inputs, training, drew)
-        with keeping or nullcontext(inputs) as inputs:
-            if training and self.estimator.augment_fn:
-                inputs, labels = augment(self.estimator.augment_fn, inputs, labels, weights)
-            scored = self.objective(inputs, labels, weights, training)
+        with self.answering(batch, training) as inputs:
+            scored, labels = self.score(inputs, batch, training)
         if training:
             self._optimization.learn(scored.loss)
         return scored, labels
+
+    def answering(self, batch: Batch, training: bool) -> AbstractContextManager[Any]:
+        """Has kept outputs stand in for frozen parts, and gives the inputs to use."""
+        if self.keeper is None:
+            return nullcontext(batch.inputs)
+        return self.keeper.answering(batch.window, batch.rows, batch.inputs, training, batch.drew)
+
+    def score(self, inputs: Any, batch: Batch, training: bool) -> tuple[Scored, Any]:
+        """Runs the forward pass, which is all of the user's code in a step."""
+        labels, weights = batch.labels, batch.weights
+        if training and self.estimator.augment_fn:
+            inputs, labels = augment(self.estimator.augment_fn, inputs, labels, weights)
+        return self.objective(inputs, labels, weights, training), labels
 
 
 class PassTally(ExitStack):
@@ -87,15 +97,29 @@ class PassTally(ExitStack):
             self.callback(step.keeper.end_visit)
 
     def add(self, batch: Batch, scored: Scored, labels: Any) -> None:
-        rows, (loss, outputs, divisor) = len(batch.rows), scored
-        self._losses.add(loss, divisor, rows)
+        self._losses.add(scored.loss, scored.divisor, len(batch.rows))
+        self._add_outputs(len(batch.rows), scored.outputs, labels, batch.weights)
+        self._progress.batches += 1
+
+    def add_many(self, rows: int, scored: Scored, labels: Any, weights: Any) -> None:
+        """Adds batches of so many rows. Each tensor has a first axis of batches."""
+        self._losses.add_many(scored.loss, scored.divisor, rows)
+        count, (leaves, nesting) = len(scored.loss), flatten((scored.outputs, labels, weights))
+        self._progress.batches += count
+        tensors = [leaf for leaf in leaves if leaf is not None]
+        if self._metrics.ignore_batches and all(each.shape[1:2] == (rows,) for each in tensors):
+            joined = [None if leaf is None else leaf.flatten(0, 1) for leaf in leaves]
+            self._add_outputs(count * rows, *unflatten(joined, nesting))
+            return
+        for number in range(count):
+            own = [None if leaf is None else leaf[number] for leaf in leaves]
+            self._add_outputs(rows, *unflatten(own, nesting))
+
+    def _add_outputs(self, rows: int, outputs: Any, labels: Any, weights: Any) -> None:
         self._metrics.update(*self._padding.removed(outputs, labels))
         if self.predicted is not None:
-            self.predicted.append(
-                convert_batch(rows, labels, outputs, batch.weights, self._padding)
-            )
+            self.predicted.append(convert_batch(rows, labels, outputs, weights, self._padding))
         self._progress.tally[0] += rows
-        self._progress.batches += 1
         if self._is_first:  # the metrics check only its values
             self.enter_context(self._metrics.without_validation())
             self._is_first = False

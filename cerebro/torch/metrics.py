@@ -14,6 +14,7 @@ from cerebro.torch.binding import find_task
 from cerebro.torch.columns.classifying import EitherScale, kind_of, reshape_for
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.tensors import device, to_numbers
+from cerebro.training.travel.kinds import is_within
 from cerebro.training.trial_model import flatten_logs
 
 _MERGES = {  # by the name of a state's `dist_reduce_fx`; each takes the copies' states, stacked
@@ -22,6 +23,7 @@ _MERGES = {  # by the name of a state's `dist_reduce_fx`; each takes the copies'
     "dim_zero_min": lambda states: states.amin(0),
 }
 _JOINED = "dim_zero_cat"
+_COUNTING = ["torchmetrics.classification"]
 
 
 class Accuracy:
@@ -105,6 +107,14 @@ class Metrics:
         for name in {id(each): name for name, each in self.objects.items()}.values():
             kind = self._kinds[name] if self._classifies else None
             self.objects[name].update(reshape_for(kind, outputs, labels), labels)
+
+    @property
+    def ignore_batches(self) -> bool:
+        """Whether they are known to give the same result, however the rows are cut into batches."""
+        return all(
+            isinstance(each, Accuracy) or (self._classifies and is_within(type(each), _COUNTING))
+            for each in self.objects.values()
+        )
 
     @contextmanager
     def without_validation(self) -> Iterator[None]:

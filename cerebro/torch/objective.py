@@ -44,25 +44,39 @@ class LossTotal:
         if len(self._pending) == 256:
             self._add_pending()
 
+    def add_many(self, losses: Any, divisors: Any, rows: int) -> None:
+        """Adds batches of so many rows, whose losses and divisors are each in one tensor."""
+        if divisors is None:
+            self._add_by_rows(_widen(losses), torch.full([len(losses)], rows))
+        else:
+            self._add_by_divisors(_widen(losses), _widen(divisors))
+
     def sums(self) -> list[float]:
         self._add_pending()
         return list(self._sums.tolist())
 
     def _add_pending(self) -> None:
         if plain := [(loss, rows) for loss, divisor, rows in self._pending if divisor is None]:
-            losses = _stack([loss for loss, _ in plain])
             rows = torch.tensor([rows for _, rows in plain]).to(device(), non_blocking=True)
-            self._sums += torch.stack([(losses if self._is_sum else losses * rows), rows]).sum(1)
+            self._add_by_rows(_stack([loss for loss, _ in plain]), rows)
         if divided := [each[:2] for each in self._pending if each[1] is not None]:
-            losses, divisors = map(_stack, zip(*divided, strict=True))
-            weighted = torch.where(divisors > 0, losses * divisors, 0)  # NaN with no counted target
-            self._sums += torch.stack([weighted, divisors]).sum(1)
+            self._add_by_divisors(*map(_stack, zip(*divided, strict=True)))
         self._pending.clear()
+
+    def _add_by_rows(self, losses: Any, rows: Any) -> None:
+        self._sums += torch.stack([(losses if self._is_sum else losses * rows), rows]).sum(1)
+
+    def _add_by_divisors(self, losses: Any, divisors: Any) -> None:
+        weighted = torch.where(divisors > 0, losses * divisors, 0)  # NaN with no counted target
+        self._sums += torch.stack([weighted, divisors]).sum(1)
 
 
 def _stack(numbers: Any) -> Any:
-    stacked = torch.stack([each.reshape(()) if each.ndim else each for each in numbers])
-    return stacked.to(device(), torch.float64)
+    return _widen(torch.stack([each.reshape(()) if each.ndim else each for each in numbers]))
+
+
+def _widen(numbers: Any) -> Any:
+    return numbers.flatten().to(device(), torch.float64)
 
 
 class Objective:
@@ -74,7 +88,7 @@ class Objective:
         self._half = HALF.get(estimator.precision)
         self._task = find_task(estimator.loss)[0]
         self.padding = Padding(signature)
-        self._class_weights = _class_weights(estimator, signature)
+        self.class_weights = _class_weights(estimator, signature)
         wire = signature.wires[signature.labels] if isinstance(signature.labels, int) else None
         lows = [signature.columns[name].low for name in wire.columns] if wire else [-math.inf]
         self._lowest = min(0, *lows)  # of the labels
@@ -130,9 +144,9 @@ class Objective:
     ) -> Scored:
         """Applies the loss and the weights. `steps` counts the labels that are not padding."""
         loss_fn, labels = self._estimator.loss, self._fit_labels(labels, outputs)
-        if training and self._class_weights is not None:
+        if training and self.class_weights is not None:
             numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
-            of_class = self._class_weights[numbers.clamp(0, len(self._class_weights) - 1)]
+            of_class = self.class_weights[numbers.clamp(0, len(self.class_weights) - 1)]
             weights = of_class if weights is None else weights * of_class
         if weights is None and self._counts_every_row(labels):
             return Scored(loss_fn(outputs, labels), outputs, None)

@@ -69,8 +69,12 @@ class TorchTrialModel(TrialModel):
 
     It must be made straight after the builder has run, to take the generators as that left them.
     Its tally is the pass's rows, the sum of their losses, and what that is to be divided by.
+
+    Attributes:
+        recordings: For training and for validation, what fusing has found of its step here.
     """
 
+    overhead_bytes = 1 << 20
     frozen: FrozenWeights
     keeper: Keeper | None
 
@@ -93,16 +97,17 @@ class TorchTrialModel(TrialModel):
         self.step = TrainingStep(estimator, self.signature, batches, self.keeper, optimization)
         self.metrics, self._hooks = Metrics(estimator), Hooks(estimator)
         self.has_callbacks = bool(self._hooks)
-        self._state = TorchState(
+        self.state = TorchState(
             estimator,
             weights,
             self.frozen,
             metrics=self.metrics.objects,
             scaler=optimization.scaler,
         )
-        optimization.optimizers = self._state.list_optimizers()
+        optimization.optimizers = self.state.list_optimizers()
         self._layout, self._num_epochs, self._ranked_by = layout, num_epochs, "loss"
         self._sample = sharing.sample
+        self.recordings: dict[bool, Any] = {}
         self._how_to_fit = (
             f"Lower batch_size from {estimator.batch_size}, and raise accumulate_grad_batches to "
             'keep the rows in a step. Or use precision="bf16", or a smaller model.'
@@ -112,7 +117,7 @@ class TorchTrialModel(TrialModel):
 
     def capture(self) -> tuple[Extras, Values]:
         self.module_weights.look_again()
-        content, large = self._state.save()
+        content, large = self.state.save()
         extras = {
             "state": content,
             "generators": self.generators.states,
@@ -132,7 +137,7 @@ class TorchTrialModel(TrialModel):
     def restore(self, extras: Extras, values: Values | None) -> None:
         if values is None:
             with self.module_weights.keeping_values():
-                self._state.load(extras["state"], None)
+                self.state.load(extras["state"], None)
         else:
             self._take_state(extras, values, None)
         self.generators.states = extras["generators"]
@@ -151,11 +156,11 @@ class TorchTrialModel(TrialModel):
         internals.reserve_hook_ids(extras["hook ids"])
 
     def _take_state(self, extras: Extras, values: Values, until: str | None) -> None:
-        self._state.load(extras["state"], values.get(_STATE, []), until)
+        self.state.load(extras["state"], values.get(_STATE, []), until)
         self.module_weights.look_again()
         self.frozen.assign(values)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Takes note of what the user's code has done to the weights."""
         self.module_weights.look_again()
         self.frozen.settle()
@@ -196,30 +201,35 @@ class TorchTrialModel(TrialModel):
 
     @_within_memory
     def _run(self, visit: Visit, tally: PassTally, pace: Pace | None) -> None:
-        with self.visiting(visit):
+        with self.stepping(visit.training, self.open_visit(visit)):
             run_visit(visit, self.step, tally, pace)
             if visit.training and (visit.hop.last or pace):
                 self.optimization.step()
+        self.settle()
 
-    @contextmanager
-    def visiting(self, visit: Visit) -> Iterator[None]:
-        """Sets the modes and the generators under which `step` is taken on a visit's batches."""
+    def open_visit(self, visit: Visit) -> Generators:
+        """Makes ready for a visit's steps, and gives the generators that they draw from."""
         metric = visit.settings.metric
         self._ranked_by = metric if metric in self.metric_shapes() else metric.removeprefix("val_")
         mode = visit.settings.mode or self.direction(self._ranked_by)
         self.optimization.check_direction(metric, mode)
         if visit.training:
-            with self.generators.in_use(), torch.enable_grad(), no_broadcasting():  # noqa: SIM117
-                with self._naming_lone_rows():
+            return self.generators
+        counts, partition = self.progress.label_counts, visit.hop.partition
+        if partition not in counts:  # every epoch has the same
+            counts[partition] = count_labels(self.estimator, self.signature, visit)
+        self._model.eval()
+        return Generators.seeded(visit.seed("generators"))
+
+    @contextmanager
+    def stepping(self, training: bool, generators: Generators) -> Iterator[None]:
+        """Sets the modes and the generators under which steps are taken."""
+        with generators.in_use(), torch.set_grad_enabled(training):
+            if training:
+                with no_broadcasting(), self._naming_lone_rows():
                     yield
-        else:
-            counts, partition = self.progress.label_counts, visit.hop.partition
-            if partition not in counts:  # every epoch has the same
-                counts[partition] = count_labels(self.estimator, self.signature, visit)
-            self._model.eval()
-            with Generators.seeded(visit.seed("generators")).in_use(), torch.no_grad():
+            else:
                 yield
-        self._settle()
 
     @contextmanager
     def _naming_lone_rows(self) -> Iterator[None]:
@@ -313,10 +323,10 @@ class TorchTrialModel(TrialModel):
         if not self._hooks:
             yield
             return
-        watched = self._state.list_built("model", "loss")
-        before = self._state.save(watched, is_no_mode)
+        watched = self.state.list_built("model", "loss")
+        before = self.state.save(watched, is_no_mode)
         yield
-        after = self._state.save(watched, is_no_mode)
+        after = self.state.save(watched, is_no_mode)
         if after.content != before.content or not arrays.same(after.arrays, before.arrays):
             self.progress.stale = True
 
@@ -325,13 +335,13 @@ class TorchTrialModel(TrialModel):
         if self._hooks:
             with self.generators.in_use():
                 self.progress.stop |= self._hooks.call(hook, *arguments)
-            self._settle()
+            self.settle()
 
     # The trained model
 
     @_within_memory
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
-        changes = dump_changes(self.estimator, self.module_weights, self._state)
+        changes = dump_changes(self.estimator, self.module_weights, self.state)
         card, files = save(self.estimator, self.signature, sample(CHECK_ROWS))
         return card, files | {CHANGES_FILE: changes} if changes else files
 

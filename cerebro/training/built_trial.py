@@ -134,15 +134,25 @@ class BuiltTrial:
         self.model.start_pass(training)
 
     def run(self, hop: Hop, partition: int, pace: Pace | None = None) -> None:
-        """Trains or validates on one partition, and notes which rows it had."""
-        model, size, hop = self.model, self.estimator.batch_size, replace(hop, partition=partition)
-        visit = Visit(self.loader, model.view, size, hop, self.settings)
-        keeps = hop.kind == "validate" and self._keeps_predictions(hop.epoch)
+        """Trains or validates on one partition."""
+        visit = self.make_visit(replace(hop, partition=partition))
         parts: Iterable[Predicted] = ()
-        if visit.training or not (self.scorer or keeps):
-            model.run(visit, pace)
+        if self.wants_predictions(hop):
+            parts = self.model.run_and_predict(visit)
         else:
-            parts = model.run_and_predict(visit)
+            self.model.run(visit, pace)
+        self.note_visit(visit, parts)
+
+    def make_visit(self, hop: Hop, sharers: int = 1) -> Visit:
+        size = self.estimator.batch_size
+        return Visit(self.loader, self.model.view, size, hop, self.settings, sharers)
+
+    def wants_predictions(self, hop: Hop) -> bool:
+        return hop.kind != "train" and (bool(self.scorer) or self._keeps_predictions(hop))
+
+    def note_visit(self, visit: Visit, parts: Iterable[Predicted]) -> None:
+        """Notes which rows a visit had, and what was predicted for them if that was wanted."""
+        model, partition = self.model, visit.hop.partition
         model.progress.checksum = (model.progress.checksum + visit.reading.checksum) % 2**64
         if self.scorer:
             parts = list(parts)
@@ -150,13 +160,15 @@ class BuiltTrial:
                 model.progress.predicted[partition] = prepare_for_scorer(
                     joined(parts), model.signature
                 )
-        if keeps:
+        if self._keeps_predictions(visit.hop):
             keep_in_passing(model, partition, parts)
 
-    def _keeps_predictions(self, epoch: int) -> bool:
+    def _keeps_predictions(self, hop: Hop) -> bool:
         """Whether this epoch's validation is a cheaper place to predict than the trial's end."""
+        if hop.kind != "validate":
+            return False
         if not (self.settings.held_out and fits_in_passing(self.model, self.loader)):
             return False
         if self.scorer or self._framework.predicts_in_passing:
             return True
-        return epoch + 1 == self._num_epochs and shares_weights(self.model)
+        return hop.epoch + 1 == self._num_epochs and shares_weights(self.model)

@@ -50,12 +50,32 @@ def open_epoch(trial: BuiltTrial, hop: Hop) -> None:
     trial.start_pass(training=True)
 
 
-def train(trial: BuiltTrial, hop: Hop) -> Findings:
-    if hop.first:
-        open_epoch(trial, hop)
-    stopping = trial.model.progress.stop
+def visit(trial: BuiltTrial, hop: Hop) -> Findings:
+    """Trains or validates on one partition."""
+    stopping = open_hop(trial, hop)
     trial.run(hop, hop.partition)
-    return close_training(trial, hop, stopping)
+    return close_hop(trial, hop, stopping)
+
+
+def open_hop(trial: BuiltTrial, hop: Hop) -> bool:
+    """Does what comes before a hop's batches. Returns whether a hook has asked to stop by now."""
+    if hop.first and hop.kind == "train":
+        open_epoch(trial, hop)
+    elif hop.first:
+        if hop.kind == "validate":
+            trial.model.begin_validation()
+        trial.start_pass(training=False)
+    return trial.model.progress.stop
+
+
+def close_hop(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
+    """Does what comes after a hop's batches. `stopping` is what `open_hop` returned."""
+    if hop.kind == "train":
+        return close_training(trial, hop, stopping)
+    if not hop.last:
+        return {}
+    conclude = _end_epoch if hop.kind == "validate" else _rescore
+    return conclude(trial, hop, _gather_results(trial))
 
 
 def close_training(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
@@ -68,14 +88,8 @@ def close_training(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
     return {"stop": bool(stop or (_has_bad_loss(progress.logs) and model.rows))}
 
 
-def validate(trial: BuiltTrial, hop: Hop) -> Findings:
-    """Validates on one partition. The last of a pass also ends the epoch."""
+def _end_epoch(trial: BuiltTrial, hop: Hop, results: Logs) -> Findings:
     model, progress = trial.model, trial.model.progress
-    if hop.first:
-        model.begin_validation()
-    results = _evaluate(trial, hop)
-    if results is None:
-        return {}
     of_training = set(progress.logs)
     logs = progress.logs = progress.logs | _as_validation(results)
     diverged = _has_bad_loss(results) or _has_bad_loss(logs)
@@ -105,11 +119,8 @@ def finish(trial: BuiltTrial, hop: Hop) -> Findings:
     return {"rescore": model.progress.stale or _digest_weights(model) != before}
 
 
-def rescore(trial: BuiltTrial, hop: Hop) -> Findings:
-    """Validates a finished model whose weights are not those of its last epoch."""
-    results = _evaluate(trial, hop)
-    if results is None:
-        return {}
+def _rescore(trial: BuiltTrial, hop: Hop, results: Logs) -> Findings:
+    """Scores a finished model whose weights are not those of its last epoch."""
     if trial.model.progress.hook_scores and trial.settings.held_out:
         score = _score_final_weights(trial, hop, results)
     else:
@@ -121,20 +132,15 @@ def rescore(trial: BuiltTrial, hop: Hop) -> Findings:
 
 BY_KIND: dict[HopKind, Callable[[BuiltTrial, Hop], Findings]] = {
     "begin": begin,
-    "train": train,
-    "validate": validate,
+    "train": visit,
+    "validate": visit,
     "finish": finish,
-    "rescore": rescore,
+    "rescore": visit,
 }
 
 
-def _evaluate(trial: BuiltTrial, hop: Hop) -> Logs | None:
-    """Validates on one partition. On the last, it gives the results over all of them."""
-    if hop.first:
-        trial.start_pass(training=False)
-    trial.run(hop, hop.partition)
-    if not hop.last:
-        return None
+def _gather_results(trial: BuiltTrial) -> Logs:
+    """Gives validation's results over all partitions."""
     if not trial.model.rows:
         raise _no_rows_error(trial, "validation")
     count = _count_labels(trial)

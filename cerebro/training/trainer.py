@@ -26,7 +26,7 @@ from cerebro.training.estimator import unused_params
 from cerebro.training.evaluation.baseline import Baselines
 from cerebro.training.evaluation.finishing import gather_evidence
 from cerebro.training.frozen.sharing import Sharing
-from cerebro.training.runners.base import Files, GroupMember, Runner, find_runner
+from cerebro.training.runners.base import Files, GroupMember, RunAlone, Runner, find_runner
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
@@ -109,6 +109,11 @@ class Trainer:
         """
         self._run(members, runner)
         for member in members:
+            if isinstance(member.error, RunAlone):
+                reason, member.error = str(member.error), None
+                self._run([member], Runner())
+                if member.outcome and member.hop.kind == "train":
+                    member.outcome = replace(member.outcome, alone=reason)
             if self._built and is_out_of_memory(member.error) and not member.hop.share:
                 member.error, member.seconds = None, 0.0
                 self.forget_all()  # only now, since the error's frames held the trial

@@ -56,7 +56,7 @@ def built(builder, store):
 
 def train(trial, hop=TRAIN):
     with plain_keras():
-        hops.train(trial, hop)
+        hops.visit(trial, hop)
 
 
 def note_the_worker(model, epoch, logs):

@@ -61,7 +61,7 @@ def test_trials_that_differ_in_variables_share_a_graph_and_nothing_else(prepared
     first, second = built_trials(prepared, build)
     assert compiled_of(first) is compiled_of(second)
     before, untrained = first.capture()[1], second.model.weights()
-    hops.train(second, Hop("", 1, "train", 0, 0, {}, first=True))
+    hops.visit(second, Hop("", 1, "train", 0, 0, {}, first=True))
     np.testing.assert_equal(first.capture()[1], before)
     assert compiled_of(first) is compiled_of(second)
     assert not any(map(np.array_equal, second.model.weights(), untrained))

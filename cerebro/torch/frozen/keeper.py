@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,14 @@ from cerebro.training.frozen.weights import LEAST_BYTES, FrozenWeights
 
 Site = tuple[str, bool, int]
 """A part's name, whether the step trains, and how often the step has called that part before."""
+
+
+class Answered(NamedTuple):
+    """A kept output, for all rows of a window and for those of one batch."""
+
+    key: Hashable
+    window: Any
+    rows: Any
 
 
 def name_frozen_parts(estimator: Estimator) -> dict[Frozen, str]:
@@ -61,7 +69,11 @@ class Keeper:
 
     Attributes:
         given_up: The sites that it no longer tries, with why. They are part of the trial's state.
+        answered: The kept outputs that the window's latest batch got, in order.
     """
+
+    CHECKED_BATCHES = 2
+    """A window's first batch fetches the outputs, and its second sees that no part has changed."""
 
     def __init__(
         self,
@@ -84,6 +96,7 @@ class Keeper:
         self._wanted: dict[Site, Hashable] = {}
         self._round: _Round | None = None
         self.given_up: dict[Site, str] = {}
+        self.answered: list[Answered] = []
 
     @contextmanager
     def answering(
@@ -98,6 +111,7 @@ class Keeper:
             made = Blocks(window, self._batches, self._collates, self._most_rows, self._sharing)
             self._round = _Round(window, made)
         round_, step = self._round, _Step(torch.tensor(rows), training)
+        self.answered = []
         leaves, nesting = internals.flatten(inputs)
         for number, leaf in enumerate(leaves if not drew else ()):
             if isinstance(leaf, torch.Tensor):
@@ -116,7 +130,10 @@ class Keeper:
                 f'Frozen "{name}" was never called itself, so no outputs are kept for it. For a '
                 "method such as forward_features, freeze a module whose forward calls that."
             )
-        self._round = None
+        self._round, self.answered = None, []
+
+    def list_answered_keys(self) -> list[Hashable]:
+        return [each.key for each in self.answered]
 
     def _list_uncalled(self) -> list[str]:
         """The outermost parts that no step has called. One within a kept part never is."""
@@ -168,6 +185,8 @@ class Keeper:
         else:
             tensors = on_device([each.index_select(0, step.rows) for each in whole])
             outputs = form.fill(tensors)
+            pairs = zip(whole, tensors, strict=True)
+            self.answered += [Answered((site, call.key), *pair) for pair in pairs]
         if first:
             call.part.accept_attributes()
         for number, tensor in enumerate(tensors):

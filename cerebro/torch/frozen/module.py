@@ -58,6 +58,11 @@ class Frozen(torch.nn.Module):  # type: ignore[misc]
             return getattr(self.module, name)
 
 
+def get_answer() -> Answer | None:
+    """Gets what stands in for each `Frozen`'s call at present."""
+    return _answer.get()
+
+
 @contextmanager
 def intercepting(answer: Answer | None) -> Iterator[None]:
     """Has `answer` stand in for each `Frozen`'s call. With None, each computes its own outputs."""

@@ -44,7 +44,13 @@ class Optimization:
 
     def learn(self, loss: Any) -> None:
         """Adds one batch's gradients, and steps if enough have gathered."""
+        self.add_gradients(loss)
+        self.count_batch()
+
+    def add_gradients(self, loss: Any) -> None:
         self.scaler.scale(loss / self._every if self._every > 1 else loss).backward()
+
+    def count_batch(self) -> None:
         self.pending += 1
         if self.pending == self._every:
             self.step()
@@ -61,7 +67,7 @@ class Optimization:
             parameter.grad = None
         self.pending = 0
         if self._by_step:
-            self._advance()
+            self.advance_schedule()
 
     @property
     def watches_metric(self) -> bool:
@@ -71,7 +77,7 @@ class Optimization:
         if self.watches_metric:
             self._scheduler.step(score)
         elif self._scheduler is not None and not self._by_step:
-            self._advance()
+            self.advance_schedule()
 
     def check_length(self, batches: Iterable[int]) -> None:
         """Refuses a one-cycle schedule that would run out. `batches` are those of each epoch."""
@@ -132,7 +138,7 @@ class Optimization:
             warnings.simplefilter("ignore")  # that the optimizer has not stepped
             follows_steps = self._scheduler is not None and not self.watches_metric
             for _ in range(parent["counts"][1] if follows_steps else 0):
-                self._advance()
+                self.advance_schedule()
         groups += added
         for positions in parent["groups"][len(groups) :]:
             self._optimizer.add_param_group({"params": list(map(self._weights.at, positions))})
@@ -147,7 +153,7 @@ class Optimization:
     def _read_rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
 
-    def _advance(self) -> None:
+    def advance_schedule(self) -> None:
         scheduler = self._scheduler
         if isinstance(scheduler, OneCycleLR) and self.scheduled >= scheduler.total_steps:
             raise ConfigError(

@@ -20,6 +20,10 @@ class Files(Protocol):
     def write(self, file: str, content: bytes | Pieces) -> None: ...
 
 
+class RunAlone(Exception):
+    """As a member's error, has it make its hop again in a plain loop. Its text says why."""
+
+
 @dataclass
 class GroupMember:
     """One model's part in a group's hop. It ends with an `outcome` or an `error`.

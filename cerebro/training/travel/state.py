@@ -315,8 +315,13 @@ def _is_empty_container(part: _Part) -> bool:
     return is_container and not part.built and part.number == 0
 
 
+def name_path(path: str) -> str:
+    """Writes an object's path as its user would."""
+    return re.sub(r"\.(cell_contents|__class__|__self__|_modules)\b", "", path)
+
+
 def _make_refusal(path: str, why: str) -> ConfigError:
-    name = re.sub(r"\.(cell_contents|__class__|__self__|_modules)\b", "", path)
+    name = name_path(path)
     return ConfigError(
         f"A trial moves between workers with all that has changed in it, but {name} cannot "
         f"travel: {why.rstrip('.')}. Create such an object where it is used, and do not keep it."
