@@ -71,8 +71,8 @@ class Watch:
                 edit = Edit.between(contents, kind.read(value))
                 if any(edit):
                     names = [key for key in edit.entries if isinstance(key, str)]
-                    is_attribute = isinstance(kind, Attributes) or kind.is_global
-                    return name_path(".".join([path, *names[:1]]) if is_attribute else path)
+                    is_named = names and not (kind.is_leaf or isinstance(kind, _TensorIdentity))
+                    return name_path(f"{path}.{names[0]}" if is_named else path)
         return None
 
 

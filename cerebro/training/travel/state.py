@@ -317,7 +317,7 @@ def _is_empty_container(part: _Part) -> bool:
 
 def name_path(path: str) -> str:
     """Writes an object's path as its user would."""
-    return re.sub(r"\.(cell_contents|__class__|__self__|_modules)\b", "", path)
+    return re.sub(r"\.(cell_contents|__class__|__self__|_modules|_buffers)\b", "", path)
 
 
 def _make_refusal(path: str, why: str) -> ConfigError:

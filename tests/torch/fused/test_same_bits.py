@@ -9,20 +9,9 @@ from torch import nn, optim
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from cerebro.torch import Callback, EarlyStopping, Estimator, Frozen
+from cerebro.torch import Callback, EarlyStopping, Frozen
 from cerebro.tune import Scorer
-from tests.torch.fused.compare import WIDTH, make_table, run_both_ways
-
-
-def mlp(dropout=0.2, outputs=3):
-    hidden = nn.Linear(WIDTH, 17), nn.ReLU(), nn.Dropout(dropout), nn.Linear(17, 9), nn.Tanh()
-    return nn.Sequential(*hidden, nn.Linear(9, outputs))
-
-
-def estimate(model, rate, **options):
-    defaults = {"loss": nn.CrossEntropyLoss(), "batch_size": 8, "metrics": ["accuracy"]}
-    options.setdefault("optimizer", optim.AdamW(model.parameters(), rate, weight_decay=rate))
-    return Estimator(model=model, **defaults | options)
+from tests.torch.fused.compare import WIDTH, estimate, mlp, run_both_ways
 
 
 class Residual(nn.Module):
@@ -108,7 +97,7 @@ class Anneal(Callback):
 def warmed_up(n, **options):
     model = mlp()
     optimizer = optim.SGD(model.parameters(), n, momentum=0.9)
-    scheduler = lr_scheduler.OneCycleLR(optimizer, n, total_steps=50)
+    scheduler = lr_scheduler.OneCycleLR(optimizer, n, total_steps=80)
     options |= {"lr_scheduler": scheduler, "scheduler_interval": "step"}
     return estimate(model, n, optimizer=optimizer, **options)
 
@@ -168,16 +157,23 @@ def test_trials_that_differ_in_numbers_are_fused_and_keep_their_bits(backend, st
     def build(params):
         return CASES[case](params["n"])
 
-    result, alone = run_both_ways(backend, store, build, {"n": [0.1, 0.2, 0.3, 0.4]})
+    metric = "auroc" if case == "binary" else "loss"
+    space = {"n": [0.1, 0.2, 0.3, 0.4]}
+    result, alone = run_both_ways(backend, store, build, space, evaluation_metric=metric)
     assert {trial.error for trial in result.trials} == {None}
     assert not alone
+
+
+class Double(nn.Module):
+    def forward(self, x):
+        return x.double()
 
 
 def build_at_random(params):
     """Trials with one `shape` have the same layers, and their own numbers and optimizers."""
     torch.set_default_dtype(torch.float64)
     shape, own = random.Random(params["shape"]), random.Random(str(params))
-    layers, width = [], WIDTH
+    layers, width = [Double()], WIDTH
     for _ in range(shape.randint(1, 3)):
         linear = nn.Linear(width, width := shape.randint(2, 40), bias=shape.random() < 0.8)
         norm = shape.choice([nn.Identity, nn.LayerNorm, nn.BatchNorm1d, nn.RMSNorm])(width)
@@ -204,8 +200,8 @@ def build_at_random(params):
 
 
 def test_random_networks_and_optimizers_keep_their_bits_in_double_precision(backend, store):
-    space, table = {"shape": range(6), "seed": range(6)}, make_table(dtype="float64")
-    result, alone = run_both_ways(backend, store, build_at_random, space, table=table)
+    space, options = {"shape": range(6), "seed": range(6)}, {"evaluation_metric": "accuracy"}
+    result, alone = run_both_ways(backend, store, build_at_random, space, **options)
     assert {trial.error for trial in result.trials} == {None}
     assert not alone
 
