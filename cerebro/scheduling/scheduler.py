@@ -64,7 +64,7 @@ class Scheduler:
         self.policy = policy
         self._max_retries = max_retries
         self._census = Census(state, workers, needs_proof=policy.adaptive)
-        self._matcher = Matcher(state, self.ownership, self._census)
+        self._matcher = Matcher(state, self.ownership, self._census, policy.abreast)
         self._attempts = 0
         self._out_of_time = False
         self._may_be_open = set(range(len(state.trials)))  # for the budget to stop

@@ -13,6 +13,7 @@ from cerebro.scheduling import signals
 from cerebro.scheduling.matching.census import GROUP_BYTES
 from cerebro.scheduling.policies.asha import ASHA
 from cerebro.scheduling.policies.full import AdaptiveFullTraining, random_sampler
+from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.steering import Stop
 from tests.scheduling.test_scheduler import FULL, POLICIES, SPACE, assert_whole_epochs, invariants
@@ -202,6 +203,16 @@ def test_the_members_of_a_group_are_laid_end_to_end_in_time():
         assert hop.span[1] - hop.span[0] == pytest.approx(hop.seconds, abs=1e-5)
 
 
+def test_a_population_that_fuses_stays_abreast():
+    def check(simulation):
+        epochs = [len(trial.epochs) for trial in simulation.state.active.values()]
+        spreads.append(max(epochs, default=0) - min(epochs, default=0))
+
+    spreads = []
+    fuse(PBT(SPACE, 1, 0.25, 0.25), (12, 8)).run(check)
+    assert max(spreads) <= 3
+
+
 HALVING = ASHA(random_sampler(SPACE), 1, 3, 1)
 
 
@@ -225,7 +236,7 @@ def test_no_more_trials_are_active_unless_they_fuse(options):
     [
         (FULL, Limits(70, 1), 64),
         (HALVING, Limits(40, 1, 1e6), 16),
-        (AdaptiveFullTraining(random_sampler(SPACE), None), Limits(32, 1), 8),
+        (AdaptiveFullTraining(random_sampler(SPACE), None), Limits(48, 1), 6),
         (AdaptiveFullTraining(random_sampler(SPACE), 2), Limits(32, 1), 2),
     ],
 )

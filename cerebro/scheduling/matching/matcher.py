@@ -42,7 +42,11 @@ class Matcher:
     here, with a bit for each.
     """
 
-    def __init__(self, state: SearchState, ownership: Ownership, census: Census) -> None:
+    def __init__(
+        self, state: SearchState, ownership: Ownership, census: Census, abreast: bool
+    ) -> None:
+        """With `abreast`, the party whose trials have had the fewest epochs goes first."""
+        self._abreast = abreast
         self._state = state
         self._ownership = ownership
         self._census = census
@@ -247,6 +251,8 @@ class Matcher:
         usual = self._census.get_family(key).seconds
         if usual is None:
             return _UNMEASURED_S * len(models)
+        if self._abreast:
+            return self._state.limits.num_epochs - min(len(model.epochs) for model in models)
         fullness = min(1, len(models) / min(FULL_GROUP, self._census.choose_size(key)))
         if self._state.limits.time_budget_s:
             return fullness * max(map(self._count_hops_left, models))

@@ -9,7 +9,7 @@ from cerebro.checks import counted
 from cerebro.events import Limits, Point
 from cerebro.scheduling.state import SearchState
 
-ROUNDS_OF_DRAWS = 4
+ROUNDS_OF_DRAWS = 8
 """To fill groups, a sampler that learns draws at most one in so many of its trials at once."""
 
 
@@ -50,6 +50,9 @@ class Policy(ABC):
 
     learns = False
     """Whether its new points depend on scores."""
+
+    abreast = False
+    """Whether its trials should be about equally far along, since they learn from each other."""
 
     exact = True
     """Whether a child must get all of its changes, or only those that suit its parent's weights."""

@@ -23,6 +23,7 @@ class PBT(Policy):
     and nobody is judged against longer training.
     """
 
+    abreast = True
     exact = False
 
     def __init__(self, space: Space, interval: int, quantile: float, resample: float) -> None:
