@@ -98,7 +98,7 @@ def build_model(workload, params):
     model = keras.Sequential(
         [keras.Input(WORKLOADS[workload].shape), *hidden, layers.Dense(10, "softmax")]
     )
-    model.compile(optimizer, "sparse_categorical_crossentropy", jit_compile=False)
+    model.compile(optimizer, "sparse_categorical_crossentropy")
     return model
 
 

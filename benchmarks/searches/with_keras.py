@@ -7,7 +7,7 @@ from benchmarks.harness import grids, rounds
 from benchmarks.workloads import WORKERS, WORKLOADS, arrays, build_model
 
 
-def cerebro(workload, folder, spark=False, jit=False, **options):
+def cerebro(workload, folder, spark=False, jit=None, **options):
     from cerebro.backend import SparkBackend
     from cerebro.keras import Estimator
 
@@ -117,7 +117,7 @@ CONTENDERS = {
     "cerebro": cerebro,
     "cerebro-unfused": partial(cerebro, fuse=False),
     "cerebro-jit": partial(cerebro, jit=True),
-    "cerebro-auto": partial(cerebro, jit="auto"),
+    "cerebro-no-xla": partial(cerebro, jit=False),
     "cerebro-spark": partial(cerebro, spark=True),
     "bare-loop": bare_loop,
     "ray-tuned": partial(ray_tune, tuned=True),

@@ -14,9 +14,11 @@ from cerebro.keras.estimator import Estimator
 
 def compile_model(estimator: Estimator) -> Estimator:
     """The Estimator, with its model compiled. It refuses one that cannot be trained here."""
-    backend = backends.current()
+    backend, model = backends.current(), estimator.model
+    if estimator.jit_compile is None and model.compiled and not internals.has_default_jit(model):
+        estimator.jit_compile = False
     _compile(estimator)
-    if estimator.model.run_eagerly:
+    if model.run_eagerly:
         raise ConfigError(
             "The model was compiled with run_eagerly=True, but Cerebro trains in a traced graph. "
             f"Remove it, and wrap code that needs Python values in {backend.python_call}."

@@ -39,9 +39,10 @@ class Estimator(BaseEstimator):
             for which it is true.
         sample_weight_column: Weights each row's loss, in training and in validation.
         class_weight: A dict from labels to weights of the loss, in training only.
-        jit_compile: Compile each step with XLA. That changes rounding. "auto" compiles whole loops
-            of training steps, for the kinds of model and table on which that pays. On JAX every
-            step is compiled, whichever this is.
+        jit_compile: True compiles each step with XLA, and False none. With None, a search that
+            may `fuse` compiles whole loops of training steps, for the kinds of model and table on
+            which that pays. It changes only rounding. "auto" does so in any search, but draws
+            other dropout masks. On JAX every step is compiled, whichever this is.
         data_parallel: A `DataParallel`, to train on all workers at once instead of hopping.
         cache_frozen: Whether frozen layers at the model's start run once for each row, for all
             trials and epochs. That changes only rounding; False gives the bits of `model.fit`.
@@ -70,7 +71,7 @@ class Estimator(BaseEstimator):
     row_filter: Any = None
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None
-    jit_compile: bool | Literal["auto"] = False
+    jit_compile: bool | Literal["auto"] | None = None
     data_parallel: DataParallel | None = None
     cache_frozen: bool = True
 
@@ -91,9 +92,9 @@ class Estimator(BaseEstimator):
         check_function("augment_fn", self.augment_fn, "dataset")
         check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
         one_of("cache_frozen", self.cache_frozen, (True, False))
-        if not isinstance(self.jit_compile, bool) and self.jit_compile != "auto":
+        if not isinstance(self.jit_compile, bool | None) and self.jit_compile != "auto":
             raise ConfigError(
-                f'jit_compile must be True, False or "auto"; got {self.jit_compile!r}.'
+                f'jit_compile must be True, False, "auto" or None; got {self.jit_compile!r}.'
             )
         if self.optimizer is None and not self.model.compiled:
             raise ConfigError(

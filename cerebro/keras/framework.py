@@ -1,9 +1,9 @@
 """Keras as a `Framework`. Its methods import Keras only when they need it."""
 
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,15 +16,19 @@ from cerebro.keras.stored.serving import KerasServing
 from cerebro.layout import Layout
 from cerebro.training.framework import Environment, Framework, Weight
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.runners.base import GroupMember, Runner
 from cerebro.training.trial_model import TrialModel
 from cerebro.usercode.quiet import quiet_import
 from cerebro.usercode.surroundings import Setting
 
+if TYPE_CHECKING:
+    from cerebro.keras.trial_model import KerasTrialModel
+
 _BACKEND = "keras_backend"
 
 
-class Keras(Framework):
-    """Keras 3, on TensorFlow or JAX."""
+class Keras(Framework, Runner):
+    """Keras 3, on TensorFlow or JAX. Its trials share compiled steps, and take them in turn."""
 
     name, estimator, serving = "keras", Estimator, KerasServing()
 
@@ -60,10 +64,19 @@ class Keras(Framework):
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
-        from cerebro.keras.internals import start_afresh
+        from cerebro.keras.internals import noting_default_jit, start_afresh
 
         start_afresh(seed)
-        yield
+        with noting_default_jit():
+            yield
+
+    def run(self, members: Sequence[GroupMember]) -> None:
+        super().run(members)
+        for member in members:
+            if member.hop.kind == "train" and member.error is None:
+                member.findings["alone"] = cast(
+                    "KerasTrialModel", member.trial.model
+                ).steps.obstacle
 
     def find_estimator(self, built: Any) -> Estimator | None:
         import keras

@@ -2,9 +2,10 @@
 
 import collections
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import keras
@@ -28,13 +29,17 @@ _BOOKKEEPING = {
     *("_self_unconditional_deferred_dependencies", "_self_name_based_restores"),
     # A seed generator's first value, which is then in its variable.
     *("_initial_seed", "_initializer"),
-    # What only callbacks use.
-    *("history", "stop_training"),
+    # What only callbacks and get_config use.
+    *("history", "stop_training", "_auto_config"),
 }
+_WITH_NUMBERS = (
+    *(keras.Regularizer, keras.constraints.Constraint),
+    keras.optimizers.schedules.LearningRateSchedule,
+)
 _SURROUNDINGS = {
     # Where a layer or a variable stands, what it is called, and what its last call left.
     *("_inbound_nodes", "_outbound_nodes", "name", "_name", "_path", "_parent_path"),
-    *("_auto_config", "build", "_build_shapes_dict", "_losses", "_losses_override"),
+    *("build", "_build_shapes_dict", "_losses", "_losses_override"),
 }
 
 PRIVATE_SETTINGS = ("_fn", "_fn_kwargs")
@@ -53,6 +58,8 @@ _WRAPPED_FIELDS = {
     "jaxlib.PjitFunction": "__wrapped__",
 }
 
+_with_default_jit: weakref.WeakSet[Any] = weakref.WeakSet()
+
 Context = tuple[tuple[str, Any], ...]
 """The arguments, such as `training`, that Keras passes on to the layers that a model calls."""
 
@@ -61,6 +68,36 @@ def start_afresh(seed: int) -> None:
     """Seed Keras and restart its automatic names, so that every build's AUC is "auc"."""
     global_state.set_global_attribute("object_name_uids", None)
     keras.utils.set_random_seed(seed)
+
+
+@contextmanager
+def noting_default_jit() -> Iterator[None]:
+    """Notes the models that are compiled within the block with `jit_compile` left to Keras.
+
+    On a CPU, Keras keeps no sign of whether its False was the user's.
+    """
+    owner = next(cls for cls in keras.Model.__mro__ if "jit_compile" in vars(cls))
+    own_compile, jit = vars(owner)["compile"], vars(owner)["jit_compile"]
+
+    @wraps(own_compile)
+    def compile_and_note(model: Any, *args: Any, **kwargs: Any) -> None:
+        own_compile(model, *args, **kwargs)
+        if kwargs.get("jit_compile", "auto") == "auto":
+            _with_default_jit.add(model)
+
+    def set_jit(model: Any, value: Any) -> None:
+        _with_default_jit.discard(model)
+        jit.fset(model, value)
+
+    owner.compile, owner.jit_compile = compile_and_note, jit.setter(set_jit)
+    try:
+        yield
+    finally:
+        owner.compile, owner.jit_compile = own_compile, jit
+
+
+def has_default_jit(model: Any) -> bool:
+    return model in _with_default_jit
 
 
 @contextmanager
@@ -414,6 +451,23 @@ def optimizer_config(optimizer: Any) -> dict[str, Any]:
         return {**optimizer.get_config(), "learning_rate": rate}
     finally:
         vars(optimizer)["_learning_rate"] = rate
+
+
+def list_number_holders(owners: list[Any], only_keras_own: bool) -> list[Any]:
+    """Lists the dicts and lists with the settings of these objects, and of what they apply."""
+    found: list[Any] = []
+    for owner in owners:
+        parts = [vars(owner).get(name) for name in ("_learning_rate", "activity_regularizer")]
+        for weight in vars(owner).get("_trainable_variables", ()):
+            parts += [weight.regularizer, weight.constraint]
+        for part in [owner, *(each for each in parts if isinstance(each, _WITH_NUMBERS))]:
+            if is_keras_own(type(part)) or not only_keras_own:
+                found.append(vars(part))
+            if isinstance(part, keras.optimizers.schedules.PiecewiseConstantDecay):
+                found += [part.values] if type(part.values) is list else []
+            if isinstance(part, keras.Loss) and runs_keras_own(part):
+                found.append(vars(part).get("_fn_kwargs", {}))
+    return found
 
 
 def list_served_variables(optimizer: Any) -> list[Any]:

@@ -1,16 +1,17 @@
 """A model's traced steps of training and validation, and the variables that they use."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
 
-from cerebro.keras import backends, internals, variables
+from cerebro.keras import backends, internals, variables, xla
 from cerebro.keras.backends.graph_key import make_graph_key
 from cerebro.keras.backends.loops import Loop, ModelStep
+from cerebro.keras.backends.numbers import MOST_INPUTS, Numbers
 from cerebro.keras.building import custom_scope
 from cerebro.keras.estimator import Estimator
 from cerebro.keras.frozen.cut import Cut, Misjudged
@@ -22,7 +23,6 @@ from cerebro.keras.scoring.validation_loss import ValidationLoss
 from cerebro.keras.sequences.padding import LabelPadding
 from cerebro.keras.sequences.stateful import fixed_batch_size
 from cerebro.keras.weighting import class_weighting
-from cerebro.keras.xla import xla_pays
 from cerebro.layout import Layout
 from cerebro.models.signature import Signature
 from cerebro.training.export.interface import gist
@@ -44,6 +44,7 @@ class Steps:
         layout: Layout,
         batches: tuple[Any, Any],
         frozen: FrozenPart,
+        fuse: bool,
     ) -> None:
         """`batches` are the nests of specs that a step of training and of validation takes."""
         self._estimator, self._model, self._batches = estimator, estimator.model, batches
@@ -53,8 +54,14 @@ class Steps:
         self._padding, self._signature = LabelPadding(self._model, signature), signature
         self._fixed_size = fixed_batch_size(self._model)
         self._generator = internals.shared_seed_generator()
-        self._frozen, self._layout = frozen, layout
+        self._frozen, self._layout, self._fuse = frozen, layout, fuse
+        self._obstacle: str | None = None
         self._make_loops([])
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why training goes without XLA, if it has the many small steps that would gain by it."""
+        return self._obstacle or self.train.obstacle
 
     def retrace(self) -> None:
         changed = self._trained != [id(weight) for weight in self._model.trainable_weights]
@@ -107,23 +114,53 @@ class Steps:
             self._trace_from((None, None))
 
     def _trace_from(self, cuts: Cuts) -> None:
+        """Traces steps that take the model's numbers as inputs, or else have them baked in."""
+        # A layer that the trace builds might keep a stand-in for a number.
+        if self._fuse and internals.is_fully_built(self._model):
+            with suppress(Exception):  # a fault of the model's own is raised again below
+                self._trace_with(cuts, self._find_numbers())
+                return
+        self._trace_with(cuts, Numbers())
+
+    def _find_numbers(self) -> Numbers:
+        owners = internals.all_layers(self._model) + list_optimizers(self._model)
+        are_floats = self._backend.numbers_pass_for_floats
+        if are_floats:  # Keras's losses check the types of their settings
+            owners += internals.loss_objects(self._model)
+        holders = internals.list_number_holders(owners, only_keras_own=not are_floats)
+        tables = self._weighting.args if self._weighting else ()
+        return Numbers(holders + [table for table in tables if len(table) <= MOST_INPUTS // 2])
+
+    def _trace_with(self, cuts: Cuts, numbers: Numbers) -> None:
         model, batches, size = self._model, self._batches, self._estimator.batch_size
         jit = self._estimator.jit_compile is True or bool(model.jit_compile)
+        is_auto = self._estimator.jit_compile == "auto" and not (jit or self._weighting)
         kept = [cut and cut.kept for cut in cuts]
-        around = self._generator, batches, jit, self._weighting, kept
+        around = self._generator, batches, jit, self._weighting and self._weighting.args, kept
         padded = [(output.padded_axes, output.task) for output in self._signature.outputs]
         self.loss = ValidationLoss(model, self._signature)
-        key = make_graph_key(model, *around, padded, self.loss.key)
-        self.plain, self.cuts = key is not None, cuts
-        auto = self._estimator.jit_compile == "auto" and self.plain and not jit
-        train = ModelStep(model, "train_step", batches[0], size, jit, key)
-        train = replace(train, jit_loop=auto and xla_pays(model, self._layout, size))
+        with numbers.hidden():
+            key = make_graph_key(model, *around, padded, self.loss.key)
+        self.plain, self.cuts, self._obstacle = key is not None, cuts, None
+        train = ModelStep(model, "train_step", batches[0], size, jit, key, numbers)
+        if is_auto and self.plain and xla.xla_pays(model, self._layout, size):
+            train = replace(train, jit_loop=True)
+        elif not jit and self._wants_xla(is_cut=bool(cuts[0])):
+            self._obstacle = xla.find_obstacle(self._estimator, batches[0], bool(cuts[0]))
+            train = replace(train, jit_if_suited=self._obstacle is None)
         self.train = self._loop(train, cuts[0])
-        test = ModelStep(
-            model, "test_step", batches[1], size, jit, key, totals=self.loss.step_totals
+        test = ModelStep(model, "test_step", batches[1], size, jit, key, numbers)
+        is_long = train.jit_if_suited and xla.validates_long(self._layout, size)
+        test = replace(
+            test, totals=self.loss.step_totals, jit_if_suited=is_long and not self.obstacle
         )
         with _requiring_test_step(model):
             self.test = self._loop(test, cuts[1])
+
+    def _wants_xla(self, is_cut: bool) -> bool:
+        is_allowed = self._fuse and self._estimator.jit_compile is not False
+        is_open = is_allowed and self._backend.may_choose_xla()
+        return is_open and xla.may_gain(self._estimator, self._layout, is_cut)
 
     def _loop(self, step: ModelStep, cut: Cut | None) -> Loop:
         if cut:

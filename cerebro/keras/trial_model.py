@@ -79,7 +79,8 @@ class KerasTrialModel(TrialModel):
         with explaining_feed(signature, self._model):
             with contained(), custom_scope(estimator):
                 check_scorable(self._model, signature, train, self._first_inputs)
-            self.steps = Steps(estimator, signature, layout, (train, test), self._part)
+            batches = train, test
+            self.steps = Steps(estimator, signature, layout, batches, self._part, sharing.fuse)
         steps = self._steps_per_epoch(layout)
         self.callbacks = Callbacks(estimator, num_epochs, steps)
         self._edits = Edits(estimator, self.callbacks.members)
@@ -93,6 +94,11 @@ class KerasTrialModel(TrialModel):
         """Shared weights do not count."""
         everything = [variable for group in self._own_groups().values() for variable in group]
         return sum(math.prod(v.shape) * self._backend.item_size(v) for v in everything)
+
+    @property
+    def overhead_bytes(self) -> int:  # type: ignore[override]
+        """Counts a graph that no other trial shares."""
+        return (1 if self.steps.train.is_borrowed else 8) << 20
 
     def capture(self) -> tuple[Extras, Values]:
         values = self.frozen.values()  # first, since it finds which weights are still shared

@@ -39,7 +39,7 @@ def test_trials_that_share_a_compiled_loop_train_as_fit_does_and_replay_exactly(
     def note(model, epoch, logs):
         from cerebro.keras.backends.tensorflow import graphs
 
-        logs["compiled"] = sum(len(each._over_stacks) for each, _ in graphs._shared.values())
+        logs["compiled"] = sum(len(each._over_stacks) for *_, (each, _) in graphs._shared.entries)
 
     space = {"lr": hp_choice([0.1, 0.01])}
     result = search(backend, long, lambda p: build(p, jit_compile="auto", on_epoch_end=note), space)

@@ -29,6 +29,8 @@ class KerasBackend(ABC):
     """The function that runs Python code from within a traced step."""
     keeps_rnn_states = True
     """Whether Keras's compiled steps leave a stateful RNN its new state."""
+    numbers_pass_for_floats = True
+    """Whether a user's own code may be given a `Number` in place of a float."""
     variable_types: tuple[type, ...]
     shared_types: tuple[type, ...] = ()
     """Others of its objects that a builder makes, and that cannot be pickled."""
@@ -44,6 +46,10 @@ class KerasBackend(ABC):
     @abstractmethod
     def jit_compile(self, asked: bool) -> bool | str:
         """Chooses what to compile a model with, for an Estimator's `jit_compile`."""
+
+    def may_choose_xla(self) -> bool:
+        """Whether steps run without XLA unless it is chosen, on a device where that may pay."""
+        return False
 
     def check(self, estimator: Estimator) -> None:  # noqa: B027
         """Refuses a compiled Estimator that cannot be trained here."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import internals
+from cerebro.keras.backends.numbers import Numbers
 
 TOTAL = "#"
 """Begins the name of each of a step's `totals`, which a loop adds up and does not report."""
@@ -20,7 +21,8 @@ TOTAL = "#"
 class GraphKey:
     """The identity of the graph that a model traces to.
 
-    Models with one `key` differ only in the values of `variables`, which correspond in order.
+    Models with one `key` differ only in the values of their `Numbers` and of their `variables`,
+    which correspond in order.
     """
 
     key: bytes
@@ -37,9 +39,11 @@ class ModelStep:
     batch_size: int
     jit: bool
     graph_key: GraphKey | None
+    numbers: Numbers
     adjusted: Callable[[Any], Any] | None = None  # makes of a batch what the step is given
     scope: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a call on a batch
     jit_loop: bool = False  # XLA compiles a loop of whole batches as one
+    jit_if_suited: bool = False  # likewise, if that changes only rounding, and is quicker
     totals: Callable[[Any], AbstractContextManager[Any]] = lambda _: nullcontext({})  # around scope
 
     @property
@@ -63,6 +67,10 @@ class Loop(ABC):
     """All that the step reads or writes."""
     shapes: dict[str, tuple[int | None, ...]]
     """The shapes of the values that the step reports, and of its totals."""
+    is_borrowed = False
+    """Whether it runs what was traced for another model."""
+    obstacle: str | None = None
+    """Why XLA does not compile it, despite `jit_if_suited`."""
 
     def __init__(self, step: ModelStep) -> None:
         self._model = step.model

@@ -24,6 +24,7 @@ class Sharing:
     Attributes:
         outputs: Set it to None to keep none.
         findings: Whatever a framework has found out about a frozen part, for the next trial.
+        fuse: The search's option. With it, trials that differ in numbers may share a compiled step.
     """
 
     def __init__(self, loader: DataLoader, folder: SearchFolder | None = None) -> None:
@@ -32,6 +33,7 @@ class Sharing:
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)
         self.outputs: KeptOutputs | None = KeptOutputs(*budgets, loader.store.scratch_file)
         self.findings: dict[Hashable, Any] = {}
+        self.fuse = False
         self._said: set[str] = set()
         self._loader = loader
         self._samples: dict[Hashable, list[Array]] = {}

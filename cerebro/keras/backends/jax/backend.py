@@ -44,6 +44,7 @@ class JaxBackend(KerasBackend):
     name = "jax"
     python_call = "jax.pure_callback"
     keeps_rnn_states = False
+    numbers_pass_for_floats = False
     variable_types = (keras.Variable,)
 
     def contained(self) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.keras.backends.jax import internals, scans
 from cerebro.keras.backends.jax.stepping import PureStep
 from cerebro.keras.backends.loops import Loop, ModelStep, drop_totals, weight_in_tally
+from cerebro.keras.backends.numbers import Usage
 
 
 class ScanLoop(Loop):
@@ -22,10 +23,7 @@ class ScanLoop(Loop):
         super().__init__(step)
         self._batch = step.batch
         self._step = PureStep(step)
-        key = (step.name, step.graph_key.key) if step.graph_key else None
-        self._scans = (scans.shared.get(key) if key else None) or self._traced(step.batch_size)
-        if key and not self._step.extra_variables:
-            scans.share(key, self._scans)
+        self._scans = self._find_scans(step)
         self.variables = self._step.variables
         self.shapes = self._scans.shapes
 
@@ -55,10 +53,10 @@ class ScanLoop(Loop):
 
     def _run(self, batches: Any, tally: Any) -> tuple[Any, Any]:
         count, size = jax.tree.leaves(batches)[0].shape[:2]
-        scan, batches = self._scan(count, size), jax.device_put(batches)
+        (scan, usage), batches = self._scan(count, size), jax.device_put(batches)
         # With the next window on its way, wait: or all of them would pile up on the device.
         values = jax.block_until_ready(self._step.values())
-        logs, changes = scan(values, batches)
+        logs, changes = scan(values, self._step.fill_inputs(usage), batches)
         for place, value in changes.items():
             internals.set_array(self.variables[place], value)
         reports = {key: np.asarray(logs[key], "float64") for key in self._tallied}
@@ -71,17 +69,27 @@ class ScanLoop(Loop):
             },
         }
 
-    def _scan(self, count: int, size: int) -> Any:
-        """The compiled scan over `count` batches of `size` rows."""
-        if (count, size) not in self._scans.compiled:
+    def _scan(self, count: int, size: int) -> tuple[Any, Usage]:
+        """The compiled scan over `count` batches of `size` rows, and how to fill its inputs."""
+        found = self._scans.compiled.get((count, size))
+        if not (found and found[1].fits(self._step.numbers)):
             logged = bool(self._tallied) or count == 1
             scan = scans.compile_scan(self._step, self._specs(count, size), logged)
             self._scans.compiled[count, size] = scan
         return self._scans.compiled[count, size]
 
-    def _traced(self, batch_size: int) -> scans.Scans:
-        logs, changes = self._step.discover(self._specs(batch_size))
-        return scans.Scans({key: value.shape for key, value in logs.items()}, list(changes))
+    def _find_scans(self, step: ModelStep) -> scans.Scans:
+        """Finds the scans of a model with the same key that fit its numbers, or else traces it."""
+        key = (step.name, step.graph_key.key) if step.graph_key else None
+        found = scans.shared.find(key, step.numbers.values)
+        if found:
+            self.is_borrowed = True
+            return found
+        logs, changes = self._step.discover(self._specs(step.batch_size))
+        traced = scans.Scans({name: value.shape for name, value in logs.items()}, list(changes))
+        if key and not self._step.extra_variables:
+            scans.shared.add(key, self._step.usage.copy(), traced)
+        return traced
 
     def _specs(self, *leading: int) -> Any:
         return jax.tree.map(

@@ -1,6 +1,6 @@
 """A step's compiled scans, which trials that are alike can share."""
 
-from collections import OrderedDict
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,12 +8,13 @@ from typing import Any
 import jax
 
 from cerebro.keras.backends.jax.stepping import Changes, PureStep
+from cerebro.keras.backends.numbers import Shelf, Usage
 
-MAX_SHARED = 32
 EXACT_COUNTS = 3  # a large partition has a first, a usual and a last size of window
 _BASE = 8
 
-shared: OrderedDict[tuple[str, bytes], "Scans"] = OrderedDict()
+shared: Shelf["Scans"] = Shelf()
+_programs: Shelf[Any] = Shelf()
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Scans:
 
     shapes: dict[str, tuple[int | None, ...]]
     written: list[int]
-    compiled: dict[tuple[int, int], Any] = field(default_factory=dict)
+    compiled: dict[tuple[int, int], tuple[Any, Usage]] = field(default_factory=dict)
 
     def counts(self, batches: int, size: int) -> Iterator[int]:
         """Lengths of scans that add up to `batches`. After the first few, only powers of 8."""
@@ -38,32 +39,41 @@ class Scans:
             batches -= count
 
 
-def share(key: tuple[str, bytes], scans: Scans) -> None:
-    shared[key] = scans
-    shared.move_to_end(key)
-    if len(shared) > MAX_SHARED:
-        shared.popitem(last=False)
-
-
-def compile_scan(step: PureStep, batches: Any, logged: bool) -> Any:
-    """Compiles a scan from the values and stacked batches to the logs and the changes.
+def compile_scan(step: PureStep, batches: Any, logged: bool) -> tuple[Any, Usage]:
+    """Compiles a scan from the values, the inputs and stacked batches to the logs and the changes.
 
     The logs are stacked, and empty unless `logged`. Only what the step changes is carried, so
     frozen weights are never copied.
     """
-    values, function = step.values(), step.function
+    values, inputs, function = step.values(), step.fill_inputs(step.usage), step.function
     batch = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batches)
-    written = list(jax.eval_shape(function, values, batch)[1])
+    written = list(jax.eval_shape(function, values, inputs, batch)[1])
 
-    def scan(values: list[Any], batches: Any) -> tuple[Any, Changes]:
+    def scan(values: list[Any], inputs: list[Any], batches: Any) -> tuple[Any, Changes]:
         def body(changes: Changes, batch: Any) -> tuple[Changes, Any]:
-            logs, changes = function([changes.get(n, v) for n, v in enumerate(values)], batch)
+            now = [changes.get(place, value) for place, value in enumerate(values)]
+            logs, changes = function(now, inputs, batch)
             return changes, logs if logged else {}
 
         changes, logs = jax.lax.scan(body, {place: values[place] for place in written}, batches)
         return logs, changes
 
-    return jax.jit(scan).lower(values, batches).compile()
+    # With no argument left out, a program's text tells which of them each operation reads.
+    lowered = jax.jit(scan, keep_unused=True).lower(values, inputs, batches)
+    return _compile_once(lowered), step.usage.copy()
+
+
+def _compile_once(lowered: Any) -> Any:
+    """Compiles a program, unless another model has traced to the same, as subclasses may."""
+    text = lowered.as_text()
+    if "callback" in text or jax.config.jax_use_simplified_jaxpr_constants:  # which text omits
+        return lowered.compile()
+    key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree
+    program = _programs.find(key)
+    if program is None:
+        program = lowered.compile()
+        _programs.add(key, Usage(), program)
+    return program
 
 
 def _power_within(count: int) -> int:

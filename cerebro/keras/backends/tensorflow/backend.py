@@ -39,19 +39,24 @@ class TensorFlowBackend(KerasBackend):
     def jit_compile(self, asked: bool) -> bool | str:
         return asked
 
+    def may_choose_xla(self) -> bool:
+        return not tf.config.get_visible_devices("GPU")
+
     def transformation(
         self, function: Callable[[Any], Any], signature: Signature
     ) -> Transformation:
         return Transformation(function, signature)
 
     def read(self, variables: Sequence[Any]) -> list[Array]:
-        return [np.asarray(variable.numpy()) for variable in variables]
+        """Reads by the operation itself, since a variable's methods take several times as long."""
+        read = tf.raw_ops.ReadVariableOp
+        return [np.asarray(read(resource=v.handle, dtype=v.dtype).numpy()) for v in variables]
 
     def assign(self, variable: Any, value: Array) -> None:
         bfloat = variable.dtype.name == "bfloat16"
-        variable.assign(
-            value.view(variable.dtype.as_numpy_dtype) if bfloat else value, read_value=False
-        )
+        value = value.view(variable.dtype.as_numpy_dtype) if bfloat else value
+        tensor = tf.constant(value, variable.dtype)
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tensor)
 
     def get_tensor(self, variable: Any) -> Any:
         return variable.value()

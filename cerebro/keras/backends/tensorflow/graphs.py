@@ -1,8 +1,7 @@
 """A traced step and the loops around it, which trials that are alike can share."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +11,13 @@ import tensorflow as tf
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.keras.backends.loops import GraphKey, select_tallied, weight_in_tally
-from cerebro.keras.backends.tensorflow import internals
+from cerebro.keras.backends.numbers import Shelf, Usage
+from cerebro.keras.backends.tensorflow import internals, programs
 
-MAX_SHARED = 32
 MAX_SHARED_BYTES = 16 << 20  # of the variables that a step uses, which outlive their trial
 _STACK_BYTES, _MOST_STACKED = 4 << 20, 256
 
-_shared: OrderedDict[tuple[str, bytes], tuple["Graphs", list[Any]]] = OrderedDict()
+_shared: Shelf[tuple["Graphs", list[Any]]] = Shelf()
 
 
 class Graphs:
@@ -27,13 +26,19 @@ class Graphs:
     It holds no model. `tallied` are the step's results that the loops keep count of.
     """
 
-    def __init__(self, step: Any, batch: Any, custom: bool) -> None:
-        self.step = step
+    def __init__(self, step: Any, batch: Any, custom: bool, usage: Usage) -> None:
+        self.step, self.usage = step, usage
         self.shapes = {key: value.shape for key, value in step.structured_outputs.items()}
         self.tallied = select_tallied(self.shapes, custom)
         self._batch = batch
         self._over_batches = tf.function(self._loop_batches, autograph=False)
         self._over_stacks: dict[int, tuple[Any, int]] = {}
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why XLA should not compile the loop."""
+        operation = programs.find_unsuited(self.step)
+        return operation and f"XLA does not suit the {operation} operation in its step"
 
     @cached_property
     def over_rows(self) -> Any:
@@ -96,18 +101,18 @@ class Graphs:
 
 
 def graphs_for(
-    name: str, graph_key: GraphKey | None, trace: Callable[[], Graphs]
+    kind: Hashable, graph_key: GraphKey | None, values: Sequence[Any], trace: Callable[[], Graphs]
 ) -> tuple[Graphs, dict[int, Any]]:
-    """The graphs of a model with the same key, or else newly traced ones.
+    """The graphs of a model with the same key that fit these numbers, or else newly traced ones.
 
     It also gives this model's variable for the id of each that shared graphs were traced with.
     """
     if graph_key is None:
         return trace(), {}
-    key, own = (name, graph_key.key), graph_key.variables
-    if key in _shared:
-        _shared.move_to_end(key)
-        graphs, traced = _shared[key]
+    key, own = (kind, graph_key.key), graph_key.variables
+    found = _shared.find(key, values)
+    if found:
+        graphs, traced = found
         return graphs, dict(zip(map(id, traced), own, strict=True))
     graphs, handles = trace(), {id(variable.handle) for variable in own}
     captured = [
@@ -117,9 +122,7 @@ def graphs_for(
     used = [variable if id(variable.handle) in handles else None for variable in own]
     size = sum(math.prod(v.shape) * v.dtype.size for v in used if v is not None)
     if size <= MAX_SHARED_BYTES and handles.issuperset(map(id, captured)):
-        _shared[key] = graphs, used
-        if len(_shared) > MAX_SHARED:
-            _shared.popitem(last=False)
+        _shared.add(key, graphs.usage, (graphs, used))
     return graphs, {}
 
 

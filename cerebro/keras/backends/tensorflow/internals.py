@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
@@ -57,6 +58,18 @@ def is_eager_tensor(value: Any) -> bool:
 def view_tensor(tensor: Any) -> Any:
     """Returns a tensor's values. `numpy` would copy what is already in the host's memory."""
     return tensor._numpy()
+
+
+def leave_branches(graph: Any) -> Any:
+    """Finds the function's graph in which this one is a branch or a loop's body, at any depth."""
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def add_barrier(tensor: Any) -> Any:
+    """Keeps XLA from fusing the operations that make a tensor with those that use it."""
+    return gen_xla_ops.xla_optimization_barrier([tensor])[0]
 
 
 def call_with(function: Any, arguments: tuple[Any, ...], handles: dict[int, Any]) -> Any:

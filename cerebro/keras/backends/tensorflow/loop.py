@@ -1,7 +1,7 @@
 """A step that is traced once, for batches of any length, and looped inside the graph."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.keras.backends.loops import Loop, ModelStep, drop_totals
+from cerebro.keras.backends.loops import GraphKey, Loop, ModelStep, drop_totals
+from cerebro.keras.backends.numbers import MOST_INPUTS, Usage
+from cerebro.keras.backends.tensorflow.dropout import drawing_alike
 from cerebro.keras.backends.tensorflow.graphs import Graphs, graphs_for, length, take
 from cerebro.keras.backends.tensorflow.internals import call_with
+from cerebro.keras.backends.tensorflow.numbers import GraphNumber, Inputs
+from cerebro.keras.backends.tensorflow.programs import digest_step
 from cerebro.keras.internals import flat_logs, loss_trackers, replacing
 
 
@@ -21,30 +25,58 @@ class GraphLoop(Loop):
 
     def __init__(self, step: ModelStep) -> None:
         super().__init__(step)
+        self._inputs = tf.Variable(np.zeros(MOST_INPUTS), trainable=False)
+        self._graphs, own, usage = self._find_graphs(step)
+        self.is_borrowed = bool(own)
+        self._inputs.assign(usage.fill(step.numbers.values))
+        self._traced = _order_by_use(self._graphs.step)  # the graphs need them to live
+        self._handles = {id(v.handle): own[id(v)].handle for v in self._traced if own}
+        used = [own.get(id(variable), variable) for variable in self._traced]
+        self.variables = [variable for variable in used if variable is not self._inputs]
+        self.shapes = {key: tuple(shape or ()) for key, shape in self._graphs.shapes.items()}
+        self.obstacle = self._graphs.obstacle if step.jit_if_suited else None
+        self._jit_loop = step.jit_loop or (step.jit_if_suited and not self.obstacle)
+
+    def _find_graphs(self, step: ModelStep) -> tuple[Graphs, dict[int, Any], Usage]:
+        """Finds the graphs and this model's variables, as `graphs_for`, and how to fill the inputs.
+
+        A model with no key is traced. It may still share the loop, which XLA is slow to compile.
+        """
+        kind, key, usage = (step.name, step.jit_if_suited, step.custom), step.graph_key, Usage()
+        if key:
+            key = GraphKey(key.key, [*key.variables, self._inputs])
+            trace = partial(self._trace, step, usage)
+            graphs, own = graphs_for(kind, key, step.numbers.values, trace)
+            return graphs, own, graphs.usage
+        traced = self._trace(step, usage)
+        if step.jit_if_suited and not traced.obstacle:
+            traced.usage = Usage()  # the digest covers all that the numbers have decided
+            variables = _order_by_use(traced.step)
+            shapes = [(v.shape, v.dtype) for v in variables]
+            key = GraphKey(digest_step(traced.step) + repr(shapes).encode(), variables)
+        return *graphs_for(kind, key, (), lambda: traced), usage
+
+    def _trace(self, step: ModelStep, usage: Usage) -> Graphs:
         model, adjusted, method = step.model, step.adjusted, getattr(step.model, step.name)
+        inputs = self._inputs
 
         def run(batch: Any) -> dict[str, Any]:
-            by_rows = _weighting_losses(model, length(batch))
-            with by_rows, step.totals(batch) as totals, step.scope(batch):
+            with (
+                step.numbers.traced(GraphNumber, usage, Inputs(inputs)),
+                drawing_alike() if step.jit_if_suited else nullcontext(),
+                _weighting_losses(model, length(batch)),
+                step.totals(batch) as totals,
+                step.scope(batch),
+            ):
                 logs = flat_logs(method(adjusted(batch) if adjusted else batch))
             return {key: tf.convert_to_tensor(value) for key, value in (logs | totals).items()}
 
-        def trace() -> Graphs:
-            traced = tf.function(run, jit_compile=step.jit).get_concrete_function(step.batch)
-            return Graphs(traced, step.batch, step.custom)
-
-        self._jit_loop = step.jit_loop
-        self._graphs, own = graphs_for(step.name, step.graph_key, trace)
-        self._traced = _order_by_use(self._graphs.step)  # the graphs need them to live
-        self._handles = {id(v.handle): own[id(v)].handle for v in self._traced if own}
-        self.variables = [own.get(id(variable), variable) for variable in self._traced]
-        self.shapes = {key: tuple(shape or ()) for key, shape in self._graphs.shapes.items()}
+        traced = tf.function(run, jit_compile=step.jit).get_concrete_function(step.batch)
+        return Graphs(traced, step.batch, step.custom, usage)
 
     def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
         if self._jit_loop:
-            whole = len(order) - len(order) % batch_size
-            tally = self._over_stacks(rows, order[:whole].reshape(-1, batch_size), tally)
-            order = order[whole:]  # a short batch would be compiled anew
+            order, tally = self._over_stacks(rows, order, batch_size, tally)
             if not len(order):
                 return tally
         arguments = rows, tf.constant(order), tf.constant(batch_size), _tensors(tally)
@@ -63,14 +95,23 @@ class GraphLoop(Loop):
     def settled(self, tally: Any) -> Any:
         return keras.tree.map_structure(keras.ops.convert_to_numpy, tally)
 
-    def _over_stacks(self, rows: Any, batches: Array, tally: Any) -> Any:
-        """Every stack is filled up to one depth, so that XLA compiles once."""
-        loop, depth = self._graphs.over_stack(batches.shape[1])
-        for start in range(0, len(batches), depth):
-            part = batches[start : start + depth]
-            stack = take(rows, np.resize(part, (depth, part.shape[1])))
-            tally = call_with(loop, (stack, tf.constant(len(part)), _tensors(tally)), self._handles)
-        return tally
+    def _over_stacks(self, rows: Any, order: Array, size: int, tally: Any) -> tuple[Array, Any]:
+        """Steps through the whole batches, and gives the rows that are left with the tally.
+
+        Every stack is filled up to one depth, and a short batch is left, so XLA compiles once.
+        """
+        loop, depth = self._graphs.over_stack(size)
+        while len(order) >= size:
+            count = min(depth, len(order) // size)
+            arguments = take(rows, np.resize(order, (depth, size))), tf.constant(count)
+            try:
+                tally = call_with(loop, (*arguments, _tensors(tally)), self._handles)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                # As when a shape depends on the rows. No variable has changed.
+                self._jit_loop, self.obstacle = False, "XLA cannot compile its step"
+                break
+            order = order[count * size :]
+        return order, tally
 
     def _used(self) -> Iterable[Any]:
         return self.variables
