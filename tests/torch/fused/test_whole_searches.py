@@ -81,7 +81,7 @@ def test_members_that_are_paused_stopped_or_cloned_harm_no_other(backend, store)
     assert_as_alone(result, store)
 
 
-def test_a_killed_worker_and_an_interrupted_driver_change_no_member(prepared, tmp_path):
+def test_a_killed_worker_and_an_interrupted_driver_change_no_member(store, tmp_path):
     mark = tmp_path / "struck"
 
     class Strike(Callback):
@@ -92,19 +92,17 @@ def test_a_killed_worker_and_an_interrupted_driver_change_no_member(prepared, tm
 
     class Interrupt(Logger):
         def on_epoch_end(self, *_):
-            if faults.journalled(prepared, "s", HopLost):
+            if faults.journalled(store, "s", HopLost):
                 raise KeyboardInterrupt
 
     def struck(params):
         return build(params, callbacks=[Strike()])
 
     with LocalBackend(1) as backend:
-        arguments = backend, prepared, struck, SPACE, 6, 3
+        arguments = backend, store, struck, SPACE, 6, 3
         with pytest.raises(KeyboardInterrupt):
-            RandomSearch(
-                *arguments, name="s", verbose=0, loggers=[Interrupt()]
-            ).fit_on_prepared_data()
-        result = RandomSearch(*arguments, name="s", verbose=0).fit_on_prepared_data()
-    assert len({lost.trial for lost in faults.journalled(prepared, "s", HopLost)}) == 6
+            RandomSearch(*arguments, name="s", verbose=0, loggers=[Interrupt()]).fit(TABLE)
+        result = RandomSearch(*arguments, name="s", verbose=0).fit(TABLE)
+    assert len({lost.trial for lost in faults.journalled(store, "s", HopLost)}) == 6
     assert all(trial.status == "completed" for trial in result.trials)
-    assert_as_alone(result, prepared)
+    assert_as_alone(result, store)
