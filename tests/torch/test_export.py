@@ -105,6 +105,24 @@ def test_archives_go_from_raw_columns_to_classes(backend, store, crossed, tmp_pa
     assert np.isnan(found["dropped"]["label__output"]).all()
 
 
+def test_columns_converted_side_by_side_keep_their_own_fills_and_names(backend, store, tmp_path):
+    def build(params):
+        return make_estimator(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), params)
+
+    names, path = [*"abcd"], tmp_path / "model.pt2"
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 4)), columns=names)
+    table = table.assign(label=[0, 1] * 20)
+    table.loc[3, ["c", "d"]] = np.nan
+    options = {"feature_columns": names, "missing": {"c": "mean", "d": 5.0}}
+    result = search(backend, store, build, None, 1, table, **options)
+    result.export(path)
+    tables = {"sound": table, "gap": table.assign(b=np.nan), "large": table.assign(d=1e300)}
+    found = answers(tmp_path, {k: (path, take_columns(each, names)) for k, each in tables.items()})
+    assert_as_transform(found["sound"], result, table)
+    assert 'Column "b" has a NaN' in found["gap"]
+    assert 'Column "d" has a value that float32' in found["large"]
+
+
 @pytest.mark.parametrize("fault", ["numpy", "len"])
 def test_a_collate_fn_that_cannot_be_traced_is_refused(backend, store, tmp_path, fault):
     result = search(backend, store, collated, {fault: True}, 1, make_table(40))

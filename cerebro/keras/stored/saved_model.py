@@ -132,6 +132,9 @@ class _TensorFlowOps:
     def side_by_side(self, parts: list[Any]) -> Any:
         return tf.concat(parts, 1)
 
+    def stack(self, columns: list[Any]) -> Any:
+        return tf.stack(columns, 1)
+
     def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         if cut:
             values = values[*[slice(None)] * axis, :length]
@@ -149,5 +152,10 @@ class _TensorFlowOps:
         return tf.reduce_any(marks, list(range(1, marks.shape.rank)))
 
     def forbid(self, marks: Any, message: str) -> None:
-        unescaped = message.replace('"', "`")  # TensorFlow prints a quote with a backslash
-        tf.raw_ops.Assert(condition=~tf.reduce_any(marks), data=[unescaped])
+        self.forbid_by_column(tf.reshape(marks, (-1, 1)), [message])
+
+    def forbid_by_column(self, marks: Any, messages: list[str]) -> None:
+        unescaped = [each.replace('"', "`") for each in messages]  # TensorFlow would print \"
+        faulty = tf.reduce_any(marks, 0)
+        message = tf.gather(unescaped, tf.argmax(tf.cast(faulty, "int32")))
+        tf.raw_ops.Assert(condition=~tf.reduce_any(faulty), data=[message])

@@ -132,6 +132,9 @@ class _TorchOps:
     def side_by_side(self, parts: list[Any]) -> Any:
         return torch.cat(parts, 1)
 
+    def stack(self, columns: list[Any]) -> Any:
+        return torch.stack(columns, 1)
+
     def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         """Pads by the whole length and then picks, since a comparison would fix the length."""
         shape = [length if n == axis else size for n, size in enumerate(values.shape)]
@@ -152,3 +155,7 @@ class _TorchOps:
 
     def forbid(self, marks: Any, message: str) -> None:
         internals.assert_in_graph(~marks.any(), message)
+
+    def forbid_by_column(self, marks: Any, messages: list[str]) -> None:
+        for is_sound, message in zip((~marks.any(0)).unbind(), messages, strict=True):
+            internals.assert_in_graph(is_sound, message)

@@ -4,7 +4,8 @@ It does with tensors what `View` and `Predictor` do with a table.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +36,9 @@ class Ops(Protocol):
     def side_by_side(self, parts: list[Any]) -> Any:
         """A new tensor, joined along the second axis."""
 
+    def stack(self, columns: list[Any]) -> Any:
+        """Makes a matrix of columns that have one number a row."""
+
     def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         """Padded at the end with zeros or empty text, to `length`. Longer rows may be `cut`."""
 
@@ -55,6 +59,9 @@ class Ops(Protocol):
 
     def forbid(self, marks: Any, message: str) -> None:
         """Makes a call of the export fail if any mark is true."""
+
+    def forbid_by_column(self, marks: Any, messages: list[str]) -> None:
+        """Does what `forbid` does for each column of a matrix, with a message for each."""
 
 
 def predict(
@@ -92,33 +99,37 @@ class _Rows:
         self.dropped: Any = None
         for feature in features:
             if feature.column.drop and feature.gap is not None:
-                marks = ops.any_in_row(self._find_gaps(feature))
+                marks = ops.any_in_row(self._find_gaps(feature, columns[feature.name]))
                 self.dropped = marks if self.dropped is None else self.dropped | marks
         if self.dropped is not None:
             self._replace_dropped()
-        for feature in features:
-            if feature.gap is not None and feature.column.fill is None and not feature.column.drop:
-                ops.forbid(
-                    self._find_gaps(feature),
-                    f'Column "{feature.name}" has a NaN or an infinite value, and the model has '
-                    "no fill for it. Fill or remove such values.",
-                )
 
     def wire(self, wire: Wire, columns: Mapping[str, Column]) -> Any:
         """A wire's tensor, with the fills of one member's `columns`."""
         ops, parts = self._ops, []
-        for column in map(columns.__getitem__, wire.columns):
-            values, shape = self._convert(column, wire.dtype), wire.padded_to or column.shape
+        for _, alike in groupby(map(columns.__getitem__, wire.columns), self._make_run_key):
+            run = list(alike)
+            column, values = run[0], self._convert(run, wire.dtype)
+            shape = wire.padded_to or column.shape
             for axis in column.ragged:
                 values = ops.pad(values, axis + 1, shape[axis], axis > 0 or not wire.stretches)
             if wire.stretches:
                 sizes = ops.size(values, 0), ops.size(values, 1), *wire.shape[1:]
                 return ops.reshape(values, sizes)
-            parts.append(ops.reshape(values, (-1, math.prod(shape))))
+            parts.append(ops.reshape(values, (-1, len(run) * math.prod(shape))))
         return ops.reshape(ops.side_by_side(parts), (-1, *wire.shape))
 
-    def _find_gaps(self, feature: Feature) -> Any:
-        values = self._columns[feature.name]
+    def _make_run_key(self, column: Column) -> Hashable:
+        """A key that is equal for columns of single numbers that can be converted as one matrix.
+
+        A graph with steps for each column of a wide table is slow to trace, and slow to call.
+        """
+        if column.shape or column.is_text:
+            return object()
+        feature = self._features[column.name]
+        return feature.dtype, feature.gap is None, column.fill is None, column.drop
+
+    def _find_gaps(self, feature: Feature, values: Any) -> Any:
         return values == "" if feature.column.is_text else ~self._ops.is_finite(values)
 
     def _replace_dropped(self) -> None:
@@ -134,18 +145,29 @@ class _Rows:
             self._columns[name] = values = ops.where(marks, ops.take(values, kept), values)
             if feature.gap is not None and not feature.column.is_text:
                 least = ops.constant(np.array(feature.column.low, feature.dtype))
-                self._columns[name] = ops.where(self._find_gaps(feature) & marks, least, values)
+                self._columns[name] = ops.where(
+                    self._find_gaps(feature, values) & marks, least, values
+                )
 
-    def _convert(self, column: Column, dtype: str) -> Any:
-        """A column, filled and in a wire's type. A value that the type cannot hold is an error."""
-        ops, feature = self._ops, self._features[column.name]
-        values, own = self._columns[column.name], feature.dtype
+    def _convert(self, run: list[Column], dtype: str) -> Any:
+        """Columns, filled and in a wire's type. A value that the type cannot hold is an error."""
+        ops, column, feature = self._ops, run[0], self._features[run[0].name]
+        values, own, fills = self._columns[column.name], feature.dtype, [each.fill for each in run]
+        if len(run) > 1:
+            values = ops.stack([self._columns[each.name] for each in run])
         if feature.gap is not None and column.fill is not None:
-            fill = np.array(column.fill, object if column.is_text else "float64")
+            fill = np.array(fills, object if column.is_text else "float64")
             if not column.is_text:
                 values, own = ops.cast(values, "float64"), "float64"
-            fill = fill.reshape(column.shape) if fill.ndim else fill
-            values = ops.where(self._find_gaps(feature), ops.constant(fill), values)
+            fill = fill.reshape(column.shape or -1) if fill.ndim > 1 else fill
+            values = ops.where(self._find_gaps(feature, values), ops.constant(fill), values)
+        elif feature.gap is not None and not column.drop:
+            self._forbid(
+                run,
+                self._find_gaps(feature, values),
+                "has a NaN or an infinite value, and the model has no fill for it. Fill or remove "
+                "such values.",
+            )
         if column.is_text:
             return values
         converted = ops.cast(values, dtype)
@@ -154,12 +176,20 @@ class _Rows:
                 misfits = ~ops.is_finite(converted)
             else:
                 misfits = ops.cast(converted, own) != values
-            ops.forbid(
+            self._forbid(
+                run,
                 misfits,
-                f'Column "{column.name}" has a value that {dtype}, which the model takes there, '
-                "cannot hold. Convert the column, or leave out those rows.",
+                f"has a value that {dtype}, which the model takes there, cannot hold. Convert the "
+                "column, or leave out those rows.",
             )
         return converted
+
+    def _forbid(self, run: list[Column], marks: Any, fault: str) -> None:
+        messages = [f'Column "{column.name}" {fault}' for column in run]
+        if len(run) > 1:
+            self._ops.forbid_by_column(marks, messages)
+        else:
+            self._ops.forbid(marks, messages[0])
 
 
 def _make_column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
