@@ -8,17 +8,18 @@ import keras
 import numpy as np
 
 from cerebro.data.loading.loader import Window
-from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.decoding import Array, flat_rows
 from cerebro.keras import backends, internals
 from cerebro.keras.backends.base import Transformation
 from cerebro.keras.backends.loops import drop_totals
 from cerebro.keras.building import quiet_tracing
 from cerebro.keras.scoring.binary_metrics import taking_second_class
+from cerebro.keras.scoring.internals import watching_means
 from cerebro.keras.scoring.validation_loss import ValidationLoss, loss_totals
 from cerebro.keras.sequences import stateful
 from cerebro.keras.sequences.padding import LabelPadding
 from cerebro.models.signature import Signature
-from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
 
 _LARGER_BATCHES = 8  # than in training, which keeps activations for gradients
@@ -111,9 +112,37 @@ class KerasEvaluator(Evaluator):
         losses = self._loss.means(values) if self.measures_loss else {"loss": predicted.other_loss}
         return losses | drop_totals(values)
 
+    def split_by_row(self, predicted: Predicted) -> dict[str, RowTerms]:
+        """Notes what Keras's own loss and metrics average, for one output that has no mask."""
+        if len(self._signature.outputs) != 1 or self._padding:
+            return {}
+        with watching_means(self._model) as values:
+            _, calls = self._call_compiled(**mapped(keras.ops.convert_to_tensor, predicted.nests))
+        if len(calls) != 1 or any(mask is not None for mask in calls[0].masks):
+            return {}
+        loss = calls[0].loss
+        if internals.runs_keras_own(loss) and loss.reduction in ("sum_over_batch_size", "mean"):
+            values["loss"] = calls[0].values
+        arrays = {name: _array(each) for name, each in values.items()}
+        if any(array.shape[:1] != (predicted.rows,) for array in arrays.values()):
+            return {}
+        terms = {name: flat_rows(array).mean(axis=1) for name, array in arrays.items()}
+        if "loss" in terms and calls[0].weights is not None:
+            weights = _array(calls[0].weights).ravel()
+            if len(weights) != predicted.rows:
+                return {}
+            terms["loss"] *= weights
+        return {name: RowTerms(each) for name, each in terms.items()}
+
     def _results(
         self, labels: Any, outputs: Any, weights: Any, masks: Any, logits: Any, counted: Any
     ) -> dict[str, Any]:
+        found, calls = self._call_compiled(labels, outputs, weights, masks, logits, counted)
+        return found | loss_totals(calls)
+
+    def _call_compiled(
+        self, labels: Any, outputs: Any, weights: Any, masks: Any, logits: Any, counted: Any
+    ) -> tuple[dict[str, Any], list[internals.LossCall]]:
         if masks is not None:
             outputs = mapped(internals.attach_mask, outputs, masks)
         if logits is not None:
@@ -126,7 +155,7 @@ class KerasEvaluator(Evaluator):
             found = internals.compiled_results(
                 self._model, labels, outputs, weights, self._loss.is_compiled
             )
-        return found | loss_totals(calls)
+        return found, calls
 
 
 def _array(tensor: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,14 @@ import torch
 from cerebro.data.tensors.decoding import Array
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
+from cerebro.torch.binding import find_task
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.metrics import Metrics
+from cerebro.torch.metrics import Accuracy, Metrics
 from cerebro.torch.objective import LossTotal, Objective
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import on_device, to_numbers
-from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
 from cerebro.training.spec import builders_settings
 
@@ -74,6 +76,34 @@ class TorchEvaluator(Evaluator):
         self._metrics.update(*self._objective.padding.removed(outputs, labels))
         found = self._metrics.results().items()
         return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def split_by_row(self, predicted: Predicted) -> dict[str, RowTerms]:
+        """Scores each row as a batch of its own, if the loss and the metrics are known ones."""
+        loss, metrics = self._estimator.loss, self._metrics.objects
+        is_torchs = str(getattr(loss, "__module__", "")).startswith("torch.nn.")
+        if not (self.measures_loss and is_torchs) or find_task(loss)[0] == "other":
+            return {}
+        if self._objective.padding or any(type(each) is not Accuracy for each in metrics.values()):
+            return {}
+        arrays = predicted.outputs, predicted.labels, predicted.weights
+        tensors = [each for each in on_device(mapped(torch.from_numpy, arrays)) if each is not None]
+
+        def score(outputs: Any, labels: Any, weights: Any = None) -> dict[str, Any]:
+            value, _, divisor = self._objective.of_outputs(outputs, labels, weights, training=False)
+            found: dict[str, Any] = {"loss": (value,)}
+            if divisor is not None:
+                found["loss"] = torch.where(divisor > 0, value * divisor, 0), divisor
+            for name, metric in metrics.items():
+                own = copy.copy(metric)
+                own.metric_state = {"counts": 0}  # a tensor would have to be one for each row
+                own.update(*self._metrics.check(outputs, labels))
+                found[name] = own.metric_state["counts"].unbind()
+            return found
+
+        with warnings.catch_warnings(action="ignore"):  # that vmap loops over some losses
+            found = torch.vmap(score)(*(tensor.unsqueeze(1) for tensor in tensors))
+        return {name: RowTerms(*map(to_numbers, parts)) for name, parts in found.items()}
 
 
 def convert_batch(

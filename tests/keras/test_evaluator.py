@@ -3,13 +3,16 @@
 import keras
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.metrics import f1_score, log_loss
 
 from cerebro.keras import Estimator
 from cerebro.keras.stored.averaging import combine
 from cerebro.models.signature import Signature
+from cerebro.training.evaluation.samples import predict_sample
 from cerebro.tune import KFold, Scorer, load_result
+from cerebro.tune.trained import get_artifact
 from tests.keras.frozen.hopping import base, headed
 from tests.models import features, make_table, search, tiny
 from tests.reference import needs_tensorflow
@@ -85,3 +88,18 @@ def test_subclassed_folds_are_averaged_by_predict():
     signatures = [Signature((), 0, None, (), {}, False)] * 2
     average = combine([Doubling(), Doubling()], signatures, (1.0, 3.0))
     assert average.predict(np.ones((1, 1)), verbose=0) == 2
+
+
+def test_a_resample_measured_from_its_rows_terms_is_what_keras_gives(backend, store):
+    def build(params):
+        return tiny(params, metrics=["accuracy", "mae"], sample_weight_column="weight")
+
+    table = make_table().assign(weight=np.linspace(0, 2, 200))
+    result = search(backend, store, build, epochs=1, data=table)
+    artifact = get_artifact(result.get_best_model())
+    sample = predict_sample(artifact, lambda view: [pa.Table.from_pandas(table)])
+    rows = np.random.default_rng(0).integers(200, size=90)
+    expected = sample.evaluator.measure(sample.predicted.take(rows))
+    terms = sample.evaluator.split_by_row(sample.predicted)
+    found = {name: each.measure(rows) for name, each in terms.items()}
+    assert found == pytest.approx(expected, 1e-5)

@@ -2,13 +2,16 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 import torchmetrics
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
 
+from cerebro.training.evaluation.samples import predict_sample
 from cerebro.tune import KFold, Scorer, hp_choice, load_result
+from cerebro.tune.trained import get_artifact
 from tests.models import features, make_table, search
 from tests.tables import partitions
 from tests.torch import plain
@@ -115,3 +118,34 @@ def test_the_folds_state_dict_fits_their_average(backend, store):
     model.load_state_dict(load_result(store, "s").state_dict())
     loss = log_loss(table["label"], plain.predict(model, features(table)))
     assert result.evaluate(table)["value"][0] == pytest.approx(loss, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("loss", "units", "weighted"),
+    [
+        (nn.CrossEntropyLoss(), 3, False),
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 3, 0.5]), ignore_index=1), 3, True),
+        (nn.BCEWithLogitsLoss(), 1, True),
+        (nn.BCELoss(), 1, False),
+        (nn.functional.huber_loss, 1, False),
+        (nn.MSELoss(reduction="sum"), 1, False),
+    ],
+)
+def test_a_resample_measured_from_its_rows_terms_is_what_the_loss_gives(
+    backend, store, loss, units, weighted
+):
+    classifies = "MSE" not in str(loss) and "huber" not in str(loss)
+
+    def build(params):
+        options = {"loss": loss, "metrics": ["accuracy"] if classifies else None}
+        options["sample_weight_column"] = "weight" if weighted else None
+        return make_estimator(Net(nn.Linear(4, units), nn.Sigmoid()), params, **options)
+
+    table = make_table().assign(weight=np.linspace(0, 2, 200))
+    backend.prepare_data(store, table, 0.25)
+    artifact = get_artifact(search(backend, store, build, epochs=1).get_best_model())
+    sample = predict_sample(artifact, lambda view: [pa.Table.from_pandas(table)])
+    rows = np.random.default_rng(0).integers(200, size=90)
+    terms = sample.evaluator.split_by_row(sample.predicted)
+    found = {name: each.measure(rows) for name, each in terms.items()}
+    assert found == pytest.approx(sample.evaluator.measure(sample.predicted.take(rows)), 1e-5)

@@ -111,10 +111,8 @@ def _resample(
     spans = list(pairwise(accumulate(sizes, initial=0)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        drawn = [
-            statistic([rows[(start <= rows) & (rows < stop)] - start for start, stop in spans])
-            for rows in _draw_rows(units, taken, resamples, seed)
-        ]
+        draws = _draw_rows(units, taken, resamples, seed)
+        drawn = [statistic(_split_by_sample(rows, spans)) for rows in draws]
     found = {}
     for name, value in values.items():
         own = [each[name] for each in drawn if math.isfinite(each.get(name, math.nan))]
@@ -123,10 +121,18 @@ def _resample(
     return found
 
 
+def _split_by_sample(rows: Array, spans: list[tuple[int, int]]) -> list[Array]:
+    if len(spans) == 1:
+        return [rows]
+    return [rows[(start <= rows) & (rows < stop)] - start for start, stop in spans]
+
+
 def _draw_rows(units: Array, taken: int, resamples: int, seed: int) -> Iterator[Array]:
     """Draws the rows of so many units, for each resample."""
     rng, sizes, by_unit = np.random.default_rng(seed), np.bincount(units), np.argsort(units)
     starts = np.cumsum(sizes) - sizes
     for _ in range(resamples):
         chosen = rng.integers(len(sizes), size=taken)
-        yield by_unit[np.repeat(starts[chosen], sizes[chosen]) + positions_in_lists(sizes[chosen])]
+        if len(sizes) < len(units):  # some units have several rows
+            chosen = np.repeat(starts[chosen], sizes[chosen]) + positions_in_lists(sizes[chosen])
+        yield by_unit.take(chosen)

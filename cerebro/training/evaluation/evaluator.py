@@ -1,9 +1,28 @@
 """`Evaluator`: a model with its loss and metrics, as each framework implements it."""
 
+import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.training.evaluation.predicted import Predicted
+
+
+class RowTerms(NamedTuple):
+    """A value that is the sum of some rows' `terms` over that of their `divisors`.
+
+    With no divisors, it is the mean of the terms.
+    """
+
+    terms: Array
+    divisors: Array | None = None
+
+    def measure(self, rows: Array) -> float:
+        total = float(self.terms.take(rows).sum(dtype="float64"))
+        if self.divisors is None:
+            return total / len(rows)
+        divisor = float(self.divisors.take(rows).sum(dtype="float64"))
+        return total / divisor if divisor else math.nan
 
 
 class Evaluator(ABC):
@@ -19,3 +38,7 @@ class Evaluator(ABC):
     @abstractmethod
     def measure(self, predicted: Predicted) -> dict[str, float]:
         """The loss, and each metric that is one number, under the names that validation gives."""
+
+    def split_by_row(self, predicted: Predicted) -> dict[str, RowTerms]:
+        """Gives those values of `measure` that are known to be means over rows, as their terms."""
+        return {}

@@ -36,7 +36,9 @@ class Predicted:
         return {k: v for k, v in vars(self).items() if k not in ("rows", "other_loss")}
 
     def take(self, rows: Array) -> "Predicted":
-        return replace(self, rows=len(rows), **mapped(lambda array: array[rows], self.nests))
+        return replace(
+            self, rows=len(rows), **mapped(lambda array: array.take(rows, 0), self.nests)
+        )
 
 
 def mapped(function: Callable[..., Any], *nests: Any) -> Any:

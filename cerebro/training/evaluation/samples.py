@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
 from cerebro.models.artifact import Member, ModelArtifact, average_outputs
 from cerebro.models.signature import Signature
-from cerebro.training.evaluation.evaluator import Evaluator
+from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped, prepare_for_scorer
 from cerebro.training.serving.members import load_members
 from cerebro.training.spec import build_again
@@ -39,7 +40,21 @@ class Sample:
 
     def measure(self, rows: Array) -> dict[str, float]:
         """The builder's loss and metrics on these rows."""
+        if self._terms:
+            return {name: terms.measure(rows) for name, terms in self._terms.items()}
         return self.evaluator.measure(self.predicted.take(rows))
+
+    @cached_property
+    def _terms(self) -> dict[str, RowTerms]:
+        """Every value's terms, from which a resample is quick to measure; or else none."""
+        values, rows = self.evaluator.measure(self.predicted), np.arange(self.predicted.rows)
+        terms = self.evaluator.split_by_row(self.predicted)
+        for name, value in values.items():
+            if name not in terms or not math.isclose(
+                terms[name].measure(rows), value, rel_tol=1e-5
+            ):
+                return {}
+        return {name: terms[name] for name in values}
 
     def score(self, scorer: Scorer, rows: Array) -> float:
         """Calls the Scorer. A resample that it fails on gives NaN, and all rows give its error."""
