@@ -22,6 +22,7 @@ HAS_PAGE_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15  # Petastorm ne
 
 _FETCHED_WHOLE = 16 << 20  # a larger row group is read page by page
 _GAP = 256 << 10  # unwanted bytes that cost less than a second request
+_COLUMNS_TO_A_BLOCK, _MOST_BLOCKS_AT_ONCE = 256, 4  # each column of each block has a fixed cost
 _MOST_ROWS = 1 << 16
 _MOST_ENCODED_ROWS = 64  # an image may be a thousand times the size of its file
 
@@ -155,6 +156,8 @@ class ArrowReader:
         options |= {"page_checksum_verification": True} if HAS_PAGE_CHECKSUMS else {}
         parquet = self._open(Cursor(read, file.size), **options)
         rows = min(most_rows, _rows_in_block(group, chunks))
+        if self._versions is not None:  # the digest of a user's table goes by its blocks
+            rows *= max(1, min(len(chunks) // _COLUMNS_TO_A_BLOCK, _MOST_BLOCKS_AT_ONCE))
         for batch in parquet.iter_batches(rows, [span.group], names, use_threads=False):
             yield pa.Table.from_batches([batch])
 

@@ -28,8 +28,7 @@ def with_columns(data: Any, request: ColumnRequest, added: pa.Schema, compute: C
     if kind == "polars":
         return data.with_columns(sys.modules["polars"].DataFrame(new))
     if kind == "pandas":
-        frame = new.to_pandas()
-        return data.assign(**{name: frame[name].to_numpy() for name in frame})
+        return data.assign(**{name: new[name].to_numpy() for name in new.column_names})
     data = data.drop_columns([name for name in new.column_names if name in data.column_names])
     for name in new.column_names:
         data = data.append_column(name, new[name])

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -19,6 +20,9 @@ from cerebro.data.tensors.decoding import is_list
 from cerebro.errors import DataError
 
 Kind = Literal["pandas", "arrow", "polars", "stream", "path"]
+
+_MOST_COPIED_ROWS = 2048
+_PLAIN_NUMBERS = np.typecodes["AllInteger"] + "fd"
 
 
 def kind_of(data: Any) -> Kind:
@@ -75,14 +79,17 @@ def require_columns(required: Sequence[str], present: Sequence[str]) -> None:
 def to_arrow(data: Any, request: ColumnRequest) -> pa.Table:
     """The requested columns of an Arrow table, or of a DataFrame of pandas or Polars."""
     kind = kind_of(data)
-    names = data.schema.names if kind == "arrow" else [str(name) for name in data.columns]
+    names = data.schema.names if kind == "arrow" else list(map(str, data.columns))
     chosen = choose_columns(names, request)
     if kind == "arrow":
         return without_views(data.select(chosen).replace_schema_metadata())
     columns, indices = {}, {name: index for index, name in enumerate(names)}
+    ready = _convert_numbers(data, [indices[name] for name in chosen]) if kind == "pandas" else {}
     for name in chosen:
         try:
-            if kind == "polars":
+            if indices[name] in ready:
+                columns[name] = ready[indices[name]]
+            elif kind == "polars":
                 columns[name] = _from_polars(data.get_column(name))
             else:
                 columns[name] = from_series(data.iloc[:, indices[name]])
@@ -92,6 +99,25 @@ def to_arrow(data: Any, request: ColumnRequest) -> pa.Table:
                     f'Column "{name}" cannot be read: {error}. Give it one type in every row.'
                 ) from error
     return without_views(pa.table(columns))
+
+
+def _convert_numbers(frame: Any, indices: list[int]) -> dict[int, pa.Array]:
+    """Converts those of a short pandas table's columns that have NumPy's numbers, by index.
+
+    Copying them all at once is far quicker than making a Series of each.
+    """
+    if len(frame) > _MOST_COPIED_ROWS or len(indices) < 4:
+        return {}
+    dtypes, by_dtype = frame.dtypes.tolist(), defaultdict(list)
+    for index in indices:
+        if isinstance(dtypes[index], np.dtype) and dtypes[index].char in _PLAIN_NUMBERS:
+            by_dtype[dtypes[index]].append(index)
+    converted = {}
+    for own in by_dtype.values():
+        columns = np.ascontiguousarray(frame.take(own, axis=1).to_numpy().T)
+        for index, values in zip(own, columns, strict=True):
+            converted[index] = pa.array(values, from_pandas=True)
+    return converted
 
 
 def to_storable(data: Any, request: ColumnRequest) -> pa.Table:
@@ -135,8 +161,9 @@ def from_series(series: Any) -> pa.Array:
 
 def without_views(table: pa.Table) -> pa.Table:
     """The table in Arrow's classic layouts, on which all of Arrow's functions work."""
-    types = list(map(plain_type, table.schema.types))
-    if types == table.schema.types:
+    own = table.schema.types
+    types = list(map(plain_type, own))
+    if types == own:
         return table
     return pa.table(list(map(_in_layout, table.columns, types)), table.column_names)
 

@@ -1,6 +1,7 @@
 """One Arrow column as NumPy arrays. Checking, training and prediction all convert here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -140,6 +141,16 @@ def plain_numbers(column: pa.ChunkedArray) -> Array | None:
         return None
     values: Array = plain(column).to_numpy()
     return values if values.dtype.kind != "f" or np.isfinite(values).all() else None
+
+
+def join_plain_numbers(columns: Sequence[pa.ChunkedArray]) -> Array | None:
+    """A row for each of these columns of one type, if they have a number in each of theirs."""
+    kind = columns[0].type
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        return None
+    chunks = [chunk for column in columns for chunk in column.chunks]
+    joined = pa.chunked_array(chunks, kind)
+    return None if joined.null_count else np.asarray(joined.to_numpy()).reshape(len(columns), -1)
 
 
 def missing_error(name: str, missing: int, rows: int, advice: str = "Pass") -> DataError:

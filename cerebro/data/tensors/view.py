@@ -3,6 +3,7 @@
 import math
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,9 +19,9 @@ from cerebro.data.tensors.decoding import (
     decode,
     decode_as,
     flat_rows,
+    join_plain_numbers,
     missing_error,
     not_a_number,
-    plain_numbers,
 )
 from cerebro.data.tensors.images import pixels
 from cerebro.data.tensors.wiring import (
@@ -109,6 +110,9 @@ class View:
 
         A row is padded no further than in training, so its neighbours cannot sway its prediction.
         """
+        if not any(wire.stretches for wire in self.wires):
+            yield self, np.arange(len(table))
+            return
         lengths = np.zeros((len(table), len(self.wires)), "int64")
         for number, wire in enumerate(self.wires):
             axes = decode(wire.columns[0], table[wire.columns[0]]).axes if wire.stretches else ()
@@ -155,23 +159,39 @@ class View:
         This spares a wide table the steps that `_assemble` takes for each column. Anything
         unusual is left to that, which fills or drops it, or names the column at fault.
         """
-        if len(wire.columns) < 2 or wire.dtype not in _FLOATS or wire.bounds or wire.classes:
+        if wire not in self._plain_wires:
             return None
-        if wire.one_hot or wire.lengths:
+        by_type = defaultdict(list)
+        for number, column in enumerate(map(table.column, wire.columns)):
+            by_type[column.type.id].append((number, column))
+        rows = np.empty((len(table), len(wire.columns)), wire.dtype)
+        for members in by_type.values():
+            numbers, columns = zip(*members, strict=True)
+            values = join_plain_numbers(columns)
+            if values is None:
+                return None
+            with np.errstate(over="ignore"):
+                rows[:, numbers if len(by_type) > 1 else slice(None)] = values.T
+        largest = np.maximum(rows.max(initial=0), -rows.min(initial=0))
+        if not largest < np.finfo(wire.dtype).max:  # as with a NaN
             return None
-        by_column = np.empty((len(wire.columns), len(table)), wire.dtype)
-        with np.errstate(over="ignore"):
-            for row, name in zip(by_column, wire.columns, strict=True):
-                column, values = self.columns[name], plain_numbers(table[name])
-                if values is None or column.shape or column.is_text or column.time:
-                    return None
-                row[:] = values
-        sizes = np.abs(by_column).max(axis=1, initial=0)
-        if not (sizes < np.finfo(wire.dtype).max).all():
-            return None
-        for name in np.array(wire.columns, object)[sizes >= largest_exact(wire.dtype)]:
-            _warn_if_newly_rounded(self.columns[name], table[name].to_numpy(), wire)
-        return np.ascontiguousarray(by_column.T).reshape(len(table), *wire.shape)
+        if largest >= largest_exact(wire.dtype):
+            sizes = np.abs(rows).max(axis=0)
+            for name in np.array(wire.columns, object)[sizes >= largest_exact(wire.dtype)]:
+                _warn_if_newly_rounded(self.columns[name], table[name].to_numpy(), wire)
+        return rows.reshape(len(table), *wire.shape)
+
+    @cached_property
+    def _plain_wires(self) -> list[Wire]:
+        """The wires of floats that had several columns of single numbers in training."""
+        found = []
+        for wire in self.wires:
+            is_encoded = wire.bounds or wire.classes or wire.one_hot or wire.lengths
+            if len(wire.columns) > 1 and wire.dtype in _FLOATS and not is_encoded:
+                columns = map(self.columns.__getitem__, wire.columns)
+                if not any(each.shape or each.is_text or each.time for each in columns):
+                    found.append(wire)
+        return found
 
     def _assemble(self, wire: Wire, cells: dict[str, Cells], table: pa.Table, kept: Array) -> Array:
         """Makes a wire's array from `cells`, which are those of the `kept` rows of `table`."""
