@@ -148,6 +148,12 @@ def test_a_group_stays_together_from_first_to_last():
     assert len(set(map(frozenset, list_training(simulation)))) == 2
 
 
+def test_trials_that_begin_one_by_one_make_even_groups():
+    simulation = fuse(FULL, (48, 1), by_width)
+    simulation.run()
+    assert [len(group) for group in list_training(simulation)[:2]] == [8, 8]
+
+
 def test_a_trials_folds_hop_together():
     simulation = fuse(FULL, (4, 3), all_alike, folds=5)
     simulation.run()

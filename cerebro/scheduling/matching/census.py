@@ -16,7 +16,7 @@ FULL_GROUP = 8
 """A group of this many has most of what fusing gains."""
 
 GROUPS_A_WORKER = 2
-"""A group has at most this many times less than a worker's work, so that spare ones fill gaps."""
+"""The work is cut into about this many groups for each worker, so that spare ones fill gaps."""
 
 
 @dataclass
@@ -109,7 +109,7 @@ class Census:
             share *= family.seconds * len(self._seconds) / self._all_seconds
         enough = self._workers
         if self._workers > 2:  # one group each would often wait for one another's partitions
-            enough = max(enough, 2 * alike // FULL_GROUP)
+            enough = max(enough, alike // 2)
         groups = min(enough, math.ceil(GROUPS_A_WORKER * self._workers * share))
         groups = max(groups, math.ceil(alike / family.most))
         return math.ceil(alike / groups)

@@ -1,6 +1,7 @@
 """Pairing idle workers with the models that need their partitions."""
 
 import heapq
+import itertools
 import math
 import random
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -51,6 +52,7 @@ class Matcher:
         self._ownership = ownership
         self._census = census
         self._parties = Parties(census)
+        self._arrivals: dict[ModelKey, ModelRecord] = {}  # ready, and yet to be put in a party
         self._seconds: dict[ModelKey, float] = {}  # of a training hop
         self._last_worker: dict[ModelKey, int] = {}
         self._ready = ReadyQueue()
@@ -75,6 +77,7 @@ class Matcher:
     def _drop(self, key: ModelKey) -> None:
         """Take a model out of the queue until the next refresh, and its party with it."""
         keys = [key]
+        self._arrivals.pop(key, None)
         if party := self._parties.get(key):
             self._parties.remove(party)
             keys = [model.key for model in party.models]
@@ -113,6 +116,8 @@ class Matcher:
         """
         self._refresh(running)
         free, matches, taken = _bits(idle), list[Match](), set[ModelKey]()
+        if self._arrivals and not self._will_all_begin(free, allowed):
+            self._form_parties()
         entries: Iterable[ReadyEntry] = self._ready.best_for(lambda: free)
         if claims := sorted(self._list_claims(free, writing)):
             entries = heapq.merge(entries, claims)
@@ -175,8 +180,7 @@ class Matcher:
 
     def _refresh(self, running: Container[ModelKey]) -> None:
         """Queue the models that have changed. Folds that fuse wait until all have begun."""
-        arrivals = []
-        for key in sorted(key for key in self._changed if key not in running):
+        for key in [key for key in self._changed if key not in running]:
             self._changed.remove(key)
             model = self._state.get_model(key)
             if model.trial not in self._state.active or model.stage in ("waiting", "ended"):
@@ -184,9 +188,20 @@ class Matcher:
             if not self._may_join_party(model):
                 self._enqueue(model, self._estimate_work(model))
             elif all(fold.stage != "begin" for fold in self._state.trials[model.trial].folds):
-                partitions = frozenset(self._next_partitions(model))
-                arrivals.append((model, (model.stage, len(model.visited), partitions)))
-        placed = self._parties.place(arrivals)
+                self._arrivals[key] = model
+
+    def _will_all_begin(self, free: int, allowed: Allowed) -> bool:
+        """Whether each free worker is to begin a model. Parties are better sized after that."""
+        best = itertools.islice(self._ready.best_for(lambda: free), free.bit_count())
+        models = [model for entry in best for model in self._list_members(entry.model, allowed)]
+        return sum(model.stage == "begin" for model in models) == free.bit_count()
+
+    def _form_parties(self) -> None:
+        arrivals, self._arrivals = self._arrivals, {}
+        placed = self._parties.place(
+            (model, (model.stage, len(model.visited), frozenset(self._next_partitions(model))))
+            for _, model in sorted(arrivals.items())
+        )
         self._dequeue(placed)
         for party in map(self._parties.get, placed):
             if party and party.leader not in self._ready.entries:
