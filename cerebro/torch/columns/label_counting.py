@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cerebro.data.loading.loader import window_rows
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.models.signature import Signature
@@ -21,6 +22,8 @@ from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import to_numbers
 from cerebro.training.evaluation.label_digests import LabelCount, add_counts, count_array
 from cerebro.training.visit import Visit
+
+_MOST_ROWS = 4096
 
 
 def count_labels(estimator: Estimator, signature: Signature, visit: Visit) -> tuple[int, ...]:
@@ -41,7 +44,10 @@ def count_labels(estimator: Estimator, signature: Signature, visit: Visit) -> tu
 
 
 def _count_visit(counter: "_Counter", visit: Visit, collates: bool) -> tuple[int, ...]:
-    first = list(islice(visit.batches(), 1)) if collates else []
+    if not collates:  # then the batches make no difference, and large ones are quicker
+        size = min(window_rows(visit.view, visit.batch_size), _MOST_ROWS)
+        return counter.count(replace(visit, batch_size=size).batches())
+    first = list(islice(visit.batches(), 1))
     if first and counter.count(first) != counter.count(first):
         return counter.count(visit.batches())[0], 0, 0
     if first and counter.depends_on_batch(first[0]):

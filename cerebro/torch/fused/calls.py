@@ -20,6 +20,14 @@ from cerebro.torch.fused.stacks import Stacks
 aten = torch.ops.aten
 
 _PRODUCTS = {aten.mm.default: aten.bmm.default, aten.addmm.default: aten.baddbmm.default}
+_DIRECT = {
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.mul.Tensor: torch.mul,
+    aten.add.Tensor: torch.add,
+}
+"""The commonest operators' own functions, which take half as long to call."""
+
 _BY_TENSOR = ("mul", "mul_", "div", "div_", "add", "add_", "sub", "sub_")
 _ELEMENTWISE = ("copy_", "fill_", "zero_", "gelu", "gelu_backward", "masked_fill_")
 _ALONG_AN_AXIS = (
@@ -72,10 +80,10 @@ def propose_calls(
     if torch.Tag.nondeterministic_seeded in own[0].op.tags:
         return
     own = [_simplify(instruction) for instruction in own]
-    if stacks.count > 1:
-        for rule in (_stack_elementwise, _stack_product, _stack_along_axis):
-            if run := rule(own, stacks):
-                yield [Call(run, None)]
+    rules = [_stack_elementwise, _stack_along_axis, _stack_product]
+    for rule in rules if stacks.count > 1 else rules[:1]:
+        if run := rule(own, stacks):
+            yield [Call(run, None)]
     if _is_elementwise(own[0].op) or internals.name_operator(own[0].op) in _WRITING_IN_PLACE:
         runs = [
             _bind(each.op, *_resolve(each, lambda slot: stacks.view_rows(slot)[member]))  # noqa: B023
@@ -113,13 +121,13 @@ def _stack_elementwise(own: Sequence[Instruction], stacks: Stacks) -> Callable[[
         return None  # with an axis of members, it would have a say in the result's type
     op, axes = first.op, len(result.shape)
     args, kwargs, outputs = _resolve(first, lambda slot: _broadcast(stacks.view(slot), axes))
-    if not _are_equal(own):
-        blanked = [each._replace(args=(each.args[0], *each.args[2:])) for each in own]
-        is_factor = internals.name_operator(op) in _BY_TENSOR and type(args[1]) is float
-        if not (is_factor and _are_equal(blanked) and result.dtype.itemsize >= 4):
-            return None
+    is_factor = internals.name_operator(op) in _BY_TENSOR and type(args[1]) is float
+    if is_factor and result.dtype in (torch.float32, torch.float64):
         column = torch.tensor([each.args[1] for each in own], dtype=result.dtype)
         op, args = op.overloadpacket.Tensor, (args[0], _broadcast(column, axes), *args[2:])
+        own = [each._replace(args=(each.args[0], *each.args[2:])) for each in own]
+    if not _are_equal(own):
+        return None
     return _bind(op, args, kwargs, outputs)
 
 
@@ -188,6 +196,8 @@ def _bind(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]
 ) -> Callable[[], Any] | None:
     """Make a call that writes straight to the outputs, if the operator can."""
+    if op in _DIRECT:
+        return partial(_DIRECT[op], *args, **kwargs, out=outputs[0])
     if any(output is not None for output in outputs):
         variant = internals.find_out_variant(op)
         if variant is None:

@@ -31,6 +31,11 @@ def unwrap(op: Any) -> Callable[..., Any]:
     return function
 
 
+def bypassing_autograd() -> Any:
+    """Skip autograd's layers of dispatch. Unlike `no_grad`, that changes no choice of kernel."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 @cache
 def find_out_variant(op: Any) -> tuple[Any, list[str]] | None:
     """Find the overload that writes its results to given tensors, and the names of those."""

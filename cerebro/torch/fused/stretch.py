@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from cerebro.data.tensors.decoding import Array
+from cerebro.torch.fused import internals
 from cerebro.torch.fused.fused_step import FusedStep
 from cerebro.torch.fused.recording import Recording
 from cerebro.torch.fused.updates import Settings, Updates, run_schedule
@@ -112,16 +113,16 @@ class Stretch:
             for result, slot in zip(results, self._results, strict=True)
             if slot
         ]
-        for number in range(count):
-            self._feed(rows, number)
-            with torch.set_grad_enabled(self._training):  # an LSTM's kernel goes by that
+        mode = torch.set_grad_enabled(self._training)  # an LSTM's kernel goes by that
+        with mode, internals.bypassing_autograd(), np.errstate(all="ignore"):
+            for number in range(count):
+                self._feed(rows, number)
                 step.run()
-            for kept, latest in copies:
-                kept[number].copy_(latest)
-            self._update(updates)
+                for kept, latest in copies:
+                    kept[number].copy_(latest)
+                self._update(updates)
         return results
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
     def _update(self, updates: dict[int, Updates]) -> None:
         for member, update in updates.items():
             if member not in self._step.broken:
@@ -154,7 +155,7 @@ class Stretch:
             scored, labels, weights = unflatten(own, self._recordings[member].nesting)
             if not visitor.needs_outputs:
                 scored, labels, weights = scored._replace(outputs=None), None, None
-            with visitor.member.working():
+            with visitor.member.catching(), visitor.member.trial.surroundings.borrowed():
                 visitor.tally.add_many(visitor.batch_size, scored, labels, weights)
             if visitor.member.error is not None:
                 self._step.broken.add(member)

@@ -1,12 +1,14 @@
 """A member's optimizer steps, on its rows of a group's memory.
 
 Many parameters lie side by side there, so SGD and Adam go over them all at once, with the
-operations of torch's own in their order. Any other optimizer takes its own step, on copies.
+operations of torch's own in their order. NumPy does those with a plain number, for which torch
+would first make two tensors. Any other optimizer takes its own step, on copies.
 """
 
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from cerebro.torch.fused import internals
@@ -82,7 +84,9 @@ class _Sgd:
         if settings["weight_decay"]:
             change.add_(weights, alpha=settings["weight_decay"])
         if momentum:
-            velocity = self._velocity.mul_(momentum).add_(change, alpha=1 - settings["dampening"])
+            velocity = self._velocity
+            np.multiply(velocity.numpy(), float(momentum), out=velocity.numpy())
+            velocity.add_(change, alpha=1 - settings["dampening"])
             change = change.add_(velocity, alpha=momentum) if settings["nesterov"] else velocity
         weights.add_(change, alpha=-settings["lr"])
 
@@ -97,20 +101,23 @@ class _Adam:
         self._mean = run.join([state["exp_avg"] for state in states])
         self._square = run.join([state["exp_avg_sq"] for state in states])
         self._scale = torch.empty_like(run.weights)
+        self._arrays = run.weights.numpy(), self._square.numpy(), self._scale.numpy()
 
     def step(self, settings: Settings) -> None:
-        weights, gradients = self._run.weights, self._run.gradients
+        run, (weights, square, scale) = self._run, self._arrays
         rate, decay, (beta1, beta2) = settings["lr"], settings["weight_decay"], settings["betas"]
         self._count += 1
         if decay and settings["decoupled_weight_decay"]:
-            weights.mul_(1 - rate * decay)
+            weights *= float(1 - rate * decay)
         elif decay:
-            gradients.add_(weights, alpha=decay)
-        self._mean.lerp_(gradients, 1 - beta1)
-        self._square.mul_(beta2).addcmul_(gradients, gradients, value=1 - beta2)
-        scale = torch.sqrt(self._square, out=self._scale)
-        scale.div_((1 - beta2**self._count) ** 0.5).add_(settings["eps"])
-        weights.addcdiv_(self._mean, scale, value=-(rate / (1 - beta1**self._count)))
+            run.gradients.add_(run.weights, alpha=decay)
+        self._mean.lerp_(run.gradients, 1 - beta1)
+        square *= float(beta2)
+        self._square.addcmul_(run.gradients, run.gradients, value=1 - beta2)
+        torch.sqrt(self._square, out=self._scale)  # NumPy's rounds differently
+        scale /= float((1 - beta2**self._count) ** 0.5)
+        scale += float(settings["eps"])
+        run.weights.addcdiv_(self._mean, self._scale, value=-(rate / (1 - beta1**self._count)))
 
     def finish(self) -> None:
         self._run.split()
@@ -168,7 +175,7 @@ class Updates:
         if self._clip is not None:
             norm = torch.linalg.vector_norm(torch.stack(internals.measure_norms(self._gradients)))
             factor = (self._clip / (norm + 1e-6)).clamp_(max=1.0)
-            for run in self._runs:
+            for run in self._runs if factor.item() != 1 else ():
                 run.gradients.mul_(factor)
         groups = next(self._schedule)
         if self._steps_itself:
@@ -191,7 +198,7 @@ class Updates:
         """Find what steps a whole run at once. There is none until the optimizer has its state."""
         kind, group = type(self._optimizer), self._optimizer.param_groups[run.group]
         states = [self._optimizer.state.get(parameter, {}) for parameter in run.parameters]
-        if any(group.get(name) for name in _SPECIAL):
+        if any(group.get(name) for name in _SPECIAL) or run.weights.itemsize < 4:
             return None
         if kind in (torch.optim.Adam, torch.optim.AdamW) and all(states):
             return (_FusedAdam if group["fused"] else _Adam)(run, states)
