@@ -19,9 +19,11 @@ _CACHED = type(cache(print))
 @cache
 def is_library_file(file: str) -> bool:
     """Whether a file belongs to Python, to an installed package or to Cerebro."""
-    if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(Path(file).parts):
+    if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(file.split("/")):
         return True
     if ".zip/" in file and ("/pyspark/" in file or "/py4j/" in file):  # as spark-submit has them
+        return True
+    if file.startswith(_library_roots()) and "/../" not in file:  # resolving each is slow
         return True
     path = Path(file).resolve()
     if f"{path}/".startswith(_library_roots()):

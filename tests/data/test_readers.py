@@ -203,6 +203,17 @@ def test_passes_that_take_turns_get_the_rows_that_each_would_alone(
         assert reading.checksum == own.checksum
 
 
+def test_a_partition_of_under_two_windows_is_one_with_its_fixed_blocks_and_keeps_its_order(
+    store, large, loader_of, monkeypatch
+):
+    monkeypatch.setattr(loading, "WINDOW_BYTES", 70_000)
+    loader, view = loader_of(store, large), view_of(large, "n", "x")
+    (window,) = loader.windows(view, ("train", 0), 7, 1, block_rows=64)
+    assert window.arrays[0][window.order].tolist() == rows_of(loader, view, seed=1)[0]
+    in_blocks = np.concatenate([block.arrays[0][part] for block, part in window.blocks])
+    assert in_blocks.tolist() == window.arrays[0].tolist()
+
+
 def test_damage_is_reported_with_the_files_name(store, large, loader_of):
     with open(f"{store.train_path}/0.parquet", "r+b") as file:  # noqa: PTH123
         file.seek(4)

@@ -4,7 +4,7 @@ import copy
 import time
 import zlib
 from collections import Counter, deque
-from collections.abc import Collection, Generator, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -26,8 +26,10 @@ from cerebro.layout import Layout, Partition, SplitName
 from cerebro.storage.open_store import OpenStore
 
 WINDOW_BYTES = 16 << 20
+_JOINED_WINDOWS = 2  # with fixed blocks, however many share them: each holds its own outputs
 
 PartitionId = tuple[SplitName, int]
+Shuffle = Callable[[Array], None]
 
 
 @dataclass(frozen=True)
@@ -155,26 +157,24 @@ class DataLoader:
         """
         started, reading = time.perf_counter(), reading or Reading()
         rng, stored = np.random.default_rng(seed), self._list_spans(partition_id, epoch)
-        spans = stored
+        spans, shuffle = stored, None
         if seed is not None:
-            spans = [stored[number] for number in rng.permutation(len(stored))]
+            spans, shuffle = [stored[n] for n in rng.permutation(len(stored))], rng.shuffle
         total = sum(span.rows for span in spans)
         first = rows = window_rows(view, batch_size)
         if total > rows:  # nothing trains until this one is read
             first = max(1, rows // 4 // batch_size) * batch_size
-        if total <= rows * (1 if block_rows else sharers):  # kept outputs are a window's alone
+        if total <= rows * (_JOINED_WINDOWS if block_rows else sharers):
             joined = self._join_spans(view, partition_id, stored, block_rows)
             reading.checksum, reading.rows = joined.reading.checksum, joined.reading.rows
-            windows = _cut_windows(joined, spans, first, rows)
+            windows = _cut_windows(joined, spans, first, rows, shuffle)
         else:
             reading.checksum, reading.rows = 0, Counter()
             blocks = self._blocks(view, partition_id, spans, self.options.prefetch // sharers)
             source = self._home(partition_id), view.rows_key
-            windows = _fill_windows(blocks, reading, first, rows, source, block_rows)
+            windows = _fill_windows(blocks, reading, first, rows, source, block_rows, shuffle)
         with closing(windows):
             for window in windows:
-                if seed is not None:
-                    rng.shuffle(window.order)
                 self.waited += time.perf_counter() - started
                 yield window
                 started = time.perf_counter()
@@ -289,6 +289,7 @@ def _fill_windows(
     rows: int,
     source: Hashable,
     block_rows: int | None,
+    shuffle: Shuffle | None = None,
 ) -> Generator[Window, None, None]:
     """Copy the blocks' rows into one window of `first` rows, and then windows of `rows`."""
     with closing(blocks):
@@ -298,20 +299,29 @@ def _fill_windows(
             stream = _cut_fixed_blocks(blocks, reading, source, block_rows, unused)
         for arrays in _regroup(stream, first, rows):
             order = np.arange(len(arrays[0]), dtype="int32")
+            if shuffle:
+                shuffle(order)
             yield Window(arrays, order, _take_parts(unused, len(order)))
 
 
 def _cut_windows(
-    joined: _Joined, spans: list[Span], first: int, rows: int
+    joined: _Joined, spans: list[Span], first: int, rows: int, shuffle: Shuffle | None
 ) -> Generator[Window, None, None]:
-    """Give the rows that `_fill_windows` would for spans in this order, without copying them."""
+    """Give the batches that `_fill_windows` would for spans in this order, without copying them.
+
+    With fixed blocks they come as one window, whose outputs are then gathered and checked once.
+    """
     if joined.window is None:
         return
     counts = joined.reading.rows
     by_span = np.split(joined.window.order, np.cumsum(list(counts.values()))[:-1])
     places = dict(zip(counts, by_span, strict=True))
     order = np.concatenate([places[span] for span in spans if span in places])
-    for (part,) in _regroup([[order]], first, rows):
+    parts = [part for (part,) in _regroup([[order]], first, rows)]  # views of `order`
+    if shuffle:
+        for part in parts:
+            shuffle(part)
+    for part in [order] if joined.window.blocks else parts:
         yield Window(joined.window.arrays, part, joined.window.blocks)
 
 
