@@ -18,11 +18,13 @@ from cerebro.keras.scoring.internals import watching_means
 from cerebro.keras.scoring.validation_loss import ValidationLoss, loss_totals
 from cerebro.keras.sequences import stateful
 from cerebro.keras.sequences.padding import LabelPadding
+from cerebro.keras.xla import is_dense
 from cerebro.models.signature import Signature
 from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
 
 _LARGER_BATCHES = 8  # than in training, which keeps activations for gradients
+_MOST_ROWS, _MOST_PRODUCTS = 4096, 1 << 27  # in a batch; the latter of rows and weights
 _EAGER_MEASURES = 16  # after these, many more are to come, and a trace pays
 
 Scope = Callable[[Any], AbstractContextManager[Any]]
@@ -47,7 +49,7 @@ class KerasEvaluator(Evaluator):
             stateful.fixed_batch_size(model),
             LabelPadding(model, signature),
         )
-        self._batch_size = self._fixed_size or batch_size * _LARGER_BATCHES
+        self._batch_size = self._fixed_size or _choose_batch_size(model, signature, batch_size)
         self._loss = ValidationLoss(model, signature)
         is_plain = internals.has_own(model, "test_step", "compute_loss")
         self.measures_loss = self._loss.is_compiled or not is_plain  # else all is from add_loss
@@ -156,6 +158,15 @@ class KerasEvaluator(Evaluator):
                 self._model, labels, outputs, weights, self._loss.is_compiled
             )
         return found, calls
+
+
+def _choose_batch_size(model: Any, signature: Signature, in_training: int) -> int:
+    """Chooses many rows for a small model of flat inputs, whose eager call is mostly overhead."""
+    size = in_training * _LARGER_BATCHES
+    is_flat = all(len(wire.shape) <= 1 for wire in signature.input_wires)
+    if signature.transformed or not (is_flat and model.built and is_dense(model)):
+        return size
+    return max(size, min(_MOST_ROWS, _MOST_PRODUCTS // (1 + int(model.count_params()))))
 
 
 def _array(tensor: Any) -> Array:

@@ -77,23 +77,20 @@ def noting_default_jit() -> Iterator[None]:
     On a CPU, Keras keeps no sign of whether its False was the user's.
     """
     owner = next(cls for cls in keras.Model.__mro__ if "jit_compile" in vars(cls))
-    own_compile, jit = vars(owner)["compile"], vars(owner)["jit_compile"]
+    own_compile = vars(owner)["compile"]
 
     @wraps(own_compile)
     def compile_and_note(model: Any, *args: Any, **kwargs: Any) -> None:
         own_compile(model, *args, **kwargs)
+        _with_default_jit.discard(model)
         if kwargs.get("jit_compile", "auto") == "auto":
             _with_default_jit.add(model)
 
-    def set_jit(model: Any, value: Any) -> None:
-        _with_default_jit.discard(model)
-        jit.fset(model, value)
-
-    owner.compile, owner.jit_compile = compile_and_note, jit.setter(set_jit)
+    owner.compile = compile_and_note
     try:
         yield
     finally:
-        owner.compile, owner.jit_compile = own_compile, jit
+        owner.compile = own_compile
 
 
 def has_default_jit(model: Any) -> bool:

@@ -1,13 +1,15 @@
 """A model's traced steps of training and validation, and the variables that they use."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
 
+from cerebro.errors import CerebroError
 from cerebro.keras import backends, internals, variables, xla
 from cerebro.keras.backends.graph_key import make_graph_key
 from cerebro.keras.backends.loops import Loop, ModelStep
@@ -26,6 +28,8 @@ from cerebro.keras.weighting import class_weighting
 from cerebro.layout import Layout
 from cerebro.models.signature import Signature
 from cerebro.training.export.interface import gist
+
+_log = logging.getLogger("cerebro.sharing")
 
 
 class Steps:
@@ -117,9 +121,13 @@ class Steps:
         """Traces steps that take the model's numbers as inputs, or else have them baked in."""
         # A layer that the trace builds might keep a stand-in for a number.
         if self._fuse and internals.is_fully_built(self._model):
-            with suppress(Exception):  # a fault of the model's own is raised again below
+            try:
                 self._trace_with(cuts, self._find_numbers())
                 return
+            except (CerebroError, Misjudged):
+                raise
+            except Exception:  # a fault of the model's own is raised again below
+                _log.debug("A step takes no stand-ins for its numbers.", exc_info=True)
         self._trace_with(cuts, Numbers())
 
     def _find_numbers(self) -> Numbers:

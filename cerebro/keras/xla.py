@@ -33,8 +33,14 @@ _ALSO_GAINING = (
 
 def xla_pays(model: Any, layout: Layout, batch_size: int) -> bool:
     """Whether a model of Keras's own parts takes many small steps: the rule of "auto"."""
-    dense = all(isinstance(layer, _GAINING) for layer in internals.all_layers(model))
-    return dense and _has_many_steps(layout, batch_size) and model.count_params() <= _MOST_WEIGHTS
+    is_long = is_dense(model) and _has_many_steps(layout, batch_size)
+    return is_long and model.count_params() <= _MOST_WEIGHTS
+
+
+def is_dense(model: Any) -> bool:
+    """Whether a model has only Keras's own dense layers, and the simple ones that go between."""
+    kinds = map(type, internals.all_layers(model))
+    return all(issubclass(kind, _GAINING) and internals.is_keras_own(kind) for kind in kinds)
 
 
 def may_gain(estimator: Estimator, layout: Layout, is_cut: bool) -> bool:

@@ -4,7 +4,7 @@ import json
 import pickle
 import random
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import keras
@@ -134,10 +134,12 @@ class _Settings(Kind):
     def _private(self) -> set[str]:
         names = set(internals.PRIVATE_SETTINGS)
         for base in self._cls.__mro__:
-            for name, member in vars(base).items():
-                if isinstance(member, property) and member.fset:
-                    names.add(f"_{name}")
-                if hasattr(member, "__code__") and not is_within(base, _LIBRARIES):
+            if is_within(base, _LIBRARIES):
+                names |= _list_settable_once(base)
+                continue
+            names |= _list_settable(base)
+            for member in vars(base).values():
+                if hasattr(member, "__code__"):
                     names.update(names_in(member.__code__))
         return names
 
@@ -155,6 +157,15 @@ class _Settings(Kind):
             for name in self.read(value).keys() - contents.keys():
                 del vars(value)[name]
         vars(value).update(contents)
+
+
+def _list_settable(cls: type) -> set[str]:
+    """Lists the private attributes behind the properties that a class itself lets be set."""
+    members = vars(cls).items()
+    return {f"_{name}" for name, member in members if isinstance(member, property) and member.fset}
+
+
+_list_settable_once = cache(_list_settable)  # not for the user's classes, which each build copies
 
 
 class _Wrapped(Fields):

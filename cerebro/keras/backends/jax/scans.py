@@ -66,7 +66,8 @@ def compile_scan(step: PureStep, batches: Any, logged: bool) -> tuple[Any, Usage
 def _compile_once(lowered: Any) -> Any:
     """Compiles a program, unless another model has traced to the same, as subclasses may."""
     text = lowered.as_text()
-    if "callback" in text or jax.config.jax_use_simplified_jaxpr_constants:  # which text omits
+    omits_constants = getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
+    if omits_constants or "callback" in text:
         return lowered.compile()
     key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree
     program = _programs.find(key)
