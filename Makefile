@@ -42,7 +42,7 @@ test-oldest: $(OLDEST_ENV)/installed $(OLD_VENV)/installed
 		$(OLDEST_ENV)/bin/python -m pytest tests/frameworks tests/torch/test_exactness.py \
 		tests/torch/test_settings.py tests/torch/test_export.py tests/jobs tests/tracking/test_tensorboard.py \
 		tests/scheduling/test_policies.py tests/data/tensors
-	$(OLD_VENV)/bin/python -m pytest tests/keras/test_trainer.py tests/keras/test_graph_key.py
+	$(OLD_VENV)/bin/python -m pytest tests/keras/test_trainer.py tests/keras/sharing/test_graph_key.py
 	KERAS_BACKEND=jax PJRT_NPROC=1 $(OLD_VENV)/bin/python -m pytest tests/keras/on_jax.py \
 		-k 'hopping_equals_fit or custom_step or alike_trials'
 

@@ -47,7 +47,7 @@ def plain_keras():
 
 def built(builder, store):
     code, layout = UserCode(builder, Space({})).copy, layout_of(store)
-    spec = SearchSpec(code, Settings(shuffle=False), layout, 1)
+    spec = SearchSpec(code, Settings(shuffle=False, fuse=False), layout, 1)
     with plain_keras():
         return BuiltTrial(
             spec, DataLoader(store, layout, ReadOptions()), Hop("", 0, "begin", 0, 0, {})
@@ -78,7 +78,7 @@ def test_hopping_equals_fit_and_no_process_imports_tensorflow(backend, prepared,
         return stateful(params, on_epoch_end=note_the_worker)
 
     monkeypatch.delenv("KERAS_BACKEND")  # so the workers can only have it from the driver
-    result = search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])})
+    result = search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])}, fuse=False)
     assert_on_jax_alone(result)
     assert len(result.transform(make_table(5))["label__class"]) == 5
     with plain_keras():

@@ -43,7 +43,8 @@ def test_each_trials_callbacks_see_what_they_would_under_one_fit(backend, prepar
     def build(params):
         return stateful(params, callbacks=[Diary(tmp_path / f"{params['lr']}")])
 
-    for trial in search(backend, prepared, build, {"lr": hp_choice([0.1, 0.01])}, 3).trials:
+    space = {"lr": hp_choice([0.1, 0.01])}
+    for trial in search(backend, prepared, build, space, 3, fuse=False).trials:
         model, _ = fit_once(build, trial, prepared, 3)
         hopped, plain = (tmp_path / f"{trial.params['lr']}").read_text().splitlines()
         assert json.loads(hopped) == json.loads(plain)

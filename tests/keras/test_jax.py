@@ -55,6 +55,12 @@ def test_callbacks_weights_and_dicts_act_as_on_tensorflow(tmp_path):
 
 
 @pytest.mark.slow
+def test_trials_that_differ_in_numbers_share_their_scans(tmp_path):
+    words = "(random_models and 0) or users_own_layer"
+    pytest_on_jax(tmp_path, "tests/keras/sharing/test_numbers.py", "-k", words)
+
+
+@pytest.mark.slow
 def test_frozen_layers_outputs_are_kept_as_on_tensorflow(tmp_path):
     words = ["inside", "lambda", "spent", "meets_the_base_once", "changes_only_its_own"]
     pytest_on_jax(tmp_path, "tests/keras/frozen/test_outputs.py", "-k", " or ".join(words))

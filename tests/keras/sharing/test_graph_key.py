@@ -1,4 +1,4 @@
-"""Under `fuse=False`, trials share a traced graph only where nothing but their variables can differ."""
+"""Under `fuse=False`, trials share a traced graph only if nothing but their variables differ."""
 
 import keras
 import numpy as np
