@@ -16,7 +16,7 @@ from cerebro.tracking.display.standings import score_name
 Json = dict[str, Any]
 
 _INTERNAL = {"fingerprint", "layout", "point", "checkpoint", "model", "model_checksums"}
-_INTERNAL |= {"other_columns", "profiles", "warm_start", "request"}
+_INTERNAL |= {"other_columns", "profiles", "warm_start", "request", "others", "state_bytes"}
 _INTERNAL |= {"inventory", "loss", "loss_changers", "written_files", "constants"}
 
 
