@@ -122,11 +122,11 @@ tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio .to
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
-	for name in searches fine_tuning folds passes breakdown hops transform scheduler growth listing data_parallel preparing streaming worker_memory limits coverage; do \
+	for name in searches fine_tuning folds passes breakdown hops transform calls scheduler growth listing data_parallel preparing streaming worker_memory limits coverage; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \
-		'fine_tuning --framework torch --resnet' fine_tuning.lora slow_link \
+		'fine_tuning --framework torch --resnet' 'calls --framework torch' fine_tuning.lora slow_link \
 		$(if $(LCBENCH),'quality $(LCBENCH)'); do \
 		PYTHONPATH=$(CURDIR):$(abspath $(TORCH_ENV))/peers LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 			$(TORCH_ENV)/bin/python -m benchmarks.$$run || exit; \

@@ -185,7 +185,7 @@ def measure(call):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--framework", choices=("keras", "torch"), default="keras")
-    parser.add_argument("--sizes", nargs="+", default=["1000x20", "20000x200", "20000x2000"])
+    parser.add_argument("--sizes", nargs="+", default=["1000x20", "20000x200"])
     parser.add_argument("--only", nargs="+", default=[""], help="the calls whose names start so")
     given = parser.parse_args()
     library = Torch if given.framework == "torch" else Keras
