@@ -24,6 +24,7 @@ _MERGES = {  # by the name of a state's `dist_reduce_fx`; each takes the copies'
 }
 _JOINED = "dim_zero_cat"
 _COUNTING = ["torchmetrics.classification"]
+_ADDING_FLOATS = ["torchmetrics.classification.hinge", "torchmetrics.classification.ranking"]
 
 
 class Accuracy:
@@ -111,9 +112,10 @@ class Metrics:
     @property
     def ignore_batches(self) -> bool:
         """Whether they are known to give the same result, however the rows are cut into batches."""
+        others = [type(each) for each in self.objects.values() if not isinstance(each, Accuracy)]
         return all(
-            isinstance(each, Accuracy) or (self._classifies and is_within(type(each), _COUNTING))
-            for each in self.objects.values()
+            self._classifies and is_within(cls, _COUNTING) and not is_within(cls, _ADDING_FLOATS)
+            for cls in others
         )
 
     @contextmanager

@@ -1,7 +1,8 @@
 """Ways to carry out one instruction for a whole group.
 
 Calling the operator for each member in turn is always right. Each other way is only a proposal,
-which is used once it has been seen to give the same bits.
+which is used once it has been seen to give the same bits. What might round otherwise only now and
+then, as a sigmoid does at the end of a vector, is never proposed.
 """
 
 import math
@@ -30,6 +31,14 @@ _DIRECT = {
 
 _BY_TENSOR = ("mul", "mul_", "div", "div_", "add", "add_", "sub", "sub_")
 _ELEMENTWISE = ("copy_", "fill_", "zero_", "gelu", "gelu_backward", "masked_fill_")
+_EXACT = (
+    *_BY_TENSOR,
+    *("rsub", "neg", "abs", "sgn", "reciprocal", "clamp", "clamp_min", "maximum", "minimum"),
+    *("copy_", "fill_", "zero_", "where", "masked_fill", "masked_fill_"),
+    *("relu_", "threshold_backward", "leaky_relu", "leaky_relu_backward"),
+)
+"""Elementwise operators that round once at most, and so alike at any place in a tensor."""
+
 _ALONG_AN_AXIS = (
     *("sum", "mean", "amax", "argmax", "cumsum", "cat", "stack", "gather"),
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
@@ -92,6 +101,11 @@ def propose_calls(
         yield [Call(run, member) for member, run in enumerate(runs) if run]
 
 
+def may_reorder_sums(instruction: Instruction, calls: list[Call]) -> bool:
+    """Whether these proposed calls might add up a member's numbers in another order."""
+    return calls[0].member is None and not _is_elementwise(_simplify(instruction).op)
+
+
 def _simplify(instruction: Instruction) -> Instruction:
     """Restate an operation that would make a tensor, only for that to be copied into place."""
     op, args, _, outputs = instruction
@@ -117,6 +131,9 @@ def _stack_elementwise(own: Sequence[Instruction], stacks: Stacks) -> Callable[[
     if not (_is_elementwise(first.op) and inputs):
         return None
     result = first.outputs[0] or inputs[0]
+    is_exact = internals.name_operator(first.op) in _EXACT and not first.kwargs
+    if result.dtype.is_floating_point and not is_exact:
+        return None
     if result.shape and any(not slot.shape and slot.dtype != result.dtype for slot in inputs):
         return None  # with an axis of members, it would have a say in the result's type
     op, axes = first.op, len(result.shape)

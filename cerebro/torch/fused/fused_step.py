@@ -1,14 +1,17 @@
 """The forward and backward passes of a whole group, as one list of calls."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from cerebro.torch.fused.calls import Call, call_in_turn, propose_calls
+from cerebro.torch.fused.calls import Call, call_in_turn, may_reorder_sums, propose_calls
 from cerebro.torch.fused.program import Instruction, Program
 from cerebro.torch.fused.stacks import Runs, Stacks
+
+_COMPARED_SUMS = 128  # each of which may well round alike in another order
 
 
 class FusedStep:
@@ -55,30 +58,62 @@ class FusedStep:
 
     def _choose(self, own: Sequence[Instruction]) -> list[Call]:
         """Carry out an instruction, and pick the quickest way that gives the plain way's bits."""
-        storages = [self.stacks.view_bytes(storage) for storage in own[0].list_storages()]
-        draws = torch.Tag.nondeterministic_seeded in own[0].op.tags
-        generators = self.generators if draws else []
-
-        def read() -> list[Any]:
-            return [each.clone() for each in storages] + [each.get_state() for each in generators]
-
-        def write(contents: list[Any]) -> None:
-            for storage, content in zip(storages, contents, strict=False):
-                storage.copy_(content)
-            for generator, state in zip(generators, contents[len(storages) :], strict=True):
-                generator.set_state(state)
-
-        before, plain = read(), call_in_turn(own, self.stacks, self.generators)
+        plain = call_in_turn(own, self.stacks, self.generators)
+        memory = _Memory(own[0], self.stacks, self.generators)
+        before = memory.read()
         _run_all(plain)
-        expected = read()
+        expected, chosen = memory.read(), plain
         with suppress(RuntimeError, TypeError):  # torch or NumPy does not take it in that form
-            for calls in propose_calls(own, self.stacks, self.generators):
-                write(before)
-                _run_all(calls)
-                if calls and all(map(_have_same_bytes, read(), expected)):
-                    return calls
-        write(expected)
-        return plain
+            for calls in filter(None, propose_calls(own, self.stacks, self.generators)):
+                if not memory.leads_to(before, calls, expected):
+                    continue
+                if not may_reorder_sums(own[0], calls) or memory.agree_on_noise(plain, calls):
+                    chosen = calls
+                    break
+        memory.write(expected)
+        return chosen
+
+
+class _Memory:
+    """The storages and the generators that one instruction reads or writes, for all members."""
+
+    def __init__(self, instruction: Instruction, stacks: Stacks, generators: list[Any]) -> None:
+        self._instruction, self._stacks = instruction, stacks
+        self._storages = [stacks.view_bytes(storage) for storage in instruction.list_storages()]
+        draws = torch.Tag.nondeterministic_seeded in instruction.op.tags
+        self._generators = generators if draws else []
+
+    def read(self) -> list[Any]:
+        states = [generator.get_state() for generator in self._generators]
+        return [storage.clone() for storage in self._storages] + states
+
+    def write(self, contents: list[Any]) -> None:
+        for storage, content in zip(self._storages, contents, strict=False):
+            storage.copy_(content)
+        for generator, state in zip(self._generators, contents[len(self._storages) :], strict=True):
+            generator.set_state(state)
+
+    def leads_to(self, before: list[Any], calls: list[Call], expected: list[Any]) -> bool:
+        """Whether the calls turn the contents `before` into those that are `expected`."""
+        self.write(before)
+        _run_all(calls)
+        return all(map(_have_same_bytes, self.read(), expected))
+
+    def agree_on_noise(self, plain: list[Call], calls: list[Call]) -> bool:
+        """Whether both give the same bits for random numbers. Any order of sums does for zeros."""
+        stacks, generator = self._stacks, torch.Generator()
+        inputs = [slot for slot in self._instruction.list_inputs() if slot.dtype.is_floating_point]
+        result = self._instruction.outputs[0]
+        assert result is not None
+        sums = max(1, stacks.count * math.prod(result.shape))
+        for _ in range(1 + _COMPARED_SUMS // sums):
+            for slot in inputs:
+                stacks.view_bytes(slot.storage).view(slot.dtype).normal_(generator=generator)
+            before = self.read()
+            _run_all(plain)
+            if not self.leads_to(before, calls, self.read()):
+                return False
+        return True
 
 
 def _run_all(calls: list[Call]) -> None:

@@ -59,10 +59,16 @@ def has_global_hooks() -> bool:
 def has_stock_step(optimizer: Any) -> bool:
     """Whether its step is torch's own, with no hook or wrapper but that of a scheduler."""
     wrapper = vars(optimizer).get("step")
-    if wrapper and not wrapper.__code__.co_filename.startswith(torch.__path__[0]):
+    code = getattr(wrapper, "__code__", None)
+    if wrapper and not (code and code.co_filename.startswith(torch.__path__[0])):
         return False
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return type(optimizer).__module__.startswith("torch.optim.") and not hooked
+
+
+def assert_true(tensor: Any) -> None:
+    """Raise if a tensor is false, in an operation that a recorder can see and repeat."""
+    torch._assert_async(tensor)
 
 
 def note_step(optimizer: Any) -> None:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from cerebro.torch import internals
-from cerebro.torch.fused.program import NotFused
+from cerebro.torch.callbacks import Callback
+from cerebro.torch.fused.internals import assert_true
 from cerebro.torch.fused.recorder import READS_VALUES, Recorder, is_plain
 from cerebro.training.travel.kinds import Attributes, Contents, Kind
 from cerebro.training.travel.state import Edit, name_path
@@ -34,6 +35,8 @@ _PURE_PACKAGES = frozenset(
     }
 )
 _IMPURE_FUNCTIONS = ("print", "input", "open", "manual_seed", "seed", "set_state", "get_state")
+_LENT_TO_CALLBACKS = ("optimizer", "lr_scheduler")
+"""A step may read a callback, as for an annealed weight, but not these, which each step changes."""
 
 
 class Watch:
@@ -49,7 +52,12 @@ class Watch:
         of_tensors = _TensorIdentity(weights), Attributes()
 
         def find_own_kinds(cls: type) -> Sequence[Kind]:
-            return of_tensors if issubclass(cls, torch.Tensor) else find_kinds(cls)
+            if issubclass(cls, torch.Tensor):
+                return of_tensors
+            if _has_lent_parts(cls):
+                others = [kind for kind in find_kinds(cls) if not isinstance(kind, Attributes)]
+                return Attributes(skip=_LENT_TO_CALLBACKS.__contains__), *others
+            return find_kinds(cls)
 
         self._roots = list(roots.values())
         reached = list(walk(roots, find_own_kinds, [torch.default_generator]))
@@ -74,6 +82,12 @@ class Watch:
                     is_named = names and not (kind.is_leaf or isinstance(kind, _TensorIdentity))
                     return name_path(f"{path}.{names[0]}" if is_named else path)
         return None
+
+
+def _has_lent_parts(cls: type) -> bool:
+    """Whether it is a class of callbacks whose use of the optimizer `noticing_effects` sees."""
+    definers = [base for base in cls.__mro__ if vars(base).keys() & _LENT_TO_CALLBACKS]
+    return definers == [Callback]
 
 
 class _TensorIdentity(Kind):
@@ -104,34 +118,64 @@ def reaches_any(roots: list[Any], find_kinds: FindKinds, wanted: Iterable[Any], 
 @contextmanager
 def noticing_effects(recorder: Recorder) -> Iterator[None]:
     """Have the recorder refuse a block that reads tensors, or calls out of the interpreter."""
-    if sys.getprofile() is not None:
-        raise NotFused("a profiler is watching its worker")
 
     def notice_call(_: Any, event: str, function: Any) -> None:
         if event == "c_call" and not recorder.is_paused and not _is_pure(function):
             name = function.__qualname__
             recorder.refuse(f"its step calls {name}(), and fused steps run none of its Python")
 
-    def spy_on(method: Callable[..., Any]) -> Callable[..., Any]:
-        def notice_reading(*args: Any, **kwargs: Any) -> Any:
-            if not recorder.is_paused:
-                recorder.refuse(READS_VALUES)
-            return method(*args, **kwargs)
+    if sys.getprofile() is not None:
+        recorder.refuse("a profiler is watching its worker")
+        yield
+        return
+    readers = {name: _spy_on_reader(name, recorder) for name in _READERS}
+    lent = {name: _spy_on_lent(name, recorder) for name in _LENT_TO_CALLBACKS}
+    with _overriding(torch.Tensor, readers), _overriding(Callback, lent):
+        sys.setprofile(notice_call)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
-        return notice_reading
 
-    own = {name: vars(torch.Tensor)[name] for name in _READERS if name in vars(torch.Tensor)}
-    for name in _READERS:
-        setattr(torch.Tensor, name, spy_on(getattr(torch.Tensor, name)))
-    sys.setprofile(notice_call)
+def _spy_on_reader(name: str, recorder: Recorder) -> Callable[..., Any]:
+    """Wrap a tensor's method. A check that passes, as a distribution's does, is recorded."""
+    method = getattr(torch.Tensor, name)
+
+    def notice_reading(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_paused:
+            return method(tensor, *args, **kwargs)
+        with recorder.paused():
+            passes = name == "__bool__" and recorder.is_assertion(tensor) and method(tensor)
+        if passes:
+            assert_true(tensor)
+            return True
+        recorder.refuse(READS_VALUES)
+        return method(tensor, *args, **kwargs)
+
+    return notice_reading
+
+
+def _spy_on_lent(name: str, recorder: Recorder) -> property:
+    def notice_reading(callback: Callback) -> Any:
+        recorder.refuse(f"its step reads a callback's {name}, which changes from step to step")
+        return vars(callback).get(name)
+
+    return property(notice_reading, lambda callback, value: vars(callback).update({name: value}))
+
+
+@contextmanager
+def _overriding(cls: type, members: dict[str, Any]) -> Iterator[None]:
+    own = {name: vars(cls)[name] for name in members if name in vars(cls)}
+    for name, member in members.items():
+        setattr(cls, name, member)
     try:
         yield
     finally:
-        sys.setprofile(None)
-        for name in _READERS:
-            delattr(torch.Tensor, name)
-        for name, method in own.items():
-            setattr(torch.Tensor, name, method)
+        for name in members:
+            delattr(cls, name)
+        for name, member in own.items():
+            setattr(cls, name, member)
 
 
 def _is_pure(function: Any) -> bool:

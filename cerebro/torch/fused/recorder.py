@@ -21,7 +21,10 @@ MOST_BYTES = 32 << 20
 """The most memory that a recorded step reads and makes."""
 
 TOO_LARGE = "its steps are so large that fusing would save nothing"
-READS_VALUES = "its step reads a tensor's values in Python, as .item() and `if tensor:` do"
+READS_VALUES = (
+    "its step reads a tensor's values, as .item(), `if tensor:`, one_hot and "
+    "BatchNorm(momentum=None) do"
+)
 
 _SIZED_BY_VALUES = ("_pack_padded_sequence", "_ctc_loss", "_nested_tensor_from_mask")
 _MOVING_MEMORY = ("resize_", "resize_as_", "set_")
@@ -55,6 +58,18 @@ class Recorder(internals.DispatchMode):  # type: ignore[misc]
         """Note why the block cannot be repeated. The first reason stands."""
         self._obstacle = self._obstacle or reason
         self._storages.clear()
+
+    @property
+    def has_refused(self) -> bool:
+        return self._obstacle is not None
+
+    def is_assertion(self, tensor: Any) -> bool:
+        """Whether the tensor is what torch has just made, only to raise an error if it is false."""
+        if self.has_refused or not self._instructions or not is_plain(tensor):
+            return False
+        latest = self._instructions[-1]
+        is_result = self._numbers.get(storage_id(tensor)) == len(self._storages) - 1
+        return is_result and internals.name_operator(latest.op) == "_is_all_true"
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -114,7 +129,8 @@ class Recorder(internals.DispatchMode):  # type: ignore[misc]
         given = map_leaves((args, tuple(kwargs.items())), torch.Tensor, self.find_slot)
         outputs = tuple(map(self._find_output, list_results(result)))
         writes = internals.writes_arguments(op) and torch.Tag.inplace_view not in op.tags
-        if writes or any(outputs):
+        is_check = result is None  # such as that a matrix had a Cholesky factor
+        if writes or is_check or any(outputs):
             self._instructions.append(Instruction(op, given[0], given[1], outputs))
 
     def _find_output(self, tensor: Any) -> Slot | None:
@@ -159,6 +175,8 @@ def _check_operation(op: Any, name: str, args: Any, kwargs: dict[str, Any], resu
         raise NotFused(f"its step calls {name}, which cannot be repeated on other memory")
     if not all(each is None or torch.is_tensor(each) for each in list_results(result)):
         raise NotFused(READS_VALUES)
+    if name == "prod" and args[0].requires_grad and torch.is_grad_enabled():
+        raise NotFused("its step calls prod, whose gradient would be rounded otherwise")
     is_dynamic = torch.Tag.dynamic_output_shape in op.tags or name in _SIZED_BY_VALUES
     if name == "index":
         indices = find_leaves(args[1], torch.Tensor)

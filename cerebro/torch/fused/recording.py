@@ -85,6 +85,10 @@ def find_obstacle(model: TorchTrialModel) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
+def has_gradients(model: TorchTrialModel) -> bool:
+    return any(parameter.grad is not None for parameter in model.module_weights.trained)
+
+
 def record_step(
     model: TorchTrialModel, batch: Batch, tally: PassTally, training: bool
 ) -> Recording:
@@ -101,6 +105,8 @@ def record_step(
     try:
         if any(old is not None and p.grad is not old for p, old in zip(parameters, gathered)):  # noqa: B905
             raise NotFused("its step clears the gradients that it is to accumulate")
+        if not training and has_gradients(model):
+            raise NotFused("its step leaves gradients behind in validation")
         results = scored, labels, batch.weights
         recording = _describe(model, recorder, watch, feeds, results, parameters)
     except NotFused as reason:
@@ -161,6 +167,8 @@ def _run_recorded(
         stack.enter_context(noticing_effects(recorder))
         stack.enter_context(recorder)
         scored, labels = model.step.score(inputs, batch, training)
+        if recorder.has_refused:
+            stack.close()  # some of autograd's formulas are others under a recorder
         if training:
             model.optimization.add_gradients(scored.loss)
             _give_gradients_own_memory(model.module_weights.trained)

@@ -165,7 +165,9 @@ class Updates:
         self._schedule = iter(schedule)
         stepped = [run for run in self._runs if run.group != _NO_GROUP]
         self._rules = [(run.group, self._find_rule(run, schedule)) for run in stepped]
-        self._steps_itself = not all(rule for _, rule in self._rules)
+        listed = [id(p) for group in self._optimizer.param_groups for p in group["params"]]
+        steps_some_twice = len(set(listed)) < len(listed)
+        self._steps_itself = steps_some_twice or not all(rule for _, rule in self._rules)
 
     def follow_batch(self) -> None:
         optimization = self._optimization

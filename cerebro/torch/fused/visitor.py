@@ -7,7 +7,7 @@ from typing import Any
 from cerebro.data.loading.loader import Window
 from cerebro.data.tensors.decoding import Array
 from cerebro.torch.fused.program import NotFused
-from cerebro.torch.fused.recording import Recording, find_obstacle, record_step
+from cerebro.torch.fused.recording import Recording, find_obstacle, has_gradients, record_step
 from cerebro.torch.fused.updates import list_run_storages
 from cerebro.torch.loop import Batch, PassTally
 from cerebro.torch.tensors import as_array
@@ -135,6 +135,8 @@ class Visitor:
         keeper = self.model.keeper
         if self.obstacle or self.batches_ahead < LEAST_BATCHES:
             return False
+        if self.training and not self.model.optimization.pending and has_gradients(self.model):
+            return False  # a callback has left them, and only a plain step takes them in
         if keeper and self._position < keeper.CHECKED_BATCHES * self.batch_size:
             return False
         if keeper and self.recording and self.recording.kept != keeper.list_answered_keys():

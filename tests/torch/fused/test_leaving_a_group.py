@@ -1,7 +1,9 @@
 """A step that might not do the same again is not repeated, and a member's fate is its own."""
 
 import random
+import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
+from cerebro.torch import Callback
 from tests.torch.fused.compare import assert_same_state, estimate, mlp, run, run_both_ways
 
 
@@ -101,7 +104,34 @@ def hooked():
     return estimator
 
 
+class ReadsItsRate(Callback):
+    def step(self, model, inputs, labels):
+        outputs = model(inputs)
+        rate = self.optimizer.param_groups[0]["lr"] if self.optimizer else 1
+        return functional.cross_entropy(outputs, labels) * rate, outputs
+
+
+def reads_its_rate():
+    own = ReadsItsRate()
+    return estimate(mlp(), 0.1, loss=None, step_fn=own.step, callbacks=[own])
+
+
+def multiplies():
+    model = mlp()
+    model.register_forward_hook(lambda _, x, y: y * y.sigmoid().prod(1, keepdim=True))
+    return estimate(model, 0.1)
+
+
+def wrapped():
+    estimator = estimate(mlp(), 0.01)
+    estimator.optimizer.step = partial(optim.AdamW.step, estimator.optimizer)
+    return estimator
+
+
 OTHERS = {
+    "a wrapped optimizer": (wrapped, "has hooks"),
+    "a step that reads a callback's optimizer": (reads_its_rate, "a callback's optimizer"),
+    "a product": (multiplies, "calls prod"),
     "a step that reads its schedule": (lambda: follows_the_schedule(1), "from step to step"),
     "the same, accumulating": (lambda: follows_the_schedule(5), "depend on each other"),
     "a schedule that sets dropout": (schedules_dropout, "refers to the model"),
@@ -136,6 +166,42 @@ def test_a_member_that_blows_up_fails_as_it_would_alone_and_harms_no_other(backe
     result, alone = run_both_ways(backend, store, build, {"decay": [0.01, 1e6, 0.02, 0.03]})
     assert [trial.status == "completed" for trial in result.trials] == [True, False, True, True]
     assert not alone
+
+
+def factorize(self, x):
+    torch.linalg.cholesky(torch.eye(2) * (40 - self.seen.add_(1)))
+    return x
+
+
+def sample(self, x):
+    return torch.distributions.Normal(x, 40 - self.seen.add_(1)).sample()
+
+
+def test_a_check_of_torchs_that_fails_in_a_later_step_fails_the_trial(backend, store):
+    def build(params):
+        if params["case"] == "sound":
+            return estimate(mlp(), 0.01)
+        return estimate(Through({"factor": factorize, "sample": sample}[params["case"]]), 0.01)
+
+    result, _ = run_both_ways(backend, store, build, {"case": ["sound", "factor", "sample"]})
+    assert "not positive-definite" in result.trials[1].error
+    assert "Expected parameter scale" in result.trials[2].error
+
+
+def test_a_trial_under_a_profiler_loses_no_batch(backend, store):
+    def watch_until_forward(frame, *_):  # so that the warm worker is left with no profiler
+        if frame.f_code.co_name == "forward":
+            sys.setprofile(None)
+
+    class Profile(Callback):
+        def on_epoch_begin(self, epoch, logs):
+            sys.setprofile(watch_until_forward)
+
+    def build(params):
+        return estimate(mlp(), params["rate"], callbacks=[Profile()])
+
+    result, _ = run_both_ways(backend, store, build, {"rate": [0.01]})
+    assert result.trials[0].error is None
 
 
 def test_a_trial_does_not_depend_on_its_companions(backend, store):

@@ -1,6 +1,7 @@
 """Fused trials have the bits of plain ones, whatever their layers, losses and optimizers."""
 
 import random
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torchmetrics
 from torch import nn, optim
 from torch.nn import functional
 from torch.optim import lr_scheduler
+from torchmetrics.classification import MulticlassHingeLoss
 
 from cerebro.torch import Callback, EarlyStopping, Frozen
 from cerebro.tune import Scorer
@@ -129,7 +131,53 @@ def binary(n):
     return estimate(mlp(n, 1), n / 9, loss=loss, label_columns=["flag"], metrics=metrics)
 
 
+def starts_at_zero(n):
+    """In its first steps most sums are of zeros, which are the same in any order."""
+    model = nn.Sequential(nn.Linear(WIDTH, 40), nn.Tanh(), nn.Linear(40, 20), nn.Linear(20, 1))
+    nn.init.zeros_(model[3].weight)
+    optimizer = optim.AdamW(model.parameters(), n / 9)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 10))
+    options = {"optimizer": optimizer, "lr_scheduler": scheduler, "scheduler_interval": "step"}
+    options |= {"loss": nn.MSELoss(), "label_columns": ["flag"], "metrics": None}
+    return estimate(model, n, batch_size=12, **options)
+
+
+class Variational(Callback):
+    """A step that samples from a distribution, and whose penalty grows with the epochs."""
+
+    def on_epoch_begin(self, epoch, logs):
+        self.beta = epoch / 2
+
+    def step(self, model, inputs, labels):
+        mean, spread = model(inputs).chunk(2, 1)
+        outputs = torch.distributions.Normal(mean, spread.exp()).rsample()
+        penalty = getattr(self, "beta", 0) * (mean.square() - spread).mean()
+        return functional.cross_entropy(outputs, labels) + penalty, outputs
+
+
+def variational(n):
+    own = Variational()
+    return estimate(mlp(n, 6), n / 9, loss=None, step_fn=own.step, callbacks=[own])
+
+
+def lists_a_weight_twice(n):
+    model = mlp()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        optimizer = optim.SGD([*model.parameters(), model[0].weight], n / 9)
+    return estimate(model, n, optimizer=optimizer)
+
+
+def leave_gradients(model, epoch, logs):
+    model(torch.ones(4, WIDTH)).sum().backward()
+
+
 CASES = {
+    "zeros at first": starts_at_zero,
+    "variational": variational,
+    "left gradients": lambda n: estimate(mlp(), n / 9, on_epoch_end=leave_gradients),
+    "a weight twice": lists_a_weight_twice,
+    "hinge": lambda n: estimate(mlp(), n / 9, metrics=[MulticlassHingeLoss(3)]),
     "mlp": lambda n: estimate(mlp(n), n / 9),
     "own forward": lambda n: estimate(Residual(n), n / 9),
     "attention": lambda n: estimate(Attentive(n), n / 9, feature_columns=["tokens"]),
