@@ -131,17 +131,6 @@ def binary(n):
     return estimate(mlp(n, 1), n / 9, loss=loss, label_columns=["flag"], metrics=metrics)
 
 
-def starts_at_zero(n):
-    """In its first steps most sums are of zeros, which are the same in any order."""
-    model = nn.Sequential(nn.Linear(WIDTH, 40), nn.Tanh(), nn.Linear(40, 20), nn.Linear(20, 1))
-    nn.init.zeros_(model[3].weight)
-    optimizer = optim.AdamW(model.parameters(), n / 9)
-    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 10))
-    options = {"optimizer": optimizer, "lr_scheduler": scheduler, "scheduler_interval": "step"}
-    options |= {"loss": nn.MSELoss(), "label_columns": ["flag"], "metrics": None}
-    return estimate(model, n, batch_size=12, **options)
-
-
 class Variational(Callback):
     """A step that samples from a distribution, and whose penalty grows with the epochs."""
 
@@ -173,7 +162,6 @@ def leave_gradients(model, epoch, logs):
 
 
 CASES = {
-    "zeros at first": starts_at_zero,
     "variational": variational,
     "left gradients": lambda n: estimate(mlp(), n / 9, on_epoch_end=leave_gradients),
     "a weight twice": lists_a_weight_twice,
@@ -251,6 +239,21 @@ def test_random_networks_and_optimizers_keep_their_bits_in_double_precision(back
     space, options = {"shape": range(6), "seed": range(6)}, {"evaluation_metric": "accuracy"}
     result, alone = run_both_ways(backend, store, build_at_random, space, **options)
     assert {trial.error for trial in result.trials} == {None}
+    assert not alone
+
+
+def test_a_sum_is_not_reordered_because_its_first_terms_were_zeros(backend, store):
+    def build(params):
+        model = nn.Sequential(nn.Linear(WIDTH, 40), nn.Tanh(), nn.Linear(40, 20), nn.Linear(20, 1))
+        nn.init.zeros_(model[3].weight)
+        optimizer = optim.AdamW(model.parameters(), params["rate"])
+        scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 10))
+        options = {"optimizer": optimizer, "lr_scheduler": scheduler, "scheduler_interval": "step"}
+        options |= {"loss": nn.MSELoss(), "label_columns": ["flag"], "metrics": None}
+        return estimate(model, 0, batch_size=16, **options)
+
+    space = {"rate": [0.01, 0.02, 0.03, 0.04]}
+    _, alone = run_both_ways(backend, store, build, space, validation=0.1)
     assert not alone
 
 
