@@ -182,6 +182,6 @@ def _check_operation(op: Any, name: str, args: Any, kwargs: dict[str, Any], resu
         indices = find_leaves(args[1], torch.Tensor)
         is_dynamic = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
     if is_dynamic:
-        raise NotFused("its step makes a tensor whose shape depends on the rows, as x[mask] does")
+        raise NotFused("a shape depends on the rows in its step, as with x[mask] or ragged labels")
     if any(find_leaves((args, tuple(kwargs.values())), torch.Generator)):
         raise NotFused("its step draws from a generator of its own")
