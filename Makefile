@@ -127,7 +127,7 @@ bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \
 		'fine_tuning --framework torch --resnet' 'calls --framework torch' fine_tuning.lora slow_link \
-		$(if $(LCBENCH),'quality $(LCBENCH)'); do \
+		$(if $(LCBENCH),'quality $(LCBENCH)' 'quality.fusing $(LCBENCH)'); do \
 		PYTHONPATH=$(CURDIR):$(abspath $(TORCH_ENV))/peers LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 			$(TORCH_ENV)/bin/python -m benchmarks.$$run || exit; \
 	done
