@@ -105,7 +105,7 @@ class TorchTrialModel(TrialModel):
             scaler=optimization.scaler,
         )
         optimization.optimizers = self.state.list_optimizers()
-        self._layout, self._num_epochs, self._ranked_by = layout, num_epochs, "loss"
+        self._layout, self.num_epochs, self._ranked_by = layout, num_epochs, "loss"
         self._sample = sharing.sample
         self.recordings: dict[bool, Any] = {}
         self._how_to_fit = (
@@ -276,7 +276,7 @@ class TorchTrialModel(TrialModel):
         if self.view.keeps_all and not self.estimator.data_parallel:
             size = self.estimator.batch_size
             batches = cycle(rows.batches(size) for rows in self._layout.train.epochs)
-            self.optimization.check_length(islice(batches, self._num_epochs))
+            self.optimization.check_length(islice(batches, self.num_epochs))
         whole = self._layout.train if self.view.keeps_all else None
         check_first_batch(self.estimator, self.signature, self._sample, whole)
         self._call("on_train_begin", {})

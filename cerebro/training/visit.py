@@ -60,12 +60,12 @@ class Visit:
 
     @property
     def fits_one_window(self) -> bool:
-        return self._stored_rows <= window_rows(self.view, self.batch_size)
+        return self.stored_rows <= window_rows(self.view, self.batch_size)
 
     def count_rows(self) -> int:
         """How many rows the view keeps. A filter has them read, so call it before `windows`."""
         if self.view.keeps_all:
-            return self._stored_rows
+            return self.stored_rows
         return sum(len(window.order) for window in self._windows(None, None))
 
     def _windows(self, seed: int | None, block_rows: int | None) -> Generator[Window, None, None]:
@@ -82,7 +82,7 @@ class Visit:
         )
 
     @property
-    def _stored_rows(self) -> int:
+    def stored_rows(self) -> int:
         split = self.loader.layout.split(self.hop.split)
         return split.in_epoch(self.hop.epoch).rows_in(self.hop.partition)
 

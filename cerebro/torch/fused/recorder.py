@@ -1,5 +1,6 @@
 """Noting the operations on tensors that a block of code makes, as it runs."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -109,7 +110,7 @@ class Recorder(internals.DispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self.is_paused or self._obstacle or op.namespace == "profiler":
             return op(*args, **kwargs)
-        with self.paused():
+        with self.paused(), _unprofiled():
             result = op(*args, **kwargs)
             try:
                 self._note(op, args, kwargs, result)
@@ -152,6 +153,17 @@ class Recorder(internals.DispatchMode):  # type: ignore[misc]
         if self._bytes > MOST_BYTES:
             self.refuse(TOO_LARGE)
         return number
+
+
+@contextmanager
+def _unprofiled() -> Iterator[None]:
+    """Keep the recorder's own calls from a profile function, which would double their time."""
+    profile = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(profile)
 
 
 def is_plain(tensor: Any) -> bool:

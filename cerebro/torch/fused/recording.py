@@ -128,8 +128,10 @@ def record_step(
 def _list_roots(model: TorchTrialModel) -> dict[str, Any]:
     """List all that a step's Python starts from."""
     estimator = model.estimator
-    roots = {name: getattr(estimator, name) for name in ("model", "loss", "step_fn", "augment_fn")}
-    return roots | {"class_weight": model.step.objective.class_weights}
+    names = "model", "loss", "step_fn", "augment_fn", "batch_size"
+    roots = {name: getattr(estimator, name) for name in names}
+    settings = {"default_dtype": torch.get_default_dtype()}
+    return roots | settings | {"class_weight": model.step.objective.class_weights}
 
 
 def _settings(group: dict[str, Any]) -> list[Any]:
@@ -224,7 +226,7 @@ def _check_bystanders(model: TorchTrialModel, weights: list[Any]) -> None:
     """Refuse a metric or a schedule that could look at the weights, as it runs at another time."""
     estimator = model.estimator
     bystanders = list(model.metrics.objects.values())
-    if estimator.scheduler_interval == "step":
+    if model.optimization.by_step:
         bystanders.append(estimator.lr_scheduler)
     if reaches_any(bystanders, model.state.kinds, weights, estimator.optimizer):
         raise NotFused("one of its metrics, or its scheduler, refers to the model")

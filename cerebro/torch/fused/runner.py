@@ -12,7 +12,7 @@ from cerebro.torch.fused.updates import list_run_storages
 from cerebro.torch.fused.visitor import Visitor
 from cerebro.torch.trial_model import TorchTrialModel
 from cerebro.training.built_trial import BuiltTrial
-from cerebro.training.runners.base import GroupMember, Runner
+from cerebro.training.runners.base import GroupMember, RunAlone, Runner
 
 _STACK_BYTES = 8 << 20  # a larger stack would leave the processor's cache between two operations
 _CACHED_BYTES = 64 << 20
@@ -49,7 +49,17 @@ def run_group(members: Sequence[GroupMember]) -> None:
                 alike[visitor.make_key()].append(visitor)
             for key, group in alike.items():
                 for part in _divide(group):
-                    Stretch(part, _find_step(key, part)).run()
+                    _run_stretch(key, part)
+
+
+def _run_stretch(key: Hashable, group: list[Visitor]) -> None:
+    """Fuse a group's next steps. A fault that is no member's, such as full memory, fails none."""
+    try:
+        Stretch(group, _find_step(key, group)).run()
+    except Exception as error:
+        _steps.clear()
+        for visitor in group:
+            visitor.member.error = visitor.member.error or RunAlone(f"fusing raised {error!r}")
 
 
 def _divide(group: list[Visitor]) -> list[list[Visitor]]:

@@ -23,7 +23,7 @@ from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import as_array
 from cerebro.training.runners.base import RunAlone
 
-_CHUNK_BYTES = 4 << 20  # of a group's rows and outputs, which are handled many batches at a time
+_CHUNK_BYTES = 8 << 20  # of a group's rows and outputs, which are handled many batches at a time
 _DISTURBED = "a fused step raised, or its schedule and its step depend on each other"
 
 
@@ -92,7 +92,7 @@ class Stretch:
     def _run_schedule(self, member: int, batches: int) -> list[list[Settings]]:
         """Run a member's scheduler ahead, unless that raises or draws random numbers."""
         visitor = self._visitors[member]
-        if visitor.model.estimator.scheduler_interval != "step":
+        if not visitor.model.optimization.by_step:
             return run_schedule(visitor.model, batches)
         with visitor.working(), suppress(Exception):
             before, schedule = Generators.current(), run_schedule(visitor.model, batches)

@@ -155,9 +155,8 @@ class Updates:
         member: int,
         schedule: list[list[Settings]],
     ) -> None:
-        estimator = model.estimator
-        self._optimizer, self._optimization = estimator.optimizer, model.optimization
-        self._every, self._clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
+        self._optimizer, self._optimization = model.estimator.optimizer, model.optimization
+        self._every, self._clip = model.optimization.every, model.optimization.clip
         self._runs = [_Run(*run, stacks, member) for run in sort_into_runs(model, recording)]
         self._parameters = [each.parameter for each in recording.trained]
         self._weights = [stacks.view_rows(each.weight)[member] for each in recording.trained]
@@ -225,10 +224,9 @@ class Updates:
 
 def run_schedule(model: TorchTrialModel, batches: int) -> list[list[Settings]]:
     """Take the scheduler through so many batches, and list the parameter groups at each step."""
-    estimator, optimization = model.estimator, model.optimization
-    optimizer = estimator.optimizer
-    steps = (optimization.pending + batches) // estimator.accumulate_grad_batches
-    if estimator.scheduler_interval != "step":
+    optimizer, optimization = model.estimator.optimizer, model.optimization
+    steps = (optimization.pending + batches) // optimization.every
+    if not optimization.by_step:
         return [optimizer.param_groups] * steps
     internals.note_step(optimizer)
     schedule, state, optimizer.state = [], optimizer.state, None  # it would be out of date

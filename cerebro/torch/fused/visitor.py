@@ -18,6 +18,7 @@ from cerebro.training.runners.base import GroupMember
 LEAST_BATCHES = 8
 """Fewer than these would not repay moving a model into a group's memory and back."""
 
+_LEAST_IN_ALL = 32  # of a partition's batches over all epochs; fewer would not repay recording
 _ATTEMPTS = 2  # a first step may fill a cache, or import a module
 
 
@@ -51,7 +52,7 @@ class Visitor:
         earlier = self.model.recordings.get(self.training)
         if isinstance(earlier, Recording) and earlier.is_current(self.model):
             self.recording = earlier
-        elif isinstance(earlier, str) and not (self.model.has_callbacks and hop.first):
+        elif isinstance(earlier, str):
             self.obstacle = self.obstacle or earlier
 
     @property
@@ -125,7 +126,7 @@ class Visitor:
                 return True
             batch = self.model.step.load(self._window, self.peek_rows(1))
             self.skip(1)
-            if is_open and self._is_typical_step():
+            if is_open and self._is_worth_recording():
                 self._record(batch)
             else:
                 self.tally.add(batch, *self.model.step.take(batch, self.training))
@@ -143,9 +144,11 @@ class Visitor:
             self.recording = None
         return True
 
-    def _is_typical_step(self) -> bool:
-        """Whether the next batch adds to gradients that exist, if its trial accumulates them."""
-        accumulates = self.training and self.model.estimator.accumulate_grad_batches > 1
+    def _is_worth_recording(self) -> bool:
+        """Whether enough steps will follow, and they are like the next, which may accumulate."""
+        if self._visit.stored_rows // self.batch_size * self.model.num_epochs < _LEAST_IN_ALL:
+            return False
+        accumulates = self.training and self.model.optimization.every > 1
         return not accumulates or self.model.optimization.pending > 0
 
     def _record(self, batch: Batch) -> None:

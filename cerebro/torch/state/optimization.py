@@ -25,14 +25,17 @@ class Optimization:
 
     Attributes:
         optimizers: The Estimator's, and those that it wraps or that are otherwise in the trial.
+        every: How many batches make a step.
+        clip: The largest norm of the gradients, if there is one.
+        by_step: Whether the scheduler follows each step, and not each epoch.
         pending: How many batches' gradients await a step.
         scheduled: How many steps the scheduler has taken.
     """
 
     def __init__(self, estimator: Estimator, weights: Weights) -> None:
         self._optimizer, self._scheduler = estimator.optimizer, estimator.lr_scheduler
-        self._by_step = estimator.scheduler_interval == "step"
-        self._every, self._clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
+        self.by_step = estimator.scheduler_interval == "step"
+        self.every, self.clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
         self._weights = weights
         self._first_rates = self._read_rates()
         self.optimizers = [self._optimizer]
@@ -48,25 +51,25 @@ class Optimization:
         self.count_batch()
 
     def add_gradients(self, loss: Any) -> None:
-        self.scaler.scale(loss / self._every if self._every > 1 else loss).backward()
+        self.scaler.scale(loss / self.every if self.every > 1 else loss).backward()
 
     def count_batch(self) -> None:
         self.pending += 1
-        if self.pending == self._every:
+        if self.pending == self.every:
             self.step()
 
     def step(self) -> None:
         if not self.pending:
             return
-        if self._clip is not None:
+        if self.clip is not None:
             self.scaler.unscale_(self._optimizer)
-            torch.nn.utils.clip_grad_norm_(self._weights.trained, self._clip)
+            torch.nn.utils.clip_grad_norm_(self._weights.trained, self.clip)
         self.scaler.step(self._optimizer)
         self.scaler.update()
         for parameter in self._weights.trained:  # also those that the optimizer does not have
             parameter.grad = None
         self.pending = 0
-        if self._by_step:
+        if self.by_step:
             self.advance_schedule()
 
     @property
@@ -76,12 +79,12 @@ class Optimization:
     def end_epoch(self, score: float) -> None:
         if self.watches_metric:
             self._scheduler.step(score)
-        elif self._scheduler is not None and not self._by_step:
+        elif self._scheduler is not None and not self.by_step:
             self.advance_schedule()
 
     def check_length(self, batches: Iterable[int]) -> None:
         """Refuses a one-cycle schedule that would run out. `batches` are those of each epoch."""
-        steps = sum(-(-count // self._every) if self._by_step else 1 for count in batches)
+        steps = sum(-(-count // self.every) if self.by_step else 1 for count in batches)
         if isinstance(self._scheduler, OneCycleLR) and self._scheduler.total_steps < steps:
             raise ConfigError(
                 f"OneCycleLR has {self._scheduler.total_steps:,} steps, but this trial takes "

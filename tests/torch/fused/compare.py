@@ -25,7 +25,7 @@ def estimate(model, rate, **options):
     return Estimator(model=model, **defaults | options)
 
 
-def make_table(rows=430):
+def make_table(rows=560):
     """Three classes, with columns to regress on, to weigh by and to embed."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, WIDTH)).astype("float32")
@@ -44,7 +44,7 @@ def make_table(rows=430):
 def run(backend, store, builder, space, epochs=2, **options):
     """Gives the result, and why each trial that trained alone did so."""
     space = {name: hp_choice(list(values)) for name, values in space.items()}
-    options = {"verbose": 0, "visit_order": "fixed", "validation": 0.35, **options}
+    options = {"verbose": 0, "visit_order": "fixed", "validation": 0.5, **options}
     result = GridSearch(backend, store, builder, space, epochs, **options).fit(make_table())
     hops = journalled(store, result.name, HopFinished)
     return result, {hop.trial: hop.outcome.alone for hop in hops if hop.outcome.alone}

@@ -161,7 +161,16 @@ def leave_gradients(model, epoch, logs):
     model(torch.ones(4, WIDTH)).sum().backward()
 
 
+def changing_its_batches(n):
+    def shrink(model, epoch, logs):
+        estimator.batch_size = 5
+
+    estimator = estimate(mlp(), n / 9, on_epoch_end=shrink)
+    return estimator
+
+
 CASES = {
+    "smaller batches": changing_its_batches,
     "variational": variational,
     "left gradients": lambda n: estimate(mlp(), n / 9, on_epoch_end=leave_gradients),
     "a weight twice": lists_a_weight_twice,
@@ -253,7 +262,7 @@ def test_a_sum_is_not_reordered_because_its_first_terms_were_zeros(backend, stor
         return estimate(model, 0, batch_size=16, **options)
 
     space = {"rate": [0.01, 0.02, 0.03, 0.04]}
-    _, alone = run_both_ways(backend, store, build, space, validation=0.1)
+    _, alone = run_both_ways(backend, store, build, space, epochs=3, validation=0.1)
     assert not alone
 
 

@@ -50,7 +50,7 @@ def test_trials_that_pause_and_inherit_end_as_they_would_alone(backend, store, s
 def test_fused_folds_equal_those_of_a_search_that_does_not_fuse(backend, store):
     options = {"validation": KFold(3), "visit_order": "fixed", "verbose": 0}
     fused, plain = (
-        RandomSearch(backend, store, build, SPACE, 3, 2, name=name, fuse=fuse, **options).fit(TABLE)
+        RandomSearch(backend, store, build, SPACE, 3, 3, name=name, fuse=fuse, **options).fit(TABLE)
         for name, fuse in (("s", "auto"), ("plain", False))
     )
     assert_fused(store)
