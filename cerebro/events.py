@@ -71,6 +71,7 @@ class Settings:
     epochs_per_pass: int = 1
     in_order: bool = False  # shuffle="never": partitions are also met in the table's order
     fuse: bool = True  # whether a framework's own runner trains the models, in groups
+    epochs_per_shape: float = 0  # that the first run expected to train, over all models of a shape
 
     @property
     def keeps_order(self) -> bool:

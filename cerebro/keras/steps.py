@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from cerebro.errors import CerebroError
+from cerebro.events import Settings
 from cerebro.keras import backends, internals, variables, xla
 from cerebro.keras.backends.graph_key import make_graph_key
 from cerebro.keras.backends.loops import Loop, ModelStep
@@ -48,7 +49,7 @@ class Steps:
         layout: Layout,
         batches: tuple[Any, Any],
         frozen: FrozenPart,
-        fuse: bool,
+        settings: Settings,
     ) -> None:
         """`batches` are the nests of specs that a step of training and of validation takes."""
         self._estimator, self._model, self._batches = estimator, estimator.model, batches
@@ -58,7 +59,7 @@ class Steps:
         self._padding, self._signature = LabelPadding(self._model, signature), signature
         self._fixed_size = fixed_batch_size(self._model)
         self._generator = internals.shared_seed_generator()
-        self._frozen, self._layout, self._fuse = frozen, layout, fuse
+        self._frozen, self._layout, self._settings = frozen, layout, settings
         self._obstacle: str | None = None
         self._make_loops([])
 
@@ -120,7 +121,7 @@ class Steps:
     def _trace_from(self, cuts: Cuts) -> None:
         """Traces steps that take the model's numbers as inputs, or else have them baked in."""
         # A layer that the trace builds might keep a stand-in for a number.
-        if self._fuse and internals.is_fully_built(self._model):
+        if self._settings.fuse and internals.is_fully_built(self._model):
             try:
                 self._trace_with(cuts, self._find_numbers())
                 return
@@ -166,9 +167,10 @@ class Steps:
             self.test = self._loop(test, cuts[1])
 
     def _wants_xla(self, is_cut: bool) -> bool:
-        is_allowed = self._fuse and self._estimator.jit_compile is not False
+        is_allowed = self._settings.fuse and self._estimator.jit_compile is not False
         is_open = is_allowed and self._backend.may_choose_xla()
-        return is_open and xla.may_gain(self._estimator, self._layout, is_cut)
+        epochs = self._settings.epochs_per_shape
+        return is_open and xla.may_gain(self._estimator, self._layout, epochs, is_cut)
 
     def _loop(self, step: ModelStep, cut: Cut | None) -> Loop:
         if cut:

@@ -80,7 +80,7 @@ class KerasTrialModel(TrialModel):
             with contained(), custom_scope(estimator):
                 check_scorable(self._model, signature, train, self._first_inputs)
             batches = train, test
-            self.steps = Steps(estimator, signature, layout, batches, self._part, sharing.fuse)
+            self.steps = Steps(estimator, signature, layout, batches, self._part, sharing.settings)
         steps = self._steps_per_epoch(layout)
         self.callbacks = Callbacks(estimator, num_epochs, steps)
         self._edits = Edits(estimator, self.callbacks.members)

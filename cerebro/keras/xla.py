@@ -1,7 +1,8 @@
 """Where TensorFlow's loops of steps are compiled by XLA without `jit_compile=True`.
 
-The rules come from measurements, which docs/performance.md gives. They read no clock and no other
-trial, since XLA rounds in its own way, and a resumed or replayed trial must round as it first did.
+The rules come from measurements, which docs/performance.md gives. They read no clock, no count of
+workers and no limit that a later run may raise, since XLA rounds in its own way, and a resumed or
+replayed trial must round as it first did.
 """
 
 import math
@@ -16,7 +17,8 @@ from cerebro.keras.hooks.callbacks import hears_batches
 from cerebro.layout import Layout
 
 _LEAST_STEPS = 300  # in a partition; with fewer, compiling takes longer than it saves
-_LEAST_VALIDATION_STEPS = 30  # likewise; that step compiles sooner
+_LEAST_SHAPE_STEPS = 7_500  # on a partition, over the search: 0.22 ms each repay 1.6 s of compiling
+_LEAST_VALIDATION_STEPS = 30  # in a partition; that step compiles sooner
 _MOST_WEIGHTS = 500_000  # with more, a step's time is that of its matrix products
 _MOST_PRODUCTS = 32_000_000  # likewise, of weights and rows in a batch
 _GAINING = (
@@ -33,7 +35,7 @@ _ALSO_GAINING = (
 
 def xla_pays(model: Any, layout: Layout, batch_size: int) -> bool:
     """Whether a model of Keras's own parts takes many small steps: the rule of "auto"."""
-    is_long = is_dense(model) and _has_many_steps(layout, batch_size)
+    is_long = is_dense(model) and _count_steps(layout, batch_size) >= _LEAST_STEPS
     return is_long and model.count_params() <= _MOST_WEIGHTS
 
 
@@ -43,12 +45,17 @@ def is_dense(model: Any) -> bool:
     return all(issubclass(kind, _GAINING) and internals.is_keras_own(kind) for kind in kinds)
 
 
-def may_gain(estimator: Estimator, layout: Layout, is_cut: bool) -> bool:
-    """Whether a trial takes many small steps. If it `is_cut`, its frozen layers do not count."""
+def may_gain(estimator: Estimator, layout: Layout, epochs: float, is_cut: bool) -> bool:
+    """Whether a trial's steps are small, and enough to repay each partition's worker for compiling.
+
+    `epochs` are those of all models of its shape. If it `is_cut`, its frozen layers do not count.
+    """
     model, size = estimator.model, estimator.batch_size
     weights = sum(math.prod(w.shape) for w in model.weights if w.trainable or not is_cut)
     is_small = weights <= min(_MOST_WEIGHTS, _MOST_PRODUCTS / size)
-    return is_small and _has_many_steps(layout, size) and not estimator.data_parallel
+    steps = _count_steps(layout, size)
+    is_long = steps >= _LEAST_STEPS and steps * epochs >= _LEAST_SHAPE_STEPS
+    return is_small and is_long and not estimator.data_parallel
 
 
 def validates_long(layout: Layout, batch_size: int) -> bool:
@@ -77,5 +84,6 @@ def find_obstacle(estimator: Estimator, batch: Any, is_cut: bool) -> str | None:
     return None
 
 
-def _has_many_steps(layout: Layout, batch_size: int) -> bool:
-    return layout.train.batches(batch_size) / len(layout.train.partitions) >= _LEAST_STEPS
+def _count_steps(layout: Layout, batch_size: int) -> float:
+    """Counts an epoch's steps in the average partition."""
+    return layout.train.batches(batch_size) / len(layout.train.partitions)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from cerebro.space.grid import MAX_GRID, count_points, list_points
 from cerebro.space.nodes import Child, Pick, children, refill, resolve
 
 MAX_DEPTH = 32
+_MOST_COMPARED = 128
 
 
 class Space:
@@ -98,6 +99,13 @@ class Space:
         """A point's parameters, with an `Opaque` for each object that the journal cannot hold."""
         return dict(resolve(self.root, "", lambda path, _: point[path], point, True))
 
+    def estimate_alike(self, trials: int) -> float:
+        """Estimates how many of so many trials have one shape: they differ only in fractions."""
+        count = min(trials, _MOST_COMPARED)
+        is_covered = self.size <= count
+        points = self.grid() if is_covered else [self.random_point(0, n) for n in range(count)]
+        return count / len({_drop_fractions(self.stored_params(point)) for point in points})
+
     def branches(self, path: str) -> bool:
         """Whether other dimensions depend on the value at `path`."""
         if not path or any(other.startswith(f"{path}/") for other in self.dimensions):
@@ -122,6 +130,15 @@ class Space:
 
 def _draw(dimension: Choice | Range, seed: int, trial: int, path: str) -> float:
     return dimension.at(random.Random(derive_seed(seed, trial, path)).random())
+
+
+def _drop_fractions(value: Any) -> Hashable:
+    """Keeps what may decide a model's shape, of stored parameters. A whole float may be a size."""
+    if isinstance(value, dict):
+        return frozenset((key, _drop_fractions(each)) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_drop_fractions, value))
+    return float if isinstance(value, float) and not value.is_integer() else value
 
 
 def _adopt(node: Any, path: str, depth: int) -> Any:

@@ -45,7 +45,7 @@ class BuiltTrial:
         self, spec: SearchSpec, loader: DataLoader, hop: Hop, sharing: Sharing | None = None
     ) -> None:
         code, sharing = spec.code(), sharing or Sharing(loader)
-        sharing.fuse = spec.settings.fuse
+        sharing.settings = spec.settings
         spec, loader = spec.of_fold(hop.fold), loader.of_fold(hop.fold)
         self.space, self.point, self.scorer = code.space, hop.point, code.scorer
         self.settings, self.loader = spec.settings, loader

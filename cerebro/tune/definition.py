@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
@@ -141,16 +141,17 @@ class SearchDefinition:
         budget, timeout = given.time_budget_s, given.hop_timeout_s
         num_epochs = check_integer("num_epochs", given.num_epochs)
         policy = searcher.make_policy(self.code.space, num_epochs)
+        limits = Limits(
+            check_integer("num_models", given.num_models),
+            num_epochs,
+            None if budget is None else positive_number("time_budget_s", budget),
+        )
         self.request = Request(
             engine,
             self.code.space,
             policy,
-            settings,
-            Limits(
-                check_integer("num_models", given.num_models),
-                num_epochs,
-                None if budget is None else positive_number("time_budget_s", budget),
-            ),
+            replace(settings, epochs_per_shape=self._estimate_epochs_per_shape(policy, limits)),
+            limits,
             DataRequirements(
                 as_selection("feature_columns", given.feature_columns),
                 as_selection("label_columns", given.label_columns, may_be_empty=True),
@@ -234,6 +235,12 @@ class SearchDefinition:
             "warm_start": repr(self._warm_start.name if self._warm_start else None),
         }
         return Fingerprint(parts)
+
+    def _estimate_epochs_per_shape(self, policy: Policy, limits: Limits) -> float:
+        limits = policy.attainable(limits)
+        folds = self.validation.k if isinstance(self.validation, KFold) else 1
+        epochs_per_trial = folds * policy.outline(limits)[0] / limits.num_models
+        return epochs_per_trial * self.code.space.estimate_alike(limits.num_models)
 
 
 def _refuse_unknown(options: Mapping[str, Any], kind: type) -> None:

@@ -66,3 +66,17 @@ def test_a_space_must_be_a_finite_dict():
         Space(loop)
     with pytest.raises(ConfigError, match="must be a dict"):
         Space([1, 2])
+
+
+@pytest.mark.parametrize(
+    ("root", "trials", "alike"),
+    [
+        ({"width": hp_choice([8, 16, 32]), "lr": hp_uniform(0.1, 0.9)}, 48, 16),
+        ({"width": hp_choice([8.0, 16.0]), "lr": hp_choice([0.1, 0.2, 0.3])}, 6, 3),
+        (hp_choice([{"sizes": [n, 4], "lr": n / 7} for n in range(1, 6)]), 5, 1),
+        ({"activation": hp_choice([lambda x: x, lambda x: -x])}, 2, 1),
+        ({}, 1, 1),
+    ],
+)
+def test_trials_are_alike_if_they_differ_only_in_fractions(root, trials, alike):
+    assert Space(root).estimate_alike(trials) == alike

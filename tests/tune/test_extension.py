@@ -99,3 +99,12 @@ def test_a_step_of_the_clock_spends_none_of_the_time_budget(numpy_backend, prepa
     search(numpy_backend, prepared, linear, loggers=[Step()], **options)
     result = search(numpy_backend, prepared, linear, epochs=4, **options)
     assert (result.status, len(result.best_trial.visits)) == ("completed", 4)
+
+
+def test_an_extension_keeps_the_epochs_that_the_first_run_expected_of_a_shape(
+    numpy_backend, prepared
+):
+    space = {"lr": hp_choice([0.1, 0.01, 0.001])}
+    for epochs in (2, 3):
+        result = search(numpy_backend, prepared, linear, space, epochs, name="grown")
+        assert result._state.settings.epochs_per_shape == 6

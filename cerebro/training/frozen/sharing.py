@@ -8,6 +8,7 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
+from cerebro.events import Settings
 from cerebro.models.frozen import FrozenFiles
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.frozen.outputs import KeptOutputs
@@ -24,7 +25,7 @@ class Sharing:
     Attributes:
         outputs: Set it to None to keep none.
         findings: Whatever a framework has found out about a frozen part, for the next trial.
-        fuse: The search's option. With it, trials that differ in numbers may share a compiled step.
+        settings: The search's. They say whether trials may share a compiled step, and for how long.
     """
 
     def __init__(self, loader: DataLoader, folder: SearchFolder | None = None) -> None:
@@ -33,7 +34,7 @@ class Sharing:
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)
         self.outputs: KeptOutputs | None = KeptOutputs(*budgets, loader.store.scratch_file)
         self.findings: dict[Hashable, Any] = {}
-        self.fuse = False
+        self.settings = Settings(fuse=False)
         self._said: set[str] = set()
         self._loader = loader
         self._samples: dict[Hashable, list[Array]] = {}

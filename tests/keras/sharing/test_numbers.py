@@ -27,10 +27,11 @@ ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 FLOATX, TOLERANCE = ("float64", 1e-12) if ON_TENSORFLOW else ("float32", 1e-4)
 
 
-def train(store, build, number, fuse=True):
+def train(store, build, number, fuse=True, epochs_per_shape=100):
     """Trains `build(number)` on the first partition, in the order of its rows."""
     layout, code = layout_of(store), UserCode(lambda _: build(number), Space({}))
-    spec = SearchSpec(lambda: code, Settings(shuffle=False, fuse=fuse), layout, 1)
+    settings = Settings(shuffle=False, fuse=fuse, epochs_per_shape=epochs_per_shape)
+    spec = SearchSpec(lambda: code, settings, layout, 1)
     with backends.current().contained():
         loader = DataLoader(store, layout, ReadOptions())
         trial = BuiltTrial(spec, loader, Hop("", 0, "begin", 0, 0, {}))
@@ -172,7 +173,11 @@ def test_a_step_that_takes_no_stand_in_for_a_float_is_traced_with_its_own(prepar
 
 @needs_tensorflow
 @pytest.mark.slow
-def test_a_search_whose_hooks_change_numbers_and_flags_differs_only_by_rounding(backend, long):
+def test_a_search_whose_hooks_change_numbers_and_flags_differs_only_by_rounding(
+    backend, long, monkeypatch
+):
+    monkeypatch.setattr(Space, "estimate_alike", lambda *_: 100)  # so that XLA compiles it
+
     def change(model, epoch, logs):
         model.optimizer.learning_rate = model.optimizer.learning_rate * 0.5
         model.optimizer.momentum, model.layers[1].rate = 0.2, model.layers[1].rate / 2

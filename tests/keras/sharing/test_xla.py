@@ -73,6 +73,14 @@ def test_a_jit_compile_of_false_is_respected_wherever_it_is_given(long, place):
     assert (model.steps.train._graphs._over_stacks, model.steps.obstacle) == ({}, None)
 
 
+@needs_tensorflow
+@pytest.mark.slow
+@pytest.mark.parametrize(("epochs", "is_compiled"), [(24, False), (25, True)])
+def test_only_a_shape_with_enough_steps_in_the_search_is_compiled(long, epochs, is_compiled):
+    model = train(long, lambda _: around(), 0, epochs_per_shape=epochs)
+    assert (model.steps.train._jit_loop, model.steps.obstacle) == (is_compiled, None)
+
+
 def check_finite(x):
     import tensorflow as tf
 
