@@ -41,7 +41,7 @@ test-oldest: $(OLDEST_ENV)/installed $(OLD_VENV)/installed
 	PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(OLDEST_ENV))/lib/libstdc++.so.6 \
 		$(OLDEST_ENV)/bin/python -m pytest tests/frameworks tests/torch/test_exactness.py \
 		tests/torch/test_settings.py tests/torch/test_export.py tests/jobs tests/tracking/test_tensorboard.py \
-		tests/scheduling/test_policies.py tests/data/tensors
+		tests/scheduling/test_policies.py tests/data/tensors tests/torch/fused/test_leaving_a_group.py
 	$(OLD_VENV)/bin/python -m pytest tests/keras/test_trainer.py tests/keras/sharing/test_graph_key.py
 	KERAS_BACKEND=jax PJRT_NPROC=1 $(OLD_VENV)/bin/python -m pytest tests/keras/on_jax.py \
 		-k 'hopping_equals_fit or custom_step or alike_trials'

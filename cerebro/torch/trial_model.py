@@ -199,7 +199,6 @@ class TorchTrialModel(TrialModel):
     def evaluator(self) -> TorchEvaluator:
         return TorchEvaluator(self.estimator, self.signature, self.metrics)
 
-    @_within_memory
     def _run(self, visit: Visit, tally: PassTally, pace: Pace | None) -> None:
         with self.stepping(visit.training, self.open_visit(visit)):
             run_visit(visit, self.step, tally, pace)
@@ -224,7 +223,8 @@ class TorchTrialModel(TrialModel):
     @contextmanager
     def stepping(self, training: bool, generators: Generators) -> Iterator[None]:
         """Sets the modes and the generators under which steps are taken."""
-        with generators.in_use(), torch.set_grad_enabled(training):
+        within_memory = freeing_on_overflow(self._how_to_fit, self._release)
+        with within_memory, generators.in_use(), torch.set_grad_enabled(training):
             if training:
                 with no_broadcasting(), self._naming_lone_rows():
                     yield
