@@ -107,16 +107,20 @@ class PassTally(ExitStack):
         count, (leaves, nesting) = len(scored.loss), flatten((scored.outputs, labels, weights))
         self._progress.batches += count
         tensors = [leaf for leaf in leaves if leaf is not None]
-        if self._metrics.ignore_batches and all(each.shape[1:2] == (rows,) for each in tensors):
+        has_rows = not self._padding and all(each.shape[1:2] == (rows,) for each in tensors)
+        if has_rows and self._metrics.ignore_batches:
             joined = [None if leaf is None else leaf.flatten(0, 1) for leaf in leaves]
-            self._add_outputs(count * rows, *unflatten(joined, nesting))
+            outputs, labels, weights = unflatten(joined, nesting)
+            self._add_outputs(count * rows, outputs, labels, weights, rows)
             return
         for number in range(count):
             own = [None if leaf is None else leaf[number] for leaf in leaves]
             self._add_outputs(rows, *unflatten(own, nesting))
 
-    def _add_outputs(self, rows: int, outputs: Any, labels: Any, weights: Any) -> None:
-        self._metrics.update(*self._padding.removed(outputs, labels))
+    def _add_outputs(
+        self, rows: int, outputs: Any, labels: Any, weights: Any, batch_size: int | None = None
+    ) -> None:
+        self._metrics.update(*self._padding.removed(outputs, labels), batch_size)
         if self.predicted is not None:
             self.predicted.append(convert_batch(rows, labels, outputs, weights, self._padding))
         self._progress.tally[0] += rows

@@ -85,13 +85,13 @@ class Metrics:
         for metric in self.objects.values():
             metric.reset()
 
-    def check(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
+    def check(self, outputs: Any, labels: Any, batch_size: int | None = None) -> tuple[Any, Any]:
         """The outputs and labels as the metrics take them. Refuses what they cannot judge."""
         if self.objects and outputs is None:
             raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
         if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
             outputs = outputs.detach().float() if outputs.is_floating_point() else outputs
-            outputs, labels = self._make_comparable(outputs, labels)
+            outputs, labels = self._make_comparable(outputs, labels, batch_size)
         own = any(isinstance(metric, Accuracy) for metric in self.objects.values())
         if own and not self._can_judge(outputs, labels):
             raise ConfigError(
@@ -100,11 +100,12 @@ class Metrics:
             )
         return outputs, labels
 
-    def update(self, outputs: Any, labels: Any) -> None:
+    def update(self, outputs: Any, labels: Any, batch_size: int | None = None) -> None:
+        """Adds a batch, or with `batch_size` several that have been joined."""
         if isinstance(labels, torch.Tensor) and not labels.numel():  # all were padding
             return
         if self.objects:
-            outputs, labels = self.check(outputs, labels)
+            outputs, labels = self.check(outputs, labels, batch_size)
         for name in {id(each): name for name, each in self.objects.items()}.values():
             kind = self._kinds[name] if self._classifies else None
             self.objects[name].update(reshape_for(kind, outputs, labels), labels)
@@ -164,7 +165,9 @@ class Metrics:
         numbered = labels.ndim == 1 and not labels.is_floating_point()
         return self._classifies or (numbered and outputs.ndim == 2)
 
-    def _make_comparable(self, outputs: Any, labels: Any) -> tuple[Any, Any]:
+    def _make_comparable(
+        self, outputs: Any, labels: Any, batch_size: int | None
+    ) -> tuple[Any, Any]:
         """Probabilities and class numbers. Left to torchmetrics, each batch would be guessed at."""
         if self._task == "sparse":
             return outputs.softmax(1), labels.argmax(
@@ -172,9 +175,13 @@ class Metrics:
             ) if labels.ndim == outputs.ndim else labels.long()
         if outputs.shape[1:] in ((), (1,)) and labels.shape[1:] in ((), (1,)):
             outputs, labels = outputs.flatten(), labels.flatten()
-        if self._task == "binary":
-            return outputs.sigmoid() if self._from_logits else outputs, (labels > 0.5).long()
-        return outputs, labels
+        if self._task != "binary":
+            return outputs, labels
+        if self._from_logits and batch_size:  # a sigmoid rounds otherwise at a vector's end
+            outputs = torch.cat([batch.sigmoid() for batch in outputs.split(batch_size)])
+        elif self._from_logits:
+            outputs = outputs.sigmoid()
+        return outputs, (labels > 0.5).long()
 
     def _prepare(self, name: str, metric: Any) -> Any:
         if name == "loss":

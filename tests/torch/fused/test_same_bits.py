@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from torchmetrics.classification import MulticlassHingeLoss
 
 from cerebro.torch import Callback, EarlyStopping, Frozen
+from cerebro.torch.metrics import Metrics
 from cerebro.tune import Scorer
 from tests.torch.fused.compare import WIDTH, estimate, mlp, run_both_ways
 
@@ -283,3 +284,15 @@ def test_a_scorer_gets_the_predictions_of_fused_trials(backend, store):
     result, alone = run_both_ways(backend, store, lambda p: CASES["mlp"](p["n"]), space, **options)
     assert len({trial.score for trial in result.trials}) == 4
     assert not alone
+
+
+def test_batches_that_are_tallied_together_have_the_probabilities_of_each_alone():
+    def collect(*batches, **options):
+        curve = torchmetrics.AUROC("binary")
+        estimator = estimate(mlp(outputs=1), 0.1, loss=nn.BCEWithLogitsLoss(), metrics=[curve])
+        for logits in batches:
+            Metrics(estimator).update(logits, (logits > 0).float(), **options)
+        return torch.cat(curve.preds)
+
+    logits = torch.linspace(-9, 9, 2000)
+    assert torch.equal(collect(logits, batch_size=50), collect(*logits.split(50)))
