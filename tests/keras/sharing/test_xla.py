@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+from cerebro.backend import LocalBackend
 from cerebro.keras import Estimator
 from cerebro.keras.xla import xla_pays
 from cerebro.tune import hp_choice
@@ -26,7 +27,7 @@ def test_it_pays_for_many_steps_of_a_small_dense_model(long):
 
 @needs_tensorflow
 @pytest.mark.slow
-def test_trials_that_share_a_compiled_loop_train_as_fit_does_and_replay_exactly(backend, long):
+def test_trials_that_share_a_compiled_loop_train_as_fit_does_and_replay_exactly(long):
     def build(params, **options):
         return tiny(params, batch_size=4, metrics=[keras.metrics.AUC()], **options)
 
@@ -36,7 +37,8 @@ def test_trials_that_share_a_compiled_loop_train_as_fit_does_and_replay_exactly(
         logs["compiled"] = sum(len(each._over_stacks) for *_, (each, _) in graphs._shared.entries)
 
     space = {"lr": hp_choice([0.1, 0.01])}
-    result = search(backend, long, lambda p: build(p, jit_compile="auto", on_epoch_end=note), space)
+    fresh = LocalBackend(2)  # a warm worker has other searches' loops too
+    result = search(fresh, long, lambda p: build(p, jit_compile="auto", on_epoch_end=note), space)
 
     for trial in result.trials:
         plain = fit_per_partition(build, trial, long)
