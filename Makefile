@@ -81,8 +81,8 @@ $(TORCH_ENV)/installed: pyproject.toml constraints.txt
 	micromamba create --quiet --yes --prefix $(abspath $(TORCH_ENV)) --channel conda-forge \
 		python=3.11 pip pytorch-cpu=2.13 'torchvision=0.28=cpu*'
 	$(TORCH_ENV)/bin/python -m pip install --quiet --constraint constraints.txt \
-		'dask[dataframe,distributed]' fastapi httpx hypothesis mlflow peft pyspark pytest \
-		pytest-timeout scikit-learn timm torchmetrics transformers uvicorn \
+		bitsandbytes 'dask[dataframe,distributed]' datasets fastapi httpx hypothesis mlflow peft pyspark \
+		pytest pytest-timeout scikit-learn timm torchmetrics transformers trl uvicorn \
 		$$($(TORCH_ENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 			print(*project["dependencies"])')
 	touch $@
@@ -127,7 +127,8 @@ bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \
 		'fine_tuning --framework torch --resnet' 'calls --framework torch' fine_tuning.lora slow_link \
-		$(if $(LCBENCH),'quality $(LCBENCH)' 'quality.fusing $(LCBENCH)'); do \
+		$(if $(LCBENCH),'quality $(LCBENCH)' 'quality.fusing $(LCBENCH)') \
+		$(if $(BANKING77),'text T $(BANKING77)' 'text T-16 $(BANKING77)') $(if $(GSM8K),'text G $(GSM8K)'); do \
 		PYTHONPATH=$(CURDIR):$(abspath $(TORCH_ENV))/peers LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 			$(TORCH_ENV)/bin/python -m benchmarks.$$run || exit; \
 	done
