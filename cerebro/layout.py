@@ -16,6 +16,9 @@ Fill: TypeAlias = float | str | tuple[float, ...]
 
 TimeKind: TypeAlias = Literal["instant", "duration"]
 
+RECORDS = "records"
+"""The `dtype` of a column of structs, maps or JSON. Its arrays hold each row as JSON text."""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -116,7 +119,7 @@ class Column:
     """One column over all rows. Its range and its classes include the fill value, if it is used."""
 
     name: str
-    dtype: str  # NumPy's name, or "str" or "bytes"
+    dtype: str  # NumPy's name, or "str", "bytes" or `RECORDS`
     shape: tuple[int, ...]  # a row's; the longest along each `ragged` axis
     low: float
     high: float
@@ -132,10 +135,12 @@ class Column:
     time: TimeKind | None = None  # if it holds dates or times, which become days
     as_time: "Column | None" = None  # of text in ISO 8601: the times that it spells
     steps: int | None = None  # the sum of its rows' lengths, if they differ
+    free_text: bool | None = None  # its texts seldom repeat: most are distinct
+    outline: str | None = None  # of records: a blank one, to stand in for a label
 
     @property
     def is_text(self) -> bool:
-        return self.dtype in ("str", "bytes")
+        return self.dtype in ("str", "bytes", RECORDS)
 
     def pairs_with(self, other: "Column") -> bool:
         """Whether both are ragged, and their rows seem to have the same lengths, as words and tags.

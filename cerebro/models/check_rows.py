@@ -36,7 +36,7 @@ class CheckRows:
         decode: Any = np.frompyfunc(bytes.decode, 1, 1)
         inputs = []
         for array, wire in zip(self.inputs, signature.wires, strict=False):
-            is_text = array.dtype == object and signature.columns[wire.columns[0]].dtype == "str"
+            is_text = array.dtype == object and signature.columns[wire.columns[0]].dtype != "bytes"
             inputs.append(decode(array) if is_text else array)
         return CheckRows(inputs, self.outputs)
 

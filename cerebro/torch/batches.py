@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.records import read_record, vary_outline
 from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError
+from cerebro.layout import RECORDS
 from cerebro.models.signature import Signature, fill
 from cerebro.torch.columns.comparing import is_reordered, keeps_order, moves_rows, rotate
 from cerebro.torch.columns.padding import find_masked_wire, mark_padding
@@ -60,6 +62,10 @@ class Batches:
         features, labels = self._signature.inputs, self._signature.labels or {}
         wires = features | labels | features  # a label that is a feature too is there to predict
         columns = {name: _column(values) for name, values in fill(wires, _wrap(arrays)).items()}
+        for column in map(self._signature.columns.__getitem__, wires):
+            if column.dtype == RECORDS:
+                texts = columns[column.name]
+                columns[column.name] = [read_record(text or column.outline) for text in texts]
         batch = self._collate_fn(columns)
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ConfigError(
@@ -94,7 +100,9 @@ class Batches:
             if wire.lengths:
                 low, high = 1, column.shape[0]
             found.append(make_blanks(wire, rows))
-            if wire.dtype == "string":
+            if column.outline and highest:
+                found[-1].fill(vary_outline(column.outline))
+            elif wire.dtype == "string":
                 found[-1].fill("a" if highest else "")
             else:
                 found[-1].fill(high if highest else low)

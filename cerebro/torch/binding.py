@@ -26,10 +26,11 @@ from cerebro.torch.columns.classifying import picks_one_class
 from cerebro.torch.columns.ids import check_ids
 from cerebro.torch.columns.images import image_form
 from cerebro.torch.columns.padding import find_padding
+from cerebro.torch.columns.text_labels import release_free_text
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.state.untouched import has_lazy_weights, leaving_no_trace
 from cerebro.torch.tensors import autocasting, call, named_outputs, on_device
-from cerebro.training.binding import Binding, describe_output
+from cerebro.training.binding import Binding, describe_output, refuse_records
 
 Sample = Callable[[View, int], list[Array]]
 """Gives up to so many real rows of a view, which are the same on every worker."""
@@ -57,10 +58,12 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
     names = column_names(features, labels)
     columns = usable_columns(layout, names, estimator.row_filter is not None)
     if estimator.collate_fn:
+        layout = release_free_text(estimator, layout, column_names(labels))
         draft = _wire_by_column(
             estimator, layout, column_names(features), column_names(labels), columns
         )
         return _with_steps(estimator, draft, sample)
+    refuse_records(columns.values())
     groups = features if isinstance(features, dict) else {"input": features}
     label = next(iter(column_names(labels)), "label")
     ports = [
@@ -175,7 +178,7 @@ def _wire_by_column(
         Port(c.name, (None, *c.shape[1:]) if 0 in c.ragged else c.shape, wiring.natural_dtype([c]))
         for c in map(columns.__getitem__, features)
     ]
-    draft = Binding(apart, layout).inputs(ports, None)
+    draft = Binding(apart, layout, takes_records=True).inputs(ports, None)
     wires: list[Wire] = []
 
     def add(wire: Wire) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 
 import mlflow.pyfunc
 from mlflow.models import Model, ModelSignature
-from mlflow.types.schema import Array, ColSpec, DataType, Schema
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import to_arrow
-from cerebro.layout import Column
+from cerebro.layout import RECORDS, Column
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.predictions import list_predictions
@@ -103,6 +103,8 @@ def _dtype(column: Column) -> str:
 
 
 def _spec(name: str, dtype: str, rank: int) -> Any:
+    if dtype == RECORDS:
+        return ColSpec(AnyType(), name)
     kind: Any = DataType[_TYPES.get(dtype) or ("long" if "int" in dtype else "double")]
     for _ in range(rank):
         kind = Array(kind)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from cerebro.data.profiling.profiles import column_in, usable_columns
 from cerebro.data.tensors import wiring
 from cerebro.data.tensors.wiring import Port, Wire
 from cerebro.errors import DataError
-from cerebro.layout import Column, Layout, column_names
+from cerebro.layout import RECORDS, Column, Layout, column_names
 from cerebro.models.labels import LabelWiring, narrow_classes, wire_plain_labels
 from cerebro.models.signature import Output, Signature, Task
 from cerebro.training.estimator import BaseEstimator
@@ -24,6 +24,7 @@ class Binding:
         transformed: Whether a user's function stands between the rows and the model, so that
             columns need not fit the model as they are.
         class_loss: What the framework calls its cross-entropy over class numbers, for messages.
+        takes_records: Whether a user's function is handed the rows as Python's own values.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Binding:
         floatx: str = "float32",
         transformed: bool = False,
         class_loss: str = '"sparse_categorical_crossentropy"',
+        takes_records: bool = False,
     ) -> None:
         self.features = estimator.feature_columns or layout.features
         self._labels = layout.labels if estimator.label_columns is None else estimator.label_columns
@@ -41,6 +43,8 @@ class Binding:
         self._weights = self._wire_weights(estimator.sample_weight_column, layout)
         names = column_names(self.features, self._labels, *(w.columns for w in self._weights))
         self._columns = usable_columns(layout, names, self._filtered)
+        if not takes_records:
+            refuse_records(self._columns.values())
         self._inputs: list[Wire] = []
         self._nesting: Any = None
 
@@ -176,6 +180,16 @@ class Binding:
             )
         shape = (labels[0].shape[0], *column.shape[1:])
         return replace(weights, shape=shape, padded_to=shape)
+
+
+def refuse_records(columns: Iterable[Column]) -> None:
+    for column in columns:
+        if column.dtype == RECORDS:
+            raise DataError(
+                f'Column "{column.name}" holds records, or values of several types, but a model '
+                "takes tensors. Give each field a column of its own, with one type; or in PyTorch, "
+                "convert them in a collate_fn."
+            )
 
 
 def describe_output(

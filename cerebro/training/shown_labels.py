@@ -39,7 +39,8 @@ def _reconstructs(wire: Wire, signature: Signature, layout: Layout) -> bool:
     if not any(set(each.columns) == set(wire.columns) for each in signature.input_wires):
         return False
     if label.is_text:
-        return not label.classes or len(label.classes) > layout.rows / 2  # free text, or images
+        is_free = not label.classes or len(label.classes) > layout.rows / 2  # or it holds images
+        return is_free or wire.dtype == "string"
     size = sum(_count_values(layout.columns[name]) for name in wire.columns)
     if size == 1 or _is_one_class(label, output):
         return False

@@ -70,7 +70,7 @@ def test_a_bad_rule_is_refused(missing):
         ([None], [None], "only nulls"),
         (pa.array([[]], pa.list_(pa.int8())), [None], "empty arrays"),
         (pa.array([(0, 2**30, [], [])], VECTOR), [None], "over 67,108,864 values"),
-        ([{"k": 1}], [{"k": 1}], "has type struct"),
+        ([{"k": 1}], ["k"], "records with 0 axes in some files, and str"),
     ],
 )
 def test_an_unusable_column_harms_only_those_who_use_it(store, train, val, message):

@@ -78,7 +78,7 @@ def test_files_train_as_they_are(backend, store, real_data, path, features, labe
     assert (scored[label] == scored[f"{label}__class"]).mean() > least
 
 
-def test_every_column_of_parquet_testing_is_read_or_refused_by_name(real_data, tmp_path):
+def test_every_column_of_parquet_testing_is_read(real_data, tmp_path):
     read, refused = {}, {}
     for file in sorted((real_data / "parquet_testing").glob("*.parquet")):
         store = opened(LocalStore(tmp_path / file.name))
@@ -91,7 +91,7 @@ def test_every_column_of_parquet_testing_is_read_or_refused_by_name(real_data, t
             read[name] = rows_of(loader, view)[0] + rows_of(loader, view, split="val")[0]
             assert len(read[name]) == len(table)
         refused |= layout.unusable
-    assert all(f'Column "{name}" has type' in why for name, why in refused.items())
-    assert set(refused) == {"b_struct"}
+    assert not refused
+    assert "b_struct" in read
     assert sorted(read["value"]) == list(range(1, 25))
     assert sorted(read["int64_list"]) == [[0, 1, 0], [1, 2, 3], [4, 0, 0]]

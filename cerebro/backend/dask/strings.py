@@ -1,4 +1,4 @@
-"""Catching the arrays that Dask has turned into text."""
+"""Catching the arrays and records that Dask has turned into text."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,9 @@ import pandas as pd
 
 from cerebro.errors import DataError
 
-_PRINTED_ARRAY = re.compile(r"\[[\[\s]*(-?(\d|nan|inf)|True|False|np\.|array\().*\]", re.DOTALL)
+_PRINTED_ARRAY = re.compile(
+    r"\[[\[\s]*(-?(\d|nan|inf)|True|False|np\.|array\().*\]|\[*\{'[^']*': .*\}\]*", re.DOTALL
+)
 
 
 def columns_at_risk(names: Sequence[str]) -> Sequence[str]:
@@ -28,7 +30,8 @@ def refuse_printed_arrays(names: Sequence[str], part: pd.DataFrame) -> pd.DataFr
             if sample and all(map(_PRINTED_ARRAY.fullmatch, sample)):
                 raise DataError(
                     f'Column "{name}" holds text such as {sample[0][:40]!r}, which is what Dask '
-                    'makes of arrays. Call dask.config.set({"dataframe.convert-string": False}) '
-                    "before you make the DataFrame."
+                    "makes of arrays and records. Call "
+                    'dask.config.set({"dataframe.convert-string": False}) before you make the '
+                    "DataFrame."
                 )
     return part

@@ -37,7 +37,7 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
         frameworks.read_setup([artifact.card.framework]),
         tuple(signature.columns_read(frame.columns)),
         predictions,
-        at_risk=columns_at_risk([name for name, column in columns.items() if not column.is_text]),
+        at_risk=columns_at_risk([n for n, c in columns.items() if c.dtype not in ("str", "bytes")]),
         nullable=any(column.drop for column in columns.values()),
     )
     model = dask.delayed(packed, name=key, traverse=False)  # once in the graph, not in each task

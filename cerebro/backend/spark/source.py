@@ -128,8 +128,11 @@ class SparkSource(source.Source):
         thread.join(_UNPERSIST_S)
 
     def _hash(self, columns: Iterable[str]) -> Any:
-        hashable = [name for name in columns if _hashable(self._fields[name].dataType)]
-        parts = [part for name in hashable for part in (F.col(name), F.isnull(name))]
+        parts = []
+        for name in columns:
+            kinds = _kinds(self._fields[name].dataType)
+            if not kinds & {"VariantType", "GeometryType", "GeographyType"}:
+                parts += [F.to_json(name) if "MapType" in kinds else F.col(name), F.isnull(name)]
         return F.xxhash64(F.lit(0), *parts)  # it passes over nulls
 
     def _rank(self, first: Any, seed: int) -> Any:
@@ -184,7 +187,3 @@ def _kinds(kind: Any) -> set[str]:
 
 def _storable(kind: Any) -> bool:
     return not _kinds(kind) & {"NullType", "CalendarIntervalType"}
-
-
-def _hashable(kind: Any) -> bool:
-    return not _kinds(kind) & {"MapType", "VariantType", "GeometryType", "GeographyType"}

@@ -15,7 +15,7 @@ from cerebro.data.prepare.partitions import Map
 from cerebro.data.profiling.missing import STRATEGIES, Missing
 from cerebro.data.tensors.decoding import Array, decode, flat_rows
 from cerebro.errors import DataError
-from cerebro.layout import Column, Fill, Split
+from cerebro.layout import RECORDS, Column, Fill, Split
 from cerebro.storage.open_store import OpenStore
 
 SAMPLED_VALUES = 1 << 23
@@ -54,7 +54,7 @@ def learn_fills(
 def _learns(column: Column, missing: Missing) -> bool:
     """A strategy for all columns passes over those that it does not suit."""
     rule = missing.rule(column.name)
-    if rule not in STRATEGIES:
+    if rule not in STRATEGIES or column.dtype == RECORDS:
         return False
     suits = not column.is_text or rule == "most_frequent"
     if missing.by_column and not suits:

@@ -24,14 +24,17 @@ from cerebro.data.tensors.decoding import (
     missing_error,
     not_a_number,
 )
+from cerebro.data.tensors.records import NULL, find_outline, holds_records
 from cerebro.data.tensors.times import parse_times
 from cerebro.errors import DataError
-from cerebro.layout import Column, Fill, Layout, Piece, Split, TimeKind
+from cerebro.layout import RECORDS, Column, Fill, Layout, Piece, Split, TimeKind
 from cerebro.storage.open_store import OpenStore
 
 MAX_CLASSES = 50_000
 
 _MAX_CLASS_BYTES = 1 << 20
+_LONGEST_CLASS = 256
+_MOST_PROSE = 16 << 10  # that a layout keeps of a column, in case it names a small table's classes
 
 
 @dataclass
@@ -53,11 +56,16 @@ class Tally:
     time: TimeKind | None = None
     steps: int = 0
     as_time: "Tally | None" = None  # of the times that its text spells, while all of it does
+    values: int = 0  # in all rows, at any depth
+    outline: str | None = None
 
     def add(self, column: Any) -> None:
         if self.problem:
             return
         try:
+            if holds_records(column.type):
+                self._absorb(self._tally_records(column))
+                return
             cells, is_first = decode(self.name, column), self.dtype is None
             self._absorb(self._tally(cells, column.nbytes))
         except DataError as error:
@@ -103,7 +111,6 @@ class Tally:
         ragged = tuple(
             n for n, extent in enumerate(self.extents) if extent and len(set(extent)) > 1
         )
-        classes = None if self.classes is None else tuple(sorted(self.classes))
         column = Column(self.name, self.dtype, shape, self.low, self.high, self.whole, ragged)
         column = replace(
             column, row_bytes=math.ceil(self.nbytes / rows), missing=rows - self.present
@@ -111,12 +118,30 @@ class Tally:
         if self.as_time and self.as_time.dtype:
             column = replace(column, as_time=self.as_time.conclude(rows))
         steps = self.steps if 0 in ragged else None
-        return replace(column, classes=classes, example=self.example, time=self.time, steps=steps)
+        column = replace(column, example=self.example, time=self.time, steps=steps)
+        return self._with_classes(replace(column, outline=self.outline))
+
+    def _with_classes(self, column: Column) -> Column:
+        """The column with its classes, unless they are sentences that would swell the journal."""
+        if self.classes is None:
+            return column
+        if column.is_text and 2 * len(self.classes) > self.values:
+            column = replace(column, free_text=True)
+            if sum(len(text) for text in self.classes if " " in text) > _MOST_PROSE:
+                return column
+        return replace(column, classes=tuple(sorted(self.classes)))
+
+    def _tally_records(self, column: Any) -> "Tally":
+        tally = Tally(self.name, None, None, len(column) - column.null_count, column.nbytes)
+        if tally.present:
+            tally.dtype, tally.low, tally.high, tally.whole = RECORDS, 0, 0, False
+            tally.outline = self.outline or find_outline(column)
+        return tally
 
     def _tally(self, cells: Cells, nbytes: int) -> "Tally":
         values = cells.leaves[~cells.bad] if cells.bad.any() else cells.leaves
         tally = Tally(self.name, set(), None, cells.rows - int(cells.missing.sum()), nbytes)
-        tally.extents, tally.time = cells.extents, cells.time
+        tally.extents, tally.time, tally.values = cells.extents, cells.time, len(values)
         tally.steps = int(cells.axes[0].lengths.sum()) if cells.axes else 0
         if len(values) and values.dtype == object:
             tally.dtype, tally.low, tally.high, tally.whole = cells.dtype, 0, 0, False
@@ -141,6 +166,8 @@ class Tally:
         self.present += other.present
         self.nbytes += other.nbytes
         self.steps += other.steps
+        self.values += other.values
+        self.outline = self.outline or other.outline
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.whole &= other.whole
         self.example = self.example or other.example
@@ -159,10 +186,9 @@ class Tally:
     def _unite(self, other: "Tally") -> None:
         """Widens the type and the extents to cover `other`'s too."""
         dtypes = {dtype for dtype in (self.dtype, other.dtype) if dtype}
-        text = dtypes & {"str", "bytes"}
-        unlike = (text and text != dtypes) or (
-            self.dtype and other.dtype and self.time != other.time
-        )
+        text = dtypes & {"str", "bytes", RECORDS}
+        unlike = text and (text != dtypes or (RECORDS in text and len(text) > 1))
+        unlike = unlike or (self.dtype and other.dtype and self.time != other.time)
         if len(self.extents) != len(other.extents) or unlike:
             kinds = [f"{t.time or t.dtype} with {len(t.extents)} axes" for t in (self, other)]
             raise DataError(
@@ -286,7 +312,7 @@ def _widen(dtype: str, fill: float) -> str:
 def _apply_fill(column: Column, fill: Fill) -> Column:
     """The column, with its type, range and classes widened to take the fill value."""
     if column.is_text:
-        fill = str(fill)
+        fill = NULL if column.dtype == RECORDS else str(fill)
     elif isinstance(fill, str):
         raise DataError(
             f'missing would fill column "{column.name}" with {fill!r}, but it holds numbers. Give '
@@ -313,6 +339,8 @@ def _distinct(values: Array, cells: Cells) -> set[Any] | None:
     if values.dtype != object:
         zero = {0} if any(axis.places is not None for axis in cells.axes) else set()
         return {int(value) for value in np.unique(values)[: MAX_CLASSES + 1]} | zero
+    if max(map(len, values), default=0) > _LONGEST_CLASS:
+        return None
     try:
         return {value.decode() if cells.dtype == "bytes" else value for value in set(values)}
     except UnicodeDecodeError:

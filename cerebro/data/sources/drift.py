@@ -12,6 +12,7 @@ import pyarrow as pa
 from cerebro.checks import listed
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import retype
+from cerebro.data.tensors.records import is_json, list_values, make_json_column
 from cerebro.errors import DataError
 
 
@@ -93,6 +94,8 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> Any:
     if _is_null(column) and not _fits_roughly(column, kind):
         return pa.nulls(len(column), kind)
+    if is_json(kind) and not is_json(column.type):
+        return make_json_column(list_values(column))
     return column.cast(kind, safe=False)
 
 
@@ -100,6 +103,8 @@ def _choices(
     name: str, types: list[pa.DataType], request: ColumnRequest, as_text: bool
 ) -> Iterator[TypeChoice]:
     """The types to try for a column, the best first."""
+    if json_types := list(filter(is_json, types)):  # which holds any value
+        yield TypeChoice(json_types[0], lambda column, kind: True)
     widest = _unify(types) or _unify([retype(kind, _loosen) for kind in types])
     if widest is not None:
         yield TypeChoice(widest, _fits_exactly)

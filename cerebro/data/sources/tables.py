@@ -17,9 +17,11 @@ from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.sources.formats import Stored
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.tensors.decoding import is_list
+from cerebro.data.tensors.records import make_json_column
+from cerebro.data.tensors.value_types import ValueTypes
 from cerebro.errors import DataError
 
-Kind = Literal["pandas", "arrow", "polars", "stream", "path"]
+Kind = Literal["pandas", "arrow", "polars", "dataset", "stream", "path"]
 
 _MOST_COPIED_ROWS = 2048
 _PLAIN_NUMBERS = np.typecodes["AllInteger"] + "fd"
@@ -156,7 +158,22 @@ def from_series(series: Any) -> pa.Array:
             return pa.array([c.toArray() if hasattr(c, "toArray") else c for c in cells])
         if any(getattr(cell, "ndim", 0) > 1 for cell in cells):
             return pa.array([_rows(cell) for cell in cells])
+        if any(map(_starts_with_record, cells)):
+            return _from_records(series.where(series.notna(), None).tolist())
     return pa.array(series, from_pandas=True)
+
+
+def _starts_with_record(cell: Any) -> bool:
+    while isinstance(cell, list | tuple | np.ndarray) and getattr(cell, "ndim", 1) and len(cell):
+        cell = cell[0]
+    return isinstance(cell, dict)
+
+
+def _from_records(cells: list[Any]) -> pa.Array:
+    """Converts to structs if that changes no record, and otherwise to JSON."""
+    seen = ValueTypes()
+    seen.add(cells)
+    return make_json_column(cells) if seen.find_type() is None else pa.array(cells)
 
 
 def without_views(table: pa.Table) -> pa.Table:

@@ -11,17 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from cerebro.data.tensors.records import FILE_FIELDS, VECTOR_FIELDS, holds_records, write_texts
 from cerebro.data.tensors.times import as_days, parse_times, time_kind
 from cerebro.errors import DataError
-from cerebro.layout import Column, TimeKind
+from cerebro.layout import RECORDS, Column, TimeKind
 
 Array = NDArray[Any]
 
 MAX_DEPTH = 16
 MAX_ROW_WIDTH = 1 << 26
 
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]  # how Spark stores an ML vector
-_FILE_FIELDS = ["bytes", "path"]  # how Hugging Face's data sets store an image
 _TEXT = {"string": "str", "large_string": "str", "string_view": "str"}
 _TEXT |= {"binary": "bytes", "large_binary": "bytes", "binary_view": "bytes"}
 
@@ -116,9 +115,9 @@ def decode(name: str, column: Any) -> Cells:
         axes.append(Axis(lengths, _nulls(column), lengths))
         column = plain(column.flatten())
     fields = [field.name for field in column.type] if pa.types.is_struct(column.type) else []
-    if fields == _FILE_FIELDS:
+    if fields == FILE_FIELDS:
         column = column.flatten()[0]
-    if fields == _VECTOR_FIELDS:
+    if fields == VECTOR_FIELDS:
         axis, column = _vectors(name, column)
         axes.append(axis)
     time = time_kind(column.type)
@@ -129,7 +128,14 @@ def decode(name: str, column: Any) -> Cells:
 
 
 def decode_as(column: Column, values: Any) -> Cells:
-    """Decodes the values, and reads text as the times that it spells in a column of times."""
+    """Decodes the values as the column has them: as records, or text as the times it spells."""
+    if column.dtype == RECORDS:
+        return decode(column.name, write_texts(values))
+    if holds_records(values.type) and values.null_count < len(values):
+        raise DataError(
+            f'Column "{column.name}" holds records, or values of several types, but the model was '
+            f"trained on {column.dtype}. Prepare it as the training table was."
+        )
     times = parse_times(values) if column.time == "instant" else None
     return decode(column.name, values if times is None else times)
 
