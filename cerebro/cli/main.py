@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (run, check, show):
         each.add_argument("--json", action="store_true", help="print only JSON on standard output")
 
-    predict.add_argument("data", help="a file or a folder: Parquet, CSV, Delta or images")
+    predict.add_argument("data", help="a file or a folder: Parquet, CSV, JSON, Delta or images")
     predict.add_argument("--format", choices=["csv", "delta", "images"], help="needed for images")
     predict.add_argument("--sep", help="a CSV file's separator")
     predict.add_argument("--encoding", help="a CSV file's encoding, such as cp1251")
@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         "--names", type=lambda text: text.split(","), help="as in a,b,c, if it has no header"
     )
     predict.add_argument(
-        "-o", "--output", type=Path, help="a .csv or .parquet file; by default, CSV is printed"
+        "-o", "--output", type=Path, help="a .csv, .jsonl or .parquet file; else CSV is printed"
     )
     export.add_argument(
         "-o",

@@ -1,11 +1,13 @@
-"""`cerebro predict`: add a model's predictions to a table, and write it as CSV or Parquet."""
+"""`cerebro predict`: add a model's predictions to a table, as CSV, JSON Lines or Parquet."""
 
+import json
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.csv
@@ -14,16 +16,16 @@ import pyarrow.parquet as pq
 from cerebro.cli.chosen import choose_model
 from cerebro.cli.output import replace_when_written
 from cerebro.data import Images
+from cerebro.data.tensors.records import list_values
 from cerebro.errors import ConfigError
-from cerebro.jobs.reports import as_json
 from cerebro.jobs.tables import table_at
 from cerebro.tune.trained import transform_file
 
 
 def main(arguments: Namespace) -> None:
     output: Path | None = arguments.output
-    if output and output.suffix.lower() not in (".csv", ".parquet"):
-        raise ConfigError(f"--output must end in .csv or .parquet; got {output}.")
+    if output and output.suffix.lower() not in _WRITERS:
+        raise ConfigError(f"--output must end in .csv, .jsonl, .ndjson or .parquet; got {output}.")
     if output and output.resolve().is_relative_to(Path(arguments.data).resolve()):
         raise ConfigError(f"--output {output} would change the data itself. Give another path.")
     data = table_at(arguments.data, vars(arguments), "--{}")
@@ -34,7 +36,7 @@ def main(arguments: Namespace) -> None:
         _write_csv(tables, sys.stdout.buffer)
         return
     with replace_when_written(output) as path, path.open("wb") as file:
-        (_write_csv if output.suffix.lower() == ".csv" else _write_parquet)(tables, file)
+        _WRITERS[output.suffix.lower()](tables, file)
 
 
 def _write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
@@ -50,10 +52,39 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
         pyarrow.csv.write_csv(plain, file, pyarrow.csv.WriteOptions(include_header=not number))
 
 
+def _write_json_lines(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    for table in tables:
+        for row in zip(*map(list_values, table.columns), strict=True):
+            file.write(f"{_as_json(dict(zip(table.column_names, row, strict=True)))}\n".encode())
+
+
+_WRITERS = {
+    ".csv": _write_csv,
+    ".jsonl": _write_json_lines,
+    ".ndjson": _write_json_lines,
+    ".parquet": _write_parquet,
+}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(_make_strict(value), ensure_ascii=False, default=str)
+
+
+def _make_strict(value: Any) -> Any:
+    """The value as JSON can take it: bytes in hexadecimal, and null for what is not finite."""
+    if isinstance(value, dict):
+        return {str(key): _make_strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_make_strict(item) for item in value]
+    if isinstance(value, bytes):
+        return value.hex()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _flat(column: pa.ChunkedArray) -> pa.Array:
     """The column as CSV can take it: arrays as JSON, and bytes that are no text in hexadecimal."""
     if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
-        return pa.array([c if c is None else as_json(c) for c in column.to_pylist()], pa.string())
+        return pa.array([c if c is None else _as_json(c) for c in list_values(column)], pa.string())
     if "binary" in str(column.type):
         try:
             return column.cast(pa.string())

@@ -92,8 +92,8 @@ class TrainedModel:
     def transform(self, data: Any) -> Any:
         """`data` with `<label>__output` and, for a classifier, `<label>__class` added.
 
-        It returns a DataFrame of the kind that it is given, lazy if that is, and an Arrow table for
-        any other table or a path.
+        It returns a DataFrame or a `datasets.Dataset` of the kind that it is given, lazy if that
+        is, and an Arrow table for any other table or a path.
         """
         signature = self._artifact.card.signature
         predictions = list_predictions(signature, self._output_columns)
@@ -106,8 +106,8 @@ class TrainedModel:
             return pa.concat_tables(transform_file(self, data))
         added = pa.schema((each.name, each.arrow_type) for each in predictions)
         predict = partial(self._predictor.predict, predictions=predictions)
-        names = tuple(signature.input_columns)
-        request = ColumnRequest(names, False, optional=signature.naming_columns)
+        names, in_order = tuple(signature.input_columns), bool(self._artifact.card.stateful)
+        request = ColumnRequest(names, False, optional=signature.naming_columns, in_order=in_order)
         return with_columns(data, request, added, predict)
 
     def export(self, path: PathLike) -> None:

@@ -113,6 +113,13 @@ def test_predict_and_export(command, tmp_path):
     command("predict", "experiments", "monday", tmp_path / "bare.txt", *stated)
     scored = np.stack(pd.read_parquet(tmp_path / "scored.parquet")["ring__output"])
     np.testing.assert_allclose(scored, [*map(json.loads, printed["ring__output"])], atol=1e-6)
+    rows = [row | {"notes": [{f"k{n % 2}": n}]} for n, row in enumerate(table.to_dict("records"))]
+    (tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command("predict", "experiments", "monday", tmp_path / "new.jsonl", "-o", tmp_path / "o.jsonl")
+    written = [*map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines())]
+    np.testing.assert_allclose([row.pop("ring__output") for row in written], scored, atol=1e-6)
+    assert [row.pop("ring__class") for row in written] == printed["ring__class"].tolist()
+    assert written == rows
 
     out = command("export", "experiments", "monday", "-o", tmp_path / "best.keras")[1]
     assert '"inner", "middle", "outer"' in out

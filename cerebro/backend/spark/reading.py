@@ -14,6 +14,7 @@ from cerebro.data.loading import hive
 from cerebro.data.sources import delta as deltas
 from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.formats import Delta
+from cerebro.data.sources.hugging_face.saved import is_saved_dataset
 from cerebro.data.sources.source import AtVersion, ColumnRequest, Source
 from cerebro.storage.open_store import OpenStore
 
@@ -41,10 +42,10 @@ def open_files(session: Any, store: OpenStore, data: Any, columns: ColumnRequest
             _, path = deltas.locate_table(store, delta)
             frame, version = _read_delta(session, path, delta)
             return AtVersion(SparkSource(store, frame, columns), version)
-        if isinstance(data, str | os.PathLike):
+        if isinstance(data, str | os.PathLike) and not is_saved_dataset(store, data):
             files = TableFiles.at(store, data)
             path = files.path
-            if not (files.are_csv or files.reader().encoded):
+            if files.format == "Parquet" and not files.reader().encoded:
                 return SparkSource(store, _read_parquet(session, files, columns), columns)
     except _NotForSpark as cause:
         warnings.warn(

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from cerebro.data.sources.hugging_face.datasets import DatasetRows, add_columns
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.streams import stream_parts
 from cerebro.data.sources.tables import is_instance, kind_of, require_columns, to_arrow
@@ -17,13 +18,18 @@ Compute = Callable[[pa.Table], pa.Table]
 def with_columns(data: Any, request: ColumnRequest, added: pa.Schema, compute: Compute) -> Any:
     """`data`, with the `added` columns that `compute` makes from those requested.
 
-    They replace any of the same names. A stream comes back as an Arrow table.
+    They replace any of the same names. A stream comes back as an Arrow table. If the rows'
+    order counts, `compute` gets them all at once.
     """
     if is_instance(data, "polars", "LazyFrame"):
         return _add_lazily(data, request, added, compute)
     kind = kind_of(data)
+    if kind == "dataset":
+        parts = DatasetRows(data, request).tables()
+        computed = map(compute, [pa.concat_tables(parts)] if request.in_order else parts)
+        return add_columns(data, pa.concat_tables(computed))
     if kind == "stream":
-        data = pa.concat_tables(stream_parts(data, request))
+        data = pa.concat_tables(stream_parts(data, request), promote_options="permissive")
     new = compute(to_arrow(data, request))
     if kind == "polars":
         return data.with_columns(sys.modules["polars"].DataFrame(new))

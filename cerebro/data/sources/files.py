@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from cerebro.checks import listed
 from cerebro.data.loading import hive
@@ -14,18 +15,25 @@ from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare.partitions import in_threads, is_data, is_unfinished
 from cerebro.data.sources.formats import CSV
 from cerebro.data.sources.images import is_image
+from cerebro.data.sources.json import parsing
 from cerebro.data.sources.source import table_changed, warn_of_broken_links
 from cerebro.errors import CerebroError, DataError
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.volumes.base import Entry
 
-_CSV_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+FileFormat = Literal["Parquet", "CSV", "JSON"]
+
+_ENDINGS: dict[FileFormat, tuple[str, ...]] = {
+    "Parquet": (".parquet",),
+    "CSV": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
+    "JSON": parsing.ENDINGS,
+}
 _STREAM_LOG = "/_spark_metadata"
 
 
 @dataclass(frozen=True)
 class TableFiles:
-    """The Parquet or CSV files at a user's path, which is one of them or their folder.
+    """The Parquet, CSV or JSON files at a user's path, which is one of them or their folder.
 
     Attributes:
         names: Their paths within `folder`, in name order.
@@ -36,7 +44,7 @@ class TableFiles:
     path: str
     folder: str
     names: list[str]
-    are_csv: bool
+    format: FileFormat
     strays: tuple[str, ...] = ()
 
     @classmethod
@@ -48,11 +56,8 @@ class TableFiles:
             raise DataError(f"There is no file or folder at {path}. Check the data's path.")
         if entry.is_file:
             folder, _, name = path.rpartition("/")
-            file = store.open(path)
-            parquet = name.endswith(".parquet") or (file.size > 3 and file.read(0, 4) == b"PAR1")
-            if parquet and is_csv:
-                raise DataError(f"{path} is Parquet, not CSV. Pass the path alone.")
-            return cls(store, path, folder, [name], not parquet)
+            found = _find_file_format(store, path, is_csv)
+            return cls(store, path, folder, [name], found)
         everything = store.files(path)
         _refuse_other_formats(store, path, everything)
         names = _list_committed(store, path, everything)
@@ -69,16 +74,12 @@ class TableFiles:
                 stacklevel=1,
             )
         if not names:
-            raise DataError(f"{path} holds no Parquet or CSV files, so the table is empty.")
-        others = [] if is_csv else [n for n in names if not n.lower().endswith(_CSV_ENDINGS)]
-        if 0 < len(others) < len(names):
-            raise DataError(
-                f"{path} holds CSV, and other files too: {listed(others, 3)}. Move those out, or "
-                "pass the path of one file."
-            )
+            raise DataError(f"{path} holds no Parquet, CSV or JSON files, so the table is empty.")
         taken = set(names)
         strays = (f for f in everything if f not in taken and not hive.is_hidden(f))
-        return cls(store, path, path, names, not others, tuple(strays))
+        return cls(
+            store, path, path, names, _find_folder_format(path, names, is_csv), tuple(strays)
+        )
 
     def in_natural_order(self) -> "TableFiles":
         """The files, sorted with numbers as numbers, so that `month=2` comes before `month=10`."""
@@ -112,11 +113,46 @@ class TableFiles:
         raise table_changed()
 
 
+def _find_file_format(store: OpenStore, path: str, is_csv: bool) -> FileFormat:
+    """Goes by a file's name, or by its first bytes where those are Parquet's or that says none."""
+    file, found = store.open(path), _find_named_format(path)
+    start = file.read(0, min(file.size, 64)) if file.size else b""
+    if start.startswith(b"PAR1"):
+        found = "Parquet"
+    elif not (found or is_csv) and parsing.starts_like_json(start):
+        found = "JSON"
+    if is_csv and found not in (None, "CSV"):
+        raise DataError(f"{path} is {found}, not CSV. Pass the path alone.")
+    return found or "CSV"
+
+
+def _find_folder_format(path: str, names: list[str], is_csv: bool) -> FileFormat:
+    """Goes by the files' names. Those of Parquet need have no ending."""
+    formats = list(map(_find_named_format, names))
+    if is_csv and "JSON" in formats:
+        raise DataError(f"{path} holds JSON, not CSV. Pass the path alone.")
+    if is_csv:
+        return "CSV"
+    found = next((each for each in formats if each in ("CSV", "JSON")), None)
+    if found is None:
+        return "Parquet"
+    if others := [name for name, own in zip(names, formats, strict=True) if own != found]:
+        raise DataError(
+            f"{path} holds {found}, and other files too: {listed(others, 3)}. Move those out, or "
+            "pass the path of one file."
+        )
+    return found
+
+
+def _find_named_format(name: str) -> FileFormat | None:
+    return next((each for each, ends in _ENDINGS.items() if name.lower().endswith(ends)), None)
+
+
 def has_delta_log(store: OpenStore, path: str) -> bool:
-    return _is_folder(store, path) and store.exists(f"{path}/_delta_log")
+    return is_folder(store, path) and store.exists(f"{path}/_delta_log")
 
 
-def _is_folder(store: OpenStore, path: str) -> bool:
+def is_folder(store: OpenStore, path: str) -> bool:
     entry = store.entry(path)
     return entry is not None and not entry.is_file
 
@@ -139,7 +175,7 @@ def _refuse_other_formats(store: OpenStore, path: str, files: list[str]) -> None
     if any("/.hoodie/" in f"/{file}" for file in files) or store.exists(f"{root}/.hoodie"):
         raise _needs_its_reader(path, "a Hudi", 'spark.read.format("hudi").load(path)')
     metadata = f"{root.removesuffix('data')}metadata"  # where Iceberg has it, beside the data
-    beside = store.files(metadata) if root.endswith("/data") and _is_folder(store, metadata) else []
+    beside = store.files(metadata) if root.endswith("/data") and is_folder(store, metadata) else []
     if any(file.endswith((".metadata.json", ".metadata.json.gz")) for file in files + beside):
         reader = "spark.table(name), or PyIceberg's table.scan().to_arrow_batch_reader()"
         raise _needs_its_reader(path, "an Iceberg", reader)

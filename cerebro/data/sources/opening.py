@@ -10,7 +10,10 @@ from cerebro.data.sources.csv.rows import CSVRows
 from cerebro.data.sources.delta import DeltaSnapshot, as_delta
 from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.formats import CSV, Images
+from cerebro.data.sources.hugging_face.datasets import DatasetRows
+from cerebro.data.sources.hugging_face.saved import is_saved_dataset, saved_tables
 from cerebro.data.sources.images import image_tables
+from cerebro.data.sources.json.tables import json_tables
 from cerebro.data.sources.parquet import ParquetRows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.streams import SpooledRows, dense_slices, stream_parts
@@ -39,17 +42,23 @@ def open_rows(
         return SpooledRows(store, dense_slices(data), request)
     if kind in ("pandas", "arrow"):
         return _InMemory(to_storable(data, request))
+    if kind == "dataset":
+        return DatasetRows(data, request)
     if kind != "path":
         return SpooledRows(store, stream_parts(data, request), request)
     if isinstance(data, Images):
         return SpooledRows(store, image_tables(store, data), request)
     if delta := as_delta(store, data):
         return SpooledRows(store, DeltaSnapshot(store, delta).tables(request), request)
+    if not isinstance(data, CSV) and is_saved_dataset(store, data):
+        return SpooledRows(store, saved_tables(store, data), request)
     files = TableFiles.at(store, data)
     files = files.in_natural_order() if request.in_order else files
     stamps = files.stamps()
     with files.unchanged_since(stamps):
-        if files.are_csv:  # it is read now, and only once
+        if files.format == "JSON":
+            return SpooledRows(store, json_tables(files, request), request)
+        if files.format == "CSV":  # it is read now, and only once
             return CSVRows(files, data if isinstance(data, CSV) else CSV(data), request, text)
         return ParquetRows(files, request, stamps)
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.prepare.spill import Spill
 from cerebro.data.prepare.writing import gather_tables
+from cerebro.data.sources.hugging_face.datasets import stream_dataset
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import blocks, choose_columns, is_instance, kind_of, to_storable
 from cerebro.errors import CerebroError, DataError
@@ -39,7 +40,7 @@ class SpooledRows:
 
 
 def stream_parts(data: Any, request: ColumnRequest) -> Iterator[Any]:
-    """The parts of a Polars frame, or of anything that offers an Arrow stream.
+    """The parts of a Polars frame, an `IterableDataset`, or anything that offers an Arrow stream.
 
     It gives at least one, though that may be empty.
     """
@@ -49,6 +50,9 @@ def stream_parts(data: Any, request: ColumnRequest) -> Iterator[Any]:
             frame = frame.select(choose_columns(frame.collect_schema().names(), request))
             yield from frame.collect_batches(chunk_size=_ROWS_AT_ONCE)
             yield frame.clear().collect()
+            return
+        if is_instance(data, "datasets", "IterableDataset"):
+            yield from stream_dataset(data)
             return
         if is_instance(data, "duckdb", "DuckDBPyRelation"):  # its own batches have a million rows
             data = data.to_arrow_reader(_ROWS_AT_ONCE)

@@ -37,11 +37,20 @@ def kind_of(data: Any) -> Kind:
         return "pandas"
     if is_instance(data, "polars", "DataFrame") or is_instance(data, "polars", "LazyFrame"):
         return "polars"
+    if is_instance(data, "datasets", "Dataset"):
+        return "dataset"
+    if is_instance(data, "datasets", "IterableDataset"):
+        return "stream"
+    if any(is_instance(data, "datasets", f"{kind}DatasetDict") for kind in ("", "Iterable")):
+        raise DataError(
+            f"The data is a DatasetDict, with the splits {listed(map(str, data))}. Pass one of "
+            'them, as in fit(data["train"], validation_data=data["validation"]).'
+        )
     if hasattr(type(data), "__arrow_c_stream__") and not is_instance(data, "pandas", "Series"):
         return "stream"
     raise DataError(
-        "The data must be a DataFrame of Spark, Dask, pandas or Polars, a table that offers an "
-        f"Arrow stream, or a path; got {type(data).__name__}. Arrays fit in a table: "
+        "The data must be a DataFrame of Spark, Dask, pandas or Polars, a Dataset, a table that "
+        f"offers an Arrow stream, or a path; got {type(data).__name__}. Arrays fit in a table: "
         'pandas.DataFrame({"features": list(x), "label": y}).'
     )
 
@@ -143,7 +152,7 @@ def has_sparse_columns(frame: Any) -> bool:
 
 
 def from_series(series: Any) -> pa.Array:
-    """A pandas column, whose cells may be arrays of any rank or Spark ML vectors.
+    """A pandas column, whose cells may be arrays of any rank, Spark ML vectors or records.
 
     The bins of `pandas.cut` become text, such as "(0, 10]".
     """

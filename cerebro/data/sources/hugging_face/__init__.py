@@ -1,0 +1,1 @@
+"""Reading Hugging Face's data sets, without importing their library."""

@@ -1,0 +1,100 @@
+"""JSON files as typed tables, in which every value is the one that was written."""
+
+import json
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from cerebro.checks import listed
+from cerebro.data.loading import hive
+from cerebro.data.sources.files import TableFiles
+from cerebro.data.sources.json.parsing import RecordBlock, read_blocks
+from cerebro.data.sources.source import ColumnRequest
+from cerebro.data.sources.tables import choose_columns
+from cerebro.data.tensors.records import make_json_column
+from cerebro.data.tensors.value_types import ValueTypes
+from cerebro.errors import DataError
+
+_TRAINING, _HELD_OUT = {"train", "training"}, {"val", "valid", "validation", "dev", "eval", "test"}
+_SCALARS = {str: "text", int: "a number", float: "a number", bool: "true or false"}
+
+
+def json_tables(files: TableFiles, request: ColumnRequest) -> Iterator[pa.Table]:
+    """The files' rows. They are parsed twice, since any row may add a column, or decide its type.
+
+    A key that a record lacks is null there.
+    """
+    _refuse_splits(files)
+    seen: dict[str, ValueTypes] = defaultdict(ValueTypes)
+    for block in _read_all(files):
+        for name in dict.fromkeys(chain.from_iterable(block.records)):
+            seen[name].add([record.get(name) for record in block.records])
+    if not seen:
+        raise DataError(f"{files.path} has no JSON records, so the table is empty.")
+    types = {name: seen[name].find_type() for name in choose_columns(list(seen), request)}
+    for name in filter(request.requires, types):
+        if types[name] is None and seen[name].examples.keys() <= _SCALARS.keys():
+            _warn_of_mixture(files, name)
+    for block in _read_all(files):
+        yield pa.table({name: _make_column(block, name, kind) for name, kind in types.items()})
+
+
+def _read_all(files: TableFiles) -> Iterator[RecordBlock]:
+    """Every file's records, with the keys that its folders' names give."""
+    key_types = hive.key_types(files.names)
+    for name in files.names:
+        texts = hive.keys_in(name).items()
+        keys = {k: pa.scalar(text, pa.string()).cast(key_types[k]).as_py() for k, text in texts}
+        for block in read_blocks(files.store.open(f"{files.folder}/{name}")):
+            for key, value in keys.items():
+                for record in block.records:
+                    record.setdefault(key, value)
+            yield block
+
+
+def _make_column(block: RecordBlock, name: str, kind: pa.DataType | None) -> pa.Array:
+    values = [record.get(name) for record in block.records]
+    try:
+        return make_json_column(values) if kind is None else pa.array(values, kind)
+    except UnicodeEncodeError:
+        row = next(row for row, value in enumerate(values) if _has_half_character(value))
+        raise DataError(
+            f'{block.locate(row)} has half of a character in "{name}": an escape from \\ud800 to '
+            "\\udfff without its partner, as where text was cut. Remove that escape."
+        ) from None
+
+
+def _has_half_character(value: Any) -> bool:
+    return bool(re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)))
+
+
+def _warn_of_mixture(files: TableFiles, name: str) -> None:
+    """Says where a column's single values change their type, since that is seldom meant."""
+    first = None
+    for block in _read_all(files):
+        for row, record in enumerate(block.records):
+            kind = _SCALARS.get(type(record.get(name)))
+            first = first or kind
+            if kind and kind != first:
+                warnings.warn(
+                    f'{block.locate(row)} has {record[name]!r:.60} in "{name}", where earlier rows '
+                    f"have {first}. Only a collate_fn can take such a column.",
+                    stacklevel=1,
+                )
+                return
+
+
+def _refuse_splits(files: TableFiles) -> None:
+    """Refuses a folder whose files are named as a data set's splits, which must not be mixed."""
+    words = [set(re.findall("[a-z=]+", name.lower())) for name in files.names]
+    sides = {(bool(each & _TRAINING), bool(each & _HELD_OUT)) for each in words}
+    if sides >= {(True, False), (False, True)}:
+        raise DataError(
+            f"{files.path} holds {listed(files.names, 3)}, which are splits, and not parts of one "
+            "table. Pass each by its own path, as in fit(train_path, validation_data=val_path)."
+        )
