@@ -106,7 +106,8 @@ class Hop:
     trial only look at a few rows of `partition`. A child begins from its parent's checkpoint;
     if `exact`, with all of its parameters or not at all. A trial that finishes with `best` stores
     the model of that checkpoint. A `witness` reports its inventory as it begins. A child keeps its
-    own weights at the positions `constants`.
+    own weights at the positions `constants`. `own_epochs` are those that the trial is to train
+    itself, without its ancestors'.
     """
 
     attempt: str
@@ -126,6 +127,7 @@ class Hop:
     witness: bool = False
     constants: tuple[int, ...] = ()
     rival: Point | None = None  # begin: another trial's, whose loss must be the same
+    own_epochs: range = field(default=range(0), compare=False)
 
     @property
     def key(self) -> ModelKey:
@@ -145,6 +147,20 @@ They are sent and answered as one, under the first one's attempt. Most groups ha
 
 def get_split(kind: HopKind) -> SplitName:
     return "val" if kind in ("validate", "rescore") else "train"
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """Where a model's training stands. It counts its own optimizer steps, and not its ancestors'.
+
+    `loss` is the mean since its hop's previous report, and `speed` is in steps a second.
+    """
+
+    steps: int
+    speed: float
+    planned: int | None = None
+    loss: float | None = None
+    rate: float | None = None  # the learning rate
 
 
 @dataclass(frozen=True)
@@ -179,6 +195,7 @@ class Outcome:
     loss_changers: list[str] | None = None  # begin: the parameters found to change that loss
     written_files: list[str] | None = None  # begin: those that its callbacks are known to write
     constants: tuple[int, ...] | None = None  # begin: the weights that a child did not take over
+    report: StepReport | None = None  # train: as the hop ended
 
 
 @dataclass(frozen=True)
@@ -359,6 +376,14 @@ class HopFinished(TrialEvent):
     @property
     def places(self) -> tuple[Place, ...]:
         return self.place, *(self.team or ())
+
+
+@dataclass(frozen=True)
+class StepsTaken(TrialEvent):
+    """A report from within a hop of training. It is only shown: no checkpoint has those steps."""
+
+    report: StepReport
+    fold: int | None = None
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,14 @@ from cerebro.credentials import hide_credentials
 from cerebro.errors import ConfigError, StoreError
 from cerebro.jobs.reports import describe_trial, summarize_search
 from cerebro.scheduling.state import SearchState
+from cerebro.scheduling.status import search_status
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import Standings, describe, headline, score_name, short
+from cerebro.tracking.display.steps import StepsTable, describe_steps
+from cerebro.tracking.outlook import assess_search, assess_trial
 from cerebro.tune.result import get_journal, load_result
 
 
@@ -29,15 +32,20 @@ def main(arguments: Namespace) -> None:
         return
     result = load_result(store, arguments.name)
     folder, state = get_journal(result)
+    is_driven = search_status(state, folder.is_locked) == "running"
     if arguments.trial is not None:
-        _trial(state, state.trials[choose_trial(result, arguments.trial).id], arguments.json)
+        trial = state.trials[choose_trial(result, arguments.trial).id]
+        _trial(state, trial, is_driven, arguments.json)
     elif arguments.json:
-        trials = [describe_trial(state, trial) for trial in state.standings()]
-        print_json(summarize_search(folder, state) | {"trials": trials})
+        trials = [describe_trial(state, trial, is_driven) for trial in state.standings()]
+        left = assess_search(state, is_driven).seconds_left
+        print_json(summarize_search(folder, state) | {"seconds_left": left, "trials": trials})
     else:
-        console = plain_console()
-        console.print(f'Search "{state.name}" is {state.status}: {headline(state)}', soft_wrap=True)
+        console, standing = plain_console(), headline(state, is_driven)
+        console.print(f'Search "{state.name}" is {state.status}: {standing}', soft_wrap=True)
         console.print(Standings.of(state, len(state.trials)).for_terminal())
+        if steps := StepsTable.of(state, len(state.trials), is_driven):
+            console.print("", steps.for_terminal())
 
 
 def _searches(store: Store, as_json: bool) -> None:
@@ -71,15 +79,17 @@ def _searches(store: Store, as_json: bool) -> None:
         plain_console().print(table if summaries else f"{store.prefix_path} has no searches.")
 
 
-def _trial(state: SearchState, trial: TrialRecord, as_json: bool) -> None:
+def _trial(state: SearchState, trial: TrialRecord, is_driven: bool, as_json: bool) -> None:
     if as_json:
-        print_json(describe_trial(state, trial) | {"history": trial.history})
+        print_json(describe_trial(state, trial, is_driven) | {"history": trial.history})
         return
     console, table = plain_console(), _table("epoch", *trial.history)
     status = state.get_status(trial)
     console.print(
         f"Trial {trial.id} is {status}: {hide_credentials(describe(trial.params))}", soft_wrap=True
     )
+    if outlook := assess_trial(trial, is_driven):
+        console.print(f"At {describe_steps(outlook)}", soft_wrap=True)
     for epoch, values in enumerate(zip(*trial.history.values(), strict=True), 1):
         table.add_row(str(epoch), *map(short, values))
     for part in filter(

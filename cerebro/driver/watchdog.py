@@ -26,6 +26,7 @@ class Watch:
     asked: float | None = None
     reported: bool = False
     writing: bool = False
+    stepped: float = -math.inf  # when it last reported steps
 
     @property
     def hop(self) -> Hop:
@@ -37,8 +38,9 @@ class Watchdog:
     """Knows how long each trial's hops have taken, and so when one is overdue.
 
     With `timeout_s`, a hop is overdue after that long, and its trial fails. Without, it is overdue
-    after about ten times its trial's longest, and is only reported. But once the search is
-    `hurried`, by the end of its budget, it is tried again, with four times the patience.
+    once it has reported no step for about ten times its trial's longest, and is only reported. But
+    once the search is `hurried`, by the end of its budget, it is tried again, with four times the
+    patience.
     """
 
     def __init__(self, timeout_s: float | None) -> None:
@@ -51,6 +53,12 @@ class Watchdog:
     def sent(self, worker: int, group: Group, now: float) -> None:
         attempt = group[0].share.team if group[0].share else group[0].attempt
         self._watches.setdefault(attempt, Watch(group, now)).stacks[worker] = None
+
+    def stepped(self, attempt: str, now: float) -> None:
+        """Note that a hop has taken steps, and so does not hang."""
+        for watch in self._watches.values():
+            if any(hop.attempt == attempt for hop in watch.group):
+                watch.stepped = now
 
     def computed(self, worker: int, held_up: float) -> None:
         """Note that a worker's hop is now writing. The seconds it was `held_up` do not count."""
@@ -132,7 +140,8 @@ class Watchdog:
             return watch.sent + self.timeout_s * len(watch.group)
         usual = self._usual(watch.hop)
         patience = FIRST_PATIENCE_S if usual is None else max(LEAST_PATIENCE_S, usual)
-        return watch.sent + patience * len(watch.group) * 4.0 ** self._retries[watch.hop.trial]
+        since = max(watch.sent, watch.stepped)
+        return since + patience * len(watch.group) * 4.0 ** self._retries[watch.hop.trial]
 
     def _usual(self, hop: Hop) -> float | None:
         """How long the hop may take, going by earlier ones; None if there are none.

@@ -13,6 +13,7 @@ from typing import Any, Self
 from cerebro.backend.pool import Heard, Joined, Link, Lost, News, Pool
 from cerebro.credentials import hide_credentials
 from cerebro.driver.parameter_servers import ParameterServers
+from cerebro.driver.step_reports import StepReports
 from cerebro.driver.watchdog import Watch, Watchdog
 from cerebro.errors import SearchFailed
 from cerebro.events import Checkpoint, ModelKey
@@ -56,6 +57,7 @@ class WorkerGroup:
         self._dismissed: list[Link] = []
         self._watchdog = Watchdog(opening.hop_timeout_s)
         self._parameter_servers = ParameterServers()
+        self._step_reports = StepReports()
         self._awaited = set(range(self.size))
         self._given_up: set[int] = set()
         self._late_at = math.inf
@@ -150,9 +152,11 @@ class WorkerGroup:
                     return self._dismiss(worker, name, "was still at an abandoned hop.")
             if signal := self._watch(now):
                 return signal
+            if now >= self._step_reports.due_at:
+                return self._step_reports.release()
             late_at = self._late_at if self._awaited else math.inf
             alarms = [until, late_at, self._give_up_at, self._watchdog.next_alarm, now + 60]
-            alarms += self._abandoned.values()
+            alarms += [*self._abandoned.values(), self._step_reports.due_at]
             try:
                 news = self._news.get(timeout=max(min(alarms) - now, 0))
             except Empty:
@@ -257,6 +261,9 @@ class WorkerGroup:
                 return signals.HopComputed(message.attempt, message.seconds)
             case signals.GroupEnded() | messages.GroupHalted():
                 return self._on_reply(message)
+            case messages.Stepped():
+                self._step_reports.hold(message.attempt, message.report, time.monotonic())
+                self._watchdog.stepped(message.attempt, time.monotonic())
             case messages.Stack():
                 self._watchdog.heard(message.worker, message.text)
             case messages.Printed() if self._echo:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from dataclasses import asdict
 from typing import Any
 
 from cerebro.credentials import hide_credentials
@@ -12,6 +13,7 @@ from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
+from cerebro.tracking.outlook import assess_trial
 
 _log = logging.getLogger("cerebro")
 
@@ -48,9 +50,11 @@ def winners(state: SearchState | None) -> dict[str, Any]:
     }
 
 
-def describe_trial(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
+def describe_trial(
+    state: SearchState, trial: TrialRecord, is_driven: bool = False
+) -> dict[str, Any]:
     """What every report says of a trial."""
-    validated = trial.last_epoch
+    validated, outlook = trial.last_epoch, assess_trial(trial, is_driven)
     return {
         "id": trial.id,
         "status": state.get_status(trial),
@@ -63,6 +67,7 @@ def describe_trial(state: SearchState, trial: TrialRecord) -> dict[str, Any]:
         "row_set": validated.row_set,
         "error": trial.failure,
         "epochs": len(trial.epochs),
+        "progress": outlook and asdict(outlook),
     }
 
 

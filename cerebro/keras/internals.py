@@ -493,6 +493,20 @@ def rate_variable(optimizer: Any) -> Any:
     return rate if isinstance(rate, keras.Variable) else None
 
 
+def is_innermost(optimizer: Any) -> bool:
+    return not hasattr(optimizer, "inner_optimizer")
+
+
+def get_batch_counter(optimizer: Any) -> Any:
+    """The variable that counts an optimizer's batches, of which several may make a step."""
+    return optimizer._iterations
+
+
+def get_rate_source(optimizer: Any) -> Any:
+    """An optimizer's learning rate as it was given: a variable, a schedule or a function."""
+    return optimizer._learning_rate
+
+
 def raw(variable: Any) -> Any:
     """The backend's own variable inside a Keras one; or that itself, if the backend has none."""
     return variable._value if isinstance(variable, keras.Variable) and _WRAPS else variable

@@ -28,6 +28,7 @@ from cerebro.keras.inputs.ids import check_ids
 from cerebro.keras.optimizers import list_optimizers
 from cerebro.keras.passes import Pass
 from cerebro.keras.replica import KerasReplica
+from cerebro.keras.scoring.gauges import GaugeReader
 from cerebro.keras.scoring.metric_merging import check_sums
 from cerebro.keras.scoring.requirements import check_scorable
 from cerebro.keras.scoring.validation_loss import label_count
@@ -44,6 +45,7 @@ from cerebro.training.evaluation.label_digests import add_counts
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
+from cerebro.training.meter import Gauges
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
@@ -59,7 +61,7 @@ class KerasTrialModel(TrialModel):
         self, estimator: Estimator, layout: Layout, num_epochs: int, sharing: Sharing
     ) -> None:
         super().__init__(estimator, bind(compile_model(estimator), layout))
-        self._estimator, self._model = estimator, estimator.model
+        self._estimator, self._model, self._layout = estimator, estimator.model, layout
         self.is_stateful = bool(stateful.list_states(self._model))
         self._whole = stateful.WholeBatches() if self.is_stateful else None
         self._backend = backend = backends.current()
@@ -81,7 +83,7 @@ class KerasTrialModel(TrialModel):
                 check_scorable(self._model, signature, train, self._first_inputs)
             batches = train, test
             self.steps = Steps(estimator, signature, layout, batches, self._part, sharing.settings)
-        steps = self._steps_per_epoch(layout)
+        steps = self._steps_per_epoch()
         self.callbacks = Callbacks(estimator, num_epochs, steps)
         self._edits = Edits(estimator, self.callbacks.members)
         self.has_callbacks = bool(self.callbacks)
@@ -194,6 +196,7 @@ class KerasTrialModel(TrialModel):
             self._windows(visit, in_blocks=cut is not None) as windows,
             self._transform(visit, windows) as dataset,
             custom_scope(self._estimator),  # a backend may trace again, for a new length of batch
+            self._metering(visit, loop),
         ):
             signature, rows = (
                 (cut.signature, cut.windows(windows)) if cut else (self.signature, windows)
@@ -252,6 +255,16 @@ class KerasTrialModel(TrialModel):
     def results(self, training: bool) -> Logs:
         logs = self._loop(training).logs(self.progress.tally)
         return logs | self.steps.loss.correct(logs, self.progress.tally["sum"])
+
+    def read_gauges(self) -> Gauges:
+        return self._gauges.read()
+
+    def plan_steps(self, epochs: range) -> int | None:
+        """It assumes that a `transformation_fn` keeps all rows."""
+        if not self.view.keeps_all:
+            return None
+        counts = self._count_batches()
+        return sum(counts[epoch % len(counts)] for epoch in epochs) // self._gauges.batches_per_step
 
     def replica(self) -> Replica:
         return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)
@@ -406,6 +419,16 @@ class KerasTrialModel(TrialModel):
         with closing(visit.windows(in_blocks)) as windows:
             yield self._whole.windows(windows, visit.batch_size) if self._whole else windows
 
+    def _metering(self, visit: Visit, loop: Loop) -> AbstractContextManager[None]:
+        if (meter := visit.meter) is None:
+            return nullcontext()
+
+        def look() -> None:
+            if meter.is_due():
+                meter.note(self._gauges.read())
+
+        return loop.watched(look)
+
     def _transform(self, visit: Visit, windows: Iterator[Window]) -> AbstractContextManager[Any]:
         transformation = self._augmentation if visit.training else self._transformation
         if transformation is None:
@@ -430,6 +453,7 @@ class KerasTrialModel(TrialModel):
         self._weights = self._groups.pop("weights")
         self.frozen: FrozenWeights = self._part.weights()
         self._edits.state.frozen = self.frozen
+        self._gauges = GaugeReader(self._model)
 
     def _own_groups(self) -> dict[str, list[Any]]:
         """The variables that are in a checkpoint, but for the metrics'."""
@@ -439,11 +463,15 @@ class KerasTrialModel(TrialModel):
     def _optimizer_kinds(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in list_optimizers(self._model)]
 
-    def _steps_per_epoch(self, layout: Layout) -> int | None:
+    def _steps_per_epoch(self) -> int | None:
         if self._augmentation or not self.view.keeps_all:
             return None
-        size, epochs = self._estimator.batch_size, layout.train.epochs
-        return max(each.rows // size if self._whole else each.batches(size) for each in epochs)
+        return max(self._count_batches())
+
+    def _count_batches(self) -> list[int]:
+        """Counts the batches of each epoch of a pass, as if no row were left out."""
+        size, epochs = self._estimator.batch_size, self._layout.train.epochs
+        return [each.rows // size if self._whole else each.batches(size) for each in epochs]
 
 
 def _batch_lengths(visit: Visit) -> Iterator[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cerebro.events import Checkpoint, HopKind, Logs, ModelKey
+from cerebro.scheduling.step_log import StepLog
 
 
 @dataclass
@@ -56,6 +57,7 @@ class ModelRecord:
     score: float | None = None
     rescored: Logs | None = None  # if the stored weights are not those of its last epoch
     baseline: float | None = None  # the score of the best constant prediction
+    steps: StepLog = field(default=StepLog(), compare=False)
 
     @property
     def key(self) -> ModelKey:

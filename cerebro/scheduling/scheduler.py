@@ -108,6 +108,9 @@ class Scheduler:
                 self._land(signal)
             case signals.Steered():
                 self._steer(signal.action)
+            case signals.StepsReported():
+                self._note_steps(signal)
+                return self._step
         if self.state.status == "running":
             self._plan()
         self._step.abandoned = [name for name in self._step.abandoned if name in self.flights]
@@ -144,6 +147,14 @@ class Scheduler:
                 del flight.wanted[key]
             if keys and not flight.wanted:
                 self._step.abandoned.append(attempt)
+
+    def _note_steps(self, reported: signals.StepsReported) -> None:
+        """Journal the reports of the hops that are still wanted. No decision follows from them."""
+        for hop in (hop for flight in self.flights.values() for hop in flight.wanted.values()):
+            if report := reported.reports.get(hop.attempt):
+                event = events.StepsTaken(hop.trial, report, hop.fold, at=self._now)
+                self.state.apply(event)
+                self._step.events.append(event)
 
     def _free_worker(self, computed: signals.HopComputed) -> None:
         if flight := self.flights.get(computed.attempt):
@@ -395,7 +406,8 @@ class Scheduler:
             return replace(hop, exact=trial.added or self.policy.exact)
         count = len(state.layout.split(get_split(model.stage)).partitions)
         met = len(model.visited)
-        return replace(hop, checkpoint=model.checkpoint, first=met == 0, last=met == count - 1)
+        first, last, own = met == 0, met == count - 1, range(model.inherited, trial.target)
+        return replace(hop, checkpoint=model.checkpoint, first=first, last=last, own_epochs=own)
 
 
 def _lay_out_seconds(flight: Flight, ended: signals.GroupEnded) -> dict[ModelKey, Others]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cerebro.events import Blame, ModelKey, Outcome, Place
+from cerebro.events import Blame, ModelKey, Outcome, Place, StepReport
 from cerebro.scheduling.steering import Action
 
 
@@ -35,6 +35,13 @@ class HopComputed:
 
     attempt: str
     seconds: float  # of all its members
+
+
+@dataclass(frozen=True)
+class StepsReported:
+    """The latest reports from within hops of training, by each hop's own attempt."""
+
+    reports: dict[str, StepReport]
 
 
 @dataclass(frozen=True)
@@ -93,4 +100,13 @@ class Steered:
     action: Action
 
 
-Signal = WorkerJoined | WorkerLost | HopComputed | GroupEnded | OutOfTime | Nudged | Steered
+Signal = (
+    WorkerJoined
+    | WorkerLost
+    | HopComputed
+    | StepsReported
+    | GroupEnded
+    | OutOfTime
+    | Nudged
+    | Steered
+)

@@ -11,6 +11,7 @@ from cerebro.scheduling.builds import Builds
 from cerebro.scheduling.indexes import Indexes, SortedTrials
 from cerebro.scheduling.model_record import BestEpoch, Epoch, ModelRecord
 from cerebro.scheduling.row_sets import align_costs
+from cerebro.scheduling.step_log import CurvePoint, StepLog
 from cerebro.scheduling.trial import Origin, Status, TrialRecord, mean, mean_epoch
 from cerebro.seeds import derive_seed
 
@@ -61,6 +62,8 @@ class SearchState:
         self.planned_trials = self.planned_epochs = 0
         self.runs = 0
         self.elapsed = 0.0  # seconds in which a driver was running it
+        self.startup_s = 0.0  # of those, the ones before its training began
+        self._has_trained = False
         self._clock = created.at
 
     @classmethod
@@ -164,6 +167,10 @@ class SearchState:
             self.elapsed += max(0.0, event.at - self._clock)
             self._clock = max(self._clock, event.at)
         match event:
+            case events.StepsTaken():
+                model = self.trials[event.trial].get_model(event.fold)
+                model.steps = model.steps.add_report(CurvePoint(event.at, event.report))
+                self._has_trained = True
             case events.TrialEvent():
                 if isinstance(event, events.TrialCreated):
                     self._create(event)
@@ -202,6 +209,8 @@ class SearchState:
         self.runs, self.refusal = self.runs + 1, None
         self.indexes.clear()
         for trial in self.trials:
+            for model in trial.models:
+                model.steps = model.steps.drop_hop()
             goes_on = trial.reason == "epochs" or (trial.reason == "fell back" and more_epochs)
             if goes_on and len(trial.epochs) < self._all_epochs(trial):
                 trial.reason = "unpromoted"  # until the searcher extends it
@@ -231,7 +240,8 @@ class SearchState:
             case HopFinished():
                 self._advance(trial, trial.get_model(event.fold), event)
             case events.HopLost():
-                trial.get_model(event.fold).lost_hops += 1
+                model = trial.get_model(event.fold)
+                model.lost_hops, model.steps = model.lost_hops + 1, model.steps.drop_hop()
             case events.TrialFailed():
                 self._fail(trial, event.error, event.blame)
             case events.TrialExtended():
@@ -264,6 +274,7 @@ class SearchState:
         trial.score = self._get_kept_score(trial)
         for model in trial.models:
             model.checkpoint, model.current = model.epoch_checkpoint, Epoch()
+            model.steps = model.steps.drop_epoch()
             model.score, model.rescored, model.folder = self._get_kept_score(model), None, None
         if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
             trial.reason = "epochs"
@@ -293,7 +304,9 @@ class SearchState:
         if hop.kind == "begin":
             self._begin(trial, model, outcome)
         elif hop.kind == "train":
-            model.is_alone = outcome.alone is not None
+            model.is_alone, self._has_trained = outcome.alone is not None, True
+            if outcome.report:
+                model.steps = model.steps.end_hop(CurvePoint(hop.at, outcome.report), hop.seconds)
             everything = range(len(self.layout.train.partitions))
             model.current.trained += everything if trial.parallel else [hop.partition]
             if outcome.stop or len(model.current.trained) == len(everything):
@@ -315,6 +328,8 @@ class SearchState:
         if outcome.mode and not self.mode:
             self.mode = outcome.mode
             self.indexes.clear()
+        if not self._has_trained:
+            self.startup_s = self.elapsed
         self.has_begun, trial.parallel = True, outcome.parallel
         if outcome.point is not None and outcome.params is not None:
             trial.point, trial.params = outcome.point, outcome.params
@@ -354,7 +369,7 @@ class SearchState:
         for model in trial.models:
             if model.current.validated:
                 model.epochs.append(model.current)
-                model.epoch_checkpoint = model.checkpoint
+                model.epoch_checkpoint, model.steps = model.checkpoint, model.steps.end_epoch()
         trial.epochs.append(mean_epoch(trial.models))
         trial.reason = "callback" if all(model.stopped_early for model in trial.models) else None
         to_beat = self.cost(trial.score if trial.best_epoch else None)
@@ -426,6 +441,7 @@ def _forget_training(trial: TrialRecord) -> None:
     for model in trial.models:
         model.epochs = model.epochs[: model.inherited]
         model.epoch_checkpoint = model.best = None
+        model.steps = StepLog()
 
 
 def _set_model_stages(trial: TrialRecord) -> None:

@@ -41,6 +41,18 @@ class Progress(BaseModel):
     planned_epochs: int = Field(description="An estimate, while the search runs.")
     fraction: float
     elapsed_s: float
+    seconds_left: float | None = Field(description="An estimate, while the search runs.")
+
+
+class TrialProgress(BaseModel):
+    # How far a running trial has come. Its folds' steps are added up.
+    steps: int = Field(description="Of its optimizer, without those of a trial that it copies.")
+    planned_steps: int | None
+    loss: float | None = Field(description="The mean of its latest batches of training.")
+    learning_rate: float | None
+    steps_per_s: float
+    seconds_left: float | None = Field(description="Of training, without waiting for a worker.")
+    validating: bool
 
 
 class SearchSummary(BaseModel):
@@ -74,10 +86,12 @@ class Trial(BaseModel):
     row_set: str | None
     error: str | None
     epochs: int
+    progress: TrialProgress | None = Field(description="Only while it is running.")
     target_epochs: int = Field(description="How many it is training for.")
     held: bool = Field(description="Whether it was paused by a user, and not by the searcher.")
     has_model: bool
     waiting: bool = Field(description="Whether it is paused until the searcher decides on it.")
+    plotted_at: float | None = Field(description="The time of its latest point by step.")
     metrics: dict[str, float | None] = Field(description="At the epoch that gave its score.")
     cause: str | None = Field(description="Its error, in one line.")
 
@@ -86,6 +100,16 @@ class TrialDetail(Trial):
     # A trial, with what each of its epochs gave.
     history: dict[str, list[Any]]
     visits: list[list[int]]
+
+
+class StepPoint(BaseModel):
+    # A point of a trial's curves by step.
+    fold: int | None
+    step: int
+    at: float
+    loss: float | None
+    learning_rate: float | None
+    steps_per_s: float
 
 
 class Hop(BaseModel):

@@ -209,9 +209,16 @@ def get_histories(
 ) -> Reply:
     """The history of each `trial` that is named, or else of all, by id."""
     with _catalogue(request).look(name) as snapshot:
-        every = snapshot.state.trials if snapshot.state else []
-        chosen = [_record(snapshot, number)[1] for number in trial] or every
-        return Reply({record.id: record.history for record in chosen})
+        return Reply({record.id: record.history for record in _choose_records(snapshot, trial)})
+
+
+@router.get("/{name}/steps", response_model=dict[str, list[bodies.StepPoint]])
+def get_steps(
+    request: Request, name: str, trial: Annotated[list[int], Query(default_factory=list)]
+) -> Reply:
+    """The curves by step of each `trial` that is named, or else of all, by id."""
+    with _catalogue(request).look(name) as snapshot:
+        return Reply({each.id: views.steps(each) for each in _choose_records(snapshot, trial)})
 
 
 @router.get("/{name}/importances", response_model=dict[str, float])
@@ -324,6 +331,11 @@ def _record(snapshot: SearchSnapshot, number: int) -> tuple[SearchState, TrialRe
     if snapshot.state is None or not 0 <= number < len(snapshot.state.trials):
         raise NotFound(f'"{snapshot.folder.name}" has no trial with the trial_id {number}.')
     return snapshot.state, snapshot.state.trials[number]
+
+
+def _choose_records(snapshot: SearchSnapshot, numbers: list[int]) -> list[TrialRecord]:
+    every = snapshot.state.trials if snapshot.state else []
+    return [_record(snapshot, number)[1] for number in numbers] or every
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from cerebro.server.catalogue import SearchSnapshot
 from cerebro.server.causes import extract_cause
 from cerebro.server.metrics import collect_metrics
 from cerebro.tracking.display.standings import score_name
+from cerebro.tracking.outlook import SearchOutlook, assess_search, find_latest_point
 
 Json = dict[str, Any]
 
@@ -44,7 +45,12 @@ def _blank(name: str, status: str, error: str | None) -> Json:
         "metric": None,
         "mode": None,
         "comparable": True,
-        "progress": {"trials": {}, "epochs": 0, "planned_epochs": 0, "fraction": 0, "elapsed_s": 0},
+        "progress": {
+            "trials": {},
+            "epochs": 0,
+            "elapsed_s": 0,
+            **asdict(SearchOutlook(0, 0, None)),
+        },
         "created_at": None,
         "error": error,
         "steerable": False,
@@ -53,12 +59,13 @@ def _blank(name: str, status: str, error: str | None) -> Json:
 
 
 def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
-    return describe_trial(state, record) | {
+    return describe_trial(state, record, search_status == "running") | {
         "status": _status(record, search_status),
         "target_epochs": record.target,
         "held": record.paused_by_user,
         "has_model": record.finished is not None,
         "waiting": record.stage == "paused" and not record.paused_by_user,
+        "plotted_at": find_latest_point(record),
         "metrics": collect_metrics(state, record),
         "cause": record.failure and extract_cause(record.failure),
     }
@@ -67,6 +74,16 @@ def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
 def trial_detail(state: SearchState, record: TrialRecord, search_status: str) -> Json:
     visits = [list(epoch.trained) for epoch in record.epochs]
     return trial(state, record, search_status) | {"history": record.history, "visits": visits}
+
+
+def steps(record: TrialRecord) -> list[Json]:
+    """A `bodies.StepPoint` for each point of the curves of a trial's models."""
+    return [
+        {"fold": model.fold, "step": report.steps, "at": at, "loss": report.loss}
+        | {"learning_rate": report.rate, "steps_per_s": report.speed}
+        for model in record.models
+        for at, report in model.steps.curve
+    ]
 
 
 def hops(event: events.HopFinished | events.HopLost) -> list[Json]:
@@ -94,15 +111,9 @@ def _status(record: TrialRecord, search_status: str) -> str:
 
 
 def _progress(state: SearchState, status: str) -> Json:
-    done = state.epochs_trained
-    promised = done + sum(t.target - len(t.epochs) for t in state.trials if not t.closed)
-    more_to_create = max(0, state.planned_trials - len(state.searched)) and not state.cancelled
-    waiting = any(trial.stage == "paused" for trial in state.trials)
-    planned = max(promised, state.planned_epochs) if more_to_create or waiting else promised
     return {
         "trials": Counter(_status(trial, status) for trial in state.trials),
-        "epochs": done,
-        "planned_epochs": done if state.ended else planned,
-        "fraction": 1.0 if state.ended else min(done / max(planned, 1), 0.99),
+        "epochs": state.epochs_trained,
         "elapsed_s": state.elapsed,
+        **asdict(assess_search(state, status == "running")),
     }

@@ -17,6 +17,7 @@ from cerebro.storage.formats import dump_header, load_header
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.exporter import Exporter, Refused
 from cerebro.tracking.listener import ends_epoch, ends_trial
+from cerebro.tracking.outlook import find_latest_point
 
 PATIENCE_S = 10.0
 
@@ -45,8 +46,10 @@ class ExportThread:
         elif isinstance(event, events.TrialEvent):
             begins = isinstance(event, events.HopFinished) and event.kind == "begin"
             moves = isinstance(event, events.TrialExtended | events.TrialRewound)
-            if begins or moves or ends_epoch(event, state) or ends_trial(event, state):
-                self._update(state.trials[event.trial])
+            trial = state.trials[event.trial]
+            plots = find_latest_point(trial) == event.at
+            if begins or moves or plots or ends_epoch(event, state) or ends_trial(event, state):
+                self._update(trial)
 
     def catch_up(self, state: SearchState) -> None:
         """Export a search that had ended before this run, unless a receipt shows it complete."""

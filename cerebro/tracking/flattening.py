@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from cerebro.events import Logs
+from cerebro.events import Logs, StepReport
 from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking.outlook import estimate_seconds_left
+
+SPEED = "steps/per_second"
 
 
 def flat_params(params: dict[str, Any]) -> dict[str, Any]:
@@ -22,8 +25,24 @@ def epoch_scalars(trial: TrialRecord, epoch: int) -> dict[str, float]:
     found = scalars(trial.epochs[epoch].logs)
     for fold in (fold for fold in trial.folds if epoch < len(fold.epochs)):
         own = scalars(fold.epochs[epoch].logs)
-        found |= {f"{name}/fold_{fold.fold}": value for name, value in own.items()}
+        found |= {name_for_fold(name, fold.fold): value for name, value in own.items()}
     return found
+
+
+def step_scalars(report: StepReport, fold: int | None) -> dict[str, float]:
+    """The numbers of one point of the curves by step. The first is always the `SPEED`."""
+    logs = {
+        SPEED: report.speed,
+        "steps/loss": report.loss,
+        "steps/learning_rate": report.rate,
+        "steps/planned": report.planned,
+        "steps/seconds_left": estimate_seconds_left(report),
+    }
+    return {name_for_fold(name, fold): value for name, value in scalars(logs).items()}
+
+
+def name_for_fold(name: str, fold: int | None) -> str:
+    return name if fold is None else f"{name}/fold_{fold}"
 
 
 def scalars(logs: Logs) -> dict[str, float]:

@@ -25,7 +25,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking import databricks, mlflow_model
 from cerebro.tracking.exporter import Exporter, Refused
-from cerebro.tracking.flattening import epoch_scalars, flat_params
+from cerebro.tracking.flattening import epoch_scalars, flat_params, name_for_fold, step_scalars
 from cerebro.tracking.mlflow_logger import MLflowLogger
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -118,6 +118,11 @@ class MLflowRuns(Exporter):
                 for name, value in epoch_scalars(trial, step).items()
             ]
             tags = {"cerebro.status": trial.status, "cerebro.epochs": str(len(trial.epochs))}
+            for model in trial.models:
+                tag = name_for_fold("cerebro.steps", model.fold)
+                if by_step := _list_step_metrics(model, after=int(run.tags.get(tag, 0))):
+                    metrics += by_step
+                    tags[tag] = str(by_step[-1].step)
             if trial.failure or "cerebro.error" in run.tags:  # a later extension may succeed
                 tags["cerebro.error"] = (trial.failure or "")[-_LONGEST_VALUE // 2 :]
             if trial.last_epoch.row_set:
@@ -262,6 +267,16 @@ class MLflowRuns(Exporter):
             ):
                 raise Refused(str(error)) from error
             raise
+
+
+def _list_step_metrics(model: ModelRecord, after: int) -> list[Any]:
+    """MLflow cannot take a point back, so steps that are taken again are not logged again."""
+    return [
+        Metric(name, value, int(at * 1000), report.steps)
+        for at, report in model.steps.curve
+        if report.steps > after
+        for name, value in step_scalars(report, model.fold).items()
+    ]
 
 
 def _score(name: str, record: TrialRecord | ModelRecord, step: int) -> list[Any]:

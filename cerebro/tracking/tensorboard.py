@@ -4,7 +4,7 @@ import io
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
@@ -15,17 +15,26 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.exporter import Exporter
-from cerebro.tracking.flattening import epoch_scalars, flat_params, scalars
+from cerebro.tracking.flattening import (
+    SPEED,
+    epoch_scalars,
+    flat_params,
+    name_for_fold,
+    scalars,
+    step_scalars,
+)
 
 _OURS = re.compile(r"(\d+)/events\.out\.tfevents\.\d+\.cerebro-(\d+)")
 _LONGEST_VALUE = 250
+_REMOTE_GAP_S = 60
 
 
 @dataclass
 class _Log:
-    """What is in one trial's files. An epoch is known by the time at which it ended."""
+    """What is in one trial's files. An epoch, or a point by step, is known by its time."""
 
     epochs: list[float]
+    points: dict[str, list[float]] = field(default_factory=dict)  # by their first tag
     ended_at: int | None = None  # epochs
     stale: bool = False  # a file is damaged, or has the trial in another group
     path: str = ""  # of the file that this run appends to
@@ -62,24 +71,35 @@ class TensorBoard(Exporter):
     def update(self, trial: TrialRecord) -> None:
         log = self._logs.get(trial.id) or self._read(trial.id)
         times = [epoch.at for epoch in trial.epochs if scalars(epoch.logs)]
-        if log.stale or log.epochs != times[: len(log.epochs)]:  # or the trial has gone back
+        curves = {name_for_fold(SPEED, model.fold): model for model in trial.models}
+        points = {tag: [point.at for point in model.steps.curve] for tag, model in curves.items()}
+        pairs = [(log.epochs, times), *((log.points.get(tag, []), points[tag]) for tag in points)]
+        if log.stale or any(has != due[: len(has)] for has, due in pairs):  # the trial went back
             for path in self._files.pop(trial.id):
                 self._store.delete(path)
             log = _Log([])
         self._logs[trial.id] = log
         records = [] if trial.id in self._files else [_start(trial, self._group(trial.id))]
         for step, epoch in list(enumerate(trial.epochs))[len(log.epochs) :]:
-            numbers = epoch_scalars(trial, step)
-            values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
-            records.append(
-                event_pb2.Event(wall_time=epoch.at, step=step, summary={"value": values})
-            )
+            records.append(_scalars(epoch.at, step, epoch_scalars(trial, step)))
+        by_step = [
+            _scalars(at, report.steps, step_scalars(report, model.fold))
+            for tag, model in curves.items()
+            for at, report in model.steps.curve[len(log.points.get(tag, ())) :]
+        ]
+        if records or trial.stage == "ended" or self._are_worth_a_write(by_step):
+            records, log.points = records + by_step, points
         if trial.stage == "ended" and log.ended_at != len(times):
             records.append(_end(trial))
             log.ended_at = len(times)
         log.epochs = times
         if records:
             self._append(trial.id, log, records)
+
+    def _are_worth_a_write(self, records: list[Any]) -> bool:
+        """Each write to a remote store is a new file, so there it takes a minute's points."""
+        times = [record.wall_time for record in records]
+        return bool(times) and (self._appends or max(times) - min(times) >= _REMOTE_GAP_S)
 
     def _group(self, trial: int) -> str:
         """A trial's group, which includes the search's name.
@@ -115,10 +135,17 @@ class TensorBoard(Exporter):
                     elif value.tag == metadata.SESSION_START_INFO_TAG:
                         content = value.metadata.plugin_data.content
                         group = metadata.parse_session_start_info_plugin_data(content).group_name
+                    elif value.tag.startswith(SPEED):
+                        log.points.setdefault(value.tag, []).append(event.wall_time)
                     else:
                         log.epochs.append(event.wall_time)
         log.stale |= trial in self._files and group != self._group(trial)
         return log
+
+
+def _scalars(at: float, step: int, numbers: dict[str, float]) -> Any:
+    values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
+    return event_pb2.Event(wall_time=at, step=step, summary={"value": values})
 
 
 def _start(trial: TrialRecord, group: str) -> Any:

@@ -1,7 +1,7 @@
 """A trial that a process has built, with the parts of its state that no framework knows of."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.summary import Summary, get_asked_columns
 from cerebro.data.tensors.decoding import Array
-from cerebro.events import Checkpoint, Hop
+from cerebro.events import Checkpoint, Hop, StepReport
 from cerebro.layout import column_names
 from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE, RAW_ROWS_FILE
@@ -20,6 +20,7 @@ from cerebro.training.builds.identity import identify
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
 from cerebro.training.evaluation.predicted import Predicted, joined, prepare_for_scorer
 from cerebro.training.frozen.sharing import Sharing
+from cerebro.training.meter import Meter
 from cerebro.training.shown_labels import check_roles
 from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec, build
@@ -37,6 +38,7 @@ class BuiltTrial:
     Attributes:
         checkpoint: The one whose state it has now, if any.
         identity: What its `begin` hop reports of the build, as the builder left it.
+        report_steps: What gets the reports from within its hops of training, if anything.
         server_memory: What a data-parallel trial's parameter server keeps between epochs.
         surroundings: Its settings and modules. Call its methods, and its model's, within them.
     """
@@ -65,6 +67,9 @@ class BuiltTrial:
         self._is_fold = hop.fold is not None
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
+        self.report_steps: Callable[[Hop, StepReport], None] | None = None
+        self._meter: Meter | None = None
+        self._planned_steps: dict[range, int | None] = {}
 
     def capture(self) -> tuple[bytes, Values]:
         """Gives the trial's whole state: a sidecar, and the variables."""
@@ -134,6 +139,25 @@ class BuiltTrial:
         self.model.progress.predicted, self.model.progress.first_predictions = {}, {}
         self.model.start_pass(training)
 
+    def start_meter(self, hop: Hop) -> None:
+        """Begins to measure a hop of training, whose batches come next."""
+        if self.report_steps is None or (gauges := self.model.read_gauges()) is None:
+            return
+        epochs, planned = hop.own_epochs, self._planned_steps
+        if epochs not in planned:  # a copy's share of a data-parallel epoch may vary
+            planned[epochs] = None if hop.share else self.model.plan_steps(epochs)
+        send = partial(self.report_steps, hop)
+        self._meter = Meter(gauges, self.model.progress.steps, planned[epochs], send)
+
+    def stop_meter(self) -> StepReport | None:
+        """Gives the report with which a hop of training ends."""
+        meter, self._meter = self._meter, None
+        if meter is None or (gauges := self.model.read_gauges()) is None:
+            return None
+        report = meter.measure(gauges)
+        self.model.progress.steps = report.steps
+        return report
+
     def run(self, hop: Hop, partition: int, pace: Pace | None = None) -> None:
         """Trains or validates on one partition."""
         visit = self.make_visit(replace(hop, partition=partition))
@@ -146,7 +170,7 @@ class BuiltTrial:
 
     def make_visit(self, hop: Hop, sharers: int = 1) -> Visit:
         size = self.estimator.batch_size
-        return Visit(self.loader, self.model.view, size, hop, self.settings, sharers)
+        return Visit(self.loader, self.model.view, size, hop, self.settings, sharers, self._meter)
 
     def wants_predictions(self, hop: Hop) -> bool:
         return hop.kind != "train" and (bool(self.scorer) or self._keeps_predictions(hop))

@@ -65,6 +65,8 @@ def open_hop(trial: BuiltTrial, hop: Hop) -> bool:
         if hop.kind == "validate":
             trial.model.begin_validation()
         trial.start_pass(training=False)
+    if hop.kind == "train":
+        trial.start_meter(hop)
     return trial.model.progress.stop
 
 
@@ -85,7 +87,8 @@ def close_training(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
     if hop.last and not model.rows:
         raise _no_rows_error(trial, "training")
     stop = trial.settings.held_out and (stopping or progress.stop)
-    return {"stop": bool(stop or (_has_bad_loss(progress.logs) and model.rows))}
+    stop = stop or (_has_bad_loss(progress.logs) and bool(model.rows))
+    return {"stop": bool(stop), "report": trial.stop_meter()}
 
 
 def _end_epoch(trial: BuiltTrial, hop: Hop, results: Logs) -> Findings:

@@ -18,6 +18,7 @@ class Progress:
 
     tally: Any = None  # the framework's running totals of this pass
     batches: int = 0  # in this pass
+    steps: int = 0  # that its hops have reported
     checksum: int = 0  # of the rows in this pass
     logs: dict[str, Any] = field(default_factory=dict)  # the latest epoch's, as hooks see them
     stop: bool = False

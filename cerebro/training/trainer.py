@@ -3,12 +3,12 @@
 import gc
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import CerebroError, ConfigError, StoreError
-from cerebro.events import Checkpoint, Hop, ModelKey, Outcome
+from cerebro.events import Checkpoint, Hop, ModelKey, Outcome, StepReport
 from cerebro.models import arrays
 from cerebro.storage.checkpoint_files import join_pieces
 from cerebro.storage.checksums import checksum, checksum_pieces, checksums
@@ -38,7 +38,8 @@ _MOST_UNCOLLECTED_BYTES = 64 << 20
 class Trainer:
     """Runs the hops of one search. It keeps the trials that it ran lately, to build each once.
 
-    Beside the group that it runs, they take at most `cache_bytes`.
+    Beside the group that it runs, they take at most `cache_bytes`. `report_steps` gets the
+    reports from within hops of training.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Trainer:
         folder: SearchFolder,
         loader: DataLoader,
         cache_bytes: int = MODEL_CACHE_BYTES,
+        report_steps: Callable[[Hop, StepReport], None] | None = None,
     ) -> None:
         self._spec = spec
         self._store = folder.store
@@ -55,6 +57,7 @@ class Trainer:
         self._losses = LossProbe(spec, loader)
         self._baselines = Baselines()
         self._cache_bytes = cache_bytes
+        self._report_steps = report_steps
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
         self._sizes: dict[ModelKey, int] = {}  # of those, as of their latest hops
         self._running: set[ModelKey] = set()
@@ -271,6 +274,7 @@ class Trainer:
         self._free([hop.key])
         self._make_room()
         trial = BuiltTrial(self._spec, self._loader, hop, self._sharing)
+        trial.report_steps = self._report_steps
         self._note_size(hop.key, trial)
         self._built[hop.key] = trial
         return trial

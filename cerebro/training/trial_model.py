@@ -17,6 +17,7 @@ from cerebro.training.estimator import BaseEstimator
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.weights import FrozenWeights
+from cerebro.training.meter import Gauges
 from cerebro.training.sidecar import Extras, Progress
 from cerebro.training.visit import Visit
 
@@ -208,6 +209,14 @@ class TrialModel(MetricFacts, EpochHooks):
     @abstractmethod
     def results(self, training: bool) -> Logs:
         """The metrics over the pass so far."""
+
+    def read_gauges(self) -> Gauges | None:
+        """Reads its steps and loss between visits. With None, nothing is shown during an epoch."""
+        return None
+
+    def plan_steps(self, epochs: range) -> int | None:
+        """Counts the optimizer steps that it takes in these epochs, if that is cheap to tell."""
+        return None
 
     @abstractmethod
     def replica(self) -> Replica:

@@ -10,6 +10,7 @@ from cerebro.data.tensors.view import View
 from cerebro.events import Hop, Settings
 from cerebro.seeds import derive_seed
 from cerebro.training.frozen.outputs import block_rows
+from cerebro.training.meter import Meter
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Visit:
     Attributes:
         sharers: How many visits go over the partition at the same time. With several, a window's
             arrays may be theirs in common, and have more rows than its `order` names.
+        meter: What its loop gives the model's gauges to, if anyone watches its steps.
         reading: What its latest pass has read.
     """
 
@@ -28,6 +30,7 @@ class Visit:
     hop: Hop
     settings: Settings
     sharers: int = 1
+    meter: Meter | None = None
     reading: Reading = field(default_factory=Reading)
 
     @property

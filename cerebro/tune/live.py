@@ -10,6 +10,7 @@ from cerebro.scheduling import steering
 from cerebro.scheduling.state import SearchState
 from cerebro.space.locating import locate
 from cerebro.tracking.display.standings import Standings, headline
+from cerebro.tracking.display.steps import StepsTable
 from cerebro.tune.background import NEVER_BEGAN, Background
 from cerebro.tune.launch import Launch, OpenProvider
 from cerebro.tune.result import ModelSelectionResult
@@ -32,17 +33,20 @@ class LiveSearch:
         self._background = Background(launch, open_provider, verbose)
 
     def __repr__(self) -> str:
+        status = self.status
         with self._background.look() as state:
-            standing = f": {headline(state)}" if state else ""
-        return f"LiveSearch({self.name!r}, {self.status}{standing})"
+            standing = f": {headline(state, status == 'running')}" if state else ""
+            lines = StepsTable.of(state, 10, status == "running").as_lines() if state else []
+        return "\n  ".join([f"LiveSearch({self.name!r}, {status}{standing})", *lines])
 
     def _repr_html_(self) -> str | None:
         status = self.status
         with self._background.look() as state:
             if state is None:
                 return None
-            title = f'Search "{state.name}", {status}: {headline(state)}'
-            return Standings.of(state, 50).as_html(title)
+            title = f'Search "{state.name}", {status}: {headline(state, status == "running")}'
+            steps = StepsTable.of(state, 50, status == "running")
+            return Standings.of(state, 50).as_html(title) + steps.as_html()
 
     @property
     def name(self) -> str | None:

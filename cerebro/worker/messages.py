@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cerebro.errors import StoreError
-from cerebro.events import Checkpoint, Group, ModelKey
+from cerebro.events import Checkpoint, Group, ModelKey, StepReport
 from cerebro.layout import SplitName
 
 if TYPE_CHECKING:
@@ -94,6 +94,14 @@ class Inspect:
 
     worker: int
     function: Callable[["Description"], object]
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """A report from within a hop of training. `attempt` is that member's own."""
+
+    attempt: str
+    report: StepReport
 
 
 @dataclass(frozen=True)

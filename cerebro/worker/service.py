@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cerebro.credentials import hide_credentials
 from cerebro.data.loading.loader import DataLoader
 from cerebro.errors import ConfigError, DataError, StoreError
-from cerebro.events import ModelKey
+from cerebro.events import Hop, ModelKey, StepReport
 from cerebro.scheduling import signals
 from cerebro.storage.checkpoint_files import DamagedCheckpoint
 from cerebro.training.builds.witnesses import examine
@@ -107,9 +107,12 @@ class Service:
             self._send(messages.Warned(caches.shortage))
         reading = replace(order.reading, memory_cache_gb=caches.rows / 2**30)
         loader = DataLoader(order.folder.store, order.spec.layout, reading)
-        trainer = Trainer(order.spec, order.folder, loader, caches.models)
+        trainer = Trainer(order.spec, order.folder, loader, caches.models, self._report_steps)
         transfers = Transfers(order.folder, trainer)
         self._search = _Search(transfers, loader, trainer, order.hop_timeout_s, order.spec)
+
+    def _report_steps(self, hop: Hop, report: StepReport) -> None:
+        self._send(messages.Stepped(hop.attempt, report))
 
     def _follow_environment(self, now: Mapping[str, str]) -> None:
         """Takes over what the driver has changed, but for what this worker has set itself."""

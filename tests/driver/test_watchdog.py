@@ -78,3 +78,11 @@ def test_a_group_has_the_timeout_of_each_member():
     watchdog = Watchdog(10)
     watchdog.sent(0, hop(0) + hop(1) + hop(2), 0)
     assert watchdog.next_alarm == 30
+
+
+def test_a_hop_that_reports_steps_is_overdue_only_by_its_timeout():
+    for timeout_s, alarm in [(None, 650), (500, 600)]:
+        watchdog = after_a_hop_of(30, timeout_s)
+        watchdog.sent(0, hop(), 100)
+        watchdog.stepped("1-0", 350)
+        assert watchdog.next_alarm == alarm

@@ -15,11 +15,15 @@ import pytest
 import requests
 
 from cerebro.errors import ConfigError, SearchFailed
+from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking import Logger, MLflowLogger, databricks, export_thread
+from cerebro.tracking.mlflow_runs import MLflowRuns
 from cerebro.tune import KFold, hp_choice
 from tests.integration import servers
 from tests.linear import linear
 from tests.models import features, make_table, search, tiny
+from tests.tracking import stepping
+from tests.tracking.replaying import tell
 
 
 @pytest.fixture(scope="module")
@@ -275,3 +279,13 @@ def test_a_databricks_notebook_logs_to_its_own_experiment(
 def test_a_name_in_three_parts_is_registered_in_unity_catalog():
     assert databricks.registry_for("databricks://dev", "main.ml.digits") == "databricks-uc://dev"
     assert databricks.registry_for("databricks", "digits") == "databricks"
+
+
+def test_a_curve_has_each_step_once_after_a_retry_and_a_resume(store, client, uri):
+    logger = MLflowLogger(uri, uuid.uuid4().hex, log_model=False)
+    journal, folder = stepping.run(fate=stepping.losing_once(0)), SearchFolder(store, "s")
+    for start, stop in [(2, 15), (30, 40), (45, None)]:
+        tell(MLflowRuns(logger, None), folder, journal, start, stop)
+    points = client.get_metric_history(runs_of(client, logger)[0]["s/0"].info.run_id, "steps/loss")
+    expected = [(step, 10 / step) for step in range(10, 201, 10)]
+    assert sorted((point.step, point.value) for point in points) == expected

@@ -17,6 +17,7 @@ from cerebro.storage.search_folder import SearchFolder
 from cerebro.tune import hp_uniform
 from tests.scheduling.test_scheduler import FULL, POLICIES, SPACE
 from tests.simulation import Simulation
+from tests.tracking import stepping
 
 JOB = {
     "name": "job",
@@ -298,3 +299,18 @@ def test_other_bad_requests_say_what_is_wrong(client):
     assert 'Did you mean "weights"' in said(
         "POST", "/searches/s/trials/0/clone", json={"weight": 1}
     )
+
+
+def test_steps_are_shown_only_while_a_driver_runs_and_their_curves_stay(client, store):
+    folder = SearchFolder(store, "s")
+    folder.journal().append(stepping.until(stepping.run(), 30))
+    with folder.lock():
+        search, trial = (client.get(f"/searches/s{path}").json() for path in ("", "/trials/0"))
+        changed = client.get(f"/searches/s/trials?after={search['events'] - 1}").json()
+    assert (search["progress"]["fraction"], search["progress"]["seconds_left"]) == (0.25, 75)
+    assert [trial["progress"][key] for key in ("steps", "planned_steps", "loss")] == [50, 200, 0.2]
+    assert changed["total"] == 1
+    assert client.get("/searches/s/trials/0").json()["progress"] is None
+    assert client.get("/searches/s").json()["progress"]["seconds_left"] is None
+    points = client.get("/searches/s/steps?trial=0").json()["0"]
+    assert [point["step"] for point in points] == [10, 20, 30, 40, 50]

@@ -10,6 +10,7 @@ from cerebro import events
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.tensorboard import TensorBoard
 from tests import faults
+from tests.tracking import stepping
 from tests.tracking.replaying import get_journal, tell
 
 
@@ -97,3 +98,23 @@ def test_a_remote_store_gets_only_new_files_and_damaged_ones_are_replaced(folder
     faults.flip(written[0])
     assert_exported(folder, tell(TensorBoard(folder), folder, journal, start=len(journal) // 2))
     assert len(set(written)) == len(written)
+
+
+@pytest.mark.parametrize(("stop", "start"), [(20, 20), (20, 45), (45, 45), (2, 60)])
+def test_a_curve_has_each_step_once_after_a_retry_and_a_resume(folder, stop, start):
+    journal = stepping.run(fate=stepping.losing_once(0))
+    tell(TensorBoard(folder), folder, journal, stop=stop)
+    assert_exported(folder, tell(TensorBoard(folder), folder, journal, start=start))
+    losses = [(step, value.simple_value) for step, value in logged(folder, 0, "steps/loss")]
+    assert losses == [(step, pytest.approx(10 / step)) for step in range(10, 201, 10)]
+
+
+def test_each_fold_has_its_curves_before_an_epoch_has_ended(folder):
+    tell(TensorBoard(folder), folder, stepping.until(stepping.run(1, folds=2), 17))
+    for fold in range(2):
+        left = logged(folder, 0, f"steps/seconds_left/fold_{fold}")
+        assert [(step, value.simple_value) for step, value in left] == [
+            (10, 95),
+            (20, 90),
+            (30, 85),
+        ]

@@ -92,6 +92,10 @@ class Loop(ABC):
         """Gets ready for `one` with batches of these lengths, before a hook can edit the model."""
 
     @abstractmethod
+    def watched(self, look: Callable[[], None]) -> AbstractContextManager[None]:
+        """Within this, `look` is called often, and can read variables without holding up a step."""
+
+    @abstractmethod
     def settled(self, tally: Any) -> Any:
         """The tally as arrays, once the device has done every step."""
 

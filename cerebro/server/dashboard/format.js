@@ -58,6 +58,15 @@ export function duration(seconds) {
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
+// A running trial's steps, as in "1,200 / 4,000".
+export const stepsOf = ({ steps, planned_steps }) =>
+  planned_steps ? `${count(steps)} / ${count(planned_steps)}` : count(steps);
+
+export function timeLeft({ validating, seconds_left }) {
+  if (validating) return "validating";
+  return seconds_left == null ? "–" : duration(Math.max(1, seconds_left));
+}
+
 // A trial's values of these fields, as in "lr=0.01, width=8".
 export const describe = (trial, fields) =>
   fields

@@ -22,10 +22,13 @@ from cerebro.tracking.display.standings import (
     headline,
     score_name,
 )
+from cerebro.tracking.display.steps import StepsTable
 from cerebro.tracking.listener import ends_epoch, ends_trial
 
 _ROWS = 20
+_STEP_ROWS = 8
 _REDRAW_S = 0.25
+_LEAST_QUIET_S, _MOST_QUIET_S = 5.0, 300.0
 
 _log = logging.getLogger("cerebro")
 
@@ -33,7 +36,8 @@ _log = logging.getLogger("cerebro")
 class ProgressDisplay:
     """A listener that shows a search's progress on standard output.
 
-    `verbose` 0 shows nothing, 1 what suits the output, and 2 a line for every epoch.
+    `verbose` 0 shows nothing, 1 what suits the output, and 2 a line for every epoch, and
+    now and then within a long one.
     """
 
     def __init__(self, verbose: int) -> None:
@@ -41,6 +45,7 @@ class ProgressDisplay:
         self._console = plain_console(quiet=not verbose)
         self._live: _InTerminal | _InNotebook | None = None
         self._drawn = 0.0
+        self._started_at = self._told_at = 0.0  # by the journal's clock
         self._reasons_given: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -56,6 +61,7 @@ class ProgressDisplay:
 
     def hear(self, event: events.Event, state: SearchState) -> None:
         if isinstance(event, events.RunStarted):
+            self._started_at = self._told_at = event.at
             self._reasons_given = set(state.reasons_to_be_alone)
             layout, verb = state.layout, "Resuming search" if state.runs > 1 else "Search"
             rows = f"{layout.train.rows:,} training and {layout.val.rows:,} validation rows"
@@ -73,7 +79,8 @@ class ProgressDisplay:
         if isinstance(event, events.HopFinished) and event.outcome.alone:
             self._explain_alone(event.trial, event.outcome.alone, state)
         if self._live:
-            urgent = not isinstance(event, events.HopFinished) and len(state.trials) < 100
+            is_routine = isinstance(event, events.HopFinished | events.StepsTaken)
+            urgent = not is_routine and len(state.trials) < 100
             if urgent or time.monotonic() - self._drawn > _REDRAW_S:
                 self._drawn = time.monotonic()
                 self._live.draw(state)
@@ -84,9 +91,21 @@ class ProgressDisplay:
                 if not state.settings.held_out:
                     name, value = "train_loss", trial.epochs[-1].logs.get("train_loss", math.nan)
                 self.say(f"trial {trial.id} epoch {len(trial.epochs)}: {name} {value:#.4g}")
+                self._told_at = event.at
+            elif isinstance(event, events.StepsTaken) or _ends_training_hop(event):
+                self._tell_steps(event.at, state)
             if ends_trial(event, state):
                 params = f": {describe(trial.params)}" if trial.params else ""
                 self.say(f"trial {trial.id} {trial.status}{params}")
+
+    def _tell_steps(self, now: float, state: SearchState) -> None:
+        """Break a silence that has lasted a third of the run so far, or five minutes."""
+        quiet_s = min(max((now - self._started_at) / 3, _LEAST_QUIET_S), _MOST_QUIET_S)
+        if now - self._told_at < quiet_s:
+            return
+        if lines := StepsTable.of(state, _STEP_ROWS, _is_running(state)).as_lines():
+            self._told_at = now
+            self.say("\n".join([*lines, headline(state, is_driven=True)]))
 
     def _explain_alone(self, trial: int, reason: str, state: SearchState) -> None:
         """Give a new reason, unless the search has no two models that could train together."""
@@ -130,9 +149,13 @@ class _InTerminal:
         self._live.start()
 
     def draw(self, state: SearchState) -> None:
-        rows = max(3, min(_ROWS, self._console.height - 8))
+        room, is_running = self._console.height - 8, _is_running(state)
+        steps = StepsTable.of(state, max(1, min(_STEP_ROWS, room // 3)), is_running)
+        below = ["", steps.for_terminal()] if steps else []
+        rows = max(3, min(_ROWS, room - (len(steps) + 3 if steps else 0)))
         table = Standings.of(state, rows, active_first=True).for_terminal()
-        self._live.update(Group(Spinner("dots", Text(headline(state))), table))
+        title = Spinner("dots", Text(headline(state, is_running)))
+        self._live.update(Group(title, table, *below))
 
     def stop(self) -> None:
         self._live.stop()
@@ -142,16 +165,24 @@ class _InNotebook:
     """The live table in a notebook: one output that is replaced, which needs no widgets."""
 
     def __init__(self) -> None:
+        self._state: SearchState | None = None
         self._handle = sys.modules["IPython"].display.display(
             _display_data("Preparing", "Preparing"), raw=True, display_id=True
         )
 
     def draw(self, state: SearchState) -> None:
-        table = Standings.of(state, _ROWS, active_first=True).as_html(headline(state))
-        self._handle.update(_display_data(headline(state), table), raw=True)
+        self._state = state
+        self._show(state, _is_running(state))
 
     def stop(self) -> None:
-        pass
+        """The output stays, so it must not go on saying that an interrupted search is training."""
+        if self._state:
+            self._show(self._state, is_running=False)
+
+    def _show(self, state: SearchState, is_running: bool) -> None:
+        title, steps = headline(state, is_running), StepsTable.of(state, _ROWS, is_running)
+        tables = Standings.of(state, _ROWS, active_first=True).as_html(title) + steps.as_html()
+        self._handle.update(_display_data("\n".join([title, *steps.as_lines()]), tables), raw=True)
 
 
 def plain_console(quiet: bool = False) -> Console:
@@ -162,6 +193,14 @@ def plain_console(quiet: bool = False) -> Console:
     if not console.is_terminal or _in_notebook():
         console.width = 160
     return console
+
+
+def _is_running(state: SearchState) -> bool:
+    return state.status == "running"
+
+
+def _ends_training_hop(event: events.Event) -> bool:
+    return isinstance(event, events.HopFinished) and event.kind == "train"
 
 
 def _display_data(text: str, html: str) -> dict[str, str]:

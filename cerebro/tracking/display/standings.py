@@ -12,7 +12,9 @@ from rich.text import Text
 from cerebro.checks import counted
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
+from cerebro.tracking.display.steps import format_duration
 from cerebro.tracking.flattening import flat_params
+from cerebro.tracking.outlook import assess_search
 
 _STYLES = {"completed": "green", "running": "cyan", "failed": "red"}
 _COLOURS = {"completed": "#2a9d4a", "running": "#1c8fc4", "failed": "#d64545"}
@@ -80,13 +82,17 @@ def varying(trials: list[TrialRecord]) -> list[dict[str, Any]]:
     ]
 
 
-def headline(state: SearchState) -> str:
-    """One line on a search: its trials by status, its epochs and its time."""
+def headline(state: SearchState, is_driven: bool = False) -> str:
+    """One line on a search: its trials by status, its epochs, its time, and what is left."""
     counts = Counter(map(state.get_status, state.trials))
     if not counts:
         return "Starting workers"
     summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-    return f"{summary}; {counted(state.epochs_trained, 'epoch')} in {state.elapsed:.0f} s"
+    outlook, took = assess_search(state, is_driven), format_duration(state.elapsed)
+    if is_driven and outlook.fraction and not state.ended:
+        left = outlook.seconds_left and f", about {format_duration(outlook.seconds_left)} left"
+        return f"{summary}; {int(100 * outlook.fraction)}% in {took}{left or ''}"
+    return f"{summary}; {counted(state.epochs_trained, 'epoch')} in {took}"
 
 
 def score_name(state: SearchState) -> str:

@@ -49,6 +49,7 @@ def _train(client: ParameterClient, trial: BuiltTrial, hop: Hop) -> hops.Finding
         weights = _flatten(model.replica().trainable())
         client.send(Opening(parallel, weights, trial.server_memory, handover))
         client.receive()
+        trial.start_meter(hop)
     stopping, exchange = model.progress.stop, _Exchange(client, model, parallel)
     for partition in share.partitions:
         trial.run(hop, partition, exchange)

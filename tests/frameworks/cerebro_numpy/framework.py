@@ -16,6 +16,7 @@ from cerebro.training.binding import Binding, describe_output
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.framework import Framework, Weight
+from cerebro.training.meter import Gauges
 from cerebro.training.runners.base import Runner
 from cerebro.training.serving.base import LoadedMember, Serving
 from cerebro.training.spec import build_again
@@ -40,6 +41,7 @@ class NumpyEvaluator(Evaluator):
 class NumpyTrialModel(TrialModel, Replica):
     def __init__(self, estimator, layout):
         self.estimator, self.model, self.epoch = estimator, estimator.model, 0
+        self.layout = layout
         binding, output = Binding(estimator, layout), Port("output", (1,), "float32")
         binding.inputs([Port("input", self.model.weights[0].shape[:1], "float32")], 0)
         loss = describe_output(output, "binary" if self.model.sigmoid else "elementwise")
@@ -82,6 +84,16 @@ class NumpyTrialModel(TrialModel, Replica):
             self.progress.batches += 1
             if pace:
                 pace.passed(1)
+            if visit.meter and visit.meter.is_due():
+                visit.meter.note(self.read_gauges())
+
+    def read_gauges(self):
+        rows, losses, _ = self.progress.tally.tolist()
+        return Gauges(self.progress.batches, losses, rows, lambda: self.estimator.lr)
+
+    def plan_steps(self, epochs):
+        counts = (self.layout.train.in_epoch(n).batches(self.estimator.batch_size) for n in epochs)
+        return sum(counts) if self.view.keeps_all else None
 
     def evaluator(self):
         return NumpyEvaluator(self.model)

@@ -14,6 +14,7 @@ from cerebro.scheduling.state import SearchState
 from cerebro.tune import hp_choice
 from tests.integration.dashboard.journals import MARKUP, TREE, folder_of, simulated, written
 from tests.integration.dashboard.reading import button, expect_rows, from_chart, row
+from tests.tracking import stepping
 
 ROWS = 15
 
@@ -301,3 +302,20 @@ def test_trials_on_different_rows_have_a_winner_for_each_set_and_none_of_all(sit
         figure = page.locator(f"#winner-{winners[f'set{width}']}")
         expect(figure).to_contain_text(f"Best on {10 * width:,} rows")
     expect(page.locator("#leader")).to_have_count(0)
+
+
+def test_steps_show_during_the_first_epoch_and_only_while_it_is_trained(visit, site):
+    journal, folder = stepping.run(), folder_of(site.home, "long")
+    early, writer = stepping.until(journal, 30), folder.journal()
+    losses = "chart.data.datasets[0]?.data.length == 6 && chart.data.datasets[0].data.at(-1).y"
+    with folder.lock():
+        writer.append(early)
+        page = visit("search=long&trials=0")
+        expect(row(page, 0)).to_contain_text(re.compile("50 / 200.*0.2000.*1 min 15 s"))
+        expect(page.locator("#progress")).to_contain_text("25% of about 2 epochs, about 1 min 15 s")
+        expect(page.locator("#selection")).to_contain_text("learning rate0.001")
+        writer.append(stepping.until(journal, 32)[len(early) :])
+        assert from_chart(page, "curves", losses) == 10 / 60
+    expect(row(page, 0)).not_to_contain_text("/ 200")
+    page.get_by_label("Curve", exact=True).select_option("epochs")
+    expect(page.locator("#curves")).to_contain_text("No epoch has ended yet.")

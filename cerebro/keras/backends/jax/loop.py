@@ -1,6 +1,7 @@
 """A step that runs as one compiled scan over a window's batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ class ScanLoop(Loop):
         self._scans = self._find_scans(step)
         self.variables = self._step.variables
         self.shapes = self._scans.shapes
+        self._look: Callable[[], None] | None = None
 
     def over_rows(self, rows: Any, order: Array, batch_size: int, tally: Any) -> Any:
         start, short = 0, len(order) % batch_size
@@ -44,6 +46,15 @@ class ScanLoop(Loop):
         for length in lengths:
             self._scan(1, length)
 
+    @contextmanager
+    def watched(self, look: Callable[[], None]) -> Iterator[None]:
+        """It looks between two scans, since a scan changes the variables only as it ends."""
+        self._look = look
+        try:
+            yield
+        finally:
+            self._look = None
+
     def settled(self, tally: Any) -> Any:
         jax.block_until_ready(self._step.values())
         return tally
@@ -56,6 +67,8 @@ class ScanLoop(Loop):
         (scan, usage), batches = self._scan(count, size), jax.device_put(batches)
         # With the next window on its way, wait: or all of them would pile up on the device.
         values = jax.block_until_ready(self._step.values())
+        if self._look:
+            self._look()
         logs, changes = scan(values, self._step.fill_inputs(usage), batches)
         for place, value in changes.items():
             internals.set_array(self.variables[place], value)

@@ -1,6 +1,8 @@
 """A step that is traced once, for batches of any length, and looped inside the graph."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -18,6 +20,9 @@ from cerebro.keras.backends.tensorflow.internals import call_with
 from cerebro.keras.backends.tensorflow.numbers import GraphNumber, Inputs
 from cerebro.keras.backends.tensorflow.programs import digest_step
 from cerebro.keras.internals import flat_logs, loss_trackers, replacing
+
+_LOOK_EVERY_S = 0.25
+_WATCHER = ThreadPoolExecutor(1, "cerebro-gauges")
 
 
 class GraphLoop(Loop):
@@ -91,6 +96,22 @@ class GraphLoop(Loop):
         logs = call_with(self._graphs.step, (batch,), self._handles)
         plain = {key: value.numpy().tolist() for key, value in drop_totals(logs).items()}
         return plain, self._graphs.counted(batch, logs, tally)
+
+    @contextmanager
+    def watched(self, look: Callable[[], None]) -> Iterator[None]:
+        """Another thread looks, since one call of a graph may take a whole partition's steps."""
+        ended = threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(_LOOK_EVERY_S):
+                look()
+
+        watcher = _WATCHER.submit(watch)
+        try:
+            yield
+        finally:
+            ended.set()
+            wait([watcher])
 
     def settled(self, tally: Any) -> Any:
         return keras.tree.map_structure(keras.ops.convert_to_numpy, tally)

@@ -1,7 +1,9 @@
-// Learning curves, with their legend and the choice of the metric.
+// Learning curves by epoch or by step, with their legend and the choice of the metric.
 
 import { clipped, count, counted, describe, score, tick } from "../format.js";
 import { go, toggle } from "../state/address.js";
+import { hasSteps } from "../state/fields.js";
+import { STEP_CURVES } from "../state/page.js";
 import { h } from "../vendor/preact.mjs";
 import { card, checkbox, dropdown, note, swatch } from "../views/parts.js";
 import { Plot, axis, ofTrials, placeholder, themed } from "./plot.js";
@@ -10,7 +12,8 @@ const OUTLYING = 10; // a curve that strays this many times as far as is usual h
 
 export function curves(page) {
   const { plotted, trials, metric } = page;
-  const label = `${metric.name} by epoch, for ${counted(plotted.length, "trial")}. The table has their values.`;
+  const name = STEP_CURVES.get(page.curve) ?? metric.name;
+  const label = `${name} by ${unitOf(page)}, for ${counted(plotted.length, "trial")}. The table has their values.`;
   return card(
     "curves",
     "Learning curves",
@@ -18,15 +21,22 @@ export function curves(page) {
       note(plotted.length < trials.length && `${plotted.length} of ${count(trials.length)}`),
       controls(page),
     ],
-    plotted.some(({ epochs }) => epochs)
+    plotted.some(isByStep(page) ? hasSteps : ({ epochs }) => epochs)
       ? h(Plot, { page, configure, label })
-      : placeholder("No epoch has ended yet."),
+      : placeholder(isByStep(page) ? "No steps have been reported." : "No epoch has ended yet."),
     boundOf(page) && note("Curves that diverged run off the scale."),
     legend(page),
   );
 }
 
-function controls({ fields, metric, mode, address }) {
+const isByStep = ({ curve }) => curve !== "epochs";
+const unitOf = (page) => (isByStep(page) ? "step" : "epoch");
+
+function controls({ trials, fields, metric, mode, curve, address }) {
+  const kinds = [
+    ["epochs", "Metric by epoch"],
+    ...[...STEP_CURVES].map(([key, name]) => [key, `${name} by step`]),
+  ];
   const names = fields.metrics.map(({ name }) => [name, name]);
   const modes = [
     ["min", "lower is better"],
@@ -35,6 +45,8 @@ function controls({ fields, metric, mode, address }) {
   const rank = (changes) => go({ ...changes, sort: null, order: null, page: null });
   return [
     checkbox("Log scale", address.log, (log) => go({ log })),
+    trials.some(hasSteps) &&
+      dropdown({ value: curve, "aria-label": "Curve" }, kinds, (curve) => go({ curve })),
     dropdown({ value: metric.name, "aria-label": "Metric" }, names, (metric) =>
       rank({ metric, mode: null }),
     ),
@@ -65,15 +77,28 @@ function legend({ featured, selected, marks, fields }) {
   );
 }
 
-const historyOf = ({ histories, metric }, trial) =>
-  histories.get(trial.id)?.history[metric.name] ?? [];
+// A trial's lines, each a list of { x, value, fold }. By step, each fold has one.
+function linesOf(page, trial) {
+  if (!isByStep(page)) {
+    const values = page.histories.get(trial.id)?.history[page.metric.name] ?? [];
+    return [values.map((value, n) => ({ x: n + 1, value }))];
+  }
+  const points = (page.steps.get(trial.id)?.points ?? []).map((point) => ({
+    x: point.step,
+    value: point[page.curve],
+    fold: point.fold,
+  }));
+  return [...Map.groupBy(points, ({ fold }) => fold).values()];
+}
 
 // The axis's `min` or `max`, if a trial that diverged would flatten all the other curves.
 // A selected trial is always shown whole, as is every trial on a log scale.
 function boundOf(page) {
-  const sign = page.mode === "max" ? -1 : 1;
+  if (isByStep(page) && page.curve !== "loss") return null;
+  const sign = page.mode === "max" && !isByStep(page) ? -1 : 1;
   const ranges = page.plotted.flatMap((trial) => {
-    const costs = historyOf(page, trial)
+    const costs = linesOf(page, trial)
+      .flatMap((line) => line.map(({ value }) => value))
       .filter(Number.isFinite)
       .map((value) => sign * value)
       .sort((a, b) => a - b);
@@ -100,15 +125,19 @@ function configure(page) {
   };
   const x = {
     type: "linear",
-    title: "epoch",
-    min: 1,
-    max: Math.max(2, ...page.plotted.map(({ epochs }) => epochs)),
+    title: unitOf(page),
+    ...(isByStep(page)
+      ? { min: 0 }
+      : { min: 1, max: Math.max(2, ...page.plotted.map(({ epochs }) => epochs)) }),
     ticks: { precision: 0, includeBounds: false },
     grid: { display: false },
   };
+  const datasets = page.plotted.flatMap((trial) =>
+    linesOf(page, trial).map((line) => datasetOf(page, trial, line)),
+  );
   return {
     type: "line",
-    data: { datasets: page.plotted.map((trial) => lineOf(page, trial)) },
+    data: { datasets },
     options: {
       ...ofTrials(),
       parsing: false,
@@ -118,17 +147,16 @@ function configure(page) {
   };
 }
 
-function lineOf(page, trial) {
+function datasetOf(page, trial, line) {
   const { marks, fields, address } = page;
-  const values = historyOf(page, trial);
   const mark = marks.get(trial.id);
   const colour = mark?.colour ?? themed("faint");
-  const data = values.map((value, n) => ({
-    x: n + 1,
+  const data = line.map(({ x, value, fold }) => ({
+    x,
     y: Number.isFinite(value) && !(address.log && value <= 0) ? value : null,
     trial: trial.id,
     words: () => [
-      `Trial ${trial.id}, epoch ${n + 1}: ${score(value)}`,
+      `Trial ${trial.id}, ${fold == null ? "" : `fold ${fold}, `}${unitOf(page)} ${count(x)}: ${score(value)}`,
       clipped(describe(trial, fields.varying), 70),
     ],
   }));

@@ -30,6 +30,7 @@ function addressIn(keys) {
     order: oneOf("order", "ascending", "descending"),
     page: Math.max(1, parseInt(keys.get("page")) || 1),
     selected: [...new Set(keys.get("trials")?.match(/\d+/g)?.map(Number))],
+    curve: keys.get("curve"),
     log: keys.has("log"),
     span: keys.get("span") ?? "",
   };

@@ -7,6 +7,9 @@ import { foldRange, hasFolds, short } from "../format.js";
 // A trial that waits for its searcher is told apart from one that a user has paused.
 export const standing = (trial) => (trial.waiting ? "waiting" : trial.status);
 
+// Whether the trial has trained long enough to have curves by step.
+export const hasSteps = (trial) => trial.plotted_at != null;
+
 export const ID = { name: "trial", of: (trial) => trial.id };
 export const STATUS = { name: "status", of: standing };
 export const EPOCHS = { name: "epochs", of: (trial) => trial.epochs };
@@ -14,6 +17,12 @@ export const FOLDS = {
   name: "folds",
   of: (trial) => (hasFolds(trial) ? foldRange(trial).reduce((low, high) => high - low) : undefined),
 };
+
+// These are of running trials only.
+const whileRunning = (name, key) => ({ name, of: (trial) => trial.progress?.[key] ?? undefined });
+export const STEPS = whileRunning("steps_taken", "steps");
+export const RECENT_LOSS = whileRunning("recent_loss", "loss");
+export const TIME_LEFT = whileRunning("time_left", "seconds_left");
 
 // The trial with `flat`: a Map of its parameters, with nested ones under dotted names.
 export function withFlatParams(trial) {
@@ -36,7 +45,9 @@ export function fieldsOf(search, trials) {
     for (const name in trial.metrics) metricNames.add(name);
     for (const name of trial.flat.keys()) paramNames.add(name);
   }
-  const own = [ID, STATUS, EPOCHS, ...(trials.some(hasFolds) ? [FOLDS] : [])];
+  const own = [ID, STATUS, EPOCHS];
+  if (trials.some(hasFolds)) own.push(FOLDS);
+  if (search.status === "running" && trials.some(hasSteps)) own.push(STEPS, RECENT_LOSS, TIME_LEFT);
   const metrics = [...metricNames].map((name) => ({
     name,
     of: (trial) => trial.metrics[name] ?? undefined,

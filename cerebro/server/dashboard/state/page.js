@@ -1,9 +1,15 @@
 // The open search as the user has chosen to see it: all that views and plots draw from.
 
-import { fieldsOf, ranked, sorted } from "./fields.js";
+import { fieldsOf, hasSteps, ranked, sorted } from "./fields.js";
 import { filterOf } from "./filter.js";
 import { PALETTE, marksOf } from "./marks.js";
 import { store } from "./store.js";
+
+export const STEP_CURVES = new Map([
+  ["loss", "Training loss"],
+  ["learning_rate", "Learning rate"],
+  ["steps_per_s", "Steps a second"],
+]);
 
 const MOST_CURVES = 30;
 const LOWER_IS_BETTER =
@@ -11,9 +17,9 @@ const LOWER_IS_BETTER =
 
 // The same object for as long as nothing in it changes; null until the search has been fetched.
 export function currentPage() {
-  const { search, trials, address, hops, histories, importances, dark } = store;
+  const { search, trials, address, hops, histories, steps, importances, dark } = store;
   return search?.name === address.search
-    ? pageOf(search, trials, address, hops, histories, importances, dark)
+    ? pageOf(search, trials, address, hops, histories, steps, importances, dark)
     : null;
 }
 
@@ -26,7 +32,7 @@ function remembering(compute) {
   };
 }
 
-const pageOf = remembering((search, trials, address, hops, histories, importances) => {
+const pageOf = remembering((search, trials, address, hops, histories, steps, importances) => {
   const view = viewOf(search, trials, address);
   const current = importances?.metric === view.metric.name && importances.mode === view.mode;
   return {
@@ -35,6 +41,7 @@ const pageOf = remembering((search, trials, address, hops, histories, importance
     address,
     hops,
     histories,
+    steps,
     importances: current ? importances : null,
     ...view,
   };
@@ -68,10 +75,18 @@ const viewOf = remembering((search, trials, address) => {
     leader, // by the search's own metric, whether or not it has ended
     selected,
     featured, // those that have a colour
+    curve: curveOf(address, trials),
     marks: marksOf(featured),
     plotted: selected.length > 1 ? selected : withContext(featured, listed),
   };
 });
+
+// "epochs", or what is plotted by step: by default the loss, until some trial has a second epoch.
+function curveOf({ curve }, trials) {
+  if (!trials.some(hasSteps)) return "epochs";
+  if (curve === "epochs" || STEP_CURVES.has(curve)) return curve;
+  return trials.some(({ epochs }) => epochs > 1) ? "epochs" : "loss";
+}
 
 function likelyMode({ name }, search) {
   if (name.replace(/^train_/, "val_") === search.metric && search.mode) return search.mode;

@@ -21,7 +21,7 @@ export const refresh = () => wake(...wakers.keys());
 
 // `signIn` is called whenever the server refuses the token.
 export function startPolling(signIn) {
-  for (const step of [loadSearches, loadHops]) repeat(step, 3000, signIn);
+  for (const step of [loadSearches, loadHops, loadSteps]) repeat(step, 3000, signIn);
   for (const step of [loadSearch, loadHistories, loadImportances]) repeat(step, 1000, signIn);
   document.onvisibilitychange = () => store.live && refresh();
   let open = store.address.search;
@@ -33,6 +33,7 @@ export function startPolling(signIn) {
       wake(loadSearch);
     }
     if (changes.address || changes.trials) wake(loadHistories, loadImportances);
+    if (changes.address || (changes.trials && !(store.live && store.steps.size))) wake(loadSteps);
     if (changes.trials && !(store.live && store.hops)) wake(loadHops);
   });
 }
@@ -101,7 +102,7 @@ async function changesTo(name, signal) {
     search,
     trials,
     missing: null,
-    ...(!same && { histories: new Map(), importances: null, hops: null }),
+    ...(!same && { histories: new Map(), steps: new Map(), importances: null, hops: null }),
   };
 }
 
@@ -128,10 +129,29 @@ async function loadHistories(signal) {
   const [page, known] = [currentPage(), store.histories];
   const stale = page?.plotted.filter(({ id, epochs }) => epochs !== (known.get(id)?.epochs ?? 0));
   if (!stale?.length) return;
-  const query = new URLSearchParams(stale.map(({ id }) => ["trial", id]));
-  const found = await get(`${pathOf(page.search.name)}/histories?${query}`, signal);
+  const found = await getOfTrials(page, "histories", stale, signal);
   const fresh = stale.map(({ id, epochs }) => [id, { epochs, history: found[id] }]);
   if (known === store.histories) update({ histories: new Map([...known, ...fresh]) });
+}
+
+async function loadSteps(signal) {
+  const [page, known] = [currentPage(), store.steps];
+  if (!page || page.curve === "epochs") return;
+  const stale = page.plotted.filter(
+    ({ id, plotted_at }) => plotted_at !== (known.get(id)?.plottedAt ?? null),
+  );
+  if (!stale.length) return;
+  const found = await getOfTrials(page, "steps", stale, signal);
+  const fresh = stale.map(({ id, plotted_at }) => [
+    id,
+    { plottedAt: plotted_at, points: found[id] },
+  ]);
+  if (known === store.steps) update({ steps: new Map([...known, ...fresh]) });
+}
+
+function getOfTrials({ search }, route, trials, signal) {
+  const query = new URLSearchParams(trials.map(({ id }) => ["trial", id]));
+  return get(`${pathOf(search.name)}/${route}?${query}`, signal);
 }
 
 // They are slow to work out, so a search that moves on gets a twentieth of the server's time for

@@ -9,6 +9,7 @@ export const store = {
   trials: [], // by id
   hops: null, // { items, events }, the latter being how many the search had by then
   histories: new Map(), // by a trial's id: { epochs, history }
+  steps: new Map(), // by a trial's id: { plottedAt, points }
   importances: null, // { metric, mode, shares, epochs, freshUntil }
   live: true,
   dark: null, // set when the colour scheme changes, so that the plots are painted again

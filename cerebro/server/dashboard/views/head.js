@@ -1,6 +1,6 @@
 // The open search's name, buttons and main figures.
 
-import { count, counted, describe, duration, score } from "../format.js";
+import { count, counted, describe, duration, percent, score } from "../format.js";
 import { standing } from "../state/fields.js";
 import { canResume, modelButton, searchButtons } from "../steering/buttons.js";
 import { h } from "../vendor/preact.mjs";
@@ -108,13 +108,13 @@ function trials({ trials }) {
 }
 
 function progress({ search }) {
-  const { epochs, planned_epochs, fraction, elapsed_s } = search.progress;
-  const timed = search.status === "running" && fraction > 0.03;
+  const { epochs, planned_epochs, fraction, elapsed_s, seconds_left } = search.progress;
+  const timed = seconds_left != null;
   const words = [
     epochs < planned_epochs
-      ? `${count(epochs)} of about ${count(planned_epochs)} epochs`
+      ? `${percent(fraction)} of about ${counted(planned_epochs, "epoch")}`
       : counted(epochs, "epoch"),
-    timed && `about ${duration(elapsed_s * (1 / fraction - 1))} to go`,
+    timed && `about ${duration(Math.max(1, seconds_left))} to go`,
     !timed && search.created_at && `created ${new Date(1000 * search.created_at).toLocaleString()}`,
   ];
   return figure(

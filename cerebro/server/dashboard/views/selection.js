@@ -1,6 +1,6 @@
 // The panel beside the curves: one trial in full, or several side by side.
 
-import { describe, distinctly, exact, score, short, spread } from "../format.js";
+import { describe, distinctly, exact, score, short, spread, stepsOf, timeLeft } from "../format.js";
 import { select } from "../state/address.js";
 import { FOLDS, ranked, standing, variesAmong } from "../state/fields.js";
 import { downloadButtons, modelButton, trialButtons } from "../steering/buttons.js";
@@ -30,6 +30,7 @@ function detail(page, trial, clear) {
     fields.filter((f) => f.of(trial) !== undefined).map((f) => [f.name, text(f.of(trial))]);
   const facts = [
     ["epochs", `${trial.epochs} of ${trial.target_epochs}`],
+    ...(trial.progress ? progressFacts(trial.progress) : []),
     trial.best_epoch != null && ["best epoch", trial.best_epoch],
     trial.parent != null && ["copy of", `trial ${trial.parent}`],
     ...own(page.fields.metrics, score),
@@ -52,6 +53,14 @@ function detail(page, trial, clear) {
     ),
   );
 }
+
+const progressFacts = (progress) => [
+  ["steps", stepsOf(progress)],
+  ["recent loss", score(progress.loss)],
+  progress.learning_rate != null && ["learning rate", short(progress.learning_rate)],
+  ["steps a second", short(progress.steps_per_s)],
+  ["time left", timeLeft(progress)],
+];
 
 const failure = ({ id, cause, error }) =>
   h(

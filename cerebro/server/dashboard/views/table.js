@@ -1,12 +1,12 @@
 // The table of trials, with its filter.
 
-import { count, counted, nameLines, score, short, spread } from "../format.js";
+import { count, counted, nameLines, score, short, spread, stepsOf, timeLeft } from "../format.js";
 import { go, pick, toggle } from "../state/address.js";
-import { EPOCHS, FOLDS, ID, STATUS, standing } from "../state/fields.js";
+import { EPOCHS, FOLDS, ID, RECENT_LOSS, STATUS, STEPS, TIME_LEFT, standing } from "../state/fields.js";
 import { ROWS, sortAgain } from "../state/rows.js";
 import { trialButtons } from "../steering/buttons.js";
 import { h } from "../vendor/preact.mjs";
-import { badge, card, note, pager, scroller, swatch } from "./parts.js";
+import { badge, bar, card, note, pager, scroller, swatch } from "./parts.js";
 
 export function table(page, { ids, offset, inOrder }) {
   const total = page.listed.length;
@@ -73,14 +73,26 @@ const filterBox = (page) =>
 function columnsOf({ fields, metric, sort }) {
   const live = (kind, text) => h("span", { class: `live ${kind}` }, text);
   const metrics = fields.metrics.filter((each) => each === metric || each === sort);
+  const running = (kind, cell) => (trial) => live(kind, trial.progress && cell(trial.progress));
+  const progress = [
+    [STEPS, running("steps", stepsBar)],
+    [RECENT_LOSS, running("loss", ({ loss }) => score(loss))],
+    [TIME_LEFT, running("left", timeLeft)],
+  ];
   return new Map([
     ...metrics.map((field) => [field, (trial) => live("score", score(field.of(trial)))]),
     ...(fields.all.has(FOLDS.name) ? [[FOLDS, (trial) => live("folds", spread(trial))]] : []),
     [STATUS, (trial) => badge(standing(trial))],
     [EPOCHS, (trial) => live("epochs", `${trial.epochs} / ${trial.target_epochs}`)],
+    ...(fields.all.has(STEPS.name) ? progress : []),
     ...fields.varying.map((field) => [field, (trial) => short(field.of(trial))]),
   ]);
 }
+
+const stepsBar = (progress) => [
+  stepsOf(progress),
+  progress.planned_steps && bar(progress.steps / progress.planned_steps),
+];
 
 function heading({ sort, order, metric }, field) {
   const reversed = order === "ascending" ? "descending" : "ascending";
