@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any, Self
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
@@ -151,7 +151,7 @@ class _InTerminal:
     def draw(self, state: SearchState) -> None:
         room, is_running = self._console.height - 8, _is_running(state)
         steps = StepsTable.of(state, max(1, min(_STEP_ROWS, room // 3)), is_running)
-        below = ["", steps.for_terminal()] if steps else []
+        below: list[RenderableType] = ["", steps.for_terminal()] if steps else []
         rows = max(3, min(_ROWS, room - (len(steps) + 3 if steps else 0)))
         table = Standings.of(state, rows, active_first=True).for_terminal()
         title = Spinner("dots", Text(headline(state, is_running)))
