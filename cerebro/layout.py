@@ -195,6 +195,23 @@ class SplitColumns:
 
 
 @dataclass(frozen=True)
+class Indexing:
+    """How data sets that are read by index are divided, whatever their lengths.
+
+    Attributes:
+        fraction: The share of a lone data set to validate on, unless it has `folds`.
+        own: Whether each trial has its Trainer's data sets. Only its own layout then counts rows.
+        insists: Whether the user has set the search's `validation`.
+    """
+
+    partitions: int
+    fraction: float | None
+    folds: int | None
+    own: bool
+    insists: bool
+
+
+@dataclass(frozen=True)
 class Layout:
     """The prepared data's files, partitions and columns.
 
@@ -202,7 +219,7 @@ class Layout:
     rows, and a model's own are those of `of_fold`.
 
     `withheld` names the table's columns that it says nothing of, so that the journal holds no value
-    of a column that no trial uses.
+    of a column that no trial uses. With `indexing` it is of data sets, and has no files or columns.
     """
 
     train: Split
@@ -215,6 +232,7 @@ class Layout:
     folds: tuple[Fold, ...] | None = None
     withheld: tuple[str, ...] = ()
     split_by: SplitColumns = SplitColumns()
+    indexing: Indexing | None = None
 
     @property
     def rows(self) -> int:

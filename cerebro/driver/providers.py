@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from cerebro.checks import listed
 from cerebro.data.prepare import replacing
@@ -13,6 +14,7 @@ from cerebro.data.prepare.partitions import Map, balance, identified, require_un
 from cerebro.data.prepare.prepared import PreparedData
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, short_digest
 from cerebro.data.splitting.folds import Sections
+from cerebro.data.splitting.indices import lay_out_indices
 from cerebro.data.splitting.sources import SplitSource
 from cerebro.data.splitting.splitters import Holdout, KFold, Validation, split_by
 from cerebro.driver.requirements import (
@@ -26,10 +28,12 @@ from cerebro.driver.requirements import (
 from cerebro.driver.resuming.fingerprints import TABLE, Fingerprint, Parts, refuse_changes
 from cerebro.errors import DamagedData, StoreError
 from cerebro.events import Settings
-from cerebro.layout import Layout, Split
+from cerebro.layout import Indexing, Layout, Split
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.formats import FORMAT
 from cerebro.storage.open_store import OpenStore
+from cerebro.training.datasets import PackedDatasets
+from cerebro.usercode.digest import Digest
 
 _REGROUPED = "-regrouped/"
 """Ends the name of a folder whose files have the row groups of an earlier table's."""
@@ -45,7 +49,12 @@ class DataProvider(ABC):
     """Gives a search its layout: from a table, from prepared data, or from its journal.
 
     `map_tasks` applies a function that reads the store, where the workers will be.
+
+    Attributes:
+        datasets: Those that the workers need, if `fit` was given any in place of a table.
     """
+
+    datasets: PackedDatasets | None = None
 
     def __init__(self, store: OpenStore, requirements: DataRequirements, map_tasks: Map) -> None:
         self._store = store
@@ -126,6 +135,38 @@ class FromStored(DataProvider):
 
     def lay_out(self, workers: int) -> Layout:
         raise StoreError(f"The search is no longer in {self._store.runs_path}. Start it again.")
+
+
+class FromDatasets(DataProvider):
+    """Provides data sets that are read by index. It prepares nothing, and reads no item.
+
+    With none `given`, each trial has its Trainer's own, and lays those out for itself.
+    """
+
+    def __init__(
+        self,
+        store: OpenStore,
+        requirements: DataRequirements,
+        map_tasks: Map,
+        given: list[Any],
+        indexing: Indexing,
+        settings: Settings,
+    ) -> None:
+        super().__init__(store, requirements, map_tasks)
+        self._indexing, self._settings = indexing, settings
+        self._lengths, self._digest = [len(each) for each in given], Digest(given).text
+        self.datasets = PackedDatasets.of(given) if given else None
+
+    def fingerprint(self) -> Parts:
+        folds, is_split = self._indexing.folds, len(self._lengths) == 2
+        validation = repr(KFold(folds) if folds else self._indexing.fraction)
+        return {"data": self._digest, "validation": "validation_data" if is_split else validation}
+
+    def lay_out(self, workers: int) -> Layout:
+        lengths = self._lengths or [workers * (self._indexing.folds or 2)]
+        indexing = replace(self._indexing, partitions=min(workers, lengths[0]))
+        columns = self._requirements.features, self._requirements.labels
+        return lay_out_indices(indexing, lengths, self._settings, columns)
 
 
 class FromTable(DataProvider):

@@ -184,6 +184,8 @@ def _profile(store: OpenStore, task: tuple[Split, int, bool]) -> dict[str, profi
 
 def check_epochs_per_pass(layout: Layout, epochs: int) -> None:
     """Refuses more epochs in a pass than there are rows to give each one some."""
+    if layout.indexing and layout.indexing.own:  # only its trials know their rows
+        return
     folds = (layout.sliced(epochs).of_fold(number) for number in range(len(layout.folds or [0])))
     if epochs > layout.train.rows or not all(e.rows for fold in folds for e in fold.train.epochs):
         raise DataError(

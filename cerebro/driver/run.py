@@ -112,7 +112,9 @@ def run(
         pool = pool or stack.enter_context(engine.workers(plan, setup))
         epochs = request.limits.num_epochs
         settings = replace(state.settings, fuse=request.settings.fuse)
-        spec = SearchSpec(code, settings, layout, epochs, tuple(setup), resamples)
+        spec = SearchSpec(
+            code, settings, layout, epochs, tuple(setup), resamples, provider.datasets
+        )
         opening = make_opening(request, spec, folder)
         workers = stack.enter_context(WorkerGroup(pool, opening, engine.options.verbose > 0, say))
         scheduler = Scheduler(

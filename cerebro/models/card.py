@@ -52,6 +52,14 @@ class ModelCard:
                 "not ensure. Use a pandas DataFrame, an Arrow table or a path."
             )
 
+    def require_columns(self, use: str) -> None:
+        """Refuses a model of a data set's items for a `use` that would feed it columns."""
+        if self.signature.items:
+            raise ConfigError(
+                f"{use} needs a model that takes a table's columns, and this one was trained on a "
+                "data set. Call transform on a data set, or use the module that .torch() gives."
+            )
+
     def dumps(self) -> bytes:
         return _codec().dumps(self)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cerebro.data.tensors.wiring import PATH, Wire
-from cerebro.layout import Column, column_names
+from cerebro.layout import Column, Selection, column_names
 
 Task = Literal["binary", "categorical", "sparse", "elementwise", "other"]
 
@@ -32,6 +32,25 @@ class Output:
 
 
 @dataclass(frozen=True)
+class ItemForm:
+    """Which parts of a batch of a data set's items are a model's inputs, and which its labels.
+
+    Attributes:
+        features: Of a dict, the keys that are inputs. With None, all but the labels are keywords.
+        labels: Of a dict, the keys that are labels.
+        keywords: Of a tuple with several inputs, the model's parameters that get them.
+        label_name: The column of the signature that describes the labels, if they are a tensor.
+        narrows: Whether float64, as from Python's floats, becomes float32 as a table's does.
+    """
+
+    features: Selection | None = None
+    labels: Selection = ()
+    keywords: tuple[str, ...] = ()
+    label_name: str | None = None
+    narrows: bool = False
+
+
+@dataclass(frozen=True)
 class Signature:
     """A model's wires and outputs.
 
@@ -45,6 +64,7 @@ class Signature:
     columns: dict[str, Column]
     transformed: bool  # by a transformation_fn, before the model sees the rows
     weights: int | None = None  # the wire of sample weights
+    items: ItemForm | None = None  # if it is fed a data set's items, whose labels have no wire
 
     def nest(self, tensors: Any) -> Any:
         """A batch as the framework's step takes it, from one tensor for each wire."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cerebro.data.loading.indexed import holds_items, read_items
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.records import read_record, vary_outline
 from cerebro.data.tensors.wiring import Wire
@@ -14,6 +15,7 @@ from cerebro.layout import RECORDS
 from cerebro.models.signature import Signature, fill
 from cerebro.torch.columns.comparing import is_reordered, keeps_order, moves_rows, rotate
 from cerebro.torch.columns.padding import find_masked_wire, mark_padding
+from cerebro.torch.items.collating import collate_items, split_batch
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import on_device
 
@@ -37,7 +39,7 @@ class Batches:
         """
         signature, rows = self._signature, len(arrays[0])
         weights = None if signature.weights is None else torch.from_numpy(arrays[signature.weights])
-        if self._collate_fn is None:
+        if self._collate_fn is None and not signature.items:
             tensors = _wrap(arrays)
             return fill(signature.inputs, tensors), fill(signature.labels, tensors), weights
         rotated = None
@@ -58,6 +60,8 @@ class Batches:
 
     def collate(self, arrays: list[Array]) -> tuple[Any, Any]:
         """Calls the `collate_fn`, and returns its inputs and labels as they are."""
+        if form := self._signature.items:
+            return split_batch(collate_items(read_items(arrays), self._collate_fn), form)
         assert self._collate_fn
         features, labels = self._signature.inputs, self._signature.labels or {}
         wires = features | labels | features  # a label that is a feature too is there to predict
@@ -79,7 +83,10 @@ class Batches:
         A `collate_fn` gets zeros for labels that are not given, and the same draws at every call.
         """
         arrays = [array.copy() for array in arrays]
-        if self._collate_fn is None:
+        if holds_items(arrays):
+            with Generators.seeded(0).in_use():
+                return on_device(self.collate(arrays)[0])
+        if self._collate_fn is None or self._signature.items:  # whose check rows are collated
             return on_device(fill(self._signature.inputs, _wrap(arrays)))
         blanks = [make_blanks(w, len(arrays[0])) for w in self._signature.wires[len(arrays) :]]
         with Generators.seeded(0).in_use():

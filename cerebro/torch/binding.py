@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from cerebro.checks import listed
+from cerebro.data.loading import indexed
 from cerebro.data.profiling.profiles import usable_columns
 from cerebro.data.tensors import wiring
 from cerebro.data.tensors.decoding import Array, flat_rows
@@ -28,6 +29,7 @@ from cerebro.torch.columns.images import image_form
 from cerebro.torch.columns.padding import find_padding
 from cerebro.torch.columns.text_labels import release_free_text
 from cerebro.torch.estimator import Estimator
+from cerebro.torch.items.signatures import draft_signature, refuse_column_options
 from cerebro.torch.state.untouched import has_lazy_weights, leaving_no_trace
 from cerebro.torch.tensors import autocasting, call, named_outputs, on_device
 from cerebro.training.binding import Binding, describe_output, refuse_records
@@ -35,7 +37,7 @@ from cerebro.training.binding import Binding, describe_output, refuse_records
 Sample = Callable[[View, int], list[Array]]
 """Gives up to so many real rows of a view, which are the same on every worker."""
 
-_BATCH_ROWS, _SEARCHED_ROWS = 32, 1024
+_BATCH_ROWS, _SEARCHED_ROWS, _BOUND_ITEMS = 32, 1024, 4
 _CLASS_LOSS = "nn.CrossEntropyLoss()"
 _TASKS: dict[str, tuple[Task, bool]] = {  # by the name of torch's loss, with `from_logits`
     **dict.fromkeys(("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss"), ("sparse", True)),
@@ -53,6 +55,8 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
 
     Under a `collate_fn` it may lack outputs, until `with_outputs` has seen some.
     """
+    if layout.indexing:
+        return _bind_items(estimator, layout, sample)
     features = estimator.feature_columns or layout.features
     labels = layout.labels if estimator.label_columns is None else estimator.label_columns
     names = column_names(features, labels)
@@ -88,6 +92,29 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
     return replace(signature, outputs=(_settle_task(estimator, signature.outputs[0], chosen),))
 
 
+def _bind_items(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
+    refuse_column_options(estimator)
+    rows = sample(View(indexed.WIRES, indexed.COLUMNS), _BOUND_ITEMS)
+    with leaving_no_trace(estimator):
+        draft = draft_signature(estimator, layout, rows)
+    if estimator.collate_fn:
+        return draft
+    inputs = Batches(draft, None).inputs([array[[0, -1]] for array in rows])
+    try:
+        with leaving_no_trace(estimator):
+            return with_outputs(draft, estimator, evaluate(estimator, inputs))
+    except (CerebroError, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if not callable(estimator.loss):  # its step may call the model in a way of its own
+            return draft
+        raise DataError(
+            f"The model cannot take the data set's items: {str(error).rstrip('.')}. It gets the "
+            "first of (inputs, label), or as keywords those keys of a dict that are no label. "
+            "Choose keys with feature_columns, or convert the items in a collate_fn."
+        ) from error
+
+
 def shape_lazy_weights(estimator: Estimator, layout: Layout) -> None:
     """Gives lazy modules their shapes, in a build whose first weights are read and never run."""
     if has_lazy_weights(estimator.model):
@@ -112,6 +139,12 @@ def pick_rows(estimator: Estimator, signature: Signature, sample: Sample) -> lis
 def with_outputs(signature: Signature, estimator: Estimator, outputs: Any) -> Signature:
     """Adds to a `collate_fn`'s signature what the model has returned for some rows."""
     ports, names = _list_ports(outputs), tuple(signature.labels or ())
+    if len(ports) == 1 and signature.items and signature.items.label_name:
+        label = signature.columns[signature.items.label_name]
+        if hasattr(outputs, "logits"):  # they tell the highest class, which a few items may lack
+            label = replace(label, high=outputs.logits.shape[-1] - 1)
+        output = replace(_describe_under_loss(estimator, ports[0], [label]), labels=(label.name,))
+        return replace(signature, outputs=(_settle_task(estimator, output, [label]),))
     if len(ports) != 1 or len(names) != 1 or not isinstance(signature.labels[names[0]], int):
         return replace(signature, outputs=tuple(map(describe_output, ports)))
     output = _describe_collated(estimator, signature, ports[0], signature.labels[names[0]])

@@ -28,7 +28,7 @@ class TorchForward:
         self._may_use_labels = bool(estimator.collate_fn and signature.labels)
 
     def __call__(self, arrays: list[Array], batch_rows: int) -> list[Array]:
-        if self._estimator.collate_fn:  # a short row may become a large tensor
+        if self._estimator.collate_fn or self._signature.items:  # a row may become a large tensor
             batch_rows = self._estimator.batch_size
         if self._may_use_labels:
             self._refuse_use_of_labels([array[:CHECK_ROWS] for array in arrays])

@@ -9,14 +9,16 @@ from pathlib import Path
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.summary import Summary, get_asked_columns
 from cerebro.data.tensors.decoding import Array
+from cerebro.errors import ConfigError
 from cerebro.events import Checkpoint, Hop, StepReport
 from cerebro.layout import column_names
 from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE, RAW_ROWS_FILE
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
 from cerebro.models.frozen import THIN, thin_out
-from cerebro.training import frameworks
+from cerebro.training import datasets, frameworks
 from cerebro.training.builds.identity import identify
+from cerebro.training.builds.inventory import compact
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
 from cerebro.training.evaluation.predicted import Predicted, joined, prepare_for_scorer
 from cerebro.training.frozen.sharing import Sharing
@@ -29,6 +31,7 @@ from cerebro.training.visit import Visit
 
 _LABELLED_ROWS = 32
 _SERVER = "centre"  # the stored name of the group that holds `server_memory`
+_ROWS = "rows"  # in a sidecar: what marks the rows of a Trainer's own data sets
 _SETTINGS = "global settings"  # in a sidecar: those that have changed since the builder returned
 
 
@@ -57,8 +60,12 @@ class BuiltTrial:
             self.estimator = build(code, hop.point, seed, hop.trial, self._summary, spec.frameworks)
             self.identity = identify(self.estimator, hop, spec.settings)
             self._framework = frameworks.named(self.estimator.framework)
+            layout, self._rows_mark = spec.layout, None
+            if layout.indexing:
+                self.loader = self._open_datasets(spec, hop)
+                layout, sharing = self.loader.layout, sharing.with_loader(self.loader)
             self.model = self._framework.trial_model(
-                self.estimator, spec.layout, spec.num_epochs, sharing
+                self.estimator, layout, spec.num_epochs, sharing
             )
         self._builders_settings = self.surroundings.changes
         if hop.kind == "begin":
@@ -71,11 +78,23 @@ class BuiltTrial:
         self._meter: Meter | None = None
         self._planned_steps: dict[range, int | None] = {}
 
+    def _open_datasets(self, spec: SearchSpec, hop: Hop) -> DataLoader:
+        sources = datasets.find_sources(self.estimator, spec.layout, spec.datasets)
+        if hop.witness:
+            items = datasets.take_data_inventory(sources, self.estimator.framework)
+            self.identity["inventory"] |= compact(items)
+        if spec.datasets is None:
+            self._rows_mark = datasets.mark_rows(sources)
+        store = self.loader.store
+        return datasets.open_loader(store, spec.layout, sources, spec.settings, hop.fold)
+
     def capture(self) -> tuple[bytes, Values]:
         """Gives the trial's whole state: a sidecar, and the variables."""
         extras, values = self.model.capture()
         if later := self.surroundings.changes_since(self._builders_settings):
             extras = extras | {_SETTINGS: later}
+        if self._rows_mark:
+            extras = extras | {_ROWS: self._rows_mark}
         if self.server_memory:
             values = values | {_SERVER: self.server_memory}
         return Sidecar(self.model.progress, extras).dumps(), values
@@ -92,6 +111,12 @@ class BuiltTrial:
 
     def restore(self, sidecar: Sidecar, values: Values | None) -> None:
         """Takes a checkpoint's state. `values` is None if the trial has those already."""
+        if sidecar.extras.get(_ROWS) != self._rows_mark:
+            raise ConfigError(
+                "The Trainer's data sets differ from one call of the builder to the next, so the "
+                "workers would disagree on which row is which. Seed any shuffling or splitting, or "
+                "make the data sets outside the builder."
+            )
         reader = f"cerebro.storage.migrations.{self.estimator.framework}_checkpoints"
         if sidecar.is_earlier and importlib.util.find_spec(reader):
             importlib.import_module(reader).restore(self.model, sidecar.extras, values)
@@ -107,7 +132,7 @@ class BuiltTrial:
         Those of its rows are told only as it begins. Its summary can be asked at any time.
         """
         layout, view, read = self.loader.layout, self.model.view, get_asked_columns(self._summary)
-        if hop.kind == "begin":
+        if hop.kind == "begin" and not layout.indexing:
             read.update(view.names, self.loader.filter_names(view, (hop.split, hop.partition)))
         return tuple(sorted(read.difference(column_names(layout.features, layout.labels))))
 

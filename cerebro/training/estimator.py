@@ -51,6 +51,10 @@ class BaseEstimator:
     def _loss_parts(self) -> LossParts:
         return LossParts()
 
+    def _own_datasets(self) -> tuple[Any, Any] | None:
+        """The data sets that it brings to train on and, if not None, to validate on."""
+        return None
+
 
 def mark_unused(estimator: BaseEstimator, params: frozenset[str]) -> None:
     """Notes which of its trial's parameters the builder never read, so that none is reported."""
@@ -63,6 +67,10 @@ def unused_params(estimator: BaseEstimator) -> frozenset[str]:
 
 def loss_parts(estimator: BaseEstimator) -> LossParts:
     return estimator._loss_parts()
+
+
+def own_datasets(estimator: BaseEstimator) -> tuple[Any, Any] | None:
+    return estimator._own_datasets()
 
 
 def check_common_options(estimator: BaseEstimator) -> None:

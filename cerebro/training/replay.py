@@ -8,6 +8,7 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import CerebroError, SearchFailed
 from cerebro.events import Hop, Point
+from cerebro.layout import Layout
 from cerebro.storage.open_store import OpenStore
 from cerebro.training import frameworks, hops
 from cerebro.training.builds import inheritance
@@ -60,8 +61,11 @@ def _retrace(
     return trial
 
 
-def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> None:
-    """For a dry run: builds the trial, and makes every check that comes before its first hook."""
+def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> Layout:
+    """For a dry run: builds the trial, and makes every check that comes before its first hook.
+
+    It returns the trial's layout, which with folds is the first one's.
+    """
     hop = Hop("", 0, "begin", 0, 0, point, fold=0 if spec.layout.folds else None)
     loader = DataLoader(store, spec.layout, ReadOptions())
     try:
@@ -69,6 +73,7 @@ def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> None:
             trial = BuiltTrial(replace(spec, code=code.copy), loader, hop)
             with trial.surroundings.in_use():
                 hops.check(trial, hop)
+            return trial.loader.layout
     except CerebroError:
         raise
     except Exception as error:

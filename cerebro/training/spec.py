@@ -14,6 +14,7 @@ from cerebro.models.artifact import Member
 from cerebro.seeds import derive_seed
 from cerebro.training import frameworks
 from cerebro.training.builds.forks import ending_forks
+from cerebro.training.datasets import PackedDatasets
 from cerebro.training.estimator import BaseEstimator
 from cerebro.training.travel.copies import use_private_copy
 from cerebro.usercode.code import UserCode, list_extras
@@ -24,6 +25,7 @@ class SearchSpec:
     """A search, as a worker sees it. Each call of `code` gives a copy for one build.
 
     With `resamples`, each model is measured for the interval that the search ends with.
+    `datasets` are those that `fit` was given in place of a table.
     """
 
     code: Callable[[], UserCode]
@@ -32,6 +34,7 @@ class SearchSpec:
     num_epochs: int
     frameworks: tuple[str, ...] = frameworks.DEFAULT
     resamples: bool = False
+    datasets: PackedDatasets | None = None
 
     def __post_init__(self) -> None:
         if self.layout.train.slicing is None:

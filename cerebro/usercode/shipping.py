@@ -17,6 +17,7 @@ import cloudpickle
 
 from cerebro.errors import ConfigError
 from cerebro.storage.migrations import pickles
+from cerebro.usercode.arrow_datasets import reduce_table
 from cerebro.usercode.digest import Digest
 from cerebro.usercode.modules import is_own, is_own_cache, is_own_name
 
@@ -49,7 +50,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if is_own_cache(value):
             return cache_anew, (value.__wrapped__, value.cache_parameters())
-        reduced = super().reducer_override(value)
+        reduced = reduce_table(value) or super().reducer_override(value)
         is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
         if is_class_by_value and is_own_name(value.__module__):
             self.classes.append(value)

@@ -19,6 +19,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from cerebro.usercode.arrow_datasets import is_arrow_dataset, read_dataset_state
+
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SHARED_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
@@ -27,6 +29,8 @@ def read_settled_state(value: Any, own_attributes: Collection[str] | None) -> An
     """`_read_state`, less what merely calling the object, or making it elsewhere, changes."""
     if type(value).__module__ == "tokenizers" and hasattr(value, "to_str"):
         return json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None})
+    if is_arrow_dataset(value):
+        return read_dataset_state(value)
     state = _read_state(value, own_attributes)
     if isinstance(getattr(value, "__dict__", {}).get("deprecation_warnings"), dict):
         del state[2]["deprecation_warnings"]  # those that a tokenizer has given

@@ -124,6 +124,8 @@ def require_unchanged(store: OpenStore, layout: Layout, run: Map, by_times: bool
 
     With `by_times`, a file whose size, ends and time are the same is not read whole.
     """
+    if layout.indexing:
+        return layout
 
     def check(split: Split) -> Split:
         folder, then = store.absolute(split.folder), split.files or {}

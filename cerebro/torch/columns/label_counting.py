@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from cerebro.data.loading.loader import window_rows
+from cerebro.data.prepare.shuffling import scramble
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import PADDING
 from cerebro.models.signature import Signature
@@ -23,7 +24,7 @@ from cerebro.torch.tensors import to_numbers
 from cerebro.training.evaluation.label_digests import LabelCount, add_counts, count_array
 from cerebro.training.visit import Visit
 
-_MOST_ROWS = 4096
+_MOST_ROWS, _REPEATED_ROWS = 4096, 4
 
 
 def count_labels(estimator: Estimator, signature: Signature, visit: Visit) -> tuple[int, ...]:
@@ -35,12 +36,28 @@ def count_labels(estimator: Estimator, signature: Signature, visit: Visit) -> tu
     """
     estimator.model.eval()
     counter = _Counter(estimator, signature, visit.seed("generators"))
+    if signature.items:
+        return _count_items(counter, visit)
     counts = _count_visit(counter, visit, estimator.collate_fn is not None)
     if counter.has_drawn:
         check = CollateCheck(estimator, signature)
         for rows in visit.batches():
             check.check_draws(rows)
     return counts
+
+
+def _count_items(counter: "_Counter", visit: Visit) -> tuple[int, ...]:
+    """Counts a data set's labels row by row, so that the digest tells which row has which.
+
+    A Trainer's own rows may differ between trials, so those with no labels count by their inputs.
+    """
+    indexing = visit.loader.layout.indexing
+    with suppress(Exception):  # a collate_fn may need a row's neighbours
+        rows, is_own = replace(visit, batch_size=1), bool(indexing and indexing.own)
+        counts = counter.count(rows.batches(), by_row=True, or_inputs=is_own)
+        first = list(islice(rows.batches(), _REPEATED_ROWS))
+        return counts if counter.count(first) == counter.count(first) else (counts[0], 0, 0)
+    return counter.count(visit.batches())
 
 
 def _count_visit(counter: "_Counter", visit: Visit, collates: bool) -> tuple[int, ...]:
@@ -75,13 +92,22 @@ class _Counter:
         self._batches, self._padding = Batches(signature, estimator.collate_fn), Padding(signature)
         self.has_drawn = False
 
-    def count(self, batches: Iterable[list[Array]]) -> tuple[int, ...]:
+    def count(
+        self, batches: Iterable[list[Array]], by_row: bool = False, or_inputs: bool = False
+    ) -> tuple[int, ...]:
+        """With `by_row`, each batch is one item, whose index goes into the digest."""
         counts, generators = [], Generators.seeded(self._seed)
         with generators.in_use():
-            for inputs, labels, weights in map(self._collate, batches):
+            for arrays in batches:
+                inputs, labels, weights = self._collate(arrays)
                 if self._padding and weights is not None:
                     weights = self._padding.by_step(weights, labels)
-                counts += [_count(self._loss, t, weights) for t in label_tensors(inputs, labels)]
+                tensors = label_tensors(inputs, labels)
+                if or_inputs and not tensors:
+                    tensors = label_tensors(None, inputs)
+                factor = int(scramble(arrays[0])[0]) | 1 if by_row else 1
+                for each in (_count(self._loss, tensor, weights) for tensor in tensors):
+                    counts.append(each._replace(labels=each.labels * factor % 2**32))
             self.has_drawn |= not generators.are_current()
         return add_counts(counts)
 

@@ -16,6 +16,7 @@ from cerebro.torch.estimator import Estimator
 from cerebro.torch.frozen.snapshots import fills_own_memory
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import device, to_array
+from cerebro.training.estimator import own_datasets
 from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.travel.kinds import Attributes, Contents, Kind, find_attributes, is_within
 from cerebro.training.travel.pickling import Buffer
@@ -64,7 +65,8 @@ class TorchState(TravellingState):
             **{f"callbacks.{n}": each for n, each in enumerate(estimator.callbacks or ())},
             "estimator": estimator,
         }
-        super().__init__(roots | more, frozen, [torch.default_generator, *shunned])
+        unmoving = [torch.default_generator, *(own_datasets(estimator) or ()), *shunned]
+        super().__init__(roots | more, frozen, unmoving)
 
     def list_optimizers(self) -> list[Any]:
         return [each for each in self.objects if issubclass(type(each), torch.optim.Optimizer)]

@@ -69,6 +69,8 @@ class ProgressDisplay:
                 rows = f"all {layout.train.rows:,} rows"
             elif layout.folds:
                 rows = f"{len(layout.folds)} folds of {layout.rows:,} rows"
+            if layout.indexing and layout.indexing.own:
+                rows = "the Trainer's data sets"
             per_pass = state.settings.epochs_per_pass
             share = f" ({per_pass} to a pass)" if per_pass > 1 else ""
             self.say(

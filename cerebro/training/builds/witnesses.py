@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from cerebro.errors import CerebroError, DataError
 from cerebro.events import Point
-from cerebro.training.builds.inventory import Items, find_differences, name_paths, take_inventory
+from cerebro.training.builds.inventory import (
+    Items,
+    digest_item,
+    find_differences,
+    name_paths,
+    take_inventory,
+)
+from cerebro.training.datasets import INVENTORY_PATHS, find_sources, take_data_inventory
 from cerebro.training.spec import SearchSpec
 from cerebro.usercode.tracebacks import users_traceback
 
@@ -38,6 +45,8 @@ def examine(spec: SearchSpec, witnesses: Sequence[Witness]) -> Testimony:
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, CerebroError) else users_traceback(error)
             return Testimony(witness.trial, error=cause)
+        if set(paths).intersection(INVENTORY_PATHS):
+            return Testimony(witness.trial, "the data (its items, or files that it reads)")
         if paths:
             where = ", ".join(name_paths(paths)[:3]) or "it lacks a part"
             return Testimony(
@@ -51,10 +60,13 @@ def examine(spec: SearchSpec, witnesses: Sequence[Witness]) -> Testimony:
 def _compare(spec: SearchSpec, witness: Witness) -> list[str]:
     def rebuild() -> Items:
         with spec.built(witness.point, witness.trial) as estimator:
-            return take_inventory(estimator)
+            sources = find_sources(estimator, spec.layout, spec.datasets)
+            return take_inventory(estimator) | take_data_inventory(sources, estimator.framework)
 
     fresh = rebuild()
-    if not find_differences(witness.inventory, fresh, fresh):
+    unseen = {digest_item(path) for path in INVENTORY_PATHS if path not in fresh}  # as in a refit
+    stored = {key: value for key, value in witness.inventory.items() if key not in unseen}
+    if not find_differences(stored, fresh, fresh):
         return []
     time.sleep(1)  # so that a seed from the clock differs too
-    return find_differences(witness.inventory, fresh, rebuild())
+    return find_differences(stored, fresh, rebuild())

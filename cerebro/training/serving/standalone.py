@@ -15,6 +15,7 @@ def make_standalone(artifact: ModelArtifact) -> ModelArtifact:
 
     What is pickled is checked against those rows in a process that has never run the builder.
     """
+    artifact.card.require_columns("A model for MLflow or a pipeline")
     if len(artifact.members) > 1 and artifact.card.summarized and artifact.members[0].raw_rows:
         load_members(artifact)  # which may show that the members cannot be averaged
     for strict in (True, False):  # its code may find attributes in a way that does not name them

@@ -35,7 +35,7 @@ OF_THE_PROCESS = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "os", "queue", "threading"),
     *("http", "socket", "urllib3"),
     *("cerebro.backend", "cerebro.data", "cerebro.storage", "cerebro.tune", "cerebro.worker"),
-    "pyarrow",  # which is immutable
+    *("pyarrow", "datasets.arrow_dataset"),  # which are immutable
     "tokenizers",  # whose padding and truncation every call sets anew
 )
 _ABSENT = object()
