@@ -15,10 +15,11 @@ from cerebro.models.labels import no_labels_error
 from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import Sample, find_task, pick_rows
+from cerebro.torch.columns import tokens
 from cerebro.torch.columns.collate_check import CollateCheck
 from cerebro.torch.columns.comparing import moves_rows, rotate
 from cerebro.torch.columns.padding import Padding
-from cerebro.torch.estimator import Estimator
+from cerebro.torch.estimator import Estimator, scores_itself
 from cerebro.torch.internals import is_batch_norm
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import Objective, no_broadcasting
@@ -58,7 +59,7 @@ def check_first_batch(
 
 def lone_row_error(batch_size: int, train: Split) -> ConfigError | None:
     """What to say of batch norm, if a partition ends in a batch of one row."""
-    sizes = [rows.rows_in(n) for rows in train.epochs for n in range(len(train.partitions))]
+    sizes = [train.rows_in(number) for number in range(len(train.partitions))]
 
     def lone(size: int) -> list[int]:
         return [rows for rows in sizes if rows and (rows - 1) % size == 0]
@@ -79,6 +80,7 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
     estimator.compile = False
     batches, objective = Batches(signature, estimator.collate_fn), Objective(estimator, signature)
     inputs, labels, weights = batches([array.copy() for array in rows])
+    targets, ids = objective.targets(inputs, labels), tokens.get_input_ids(inputs)
     seen: list[Any] = []
     hook = estimator.model.register_forward_hook(lambda *call: seen.append(get_logits(call[2])))
     try:
@@ -87,7 +89,7 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
     except (CerebroError, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
-        if seen and not estimator.step_fn:  # so it was the loss that failed
+        if seen and not scores_itself(estimator):  # so it was the loss that failed
             _check_classes(estimator, signature, rows, seen[0])
             _explain_loss(estimator, signature, labels, seen[0], error)
         raise
@@ -101,7 +103,7 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
             "every output with every label. Give the labels the output's shape, as with "
             "labels.view_as(outputs). To mean all pairs, use (1, rows)."
         )
-    Metrics(estimator).check(*objective.padding.removed(scored.outputs, labels))
+    Metrics(estimator).check(*objective.pair(scored.outputs, targets))
     if estimator.step_fn and scored.outputs is not None:
         rotated = batches([array[rotate(_ROWS)] for array in rows])
         moves_batch = moves_rows((inputs, labels), rotated[:2], _ROWS)
@@ -111,8 +113,13 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
                 "step_fn returns its outputs in another order than the batch's rows, so each "
                 "would be scored against the label of another. Put them back in the rows' order."
             )
-    if objective.padding and seen:
-        _check_padding(objective.padding, scored.loss, seen[-1], labels)
+    if not (seen and (objective.padding or objective.is_causal)):
+        return
+    gradient = _find_gradient(scored.loss, seen[-1])
+    if gradient is not None and objective.is_causal:
+        tokens.check_taught_tokens(ids, gradient)
+    if gradient is not None and objective.padding:
+        _check_padding(objective.padding, gradient, labels)
 
 
 def _explain_loss(
@@ -155,12 +162,16 @@ def _check_classes(
         )
 
 
-def _check_padding(padding: Padding, loss: Any, outputs: Any, labels: Any) -> None:
-    """Refuses a loss that depends on the outputs for steps beyond a row's last label."""
+def _find_gradient(loss: Any, outputs: Any) -> Any:
+    """The loss's gradient by the outputs, which shows what it makes of them."""
     if not (isinstance(outputs, torch.Tensor) and outputs.requires_grad and loss.requires_grad):
-        return
-    (gradient,) = torch.autograd.grad(loss, outputs, allow_unused=True)
-    if gradient is not None and padding.beyond_rows(gradient, labels).any():
+        return None
+    return torch.autograd.grad(loss, outputs, allow_unused=True)[0]
+
+
+def _check_padding(padding: Padding, gradient: Any, labels: Any) -> None:
+    """Refuses a loss that depends on the outputs for steps beyond a row's last label."""
+    if padding.beyond_rows(gradient, labels).any():
         fix = "Leave out the steps whose label is -100, or NaN among floats"
         if padding.own is not None:
             fix = "Have collate_fn pad the labels with -100, or floats with NaN, or mask the loss"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from cerebro.checks import check_integer, one_of, positive_number
 from cerebro.errors import ConfigError
 from cerebro.parallel.settings import DataParallel
-from cerebro.torch.callbacks import Callback
+from cerebro.torch.callbacks import Callback, check_hooks
 from cerebro.training.estimator import (
     BaseEstimator,
     LossParts,
@@ -23,19 +23,23 @@ class Estimator(BaseEstimator):
 
     Args:
         model: An `nn.Module`. It gets one group of columns as `model(x)`, and a dict as keywords.
-        optimizer: A torch optimizer of the model's parameters.
-        loss: `fn(outputs, labels)`, such as `nn.CrossEntropyLoss()`.
+        optimizer: A torch optimizer of the model's parameters, or a list that share them out.
+        loss: `fn(outputs, labels)`, such as `nn.CrossEntropyLoss()`. Or "model", for
+            `model(**inputs, labels=labels).loss`.
         metrics: A dict of torchmetrics objects by name, or a list, which may hold "accuracy".
         batch_size: Rows in a batch. A partition's last batch may be shorter.
-        lr_scheduler: A scheduler of the optimizer. `ReduceLROnPlateau` gets the search's metric.
-        scheduler_interval: Whether it steps after each "epoch", or each optimizer "step".
+        lr_scheduler: A scheduler of the optimizer, or `fn(optimizer, total_steps) -> scheduler`,
+            or a list of either. `ReduceLROnPlateau` gets the search's metric.
+        scheduler_interval: Whether it steps after each "epoch", or each optimizer "step". By
+            default a scheduler steps by epoch, and one that a function makes by step.
         collate_fn: `fn({column: values}) -> (inputs, labels)`, for text, bytes and ragged rows.
-        step_fn: In place of `loss`: `fn(model, inputs, labels) -> loss` or `(loss, outputs)`.
+        step_fn: In place of `loss`: `fn(model, inputs, labels) -> loss`, `(loss, outputs)`, or
+            `(loss, outputs, count)` if the loss is a mean over `count` items, such as tokens.
         augment_fn: `fn(inputs, labels) -> (inputs, labels)`, on each training batch.
         callbacks: A list of `Callback`.
         on_epoch_end: `fn(model, epoch, logs)`, called after the callbacks; epochs count from 0.
         precision: "32", or "bf16" or "16" for automatic mixed precision.
-        accumulate_grad_batches: Batches in one optimizer step. An epoch's last may have fewer.
+        accumulate_grad_batches: Batches in one optimizer step. A pass's last may have fewer.
         gradient_clip_val: The largest norm of all gradients together.
         compile: Whether to train through `torch.compile`.
         feature_columns: This trial's own, in place of the search's.
@@ -55,6 +59,7 @@ class Estimator(BaseEstimator):
     """
 
     framework: ClassVar[str] = "torch"
+    _means_epochs = False  # whether scheduler_interval="epoch" was given
 
     model: Any
     optimizer: Any
@@ -62,7 +67,7 @@ class Estimator(BaseEstimator):
     metrics: Any = None
     batch_size: int = 32
     lr_scheduler: Any = None
-    scheduler_interval: Literal["epoch", "step"] = "epoch"
+    scheduler_interval: Literal["epoch", "step"] | None = None
     collate_fn: Callable[[dict[str, Any]], Any] | None = None
     step_fn: Callable[[Any, Any, Any], Any] | None = None
     augment_fn: Callable[[Any, Any], Any] | None = None
@@ -98,13 +103,20 @@ class Estimator(BaseEstimator):
             positive_number("gradient_clip_val", self.gradient_clip_val)
 
     def _loss_parts(self) -> LossParts:
-        return LossParts([self.loss, self.step_fn], self.collate_fn, self.step_fn is not None)
+        return LossParts([self.loss, self.step_fn], self.collate_fn, scores_itself(self))
+
+    def _trial_model_class(self) -> Any:
+        """The subclass of `TorchTrialModel` that trains it, if it needs one."""
+        return None
 
     def _check_loss(self) -> None:
         if (self.loss is None) == (self.step_fn is None):
             raise ConfigError("Estimator needs a loss or a step_fn, and not both.")
-        if self.loss is not None and (not callable(self.loss) or isinstance(self.loss, type)):
-            raise ConfigError(f"loss must be such as nn.CrossEntropyLoss(); got {self.loss!r}.")
+        is_function = callable(self.loss) and not isinstance(self.loss, type)
+        if not is_function and self.loss not in (None, "model"):
+            raise ConfigError(
+                f'loss must be such as nn.CrossEntropyLoss(), or "model"; got {self.loss!r}.'
+            )
         if getattr(self.loss, "reduction", None) == "none":
             raise ConfigError('The loss must give one number, but it has reduction="none".')
         weighted = self.sample_weight_column or self.class_weight
@@ -117,33 +129,64 @@ class Estimator(BaseEstimator):
     def _check_optimizer(self) -> None:
         import torch
 
-        if not isinstance(self.optimizer, torch.optim.Optimizer):
-            raise ConfigError(
-                f"optimizer must be such as torch.optim.Adam(model.parameters()); got "
-                f"{self.optimizer!r}."
-            )
-        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
-        if closure and closure.default is closure.empty:
-            raise ConfigError(f"{type(self.optimizer).__name__} needs a closure. Use another.")
+        if isinstance(self.optimizer, tuple):
+            self.optimizer = list(self.optimizer)
         modules = [each for each in (self.model, self.loss) if isinstance(each, torch.nn.Module)]
         own = {id(parameter) for module in modules for parameter in module.parameters()}
-        if any(id(p) not in own for group in self.optimizer.param_groups for p in group["params"]):
-            raise ConfigError(
-                "The optimizer has parameters that are neither the model's nor the loss's. Make it "
-                "from model.parameters(), after the last change to the model's layers."
-            )
+        taken: set[int] = set()
+        for optimizer in list_optimizers(self) or [None]:
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                raise ConfigError(
+                    f"optimizer must be such as torch.optim.Adam(model.parameters()); got "
+                    f"{self.optimizer!r}."
+                )
+            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+            if closure and closure.default is closure.empty:
+                raise ConfigError(f"{type(optimizer).__name__} needs a closure. Use another.")
+            held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            if held - own:
+                raise ConfigError(
+                    "The optimizer has parameters that are neither the model's nor the loss's. "
+                    "Make it from model.parameters(), after the last change to the model's layers."
+                )
+            if held & taken:
+                raise ConfigError(
+                    "Two of the optimizers have the same parameter, which each step would change "
+                    "twice. Give each parameter to one."
+                )
+            taken |= held
 
     def _check_scheduler(self) -> None:
         import torch
 
-        one_of("scheduler_interval", self.scheduler_interval, ("epoch", "step"))
-        scheduler, by_step = self.lr_scheduler, self.scheduler_interval == "step"
-        if scheduler is None and by_step:
+        interval = one_of("scheduler_interval", self.scheduler_interval, ("epoch", "step", None))
+        if isinstance(self.lr_scheduler, tuple):
+            self.lr_scheduler = list(self.lr_scheduler)
+        pairs = list_schedulers(self)
+        if not pairs and interval == "step":
             raise ConfigError('scheduler_interval="step" needs an lr_scheduler.')
-        if scheduler is not None and getattr(scheduler, "optimizer", None) is not self.optimizer:
-            raise ConfigError("lr_scheduler must be a scheduler of the Estimator's optimizer.")
-        if by_step and isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        for optimizer, given in pairs:
+            if optimizer not in list_optimizers(self):
+                raise ConfigError(
+                    "lr_scheduler must be a scheduler of the Estimator's optimizer, or a function "
+                    "of (optimizer, total_steps). A list with functions has an entry for each "
+                    "optimizer."
+                )
+            if makes_scheduler(given):
+                check_function("lr_scheduler", given, "optimizer", "total_steps")
+            if makes_scheduler(given) and interval == "epoch":
+                raise ConfigError(
+                    "As a function, lr_scheduler is given a number of optimizer steps, so its "
+                    'scheduler follows each step. Leave out scheduler_interval="epoch".'
+                )
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
+        if interval == "step" and all(isinstance(given, plateau) for _, given in pairs):
             raise ConfigError('ReduceLROnPlateau needs scheduler_interval="epoch".')
+        if interval == "epoch":
+            self._means_epochs = True
+        elif interval is None:
+            are_functions = pairs and all(makes_scheduler(given) for _, given in pairs)
+            self.scheduler_interval = "step" if are_functions else "epoch"
 
     def _check_hooks(self) -> None:
         given = self.callbacks or []
@@ -154,7 +197,39 @@ class Estimator(BaseEstimator):
                     f"callbacks must hold cerebro.torch.Callback objects; got {callback!r}. Pass a "
                     "plain function as on_epoch_end."
                 )
+            check_hooks(callback)
         check_function("collate_fn", self.collate_fn, "columns")
         check_function("step_fn", self.step_fn, "model", "inputs", "labels")
         check_function("augment_fn", self.augment_fn, "inputs", "labels")
         check_function("on_epoch_end", self.on_epoch_end, "model", "epoch", "logs")
+
+
+def list_optimizers(estimator: Estimator) -> list[Any]:
+    given = estimator.optimizer
+    return given if isinstance(given, list) else [given]
+
+
+def list_schedulers(estimator: Estimator) -> list[tuple[Any, Any]]:
+    """Lists each scheduler, or function that makes one, after its optimizer; None if it has none.
+
+    A lone function serves every optimizer, and one in a list the optimizer at its position.
+    """
+    optimizers, given = list_optimizers(estimator), estimator.lr_scheduler
+    if not isinstance(given, list):
+        given = [given] * (len(optimizers) if makes_scheduler(given) else 1)
+    if len(given) != len(optimizers):
+        optimizers = [None] * len(given)
+    return [
+        (optimizer if makes_scheduler(each) else getattr(each, "optimizer", None), each)
+        for optimizer, each in zip(optimizers, given, strict=True)
+        if each is not None
+    ]
+
+
+def makes_scheduler(given: Any) -> bool:
+    return callable(given) and not hasattr(given, "optimizer")
+
+
+def scores_itself(estimator: Estimator) -> bool:
+    """Whether its loss comes of a `step_fn` or of the model, and so needs more than the outputs."""
+    return estimator.step_fn is not None or isinstance(estimator.loss, str)

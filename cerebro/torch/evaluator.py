@@ -14,10 +14,11 @@ from cerebro.models.signature import Signature
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import find_task
 from cerebro.torch.columns.padding import Padding
-from cerebro.torch.estimator import Estimator
+from cerebro.torch.estimator import Estimator, scores_itself
 from cerebro.torch.metrics import Accuracy, Metrics
-from cerebro.torch.objective import LossTotal, Objective
+from cerebro.torch.objective import Objective
 from cerebro.torch.state.generators import Generators
+from cerebro.torch.stepping.loss_total import LossTotal
 from cerebro.torch.tensors import on_device, to_numbers
 from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
@@ -25,7 +26,7 @@ from cerebro.training.spec import builders_settings
 
 
 class TorchEvaluator(Evaluator):
-    """Only a `step_fn` can tell its own loss, so under one the loss is all `other_loss`.
+    """The loss is all `other_loss` where the outputs and targets do not tell it, as a `step_fn`'s.
 
     A batch whose rows a `collate_fn` reorders is predicted row by row, to keep the table's order.
     """
@@ -36,7 +37,8 @@ class TorchEvaluator(Evaluator):
         self._batches = Batches(signature, estimator.collate_fn)
         self._objective = Objective(self._estimator, signature)
         self._metrics = metrics
-        self.measures_loss = estimator.step_fn is None
+        may_shift = self._objective.is_causal and find_task(estimator.loss)[0] == "other"
+        self.measures_loss = not (scores_itself(estimator) or may_shift)
 
     def predict(self, arrays: list[Array]) -> Predicted:
         parts, size, padding = [], self._estimator.batch_size, self._objective.padding
@@ -46,17 +48,19 @@ class TorchEvaluator(Evaluator):
             for start in range(0, len(arrays[0]), size):
                 rows = [array[start : start + size].copy() for array in arrays]
                 inputs, labels, weights = self._batches(rows)
-                loss, outputs, divisor = self._objective(inputs, labels, weights, training=False)
+                targets = self._objective.targets(inputs, labels)
+                loss, outputs, divisor, _ = self._objective(inputs, labels, weights, training=False)
                 total.add(loss, divisor, len(rows[0]))
                 if self._reorders([array[start : start + size] for array in arrays], outputs):
                     numbers = range(start, start + len(rows[0]))
                     parts += [self.predict([a[n : n + 1] for a in arrays]) for n in numbers]
                 else:
-                    parts.append(convert_batch(len(rows[0]), labels, outputs, weights, padding))
+                    parts.append(convert_batch(len(rows[0]), targets, outputs, weights, padding))
         if self.measures_loss:
             return joined(parts)
         losses, count = total.sums()
-        return replace(joined(parts), other_loss=losses / count if count else math.nan)
+        loss = losses / count if count else math.nan
+        return replace(joined(parts), other_loss=loss, other_count=count)
 
     def _reorders(self, rows: list[Array], outputs: Any) -> bool:
         if not self._estimator.collate_fn or outputs is None or len(rows[0]) == 1:
@@ -73,7 +77,7 @@ class TorchEvaluator(Evaluator):
             if getattr(self._estimator.loss, "reduction", None) == "sum":
                 loss /= predicted.rows
         self._metrics.reset()
-        self._metrics.update(*self._objective.padding.removed(outputs, labels))
+        self._metrics.update(*self._objective.pair(outputs, labels))
         found = self._metrics.results().items()
         return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
 
@@ -88,9 +92,13 @@ class TorchEvaluator(Evaluator):
             return {}
         arrays = predicted.outputs, predicted.labels, predicted.weights
         tensors = [each for each in on_device(mapped(torch.from_numpy, arrays)) if each is not None]
+        if self._objective.is_by_token(*tensors[:2]):
+            return {}
 
         def score(outputs: Any, labels: Any, weights: Any = None) -> dict[str, Any]:
-            value, _, divisor = self._objective.of_outputs(outputs, labels, weights, training=False)
+            value, _, divisor, _ = self._objective.of_outputs(
+                outputs, labels, weights, training=False
+            )
             found: dict[str, Any] = {"loss": (value,)}
             if divisor is not None:
                 found["loss"] = torch.where(divisor > 0, value * divisor, 0), divisor

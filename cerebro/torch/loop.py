@@ -1,82 +1,18 @@
-"""A step on one batch, and the loop that takes a model's steps."""
+"""The loop that takes a model's steps, and adds them to a pass."""
 
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from typing import Any, NamedTuple
+from contextlib import ExitStack, closing
+from typing import Any
 
-from cerebro.data.loading.loader import Window
-from cerebro.data.tensors.decoding import Array
-from cerebro.models.signature import Signature
-from cerebro.torch.batches import Batches, augment
-from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import convert_batch
-from cerebro.torch.frozen.keeper import Keeper
 from cerebro.torch.internals import flatten, unflatten
 from cerebro.torch.metrics import Metrics
-from cerebro.torch.objective import LossTotal, Objective, Scored
-from cerebro.torch.state.generators import Generators
-from cerebro.torch.state.optimization import Optimization
-from cerebro.torch.tensors import device, on_device
+from cerebro.torch.objective import Scored
+from cerebro.torch.stepping.loss_total import LossTotal
+from cerebro.torch.stepping.step import Batch, TrainingStep
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.sidecar import Progress
 from cerebro.training.trial_model import Pace
 from cerebro.training.visit import Visit
-
-
-class Batch(NamedTuple):
-    """Some of a window's rows, as tensors. `drew` is whether collating them drew random numbers."""
-
-    window: Window
-    rows: Array
-    inputs: Any
-    labels: Any
-    weights: Any
-    drew: bool
-
-
-class TrainingStep:
-    """What one model does with one batch. It knows of no loop, and holds nothing of a visit."""
-
-    def __init__(
-        self,
-        estimator: Estimator,
-        signature: Signature,
-        batches: Batches,
-        keeper: Keeper | None,
-        optimization: Optimization,
-    ) -> None:
-        self.estimator, self.keeper = estimator, keeper
-        self.objective = Objective(estimator, signature)
-        self._batches, self._optimization = batches, optimization
-
-    def load(self, window: Window, rows: Array) -> Batch:
-        """Makes a batch on the device of these rows of a window."""
-        collates = self.estimator.collate_fn is not None
-        before = Generators.current() if self.keeper and collates else None
-        tensors = self._batches.on_host([array.take(rows, 0) for array in window.arrays])
-        if collates or device().type != "cpu":
-            tensors = on_device(tensors)
-        return Batch(window, rows, *tensors, bool(before and not before.are_current()))
-
-    def take(self, batch: Batch, training: bool) -> tuple[Scored, Any]:
-        """Scores a batch, and in training learns from it. Also gives the labels that it had."""
-        with self.answering(batch, training) as inputs:
-            scored, labels = self.score(inputs, batch, training)
-        if training:
-            self._optimization.learn(scored.loss)
-        return scored, labels
-
-    def answering(self, batch: Batch, training: bool) -> AbstractContextManager[Any]:
-        """Has kept outputs stand in for frozen parts, and gives the inputs to use."""
-        if self.keeper is None:
-            return nullcontext(batch.inputs)
-        return self.keeper.answering(batch.window, batch.rows, batch.inputs, training, batch.drew)
-
-    def score(self, inputs: Any, batch: Batch, training: bool) -> tuple[Scored, Any]:
-        """Runs the forward pass, which is all of the user's code in a step."""
-        labels, weights = batch.labels, batch.weights
-        if training and self.estimator.augment_fn:
-            inputs, labels = augment(self.estimator.augment_fn, inputs, labels, weights)
-        return self.objective(inputs, labels, weights, training), labels
 
 
 class PassTally(ExitStack):
@@ -90,6 +26,7 @@ class PassTally(ExitStack):
         super().__init__()
         self.predicted: list[Predicted] | None = None
         self._padding, self._metrics, self._progress = step.objective.padding, metrics, progress
+        self._pair = step.objective.pair
         self._losses = LossTotal(getattr(step.estimator.loss, "reduction", None) == "sum")
         self._is_first = True
         self.callback(self._add_losses)
@@ -120,7 +57,7 @@ class PassTally(ExitStack):
     def _add_outputs(
         self, rows: int, outputs: Any, labels: Any, weights: Any, batch_size: int | None = None
     ) -> None:
-        self._metrics.update(*self._padding.removed(outputs, labels), batch_size)
+        self._metrics.update(*self._pair(outputs, labels), batch_size)
         if self.predicted is not None:
             self.predicted.append(convert_batch(rows, labels, outputs, weights, self._padding))
         self._progress.tally[0] += rows
@@ -137,6 +74,8 @@ def run_visit(visit: Visit, step: TrainingStep, tally: PassTally, pace: Pace | N
     training = visit.training
     with tally, closing(visit.cut_batches(in_blocks=bool(step.keeper))) as cuts:
         for window, rows in cuts:
+            if training and step.optimization.halted:
+                break
             batch = step.load(window, rows)
             tally.add(batch, *step.take(batch, training))
             if pace:

@@ -88,7 +88,10 @@ class Metrics:
     def check(self, outputs: Any, labels: Any, batch_size: int | None = None) -> tuple[Any, Any]:
         """The outputs and labels as the metrics take them. Refuses what they cannot judge."""
         if self.objects and outputs is None:
-            raise ConfigError("There are metrics, so step_fn must return (loss, outputs).")
+            raise ConfigError(
+                "There are metrics, so step_fn must return (loss, outputs), or under "
+                'loss="model" the model must return logits.'
+            )
         if isinstance(outputs, torch.Tensor) and isinstance(labels, torch.Tensor):
             outputs = outputs.detach().float() if outputs.is_floating_point() else outputs
             outputs, labels = self._make_comparable(outputs, labels, batch_size)
@@ -104,11 +107,15 @@ class Metrics:
         """Adds a batch, or with `batch_size` several that have been joined."""
         if isinstance(labels, torch.Tensor) and not labels.numel():  # all were padding
             return
+        logits = outputs
         if self.objects:
             outputs, labels = self.check(outputs, labels, batch_size)
         for name in {id(each): name for name, each in self.objects.items()}.values():
-            kind = self._kinds[name] if self._classifies else None
-            self.objects[name].update(reshape_for(kind, outputs, labels), labels)
+            metric, kind = self.objects[name], self._kinds[name] if self._classifies else None
+            if type(metric).__name__ == "Perplexity" and logits.ndim == 2:  # it takes sequences
+                metric.update(logits.detach().float()[None], labels[None])
+            else:
+                metric.update(reshape_for(kind, outputs, labels), labels)
 
     @property
     def ignore_batches(self) -> bool:

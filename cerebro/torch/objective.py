@@ -2,8 +2,9 @@
 
 import copy
 import math
+import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,69 +15,27 @@ from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 from cerebro.torch.binding import find_task
+from cerebro.torch.columns import tokens
+from cerebro.torch.columns.classifying import has_only_accuracy
 from cerebro.torch.columns.label_counting import label_tensors
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.tensors import HALF, call, device, get_logits
+from cerebro.torch.tensors import HALF, device, get_logits
 
 
 class Scored(NamedTuple):
-    """A batch's loss, and its outputs if there are any. `divisor` is None if it is the rows."""
+    """A batch's loss, and its outputs if there are any.
+
+    Attributes:
+        divisor: What the loss is a mean over, or None if that is the rows.
+        count: The divisor again, if it counts tokens or the like, of which a row may have any
+            number. The batches of an optimizer step are then weighted by it.
+    """
 
     loss: Any
     outputs: Any
     divisor: Any
-
-
-class LossTotal:
-    """The sum of a hop's losses, and what to divide it by. No step waits for the device.
-
-    Batches are added many at a time, since each operation costs a small model's step a percent.
-    """
-
-    def __init__(self, is_sum: bool) -> None:
-        self._is_sum = is_sum
-        self._sums = torch.zeros(2, dtype=torch.float64, device=device())
-        self._pending: list[tuple[Any, Any, int]] = []
-
-    def add(self, loss: Any, divisor: Any, rows: int) -> None:
-        self._pending.append((loss.detach(), divisor, rows))
-        if len(self._pending) == 256:
-            self._add_pending()
-
-    def add_many(self, losses: Any, divisors: Any, rows: int) -> None:
-        """Adds batches of so many rows, whose losses and divisors are each in one tensor."""
-        if divisors is None:
-            self._add_by_rows(_widen(losses), torch.full([len(losses)], rows))
-        else:
-            self._add_by_divisors(_widen(losses), _widen(divisors))
-
-    def sums(self) -> list[float]:
-        self._add_pending()
-        return list(self._sums.tolist())
-
-    def _add_pending(self) -> None:
-        if plain := [(loss, rows) for loss, divisor, rows in self._pending if divisor is None]:
-            rows = torch.tensor([rows for _, rows in plain]).to(device(), non_blocking=True)
-            self._add_by_rows(_stack([loss for loss, _ in plain]), rows)
-        if divided := [each[:2] for each in self._pending if each[1] is not None]:
-            self._add_by_divisors(*map(_stack, zip(*divided, strict=True)))
-        self._pending.clear()
-
-    def _add_by_rows(self, losses: Any, rows: Any) -> None:
-        self._sums += torch.stack([(losses if self._is_sum else losses * rows), rows]).sum(1)
-
-    def _add_by_divisors(self, losses: Any, divisors: Any) -> None:
-        weighted = torch.where(divisors > 0, losses * divisors, 0)  # NaN with no counted target
-        self._sums += torch.stack([weighted, divisors]).sum(1)
-
-
-def _stack(numbers: Any) -> Any:
-    return _widen(torch.stack([each.reshape(()) if each.ndim else each for each in numbers]))
-
-
-def _widen(numbers: Any) -> Any:
-    return numbers.flatten().to(device(), torch.float64)
+    count: Any = None
 
 
 class Objective:
@@ -93,8 +52,13 @@ class Objective:
         lows = [signature.columns[name].low for name in wire.columns] if wire else [-math.inf]
         self._lowest = min(0, *lows)  # of the labels
         is_own_mean = self._task == "other" and getattr(estimator.loss, "reduction", None) != "sum"
-        may_ignore = bool(self.padding) or self._lowest in (PADDING, -math.inf)
+        self._has_gaps = bool(self.padding) or self._lowest == PADDING
+        may_ignore = self._has_gaps or self._lowest == -math.inf or bool(estimator.augment_fn)
         self._weighs_by_labels = is_own_mean and may_ignore
+        self._ignored = getattr(estimator.loss, "ignore_index", PADDING)
+        self._may_ignore = may_ignore or self._ignored >= self._lowest
+        self.is_causal = tokens.find_causal(estimator.model) is not None
+        self._has_classes_last = _has_classes_last(estimator, self._task)
 
     def __call__(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if self._half is None:
@@ -102,28 +66,70 @@ class Objective:
         with torch.autocast(device().type, self._half):
             return self._run(inputs, labels, weights, training)
 
+    def targets(self, inputs: Any, labels: Any) -> Any:
+        """The labels that the outputs are judged against, step for step.
+
+        They may travel in the inputs, and a causal model's own loss, or the user's, shifts them.
+        """
+        labels = _find_labels(inputs, labels)
+        if not (self.is_causal and self._task == "other" and tokens.are_tokens(labels)):
+            return labels
+        if isinstance(inputs, Mapping) and "shift_labels" in inputs:
+            return inputs["shift_labels"]
+        if isinstance(self._estimator.loss, str):
+            return tokens.shift(labels)
+        return tokens.shift_if_repeated(inputs, labels)
+
+    def pair(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """A batch's outputs and targets as metrics get them: a row for each step that counts."""
+        if self.is_causal and _are_logits(outputs, targets) and self._has_classes_last:
+            outputs, targets = tokens.fit_steps(outputs, targets)
+        if self.padding or not self.is_by_token(outputs, targets):
+            return self.padding.removed(outputs, targets)
+        counted = targets != self._ignored
+        return outputs.detach()[counted], targets[counted]
+
+    def is_by_token(self, outputs: Any, labels: Any) -> bool:
+        """Whether the outputs are known to have the shape (rows, steps, classes)."""
+        fits = _are_logits(outputs, labels) and outputs.shape[:2] == labels.shape
+        return fits and self._has_classes_last
+
     def _run(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         """A user's own loss is taken for a mean over the labels that are not padding or -100."""
+        targets = self.targets(inputs, labels)  # first, since a step may take them from the inputs
         scored = self._score(inputs, labels, weights, training)
-        tensors = label_tensors(inputs, labels) if self._weighs_by_labels else []
-        if scored.divisor is not None or len(tensors) != 1:
+        if scored.count is not None:
             return scored
-        if self.padding:
-            return scored._replace(divisor=self.padding.counted(labels).sum())
-        if tensors[0].is_floating_point() and self._lowest != PADDING:
+        tensors, divisor = label_tensors(None, targets), scored.divisor
+        if len(tensors) != 1:
             return scored
-        return scored._replace(divisor=(tensors[0] != PADDING).sum())
+        (only,) = tensors
+        if self._weighs_by_labels and self.padding:
+            divisor = self.padding.counted(only).sum()
+        elif self._weighs_by_labels and (self._has_gaps or not only.is_floating_point()):
+            divisor = (only != self._ignored).sum()
+        varies = self._has_gaps or (self._may_ignore and only.ndim > 1)
+        return scored._replace(divisor=divisor, count=divisor if varies else None)
 
     def _score(self, inputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if step_fn := self._estimator.step_fn:
-            found = step_fn(self._model, inputs, self.padding.as_collated(labels))
-            loss, outputs = found if type(found) in (tuple, list) else (found, None)
-            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
-            return Scored(loss, get_logits(outputs), None)
-        return self.of_outputs(get_logits(call(self._model, inputs)), labels, weights, training)
+            return _read_step(step_fn(self._model, inputs, self.padding.as_collated(labels)))
+        if isinstance(self._estimator.loss, str):
+            keywords = labels if isinstance(labels, Mapping) else {"labels": labels}
+            return _read_models_loss(self._forward(inputs, **({} if labels is None else keywords)))
+        outputs = get_logits(self._forward(inputs))
+        return self.of_outputs(outputs, _find_labels(inputs, labels), weights, training)
+
+    def _forward(self, inputs: Any, **keywords: Any) -> Any:
+        if isinstance(inputs, Mapping):
+            return self._model(**{**inputs, **keywords})
+        return self._model(inputs, **keywords)
 
     def of_outputs(self, outputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
+        if not self.padding and self._task == "sparse" and self.is_by_token(outputs, labels):
+            weights = None if weights is None else weights.repeat_interleave(labels.shape[1])
+            scored = self._score_rows(outputs.flatten(0, 1), labels.flatten(), weights, training)
+            return scored._replace(outputs=outputs)
         if not self.padding:
             return self._score_rows(outputs, labels, weights, training)
         counted = self.padding.counted(labels)
@@ -145,8 +151,8 @@ class Objective:
         """Applies the loss and the weights. `steps` counts the labels that are not padding."""
         loss_fn, labels = self._estimator.loss, self._fit_labels(labels, outputs)
         if training and self.class_weights is not None:
-            numbers = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
-            of_class = self.class_weights[numbers.clamp(0, len(self.class_weights) - 1)]
+            classes = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
+            of_class = self.class_weights[classes.clamp(0, len(self.class_weights) - 1)]
             weights = of_class if weights is None else weights * of_class
         if weights is None and self._counts_every_row(labels):
             return Scored(loss_fn(outputs, labels), outputs, None)
@@ -201,6 +207,64 @@ class Objective:
         return labels
 
 
+def _find_labels(inputs: Any, labels: Any) -> Any:
+    """With no labels of its own, a batch has them where Hugging Face's models take them."""
+    return inputs.get("labels") if labels is None and isinstance(inputs, Mapping) else labels
+
+
+def _are_logits(outputs: Any, labels: Any) -> bool:
+    return isinstance(outputs, torch.Tensor) and outputs.ndim == 3 and tokens.are_tokens(labels)
+
+
+def _has_classes_last(estimator: Estimator, task: str) -> bool:
+    """Whether outputs for sequences have their classes last. Torch's own have them second."""
+    if task != "other":
+        return tokens.is_transformers(estimator.model)
+    has_transformers = any(map(tokens.is_transformers, estimator.model.modules()))
+    return has_transformers or has_only_accuracy(estimator.metrics)
+
+
+def _read_step(returned: Any) -> Scored:
+    parts = returned if type(returned) in (tuple, list) else [returned]
+    if not 1 <= len(parts) <= 3:
+        raise ConfigError(
+            "step_fn must return loss, (loss, outputs) or (loss, outputs, count); got "
+            f"{len(parts)} values."
+        )
+    loss, outputs, count = [*parts, None, None][:3]
+    if not _is_one_number(loss):
+        raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
+    if isinstance(count, numbers.Real):
+        count = torch.tensor(count, device=loss.device)
+    if count is not None and not _is_one_number(count):
+        raise ConfigError(
+            "The third value that step_fn returns must be one number: how many items its loss is "
+            f"a mean over. Got {count!r:.200}."
+        )
+    count = None if count is None else count.detach()
+    return Scored(loss, get_logits(outputs), count, count)
+
+
+def _read_models_loss(returned: Any) -> Scored:
+    if isinstance(returned, Mapping):
+        loss, outputs = returned.get("loss"), returned.get("logits")
+    elif type(returned) in (tuple, list):
+        loss, outputs = [*returned, None][:2]
+    else:
+        loss, outputs = getattr(returned, "loss", returned), getattr(returned, "logits", None)
+    if not _is_one_number(loss):
+        raise ConfigError(
+            'With loss="model", model(**inputs, labels=labels) must return an object whose .loss '
+            "is one number, but it gave none. Use a model with a head, such as "
+            "AutoModelForCausalLM's, and give it labels. Or pass a loss of your own."
+        )
+    return Scored(loss, outputs, None)
+
+
+def _is_one_number(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
 @contextmanager
 def no_broadcasting() -> Iterator[None]:
     """Torch only warns when a loss pairs every output with every label, and learns nonsense."""
@@ -216,10 +280,8 @@ def _class_weights(estimator: Estimator, signature: Signature) -> Any:
     """A weight for each class number. A class that is not named has weight 1."""
     if not estimator.class_weight:
         return None
-    numbers = (
-        signature.labels.values() if isinstance(signature.labels, dict) else [signature.labels]
-    )
-    wires = [signature.wires[number] for number in numbers if isinstance(number, int)]
+    labels = signature.labels.values() if isinstance(signature.labels, dict) else [signature.labels]
+    wires = [signature.wires[number] for number in labels if isinstance(number, int)]
     task = find_task(estimator.loss)[0]
     single = len(wires) == 1 and (wires[0].shape in ((), (1,)) or task == "sparse")
     if not single or wires[0].masked or len(wires[0].shape) > 1 or task not in ("sparse", "binary"):

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
-from itertools import cycle, islice
+from fractions import Fraction
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,22 +12,23 @@ import numpy as np
 import torch
 
 from cerebro.errors import ConfigError
-from cerebro.events import Logs, Mode
+from cerebro.events import Hop, Logs, Mode
 from cerebro.layout import Layout
 from cerebro.models import arrays
 from cerebro.models.arrays import Values
 from cerebro.models.card import CHANGES_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
+from cerebro.models.signature import Signature
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
 from cerebro.torch.binding import bind, pick_rows
 from cerebro.torch.checking import check_first_batch, lone_row_error
 from cerebro.torch.columns.label_counting import count_labels
-from cerebro.torch.estimator import Estimator
+from cerebro.torch.estimator import Estimator, list_optimizers
 from cerebro.torch.evaluator import TorchEvaluator
 from cerebro.torch.frozen.keeper import Keeper, may_keep, take_from_files
 from cerebro.torch.frozen.weights import SharedWeights
-from cerebro.torch.loop import PassTally, TrainingStep, run_visit
+from cerebro.torch.loop import PassTally, run_visit
 from cerebro.torch.memory import freeing_on_overflow
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import no_broadcasting
@@ -38,6 +39,8 @@ from cerebro.torch.state.optimization import Optimization
 from cerebro.torch.state.replica import TorchReplica
 from cerebro.torch.state.untouched import leaving_no_trace
 from cerebro.torch.state.weights import Weights
+from cerebro.torch.stepping.counting import StepCounter
+from cerebro.torch.stepping.step import TrainingStep
 from cerebro.torch.stored.changes import dump_changes, is_no_mode
 from cerebro.torch.stored.model import save
 from cerebro.training.evaluation.predicted import Predicted
@@ -75,6 +78,7 @@ class TorchTrialModel(TrialModel):
     """
 
     overhead_bytes = 1 << 20
+    step_class, optimization_class = TrainingStep, Optimization
     frozen: FrozenWeights
     keeper: Keeper | None
 
@@ -83,7 +87,7 @@ class TorchTrialModel(TrialModel):
     ) -> None:
         self.estimator, self._model = estimator, estimator.model
         self.module_weights = weights = Weights(estimator)
-        super().__init__(estimator, bind(estimator, layout, sharing.sample))
+        super().__init__(estimator, self._bind(estimator, layout, sharing))
         self.generators = Generators.current()
         batches, self.keeper = Batches(self.signature, estimator.collate_fn), None
         if keeps := may_keep(estimator, sharing):
@@ -93,25 +97,33 @@ class TorchTrialModel(TrialModel):
             rows = largest_window(layout, self.view, estimator.batch_size)
             parts = self.signature, batches, weights, self.frozen
             self.keeper = Keeper(estimator, *parts, sharing, rows)
-        self.optimization = optimization = Optimization(estimator, weights)
-        self.step = TrainingStep(estimator, self.signature, batches, self.keeper, optimization)
+        self.optimization = optimization = self.optimization_class(estimator, weights)
+        self.step = self.step_class(estimator, self.signature, batches, self.keeper, optimization)
         self.metrics, self._hooks = Metrics(estimator), Hooks(estimator)
         self.has_callbacks = bool(self._hooks)
+        if self._hooks.has("on_step_end"):
+            optimization.on_step = self._end_step
         self.state = TorchState(
             estimator,
             weights,
             self.frozen,
             metrics=self.metrics.objects,
             scaler=optimization.scaler,
+            schedulers=optimization.rates.schedulers,
         )
         optimization.optimizers = self.state.list_optimizers()
         self._layout, self.num_epochs, self._ranked_by = layout, num_epochs, "loss"
-        self._sample = sharing.sample
+        self._sample, self._held_out = sharing.sample, sharing.settings.held_out
+        self.epochs_per_pass = len(layout.train.epochs)
+        self.planned_epochs: int | None = None
         self.recordings: dict[bool, Any] = {}
         self._how_to_fit = (
             f"Lower batch_size from {estimator.batch_size}, and raise accumulate_grad_batches to "
             'keep the rows in a step. Or use precision="bf16", or a smaller model.'
         )
+
+    def _bind(self, estimator: Estimator, layout: Layout, sharing: Sharing) -> Signature:
+        return bind(estimator, layout, sharing.sample)
 
     # Its state
 
@@ -123,6 +135,7 @@ class TorchTrialModel(TrialModel):
             "generators": self.generators.states,
             "hook ids": internals.reserve_hook_ids(),
             "optimization": self.optimization.describe(),
+            "planned epochs": self.planned_epochs,
             "refroze": self.module_weights.has_other_flags(),
             "not kept": dict(self.keeper.given_up) if self.keeper else {},
         }
@@ -142,7 +155,9 @@ class TorchTrialModel(TrialModel):
             self._take_state(extras, values, None)
         self.generators.states = extras["generators"]
         internals.reserve_hook_ids(extras["hook ids"])
-        self.optimization.pending, self.optimization.scheduled = extras["optimization"]["counts"]
+        self.optimization.restore(extras["optimization"])
+        self._hooks.lend(self.optimization.rates.get_lent())
+        self.planned_epochs = extras["planned epochs"]
         if self.keeper:
             self.keeper.given_up = dict(extras["not kept"])
 
@@ -167,9 +182,66 @@ class TorchTrialModel(TrialModel):
 
     def _release(self) -> None:
         """Empties its tensors, since a closure or a traceback may hold the model for longer."""
-        self.estimator.optimizer.state.clear()
+        for optimizer in list_optimizers(self.estimator):
+            optimizer.state.clear()
         for tensor in self.module_weights.tensors():
             tensor.grad, tensor.data = None, tensor.new_empty(0)
+
+    # Its steps
+
+    @_within_memory
+    def plan(self, epoch: int, num_epochs: int) -> None:
+        rates = self.optimization.rates
+        if rates.needs_plan and num_epochs != self.planned_epochs:
+            with self.generators.in_use():
+                rates.plan(max(1, self.count_total_steps(epoch, num_epochs)))
+            self.planned_epochs = num_epochs
+            self._hooks.lend(rates.get_lent())
+
+    def count_total_steps(self, epoch: int, num_epochs: int) -> int:
+        """Counts the optimizer steps of the whole trial, as it is about to begin this epoch."""
+        ahead = self._counter.count(epoch, num_epochs, self.optimization.pending)
+        return self.optimization.rates.steps + ahead
+
+    def count_steps(self, first: int, end: int) -> int:
+        """Counts the optimizer steps from epoch `first` up to `end`."""
+        return self._counter.count(first, end)
+
+    def ends_pass(self, hop: Hop) -> bool:
+        """Whether a step must follow this hop's last batch."""
+        return hop.kind == "train" and hop.last and self._counter.ends_pass(hop.epoch)
+
+    def count_batches(self, epoch: int) -> list[int]:
+        rows, size = self._layout.train.in_epoch(epoch), self.estimator.batch_size
+        return [-(-rows.rows_in(number) // size) for number in range(len(rows.partitions))]
+
+    @property
+    def _counter(self) -> StepCounter:
+        every, is_parallel = self.optimization.every, bool(self.estimator.data_parallel)
+        return StepCounter(self.count_batches, every, self.epochs_per_pass, is_parallel)
+
+    def _keep_pace(self, hop: Hop) -> None:
+        """Has a data-parallel copy end its epoch where the plan does, whatever its share."""
+        rates = self.optimization.rates
+        if hop.share and rates.needs_plan:
+            due = self.count_steps(hop.epoch, hop.epoch + 1)
+            if own := sum(self._counter.count_apart(hop.epoch, hop.share.partitions)):
+                rates.stride = Fraction(due, own)
+            elif hop.partition == hop.share.partitions[0]:
+                rates.skip(due)
+
+    def _check_schedules(self) -> None:
+        count = cache(partial(self.count_steps, 0, self.num_epochs))
+        for schedule in self.optimization.rates.schedules:
+            if not (schedule.is_planned or self.estimator.data_parallel):
+                schedule.check_length(self.num_epochs, count)
+            if not (schedule.by_step or self.estimator._means_epochs):
+                with leaving_no_trace(self.estimator):
+                    schedule.check_interval(self.num_epochs, count)
+
+    def _end_step(self, step: int, logs: Logs) -> None:
+        """With no rows held out, the epochs are given, and no callback ends them."""
+        self.optimization.halted |= self._hooks.call("on_step_end", step, logs) and self._held_out
 
     # Passes over the partitions
 
@@ -202,8 +274,9 @@ class TorchTrialModel(TrialModel):
     def _run(self, visit: Visit, tally: PassTally, pace: Pace | None) -> None:
         with self.stepping(visit.training, self.open_visit(visit)):
             run_visit(visit, self.step, tally, pace)
-            if visit.training and (visit.hop.last or pace):
+            if pace or self.ends_pass(visit.hop):
                 self.optimization.step()
+        self.progress.stop |= self.optimization.halted
         self.settle()
 
     def open_visit(self, visit: Visit) -> Generators:
@@ -211,8 +284,9 @@ class TorchTrialModel(TrialModel):
         metric = visit.settings.metric
         self._ranked_by = metric if metric in self.metric_shapes() else metric.removeprefix("val_")
         mode = visit.settings.mode or self.direction(self._ranked_by)
-        self.optimization.check_direction(metric, mode)
+        self.optimization.rates.check_direction(metric, mode)
         if visit.training:
+            self._keep_pace(visit.hop)
             return self.generators
         counts, partition = self.progress.label_counts, visit.hop.partition
         if partition not in counts:  # every epoch has the same
@@ -273,10 +347,8 @@ class TorchTrialModel(TrialModel):
 
     @_within_memory
     def begin_training(self) -> None:
-        if self.view.keeps_all and not self.estimator.data_parallel:
-            size = self.estimator.batch_size
-            batches = cycle(rows.batches(size) for rows in self._layout.train.epochs)
-            self.optimization.check_length(islice(batches, self.num_epochs))
+        self.plan(self.optimization.rates.epochs, self.num_epochs)
+        self._check_schedules()
         whole = self._layout.train if self.view.keeps_all else None
         check_first_batch(self.estimator, self.signature, self._sample, whole)
         self._call("on_train_begin", {})
@@ -285,18 +357,26 @@ class TorchTrialModel(TrialModel):
         self._model.train()
         self._call("on_epoch_begin", epoch, {})
 
+    def begin_validation(self) -> None:
+        self._model.eval()
+        if self._hooks.has("on_validation_begin"):
+            self._call("on_validation_begin")
+
     def end_epoch(self, epoch: int, results: Logs, diverged: bool) -> None:
         """The scheduler steps before the hooks, unless it needs a metric that they log."""
-        logs, name = self.progress.logs, self._ranked_by
-        awaits_hooks = name not in results and self.optimization.watches_metric
+        logs, name, rates = self.progress.logs, self._ranked_by, self.optimization.rates
+        if self._hooks.has("on_validation_end"):
+            with self._noting_changes():
+                self._call("on_validation_end")
+        awaits_hooks = name not in results and rates.watches_metric
         if not (diverged or awaits_hooks):
-            self.optimization.end_epoch(results.get(name, math.nan))
+            rates.end_epoch(results.get(name, math.nan))
         with self._noting_changes():
             self._call("on_epoch_end", epoch, logs)
         if diverged:
             self._call("on_train_end", logs)
         elif awaits_hooks:
-            self.optimization.end_epoch(logs.get(f"val_{name}", logs.get(name, math.nan)))
+            rates.end_epoch(logs.get(f"val_{name}", logs.get(name, math.nan)))
 
     def log_again(self, epoch: int, results: Logs) -> None:
         self._call("on_epoch_end", epoch, self.progress.logs)
@@ -341,6 +421,8 @@ class TorchTrialModel(TrialModel):
 
     @_within_memory
     def save(self, sample: Sample, scratch: Path) -> tuple[ModelCard, dict[str, bytes]]:
+        if self.optimization.pending:  # it has ended within a pass
+            self.optimization.drop_gradients()
         changes = dump_changes(self.estimator, self.module_weights, self.state)
         card, files = save(self.estimator, self.signature, sample(CHECK_ROWS))
         return card, files | {CHANGES_FILE: changes} if changes else files

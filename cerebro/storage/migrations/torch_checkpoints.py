@@ -79,7 +79,8 @@ def _restore_optimization(model: Any, outline: dict[str, Any], arrays: list[Any]
     vars(optimizer).update(outline["attributes"])
     if outline["scaler"]:
         model.optimization.scaler.load_state_dict(outline["scaler"])
-    model.optimization.pending, model.optimization.scheduled = outline["counts"]
+    model.optimization.pending, scheduled = outline["counts"]  # by step or by epoch, as it steps
+    model.optimization.rates.move_to(scheduled, scheduled, None)
 
 
 class _TorchObjects(SharedObjects):

@@ -28,13 +28,22 @@ def kind_of(metric: Any) -> str | None:
 
 def picks_one_class(metrics: Any) -> bool:
     """Whether any of an Estimator's `metrics` takes the highest output for the predicted class."""
-    if hasattr(metrics, "items"):
-        metrics = [metric for _, metric in metrics.items()]
-    for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
+    for metric in _list_metrics(metrics):
         is_accuracy = isinstance(metric, str) and metric == "accuracy"
         if is_accuracy or kind_of(metric) not in (None, "Multilabel"):
             return True
     return False
+
+
+def has_only_accuracy(metrics: Any) -> bool:
+    """Whether an Estimator's `metrics` hold no torchmetrics object."""
+    return all(isinstance(metric, str | None) for metric in _list_metrics(metrics))
+
+
+def _list_metrics(metrics: Any) -> list[Any]:
+    if hasattr(metrics, "items"):
+        return [metric for _, metric in metrics.items()]
+    return list(metrics) if isinstance(metrics, list | tuple) else [metrics]
 
 
 def reshape_for(kind: str | None, chances: Any, labels: Any) -> Any:

@@ -14,9 +14,10 @@ from cerebro.torch.fused.program import NotFused, Program, Slot, find_leaves
 from cerebro.torch.fused.purity import Watch, noticing_effects, reaches_any
 from cerebro.torch.fused.recorder import TOO_LARGE, Recorder, is_plain
 from cerebro.torch.internals import flatten, is_compiled, storage_id, unflatten
-from cerebro.torch.loop import Batch, PassTally
+from cerebro.torch.loop import PassTally
 from cerebro.torch.objective import Scored
 from cerebro.torch.state.generators import Generators
+from cerebro.torch.stepping.step import Batch
 from cerebro.torch.tensors import device
 from cerebro.torch.trial_model import TorchTrialModel
 
@@ -67,8 +68,8 @@ def find_obstacle(model: TorchTrialModel) -> str | None:
     """Say what keeps a trial from being fused, as far as that shows without a step."""
     estimator, optimization = model.estimator, model.optimization
     trained = [each for each in model.module_weights.trained if each.requires_grad]
-    modules = list(estimator.model.modules())
-    settings = [value for group in estimator.optimizer.param_groups for value in _settings(group)]
+    modules, optimizer = list(estimator.model.modules()), optimization.optimizers[0]
+    settings = [value for group in optimizer.param_groups for value in _settings(group)]
     obstacles = {
         "fusing is for CPUs, and it is on a GPU": device().type != "cpu",
         TOO_LARGE: sum(each.nbytes for each in trained) > _MOST_TRAINED_BYTES,
@@ -77,8 +78,10 @@ def find_obstacle(model: TorchTrialModel) -> str | None:
         "its model is compiled": estimator.compile
         or any(is_compiled(m) or isinstance(m, torch.jit.ScriptModule) for m in modules),
         'precision="16" looks at the gradients before each step': estimator.precision == "16",
+        "a callback follows each of its steps": optimization.on_step is not None,
+        "it has a list of optimizers": isinstance(estimator.optimizer, list),
         "its optimizer is not one of torch's own, or has hooks": len(optimization.optimizers) > 1
-        or not internals.has_stock_step(estimator.optimizer),
+        or not internals.has_stock_step(optimizer),
         "a setting of its optimizer is a tensor": any(find_leaves(settings, torch.Tensor)),
         "a hook is registered for all modules or optimizers": internals.has_global_hooks(),
     }
@@ -105,7 +108,7 @@ def record_step(
     try:
         if any(old is not None and p.grad is not old for p, old in zip(parameters, gathered)):  # noqa: B905
             raise NotFused("its step clears the gradients that it is to accumulate")
-        if not training and has_gradients(model):
+        if not training and not model.optimization.pending and has_gradients(model):
             raise NotFused("its step leaves gradients behind in validation")
         results = scored, labels, batch.weights
         recording = _describe(model, recorder, watch, feeds, results, parameters)
@@ -172,7 +175,7 @@ def _run_recorded(
         if recorder.has_refused:
             stack.close()  # some of autograd's formulas are others under a recorder
         if training:
-            model.optimization.add_gradients(scored.loss)
+            model.optimization.add_gradients(scored.loss, scored.count)
             _give_gradients_own_memory(model.module_weights.trained)
     return scored, labels, feeds
 
@@ -226,7 +229,6 @@ def _check_bystanders(model: TorchTrialModel, weights: list[Any]) -> None:
     """Refuse a metric or a schedule that could look at the weights, as it runs at another time."""
     estimator = model.estimator
     bystanders = list(model.metrics.objects.values())
-    if model.optimization.by_step:
-        bystanders.append(estimator.lr_scheduler)
+    bystanders += [each.scheduler for each in model.optimization.rates.schedules if each.by_step]
     if reaches_any(bystanders, model.state.kinds, weights, estimator.optimizer):
         raise NotFused("one of its metrics, or its scheduler, refers to the model")

@@ -92,7 +92,7 @@ class Stretch:
     def _run_schedule(self, member: int, batches: int) -> list[list[Settings]]:
         """Run a member's scheduler ahead, unless that raises or draws random numbers."""
         visitor = self._visitors[member]
-        if not visitor.model.optimization.by_step:
+        if not visitor.model.optimization.rates.by_step:
             return run_schedule(visitor.model, batches)
         with visitor.working(), suppress(Exception):
             before, schedule = Generators.current(), run_schedule(visitor.model, batches)

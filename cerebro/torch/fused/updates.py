@@ -226,14 +226,16 @@ def run_schedule(model: TorchTrialModel, batches: int) -> list[list[Settings]]:
     """Take the scheduler through so many batches, and list the parameter groups at each step."""
     optimizer, optimization = model.estimator.optimizer, model.optimization
     steps = (optimization.pending + batches) // optimization.every
-    if not optimization.by_step:
+    optimization.steps += steps
+    if not optimization.rates.by_step:
+        optimization.rates.steps += steps
         return [optimizer.param_groups] * steps
     internals.note_step(optimizer)
     schedule, state, optimizer.state = [], optimizer.state, None  # it would be out of date
     try:
         for _ in range(steps):
             schedule.append([dict(group) for group in optimizer.param_groups])
-            optimization.advance_schedule()
+            optimization.rates.follow_step()
     finally:
         optimizer.state = state
     return schedule

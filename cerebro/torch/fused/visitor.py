@@ -9,7 +9,8 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.torch.fused.program import NotFused
 from cerebro.torch.fused.recording import Recording, find_obstacle, has_gradients, record_step
 from cerebro.torch.fused.updates import list_run_storages
-from cerebro.torch.loop import Batch, PassTally
+from cerebro.torch.loop import PassTally
+from cerebro.torch.stepping.step import Batch
 from cerebro.torch.tensors import as_array
 from cerebro.torch.trial_model import TorchTrialModel
 from cerebro.training import hops
@@ -107,7 +108,7 @@ class Visitor:
                 self._has_fused = True
                 return True
             self.tally.close()
-            if self.training and self.member.hop.last:
+            if self.model.ends_pass(self.member.hop):
                 self.model.optimization.step()
         self._window = None
         if self.member.error is None:

@@ -3,9 +3,8 @@
 from typing import Any
 
 from cerebro.errors import ConfigError
+from cerebro.torch.callbacks import Callback
 from cerebro.torch.estimator import Estimator
-
-_PARTS = ("model", "optimizer", "lr_scheduler")
 
 
 class Hooks:
@@ -14,12 +13,22 @@ class Hooks:
     def __init__(self, estimator: Estimator) -> None:
         self._estimator = estimator
         self._callbacks = list(estimator.callbacks or ())
-        self._parts = {name: getattr(estimator, name) for name in _PARTS}
-        for callback in self._callbacks:
-            vars(callback).update(self._parts)
+        self._parts = {"model": estimator.model, "optimizer": estimator.optimizer}
+        self.lend(estimator.lr_scheduler)
 
     def __bool__(self) -> bool:
         return bool(self._callbacks or self._estimator.on_epoch_end)
+
+    def lend(self, scheduler: Any) -> None:
+        """Gives each callback the model, the optimizer and this scheduler."""
+        self._parts["lr_scheduler"] = scheduler
+        for callback in self._callbacks:
+            vars(callback).update(self._parts)
+
+    def has(self, hook: str) -> bool:
+        """Whether any callback does something in this hook."""
+        methods = (getattr(callback, hook) for callback in self._callbacks)
+        return any(getattr(m, "__func__", m) is not getattr(Callback, hook) for m in methods)
 
     def call(self, hook: str, *arguments: Any) -> bool:
         """Returns whether one of them has asked to stop."""

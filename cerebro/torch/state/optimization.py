@@ -1,99 +1,146 @@
-"""An optimizer with its scheduler, gradient scaler and accumulated gradients."""
+"""A trial's optimizers, with their gradient scaler and accumulated gradients."""
 
 import copy
 import inspect
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from cerebro.errors import ConfigError
-from cerebro.events import Mode
-from cerebro.torch.estimator import Estimator
+from cerebro.torch.estimator import Estimator, list_optimizers
 from cerebro.torch.state.weights import Weights
+from cerebro.torch.stepping.rates import Rates
 from cerebro.torch.tensors import device
 
 _SETTINGS = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
-_PLATEAU = ("best", "num_bad_epochs", "cooldown_counter")
 
 
 class Optimization:
     """Takes a trial's optimizer steps.
 
     Attributes:
-        optimizers: The Estimator's, and those that it wraps or that are otherwise in the trial.
+        optimizers: The Estimator's, and those that they wrap or that are otherwise in the trial.
         every: How many batches make a step.
         clip: The largest norm of the gradients, if there is one.
-        by_step: Whether the scheduler follows each step, and not each epoch.
         pending: How many batches' gradients await a step.
-        scheduled: How many steps the scheduler has taken.
+        steps: How many it has taken.
+        halted: Whether it takes no more, which ends the trial.
+        on_step: If set, it is called after each step with `steps`, and the step's loss and rate.
     """
 
+    ends_with_plan = False
+    """Whether it halts once the schedule's `total_steps` have been taken."""
+
     def __init__(self, estimator: Estimator, weights: Weights) -> None:
-        self._optimizer, self._scheduler = estimator.optimizer, estimator.lr_scheduler
-        self.by_step = estimator.scheduler_interval == "step"
+        self.estimator, self._weights = estimator, weights
         self.every, self.clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
-        self._weights = weights
-        self._first_rates = self._read_rates()
-        self.optimizers = [self._optimizer]
+        self._own = list_optimizers(estimator)
+        self.optimizers = list(self._own)
+        self.rates = Rates(estimator)
         self.scaler = torch.amp.GradScaler(device().type, enabled=estimator.precision == "16")
-        self.pending = self.scheduled = 0
-        for parameter, state in self._optimizer.state.items():  # Adagrad has made it already
-            for key in [key for key, value in state.items() if _has_axes(value)]:
-                state[key] = state[key].to(parameter.device)
+        self.on_step: Callable[[int, dict[str, float]], None] | None = None
+        self.steps, self.halted = 0, False
+        self._begin_step()
+        for optimizer in self._own:
+            for parameter, state in optimizer.state.items():  # Adagrad has made it already
+                for key in [key for key, value in state.items() if _has_axes(value)]:
+                    state[key] = state[key].to(parameter.device)
 
-    def learn(self, loss: Any) -> None:
+    @property
+    def total_steps(self) -> int | None:
+        return self.rates.total_steps
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the first parameter group."""
+        return float(self._own[0].param_groups[0].get("lr") or 0)
+
+    def learn(self, loss: Any, count: Any = None) -> None:
         """Adds one batch's gradients, and steps if enough have gathered."""
-        self.add_gradients(loss)
-        self.count_batch()
+        self.add_gradients(loss, count)
+        self.count_batch(loss if self.on_step else None)
 
-    def add_gradients(self, loss: Any) -> None:
-        self.scaler.scale(loss / self.every if self.every > 1 else loss).backward()
+    def add_gradients(self, loss: Any, count: Any = None) -> None:
+        """`count` is the items that the loss is a mean over, if those are not the batch's rows."""
+        factor = self.weigh(None if count is None else float(count))
+        if not factor:  # the loss is 0 over 0, and its gradients may be NaN
+            return
+        if factor != 1:
+            loss = loss / self.every if count is None else loss * factor
+        self.scaler.scale(loss).backward()
 
-    def count_batch(self) -> None:
+    def weigh(self, count: float | None) -> float:
+        """Gives the factor for the next batch's mean loss, over so many items.
+
+        The step's later batches are not known yet, so they are taken to be like its first. `step`
+        scales the gradients by how far that was off.
+        """
+        if count is None:
+            self._factor = 1 / self.every
+        else:
+            self._unit = self._unit or count * self.every
+            self._factor = count / self._unit if count else 0.0
+        self._weight = (self._weight or 0.0) + self._factor
+        return self._factor
+
+    def count_batch(self, loss: Any = None) -> None:
+        """Steps if enough batches have gathered. `loss` is the latest one's, for `end_step`."""
+        if loss is not None and self._factor:
+            self._loss = loss.detach().float() * self._factor + (
+                0 if self._loss is None else self._loss
+            )
         self.pending += 1
         if self.pending == self.every:
             self.step()
 
     def step(self) -> None:
+        """Steps by the pending batches. If no item in them counts, only the schedules move."""
         if not self.pending:
             return
+        if self._unit and self._weight and self._weight != 1:
+            for parameter in self._weights.trained:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad / self._weight
+        if self._weight != 0:
+            self.update()
+        loss = None if self._loss is None else self._loss / self._weight
+        self._used_rate = self.rate if self.on_step else 0.0
+        self.drop_gradients()
+        self.steps += 1
+        self.rates.follow_step()
+        self.halted |= self.ends_with_plan and self.rates.steps >= (self.total_steps or 0)
+        self.end_step(loss)
+
+    def update(self) -> None:
+        """Clips the gradients, and has each optimizer change its weights."""
+        stepped = self._own
+        if self.scaler.is_enabled():  # which refuses an optimizer with no gradient
+            stepped = [optimizer for optimizer in stepped if _has_gradients(optimizer)] or stepped
         if self.clip is not None:
-            self.scaler.unscale_(self._optimizer)
+            for optimizer in stepped:
+                self.scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(self._weights.trained, self.clip)
-        self.scaler.step(self._optimizer)
+        for optimizer in stepped:
+            self.scaler.step(optimizer)
         self.scaler.update()
-        for parameter in self._weights.trained:  # also those that the optimizer does not have
+
+    def end_step(self, loss: Any) -> None:
+        """Comes after each step, with its mean loss if its batches were counted with theirs."""
+        if self.on_step:
+            logs = {"loss": 0.0 if loss is None else float(loss), "lr": self._used_rate}
+            self.on_step(self.steps, logs)
+
+    def drop_gradients(self) -> None:
+        for parameter in self._weights.trained:  # also those that no optimizer has
             parameter.grad = None
+        self._begin_step()
+
+    def _begin_step(self) -> None:
         self.pending = 0
-        if self.by_step:
-            self.advance_schedule()
-
-    @property
-    def watches_metric(self) -> bool:
-        return isinstance(self._scheduler, ReduceLROnPlateau)
-
-    def end_epoch(self, score: float) -> None:
-        if self.watches_metric:
-            self._scheduler.step(score)
-        elif self._scheduler is not None and not self.by_step:
-            self.advance_schedule()
-
-    def check_length(self, batches: Iterable[int]) -> None:
-        """Refuses a one-cycle schedule that would run out. `batches` are those of each epoch."""
-        steps = sum(-(-count // self.every) if self.by_step else 1 for count in batches)
-        if isinstance(self._scheduler, OneCycleLR) and self._scheduler.total_steps < steps:
-            raise ConfigError(
-                f"OneCycleLR has {self._scheduler.total_steps:,} steps, but this trial takes "
-                f"{steps:,}, since each partition may end in a short batch. Raise total_steps."
-            )
-
-    def check_direction(self, metric: str, mode: Mode | None) -> None:
-        if self.watches_metric and self._scheduler.mode != mode:
-            raise ConfigError(f'ReduceLROnPlateau gets "{metric}", so it needs mode="{mode}".')
+        self._unit = self._factor = 0.0  # the items that have a factor of 1, and the latest factor
+        self._weight: float | None = None  # the sum of the factors
+        self._loss: Any = None  # of the batches, each by its factor
 
     def list_moments(self) -> list[Any]:
         """The tensors with axes that the optimizers keep for each parameter, in a fixed order."""
@@ -105,26 +152,35 @@ class Optimization:
         values = [state[key] for state in states for key in sorted(state)]
         return list({id(value): value for value in values if _has_axes(value)}.values())
 
+    # Its state
+
     def describe(self) -> dict[str, Any]:
-        """Gives the counts, and what a child needs that cannot take the optimizer's state."""
+        """Gives the counts, and what a child needs that cannot take the optimizers' state."""
         positions = {id(tensor): n for n, tensor in enumerate(self._weights.tensors())}
-        rates = zip(self._read_rates(), self._first_rates, strict=False)
-        plateau = {}
-        if self.watches_metric:
-            plateau = {name: getattr(self._scheduler, name) for name in _PLATEAU}
+        loss = None if self._loss is None else float(self._loss)
         return {
-            "counts": (self.pending, self.scheduled),
+            "steps": (self.steps, self.halted),
+            "every": self.every,
+            "gathered": (self.pending, self._unit, self._weight, loss),
+            "rates": self.rates.describe(),
             "kinds": self._name_kinds(),
             "groups": [
-                [positions[id(p)] for p in group["params"] if id(p) in positions]
-                for group in self._optimizer.param_groups
+                [
+                    [positions[id(p)] for p in group["params"] if id(p) in positions]
+                    for group in optimizer.param_groups
+                ]
+                for optimizer in self._own
             ],
-            "decays": [latest / first if first else 1 for latest, first in rates],
-            "plateau": plateau,
         }
 
+    def restore(self, described: dict[str, Any]) -> None:
+        """Takes the counts, once the optimizers and schedulers have their state."""
+        self.steps, self.halted = described["steps"]
+        self.pending, self._unit, self._weight, self._loss = described["gathered"]
+        self.rates.move_to(*described["rates"]["position"])
+
     def is_like(self, parent: dict[str, Any]) -> bool:
-        """Whether it can take the state of the optimizer that gave this description."""
+        """Whether it can take the state of the optimizers that gave this description."""
         return bool(parent["kinds"] == self._name_kinds())
 
     @contextmanager
@@ -135,35 +191,18 @@ class Optimization:
         for optimizer, own in zip(self.optimizers, settings, strict=True):
             for group, values in zip(optimizer.param_groups, own, strict=False):
                 group.update(values)
-        groups, count = self._optimizer.param_groups, len(self._first_rates)
-        added, groups[count:] = groups[count:], []  # by a callback, and so not scheduled till now
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the optimizer has not stepped
-            follows_steps = self._scheduler is not None and not self.watches_metric
-            for _ in range(parent["counts"][1] if follows_steps else 0):
-                self.advance_schedule()
-        groups += added
-        for positions in parent["groups"][len(groups) :]:
-            self._optimizer.add_param_group({"params": list(map(self._weights.at, positions))})
-        if self.watches_metric and parent["plateau"]:
-            vars(self._scheduler).update(parent["plateau"])
-            for group, decay in zip(groups, parent["decays"], strict=False):
-                group["lr"] *= decay
+        self.rates.succeed(parent["rates"])
+        if len(parent["groups"]) == len(self._own):
+            for optimizer, groups in zip(self._own, parent["groups"], strict=True):
+                for positions in groups[len(optimizer.param_groups) :]:
+                    optimizer.add_param_group({"params": list(map(self._weights.at, positions))})
+        self.steps = parent["steps"][0]
+        self.pending, self._unit, self._weight, self._loss = parent["gathered"]
+        if self.pending and (parent["every"] != self.every or self.scaler.is_enabled()):
+            self.drop_gradients()  # which are on another scale
 
     def _name_kinds(self) -> list[str]:
         return [type(optimizer).__name__ for optimizer in self.optimizers]
-
-    def _read_rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
-
-    def advance_schedule(self) -> None:
-        scheduler = self._scheduler
-        if isinstance(scheduler, OneCycleLR) and self.scheduled >= scheduler.total_steps:
-            raise ConfigError(
-                f"OneCycleLR has run out, after {self.scheduled:,} steps. Raise total_steps."
-            )
-        scheduler.step()
-        self.scheduled += 1
 
 
 def _read_settings(optimizer: Any) -> list[dict[str, Any]]:
@@ -171,6 +210,10 @@ def _read_settings(optimizer: Any) -> list[dict[str, Any]]:
     names = {*_SETTINGS, *inspect.signature(type(optimizer)).parameters} - {"params"}
     groups = optimizer.param_groups
     return [{name: copy.copy(group[name]) for name in names & group.keys()} for group in groups]
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 def _has_axes(value: Any) -> bool:

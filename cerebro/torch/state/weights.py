@@ -9,7 +9,7 @@ import torch
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.torch import internals
-from cerebro.torch.estimator import Estimator
+from cerebro.torch.estimator import Estimator, list_optimizers
 from cerebro.torch.frozen.module import Frozen
 from cerebro.torch.tensors import device, from_array
 
@@ -25,13 +25,13 @@ class Weights:
     Attributes:
         modules: As they were built.
         parameters: Likewise.
-        trained: The parameters that the modules or the optimizer had at the last `look_again`.
+        trained: The parameters that the modules or the optimizers had at the last `look_again`.
     """
 
     def __init__(self, estimator: Estimator) -> None:
         roots = [m for m in (estimator.model, estimator.loss) if isinstance(m, torch.nn.Module)]
         self._all = torch.nn.ModuleList(roots).to(device())
-        self._optimizer = estimator.optimizer
+        self._optimizers = list_optimizers(estimator)
         self.modules = list(self._all.modules())[1:]
         self.parameters = list(self._all.parameters())
         places = [
@@ -61,7 +61,7 @@ class Weights:
                 "A sparse parameter or buffer cannot be stored. Make it dense, or keep it as a "
                 "plain attribute of its module."
             )
-        groups = self._optimizer.param_groups
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self.trained = _drop_repeats(parameters + [p for group in groups for p in group["params"]])
         self._added: list[Any] = []
         known = set(map(id, self.tensors()))

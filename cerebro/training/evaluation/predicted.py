@@ -1,5 +1,6 @@
 """A model's outputs for some rows, beside those rows' labels."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ class Predicted:
         logits: Those behind the outputs, where the loss would rather use them.
         counted: Marks the steps of ragged labels that are not padding.
         other_loss: The mean of a loss that the outputs do not tell, such as a `step_fn`'s.
+        other_count: What that is a mean over, such as tokens; None if it is the rows.
     """
 
     rows: int
@@ -30,10 +32,13 @@ class Predicted:
     logits: Any = None
     counted: Any = None
     other_loss: float = 0.0
+    other_count: float | None = None
 
     @property
     def nests(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("rows", "other_loss")}
+        return {
+            k: v for k, v in vars(self).items() if k not in ("rows", "other_loss", "other_count")
+        }
 
     def take(self, rows: Array) -> "Predicted":
         return replace(
@@ -64,10 +69,11 @@ def concatenate_leaves(nests: Sequence[Any]) -> Any:
 
 def joined(parts: Sequence[Predicted]) -> Predicted:
     rows = sum(part.rows for part in parts)
-    other_loss = sum(part.other_loss * part.rows for part in parts) / rows
-    return Predicted(
-        rows, **concatenate_leaves([part.nests for part in parts]), other_loss=other_loss
-    )
+    counts = [part.rows if part.other_count is None else part.other_count for part in parts]
+    losses = [part.other_loss * count for part, count in zip(parts, counts, strict=True) if count]
+    other_loss = sum(losses) / sum(counts) if losses else math.nan
+    nests = concatenate_leaves([part.nests for part in parts])
+    return Predicted(rows, **nests, other_loss=other_loss, other_count=sum(counts))
 
 
 def prepare_for_scorer(predicted: Predicted, signature: Signature) -> tuple[Any, Any]:
