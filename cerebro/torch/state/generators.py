@@ -38,14 +38,14 @@ class Generators:
     def in_use(self) -> Iterator[None]:
         """Makes the block's draws come from these states and advance them, and no others."""
         outer = Generators.current()
-        self._install()
+        self.install()
         try:
             yield
         finally:
             self.states = Generators.current().states
-            outer._install()
+            outer.install()
 
-    def _install(self) -> None:
+    def install(self) -> None:
         torch.set_rng_state(torch.tensor(self.states["torch"]))
         random.setstate(self.states["python"])
         np.random.set_state(self.states["numpy"])

@@ -1,0 +1,1 @@
+"""Where the models of transformers begin to pack their tokens."""

@@ -1,0 +1,1 @@
+"""Running a padded batch through a model, and computing none of its padding."""
