@@ -43,7 +43,7 @@ def read(store, tmp_path):
         ("a.jsonl", lines(ROWS)),
         ("a.NDJSON", lines(ROWS).rstrip()),
         ("a.json", lines(ROWS)),
-        ("a.txt", lines(ROWS)),
+        ("a.txt", lines(ROWS).replace(b"\n", b"\r")),
         ("a.json", b"\xef\xbb\xbf\n" + json.dumps(ROWS, indent=2).encode()),
         ("a.jsonl", (b"\xef\xbb\xbf" + lines(ROWS[:1]).replace(b"\n", b"\r\n \r\n")) * 2),
         ("a.jsonl.gz", gzip.compress(lines(ROWS[:1])) * 2),
@@ -81,7 +81,7 @@ def test_what_first_appears_in_a_late_block_is_kept(read, monkeypatch, early, la
 
 
 def test_text_among_a_named_columns_numbers_is_pointed_out(read):
-    with pytest.warns(UserWarning, match="Line 3 of .* has 'n/a' in \"c\", where earlier rows"):
+    with pytest.warns(UserWarning, match=r"mixes numbers with text.*Line 3 of .* has 'n/a'"):
         read(lines([{"c": 1}, {"c": 0.5}, {"c": "n/a"}]), "a.jsonl", "c")
 
 

@@ -187,8 +187,8 @@ class Tally:
         """Widens the type and the extents to cover `other`'s too."""
         dtypes = {dtype for dtype in (self.dtype, other.dtype) if dtype}
         text = dtypes & {"str", "bytes", RECORDS}
-        unlike = text and (text != dtypes or (RECORDS in text and len(text) > 1))
-        unlike = unlike or (self.dtype and other.dtype and self.time != other.time)
+        is_mixed = len(dtypes) > 1 and dtypes != {"str", "bytes"} and text
+        unlike = is_mixed or (self.dtype and other.dtype and self.time != other.time)
         if len(self.extents) != len(other.extents) or unlike:
             kinds = [f"{t.time or t.dtype} with {len(t.extents)} axes" for t in (self, other)]
             raise DataError(

@@ -173,9 +173,13 @@ def from_series(series: Any) -> pa.Array:
 
 
 def _starts_with_record(cell: Any) -> bool:
-    while isinstance(cell, list | tuple | np.ndarray) and getattr(cell, "ndim", 1) and len(cell):
+    while (isinstance(cell, list | tuple) or _is_object_array(cell)) and len(cell):
         cell = cell[0]
     return isinstance(cell, dict)
+
+
+def _is_object_array(cell: Any) -> bool:
+    return isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim > 0
 
 
 def _from_records(cells: list[Any]) -> pa.Array:

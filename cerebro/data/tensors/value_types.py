@@ -31,7 +31,9 @@ class ValueTypes:
     def add(self, values: list[Any]) -> None:
         kinds = set(map(type, values))
         for kind in kinds - {type(None)}:
-            own = values if len(kinds) == 1 else [each for each in values if type(each) is kind]
+            own: list[Any] = values
+            if len(kinds) > 1:
+                own = [each for each in values if type(each) is kind]
             self.examples.setdefault(kind, own[0])
             if kind is int:
                 self._low, self._high = min(self._low, *own), max(self._high, *own)

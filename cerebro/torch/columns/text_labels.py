@@ -30,4 +30,4 @@ def _writes_text(model: nn.Module, label: Column) -> bool:
     units = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
     if not (tokens and units) or units[-1] in (1, len(label.classes or ())):
         return False
-    return units[-1] == max(tokens)
+    return bool(units[-1] == max(tokens))

@@ -69,7 +69,9 @@ def _read_lines(file: StoredFile) -> Iterator[tuple[int, str]]:
     decompress = _DECOMPRESSORS.get(file.path[file.path.rfind(".") :].lower())
     number = 0
     try:
-        for number, line in enumerate(decompress(stream) if decompress else stream, 1):
+        runs = decompress(stream) if decompress else stream
+        lines = chain.from_iterable(run.splitlines(keepends=True) for run in runs)  # at CR too
+        for number, line in enumerate(lines, 1):
             yield number, line.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DataError(

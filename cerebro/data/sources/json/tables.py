@@ -21,7 +21,7 @@ from cerebro.data.tensors.value_types import ValueTypes
 from cerebro.errors import DataError
 
 _TRAINING, _HELD_OUT = {"train", "training"}, {"val", "valid", "validation", "dev", "eval", "test"}
-_SCALARS = {str: "text", int: "a number", float: "a number", bool: "true or false"}
+_SCALARS = {str: "text", int: "numbers", float: "numbers", bool: "booleans"}
 
 
 def json_tables(files: TableFiles, request: ColumnRequest) -> Iterator[pa.Table]:
@@ -75,15 +75,16 @@ def _has_half_character(value: Any) -> bool:
 
 def _warn_of_mixture(files: TableFiles, name: str) -> None:
     """Says where a column's single values change their type, since that is seldom meant."""
-    first = None
+    firsts: dict[str, str] = {}
     for block in _read_all(files):
         for row, record in enumerate(block.records):
             kind = _SCALARS.get(type(record.get(name)))
-            first = first or kind
-            if kind and kind != first:
+            if kind and kind not in firsts:
+                firsts[kind] = f"{block.locate(row)} has {record[name]!r:.60}"
+            if len(firsts) > 1:
                 warnings.warn(
-                    f'{block.locate(row)} has {record[name]!r:.60} in "{name}", where earlier rows '
-                    f"have {first}. Only a collate_fn can take such a column.",
+                    f'Column "{name}" mixes {" with ".join(firsts)}, so only a collate_fn can take '
+                    f"it. {'. '.join(firsts.values())}.",
                     stacklevel=1,
                 )
                 return
