@@ -70,7 +70,7 @@ class Backend(ABC):
 
         Args:
             store: Its training and validation folders get one Parquet file for each partition.
-            dataset: A Spark, Dask or pandas DataFrame, an Arrow table, or a Parquet or CSV path.
+            dataset: A DataFrame, another table or a path, as for a search's `fit`.
             validation: A fraction of the rows, a boolean or 0/1 column of marks, or a `Holdout`.
             num_partitions: One for each worker by default.
             parquet_row_group_size_mb: The size of the unit in which files are read.

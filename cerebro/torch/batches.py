@@ -11,7 +11,6 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.records import read_record, vary_outline
 from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError
-from cerebro.layout import RECORDS
 from cerebro.models.signature import Signature, fill
 from cerebro.torch.columns.comparing import is_reordered, keeps_order, moves_rows, rotate
 from cerebro.torch.columns.padding import find_masked_wire, mark_padding
@@ -67,7 +66,7 @@ class Batches:
         wires = features | labels | features  # a label that is a feature too is there to predict
         columns = {name: _column(values) for name, values in fill(wires, _wrap(arrays)).items()}
         for column in map(self._signature.columns.__getitem__, wires):
-            if column.dtype == RECORDS:
+            if column.outline:  # it holds records
                 texts = columns[column.name]
                 columns[column.name] = [read_record(text or column.outline) for text in texts]
         batch = self._collate_fn(columns)

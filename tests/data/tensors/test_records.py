@@ -19,6 +19,8 @@ from cerebro.errors import DataError
 from tests.backend.dask_clusters import dask_frame
 from tests.tables import open_layout, rows_of, view_of
 
+pytestmark = pytest.mark.skipif(not hasattr(pa, "json_"), reason="it needs pyarrow 19")
+
 USER = {"role": "user", "content": "né\0"}
 RECORDS = {
     "alike": [[USER], [USER, USER], [], [USER]],
