@@ -19,7 +19,7 @@ from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import describe
 from cerebro.tune.dry_run import DryRun, dry_run
 from cerebro.tune.result import get_journal
-from cerebro.tune.search import get_definition
+from cerebro.tune.search import fit_or_default, get_definition
 
 
 def main(arguments: Namespace) -> None:
@@ -61,7 +61,7 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
         return
     with assembly.open_backend(job, verbose) as backend:
         search = assembly.make_search(job, folder, builder, backend, verbose, score_fn)
-        result = search.fit_on_prepared_data() if data is None else search.fit(data, held_out)
+        result = fit_or_default(search, data, held_out)
     search_folder, state = get_journal(result)
     for each in state.best.models if state.best else ():
         if each.folder:  # a later step may deploy it by its path, so check it

@@ -21,7 +21,7 @@ from cerebro.jobs.spaces import make_space
 from cerebro.jobs.tables import OPTIONS, table_at
 from cerebro.storage.addresses import is_uri
 from cerebro.tracking import MLflowLogger
-from cerebro.tune.search import Search
+from cerebro.tune.search import Search, get_definition
 from cerebro.usercode.code import Builder
 
 _METHODS: dict[str, Any] = {
@@ -116,11 +116,9 @@ def make_search(
         options["num_models"] = job.search.models
     splits = [f'"data.{key}"' for key in ("validation", "validation_data") if key in data.given()]
     reading = [f'"data.{key}"' for key in ("format", *OPTIONS) if key in data.given()]
-    if (splits or reading) and data.path is None:
-        raise ConfigError(
-            f'{(splits + reading)[0]} needs "data.path". Without a path, the store\'s prepared '
-            "data is used as it is split."
-        )
+    of_files = [key for key in splits + reading if key != '"data.validation"']
+    if of_files and data.path is None:
+        raise _needs_path(of_files[0])
     make_tables(job, folder)  # which checks those keys
     if len(splits) > 1:
         raise ConfigError(f"The job has both {' and '.join(splits)}. Remove one.")
@@ -140,7 +138,16 @@ def make_search(
         loggers=[MLflowLogger(**_mlflow(job.mlflow, folder))] if job.mlflow else [],
         **data.given("path", "validation_data", "features", "labels", "format", *OPTIONS) | options,
     )
+    if splits and data.path is None and not get_definition(search).relies_on_builder():
+        raise _needs_path(splits[0])
     return search
+
+
+def _needs_path(key: str) -> ConfigError:
+    return ConfigError(
+        f'{key} needs "data.path". Without a path, the store\'s prepared data is used as it is '
+        "split, or else the data sets of the Trainer that the builder returns."
+    )
 
 
 def make_tables(job: schema.Job, folder: Path) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """Predicting a table's rows in batches, with a model of any framework."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -53,6 +53,17 @@ class Predictor:
                 parts.append(prediction.unpadded(_restore_row_order(column, kept, len(rows)), rows))
         pairs = zip(predictions, chunks, strict=True)
         return pa.table({p.name: pa.chunked_array(parts, p.arrow_type) for p, parts in pairs})
+
+    def predict_items(
+        self, blocks: Iterable[list[Array]], predictions: list[Prediction]
+    ) -> pa.Table:
+        """Makes a table of the new columns for a data set's rows, which need no converting."""
+        tables = []
+        for rows in blocks:
+            by_output = zip(*(each(rows, len(rows[0])) for each in self._forwards), strict=True)
+            outputs = [average_outputs(each, self._weights) for each in by_output]
+            tables.append(pa.table({each.name: each.of(outputs) for each in predictions}))
+        return pa.concat_tables(tables)
 
     def _predict_group(
         self, table: pa.Table, views: Sequence[tuple[View, Array]]

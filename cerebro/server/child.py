@@ -75,7 +75,10 @@ def _run(
             launch.fingerprint.parts[MARK] = mark
             kept_builder.keep(folder, launch.packed, launch.setup)
             data, held_out = assembly.make_tables(job, home)
-            provider = definition.make_provider(data, held_out) if data else definition.prepared
+            if data:
+                provider = definition.make_provider(data, held_out)
+            else:
+                provider = definition.make_default_provider()
             background = Background(launch, provider, 0)
         try:
             _pass_actions(server, background)

@@ -23,7 +23,7 @@ class Torch(Framework, Runner):
     """PyTorch, on a CPU or one CUDA device."""
 
     name, estimator, serving = "torch", Estimator, TorchServing()
-    predicts_in_passing = True
+    predicts_in_passing = reads_datasets = True
 
     def environment(self) -> Environment:
         _require_torch()
@@ -41,6 +41,13 @@ class Torch(Framework, Runner):
         from cerebro.torch.state.generators import Generators
 
         with Generators.current().in_use():
+            yield
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        from cerebro.torch.state.generators import Generators
+
+        with Generators.seeded(seed).in_use():
             yield
 
     def global_settings(self) -> Mapping[str, Setting]:

@@ -38,6 +38,8 @@ class Framework(ABC):
     """Loads and exports the models that the framework has trained."""
     predicts_in_passing = False
     """Whether `run_and_predict` costs its trial models no more than `run`."""
+    reads_datasets = False
+    """Whether its trial models take a layout with `indexing`."""
 
     def environment(self) -> Environment:
         """The environment of this process, which the fingerprint has and every worker adopts.
@@ -62,6 +64,10 @@ class Framework(ABC):
 
     def contained(self) -> AbstractContextManager[object]:
         """A block within which building and training leave the process's state as it was."""
+        return nullcontext()
+
+    def seeded(self, seed: int) -> AbstractContextManager[object]:
+        """A block to read a data set's items in, which has random generators of its own."""
         return nullcontext()
 
     def global_settings(self) -> Mapping[str, Setting]:

@@ -8,17 +8,26 @@ from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from cerebro.backend.base import Backend, get_engine
 from cerebro.checks import check_integer, one_of, positive_number, suggestion
+from cerebro.data.datasets import check_dataset, is_dataset
+from cerebro.data.prepare.partitions import data_files
 from cerebro.data.profiling.missing import Missing
 from cerebro.data.splitting.sources import open_tables
-from cerebro.data.splitting.splitters import KFold, Splitter, Validation, check_validation
+from cerebro.data.splitting.splitters import (
+    KFold,
+    Splitter,
+    Validation,
+    check_validation,
+    list_split_columns,
+)
 from cerebro.data.tensors.wiring import as_selection
-from cerebro.driver.providers import DataProvider, FromPrepared, FromTable
+from cerebro.driver.providers import DataProvider, FromDatasets, FromPrepared, FromTable
 from cerebro.driver.requirements import DataRequirements
 from cerebro.driver.resuming.fingerprints import PYTHON, Fingerprint, python_version
 from cerebro.driver.run import Request
 from cerebro.driver.warm_start import WarmStart
 from cerebro.errors import ConfigError
 from cerebro.events import Limits, Mode, Settings
+from cerebro.layout import Indexing
 from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
 from cerebro.storage.open_store import OpenStore
@@ -165,12 +174,20 @@ class SearchDefinition:
         )
 
     def make_provider(self, data: Any, validation_data: Any = None) -> OpenProvider:
-        """What opens the provider that prepares this table in the store."""
+        """What opens the provider that prepares this table in the store, or reads data sets.
+
+        With no `data`, those are the Trainer's own.
+        """
+        if data is None and validation_data is not None:
+            raise ConfigError("validation_data needs data too: pass both, or neither.")
         if validation_data is not None and self.validation != Arguments.validation:
             raise ConfigError(
                 f"The search has validation={self.validation!r}, and validation_data too. Leave "
                 "out one of them."
             )
+        if data is None or is_dataset(data) or is_dataset(validation_data):
+            made = self._provide_datasets(data, validation_data)
+            return lambda _: made
         validation = self.validation if validation_data is None else None
 
         def provider(request: Request) -> DataProvider:
@@ -181,6 +198,37 @@ class SearchDefinition:
             )
 
         return provider
+
+    def make_default_provider(self) -> OpenProvider:
+        """What opens the provider of a search that is started without data."""
+        return self.make_provider(None) if self.relies_on_builder() else self.prepared
+
+    def relies_on_builder(self) -> bool:
+        """Whether, without data, only a Trainer can have rows: the store has none prepared."""
+        return self._reads_datasets() and not data_files(self.store, self.store.train_path)
+
+    def _reads_datasets(self) -> bool:
+        return any(frameworks.named(n).reads_datasets for n in frameworks.find_used(self.code))
+
+    def _provide_datasets(self, data: Any, validation_data: Any) -> DataProvider:
+        request, split = self.request, self.validation
+        named = {"data": data, "validation_data": validation_data}
+        given = {name: each for name, each in named.items() if each is not None}
+        for name, dataset in given.items():
+            check_dataset(name, dataset)
+        if not self._reads_datasets():
+            raise ConfigError(
+                "A data set that is no table needs a builder in PyTorch. Pass a table."
+                if given
+                else "The search was given no data, which only a builder that returns a Trainer "
+                "can do without. Call fit(data), or fit_on_prepared_data()."
+            )
+        _require_no_columns(split, request.requirements, has_data=bool(given))
+        fraction = split if isinstance(split, float) else None
+        folds = split.k if isinstance(split, KFold) else None
+        indexing = Indexing(1, fraction, folds, not given, split != Arguments.validation)
+        parts = self.store, request.requirements, request.engine.map
+        return FromDatasets(*parts, list(given.values()), indexing, request.settings)
 
     def prepared(self, request: Request) -> DataProvider:
         """The provider of the data that is already in the store."""
@@ -265,6 +313,20 @@ def _require_order_can_hold(settings: Settings, validation: Validation) -> None:
             f'shuffle="never" cannot go with {validation!r}, whose folds take rows from all over '
             f"the table. Use KFold({validation.k}), whose folds are runs of rows, or a Holdout."
         )
+
+
+def _require_no_columns(split: Validation, requirements: DataRequirements, has_data: bool) -> None:
+    """Refuses the options that need a table's columns, for a search of data sets."""
+    if list_split_columns(split):
+        raise ConfigError(
+            f"validation={split!r} goes by a column, and a data set has none. Use a fraction or a "
+            "plain KFold, or split it yourself, and pass the part to validate on as "
+            f"{'validation_data' if has_data else 'eval_dataset'}."
+        )
+    if requirements.missing != Missing.of(Arguments.missing):
+        raise ConfigError("missing is for a table's columns. Have the data set fill its own gaps.")
+    if requirements.summary and not has_data:
+        raise ConfigError("The builder asks for a summary, but the search was given no data.")
 
 
 def _check_metric(metric: Any, mode: Any) -> tuple[str, Mode | None, Scorer | None]:

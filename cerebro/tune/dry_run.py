@@ -37,7 +37,7 @@ class DryRun:
     """What a search would do.
 
     `params` are those of the first trials. `epochs` is about what all trials will train for.
-    With folds, the rows are those of the last.
+    With folds, the rows are those of the first.
     """
 
     train_rows: int
@@ -75,6 +75,8 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
             opener = partial(open_tables, open_one, data, validation_data)
             split = search.validation if validation_data is None else None, request.settings
             provider = FromTable(store, request.requirements, in_threads, opener, *split)
+        elif search.relies_on_builder():
+            provider = search.make_provider(None)(request)
         with closing(provider):
             layout = provider.lay_out(1)
         check_epochs_per_pass(layout, request.settings.epochs_per_pass)
@@ -88,9 +90,9 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
             state.apply(events.TrialCreated(len(state.trials), new.point, params, new.epochs))
         code, num_epochs = frameworks.packed(search.code, setup), request.limits.num_epochs
         spec = SearchSpec(code, request.settings, layout, num_epochs, tuple(setup))
-        check_first_trial(spec, store, state.trials[0].point)
+        own = check_first_trial(spec, store, state.trials[0].point)
     limits = request.policy.attainable(request.limits)
     epochs, schedule = request.policy.outline(limits)
     params_shown = [trial.params for trial in state.trials]
-    rows = layout.of_fold(-1).train.rows, layout.of_fold(-1).val.rows
+    rows = own.train.rows, own.val.rows
     return DryRun(*rows, limits.num_models, epochs, schedule, params_shown, standing)

@@ -30,6 +30,7 @@ from cerebro.storage.search_folder import SearchFolder
 from cerebro.tracking.display.progress import ProgressDisplay
 from cerebro.tracking.listener import Listener
 from cerebro.tracking.logger import Logger, Loggers
+from cerebro.training.datasets import PackedDatasets
 from cerebro.training.frameworks import Setup
 from cerebro.tune.exporters import export_threads
 from cerebro.tune.judging.verdict import describe_runner_up, warn_if_meaningless
@@ -61,6 +62,7 @@ class Launch:
     tensorboard: bool
     result_of: ResultOf
     stored_search: StoredSearch | None = None
+    datasets: PackedDatasets | None = None
 
     def run(
         self, open_provider: OpenProvider, verbose: int, action_queue: ActionQueue | None = None
@@ -72,6 +74,7 @@ class Launch:
                 stack.enter_context(request.engine.head_start(self.setup))
             progress = stack.enter_context(ProgressDisplay(verbose))
             provider = stack.enter_context(closing(open_provider(request)))
+            self.datasets = provider.datasets = provider.datasets or self.datasets
             parts = self.fingerprint.parts | provider.fingerprint()
             take_up = partial(self._take_up, stack, provider, open_provider, action_queue)
             locked = stack.enter_context(
@@ -126,10 +129,8 @@ class Launch:
     ) -> SearchState:
         """Check that the builder builds what it did, and migrate a search of an earlier format."""
         request, setup, parts = self.request, self.setup, self.fingerprint.parts
-        spec, resting = (
-            make_spec(stored, self.packed, tuple(setup)),
-            is_resting(stored, action_queue),
-        )
+        spec = replace(make_spec(stored, self.packed, tuple(setup)), datasets=self.datasets)
+        resting = is_resting(stored, action_queue)
 
         def start(layout: Layout) -> AbstractContextManager[WorkerGroup]:
             stack.enter_context(request.engine.head_start(setup))
@@ -153,7 +154,7 @@ class Launch:
         return self.name is None or not SearchFolder(self.store, self.name).exists("journal")
 
     def _make_stored_search(self, name: str) -> StoredSearch:
-        folder = SearchFolder(self.store, name)
+        folder, code = SearchFolder(self.store, name), self.code
         return StoredSearch(
-            folder, self.code.builder, self.code.space, self.backend, self.code.scorer
+            folder, code.builder, code.space, self.backend, code.scorer, self.datasets
         )

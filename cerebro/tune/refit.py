@@ -52,6 +52,8 @@ def refit(
     A trial that is a copy, as by PBT, is made again through its ancestors' parameters.
     """
     ancestry, settings, layout = lineage(state, best), state.settings, state.layout
+    if data is None and not (layout.indexing and layout.indexing.own):
+        raise ConfigError("refit needs the data, as in result.refit(data).")
     try:
         code = stored_search.code(ancestry)
     except ConfigError as lack:

@@ -256,7 +256,7 @@ class ModelSelectionResult:
 
     def refit(
         self,
-        data: Any,
+        data: Any = None,
         *,
         backend: Backend | None = None,
         data_parallel: DataParallel | None = None,
@@ -269,7 +269,8 @@ class ModelSelectionResult:
         are over a part of the training rows.
 
         Args:
-            data: The whole table, as for `fit`.
+            data: All rows, as for `fit`. If the search had a `Trainer`'s own, leave it out: the
+                model then trains on both the `train_dataset` and the `eval_dataset`.
             backend: The search's by default, or after `load_result` a `LocalBackend`.
             data_parallel: In place of the builder's, so that one model can use every worker.
             verbose: As for a search.
@@ -313,9 +314,12 @@ class ModelSelectionResult:
         names = frameworks.find_used(code)
         frameworks.require_same_environment(names, state.fingerprint)
 
+        datasets = stored_search.require_datasets(state.layout, "replay")
+
         def examine_here(own: UserCode, witnesses: list[Witness]) -> Testimony:
             with frameworks.loaded(names):
-                return examine(make_spec(state, own.copy, names), witnesses)
+                spec = replace(make_spec(state, own.copy, names), datasets=datasets)
+                return examine(spec, witnesses)
 
         require_same_builder(stored_search, state, "replay", examine_here)
         if state.settings.has_scorer:  # callbacks and schedulers may go by it
@@ -323,7 +327,7 @@ class ModelSelectionResult:
         layout = require_unchanged(stored_search.folder.store, state.layout, in_threads)
         spec = SearchSpec(code.copy, state.settings, layout, state.limits.num_epochs, names)
         itineraries = [itinerary(state, each) for each in trial.models]
-        return replay(spec, stored_search.folder.store, itineraries)
+        return replay(replace(spec, datasets=datasets), stored_search.folder.store, itineraries)
 
     def _record(self, trial_id: Any, argument: str) -> TrialRecord:
         if trial_id not in range(len(self.trials)):

@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from cerebro.backend.frames import find_library, spark_ml
-from cerebro.data.sources.tables import kind_of
-from cerebro.errors import ConfigError
+from cerebro.backend.frames import spark_ml
+from cerebro.data.sources.tables import is_instance
 from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
 from cerebro.tune.definition import Arguments, SearchDefinition, Searcher, takes_arguments
@@ -74,12 +73,14 @@ class Search(Arguments, ABC):
         """The searcher's name, with the arguments that a resumed search must not change."""
         return type(self).__name__
 
-    def fit(self, data: Any, validation_data: Any = None) -> ModelSelectionResult:
+    def fit(self, data: Any = None, validation_data: Any = None) -> ModelSelectionResult:
         """Prepare `data` in the store, and search on it.
 
         Args:
             data: A DataFrame of Spark, Dask, pandas or Polars; any table that offers an Arrow
                 stream; the path of Parquet, CSV or Delta; or a `CSV`, a `Delta` or `Images`.
+                A map-style torch `Dataset` is not prepared: the workers read it by index. Leave
+                `data` out if the builder returns a `Trainer` that has its own data sets.
             validation_data: A table to validate on. All of `data` is then trained on.
         """
         return self._run(self._definition.make_provider(data, validation_data))
@@ -92,17 +93,19 @@ class Search(Arguments, ABC):
         """Search in the background, and return at once a handle that steers the search.
 
         Args:
-            data: As for `fit`; by default, the store's prepared data.
+            data: As for `fit`; by default, the store's prepared data, or if it has none, the
+                `Trainer`'s own.
             validation_data: As for `fit`.
 
         >>> live = search.start(df)
         >>> live.add({"lr": 0.003})
         >>> live.result().best_params
         """
-        if data is None and validation_data is not None:
-            raise ConfigError("validation_data needs data too: prepared data is split already.")
-        definition, tables = self._definition, map(_as_it_is_now, (data, validation_data))
-        open_provider = definition.prepared if data is None else definition.make_provider(*tables)
+        definition = self._definition
+        if data is None and validation_data is None:
+            open_provider = definition.make_default_provider()
+        else:
+            open_provider = definition.make_provider(*map(_as_it_is_now, (data, validation_data)))
         # A table that redraws itself would write over whatever the user does meanwhile.
         verbose = 2 if definition.verbose == 2 else 0
         return LiveSearch(definition.launch(ModelSelectionResult), open_provider, verbose)
@@ -123,9 +126,15 @@ class Search(Arguments, ABC):
 
 def _as_it_is_now(data: Any) -> Any:
     """The caller may go on to change a pandas DataFrame's columns."""
-    is_pandas = data is not None and not find_library(data) and kind_of(data) == "pandas"
-    return data.copy(deep=False) if is_pandas else data
+    return data.copy(deep=False) if is_instance(data, "pandas", "DataFrame") else data
 
 
 def get_definition(search: Search) -> SearchDefinition:
     return search._definition
+
+
+def fit_or_default(search: Search, data: Any, validation_data: Any = None) -> ModelSelectionResult:
+    """As `fit`, but without data it takes the store's prepared data if there is any."""
+    if data is None and not get_definition(search).relies_on_builder():
+        return search.fit_on_prepared_data()
+    return search.fit(data, validation_data)

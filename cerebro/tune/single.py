@@ -6,6 +6,7 @@ from cerebro.backend.base import Backend
 from cerebro.data.splitting.splitters import Validation
 from cerebro.storage.store import Store
 from cerebro.tune.definition import Arguments, Columns
+from cerebro.tune.search import fit_or_default
 from cerebro.tune.searchers import GridSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.usercode.code import Builder
@@ -27,9 +28,8 @@ def train(
 ) -> TrainedModel:
     """Train one model. It is stored, logged and resumed as a search of one trial is.
 
-    The builder gets an empty dict. `data` is as for `fit`, or None for the store's prepared data,
-    and `Search` has the other arguments. One model keeps all workers busy only if its `Estimator`
-    has `data_parallel`.
+    The builder gets an empty dict. `data` is as for `start`, and `Search` has the other arguments.
+    One model keeps all workers busy only if its `Estimator` has `data_parallel`.
 
     >>> model = train(backend, store, build, df, num_epochs=10)
     >>> model.transform(test_df)
@@ -38,7 +38,7 @@ def train(
         backend, store, estimator_gen_fn, {}, num_epochs, evaluation_metric, validation,
         label_columns, feature_columns, verbose, **options,
     )  # fmt: skip
-    return (search.fit_on_prepared_data() if data is None else search.fit(data)).get_best_model()
+    return fit_or_default(search, data).get_best_model()
 
 
 class TrainSearch(GridSearch):

@@ -24,6 +24,7 @@ from cerebro.space.tree import Space
 from cerebro.storage.checkpoint_files import read_checkpoint_file
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training import frameworks
+from cerebro.training.datasets import PackedDatasets
 from cerebro.training.spec import build_again
 from cerebro.usercode.code import Builder, UserCode, list_extras
 from cerebro.usercode.scorer import Scorer
@@ -35,7 +36,7 @@ _log = logging.getLogger("cerebro")
 class StoredSearch:
     """A search's folder, with the builder, the space and the backend where they are known.
 
-    After `load_result` there is no space, backend or scorer, and there may be no builder.
+    After `load_result` there is no space, backend, scorer or data set, and there may be no builder.
     """
 
     folder: SearchFolder
@@ -43,6 +44,16 @@ class StoredSearch:
     space: Space | None
     backend: Backend | None = None
     scorer: Scorer | None = None
+    datasets: PackedDatasets | None = None
+
+    def require_datasets(self, layout: Layout, needer: str) -> PackedDatasets | None:
+        """The data sets that `fit` was given, if it was given any."""
+        if layout.indexing and not layout.indexing.own and self.datasets is None:
+            raise ConfigError(
+                f"{needer} needs the search's data set, which the store does not keep. Run the "
+                f'search again with name="{self.folder.name}": it trains nothing, and has it.'
+            )
+        return self.datasets
 
     def require_scorer(self, needer: str) -> Scorer:
         if self.scorer is None:

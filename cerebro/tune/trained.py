@@ -1,5 +1,6 @@
 """A trained model, loaded only when it is needed."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
@@ -8,18 +9,22 @@ from typing import Any, Self
 import pyarrow as pa
 
 from cerebro.backend.frames import find_library, spark_ml
+from cerebro.data.datasets import as_dataset, is_dataset, is_frame, refuse_dataset
 from cerebro.data.loading.stacking import stacked
 from cerebro.data.sources.drift import conform
 from cerebro.data.sources.extending import with_columns
+from cerebro.data.sources.formats import Stored
+from cerebro.data.sources.hugging_face.datasets import add_columns
 from cerebro.data.sources.opening import measure, open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import is_instance, kind_of
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
-from cerebro.models.predictions import list_classes, list_predictions
+from cerebro.models.predictions import Prediction, list_classes, list_predictions
 from cerebro.models.predictor import Predictor
 from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
+from cerebro.training.datasets import list_rows, read_in_blocks
 from cerebro.training.export.exporting import export
 from cerebro.training.serving import members
 
@@ -93,15 +98,20 @@ class TrainedModel:
         """`data` with `<label>__output` and, for a classifier, `<label>__class` added.
 
         It returns a DataFrame or a `datasets.Dataset` of the kind that it is given, lazy if that
-        is, and an Arrow table for any other table or a path.
+        is, and an Arrow table for any other table or a path. For a torch `Dataset`, that has only
+        the added columns.
         """
         signature = self._artifact.card.signature
         predictions = list_predictions(signature, self._output_columns)
         library = find_library(data)
         if library or is_instance(data, "polars", "LazyFrame"):
+            self._artifact.card.require_columns("A Spark, Dask or lazy DataFrame")
             self._artifact.card.require_stateless("a Spark, Dask or lazy DataFrame")
         if library:
             return library.transform(data, self._portable, predictions)
+        if signature.items and not isinstance(data, str | os.PathLike | Stored):
+            return self._transform_items(data, predictions)
+        refuse_dataset(data)
         if kind_of(data) == "path":
             return pa.concat_tables(transform_file(self, data))
         added = pa.schema((each.name, each.arrow_type) for each in predictions)
@@ -121,8 +131,18 @@ class TrainedModel:
 
     def to_spark(self) -> Any:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
+        self._artifact.card.require_columns("Spark ML")
         self._artifact.card.require_stateless("Spark ML")
         return spark_ml().CerebroModel(self._portable, self._output_columns)
+
+    def _transform_items(self, data: Any, predictions: list[Prediction]) -> Any:
+        blocks = read_in_blocks(list_rows(as_dataset(data)), self._artifact.card)
+        new = self._predictor.predict_items(blocks, predictions)
+        if is_instance(data, "datasets", "Dataset") and not is_dataset(data):
+            return add_columns(data, new)
+        if not is_frame(data):
+            return new
+        return with_columns(data, ColumnRequest((), False), new.schema, lambda _: new)
 
     def _require(self, framework: str) -> None:
         name = self._artifact.card.framework

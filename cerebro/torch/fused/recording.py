@@ -73,6 +73,7 @@ def find_obstacle(model: TorchTrialModel) -> str | None:
     obstacles = {
         "fusing is for CPUs, and it is on a GPU": device().type != "cpu",
         TOO_LARGE: sum(each.nbytes for each in trained) > _MOST_TRAINED_BYTES,
+        "its data set makes each row in Python": model.signature.items is not None,
         "its collate_fn makes each batch in Python": estimator.collate_fn is not None,
         "its model takes text": any(wire.dtype == "string" for wire in model.signature.wires),
         "its model is compiled": estimator.compile

@@ -24,6 +24,7 @@ from cerebro.torch.batches import Batches
 from cerebro.torch.binding import evaluate, with_outputs
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.evaluator import TorchEvaluator
+from cerebro.torch.items.signatures import store_inputs
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.predicting import TorchForward
 from cerebro.torch.state.untouched import has_lazy_weights
@@ -49,6 +50,8 @@ def save(
     The checkpoint has the weights too, so the model does without any file that cannot be made.
     """
     files, unsaved = {}, None
+    if signature.items:
+        signature, rows = store_inputs(estimator, signature, rows)
     try:
         files[MODEL_FILE] = _dump_tensors(estimator.model.state_dict())
     except Exception as error:  # a user's module may raise anything

@@ -96,7 +96,10 @@ def _predict_member(member: Member, evaluator: Evaluator, view: View, tables: Ta
     if member.card.stateful and (every := list(given)):  # its state runs on through all rows
         given = iter([pa.concat_tables(every)])
     for table in given:
-        arrays, numbers = view.convert(table, view.filter_names(table.schema))
+        if member.card.signature.items:  # it comes as arrays, and all of its rows count
+            arrays, numbers, table = table, np.arange(len(table[0])), table[0]
+        else:
+            arrays, numbers = view.convert(table, view.filter_names(table.schema))
         if len(numbers):
             parts.append(evaluator.predict(arrays))
             kept.append(numbers + first)

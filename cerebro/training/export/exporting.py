@@ -25,6 +25,7 @@ def export(
     prepared: str,
 ) -> None:
     """Exports a model. `prepared` is a folder in the store, with rows to check it by."""
+    artifact.card.require_columns("export")
     serving = find_serving(artifact)
     if not isinstance(path, str | os.PathLike) or not str(path) or is_uri(str(path)):
         raise ConfigError(f"export takes a path on this machine; got {path!r}.")

@@ -1,5 +1,6 @@
 """All that the trials of one search share within one process."""
 
+import copy
 import logging
 from collections.abc import Hashable
 from typing import Any
@@ -53,6 +54,12 @@ class Sharing:
         if not self._samples[key]:
             raise DataError(f"{view.describe_filters()} left no training rows.")
         return [each.copy() for each in self._samples[key]]
+
+    def with_loader(self, loader: DataLoader) -> "Sharing":
+        """The sharing of a trial that reads data sets, whose items may differ in every epoch."""
+        own = copy.copy(self)
+        own._loader, own._samples, own.outputs = loader, {}, None
+        return own
 
     def say(self, text: str) -> None:
         """Tells the user, once in a search, what is shared or why nothing is."""

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.backend.frames import find_library
+from cerebro.data.datasets import as_dataset, refuse_dataset
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.loading.stacking import stacked
 from cerebro.data.sources.drift import conform
@@ -24,11 +25,14 @@ from cerebro.data.tensors.view import View
 from cerebro.errors import ConfigError, DataError
 from cerebro.layout import Split, column_names
 from cerebro.models.artifact import ModelArtifact
+from cerebro.models.card import ModelCard
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.open_store import OpenStore
+from cerebro.training import datasets
 from cerebro.training.evaluation.bootstrap import Interval, intervals
 from cerebro.training.evaluation.samples import Sample, predict_sample
+from cerebro.training.spec import build_again
 from cerebro.tune.judging.units import Dependence
 from cerebro.tune.stored_search import StoredSearch
 
@@ -66,6 +70,18 @@ class _Table:
 
     def tables(self) -> Iterator[pa.Table]:
         return (conform(table, self.schema) for table in stacked(self.rows.tables()))
+
+
+@dataclass(frozen=True)
+class _Items:
+    """Rows of a data set, in place of a `_Table`. They come as arrays, and have no columns."""
+
+    rows: list[Array]
+    card: ModelCard
+    schema = pa.schema([])
+
+    def tables(self, view: View | None = None) -> Iterator[list[Array]]:
+        return datasets.read_in_blocks(self.rows, self.card)
 
 
 def evaluate(
@@ -122,8 +138,13 @@ def compare(
             "rows. Give the search a Scorer."
         )
     artifacts, store = [search.artifact(state, trial) for trial in trials], search.folder.store
+    if data is None and state.layout.indexing and trials[0].row_set != trials[1].row_set:
+        raise ConfigError(
+            f"Trials {trials[0].id} and {trials[1].id} were validated on different rows, so they "
+            "cannot be paired. Pass data that both can take."
+        )
     if data is None:
-        pairs, units = _pair_validation_rows(store, state, artifacts)
+        pairs, units = _pair_validation_rows(search, state, artifacts)
     else:
         pairs, units = _pair_new_rows(store, state, artifacts, data)
     for one, other in pairs:
@@ -164,13 +185,16 @@ def compare(
 
 
 def _pair_validation_rows(
-    store: OpenStore, state: SearchState, artifacts: list[ModelArtifact]
+    search: StoredSearch, state: SearchState, artifacts: list[ModelArtifact]
 ) -> _Paired:
+    store = search.folder.store
     splits, pairs = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)], []
     for number, split in enumerate(splits):
         folds = [ModelArtifact.weigh_equally([each.members[number]]) for each in artifacts]
-        tables = partial(_read_view, store, split)
-        pairs.append([predict_sample(fold, tables, are_new=False) for fold in folds])
+        tables: list[Any] = [partial(_read_view, store, split)] * 2
+        if state.layout.indexing:
+            tables = [_find_validation_items(search, state, each, number).tables for each in folds]
+        pairs.append(list(map(partial(predict_sample, are_new=False), folds, tables)))
     dependence = Dependence.of(state)
     if dependence is None:
         return pairs, None
@@ -181,6 +205,16 @@ def _pair_validation_rows(
         units.append(first + dependence.number_units(read(split), one.kept))
         first = units[-1].max() + 1
     return pairs, np.concatenate(units)
+
+
+def _find_validation_items(
+    search: StoredSearch, state: SearchState, artifact: ModelArtifact, fold: int
+) -> _Items:
+    given = search.require_datasets(state.layout, "compare")
+    built = None if given else build_again(artifact.members[0], "its Trainer has the rows")
+    sources = datasets.find_sources(built, state.layout, given)
+    loader = datasets.open_loader(search.folder.store, state.layout, sources, state.settings, fold)
+    return _Items(loader.list_rows("val"), artifact.card)
 
 
 def _pair_new_rows(
@@ -195,7 +229,7 @@ def _pair_new_rows(
     return [pair], units
 
 
-def _describe_lack(table: _Table, dependence: Dependence | None) -> str | None:
+def _describe_lack(table: _Table | _Items, dependence: Dependence | None) -> str | None:
     """What is wrong, if the table does not tell which of its rows are alike."""
     if not dependence or dependence.column in (None, *table.schema.names):
         return None
@@ -205,7 +239,7 @@ def _describe_lack(table: _Table, dependence: Dependence | None) -> str | None:
     )
 
 
-def _predict_new_rows(artifact: ModelArtifact, table: _Table) -> Sample:
+def _predict_new_rows(artifact: ModelArtifact, table: _Table | _Items) -> Sample:
     sample = predict_sample(artifact, lambda view: table.tables())
     if len(sample.kept) < sample.offered and not artifact.card.filtered:
         warnings.warn(
@@ -233,9 +267,13 @@ def _read_split(store: OpenStore, split: Split, names: list[str]) -> Iterator[pa
 @contextmanager
 def _open_table(
     store: OpenStore, data: Any, artifacts: list[ModelArtifact], dependence: Dependence | None
-) -> Iterator[_Table]:
+) -> Iterator[_Table | _Items]:
     """The user's table. A cluster's first writes the columns that are needed into the store."""
     signatures = [artifact.card.signature for artifact in artifacts]
+    if signatures[0].items:
+        yield _Items(datasets.list_rows(as_dataset(data)), artifacts[0].card)
+        return
+    refuse_dataset(data)
     names = tuple(column_names(*(wire.columns for each in signatures for wire in each.wires)))
     text = [c.name for each in signatures for c in each.columns.values() if c.is_text]
     reads_others = any(a.card.filtered or a.card.signature.naming_columns for a in artifacts)

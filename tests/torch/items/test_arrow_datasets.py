@@ -1,0 +1,45 @@
+"""A `datasets.Dataset` that a builder names, or that has a transform."""
+
+import shutil
+
+import datasets
+import torch
+
+from cerebro.usercode.digest import Digest
+from cerebro.usercode.shipping import pack, unpack
+from tests.torch.items.test_datasets import X, Y, grid
+
+ROWS = {"ids": [[1, 2], [], None, [3]] * 5, "chat": [[{"role": "user", "text": "é"}]] * 20}
+
+
+def test_its_digest_is_of_its_rows_wherever_they_lie(tmp_path):
+    held = datasets.Dataset.from_dict(ROWS)
+    held.save_to_disk(tmp_path, num_shards=3)
+    mapped = datasets.load_from_disk(tmp_path)
+    assert Digest(held).text == Digest(mapped).text
+    assert Digest(held.select([1, 0])).text == Digest(mapped.select([5, 4])).text
+    changed = held.map(lambda row: {"ids": row["ids"] and row["ids"][::-1]})
+    others = [held, changed, held.shuffle(seed=0), held.with_format("torch")]
+    others += [held.with_transform(lambda rows: rows), held.with_transform(lambda rows: {})]
+    assert len({Digest(each).text for each in others}) == len(others)
+
+
+def test_it_reaches_a_machine_that_lacks_its_files(tmp_path):
+    datasets.Dataset.from_dict(ROWS).save_to_disk(tmp_path / "cache")
+    mapped = datasets.load_from_disk(tmp_path / "cache").shuffle(seed=0).remove_columns("chat")
+    packed, rows = pack(mapped), mapped.to_list()
+    assert unpack(packed).cache_files == mapped.cache_files
+    shutil.rmtree(tmp_path / "cache")
+    one, other = unpack(packed), unpack(packed)
+    assert one.to_list() == rows
+    assert one.data is other.data
+
+
+def test_one_with_a_transform_is_read_lazily(backend, store):
+    def look_up(rows):
+        return {"features": list(X[rows["n"]]), "label": list(Y[rows["n"]])}
+
+    data = datasets.Dataset.from_dict({"n": range(len(X))}).with_transform(look_up)
+    result = grid(backend, store).fit(data)
+    found = torch.tensor(result.transform(data)["label__output"].to_pylist())
+    torch.testing.assert_close(found, result.torch()(X))
