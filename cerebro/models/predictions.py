@@ -125,7 +125,9 @@ def _split_by_label(
 
 def _find_class_dtype(output: Output, label: Column | None) -> str:
     """The type of a `__class` column: the label's own, unless that is one-hot or Spark lacks it."""
-    if label is None or (output.task == "categorical" and label.shape and not output.classes):
+    if label is None or label.outline:
+        return "int64"
+    if output.task == "categorical" and label.shape and not output.classes:
         return "int64"
     dtype = label.dtype
     return "int64" if dtype.startswith("uint") else "float32" if dtype == "float16" else dtype

@@ -65,10 +65,10 @@ class Batches:
         features, labels = self._signature.inputs, self._signature.labels or {}
         wires = features | labels | features  # a label that is a feature too is there to predict
         columns = {name: _column(values) for name, values in fill(wires, _wrap(arrays)).items()}
-        for column in map(self._signature.columns.__getitem__, wires):
-            if column.outline:  # it holds records
-                texts = columns[column.name]
-                columns[column.name] = [read_record(text or column.outline) for text in texts]
+        for key, number in wires.items():
+            wire = self.wires[number if isinstance(number, int) else number[0]]
+            if outline := self._signature.columns[wire.columns[0]].outline:  # it holds records
+                columns[key] = [read_record(text or outline) for text in columns[key]]
         batch = self._collate_fn(columns)
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise ConfigError(

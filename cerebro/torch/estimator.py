@@ -109,6 +109,14 @@ class Estimator(BaseEstimator):
         """The subclass of `TorchTrialModel` that trains it, if it needs one."""
         return None
 
+    def _make_evaluator(self, signature: Any) -> Any:
+        """Makes the `Evaluator` that scores it, if `TorchEvaluator` cannot."""
+        return None
+
+    def _list_shunned(self) -> list[Any]:
+        """Lists what it reaches that is no part of a trial's state."""
+        return []
+
     def _check_loss(self) -> None:
         if (self.loss is None) == (self.step_fn is None):
             raise ConfigError("Estimator needs a loss or a step_fn, and not both.")

@@ -51,19 +51,30 @@ class Torch(Framework, Runner):
             yield
 
     def global_settings(self) -> Mapping[str, Setting]:
+        from cerebro.torch.hugging_face.internals import ACCELERATE_SETTINGS
         from cerebro.torch.state.settings import SETTINGS
 
-        return SETTINGS
+        return SETTINGS | ACCELERATE_SETTINGS
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
+        from cerebro.torch.hugging_face.building import quiet_trainers
         from cerebro.torch.internals import numbering_hooks_alike
         from cerebro.torch.memory import freeing_on_overflow
         from cerebro.torch.state.generators import seed_all
 
         seed_all(seed)
-        with freeing_on_overflow(_TOO_LARGE), numbering_hooks_alike():
+        with freeing_on_overflow(_TOO_LARGE), numbering_hooks_alike(), quiet_trainers():
             yield
+
+    def find_estimator(self, built: Any) -> Estimator | None:
+        from cerebro.torch.hugging_face.building import is_trainer
+
+        if not is_trainer(built):
+            return None
+        from cerebro.torch.hugging_face.estimator import TrainerEstimator
+
+        return TrainerEstimator(built)
 
     def trial_model(
         self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing
@@ -71,8 +82,9 @@ class Torch(Framework, Runner):
         from cerebro.torch.memory import freeing_on_overflow
         from cerebro.torch.trial_model import TorchTrialModel
 
+        kind: type[TorchTrialModel] = estimator._trial_model_class() or TorchTrialModel
         with freeing_on_overflow(_TOO_LARGE):
-            return TorchTrialModel(estimator, layout, num_epochs, sharing)
+            return kind(estimator, layout, num_epochs, sharing)
 
     def make_group_key(self, trial: BuiltTrial) -> str | None:
         from cerebro.torch.fused.runner import make_group_key

@@ -67,6 +67,7 @@ class BuiltTrial:
             self.model = self._framework.trial_model(
                 self.estimator, layout, spec.num_epochs, sharing
             )
+        self.model.loader = self.loader
         self._builders_settings = self.surroundings.changes
         if hop.kind == "begin":
             check_roles(self.model.signature, spec.layout)

@@ -18,6 +18,8 @@ BUILT_IN = ("keras", "torch")
 
 DEFAULT = ("keras",)
 
+_LIBRARIES = {"keras": {"keras"}, "torch": {"torch", "transformers", "trl", "peft"}}
+
 Setup = Mapping[str, Environment]
 """The frameworks that a process is to load, by name, each with its environment."""
 
@@ -49,7 +51,7 @@ def find_used(code: UserCode) -> tuple[str, ...]:
     inside = {path[1] for path in paths if path[0] == "cerebro" and len(path) > 1}
     outside = {top.removeprefix("cerebro_") for top in tops if top.startswith("cerebro_")}
     by_package = {*inside.intersection(BUILT_IN), *filter(_find, outside.difference(BUILT_IN))}
-    by_library = tuple(name for name in BUILT_IN if name in tops)
+    by_library = tuple(name for name in BUILT_IN if _LIBRARIES[name] & tops)
     return tuple(sorted(by_package)) or by_library[:1] or DEFAULT
 
 

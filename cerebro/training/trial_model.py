@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
 
+from cerebro.data.loading.loader import DataLoader
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.events import Logs, Mode
@@ -138,6 +139,9 @@ class TrialModel(MetricFacts, EpochHooks):
 
     frozen: FrozenWeights | None = None
     """What gives and takes the groups "weights" and "frozen", if the model shares weights."""
+
+    loader: DataLoader
+    """Its rows, or its fold's. It is set once the model has been made."""
 
     def __init__(self, estimator: BaseEstimator, signature: Signature) -> None:
         self.signature = signature

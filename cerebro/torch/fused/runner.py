@@ -34,7 +34,8 @@ def make_group_key(trial: BuiltTrial) -> str | None:
 
 def run_group(members: Sequence[GroupMember]) -> None:
     """Fuse the members whose steps are alike. Those that cannot be fused take plain steps."""
-    if members[0].hop.kind not in ("train", "validate"):
+    has_own_loop = type(members[0].trial.model) is not TorchTrialModel  # and so is alone
+    if has_own_loop or members[0].hop.kind not in ("train", "validate"):
         Runner().run(members)
         return
     with ExitStack() as stack:

@@ -28,7 +28,13 @@ _IN_PLACE = (
     torch.amp.GradScaler,
     internals.LOADER_ITERATOR,
 )
-_OF_THE_PROCESS = ("torch._dynamo", "torch._inductor", "torch.cuda", "torch.distributed")
+_OF_THE_PROCESS = (
+    "torch._dynamo",
+    "torch._inductor",
+    "torch.cuda",
+    "torch.distributed",
+    "accelerate",
+)
 _AUTOGRAD = ("requires_grad", "grad", *internals.TENSOR_HOOKS)
 _COPIED_BYTES = 1 << 20  # a larger tensor is copied only once it is written to
 
@@ -66,6 +72,7 @@ class TorchState(TravellingState):
             "estimator": estimator,
         }
         unmoving = [torch.default_generator, *(own_datasets(estimator) or ()), *shunned]
+        unmoving += estimator._list_shunned()
         super().__init__(roots | more, frozen, unmoving)
 
     def list_optimizers(self) -> list[Any]:

@@ -32,6 +32,7 @@ from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.changes import apply_changes
 from cerebro.torch.stored.pickling import TorchPickler
 from cerebro.torch.tensors import HALF, device
+from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.export.interface import gist
 from cerebro.training.serving.base import CHANGED_OUTSIDE, LoadedMember
 from cerebro.training.spec import build_again
@@ -102,8 +103,9 @@ class LoadedTorch(LoadedMember):
     def make_forward(self) -> Forward:
         return TorchForward(self.estimator, self._signature)
 
-    def make_evaluator(self) -> TorchEvaluator:
-        return TorchEvaluator(self.estimator, self._signature, Metrics(self.estimator))
+    def make_evaluator(self) -> Evaluator:
+        own: Evaluator | None = self.estimator._make_evaluator(self._signature)
+        return own or TorchEvaluator(self.estimator, self._signature, Metrics(self.estimator))
 
     def find_tolerance(self) -> float:
         """Goes by the types that the model computes in."""
