@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from cerebro.cli.chosen import choose_model
 from cerebro.cli.output import replace_when_written
 from cerebro.data import Images
-from cerebro.data.tensors.records import list_values
+from cerebro.data.tensors.records import list_rows, list_values
 from cerebro.errors import ConfigError
 from cerebro.jobs.tables import table_at
 from cerebro.tune.trained import transform_file
@@ -54,8 +54,7 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
 
 def _write_json_lines(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
     for table in tables:
-        for row in zip(*map(list_values, table.columns), strict=True):
-            file.write(f"{_as_json(dict(zip(table.column_names, row, strict=True)))}\n".encode())
+        file.writelines(f"{_as_json(row)}\n".encode() for row in list_rows(table))
 
 
 _WRITERS = {

@@ -1,11 +1,17 @@
 """Data sets that are read by index, such as PyTorch's, and how they are told from tables."""
 
+import os
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
+from cerebro.data.sources.formats import Stored
+from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.tables import is_instance, to_arrow
+from cerebro.data.sources.tables import is_instance
+from cerebro.data.tensors.records import list_rows
 from cerebro.errors import DataError
+from cerebro.storage.open_store import OpenStore
 from cerebro.usercode.modules import is_own_name
 
 _TORCH = "torch.utils.data"
@@ -19,6 +25,8 @@ def is_dataset(data: Any) -> bool:
         return False
     if is_instance(data, _TORCH, "Dataset") or is_instance(data, _TORCH, "DataLoader"):
         return True
+    if type(data) is list:
+        return bool(data) and isinstance(data[0], Mapping | tuple)
     is_table = hasattr(type(data), "__arrow_c_stream__")
     return is_own_name(type(data).__module__) and is_indexed(data) and not is_table
 
@@ -51,10 +59,11 @@ def check_dataset(name: str, data: Any) -> None:
         raise DataError(f"{name} is empty. Check the filter or path that made it.")
 
 
-def as_dataset(data: Any) -> Any:
+def as_dataset(store: OpenStore, data: Any) -> Any:
     """New rows for a model that was trained on a data set. A table's rows become dicts."""
-    if is_frame(data):
-        data = to_arrow(data, ColumnRequest((), True)).to_pylist()
+    if is_frame(data) or isinstance(data, str | os.PathLike | Stored):
+        with closing(open_rows(store, data, ColumnRequest((), True))) as rows:
+            data = [row for table in rows.tables() for row in list_rows(table)]
     check_dataset("The model takes a data set, and this data", data)
     return data
 

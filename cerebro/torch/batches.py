@@ -60,7 +60,7 @@ class Batches:
     def collate(self, arrays: list[Array]) -> tuple[Any, Any]:
         """Calls the `collate_fn`, and returns its inputs and labels as they are."""
         if form := self._signature.items:
-            return split_batch(collate_items(read_items(arrays), self._collate_fn), form)
+            return split_batch(collate_items(read_items(arrays), self._collate_fn, form), form)
         assert self._collate_fn
         features, labels = self._signature.inputs, self._signature.labels or {}
         wires = features | labels | features  # a label that is a feature too is there to predict

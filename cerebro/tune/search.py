@@ -77,8 +77,9 @@ class Search(Arguments, ABC):
         """Prepare `data` in the store, and search on it.
 
         Args:
-            data: A DataFrame of Spark, Dask, pandas or Polars; any table that offers an Arrow
-                stream; the path of Parquet, CSV or Delta; or a `CSV`, a `Delta` or `Images`.
+            data: A DataFrame of Spark, Dask, pandas or Polars; a `datasets.Dataset`; any table
+                that offers an Arrow stream; the path of Parquet, CSV, JSON or Delta; or a `CSV`, a
+                `Delta` or `Images`.
                 A map-style torch `Dataset` is not prepared: the workers read it by index. Leave
                 `data` out if the builder returns a `Trainer` that has its own data sets.
             validation_data: A table to validate on. All of `data` is then trained on.

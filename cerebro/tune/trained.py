@@ -136,7 +136,7 @@ class TrainedModel:
         return spark_ml().CerebroModel(self._portable, self._output_columns)
 
     def _transform_items(self, data: Any, predictions: list[Prediction]) -> Any:
-        blocks = read_in_blocks(list_rows(as_dataset(data)), self._artifact.card)
+        blocks = read_in_blocks(list_rows(as_dataset(self._store, data)), self._artifact.card)
         new = self._predictor.predict_items(blocks, predictions)
         if is_instance(data, "datasets", "Dataset") and not is_dataset(data):
             return add_columns(data, new)
@@ -181,7 +181,7 @@ def get_artifact(model: TrainedModel) -> ModelArtifact:
 def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:
     """Transforms a file a part at a time. There is at least one part, and all have one schema."""
     signature = model._artifact.card.signature
-    names = tuple(signature.input_columns)
+    names = () if signature.items else tuple(signature.input_columns)
     text = [name for name in names if signature.columns[name].is_text]
     columns = ColumnRequest(names, True, in_order=bool(model._artifact.card.stateful))
     with closing(open_rows(model._store, path, columns, text)) as rows:

@@ -53,21 +53,31 @@ def _read_values(values: pa.Array) -> Iterator[bytes]:
             yield len(content).to_bytes(8) + content
 
 
-def reduce_table(value: Any) -> Any:
-    """The `__reduce__` of a Dataset's table, or None for anything else.
+class TableReducer:
+    """Pickles the tables of the Datasets in one pickle.
 
-    A table that is mapped from a file takes its rows along, for a machine that lacks the file.
+    Those that are mapped from files take their rows along, for a machine that lacks the files,
+    up to `_MOST_SHIPPED_BYTES` in all.
     """
-    kind = type(value)
-    if kind.__module__ != "datasets.table":
-        return None
-    in_memory = sys.modules[kind.__module__].InMemoryTable
-    if kind is in_memory:
-        return receive_table, (in_memory, _dump(value.table))
-    if kind.__name__ != "MemoryMappedTable":
-        return None
-    content = _dump(value.table) if value.table.nbytes <= _MOST_SHIPPED_BYTES else None
-    return map_table, (kind, value.path, _stamp(value.path), value.replays, in_memory, content)
+
+    def __init__(self) -> None:
+        self._room = _MOST_SHIPPED_BYTES
+
+    def reduce(self, value: Any) -> Any:
+        """The `__reduce__` of a Dataset's table, or None for anything else."""
+        kind = type(value)
+        if kind.__module__ != "datasets.table":
+            return None
+        in_memory = sys.modules[kind.__module__].InMemoryTable
+        if kind is in_memory:
+            return receive_table, (in_memory, _dump(value.table))
+        if kind.__name__ != "MemoryMappedTable":
+            return None
+        content = None
+        if value.table.nbytes <= self._room:
+            content = _dump(value.table)
+            self._room -= len(content)
+        return map_table, (kind, value.path, _stamp(value.path), value.replays, in_memory, content)
 
 
 def map_table(
@@ -79,9 +89,9 @@ def map_table(
         return kind.from_file(path, replays)
     if content is None:
         raise DataError(
-            f"A data set of over {_MOST_SHIPPED_BYTES >> 20} MiB is mapped from {path}, which this "
-            "worker lacks. Keep HF_DATASETS_CACHE on a disk that all workers have, load the data "
-            "set inside the builder, or give it to fit."
+            f"The data sets take over {_MOST_SHIPPED_BYTES >> 20} MiB, and one is mapped from "
+            f"{path}, which this worker lacks. Keep HF_DATASETS_CACHE on a disk that all workers "
+            "have, load the data set inside the builder, or give it to fit."
         )
     return receive_table(in_memory, content)
 

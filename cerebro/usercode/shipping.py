@@ -17,7 +17,7 @@ import cloudpickle
 
 from cerebro.errors import ConfigError
 from cerebro.storage.migrations import pickles
-from cerebro.usercode.arrow_datasets import reduce_table
+from cerebro.usercode.arrow_datasets import TableReducer
 from cerebro.usercode.digest import Digest
 from cerebro.usercode.modules import is_own, is_own_cache, is_own_name
 
@@ -41,6 +41,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(stream)
         self.files: set[str] = set()
         self.classes: list[type] = []
+        self._tables = TableReducer()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -50,7 +51,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if is_own_cache(value):
             return cache_anew, (value.__wrapped__, value.cache_parameters())
-        reduced = reduce_table(value) or super().reducer_override(value)
+        reduced = self._tables.reduce(value) or super().reducer_override(value)
         is_class_by_value = isinstance(value, type) and reduced is not NotImplemented
         if is_class_by_value and is_own_name(value.__module__):
             self.classes.append(value)

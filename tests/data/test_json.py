@@ -46,12 +46,15 @@ def read(store, tmp_path):
         ("a.txt", lines(ROWS).replace(b"\n", b"\r")),
         ("a.json", b"\xef\xbb\xbf\n" + json.dumps(ROWS, indent=2).encode()),
         ("a.jsonl", (b"\xef\xbb\xbf" + lines(ROWS[:1]).replace(b"\n", b"\r\n \r\n")) * 2),
+        ("a.json", json.dumps(ROWS[0], indent=2).encode() * 2),
+        ("a.jsonl", lines(ROWS).replace(b"\n", b"")),
+        ("a.json", json.dumps({k: {"7": v, "2": v} for k, v in ROWS[0].items()}).encode()),
         ("a.jsonl.gz", gzip.compress(lines(ROWS[:1])) * 2),
         ("a.jsonl.bz2", bz2.compress(lines(ROWS))),
         ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
         ("a.jsonl.zst", pa.compress(lines(ROWS), "zstd", asbytes=True)),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_each_form_gives_the_same_exact_rows(read, name, content):
     assert read(content, name).to_pylist() == ROWS
@@ -96,7 +99,7 @@ def test_text_among_a_named_columns_numbers_is_pointed_out(read):
         ("a.jsonl", b'{"a": 1}\n{"a": 1, "a": 2}\n', 'Line 2 of .* the key "a" twice'),
         ("a.json", b'\n[{"a": 1},\n{"a": }]', "Line 3 of .* is not valid JSON"),
         ("a.json", b'[{"a": 1}, 2]', "Item 2 of .* is 2, and no record"),
-        ("a.json", b'{\n"data": []\n}', "or be one list of records"),
+        ("a.jsonl", b'{"a": 1,\n{"a": 1}\n', "Line 2 of .* in what starts on line 1"),
         ("a.json", b"[]", "the table is empty"),
         ("a.jsonl", b"", "the table is empty"),
         ("a.jsonl.gz", gzip.compress(lines(ROWS))[:-9], "damaged or cut off"),
@@ -120,6 +123,11 @@ def test_a_folder_of_shards_is_one_table_and_one_of_splits_is_not(read, store, t
     (folder / "test.jsonl").write_bytes(lines(ROWS))
     with pytest.raises(DataError, match="which are splits"):
         read(None, "all")
+
+
+def test_a_lone_record_is_one_row_whatever_it_holds(read):
+    for row in ({"messages": [{"a": 1}, {"a": 2}]}, {"one": {"a": 1}, "other": {"a": 2}}):
+        assert read(json.dumps(row, indent=1).encode(), "a.json").to_pylist() == [row]
 
 
 def test_a_line_may_be_longer_than_a_block(read):

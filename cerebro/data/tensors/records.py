@@ -74,6 +74,12 @@ def list_values(column: Any) -> list[Any]:
     return [_convert(column.type, value) for value in values]
 
 
+def list_rows(table: pa.Table) -> list[dict[str, Any]]:
+    """Each row as a dict of the values that `list_values` gives."""
+    names, rows = table.column_names, zip(*map(list_values, table.columns), strict=True)
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
 def write_texts(column: Any) -> pa.Array:
     """Each row of any column as JSON text. A null stays one."""
     if is_json(column.type):

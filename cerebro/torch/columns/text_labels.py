@@ -11,23 +11,22 @@ from cerebro.torch.estimator import Estimator
 def release_free_text(estimator: Estimator, layout: Layout, labels: list[str]) -> Layout:
     """Gives the layout in which those of the labels that are free text have no classes.
 
-    Text is free if a language model is to write it, or if its values seldom repeat. Weights for
-    classes declare that it is not.
+    Weights for classes declare that none is.
     """
     columns = dict(layout.columns)
     for column in map(columns.__getitem__, labels):
         has_text_classes = column.is_text and column.classes and not estimator.class_weight
-        if has_text_classes and (column.free_text or _writes_text(estimator.model, column)):
+        if has_text_classes and _is_free(column, estimator.model):
             columns[column.name] = replace(column, classes=None)
     return replace(layout, columns=columns)
 
 
-def _writes_text(model: nn.Module, label: Column) -> bool:
-    """Whether the model generates, or else ends in an output for each token that it embeds."""
-    if hasattr(model, "can_generate"):  # as Hugging Face's have
-        return bool(model.can_generate())
-    tokens = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
-    units = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)]
-    if not (tokens and units) or units[-1] in (1, len(label.classes or ())):
+def _is_free(label: Column, model: nn.Module) -> bool:
+    """Whether a language model is to write the text, or it seldom repeats and has no units."""
+    if hasattr(model, "can_generate") and model.can_generate():  # as Hugging Face's tell
+        return True
+    units = [each.out_features for each in model.modules() if isinstance(each, nn.Linear)][-1:]
+    if units == [len(label.classes or ())]:
         return False
-    return bool(units[-1] == max(tokens))
+    tokens = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
+    return bool(label.free_text) or units == [max(tokens, default=0)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from cerebro.checks import listed, suggestion
@@ -12,13 +13,20 @@ from cerebro.models.signature import ItemForm
 from cerebro.training.evaluation.predicted import mapped
 
 
-def collate_items(items: list[Any], collate_fn: Callable[[Any], Any] | None) -> Any:
-    """Makes the batch that a `DataLoader` would."""
+def collate_items(
+    items: list[Any], collate_fn: Callable[[Any], Any] | None, form: ItemForm | None = None
+) -> Any:
+    """Makes the batch that a `DataLoader` would. Of dicts, it stacks only what the `form` takes."""
     if collate_fn:
         return collate_fn(items)
     try:
+        if isinstance(items[0], Mapping):
+            keys = list(items[0])
+            if form and form.features and set(keys).issuperset(column_names(form.features)):
+                keys = [key for key in column_names(form.features, form.labels) if key in keys]
+            items = [{key: _as_array(item[key]) for key in keys} for item in items]
         return torch.utils.data.default_collate(items)
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError, ValueError, KeyError) as error:
         raise DataError(
             f"The data set's items cannot be stacked: {str(error).rstrip('.')}. Have it return "
             "tensors of one shape, or give the Estimator a collate_fn, which gets a list of items."
@@ -42,6 +50,14 @@ def split_batch(batch: Any, form: ItemForm) -> tuple[Any, Any]:
         return tuple(batch[:-1]), batch[-1]
     inputs = dict(zip(form.keywords, batch, strict=False)) if form.keywords else batch[0]
     return inputs, batch[-1] if len(batch) > count else None
+
+
+def _as_array(value: Any) -> Any:
+    """A list of numbers as an array, since `default_collate` would stack each position apart."""
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    return np.array(value) if first is not value and isinstance(first, int | float) else value
 
 
 def _narrow(leaf: Any) -> Any:

@@ -105,7 +105,9 @@ def _read_keys(
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if len(others) == 1 and others[0] not in parameters and not takes_any:
         return ItemForm((others[0],), labels)
-    return ItemForm(None, labels)
+    if estimator.collate_fn:  # whose keys may differ from batch to batch
+        return ItemForm(None, labels)
+    return ItemForm({key: (key,) for key in others}, labels)
 
 
 def _name_inputs(estimator: Estimator, batch: Any) -> tuple[str, ...]:

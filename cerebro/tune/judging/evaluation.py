@@ -271,7 +271,7 @@ def _open_table(
     """The user's table. A cluster's first writes the columns that are needed into the store."""
     signatures = [artifact.card.signature for artifact in artifacts]
     if signatures[0].items:
-        yield _Items(datasets.list_rows(as_dataset(data)), artifacts[0].card)
+        yield _Items(datasets.list_rows(as_dataset(store, data)), artifacts[0].card)
         return
     refuse_dataset(data)
     names = tuple(column_names(*(wire.columns for each in signatures for wire in each.wires)))

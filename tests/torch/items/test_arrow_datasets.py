@@ -3,8 +3,11 @@
 import shutil
 
 import datasets
+import pytest
 import torch
 
+from cerebro.errors import DataError
+from cerebro.usercode import arrow_datasets
 from cerebro.usercode.digest import Digest
 from cerebro.usercode.shipping import pack, unpack
 from tests.torch.items.test_datasets import X, Y, grid
@@ -33,6 +36,17 @@ def test_it_reaches_a_machine_that_lacks_its_files(tmp_path):
     one, other = unpack(packed), unpack(packed)
     assert one.to_list() == rows
     assert one.data is other.data
+
+
+def test_the_rows_that_are_shipped_are_bounded_over_all_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrow_datasets, "_MOST_SHIPPED_BYTES", 30_000)
+    datasets.Dataset.from_dict({"n": range(20_000)}).save_to_disk(tmp_path / "cache", num_shards=8)
+    packed = pack(datasets.load_from_disk(tmp_path / "cache"))
+    assert len(packed) < 40_000
+    assert unpack(packed)[-1] == {"n": 19_999}
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(DataError, match="HF_DATASETS_CACHE"):
+        unpack(packed)
 
 
 def test_one_with_a_transform_is_read_lazily(backend, store):

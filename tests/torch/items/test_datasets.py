@@ -137,6 +137,23 @@ def test_a_collate_fn_gets_the_list_of_items(backend, store):
     assert found["label__class"].tolist() == expected.tolist()
 
 
+def test_a_model_of_dicts_takes_a_file_with_other_columns_too(backend, store, tmp_path):
+    rows = [
+        {"left": x[:1], "right": x[1:], "label": y}
+        for x, y in zip(X.tolist(), Y.tolist(), strict=True)
+    ]
+    result = grid(backend, store, lambda p: classifier(p, Pair(4, 3))).fit(rows)
+    path, logits = tmp_path / "rows.jsonl", result.torch()(X[:, :1], X[:, 1:]).detach()
+    pd.DataFrame(rows).assign(note=None).to_json(path, orient="records", lines=True)
+    found = result.transform(path)
+    assert found.column_names[:4] == ["left", "right", "label", "note"]
+    torch.testing.assert_close(torch.tensor(found["label__output"].to_pylist()), logits)
+    loss = result.evaluate(path).set_index("metric")["value"]["loss"]
+    assert loss == pytest.approx(float(nn.functional.cross_entropy(logits, Y)))
+    with pytest.raises(DataError, match='no key "right"'):
+        result.transform(pd.DataFrame(rows).drop(columns="right"))
+
+
 def test_a_changed_data_set_does_not_resume(backend, store, tmp_path):
     paths = [tmp_path / f"{n}.pt" for n in range(len(X))]
     for row, path in zip(X, paths, strict=True):
