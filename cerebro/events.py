@@ -71,6 +71,7 @@ class Settings:
     epochs_per_pass: int = 1
     in_order: bool = False  # shuffle="never": partitions are also met in the table's order
     fuse: bool = True  # whether a framework's own runner trains the models, in groups
+    whole_batches: bool = True  # whether short epochs are cut between a trial's batches
     epochs_per_shape: float = 0  # that the first run expected to train, over all models of a shape
 
     @property
@@ -107,7 +108,8 @@ class Hop:
     if `exact`, with all of its parameters or not at all. A trial that finishes with `best` stores
     the model of that checkpoint. A `witness` reports its inventory as it begins. A child keeps its
     own weights at the positions `constants`. `own_epochs` are those that the trial is to train
-    itself, without its ancestors'.
+    itself, without its ancestors'. Its schedules end after `planned_epochs`, or with None after
+    the search's.
     """
 
     attempt: str
@@ -128,6 +130,7 @@ class Hop:
     constants: tuple[int, ...] = ()
     rival: Point | None = None  # begin: another trial's, whose loss must be the same
     own_epochs: range = field(default=range(0), compare=False)
+    planned_epochs: int | None = field(default=None, compare=False)
 
     @property
     def key(self) -> ModelKey:
@@ -176,6 +179,7 @@ class Outcome:
     parallel: str | None = None  # begin: the trial's data-parallel mode
     group_key: str | None = None  # begin, and train after a resume: equal for models that may fuse
     state_bytes: int | None = None  # with a key: the size of the model's state
+    planned_epochs: int | None = None  # train: what its schedules are laid out for, if anything
     alone: str | None = None  # train: why it cannot be fused, as a clause
     point: Point | None = None  # begin: a child's point, without changes that cannot take effect
     params: dict[str, Any] | None = None

@@ -1,7 +1,9 @@
 """Where a search's rows lie and what its columns hold. The journal stores these."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -32,27 +34,54 @@ class Piece:
 Partition: TypeAlias = tuple[Piece, ...]
 
 
+_GRAINS = 64  # a long slice has at least so many of the stretches that it is cut between
+_BATCHES_BY_PIECE = 8  # with fewer in each slice of a piece, the slices would be too uneven
+
+
 @dataclass(frozen=True)
 class Slicing:
     """Cuts each partition into `count` stretches of about equal length, which epochs take in turn.
 
-    Folds share pieces, so for them it cuts each piece, and all folds' slices can share a cache.
+    Attributes:
+        by_piece: Whether to cut each piece, so that folds, which share those, share a cache too.
+        whole_batches: Whether a trial's slices are cut between its batches.
+        batch_size: That trial's, once it is known.
     """
 
     count: int
     by_piece: bool
+    whole_batches: bool = True
+    batch_size: int | None = None
 
-    def slice(self, partition: Partition, epoch: int) -> Partition:
+    def slice(self, partition: Partition, epoch: int, lag: Fraction = Fraction()) -> Partition:
+        """Partitions that `lag` by different parts of a batch have theirs in different epochs."""
         number, found = epoch % self.count, []
-        for pieces in [(piece,) for piece in partition] if self.by_piece else [partition]:
-            rows = sum(piece.stop - piece.start for piece in pieces)
-            start, stop = (rows * n // self.count for n in (number, number + 1))
+        least = _BATCHES_BY_PIECE * (self.batch_size or 0) * self.count * len(partition)
+        by_piece = self.by_piece and count_rows(partition) >= least
+        for pieces in [(piece,) for piece in partition] if by_piece else [partition]:
+            start, stop = (self._find_cut(count_rows(pieces), n, lag) for n in (number, number + 1))
             for piece in pieces:
                 length = piece.stop - piece.start
                 if (first := max(start, 0)) < (last := min(stop, length)):
                     found.append(Piece(piece.file, piece.start + first, piece.start + last))
                 start, stop = start - length, stop - length
         return tuple(found)
+
+    def _find_cut(self, rows: int, number: int, lag: Fraction) -> int:
+        """Counts the rows before a slice.
+
+        Long slices are cut coarsely, so that batch sizes such as 32 and 128 can share a cache.
+        """
+        if self.batch_size is None or number == self.count:
+            return rows * number // self.count
+        grain = self.batch_size
+        while 2 * grain * _GRAINS * self.count <= rows:
+            grain *= 2
+        return grain * math.ceil(Fraction(rows // grain * number, self.count) - lag)
+
+
+def count_rows(pieces: Partition) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
 
 
 @dataclass(frozen=True)
@@ -81,15 +110,31 @@ class Split:
     slicing: Slicing | None = None  # follows from the search's settings, and is never stored
     row_groups: dict[str, tuple[int, ...]] | None = None
 
+    def in_batches(self, size: int) -> "Split":
+        """The split whose slices are cut between batches of this size, and so add no short one.
+
+        They stay as they are if some epoch would then have no rows.
+        """
+        if self.slicing is None or not self.slicing.whole_batches:
+            return self
+        cut = replace(self, slicing=replace(self.slicing, batch_size=size))
+        is_long = self.rows_in(0) >= size * self.slicing.count
+        return cut if is_long or all(epoch.rows for epoch in cut.epochs) else self
+
     def in_epoch(self, epoch: int) -> "Split":
         """The rows that this epoch covers."""
         if self.slicing is None:
             return self
-        partitions = tuple(self.slicing.slice(each, epoch) for each in self.partitions)
+        partitions = tuple(self.slice(number, epoch) for number in range(len(self.partitions)))
         return replace(self, partitions=partitions, slicing=None)
 
+    def slice(self, partition: int, epoch: int) -> Partition:
+        """The rows of one partition that this epoch covers."""
+        pieces, lag = self.partitions[partition], Fraction(partition, len(self.partitions))
+        return self.slicing.slice(pieces, epoch, lag) if self.slicing else pieces
+
     def rows_in(self, partition: int) -> int:
-        return sum(piece.stop - piece.start for piece in self.partitions[partition])
+        return count_rows(self.partitions[partition])
 
     @property
     def rows(self) -> int:
@@ -288,11 +333,11 @@ class Layout:
         columns, statistics = self.columns | added.columns, self.statistics | added.statistics
         return replace(self, columns=columns, statistics=statistics, folds=folds, withheld=withheld)
 
-    def sliced(self, epochs_per_pass: int) -> "Layout":
+    def sliced(self, epochs_per_pass: int, whole_batches: bool = True) -> "Layout":
         """The layout in which each pass over the training rows takes so many epochs."""
         if epochs_per_pass == 1:
             return self
-        slicing = Slicing(epochs_per_pass, by_piece=self.folds is not None)
+        slicing = Slicing(epochs_per_pass, self.folds is not None, whole_batches)
         return replace(self, train=replace(self.train, slicing=slicing))
 
     def split(self, name: SplitName) -> Split:

@@ -1,7 +1,9 @@
 """Putting tables in a store, and reading them back as a worker does, without Keras."""
 
+import math
 import secrets
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -76,10 +78,12 @@ def rows_in(store, split, partition=None):
     return pd.concat(parts, ignore_index=True)
 
 
-def slice_of(table, epoch, epochs_per_pass):
-    """The rows of a partition that an epoch covers."""
-    start, stop = (len(table) * (epoch % epochs_per_pass + n) // epochs_per_pass for n in (0, 1))
-    return table[start:stop]
+def slice_of(tables, partition, epoch, epochs_per_pass, batch_size):
+    """The rows of a small partition that an epoch covers: whole batches, and the rest at the end."""
+    table, number = tables[partition], epoch % epochs_per_pass
+    full, lag = len(table) // batch_size, Fraction(partition, len(tables))
+    start, stop = (math.ceil(Fraction(full * n, epochs_per_pass) - lag) for n in (number, number + 1))
+    return table[start * batch_size : stop * batch_size if number + 1 < epochs_per_pass else None]
 
 
 def prepared_rows(backend, store, data, *required):

@@ -470,7 +470,8 @@ class KerasTrialModel(TrialModel):
 
     def _count_batches(self) -> list[int]:
         """Counts the batches of each epoch of a pass, as if no row were left out."""
-        size, epochs = self._estimator.batch_size, self._layout.train.epochs
+        size = self._estimator.batch_size
+        epochs = self._layout.train.in_batches(size).epochs
         return [each.rows // size if self._whole else each.batches(size) for each in epochs]
 
 

@@ -27,7 +27,9 @@ def itinerary(state: SearchState, model: ModelRecord) -> list[Hop]:
     hops = []
     for trial, record, end in zip(trials, records, ends, strict=True):
         begin = Hop("", trial.id, "begin", record.inherited, 0, trial.point, fold=model.fold)
-        hops.append(replace(begin, constants=record.constants))
+        own = model.epochs[record.inherited : end]
+        planned = own[0].planned_epochs if own else None
+        hops.append(replace(begin, constants=record.constants, planned_epochs=planned))
         for number in range(record.inherited, end):
             epoch = model.epochs[number]
             passes: dict[HopKind, list[int]] = {"train": epoch.trained, "validate": epoch.validated}
@@ -35,7 +37,8 @@ def itinerary(state: SearchState, model: ModelRecord) -> list[Hop]:
                 for partition in visits:
                     hop = replace(begin, kind=kind, epoch=number, partition=partition)
                     first, last = partition == visits[0], partition == visits[-1]
-                    hops.append(replace(hop, first=first, last=last))
+                    hop = replace(hop, first=first, last=last, planned_epochs=epoch.planned_epochs)
+                    hops.append(hop)
     if not (trial.error or model.best):
         hops.append(replace(begin, kind="finish", epoch=len(model.epochs)))
     return hops

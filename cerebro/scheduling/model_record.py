@@ -20,6 +20,7 @@ class Epoch:
     val_rows: int | None = None
     row_set: str | None = None
     stop: bool = False  # a callback asked that it be the last
+    planned_epochs: int | None = None  # what its schedules were laid out for, if anything
 
 
 @dataclass(frozen=True)

@@ -394,6 +394,7 @@ class Scheduler:
         self._attempts += 1
         attempt, epoch = f"{state.runs}-{self._attempts}", len(model.epochs)
         hop = Hop(attempt, trial.id, model.stage, epoch, partition, trial.point, fold=model.fold)
+        hop = replace(hop, planned_epochs=state.count_all_epochs(trial))
         if model.stage == "finish" and model.best:
             hop = replace(hop, best=model.best.checkpoint)
         if model.stage == "begin":

@@ -212,10 +212,10 @@ class SearchState:
             for model in trial.models:
                 model.steps = model.steps.drop_hop()
             goes_on = trial.reason == "epochs" or (trial.reason == "fell back" and more_epochs)
-            if goes_on and len(trial.epochs) < self._all_epochs(trial):
+            if goes_on and len(trial.epochs) < self.count_all_epochs(trial):
                 trial.reason = "unpromoted"  # until the searcher extends it
 
-    def _all_epochs(self, trial: TrialRecord) -> int:
+    def count_all_epochs(self, trial: TrialRecord) -> int:
         """The epochs at which a trial is complete."""
         return trial.target if trial.manual else max(trial.target, self.limits.num_epochs)
 
@@ -276,7 +276,7 @@ class SearchState:
             model.checkpoint, model.current = model.epoch_checkpoint, Epoch()
             model.steps = model.steps.drop_epoch()
             model.score, model.rescored, model.folder = self._get_kept_score(model), None, None
-        if trial.reason is None and len(trial.epochs) >= self._all_epochs(trial):
+        if trial.reason is None and len(trial.epochs) >= self.count_all_epochs(trial):
             trial.reason = "epochs"
         trial.paused_by_user &= trial.reason is None
         if not all(model.checkpoint for model in trial.models):
@@ -307,6 +307,7 @@ class SearchState:
             model.is_alone, self._has_trained = outcome.alone is not None, True
             if outcome.report:
                 model.steps = model.steps.end_hop(CurvePoint(hop.at, outcome.report), hop.seconds)
+            model.current.planned_epochs = outcome.planned_epochs
             everything = range(len(self.layout.train.partitions))
             model.current.trained += everything if trial.parallel else [hop.partition]
             if outcome.stop or len(model.current.trained) == len(everything):

@@ -35,6 +35,11 @@ def is_batch_norm(module: Any) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
+def list_scheduler_parts(scheduler: Any) -> list[Any]:
+    """The schedulers that a `SequentialLR` or a `ChainedScheduler` holds, or else itself."""
+    return list(getattr(scheduler, "_schedulers", [scheduler]))
+
+
 def version(tensor: Any) -> int:
     """A count that grows with each in-place operation on the tensor or a view of it."""
     return int(tensor._version)

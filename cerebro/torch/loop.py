@@ -1,5 +1,6 @@
 """The loop that takes a model's steps, and adds them to a pass."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -10,6 +11,7 @@ from cerebro.torch.objective import Scored
 from cerebro.torch.stepping.loss_total import LossTotal
 from cerebro.torch.stepping.step import Batch, TrainingStep
 from cerebro.training.evaluation.predicted import Predicted
+from cerebro.training.meter import Gauges, Meter
 from cerebro.training.sidecar import Progress
 from cerebro.training.trial_model import Pace
 from cerebro.training.visit import Visit
@@ -22,8 +24,11 @@ class PassTally(ExitStack):
         predicted: If it is a list, each batch's predictions are appended to it.
     """
 
-    def __init__(self, step: TrainingStep, metrics: Metrics, progress: Progress) -> None:
+    def __init__(
+        self, step: TrainingStep, metrics: Metrics, progress: Progress, meter: Meter | None = None
+    ) -> None:
         super().__init__()
+        self._optimization, self._meter = step.optimization, meter
         self.predicted: list[Predicted] | None = None
         self._padding, self._metrics, self._progress = step.objective.padding, metrics, progress
         self._pair = step.objective.pair
@@ -37,6 +42,14 @@ class PassTally(ExitStack):
         self._losses.add(scored.loss, scored.divisor, len(batch.rows))
         self._add_outputs(len(batch.rows), scored.outputs, labels, batch.weights)
         self._progress.batches += 1
+        if not self._optimization.pending:
+            self.report(self._optimization.steps, lambda: self._optimization.rate)
+
+    def report(self, steps: int, read_rate: Callable[[], float]) -> None:
+        """Gives the meter its gauges, if they are due. Only then does it wait for the device."""
+        if self._meter and self._meter.is_due():
+            losses, weight = (self._progress.tally[1:] + self._losses.sums()).tolist()
+            self._meter.note(Gauges(steps, losses, weight, read_rate))
 
     def add_many(self, rows: int, scored: Scored, labels: Any, weights: Any) -> None:
         """Adds batches of so many rows. Each tensor has a first axis of batches."""

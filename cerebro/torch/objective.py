@@ -72,6 +72,8 @@ class Objective:
         They may travel in the inputs, and a causal model's own loss, or the user's, shifts them.
         """
         labels = _find_labels(inputs, labels)
+        if isinstance(labels, Mapping) and isinstance(self._estimator.loss, str):  # of keywords
+            labels = labels.get("labels", labels)
         if not (self.is_causal and self._task == "other" and tokens.are_tokens(labels)):
             return labels
         if isinstance(inputs, Mapping) and "shift_labels" in inputs:

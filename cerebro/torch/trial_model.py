@@ -47,6 +47,7 @@ from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.outputs import largest_window
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.frozen.weights import FrozenWeights
+from cerebro.training.meter import Gauges
 from cerebro.training.sidecar import Extras
 from cerebro.training.trial_model import Pace, Replica, Sample, TrialModel
 from cerebro.training.visit import Visit
@@ -115,7 +116,7 @@ class TorchTrialModel(TrialModel):
         self._layout, self.num_epochs, self._ranked_by = layout, num_epochs, "loss"
         self._sample, self._held_out = sharing.sample, sharing.settings.held_out
         self.epochs_per_pass = len(layout.train.epochs)
-        self.planned_epochs: int | None = None
+        self._count_rows = partial(sharing.count_rows, self.view)
         self.recordings: dict[bool, Any] = {}
         self._how_to_fit = (
             f"Lower batch_size from {estimator.batch_size}, and raise accumulate_grad_batches to "
@@ -212,8 +213,20 @@ class TorchTrialModel(TrialModel):
         return hop.kind == "train" and hop.last and self._counter.ends_pass(hop.epoch)
 
     def count_batches(self, epoch: int) -> list[int]:
-        rows, size = self._layout.train.in_epoch(epoch), self.estimator.batch_size
-        return [-(-rows.rows_in(number) // size) for number in range(len(rows.partitions))]
+        """Counts each partition's batches in an epoch."""
+        size = self.estimator.batch_size
+        partitions = self._layout.train.in_batches(size).in_epoch(epoch).partitions
+        return [-(-self._count_rows(pieces) // size) for pieces in partitions]
+
+    def plan_steps(self, epochs: range) -> int | None:
+        """A filter would have all rows read, which only a schedule is worth."""
+        if self.view.keeps_all or self.optimization.rates.needs_plan:
+            return self.count_steps(epochs.start, epochs.stop)
+        return None
+
+    def read_gauges(self) -> Gauges:
+        optimization, (_, losses, weight) = self.optimization, self.progress.tally.tolist()
+        return Gauges(optimization.steps, losses, weight, lambda: optimization.rate)
 
     @property
     def _counter(self) -> StepCounter:
@@ -233,11 +246,11 @@ class TorchTrialModel(TrialModel):
     def _check_schedules(self) -> None:
         count = cache(partial(self.count_steps, 0, self.num_epochs))
         for schedule in self.optimization.rates.schedules:
-            if not (schedule.is_planned or self.estimator.data_parallel):
-                schedule.check_length(self.num_epochs, count)
-            if not (schedule.by_step or self.estimator._means_epochs):
+            if not (schedule.by_step or schedule.plateau or self.estimator._means_epochs):
                 with leaving_no_trace(self.estimator):
                     schedule.check_interval(self.num_epochs, count)
+            if not (schedule.is_planned or self.estimator.data_parallel):
+                schedule.check_length(self.num_epochs, count)
 
     def _end_step(self, step: int, logs: Logs) -> None:
         """With no rows held out, the epochs are given, and no callback ends them."""
@@ -260,7 +273,7 @@ class TorchTrialModel(TrialModel):
         self.metrics.reset()
 
     def run(self, visit: Visit, pace: Pace | None = None) -> None:
-        self._run(visit, PassTally(self.step, self.metrics, self.progress), pace)
+        self._run(visit, PassTally(self.step, self.metrics, self.progress, visit.meter), pace)
 
     def run_and_predict(self, visit: Visit) -> list[Predicted]:
         tally = PassTally(self.step, self.metrics, self.progress)
@@ -347,7 +360,6 @@ class TorchTrialModel(TrialModel):
 
     @_within_memory
     def begin_training(self) -> None:
-        self.plan(self.optimization.rates.epochs, self.num_epochs)
         self._check_schedules()
         whole = self._layout.train if self.view.keeps_all else None
         check_first_batch(self.estimator, self.signature, self._sample, whole)

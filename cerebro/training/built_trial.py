@@ -160,6 +160,10 @@ class BuiltTrial:
         card = replace(card, framework=self.estimator.framework)
         return files | {CARD_FILE: card.dumps()}
 
+    def plan(self, hop: Hop) -> None:
+        """Lays out its schedules, from the start of the hop's epoch to the trial's end."""
+        self.model.plan(hop.epoch, hop.planned_epochs or self._num_epochs)
+
     def start_pass(self, training: bool) -> None:
         self.model.progress.batches = self.model.progress.checksum = 0
         self.model.progress.predicted, self.model.progress.first_predictions = {}, {}

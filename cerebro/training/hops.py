@@ -41,11 +41,13 @@ def check(trial: BuiltTrial, hop: Hop) -> Findings:
 
 def begin(trial: BuiltTrial, hop: Hop) -> Findings:
     findings = check(trial, hop)
+    trial.plan(hop)
     trial.model.begin_training()
     return findings
 
 
 def open_epoch(trial: BuiltTrial, hop: Hop) -> None:
+    trial.plan(hop)
     trial.model.begin_epoch(hop.epoch)
     trial.start_pass(training=True)
 
@@ -88,7 +90,11 @@ def close_training(trial: BuiltTrial, hop: Hop, stopping: bool) -> Findings:
         raise _no_rows_error(trial, "training")
     stop = trial.settings.held_out and (stopping or progress.stop)
     stop = stop or (_has_bad_loss(progress.logs) and bool(model.rows))
-    return {"stop": bool(stop), "report": trial.stop_meter()}
+    return {
+        "stop": bool(stop),
+        "report": trial.stop_meter(),
+        "planned_epochs": model.planned_epochs,
+    }
 
 
 def _end_epoch(trial: BuiltTrial, hop: Hop, results: Logs) -> Findings:
@@ -98,7 +104,7 @@ def _end_epoch(trial: BuiltTrial, hop: Hop, results: Logs) -> Findings:
     diverged = _has_bad_loss(results) or _has_bad_loss(logs)
     validated = _digest_weights(model) if model.has_callbacks else ""
     progress.stale = False  # a framework sets it if hooks change more of the model than its weights
-    with _forbid_going_back(trial):
+    with _forbid_going_back(trial, progress.epoch_weights):
         model.end_epoch(hop.epoch, dict(results), diverged)
     progress.stale |= model.has_callbacks and _digest_weights(model) != validated
     if model.has_callbacks:
@@ -117,7 +123,7 @@ def finish(trial: BuiltTrial, hop: Hop) -> Findings:
     if not _has_diverged(model.progress.logs):  # if so, its hooks have seen the end already
         if hop.epoch:
             model.finalize_weights()
-        with _forbid_going_back(trial):
+        with _forbid_going_back(trial, model.progress.epoch_weights[:-1]):
             model.end_training()
     return {"rescore": model.progress.stale or _digest_weights(model) != before}
 
@@ -165,15 +171,15 @@ def _digest_weights(model: TrialModel) -> str:
 
 
 @contextmanager
-def _forbid_going_back(trial: BuiltTrial) -> Iterator[None]:
-    """With no rows held out, hooks may not put an earlier epoch's weights back."""
+def _forbid_going_back(trial: BuiltTrial, earlier: list[str]) -> Iterator[None]:
+    """With no rows held out, hooks may not put back the `earlier` weights of some epoch."""
     model = trial.model
     if trial.settings.held_out or not model.has_callbacks:
         yield
         return
     _, before = model.capture()
     yield
-    if _digest_weights(model) in model.progress.epoch_weights:
+    if _digest_weights(model) in earlier:
         extras, values = model.capture()
         model.restore(extras, values | {name: before.get(name, []) for name in ("weights", FROZEN)})
 

@@ -38,7 +38,8 @@ class SearchSpec:
 
     def __post_init__(self) -> None:
         if self.layout.train.slicing is None:
-            object.__setattr__(self, "layout", self.layout.sliced(self.settings.epochs_per_pass))
+            layout = self.layout.sliced(self.settings.epochs_per_pass, self.settings.whole_batches)
+            object.__setattr__(self, "layout", layout)
 
     def of_fold(self, number: int | None) -> "SearchSpec":
         return replace(self, layout=self.layout.of_fold(number))

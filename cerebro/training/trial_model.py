@@ -97,6 +97,12 @@ class EpochHooks:
     has_callbacks = False
     """Whether the user's code runs between passes, and so may change the weights."""
 
+    planned_epochs: int | None = None
+    """The epochs that its schedules are laid out for, if they depend on that."""
+
+    def plan(self, epoch: int, num_epochs: int) -> None:
+        """Comes before training and each epoch, with the epochs that the trial is to have."""
+
     def begin_training(self) -> None: ...
 
     def begin_epoch(self, epoch: int) -> None: ...

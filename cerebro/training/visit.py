@@ -8,6 +8,7 @@ from cerebro.data.loading.loader import DataLoader, Reading, Window, window_rows
 from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.events import Hop, Settings
+from cerebro.layout import count_rows
 from cerebro.seeds import derive_seed
 from cerebro.training.frozen.outputs import block_rows
 from cerebro.training.meter import Meter
@@ -87,7 +88,8 @@ class Visit:
     @property
     def stored_rows(self) -> int:
         split = self.loader.layout.split(self.hop.split)
-        return split.in_epoch(self.hop.epoch).rows_in(self.hop.partition)
+        pieces = split.in_batches(self.batch_size).slice(self.hop.partition, self.hop.epoch)
+        return count_rows(pieces)
 
 
 def derive_hop_seed(settings: Settings, hop: Hop, purpose: str) -> int:

@@ -78,13 +78,14 @@ def refit(
     }
     builder = _add_estimator(code)
     legs: list[tuple[Point, int]] = [({"": number}, end) for number, end in enumerate(ends)]
+    planned = max((epoch.planned_epochs or 0 for epoch in best.models[0].epochs), default=0)
     arguments = RefitSearch(
         backend or stored_search.backend or LocalBackend(),
         stored_search.folder.store,
         _restore_ids(builder, [trial.id for trial in ancestry], data_parallel),
         hp_choice([code.params(trial.point) for trial in ancestry]),
         len(ancestry),
-        state.limits.num_epochs,  # callbacks may plan by it; the legs say how far to train
+        planned or state.limits.num_epochs,  # schedules plan by it; the legs say how far to train
         scorer or settings.metric,
         validation,
         layout.labels,

@@ -60,12 +60,14 @@ def fit(builder, trial, store, to_tensors=tensors, epochs_per_pass=1):
     for callback in e.callbacks:
         callback.model, callback.optimizer = model, optimizer
     for epoch, visited in enumerate(trial.visits):
+        if epoch % epochs_per_pass == 0:
+            pending = 0
         model.train()
         for callback in e.callbacks:
             callback.on_epoch_begin(epoch, {})
         batches = [
             rows[start : start + e.batch_size]
-            for rows in (slice_of(tables[n], epoch, epochs_per_pass) for n in visited)
+            for rows in (slice_of(tables, n, epoch, epochs_per_pass, e.batch_size) for n in visited)
             for start in range(0, len(rows), e.batch_size)
         ]
         for number, (x, y) in enumerate(map(to_tensors, batches), 1):
@@ -73,7 +75,9 @@ def fit(builder, trial, store, to_tensors=tensors, epochs_per_pass=1):
             with torch.autocast("cpu", half, enabled=half is not None):
                 loss = e.step_fn(model, x, y)[0] if e.step_fn else e.loss(logits(model(x)), y)
             scaler.scale(loss / every).backward()
-            if number % every == 0 or number == len(batches):
+            pending += 1
+            ends_pass = number == len(batches) and (epoch + 1) % epochs_per_pass == 0
+            if pending % every == 0 or ends_pass:
                 if e.gradient_clip_val:
                     scaler.unscale_(optimizer)
                     nn.utils.clip_grad_norm_(model.parameters(), e.gradient_clip_val)

@@ -12,7 +12,7 @@ from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import ConfigError, DataError
 from cerebro.keras import DataParallel
-from cerebro.layout import Piece, Slicing
+from cerebro.layout import Piece, Slicing, Split
 from cerebro.tune import ASHASearch, KFold, hp_choice
 from cerebro.tune.result import get_journal
 from tests.linear import assert_same_weights, decaying, fit_rows, linear, native, native_folds
@@ -31,6 +31,29 @@ def test_a_passs_slices_hold_each_row_once_and_are_about_equal(lengths, epochs, 
     assert (sorted(joined) if by_piece else joined) == rows(partition)
     assert slices[epochs:] == slices[:epochs]
     assert max(sizes) - min(sizes) <= (len(lengths) if by_piece else 1)
+
+
+LENGTHS = st.lists(st.integers(1, 40) | st.integers(1, 40_000), min_size=1, max_size=3)
+
+
+@given(st.lists(LENGTHS, min_size=1, max_size=3), st.integers(2, 9), st.integers(1, 9), st.booleans())
+def test_slices_add_no_batch_unless_an_epoch_would_have_none(lengths, epochs, size, by_piece):
+    whole = [tuple(Piece(f"{n}", 3, 3 + rows) for n, rows in enumerate(own)) for own in lengths]
+    split = Split("", "", tuple(whole), slicing=Slicing(epochs, by_piece))
+    cut = split.in_batches(size)
+    if cut is split:
+        assert max(map(sum, lengths)) < size * epochs * len(lengths)
+        return
+    assert all(epoch.rows for epoch in cut.epochs)
+    assert sum(epoch.rows for epoch in cut.epochs) == split.rows
+    assert sum(epoch.batches(size) for epoch in cut.epochs) == split.batches(size)
+
+
+def test_long_slices_are_even_and_the_same_for_batch_sizes_that_share_a_cache():
+    split = Split("", "", ((Piece("a", 0, 1_500_001),),) * 2, slicing=Slicing(8, False))
+    small, large = (split.in_batches(size).epochs for size in (32, 512))
+    assert small == large
+    assert [epoch.rows for epoch in small] == pytest.approx([375_000] * 8, 0.02)
 
 
 @pytest.mark.parametrize("memory", [0, 1])
@@ -61,7 +84,7 @@ def test_halved_trials_equal_a_plain_loop_with_hooks_and_so_does_a_replay(numpy_
         plain = decaying(trial.params)
         for epoch, visited in enumerate(trial.visits):
             for partition in visited:
-                fit_rows(plain, slice_of(tables[partition], epoch, 4))
+                fit_rows(plain, slice_of(tables, partition, epoch, 4, plain.batch_size))
             plain.on_epoch_end(plain.model, epoch, {})
         assert_same_weights(native(trial), plain.model)
     assert_same_weights(result.replay(result.best_trial.id), native(result.best_trial))
@@ -84,7 +107,8 @@ def test_each_fold_trains_on_slices_of_its_own_rows_and_validates_on_all(numpy_b
     result = search(numpy_backend, store, linear, epochs=5, **options)
     state = get_journal(result)[1]
     for fold, ours in zip(state.trials[0].folds, native_folds(result.best_trial), strict=True):
-        plain, train = linear({}), state.layout.sliced(4).of_fold(fold.fold).train
+        plain = linear({})
+        train = state.layout.sliced(4).of_fold(fold.fold).train.in_batches(plain.batch_size)
         for number, epoch in enumerate(fold.epochs):
             assert epoch.val_rows == state.layout.of_fold(fold.fold).val.rows
             for partition in epoch.trained:

@@ -101,7 +101,7 @@ class DataLoader:
         self._joined = WeakValueDictionary[Hashable, _Joined]()  # while a pass uses them
         self._memory = MemoryCache[tuple[PartitionId, Span], list[Block]](options.memory_bytes)
         self._owned: Collection[PartitionId] = ()
-        self._spans: dict[tuple[PartitionId, int], list[Span]] = {}
+        self._spans: dict[tuple[SplitName, Partition], list[Span]] = {}
         self._readers = _readers(store, layout, options)
         self._folds: dict[int, DataLoader] = {}
         self._has_folds = layout.folds is not None
@@ -156,7 +156,12 @@ class DataLoader:
         same arrays, with all the rows, if those take no more memory than a window for each would.
         """
         started, reading = time.perf_counter(), reading or Reading()
-        rng, stored = np.random.default_rng(seed), self._list_spans(partition_id, epoch)
+        if epoch is None or partition_id[0] == "val":
+            stored = self._list_spans(partition_id)
+        else:
+            pieces = self.layout.train.in_batches(batch_size).slice(partition_id[1], epoch)
+            stored = self._find_spans("train", pieces)
+        rng = np.random.default_rng(seed)
         spans, shuffle = stored, None
         if seed is not None:
             spans, shuffle = [stored[n] for n in rng.permutation(len(stored))], rng.shuffle
@@ -199,6 +204,15 @@ class DataLoader:
             for span in self._list_spans((split, number)):
                 yield from (b.arrays for b in self._decode(view, (split, number), span, names))
 
+    def count_kept(self, view: View, pieces: Partition) -> int:
+        """Counts how many of these training rows the view keeps. It reads them, and caches none."""
+        partition_id: PartitionId = ("train", 0)
+        names, spans = self.filter_names(view, partition_id), self._find_spans("train", pieces)
+        blocks = (
+            block for span in spans for block in self._decode(view, partition_id, span, names)
+        )
+        return sum(len(block.arrays[0]) for block in blocks)
+
     def _home(self, partition_id: PartitionId) -> PartitionId:
         """Where a partition's rows are cached. One fold validates on rows that others train on."""
         return ("train", partition_id[1]) if self._has_folds else partition_id
@@ -207,21 +221,19 @@ class DataLoader:
         split, number = partition_id
         return self.layout.split(split).partitions[number]
 
-    def _list_spans(self, partition_id: PartitionId, epoch: int | None = None) -> list[Span]:
-        """Lists the spans of an epoch, or of a pass. Both are cut alike, as cache keys."""
-        pieces, split = self._pieces(partition_id), self._home(partition_id)[0]
-        slicing = self.layout.split(split).slicing
-        numbers = range(slicing.count if slicing else 1)
-        if epoch is not None and partition_id[0] == "train":
-            numbers = numbers[epoch % len(numbers) :][:1]
-        for number in numbers:
-            if (partition_id, number) not in self._spans:
-                reader = self._readers[partition_id[0]]
-                own = slicing.slice(pieces, number) if slicing else pieces
-                with ThreadPoolExecutor(self.options.num_data_readers) as threads:
-                    found = threads.map(reader.spans, own)
-                self._spans[partition_id, number] = [span for spans in found for span in spans]
-        return [span for number in numbers for span in self._spans[partition_id, number]]
+    def _list_spans(self, partition_id: PartitionId) -> list[Span]:
+        """Lists the spans of a whole partition. They are cut as its slices are, as cache keys."""
+        pieces = self._pieces(partition_id)
+        if slicing := self.layout.split(self._home(partition_id)[0]).slicing:
+            pieces = tuple(each for n in range(slicing.count) for each in slicing.slice(pieces, n))
+        return self._find_spans(partition_id[0], pieces)
+
+    def _find_spans(self, split: SplitName, pieces: Partition) -> list[Span]:
+        if (split, pieces) not in self._spans:
+            with ThreadPoolExecutor(self.options.num_data_readers) as threads:
+                found = threads.map(self._readers[split].spans, pieces)
+            self._spans[split, pieces] = [span for spans in found for span in spans]
+        return self._spans[split, pieces]
 
     def _join_spans(
         self, view: View, partition_id: PartitionId, spans: list[Span], block_rows: int | None

@@ -33,6 +33,7 @@ class _EarlierCodec(Codec):
     def make_record(self, name: str, fields: dict[str, Any]) -> Any:
         if name == "Settings":
             fields.pop("format", None)
+            fields["whole_batches"] = fields.get("epochs_per_pass", 1) == 1
         elif name == "SearchCreated":
             return _upgrade_creation(SearchCreated(**fields))
         elif name == "TrialExtended" and not fields.pop("falls_back", False):

@@ -79,8 +79,10 @@ def _restore_optimization(model: Any, outline: dict[str, Any], arrays: list[Any]
     vars(optimizer).update(outline["attributes"])
     if outline["scaler"]:
         model.optimization.scaler.load_state_dict(outline["scaler"])
-    model.optimization.pending, scheduled = outline["counts"]  # by step or by epoch, as it steps
-    model.optimization.rates.move_to(scheduled, scheduled, None)
+    pending, scheduled = outline["counts"]  # the latter by step or by epoch, as it steps
+    gathered = pending, 0.0, pending / model.optimization.every or None, 0.0
+    position = {"position": (scheduled, scheduled, None)}
+    model.optimization.restore({"steps": (0, False), "gathered": gathered, "rates": position})
 
 
 class _TorchObjects(SharedObjects):

@@ -57,8 +57,14 @@ class Recording:
         """Pick all the results, or else only the loss and its divisor."""
         if with_outputs:
             return self.results
-        scored = unflatten(self.results, self.nesting)[0]
+        scored = self.scored
         return [slot if slot in (scored.loss, scored.divisor) else None for slot in self.results]
+
+    @property
+    def scored(self) -> Scored:
+        """The slots of the step's results."""
+        scored: Scored = unflatten(self.results, self.nesting)[0]
+        return scored
 
     def is_current(self, model: TorchTrialModel) -> bool:
         return self.watch.has_roots(_list_roots(model)) and not self.watch.find_change()
@@ -173,12 +179,26 @@ def _run_recorded(
         stack.enter_context(noticing_effects(recorder))
         stack.enter_context(recorder)
         scored, labels = model.step.score(inputs, batch, training)
+        count = _read_count(model, scored, recorder) if training else None
         if recorder.has_refused:
             stack.close()  # some of autograd's formulas are others under a recorder
         if training:
-            model.optimization.add_gradients(scored.loss, scored.count)
+            model.optimization.add_gradients(scored.loss, count)
             _give_gradients_own_memory(model.module_weights.trained)
     return scored, labels, feeds
+
+
+def _read_count(model: TorchTrialModel, scored: Scored, recorder: Recorder) -> float | None:
+    """Read how many items count, unseen. A batch that is a whole step is not weighted by that."""
+    if scored.count is None:
+        return None
+    with recorder.paused():
+        count = float(scored.count)
+    if model.optimization.every > 1:
+        recorder.refuse("the batches that it accumulates are weighted by their counted labels")
+    elif not count:
+        recorder.refuse("no label counted in the batches that it was tried on")
+    return count
 
 
 def _give_gradients_own_memory(parameters: list[Any]) -> None:

@@ -83,6 +83,8 @@ class Stretch:
             with self._visitors[0].member.trial.surroundings.borrowed():
                 results = self._take_chunk(count, updates)
             self._tally(results, count)
+            for member in updates.keys() - step.broken:
+                self._visitors[member].tally.report(*updates[member].read_position())
         for member, visitor in enumerate(self._visitors):
             if member not in step.broken:
                 self._unload(member, updates.get(member))

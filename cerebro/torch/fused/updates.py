@@ -5,7 +5,8 @@ operations of torch's own in their order. NumPy does those with a plain number, 
 would first make two tensors. Any other optimizer takes its own step, on copies.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -161,7 +162,9 @@ class Updates:
         self._parameters = [each.parameter for each in recording.trained]
         self._weights = [stacks.view_rows(each.weight)[member] for each in recording.trained]
         self._gradients = [stacks.view_rows(each.gradient)[member] for each in recording.trained]
-        self._schedule = iter(schedule)
+        self._schedule = deque(schedule)
+        count = recording.scored.count
+        self._count = None if count is None else stacks.view_rows(count)[member].numpy()
         stepped = [run for run in self._runs if run.group != _NO_GROUP]
         self._rules = [(run.group, self._find_rule(run, schedule)) for run in stepped]
         listed = [id(p) for group in self._optimizer.param_groups for p in group["params"]]
@@ -173,12 +176,14 @@ class Updates:
         optimization.pending = (optimization.pending + 1) % self._every
         if optimization.pending:
             return
+        groups = self._schedule.popleft()
+        if self._count is not None and not self._count:  # as in `Optimization.step`
+            return
         if self._clip is not None:
             norm = torch.linalg.vector_norm(torch.stack(internals.measure_norms(self._gradients)))
             factor = (self._clip / (norm + 1e-6)).clamp_(max=1.0)
             for run in self._runs if factor.item() != 1 else ():
                 run.gradients.mul_(factor)
-        groups = next(self._schedule)
         if self._steps_itself:
             self._step_on_copies(groups)
         else:
@@ -187,6 +192,11 @@ class Updates:
         if self._every > 1:
             for run in self._runs:
                 run.gradients.zero_()
+
+    def read_position(self) -> tuple[int, Callable[[], float]]:
+        """Read its steps and its learning rate. The optimizer's own have been run ahead."""
+        groups = self._schedule[0] if self._schedule else self._optimizer.param_groups
+        return self._optimization.steps - len(self._schedule), lambda: float(groups[0]["lr"])
 
     def finish(self) -> None:
         """Leave the optimizer's state and the gradients as the plain loop would have."""

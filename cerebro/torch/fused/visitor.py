@@ -38,7 +38,8 @@ class Visitor:
         self._stopping = hops.open_hop(trial, hop)
         self._visit = trial.make_visit(hop, sharers)
         self.generators = self.model.open_visit(self._visit)
-        self.tally = PassTally(self.model.step, self.model.metrics, self.model.progress)
+        parts = self.model.step, self.model.metrics, self.model.progress
+        self.tally = PassTally(*parts, self._visit.meter)
         self.tally.predicted = [] if trial.wants_predictions(hop) else None
         self.batch_size = self._visit.batch_size
         self.resources = ExitStack()

@@ -29,9 +29,6 @@ class Optimization:
         on_step: If set, it is called after each step with `steps`, and the step's loss and rate.
     """
 
-    ends_with_plan = False
-    """Whether it halts once the schedule's `total_steps` have been taken."""
-
     def __init__(self, estimator: Estimator, weights: Weights) -> None:
         self.estimator, self._weights = estimator, weights
         self.every, self.clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
@@ -48,10 +45,6 @@ class Optimization:
                     state[key] = state[key].to(parameter.device)
 
     @property
-    def total_steps(self) -> int | None:
-        return self.rates.total_steps
-
-    @property
     def rate(self) -> float:
         """The learning rate of the first parameter group."""
         return float(self._own[0].param_groups[0].get("lr") or 0)
@@ -59,37 +52,34 @@ class Optimization:
     def learn(self, loss: Any, count: Any = None) -> None:
         """Adds one batch's gradients, and steps if enough have gathered."""
         self.add_gradients(loss, count)
-        self.count_batch(loss if self.on_step else None)
+        self.count_batch()
 
     def add_gradients(self, loss: Any, count: Any = None) -> None:
         """`count` is the items that the loss is a mean over, if those are not the batch's rows."""
-        factor = self.weigh(None if count is None else float(count))
+        factor = self._weigh(None if count is None else float(count))
         if not factor:  # the loss is 0 over 0, and its gradients may be NaN
             return
+        if self.on_step:
+            self._loss += float(loss.detach()) * factor
         if factor != 1:
             loss = loss / self.every if count is None else loss * factor
         self.scaler.scale(loss).backward()
 
-    def weigh(self, count: float | None) -> float:
+    def _weigh(self, count: float | None) -> float:
         """Gives the factor for the next batch's mean loss, over so many items.
 
         The step's later batches are not known yet, so they are taken to be like its first. `step`
         scales the gradients by how far that was off.
         """
-        if count is None:
-            self._factor = 1 / self.every
-        else:
+        factor = 1 / self.every
+        if count is not None:
             self._unit = self._unit or count * self.every
-            self._factor = count / self._unit if count else 0.0
-        self._weight = (self._weight or 0.0) + self._factor
-        return self._factor
+            factor = count / self._unit if count else 0.0
+        self._weight = (self._weight or 0.0) + factor
+        return factor
 
-    def count_batch(self, loss: Any = None) -> None:
-        """Steps if enough batches have gathered. `loss` is the latest one's, for `end_step`."""
-        if loss is not None and self._factor:
-            self._loss = loss.detach().float() * self._factor + (
-                0 if self._loss is None else self._loss
-            )
+    def count_batch(self) -> None:
+        """Steps if enough batches have gathered."""
         self.pending += 1
         if self.pending == self.every:
             self.step()
@@ -104,13 +94,12 @@ class Optimization:
                     parameter.grad = parameter.grad / self._weight
         if self._weight != 0:
             self.update()
-        loss = None if self._loss is None else self._loss / self._weight
-        self._used_rate = self.rate if self.on_step else 0.0
+        logs = {"loss": self._loss / (self._weight or 1), "lr": self.rate} if self.on_step else {}
         self.drop_gradients()
         self.steps += 1
         self.rates.follow_step()
-        self.halted |= self.ends_with_plan and self.rates.steps >= (self.total_steps or 0)
-        self.end_step(loss)
+        if self.on_step:
+            self.on_step(self.steps, logs)
 
     def update(self) -> None:
         """Clips the gradients, and has each optimizer change its weights."""
@@ -125,12 +114,6 @@ class Optimization:
             self.scaler.step(optimizer)
         self.scaler.update()
 
-    def end_step(self, loss: Any) -> None:
-        """Comes after each step, with its mean loss if its batches were counted with theirs."""
-        if self.on_step:
-            logs = {"loss": 0.0 if loss is None else float(loss), "lr": self._used_rate}
-            self.on_step(self.steps, logs)
-
     def drop_gradients(self) -> None:
         for parameter in self._weights.trained:  # also those that no optimizer has
             parameter.grad = None
@@ -138,9 +121,9 @@ class Optimization:
 
     def _begin_step(self) -> None:
         self.pending = 0
-        self._unit = self._factor = 0.0  # the items that have a factor of 1, and the latest factor
+        self._unit = 0.0  # so many items have a factor of 1
         self._weight: float | None = None  # the sum of the factors
-        self._loss: Any = None  # of the batches, each by its factor
+        self._loss = 0.0  # of the batches, each by its factor
 
     def list_moments(self) -> list[Any]:
         """The tensors with axes that the optimizers keep for each parameter, in a fixed order."""
@@ -157,11 +140,10 @@ class Optimization:
     def describe(self) -> dict[str, Any]:
         """Gives the counts, and what a child needs that cannot take the optimizers' state."""
         positions = {id(tensor): n for n, tensor in enumerate(self._weights.tensors())}
-        loss = None if self._loss is None else float(self._loss)
         return {
             "steps": (self.steps, self.halted),
             "every": self.every,
-            "gathered": (self.pending, self._unit, self._weight, loss),
+            "gathered": (self.pending, self._unit, self._weight, self._loss),
             "rates": self.rates.describe(),
             "kinds": self._name_kinds(),
             "groups": [

@@ -1,5 +1,6 @@
 """Adding up batches' losses, each by the items that it is a mean over."""
 
+import copy
 from typing import Any
 
 import torch
@@ -31,8 +32,11 @@ class LossTotal:
             self._add_by_divisors(_widen(losses), _widen(divisors))
 
     def sums(self) -> list[float]:
-        self._add_pending()
-        return list(self._sums.tolist())
+        """Gives both sums so far. To ask changes nothing, not even how later sums round."""
+        total = copy.copy(self)
+        total._sums, total._pending = self._sums.clone(), list(self._pending)
+        total._add_pending()
+        return list(total._sums.tolist())
 
     def _add_pending(self) -> None:
         if plain := [(loss, rows) for loss, divisor, rows in self._pending if divisor is None]:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
+from torch.optim.lr_scheduler import CyclicLR, LinearLR, OneCycleLR
 
 from cerebro.errors import ConfigError
+from cerebro.torch.internals import list_scheduler_parts
 
 _LENGTHS = ("total_steps", "total_size", "T_max", "T_0", "total_iters", "t_initial")
 _LONGEST_WARM_UP = 10  # in epochs, that a quick search may well cut short
@@ -41,7 +42,8 @@ class Schedule:
                 scheduler.step(score)
         elif isinstance(scheduler, OneCycleLR) and position > scheduler.total_steps:
             raise ConfigError(
-                f"OneCycleLR has run out, after {position - 1:,} steps. Raise total_steps."
+                f"OneCycleLR has run out, after {position - 1:,} steps. Raise total_steps, or give "
+                "lr_scheduler as a function of (optimizer, total_steps)."
             )
         else:
             scheduler.step()
@@ -60,7 +62,7 @@ class Schedule:
 
     def check_interval(self, epochs: int, count_steps: Callable[[], int]) -> None:
         """Refuses a schedule that is laid out in steps, and would be stepped by epoch."""
-        for part in getattr(self.scheduler, "_schedulers", [self.scheduler]):
+        for part in list_scheduler_parts(self.scheduler):
             if sign := _find_sign_of_steps(part, epochs, count_steps):
                 raise ConfigError(
                     f"lr_scheduler would be stepped once an epoch, {epochs:,} times in all, but "
@@ -73,16 +75,21 @@ class Schedule:
 
 def _find_sign_of_steps(scheduler: Any, epochs: int, count_steps: Callable[[], int]) -> str | None:
     """Says what shows that a scheduler counts optimizer steps, if anything does."""
+    beyond = max(2 * epochs, _LONGEST_WARM_UP)
     for function in getattr(scheduler, "lr_lambdas", ()):
         settings = getattr(function, "keywords", {})  # as transformers' schedules have
         length = settings.get("num_training_steps") or settings.get("num_warmup_steps") or 0
         if length > epochs:
             return f"is laid out for {length:,} steps"
-        with suppress(IndexError, KeyError):  # it looks up each epoch's rate
-            if sign := _read_curve(function, epochs, count_steps()):
+        with suppress(LookupError, ArithmeticError, ValueError):  # it is only meant for its epochs
+            if sign := _read_curve(function, beyond, count_steps()):
                 return sign
     length = next((getattr(scheduler, name) for name in _LENGTHS if hasattr(scheduler, name)), 0)
-    if length <= max(2 * epochs, _LONGEST_WARM_UP):
+    rises = isinstance(scheduler, LinearLR) and scheduler.start_factor < scheduler.end_factor
+    warm_up = length if rises else getattr(scheduler, "warmup_t", 0)
+    if warm_up > beyond:
+        return f"warms up for {int(warm_up):,} steps"
+    if length <= beyond:
         return None
     is_for_steps = isinstance(scheduler, OneCycleLR | CyclicLR)
     if is_for_steps or count_steps() / 2 <= length <= count_steps() * 2:
@@ -90,10 +97,16 @@ def _find_sign_of_steps(scheduler: Any, epochs: int, count_steps: Callable[[], i
     return None
 
 
-def _read_curve(factor: Callable[[int], float], epochs: int, steps: int) -> str | None:
-    beyond = max(2 * epochs, _LONGEST_WARM_UP)
+def _read_curve(factor: Callable[[int], float], beyond: int, steps: int) -> str | None:
+    """Looks for a long warm-up, or for a decay that is gentle halfway and is over by the end.
+
+    An exponential decay, whose second half shrinks the rate no more than its first, is neither.
+    """
     if all(factor(n) < factor(n + 1) for n in range(beyond + 1)):
         return f"still warms up after {beyond:,}"
-    if steps // 2 > beyond and factor(steps // 2) > 1e-3 and factor(2 * steps) <= 0:
-        return "falls to 0 only after about as many steps as the trial's"
+    if steps // 2 <= beyond:
+        return None
+    halfway, after, last = map(factor, (steps // 2, steps // 2 + 1, steps))
+    if halfway > 0.3 and 0 <= halfway - after <= 4 / steps and last < halfway / 4:
+        return "decays over about as many steps as the trial's"
     return None

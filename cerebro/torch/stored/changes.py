@@ -7,7 +7,7 @@ import torch
 
 from cerebro.models import arrays
 from cerebro.torch import internals
-from cerebro.torch.estimator import Estimator
+from cerebro.torch.estimator import Estimator, list_optimizers
 from cerebro.torch.state.objects import TorchState
 from cerebro.torch.state.weights import Weights
 
@@ -21,7 +21,7 @@ def dump_changes(estimator: Estimator, weights: Weights, state: TorchState) -> b
     """Gives the changes of all that prediction reaches, less the globals of the user's modules."""
     internals.remove_capturing_hooks(estimator.model)
     roots = [estimator.model, estimator.collate_fn, weights.modules, weights.tensors()]
-    within = state.reach(roots, shunned=[estimator, estimator.optimizer])
+    within = state.reach(roots, shunned=[estimator, *list_optimizers(estimator)])
     saved = state.save(within, is_no_mode)
     if saved.is_empty:
         return None

@@ -29,7 +29,7 @@ def block_rows(batch_size: int) -> int:
 
 def largest_window(layout: Layout, view: View, batch_size: int) -> int:
     """The most rows whose outputs a trial holds at once."""
-    splits = *layout.train.epochs, layout.val
+    splits = *layout.train.in_batches(batch_size).epochs, layout.val
     longest = max(split.rows_in(n) for split in splits for n in range(len(split.partitions)))
     return min(longest, window_rows(view, batch_size))
 

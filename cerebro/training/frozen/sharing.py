@@ -10,6 +10,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
 from cerebro.events import Settings
+from cerebro.layout import Partition, count_rows
 from cerebro.models.frozen import FrozenFiles
 from cerebro.storage.search_folder import SearchFolder
 from cerebro.training.frozen.outputs import KeptOutputs
@@ -60,6 +61,15 @@ class Sharing:
         own = copy.copy(self)
         own._loader, own._samples, own.outputs = loader, {}, None
         return own
+
+    def count_rows(self, view: View, pieces: Partition) -> int:
+        """Counts how many of these training rows a view keeps. A filter has them read, once."""
+        if view.keeps_all:
+            return count_rows(pieces)
+        key = "kept rows", view.rows_key, pieces
+        if key not in self.findings:
+            self.findings[key] = self._loader.count_kept(view, pieces)
+        return int(self.findings[key])
 
     def say(self, text: str) -> None:
         """Tells the user, once in a search, what is shared or why nothing is."""

@@ -92,7 +92,8 @@ class NumpyTrialModel(TrialModel, Replica):
         return Gauges(self.progress.batches, losses, rows, lambda: self.estimator.lr)
 
     def plan_steps(self, epochs):
-        counts = (self.layout.train.in_epoch(n).batches(self.estimator.batch_size) for n in epochs)
+        size = self.estimator.batch_size
+        counts = (self.layout.train.in_batches(size).in_epoch(n).batches(size) for n in epochs)
         return sum(counts) if self.view.keeps_all else None
 
     def evaluator(self):
