@@ -12,11 +12,16 @@ from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.training.export.exporting import names_another_format
 from cerebro.training.serving.members import find_serving, require_one_input
-from cerebro.tune.trained import get_artifact
+from cerebro.tune.trained import get_artifact, is_pretrained
 
 
 def main(arguments: Namespace) -> None:
     model = choose_model(arguments)
+    folder = arguments.output or Path(arguments.name)
+    if is_pretrained(model) and not names_another_format(folder, ""):
+        model.save_pretrained(folder)
+        sys.stdout.write(f"Wrote the model to {folder}, as a folder for from_pretrained\n")
+        return
     artifact = get_artifact(model)
     serving = find_serving(artifact)
     form, suffix = serving.export_form, serving.file_suffix

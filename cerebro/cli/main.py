@@ -104,7 +104,8 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         help="a folder (Keras) or a .pt2 file (PyTorch) for the whole model, from columns to "
         "classes; a .keras or .safetensors file for the network alone. By default it is NAME, "
-        "as the second only if the network is the whole model",
+        "as the second only if the network is the whole model. A model of transformers or peft "
+        "is by default the folder that from_pretrained loads",
     )
     for each in (predict, export):
         each.add_argument("--trial", type=int, metavar="ID", help="use this trial, not the best")

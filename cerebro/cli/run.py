@@ -52,15 +52,15 @@ def _run(arguments: Namespace, report: Callable[[dict[str, Any]], None]) -> None
     report({"name": job.name})
     data, held_out = assembly.make_tables(job, folder)
     builder, verbose = load_builder(job.estimator, folder), int(not arguments.quiet)
-    score_fn = load_scorer(job.search.scorer, folder)
-    checked = assembly.make_search(job, folder, builder, assembly.stand_in(job), verbose, score_fn)
+    scoring = load_scorer(job.search.scorer, job.search.predict, folder)
+    checked = assembly.make_search(job, folder, builder, assembly.stand_in(job), verbose, scoring)
     if arguments.dry_run:
         plan = dry_run(get_definition(checked), data, held_out)
         report({"status": "checked", **asdict(plan)})
         _show(plan, job.name, arguments.quiet)
         return
     with assembly.open_backend(job, verbose) as backend:
-        search = assembly.make_search(job, folder, builder, backend, verbose, score_fn)
+        search = assembly.make_search(job, folder, builder, backend, verbose, scoring)
         result = fit_or_default(search, data, held_out)
     search_folder, state = get_journal(result)
     for each in state.best.models if state.best else ():

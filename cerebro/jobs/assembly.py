@@ -4,7 +4,7 @@ import inspect
 import os
 import tomllib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from cerebro.backend.spark.backend import SparkBackend, spark_session
 from cerebro.charsets import detect_encoding
 from cerebro.errors import ConfigError
 from cerebro.jobs import schema
+from cerebro.jobs.builders import ScorerFunctions
 from cerebro.jobs.spaces import make_space
 from cerebro.jobs.tables import OPTIONS, table_at
 from cerebro.storage.addresses import is_uri
@@ -96,14 +97,14 @@ def make_search(
     builder: Builder,
     backend: Backend,
     verbose: int,
-    score_fn: Callable[[Any, Any], float] | None = None,
+    scoring: ScorerFunctions = (None, None),
 ) -> Search:
     """The search that the job describes. Its relative paths start at `folder`.
 
-    `score_fn` is the function that "search.scorer" names.
+    `scoring` has the functions that "search.scorer" and "search.predict" name.
     """
     method, data = job.search.method, job.data
-    options = job.search.given("method", "epochs", "models", "metric", "scorer")
+    options = job.search.given("method", "epochs", "models", "metric", "scorer", "predict")
     for key in options.keys() - inspect.signature(_METHODS[method]).parameters.keys():
         raise ConfigError(f'"search.{key}" does not apply to method = "{method}". Remove it.')
     if (method == "grid") != (job.search.models is None):
@@ -130,7 +131,7 @@ def make_search(
         builder,
         make_space(job.space),
         num_epochs=job.search.epochs,
-        evaluation_metric=_metric(job.search, score_fn),
+        evaluation_metric=_metric(job.search, *scoring),
         feature_columns=data.features,
         label_columns=data.labels,
         name=job.name,
@@ -171,15 +172,16 @@ def _splitter(split: schema.Split) -> tune.Holdout | tune.KFold:
     return (tune.Holdout if split.k is None else tune.KFold)(**split.given())
 
 
-def _metric(search: schema.Search, score_fn: Any) -> str | tune.Scorer:
+def _metric(search: schema.Search, score_fn: Any, predict: Any) -> str | tune.Scorer:
     if search.scorer is None:
+        if search.predict is not None:
+            raise ConfigError('"search.predict" needs "search.scorer", which scores its values.')
         return search.metric
     if search.mode is None:
         raise ConfigError('"search.scorer" needs "search.mode": "min" or "max".')
     named = "metric" in search.model_fields_set and search.metric != "loss"
-    return tune.Scorer(
-        score_fn, search.mode, search.metric if named else search.scorer.rpartition(":")[2]
-    )
+    name = search.metric if named else search.scorer.rpartition(":")[2]
+    return tune.Scorer(score_fn, search.mode, name, predict)
 
 
 def _mlflow(settings: schema.MLflow, folder: Path) -> dict[str, Any]:

@@ -12,9 +12,15 @@ from cerebro.usercode.code import Builder
 from cerebro.usercode.quiet import quiet_import
 from cerebro.usercode.tracebacks import users_traceback
 
+ScorerFunctions = tuple[Builder | None, Builder | None]
+"""A Scorer's `fn` and `predict`."""
 
-def load_scorer(reference: str | None, folder: Path) -> Builder | None:
-    return load_builder(reference, folder, "scorer") if reference else None
+
+def load_scorer(scorer: str | None, predict: str | None, folder: Path) -> ScorerFunctions:
+    return (
+        load_builder(scorer, folder, "scorer") if scorer else None,
+        load_builder(predict, folder, "predict function") if predict else None,
+    )
 
 
 def load_builder(reference: str, folder: Path, role: str = "estimator") -> Builder:

@@ -114,6 +114,7 @@ class Search(Table):
     models: int | None = Field(default=None, ge=1)
     metric: Text = "loss"
     scorer: Text | None = None
+    predict: Text | None = None
     keep: Literal["last", "best"] | None = None
     warm_start: Text | None = None
     epochs_per_pass: int | None = None

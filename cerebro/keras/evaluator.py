@@ -1,7 +1,8 @@
 """A compiled Keras model as an `Evaluator`. It predicts eagerly, which needs no trace."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -12,9 +13,10 @@ from cerebro.data.tensors.decoding import Array, flat_rows
 from cerebro.keras import backends, internals
 from cerebro.keras.backends.base import Transformation
 from cerebro.keras.backends.loops import drop_totals
-from cerebro.keras.building import quiet_tracing
+from cerebro.keras.building import contained, quiet_tracing
 from cerebro.keras.scoring.binary_metrics import taking_second_class
 from cerebro.keras.scoring.internals import watching_means
+from cerebro.keras.scoring.metric_merging import is_known_sum
 from cerebro.keras.scoring.validation_loss import ValidationLoss, loss_totals
 from cerebro.keras.sequences import stateful
 from cerebro.keras.sequences.padding import LabelPadding
@@ -135,6 +137,41 @@ class KerasEvaluator(Evaluator):
                 return {}
             terms["loss"] *= weights
         return {name: RowTerms(each) for name, each in terms.items()}
+
+    def tally(self, predicted: Predicted) -> dict[str, Array]:
+        """Has the loss's totals, and each metric's variables by that metric's place."""
+        _, calls = self._call_compiled(**mapped(keras.ops.convert_to_tensor, predicted.nests))
+        sums = {name: [total] for name, total in loss_totals(calls).items()}
+        sums |= {place: metric.variables for place, metric in self._list_sums().items()}
+        flat = {name: [np.ravel(_array(each)) for each in own] for name, own in sums.items()}
+        return {name: np.concatenate(own, dtype="float64") for name, own in flat.items()}
+
+    def measure_tally(self, tally: dict[str, Array]) -> dict[str, float]:
+        totals = {name: sums[0] for name, sums in tally.items()}
+        found, given = self._loss.means(totals) if self.measures_loss else {}, []
+        for place, metric in self._list_sums().items():
+            if place in tally:
+                ends = np.cumsum([math.prod(each.shape) for each in metric.variables])
+                for each, sums in zip(metric.variables, np.split(tally[place], ends), strict=False):
+                    each.assign(sums.reshape(each.shape).astype(each.dtype))
+                given.append(metric)
+        for name, metric in internals.name_metrics(self._model).items():
+            if any(metric is each for each in given):
+                value = internals.flat_logs({name: metric.result()})[name]
+                found |= {} if np.shape(value) else {name: float(value)}
+        return found
+
+    def _list_sums(self) -> dict[str, Any]:
+        """Lists the compiled metrics whose variables are sums."""
+        lists = (internals.list_compiled_metrics(self._model, each) for each in (False, True))
+        numbered = enumerate(metric for each in lists for metric in each)
+        return {f"metric {n}": m for n, m in numbered if m.variables and is_known_sum(m)}
+
+    @contextmanager
+    def lend_model(self) -> Iterator[Any]:
+        with contained(), stateful.from_the_start(self._model):
+            keras.utils.set_random_seed(0)
+            yield self._model
 
     def _results(
         self, labels: Any, outputs: Any, weights: Any, masks: Any, logits: Any, counted: Any

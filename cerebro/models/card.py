@@ -23,6 +23,8 @@ CARD_FILE = "card.json"
 CHECK_ROWS_FILE = "probe.safetensors"
 RAW_ROWS_FILE = "rows.safetensors"
 CHANGES_FILE = "changes.safetensors"
+PRETRAINED_FILE = "pretrained.zip"
+ADAPTER_FILE = "adapter_model.safetensors"  # within that
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class ModelCard:
         if self.signature.items:
             raise ConfigError(
                 f"{use} needs a model that takes a table's columns, and this one was trained on a "
-                "data set. Call transform on a data set, or use the module that .torch() gives."
+                "data set. Call transform on a data set, or use the module that .torch() gives. "
+                "For a model of Hugging Face's, call save_pretrained."
             )
 
     def dumps(self) -> bytes:

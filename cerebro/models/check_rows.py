@@ -11,6 +11,8 @@ from cerebro.models import arrays
 from cerebro.models.signature import Signature
 
 CHECK_ROWS = 4
+MOST_VALUES = 4096
+"""Of a larger output, such as a vocabulary's logits, only so many values are stored."""
 
 TOLERANCE, HALF_TOLERANCE = 5e-3, 5e-2
 """How far outputs may differ, as a share of the largest. Half-precision kernels differ by 2%."""
@@ -29,7 +31,7 @@ class CheckRows:
         return cls(_unpack(values), values.get("outputs", []))
 
     def dumps(self) -> bytes:
-        return arrays.dumps(_pack(self.inputs) | {"outputs": self.outputs})
+        return arrays.dumps(_pack(self.inputs) | {"outputs": [*map(thin, self.outputs)]})
 
     def decode_text(self, signature: Signature) -> "CheckRows":
         """Decodes each column of text from its bytes. The inputs must be the signature's wires."""
@@ -42,12 +44,23 @@ class CheckRows:
 
     def agree(self, outputs: Sequence[Array], tolerance: float = TOLERANCE) -> bool:
         """Whether `outputs` differ from these by no more than another device's rounding."""
+        pairs = zip(outputs, self.outputs, strict=False)
+        if any(given.shape != stored.shape for given, stored in pairs):
+            outputs = [*map(thin, outputs)]
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
             return False
         return all(
             np.allclose(given, stored, rtol=0, atol=tolerance * _find_scale(stored), equal_nan=True)
             for given, stored in zip(outputs, self.outputs, strict=True)
         )
+
+
+def thin(output: Array) -> Array:
+    """Picks `MOST_VALUES` of a large output's values, from all over it."""
+    if output.size <= MOST_VALUES:
+        return output
+    places = np.arange(MOST_VALUES, dtype="int64") * 2_654_435_761 % output.size  # a large prime
+    return np.asarray(output.flat[places])
 
 
 def _find_scale(values: Array) -> float:

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 import safetensors
@@ -16,6 +17,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.errors import Damaged
 from cerebro.models import arrays
 from cerebro.models.arrays import Values
+from cerebro.storage.checkpoint_files import join_pieces
 from cerebro.storage.search_folder import FROZEN_FOLDER, SearchFolder
 
 GROUP = "frozen"
@@ -74,7 +76,8 @@ class FrozenFiles:
         entry = store.entry(path)
         if entry is None or entry.size <= weight.nbytes:
             partial = f"{path}.{secrets.token_hex(4)}.partial"  # other workers may write it too
-            store.write(partial, arrays.dumps({"weights": [weight]}))
+            content = join_pieces(arrays.pieces({"weights": [weight]}))
+            store.write(partial, cast("bytes | IO[bytes]", content))
             store.move(partial, path)
 
     def _read(self, digest: str) -> Array | None:
@@ -113,11 +116,31 @@ def restore_variables(content: bytes, files: FrozenFiles) -> bytes:
     return arrays.dumps(values)
 
 
+class Gap(NamedTuple):
+    """The place of a frozen weight in a thin file."""
+
+    digest: str
+    nbytes: int
+
+
+def join_thin(parts: Iterable[bytes | memoryview | Gap]) -> bytes:
+    """Makes the thin file of the content that has these parts, one after another."""
+    references, rest, end = {}, [], 0
+    for part in parts:
+        if isinstance(part, Gap):
+            references[end] = part.digest
+        else:
+            rest.append(part)
+        end += part.nbytes if isinstance(part, Gap) else len(part)
+    remainder = np.frombuffer(b"".join(rest), "uint8")
+    return arrays.dumps({"rest": [remainder], GROUP: pack_references(references)})
+
+
 def thin_out(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | None:
     """Cuts the bytes of these weights out of a model's file. Gives None if it has none of them.
 
-    Both `.keras` and safetensors hold a weight's bytes as they are, so this needs no framework,
-    and neither does `restore_file`. A weight that is not found stays in the file.
+    A file such as `.keras` holds a weight's bytes as they are, so this needs no framework, and
+    neither does `restore_file`. A weight that is not found stays in the file.
     """
     cuts: list[tuple[int, int, str]] = []
     latest: dict[str, int] = {}  # for a weight that the model has several times
@@ -127,15 +150,13 @@ def thin_out(content: bytes, frozen: Iterable[tuple[str, Array]]) -> bytes | Non
             if start >= 0:
                 latest[digest] = start + weight.nbytes
                 cuts.append((start, latest[digest], digest))
-    references, rest, end = {}, [], 0
+    parts: list[bytes | Gap] = []
+    end = 0
     for start, stop, digest in sorted(cuts):
         if start >= end:  # zeros may be found within other zeros
-            rest.append(content[end:start])
-            references[start], end = digest, stop
-    if not references:
-        return None
-    remainder = np.frombuffer(b"".join([*rest, content[end:]]), "uint8")
-    return arrays.dumps({"rest": [remainder], GROUP: pack_references(references)})
+            parts += [content[end:start], Gap(digest, stop - start)]
+            end = stop
+    return join_thin([*parts, content[end:]]) if parts else None
 
 
 def _find_bytes(content: bytes, wanted: memoryview, start: int) -> int:
@@ -147,7 +168,7 @@ def _find_bytes(content: bytes, wanted: memoryview, start: int) -> int:
 
 
 def restore_file(thin: bytes, files: FrozenFiles) -> bytes:
-    """Gives the very bytes that `thin_out` was given."""
+    """Gives the very bytes that a thin file was made of."""
     values = arrays.loads(thin)
     references, rest = read_references(values), _view_bytes(values["rest"][0])
     frozen, parts, end = files.read(references.values()), [], 0

@@ -11,6 +11,7 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.view import View
 from cerebro.models.artifact import ModelArtifact, average_outputs
 from cerebro.models.card import ModelCard
+from cerebro.models.logits import count_logits, require_few_logits
 from cerebro.models.predictions import Prediction
 
 Forward = Callable[[list[Array], int], list[Array]]
@@ -19,6 +20,7 @@ Forward = Callable[[list[Array], int], list[Array]]
 _CHUNK_VALUES = 1 << 23
 _BATCH_VALUES = 1 << 18
 _TRANSFORMED_ROWS = 1024
+_MOST_LOGITS = 1 << 28
 
 
 class Predictor:
@@ -30,6 +32,7 @@ class Predictor:
     def __init__(self, artifact: ModelArtifact, forwards: Sequence[Forward]) -> None:
         self._views = [_make_view(member.card) for member in artifact.members]
         self._forwards, self._weights = forwards, artifact.weights
+        self._logits = count_logits(artifact.card.signature)
         card, width = artifact.card, max(1, self._views[0].row_bytes // 4)
         self._chunk_rows = max(1, _CHUNK_VALUES // width)
         if card.signature.transformed:  # which may decode a small file into a large image
@@ -41,6 +44,7 @@ class Predictor:
 
     def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
         """Makes a table of only the new columns, which are null in a row that training drops."""
+        self.require_room(table.num_rows)
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, min(self._chunk_rows, table.num_rows))
@@ -64,6 +68,15 @@ class Predictor:
             outputs = [average_outputs(each, self._weights) for each in by_output]
             tables.append(pa.table({each.name: each.of(outputs) for each in predictions}))
         return pa.concat_tables(tables)
+
+    def require_room(self, rows: int) -> None:
+        """Refuses several rows whose outputs would be over 1 GiB of a vocabulary's logits."""
+        if self._logits and rows > 1:
+            fix = (
+                f"Pass {max(1, _MOST_LOGITS // self._logits)} or fewer at a time. For scores, use "
+                "evaluate; for text, generate with the model that .torch() or .keras() gives."
+            )
+            require_few_logits("transform", self._logits, rows, fix, _MOST_LOGITS)
 
     def _predict_group(
         self, table: pa.Table, views: Sequence[tuple[View, Array]]

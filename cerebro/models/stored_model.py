@@ -1,5 +1,7 @@
 """Reading the folder of a trial's trained model."""
 
+import io
+import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,12 +9,14 @@ from pathlib import PurePosixPath
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import Damaged
-from cerebro.models.card import CARD_FILE, ModelCard
+from cerebro.models.card import ADAPTER_FILE, CARD_FILE, PRETRAINED_FILE, ModelCard
 from cerebro.models.frozen import THIN, FrozenFiles, restore_file
 from cerebro.storage.migrations.cards import list_unchecked_files
 from cerebro.storage.search_folder import SearchFolder
 
 REMEDY = "Restore it from a copy, or train the model again with result.replay."
+
+_ADAPTER_FOLDER = "adapter"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class StoredModel:
     def path(self, file: str) -> str:
         return self.folder.path(f"{self.name}/{file}")
 
+    def has(self, file: str) -> bool:
+        return file in self._files or file + THIN in self._files
+
     def file(self, file: str) -> bytes | None:
         """A file's content; None if the model never had it. Raises `Damaged` if it has changed."""
         if file + THIN in self._files:
@@ -47,14 +54,32 @@ class StoredModel:
         return self._read(file) if file in self._files else None
 
     def model_path(self) -> str | None:
-        """Where the framework's own file lies, whole. It writes that, if only a thin one is."""
-        file, store = self.model_file, self.folder.store
-        path = self.path(file)
+        """Where the framework's own file lies, whole. It writes that, if only a thin one is.
+
+        For a peft model, it writes the adapter's folder instead, which has no copy of the base.
+        """
+        file = self.model_file
         if file + THIN in self._files and self.folder.exists(self.name):
-            content = self.file(file)
-            if content and store.read_if_present(path) != content:
-                store.write(path, content)
-        return path if store.exists(path) else None
+            if self._write_adapter():
+                return self.path(_ADAPTER_FOLDER)
+            self._write(file, self.file(file) or b"")
+        return self.path(file) if self.folder.store.exists(self.path(file)) else None
+
+    def _write_adapter(self) -> bool:
+        """Returns whether the model has one."""
+        if not self.has(PRETRAINED_FILE):
+            return False
+        archive = zipfile.ZipFile(io.BytesIO(self.file(PRETRAINED_FILE) or b""))
+        if ADAPTER_FILE not in archive.namelist():
+            return False
+        for name in archive.namelist():
+            if not name.startswith("/") and ".." not in PurePosixPath(name).parts:
+                self._write(f"{_ADAPTER_FOLDER}/{name}", archive.read(name))
+        return True
+
+    def _write(self, file: str, content: bytes) -> None:
+        if self.folder.store.read_if_present(self.path(file)) != content:
+            self.folder.store.write(self.path(file), content)
 
     @cached_property
     def _files(self) -> Mapping[str, str | None]:

@@ -64,8 +64,9 @@ class Admission:
             check_name(job.name)
         if not kept:
             self._check_function("estimator", job.estimator, folder)
-            if job.search.scorer is not None:
-                self._check_function("search.scorer", job.search.scorer, folder)
+            for key in ("scorer", "predict"):
+                if (reference := getattr(job.search, key)) is not None:
+                    self._check_function(f"search.{key}", reference, folder)
         if not begun:
             for key in ("path", "validation_data"):
                 path = getattr(job.data, key)
@@ -77,7 +78,7 @@ class Admission:
                 self._inside("mlflow.tracking_uri", uri.removeprefix(_SQLITE), folder)
             else:
                 self._check_address("mlflow.tracking_uri", uri)
-        assembly.make_search(job, folder, _unbuilt, assembly.stand_in(job), 0, _unscored)
+        assembly.make_search(job, folder, _unbuilt, assembly.stand_in(job), 0, (_unscored, None))
 
     def _inside(self, key: str, path: str, folder: Path) -> Path:
         """`path` with its links resolved. Raises a ConfigError unless it is under a root."""

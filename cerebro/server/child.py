@@ -16,7 +16,7 @@ from cerebro.driver.interrupts import interruptible
 from cerebro.driver.resuming.fingerprints import Fingerprint
 from cerebro.errors import CerebroError, Preempted
 from cerebro.jobs import assembly, schema
-from cerebro.jobs.builders import load_builder, load_scorer
+from cerebro.jobs.builders import ScorerFunctions, load_builder, load_scorer
 from cerebro.jobs.terms import explain_for_job
 from cerebro.server import kept_builder
 from cerebro.server.stored_job import MARK
@@ -63,9 +63,9 @@ def _run(
     """
     folder = SearchFolder(OpenStore(job.store), str(job.name))
     packed = kept_builder.take_up(folder) if kept else None
-    builder, score_fn = _unpack_functions(packed) if packed else _load_functions(job, home)
+    builder, scoring = _unpack_functions(packed) if packed else _load_functions(job, home)
     with assembly.open_backend(job, 1) as backend:
-        definition = get_definition(assembly.make_search(job, home, builder, backend, 0, score_fn))
+        definition = get_definition(assembly.make_search(job, home, builder, backend, 0, scoring))
         launch = definition.launch(ModelSelectionResult)
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
@@ -88,14 +88,15 @@ def _run(
         raise error if isinstance(error, CerebroError) else CerebroError(repr(error))
 
 
-def _load_functions(job: schema.Job, home: Path) -> tuple[Builder, Builder | None]:
-    return load_builder(job.estimator, home), load_scorer(job.search.scorer, home)
+def _load_functions(job: schema.Job, home: Path) -> tuple[Builder, ScorerFunctions]:
+    builder = load_builder(job.estimator, home)
+    return builder, load_scorer(job.search.scorer, job.search.predict, home)
 
 
-def _unpack_functions(packed: PackedCode) -> tuple[Builder, Builder | None]:
+def _unpack_functions(packed: PackedCode) -> tuple[Builder, ScorerFunctions]:
     with quiet_import():
         code = packed()
-    return code.builder, code.scorer.fn if code.scorer else None
+    return code.builder, (code.scorer.fn, code.scorer.predict) if code.scorer else (None, None)
 
 
 def _pass_actions(server: Connection, background: Background) -> None:

@@ -3,6 +3,8 @@
 import copy
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +21,7 @@ from cerebro.torch.metrics import Accuracy, Metrics
 from cerebro.torch.objective import Objective
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.stepping.loss_total import LossTotal
-from cerebro.torch.tensors import on_device, to_numbers
+from cerebro.torch.tensors import autocasting, on_device, to_numbers
 from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped
 from cerebro.training.spec import builders_settings
@@ -39,6 +41,8 @@ class TorchEvaluator(Evaluator):
         self._metrics = metrics
         may_shift = self._objective.is_causal and find_task(estimator.loss)[0] == "other"
         self.measures_loss = not (scores_itself(estimator) or may_shift)
+        has_words = getattr(estimator.model, "get_output_embeddings", lambda: None)() is not None
+        self.has_row_losses = has_words and isinstance(estimator.loss, str)
 
     def predict(self, arrays: list[Array]) -> Predicted:
         parts, size, padding = [], self._estimator.batch_size, self._objective.padding
@@ -80,6 +84,37 @@ class TorchEvaluator(Evaluator):
         self._metrics.update(*self._objective.pair(outputs, labels))
         found = self._metrics.results().items()
         return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def tally(self, predicted: Predicted) -> dict[str, Array]:
+        arrays = predicted.labels, predicted.outputs, predicted.weights
+        labels, outputs, weights = on_device(mapped(torch.from_numpy, arrays))
+        count = predicted.rows if predicted.other_count is None else predicted.other_count
+        sums = [predicted.other_loss * count if count else 0, count]
+        if self.measures_loss:
+            total = LossTotal(getattr(self._estimator.loss, "reduction", None) == "sum")
+            scored = self._objective.of_outputs(outputs, labels, weights, training=False)
+            total.add(scored.loss, scored.divisor, predicted.rows)
+            sums = total.sums()
+        self._metrics.reset()
+        self._metrics.update(*self._objective.pair(outputs, labels))
+        return {"loss": np.array(sums, "float64")} | self._metrics.read_sums()
+
+    def measure_tally(self, tally: dict[str, Array]) -> dict[str, float]:
+        (losses, count), found = tally["loss"], self._metrics.measure_sums(tally).items()
+        loss = float(losses / count) if count else math.nan
+        return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
+
+    @contextmanager
+    def lend_model(self) -> Iterator[Any]:
+        model, precision = self._estimator.model, self._estimator.precision
+        with (
+            builders_settings(self._estimator),
+            Generators.seeded(0).in_use(),
+            torch.no_grad(),
+            autocasting(model, precision, ()),
+        ):
+            yield model.eval()
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def split_by_row(self, predicted: Predicted) -> dict[str, RowTerms]:

@@ -1,8 +1,9 @@
 """PyTorch as a `Framework`. Its methods import PyTorch only when they need it."""
 
 import importlib.util
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from cerebro.errors import ConfigError
@@ -75,6 +76,17 @@ class Torch(Framework, Runner):
         from cerebro.torch.hugging_face.estimator import TrainerEstimator
 
         return TrainerEstimator(built)
+
+    def share_bases(self, builder: Any, bases: dict[str, Any]) -> AbstractContextManager[object]:
+        named = getattr(getattr(builder, "__code__", None), "co_names", ())  # it may import it
+        if not (sys.modules.get("transformers") or "transformers" in named):
+            return nullcontext()
+        try:
+            from cerebro.torch.hugging_face.pretrained.loading import Bases
+        except ImportError:  # the builder's own import says why
+            return nullcontext()
+        own: Bases = bases.setdefault(self.name, Bases())
+        return own.in_use()
 
     def trial_model(
         self, estimator: Any, layout: Layout, num_epochs: int, sharing: Sharing

@@ -1,5 +1,6 @@
 """Every use of a private part of PyTorch, or of transformers."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -143,15 +144,35 @@ def has_aliases(tensor: Any) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
+def is_quantized(tensor: Any) -> bool:
+    """Whether it is a parameter of bitsandbytes: plain integers, with scales as attributes."""
+    return type(tensor).__module__.startswith("bitsandbytes.")
+
+
 def can_copy_on_write(tensor: Any) -> bool:
     """False for memory that a mapped file or NumPy has, and for a tensor of a special kind."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return bool(plain and tensor.untyped_storage().resizable() and not _is_in_shm(tensor))
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_quantized(tensor)
+    if not plain or tensor.layout != torch.strided:
+        return False
+    return bool(tensor.untyped_storage().resizable() and not _is_in_shm(tensor))
+
+
+def view_memory(tensor: Any) -> Any:
+    """Gives a host tensor's present bytes as a buffer. NumPy's view would count as a write."""
+    copy = lazy_copy(tensor)
+    memory: Any = (ctypes.c_char * copy.untyped_storage().nbytes()).from_address(address(copy))
+    memory.owner = copy
+    return memoryview(memory).toreadonly()
 
 
 def lazy_copy(tensor: Any) -> Any:
     """A copy that shares the tensor's memory until either is written to."""
     return torch._lazy_clone(tensor.detach())
+
+
+def make_like(tensor: Any, values: Any) -> Any:
+    """Makes a tensor of another's class in the memory of `values`, without calling that class."""
+    return torch.Tensor._make_subclass(type(tensor), values, tensor.requires_grad)
 
 
 def _is_in_shm(tensor: Any) -> bool:

@@ -1,6 +1,7 @@
 """A pass's metrics, whose state carries over partitions and workers."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from cerebro.checks import listed
+from cerebro.data.tensors.decoding import Array
 from cerebro.errors import ConfigError
 from cerebro.events import Logs, Mode
 from cerebro.torch.binding import find_task
@@ -160,6 +162,30 @@ class Metrics:
                 state[:] = [torch.tensor(each, device=device()) for own in copies for each in own]
             else:
                 state.copy_(_MERGES[how](torch.stack([*map(torch.tensor, copies)])))
+
+    def read_sums(self) -> dict[str, Array]:
+        """Gives the states of each metric that has only sums, as one flat array."""
+        sums = {}
+        for name, metric in self.objects.items():
+            places = [(part, key) for part in _list_parts(metric) for key in part.metric_state]
+            if places and all(_name_reduction(*place) == "dim_zero_sum" for place in places):
+                states = [part.metric_state[key].flatten().cpu().double() for part, key in places]
+                sums[name] = torch.cat(states).numpy()
+        return sums
+
+    def measure_sums(self, sums: Mapping[str, Array]) -> Logs:
+        """Gives the results of those metrics that `sums` has, as `read_sums` gives them."""
+        found = {}
+        for name in (name for name in self.objects if name in sums):
+            self.objects[name].reset()
+            parts = _list_parts(self.objects[name])
+            states = [state for part in parts for state in part.metric_state.values()]
+            values = torch.from_numpy(sums[name]).split([state.numel() for state in states])
+            for state, own in zip(states, values, strict=True):
+                state.copy_(own.view_as(state))
+            with warnings.catch_warnings(action="ignore"):  # that it has had no update
+                found[name] = _make_plain(self.objects[name].compute())
+        return flatten_logs(found)
 
     def _states(self) -> list[tuple[Any, str]]:
         parts = {id(part): part for metric in self.objects.values() for part in _list_parts(metric)}

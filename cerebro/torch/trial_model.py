@@ -436,7 +436,8 @@ class TorchTrialModel(TrialModel):
         if self.optimization.pending:  # it has ended within a pass
             self.optimization.drop_gradients()
         changes = dump_changes(self.estimator, self.module_weights, self.state)
-        card, files = save(self.estimator, self.signature, sample(CHECK_ROWS))
+        parts = self.module_weights, self.frozen, scratch
+        card, files = save(self.estimator, self.signature, sample(CHECK_ROWS), *parts)
         return card, files | {CHANGES_FILE: changes} if changes else files
 
     @property

@@ -1,7 +1,8 @@
 """A trial that a process has built, with the parts of its state that no framework knows of."""
 
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,14 @@ from cerebro.models.arrays import Values
 from cerebro.models.card import CARD_FILE, RAW_ROWS_FILE
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
 from cerebro.models.frozen import THIN, thin_out
+from cerebro.models.logits import count_logits
 from cerebro.training import datasets, frameworks
 from cerebro.training.builds.identity import identify
 from cerebro.training.builds.inventory import compact
+from cerebro.training.evaluation.answers import answer, name_labels
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
 from cerebro.training.evaluation.predicted import Predicted, joined, prepare_for_scorer
+from cerebro.training.evaluation.tallies import count_row_logits, require_room_for_scorer
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.meter import Meter
 from cerebro.training.shown_labels import check_roles
@@ -28,6 +32,7 @@ from cerebro.training.sidecar import Sidecar
 from cerebro.training.spec import SearchSpec, build
 from cerebro.training.trial_model import Pace
 from cerebro.training.visit import Visit
+from cerebro.usercode.scorer import Scorer
 
 _LABELLED_ROWS = 32
 _SERVER = "centre"  # the stored name of the group that holds `server_memory`
@@ -57,7 +62,12 @@ class BuiltTrial:
         self._summary, seed = Summary(spec.layout), spec.settings.seed
         self.surroundings = frameworks.surroundings(spec.frameworks, code)
         with self.surroundings.in_use():
-            self.estimator = build(code, hop.point, seed, hop.trial, self._summary, spec.frameworks)
+            with ExitStack() as stack:
+                for framework in map(frameworks.named, spec.frameworks):
+                    stack.enter_context(framework.share_bases(code.builder, sharing.bases))
+                self.estimator = build(
+                    code, hop.point, seed, hop.trial, self._summary, spec.frameworks
+                )
             self.identity = identify(self.estimator, hop, spec.settings)
             self._framework = frameworks.named(self.estimator.framework)
             layout, self._rows_mark = spec.layout, None
@@ -203,13 +213,15 @@ class BuiltTrial:
         return Visit(self.loader, self.model.view, size, hop, self.settings, sharers, self._meter)
 
     def wants_predictions(self, hop: Hop) -> bool:
-        return hop.kind != "train" and (bool(self.scorer) or self._keeps_predictions(hop))
+        return hop.kind != "train" and (self._scores_outputs or self._keeps_predictions(hop))
 
     def note_visit(self, visit: Visit, parts: Iterable[Predicted]) -> None:
         """Notes which rows a visit had, and what was predicted for them if that was wanted."""
         model, partition = self.model, visit.hop.partition
         model.progress.checksum = (model.progress.checksum + visit.reading.checksum) % 2**64
-        if self.scorer:
+        if self.scorer and self.scorer.predict and not visit.training:
+            self._answer(self.scorer, partition)
+        elif self.scorer:
             parts = list(parts)
             if parts:
                 model.progress.predicted[partition] = prepare_for_scorer(
@@ -218,9 +230,38 @@ class BuiltTrial:
         if self._keeps_predictions(visit.hop):
             keep_in_passing(model, partition, parts)
 
+    def check_scorer(self) -> None:
+        """Refuses a Scorer that would get a vocabulary's logits for all validation rows."""
+        if not self._scores_outputs:
+            return
+        model, logits = self.model, count_logits(self.model.signature)
+        if not model.signature.outputs:
+            with self._leaving_no_trace(), suppress(Exception):  # validation will say why
+                rows = self.loader.sample(model.view, 0, 1)
+                logits = count_row_logits(model.signature, model.evaluator(), rows)
+        require_room_for_scorer(logits, self.loader.layout.val.rows)
+
+    @property
+    def _scores_outputs(self) -> bool:
+        return self.scorer is not None and self.scorer.predict is None
+
+    def _answer(self, scorer: Scorer, partition: int) -> None:
+        """Notes what the Scorer's `predict` gives for a validation partition."""
+        model, rows = self.model, self.loader.read_rows(self.model.view, ("val", partition))
+        labels = name_labels(model.signature, self.loader.layout.labels)
+        with self._leaving_no_trace():
+            answers = answer(scorer, model.evaluator(), rows, self.estimator.batch_size, labels)
+        model.progress.predicted[partition] = tuple(answers)
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        extras, values = self.model.capture()
+        yield
+        self.model.restore(extras, values)
+
     def _keeps_predictions(self, hop: Hop) -> bool:
         """Whether this epoch's validation is a cheaper place to predict than the trial's end."""
-        if hop.kind != "validate":
+        if hop.kind != "validate" or (self.scorer and self.scorer.predict):
             return False
         if not (self.settings.held_out and fits_in_passing(self.model, self.loader)):
             return False

@@ -78,6 +78,10 @@ class Framework(ABC):
     def building(self, seed: int) -> AbstractContextManager[object]:
         """A block to call the builder in, which seeds whatever draws a model's first weights."""
 
+    def share_bases(self, builder: Any, bases: dict[str, Any]) -> AbstractContextManager[object]:
+        """A block in which a builder gets what earlier builds have loaded, which `bases` keeps."""
+        return nullcontext()
+
     def find_estimator(self, built: Any) -> BaseEstimator | None:
         """The Estimator for something else that a builder has returned, if that can have one."""
         return None

@@ -18,6 +18,7 @@ from cerebro.models.frozen import GROUP as FROZEN
 from cerebro.seeds import derive_seed
 from cerebro.storage.checksums import checksum_pieces
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.evaluation.answers import score_answers, stack_answers
 from cerebro.training.evaluation.label_digests import LabelCount, add_counts
 from cerebro.training.evaluation.labels import warn_of_absent_classes
 from cerebro.training.evaluation.predicted import concatenate_leaves
@@ -33,6 +34,7 @@ def check(trial: BuiltTrial, hop: Hop) -> Findings:
     trial.model.check_order(trial.settings.in_order)
     trial.loader.filter_names(view, (hop.split, hop.partition))  # refuses a bad row_filter
     trial.capture()  # refuses state that cannot travel, before any hook has an effect
+    trial.check_scorer()
     if hop.trial == 0 and trial.settings.held_out:
         warn_of_absent_classes(trial.model.signature, view, trial.loader, hop.fold)
     parallel = trial.estimator.data_parallel
@@ -159,10 +161,17 @@ def _gather_results(trial: BuiltTrial) -> Logs:
             "has a weight of 0. If rows are cut to a length, see that some labels are left."
         )
     results, progress = trial.model.results(training=False), trial.model.progress
-    if trial.scorer:
-        parts, progress.predicted = progress.predicted, {}
-        rows = concatenate_leaves([parts[partition] for partition in sorted(parts)])
-        results[trial.settings.metric] = math.nan if _has_bad_loss(results) else trial.scorer(*rows)
+    if scorer := trial.scorer:
+        parts = progress.predicted
+        if not scorer.predict:  # what that gives is small, and stays for the model's interval
+            progress.predicted = {}
+        if _has_bad_loss(results):
+            score = math.nan
+        elif scorer.predict:
+            score = score_answers(scorer, stack_answers(parts))
+        else:
+            score = scorer(*concatenate_leaves([parts[number] for number in sorted(parts)]))
+        results[trial.settings.metric] = score
     return results
 
 

@@ -54,7 +54,7 @@ class Trainer:
         self._store = folder.store
         self._sharing = Sharing(loader, folder)
         self._loader = loader
-        self._losses = LossProbe(spec, loader)
+        self._losses = LossProbe(spec, loader, self._sharing.bases)
         self._baselines = Baselines()
         self._cache_bytes = cache_bytes
         self._report_steps = report_steps

@@ -199,6 +199,16 @@ class ModelSelectionResult:
         """
         self.get_best_model().export(path)
 
+    def save_pretrained(self, path: PathLike) -> None:
+        """Write the best model as a folder that Hugging Face's `from_pretrained` loads.
+
+        It has the tokenizer too, and of a peft model only the adapter. It needs no builder.
+
+        >>> result.save_pretrained("best")
+        >>> model = AutoModelForCausalLM.from_pretrained("best")
+        """
+        self.get_best_model().save_pretrained(path)
+
     def to_spark(self) -> Any:
         """The best model as a Spark ML `Transformer`."""
         return self.get_best_model().to_spark()

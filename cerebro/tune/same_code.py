@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from cerebro.driver.resuming.fingerprints import Fingerprint, Parts, describe_change
+from cerebro.driver.resuming.fingerprints import PREDICT, Fingerprint, Parts, describe_change
 from cerebro.driver.resuming.rebuilding import describe_testimony, list_witnesses
 from cerebro.errors import ConfigError
 from cerebro.scheduling.state import SearchState
@@ -26,8 +26,10 @@ def code_parts(code: UserCode, names: Iterable[str]) -> Parts:
         "builder": (code.builder, *frameworks.read_settings(names)),
     }
     package = find_package(code.builder)
-    scorer = Digest(code.scorer.fn, package).text if code.scorer else "None"
-    return {key: Digest(value, package).text for key, value in values.items()} | {"scorer": scorer}
+    if scorer := code.scorer:
+        values["scorer"] = (scorer.fn, scorer.predict) if scorer.predict else scorer.fn
+        values |= {PREDICT: scorer.predict} if scorer.predict else {}
+    return {"scorer": "None"} | {key: Digest(value, package).text for key, value in values.items()}
 
 
 def require_same_builder(

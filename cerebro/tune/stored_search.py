@@ -85,20 +85,26 @@ class StoredSearch:
 
     def artifact(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
         """Read a trial's trained model from the store. Raises a ConfigError if it has none."""
+        pairs = zip(trial.models, self.open_models(state, trial), strict=True)
+        return ModelArtifact.weigh_equally([self._read_member(state, *pair) for pair in pairs])
+
+    def open_models(self, state: SearchState, trial: TrialRecord) -> list[StoredModel]:
+        """Finds the folder of each of a trial's models. Raises a ConfigError if it has none."""
         if not trial.is_stored:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.get_status(trial)}{why}")
-        return ModelArtifact.weigh_equally([self._read_member(state, m) for m in trial.models])
-
-    def _read_member(self, state: SearchState, model: ModelRecord) -> Member:
-        assert model.folder is not None and model.checkpoint is not None  # noqa: PT018
-        trial, layout = state.trials[model.trial], state.layout.of_fold(model.fold)
-        stored = StoredModel(self.folder, model.folder, model.checksums)
-        if not self.folder.exists(model.folder) and self._is_outdated(model):
+        if any(
+            not self.folder.exists(str(m.folder)) and self._is_outdated(m) for m in trial.models
+        ):
             raise ConfigError(
                 f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
                 "been extended since this result was made. Use the newer result."
             )
+        return [StoredModel(self.folder, str(m.folder), m.checksums) for m in trial.models]
+
+    def _read_member(self, state: SearchState, model: ModelRecord, stored: StoredModel) -> Member:
+        assert model.checkpoint is not None
+        trial, layout = state.trials[model.trial], state.layout.of_fold(model.fold)
         member = Member(trial.id, stored.card(), check_rows=stored.file(CHECK_ROWS_FILE))
         changes, raw_rows = stored.file(CHANGES_FILE), stored.file(RAW_ROWS_FILE)
         member = replace(member, changes=changes, raw_rows=raw_rows)

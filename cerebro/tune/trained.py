@@ -22,10 +22,11 @@ from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction, list_classes, list_predictions
 from cerebro.models.predictor import Predictor
+from cerebro.models.stored_model import StoredModel
 from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.training import frameworks
 from cerebro.training.datasets import list_rows, read_in_blocks
-from cerebro.training.export.exporting import export
+from cerebro.training.export.exporting import export, save_pretrained
 from cerebro.training.serving import members
 
 
@@ -41,6 +42,7 @@ class TrainedModel:
         params: dict[str, Any],
         history: dict[str, list[Any]],
         load: Callable[[], ModelArtifact],
+        open_folders: Callable[[], list[StoredModel]],
         store: OpenStore,
         val_folder: str,
     ) -> None:
@@ -49,6 +51,7 @@ class TrainedModel:
         self.params = params
         self._history = history
         self._load = load
+        self._open_folders = open_folders
         self._output_columns: list[str] | None = None
 
     def __repr__(self) -> str:
@@ -129,6 +132,13 @@ class TrainedModel:
         rows = self._store.absolute(self._val_folder)
         export(self._artifact, self._output_columns, path, self._store, rows)
 
+    def save_pretrained(self, path: PathLike) -> None:
+        """Write a folder that Hugging Face's `from_pretrained` loads. It needs no builder.
+
+        It has the tokenizer too, and of a peft model only the adapter.
+        """
+        save_pretrained(self._open_folders(), path)
+
     def to_spark(self) -> Any:
         """A Spark ML `Transformer`, which a `PipelineModel` can hold, save and load."""
         self._artifact.card.require_columns("Spark ML")
@@ -136,7 +146,9 @@ class TrainedModel:
         return spark_ml().CerebroModel(self._portable, self._output_columns)
 
     def _transform_items(self, data: Any, predictions: list[Prediction]) -> Any:
-        blocks = read_in_blocks(list_rows(as_dataset(self._store, data)), self._artifact.card)
+        rows = list_rows(as_dataset(self._store, data))
+        self._predictor.require_room(len(rows[0]))
+        blocks = read_in_blocks(rows, self._artifact.card)
         new = self._predictor.predict_items(blocks, predictions)
         if is_instance(data, "datasets", "Dataset") and not is_dataset(data):
             return add_columns(data, new)
@@ -176,6 +188,13 @@ class TrainedModel:
 
 def get_artifact(model: TrainedModel) -> ModelArtifact:
     return model._artifact
+
+
+def is_pretrained(model: TrainedModel) -> bool:
+    """Whether the model has a folder for `from_pretrained`."""
+    stored, *other_folds = model._open_folders()
+    serving = frameworks.named(stored.card().framework).serving
+    return serving.is_pretrained(stored) and not other_folds
 
 
 def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:

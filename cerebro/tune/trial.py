@@ -65,6 +65,10 @@ class Trial:
         """Write this trial's model, as `result.export` writes the best one's."""
         self._model.export(path)
 
+    def save_pretrained(self, path: PathLike) -> None:
+        """Write this trial's model, as `result.save_pretrained` writes the best one's."""
+        self._model.save_pretrained(path)
+
 
 def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Trial:
     """The user's view of one trial, as it stands in `state`."""
@@ -85,6 +89,7 @@ def trial_of(stored_search: StoredSearch, state: SearchState, number: int) -> Tr
             params,
             finished.history,
             lambda: stored_search.artifact(state, finished),
+            lambda: stored_search.open_models(state, finished),
             stored_search.folder.store,
             state.layout.val.folder,
         ),

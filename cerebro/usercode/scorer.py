@@ -23,24 +23,24 @@ class Scorer:
             the numbers of the classes. One output unit gives the shape (n,).
         mode: "min" or "max": which way is better.
         name: The history has it as `val_<name>`. By default it is the function's.
+        predict: `predict(model, rows)` returns a value for each row, such as generated text, and
+            `y_pred` then holds those. `rows` is a batch as `{column: list of values}`, with all of
+            the table's columns. `y_true` then holds the labels as the table has them.
 
     >>> Scorer(average_precision_score, "max")
     >>> Scorer(lambda y, p: f1_score(y, p.argmax(axis=1), average="macro"), "max", "f1")
+    >>> Scorer(accuracy_score, "max", predict=lambda model, rows: generate(model, rows["prompt"]))
     """
 
     fn: Callable[[Any, Any], float]
     mode: Mode
     name: str | None = None
+    predict: Callable[[Any, dict[str, list[Any]]], Any] | None = None
 
     def __post_init__(self) -> None:
-        try:
-            with suppress(ValueError):  # a built-in function does not say what it takes
-                inspect.signature(self.fn).bind("y_true", "y_pred")
-        except TypeError as error:
-            raise ConfigError(
-                f"A Scorer takes a function of (y_true, y_pred), such as roc_auc_score; got "
-                f"{self.fn!r} ({error})."
-            ) from None
+        _check_pair(self.fn, "A Scorer takes a function of (y_true, y_pred), such as roc_auc_score")
+        if self.predict is not None:
+            _check_pair(self.predict, "A Scorer's predict must be a function of (model, rows)")
         one_of("A Scorer's mode", self.mode, ("min", "max"))
         own = getattr(getattr(self.fn, "func", self.fn), "__name__", "")
         name = (own if own.isidentifier() else "score") if self.name is None else self.name
@@ -52,6 +52,8 @@ class Scorer:
         try:
             value = self.fn(y_true, y_pred)
         except ValueError as error:
+            if self.predict:
+                raise
             error.add_note(
                 f"The Scorer got the model's outputs, of shape {getattr(y_pred, 'shape', '?')}. "
                 "If it needs classes, give it y_pred.argmax(axis=1); or for one unit, y_pred > 0.5 "
@@ -62,3 +64,12 @@ class Scorer:
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
             raise ConfigError(f'The Scorer "{self.name}" must return a number; got {value!r:.100}.')
         return float(value)
+
+
+def _check_pair(function: Any, rule: str) -> None:
+    """Refuses what cannot be called with two arguments."""
+    try:
+        with suppress(ValueError):  # a built-in function does not say what it takes
+            inspect.signature(function).bind(None, None)
+    except TypeError as error:
+        raise ConfigError(f"{rule}; got {function!r} ({error}).") from None

@@ -20,7 +20,7 @@ from cerebro.parallel.settings import DataParallel
 from cerebro.storage import LocalStore
 from cerebro.training import frameworks
 from cerebro.training.evaluation.kept import read_predictions
-from cerebro.training.evaluation.samples import predict_sample
+from cerebro.training.evaluation.samples import Sampler
 from cerebro.training.export.interface import describe_network
 from cerebro.tune import KFold, PBTSearch, Scorer, hp_choice, hp_loguniform, load_result
 from cerebro.tune.result import get_journal
@@ -218,7 +218,7 @@ def test_each_fold_is_a_plain_run_and_the_model_is_their_average(subject, backen
     mean = np.average(outputs, axis=0, weights=[5, 1, 2])
     np.testing.assert_allclose(weighted.transform(table)["label__output"], mean[:, 0], rtol=1e-5)
     np.testing.assert_allclose(subject.predict(native(weighted), x), mean, rtol=1e-5)
-    sample = predict_sample(get_artifact(weighted), lambda view: iter([pa.table(table)]))
+    sample = Sampler(get_artifact(weighted), lambda view: iter([pa.table(table)])).predict(True)
     np.testing.assert_allclose(sample.predicted.outputs, mean, rtol=1e-5)
 
 

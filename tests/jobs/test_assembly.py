@@ -175,6 +175,7 @@ def test_a_job_that_would_leave_spark_submits_executors_idle_is_warned_of(search
         ("data", 'validation = { k = "3" }', '"data.validation.k" must be a valid integer'),
         ("data", 'validation = 0.2\nvalidation_data = "b.csv"', "Remove one"),
         ("search", 'scorer = "model.py:f1"', 'needs "search.mode"'),
+        ("search", 'predict = "model.py:say"', 'needs "search.scorer"'),
     ],
 )
 def test_mistakes_in_splits_and_scorers_name_their_keys(search_of, table, line, message):

@@ -10,7 +10,8 @@ from sklearn.metrics import f1_score, log_loss
 from cerebro.keras import Estimator
 from cerebro.keras.stored.averaging import combine
 from cerebro.models.signature import Signature
-from cerebro.training.evaluation.samples import predict_sample
+from cerebro.training.evaluation import samples
+from cerebro.training.evaluation.samples import Sampler
 from cerebro.tune import KFold, Scorer, load_result
 from cerebro.tune.trained import get_artifact
 from tests.keras.frozen.hopping import base, headed
@@ -97,9 +98,42 @@ def test_a_resample_measured_from_its_rows_terms_is_what_keras_gives(backend, st
     table = make_table().assign(weight=np.linspace(0, 2, 200))
     result = search(backend, store, build, epochs=1, data=table)
     artifact = get_artifact(result.get_best_model())
-    sample = predict_sample(artifact, lambda view: [pa.Table.from_pandas(table)])
+    sample = Sampler(artifact, lambda view: [pa.Table.from_pandas(table)]).predict(True)
     rows = np.random.default_rng(0).integers(200, size=90)
     expected = sample.evaluator.measure(sample.predicted.take(rows))
     terms = sample.evaluator.split_by_row(sample.predicted)
     found = {name: each.measure(rows) for name, each in terms.items()}
     assert found == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_language_model_is_judged_by_its_words_and_evaluated_by_sums(backend, store, monkeypatch):
+    def build(params):
+        words = keras.layers.Embedding(9, 4, mask_zero=True)
+        layers = [keras.Input((4,), dtype="int32"), words, keras.layers.Dropout(0.1)]
+        model = keras.Sequential([*layers, keras.layers.Dense(5000, "softmax")])
+        model.compile(keras.optimizers.Adam(0.1), "sparse_categorical_crossentropy", None, ["acc"])
+        return Estimator(model=model, batch_size=8)
+
+    def say(model, rows):
+        words = model.predict(np.array(rows["features"]), verbose=0).argmax(axis=2)
+        model.layers[0].embeddings.assign(model.layers[0].embeddings * len(words) ** 2)
+        return words[:, 0]
+
+    words = np.random.default_rng(0).integers(1, 9, (40, 4)) * (np.arange(4) < 3)
+    table = pd.DataFrame({"features": list(words), "label": list(words)})
+    first = Scorer(lambda labels, said: np.mean(labels[:, 0] == said), "max", "first", say)
+    options = {"data": table, "visit_order": "fixed"}
+    result = search(backend, store, build, evaluation_metric=first, **options)
+    plain = search(backend, store, build, **options)
+    history = result.get_history()
+    said = plain.keras().predict(words[30:], verbose=0)[:, 0].argmax(axis=1)
+    assert history.pop("val_first")[-1] == np.mean(said == words[30:, 0]) > 0
+    assert history == plain.get_history()
+
+    monkeypatch.setattr(samples, "MOST_LOGITS", 1000)
+    monkeypatch.delattr(samples, "joined")
+    found = plain.evaluate(table[30:]).set_index("metric")
+    expected = {name: history[f"val_{name}"][-1] for name in ("loss", "acc")}
+    assert found["value"].to_dict() == pytest.approx(expected, rel=1e-4)
+    assert found["low"]["loss"] < found["value"]["loss"] < found["high"]["loss"]

@@ -9,7 +9,8 @@ import torchmetrics
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
 
-from cerebro.training.evaluation.samples import predict_sample
+from cerebro.torch import Estimator
+from cerebro.training.evaluation.samples import Sampler
 from cerebro.tune import KFold, Scorer, hp_choice, load_result
 from cerebro.tune.trained import get_artifact
 from tests.models import features, make_table, search
@@ -144,8 +145,30 @@ def test_a_resample_measured_from_its_rows_terms_is_what_the_loss_gives(
     table = make_table().assign(weight=np.linspace(0, 2, 200))
     backend.prepare_data(store, table, 0.25)
     artifact = get_artifact(search(backend, store, build, epochs=1).get_best_model())
-    sample = predict_sample(artifact, lambda view: [pa.Table.from_pandas(table)])
+    sample = Sampler(artifact, lambda view: [pa.Table.from_pandas(table)]).predict(True)
     rows = np.random.default_rng(0).integers(200, size=90)
     terms = sample.evaluator.split_by_row(sample.predicted)
     found = {name: each.measure(rows) for name, each in terms.items()}
     assert found == pytest.approx(sample.evaluator.measure(sample.predicted.take(rows)), 1e-5)
+
+
+def test_a_scorers_predict_gets_a_data_sets_items(backend, store):
+    def build(params):
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), params["lr"])
+        loss = nn.CrossEntropyLoss()
+        return Estimator(model=model, optimizer=optimizer, loss=loss, metrics=["accuracy"])
+
+    def classify(model, rows):
+        return model(torch.stack(rows["features"])).argmax(1)
+
+    x = torch.randn(80, 2, generator=torch.Generator().manual_seed(0))
+    items = torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+    hits = Scorer(lambda labels, classes: np.mean(labels == classes), "max", "hits", classify)
+    space = {"lr": hp_choice([1.0, 0.0])}
+    result = search(backend, store, build, space, data=items, evaluation_metric=hits)
+    good, bad = result.trials
+    assert good.history["val_hits"] == pytest.approx(good.history["val_accuracy"])
+    assert result.compare(0, 1).difference == pytest.approx(good.score - bad.score)
+    values = result.evaluate(items).set_index("metric")["value"]
+    assert values["hits"] == pytest.approx(values["accuracy"])

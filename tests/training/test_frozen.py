@@ -37,6 +37,12 @@ class Plain:
 
     tensor = peek
 
+    def count_bytes(self, position):
+        return self.arrays[position].nbytes
+
+    def digest(self, position):
+        return digest_weight(self.arrays[position])
+
     def use(self, position, tensor):
         self.arrays[position] = tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from cerebro.data.loading.loader import Block, DataLoader, PartitionId
+from cerebro.data.loading.loader import Block, DataLoader, PartitionId, Rows
 from cerebro.data.loading.options import ReadOptions
 from cerebro.data.loading.reader import Span
 from cerebro.data.prepare.shuffling import scramble, shuffle_positions
@@ -110,6 +110,10 @@ class IndexLoader(DataLoader):
 
     def filter_names(self, view: View, partition_id: PartitionId) -> list[str]:
         return []
+
+    def read_rows(self, view: View, partition_id: PartitionId) -> Iterator[Rows]:
+        for span in self._list_spans(partition_id):
+            yield from (block.arrays for block in self._decode(view, partition_id, span, []))
 
     def list_rows(self, split: SplitName) -> list[Array]:
         blocks = self.scan(View(WIRES, COLUMNS), split)

@@ -13,6 +13,7 @@ from itertools import groupby
 from weakref import WeakValueDictionary
 
 import numpy as np
+import pyarrow as pa
 
 from cerebro.data.loading.disk_cache import DiskCache
 from cerebro.data.loading.memory_cache import MemoryCache
@@ -30,6 +31,8 @@ _JOINED_WINDOWS = 2  # with fixed blocks, however many share them: each holds it
 
 PartitionId = tuple[SplitName, int]
 Shuffle = Callable[[Array], None]
+Rows = pa.Table | list[Array]
+"""Some of a table's rows, or the arrays that refer to some of a data set's items."""
 
 
 @dataclass(frozen=True)
@@ -212,6 +215,13 @@ class DataLoader:
             block for span in spans for block in self._decode(view, partition_id, span, names)
         )
         return sum(len(block.arrays[0]) for block in blocks)
+
+    def read_rows(self, view: View, partition_id: PartitionId) -> Iterator[Rows]:
+        """Reads the rows that the view keeps, with all of their columns as they are stored."""
+        reader, names = self._readers[partition_id[0]], self.filter_names(view, partition_id)
+        for span in self._list_spans(partition_id):
+            for table in reader.read(span, reader.schema(span.file).names):
+                yield table if view.keeps_all else table.take(view.convert(table, names)[1])
 
     def _home(self, partition_id: PartitionId) -> PartitionId:
         """Where a partition's rows are cached. One fold validates on rows that others train on."""

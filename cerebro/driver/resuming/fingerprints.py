@@ -14,6 +14,8 @@ PYTHON = "about:python"
 """The Python that digested the code. It matters only for code that has no source."""
 TABLE = "about:table"
 """The digest of all of a table's columns; "data" is that of the search's own."""
+PREDICT = "scorer:predict"
+"""The digest of a Scorer's `predict`, which may read any column."""
 
 _DIGESTS = {
     "scorer": "the Scorer's function",
@@ -44,7 +46,8 @@ class Fingerprint:
         """How this differs from the stored search, as phrases."""
         old = stored.fingerprint
         keys = [key for key in old if ":" not in key and self.differs_in(key, old)]
-        if "data" not in keys and stored.uses_unknown_columns and self.differs_in(TABLE, old):
+        may_use_any = stored.uses_unknown_columns or PREDICT in old
+        if "data" not in keys and may_use_any and self.differs_in(TABLE, old):
             keys.append("data")
         return [describe_change(key, old, self.parts) for key in keys]
 

@@ -7,6 +7,7 @@ import keras
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.keras import backends, internals, variables
+from cerebro.models.frozen import digest_weight
 
 
 class KerasWeights:
@@ -49,6 +50,12 @@ class KerasWeights:
 
     def peek(self, position: int) -> Array:
         return self._backend.peek(self.tensor(position))
+
+    def count_bytes(self, position: int) -> int:
+        return self.peek(position).nbytes
+
+    def digest(self, position: int) -> str:
+        return digest_weight(self.peek(position))
 
     def tensor(self, position: int) -> Any:
         return self._backend.get_tensor(self._raw[position])

@@ -12,15 +12,14 @@ from cerebro.keras import internals, variables
 from cerebro.training.evaluation.predicted import Predicted
 
 
+def is_known_sum(metric: Any) -> bool:
+    is_sum = isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
+    return is_sum or internals.is_keras_own(type(metric))
+
+
 def check_sums(model: Any, predict_first_batch: Callable[[], Predicted]) -> None:
     """Refuses a metric of the user's own whose variables are not sums, such as a maximum."""
-    doubtful = [
-        metric
-        for metric in internals.list_metrics(model)
-        if metric.variables
-        and not isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
-        and not internals.is_keras_own(type(metric))
-    ]
+    doubtful = [m for m in internals.list_metrics(model) if m.variables and not is_known_sum(m)]
     arguments = {}
     if doubtful and internals.compiled_parts(model)[1]:
         batch = predict_first_batch()

@@ -4,11 +4,19 @@ Torch copies such memory on any write, even through `.data` or NumPy, which no v
 sees. So one trial cannot change another, and an unchanged tensor is known by its address.
 """
 
+from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
+from cerebro.data.tensors.decoding import Array
+from cerebro.models.frozen import digest_weight
 from cerebro.torch import internals
+from cerebro.torch.tensors import as_array, to_array
+
+_TAKEN = WeakValueDictionary[int, "Snapshot"]()  # by address
 
 
 class Snapshot:
@@ -17,6 +25,18 @@ class Snapshot:
     def __init__(self, tensor: Any) -> None:
         lazy = internals.can_copy_on_write(tensor)
         self.copy = internals.lazy_copy(tensor) if lazy else tensor.detach().clone()
+
+    @classmethod
+    def take(cls, tensor: Any) -> "Snapshot":
+        """Gives the snapshot whose memory the tensor still shares, or else a new one."""
+        known = _TAKEN.get(internals.address(tensor))
+        if known is None or not known.shares_memory_with(tensor):
+            known = _TAKEN[internals.address(tensor)] = cls(tensor)
+        return known
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_weight(peek(self.copy))
 
     def shares_memory_with(self, tensor: Any) -> bool:
         """Whether the tensor is certainly unchanged. It reads no values."""
@@ -46,6 +66,18 @@ def fills_own_memory(tensor: Any) -> bool:
     return bool(
         internals.can_copy_on_write(tensor) and tensor.untyped_storage().nbytes() == tensor.nbytes
     )
+
+
+def peek(tensor: Any) -> Array:
+    """Gives a tensor's values only to read, with no copy if they lie in order on the host."""
+    if not tensor.untyped_storage().resizable():
+        return as_array(tensor)
+    if not (
+        tensor.is_cpu and tensor.nbytes and tensor.is_contiguous() and fills_own_memory(tensor)
+    ):
+        return to_array(tensor)
+    dtype = as_array(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype
+    return np.frombuffer(internals.view_memory(tensor), dtype).reshape(tensor.shape)
 
 
 def _form(tensor: Any) -> tuple[Any, ...]:

@@ -3,9 +3,11 @@
 from collections.abc import Hashable
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.torch.frozen.snapshots import Snapshot, fills_own_memory
+from cerebro.models.frozen import digest_weight
+from cerebro.torch.frozen.snapshots import Snapshot, fills_own_memory, peek
 from cerebro.torch.state.weights import Weights
-from cerebro.torch.tensors import as_array, to_array
+from cerebro.torch.tensors import to_array
+from cerebro.training.frozen.weights import LEAST_BYTES
 
 
 class SharedWeights:
@@ -17,24 +19,33 @@ class SharedWeights:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
+        others = range(len(weights.parameters), len(weights)) if weights.frozen() else ()
+        self._constants = [n for n in others if weights.at(n).nbytes >= LEAST_BYTES]
 
     def __len__(self) -> int:
         return len(self._weights)
 
     def frozen(self) -> list[int]:
-        return self._weights.frozen()
+        """Counts in a pretrained model's large buffers, such as masks, until they change."""
+        return sorted({*self._weights.frozen(), *self._constants})
 
     def kind(self, position: int) -> Hashable:
         tensor = self._weights.at(position)
         return tensor.dtype, tensor.stride(), fills_own_memory(tensor)
 
     def peek(self, position: int) -> Array:
-        tensor = self._weights.at(position)  # NumPy's view of memory would end its sharing
-        return to_array(tensor) if tensor.untyped_storage().resizable() else as_array(tensor)
+        return peek(self._weights.at(position))
+
+    def count_bytes(self, position: int) -> int:
+        return int(self._weights.at(position).nbytes)
+
+    def digest(self, position: int) -> str:
+        snapshot = self.tensor(position)
+        return snapshot.digest if snapshot else digest_weight(self.peek(position))
 
     def tensor(self, position: int) -> Snapshot | None:
         tensor = self._weights.at(position)
-        return Snapshot(tensor) if fills_own_memory(tensor) else None
+        return Snapshot.take(tensor) if fills_own_memory(tensor) else None
 
     def use(self, position: int, tensor: Snapshot | None) -> None:
         if tensor:

@@ -3,7 +3,10 @@
 The model's own file is its `state_dict`, as safetensors. Reading that unpickles nothing.
 """
 
+import json
+import sys
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -12,10 +15,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.errors import ConfigError
+from cerebro.errors import CerebroError, ConfigError
 from cerebro.models.artifact import Member
 from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
-from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows
+from cerebro.models.check_rows import HALF_TOLERANCE, TOLERANCE, CheckRows, thin
+from cerebro.models.frozen import THIN, Gap, join_thin
 from cerebro.models.predictor import Forward
 from cerebro.models.signature import Signature
 from cerebro.storage.migrations.torch_checkpoints import apply_card_attributes
@@ -31,20 +35,27 @@ from cerebro.torch.state.untouched import has_lazy_weights
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.changes import apply_changes
 from cerebro.torch.stored.pickling import TorchPickler
-from cerebro.torch.tensors import HALF, device
+from cerebro.torch.tensors import HALF, device, to_array
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.export.interface import gist
+from cerebro.training.frozen.weights import FrozenWeights
 from cerebro.training.serving.base import CHANGED_OUTSIDE, LoadedMember
 from cerebro.training.spec import build_again
 from cerebro.usercode.shipping import unpack
 
 MODEL_FILE = "model.safetensors"
 
+_LEAST_SCALES = 2 << 10  # bytes that are worth a file of their own
 _PREDICTING = ("model", "collate_fn", "precision", "batch_size")
 
 
 def save(
-    estimator: Estimator, signature: Signature, rows: list[Array]
+    estimator: Estimator,
+    signature: Signature,
+    rows: list[Array],
+    weights: Weights,
+    frozen: FrozenWeights,
+    scratch: Path,
 ) -> tuple[ModelCard, dict[str, bytes]]:
     """Makes a trained model's files. `rows` are a few of the training rows, to check a load by.
 
@@ -54,7 +65,9 @@ def save(
     if signature.items:
         signature, rows = store_inputs(estimator, signature, rows)
     try:
-        files[MODEL_FILE] = _dump_tensors(estimator.model.state_dict())
+        files |= _dump_tensors(estimator.model.state_dict(), weights, frozen)
+    except CerebroError:
+        raise
     except Exception as error:  # a user's module may raise anything
         unsaved = f"Its state_dict could not be saved: {gist(error)}."
     features = rows[: len(signature.input_wires)]
@@ -64,20 +77,71 @@ def save(
             signature = with_outputs(signature, estimator, evaluate(estimator, inputs))
     for chosen in (features, rows):  # a decoder's inputs come from the labels
         with suppress(Exception):
-            first, again = (TorchForward(estimator, signature).run(chosen, seed) for seed in (0, 1))
+            first = [*map(thin, TorchForward(estimator, signature).run(chosen, 0))]
+            again = TorchForward(estimator, signature).run(chosen, 1)
             steady = CheckRows(chosen, first).agree(again)
             files[CHECK_ROWS_FILE] = CheckRows(chosen, first if steady else []).dumps()
             break
+    if "transformers.modeling_utils" in sys.modules:
+        from cerebro.torch.hugging_face.pretrained.saving import dump_folder
+
+        files |= dump_folder(estimator, signature, frozen, scratch)
     return ModelCard(signature, estimator.batch_size, unsaved=unsaved, framework="torch"), files
 
 
-def _dump_tensors(values: dict[str, Any]) -> bytes:
-    tensors = {
-        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in values.items()
-        if isinstance(value, torch.Tensor)
-    }
-    return bytes(safetensors.torch.save(tensors))
+def _dump_tensors(
+    values: dict[str, Any], weights: Weights, frozen: FrozenWeights
+) -> dict[str, bytes]:
+    """Makes the model's file, by its name. It is thin if weights are shared, and reads none."""
+    tensors = {name: each for name, each in values.items() if isinstance(each, torch.Tensor)}
+    digests, own = _find_shared(tensors, weights, frozen), {}
+    for name, tensor in tensors.items():
+        tensor = tensor.new_empty(0) if name in digests else tensor.detach()
+        own[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    content = bytes(safetensors.torch.save(own))
+    if not digests:
+        return {MODEL_FILE: content}
+    start = 8 + int.from_bytes(content[:8], "little")
+    header, body = json.loads(content[8:start]), memoryview(content)[start:]
+    parts: list[memoryview | Gap] = []
+    end = 0
+    for name in sorted(header, key=lambda name: -tensors[name].itemsize):  # which aligns them all
+        tensor, entry = tensors[name], header[name]
+        if name in digests:
+            parts.append(Gap(digests[name], tensor.nbytes))
+        else:
+            parts.append(body[slice(*entry["data_offsets"])])
+        entry |= {"shape": tensor.shape, "data_offsets": (end, end + tensor.nbytes)}
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return {MODEL_FILE + THIN: join_thin([len(text).to_bytes(8, "little"), text, *parts])}
+
+
+def _find_shared(
+    tensors: dict[str, Any], weights: Weights, frozen: FrozenWeights
+) -> dict[str, str]:
+    """Finds the digests of those tensors that the store has once for all trials, by their names.
+
+    The scales of a quantized base are no weights of its modules, and are stored here.
+    """
+
+    def locate(tensor: Any) -> tuple[Any, ...]:
+        place = internals.storage_id(tensor), tensor.storage_offset(), tensor.stride()
+        return *place, tensor.shape, tensor.dtype
+
+    frozen.settle()
+    digests = frozen.digests
+    if not digests:
+        return {}
+    known = {locate(each): digests.get(n) for n, each in enumerate(weights.tensors())}
+    is_quantized, found = any(map(internals.is_quantized, weights.parameters)), {}
+    for name, tensor in tensors.items():
+        if locate(tensor) in known:
+            found[name] = known[locate(tensor)]
+        elif is_quantized and tensor.nbytes >= _LEAST_SCALES:
+            found[name] = frozen.store(to_array(tensor))
+    return {name: digest for name, digest in found.items() if digest and tensors[name].nbytes}
 
 
 def state_dict(content: bytes) -> dict[str, Any]:

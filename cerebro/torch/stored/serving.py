@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from cerebro.models.artifact import Member, ModelArtifact
-from cerebro.models.card import ModelCard
+from cerebro.models.card import PRETRAINED_FILE, ModelCard
 from cerebro.models.signature import Signature
+from cerebro.models.stored_model import StoredModel
+from cerebro.torch.stored.pretrained import write_folder
 from cerebro.training import frameworks
 from cerebro.training.export.interface import DESCRIPTION_FILE, Interface, LoadedExport
 from cerebro.training.serving.base import ExportForm, LoadedMember, Serving
@@ -76,6 +78,12 @@ class TorchServing(Serving):
         from cerebro.torch.stored.network import write_network
 
         write_network(artifact, path)
+
+    def is_pretrained(self, stored: StoredModel) -> bool:
+        return stored.has(PRETRAINED_FILE)
+
+    def write_pretrained(self, stored: StoredModel, path: Path) -> None:
+        write_folder(stored, path)
 
     def write_export(self, loaded: Sequence[Any], interface: Interface, path: Path) -> LoadedExport:
         from cerebro.torch.stored.export import write

@@ -165,10 +165,13 @@ def _sketch(values: Any) -> float:
     """
     squares = projection = 0.0
     for start in range(0, len(values), _SKETCH_BLOCK):
-        block = np.nan_to_num(values[start : start + _SKETCH_BLOCK].astype("float64"), nan=1)
-        block = block.clip(-1e38, 1e38)
-        squares += np.square(block).sum()
-        projection += (block * _directions()[: len(block)]).sum() * math.cos(start)
+        block = values[start : start + _SKETCH_BLOCK].astype("float64")
+        square = np.einsum("i,i", block, block)
+        if not square < 1e76:
+            block = np.nan_to_num(block, nan=1).clip(-1e38, 1e38)
+            square = np.einsum("i,i", block, block)
+        squares += square
+        projection += np.einsum("i,i", block, _directions()[: len(block)]) * math.cos(start)
     return float(8 * math.sqrt(squares) + projection)
 
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cerebro.data.loading.loader import DataLoader, Window
+from cerebro.data.tensors.decoding import Array
 from cerebro.events import Given, Hop, Point
+from cerebro.models.frozen import digest_weight
 from cerebro.training.builds.identity import has_hidden_settings
 from cerebro.training.builds.inventory import Walk
 from cerebro.training.built_trial import BuiltTrial
@@ -24,12 +26,13 @@ _MOST_ROWS = 32
 class _Measurement(NamedTuple):
     """What a newly built trial gives for the first few validation rows.
 
-    If its step gives no outputs, the inventory of all that they follow from stands in.
+    It has its outputs' digests. If its step gives none, the inventory of all that they follow from
+    stands in.
     """
 
     rows: int
     loss: float
-    outputs: list[Any]
+    outputs: list[str]
 
 
 class LossProbe:
@@ -39,8 +42,8 @@ class LossProbe:
     numeric parameter is tried once, and any other once for each pair of values.
     """
 
-    def __init__(self, spec: SearchSpec, loader: DataLoader) -> None:
-        self._spec, self._loader = spec, loader
+    def __init__(self, spec: SearchSpec, loader: DataLoader, bases: dict[str, Any]) -> None:
+        self._spec, self._loader, self._bases = spec, loader, bases
         self._harmless: set[tuple[str, ...]] = set()
 
     def find_changers(self, trial: BuiltTrial, hop: Hop) -> list[str]:
@@ -64,7 +67,7 @@ class LossProbe:
                 other = self._measure(hop, point, own.rows)
                 if other.rows < own.rows:
                     own = self._measure(hop, trial.point, other.rows)
-                differs = _have_same_outputs(own, other) and not _have_same_loss(own, other)
+                differs = own.outputs == other.outputs and not _have_same_loss(own, other)
                 # A loss that is drawn at random differs from its own, too.
                 if differs and _have_same_loss(own, self._measure(hop, trial.point, own.rows)):
                     found.append(path)
@@ -76,6 +79,7 @@ class LossProbe:
         partition = begin.partition % len(self._spec.layout.of_fold(begin.fold).val.partitions)
         hop = Hop("", begin.trial, "rescore", 0, partition, point, fold=begin.fold)
         sharing = Sharing(self._loader)
+        sharing.bases = self._bases
         sharing.outputs = None  # one batch is not worth keeping
         trial = BuiltTrial(self._spec, self._loader, hop, sharing)
         model, size = trial.model, min(trial.estimator.batch_size, most_rows)
@@ -84,8 +88,8 @@ class LossProbe:
             trial.start_pass(training=False)
             predicted = list(model.run_and_predict(visit))
             loss = model.results(training=False)["loss"]
-        outputs: list[Any] = []
-        mapped(outputs.append, [part.outputs for part in predicted])
+        outputs: list[str] = []
+        mapped(lambda each: outputs.append(_digest(each)), [part.outputs for part in predicted])
         if not outputs:
             walk = Walk()
             walk.visit("", [trial.estimator.model, loss_parts(trial.estimator).labelling])
@@ -113,10 +117,8 @@ def _name_change(trial: BuiltTrial, path: str, point: Point) -> tuple[str, ...]:
     return path, repr(trial.point[path]), repr(point.get(path))
 
 
-def _have_same_outputs(one: _Measurement, other: _Measurement) -> bool:
-    return len(one.outputs) == len(other.outputs) and all(
-        map(np.array_equal, one.outputs, other.outputs)
-    )
+def _digest(output: Array) -> str:
+    return repr(output.tolist()) if output.dtype == object else digest_weight(output)
 
 
 def _have_same_loss(one: _Measurement, other: _Measurement) -> bool:

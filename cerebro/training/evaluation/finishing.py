@@ -3,17 +3,22 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+
+import numpy as np
 
 from cerebro.training.built_trial import BuiltTrial
+from cerebro.training.evaluation.answers import score_answers, stack_answers
 from cerebro.training.evaluation.baseline import Baselines
 from cerebro.training.evaluation.kept import (
+    MAX_ROWS,
     PREDICTIONS_FILE,
     KeptPredictions,
     Measure,
     gather_predictions,
     score_less_each_block,
 )
-from cerebro.training.evaluation.predicted import prepare_for_scorer
+from cerebro.training.evaluation.predicted import Predicted, prepare_for_scorer
 
 
 def gather_evidence(
@@ -31,6 +36,10 @@ def gather_evidence(
     name, measure, baseline, files = settings.metric.removeprefix("val_"), None, None, {}
     if not settings.held_out:
         return None, {}
+    if trial.scorer and trial.scorer.predict:
+        with _try_quietly():
+            files = _keep_scores(trial) if resamples and not is_stale else {}
+        return None, files
     with _try_quietly():
         measure = _find_measure(trial, name)
         if measure:
@@ -44,6 +53,17 @@ def gather_evidence(
         if predicted:
             files[PREDICTIONS_FILE] = KeptPredictions(predicted, scores).dumps()
     return baseline, files
+
+
+def _keep_scores(trial: BuiltTrial) -> dict[str, bytes]:
+    """Measures what the Scorer's `predict` gave in validation. Those values are not kept."""
+    scorer, progress = trial.scorer, trial.model.progress
+    if scorer is None or progress.hook_scores:
+        return {}
+    stacked = stack_answers(progress.predicted)
+    first = stacked.take(np.arange(min(stacked.rows, MAX_ROWS)))
+    scores = score_less_each_block(first, partial(score_answers, scorer))
+    return {PREDICTIONS_FILE: KeptPredictions(Predicted(first.rows, None, None), scores).dumps()}
 
 
 @contextmanager

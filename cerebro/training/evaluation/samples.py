@@ -10,26 +10,36 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from cerebro.data.loading.loader import Rows
 from cerebro.data.tensors.decoding import Array, decode
 from cerebro.data.tensors.view import View
 from cerebro.errors import DataError
+from cerebro.layout import Selection
 from cerebro.models.artifact import Member, ModelArtifact, average_outputs
+from cerebro.models.logits import MOST_LOGITS
 from cerebro.models.signature import Signature
+from cerebro.training.evaluation.answers import answer, name_labels, score_answers, stack_answers
 from cerebro.training.evaluation.evaluator import Evaluator, RowTerms
 from cerebro.training.evaluation.predicted import Predicted, joined, mapped, prepare_for_scorer
+from cerebro.training.evaluation.tallies import (
+    RowTallies,
+    count_row_logits,
+    require_room_for_scorer,
+)
 from cerebro.training.serving.members import load_members
 from cerebro.training.spec import build_again
 from cerebro.usercode.scorer import Scorer
 
-Tables = Callable[[View], Iterator[pa.Table]]
-"""Gives the same rows on every call, with the columns that the view and its filter read."""
+Tables = Callable[[View], Iterator[Rows]]
+"""Gives the same rows on every call, with all columns that the view and its filter read."""
 
 
 @dataclass(frozen=True)
 class Sample:
     """One model's predictions. `kept` are the numbers of the table's rows that they are for.
 
-    `offered` is how many rows the table has, if they were counted.
+    `offered` is how many rows the table has, if they were counted. With `tallies`, those are all
+    that is left of the predictions.
     """
 
     predicted: Predicted
@@ -37,9 +47,16 @@ class Sample:
     evaluator: Evaluator
     signature: Signature
     offered: int = 0
+    tallies: RowTallies | None = None
+
+    @property
+    def measures_loss(self) -> bool:
+        return self.evaluator.measures_loss or self.tallies is not None
 
     def measure(self, rows: Array) -> dict[str, float]:
         """The builder's loss and metrics on these rows."""
+        if self.tallies:
+            return self.tallies.measure(rows)
         if self._terms:
             return {name: terms.measure(rows) for name, terms in self._terms.items()}
         return self.evaluator.measure(self.predicted.take(rows))
@@ -59,24 +76,120 @@ class Sample:
     def score(self, scorer: Scorer, rows: Array) -> float:
         """Calls the Scorer. A resample that it fails on gives NaN, and all rows give its error."""
         try:
-            return scorer(*prepare_for_scorer(self.predicted.take(rows), self.signature))
+            return self._call(scorer, rows)
         except (ValueError, ArithmeticError):
             if np.array_equal(rows, np.arange(self.predicted.rows)):
                 raise
             return math.nan
 
+    def _call(self, scorer: Scorer, rows: Array) -> float:
+        return scorer(*prepare_for_scorer(self.predicted.take(rows), self.signature))
 
-def predict_sample(artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> Sample:
-    """Predicts the rows, and averages the members' outputs as `transform` does.
+
+@dataclass(frozen=True)
+class AnsweredSample(Sample):
+    """What a Scorer's `predict` has given. Text has no mean, so the members' scores are averaged.
+
+    Attributes:
+        answers: Each member's, as `stack_answers` gives them.
+    """
+
+    answers: Sequence[Predicted] = ()
+    weights: Sequence[float] = ()
+
+    def measure(self, rows: Array) -> dict[str, float]:
+        return {}
+
+    def _call(self, scorer: Scorer, rows: Array) -> float:
+        scores = [score_answers(scorer, each.take(rows)) for each in self.answers]
+        return float(np.average(scores, weights=self.weights))
+
+
+class Sampler:
+    """Predicts a table's rows with a stored model, which it loads once.
 
     Among rows that `are_new`, those with no label are left out, even if the search fills labels.
     """
-    samples = []
-    for member, loaded in zip(artifact.members, load_members(artifact), strict=True):
-        view = _make_view(member, are_new)
-        samples.append(_predict_member(member, loaded.make_evaluator(), view, tables))
-    parts = [sample.predicted for sample in samples]
-    return replace(samples[0], predicted=_average(parts, artifact.weights))
+
+    def __init__(self, artifact: ModelArtifact, tables: Tables, are_new: bool = True) -> None:
+        self._artifact, self._signature, self._tables = artifact, artifact.card.signature, tables
+        self._evaluators = [each.make_evaluator() for each in load_members(artifact)]
+        self._views = [_make_view(member, are_new) for member in artifact.members]
+        self._kept, self._offered = np.arange(0), 0
+
+    def predict(self, keeps_outputs: bool) -> Sample:
+        """Averages the members' outputs as `transform` does.
+
+        A language model's are tallied row by row, unless it `keeps_outputs`, as for a Scorer.
+        """
+        evaluator, parts, tallies = self._evaluators[0], list[Predicted](), None
+        for number, (_, arrays) in enumerate(self._read()):
+            if not number and self._needs_tallies(arrays[0], keeps_outputs):
+                tallies = RowTallies(evaluator)
+            if tallies:
+                for row in range(len(arrays[0][0])):
+                    tallies.add(self._predict([[a[row : row + 1] for a in own] for own in arrays]))
+            else:
+                parts.append(self._predict(arrays))
+        predicted = Predicted(tallies.rows, None, None) if tallies else joined(parts)
+        return Sample(predicted, self._kept, evaluator, self._signature, self._offered, tallies)
+
+    def answer(self, scorer: Scorer, labels: Selection) -> Sample:
+        """Calls the Scorer's `predict` with each member. `labels` are the search's."""
+        names, answers = name_labels(self._signature, labels), []
+        for evaluator in self._evaluators:
+            rows = (part for part, _ in self._read())
+            own = answer(scorer, evaluator, rows, self._artifact.card.batch_size, names)
+            answers.append(stack_answers({0: own}))
+        parts = Predicted(len(self._kept), None, None), self._kept, evaluator, self._signature
+        return AnsweredSample(*parts, self._offered, None, answers, self._artifact.weights)
+
+    def _needs_tallies(self, arrays: list[Array], keeps_outputs: bool) -> bool:
+        evaluator = self._evaluators[0]
+        logits = count_row_logits(self._signature, evaluator, arrays)
+        rows = sum(map(_count_rows, self._tables(self._views[0]))) if logits else 0
+        if keeps_outputs or self._artifact.card.stateful:
+            require_room_for_scorer(logits * keeps_outputs, rows)
+            return False
+        return evaluator.has_row_losses or logits * rows > MOST_LOGITS
+
+    def _predict(self, arrays: list[list[Array]]) -> Predicted:
+        pairs = zip(self._evaluators, arrays, strict=True)
+        return _average([each.predict(own) for each, own in pairs], self._artifact.weights)
+
+    def _read(self) -> Iterator[tuple[Rows, list[list[Array]]]]:
+        """Yields the rows that are kept, a part at a time, with each member's arrays of them."""
+        kept, first, given = [], 0, self._tables(self._views[0])
+        unpaired = Counter[tuple[str, str]]()
+        if self._artifact.card.stateful and (every := list(given)):  # its state runs through all
+            given = iter([pa.concat_tables(every)])
+        for table in given:
+            if isinstance(table, list):  # all of a data set's rows count
+                yield table, [table] * len(self._views)
+                kept.append(np.arange(len(table[0])) + first)
+            else:
+                converted = [v.convert(table, v.filter_names(table.schema)) for v in self._views]
+                if len(numbers := converted[0][1]):
+                    own = table if len(numbers) == len(table) else table.take(numbers)
+                    yield own, [arrays for arrays, _ in converted]
+                    kept.append(numbers + first)
+                    unpaired.update(_count_unpaired(self._signature, table, numbers))
+            first += _count_rows(table)
+        if not kept:
+            why = "all lack a value, or fail its row_filter" if first else "the table is empty"
+            raise DataError(f"Trial {self._artifact.trial} has no rows to be evaluated on: {why}.")
+        self._kept, self._offered = np.concatenate(kept), first
+        for (label, feature), rows in (+unpaired).items():  # which leaves out the zeros
+            warnings.warn(
+                f'In {rows:,} of {len(self._kept):,} rows, "{label}" is not as long as '
+                f'"{feature}", so labels may be scored against the wrong steps. Give one label for '
+                "each item.",
+                stacklevel=1,
+            )
+
+
+def _count_rows(rows: Rows) -> int:
+    return len(rows[0] if isinstance(rows, list) else rows)
 
 
 def _make_view(member: Member, drops_unlabelled: bool) -> View:
@@ -88,34 +201,6 @@ def _make_view(member: Member, drops_unlabelled: bool) -> View:
     for name in labels.difference(signature.input_columns) if drops_unlabelled else ():
         columns[name] = replace(columns[name], drop=True, fill=None)
     return View(signature.wires, columns, row_filter)
-
-
-def _predict_member(member: Member, evaluator: Evaluator, view: View, tables: Tables) -> Sample:
-    parts, kept, first, given = [], [], 0, tables(view)
-    unpaired = Counter[tuple[str, str]]()
-    if member.card.stateful and (every := list(given)):  # its state runs on through all rows
-        given = iter([pa.concat_tables(every)])
-    for table in given:
-        if member.card.signature.items:  # it comes as arrays, and all of its rows count
-            arrays, numbers, table = table, np.arange(len(table[0])), table[0]
-        else:
-            arrays, numbers = view.convert(table, view.filter_names(table.schema))
-        if len(numbers):
-            parts.append(evaluator.predict(arrays))
-            kept.append(numbers + first)
-            unpaired.update(_count_unpaired(member.card.signature, table, numbers))
-        first += len(table)
-    if not parts:
-        why = "all lack a value, or fail its row_filter" if first else "the table is empty"
-        raise DataError(f"Trial {member.trial} has no rows to be evaluated on: {why}.")
-    for (label, feature), rows in (+unpaired).items():  # which leaves out the zeros
-        warnings.warn(
-            f'In {rows:,} of {sum(map(len, kept)):,} rows, "{label}" is not as long as '
-            f'"{feature}", so labels may be scored against the wrong steps. Give one label for '
-            "each item.",
-            stacklevel=1,
-        )
-    return Sample(joined(parts), np.concatenate(kept), evaluator, member.card.signature, first)
 
 
 def _count_unpaired(

@@ -27,6 +27,7 @@ class Sharing:
     Attributes:
         outputs: Set it to None to keep none.
         findings: Whatever a framework has found out about a frozen part, for the next trial.
+        bases: By framework, what it has loaded for one build and keeps for the next.
         settings: The search's. They say whether trials may share a compiled step, and for how long.
     """
 
@@ -36,6 +37,7 @@ class Sharing:
         self.weights = WeightPool(FrozenFiles(folder) if folder else None)
         self.outputs: KeptOutputs | None = KeptOutputs(*budgets, loader.store.scratch_file)
         self.findings: dict[Hashable, Any] = {}
+        self.bases: dict[str, Any] = {}
         self.settings = Settings(fuse=False)
         self._said: set[str] = set()
         self._loader = loader

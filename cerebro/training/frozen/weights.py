@@ -35,6 +35,11 @@ class ModelWeights(Protocol):
     def peek(self, position: int) -> Array:
         """A weight's values, as `read` gives them, but with no copy where that can be avoided."""
 
+    def count_bytes(self, position: int) -> int: ...
+
+    def digest(self, position: int) -> str:
+        """`digest_weight` of a weight's values, which it may know without reading them."""
+
     def tensor(self, position: int) -> Any:
         """A weight's tensor, for another trial to use."""
 
@@ -98,9 +103,9 @@ class FrozenWeights:
     def __init__(self, weights: ModelWeights, pool: WeightPool) -> None:
         self._weights, self._pool = weights, pool
         self._shared: dict[int, _Shared] = {}
-        arrays = {position: weights.peek(position) for position in weights.frozen()}
-        if sum(array.nbytes for array in arrays.values()) >= LEAST_BYTES:
-            digests = {position: digest_weight(array) for position, array in arrays.items()}
+        positions = list(weights.frozen())
+        if sum(map(weights.count_bytes, positions)) >= LEAST_BYTES:
+            digests = {position: weights.digest(position) for position in positions}
             for position, key in self._keys(digests).items():
                 self._join(position, key, digests[position])
 
@@ -121,7 +126,7 @@ class FrozenWeights:
             if position not in still_frozen:
                 del self._shared[position]
             elif not weights.is_unchanged(position, shared.tensor):
-                if digest_weight(weights.peek(position)) == shared.digest:
+                if weights.digest(position) == shared.digest:
                     weights.use(position, shared.tensor)
                 else:
                     del self._shared[position]
@@ -158,6 +163,12 @@ class FrozenWeights:
     def shared_arrays(self) -> Iterator[tuple[str, Array]]:
         """Each shared weight's digest and values."""
         return ((s.digest, self._weights.peek(n)) for n, s in self._shared.items())
+
+    def store(self, array: Array) -> str:
+        """Stores something else that the search's trials have in common, and gives its digest."""
+        digest = digest_weight(array)
+        self._pool.store({digest: lambda: array})
+        return digest
 
     def fetch_copy(self, digest: str) -> Array:
         """A copy of the stored weight that has this digest, in any process."""

@@ -11,6 +11,7 @@ from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import TOLERANCE
 from cerebro.models.predictor import Forward
 from cerebro.models.signature import Signature
+from cerebro.models.stored_model import StoredModel
 from cerebro.training.evaluation.evaluator import Evaluator
 from cerebro.training.export.interface import Interface, LoadedExport, describe_network, refusal
 
@@ -123,6 +124,14 @@ class Serving(ABC):
     def write_network(self, artifact: ModelArtifact, path: Path) -> None:
         """Writes the network alone, in a form that the library loads with no builder."""
         path.write_bytes(self.dump_network(artifact))
+
+    def is_pretrained(self, stored: StoredModel) -> bool:
+        """Whether `write_pretrained` takes the model."""
+        return False
+
+    def write_pretrained(self, stored: StoredModel, path: Path) -> None:
+        """Writes the folder that Hugging Face's `from_pretrained` loads."""
+        raise NotImplementedError
 
     def write_export(self, loaded: Sequence[Any], interface: Interface, path: Path) -> LoadedExport:
         """Writes the loaded members, with all from columns to classes, and loads that again."""

@@ -31,10 +31,11 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.open_store import OpenStore
 from cerebro.training import datasets
 from cerebro.training.evaluation.bootstrap import Interval, intervals
-from cerebro.training.evaluation.samples import Sample, predict_sample
+from cerebro.training.evaluation.samples import Sample, Sampler
 from cerebro.training.spec import build_again
 from cerebro.tune.judging.units import Dependence
 from cerebro.tune.stored_search import StoredSearch
+from cerebro.usercode.scorer import Scorer
 
 _CLUSTER_FILES = 8
 
@@ -89,32 +90,39 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """A record for each trial and metric."""
     artifacts, records = [search.artifact(state, trial) for trial in trials], []
-    dependence = Dependence.of(state)
-    with _open_table(search.folder.store, data, artifacts, dependence) as table:
+    dependence, scorer = Dependence.of(state), search.scorer
+    with _open_table(search, data, artifacts, dependence) as table:
         lack = _describe_lack(table, dependence)
         if lack:
             warnings.warn(f"The values have no intervals. {lack}", stacklevel=3)
-        for artifact in artifacts:
-            sample = _predict_new_rows(artifact, table)
 
-            def statistic(rows: Sequence[Array], sample: Sample = sample) -> dict[str, float]:
+        def find_intervals(sample: Sample, scorer: Scorer | None) -> dict[str, Interval]:
+            def statistic(rows: Sequence[Array]) -> dict[str, float]:
                 values = sample.measure(rows[0])
-                if scorer := search.scorer:
-                    values[str(scorer.name)] = sample.score(scorer, rows[0])
-                return values
+                return values | (
+                    {str(scorer.name): sample.score(scorer, rows[0])} if scorer else {}
+                )
 
             if lack:
                 values = statistic([np.arange(sample.predicted.rows)])
-                found = {name: Interval(v, math.nan, math.nan) for name, v in values.items()}
-            else:
-                units = dependence.number_units(table.tables(), sample.kept) if dependence else None
-                found = intervals(statistic, [sample.predicted.rows], state.settings.seed, units)
+                return {name: Interval(v, math.nan, math.nan) for name, v in values.items()}
+            units = dependence.number_units(table.tables(), sample.kept) if dependence else None
+            return intervals(statistic, [sample.predicted.rows], state.settings.seed, units)
+
+        for artifact in artifacts:
+            sampler = Sampler(artifact, lambda view: table.tables())
+            of_outputs = None if scorer and scorer.predict else scorer
+            sample = sampler.predict(keeps_outputs=of_outputs is not None)
+            _warn_of_dropped_rows(artifact, sample)
+            found = find_intervals(sample, of_outputs)
+            if scorer and scorer.predict:
+                found |= find_intervals(sampler.answer(scorer, state.layout.labels), scorer)
             if not found:
                 raise ConfigError(
                     f"Trial {artifact.trial} computes its loss in a step of its own, and has no "
                     "compiled metric. Give the search a Scorer, or score the result of transform."
                 )
-            if not sample.evaluator.measures_loss:
+            if not sample.measures_loss:
                 found["loss"] = Interval(found["loss"].value, math.nan, math.nan)
             records += [
                 {"trial": artifact.trial, "metric": name, **each._asdict()}
@@ -137,7 +145,7 @@ def compare(
             f'A callback logs "{state.settings.metric}", so it cannot be measured again on other '
             "rows. Give the search a Scorer."
         )
-    artifacts, store = [search.artifact(state, trial) for trial in trials], search.folder.store
+    artifacts = [search.artifact(state, trial) for trial in trials]
     if data is None and state.layout.indexing and trials[0].row_set != trials[1].row_set:
         raise ConfigError(
             f"Trials {trials[0].id} and {trials[1].id} were validated on different rows, so they "
@@ -146,7 +154,7 @@ def compare(
     if data is None:
         pairs, units = _pair_validation_rows(search, state, artifacts)
     else:
-        pairs, units = _pair_new_rows(store, state, artifacts, data)
+        pairs, units = _pair_new_rows(search, state, artifacts, data)
     for one, other in pairs:
         if one.predicted.rows != other.predicted.rows or not np.array_equal(one.kept, other.kept):
             raise ConfigError(
@@ -164,7 +172,7 @@ def compare(
         if search.scorer:
             return sample.score(search.scorer, rows)
         found = sample.measure(rows)
-        if name not in found or (name == "loss" and not sample.evaluator.measures_loss):
+        if name not in found or (name == "loss" and not sample.measures_loss):
             raise ConfigError(
                 f'"{name}" comes from a callback or from the model\'s own step, so it cannot be '
                 "measured again on other rows. Give the search a Scorer."
@@ -184,6 +192,17 @@ def compare(
     return Comparison(*found[name], name, sum(sizes))
 
 
+def _make_sample(search: StoredSearch, state: SearchState, sampler: Sampler) -> Sample:
+    """Makes the sample on which the search's metric is measured."""
+    if search.scorer and search.scorer.predict:
+        return sampler.answer(search.scorer, state.layout.labels)
+    return sampler.predict(keeps_outputs=search.scorer is not None)
+
+
+def _reads_all_columns(search: StoredSearch) -> bool:
+    return bool(search.scorer and search.scorer.predict)
+
+
 def _pair_validation_rows(
     search: StoredSearch, state: SearchState, artifacts: list[ModelArtifact]
 ) -> _Paired:
@@ -191,10 +210,11 @@ def _pair_validation_rows(
     splits, pairs = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)], []
     for number, split in enumerate(splits):
         folds = [ModelArtifact.weigh_equally([each.members[number]]) for each in artifacts]
-        tables: list[Any] = [partial(_read_view, store, split)] * 2
+        tables: list[Any] = [partial(_read_view, store, split, _reads_all_columns(search))] * 2
         if state.layout.indexing:
             tables = [_find_validation_items(search, state, each, number).tables for each in folds]
-        pairs.append(list(map(partial(predict_sample, are_new=False), folds, tables)))
+        samplers = map(partial(Sampler, are_new=False), folds, tables)
+        pairs.append([_make_sample(search, state, sampler) for sampler in samplers])
     dependence = Dependence.of(state)
     if dependence is None:
         return pairs, None
@@ -218,13 +238,16 @@ def _find_validation_items(
 
 
 def _pair_new_rows(
-    store: OpenStore, state: SearchState, artifacts: list[ModelArtifact], data: Any
+    search: StoredSearch, state: SearchState, artifacts: list[ModelArtifact], data: Any
 ) -> _Paired:
     dependence = Dependence.of(state)
-    with _open_table(store, data, artifacts, dependence) as table:
+    with _open_table(search, data, artifacts, dependence) as table:
         if lack := _describe_lack(table, dependence):
             raise DataError(lack)
-        pair = [_predict_new_rows(artifact, table) for artifact in artifacts]
+        samplers = (Sampler(artifact, lambda view: table.tables()) for artifact in artifacts)
+        pair = [_make_sample(search, state, sampler) for sampler in samplers]
+        for artifact, sample in zip(artifacts, pair, strict=True):
+            _warn_of_dropped_rows(artifact, sample)
         units = dependence.number_units(table.tables(), pair[0].kept) if dependence else None
     return [pair], units
 
@@ -239,22 +262,19 @@ def _describe_lack(table: _Table | _Items, dependence: Dependence | None) -> str
     )
 
 
-def _predict_new_rows(artifact: ModelArtifact, table: _Table | _Items) -> Sample:
-    sample = predict_sample(artifact, lambda view: table.tables())
+def _warn_of_dropped_rows(artifact: ModelArtifact, sample: Sample) -> None:
     if len(sample.kept) < sample.offered and not artifact.card.filtered:
         warnings.warn(
             f"{sample.offered - len(sample.kept):,} of {sample.offered:,} rows are left out, since "
             'they lack a label, or a value under missing="drop".',
             stacklevel=1,
         )
-    return sample
 
 
-def _read_view(store: OpenStore, split: Split, view: View) -> Iterator[pa.Table]:
+def _read_view(store: OpenStore, split: Split, everything: bool, view: View) -> Iterator[pa.Table]:
     schema = ArrowReader.of(store, split).schema(split.partitions[0][0].file)
-    return _read_split(
-        store, split, list(dict.fromkeys([*view.wanted, *view.filter_names(schema)]))
-    )
+    others = schema.names if everything else view.filter_names(schema)
+    return _read_split(store, split, list(dict.fromkeys([*view.wanted, *others])))
 
 
 def _read_split(store: OpenStore, split: Split, names: list[str]) -> Iterator[pa.Table]:
@@ -266,10 +286,10 @@ def _read_split(store: OpenStore, split: Split, names: list[str]) -> Iterator[pa
 
 @contextmanager
 def _open_table(
-    store: OpenStore, data: Any, artifacts: list[ModelArtifact], dependence: Dependence | None
+    search: StoredSearch, data: Any, artifacts: list[ModelArtifact], dependence: Dependence | None
 ) -> Iterator[_Table | _Items]:
     """The user's table. A cluster's first writes the columns that are needed into the store."""
-    signatures = [artifact.card.signature for artifact in artifacts]
+    store, signatures = search.folder.store, [artifact.card.signature for artifact in artifacts]
     if signatures[0].items:
         yield _Items(datasets.list_rows(as_dataset(store, data)), artifacts[0].card)
         return
@@ -277,6 +297,7 @@ def _open_table(
     names = tuple(column_names(*(wire.columns for each in signatures for wire in each.wires)))
     text = [c.name for each in signatures for c in each.columns.values() if c.is_text]
     reads_others = any(a.card.filtered or a.card.signature.naming_columns for a in artifacts)
+    reads_others |= _reads_all_columns(search)
     in_order = dependence == Dependence("order") or any(a.card.stateful for a in artifacts)
     optional = (dependence.column,) if dependence and dependence.column else ()
     request = ColumnRequest(names, reads_others, names, optional, in_order)

@@ -2,7 +2,7 @@
 
 import copy
 import io
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,6 +30,9 @@ class NumpyEvaluator(Evaluator):
 
     def predict(self, arrays):
         return Predicted(len(arrays[0]), arrays[1].reshape(-1, 1), self.model.predict(arrays[0]))
+
+    def lend_model(self):
+        return nullcontext(self.model)
 
     @np.errstate(all="ignore")
     def measure(self, predicted):

@@ -1,0 +1,1 @@
+"""Pretrained models: `from_pretrained` once on each worker, and `save_pretrained` from a store."""
