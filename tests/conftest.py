@@ -8,6 +8,7 @@ from hypothesis import settings
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Workers have one thread each here, and a reference must add numbers in the same order.
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"

@@ -29,9 +29,9 @@ def with_cerebro(work, store, build, backend=None, **options):
     if work.asha:
         search = ASHASearch(backend, store, build, space, len(work.grid), work.epochs, **options)
         result = search.fit_on_prepared_data()
-        return {"losses": [min(_list_losses(result))], "name": result.name}
+        return {"losses": [min(list_losses(result))], "name": result.name}
     result = GridSearch(backend, store, build, space, work.epochs, **options).fit_on_prepared_data()
-    return {"losses": _list_losses(result), "name": result.name}
+    return {"losses": list_losses(result), "name": result.name}
 
 
 def _cross_validate(work, store, build, backend, space, options):
@@ -45,10 +45,10 @@ def _cross_validate(work, store, build, backend, space, options):
     with tempfile.TemporaryDirectory() as own:
         options = options | {"validation": KFold(work.folds)}
         result = GridSearch(backend, own, build, space, work.epochs, **options).fit(table)
-        return {"losses": _list_losses(result)}
+        return {"losses": list_losses(result)}
 
 
-def _list_losses(result):
+def list_losses(result):
     for trial in result.trials:
         if trial.error:
             raise RuntimeError(f"Trial {trial.id} failed: {trial.error}")

@@ -19,6 +19,7 @@ LOSS_TOLERANCE = 0.03  # of the mean over trials; the order of rows differs betw
 LOOPBACK_ONLY = {
     "SPARK_LOCAL_IP": "127.0.0.1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }

@@ -19,10 +19,9 @@ from cerebro.torch import Estimator
 from cerebro.tune import GridSearch, hp_choice
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_SIZE = 16
 
 
-def build(params, summary):
+def build(params):
     import peft
     import torch
     import transformers
@@ -37,21 +36,23 @@ def build(params, summary):
         attention_probs_dropout_prob=0.0,
     )
     model = peft.get_peft_model(encoder, peft.LoraConfig(task_type="SEQ_CLS", r=params["rank"]))
-    steps = summary.rows // BATCH_SIZE + 2  # each partition ends in a short batch
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], params["lr"])
 
     def collate(columns):
         options = {"padding": True, "truncation": True, "max_length": 48, "return_tensors": "pt"}
         return tokenizer(columns["text"], **options), columns["label"]
 
+    def schedule(optimizer, steps):
+        return transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+
     return Estimator(
         model=model,
         optimizer=optimizer,
         loss=torch.nn.CrossEntropyLoss(),
         metrics=["accuracy"],
-        batch_size=BATCH_SIZE,
+        batch_size=16,
         collate_fn=collate,
-        lr_scheduler=transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps),
+        lr_scheduler=schedule,
         scheduler_interval="step",
         gradient_clip_val=1.0,
     )

@@ -1,5 +1,6 @@
 """The PyTorch examples, as a user runs them. They download their models from Hugging Face."""
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -49,3 +50,19 @@ def test_a_resnet_gains_from_thawing_its_last_block_and_no_other_changes(tmp_pat
     assert tensors == {
         name: name.startswith("layer4") and "running" not in name for name in tensors
     }
+
+
+def test_a_trainer_tells_intents_and_its_adapter_names_them(real_data, tmp_path):
+    options = "--intents", "4", "--ranks", "4"
+    script, folder = EXAMPLES / "banking/classify.py", real_data / "banking77"
+    output = run(["python", script, folder, *options], tmp_path)
+    assert percentages(output, "Accuracy on 160 test")[0] > 80  # a guess gets 25
+    assert peft.PeftConfig.from_pretrained(tmp_path / "intent-adapter").r == 4
+
+
+def test_a_language_model_learns_to_answer_and_its_base_is_stored_once(real_data, tmp_path):
+    script, folder = EXAMPLES / "banking/instruct.py", real_data / "banking77"
+    output = run(["python", script, folder, "--intents", "2"], tmp_path)
+    assert percentages(output, "Exact answers to 80 test")[0] > 50  # untrained, it gets none
+    stored = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    assert stored < 350e6  # distilgpt2's weights are 328 MB

@@ -1,0 +1,1 @@
+"""Fine-tuning on text, beside transformers and TRL."""
