@@ -15,7 +15,10 @@ from cerebro.models.logits import count_logits, require_few_logits
 from cerebro.models.predictions import Prediction
 
 Forward = Callable[[list[Array], int], list[Array]]
-"""From an array for each input wire, and the most rows in a batch, to one for each output."""
+"""From an array for each input wire, and the most rows in a batch, to one for each output.
+
+If it has `more_wires`, their arrays follow those of the inputs.
+"""
 
 _CHUNK_VALUES = 1 << 23
 _BATCH_VALUES = 1 << 18
@@ -30,7 +33,8 @@ class Predictor:
     """
 
     def __init__(self, artifact: ModelArtifact, forwards: Sequence[Forward]) -> None:
-        self._views = [_make_view(member.card) for member in artifact.members]
+        members = zip(artifact.members, forwards, strict=True)
+        self._views = [_make_view(member.card, forward) for member, forward in members]
         self._forwards, self._weights = forwards, artifact.weights
         self._logits = count_logits(artifact.card.signature)
         card, width = artifact.card, max(1, self._views[0].row_bytes // 4)
@@ -91,8 +95,8 @@ class Predictor:
         return rows[kept], [average_outputs(each, self._weights) for each in by_output]
 
 
-def _make_view(card: ModelCard) -> View:
-    wires = card.signature.input_wires
+def _make_view(card: ModelCard, forward: Forward) -> View:
+    wires = (*card.signature.input_wires, *getattr(forward, "more_wires", ()))
     if card.stateful:  # a longer row is cut, since it cannot be predicted apart from the others
         wires = tuple(replace(wire, stretches=False) for wire in wires)
     return View(wires, card.signature.columns)

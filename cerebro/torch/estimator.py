@@ -28,6 +28,7 @@ class Estimator(BaseEstimator):
             `model(**inputs, labels=labels).loss`.
         metrics: A dict of torchmetrics objects by name, or a list, which may hold "accuracy".
         batch_size: Rows in a batch. A partition's last batch may be shorter.
+        group_by_length: Whether training batches are made of rows of like length.
         lr_scheduler: A scheduler of the optimizer, or `fn(optimizer, total_steps) -> scheduler`,
             or a list of either. `ReduceLROnPlateau` gets the search's metric.
         scheduler_interval: Whether it steps after each "epoch", or each optimizer "step". By
@@ -66,6 +67,7 @@ class Estimator(BaseEstimator):
     loss: Any = None
     metrics: Any = None
     batch_size: int = 32
+    group_by_length: bool = False
     lr_scheduler: Any = None
     scheduler_interval: Literal["epoch", "step"] | None = None
     collate_fn: Callable[[dict[str, Any]], Any] | None = None
@@ -98,6 +100,8 @@ class Estimator(BaseEstimator):
         one_of("precision", self.precision, ("32", "bf16", "16"))
         one_of("compile", self.compile, (True, False))
         one_of("cache_frozen", self.cache_frozen, (True, False))
+        if not one_of("group_by_length", self.group_by_length, (True, False)):
+            del self.group_by_length  # a stored search whose inventory lacks it must still match
         check_integer("accumulate_grad_batches", self.accumulate_grad_batches)
         if self.gradient_clip_val is not None:
             positive_number("gradient_clip_val", self.gradient_clip_val)

@@ -90,6 +90,6 @@ def run_visit(visit: Visit, step: TrainingStep, tally: PassTally, pace: Pace | N
             if training and step.optimization.halted:
                 break
             batch = step.load(window, rows)
-            tally.add(batch, *step.take(batch, training))
+            tally.add(batch, *step.take(batch, training, tally.predicted is not None))
             if pace:
                 pace.passed(1)

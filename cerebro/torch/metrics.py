@@ -26,6 +26,7 @@ _MERGES = {  # by the name of a state's `dist_reduce_fx`; each takes the copies'
 }
 _JOINED = "dim_zero_cat"
 _COUNTING = ["torchmetrics.classification"]
+_BY_ROW = [*_COUNTING, "torchmetrics.regression", "torchmetrics.text"]
 _ADDING_FLOATS = ["torchmetrics.classification.hinge", "torchmetrics.classification.ranking"]
 
 
@@ -127,6 +128,13 @@ class Metrics:
             self._classifies and is_within(cls, _COUNTING) and not is_within(cls, _ADDING_FLOATS)
             for cls in others
         )
+
+    @property
+    def are_by_row(self) -> bool:
+        """Whether they are known to give the same result, to rounding, for rows in any order."""
+        others = [each for each in self.objects.values() if not isinstance(each, Accuracy)]
+        is_listing = any(getattr(each, "multidim_average", "") == "samplewise" for each in others)
+        return not is_listing and all(is_within(type(each), _BY_ROW) for each in others)
 
     @contextmanager
     def without_validation(self) -> Iterator[None]:

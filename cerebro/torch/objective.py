@@ -66,6 +66,14 @@ class Objective:
         with torch.autocast(device().type, self._half):
             return self._run(inputs, labels, weights, training)
 
+    @property
+    def scores_each_row(self) -> bool:
+        """Whether the loss is a library's that never compares a batch's rows."""
+        is_models = isinstance(self._estimator.loss, str)
+        return self._task != "other" or (
+            is_models and tokens.scores_each_row(self._estimator.model)
+        )
+
     def targets(self, inputs: Any, labels: Any) -> Any:
         """The labels that the outputs are judged against, step for step.
 

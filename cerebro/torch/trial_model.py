@@ -99,7 +99,9 @@ class TorchTrialModel(TrialModel):
             parts = self.signature, batches, weights, self.frozen
             self.keeper = Keeper(estimator, *parts, sharing, rows)
         self.optimization = optimization = self.optimization_class(estimator, weights)
-        self.step = self.step_class(estimator, self.signature, batches, self.keeper, optimization)
+        self.step = self.step_class(
+            estimator, self.signature, batches, self.keeper, optimization, sharing
+        )
         self.metrics, self._hooks = Metrics(estimator), Hooks(estimator)
         self.has_callbacks = bool(self._hooks)
         if self._hooks.has("on_step_end"):
@@ -139,6 +141,7 @@ class TorchTrialModel(TrialModel):
             "planned epochs": self.planned_epochs,
             "refroze": self.module_weights.has_other_flags(),
             "not kept": dict(self.keeper.given_up) if self.keeper else {},
+            "padded": [[*each.reasons.items()] for each in (self.step.cutter, self.step.skipper)],
         }
         return extras, self.frozen.values() | {_STATE: large}
 
@@ -161,6 +164,9 @@ class TorchTrialModel(TrialModel):
         self.planned_epochs = extras["planned epochs"]
         if self.keeper:
             self.keeper.given_up = dict(extras["not kept"])
+        self.step.cutter.reasons, self.step.skipper.reasons = map(
+            dict, extras.get("padded", [(), ()])
+        )
 
     @_within_memory
     def inherit(self, extras: Extras, values: Values) -> None:
@@ -279,18 +285,26 @@ class TorchTrialModel(TrialModel):
         tally = PassTally(self.step, self.metrics, self.progress)
         predicted = tally.predicted = list[Predicted]()
         self._run(visit, tally, None)
-        return predicted
+        return self.step.cutter.restore_order(predicted)
 
     def evaluator(self) -> TorchEvaluator:
         return TorchEvaluator(self.estimator, self.signature, self.metrics)
 
     def _run(self, visit: Visit, tally: PassTally, pace: Pace | None) -> None:
         with self.stepping(visit.training, self.open_visit(visit)):
-            run_visit(visit, self.step, tally, pace)
+            run_visit(self.arrange(visit, tally.predicted is not None), self.step, tally, pace)
             if pace or self.ends_pass(visit.hop):
                 self.optimization.step()
         self.progress.stop |= self.optimization.halted
         self.settle()
+
+    def arrange(self, visit: Visit, wants_outputs: bool) -> Visit:
+        """Gives the visit with its rows in the order to take them, which may be by length."""
+        return self.step.cutter.open(visit, self._ignores_batches(), wants_outputs)
+
+    def _ignores_batches(self) -> bool:
+        """Whether its scores are known to be the same, to rounding, over any batches of the rows."""
+        return self.step.objective.scores_each_row and self.metrics.are_by_row
 
     def open_visit(self, visit: Visit) -> Generators:
         """Makes ready for a visit's steps, and gives the generators that they draw from."""

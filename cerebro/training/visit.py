@@ -1,6 +1,6 @@
 """The rows that one hop trains or validates on."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -23,6 +23,7 @@ class Visit:
             arrays may be theirs in common, and have more rows than its `order` names.
         meter: What its loop gives the model's gauges to, if anyone watches its steps.
         reading: What its latest pass has read.
+        arrange: What each window passes through, which may put its rows in another order.
     """
 
     loader: DataLoader
@@ -33,6 +34,7 @@ class Visit:
     sharers: int = 1
     meter: Meter | None = None
     reading: Reading = field(default_factory=Reading)
+    arrange: Callable[[Window], Window] | None = None
 
     @property
     def training(self) -> bool:
@@ -45,7 +47,8 @@ class Visit:
         """
         rows = block_rows(self.batch_size) if in_blocks else None
         seed = self.seed("rows") if self.settings.shuffle and self.training else None
-        return self._windows(seed, rows)
+        with closing(self._windows(seed, rows)) as windows:
+            yield from map(self.arrange, windows) if self.arrange else windows
 
     def cut_batches(self, in_blocks: bool = False) -> Generator[tuple[Window, Array], None, None]:
         """Each batch as a window, and the numbers of its rows in that. Close it."""

@@ -23,6 +23,13 @@ def is_transformers(module: Any) -> bool:
     return hasattr(getattr(module, "config", None), "model_type")
 
 
+def scores_each_row(model: Any) -> bool:
+    """Whether its loss is transformers' own, and has no term that balances a batch's experts."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    is_librarys = type(model).forward.__module__.startswith("transformers.")
+    return is_librarys and not getattr(model.config, "output_router_logits", False)
+
+
 def are_tokens(labels: Any) -> bool:
     return isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()
 

@@ -43,11 +43,13 @@ class Visitor:
         self.tally.predicted = [] if trial.wants_predictions(hop) else None
         self.batch_size = self._visit.batch_size
         self.resources = ExitStack()
-        windows = self._visit.windows(in_blocks=bool(self.model.keeper))
+        arranged = self.model.arrange(self._visit, self.tally.predicted is not None)
+        windows = arranged.windows(in_blocks=bool(self.model.keeper))
         self._windows = self.resources.enter_context(closing(windows))
         self._window: Window | None = None
         self._position = 0
         self._attempts, self._has_fused = 0, False
+        self._may_draw = self.training  # until a plain step on a trimmed batch has drawn nothing
         self._doubt = "a partition has too few of its batches for fusing to pay"
         self.recording: Recording | None = None
         self.obstacle = find_obstacle(self.model)
@@ -126,18 +128,30 @@ class Visitor:
             is_open = self._is_open_to_fusing()
             if is_open and self.recording:
                 return True
-            batch = self.model.step.load(self._window, self.peek_rows(1))
+            records = is_open and self._is_worth_recording()
+            batch = self.model.step.load(self._window, self.peek_rows(1), may_trim=not records)
             self.skip(1)
-            if is_open and self._is_worth_recording():
+            if records:
                 self._record(batch)
             else:
-                self.tally.add(batch, *self.model.step.take(batch, self.training))
+                self._take_plain_step(batch)
+
+    def _take_plain_step(self, batch: Batch) -> None:
+        step, wants_outputs = self.model.step, self.tally.predicted is not None
+        before = Generators.current() if self._may_draw and step.cutter.trims else None
+        self.tally.add(batch, *step.take(batch, self.training, wants_outputs))
+        if before and before.are_current():
+            self._may_draw = False
+        elif before:
+            self.obstacle = "it draws random numbers for batches that differ in length"
 
     def _is_open_to_fusing(self) -> bool:
         """Whether enough batches lie ahead. A window's first ones fetch and check kept outputs."""
         keeper = self.model.keeper
         if self.obstacle or self.batches_ahead < LEAST_BATCHES:
             return False
+        if self._may_draw and self.model.step.cutter.trims:
+            return False  # a fused step has the table's padding, and so would draw other masks
         if self.training and not self.model.optimization.pending and has_gradients(self.model):
             return False  # a callback has left them, and only a plain step takes them in
         if keeper and self._position < keeper.CHECKED_BATCHES * self.batch_size:
@@ -166,7 +180,8 @@ class Visitor:
     def _close(self) -> None:
         trial, hop = self.member.trial, self.member.hop
         self.model.settle()
-        trial.note_visit(self._visit, self.tally.predicted or ())
+        predicted = self.model.step.cutter.restore_order(self.tally.predicted or [])
+        trial.note_visit(self._visit, predicted)
         findings: dict[str, Any] = hops.close_hop(trial, hop, self._stopping)
         if self.training and (self.obstacle or not self._has_fused):
             findings["alone"] = self.obstacle or self._doubt

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from cerebro.torch.packing import draws
-from cerebro.torch.packing.tokens import NeedsPadding, Places, Tokens
+from cerebro.torch.packing.draws import draw_mask
+from cerebro.torch.packing.tokens import NeedsPadding, Places, Tokens, read_autocast
 
 _PIECE_PAIRS = 1500  # of a query and a key, which take as long as it takes to start a piece
 
@@ -20,20 +20,12 @@ def attend(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """Do what `scaled_dot_product_attention` does, if the mask hides all padding from all tokens.
-
-    A GPU's kernels draw by position, so there it is called on the padded tensors.
-    """
+    """Do what `scaled_dot_product_attention` does, if the mask hides all padding from all tokens."""
     q, k, v = map(_as_tokens, (query, key, value))
     if not torch.equal(k.places.real, v.places.real) or q.places.rows != k.places.rows:
         raise NeedsPadding
     plan = _find_plan(q.places, k.places, attn_mask, is_causal)
-    if draws.is_on_host(q.empty):
-        result = _attend_in_pieces((q, k, v), plan, attn_mask, dropout_p, is_causal, options)
-    else:
-        padded = q.pad(), k.pad(), v.pad(), attn_mask, dropout_p, is_causal
-        outputs = functional.scaled_dot_product_attention(*padded, **options)
-        result = Tokens.pack(q.places, 2, outputs)
+    result = _attend_in_pieces((q, k, v), plan, attn_mask, dropout_p, is_causal, options)
     return result if type(query) is Tokens else result.pad()
 
 
@@ -43,7 +35,7 @@ def _as_tokens(value: Any) -> Tokens:
     if type(value) is Tokens:
         return value
     real = torch.ones(value.shape[0], value.shape[2], dtype=torch.bool)
-    return Tokens.pack(Places(real, value.device), 2, value)
+    return Tokens.pack(Places(real), 2, value)
 
 
 class _Piece(NamedTuple):
@@ -95,7 +87,7 @@ def _check_mask(queries: Places, keys: Places, mask: Any, is_causal: bool) -> No
     """Refuse a mask by which a token sees padding. A finite one hides only beside an open key."""
     is_query, is_key = (queries.numbers >= 0)[:, None, :], (keys.numbers >= 0)[:, None, None, :]
     if mask is None:
-        mask = torch.ones(queries.steps, keys.steps, dtype=torch.bool, device=keys.device)
+        mask = torch.ones(queries.steps, keys.steps, dtype=torch.bool)
         mask = mask.tril() if is_causal else mask
     mask = mask.detach()[(None,) * (4 - mask.ndim)]
     if mask.dtype == torch.bool:
@@ -135,7 +127,7 @@ def _attend_in_pieces(
         each.list_all().index_select(0, numbers).split(sizes)
         for each, (numbers, sizes) in zip(tokens, orders, strict=True)
     ]
-    noise = draws.draw_mask((*q.shape[:3], k.shape[2]), q.empty, p) if p else None
+    noise = draw_mask((*q.shape[:3], k.shape[2]), p) if p else None
     if is_causal:
         mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
     outputs = []
@@ -156,7 +148,7 @@ def _attend_with_noise(
 ) -> Any:
     """Do as torch does under dropout on a CPU, which computes half precision in float32."""
     query, key, value, mask = arguments
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    dtype = read_autocast() or query.dtype
     wide = torch.promote_types(dtype, torch.float32)
     query, key, value = (each.to(dtype).to(wide) for each in (query, key, value))
     if enable_gqa:

@@ -5,20 +5,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 _BITS = 53
 _CHUNK = 1 << 16  # numbers, which stay in the processor's cache
 
 
-def is_on_host(tensor: Any) -> bool:
-    return bool(tensor.is_cpu)
-
-
-def draw_mask(shape: Any, like: Any, p: float) -> Any:
+def draw_mask(shape: Any, p: float) -> Any:
     """Draw what dropout would for a tensor of this shape: 1 where it keeps a number, or else 0."""
-    if not is_on_host(like):
-        return (functional.dropout(like.new_ones(shape), p) != 0).view(torch.uint8)
     if _bits_agree():
         return _draw_from_bits(math.prod(shape), 1 - p, None).view(shape)
     return torch.empty(shape, dtype=torch.uint8).bernoulli_(1 - p)

@@ -140,7 +140,7 @@ def _drop(_: Any, tokens: Tokens, p: float, training: bool, inplace: bool) -> To
     if not (training and p):
         return tokens
     _require(tokens.axis <= 1 and p < 1 and not inplace)
-    kept = Tokens.pack(tokens.places, tokens.axis, draw_mask(tokens.shape, tokens.empty, p))
+    kept = Tokens.pack(tokens.places, tokens.axis, draw_mask(tokens.shape, p))
     return tokens.then(lambda x, m: x * m.to(x.dtype).div_(1 - p), [kept], empty=tokens.empty)
 
 

@@ -19,23 +19,23 @@ class Places:
     """The positions of a batch that have values. Its tokens are numbered row by row.
 
     Attributes:
-        real: A boolean tensor of (rows, steps), on the host.
+        real: A boolean tensor of (rows, steps).
         positions: Each token's position in the flattened batch.
         plans: What attention has worked out for these tokens as its queries.
     """
 
-    def __init__(self, real: Any, device: Any) -> None:
-        self.real, self.device = real, device
+    def __init__(self, real: Any) -> None:
+        self.real = real
         self.rows, self.steps = real.shape
-        self.positions = real.flatten().nonzero()[:, 0].to(device)
+        self.positions = real.flatten().nonzero()[:, 0]
         self.is_full = len(self.positions) == real.numel()
         self.plans: dict[Any, Any] = {}
 
     @cached_property
     def numbers(self) -> Any:
-        """The number of the token at each position, or -1, on the device."""
+        """The number of the token at each position, or -1."""
         counted = self.real.flatten().cumsum(0).view_as(self.real) - 1
-        return counted.masked_fill(~self.real, -1).to(self.device)
+        return counted.masked_fill(~self.real, -1)
 
 
 class Tokens:
@@ -94,12 +94,12 @@ class Tokens:
             with torch.no_grad():
                 empty = function(*(x.empty if type(x) is Tokens else x for x in operands))
         result = Tokens(self.places, self.axis if axis is None else axis, empty)
-        result._recipe = _Recipe(function, operands, self.places.device.type)
+        result._recipe = _Recipe(function, operands)
         return result
 
     def narrow(self, numbers: Any) -> "Tokens":
         """Make the part of the batch whose positions have these numbers, as of a slice."""
-        part = Tokens(Places((numbers >= 0).cpu(), numbers.device), self.axis, self.empty)
+        part = Tokens(Places(numbers >= 0), self.axis, self.empty)
         part._source = self, numbers[numbers >= 0]
         return part
 
@@ -155,17 +155,17 @@ class Tokens:
 class _Recipe:
     """A call that has been put off, with the modes under which it was made."""
 
-    def __init__(self, function: Callable[..., Any], operands: Sequence[Any], device: str) -> None:
-        self._function, self._operands, self._device = function, operands, device
-        self._modes = torch.is_grad_enabled(), _read_autocast(device)
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        self._function, self._operands = function, operands
+        self._modes = torch.is_grad_enabled(), read_autocast()
         self._versions = self._list_versions()
 
     def follow(self, chosen: Any, known: dict[Any, Any]) -> Any:
         if self._list_versions() != self._versions:
             raise NeedsPadding("changes a tensor in place")
         has_grad, half = self._modes
-        is_set = half == _read_autocast(self._device)
-        casting = nullcontext() if is_set else torch.autocast(self._device, half, bool(half))
+        is_set = half == read_autocast()
+        casting = nullcontext() if is_set else torch.autocast("cpu", half, bool(half))
         with torch.set_grad_enabled(has_grad), casting:
             values = [x.compute(chosen, known) if type(x) is Tokens else x for x in self._operands]
             return self._function(*values)
@@ -175,8 +175,8 @@ class _Recipe:
         return [version(each) for each in tensors if not each.is_inference()]
 
 
-def _read_autocast(device: str) -> Any:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+def read_autocast() -> Any:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
 def _resize(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:

@@ -241,6 +241,10 @@ class TravellingState:
                 raise ConfigError(Withheld.ADVICE) from error
             raise
 
+    def has_changed(self) -> bool:
+        """Whether anything may differ from what was built."""
+        return bool(self._find_changed())
+
     def revert(self) -> None:
         """Undoes every change that can be undone."""
         self._write(self._find_changed(), [], None)

@@ -7,7 +7,8 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from copy import deepcopy
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +21,6 @@ from cerebro.torch.packing.internals import leaving_custom_function
 from cerebro.torch.packing.packed import Packed, wrap
 from cerebro.torch.packing.tokens import Places, Tokens
 
-LEAST_SPARED = {"cpu": 1e7, "cuda": 4e9}
-"""Tokens spared, times the square of the model's width, below which packing would cost more."""
-
-_MANY_TOKENS = 2048
-
 
 class _Call(NamedTuple):
     """A call of a transformer, or of a model with a head, that has not returned yet."""
@@ -35,15 +31,12 @@ class _Call(NamedTuple):
 
 
 @contextmanager
-def packing_tokens(model: Any, is_trial_run: bool) -> Iterator[None]:
-    """Have the model's transformers pack their tokens. The block leaves them as it found them.
-
-    A trial run packs even a batch with little padding, to see what the code does with it.
-    """
+def packing_tokens(modules: list[Any]) -> Iterator[None]:
+    """Have the transformers among these pack their tokens. They are left as they were found."""
     calls: list[_Call] = []
     embeddings = set()
     with ExitStack() as stack:
-        for module in model.modules():
+        for module in modules:
             if isinstance(module, PreTrainedModel):
                 _replace(stack, module, "forward", partial(_note_call, calls, module))
                 with suppress(NotImplementedError):
@@ -51,7 +44,7 @@ def packing_tokens(model: Any, is_trial_run: bool) -> Iterator[None]:
             if internals.CHECKPOINT in vars(module):
                 _replace(stack, module, internals.CHECKPOINT, _checkpoint)
         for embedding in embeddings - {None}:
-            _replace(stack, embedding, "forward", partial(_embed, calls, is_trial_run))
+            _replace(stack, embedding, "forward", partial(_embed, calls))
         library, name = internals.SCORES_ONLY_LABELS
         if hasattr(sys.modules.get(library), name):
             _replace(stack, sys.modules[library], name, lambda *_: True)
@@ -66,7 +59,13 @@ def _replace(stack: ExitStack, owner: Any, name: str, function: Callable[..., An
         stack.callback(table.__setitem__, name, original)
     else:
         stack.callback(table.pop, name)
-    table[name] = wraps(original)(lambda *args, **options: function(original, *args, **options))
+    table[name] = update_wrapper(_StandIn(function, original), original, updated=())
+
+
+class _StandIn(partial[Any]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy that a step makes of its model gets the original function."""
+        return deepcopy(self.args[0], memo)
 
 
 def _note_call(calls: list[_Call], model: Any, forward: Any, /, *args: Any, **options: Any) -> Any:
@@ -80,27 +79,22 @@ def _note_call(calls: list[_Call], model: Any, forward: Any, /, *args: Any, **op
         calls.pop()
 
 
-def _embed(
-    calls: list[_Call], is_trial_run: bool, forward: Any, /, *args: Any, **options: Any
-) -> Any:
+def _embed(calls: list[_Call], forward: Any, /, *args: Any, **options: Any) -> Any:
     vectors = forward(*args, **options)
     if not calls or type(vectors) is not torch.Tensor or vectors.ndim != 3 or vectors.shape[1] < 2:
         return vectors
     shape = vectors.shape[:2]
-    labels = next((c.labels.cpu() for c in calls if getattr(c.labels, "shape", 0) == shape), None)
-    real = _find_needed(calls[-1], labels, shape)
-    least = LEAST_SPARED.get(vectors.device.type, float("inf"))
-    spared = _MANY_TOKENS if is_trial_run else _count_spared(calls, real, labels)
-    if spared * vectors.shape[2] ** 2 < least:
+    labels = next((c.labels for c in calls if getattr(c.labels, "shape", 0) == shape), None)
+    if labels is None and calls[-1].mask is None:
         return vectors
-    return wrap(Tokens.pack(Places(real, vectors.device), 1, vectors))
+    return wrap(Tokens.pack(Places(_find_needed(calls[-1], labels, shape)), 1, vectors))
 
 
 def _find_needed(call: _Call, labels: Any, shape: Any) -> Any:
     """Mark the real tokens, and the one place in padding on the left that heads do read."""
     is_causal = any(getattr(module, "is_causal", False) for module in call.model.modules())
     if getattr(call.mask, "shape", None) == shape:
-        real = (call.mask != 0).cpu()
+        real = call.mask != 0
     elif is_causal and labels is not None:  # as in a decoder, whose last label ends its row
         real = (labels != PADDING).flip(1).cumsum(1).flip(1) > 0
     else:
@@ -109,21 +103,6 @@ def _find_needed(call: _Call, labels: Any, shape: Any) -> Any:
         real[:, :-1] |= real[:, 1:].clone()  # which predicts the first token
     real[:, 0] |= ~real.any(1) if is_causal else True
     return real
-
-
-def _count_spared(calls: list[_Call], real: Any, labels: Any) -> float:
-    """Estimate the work that packing spares, in tokens that pass through all layers."""
-    config = calls[-1].model.config
-    layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
-    spared = float((~real).sum())
-    if not (layers and width):
-        return spared
-    if any(type(call.model).__name__.endswith("ForSequenceClassification") for call in calls):
-        spared += float(real.sum()) * 0.75 / layers  # most of the last layer is for one token
-    elif labels is not None and any(call.model.get_output_embeddings() for call in calls):
-        unscored = float((real & (labels == PADDING)).sum())
-        spared += unscored * getattr(config, "vocab_size", 0) / (12 * width * layers)
-    return spared
 
 
 def _checkpoint(checkpoint: Any, layer: Any, /, *args: Any, **options: Any) -> Any:
