@@ -28,7 +28,9 @@ def fit_per_partition(builder, trial, store, to_arrays=arrays, epochs_per_pass=1
     estimator, tables = compiled(builder, trial.params), partitions(store.train_path)
     for epoch, visited in enumerate(trial.visits):
         for partition in visited:
-            x, y = to_arrays(slice_of(tables, partition, epoch, epochs_per_pass, estimator.batch_size))
+            x, y = to_arrays(
+                slice_of(tables, partition, epoch, epochs_per_pass, estimator.batch_size)
+            )
             estimator.model.fit(x, y, batch_size=estimator.batch_size, shuffle=False, verbose=0)
     return estimator.model
 

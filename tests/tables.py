@@ -79,10 +79,12 @@ def rows_in(store, split, partition=None):
 
 
 def slice_of(tables, partition, epoch, epochs_per_pass, batch_size):
-    """The rows of a small partition that an epoch covers: whole batches, and the rest at the end."""
+    """The rows of a small partition that an epoch covers: whole batches, and at last the rest."""
     table, number = tables[partition], epoch % epochs_per_pass
     full, lag = len(table) // batch_size, Fraction(partition, len(tables))
-    start, stop = (math.ceil(Fraction(full * n, epochs_per_pass) - lag) for n in (number, number + 1))
+    start, stop = (
+        math.ceil(Fraction(full * n, epochs_per_pass) - lag) for n in (number, number + 1)
+    )
     return table[start * batch_size : stop * batch_size if number + 1 < epochs_per_pass else None]
 
 

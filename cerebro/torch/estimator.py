@@ -117,6 +117,10 @@ class Estimator(BaseEstimator):
         """Makes the `Evaluator` that scores it, if `TorchEvaluator` cannot."""
         return None
 
+    def _list_models(self) -> list[Any]:
+        """Lists the modules that a step runs."""
+        return [self.model]
+
     def _list_shunned(self) -> list[Any]:
         """Lists what it reaches that is no part of a trial's state."""
         return []

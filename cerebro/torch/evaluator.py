@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -105,16 +105,8 @@ class TorchEvaluator(Evaluator):
         loss = float(losses / count) if count else math.nan
         return {"loss": loss} | {k: float(v) for k, v in found if isinstance(v, int | float)}
 
-    @contextmanager
-    def lend_model(self) -> Iterator[Any]:
-        model, precision = self._estimator.model, self._estimator.precision
-        with (
-            builders_settings(self._estimator),
-            Generators.seeded(0).in_use(),
-            torch.no_grad(),
-            autocasting(model, precision, ()),
-        ):
-            yield model.eval()
+    def lend_model(self) -> AbstractContextManager[Any]:
+        return lend_model(self._estimator)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def split_by_row(self, predicted: Predicted) -> dict[str, RowTerms]:
@@ -167,3 +159,15 @@ def _copy_to_array(leaf: Any) -> Array:
         return to_numbers(torch.atleast_1d(torch.as_tensor(leaf)))
     except (TypeError, ValueError, RuntimeError):
         return np.fromiter([leaf], object)
+
+
+@contextmanager
+def lend_model(estimator: Estimator) -> Iterator[Any]:
+    """Gives the model in eval mode, under the trial's precision, and with the same draws."""
+    with (
+        builders_settings(estimator),
+        Generators.seeded(0).in_use(),
+        torch.no_grad(),
+        autocasting(estimator.model, estimator.precision, ()),
+    ):
+        yield estimator.model.eval()

@@ -241,7 +241,7 @@ def _read_step(returned: Any) -> Scored:
             "step_fn must return loss, (loss, outputs) or (loss, outputs, count); got "
             f"{len(parts)} values."
         )
-    loss, outputs, count = [*parts, None, None][:3]
+    loss, (outputs, count) = parts[0], [*parts[1:], None, None][:2]
     if not _is_one_number(loss):
         raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
     if isinstance(count, numbers.Real):

@@ -89,7 +89,7 @@ class TorchForward:
         return rows, False
 
     def _run_trimmed(self, rows: list[Array], least: int) -> list[Array]:
-        """Computes a batch with no more padding than it needs, and pads an output of steps again."""
+        """Computes a batch with the least padding, and pads an output of steps again."""
         trimmed = self._lengths.trim(rows, least)
         outputs = self._compute(trimmed, self._batches.inputs(trimmed))
         if not self._steps_of:

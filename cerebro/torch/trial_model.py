@@ -303,7 +303,7 @@ class TorchTrialModel(TrialModel):
         return self.step.cutter.open(visit, self._ignores_batches(), wants_outputs)
 
     def _ignores_batches(self) -> bool:
-        """Whether its scores are known to be the same, to rounding, over any batches of the rows."""
+        """Whether its scores are known to be the same, to rounding, over any batches."""
         return self.step.objective.scores_each_row and self.metrics.are_by_row
 
     def open_visit(self, visit: Visit) -> Generators:

@@ -59,6 +59,7 @@ class BuiltTrial:
         spec, loader = spec.of_fold(hop.fold), loader.of_fold(hop.fold)
         self.space, self.point, self.scorer = code.space, hop.point, code.scorer
         self.settings, self.loader = spec.settings, loader
+        self._rows_mark: str | None = None
         self._summary, seed = Summary(spec.layout), spec.settings.seed
         self.surroundings = frameworks.surroundings(spec.frameworks, code)
         with self.surroundings.in_use():
@@ -70,7 +71,7 @@ class BuiltTrial:
                 )
             self.identity = identify(self.estimator, hop, spec.settings)
             self._framework = frameworks.named(self.estimator.framework)
-            layout, self._rows_mark = spec.layout, None
+            layout = spec.layout
             if layout.indexing:
                 self.loader = self._open_datasets(spec, hop)
                 layout, sharing = self.loader.layout, sharing.with_loader(self.loader)

@@ -63,7 +63,9 @@ def complete(model, rows):
     tokens = model.generate(
         **batch.to(model.device), max_new_tokens=10, pad_token_id=tokenizer.pad_token_id
     )
-    return tokenizer.batch_decode(tokens[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+    return tokenizer.batch_decode(
+        tokens[:, batch["input_ids"].shape[1] :], skip_special_tokens=True
+    )
 
 
 search = GridSearch(

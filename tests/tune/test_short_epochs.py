@@ -36,7 +36,9 @@ def test_a_passs_slices_hold_each_row_once_and_are_about_equal(lengths, epochs, 
 LENGTHS = st.lists(st.integers(1, 40) | st.integers(1, 40_000), min_size=1, max_size=3)
 
 
-@given(st.lists(LENGTHS, min_size=1, max_size=3), st.integers(2, 9), st.integers(1, 9), st.booleans())
+@given(
+    st.lists(LENGTHS, min_size=1, max_size=3), st.integers(2, 9), st.integers(1, 9), st.booleans()
+)
 def test_slices_add_no_batch_unless_an_epoch_would_have_none(lengths, epochs, size, by_piece):
     whole = [tuple(Piece(f"{n}", 3, 3 + rows) for n, rows in enumerate(own)) for own in lengths]
     split = Split("", "", tuple(whole), slicing=Slicing(epochs, by_piece))

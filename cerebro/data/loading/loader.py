@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -31,7 +32,7 @@ _JOINED_WINDOWS = 2  # with fixed blocks, however many share them: each holds it
 
 PartitionId = tuple[SplitName, int]
 Shuffle = Callable[[Array], None]
-Rows = pa.Table | list[Array]
+Rows: TypeAlias = pa.Table | list[Array]
 """Some of a table's rows, or the arrays that refer to some of a data set's items."""
 
 

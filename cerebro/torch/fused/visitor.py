@@ -10,6 +10,7 @@ from cerebro.torch.fused.program import NotFused
 from cerebro.torch.fused.recording import Recording, find_obstacle, has_gradients, record_step
 from cerebro.torch.fused.updates import list_run_storages
 from cerebro.torch.loop import PassTally
+from cerebro.torch.state.generators import Generators
 from cerebro.torch.stepping.step import Batch
 from cerebro.torch.tensors import as_array
 from cerebro.torch.trial_model import TorchTrialModel

@@ -14,6 +14,7 @@ from transformers.trainer_utils import align_special_tokens
 from cerebro.checks import listed
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
+from cerebro.torch.columns import tokens
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.hugging_face import internals
 from cerebro.torch.hugging_face.collating import Collator
@@ -38,6 +39,7 @@ _REPORTERS = (
     *("transformers.integrations", "transformers.utils.notebook"),
     "transformers.trainer_jit_checkpoint",
 )
+_PLAIN_LOSSES = ("Trainer", "SFTTrainer")  # whose compute_loss never compares a batch's rows
 _PLAIN_SAMPLERS = (type(None), SequentialSampler)
 _LOSS_ARGUMENTS = ("label_smoothing_factor", "loss_type", "loss_weights", "beta", "label_smoothing")
 
@@ -77,6 +79,7 @@ class TrainerEstimator(Estimator):
         self.is_sequential |= internals.make_sampler(trainer) is not None
         self.lr_scheduler = trainer.lr_scheduler or self._make_scheduler
         self.scheduler_interval, self.cache_frozen = "step", False
+        self.compile = bool(args.torch_compile)
         self.stream, self.validation = Stream(), Validation()
         self.best: dict[str, Any] = {}
         if trainer.accelerator.native_amp:
@@ -105,6 +108,16 @@ class TrainerEstimator(Estimator):
         overrides = any(is_own_name(getattr(self.trainer, name).__module__) for name in methods)
         return overrides or self.trainer.compute_loss_func is not None
 
+    @property
+    def scores_each_row(self) -> bool:
+        """Whether validation is known to give the same results over any batches of the rows."""
+        trainer, args = self.trainer, self.trainer.args
+        sees_batches = args.batch_eval_metrics or not args.eval_do_concat_batches
+        if self.has_own_loss or sees_batches or "loss" in args.include_for_metrics:
+            return False
+        is_plain = type(trainer).compute_loss.__qualname__.partition(".")[0] in _PLAIN_LOSSES
+        return is_plain and not trainer.can_return_loss and tokens.scores_each_row(self.model)
+
     def _make_scheduler(self, optimizer: Any, total_steps: int) -> Any:
         self.trainer.create_scheduler(num_training_steps=total_steps)
         return self.trainer.lr_scheduler
@@ -123,6 +136,10 @@ class TrainerEstimator(Estimator):
         return (
             None if trainer.train_dataset is None else (trainer.train_dataset, trainer.eval_dataset)
         )
+
+    def _list_models(self) -> list[Any]:
+        reference = getattr(self.trainer, "ref_model", None)
+        return [self.model] if reference is None else [self.model, reference]
 
     def _list_shunned(self) -> list[Any]:
         """Lists what training does not change, and what belongs to the worker."""

@@ -42,6 +42,11 @@ class Feed:
                 "or call fit() with no data."
             )
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether each stored row is one item."""
+        return self._preparer is None
+
     def read(self, visit: Visit) -> Generator[tuple[list[Item], list[int]], None, None]:
         """Yields each batch's items, with numbers that sort them as their data has them. Close it.
 
@@ -49,7 +54,7 @@ class Feed:
         """
         batches = self._read_stored(visit)
         with closing(batches):
-            if self._preparer is None:
+            if self.keeps_rows:
                 yield from batches
                 return
             items = self._prepare((items for items, _ in batches), visit.training)
@@ -57,7 +62,7 @@ class Feed:
 
     def count_rows(self, loader: DataLoader, view: View, sharing: Sharing) -> int:
         """Counts the items of a pass. If that takes reading them, a worker does so only once."""
-        if self._preparer is None and view.keeps_all:
+        if self.keeps_rows and view.keeps_all:
             return loader.layout.train.rows
         key = view.key, loader.layout.train.partitions, self._describe_preparing(sharing, view)
         if key not in sharing.findings:

@@ -74,6 +74,14 @@ def has_metrics(trainer: Any) -> bool:
     return trainer.compute_metrics is not None and not trainer.args.prediction_loss_only
 
 
+def count_gathered_words(trainer: Any) -> int:
+    """Counts the logits for each token that `compute_metrics` gets for all rows at once."""
+    args, head = trainer.args, getattr(trainer.model, "get_output_embeddings", lambda: None)()
+    generates = getattr(args, "predict_with_generate", False)
+    is_reduced = generates or args.batch_eval_metrics or trainer.preprocess_logits_for_metrics
+    return getattr(head, "out_features", 0) if has_metrics(trainer) and not is_reduced else 0
+
+
 def judge(trainer: Any, inputs: dict[str, Any], rows: int, wants_outputs: bool) -> Judged:
     """Validates one batch. Its tensors are left on the device."""
     model, included = trainer.model, trainer.args.include_for_metrics

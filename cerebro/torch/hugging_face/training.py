@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
@@ -12,6 +13,7 @@ from transformers.integrations.neftune import activate_neftune, deactivate_neftu
 from cerebro.torch.hugging_face import internals
 from cerebro.torch.hugging_face.collating import Item
 from cerebro.torch.hugging_face.scoring import Means, count_targets, read_own_metrics
+from cerebro.torch.packing.skipper import Skipper
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.optimization import Optimization
 from cerebro.torch.tensors import device, on_device
@@ -77,13 +79,12 @@ class Training:
     A step begins only once all its batches are there, since `num_items_in_batch` counts them all.
     """
 
-    def __init__(self, estimator: Any, optimization: Optimization, heeds_stops: bool) -> None:
+    def __init__(
+        self, estimator: Any, optimization: Optimization, skipper: Skipper, heeds_stops: bool
+    ) -> None:
         self._estimator, self._optimization = estimator, optimization
-        self._trainer, self._stream, self._heeds_stops = (
-            estimator.trainer,
-            estimator.stream,
-            heeds_stops,
-        )
+        self._trainer, self._stream = estimator.trainer, estimator.stream
+        self._skipper, self._heeds_stops = skipper, heeds_stops
         args, self._model = self._trainer.args, estimator.model
         if args.torch_compile:
             options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
@@ -156,6 +157,23 @@ class Training:
         items, stream.rows = stream.rows[:size], stream.rows[size:]
         stream.batches.append((self._estimator.collate_fn.collate(items), len(items)))
 
+    @contextmanager
+    def _skipping_padding(self) -> Iterator[None]:
+        """Packs the block's first `compute_loss`, which unlike a whole step can be run again."""
+        trainer = self._trainer
+
+        def compute_loss(model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+            stack.close()  # or the trial's state would reach this function
+
+            def compute(given: Any) -> Any:
+                return trainer.compute_loss(model, given, *args, **options)
+
+            return self._skipper.run(compute, inputs, training=True)
+
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(trainer, "compute_loss", compute_loss))
+            yield
+
     def _step(self, number: int) -> None:
         trainer, stream, every = self._trainer, self._stream, self._optimization.every
         due, stream.batches = stream.batches[:every], stream.batches[every:]
@@ -168,7 +186,8 @@ class Training:
         fire(trainer, "on_step_begin")
         for position, (inputs, count) in enumerate(zip(batches, counts, strict=True), 1):
             trainer.accelerator.sync_gradients = position == len(batches)
-            part = trainer.training_step(self._model, inputs, items)
+            with self._skipping_padding():
+                part = trainer.training_step(self._model, inputs, items)
             loss += part if count else 0.0
             stream.means.add(read_own_metrics(trainer, training=True), count)
             internals.count_work(trainer, inputs)

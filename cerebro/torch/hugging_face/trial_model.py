@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,10 +18,12 @@ from cerebro.layout import Layout
 from cerebro.models.arrays import Values
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
+from cerebro.models.logits import LEAST_WORDS, require_few_logits
 from cerebro.models.signature import Signature
+from cerebro.torch.columns.tokens import are_tokens
 from cerebro.torch.hugging_face import internals, scoring
 from cerebro.torch.hugging_face.columns import bind_columns, describe_output
-from cerebro.torch.hugging_face.feeding import Feed
+from cerebro.torch.hugging_face.feeding import Feed, read_rows
 from cerebro.torch.hugging_face.training import (
     TrainerOptimization,
     Training,
@@ -29,6 +32,7 @@ from cerebro.torch.hugging_face.training import (
 )
 from cerebro.torch.hugging_face.validation import Validation
 from cerebro.torch.state.generators import Generators
+from cerebro.torch.state.untouched import leaving_no_trace
 from cerebro.torch.trial_model import TorchTrialModel
 from cerebro.training.evaluation.predicted import Predicted
 from cerebro.training.frozen.sharing import Sharing
@@ -63,7 +67,7 @@ class TrainerTrialModel(TorchTrialModel):
         self._sharing, self._metric = sharing, sharing.settings.metric
         is_own = bool(layout.indexing and layout.indexing.own)
         self._feed = Feed(self.signature, estimator.collate_fn, is_own)
-        self._training = Training(estimator, self.optimization, sharing.settings.held_out)
+        self._training = Training(estimator, self.optimization, self.step.skipper, self._held_out)
         if trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler = self.optimization.scaler
         kinds = {type(callback) for callback in trainer.callback_handler.callbacks}
@@ -165,7 +169,7 @@ class TrainerTrialModel(TorchTrialModel):
             self.stepping(True, self.generators),
             self.estimator.computing(),
             training.adding_noise(),
-            closing(self._feed.read(visit)) as parts,
+            closing(self._feed.read(self.arrange(visit, wants_outputs=False))) as parts,
         ):
             for _ in training.take((items for items, _ in parts), number):
                 if visit.meter and visit.meter.is_due():
@@ -194,12 +198,20 @@ class TrainerTrialModel(TorchTrialModel):
         with (
             self.stepping(False, Generators.seeded(visit.seed("generators"))),
             estimator.computing(),
-            closing(self._feed.read(visit)) as parts,
+            closing(self._feed.read(self.arrange(visit, wants_outputs))) as parts,
         ):
-            predicted = list(validation.add_partition(estimator, parts, hop.last, wants_outputs))
+            judge = partial(self._judge, wants_outputs)
+            predicted = validation.add_partition(estimator, parts, judge, hop.last)
         self.progress.label_counts.setdefault(hop.partition, validation.label_count)
         self.progress.tally[0] += sum(visit.reading.rows.values())
-        return predicted
+        return self.step.cutter.restore_order(predicted)
+
+    def _judge(self, wants_outputs: bool, inputs: dict[str, Any], rows: int) -> scoring.Judged:
+        judge = partial(scoring.judge, self._trainer, rows=rows, wants_outputs=wants_outputs)
+        return self.step.skipper.run(judge, inputs, training=False)
+
+    def _ignores_batches(self) -> bool:
+        return bool(self._feed.keeps_rows and self.estimator.scores_each_row)
 
     def results(self, training: bool) -> Logs:
         estimator, trainer = self.estimator, self._trainer
@@ -224,7 +236,7 @@ class TrainerTrialModel(TorchTrialModel):
         if self.estimator.is_sequential and self._sharing.settings.shuffle:
             self._sharing.say(_SHUFFLED)
         self.count_total_steps(0, self.num_epochs)
-        self.plan(self.optimization.rates.epochs, self.num_epochs)
+        self._check_room_for_metrics()
         handler, trainer.is_in_train = trainer.callback_handler, True
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
         with self._calling_back():
@@ -232,6 +244,23 @@ class TrainerTrialModel(TorchTrialModel):
             if trainer.args.eval_on_start:
                 draw_loaders_seed()
             self._training.obey_control()
+
+    def _check_room_for_metrics(self) -> None:
+        """Refuses a `compute_metrics` that would get a vocabulary's logits for all rows."""
+        words = scoring.count_gathered_words(self._trainer)
+        if words < LEAST_WORDS:
+            return
+        with leaving_no_trace(self.estimator):
+            collator = self.estimator.collate_fn
+            _, labels = collator(read_rows(self.signature, collator, self._sample(self.view, 32)))
+        fix = (
+            "Give the Trainer preprocess_logits_for_metrics=lambda logits, labels: "
+            "logits.argmax(-1), or set batch_eval_metrics=True."
+        )
+        if are_tokens(labels):
+            require_few_logits(
+                "compute_metrics", words * labels.shape[1], self._layout.val.rows, fix
+            )
 
     def begin_epoch(self, epoch: int) -> None:
         self._model.train()

@@ -1,7 +1,7 @@
 """Validating a Trainer's model partition by partition, and scoring it on other rows."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.models.signature import Signature
+from cerebro.torch.evaluator import lend_model
 from cerebro.torch.hugging_face import scoring
 from cerebro.torch.hugging_face.collating import Item
 from cerebro.torch.hugging_face.feeding import read_rows
@@ -55,11 +56,12 @@ class Validation:
         self,
         estimator: Any,
         parts: Iterable[tuple[list[Item], list[int]]],
+        judge: Callable[[dict[str, Any], int], Judged],
         is_last: bool,
-        wants_outputs: bool,
-    ) -> Iterator[Predicted]:
-        """Validates the batches, and yields each one's predictions if they are wanted."""
-        trainer, counts, drew, held = estimator.trainer, [], False, None
+    ) -> list[Predicted]:
+        """Validates the batches, and lists the predictions of those that `judge` gives outputs."""
+        trainer, drew, held = estimator.trainer, False, None
+        counts, predicted = [], []
         for items, numbers in parts:
             before = Generators.current()
             inputs = estimator.collate_fn.collate(items)
@@ -68,7 +70,7 @@ class Validation:
                 counts.append(count_array(to_numbers(inputs["labels"]), None))
             if held:
                 scoring.add_to_metrics(trainer, held, is_last=False)
-            judged = scoring.judge(trainer, on_device(inputs), len(items), wants_outputs)
+            judged = judge(on_device(inputs), len(items))
             fire(trainer, "on_prediction_step")
             self.means.add(judged.values, judged.count)
             if trainer.args.batch_eval_metrics:
@@ -76,12 +78,13 @@ class Validation:
             elif judged.evidence:
                 self.evidence.append(scoring.to_arrays(judged.evidence))
                 self.numbers += numbers
-            if wants_outputs:
-                yield _make_predicted(judged, len(items))
+            if judged.outputs is not None:
+                predicted.append(_make_predicted(judged, len(items)))
         if held:
             self.metrics = scoring.add_to_metrics(trainer, held, is_last)
         count = add_counts(counts)
         self.label_count = (count[0], 0, 0) if count and drew else count
+        return predicted
 
     def conclude(self, trainer: Any, rows: int) -> dict[str, Any]:
         """Calls the Trainer's `evaluate`, with these findings in place of a loop over its data."""
@@ -147,6 +150,9 @@ class TrainerEvaluator(Evaluator):
         labels, outputs = mapped(lambda *each: np.concatenate(each), *nests)
         loss = scoring.average(filter(None, batches)).get("loss", 0.0)
         return Predicted(len(rows), labels, outputs, logits=batches, other_loss=loss)
+
+    def lend_model(self) -> AbstractContextManager[Any]:
+        return lend_model(self._estimator)
 
     def measure(self, predicted: Predicted) -> dict[str, float]:
         trainer = self._trainer

@@ -20,7 +20,7 @@ def attend(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """Do what `scaled_dot_product_attention` does, if the mask hides all padding from all tokens."""
+    """Do what `scaled_dot_product_attention` does, if the mask hides all the padding."""
     q, k, v = map(_as_tokens, (query, key, value))
     if not torch.equal(k.places.real, v.places.real) or q.places.rows != k.places.rows:
         raise NeedsPadding

@@ -60,9 +60,10 @@ class Cutter:
 
     def restore_order(self, parts: list[Predicted]) -> list[Predicted]:
         """Put the predictions for all batches of the last visit back in the order of its rows."""
-        places = np.concatenate(self._places or [[]])
-        is_sorted = parts and (np.diff(places) < 0).any()
-        return [joined(parts).take(places.argsort())] if is_sorted else parts
+        if not (parts and self._places):
+            return parts
+        places = np.concatenate(self._places)
+        return [joined(parts).take(places.argsort())] if (np.diff(places) < 0).any() else parts
 
     def _group(self, visit: Visit, window: Window) -> Window:
         lengths = self._lengths.measure(window.arrays, must_know=True)
@@ -125,6 +126,6 @@ def group_rows(lengths: Array, batch_size: int, all_rows: int) -> Array:
     """
     run = batch_size * min(max(1, all_rows // (4 * batch_size)), _MOST_SORTED)
     places = np.lexsort((-lengths, np.arange(len(lengths)) // run))
-    longest = lengths[places].argmax()
+    longest = int(lengths[places].argmax())
     places[[0, longest]] = places[[longest, 0]]
     return places

@@ -86,7 +86,7 @@ class Lengths:
                 outputs = [self._predict(each) for each in given]
                 steps = self._count_labelled_steps(pair) if is_scored else None
             pairs = list(zip(*outputs, strict=True))
-            return bool(pairs) and all(self._agree(*each, steps) for each in pairs)
+            return bool(pairs) and all(self._agree(one, other, steps) for one, other in pairs)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception:  # as from a model that takes only one length
@@ -106,7 +106,8 @@ class Lengths:
     def _count_labelled_steps(self, pair: list[Array]) -> int | None:
         """Count the first row's steps up to its last label, if its labels are tokens."""
         inputs, labels, _ = self._batches([array.copy() for array in pair])
-        labels = inputs.get("labels") if labels is None and isinstance(inputs, Mapping) else labels
+        if labels is None and isinstance(inputs, Mapping):
+            labels = inputs.get("labels", ())
         if not are_tokens(labels):
             return None
         return int(((labels[0] != PADDING).flip(0).cumsum(0) > 0).sum())

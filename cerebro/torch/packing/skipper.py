@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -39,15 +39,13 @@ class Skipper:
         """Whether a step may meet packed tensors."""
         return self._is_possible and bool(self._sharing.settings.fuse)
 
-    def run(
-        self, step: Callable[[Any], Result], batch: Any, training: bool, others: Sequence[Any] = ()
-    ) -> Result:
-        """Call `step(batch)`, which runs the model and any `others`, such as a reference model."""
+    def run(self, step: Callable[[Any], Result], batch: Any, training: bool) -> Result:
+        """Call `step(batch)`, which runs the model."""
         if not self.is_packing or training in self.reasons:
             return step(batch)
         from cerebro.torch.hugging_face.packing import backbones, savings
 
-        modules = [each for model in (self._estimator.model, *others) for each in model.modules()]
+        modules = [each for model in self._estimator._list_models() for each in model.modules()]
         if not savings.repays_packing(modules, batch):
             return step(batch)
         spare, generators = _copy_tensors(batch), Generators.current()
@@ -99,7 +97,7 @@ def _unpack(result: Any) -> Any:
 
 
 def _can_pack(estimator: Estimator) -> bool:
-    """Whether it has a transformer that runs as written, on a CPU. A GPU's kernels draw otherwise."""
+    """Whether it has an uncompiled transformer, on a CPU. A GPU's kernels draw other masks."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or estimator.compile or device().type != "cpu" or not internals.is_supported():
         return False

@@ -29,6 +29,9 @@ class Optimization:
         on_step: If set, it is called after each step with `steps`, and the step's loss and rate.
     """
 
+    _unit: float  # so many items have a factor of 1
+    _weight: float | None  # the sum of the factors
+
     def __init__(self, estimator: Estimator, weights: Weights) -> None:
         self.estimator, self._weights = estimator, weights
         self.every, self.clip = estimator.accumulate_grad_batches, estimator.gradient_clip_val
@@ -121,8 +124,7 @@ class Optimization:
 
     def _begin_step(self) -> None:
         self.pending = 0
-        self._unit = 0.0  # so many items have a factor of 1
-        self._weight: float | None = None  # the sum of the factors
+        self._unit, self._weight = 0.0, None
         self._loss = 0.0  # of the batches, each by its factor
 
     def list_moments(self) -> list[Any]:

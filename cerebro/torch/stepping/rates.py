@@ -117,7 +117,8 @@ class Rates:
     def succeed(self, parent: dict[str, Any]) -> None:
         """Takes its own schedules to where those of a parent, of this description, were."""
         self._parent = parent
-        self.move_to(*parent["position"][:2], total_steps=None)
+        steps, epochs, _ = parent["position"]
+        self.move_to(steps, epochs, None)
         with self._without_added_groups():
             self._catch_up(self.schedules)
 

@@ -61,7 +61,7 @@ def save(
 
     The checkpoint has the weights too, so the model does without any file that cannot be made.
     """
-    files, unsaved = {}, None
+    files, unsaved = dict[str, bytes](), None
     if signature.items:
         signature, rows = store_inputs(estimator, signature, rows)
     try:

@@ -85,7 +85,9 @@ def test_a_causal_model_is_trained_and_scored_by_each_next_token(backend, store,
         ({"loss": "model", "collate_fn": collate_shifted}, "shifted twice"),
     ],
 )
-def test_a_loss_that_teaches_another_token_than_the_next_is_refused(backend, store, options, message):
+def test_a_loss_that_teaches_another_token_than_the_next_is_refused(
+    backend, store, options, message
+):
     rows = make_rows()  # whose first labels do not count
     with pytest.raises(ConfigError, match=message):
         search(backend, store, lambda params: estimate(**options), data=rows)

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from cerebro.errors import ConfigError
-from cerebro.torch.hugging_face.packing import backbones
-from cerebro.torch.packing import attention, draws
-from cerebro.torch.packing.skipper import Skipper, unpack
+from cerebro.torch.hugging_face.packing import savings
+from cerebro.torch.packing import attention
+from cerebro.torch.packing.skipper import Skipper, fill_uncounted
 from tests.torch.plain import make_estimator
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 16}
@@ -35,7 +35,7 @@ OWN = {
 
 @pytest.fixture(autouse=True)
 def packing_small_models(monkeypatch):
-    monkeypatch.setitem(backbones.LEAST_SPARED, "cpu", 0)
+    monkeypatch.setattr(savings, "repays_packing", lambda *_: True)
     monkeypatch.setattr(attention, "_PIECE_PAIRS", 50)
 
 
@@ -136,11 +136,6 @@ def test_it_is_skipped_under_autocast():
     assert_skips(0.5, make("gpt2", "ForCausalLM"), batch(TOKENS), step, tolerance=2e-3)
 
 
-def test_the_kernel_of_a_gpu_is_given_the_padded_batch(monkeypatch):
-    monkeypatch.setattr(draws, "is_on_host", lambda _: False)
-    assert_skips(0.7, make("bert", "ForSequenceClassification"), batch(CLASSES))
-
-
 class Encoder(nn.Module):
     def __init__(self, pool, **options):
         super().__init__()
@@ -216,7 +211,7 @@ def test_a_batch_with_no_padding_may_be_read_in_any_way():
 
 def test_outputs_have_zeros_only_where_no_label_counts():
     def step(labels):
-        return lambda model, inputs: unpack(model(**inputs).logits, labels)[MASK == 1]
+        return lambda model, inputs: fill_uncounted(model(**inputs).logits, labels != -100)
 
     model, inputs = make("bert", "ForTokenClassification"), batch(TOKENS.clamp(max=1))
     assert not compare(model, inputs, step(TOKENS), training=False)[0]

@@ -35,7 +35,9 @@ class Diary(Callback):
 def test_hooks_come_in_order_and_one_may_stop_within_an_epoch(backend, prepared):
     def build(params):
         options = {"callbacks": [Diary()], "accumulate_grad_batches": 3}
-        return make_estimator(Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 0.0}, batch_size=15, **options)
+        return make_estimator(
+            Net(nn.Linear(4, 1), nn.Sigmoid()), {"lr": 0.0}, batch_size=15, **options
+        )
 
     trial = search(backend, prepared, build, epochs=3).best_trial
     model, around = trial.torch(), ["begin", "end", "epoch"]
@@ -86,7 +88,9 @@ def test_an_average_of_the_weights_is_validated_and_stored(backend, prepared):
     assert_same_weights(result.torch(), judge.model)
     x, y = plain.tensors(pd.concat(plain.partitions(prepared.val_path)))
     expected = nn.BCELoss()(judge.model(x), y).item()
-    assert [result.best_score, result.get_history()["val_loss"][-1]] == pytest.approx([expected] * 2)
+    assert [result.best_score, result.get_history()["val_loss"][-1]] == pytest.approx(
+        [expected] * 2
+    )
 
 
 def test_a_refit_ends_with_the_average_too(backend, store):

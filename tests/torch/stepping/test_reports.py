@@ -32,7 +32,9 @@ def build(params):
         model,
         {},
         optimizer=torch.optim.SGD(model.parameters(), 0.1),
-        lr_scheduler=lambda optimizer, steps: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps),
+        lr_scheduler=lambda optimizer, steps: torch.optim.lr_scheduler.LinearLR(
+            optimizer, 1, 0, steps
+        ),
         loss=None,
         step_fn=lambda model, x, y: (0 * model(x) + x[:, :1]).mean(),
         metrics=None,
@@ -71,4 +73,7 @@ def test_reports_have_the_steps_the_loss_and_the_rate_so_far(prepared, monkeypat
         expected = losses.reshape(25, 3).mean(1).tolist()
         assert [report.loss for report in reports] == pytest.approx(expected, abs=1e-4)
     assert all(losses.min() <= report.loss <= losses.max() for report in reports)
-    assert outcome.checkpoint.variables_checksum == train(prepared, fuse, None).checkpoint.variables_checksum
+    assert (
+        outcome.checkpoint.variables_checksum
+        == train(prepared, fuse, None).checkpoint.variables_checksum
+    )

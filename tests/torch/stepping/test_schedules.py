@@ -54,13 +54,17 @@ def planned(params, schedule=decay, **options):
 
 
 @pytest.mark.parametrize("epochs_per_pass", [1, 8])
-def test_a_schedule_ends_with_the_last_step_and_short_epochs_add_none(backend, prepared, epochs_per_pass):
+def test_a_schedule_ends_with_the_last_step_and_short_epochs_add_none(
+    backend, prepared, epochs_per_pass
+):
     choices = [{}, {"accumulate_grad_batches": 3}, {"batch_size": 7}]
     choices += [{"batch_size": 4, "filtered": True}]
 
     def build(params):
         options = dict(params)
-        return planned({}, row_filter=pc.field("label") > 0 if options.pop("filtered", 0) else None, **options)
+        return planned(
+            {}, row_filter=pc.field("label") > 0 if options.pop("filtered", 0) else None, **options
+        )
 
     epochs, options = 2 * epochs_per_pass, {"epochs_per_pass": epochs_per_pass, "shuffle": True}
     trials = search(backend, prepared, build, hp_choice(choices), epochs, **options).trials
@@ -72,7 +76,9 @@ def test_a_schedule_ends_with_the_last_step_and_short_epochs_add_none(backend, p
 
 
 def test_a_promoted_trial_follows_the_schedule_of_the_whole_search(backend, prepared):
-    asha = ASHASearch(backend, prepared, planned, {"lr": hp_choice([0.1, 0.2, 0.3])}, 3, 3, verbose=0)
+    asha = ASHASearch(
+        backend, prepared, planned, {"lr": hp_choice([0.1, 0.2, 0.3])}, 3, 3, verbose=0
+    )
     trials = asha.fit_on_prepared_data().trials
     assert {len(trial.visits) for trial in trials} == {1, 3}
     for trial in trials:
@@ -83,7 +89,9 @@ def test_a_promoted_trial_follows_the_schedule_of_the_whole_search(backend, prep
 def test_a_schedule_is_laid_out_again_for_more_epochs_and_is_replayed_so(backend, prepared):
     space = {"lr": hp_choice([0.1])}
     search(backend, prepared, planned, space, 1, name="s")
-    live = GridSearch(backend, prepared, planned, space, 2, name="s", shuffle=False, verbose=0).start()
+    live = GridSearch(
+        backend, prepared, planned, space, 2, name="s", shuffle=False, verbose=0
+    ).start()
     live.result()
     clone, added = live.clone(0, {"lr": 0.2}, epochs=2), live.add({"lr": 0.1}, epochs=1)
     live.extend(0, 1)
@@ -105,7 +113,9 @@ def test_folds_and_a_refit_each_get_their_own_number_of_steps(backend, store):
 
 
 def test_a_data_parallel_copy_goes_through_the_whole_schedule(backend, prepared):
-    trial = search(backend, prepared, partial(planned, data_parallel=DataParallel("average"))).best_trial
+    trial = search(
+        backend, prepared, partial(planned, data_parallel=DataParallel("average"))
+    ).best_trial
     assert list_rates(trial) == pytest.approx(line(10))
 
 
@@ -117,7 +127,9 @@ def test_several_optimizers_and_their_schedules_equal_a_plain_loop(backend, prep
         optimizers = [torch.optim.SGD(first, 0.1, momentum=0.9), torch.optim.Adam(rest, 0.01)]
         schedules = [decay, lr_scheduler.ExponentialLR(optimizers[1], 0.5)]
         options = {"optimizer": optimizers, "lr_scheduler": schedules, "gradient_clip_val": 0.2}
-        return make_estimator(model, {}, loss=lambda p, y: (p - y).square().mean(), metrics=None, **options)
+        return make_estimator(
+            model, {}, loss=lambda p, y: (p - y).square().mean(), metrics=None, **options
+        )
 
     result = search(backend, prepared, build)
     judge, tables = build({}), plain.partitions(prepared.train_path)
@@ -132,7 +144,9 @@ def test_several_optimizers_and_their_schedules_equal_a_plain_loop(backend, prep
                 optimizer.zero_grad()
             by_step.step()
         judge.lr_scheduler[1].step()
-    torch.testing.assert_close(result.torch().state_dict(), judge.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        result.torch().state_dict(), judge.model.state_dict(), rtol=0, atol=0
+    )
 
 
 def test_optimizers_that_share_a_parameter_are_refused():
@@ -158,9 +172,14 @@ def test_timms_schedulers_get_the_epoch_the_step_or_the_score(backend, prepared)
         return make_estimator(model, {}, **options)
 
     space = {"by": hp_choice(["epoch", "step", "planned", "score"])}
-    by_epoch, *by_step, by_score = map(list_rates, search(backend, prepared, build, space, 3).trials)
+    by_epoch, *by_step, by_score = map(
+        list_rates, search(backend, prepared, build, space, 3).trials
+    )
     assert by_epoch[::10] == pytest.approx([0.01, 0.075, 0.025])
-    assert by_step == [pytest.approx([0.05 + 0.05 * math.cos(math.pi * n / 30) for n in range(30)])] * 2
+    assert (
+        by_step
+        == [pytest.approx([0.05 + 0.05 * math.cos(math.pi * n / 30) for n in range(30)])] * 2
+    )
     assert by_score[::10] == pytest.approx([0.1, 0.1, 0.05])
 
 
@@ -183,7 +202,10 @@ def by_function(function):
 
 
 def warm_then_decay(optimizer):
-    parts = [lr_scheduler.LinearLR(optimizer, 0.1, 1, 5), lr_scheduler.CosineAnnealingLR(optimizer, 995)]
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 0.1, 1, 5),
+        lr_scheduler.CosineAnnealingLR(optimizer, 995),
+    ]
     return lr_scheduler.SequentialLR(optimizer, parts, [5])
 
 

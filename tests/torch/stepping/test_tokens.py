@@ -72,7 +72,9 @@ def test_steps_and_scores_are_those_of_joined_batches(backend, store, way):
         torch.manual_seed(0)
         model = Tagger(WORDS, WORDS, dtype=torch.float64)
         optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
-        return Estimator(model=model, optimizer=optimizer, **{"metrics": ["accuracy"]} | WAYS[way] | params)
+        return Estimator(
+            model=model, optimizer=optimizer, **{"metrics": ["accuracy"]} | WAYS[way] | params
+        )
 
     rows = make_rows()
     put(f"{store.train_path}/0.parquet", rows[:28])

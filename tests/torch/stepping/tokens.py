@@ -33,7 +33,9 @@ def fit(estimator, trial, store, predict):
     model, size, every = estimator.model, estimator.batch_size, estimator.accumulate_grad_batches
     tables = partitions(store.train_path)
     for visited in trial.visits:
-        batches = [tables[n][at : at + size] for n in visited for at in range(0, len(tables[n]), size)]
+        batches = [
+            tables[n][at : at + size] for n in visited for at in range(0, len(tables[n]), size)
+        ]
         for start in range(0, len(batches), every):
             logits, labels = predict(model.train(), pd.concat(batches[start : start + every]))
             if (labels != -100).any():

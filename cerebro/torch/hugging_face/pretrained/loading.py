@@ -90,7 +90,7 @@ class _Base:
         """Leaves an empty model as reading would."""
         for name, (_, tensor) in self._tensors.items():
             path, _, attribute = name.rpartition(".")
-            owner = model.get_submodule(path)
+            owner: Any = model.get_submodule(path)
             own = _copy_tensor(tensor, _OWNER, owner)
             setattr(owner, attribute, own)
             if getattr(own, "module", None) is owner:  # a layer of 4 bits holds the scales too

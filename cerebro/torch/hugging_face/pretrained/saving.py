@@ -111,7 +111,7 @@ def _find_processor(estimator: Estimator) -> Any:
 
 def _name_classes(base: Any, signature: Signature) -> None:
     """Gives the config the labels that Cerebro has numbered, unless it has names for them."""
-    config = getattr(base, "config", None)
+    config: Any = getattr(base, "config", None)
     names = list((getattr(config, "id2label", None) or {}).values())
     if names != [f"LABEL_{number}" for number in range(len(names))]:
         return

@@ -33,7 +33,9 @@ def save_bert(folder):
     """It has no pooler, so a classifier draws one at random."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 1024, "max_position_embeddings": 32}
-    config = transformers.BertConfig(vocab_size=WORDS, num_hidden_layers=1, num_attention_heads=2, **sizes)
+    config = transformers.BertConfig(
+        vocab_size=WORDS, num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
     transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder)
     save_tokenizer(folder)
     return str(folder)
@@ -41,7 +43,11 @@ def save_bert(folder):
 
 def quantize(bits):
     new = ["pooler", "classifier"]
-    return {"quant_method": "bitsandbytes", f"load_in_{bits}bit": True, "llm_int8_skip_modules": new}
+    return {
+        "quant_method": "bitsandbytes",
+        f"load_in_{bits}bit": True,
+        "llm_int8_skip_modules": new,
+    }
 
 
 def make_texts(rows=16, seed=0):
