@@ -59,6 +59,9 @@ class TorchForward:
                     parts.append(self._run_trimmed(rows, int(ends[chosen].max())))
                 else:
                     parts += self._run_in_order(rows)
+        if self._steps_of:
+            longest = max(steps.shape[1] for (steps,) in parts)
+            parts = [[_pad_steps(steps, longest)] for (steps,) in parts]
         if len({tuple(output.shape[1:] for output in part) for part in parts}) > 1:
             raise ConfigError(
                 "The model's outputs differ in shape from one batch to another, so transform "
@@ -98,9 +101,7 @@ class TorchForward:
         width = next(
             a.shape[1] for a, w in zip(rows, wires, strict=True) if self._steps_of in w.columns
         )
-        widened = np.zeros((len(rows[0]), width, *outputs[0].shape[2:]), outputs[0].dtype)
-        widened[:, : outputs[0].shape[1]] = outputs[0]
-        return [widened]
+        return [_pad_steps(outputs[0], width)]
 
     def _run_in_order(self, rows: list[Array]) -> list[list[Array]]:
         """Computes a batch whole, or row by row unless a `collate_fn` is seen to keep its order."""
@@ -117,12 +118,16 @@ class TorchForward:
             return list(map(to_numbers, tensors))
         output = signature.outputs[0]
         if estimator.collate_fn and output.steps_of:  # batches differ in length
-            longest = rows[signature.inputs[output.steps_of][0]].shape[1]
-            tensors = [padded(tensors[0], 1, longest, 0)]
+            tensors = [padded(tensors[0], 1, self._count_steps(rows, output.steps_of), 0)]
         outputs = list(map(to_numbers, tensors))
         if len(rows[0]) == 1 and [each.shape for each in outputs] == [output.shape]:
             return [outputs[0][None]]  # a model that ends in squeeze() has lost the axis
         return outputs
+
+    def _count_steps(self, rows: list[Array], column: str) -> int:
+        """Counts the steps that a ragged column is padded to. Records are not padded."""
+        place = self._signature.inputs[column]
+        return 0 if isinstance(place, int) else int(rows[place[0]].shape[1])
 
     def _refuse_use_of_labels(self, rows: list[Array]) -> None:
         """Refuses a model whose outputs change with the stand-ins that its labels get."""
@@ -136,3 +141,9 @@ class TorchForward:
                 f"{listed(self._signature.labels)}, so the model cannot predict from features "
                 "alone. Use evaluate for its scores, or call the module that .torch() gives."
             )
+
+
+def _pad_steps(outputs: Array, steps: int) -> Array:
+    more = [(0, 0)] * outputs.ndim
+    more[1] = 0, max(0, steps - outputs.shape[1])
+    return np.pad(outputs, more)

@@ -295,6 +295,9 @@ class TorchTrialModel(TrialModel):
             run_visit(self.arrange(visit, tally.predicted is not None), self.step, tally, pace)
             if pace or self.ends_pass(visit.hop):
                 self.optimization.step()
+        self.close_visit()
+
+    def close_visit(self) -> None:
         self.progress.stop |= self.optimization.halted
         self.settle()
 

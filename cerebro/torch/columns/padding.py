@@ -75,7 +75,7 @@ def find_masked_wire(signature: Signature) -> Wire | None:
     """The wire of labels, if the model has one output, and their padding must not count."""
     if len(signature.outputs) != 1 or not signature.outputs[0].padded_axes:
         return None
-    return next(wire for wire in signature.wires if wire.masked)
+    return next((wire for wire in signature.wires if wire.masked), None)
 
 
 def find_padding(labels: Any, lengths: Any) -> Any:

@@ -121,7 +121,7 @@ class Visitor:
         return False
 
     def _reach_stretch(self) -> bool:
-        while True:
+        while not (self.training and self.model.optimization.halted):
             if self._window is None or self._position >= len(self._window.order):
                 self._window, self._position = next(self._windows, None), 0
                 if self._window is None:
@@ -136,6 +136,7 @@ class Visitor:
                 self._record(batch)
             else:
                 self._take_plain_step(batch)
+        return False
 
     def _take_plain_step(self, batch: Batch) -> None:
         step, wants_outputs = self.model.step, self.tally.predicted is not None
@@ -180,7 +181,7 @@ class Visitor:
 
     def _close(self) -> None:
         trial, hop = self.member.trial, self.member.hop
-        self.model.settle()
+        self.model.close_visit()
         predicted = self.model.step.cutter.restore_order(self.tally.predicted or [])
         trial.note_visit(self._visit, predicted)
         findings: dict[str, Any] = hops.close_hop(trial, hop, self._stopping)

@@ -77,7 +77,8 @@ class TrainerEstimator(Estimator):
         self.group_by_length = args.train_sampling_strategy == "group_by_length"
         self.is_sequential = args.train_sampling_strategy == "sequential"
         self.is_sequential |= internals.make_sampler(trainer) is not None
-        self.lr_scheduler = trainer.lr_scheduler or self._make_scheduler
+        if trainer.lr_scheduler is not None:
+            vars(self)["lr_scheduler"] = trainer.lr_scheduler
         self.scheduler_interval, self.cache_frozen = "step", False
         self.compile = bool(args.torch_compile)
         self.stream, self.validation = Stream(), Validation()
@@ -118,7 +119,8 @@ class TrainerEstimator(Estimator):
         is_plain = type(trainer).compute_loss.__qualname__.partition(".")[0] in _PLAIN_LOSSES
         return is_plain and not trainer.can_return_loss and tokens.scores_each_row(self.model)
 
-    def _make_scheduler(self, optimizer: Any, total_steps: int) -> Any:
+    def lr_scheduler(self, optimizer: Any, total_steps: int) -> Any:
+        """Makes the Trainer's scheduler. One that it was given takes this method's place."""
         self.trainer.create_scheduler(num_training_steps=total_steps)
         return self.trainer.lr_scheduler
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.wiring import PADDING
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 
@@ -72,8 +73,27 @@ def joined(parts: Sequence[Predicted]) -> Predicted:
     counts = [part.rows if part.other_count is None else part.other_count for part in parts]
     losses = [part.other_loss * count for part, count in zip(parts, counts, strict=True) if count]
     other_loss = sum(losses) / sum(counts) if losses else math.nan
-    nests = concatenate_leaves([part.nests for part in parts])
+    nests = concatenate_leaves([part.nests for part in _pad_tokens(parts)])
     return Predicted(rows, **nests, other_loss=other_loss, other_count=sum(counts))
+
+
+def _pad_tokens(parts: Sequence[Predicted]) -> Sequence[Predicted]:
+    """Pads batches to one length, if they have a label for each step and pad those with -100."""
+    for part in parts:
+        labels, outputs = part.labels, part.outputs
+        if not (isinstance(labels, np.ndarray) and isinstance(outputs, np.ndarray)):
+            return parts
+        if labels.dtype.kind != "i" or outputs.shape[:-1] != labels.shape or labels.ndim != 2:
+            return parts
+    lengths = {part.labels.shape[1] for part in parts}
+    if len(lengths) < 2 or not any((part.labels == PADDING).any() for part in parts):
+        return parts
+    padded = []
+    for part in parts:
+        more = (0, 0), (0, max(lengths) - part.labels.shape[1])
+        labels = np.pad(part.labels, more, constant_values=PADDING)
+        padded.append(replace(part, labels=labels, outputs=np.pad(part.outputs, (*more, (0, 0)))))
+    return padded
 
 
 def prepare_for_scorer(predicted: Predicted, signature: Signature) -> tuple[Any, Any]:

@@ -288,3 +288,30 @@ class Sampling(Trainer):
 def test_what_cannot_hop_is_refused_by_name(arguments, kind, named):
     with pytest.raises(ConfigError, match=named):
         frameworks.named("torch").find_estimator(classifier(arguments, kind))
+
+
+def test_compute_metrics_may_not_gather_a_vocabularys_logits(backend, store):
+    def build(params):
+        trainer = language_model({})
+        trainer.model.resize_token_embeddings(400_000, mean_resizing=False)
+        trainer.compute_metrics = accuracy
+        return trainer
+
+    with pytest.raises(ConfigError, match="preprocess_logits_for_metrics"):
+        search(backend, store, build)
+
+
+def test_grouping_by_length_keeps_the_steps_and_spares_padding(backend, store):
+    def build(params):
+        arguments = params | {"include_num_input_tokens_seen": "all", "num_train_epochs": 1}
+        trainer = classifier(arguments, train_dataset=make_sentences(200))
+        trainer.compute_metrics = lambda _: {
+            "tokens": trainer.state.num_input_tokens_seen,
+            "taken": trainer.state.global_step,
+        }
+        return trainer
+
+    space = {"train_sampling_strategy": hp_choice(["random", "group_by_length"])}
+    usual, grouped = search(backend, store, build, space, epochs=1, shuffle=True).trials
+    assert usual.history["val_taken"] == grouped.history["val_taken"] == [50]
+    assert grouped.history["val_tokens"][0] < 0.85 * usual.history["val_tokens"][0]

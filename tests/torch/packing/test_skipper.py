@@ -211,11 +211,12 @@ def test_a_batch_with_no_padding_may_be_read_in_any_way():
 
 def test_outputs_have_zeros_only_where_no_label_counts():
     def step(labels):
-        return lambda model, inputs: fill_uncounted(model(**inputs).logits, labels != -100)
+        counted = labels != -100
+        return lambda model, x: fill_uncounted(model(**x).logits, counted) * counted[..., None]
 
     model, inputs = make("bert", "ForTokenClassification"), batch(TOKENS.clamp(max=1))
     assert not compare(model, inputs, step(TOKENS), training=False)[0]
-    assert "hands on outputs" in compare(model, inputs, step(IDS), training=False)[0]
+    assert "hands on its outputs" in compare(model, inputs, step(IDS), training=False)[0]
 
 
 def test_without_fusing_the_step_is_the_plain_one():
@@ -225,9 +226,9 @@ def test_without_fusing_the_step_is_the_plain_one():
 
 def test_a_tensor_that_a_later_step_keeps_is_refused_by_name():
     model = make("bert")
-    sharing = SimpleNamespace(settings=SimpleNamespace(fuse=True))
+    sharing, kept = SimpleNamespace(settings=SimpleNamespace(fuse=True), say=print), []
     skipper, inputs = Skipper(make_estimator(model, {}), sharing, False), (IDS, MASK)
     skipper.run(lambda given: model(*given)[0][:, 0], inputs, True)
-    kept = skipper.run(lambda given: model(*given)[0], inputs, True)
+    skipper.run(lambda given: kept.append(model(*given)[0]), inputs, True)
     with pytest.raises(ConfigError, match="fuse=False"):
-        kept.mean()
+        kept[0].mean()

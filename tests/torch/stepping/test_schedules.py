@@ -70,7 +70,7 @@ def test_a_schedule_ends_with_the_last_step_and_short_epochs_add_none(
     trials = search(backend, prepared, build, hp_choice(choices), epochs, **options).trials
     rates = list(map(list_rates, trials))
     assert list(map(len, rates[:3])) == [20, 8, 44]
-    assert len(rates[3]) < 38
+    assert len(rates[3]) <= {1: 38, 8: 48}[epochs_per_pass]  # a filter leaves short batches
     for own in rates:
         assert own == pytest.approx(line(len(own)))
 
@@ -109,7 +109,8 @@ def test_folds_and_a_refit_each_get_their_own_number_of_steps(backend, store):
     options = {"data": table, "validation": KFold(3), "epochs_per_pass": 2}
     result = search(backend, store, planned, epochs=2, **options)
     assert list_rates(result.best_trial) == pytest.approx(line(10))
-    assert list_rates(result.refit(table, verbose=0)) == pytest.approx(line(16))
+    rates = result.refit(table, verbose=0).getHistory()["rates"]
+    assert [rate for epoch in rates for rate in epoch] == pytest.approx(line(16))
 
 
 def test_a_data_parallel_copy_goes_through_the_whole_schedule(backend, prepared):

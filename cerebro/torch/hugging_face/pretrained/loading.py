@@ -93,8 +93,8 @@ class _Base:
             owner: Any = model.get_submodule(path)
             own = _copy_tensor(tensor, _OWNER, owner)
             setattr(owner, attribute, own)
-            if getattr(own, "module", None) is owner:  # a layer of 4 bits holds the scales too
-                owner.quant_state = own.quant_state
+            if vars(own).get("module") is owner:  # a layer of 4 bits holds the scales too
+                vars(owner)["quant_state"] = own.quant_state
         for path, notes in copy.deepcopy(self._notes).items():
             vars(model.get_submodule(path)).update(notes)
 

@@ -42,7 +42,7 @@ def save_bert(folder):
 
 
 def quantize(bits):
-    new = ["pooler", "classifier"]
+    new = ["bert.pooler.dense", "classifier"]
     return {
         "quant_method": "bitsandbytes",
         f"load_in_{bits}bit": True,

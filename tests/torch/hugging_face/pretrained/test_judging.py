@@ -46,10 +46,12 @@ def test_generating_scores_a_trial_and_leaves_no_trace_in_it(backend, store, gpt
     def match(labels, words):
         return np.mean(labels == words)
 
-    table = TEXTS.assign(label=TEXTS["text"].str[-2:])
+    plain = fit(backend, store, build, visit_order="fixed")
+    with torch.no_grad():
+        written = generate(plain.torch(), TEXTS.to_dict("list"))
+    table = TEXTS.assign(label=[word if n % 3 else "other" for n, word in enumerate(written)])
     options = {"evaluation_metric": Scorer(match, "max", predict=meddle), "visit_order": "fixed"}
     result = fit(backend, store, build, table, **options)
-    plain = fit(backend, store, build, table, visit_order="fixed")
     torch.testing.assert_close(result.state_dict(), plain.state_dict(), rtol=0, atol=0)
     with torch.no_grad():
         held_out = match(table["label"][18:], generate(result.torch(), table[18:].to_dict("list")))

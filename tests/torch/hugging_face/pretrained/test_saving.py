@@ -135,7 +135,7 @@ def test_a_quantized_base_is_stored_once_and_does_not_hop(backend, store, bert, 
     scales = [
         each for name, each in result.state_dict().items() if name.endswith(("absmax", "SCB"))
     ]
-    largest = max(scales, key=len).numpy().tobytes()
+    largest = max(scales, key=len).contiguous().view(torch.uint8).numpy().tobytes()
     files = [file for file in Path(store.runs_path).rglob("*") if file.is_file()]
     assert [file.parent.name for file in files if largest in file.read_bytes()] == ["frozen"]
     assert sum(sizes(result, store, "trials/1")) < 200_000
