@@ -149,6 +149,13 @@ def is_quantized(tensor: Any) -> bool:
     return type(tensor).__module__.startswith("bitsandbytes.")
 
 
+def forbid_repacking(modules: list[Any]) -> None:
+    """Keeps bitsandbytes from rounding a 4-bit layer for good, as it predicts on some CPUs."""
+    for module in modules:
+        if "support_avx512bf16_for_cpu" in vars(module):
+            module.support_avx512bf16_for_cpu = False
+
+
 def can_copy_on_write(tensor: Any) -> bool:
     """False for memory that a mapped file or NumPy has, and for a tensor of a special kind."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_quantized(tensor)

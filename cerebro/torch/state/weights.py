@@ -33,6 +33,7 @@ class Weights:
         self._all = torch.nn.ModuleList(roots).to(device())
         self._optimizers = list_optimizers(estimator)
         self.modules = list(self._all.modules())[1:]
+        internals.forbid_repacking(self.modules)
         self.parameters = list(self._all.parameters())
         places = [
             (module, internals.get_buffer_table(module), name, buffer)

@@ -13,6 +13,7 @@ from cerebro.cli import export
 from cerebro.errors import ConfigError
 from cerebro.jobs.reports import summarize_search
 from cerebro.torch import Callback
+from cerebro.torch.internals import forbid_repacking
 from cerebro.tune import KFold, hp_choice, load_result
 from cerebro.tune.result import get_journal
 from tests.models import make_table, search
@@ -141,6 +142,7 @@ def test_a_quantized_base_is_stored_once_and_does_not_hop(backend, store, bert, 
     assert sum(sizes(result, store, "trials/1")) < 200_000
     result.save_pretrained(tmp_path)
     base = Classifier.from_pretrained(bert, quantization_config=quantization)
+    forbid_repacking(list(base.modules()))
     assert_same_outputs(PeftModel.from_pretrained(base, tmp_path), result.torch())
 
 
