@@ -124,7 +124,7 @@ def test_stored_profiles_give_the_layout_that_the_rows_do(store, fetched, worker
     needs = DataRequirements(("features",), ("label",), Missing.of(-5), summary)
     layout = layout_of(store, needs, workers)
     assert layout == read_afresh(store, layout, needs)
-    assert set(layout.unusable) == {"nothing", "records"}
+    assert set(layout.unusable) == {"nothing"}
     assert bool(layout.statistics) == summary
 
 

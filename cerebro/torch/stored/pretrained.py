@@ -72,7 +72,7 @@ def _write_weights(stored: StoredModel, recipe: Recipe, path: Path) -> None:
 
 
 def _add_processor(name: str, folder: Path) -> None:
-    from cerebro.torch.hugging_face.pretrained.saving import copy_processor
+    from cerebro.torch.hugging_face.pretrained.processors import copy_processor
 
     if not (name and copy_processor(name, folder)):
         warnings.warn(

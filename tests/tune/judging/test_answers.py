@@ -1,6 +1,5 @@
 """A `Scorer` with a `predict` of its own."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +30,11 @@ def say(model, rows):
 MATCH = Scorer(lambda labels, words: np.mean(labels == words), "max", "match", say)
 
 
-def test_its_values_rank_trials_and_have_intervals(numpy_backend, store, caplog):
+def test_its_values_rank_trials_and_have_intervals(numpy_backend, store, capsys):
     options = {"evaluation_metric": MATCH, "name": "s", "verbose": 1}
-    with caplog.at_level(logging.INFO, "cerebro"):
-        result = search(numpy_backend, store, linear, RATES, data=make_rows(), **options)
-    assert "The runner-up, trial 1, is behind the winner: on 50 validation rows" in caplog.text
+    result = search(numpy_backend, store, linear, RATES, data=make_rows(), **options)
+    said = "".join(capsys.readouterr())
+    assert "The runner-up, trial 1, is behind the winner: on 50 validation rows" in said
     for trial in result.trials:
         assert trial.history["val_match"] == pytest.approx(trial.history["val_accuracy"])
     found = result.evaluate(make_rows(60, 1)).set_index("metric")
@@ -48,7 +47,7 @@ def test_its_values_rank_trials_and_have_intervals(numpy_backend, store, caplog)
     with pytest.raises(ConfigError, match="differs from it in the data"):
         search(numpy_backend, store, linear, RATES, data=make_rows().assign(row=0), **options)
     options["evaluation_metric"] = Scorer(MATCH.fn, "max", "match", lambda _, rows: rows["label"])
-    with pytest.raises(ConfigError, match=r"the Scorer's function \(predict\)"):
+    with pytest.raises(ConfigError, match=r"the Scorer's function \(.predict.\)"):
         search(numpy_backend, store, linear, RATES, data=make_rows(), **options)
 
 
@@ -58,7 +57,7 @@ def test_each_fold_answers_for_its_own_kept_rows(numpy_backend, store):
 
     total = Scorer(lambda _, rows: rows.sum(), "max", "total", lambda _, rows: rows["row"])
     options = {"data": make_rows(), "evaluation_metric": total, "validation": KFold(2)}
-    result = search(numpy_backend, store, build, epochs=1, **options)
+    result = search(numpy_backend, store, build, epochs=1, shuffle=True, **options)
     assert sum(result.best_trial.fold_scores) == sum(range(100))
     found = result.evaluate(make_rows(120)).set_index("metric")
     assert found["value"]["total"] == sum(range(100))

@@ -38,21 +38,21 @@ def packing_tokens(modules: list[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in modules:
             if isinstance(module, PreTrainedModel):
-                _replace(stack, module, "forward", partial(_note_call, calls, module))
+                _stand_in(stack, module, "forward", partial(_note_call, calls, module))
                 with suppress(NotImplementedError):
                     embeddings.add(module.get_input_embeddings())
             if internals.CHECKPOINT in vars(module):
-                _replace(stack, module, internals.CHECKPOINT, _checkpoint)
+                _stand_in(stack, module, internals.CHECKPOINT, _checkpoint)
         for embedding in embeddings - {None}:
-            _replace(stack, embedding, "forward", partial(_embed, calls))
+            _stand_in(stack, embedding, "forward", partial(_embed, calls))
         library, name = internals.SCORES_ONLY_LABELS
         if hasattr(sys.modules.get(library), name):
-            _replace(stack, sys.modules[library], name, lambda *_: True)
+            _stand_in(stack, sys.modules[library], name, lambda *_: True)
         stack.enter_context(_multiplying_packed_tokens())
         yield
 
 
-def _replace(stack: ExitStack, owner: Any, name: str, function: Callable[..., Any]) -> None:
+def _stand_in(stack: ExitStack, owner: Any, name: str, function: Callable[..., Any]) -> None:
     """Until the stack closes, have `function(original, ...)` stand in for a function."""
     original, table = getattr(owner, name), vars(owner)
     if name in table:
@@ -151,5 +151,5 @@ def _multiplying_packed_tokens() -> Iterator[None]:
 
     with ExitStack() as stack:
         if "bitsandbytes" in sys.modules:
-            _replace(stack, sys.modules["bitsandbytes"], "matmul_4bit", multiply)
+            _stand_in(stack, sys.modules["bitsandbytes"], "matmul_4bit", multiply)
         yield

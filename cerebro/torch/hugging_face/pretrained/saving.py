@@ -74,18 +74,6 @@ def dump_folder(
     return {PRETRAINED_FILE + THIN: thin} if thin else {PRETRAINED_FILE: content}
 
 
-def copy_processor(name: str, folder: Path) -> bool:
-    """Saves the tokenizer or the processor of a model's name. Returns whether it has one."""
-    try:
-        processor = transformers.AutoProcessor.from_pretrained(name)
-    except (OSError, ValueError, ImportError):
-        return False
-    if hasattr(processor, "get_vocab") and len(processor) <= len(processor.all_special_ids):
-        return False  # transformers makes up an empty one where it finds no files
-    processor.save_pretrained(folder)
-    return True
-
-
 def _is_of(value: Any, name: str) -> bool:
     """Goes by a class's name, which imports nothing."""
     return any(each.__name__ == name for each in type(value).__mro__)
