@@ -106,6 +106,7 @@ def _open_instruction_tuning(folder):
             num_train_epochs=1,
             save_strategy="no",
             use_cpu=True,
+            bf16=False,  # which most processors only emulate
         )
         lora = LoraConfig(task_type="CAUSAL_LM", r=params["rank"], fan_in_fan_out=True)
         return SFTTrainer(DECODER, args, train_dataset=train, eval_dataset=val, peft_config=lora)
