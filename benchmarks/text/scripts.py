@@ -10,7 +10,7 @@ INTENTS, BATCH = 77, 32
 WORKLOADS = {
     "T": Workload(4000, (), 1, {"rank": [4, 16], "lr": [1e-3, 3e-3]}),
     "T-16": Workload(4000, (), 1, {}),
-    "G": Workload(400, (), 1, {"rank": [8], "lr": [3e-4, 1e-3]}),
+    "G": Workload(80, (), 1, {"rank": [8], "lr": [3e-4, 1e-3]}),
 }
 
 
