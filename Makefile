@@ -7,9 +7,10 @@ OLDEST_ENV ?= .tools/oldest
 BENCH_VENV ?= .venv-bench
 FAULTS ?= 1000
 SEED ?= 0
+GPU ?= 0
 UNIT := --ignore tests/integration --ignore tests/petastorm --ignore tests/torch
 
-.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch test-oldest faults lint docs install tools bench
+.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch test-oldest test-gpu faults lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -35,6 +36,11 @@ test-petastorm: $(OLD_VENV)/installed
 test-torch: $(TORCH_ENV)/installed
 	PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 		$(TORCH_ENV)/bin/python -m pytest tests/torch tests/frameworks
+
+# In the active Python, since a machine with a GPU has its own build of PyTorch.
+test-gpu:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH CEREBRO_TEST_FRAMEWORK=torch CEREBRO_TEST_GPU=$(GPU) \
+		$(PYTHON) -m pytest tests/frameworks tests/torch/gpu/test_on_the_card.py
 
 # The lowest versions that pyproject.toml allows. Petastorm's environment has those of Keras and JAX.
 test-oldest: $(OLDEST_ENV)/installed $(OLD_VENV)/installed
@@ -97,8 +103,13 @@ $(OLDEST_ENV)/installed: pyproject.toml
 			print(*(each.replace(">=", "==") for each in wanted))')
 	touch $@
 
-tools: .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio .tools/axe/fetched \
+tools: .tools/spark-client/fetched .tools/hadoop/fetched .tools/spark-nlp/fetched .tools/minio/bin/minio .tools/axe/fetched \
 	.tools/delta/fetched .tools/rclone/bin/rclone .tools/azure/fetched .tools/gcs/fake-gcs-server
+
+.tools/spark-client/fetched: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) \
+		pyspark-client==$$($(BIN)/python -c 'import pyspark; print(pyspark.__version__)')
+	touch $@
 
 .tools/azure/fetched:
 	npm install --silent --no-package-lock --prefix $(abspath $(@D)) azurite@3

@@ -12,7 +12,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Workers have one thread each here, and a reference must add numbers in the same order.
 os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Naming a GPU makes it an error for a worker to train without it.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CEREBRO_TEST_GPU", "")
 # So that workers and commands find the NumPy framework, as they would one that is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent / "frameworks"), os.environ.get("PYTHONPATH")])
@@ -21,7 +22,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 from cerebro.backend import LocalBackend
 from cerebro.storage import LocalStore
 from cerebro.storage.store import opened
-from tests.backend.dask_clusters import local_cluster
 from tests.models import make_table
 
 pytest.register_assert_rewrite("tests.compatibility.folds", "tests.storage.contract")
@@ -71,6 +71,8 @@ def spark():
 @pytest.fixture(scope="module")  # an idle cluster would take CPU from all later tests
 def dask_client():
     """Two Dask workers in processes. The client is not the current one."""
+    from tests.backend.dask_clusters import local_cluster
+
     with local_cluster() as client:
         yield client
 

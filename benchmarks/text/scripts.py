@@ -40,13 +40,13 @@ def read_splits(folder):
     return [datasets.Dataset.from_list(each) for each in records]
 
 
-def make_classifier(rank):
+def make_classifier(rank, encoder=ENCODER):
     import peft
     import transformers
 
     transformers.set_seed(0)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(
-        ENCODER, num_labels=INTENTS
+        encoder, num_labels=INTENTS
     )
     return peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=rank))
 

@@ -12,7 +12,7 @@ import cerebro
 from cerebro.backend.network import LOOPBACK
 from cerebro.comm.acceptor import Acceptor, Arrivals
 from cerebro.comm.channel import Channel
-from cerebro.comm.messages import Grant, Heartbeat, Hello, Ticket
+from cerebro.comm.messages import Grant, Heartbeat, Hello, Ready, Ticket
 from cerebro.events import Place
 from cerebro.training.frameworks import Setup
 from cerebro.worker import devices
@@ -220,13 +220,14 @@ class Pool:
                     False,
                     f"has Cerebro {hello.version}, not the driver's {cerebro.__version__}.",
                 )
-            place = self._assign_device(worker, channel, hello)
+            self._assign_device(worker, channel, hello)
             while not self._closed.is_set():
                 message = channel.receive(timeout)
-                if link is None:
+                if isinstance(message, Ready):
+                    place = Place(worker, hello.host, message.device, hello.pid)
                     link, timeout = Link(channel, place), self.plan.heartbeat_timeout
                     self._publish(worker, Joined(link))
-                if not isinstance(message, Heartbeat):
+                elif not isinstance(message, Heartbeat):
                     self._publish(worker, Heard(message))
         except TimeoutError:
             return link is not None, f"sent no heartbeat for {timeout:g} s."
@@ -243,7 +244,7 @@ class Pool:
         dropped = ending is None or ending.startswith("exited with status 0")
         return link is not None, "dropped its connection." if dropped else str(ending)
 
-    def _assign_device(self, worker: int, channel: Channel, hello: Hello) -> Place:
+    def _assign_device(self, worker: int, channel: Channel, hello: Hello) -> None:
         """Give a worker the lowest free rank on its host, and send it that rank's device."""
         with self._lock:
             self._channels[worker] = channel
@@ -251,9 +252,7 @@ class Pool:
             ranks = itertools.chain([worker] if self._on_one_host else [], itertools.count())
             rank = next(rank for rank in ranks if (hello.host, rank) not in taken)
             self._ranks[worker] = hello.host, rank
-        assignment = devices.place(hello, rank, self.plan.workers, self._on_one_host)
-        channel.send(assignment)
-        return Place(worker, hello.host, assignment.device, hello.pid)
+        channel.send(devices.place(hello, rank, self.plan.workers, self._on_one_host))
 
     @property
     def _on_one_host(self) -> bool:

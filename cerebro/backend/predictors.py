@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictor import Predictor
@@ -33,13 +33,18 @@ def predictor(
     `threads` is None in the user's own process, whose settings are left alone. `gpus` are the
     addresses that Spark has given the task.
     """
-    with _lock, show_only_gpu(gpus):
+    with _lock, ExitStack() as stack:
+        if threads is not None:
+            stack.enter_context(show_only_gpu(tuple(gpus)))
         found = _loaded.pop(key, None)
         if found is None:
             while len(_loaded) >= keep:
                 del _loaded[next(iter(_loaded))]
             found = _load(artifact(), setup, threads)
         _loaded[key] = found
+        if threads is not None:
+            for name in setup:
+                stack.enter_context(frameworks.named(name).using_threads(threads))
         yield found
 
 

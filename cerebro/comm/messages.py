@@ -82,5 +82,12 @@ class DeviceAssignment:
 
 
 @dataclass(frozen=True)
+class Ready:
+    """A worker has loaded its frameworks, and they train on this device."""
+
+    device: str
+
+
+@dataclass(frozen=True)
 class Heartbeat:
-    """A worker's sign of life. The first one says that the worker is ready."""
+    """A worker's sign of life."""

@@ -261,6 +261,9 @@ class WorkerGroup:
                 return signals.HopComputed(message.attempt, message.seconds)
             case signals.GroupEnded() | messages.GroupHalted():
                 return self._on_reply(message)
+            case messages.GpuBroken() if attempt := self._attempts.get(message.attempt):
+                reason = "can no longer use its GPU."
+                return self._dismiss(attempt.worker, message.attempt, reason, message.error)
             case messages.Stepped():
                 self._step_reports.hold(message.attempt, message.report, time.monotonic())
                 self._watchdog.stepped(message.attempt, time.monotonic())

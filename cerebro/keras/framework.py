@@ -52,6 +52,9 @@ class Keras(Framework, Runner):
             backends.current()
             import cerebro.keras.trial_model  # noqa: F401
 
+    def find_gpu_fault(self) -> str | None:
+        return backends.current().find_gpu_fault()
+
     @contextmanager
     def contained(self) -> Iterator[None]:
         from cerebro.keras.building import contained

@@ -86,10 +86,10 @@ class OpenStore:
         root = "/" if address.kind == "file" else address.path
         return OpenStore(root, temp_dir=self.temp_dir, **options), address.path
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """What it connects with, credentials included, for a library that reads on its own."""
-        return dict(self._options)
+    def find_options(self, path: str) -> dict[str, Any]:
+        """What it reaches a path with, credentials included, for a library that reads alone."""
+        region = self.volume.find_region(path) if isinstance(self.volume, CloudVolume) else None
+        return self._options | ({"region": region} if region else {})
 
     def relative(self, path: str) -> str:
         """A name for `path` that survives a move of the store, if it lies in the store."""

@@ -19,7 +19,7 @@ from cerebro.data.tensors import wiring
 from cerebro.data.tensors.decoding import Array, flat_rows
 from cerebro.data.tensors.view import View
 from cerebro.data.tensors.wiring import Port, Wire
-from cerebro.errors import CerebroError, DataError
+from cerebro.errors import DataError
 from cerebro.layout import Column, Layout, column_names
 from cerebro.models.signature import Output, Signature, Task
 from cerebro.torch.batches import Batches, make_blanks
@@ -30,6 +30,7 @@ from cerebro.torch.columns.padding import find_padding
 from cerebro.torch.columns.text_labels import release_free_text
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.items.signatures import draft_signature, refuse_column_options
+from cerebro.torch.memory import is_overflow, raise_if_explained
 from cerebro.torch.state.untouched import has_lazy_weights, leaving_no_trace
 from cerebro.torch.tensors import autocasting, call, named_outputs, on_device
 from cerebro.training.binding import Binding, describe_output, refuse_records
@@ -103,9 +104,8 @@ def _bind_items(estimator: Estimator, layout: Layout, sample: Sample) -> Signatu
     try:
         with leaving_no_trace(estimator):
             return with_outputs(draft, estimator, evaluate(estimator, inputs))
-    except (CerebroError, torch.cuda.OutOfMemoryError):
-        raise
     except Exception as error:
+        raise_if_explained(error)
         if not callable(estimator.loss):  # its step may call the model in a way of its own
             return draft
         raise DataError(
@@ -271,9 +271,11 @@ def _find_steps(
         labels = batches.collate([array.copy() for array in rows])[1]
         pairs = [batches.collate([array[two] for array in rows]) for two in ([0, 0], [0, 1])]
         (short,), (long,) = (_list_ports(evaluate(estimator, on_device(x))) for x, _ in pairs)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception:  # it has several outputs, or a step_fn calls it, or training will say why
+    except (
+        Exception
+    ) as error:  # it has several outputs, or a step_fn calls it, or training will say why
+        if is_overflow(error):
+            raise
         return None
     values = find_padding(labels, lengths)
     if values is None or not len(values):
@@ -336,9 +338,8 @@ def _find_outputs(estimator: Estimator, draft: Signature, rows: list[Array]) -> 
     try:
         check_ids(draft, rows, partial(_run, estimator, draft))
         return _run(estimator, draft, rows)
-    except (CerebroError, torch.cuda.OutOfMemoryError):
-        raise
     except Exception as error:
+        raise_if_explained(error)
         if estimator.step_fn and not lazy:  # it may call the model in a way of its own
             return []
         fed = "; ".join(f"{listed(w.columns)} as {w.dtype} {w.shape}" for w in draft.input_wires)

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.errors import CerebroError, ConfigError, DataError
+from cerebro.errors import ConfigError, DataError
 from cerebro.layout import Split
 from cerebro.models.labels import no_labels_error
 from cerebro.models.signature import Signature
@@ -21,6 +21,7 @@ from cerebro.torch.columns.comparing import moves_rows, rotate
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator, scores_itself
 from cerebro.torch.internals import is_batch_norm
+from cerebro.torch.memory import raise_if_explained
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.objective import Objective, no_broadcasting
 from cerebro.torch.state.untouched import leaving_no_trace
@@ -46,9 +47,8 @@ def check_first_batch(
                 CollateCheck(estimator, signature).check_all(rows)
             with _finding_lone_values(norms) as lone:
                 _check_step(estimator, signature, [array[:_ROWS] for array in rows])
-        except (CerebroError, torch.cuda.OutOfMemoryError):
-            raise
-        except Exception:
+        except Exception as error:
+            raise_if_explained(error)
             return
     steered = estimator.callbacks or estimator.augment_fn or estimator.step_fn  # may change modes
     if lone and train and not steered:
@@ -86,9 +86,8 @@ def _check_step(estimator: Estimator, signature: Signature, rows: list[Array]) -
     try:
         with hook, _Pairing(_ROWS) as pairing, no_broadcasting(), torch.enable_grad():
             scored = objective(inputs, labels, weights, training=False)
-    except (CerebroError, torch.cuda.OutOfMemoryError):
-        raise
     except Exception as error:
+        raise_if_explained(error)
         if seen and not scores_itself(estimator):  # so it was the loss that failed
             _check_classes(estimator, signature, rows, seen[0])
             _explain_loss(estimator, signature, labels, seen[0], error)

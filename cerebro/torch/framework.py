@@ -37,6 +37,45 @@ class Torch(Framework, Runner):
         _require_torch()
         import cerebro.torch.fused.runner  # noqa: F401
 
+    def find_gpu_fault(self) -> str | None:
+        import torch
+
+        if torch.cuda.is_available():
+            return None
+        if torch.version.cuda is None:
+            return f"PyTorch {torch.__version__} has no CUDA. Install a build that has, as PyPI's."
+        return (
+            f"PyTorch finds no GPU. It needs a driver for CUDA {torch.version.cuda}: upgrade the "
+            "driver, or install a build for an earlier CUDA."
+        )
+
+    def has_broken_gpu(self) -> bool:
+        import torch
+
+        try:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def release_memory(self) -> None:
+        import torch
+
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def using_threads(self, threads: int) -> Iterator[None]:
+        """Dask's nanny would hold it to one."""
+        import torch
+
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
     @contextmanager
     def contained(self) -> Iterator[None]:
         from cerebro.torch.state.generators import Generators

@@ -62,6 +62,14 @@ def list_tables(module: Any) -> tuple[dict[Any, Any], ...]:
     return vars(module), *own, module._forward_pre_hooks, module._forward_hooks
 
 
+def list_plain_attributes(module: Any) -> list[tuple[str, Any]]:
+    """A module's attributes that may hold tensors, other than torch's own tables."""
+    kinds = torch.Tensor, list, tuple, dict
+    return [
+        (k, v) for k, v in vars(module).items() if k not in _BOOKKEEPING and isinstance(v, kinds)
+    ]
+
+
 def get_buffer_table(module: Any) -> Any:
     return module._buffers
 

@@ -7,7 +7,22 @@ from contextlib import contextmanager
 
 import torch
 
-from cerebro.errors import ConfigError
+from cerebro.errors import CerebroError, ConfigError
+
+_SIGNS = ("CUDA error: out of memory", "_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED")
+"""CUDA, cuBLAS and cuDNN allocate for themselves, and fail with these words."""
+
+
+def is_overflow(error: BaseException) -> bool:
+    """Whether an error says that the GPU is full."""
+    has_sign = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return has_sign or isinstance(error, torch.cuda.OutOfMemoryError)
+
+
+def raise_if_explained(error: Exception) -> None:
+    """Lets through what no fallback or guess at a cause may hide: a refusal, or a full GPU."""
+    if isinstance(error, CerebroError) or is_overflow(error):
+        raise error
 
 
 class OutOfDeviceMemory(ConfigError, MemoryError):
@@ -22,8 +37,10 @@ def freeing_on_overflow(advice: str, release: Callable[[], None] = lambda: None)
     """
     try:
         yield
-    except torch.cuda.OutOfMemoryError as error:
-        cause = ". ".join(str(error).split(". ")[:2]).rstrip(".")
+    except RuntimeError as error:
+        if not is_overflow(error):
+            raise
+        cause = ". ".join(str(error).splitlines()[0].split(". ")[:2]).rstrip(".")
         link: BaseException | None = error
         while link is not None:
             traceback.clear_frames(link.__traceback__)

@@ -20,7 +20,7 @@ from cerebro.torch.columns.classifying import has_only_accuracy
 from cerebro.torch.columns.label_counting import label_tensors
 from cerebro.torch.columns.padding import Padding
 from cerebro.torch.estimator import Estimator
-from cerebro.torch.tensors import HALF, device, get_logits
+from cerebro.torch.tensors import HALF, derive, device, get_host_copy, get_logits, pick
 
 
 class Scored(NamedTuple):
@@ -45,7 +45,8 @@ class Objective:
         self._model = torch.compile(estimator.model) if estimator.compile else estimator.model
         self._estimator = estimator  # whose functions are replaced as the trial's state is restored
         self._half = HALF.get(estimator.precision)
-        self._task = find_task(estimator.loss)[0]
+        self._task, from_logits = find_task(estimator.loss)
+        self._takes_probabilities = self._task == "binary" and not from_logits
         self.padding = Padding(signature)
         self.class_weights = _class_weights(estimator, signature)
         wire = signature.wires[signature.labels] if isinstance(signature.labels, int) else None
@@ -87,7 +88,7 @@ class Objective:
         if isinstance(inputs, Mapping) and "shift_labels" in inputs:
             return inputs["shift_labels"]
         if isinstance(self._estimator.loss, str):
-            return tokens.shift(labels)
+            return derive(tokens.shift, labels)
         return tokens.shift_if_repeated(inputs, labels)
 
     def pair(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
@@ -96,8 +97,8 @@ class Objective:
             outputs, targets = tokens.fit_steps(outputs, targets)
         if self.padding or not self.is_by_token(outputs, targets):
             return self.padding.removed(outputs, targets)
-        counted = targets != self._ignored
-        return outputs.detach()[counted], targets[counted]
+        counted = get_host_copy(targets) != self._ignored
+        return pick(outputs.detach(), counted), pick(targets, counted)
 
     def is_by_token(self, outputs: Any, labels: Any) -> bool:
         """Whether the outputs are known to have the shape (rows, steps, classes)."""
@@ -113,7 +114,7 @@ class Objective:
         tensors, divisor = label_tensors(None, targets), scored.divisor
         if len(tensors) != 1:
             return scored
-        (only,) = tensors
+        only = get_host_copy(tensors[0])
         if self._weighs_by_labels and self.padding:
             divisor = self.padding.counted(only).sum()
         elif self._weighs_by_labels and (self._has_gaps or not only.is_floating_point()):
@@ -138,18 +139,19 @@ class Objective:
     def of_outputs(self, outputs: Any, labels: Any, weights: Any, training: bool) -> Scored:
         if not self.padding and self._task == "sparse" and self.is_by_token(outputs, labels):
             weights = None if weights is None else weights.repeat_interleave(labels.shape[1])
-            scored = self._score_rows(outputs.flatten(0, 1), labels.flatten(), weights, training)
+            labels = derive(torch.flatten, labels)
+            scored = self._score_rows(outputs.flatten(0, 1), labels, weights, training)
             return scored._replace(outputs=outputs)
         if not self.padding:
             return self._score_rows(outputs, labels, weights, training)
-        counted = self.padding.counted(labels)
+        counted = self.padding.counted(get_host_copy(labels))
         weights = None if weights is None else self.padding.by_step(weights, labels)
         is_own_loss_of_classes = self._task == "other" and not labels.is_floating_point()
         if is_own_loss_of_classes or self.padding.own is not None:  # it may need whole sequences
             labels = self.padding.as_collated(labels)
             scored = self._score_rows(outputs, labels, weights, training, counted.sum())
         else:
-            weights = None if weights is None else weights[counted]
+            weights = None if weights is None else pick(weights, counted)
             scored = self._score_rows(*self.padding.removed(outputs, labels), weights, training)
         is_sum = getattr(self._estimator.loss, "reduction", None) == "sum"
         divisor = counted.sum() if scored.divisor is None else scored.divisor
@@ -159,6 +161,15 @@ class Objective:
         self, outputs: Any, labels: Any, weights: Any, training: bool, steps: Any = None
     ) -> Scored:
         """Applies the loss and the weights. `steps` counts the labels that are not padding."""
+        if self._half and self._takes_probabilities:  # CUDA's autocast refuses such a loss
+            with torch.autocast(outputs.device.type, enabled=False):
+                scored = self._apply_loss(outputs.float(), labels, weights, training, steps)
+            return scored._replace(outputs=outputs)
+        return self._apply_loss(outputs, labels, weights, training, steps)
+
+    def _apply_loss(
+        self, outputs: Any, labels: Any, weights: Any, training: bool, steps: Any
+    ) -> Scored:
         loss_fn, labels = self._estimator.loss, self._fit_labels(labels, outputs)
         if training and self.class_weights is not None:
             classes = labels.argmax(1) if labels[0].numel() > 1 else labels.flatten().long()
@@ -199,9 +210,9 @@ class Objective:
         is_mean = self._task == "sparse" and getattr(loss_fn, "reduction", None) == "mean"
         if not is_mean or labels.ndim >= outputs.ndim:
             return None
-        counted = labels != loss_fn.ignore_index
         if loss_fn.weight is None:
-            return counted.sum()
+            return (get_host_copy(labels) != loss_fn.ignore_index).sum()
+        counted = labels != loss_fn.ignore_index
         return (loss_fn.weight[labels * counted] * counted).sum()
 
     def _fit_labels(self, labels: Any, outputs: Any) -> Any:
@@ -209,9 +220,10 @@ class Objective:
         if not (isinstance(labels, torch.Tensor) and isinstance(outputs, torch.Tensor)):
             return labels
         if self._task == "sparse" and labels.ndim < outputs.ndim:
-            return labels.long()
+            return derive(torch.Tensor.long, labels)
         if self._task in ("binary", "elementwise") and labels.numel() == outputs.numel():
-            labels = labels if labels.is_floating_point() else labels.float()
+            if self._takes_probabilities or not labels.is_floating_point():
+                labels = labels.to(outputs.dtype if self._takes_probabilities else torch.float32)
             squeezed = labels.squeeze().shape == outputs.squeeze().shape
             return labels.reshape(outputs.shape) if squeezed else labels
         return labels
@@ -245,7 +257,7 @@ def _read_step(returned: Any) -> Scored:
     if not _is_one_number(loss):
         raise ConfigError(f"step_fn must return a loss of one number; got {loss!r:.200}.")
     if isinstance(count, numbers.Real):
-        count = torch.tensor(count, device=loss.device)
+        count = torch.tensor(count, device="cpu")
     if count is not None and not _is_one_number(count):
         raise ConfigError(
             "The third value that step_fn returns must be one number: how many items its loss is "

@@ -1,16 +1,23 @@
 """Between tensors and arrays, and between the host and the device."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cerebro.data.tensors.decoding import Array
+from cerebro.torch import internals
 
 HALF = {"bf16": torch.bfloat16, "16": torch.float16}
 """The types of half precision, by an Estimator's `precision`."""
+
+_HOST_COPIES = WeakIdKeyDictionary()
 
 
 @cache
@@ -20,14 +27,18 @@ def device() -> Any:
 
 
 def to_array(tensor: Any) -> Array:
-    """A contiguous copy, bit for bit. NumPy lacks bfloat16, so that comes as int16."""
+    """A contiguous copy, bit for bit. NumPy lacks bfloat16 and float8, which come as integers."""
     return as_array(tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
 def as_array(tensor: Any) -> Array:
     """A view of the tensor's memory if that is on the host, and else as `to_array` gives."""
     host = tensor.detach().cpu()
-    array: Array = (host.view(torch.int16) if host.dtype == torch.bfloat16 else host).numpy()
+    if host.dtype == torch.bfloat16:
+        host = host.view(torch.int16)
+    elif host.itemsize == 1 and host.is_floating_point():
+        host = host.view(torch.int8)
+    array: Array = host.numpy()
     return array
 
 
@@ -43,28 +54,81 @@ def to_numbers(tensor: Any) -> Array:
 
 def on_device(batch: Any) -> Any:
     """Moves a batch's tensors, however they nest. The copy does not wait for the device."""
-    return _map_tensors(_move, batch)
+    return _map_tensors(_upload, batch)
 
 
-def _move(tensor: Any) -> Any:
-    if device().type == "cpu":
-        return tensor
-    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device(), non_blocking=True)
+def _upload(value: Any) -> Any:
+    place = device()
+    if place.type == "cpu":
+        return value
+    if not isinstance(value, torch.Tensor):
+        return value.to(place)
+    if value.is_cpu and value.layout == torch.strided:  # `pin_memory` fails on an expanded tensor
+        value = torch.empty_like(value, pin_memory=place.type == "cuda").copy_(value)
+    return value.to(place, non_blocking=True)
 
 
 def on_cpu(batch: Any) -> Any:
-    return _map_tensors(lambda tensor: tensor.cpu(), batch)
+    return _map_tensors(lambda value: value.to("cpu"), batch)
 
 
 def _map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
-    """Any mapping, such as a tokenizer's result, becomes a dict."""
+    """Changes each tensor, and whatever else has a `to`, as a `PackedSequence` or a graph has.
+
+    Any mapping, such as a tokenizer's result, becomes a dict.
+    """
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
         return {key: _map_tensors(change, each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_map_tensors(change, each) for each in value)
+    if callable(getattr(value, "to", None)):
+        return change(value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(_map_tensors(change, each) for each in value)
+    if dataclasses.is_dataclass(type(value)) or (
+        isinstance(value, SimpleNamespace) and vars(value)
+    ):
+        return _map_attributes(change, copy.copy(value))
     return value
+
+
+def _map_attributes(change: Callable[[Any], Any], value: Any) -> Any:
+    """Changes a record in place, even one that is frozen or has slots."""
+    names = getattr(value, "__dict__", None) or [each.name for each in dataclasses.fields(value)]
+    for name in list(names):
+        object.__setattr__(value, name, _map_tensors(change, getattr(value, name)))
+    return value
+
+
+def note_host_copy(moved: Any, original: Any) -> None:
+    """Has `get_host_copy` give the tensor that another was moved from."""
+    if isinstance(moved, torch.Tensor) and not moved.is_cpu:
+        _HOST_COPIES[moved] = original, internals.version(moved)
+
+
+def get_host_copy(tensor: Any) -> Any:
+    """Gets the same values where reading them waits for no device; or else the tensor itself."""
+    if tensor.is_cpu or tensor not in _HOST_COPIES:
+        return tensor
+    original, version = _HOST_COPIES[tensor]
+    return original if version == internals.version(tensor) else tensor
+
+
+def derive(function: Callable[[Any], Any], tensor: Any) -> Any:
+    """Applies a function to a tensor, and to its host's copy, which then is the result's."""
+    result, on_host = function(tensor), get_host_copy(tensor)
+    if on_host is not tensor:
+        note_host_copy(result, function(on_host))
+    return result
+
+
+def pick(values: Any, mask: Any) -> Any:
+    """Gives `values[mask]`. With the mask on the host, that does not wait for the device."""
+    if mask.is_cpu and not values.is_cpu:
+        return values[on_device(mask.nonzero(as_tuple=True))]
+    return values[mask]
 
 
 def get_logits(outputs: Any) -> Any:
@@ -92,7 +156,7 @@ def autocasting(model: Any, precision: str, inputs: Any) -> Any:
     if precision == "32":
         return nullcontext()
     tensors = [*model.parameters(), *model.buffers()]
-    _map_tensors(tensors.append, inputs)
+    tensors += [leaf for leaf in internals.flatten(inputs)[0] if isinstance(leaf, torch.Tensor)]
     half = next((each for each in tensors if each.dtype in HALF.values()), None)
     return nullcontext() if half is None else torch.autocast(half.device.type, HALF[precision])
 

@@ -155,9 +155,10 @@ class TorchTrialModel(TrialModel):
         if values is None:
             with self.module_weights.keeping_values():
                 self.state.load(extras["state"], None)
+            self.optimization.place_step_counts()
         else:
             self._take_state(extras, values, None)
-        self.generators.states = extras["generators"]
+        self.generators.states = self.generators.states | extras["generators"]  # a GPU has one more
         internals.reserve_hook_ids(extras["hook ids"])
         self.optimization.restore(extras["optimization"])
         self._hooks.lend(self.optimization.rates.get_lent())
@@ -181,6 +182,7 @@ class TorchTrialModel(TrialModel):
         self.state.load(extras["state"], values.get(_STATE, []), until)
         self.module_weights.look_again()
         self.frozen.assign(values)
+        self.optimization.place_step_counts()
 
     def settle(self) -> None:
         """Takes note of what the user's code has done to the weights."""

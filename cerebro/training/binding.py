@@ -120,7 +120,7 @@ class Binding:
         chosen = [self._columns[name] for name in output.labels]
         if self._strict and port.image and wiring.holds_files(chosen) and not chosen[0].classes:
             if output.task == "binary":
-                port = replace(port, image=replace(port.image, mean=(0.0,), std=(255.0,)))
+                port = replace(port, image=port.image.as_fractions())
             if output.task not in ("sparse", "categorical"):
                 wire = wiring.wire_images(chosen[0], replace(port, dtype=self._floatx))
                 return wire, replace(output, task="elementwise")

@@ -62,6 +62,21 @@ class Framework(ABC):
     def load(self) -> None:  # noqa: B027
         """Imports the library."""
 
+    def find_gpu_fault(self) -> str | None:
+        """Says why the loaded library cannot use the GPU that is visible, and how to mend that."""
+        return None
+
+    def has_broken_gpu(self) -> bool:
+        """Whether an error has left this process unable to use its GPU ever again."""
+        return False
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives the GPU back the memory that the library has kept from dropped models."""
+
+    def using_threads(self, threads: int) -> AbstractContextManager[object]:
+        """A block that computes with so many threads, in a library that can change that."""
+        return nullcontext()
+
     def contained(self) -> AbstractContextManager[object]:
         """A block within which building and training leave the process's state as it was."""
         return nullcontext()

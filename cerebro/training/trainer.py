@@ -18,7 +18,7 @@ from cerebro.storage.search_folder import (
     name_checkpoint,
     name_model_folder,
 )
-from cerebro.training import hops
+from cerebro.training import frameworks, hops
 from cerebro.training.builds import inheritance
 from cerebro.training.builds.losses import LossProbe
 from cerebro.training.built_trial import BuiltTrial
@@ -51,6 +51,7 @@ class Trainer:
         report_steps: Callable[[Hop, StepReport], None] | None = None,
     ) -> None:
         self._spec = spec
+        self._frameworks = [frameworks.named(name) for name in spec.frameworks]
         self._store = folder.store
         self._sharing = Sharing(loader, folder)
         self._loader = loader
@@ -71,6 +72,12 @@ class Trainer:
         self._built.clear()
         self._sizes.clear()
         self._collect()
+        if not self.has_broken_gpu():
+            for framework in self._frameworks:
+                framework.release_memory()
+
+    def has_broken_gpu(self) -> bool:
+        return any(framework.has_broken_gpu() for framework in self._frameworks)
 
     def _free(self, keys: Iterable[ModelKey]) -> None:
         """Drop these models. Small ones share one collection of garbage, which is slow."""

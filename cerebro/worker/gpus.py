@@ -1,4 +1,4 @@
-"""Finding this machine's GPUs, and choosing one, all without starting CUDA."""
+"""Finding this machine's GPUs, and choosing one, all without starting CUDA in this process."""
 
 import errno
 import itertools
@@ -8,10 +8,19 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _IDLE_BYTES = 1 << 30  # a desktop, or a process that has only started CUDA, uses less
+
+_COUNT_CARDS = """
+import ctypes
+cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+cuda.cuInit(0)
+cuda.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
 
 _claims: list[socket.socket] = []
 
@@ -28,34 +37,49 @@ class Gpu(NamedTuple):
 def visible_gpus() -> tuple[str, ...]:
     """The names of the GPUs that this process may use."""
     if _VISIBLE not in os.environ:
-        return tuple(gpu.name for gpu in _list_installed())
+        return tuple(gpu.name for gpu in _list_installed()) or _ask_cuda()
     entries = map(str.strip, os.environ[_VISIBLE].split(","))
     # As in CUDA, an invalid entry such as -1 hides itself and all that follow.
     return tuple(itertools.takewhile(_is_valid, entries))
 
 
-def at_address(address: str) -> str:
-    """The name of the GPU at one of Spark's addresses.
+def is_asked_for(addresses: Sequence[str]) -> bool:
+    """Whether Spark or the environment names GPUs, as against this machine just having some."""
+    return bool(addresses) or _VISIBLE in os.environ
 
-    As in PySpark's own `TorchDistributor`, an address counts within CUDA_VISIBLE_DEVICES.
+
+def list_granted(address: str) -> list[str]:
+    """The GPUs that one of Spark's addresses may stand for, the likeliest first.
+
+    As in PySpark's own `TorchDistributor`, an address counts within CUDA_VISIBLE_DEVICES. But
+    Spark's example of a discovery script gives the machine's numbers. Under "1,2", address 1 could
+    be either card, and only the other tasks' claims tell which.
     """
     visible = visible_gpus() if _VISIBLE in os.environ else ()
-    return visible[int(address)] if address.isdigit() and int(address) < len(visible) else address
+    by_place = {str(place): name for place, name in enumerate(visible)}
+    likeliest = by_place.get(address, address)
+    shared = by_place.keys() & set(visible)
+    if likeliest in visible and shared and len(shared) < len(visible):
+        return sorted(visible, key=lambda name: name != likeliest)
+    return [likeliest]
 
 
-def claim(addresses: Sequence[str]) -> Gpu | None:
-    """Take the GPU that Spark has granted, or else the visible one with the fewest workers.
+def claim(addresses: Sequence[str], role: str = "worker") -> Gpu | None:
+    """Take the GPU that Spark has granted, or else the visible one with the fewest in this role.
 
     Among those, one that no other program uses comes first. The claim lasts as long as this
-    process does, and the workers of every search on the machine see it.
+    process does, and the processes of every search on the machine see it.
     """
-    names = [at_address(addresses[0])] if addresses else visible_gpus()
+    names = list_granted(addresses[0]) if addresses else visible_gpus()
     if not names:
         return None
     if _VISIBLE not in os.environ:  # the names are nvidia-smi's, and CUDA has another order
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-    choices = sorted(describe_gpus(names), key=lambda gpu: (gpu.used or 0) // _IDLE_BYTES)
-    return next(gpu for seat in itertools.count() for gpu in choices if _takes(gpu, seat))
+    choices = describe_gpus(names)
+    if not addresses:
+        choices.sort(key=lambda gpu: (gpu.used or 0) // _IDLE_BYTES)
+    seats = (f"{role}-{number}" for number in itertools.count())
+    return next(gpu for seat in seats for gpu in choices if _takes(gpu, seat))
 
 
 def describe_gpus(names: Sequence[str]) -> list[Gpu]:
@@ -70,16 +94,17 @@ def describe_gpus(names: Sequence[str]) -> list[Gpu]:
 
 
 @contextmanager
-def show_only_gpu(addresses: Sequence[str]) -> Iterator[None]:
-    """Hides from CUDA, if it starts in the block, all GPUs but one that Spark has granted.
+def show_only_gpu(addresses: tuple[str, ...]) -> Iterator[None]:
+    """Hides from CUDA, if it starts in the block, all GPUs but the one that is claimed to predict.
 
-    Spark reuses the process, and its next task's address must count within the whole list.
+    The process is the cluster's, whose next task must find the whole list.
     """
-    if not addresses:
+    before = os.environ.get(_VISIBLE)
+    gpu = _claim_to_predict(addresses, before)
+    if gpu is None:
         yield
         return
-    before = os.environ.get(_VISIBLE)
-    os.environ[_VISIBLE] = at_address(addresses[0])
+    os.environ[_VISIBLE] = gpu.name
     try:
         yield
     finally:
@@ -102,22 +127,38 @@ def _is_valid(entry: str) -> bool:
     return entry.isdigit() or entry.startswith(("GPU-", "MIG-"))
 
 
+@cache
+def _claim_to_predict(addresses: tuple[str, ...], visible: str | None) -> Gpu | None:
+    """Claims once, since CUDA stays on the first GPU that a process has seen."""
+    return claim(addresses, "predictor")
+
+
 def _list_installed() -> list[Gpu]:
     fields = "--query-gpu=index,uuid,memory.used,memory.free"
-    query = ["nvidia-smi", fields, "--format=csv,noheader,nounits"]
-    try:
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = [line.split(", ") for line in answer.stdout.splitlines()]
+    answer = _read_output("nvidia-smi", fields, "--format=csv,noheader,nounits")
+    rows = [line.split(", ") for line in answer.splitlines()]
     return [Gpu(row[0], row[1], *map(_bytes, row[2:])) for row in rows if len(row) == 4]
+
+
+def _ask_cuda() -> tuple[str, ...]:
+    """Has a child count the GPUs. A container may have the driver's library and not its tools."""
+    count = _read_output(sys.executable, "-I", "-S", "-c", _COUNT_CARDS)
+    return tuple(map(str, range(int(count or 0))))
+
+
+def _read_output(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=25, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout
 
 
 def _bytes(mebibytes: str) -> int | None:
     return int(mebibytes) << 20 if mebibytes.isdigit() else None  # or it is "[N/A]"
 
 
-def _takes(gpu: Gpu, seat: int) -> bool:
+def _takes(gpu: Gpu, seat: str) -> bool:
     """Whether this process has become a GPU's first worker, or its second, and so on.
 
     The lock is a name among Linux's abstract sockets. Nothing listens on it; unlike a file, it

@@ -17,7 +17,7 @@ from typing import Any
 
 import cerebro
 from cerebro.comm.channel import Channel
-from cerebro.comm.messages import Grant, Heartbeat, Hello, Ticket
+from cerebro.comm.messages import Grant, Heartbeat, Hello, Ready, Ticket
 from cerebro.errors import ConfigError
 from cerebro.usercode.tracebacks import current_stacks
 from cerebro.worker import cgroups, devices, gpus
@@ -37,7 +37,7 @@ def main(ticket: dict[str, Any], parent: int) -> None:
 
 def _work(ticket: Ticket) -> None:
     channel, inherited = _connect(ticket), dict(os.environ)
-    gpu = gpus.claim(ticket.grant.gpus)
+    gpu, is_asked_for = gpus.claim(ticket.grant.gpus), gpus.is_asked_for(ticket.grant.gpus)
     channel.send(
         Hello(
             ticket.launch,
@@ -50,7 +50,8 @@ def _work(ticket: Ticket) -> None:
             ticket.grant,
         )
     )
-    workers_on_gpu = math.ceil(ticket.grant.workers / (len(gpus.visible_gpus()) or 1))
+    cards = gpus.visible_gpus() if gpu else ()
+    workers_on_gpu = math.ceil(ticket.grant.workers / (len(cards) or 1))
     resources = Resources(ticket.grant, channel.receive(), gpu, workers_on_gpu)
     devices.occupy(resources.assignment)
     inbox: SimpleQueue[Any] = SimpleQueue()
@@ -60,7 +61,7 @@ def _work(ticket: Ticket) -> None:
         message = channel.receive()
         if isinstance(message, ShowStack):
             channel.send(Stack(message.worker, current_stacks()))
-        elif isinstance(message, Prefetch):  # none comes before the first heartbeat
+        elif isinstance(message, Prefetch):  # none comes before it is ready
             service.prefetch(message)
         elif isinstance(message, FromParameterServer):
             from_server.put(message)
@@ -82,15 +83,24 @@ def _work(ticket: Ticket) -> None:
         for name in ticket.frameworks:
             frameworks.named(name).load()
         gc.freeze()
-    service = Service(channel.send, from_server, resources, inherited)
+    found = (frameworks.named(name).find_gpu_fault() for name in ticket.frameworks)
+    fault = next(filter(None, found), None) if gpu else None
     _clear_log()
+    if fault and is_asked_for:
+        sys.exit(
+            f"The worker was given {resources.assignment.device}, but {fault} To train on CPUs, "
+            "ask Spark for no GPU, and set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    if fault:
+        resources = resources.without_gpu(fault)
+    service = Service(channel.send, from_server, resources, inherited)
+    channel.send(Ready(resources.assignment.device))
     relay_output(channel.send)
 
     def beat() -> None:
         time.sleep(ticket.heartbeat_timeout / 6)
         channel.send(Heartbeat())
 
-    channel.send(Heartbeat())
     _in_background(beat)
 
     def serve() -> None:

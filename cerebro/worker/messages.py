@@ -125,6 +125,14 @@ class GroupHalted:
 
 
 @dataclass(frozen=True)
+class GpuBroken:
+    """A trial's error has ruined the worker for any other. It comes in place of a `GroupEnded`."""
+
+    attempt: str
+    error: str
+
+
+@dataclass(frozen=True)
 class ShowStack:
     """Asks a worker for its threads' stacks. It answers at once, even in the middle of a hop."""
 

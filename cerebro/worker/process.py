@@ -41,10 +41,10 @@ class WorkerProcess:
             stdout=self._log,
             stderr=self._log,
             env={
-                **_KEEP_FREED_MEMORY,
                 **os.environ,
-                "PYTHONHASHSEED": "0",
-            },  # builds order sets alike
+                **_KEEP_FREED_MEMORY,  # whatever Dask's nanny has set for its own process
+                "PYTHONHASHSEED": "0",  # builds order sets alike
+            },
             start_new_session=True,  # Ctrl-C is for the driver to handle
         )
         order = {"ticket": asdict(ticket), "parent": os.getpid(), "path": list(map(str, sys.path))}

@@ -1,7 +1,7 @@
 """What a worker has to work with, and how much of that its caches may take."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cerebro.comm.messages import DeviceAssignment, Grant
@@ -43,13 +43,20 @@ class CacheSizes(NamedTuple):
 class Resources:
     """A worker's grant and device. Memory is measured when it is asked for.
 
-    `workers_on_gpu` are those of its search that may come to use its GPU.
+    `workers_on_gpu` are those of its search that may come to use its GPU. `idle_gpu` is a warning,
+    if the machine has one that it cannot use.
     """
 
     grant: Grant
     assignment: DeviceAssignment
     gpu: gpus.Gpu | None
     workers_on_gpu: int
+    idle_gpu: str | None = None
+
+    def without_gpu(self, fault: str) -> "Resources":
+        warning = f"It trains on the CPU of a machine with a GPU, because {fault}"
+        on_cpu = replace(self.assignment, gpu=None)
+        return replace(self, assignment=on_cpu, gpu=None, idle_gpu=warning)
 
     def described(self) -> Description:
         limit = tightest_limit(self.grant)
@@ -59,7 +66,7 @@ class Resources:
             self.assignment.threads,
             limit.share,
             limit.source,
-            tuple(filter(None, [_shortage(limit)])),
+            tuple(filter(None, [_shortage(limit), self.idle_gpu])),
         )
 
     def cache_sizes(self, rows: int) -> CacheSizes:

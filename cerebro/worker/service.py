@@ -31,9 +31,13 @@ from cerebro.worker.resources import CacheSizes, Resources
 from cerebro.worker.transfers import HopFiles, Transfers
 
 _UNANSWERED_S = 1.5
+_FIND_THE_LINE = (
+    "\nThat left its worker's GPU unusable, as an index that is out of range does. A GPU reports "
+    "errors late: to find the line, run the trial on a CPU, or with CUDA_LAUNCH_BLOCKING=1."
+)
 _WRITERS = 8  # so that a group waits for its members' writes at the same time
 
-GroupReply = signals.GroupEnded | messages.GroupHalted
+GroupReply = signals.GroupEnded | messages.GroupHalted | messages.GpuBroken
 
 
 class _Search(NamedTuple):
@@ -103,8 +107,8 @@ class Service:
         if order.environment is not None:
             self._follow_environment(order.environment)
         self._caches = caches = self._resources.cache_sizes(order.reading.memory_bytes)
-        if caches.shortage:
-            self._send(messages.Warned(caches.shortage))
+        for warning in filter(None, (caches.shortage, self._resources.idle_gpu)):
+            self._send(messages.Warned(warning))
         reading = replace(order.reading, memory_cache_gb=caches.rows / 2**30)
         loader = DataLoader(order.folder.store, order.spec.layout, reading)
         trainer = Trainer(order.spec, order.folder, loader, caches.models, self._report_steps)
@@ -140,6 +144,10 @@ class Service:
             runner = ShareRunner(RemoteParameterClient(share, self._send, self._from_server))
         with _exiting_after(timeout_s and timeout_s * len(members)):
             trainer.run(members, runner)
+            errors = [member.error for member in members if member.error is not None]
+            if errors and trainer.has_broken_gpu():
+                transfers.wait_for_write()
+                return messages.GpuBroken(attempt, self._describe(errors[0]).error + _FIND_THE_LINE)
             self._tell_if_rows_overflow(loader)
             carried = [
                 each.finish(member.outcome.checkpoint) if member.outcome else {}

@@ -1,6 +1,7 @@
 """A real Spark with two executors, each of which has a declared GPU address."""
 
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -19,7 +20,6 @@ from cerebro.tune import hp_choice
 from tests import faults, linear
 from tests.backend.gpu_spy import GpuSpy
 from tests.models import make_table, search, stateful
-from tests.reference import assert_sequential
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,8 @@ def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_
 
     def build(params):
         (tmp_path / f"gpu-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-        return stateful(params, callbacks=[faults.striker(tmp_path, plan)] * (params["lr"] > 0.05))
+        strike = faults.numpy_striker(tmp_path, plan if params["lr"] > 0.05 else {})
+        return linear.linear(params, on_batch_end=strike)
 
     backend = SparkBackend(cluster, 2, heartbeat_timeout=10)
     backend.prepare_data(store, cluster.createDataFrame(pa.table(make_table())), 0.25)
@@ -67,7 +68,12 @@ def test_workers_are_pinned_and_outlive_every_kind_of_death(cluster, store, tmp_
     for place in places:
         assert f"gpu:{(tmp_path / f'gpu-{place.pid}').read_text()}" == place.device
     assert faults.still_alive(faults.victims(tmp_path)) == []
-    assert_sequential(result, stateful, store)
+    linear.assert_sequential(result, linear.linear, store)
+
+
+def test_a_granted_gpu_that_keras_cannot_use_is_an_error(cluster, prepared):
+    (fault,) = SparkBackend(cluster, 1).check(prepared, stateful).faults
+    assert re.search(r"was given gpu:1[46], but .*tensorflow\[and-cuda\]", fault)
 
 
 def test_transform_predicts_on_its_tasks_gpu(cluster, numpy_backend, prepared, tmp_path):

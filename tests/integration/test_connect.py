@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -177,6 +178,34 @@ def test_a_job_names_the_server_and_its_workers_end_with_a_killed_client(url, pr
     resumed = cerebro("run", "job.toml", cwd=tmp_path)
     assert resumed.returncode == 0, resumed.stderr
     assert_sequential(load_result(prepared, "s"), linear, prepared)
+
+
+ONLY_A_CLIENT = """
+import sys
+sys.path.insert(0, sys.argv[1])
+sys.modules["py4j"] = None
+import pyarrow as pa, pyspark
+from pyspark.errors import AnalysisException
+from pyspark.sql import SparkSession
+from cerebro.backend import SparkBackend
+from tests.linear import linear
+from tests.models import make_table, search
+
+def refuse(frame):
+    raise AnalysisException("[NOT_SUPPORTED_WITH_SERVERLESS] PERSIST TABLE is not supported")
+
+assert not hasattr(pyspark, "SparkContext")
+frame = SparkSession.builder.remote(sys.argv[2]).getOrCreate().createDataFrame(pa.table(make_table()))
+type(frame).persist = refuse
+result = search(SparkBackend(num_workers=1), sys.argv[3], linear, epochs=1, data=frame)
+print(result.transform(frame).where("label__class is not null").count())
+"""
+
+
+def test_a_search_needs_only_pyspark_client_and_no_cache(url, tmp_path):
+    root = Path(__file__).parents[2]
+    command = [sys.executable, "-c", ONLY_A_CLIENT, root / ".tools/spark-client", url, tmp_path]
+    assert subprocess.check_output(command, text=True, cwd=root).split()[-1] == "200"
 
 
 def test_nothing_waits_for_a_server_that_has_gone():

@@ -105,7 +105,7 @@ def test_a_wrong_key_or_bucket_is_reported_without_retries(request, server, root
 @pytest.mark.parametrize("any_store", ["google"], indirect=True)
 def test_a_file_that_vanishes_as_it_is_opened_is_absent(any_store, monkeypatch):
     any_store.write(path := f"{any_store.prefix_path}/claim", b"mine")
-    client = any_store.volume._client
+    client = any_store.volume._connect(any_store.prefix_path)
 
     def open_and_delete(key):
         file = client.open_input_file(key)

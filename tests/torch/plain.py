@@ -8,12 +8,13 @@ from cerebro.torch import Estimator
 from tests.tables import arrays, partitions, slice_of
 
 torch.set_num_threads(1)  # as each worker has here, so that sums round alike
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Net(nn.Sequential):
     def get_weights(self):
         """For `assert_same_weights`."""
-        return [each.detach().float().numpy() for each in (*self.parameters(), *self.buffers())]
+        return [t.detach().float().cpu().numpy() for t in (*self.parameters(), *self.buffers())]
 
 
 def make_estimator(model, params, **overrides):
@@ -40,12 +41,12 @@ def unseeded(params):
 
 @torch.no_grad()
 def predict(model, x):
-    return model.eval()(torch.tensor(np.asarray(x))).numpy()
+    return model.eval()(torch.tensor(np.asarray(x), device=DEVICE)).cpu().numpy()
 
 
 def tensors(table):
     x, y = arrays(table)
-    return torch.tensor(x), torch.tensor(y).float()[:, None]
+    return torch.tensor(x, device=DEVICE), torch.tensor(y, device=DEVICE).float()[:, None]
 
 
 def logits(outputs):
@@ -54,8 +55,8 @@ def logits(outputs):
 
 def fit(builder, trial, store, to_tensors=tensors, epochs_per_pass=1):
     e, tables = builder(trial.params), partitions(store.train_path)
-    model, optimizer, every = e.model, e.optimizer, e.accumulate_grad_batches
-    scaler = torch.amp.GradScaler("cpu", enabled=e.precision == "16")
+    model, optimizer, every = e.model.to(DEVICE), e.optimizer, e.accumulate_grad_batches
+    scaler = torch.amp.GradScaler(DEVICE, enabled=e.precision == "16")
     half = {"bf16": torch.bfloat16, "16": torch.float16}.get(e.precision)
     for callback in e.callbacks:
         callback.model, callback.optimizer = model, optimizer
@@ -72,7 +73,7 @@ def fit(builder, trial, store, to_tensors=tensors, epochs_per_pass=1):
         ]
         for number, (x, y) in enumerate(map(to_tensors, batches), 1):
             x, y = e.augment_fn(x, y) if e.augment_fn else (x, y)
-            with torch.autocast("cpu", half, enabled=half is not None):
+            with torch.autocast(DEVICE, half, enabled=half is not None):
                 loss = e.step_fn(model, x, y)[0] if e.step_fn else e.loss(logits(model(x)), y)
             scaler.scale(loss / every).backward()
             pending += 1

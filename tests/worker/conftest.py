@@ -46,6 +46,8 @@ def cards(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(gpus, "_claims", [])
+    gpus._claim_to_predict.cache_clear()
     yield install
+    gpus._claim_to_predict.cache_clear()
     for lock in gpus._claims:
         lock.close()

@@ -1,6 +1,8 @@
 """Choosing GPUs. None is needed: nvidia-smi is a script, and no framework starts CUDA."""
 
 import os
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -8,7 +10,10 @@ import pytest
 from cerebro.backend import LocalBackend, predictors
 from cerebro.backend.base import get_engine
 from cerebro.backend.pool import Pool
+from cerebro.events import HopFinished
 from cerebro.worker import gpus
+from tests.faults import journalled
+from tests.models import search, tiny
 
 needs_claims = pytest.mark.skipif(sys.platform != "linux", reason="claims need Linux")
 
@@ -40,7 +45,51 @@ def test_otherwise_the_drivers_tool_is_asked_and_its_order_is_cudas(cards):
 )
 def test_sparks_addresses_count_within_the_visible_gpus(monkeypatch, visible, addresses, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert list(map(gpus.at_address, addresses)) == expected
+    assert [gpus.list_granted(address)[0] for address in addresses] == expected
+
+
+@needs_claims
+@pytest.mark.parametrize("addresses", ["01", "10", "12", "21"])
+def test_two_grants_get_two_cards_however_the_addresses_count(cards, monkeypatch, addresses):
+    cards(0, 0, 0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    assert {gpus.claim([address]).name for address in addresses} == {"1", "2"}
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="this machine has no C compiler")
+def test_without_the_drivers_tool_its_library_is_asked(cards, tmp_path, monkeypatch):
+    cards()
+    source = "int cuInit(int f) { return 0; } int cuDeviceGetCount(int *n) { *n = 2; return 0; }"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    assert gpus.visible_gpus() == ("0", "1")
+    assert gpus.claim(()).name == "0"
+
+
+@pytest.mark.slow
+def test_a_gpu_that_the_framework_cannot_use_is_not_reported(cards, prepared, caplog):
+    cards(0)
+    with LocalBackend(1) as backend:
+        search(backend, prepared, tiny, epochs=1, name="s")
+        report = backend.check(prepared, tiny)
+    places = [hop.place for hop in journalled(prepared, "s", HopFinished)]
+    assert {each.device[:4] for each in [*places, *report.workers]} == {"cpu:"}
+    assert "tensorflow[and-cuda]" in caplog.text
+    assert "tensorflow[and-cuda]" in report.faults[0]
+
+
+@needs_claims
+def test_processes_that_predict_with_no_grant_spread_and_do_not_crowd_out_workers(cards):
+    cards(0, 0)
+    seen = []
+    for _ in range(3):
+        gpus._claim_to_predict.cache_clear()  # as in a new process
+        for _ in range(2):
+            with gpus.show_only_gpu(()):
+                seen.append(os.environ["CUDA_VISIBLE_DEVICES"])
+    assert "".join(seen) == "001100"
+    assert gpus.claim(()).name == "0"
 
 
 @needs_claims
@@ -78,8 +127,8 @@ def test_memory_that_the_driver_does_not_report_is_unknown(cards, tmp_path):
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("1,2", ["2", "1"]), (None, ["1", "0"])])
-def test_a_predicting_task_sees_only_its_own_gpu(monkeypatch, visible, expected):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+def test_a_predicting_task_sees_only_its_own_gpu(cards, monkeypatch, visible, expected):
+    cards(0, 0, 0)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(predictors, "_loaded", {})

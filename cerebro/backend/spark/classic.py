@@ -9,12 +9,11 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
-from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from cerebro.backend.network import LOOPBACK
 from cerebro.backend.slots import WAIT_LONGER, await_slots, fit_workers
-from cerebro.backend.spark.cluster import SparkCluster, SparkJob, portable_call
+from cerebro.backend.spark.cluster import SPARK_ERRORS, SparkCluster, SparkJob, portable_call
 from cerebro.backend.spark.settings import SparkSettings
 from cerebro.checks import counted
 from cerebro.errors import ConfigError, SearchFailed
@@ -84,7 +83,7 @@ class ClassicCluster(SparkCluster):
     @contextmanager
     def without_progress_bar(self) -> Iterator[None]:
         scala, field = self.context._jsc.sc(), None
-        with suppress(Py4JError):
+        with suppress(*SPARK_ERRORS):
             if scala.progressBar().isDefined():
                 field = scala.getClass().getDeclaredField("_progressBar")
                 field.setAccessible(True)
@@ -93,7 +92,7 @@ class ClassicCluster(SparkCluster):
             yield
         finally:
             if field is not None and self.context._jsc is not None:
-                with suppress(Py4JError):
+                with suppress(*SPARK_ERRORS):
                     jvm = self.context._jvm
                     bar = jvm.org.apache.spark.ui.ConsoleProgressBar(scala)
                     field.set(scala, jvm.scala.Some(bar))
@@ -139,7 +138,7 @@ class _RddJob(SparkJob):
         super().__init__()
 
     def is_decommissioned(self) -> bool:
-        with suppress(Py4JError):
+        with suppress(*SPARK_ERRORS):
             if self._executor is None and (task := self._first_task()):
                 self._executor = task.executorId()
             if self._executor and (java := self._context._jsc):
@@ -148,7 +147,7 @@ class _RddJob(SparkJob):
         return False
 
     def first_failure(self) -> str | None:
-        with suppress(Py4JError):
+        with suppress(*SPARK_ERRORS):
             task = self._first_task()
             if task and task.errorMessage().isDefined():
                 return str(task.errorMessage().get())

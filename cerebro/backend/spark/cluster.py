@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 
 import cerebro
@@ -26,7 +25,11 @@ from cerebro.errors import CerebroError, SearchFailed
 T = TypeVar("T")
 R = TypeVar("R")
 
-SPARK_ERRORS = Py4JError, PySparkException
+SPARK_ERRORS: tuple[type[Exception], ...] = (PySparkException,)
+with suppress(ImportError):  # pyspark-client has no Py4J
+    from py4j.protocol import Py4JError
+
+    SPARK_ERRORS += (Py4JError,)
 NEEDS_CEREBRO = (
     "Executors need Cerebro installed in the Python that PYSPARK_PYTHON names, and that must have "
     "the driver's minor version."

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pyspark import SparkConf, SparkContext
+import pyspark
+from pyspark import SparkConf
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
@@ -24,13 +25,14 @@ _ONLY_ONE = "Give only one of master, spark.remote, and the variables MASTER and
 def find_cluster(given: Any) -> SparkCluster:
     """The application of a context or of either kind of session; for None, the active one."""
     connect = getattr(sys.modules.get("pyspark.sql.connect.session"), "SparkSession", None)
-    found = SparkContext._active_spark_context if given is None else given
+    classic = getattr(pyspark, "SparkContext", None)  # pyspark-client has none
+    found = classic._active_spark_context if classic and given is None else given
     if connect and given is None:  # first, since a local Connect server has a context too
         found = connect.getActiveSession() or found
     if connect and isinstance(found, connect):
         return ConnectCluster(found)
     context = getattr(found, "sparkContext", found)
-    if isinstance(context, SparkContext):
+    if classic and isinstance(context, classic):
         return ClassicCluster(context)
     got = "none, and none is active" if given is None else repr(given)
     raise ConfigError(
@@ -44,6 +46,11 @@ def classic_session(name: str, master: str | None, settings: dict[str, str]) -> 
     """A new session. Unless a setting asks, it has no web UI, which anyone could read."""
     if has_credentials(master):
         raise ConfigError(f"master is {master!r}, but Spark takes no credential there. Remove it.")
+    if not hasattr(pyspark, "SparkContext"):
+        raise ConfigError(
+            'pyspark-client only connects to a server. Give a master such as "sc://HOST", or '
+            "install pyspark."
+        )
     quiet = {"spark.log.level": "ERROR", "spark.ui.showConsoleProgress": "false"}
     settings = {"spark.app.name": name} | quiet | settings
     if master:
@@ -72,7 +79,7 @@ def _start_jvm(settings: dict[str, str]) -> None:
     shown = [
         (key, value) for key, value in settings.items() if not has_credentials(f"{key}={value}")
     ]
-    SparkContext._ensure_initialized(conf=SparkConf().setAll(shown))
+    pyspark.SparkContext._ensure_initialized(conf=SparkConf().setAll(shown))
 
 
 @contextmanager

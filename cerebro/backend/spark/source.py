@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from pyspark.errors import PySparkException
 from pyspark.sql import Window, types
 from pyspark.sql import functions as F
 
@@ -61,7 +62,8 @@ class SparkSource(source.Source):
         places = [F.monotonically_increasing_id().alias("key")] if self._in_order else []
         # Cached, because a query with rand() or limit() may give other rows on each pass.
         self._frame = numbered.select(*self._fields, *hashes, *places)
-        self._frame.persist()
+        with suppress(PySparkException):  # serverless compute has no cache; `write` checks anyway
+            self._frame.persist()
 
     @cached_property
     def _totals(self) -> tuple[int, Any, Any]:

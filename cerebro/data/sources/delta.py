@@ -47,7 +47,8 @@ class DeltaSnapshot:
         store, self._path = locate_table(store, delta)
         library = _deltalake()
         try:
-            self._table = library.DeltaTable(self._path, delta.version, _storage_options(store))
+            options = _storage_options(store.find_options(self._path))
+            self._table = library.DeltaTable(self._path, delta.version, options)
             if isinstance(delta.timestamp, datetime):
                 self._table.load_as_version(delta.timestamp)
                 _require_begun(store, self._path, self._table.version(), delta.timestamp)
@@ -109,9 +110,8 @@ def _require_begun(store: OpenStore, path: str, version: int, time: datetime) ->
         raise unreadable(path, Delta(path, timestamp=time), f"its earliest version is of {made}.")
 
 
-def _storage_options(store: OpenStore) -> dict[str, str]:
+def _storage_options(given: dict[str, Any]) -> dict[str, str]:
     """The store's credentials. deltalake finds those in the environment for itself."""
-    given = store.options
     options = {own: str(given[name]) for name, own in _STORAGE_OPTIONS.items() if name in given}
     if "endpoint" in options and "://" not in options["endpoint"]:
         options["endpoint"] = f"{given.get('scheme', 'https')}://{options['endpoint']}"

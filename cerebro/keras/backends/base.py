@@ -47,6 +47,10 @@ class KerasBackend(ABC):
     def jit_compile(self, asked: bool) -> bool | str:
         """Chooses what to compile a model with, for an Estimator's `jit_compile`."""
 
+    @abstractmethod
+    def find_gpu_fault(self) -> str | None:
+        """As `Framework.find_gpu_fault`."""
+
     def may_choose_xla(self) -> bool:
         """Whether steps run without XLA unless it is chosen, on a device where that may pay."""
         return False

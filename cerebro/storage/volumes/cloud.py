@@ -4,8 +4,8 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
-from functools import cached_property
 from typing import IO, Any, cast
 
 import pyarrow as pa
@@ -27,22 +27,26 @@ class CloudVolume(Volume):
         self._kind = kind
         self._bucket, _, account = example.split("/")[2].partition("@")
         self._options = dict(options)
+        self._clients: dict[str, Any] = {}
         if account:
             self._options.setdefault("account_name", account.partition(".")[0])
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         if kind == "s3" and endpoint:  # read here, because executors have another environment
             self._options.setdefault("endpoint_override", endpoint)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_clients": {}}
+
     def entry(self, path: str) -> Entry | None:
-        return make_entry(self._client.get_file_info(_key(path)), path)
+        return make_entry(self._connect(path).get_file_info(_key(path)), path)
 
     def entries(self, folder: str, recursive: bool) -> list[Entry]:
         if self._kind == "gs" and not recursive:  # Arrow would leave out the folders
             return _list_top_level(self.entries(folder, recursive=True))
-        return list_entries(self._client, _key(folder), recursive)
+        return list_entries(self._connect(folder), _key(folder), recursive)
 
     def open(self, path: str) -> Handle:
-        file = self._client.open_input_file(_key(path))
+        file = self._connect(path).open_input_file(_key(path))
         if file.closed:  # on Google Cloud, Arrow found the object, and then failed to read it
             raise OSError(f"{path} did not open") if self.entry(path) else FileNotFoundError(path)
         return cast(Handle, file)
@@ -60,19 +64,20 @@ class CloudVolume(Volume):
 
     def move(self, source: str, target: str) -> None:
         if self._kind == "s3" and self.open(source).size() > LARGEST_COPY:
-            with self._client.open_input_stream(_key(source), compression=None) as content:
+            with self._connect(source).open_input_stream(_key(source), compression=None) as content:
                 self._upload(target, content)
         else:
-            self._client.copy_file(_key(source), _key(target))
-        self._client.delete_file(_key(source))
+            self._connect(target).copy_file(_key(source), _key(target))
+        self._connect(source).delete_file(_key(source))
 
     def publish(self, staged: str, target: str) -> None:
         """Copy with one request, where a move takes five. The staged file stays."""
-        self._client.copy_file(_key(staged), _key(target))
+        self._connect(target).copy_file(_key(staged), _key(target))
 
     def delete(self, path: str) -> None:
         if entry := self.entry(path):
-            (self._client.delete_file if entry.is_file else self._client.delete_dir)(_key(path))
+            client = self._connect(path)
+            (client.delete_file if entry.is_file else client.delete_dir)(_key(path))
 
     def _upload(self, path: str, content: IO[bytes]) -> None:
         """Uploads a file, in a thread that no signal can interrupt.
@@ -82,7 +87,7 @@ class CloudVolume(Volume):
         """
 
         def upload() -> None:
-            with self._client.open_output_stream(_key(path), compression=None) as stream:
+            with self._connect(path).open_output_stream(_key(path), compression=None) as stream:
                 shutil.copyfileobj(content, stream, CHUNK)
 
         if threading.current_thread() is not threading.main_thread():
@@ -90,8 +95,29 @@ class CloudVolume(Volume):
         with ThreadPoolExecutor(1, "cerebro-upload") as thread:
             return thread.submit(upload).result()
 
-    @cached_property
-    def _client(self) -> Any:
+    def find_region(self, path: str) -> str | None:
+        """Asks S3 where a path's bucket is, unless the options or the environment say."""
+        if self._kind != "s3" or "endpoint_override" in self._options:
+            return None
+        bucket, is_named = (
+            _name_bucket(path),
+            "region" in self._options or "AWS_REGION" in os.environ,
+        )
+        if not is_named:
+            return str(fs.resolve_s3_region(bucket))
+        if bucket != self._bucket:
+            with suppress(OSError):  # GovCloud and private networks do not answer
+                return str(fs.resolve_s3_region(bucket))
+        return None
+
+    def _connect(self, path: str) -> Any:
+        """Gives the client for a path's bucket, since one of S3's serves a single region."""
+        bucket = _name_bucket(path)
+        if bucket not in self._clients:
+            self._clients[bucket] = self._make_client(path)
+        return self._clients[bucket]
+
+    def _make_client(self, path: str) -> Any:
         options, name = dict(self._options), _CLASSES[self._kind]
         if self._kind == "abfs" and int(pa.__version__.partition(".")[0]) < 19:
             raise ConfigError(
@@ -99,9 +125,8 @@ class CloudVolume(Volume):
             )
         if self._kind == "gs":  # or each of our own tries could last a quarter of an hour
             options.setdefault("retry_time_limit", timedelta(seconds=30))
-        placed = {"region", "endpoint_override"} & options.keys() or "AWS_REGION" in os.environ
-        if self._kind == "s3" and not placed:
-            options["region"] = fs.resolve_s3_region(self._bucket)
+        if region := self.find_region(path):
+            options["region"] = region
         try:
             return getattr(fs, name)(**options)
         except (AttributeError, ImportError):
@@ -118,6 +143,10 @@ def _list_top_level(entries: list[Entry]) -> list[Entry]:
     folders = {entry.name.partition("/")[0] for entry in entries if "/" in entry.name}
     direct = [entry for entry in entries if "/" not in entry.name and entry.name not in folders]
     return direct + [Entry(name, False, 0, 0) for name in folders]
+
+
+def _name_bucket(path: str) -> str:
+    return _key(path).partition("/")[0]
 
 
 def _key(path: str) -> str:

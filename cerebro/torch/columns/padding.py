@@ -10,6 +10,7 @@ import torch
 from cerebro.data.tensors.wiring import PADDING, Wire
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
+from cerebro.torch.tensors import derive, get_host_copy, pick
 
 
 class Padding:
@@ -44,8 +45,9 @@ class Padding:
         """A batch's outputs and labels, with a row for each step that counts."""
         if not self._output or outputs is None:
             return outputs, labels
-        counted = self.counted(labels)
-        return self._steps_first(outputs)[counted], labels[counted]
+        counted = self.counted(get_host_copy(labels))
+        kept = derive(lambda each: pick(each, counted), labels)
+        return pick(self._steps_first(outputs), counted), kept
 
     def beyond_rows(self, outputs: Any, labels: Any) -> Any:
         """Picks the outputs for the steps that follow each row's last label."""

@@ -3,7 +3,7 @@
 All that is found depends on the call and the block alone, and never on what is cached.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ from cerebro.data.tensors.decoding import Array
 from cerebro.data.tensors.wiring import Wire
 from cerebro.torch import internals
 from cerebro.torch.batches import Batches
+from cerebro.torch.frozen.caches import LeftOut, leave_out
 from cerebro.torch.frozen.calls import ArgumentSource, Call, make_key
 from cerebro.torch.frozen.parts import NotKept
+from cerebro.torch.memory import is_overflow
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.tensors import device, from_array, to_array
 from cerebro.training.frozen.outputs import for_window, worth_keeping
@@ -30,7 +32,8 @@ _MIXES_ROWS = "its output for a row depends on the other rows of the batch, or o
 class Form(NamedTuple):
     """What a call returns, and what computing that takes for a row.
 
-    `leaves` are the flattened outputs, with `torch.Tensor` in each tensor's place.
+    `leaves` are the flattened outputs, with `torch.Tensor` in each tensor's place, and a `LeftOut`
+    in each cache's.
     """
 
     leaves: list[Any]
@@ -40,10 +43,21 @@ class Form(NamedTuple):
     row_bytes: int
     operations: float
 
-    def fill(self, tensors: list[Any]) -> Any:
+    def list_leaves(self, tensors: Iterable[Any]) -> list[Any]:
         given = iter(tensors)
-        leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self.leaves]
+        return [next(given) if leaf is torch.Tensor else leaf for leaf in self.leaves]
+
+    def fill(self, tensors: list[Any], compute: Callable[[], Any]) -> Any:
+        """Makes the outputs. `compute` makes them anew, and is called only if a cache is read."""
+        leaves = self.list_leaves(tensors)
+        for number, leaf in enumerate(leaves):
+            if isinstance(leaf, LeftOut):
+                leaves[number] = leaf.defer(partial(_compute_leaf, compute, number))
         return internals.unflatten(leaves, self.nesting)
+
+
+def _compute_leaf(compute: Callable[[], Any], number: int) -> Any:
+    return internals.flatten(compute())[0][number]
 
 
 class Blocks:
@@ -91,7 +105,7 @@ class Blocks:
                 given = (
                     from_array(*each).to(device()) for each in zip(kept, like.dtypes, strict=True)
                 )
-                leaves, nesting = internals.flatten(like.fill(list(given)))
+                leaves, nesting = like.list_leaves(given), like.nesting
             else:
                 leaves, nesting = self._run(call, block.arrays, block)
             tensors, before = _pick_tensors(leaves, rows), call.part.describe()
@@ -157,7 +171,8 @@ class Blocks:
             outputs = call.part.run(*internals.unflatten(given, call.nesting))
         if versions != list(map(internals.version, tensors)):
             raise NotKept("it writes to its input")
-        return internals.flatten(outputs)
+        leaves, nesting = internals.flatten(outputs)
+        return list(map(leave_out, leaves)), nesting
 
     def _resolve(
         self, leaf: Any, inputs: list[Any], arrays: list[Array], block: FixedBlock | None
@@ -193,9 +208,9 @@ def _leaving_unchanged(call: Call) -> Iterator[None]:
                 raise NotKept("it or the collate_fn draws random numbers")
         if part.weights_changed():
             raise NotKept("running it changes its state")
-    except torch.cuda.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_overflow(error):
+            raise
         part.put_back(places)
         if isinstance(error, NotKept):
             raise
@@ -217,7 +232,7 @@ def _pick_tensors(leaves: list[Any], rows: int) -> list[Any]:
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     try:
         for leaf in leaves:
-            if not isinstance(leaf, torch.Tensor):
+            if not isinstance(leaf, torch.Tensor | LeftOut):
                 make_key(leaf)
     except TypeError as kind:
         raise NotKept(f"it returns a {kind}, which is no tensor") from None

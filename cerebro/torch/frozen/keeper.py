@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -184,7 +185,7 @@ class Keeper:
             tensors = [t for t in internals.flatten(outputs)[0] if isinstance(t, torch.Tensor)]
         else:
             tensors = on_device([each.index_select(0, step.rows) for each in whole])
-            outputs = form.fill(tensors)
+            outputs = form.fill(tensors, partial(compute, frozen, *given))
             pairs = zip(whole, tensors, strict=True)
             self.answered += [Answered((site, call.key), *pair) for pair in pairs]
         if first:

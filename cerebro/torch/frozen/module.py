@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cerebro.errors import ConfigError
+from cerebro.torch.tensors import device
 
 Answer = Callable[["Frozen", Any, Any], Any]
 """Stands in for a `Frozen`'s call, given its arguments and keywords."""
@@ -77,4 +78,20 @@ def compute(part: Frozen, args: Any, kwargs: Any) -> Any:
     """Runs the wrapped module in eval mode, even if something has set a layer's mode itself."""
     if any(module.training for module in part.modules()):
         part.eval()
+    if torch.is_grad_enabled() and device().type != "cpu":
+        with _letting_gradients_through(part):
+            return part.module(*args, **kwargs)
     return part.module(*args, **kwargs)
+
+
+@contextmanager
+def _letting_gradients_through(part: Frozen) -> Iterator[None]:
+    """cuDNN's RNNs have a backward pass only in training mode. With no dropout, that is alike."""
+    rates = {m: m.dropout for m in part.modules() if isinstance(m, torch.nn.RNNBase)}
+    for layer in rates:
+        layer.training, layer.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for layer, rate in rates.items():
+            layer.training, layer.dropout = False, rate

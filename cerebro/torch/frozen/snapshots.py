@@ -34,6 +34,11 @@ class Snapshot:
             known = _TAKEN[internals.address(tensor)] = cls(tensor)
         return known
 
+    @classmethod
+    def find_digest(cls, tensor: Any) -> str:
+        """Gives the digest of a tensor's values, which it reads only if no snapshot has them."""
+        return cls.take(tensor).digest if fills_own_memory(tensor) else digest_weight(peek(tensor))
+
     @cached_property
     def digest(self) -> str:
         return digest_weight(peek(self.copy))

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 
 from cerebro.data.tensors.decoding import Array
-from cerebro.models.frozen import digest_weight
 from cerebro.torch.frozen.snapshots import Snapshot, fills_own_memory, peek
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.tensors import to_array
@@ -40,8 +39,7 @@ class SharedWeights:
         return int(self._weights.at(position).nbytes)
 
     def digest(self, position: int) -> str:
-        snapshot = self.tensor(position)
-        return snapshot.digest if snapshot else digest_weight(self.peek(position))
+        return Snapshot.find_digest(self._weights.at(position))
 
     def tensor(self, position: int) -> Snapshot | None:
         tensor = self._weights.at(position)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from cerebro.torch.state.placing import upload_frozen
 from cerebro.usercode.surroundings import Setting
 
 LOOP_METHODS = (
@@ -77,7 +78,11 @@ def quiet_constructors(module: Any) -> Iterator[None]:
     Args:
         module: `transformers.trainer`.
     """
-    validate = module.Trainer._validate_args
+    validate, move = module.Trainer._validate_args, module.Trainer._move_model_to_device
+
+    def move_with_one_base(trainer: Any, model: Any, device: Any) -> None:
+        upload_frozen(model, device)
+        move(trainer, model, device)
 
     def validate_as_if_with_rows(trainer: Any) -> None:
         with patch.object(trainer, "eval_dataset", ()):
@@ -87,6 +92,7 @@ def quiet_constructors(module: Any) -> Iterator[None]:
         patch.object(module.TrainingArguments, "should_save", False),
         patch.object(module.Trainer, "init_hf_repo", lambda *_, **__: None),
         patch.object(module.Trainer, "_validate_args", validate_as_if_with_rows),
+        patch.object(module.Trainer, "_move_model_to_device", move_with_one_base),
         patch.object(module, "get_reporting_integration_callbacks", lambda _: []),
         patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True),
     ):

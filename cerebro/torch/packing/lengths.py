@@ -17,6 +17,7 @@ from cerebro.torch.columns.padding import steps_first
 from cerebro.torch.columns.tokens import are_tokens
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.internals import flatten
+from cerebro.torch.memory import is_overflow
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.untouched import leaving_no_trace
 from cerebro.torch.tensors import HALF, named_outputs
@@ -87,9 +88,9 @@ class Lengths:
                 steps = self._count_labelled_steps(pair) if is_scored else None
             pairs = list(zip(*outputs, strict=True))
             return bool(pairs) and all(self._agree(one, other, steps) for one, other in pairs)
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except Exception:  # as from a model that takes only one length
+        except Exception as error:  # as from a model that takes only one length
+            if is_overflow(error):
+                raise
             return False
 
     def collating_draws(self, arrays: list[Array]) -> bool:

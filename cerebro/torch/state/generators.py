@@ -42,7 +42,7 @@ class Generators:
         try:
             yield
         finally:
-            self.states = Generators.current().states
+            self.states = self.states | Generators.current().states  # a GPU's outlasts a CPU's hop
             outer.install()
 
     def install(self) -> None:

@@ -101,6 +101,8 @@ class TorchState(TravellingState):
         """A tensor is a view of a memory, so those that share one go on sharing it."""
         if type(value) is _Memory:
             return _allocate, value.describe()
+        if type(value) is torch.device and value.type == "cuda":
+            return _get_device, ()
         if not (isinstance(value, torch.Tensor) and _is_dense(value)) or value.is_conj():
             return NotImplemented
         key = internals.storage_id(value)
@@ -119,7 +121,7 @@ class TorchState(TravellingState):
         if issubclass(cls, torch.nn.Module | torch.Tensor):
             return True
         if cls is FunctionType:
-            own = _allocate, _make_tensor, _set_attributes, *internals.SPARSE_MAKERS
+            own = _allocate, _get_device, _make_tensor, _set_attributes, *internals.SPARSE_MAKERS
             return value in own or value.__module__ == "torch.nn.functional"
         plain = torch.dtype, torch.device, torch.Size, torch.Generator
         return cls in plain or (value is cls and is_within(cls, ["torch.nn"]))
@@ -229,9 +231,9 @@ class _Memory:
     is_weight: bool
 
     def describe(self) -> tuple[Buffer | None, int, bool]:
-        """The arguments of `_allocate`. With no GPU here, only a single number stays off one."""
+        """The arguments of `_allocate`. What was on the trial's device goes to its next one."""
         tensor, size = self.tensor, self.tensor.untyped_storage().nbytes()
-        on_host = tensor.is_cpu and (device().type != "cpu" or not tensor.ndim)
+        on_host = tensor.is_cpu and device().type != "cpu"
         if self.is_weight:
             return None, size, on_host
         as_weight = tensor.is_floating_point() and tensor.itemsize > 1 and tensor.is_contiguous()
@@ -267,7 +269,11 @@ def _format_form(dtype: Any, *place: Any) -> str:
 _parse_form = lru_cache(maxsize=4096)(json.loads)
 
 
-# Stored checkpoints name the next three functions.
+# Stored checkpoints name the next four functions.
+
+
+def _get_device() -> Any:
+    return device()
 
 
 def _allocate(values: Array | None, size: int, on_host: bool) -> Any:

@@ -46,6 +46,17 @@ class Optimization:
             for parameter, state in optimizer.state.items():  # Adagrad has made it already
                 for key in [key for key, value in state.items() if _has_axes(value)]:
                     state[key] = state[key].to(parameter.device)
+        self.place_step_counts()
+
+    def place_step_counts(self) -> None:
+        """As torch's own loading does, keeps each on the host unless a kernel is to read it."""
+        for optimizer in self.optimizers if device().type != "cpu" else ():
+            for group in optimizer.param_groups:
+                in_kernel = group.get("fused") or group.get("capturable")
+                for parameter in group["params"]:
+                    state = optimizer.state.get(parameter, {})
+                    if torch.is_tensor(state.get("step")):
+                        state["step"] = state["step"].to(parameter.device if in_kernel else "cpu")
 
     @property
     def rate(self) -> float:

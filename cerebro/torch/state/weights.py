@@ -11,6 +11,7 @@ from cerebro.errors import ConfigError
 from cerebro.torch import internals
 from cerebro.torch.estimator import Estimator, list_optimizers
 from cerebro.torch.frozen.module import Frozen
+from cerebro.torch.state import placing
 from cerebro.torch.tensors import device, from_array
 
 _OTHER_SHAPES = "The builder now makes a model whose weights have other shapes."
@@ -30,8 +31,12 @@ class Weights:
 
     def __init__(self, estimator: Estimator) -> None:
         roots = [m for m in (estimator.model, estimator.loss) if isinstance(m, torch.nn.Module)]
-        self._all = torch.nn.ModuleList(roots).to(device())
-        self._optimizers = list_optimizers(estimator)
+        self._all, self._optimizers = torch.nn.ModuleList(roots), list_optimizers(estimator)
+        placing.refuse_offloaded(self._all)
+        if device().type != "cpu":
+            placing.upload_frozen(self._all, device())
+            placing.move_module(self._all, device())
+            placing.move_parameters(self._optimizers, device())
         self.modules = list(self._all.modules())[1:]
         internals.forbid_repacking(self.modules)
         self.parameters = list(self._all.parameters())

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cerebro.torch.tensors import device
+from cerebro.torch.tensors import device, on_device
 
 
 class LossTotal:
@@ -20,6 +20,8 @@ class LossTotal:
         self._pending: list[tuple[Any, Any, int]] = []
 
     def add(self, loss: Any, divisor: Any, rows: int) -> None:
+        if divisor is not None and divisor.device != loss.device:  # it was counted on the host
+            divisor = on_device(divisor)
         self._pending.append((loss.detach(), divisor, rows))
         if len(self._pending) == 256:
             self._add_pending()

@@ -15,7 +15,7 @@ from cerebro.torch.packing.cutting import Cutter
 from cerebro.torch.packing.skipper import Skipper, fill_uncounted, is_packed
 from cerebro.torch.state.generators import Generators
 from cerebro.torch.state.optimization import Optimization
-from cerebro.torch.tensors import device, on_device
+from cerebro.torch.tensors import device, note_host_copy, on_device
 from cerebro.training.frozen.sharing import Sharing
 
 
@@ -55,7 +55,8 @@ class TrainingStep:
         arrays = [array.take(rows, 0) for array in window.arrays]
         tensors = self._batches.on_host(self.cutter.trim(arrays) if may_trim else arrays)
         if collates or device().type != "cpu":
-            tensors = on_device(tensors)
+            labels, tensors = tensors[1], on_device(tensors)
+            note_host_copy(tensors[1], labels)
         return Batch(window, rows, *tensors, bool(before and not before.are_current()))
 
     def take(self, batch: Batch, training: bool, wants_outputs: bool) -> tuple[Scored, Any]:

@@ -31,6 +31,7 @@ from cerebro.torch.evaluator import TorchEvaluator
 from cerebro.torch.items.signatures import store_inputs
 from cerebro.torch.metrics import Metrics
 from cerebro.torch.predicting import TorchForward
+from cerebro.torch.state.placing import move_module
 from cerebro.torch.state.untouched import has_lazy_weights
 from cerebro.torch.state.weights import Weights
 from cerebro.torch.stored.changes import apply_changes
@@ -186,7 +187,7 @@ def rebuild(member: Member, with_rows: bool = True) -> Estimator:
     """
     if member.pickled:
         fields: Any = SimpleNamespace(**unpack(member.pickled))
-        internals.register_outputs(fields.model.to(device()))
+        internals.register_outputs(move_module(fields.model, device()))
         return cast(Estimator, fields)
     estimator: Estimator = build_again(member, "PyTorch stores a model's weights, and not its code")
     weights = Weights(estimator)

@@ -33,7 +33,7 @@ def _trace(artifact: ModelArtifact, members: list[LoadedTorch], path: Path) -> N
     batches = Batches(signatures[0], estimator.collate_fn)
     tolerance = members[0].find_tolerance()
     many = on_cpu(batches.inputs([np.concatenate([each, each]) for each in check.inputs]))
-    models = [member.native.cpu() for member in members]
+    models = [member.native for member in members]
     model = Average(models, signatures, artifact.weights) if len(models) > 1 else models[0]
 
     def run(*args: Any, **kwargs: Any) -> Any:

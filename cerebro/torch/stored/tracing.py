@@ -12,6 +12,7 @@ import torch
 from torch.export import Dim
 
 from cerebro.torch import internals
+from cerebro.torch.state.placing import move_module
 from cerebro.torch.tensors import get_logits
 
 
@@ -32,7 +33,8 @@ def write_archive(
     shapes = torch.export.ShapesCollection()
     for tensor, axes in open_axes.items():
         shapes[tensor] = {axis: Dim.AUTO if axis else Dim.DYNAMIC for axis in axes}
-    module = _Spelled(function, models, len(args), list(kwargs)).cpu().eval().requires_grad_(False)
+    module = _Spelled(function, models, len(args), list(kwargs)).eval().requires_grad_(False)
+    move_module(module, torch.device("cpu"))
 
     def trace() -> Any:
         with _quiet():

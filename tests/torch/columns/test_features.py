@@ -17,6 +17,7 @@ from cerebro.data.loading.options import ReadOptions
 from cerebro.data.tensors.view import View
 from cerebro.errors import ConfigError, DataError
 from cerebro.torch.binding import bind
+from cerebro.tune import load_result
 from tests.models import search
 from tests.samples import encoded, pictures
 from tests.tables import layout_of, put_both
@@ -70,7 +71,7 @@ def test_a_timm_backbone_gets_what_its_own_transform_gives(store):
     backbone = timm.create_model("test_resnet", num_classes=0)
     own = timm.data.create_transform(**timm.data.resolve_model_data_config(backbone))
     found = pixels_for(store, nn.Sequential(backbone, nn.Linear(backbone.num_features, 2)))
-    np.testing.assert_allclose(found, own(Image.fromarray(RAMP)), atol=0.03)
+    np.testing.assert_array_equal(found, own(Image.fromarray(RAMP)))
 
 
 def test_a_timm_model_of_another_size_and_depth_gets_those(store):
@@ -87,6 +88,7 @@ def test_a_timm_model_of_another_size_and_depth_gets_those(store):
             {"size": {"shortest_edge": 32}, "crop_pct": 0.8, "image_mean": [0.1, 0.2, 0.3]},
         ),
         ("CLIP", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
+        *((kind, {}) for kind in ("MobileViT", "EfficientNet", "DeiT", "Levit", "PoolFormer")),
     ],
 )
 def test_a_transformers_model_gets_what_its_image_processor_gives(store, tmp_path, kind, settings):
@@ -98,7 +100,29 @@ def test_a_transformers_model_gets_what_its_image_processor_gives(store, tmp_pat
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     processor.save_pretrained(tmp_path)
     expected = processor(Image.fromarray(RAMP), return_tensors="pt")["pixel_values"][0]
-    np.testing.assert_allclose(pixels_for(store, model), expected, atol=0.05)
+    np.testing.assert_array_equal(pixels_for(store, model), expected)
+
+
+def test_a_processor_that_keeps_each_images_shape_needs_a_collate_fn(store, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    transformers.GLPNImageProcessor().save_pretrained(tmp_path)
+    with pytest.raises(DataError, match="does not give each image one size"):
+        pixels_for(store, transformers.ResNetForImageClassification.from_pretrained(tmp_path))
+
+
+def test_a_stored_model_keeps_its_librarys_transform(backend, store):
+    def build(params):
+        model = timm.create_model("test_vit", num_classes=2, img_size=32)
+        return make_estimator(model, params, loss=nn.CrossEntropyLoss(), batch_size=4)
+
+    table = pictures()
+    search(backend, store, build, epochs=1, data=table, feature_columns="image", name="s")
+    result = load_result(store, "s", build)
+    settings = timm.data.resolve_model_data_config(result.torch()) | {"input_size": (3, 32, 32)}
+    row = timm.data.create_transform(**settings)(Image.open(io.BytesIO(table["image"][0])))
+    expected = result.torch()(row[None])[0].detach()
+    np.testing.assert_allclose(result.transform(table)["label__output"][0], expected, atol=1e-5)
 
 
 def test_images_train_and_predict_with_no_function(backend, store, tmp_path):

@@ -60,6 +60,11 @@ class JaxBackend(KerasBackend):
         """Chooses "auto": on JAX, False means running eagerly, which a stored model would keep."""
         return "auto"
 
+    def find_gpu_fault(self) -> str | None:
+        if jax.default_backend() != "cpu":
+            return None
+        return 'JAX finds no GPU. Install CUDA for it, as with pip install "jax[cuda13]".'
+
     def check(self, estimator: Estimator) -> None:
         model = estimator.model
         if estimator.transformation_fn or estimator.augment_fn:

@@ -39,6 +39,11 @@ class TensorFlowBackend(KerasBackend):
     def jit_compile(self, asked: bool) -> bool | str:
         return asked
 
+    def find_gpu_fault(self) -> str | None:
+        if tf.config.list_physical_devices("GPU"):
+            return None
+        return 'TensorFlow finds no GPU. Install CUDA for it: pip install "tensorflow[and-cuda]".'
+
     def may_choose_xla(self) -> bool:
         return not tf.config.get_visible_devices("GPU")
 

@@ -13,7 +13,6 @@ from huggingface_hub import get_session
 from cerebro.torch.frozen.snapshots import Snapshot, fills_own_memory
 from cerebro.torch.hugging_face.pretrained import internals
 from cerebro.torch.internals import lazy_copy, make_like, storage_id
-from cerebro.torch.tensors import device
 
 _OWNER = object()  # stands for the module that a tensor belongs to, and may refer to
 
@@ -65,8 +64,6 @@ class Bases:
         else:
             empty, report = _name_tensors(model), read()
             new = {name: t for name, t in _name_tensors(model).items() if t is not empty.get(name)}
-            if any(tensor.device.type != device().type for tensor in new.values()):
-                return report  # a copy on the host would only add to the one on the device
             base = self._latest = self._bases[key] = _Base(model, new, report)
         self._users[model] = base
         return copy.deepcopy(base.report)

@@ -51,7 +51,14 @@ if __name__ == "__main__":
             prepare(workload, folder)
             for workers in (1, 2, 0):
                 started = time.perf_counter()
-                command = [sys.executable, "-m", "benchmarks.gpu", workload, folder, str(workers)]
+                command = [
+                    sys.executable,
+                    "-m",
+                    "benchmarks.gpu.with_keras",
+                    workload,
+                    folder,
+                    str(workers),
+                ]
                 loss = float(subprocess.check_output(command, text=True).split()[-1])
                 who = f"{workers} worker(s)" if workers else "model.fit"
                 seconds = time.perf_counter() - started

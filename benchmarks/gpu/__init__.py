@@ -1,0 +1,1 @@
+"""Searches on one GPU."""
