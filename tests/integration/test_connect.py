@@ -195,7 +195,8 @@ def refuse(frame):
     raise AnalysisException("[NOT_SUPPORTED_WITH_SERVERLESS] PERSIST TABLE is not supported")
 
 assert not hasattr(pyspark, "SparkContext")
-frame = SparkSession.builder.remote(sys.argv[2]).getOrCreate().createDataFrame(pa.table(make_table()))
+spark = SparkSession.builder.remote(sys.argv[2]).getOrCreate()
+frame = spark.createDataFrame(pa.table(make_table()))
 type(frame).persist = refuse
 result = search(SparkBackend(num_workers=1), sys.argv[3], linear, epochs=1, data=frame)
 print(result.transform(frame).where("label__class is not null").count())
