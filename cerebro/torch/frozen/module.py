@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from cerebro.errors import ConfigError
-from cerebro.torch.tensors import device
 
 Answer = Callable[["Frozen", Any, Any], Any]
 """Stands in for a `Frozen`'s call, given its arguments and keywords."""
@@ -76,18 +75,20 @@ def intercepting(answer: Answer | None) -> Iterator[None]:
 
 def compute(part: Frozen, args: Any, kwargs: Any) -> Any:
     """Runs the wrapped module in eval mode, even if something has set a layer's mode itself."""
-    if any(module.training for module in part.modules()):
+    modules = list(part.modules())
+    if any(module.training for module in modules):
         part.eval()
-    if torch.is_grad_enabled() and device().type != "cpu":
-        with _letting_gradients_through(part):
+    rnns = [m for m in modules if isinstance(m, torch.nn.RNNBase) and not m.weight_hh_l0.is_cpu]
+    if rnns and torch.is_grad_enabled():
+        with _letting_gradients_through(rnns):
             return part.module(*args, **kwargs)
     return part.module(*args, **kwargs)
 
 
 @contextmanager
-def _letting_gradients_through(part: Frozen) -> Iterator[None]:
+def _letting_gradients_through(rnns: list[Any]) -> Iterator[None]:
     """cuDNN's RNNs have a backward pass only in training mode. With no dropout, that is alike."""
-    rates = {m: m.dropout for m in part.modules() if isinstance(m, torch.nn.RNNBase)}
+    rates = {layer: layer.dropout for layer in rnns}
     for layer in rates:
         layer.training, layer.dropout = True, 0.0
     try:

@@ -123,11 +123,10 @@ def test_a_gpus_generator_outlasts_a_hop_on_a_cpu():
     assert generators.states["cuda"].tolist() == list(range(16))
 
 
-def test_a_frozen_rnn_runs_as_cudnn_needs_for_a_gradient(go_to_meta):
+def test_a_frozen_rnn_runs_as_cudnn_needs_for_a_gradient():
     rnn, seen = nn.LSTM(2, 2, num_layers=2, dropout=0.5), []
     rnn.register_forward_pre_hook(lambda own, _: seen.append((own.training, own.dropout)))
-    go_to_meta()
-    Frozen(rnn)(torch.ones(3, 1, 2))
+    Frozen(rnn).to(META)(torch.ones(3, 1, 2, device=META))
     assert [*seen, (rnn.training, rnn.dropout)] == [(True, 0), (False, 0.5)]
 
 
