@@ -158,7 +158,7 @@ class KerasEvaluator(Evaluator):
         for name, metric in internals.name_metrics(self._model).items():
             if any(metric is each for each in given):
                 value = internals.flat_logs({name: metric.result()})[name]
-                found |= {} if np.shape(value) else {name: float(value)}
+                found |= {} if len(np.shape(value)) else {name: float(value)}
         return found
 
     def _list_sums(self) -> dict[str, Any]:

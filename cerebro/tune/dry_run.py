@@ -37,7 +37,7 @@ class DryRun:
     """What a search would do.
 
     `params` are those of the first trials. `epochs` is about what all trials will train for.
-    With folds, the rows are those of the first.
+    With folds, the rows are those of the last.
     """
 
     train_rows: int
@@ -94,5 +94,6 @@ def dry_run(search: SearchDefinition, data: Any, validation_data: Any = None) ->
     limits = request.policy.attainable(request.limits)
     epochs, schedule = request.policy.outline(limits)
     params_shown = [trial.params for trial in state.trials]
-    rows = own.train.rows, own.val.rows
+    shown = layout.of_fold(-1) if layout.folds else own
+    rows = shown.train.rows, shown.val.rows
     return DryRun(*rows, limits.num_models, epochs, schedule, params_shown, standing)
