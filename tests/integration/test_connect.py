@@ -182,7 +182,7 @@ def test_a_job_names_the_server_and_its_workers_end_with_a_killed_client(url, pr
 
 ONLY_A_CLIENT = """
 import sys
-sys.path.insert(0, sys.argv[1])
+sys.path[:0] = sys.argv[1], "."
 sys.modules["py4j"] = None
 import pyarrow as pa, pyspark
 from pyspark.errors import AnalysisException
@@ -204,8 +204,9 @@ print(result.transform(frame).where("label__class is not null").count())
 
 
 def test_a_search_needs_only_pyspark_client_and_no_cache(url, tmp_path):
-    root = Path(__file__).parents[2]
-    command = [sys.executable, "-c", ONLY_A_CLIENT, root / ".tools/spark-client", url, tmp_path]
+    root, script = Path(__file__).parents[2], tmp_path / "client.py"
+    script.write_text(ONLY_A_CLIENT)
+    command = [sys.executable, script, root / ".tools/spark-client", url, tmp_path / "store"]
     assert subprocess.check_output(command, text=True, cwd=root).split()[-1] == "200"
 
 

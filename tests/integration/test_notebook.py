@@ -33,7 +33,7 @@ def test_an_interrupted_cell_resumes_when_it_is_run_again(tmp_path):
 
     def interrupt_after_some_epochs(message):
         text = message["content"].get("data", {}).get("text/plain", "")
-        if re.search(r"; [3-9] epochs", text) and not interrupted:
+        if re.search(r"; [1-6]\d% in", text) and not interrupted:
             interrupted.append(text)
             manager.interrupt_kernel()
 

@@ -113,5 +113,5 @@ def test_a_file_that_vanishes_as_it_is_opened_is_absent(any_store, monkeypatch):
         return file
 
     racing = SimpleNamespace(open_input_file=open_and_delete, get_file_info=client.get_file_info)
-    monkeypatch.setattr(any_store.volume, "_client", racing)
+    monkeypatch.setattr(any_store.volume, "_connect", lambda path: racing)
     assert any_store.read_if_present(path) is None

@@ -116,7 +116,7 @@ def test_schemathesis_finds_no_server_error(served):
         )
         ended = subprocess.run([*command, phases], cwd=home, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stdout[-5000:]
-        assert "Tested: 22" in ended.stdout
+        assert "Tested: 23" in ended.stdout
 
     client.post("/searches", json=job("fuzzed", 10_000, 0.5))
     assert wait_until(lambda: any(t["epochs"] for t in trials_of(client, "fuzzed")), 300)
