@@ -63,6 +63,9 @@ def make_trainer(folder, params):
 
 def make_network(workload, folder, params):
     """A model and its optimizer. The ResNet gets its images enlarged to 224 by 224."""
+    if workload == "F":
+        return workloads.torch_model_of("F", params)
+
     import torch
     import transformers
     from torch import nn
@@ -73,8 +76,6 @@ def make_network(workload, folder, params):
         def forward(self, pixels):
             return super().forward(pixels).pooler_output.flatten(1)
 
-    if workload == "F":
-        return workloads.torch_model_of("F", params)
     base = nn.Sequential(
         workloads.channels_first(), nn.Upsample(224), Pooled.from_pretrained(folder)
     )
@@ -107,24 +108,29 @@ def cerebro(workload, folder, trials):
 
 
 def plain(workload, folder, trials):
-    """One trial after another. Outside T, all rows lie on the device."""
+    """One trial after another."""
+    grid = WORKLOADS[workload].grid[: int(trials)]
+    losses = run_trainers(folder, grid) if workload == "T" else run_loops(workload, folder, grid)
+    return {"losses": list(losses)}
+
+
+def run_trainers(folder, grid):
+    for params in grid:
+        trainer = make_trainer(folder, params)
+        trainer.train()
+        yield trainer.evaluate()["eval_loss"]
+
+
+def run_loops(workload, folder, grid):
+    """All rows lie on the device."""
     import torch
 
-    work, losses = WORKLOADS[workload], []
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    for params in work.grid[: int(trials)]:
-        if workload == "T":
-            trainer = make_trainer(folder, params)
-            trainer.train()
-            losses.append(trainer.evaluate()["eval_loss"])
-            continue
-        splits = torch_loop.tensors("F" if workload == "F" else "D", folder)
-        splits = [[each.to(device) for each in split] for split in splits]
+    device, epochs = "cuda" if torch.cuda.is_available() else "cpu", WORKLOADS[workload].epochs
+    splits = torch_loop.tensors("F" if workload == "F" else "D", folder)
+    splits = [[each.to(device) for each in split] for split in splits]
+    for params in grid:
         model, optimizer = make_network(workload, folder, params)
-        losses.append(
-            torch_loop.fit(model.to(device), optimizer, splits, params["batch"], work.epochs)
-        )
-    return {"losses": losses}
+        yield torch_loop.fit(model.to(device), optimizer, splits, params["batch"], epochs)
 
 
 CONTENDERS = {"cerebro": cerebro, "plain": plain}
