@@ -58,22 +58,6 @@ def numpy_striker(folder, faults):
     return strike
 
 
-def striker(folder, faults):
-    """The same as a Keras callback."""
-    import keras
-
-    strike = numpy_striker(folder, faults)
-
-    class Striker(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            self.epoch = epoch
-
-        def on_train_batch_end(self, batch, logs=None):
-            strike(self.model, self.epoch, batch)
-
-    return Striker()
-
-
 def flipped(content, bit):
     place = bit // 8
     return content[:place] + bytes([content[place] ^ 1 << bit % 8]) + content[place:][1:]

@@ -271,12 +271,10 @@ def _find_steps(
         labels = batches.collate([array.copy() for array in rows])[1]
         pairs = [batches.collate([array[two] for array in rows]) for two in ([0, 0], [0, 1])]
         (short,), (long,) = (_list_ports(evaluate(estimator, on_device(x))) for x, _ in pairs)
-    except (
-        Exception
-    ) as error:  # it has several outputs, or a step_fn calls it, or training will say why
+    except Exception as error:
         if is_overflow(error):
             raise
-        return None
+        return None  # it has several outputs, or a step_fn calls it, or training will say why
     values = find_padding(labels, lengths)
     if values is None or not len(values):
         return None

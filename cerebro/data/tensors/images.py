@@ -97,7 +97,7 @@ def _decode(file: bytes, form: ImageForm) -> Any:
     from PIL import Image, ImageOps
 
     with Image.open(io.BytesIO(file), formats=_list_formats()) as opened:
-        if not form.library:  # a large JPEG is decoded at a fraction of its size
+        if not form.library:  # a large JPEG is decoded smaller, at least twice what is needed
             side = round(2 * max(form.height, form.width) / (form.crop or 1))
             opened.draft(None, (side, side))
         return _reduce_to_8_bits(ImageOps.exif_transpose(opened)).convert(MODES[form.channels])

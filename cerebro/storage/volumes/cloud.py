@@ -25,7 +25,8 @@ class CloudVolume(Volume):
     def __init__(self, kind: str, example: str, options: dict[str, Any]) -> None:
         """`example` is any path on it."""
         self._kind = kind
-        self._bucket, _, account = example.split("/")[2].partition("@")
+        self._bucket = _name_bucket(example)
+        account = example.split("/")[2].partition("@")[2]
         self._options = dict(options)
         self._clients: dict[str, Any] = {}
         if account:
@@ -99,11 +100,8 @@ class CloudVolume(Volume):
         """Asks S3 where a path's bucket is, unless the options or the environment say."""
         if self._kind != "s3" or "endpoint_override" in self._options:
             return None
-        bucket, is_named = (
-            _name_bucket(path),
-            "region" in self._options or "AWS_REGION" in os.environ,
-        )
-        if not is_named:
+        bucket = _name_bucket(path)
+        if "region" not in self._options and "AWS_REGION" not in os.environ:
             return str(fs.resolve_s3_region(bucket))
         if bucket != self._bucket:
             with suppress(OSError):  # GovCloud and private networks do not answer

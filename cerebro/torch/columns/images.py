@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cerebro.data.tensors.images import PROCESSORS, ImageForm, Process
+from cerebro.data.tensors.images import MODES, PROCESSORS, ImageForm, Process
 from cerebro.errors import DataError
-
-_CHANNELS = (1, 3, 4)
 
 _COLLATE_FN = """
 def collate(columns):
@@ -54,7 +52,7 @@ def _read_timm(module: Any) -> ImageForm | None:
         if len(settings[name]) != channels:  # a grey image takes the colours' average
             settings[name] = [float(np.mean(settings[name]))] * channels
     form = ImageForm(height, width, channels, True, library="timm", settings=json.dumps(settings))
-    return form if channels in _CHANNELS else None
+    return form if channels in MODES else None
 
 
 @cache
@@ -74,12 +72,12 @@ def _read_transformers(module: Any) -> ImageForm | None:
     if getattr(module, "main_input_name", None) != "pixel_values" or config is None:
         return None
     channels, size = getattr(config, "num_channels", 3), getattr(config, "image_size", None)
-    if channels not in _CHANNELS:
+    if channels not in MODES:
         return None
     if config.name_or_path:
-        from cerebro.torch.hugging_face.pretrained.processors import find_image_form
+        from cerebro.torch.hugging_face.pretrained.processors import read_image_processor
 
-        return find_image_form(config.name_or_path, channels)
+        return read_image_processor(config.name_or_path, channels)
     if size is None:
         return None
     height, width = (size, size) if isinstance(size, int) else size

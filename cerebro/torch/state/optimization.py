@@ -50,7 +50,9 @@ class Optimization:
 
     def place_step_counts(self) -> None:
         """As torch's own loading does, keeps each on the host unless a kernel is to read it."""
-        for optimizer in self.optimizers if device().type != "cpu" else ():
+        if device().type == "cpu":
+            return
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 in_kernel = group.get("fused") or group.get("capturable")
                 for parameter in group["params"]:

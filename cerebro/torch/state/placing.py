@@ -51,7 +51,9 @@ def upload_frozen(root: Any, place: Any) -> None:
     They are known by their digests on the host, so a base is uploaded once and never read back.
     A copy lasts while a module that has got it does.
     """
-    for parameter in root.parameters() if place != torch.device("cpu") else ():
+    if place == torch.device("cpu"):
+        return
+    for parameter in root.parameters():
         is_plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
         if parameter.requires_grad or not (is_plain and parameter.is_cpu):
             continue

@@ -26,7 +26,7 @@ def copy_processor(name: str, folder: Path) -> bool:
     return True
 
 
-def find_image_form(name: str, channels: int) -> ImageForm:
+def read_image_processor(name: str, channels: int) -> ImageForm:
     """Makes a form that holds all of the image processor's settings, and so needs no hub later."""
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name)
