@@ -1,9 +1,11 @@
 """Where a search's rows lie and what its columns hold. The journal stores these."""
 
+import hashlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -78,6 +80,14 @@ class Slicing:
         while 2 * grain * _GRAINS * self.count <= rows:
             grain *= 2
         return grain * math.ceil(Fraction(rows // grain * number, self.count) - lag)
+
+
+def sum_over_epochs(counts: Sequence[int], epochs: range) -> int:
+    """Adds up the counts of these epochs, however many, from those of each epoch of a pass."""
+    (first, skipped), (last, taken) = (divmod(n, len(counts)) for n in (epochs.start, epochs.stop))
+    return (
+        (last - first) * sum(counts) - sum(counts[:skipped]) + sum(counts[:taken]) if epochs else 0
+    )
 
 
 def count_rows(pieces: Partition) -> int:
@@ -182,6 +192,16 @@ class Column:
     steps: int | None = None  # the sum of its rows' lengths, if they differ
     free_text: bool | None = None  # its texts seldom repeat: most are distinct
     outline: str | None = None  # of records: a blank one, to stand in for a label
+    zone: str | None = None  # of instants; empty if they have none
+    period: str | None = None  # the frequency of pandas's periods
+    finest: float | None = None  # the least gap between values, if they lie very close together
+    fills_all: bool | None = None  # its `fill` is the search's number for all columns
+    encoding: "Encoding | None" = None  # if it describes the codes or scores of another column
+
+    @property
+    def raw(self) -> "Column":
+        """The column as a table has it."""
+        return self.encoding.source if self.encoding else self
 
     @property
     def is_text(self) -> bool:
@@ -198,14 +218,37 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """How a table's column becomes codes or standard scores, as learnt from the training rows.
+
+    A value's code is its place in the `vocabulary`, from 1. Means and deviations are flat.
+    """
+
+    source: Column
+    vocabulary: tuple[Any, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    deviation: tuple[float, ...] | None = None
+
+    @cached_property
+    def key(self) -> str:
+        """A short text that is equal for encodings that give equal values."""
+        learnt = self.vocabulary, self.mean, self.deviation
+        return hashlib.sha256(repr(learnt).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
 class Statistics:
-    """What `summary` tells of one column's training rows. Means and variances are flat."""
+    """What `summary` tells of one column's training rows. Means and variances are flat.
+
+    `is_partial` says that some of its values found no room in the vocabulary.
+    """
 
     mean: tuple[float, ...] | None = None
     variance: tuple[float, ...] | None = None
     vocabulary: tuple[Any, ...] | None = None
     counts: tuple[int, ...] | None = None
     words: tuple[str, ...] | None = None
+    is_partial: bool | None = None
 
 
 @dataclass(frozen=True)

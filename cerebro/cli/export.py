@@ -75,8 +75,9 @@ def _write_network(artifact: ModelArtifact, output: Path) -> None:
 def _left_out(artifact: ModelArtifact) -> list[str]:
     """What `transform` does around the network."""
     signature = artifact.card.signature
-    columns = [signature.columns[name] for name in signature.input_columns]
+    columns = signature.features
     steps = {
+        "the codes or the standardizing of": list(signature.encodings),
         "the fill for missing values in": [c.name for c in columns if c.fill is not None],
         "the dropping of rows with missing values in": [c.name for c in columns if c.drop],
         "the decoding of the images in": signature.image_columns,

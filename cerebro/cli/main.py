@@ -93,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--encoding", help="a CSV file's encoding, such as cp1251")
     predict.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="its decimal mark")
     predict.add_argument(
+        "--dayfirst", action=argparse.BooleanOptionalAction, help="whether 01/02 is 1 February"
+    )
+    predict.add_argument(
         "--names", type=lambda text: text.split(","), help="as in a,b,c, if it has no header"
     )
     predict.add_argument(

@@ -29,7 +29,8 @@ def main(arguments: Namespace) -> None:
     if output and output.resolve().is_relative_to(Path(arguments.data).resolve()):
         raise ConfigError(f"--output {output} would change the data itself. Give another path.")
     data = table_at(arguments.data, vars(arguments), "--{}")
-    tables = transform_file(choose_model(arguments), data)
+    as_text = output is None or output.suffix.lower() == ".csv"
+    tables = transform_file(choose_model(arguments), data, as_text)
     if isinstance(data, Images):  # each row's path says which file it is
         tables = (table.drop_columns("image") for table in tables)
     if output is None:

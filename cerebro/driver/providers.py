@@ -3,18 +3,29 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 from cerebro.checks import listed
+from cerebro.data.loading import hive
+from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare import replacing
 from cerebro.data.prepare.manifests import Manifest
-from cerebro.data.prepare.partitions import Map, balance, identified, require_unchanged, scan
+from cerebro.data.prepare.notes import Note
+from cerebro.data.prepare.partitions import (
+    Map,
+    balance,
+    identified,
+    require_complete,
+    require_unchanged,
+    scan,
+)
 from cerebro.data.prepare.prepared import PreparedData
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions, Source, short_digest
 from cerebro.data.splitting.folds import Sections
 from cerebro.data.splitting.indices import lay_out_indices
+from cerebro.data.splitting.sortedness import is_sorted_by
 from cerebro.data.splitting.sources import SplitSource
 from cerebro.data.splitting.splitters import Holdout, KFold, Validation, split_by
 from cerebro.driver.requirements import (
@@ -26,9 +37,9 @@ from cerebro.driver.requirements import (
     warn_of_unused_bulk,
 )
 from cerebro.driver.resuming.fingerprints import TABLE, Fingerprint, Parts, refuse_changes
-from cerebro.errors import DamagedData, StoreError
+from cerebro.errors import ConfigError, DamagedData, StoreError
 from cerebro.events import Settings
-from cerebro.layout import Indexing, Layout, Split
+from cerebro.layout import Indexing, Layout, Split, column_names
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.formats import FORMAT
 from cerebro.storage.open_store import OpenStore
@@ -100,15 +111,79 @@ class DataProvider(ABC):
 
 
 class FromPrepared(DataProvider):
-    """Provides the rows in the store's own training and validation folders."""
+    """Provides the rows in the store's own training and validation folders.
+
+    A user's own files that are sorted by a label give way to `open_copy`, which shuffles them.
+    """
+
+    def __init__(
+        self,
+        store: OpenStore,
+        requirements: DataRequirements,
+        map_tasks: Map,
+        open_copy: Callable[[], DataProvider] | None = None,
+    ) -> None:
+        super().__init__(store, requirements, map_tasks)
+        self._open_copy = open_copy
 
     def fingerprint(self) -> Parts:
         return {"data": "-".join(split.digest for split in self._prepared.splits(1))}
 
     def lay_out(self, workers: int) -> Layout:
-        layout = self._lay_out_splits(self._prepared.splits(workers, self._map))
+        train, val = self._prepared.splits(workers, self._map)
+        if not self.is_shuffled:
+            train, val = self._check_own_files(train), self._check_own_files(val)
+            if self._open_copy and self._is_sorted(train):
+                _log.warning("The prepared rows are sorted by label, so a shuffled copy is made.")
+                with closing(self._open_copy()) as copy:
+                    return copy.lay_out(workers)
+        layout = self._lay_out_splits((train, val))
         check_columns(self._store, layout, self._requirements)
         return replace(layout, split_by=Manifest.read(self._store, self._prepared.train).split_by)
+
+    def require_split_by(self, validation: float | str) -> None:
+        """Refuses a fraction or a column that is not the one by which the rows were split."""
+        if isinstance(validation, str):
+            if validation == Manifest.read(self._store, self._prepared.train).split_by.marker:
+                return
+            found = "not by that column"
+            if not self.is_shuffled and self._is_marked_by(validation):
+                return
+        else:
+            train, val = (split.rows for split in self._prepared.splits(1))
+            if abs(val - validation * (train + val)) <= 1 + 0.02 * (train + val):
+                return
+            found = f"with {val:,} of {train + val:,} rows for validation"
+        raise ConfigError(
+            f"The prepared data is split already, {found}, so validation={validation!r} would have "
+            "no effect. Leave it out, or call fit(data)."
+        )
+
+    def _is_marked_by(self, name: str) -> bool:
+        for is_val, split in enumerate(self._prepared.splits(1)):
+            reader = ArrowReader.of(self._store, split)
+            for span in (span for piece in split.partitions[0] for span in reader.spans(piece)):
+                for table in reader.read(span, [name]):
+                    if set(table[name].unique().to_pylist()) != {is_val}:
+                        return False
+        return True
+
+    def _check_own_files(self, split: Split) -> Split:
+        """Refuses a folder that is not whole, and types the keys that the search names."""
+        folder = self._store.absolute(split.folder)
+        require_complete(self._store, folder, self._store.files(folder))
+        request = self._requirements.column_request(None)
+        return replace(split, keys=hive.key_types(split.files or (), request.requires))
+
+    def _is_sorted(self, train: Split) -> bool:
+        labels = column_names(self._requirements.labels)
+        note = Note(self._store, "sorted", train.files, train.partitions, labels)
+        if not labels or (known := note.read()):
+            return bool(labels and known["is_sorted"])
+        found = is_sorted_by(self._store, train, labels, self._map)
+        if not self._store.is_local:
+            note.write({"is_sorted": found})
+        return found
 
     def confirm(self, state: SearchState) -> None:
         """Check that the files are unchanged.

@@ -165,17 +165,9 @@ def warn_of_unused_bulk(layout: Layout) -> None:
 
 
 def _warn_of_likely_mistakes(layout: Layout, requirements: DataRequirements) -> None:
-    features, labels = set(column_names(requirements.features)), column_names(requirements.labels)
     for name in dict(requirements.missing.by_column).keys() - {*layout.columns, *layout.unusable}:
         hint = suggestion(name, layout.columns)
         _log.warning('missing names "%s", which no trial uses.%s', name, hint)
-    for name in set(labels).difference(features).intersection(layout.columns):
-        if (column := layout.columns[name]).missing and column.fill is not None:
-            _log.warning(
-                'The label "%s" is missing in %d rows, which will count as %r. To leave '
-                'them out, give missing a dict with "drop" for it.',
-                *(name, column.missing, column.fill),
-            )
 
 
 def _profile(store: OpenStore, task: tuple[Split, int, bool]) -> dict[str, profiles.Tally]:

@@ -1,6 +1,7 @@
 """Making the objects that run a job."""
 
 import inspect
+import json
 import os
 import tomllib
 import warnings
@@ -14,7 +15,6 @@ from cerebro.backend.base import Backend
 from cerebro.backend.dask.backend import DaskBackend, dask_client
 from cerebro.backend.local import LocalBackend
 from cerebro.backend.spark.backend import SparkBackend, spark_session
-from cerebro.charsets import detect_encoding
 from cerebro.errors import ConfigError
 from cerebro.jobs import schema
 from cerebro.jobs.builders import ScorerFunctions
@@ -37,9 +37,8 @@ _ONLY_FOR = {"master": ["spark"], "conf": ["spark"], "address": ["dask"], "nics"
 
 def read_job(file: Path) -> schema.Job:
     try:
-        with file.open("rb") as stream:
-            encoding = detect_encoding(stream, file, "To be sure, save it as UTF-8.")
-        return schema.parse(tomllib.loads(file.read_text(encoding or "utf-8")))
+        content = file.read_bytes()
+        return schema.parse(tomllib.loads(content.decode(json.detect_encoding(content))))
     except OSError as error:
         raise ConfigError(f"The job file {file} cannot be read: {error.strerror}.") from None
     except UnicodeError:

@@ -102,6 +102,7 @@ class Data(Table):
     sep: Text | None = None
     encoding: Text | None = None
     decimal: Literal[".", ","] | None = None
+    dayfirst: bool | None = None
     names: list[str] | None = None
     version: int | None = None
     timestamp: Annotated[Text | None, BeforeValidator(_as_text)] = None

@@ -35,7 +35,7 @@ from cerebro.keras.scoring.validation_loss import label_count
 from cerebro.keras.sequences import padding_checks, stateful
 from cerebro.keras.steps import Steps
 from cerebro.keras.stored import saving
-from cerebro.layout import Layout
+from cerebro.layout import Layout, sum_over_epochs
 from cerebro.models.arrays import Values
 from cerebro.models.card import CHANGES_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS
@@ -263,8 +263,7 @@ class KerasTrialModel(TrialModel):
         """It assumes that a `transformation_fn` keeps all rows."""
         if not self.view.keeps_all:
             return None
-        counts = self._count_batches()
-        return sum(counts[epoch % len(counts)] for epoch in epochs) // self._gauges.batches_per_step
+        return sum_over_epochs(self._count_batches(), epochs) // self._gauges.batches_per_step
 
     def replica(self) -> Replica:
         return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)

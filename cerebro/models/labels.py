@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from cerebro.checks import listed
+from cerebro.data.profiling.profiles import LONGEST_CLASS, MAX_CLASS_BYTES, MAX_CLASSES
 from cerebro.data.tensors import wiring
 from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import ConfigError, DataError
@@ -108,15 +109,22 @@ class LabelWiring:
                 f"label_columns.{hint}"
             )
         wire = replace(plain, shape=shape, dtype=self.floatx)
+        for column in () if output.classifies else self._chosen:
+            wiring.refuse_blurred(column, wire.dtype, "Subtract a constant from it.")
         return self._wire_chances(wire) if output.classifies else wire
 
     def _refuse_text(self, plain: Wire) -> None:
         if plain.dtype == "string" or (plain.classes and self.output.task == "elementwise"):
             example = f", such as {self._chosen[0].example}" if self._chosen[0].example else ""
-            why = "too many or too long to be classes" if plain.classes is None else "not numbers"
+            if plain.classes is None and self.output.classifies:
+                raise DataError(
+                    f"{self._subject} are text{example}, and are too many or too long to be "
+                    f"classes. The limits are {MAX_CLASSES:,} classes, {LONGEST_CLASS} characters "
+                    f"in a name, and {MAX_CLASS_BYTES:,} in all. Number them from 0 yourself."
+                )
             raise DataError(
-                f"{self._subject} are text{example}, and so are {why}. Correct the values; or, "
-                "for classes, use a cross-entropy loss."
+                f"{self._subject} are text{example}, and so are not numbers. Correct the values; "
+                "or, for classes, use a cross-entropy loss."
             )
 
     def _wire_chances(self, wire: Wire) -> Wire:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.encodings import require_known_values
 from cerebro.data.tensors.view import View
 from cerebro.models.artifact import ModelArtifact, average_outputs
 from cerebro.models.card import ModelCard
@@ -36,6 +37,7 @@ class Predictor:
         members = zip(artifact.members, forwards, strict=True)
         self._views = [_make_view(member.card, forward) for member, forward in members]
         self._forwards, self._weights = forwards, artifact.weights
+        self._encodings = artifact.card.signature.encodings
         self._logits = count_logits(artifact.card.signature)
         card, width = artifact.card, max(1, self._views[0].row_bytes // 4)
         self._chunk_rows = max(1, _CHUNK_VALUES // width)
@@ -49,6 +51,7 @@ class Predictor:
     def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
         """Makes a table of only the new columns, which are null in a row that training drops."""
         self.require_room(table.num_rows)
+        require_known_values(self._encodings, table)
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, min(self._chunk_rows, table.num_rows))
@@ -97,7 +100,7 @@ class Predictor:
 
 def _make_view(card: ModelCard, forward: Forward) -> View:
     wires = (*card.signature.input_wires, *getattr(forward, "more_wires", ()))
-    if card.stateful:  # a longer row is cut, since it cannot be predicted apart from the others
+    if card.stateful:  # a longer row cannot be predicted apart from the others
         wires = tuple(replace(wire, stretches=False) for wire in wires)
     return View(wires, card.signature.columns)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cerebro.data.tensors.wiring import PATH, Wire
-from cerebro.layout import Column, Selection, column_names
+from cerebro.layout import Column, Encoding, Selection, column_names
 
 Task = Literal["binary", "categorical", "sparse", "elementwise", "other"]
 
@@ -80,6 +80,20 @@ class Signature:
     @property
     def input_columns(self) -> list[str]:
         return column_names(*(wire.columns for wire in self.input_wires))
+
+    @property
+    def features(self) -> list[Column]:
+        """The input columns, as a table has them."""
+        return [self.columns[name].raw for name in self.input_columns]
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        return {name: each.encoding for name, each in self.columns.items() if each.encoding}
+
+    @property
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        """Each ragged label, with the feature for whose every item it must have one."""
+        return tuple((each.labels[0], each.steps_of) for each in self.outputs if each.steps_of)
 
     @property
     def is_by_column(self) -> bool:

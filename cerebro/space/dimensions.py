@@ -5,10 +5,13 @@ import random
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from cerebro.checks import finite_number, positive_number
 from cerebro.errors import ConfigError
+
+MAX_OPTIONS = 100_000
 
 _UNLIKELY_EXPONENT = 10
 
@@ -109,7 +112,12 @@ def hp_choice(options: Iterable[Any]) -> Choice:
             f"hp_choice takes a list of options, in a fixed order; got {options!r}. "
             "Write, for example, hp_choice([16, 64])."
         )
-    choice = Choice(tuple(options))
+    choice = Choice(tuple(islice(options, MAX_OPTIONS + 1)))
+    if len(choice.options) > MAX_OPTIONS:
+        raise ConfigError(
+            f"hp_choice got over {MAX_OPTIONS:,} options, which is the limit. For a range of "
+            "integers, write hp_quniform(low, high, 1)."
+        )
     if not choice.options:
         raise ConfigError("hp_choice got no options. Give it at least one.")
     return choice

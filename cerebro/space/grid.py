@@ -1,8 +1,9 @@
 """Listing and counting the points of a space."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice, product
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 from typing import Any
 
 from cerebro.events import Point
@@ -30,20 +31,36 @@ def count_points(node: Any, path: str) -> float:
     )
 
 
-def list_points(node: Any, path: str) -> list[Point]:
-    """Every point, with the last dimension changing fastest."""
-    if isinstance(node, Range):
-        return [{path: value} for value in node.values()]
-    if isinstance(node, Choice):
-        options = enumerate(children(node, path))
-        return [
-            {path: n, **point} for n, (at, child) in options for point in list_points(child, at)
-        ]
-    return [
-        {key: value for part in (settled, *parts) for key, value in part.items()}
-        for settled, _, rest in _ways(node, path)
-        for parts in product(*(list_points(child, where) for where, child in rest))
-    ]
+class Grid(Sequence[Point]):
+    """A node's points, with the last dimension changing fastest. Each is made on demand."""
+
+    def __init__(self, node: Any, path: str) -> None:
+        self._range, self._path = node if isinstance(node, Range) else None, path
+        self._branches: list[tuple[Point, list[Grid]]] = []  # what each settles, and what is left
+        if isinstance(node, Choice):
+            options = enumerate(children(node, path))
+            self._branches = [({path: n}, [Grid(child, at)]) for n, (at, child) in options]
+        elif self._range is None:
+            grids: dict[str, Grid] = {}
+            for settled, _, rest in _ways(node, path):
+                grids |= {at: Grid(child, at) for at, child in rest if at not in grids}
+                self._branches.append((settled, [grids[at] for at, _ in rest]))
+        self._ends = list(accumulate(math.prod(map(len, rest)) for _, rest in self._branches))
+
+    def __len__(self) -> int:
+        return int(self._range.size) if self._range else self._ends[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        if self._range:
+            return {self._path: self._range.multiple(self._range.steps[index])}
+        branch = bisect_right(self._ends, index)
+        (settled, rest), parts = self._branches[branch], []
+        index -= self._ends[branch - 1] if branch else 0
+        for grid in reversed(rest):
+            index, own = divmod(index, len(grid))
+            parts.append(grid[own])
+        return {key: value for part in (settled, *reversed(parts)) for key, value in part.items()}
 
 
 def _ways(node: Any, path: str) -> Iterator[Way]:
@@ -67,6 +84,6 @@ def _with_member(ways: Iterator[Way], key: Any, member: Child, is_parent: bool) 
         if not is_parent:
             yield point, params, [*rest, found]
             continue
-        for part in list_points(child, where):
+        for part in Grid(child, where):
             value = resolve(child, where, lambda at, _, part=part: part[at], {}, False)  # type: ignore[misc]
             yield point | part, params | {key: value}, rest

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,10 +13,10 @@ from cerebro.seeds import derive_seed
 from cerebro.space.conditions import parents_in
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.distributions import as_dimension
-from cerebro.space.grid import MAX_GRID, count_points, list_points
+from cerebro.space.grid import MAX_GRID, Grid, count_points
 from cerebro.space.nodes import Child, Pick, children, refill, resolve
 
-MAX_DEPTH = 32
+MAX_DEPTH, MAX_VALUES = 32, 1_000_000
 _MOST_COMPARED = 128
 
 
@@ -34,7 +34,13 @@ class Space:
                 f"search_space must be a dict of names to hp_* or constants; got {root!r}. "
                 'Write, for example, {"width": hp_choice([16, 64])}.'
             )
-        self.root = _adopt(dict(root) if isinstance(root, Mapping) else root, "", 0)
+        root = dict(root) if isinstance(root, Mapping) else root
+        if _count_values(root, 0, {}) > MAX_VALUES:
+            raise ConfigError(
+                f"search_space holds over {MAX_VALUES:,} values, which is the limit. Keep a large "
+                "constant in an array, or outside the space."
+            )
+        self.root = _adopt(root, "")
         self.dimensions = {
             path: node for path, node in _nodes(self.root) if isinstance(node, Choice | Range)
         }
@@ -74,7 +80,7 @@ class Space:
         """How many points it has, which may be infinite."""
         return count_points(self.root, "") if self._continuous() is None else math.inf
 
-    def grid(self) -> list[Point]:
+    def grid(self) -> Sequence[Point]:
         """Every point, with the last dimension changing fastest."""
         path = self._continuous()
         if path is not None:
@@ -89,7 +95,7 @@ class Space:
                 f"The grid has {f'{size:,}' if size < math.inf else 'too many'} points, and the "
                 f"limit is {MAX_GRID:,}. Give fewer options, or use RandomSearch."
             )
-        return list_points(self.root, "")
+        return Grid(self.root, "")
 
     def params(self, point: Point) -> dict[str, Any]:
         """What the builder gets for a point."""
@@ -141,14 +147,24 @@ def _drop_fractions(value: Any) -> Hashable:
     return float if isinstance(value, float) and not value.is_integer() else value
 
 
-def _adopt(node: Any, path: str, depth: int) -> Any:
-    """`node`, with a dimension for each library's distribution. Without any it is not copied."""
+def _count_values(node: Any, depth: int, counted: dict[tuple[int, int], int]) -> int:
+    """Counts the nodes of the tree. A container that several others hold is walked only once."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"search_space is nested over {MAX_DEPTH} levels deep. Flatten it.")
+    if isinstance(node, list | tuple | dict) and len(node) > MAX_VALUES:
+        return len(node)
+    if (id(node), depth) not in counted:
+        inner = (_count_values(child, depth + 1, counted) for _, child in children(node, ""))
+        counted[id(node), depth] = 1 + sum(inner)
+    return counted[id(node), depth]
+
+
+def _adopt(node: Any, path: str) -> Any:
+    """`node`, with a dimension for each library's distribution. Without any it is not copied."""
     if not isinstance(node, Choice | dict | list | tuple):
         return as_dimension(node, path)
     before = children(node, path)
-    after = [_adopt(child, where, depth + 1) for where, child in before]
+    after = [_adopt(child, where) for where, child in before]
     if all(new is old for new, (_, old) in zip(after, before, strict=True)):
         return node
     if isinstance(node, Choice):

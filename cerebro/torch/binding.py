@@ -40,6 +40,7 @@ Sample = Callable[[View, int], list[Array]]
 
 _BATCH_ROWS, _SEARCHED_ROWS, _BOUND_ITEMS = 32, 1024, 4
 _CLASS_LOSS = "nn.CrossEntropyLoss()"
+_LOOKUPS = torch.nn.Embedding, torch.nn.EmbeddingBag
 _TASKS: dict[str, tuple[Task, bool]] = {  # by the name of torch's loss, with `from_logits`
     **dict.fromkeys(("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss"), ("sparse", True)),
     **dict.fromkeys(("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"), ("binary", True)),
@@ -75,7 +76,8 @@ def bind(estimator: Estimator, layout: Layout, sample: Sample) -> Signature:
         _make_input_port(estimator.model, key, [columns[name] for name in group], label)
         for key, group in groups.items()
     ]
-    binding = Binding(estimator, layout, class_loss=_CLASS_LOSS)
+    looks_up = any(isinstance(each, _LOOKUPS) for each in estimator.model.modules())
+    binding = Binding(estimator, layout, class_loss=_CLASS_LOSS, looks_up=looks_up)
     nesting = {key: n for n, key in enumerate(groups)} if isinstance(features, dict) else 0
     draft = binding.inputs(ports, nesting)
     rows = pick_rows(estimator, draft, sample)
@@ -190,7 +192,11 @@ def _make_input_port(model: Any, name: str, columns: list[Column], label: str) -
         return Port(name, form.shape, "float32", image=form)
     columns = [column.as_time or column for column in columns]
     if text := [column.name for column in columns if column.is_text]:
-        raise DataError(f"A model takes tensors, so the text in {listed(text)} needs a collate_fn.")
+        example = next(column.example for column in columns if column.is_text)
+        raise DataError(
+            f"A model takes tensors, so the text in {listed(text)} needs a collate_fn; or, if it "
+            f"names categories, categorical={text[:5]!r}. One value is {example or 'a number'}."
+        )
     return Port(name, None, wiring.natural_dtype(columns))
 
 
@@ -208,7 +214,11 @@ def _wire_by_column(
     apart.feature_columns = {name: (name,) for name in features}
     apart.label_columns = {name: (name,) for name in labels}
     ports = [
-        Port(c.name, (None, *c.shape[1:]) if 0 in c.ragged else c.shape, wiring.natural_dtype([c]))
+        Port(
+            c.name,
+            (None, *c.shape[1:]) if 0 in c.ragged else c.shape,
+            wiring.natural_dtype([c], exact=True),
+        )
         for c in map(columns.__getitem__, features)
     ]
     draft = Binding(apart, layout, takes_records=True).inputs(ports, None)

@@ -45,6 +45,10 @@ class Estimator(BaseEstimator):
         compile: Whether to train through `torch.compile`.
         feature_columns: This trial's own, in place of the search's.
         label_columns: Likewise.
+        categorical: Features that arrive as int64 codes: a value's place in the training rows'
+            vocabulary, from 1, and 0 for any other value.
+        standardize: Features that arrive less their training mean, over their deviation.
+        truncate: Whether a row that is longer than a fixed input is cut, and not refused.
         row_filter: A `pyarrow.compute.Expression`. The trial trains and is validated on the rows
             for which it is true.
         sample_weight_column: Weights each row's loss, in training and in validation.
@@ -81,6 +85,9 @@ class Estimator(BaseEstimator):
     compile: bool = False
     feature_columns: Any = None
     label_columns: Any = None
+    categorical: Any = None
+    standardize: Any = None
+    truncate: bool = False
     row_filter: Any = None
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None

@@ -44,7 +44,7 @@ def save(artifact: ModelArtifact, path: str) -> None:
 def _save_pyfunc(artifact: ModelArtifact, path: str) -> None:
     signature = artifact.card.signature
     contents, files = dump_model(artifact)
-    columns = [signature.columns[name] for name in signature.input_columns]
+    columns = signature.features
     inputs = [_spec(column.name, _dtype(column), len(column.shape)) for column in columns]
     outputs = [
         _spec(p.name, p.class_dtype or "float64", p.rank) for p in list_predictions(signature)
@@ -98,7 +98,7 @@ def _load_pyfunc(path: str) -> _Pyfunc:
 def _dtype(column: Column) -> str:
     """The column's type in pandas, where integers with gaps are floats."""
     if column.time == "instant":
-        return "datetime64"
+        return "datetime64" if column.zone in (None, "", "UTC") else RECORDS  # MLflow drops zones
     return "float64" if column.missing and not column.is_text else column.dtype
 
 

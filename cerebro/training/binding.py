@@ -8,7 +8,8 @@ from typing import Any
 
 from cerebro.data.profiling.profiles import column_in, usable_columns
 from cerebro.data.tensors import wiring
-from cerebro.data.tensors.wiring import Port, Wire
+from cerebro.data.tensors.decoding import missing_error
+from cerebro.data.tensors.wiring import Port, Wire, refuse_long_rows
 from cerebro.errors import DataError
 from cerebro.layout import RECORDS, Column, Layout, column_names
 from cerebro.models.labels import LabelWiring, narrow_classes, wire_plain_labels
@@ -25,6 +26,7 @@ class Binding:
             columns need not fit the model as they are.
         class_loss: What the framework calls its cross-entropy over class numbers, for messages.
         takes_records: Whether a user's function is handed the rows as Python's own values.
+        looks_up: Whether the model has an embedding or another lookup of ids.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Binding:
         transformed: bool = False,
         class_loss: str = '"sparse_categorical_crossentropy"',
         takes_records: bool = False,
+        looks_up: bool = False,
     ) -> None:
         self.features = estimator.feature_columns or layout.features
         self._labels = layout.labels if estimator.label_columns is None else estimator.label_columns
@@ -43,6 +46,8 @@ class Binding:
         self._weights = self._wire_weights(estimator.sample_weight_column, layout)
         names = column_names(self.features, self._labels, *(w.columns for w in self._weights))
         self._columns = usable_columns(layout, names, self._filtered)
+        self._truncates, self._looks_up = estimator.truncate, looks_up
+        self._withhold_fills_from_labels(layout.rows)
         if not takes_records:
             refuse_records(self._columns.values())
         self._inputs: list[Wire] = []
@@ -61,6 +66,8 @@ class Binding:
             wiring.wire_input(group, port, self._columns, self._strict, self._filtered)
             for group, port in zip(groups, ports, strict=True)
         ]
+        if self._looks_up:
+            self._inputs = [replace(w, may_be_ids="float" in w.dtype or None) for w in self._inputs]
         labels, first = self._labels, len(self._inputs)
         if len(labels) > 1 and not isinstance(labels, dict) and self._has_text(labels):
             labels = {name: (name,) for name in labels}  # text cannot stand beside another column
@@ -100,6 +107,23 @@ class Binding:
             outputs.append(output)
         return self._make_signature(wires, nested(numbers) if routed else None, outputs)
 
+    def _withhold_fills_from_labels(self, rows: int) -> None:
+        """A number that fills all columns is meant for features. It must not invent labels."""
+        for name in set(column_names(self._labels)).difference(column_names(self.features)):
+            if (column := self._columns[name]).fills_all:
+                self._columns[name] = replace(column, fill=None)
+                if column.missing and not self._filtered:
+                    raise missing_error(name, column.missing, rows)
+
+    def _settle_cutting(self, wire: Wire) -> Wire:
+        """Has the wire cut long rows if that was asked for, and otherwise refuses any."""
+        column = self._columns[wire.columns[0]]
+        if self._truncates and any(self._columns[name].ragged for name in wire.columns):
+            return replace(wire, truncates=True)
+        if wire.padded_to and not self._filtered:
+            refuse_long_rows(column.name, column.shape, wire.padded_to)
+        return wire
+
     def _read_times(self, names: Sequence[str], port: Port) -> None:
         """Takes text that spells dates, as in a CSV, for those, where it could not go as text."""
         has_numbers = not all(self._columns[name].is_text for name in names)
@@ -115,12 +139,19 @@ class Binding:
         lone = (wire for wire in self._inputs if wire.padded_to)
         return next((w for w in lone if label.pairs_with(self._columns[w.columns[0]])), None)
 
+    def _find_input_of_length(self, steps: int) -> Wire | None:
+        """The ragged input whose steps an output seems to follow, though its labels do not."""
+        lone = (w for w in self._inputs if w.padded_to and 0 in self._columns[w.columns[0]].ragged)
+        return next((wire for wire in lone if wire.shape[0] == steps), None)
+
     def _wire_labels(self, output: Output, port: Port) -> tuple[Wire, Output]:
         """The wire of an output's labels, and the output with what they tell of it."""
         chosen = [self._columns[name] for name in output.labels]
         if self._strict and port.image and wiring.holds_files(chosen) and not chosen[0].classes:
             if output.task == "binary":
-                port = replace(port, image=port.image.as_fractions())
+                is_mask = chosen[0].name not in column_names(self.features)
+                image = replace(port.image.as_fractions(), is_mask=is_mask or None)
+                port = replace(port, image=image)
             if output.task not in ("sparse", "categorical"):
                 wire = wiring.wire_images(chosen[0], replace(port, dtype=self._floatx))
                 return wire, replace(output, task="elementwise")
@@ -135,6 +166,8 @@ class Binding:
         output = replace(output, padded_axes=max(chosen[0].ragged) + 1)
         if paired and steps == wire.shape[0]:
             return wire, replace(output, steps_of=paired.columns[0])
+        if self._strict and (followed := self._find_input_of_length(wire.shape[0])):
+            return wire, replace(output, steps_of=followed.columns[0])  # reading names the rows
         warnings.warn(
             f'No feature has rows as long as those of the label "{chosen[0].name}", so transform '
             f'cannot tell where a row ends, and gives every step of the output "{output.name}".',
@@ -148,10 +181,8 @@ class Binding:
         Its columns lack what only binding needs, which may be large, or private.
         """
         wires = (*self._inputs, *labels, *(self._pad_weights(w, labels) for w in self._weights))
-        lean = {
-            name: replace(c, classes=None, example=None, as_time=None)
-            for name, c in self._columns.items()
-        }
+        wires = tuple(map(self._settle_cutting, wires))
+        lean = {name: replace(c, classes=None, example=None) for name, c in self._columns.items()}
         weights = len(wires) - 1 if self._weights else None
         transformed = not self._strict
         return Signature(wires, self._nesting, nesting, tuple(outputs), lean, transformed, weights)

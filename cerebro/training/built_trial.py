@@ -21,6 +21,7 @@ from cerebro.models.logits import count_logits
 from cerebro.training import datasets, frameworks
 from cerebro.training.builds.identity import identify
 from cerebro.training.builds.inventory import compact
+from cerebro.training.encoding import encode_columns
 from cerebro.training.evaluation.answers import answer, name_labels
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
 from cerebro.training.evaluation.predicted import Predicted, joined, prepare_for_scorer
@@ -71,7 +72,7 @@ class BuiltTrial:
                 )
             self.identity = identify(self.estimator, hop, spec.settings)
             self._framework = frameworks.named(self.estimator.framework)
-            layout = spec.layout
+            layout = encode_columns(self.estimator, spec.layout, loader.store)
             if layout.indexing:
                 self.loader = self._open_datasets(spec, hop)
                 layout, sharing = self.loader.layout, sharing.with_loader(self.loader)

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyarrow.compute as pc
 
-from cerebro.checks import check_integer, finite_number
+from cerebro.checks import check_integer, finite_number, listed, one_of
 from cerebro.data.tensors.wiring import as_selection
 from cerebro.errors import ConfigError
+from cerebro.layout import column_names
 from cerebro.parallel.settings import DataParallel
 
 _KINDS = {
@@ -42,6 +43,9 @@ class BaseEstimator:
     batch_size: int = 32
     feature_columns: Any = None
     label_columns: Any = None
+    categorical: Any = None
+    standardize: Any = None
+    truncate: bool = False
     row_filter: Any = None
     sample_weight_column: str | None = None
     class_weight: Mapping[Any, float] | None = None
@@ -81,12 +85,25 @@ def check_common_options(estimator: BaseEstimator) -> None:
     for name in ("feature_columns", "label_columns"):
         if (columns := getattr(estimator, name)) is not None:
             setattr(estimator, name, as_selection(name, columns, name == "label_columns"))
+    _check_encodings(estimator)
+    one_of("truncate", estimator.truncate, (True, False))
+    for name in ("categorical", "standardize", "truncate"):
+        if not getattr(estimator, name):  # a stored search's inventory, which lacks it, must match
+            vars(estimator).pop(name, None)
     for name, (kind, expected) in _KINDS.items():
         if not isinstance(getattr(estimator, name), kind | None):
             raise ConfigError(f"{name} must be {expected}; got {getattr(estimator, name)!r}.")
     for label, weight in (estimator.class_weight or {}).items():
         if finite_number(f"class_weight[{label!r}]", weight) < 0:
             raise ConfigError(f"class_weight[{label!r}] must not be negative; got {weight!r}.")
+
+
+def _check_encodings(estimator: BaseEstimator) -> None:
+    for name in ("categorical", "standardize"):
+        if (columns := getattr(estimator, name)) is not None:
+            setattr(estimator, name, tuple(column_names(as_selection(name, columns, True))))
+    if both := set(estimator.categorical or ()).intersection(estimator.standardize or ()):
+        raise ConfigError(f"{listed(both)} is in both categorical and standardize. Choose one.")
 
 
 def check_function(name: str, function: Any, *parameters: str) -> None:

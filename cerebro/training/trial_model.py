@@ -151,7 +151,7 @@ class TrialModel(MetricFacts, EpochHooks):
 
     def __init__(self, estimator: BaseEstimator, signature: Signature) -> None:
         self.signature = signature
-        self.view = View(signature.wires, signature.columns, estimator.row_filter)
+        self.view = View(signature.wires, signature.columns, estimator.row_filter, signature.pairs)
         self.progress = Progress()
 
     # Its state

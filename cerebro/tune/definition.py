@@ -189,15 +189,16 @@ class SearchDefinition:
             made = self._provide_datasets(data, validation_data)
             return lambda _: made
         validation = self.validation if validation_data is None else None
+        return partial(self._open_table, data, validation_data, validation)
 
-        def provider(request: Request) -> DataProvider:
-            engine = request.engine
-            opener = partial(open_tables, partial(engine.source, self.store), data, validation_data)
-            return self._from_table(
-                self.store, request.requirements, engine.map, opener, validation, request.settings
-            )
-
-        return provider
+    def _open_table(
+        self, data: Any, validation_data: Any, validation: Validation | None, request: Request
+    ) -> DataProvider:
+        engine = request.engine
+        opener = partial(open_tables, partial(engine.source, self.store), data, validation_data)
+        return self._from_table(
+            self.store, request.requirements, engine.map, opener, validation, request.settings
+        )
 
     def make_default_provider(self) -> OpenProvider:
         """What opens the provider of a search that is started without data."""
@@ -237,7 +238,12 @@ class SearchDefinition:
                 f"Prepared data is split already, so {self.validation!r} would have no effect. "
                 "Call fit(data), or give a Holdout to prepare_data."
             )
-        provider = FromPrepared(self.store, request.requirements, request.engine.map)
+        store = self.store
+        open_copy = partial(self._open_table, store.train_path, store.val_path, None, request)
+        parts = store, request.requirements, request.engine.map
+        provider = FromPrepared(*parts, open_copy if request.settings.shuffle else None)
+        if self.validation != Arguments.validation:
+            provider.require_split_by(self.validation)
         if request.settings.in_order and provider.is_shuffled:
             raise ConfigError(
                 'prepare_data has shuffled these rows, so shuffle="never" cannot give the table\'s '

@@ -6,17 +6,19 @@ from contextlib import closing
 from functools import cached_property, partial
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from cerebro.backend.frames import find_library, spark_ml
 from cerebro.data.datasets import as_dataset, is_dataset, is_frame, refuse_dataset
 from cerebro.data.loading.stacking import stacked
+from cerebro.data.sources.csv.rows import CSVRows
 from cerebro.data.sources.drift import conform
-from cerebro.data.sources.extending import with_columns
+from cerebro.data.sources.extending import refuse_existing, with_columns
 from cerebro.data.sources.formats import Stored
 from cerebro.data.sources.hugging_face.datasets import add_columns
 from cerebro.data.sources.opening import measure, open_rows
-from cerebro.data.sources.source import ColumnRequest
+from cerebro.data.sources.source import AS_WRITTEN, ColumnRequest
 from cerebro.data.sources.tables import is_instance, kind_of
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
@@ -151,6 +153,7 @@ class TrainedModel:
         blocks = read_in_blocks(rows, self._artifact.card)
         new = self._predictor.predict_items(blocks, predictions)
         if is_instance(data, "datasets", "Dataset") and not is_dataset(data):
+            refuse_existing(data.column_names, new.column_names)
             return add_columns(data, new)
         if not is_frame(data):
             return new
@@ -197,16 +200,43 @@ def is_pretrained(model: TrainedModel) -> bool:
     return serving.is_pretrained(stored) and not other_folds
 
 
-def transform_file(model: TrainedModel, path: Any) -> Iterator[pa.Table]:
-    """Transforms a file a part at a time. There is at least one part, and all have one schema."""
-    signature = model._artifact.card.signature
-    names = () if signature.items else tuple(signature.input_columns)
-    text = [name for name in names if signature.columns[name].is_text]
-    columns = ColumnRequest(names, True, in_order=bool(model._artifact.card.stateful))
-    with closing(open_rows(model._store, path, columns, text)) as rows:
-        schema = measure(rows, columns, as_text=True).schema
-        tables = (conform(table, schema) for table in stacked(rows.tables()))
-        if model._artifact.card.stateful:  # its state runs on through all rows
-            yield model.transform(pa.concat_tables(tables))
-        else:
-            yield from map(model.transform, tables)
+def transform_file(model: TrainedModel, path: Any, as_text: bool = False) -> Iterator[pa.Table]:
+    """Transforms a file a part at a time. There is at least one part, and all have one schema.
+
+    With `as_text`, each of a CSV file's cells stays the text that it was.
+    """
+    card = model._artifact.card
+    features = [] if card.signature.items else card.signature.features
+    trained = {column.name: column for column in features}
+    request = ColumnRequest(
+        tuple(trained), True, in_order=bool(card.stateful), carries="text" if as_text else "values"
+    )
+    with closing(open_rows(model._store, path, request, trained)) as rows:
+        schema = measure(rows, request).schema
+        tables: Iterator[pa.Table] = (conform(table, schema) for table in stacked(rows.tables()))
+        if card.stateful:  # its state runs on through all rows
+            tables = iter([pa.concat_tables(tables)])
+        takes_gaps = all(column.drop or column.fill is not None for column in features)
+        for table in tables:
+            if isinstance(rows, CSVRows) and not (takes_gaps and features):
+                yield _put_back_as_written(_transform_around_empty_rows(model, table))
+            else:
+                yield _put_back_as_written(model.transform(table))
+
+
+def _transform_around_empty_rows(model: TrainedModel, table: pa.Table) -> pa.Table:
+    """A spreadsheet's empty rows stay, with no prediction."""
+    is_filled = np.zeros(len(table), bool)
+    for column in table.columns:
+        is_filled |= column.is_valid().to_numpy()
+        if is_filled.all():
+            return model.transform(table)
+    scored = model.transform(table.filter(is_filled))
+    return scored.take(pa.array(is_filled.cumsum() - 1, mask=~is_filled))
+
+
+def _put_back_as_written(table: pa.Table) -> pa.Table:
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    for copy in [name for name in columns if name.endswith(AS_WRITTEN)]:
+        columns[copy.removesuffix(AS_WRITTEN)] = columns.pop(copy)
+    return table if len(columns) == table.num_columns else pa.table(columns)

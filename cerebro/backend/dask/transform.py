@@ -15,6 +15,7 @@ from distributed import get_worker
 
 from cerebro.backend.dask.strings import columns_at_risk, refuse_printed_arrays
 from cerebro.backend.predictors import predictor
+from cerebro.data.sources.extending import refuse_existing
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.tables import require_columns, to_arrow
 from cerebro.models.artifact import ModelArtifact
@@ -29,9 +30,10 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
     """`frame` with the predictions added, lazily."""
     signature = artifact.card.signature
     require_columns(signature.input_columns, [str(name) for name in frame.columns])
+    refuse_existing(frame.columns, [each.name for each in predictions])
     packed = pickle.dumps(artifact)
     key = f"cerebro-model-{hashlib.sha256(packed).hexdigest()[:32]}"
-    columns = {name: signature.columns[name] for name in signature.input_columns}
+    columns = {column.name: column for column in signature.features}
     scorer = _Scorer(
         key,
         frameworks.read_setup([artifact.card.framework]),

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from pyspark.sql import functions as F
+from pyspark.sql.types import StringType, StructField, StructType
 
 from cerebro.backend.spark.cluster import SPARK_ERRORS, first_line
 from cerebro.backend.spark.source import SparkSource
@@ -45,7 +46,7 @@ def open_files(session: Any, store: OpenStore, data: Any, columns: ColumnRequest
         if isinstance(data, str | os.PathLike) and not is_saved_dataset(store, data):
             files = TableFiles.at(store, data)
             path = files.path
-            if files.format == "Parquet" and not files.reader().encoded:
+            if files.format == "Parquet" and not files.reader(columns).encoded:
                 return SparkSource(store, _read_parquet(session, files, columns), columns)
     except _NotForSpark as cause:
         warnings.warn(
@@ -60,7 +61,7 @@ def _read_parquet(session: Any, files: TableFiles, columns: ColumnRequest) -> An
     """Reads the rows that Arrow would. Given a folder, Spark passes over plain subfolders."""
     if not (files.store.is_folder or files.path.startswith("hdfs://")):
         raise _NotForSpark("only local and HDFS paths are given to Spark")
-    keys = hive.key_types(files.names)
+    keys = hive.key_types(files.names, columns.requires)
     is_regular = all(
         name.count("/") == len(keys) and list(hive.keys_in(name)) == list(keys)
         for name in files.names
@@ -73,11 +74,17 @@ def _read_parquet(session: Any, files: TableFiles, columns: ColumnRequest) -> An
         paths = [f"{files.folder}/{name}" for name in files.names]
     try:
         # Hadoop does not decode percent escapes, but it does expand these.
-        frame = reader.parquet(*(_uri(re.sub(r"([\\*?\[\]{}])", r"\\\1", p)) for p in paths))
+        uris = [_uri(re.sub(r"([\\*?\[\]{}])", r"\\\1", path)) for path in paths]
+        frame = reader.parquet(*uris)
         found = dict(frame.dtypes)
+        if texts := [key for key in keys if keys[key] == "string" != found.get(key)]:
+            fields = [
+                StructField(f.name, StringType()) if f.name in texts else f for f in frame.schema
+            ]
+            frame = reader.schema(StructType(fields)).parquet(*uris)  # or 01234 would lose its 0
     except SPARK_ERRORS as error:
         raise _NotForSpark(first_line(error)) from error
-    for key in filter(columns.requires, keys):  # Spark makes dates of keys, and never booleans
+    for key in filter(columns.requires, keys):  # Spark makes no booleans of keys
         if found.get(key) not in (alike := _KEY_TYPES[keys[key]]):
             frame = frame.withColumn(key, F.col(_quote(key)).cast(alike[-1]))
     return frame

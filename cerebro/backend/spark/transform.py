@@ -22,6 +22,7 @@ from cerebro.backend.predictors import predictor
 from cerebro.backend.spark.cluster import portable_call
 from cerebro.backend.spark.sessions import find_cluster
 from cerebro.backend.spark.task import read_task_gpus
+from cerebro.data.sources.extending import refuse_existing
 from cerebro.data.sources.tables import require_columns
 from cerebro.models.artifact import ModelArtifact
 from cerebro.models.predictions import Prediction
@@ -38,6 +39,8 @@ def transform(frame: Any, artifact: ModelArtifact, predictions: list[Prediction]
     """
     names = artifact.card.signature.columns_read(frame.columns)
     require_columns(names, frame.columns)
+    added = {each.name.lower() for each in predictions}  # Spark's names ignore case
+    refuse_existing(frame.columns, [name for name in frame.columns if name.lower() in added])
     cluster = find_cluster(frame.sparkSession)
     model = cluster.share(pickle.dumps(artifact))
     setup = frameworks.read_setup([artifact.card.framework])

@@ -1,14 +1,16 @@
 """Columns that lie in the names of folders, as in `year=2026/part-0.parquet`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from urllib.parse import unquote
 
+import pyarrow as pa
+
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_TYPES = {
-    "int64": re.compile(r"-?\d{1,18}"),
-    "double": re.compile(r"-?\d{1,15}(\.\d+)?([eE][-+]?\d+)?"),
-    "bool": re.compile("true|false", re.IGNORECASE),
+_TYPES: dict[str, tuple[re.Pattern[str], Callable[[str], object]]] = {
+    "int64": (re.compile(r"-?\d{1,18}"), int),
+    "double": (re.compile(r"-?\d{1,15}(\.\d+)?([eE][-+]?\d+)?"), float),
+    "bool": (re.compile("true|false", re.IGNORECASE), str.lower),
 }
 
 
@@ -25,19 +27,18 @@ def keys_in(file: str) -> dict[str, str | None]:
     return {unquote(k): None if v == _NULL else unquote(v) for k, equals, v in pairs if equals}
 
 
-def key_types(files: Iterable[str]) -> dict[str, str]:
-    """The first Arrow type that holds all of a key's values, for each key."""
-    return {key: _choose_type(texts) for key, texts in _values(files).items()}
+def key_types(
+    files: Iterable[str], is_named: Callable[[str], bool] = lambda key: False
+) -> dict[str, str]:
+    """Gives each key an Arrow type. It holds numbers only if those print as the folders are named.
+
+    A key that `is_named` by a search may have leading zeros, as `month=01` has, if no two merge.
+    """
+    return {key: _choose_type(texts, is_named(key)) for key, texts in _values(files).items()}
 
 
-def find_merged_folders(files: Iterable[str]) -> Iterator[list[str]]:
-    """Groups of folders whose names spell one number, as `v=1.1` and `v=1.10` do."""
-    for key, texts in _values(files).items():
-        if number := {"int64": int, "double": float}.get(_choose_type(texts)):
-            spellings: dict[float, list[str]] = {}
-            for text in sorted(texts):
-                spellings.setdefault(number(text), []).append(f"{key}={text}")
-            yield from (group for group in spellings.values() if len(group) > 1)
+def read_key(text: str | None, kind: str) -> pa.Scalar:
+    return pa.scalar(text, pa.string()).cast(kind)
 
 
 def _values(files: Iterable[str]) -> dict[str, set[str]]:
@@ -48,5 +49,11 @@ def _values(files: Iterable[str]) -> dict[str, set[str]]:
     return values
 
 
-def _choose_type(texts: set[str]) -> str:
-    return next((t for t, form in _TYPES.items() if all(map(form.fullmatch, texts))), "string")
+def _choose_type(texts: set[str], is_named: bool) -> str:
+    for kind, (form, convert) in _TYPES.items():
+        if all(map(form.fullmatch, texts)):
+            values = {text: convert(text) for text in texts}
+            is_exact = all(str(value).lower() == text.lower() for text, value in values.items())
+            is_distinct = len(set(values.values())) == len(texts)
+            return kind if is_exact or (is_named and is_distinct) else "string"
+    return "string"

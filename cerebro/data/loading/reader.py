@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cerebro.data.loading import hive, unischema
+from cerebro.data.loading.dictionaries import MOST_DECODED_BYTES, cut_by_decoded_size
 from cerebro.data.loading.disk_cache import DiskCache
 from cerebro.data.prepare.versions import PinnedFile, changed
 from cerebro.errors import DamagedData, DataError
@@ -84,6 +85,11 @@ class ArrowReader:
         keys = [pa.field(key, kind) for key, kind in self._keys.items() if key not in stored]
         return pa.schema([*own, *keys], own.metadata)
 
+    def list_moments(self, file: str) -> list[str]:
+        """Lists the columns that Spark wrote as moments in UTC, which Arrow reads with no zone."""
+        columns = self._footer(file).metadata.schema
+        return [each.path for each in columns if each.physical_type == "INT96"]
+
     def whole(self, file: str) -> Piece:
         return Piece(file, 0, self._footer(file).metadata.num_rows)
 
@@ -139,7 +145,7 @@ class ArrowReader:
 
     def _group(self, span: Span, names: list[str], most_rows: int) -> Iterator[pa.Table]:
         """The whole row group, as it is stored."""
-        file, metadata, _ = self._footer(span.file)
+        file, metadata, schema = self._footer(span.file)
         group = metadata.row_group(span.group)
         chunks = _chunks(group, names)
         small = sum(chunk.total_compressed_size for chunk in chunks) <= _FETCHED_WHOLE
@@ -154,12 +160,18 @@ class ArrowReader:
         buffer = 0 if small else max(64 << 10, BLOCK_BYTES // len(chunks))
         options = {"metadata": metadata, "buffer_size": buffer, "pre_buffer": False}
         options |= {"page_checksum_verification": True} if HAS_PAGE_CHECKSUMS else {}
-        parquet = self._open(Cursor(read, file.size), **options)
         rows = min(most_rows, _rows_in_block(group, chunks))
+        repeating = [chunk.path_in_schema for chunk in chunks if _may_swell(chunk, rows)]
+        parquet = self._open(Cursor(read, file.size), read_dictionary=repeating or None, **options)
         if self._versions is not None:  # the digest of a user's table goes by its blocks
             rows *= max(1, min(len(chunks) // _COLUMNS_TO_A_BLOCK, _MOST_BLOCKS_AT_ONCE))
         for batch in parquet.iter_batches(rows, [span.group], names, use_threads=False):
-            yield pa.Table.from_batches([batch])
+            for table in cut_by_decoded_size(pa.Table.from_batches([batch])):
+                yield (
+                    table.cast(pa.schema(map(schema.field, table.column_names)))
+                    if repeating
+                    else table
+                )
 
     def _block_rows(self, span: Span, names: list[str]) -> int:
         """How many rows of these columns take about `BLOCK_BYTES`."""
@@ -174,7 +186,7 @@ class ArrowReader:
                 codec = self.encoded.get(name)
                 columns.append(codec.decode(table[name]) if codec else table[name])
             elif name in self._keys:
-                value = pa.scalar(keys.get(name), pa.string()).cast(self._keys[name])
+                value = hive.read_key(keys.get(name), self._keys[name])
                 columns.append(pa.repeat(value, len(table)))
             else:
                 columns.append(pa.nulls(len(table)))
@@ -211,6 +223,15 @@ class ArrowReader:
 def _rows_in_block(group: Any, chunks: list[Any]) -> int:
     size = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in chunks)
     return int(max(1, BLOCK_BYTES * group.num_rows // max(size, 1)))
+
+
+def _may_swell(chunk: Any, rows: int) -> bool:
+    """Whether a chunk's dictionary is so large that a block of its entries could fill memory."""
+    if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+        return False
+    size, indices = chunk.total_uncompressed_size, 4 * chunk.num_values + (64 << 10)
+    pages = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+    return bool(size * rows > MOST_DECODED_BYTES and (pages <= indices or size <= 2 * BLOCK_BYTES))
 
 
 def _chunks(group: Any, names: list[str]) -> list[Any]:

@@ -1,7 +1,7 @@
 """What reading a remote store's data has shown, kept so that no later search must fetch it."""
 
 import hashlib
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import cerebro
@@ -30,6 +30,10 @@ class Note:
             if stored.get("name") == self._name:
                 return dict(stored["content"])
         return {}
+
+    def lock(self) -> AbstractContextManager[object]:
+        """Keeps others from doing the same work meanwhile."""
+        return self._store.lock(f"{self._path}.lock", wait=True)
 
     def write(self, content: dict[str, Any]) -> None:
         with suppress(StoreError):

@@ -1,6 +1,7 @@
 """Cutting a folder of Parquet files into partitions of equal size."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Protocol, TypeVar
 
+from cerebro.checks import listed
 from cerebro.data.loading import hive
 from cerebro.data.loading.reader import ArrowReader
 from cerebro.data.prepare.versions import changed, read_ends, read_stored_version
@@ -15,11 +17,17 @@ from cerebro.errors import DamagedData, DataError
 from cerebro.layout import FileVersion, Layout, Partition, Piece, Split
 from cerebro.storage.checksums import checksum
 from cerebro.storage.open_store import OpenStore
+from cerebro.storage.volumes.local import broken_links
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _UNFINISHED = ("._COPYING_", ".tmp", ".inprogress", ".partial", ".part", ".filepart", ".crdownload")
+_FOLDERS = r"([^._/][^/]*/)*"
+_IN_PROGRESS = re.compile(  # as Spark writes a folder, and as rsync copies a file
+    rf"{_FOLDERS}(_temporary/.*|\.spark-staging-.*|\.[^/]+\.(parquet|csv|jsonl?)\.[A-Za-z0-9]{{6}})"
+)
+_STARTED = re.compile(rf"{_FOLDERS}_started_\d+")  # by Databricks
 
 
 class Map(Protocol):
@@ -63,6 +71,30 @@ def is_data(file: str) -> bool:
 def is_unfinished(file: str) -> bool:
     """Whether a file is named as Hadoop, Flume, browsers and FTP clients name one in progress."""
     return file.endswith(_UNFINISHED) and not hive.is_hidden(file)
+
+
+def require_complete(
+    store: OpenStore, folder: str, files: list[str], counts: Callable[[str], bool] = is_data
+) -> None:
+    """Refuses a folder that lacks some of its rows. `counts` says whether a file would hold any."""
+    names = set(files)
+    unfinished = [
+        file
+        for file in files
+        if is_unfinished(file)
+        or _IN_PROGRESS.fullmatch(file)
+        or (_STARTED.fullmatch(file) and file.replace("_started_", "_committed_") not in names)
+    ]
+    if unfinished:
+        raise DataError(
+            f"{folder} is still being written or copied, or that broke off: it holds "
+            f"{listed(unfinished, 3)}. Wait for its end, or remove what is unfinished."
+        )
+    if store.is_folder and (links := sorted(filter(counts, broken_links(folder)))):
+        raise DataError(
+            f"{folder} holds links to nothing: {listed(links, 3)}. Mount the disk that they lead "
+            "to, or remove them."
+        )
 
 
 def is_stray(file: str) -> bool:

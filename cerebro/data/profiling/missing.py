@@ -27,7 +27,7 @@ class Missing:
 
     default: Rule = "error"
     by_column: tuple[tuple[str, Rule], ...] = ()  # in order of name
-    labels: frozenset[str] = frozenset()  # which a strategy for all columns passes over
+    labels: frozenset[str] = frozenset()  # which a fill for all columns passes over
 
     @classmethod
     def of(cls, given: Any) -> "Missing":
@@ -40,7 +40,7 @@ class Missing:
         return repr(dict(self.by_column) or self.default)
 
     def rule(self, column: str) -> Rule:
-        if self.default in STRATEGIES and column in self.labels:
+        if self.default != "drop" and not self.by_column and column in self.labels:
             return "error"
         place = bisect_left(self.by_column, column, key=itemgetter(0))
         return dict(self.by_column[place : place + 1]).get(column, self.default)

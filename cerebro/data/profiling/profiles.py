@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,15 +25,16 @@ from cerebro.data.tensors.decoding import (
     not_a_number,
 )
 from cerebro.data.tensors.records import NULL, find_outline, holds_records
-from cerebro.data.tensors.times import parse_times
+from cerebro.data.tensors.times import can_mix_zones, parse_times
+from cerebro.data.tensors.wiring import lie_close
 from cerebro.errors import DataError
 from cerebro.layout import RECORDS, Column, Fill, Layout, Piece, Split, TimeKind
 from cerebro.storage.open_store import OpenStore
 
 MAX_CLASSES = 50_000
 
-_MAX_CLASS_BYTES = 1 << 20
-_LONGEST_CLASS = 256
+MAX_CLASS_BYTES = 1 << 20
+LONGEST_CLASS = 256
 _MOST_PROSE = 16 << 10  # that a layout keeps of a column, in case it names a small table's classes
 
 
@@ -58,6 +59,9 @@ class Tally:
     as_time: "Tally | None" = None  # of the times that its text spells, while all of it does
     values: int = 0  # in all rows, at any depth
     outline: str | None = None
+    zone: str | None = None
+    period: str | None = None
+    finest: float = math.inf  # the least gap between values, where those lie close together
 
     def add(self, column: Any) -> None:
         if self.problem:
@@ -115,11 +119,14 @@ class Tally:
         column = replace(
             column, row_bytes=math.ceil(self.nbytes / rows), missing=rows - self.present
         )
-        if self.as_time and self.as_time.dtype:
+        if self.as_time and self.as_time.dtype and not self.as_time.problem:
             column = replace(column, as_time=self.as_time.conclude(rows))
         steps = self.steps if 0 in ragged else None
         column = replace(column, example=self.example, time=self.time, steps=steps)
-        return self._with_classes(replace(column, outline=self.outline))
+        column = replace(column, outline=self.outline, zone=self.zone, period=self.period)
+        if lie_close(self.low, self.high):
+            column = replace(column, finest=min(self.finest, self.high - self.low))
+        return self._with_classes(column)
 
     def _with_classes(self, column: Column) -> Column:
         """The column with its classes, unless they are sentences that would swell the journal."""
@@ -142,6 +149,7 @@ class Tally:
         values = cells.leaves[~cells.bad] if cells.bad.any() else cells.leaves
         tally = Tally(self.name, set(), None, cells.rows - int(cells.missing.sum()), nbytes)
         tally.extents, tally.time, tally.values = cells.extents, cells.time, len(values)
+        tally.zone, tally.period = cells.zone if len(values) else None, cells.period
         tally.steps = int(cells.axes[0].lengths.sum()) if cells.axes else 0
         if len(values) and values.dtype == object:
             tally.dtype, tally.low, tally.high, tally.whole = cells.dtype, 0, 0, False
@@ -152,6 +160,8 @@ class Tally:
                 float(values.min()),
                 float(values.max()),
             )
+            if lie_close(tally.low, tally.high):
+                tally.finest = float(np.diff(np.unique(values)).min())
             if self.whole and values.dtype.kind == "f":
                 tally.whole = bool((values == np.rint(values)).all())
             if any(axis.places is not None for axis in cells.axes):  # sparse, with zeros unstored
@@ -176,7 +186,19 @@ class Tally:
             self.dtype, self.extents = other.dtype, other.extents
         elif other.dtype is not None or any(other.extents):
             self._unite(other)
-        self.time = self.time or other.time
+        if (
+            not can_mix_zones(self.zone, other.zone)
+            or len({self.period, other.period} - {None}) > 1
+        ):
+            raise DataError(
+                f'The times in column "{self.name}" have a zone in only some rows, or are periods '
+                "of different lengths. Give them all one kind."
+            )
+        self.time, self.period = self.time or other.time, self.period or other.period
+        self.zone = (
+            other.zone if self.zone in (None, "", "UTC") and other.zone is not None else self.zone
+        )
+        self.finest = min(self.finest, other.finest)
         if math.prod(extent[1] for extent in self.extents if extent) > MAX_ROW_WIDTH:
             raise DataError(
                 f'Column "{self.name}" has rows of over {MAX_ROW_WIDTH:,} values, which is the '
@@ -204,12 +226,16 @@ class Tally:
 
 
 def profile_partition(
-    store: OpenStore, split: Split, partition: int, statistics: bool
+    store: OpenStore,
+    split: Split,
+    partition: int,
+    statistics: bool,
+    only: Container[str] | None = None,
 ) -> dict[str, Tally]:
-    """A tally of every column that the partition has."""
+    """A tally of every column that the partition has, or of `only` these."""
     reader, tallies = ArrowReader.of(store, split), dict[str, Tally]()
     for piece in split.partitions[partition]:
-        names = Counter(reader.schema(piece.file).names)
+        names = Counter(n for n in reader.schema(piece.file).names if only is None or n in only)
         for name, count in names.items():
             tally = tallies.setdefault(name, Tally(name, set(), Gatherer() if statistics else None))
             if count > 1:
@@ -217,6 +243,8 @@ def profile_partition(
         for table in stacked(_usable_blocks(reader, piece, [tallies[name] for name in names])):
             for name, column in zip(table.column_names, table.columns, strict=True):
                 tallies[name].add(column)
+        for name in names.keys() & reader.list_moments(piece.file):
+            tallies[name].zone = tallies[name].zone or "UTC"
     return tallies
 
 
@@ -286,12 +314,10 @@ def _apply_rule(column: Column, missing: Missing, learnt: Mapping[str, Fill]) ->
         with suppress(DataError):  # a rule that suits only text fails once the times have a gap
             times = _apply_rule(times, missing, {})
         column = replace(column, as_time=times)
+    if rule in ("error", "drop"):
+        return replace(column, drop=rule == "drop")
     if rule not in STRATEGIES:
-        return (
-            replace(column, drop=rule == "drop")
-            if rule in ("error", "drop")
-            else _apply_fill(column, rule)
-        )
+        return replace(_apply_fill(column, rule), fills_all=not missing.by_column or None)
     if column.name in learnt:
         return _apply_fill(replace(column, strategy=str(rule)), learnt[column.name])
     if column.missing and not (column.is_text and rule != "most_frequent"):
@@ -339,7 +365,7 @@ def _distinct(values: Array, cells: Cells) -> set[Any] | None:
     if values.dtype != object:
         zero = {0} if any(axis.places is not None for axis in cells.axes) else set()
         return {int(value) for value in np.unique(values)[: MAX_CLASSES + 1]} | zero
-    if max(map(len, values), default=0) > _LONGEST_CLASS:
+    if max(map(len, values), default=0) > LONGEST_CLASS:
         return None
     try:
         return {value.decode() if cells.dtype == "bytes" else value for value in set(values)}
@@ -355,4 +381,4 @@ def _unite_classes(one: set[Any] | None, other: set[Any] | None) -> set[Any] | N
         return one
     both = one | other
     size = sum(len(value) for value in both if isinstance(value, str))
-    return both if len(both) <= MAX_CLASSES and size <= _MAX_CLASS_BYTES else None
+    return both if len(both) <= MAX_CLASSES and size <= MAX_CLASS_BYTES else None

@@ -3,7 +3,9 @@
 import math
 import re
 import string
+from bisect import bisect_right
 from collections import Counter
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,9 @@ from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.tensors.decoding import Array, Cells, decode, flat_rows
 from cerebro.layout import Column, Statistics
 
-MAX_VOCABULARY = 20_000
+MAX_VOCABULARY, MAX_VOCABULARY_LETTERS, LONGEST_TERM = 200_000, 4_000_000, 200
+MAX_WORDS = 20_000
 
-_COUNTED = 10 * MAX_VOCABULARY
-_LONGEST_TERM = 200
 _NO_PUNCTUATION = str.maketrans(string.ascii_uppercase, string.ascii_lowercase, string.punctuation)
 _WORD = re.compile(r"\S+", re.ASCII)  # as TextVectorization splits by default
 
@@ -31,15 +32,18 @@ class Gatherer:
         self._uneven = False
         self._terms: Counter[Any] = Counter()
         self._words: Counter[str] = Counter()
+        self._is_partial = False
 
     def add(self, name: str, column: Any, cells: Cells) -> None:
         present = cells.leaves[~cells.bad]
         if cells.dtype == "bytes":
-            texts = (term.decode(errors="ignore") for term in present if len(term) <= _LONGEST_TERM)
+            texts = (term.decode(errors="ignore") for term in present if len(term) <= LONGEST_TERM)
             self._count(Counter(texts), Counter())
         elif cells.dtype == "str":
             words = _WORD.findall(" ".join(present).translate(_NO_PUNCTUATION))
-            self._count(Counter(t for t in present if len(t) <= _LONGEST_TERM), Counter(words))
+            terms = Counter(term for term in present if len(term) <= LONGEST_TERM)
+            self._is_partial |= terms.total() < len(present)
+            self._count(terms, Counter(words))
         else:
             if (not cells.axes or present.dtype.kind in "iu") and (present % 1 == 0).all():
                 values, counts = np.unique(present.astype("int64"), return_counts=True)
@@ -54,6 +58,7 @@ class Gatherer:
 
     def merge(self, other: "Gatherer") -> None:
         self._uneven |= other._uneven
+        self._is_partial |= other._is_partial
         self._count(other._terms, other._words)
         if other._moments:
             self._combine(*other._moments)
@@ -75,20 +80,18 @@ class Gatherer:
         if column.fill is not None and not column.shape and rows > self._terms.total():
             self._terms[column.fill] += min(column.missing, rows - self._terms.total())
         self._terms.pop("", None)  # lookup layers keep it for padding
-        terms, words = (
-            _commonest(self._terms, MAX_VOCABULARY),
-            _commonest(self._words, MAX_VOCABULARY),
-        )
-        spoken = tuple(words) if column.dtype == "str" else None
-        return Statistics(mean, variance, tuple(terms), tuple(terms.values()), spoken)
+        terms = _commonest(self._terms, MAX_VOCABULARY)
+        words = tuple(_commonest(self._words, MAX_WORDS)) if column.dtype == "str" else None
+        is_partial = self._is_partial or len(terms) < len(self._terms) or None
+        return Statistics(mean, variance, tuple(terms), tuple(terms.values()), words, is_partial)
 
     def _count(self, terms: Counter[Any], words: Counter[str]) -> None:
         self._terms.update(terms)
-        self._words.update({w: n for w, n in words.items() if len(w) <= _LONGEST_TERM})
-        self._terms, self._words = (
-            Counter(_commonest(counts, _COUNTED // 2)) if len(counts) > _COUNTED else counts
-            for counts in (self._terms, self._words)
-        )
+        self._words.update({w: n for w, n in words.items() if len(w) <= LONGEST_TERM})
+        if len(self._terms) > 2 * MAX_VOCABULARY:
+            self._terms, self._is_partial = Counter(_commonest(self._terms, MAX_VOCABULARY)), True
+        if len(self._words) > 10 * MAX_WORDS:
+            self._words = Counter(_commonest(self._words, 5 * MAX_WORDS))
 
     def measure(self, values: Array) -> None:
         """Adds flat rows to the means and variances. A NaN is left out."""
@@ -110,4 +113,6 @@ class Gatherer:
 
 
 def _commonest(counts: Counter[Any], most: int) -> dict[Any, int]:
-    return dict(sorted(counts.items(), key=lambda item: (-item[1], str(item[0])))[:most])
+    found = sorted(counts.items(), key=lambda item: (-item[1], str(item[0])))[:most]
+    letters = accumulate(len(term) if isinstance(term, str) else 0 for term, _ in found)
+    return dict(found[: bisect_right(list(letters), MAX_VOCABULARY_LETTERS)])

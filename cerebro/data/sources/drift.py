@@ -1,6 +1,5 @@
 """One type for each column of a table whose files or partitions have drifted apart."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,16 +16,10 @@ from cerebro.errors import DataError
 
 
 class TypeChoice(NamedTuple):
-    """A type for a column.
-
-    Attributes:
-        holds: Whether it holds one part's values.
-        warning: What the user should hear if it is taken.
-    """
+    """A type for a column, with the test of whether it `holds` one part's values."""
 
     type: pa.DataType
     holds: Callable[[pa.ChunkedArray, pa.DataType], bool]
-    warning: str | None = None
 
 
 Misfits = Callable[[dict[str, TypeChoice]], Iterable[str]]
@@ -38,12 +31,11 @@ def common_schema(
     request: ColumnRequest,
     parts: str,
     find_misfits: Misfits,
-    as_text: bool = False,
 ) -> pa.Schema:
     """The schema that holds the rows of all `parts`, such as "files", each with its own schema.
 
-    A column that no type suits is refused if it is required, and otherwise left out. With
-    `as_text`, it is first tried as text.
+    A column that no type suits is refused if it is required. Any other is left out by a
+    search, and otherwise becomes text.
     """
     fields, drifted = {}, {}
     for name in schemas[0].names:
@@ -53,12 +45,11 @@ def common_schema(
             types = list(dict.fromkeys(field.type for field in own))
             if len(types) > 1:
                 drifted[name] = types
-    choices = {
-        name: list(_choices(name, types, request, as_text)) for name, types in drifted.items()
-    }
+    choices = {name: list(_choices(name, types, request)) for name, types in drifted.items()}
     for attempt in count():
         for name in [name for name in choices if attempt == len(choices[name])]:
-            _leave_out(name, drifted[name], request, parts)
+            if request.requires(name):
+                raise _refuse(name, drifted[name], parts)
             del choices[name], fields[name]
         if not choices:
             break
@@ -66,10 +57,6 @@ def common_schema(
         failed = set(find_misfits(tried))
         for name in (name for name in tried if name not in failed):
             fields[name] = fields[name].with_type(tried[name].type)
-            if warning := tried[name].warning:
-                warnings.warn(
-                    f"{_disagreement(name, drifted[name], parts)} {warning}", stacklevel=1
-                )
             del choices[name]
     return pa.schema(fields.values(), schemas[0].metadata)
 
@@ -77,7 +64,7 @@ def common_schema(
 def misfits(table: pa.Table, choices: dict[str, TypeChoice]) -> list[str]:
     """The columns whose values in this part do not fit their chosen type."""
     chosen = choices.items() if len(table) else ()
-    return [name for name, (kind, holds, _) in chosen if not holds(table[name], kind)]
+    return [name for name, (kind, holds) in chosen if not holds(table[name], kind)]
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -96,12 +83,12 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> Any:
         return pa.nulls(len(column), kind)
     if is_json(kind) and not is_json(column.type):
         return make_json_column(list_values(column))
+    if kind == pa.large_string() and not _fits_exactly(column, kind):
+        return make_json_column(list_values(column)).storage.cast(kind)
     return column.cast(kind, safe=False)
 
 
-def _choices(
-    name: str, types: list[pa.DataType], request: ColumnRequest, as_text: bool
-) -> Iterator[TypeChoice]:
+def _choices(name: str, types: list[pa.DataType], request: ColumnRequest) -> Iterator[TypeChoice]:
     """The types to try for a column, the best first."""
     if json_types := list(filter(is_json, types)):  # which holds any value
         yield TypeChoice(json_types[0], lambda column, kind: True)
@@ -113,11 +100,10 @@ def _choices(
     if widest is not None and (integers := retype(widest, _as_integer)) != widest:
         # pandas makes floats of integers, in a file where one is missing.
         yield TypeChoice(integers, _fits_exactly)
-        yield TypeChoice(widest, _fits_roughly, "Its integers above 2**53 are rounded.")
     # And it makes floats of anything, in a file where all are missing.
     yield from (TypeChoice(kind, _fits_as_it_is) for kind in types)
-    if as_text and not request.requires(name):
-        yield TypeChoice(pa.large_string(), _fits_exactly, "It is read as text.")
+    if not request.requires(name):
+        yield TypeChoice(pa.large_string(), lambda column, kind: True)
 
 
 def _fits_exactly(column: pa.ChunkedArray, kind: pa.DataType, safe: bool = True) -> bool:
@@ -161,13 +147,8 @@ def _as_integer(kind: pa.DataType) -> pa.DataType:
     return pa.int64() if pa.types.is_floating(kind) else kind
 
 
-def _leave_out(name: str, types: list[pa.DataType], request: ColumnRequest, parts: str) -> None:
-    if request.requires(name):
-        raise DataError(f"{_disagreement(name, types, parts)} Give it one type in every row.")
-    if not request.spares(name):
-        warnings.warn(f"{_disagreement(name, types, parts)} It is left out.", stacklevel=1)
-
-
-def _disagreement(name: str, types: list[pa.DataType], parts: str) -> str:
-    kinds = listed(map(str, types))
-    return f'The table\'s {parts} disagree on column "{name}", whose types are {kinds}.'
+def _refuse(name: str, types: list[pa.DataType], parts: str) -> DataError:
+    return DataError(
+        f'The table\'s {parts} disagree on column "{name}", whose types are '
+        f"{listed(map(str, types))}. Give it one type in every row."
+    )

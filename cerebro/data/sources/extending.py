@@ -2,15 +2,17 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
 
+from cerebro.checks import listed
 from cerebro.data.sources.hugging_face.datasets import DatasetRows, add_columns
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.streams import stream_parts
 from cerebro.data.sources.tables import is_instance, kind_of, require_columns, to_arrow
+from cerebro.errors import DataError
 
 Compute = Callable[[pa.Table], pa.Table]
 
@@ -18,32 +20,43 @@ Compute = Callable[[pa.Table], pa.Table]
 def with_columns(data: Any, request: ColumnRequest, added: pa.Schema, compute: Compute) -> Any:
     """`data`, with the `added` columns that `compute` makes from those requested.
 
-    They replace any of the same names. A stream comes back as an Arrow table. If the rows'
-    order counts, `compute` gets them all at once.
+    A stream comes back as an Arrow table. If the rows' order counts, `compute` gets them all at
+    once.
     """
     if is_instance(data, "polars", "LazyFrame"):
         return _add_lazily(data, request, added, compute)
     kind = kind_of(data)
+    if kind == "stream":
+        data = pa.concat_tables(stream_parts(data, request), promote_options="permissive")
+    refuse_existing(
+        data.columns if kind in ("pandas", "polars") else data.column_names, added.names
+    )
     if kind == "dataset":
         parts = DatasetRows(data, request).tables()
         computed = map(compute, [pa.concat_tables(parts)] if request.in_order else parts)
         return add_columns(data, pa.concat_tables(computed))
-    if kind == "stream":
-        data = pa.concat_tables(stream_parts(data, request), promote_options="permissive")
     new = compute(to_arrow(data, request))
     if kind == "polars":
         return data.with_columns(sys.modules["polars"].DataFrame(new))
     if kind == "pandas":
         return data.assign(**{name: new[name].to_numpy() for name in new.column_names})
-    data = data.drop_columns([name for name in new.column_names if name in data.column_names])
     for name in new.column_names:
         data = data.append_column(name, new[name])
     return data
 
 
+def refuse_existing(present: Iterable[Any], added: Iterable[str]) -> None:
+    if taken := sorted(set(added).intersection(present)):
+        raise DataError(
+            f"The table already has {listed(taken)}, which the predictions would replace. Rename "
+            "or drop that, or name the outputs with set_output_columns."
+        )
+
+
 def _add_lazily(frame: Any, request: ColumnRequest, added: pa.Schema, compute: Compute) -> Any:
     own, turn = frame.collect_schema(), threading.Lock()
     require_columns(request.required, own.names())
+    refuse_existing(own.names(), added.names)
 
     def extend(batch: Any) -> Any:
         with turn:  # Polars calls from many threads

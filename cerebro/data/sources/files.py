@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,11 +11,11 @@ from typing import Literal
 from cerebro.checks import listed
 from cerebro.data.loading import hive
 from cerebro.data.loading.reader import ArrowReader
-from cerebro.data.prepare.partitions import in_threads, is_data, is_unfinished
+from cerebro.data.prepare.partitions import in_threads, is_data, require_complete
 from cerebro.data.sources.formats import CSV
 from cerebro.data.sources.images import is_image
 from cerebro.data.sources.json import parsing
-from cerebro.data.sources.source import table_changed, warn_of_broken_links
+from cerebro.data.sources.source import ColumnRequest, table_changed
 from cerebro.errors import CerebroError, DataError
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.volumes.base import Entry
@@ -61,18 +60,7 @@ class TableFiles:
         everything = store.files(path)
         _refuse_other_formats(store, path, everything)
         names = _list_committed(store, path, everything)
-        if unfinished := list(filter(is_unfinished, everything)):
-            warnings.warn(
-                f"{path} holds unfinished files, which are left out: {listed(unfinished, 3)}.",
-                stacklevel=1,
-            )
-        warn_of_broken_links(store, path, is_data)
-        if merged := next(hive.find_merged_folders(names), None):
-            warnings.warn(
-                f"{path} holds the folders {listed(merged, 3)}, whose names are read as one "
-                "number. If they differ, rename them, or pass a DataFrame that has them as text.",
-                stacklevel=1,
-            )
+        require_complete(store, path, everything)
         if not names:
             raise DataError(f"{path} holds no Parquet, CSV or JSON files, so the table is empty.")
         taken = set(names)
@@ -89,8 +77,9 @@ class TableFiles:
 
         return replace(self, names=sorted(self.names, key=key))
 
-    def reader(self) -> ArrowReader:
-        return ArrowReader(self.store, self.folder or "/", hive.key_types(self.names))
+    def reader(self, request: ColumnRequest) -> ArrowReader:
+        keys = hive.key_types(self.names, request.requires)
+        return ArrowReader(self.store, self.folder or "/", keys)
 
     def stamps(self) -> list[Entry | None]:
         """The size and time of each file."""

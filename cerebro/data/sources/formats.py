@@ -36,8 +36,9 @@ class CSV(Stored):
     Args:
         path: A file or a folder.
         sep: The character between fields.
-        encoding: One of Python's encodings, such as "cp1251".
+        encoding: One of Python's encodings, such as "cp1252", for a file that is not in Unicode.
         decimal: The mark before decimals, "." or ",". The other then stands between thousands.
+        dayfirst: Whether a date such as 01/02/2026 has its day before its month.
         names: The columns' names, for a file that has no header.
 
     >>> search.fit(CSV("sales.csv", sep=";", decimal=","))
@@ -47,6 +48,7 @@ class CSV(Stored):
     sep: str | None = None
     encoding: str | None = None
     decimal: Literal[".", ","] | None = None
+    dayfirst: bool | None = None
     names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -61,6 +63,7 @@ class CSV(Stored):
                 f'encoding must name an encoding, such as "cp1252"; got {self.encoding!r}.'
             ) from None
         one_of("decimal", self.decimal, (".", ",", None))
+        one_of("dayfirst", self.dayfirst, (True, False, None))
         if self.names is not None:
             object.__setattr__(self, "names", _check_names(self.names))
 

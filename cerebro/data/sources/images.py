@@ -1,6 +1,7 @@
 """A folder of images as a table of their bytes."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -9,15 +10,16 @@ import pyarrow as pa
 
 from cerebro.checks import counted, listed
 from cerebro.data.loading.reader import BLOCK_BYTES
-from cerebro.data.prepare.partitions import in_threads, is_stray
+from cerebro.data.prepare.partitions import in_threads, is_stray, require_complete
 from cerebro.data.sources.formats import Images
-from cerebro.data.sources.source import warn_of_broken_links
+from cerebro.data.tensors.images import require_one_frame
 from cerebro.errors import DataError
 from cerebro.storage.open_store import OpenStore
 
 SCHEMA = pa.schema({"image": pa.binary(), "label": pa.string(), "path": pa.string()})
 
 _ENDINGS = ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
+_NOTES = ".aae .csv .html .json .jsonl .log .md .py .tsv .txt .xml .xmp .yaml .yml"
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _MOST_FILES_AT_ONCE = 1024
 
@@ -32,19 +34,16 @@ def image_tables(store: OpenStore, images: Images) -> Iterator[pa.Table]:
     entry = store.entry(path)
     if entry is None or entry.is_file:
         raise DataError(f"There is no folder at {path}. Images takes a folder of classes' folders.")
+    everything = [file for file in store.files(path) if not _is_hidden(file)]
+    require_complete(store, path, everything, lambda link: not _is_hidden(link))
+    _refuse_splits(path, everything)
     labels = [name for name in store.folders(path) if not _is_hidden(name)]
-    if labels and _SPLITS.issuperset(map(str.lower, labels)):
-        raise DataError(
-            f"The folders in {path} are {listed(labels)}, which are splits and not classes. Pass "
-            "Images of each, as in fit(Images(train_folder), validation_data=Images(val_folder))."
-        )
-    warn_of_broken_links(store, path, lambda link: not _is_hidden(link))
     others: list[str] = []
     found = 0
     for label in [*labels, None]:
         folder = path if label is None else f"{path}/{label}"
         sizes = _files(store, folder, recursive=label is not None)
-        taken = {f: size for f, size in sizes.items() if is_image(f) and (label or not found)}
+        taken = {file: size for file, size in sizes.items() if not _is_note(file)}
         others += [f"{folder}/{file}" for file in sizes if file not in taken]
         found += len(taken)
         for files in _runs(taken):
@@ -52,13 +51,36 @@ def image_tables(store: OpenStore, images: Images) -> Iterator[pa.Table]:
             contents = in_threads(partial(_read, store), paths)
             yield pa.table([contents, [label] * len(paths), paths], schema=SCHEMA)
     if not found:
-        raise DataError(f"{path} holds no images. Their names must end in one of {_ENDINGS}.")
+        raise DataError(f"{path} holds no images.")
     if others:
         warnings.warn(
-            f"Images leaves out {counted(len(others), 'file')}, as no image or as one in no "
-            f"class's folder: {listed(others, 3)}.",
+            f"Images leaves out {counted(len(others), 'file')} of text or notes: "
+            f"{listed(others, 3)}.",
             stacklevel=1,
         )
+
+
+def _refuse_splits(path: str, files: list[str]) -> None:
+    """One class may be named "train". Two such folders are splits, and so is one with classes."""
+    images = [file.split("/") for file in files if "/" in file and not _is_note(file)]
+    named = {top for top, *_ in images if top.lower() in _SPLITS}
+    nested = {top for top, *rest in images if rest[1:] and _SPLITS & set(_list_words(top))}
+    if nested or len(named) > 1 or named == {top for top, *_ in images} != set():
+        raise DataError(
+            f"{path} has the folders {listed(sorted(named | nested))}, which are splits and not "
+            "classes. Pass Images of each, as in fit(Images(train_folder), "
+            "validation_data=Images(val_folder))."
+        )
+
+
+def _list_words(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
+
+
+def _is_note(file: str) -> bool:
+    """Whether a file is named as the text that lies beside images. Any other must be an image."""
+    name = file.rpartition("/")[2].lower()
+    return name.endswith(tuple(_NOTES.split())) or name in ("readme", "license", "licence")
 
 
 def _files(store: OpenStore, folder: str, recursive: bool) -> dict[str, int]:
@@ -92,11 +114,12 @@ def _read(store: OpenStore, path: str) -> bytes:
 
     content = store.read(path)
     try:
-        Image.open(io.BytesIO(content)).close()
+        with Image.open(io.BytesIO(content)) as image:
+            require_one_frame(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(
-            f"{path} cannot be read as an image ({cause if content else 'it is empty'}). Mend it, "
-            "or move it out of the folder."
+            f"{path} cannot be read as an image ({cause if content else 'it is empty'}). Mend or "
+            "convert it, or move it out of the folder."
         ) from error
     return content

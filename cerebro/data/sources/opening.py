@@ -1,6 +1,6 @@
 """Any table that this process can read, as a stream of small Arrow tables."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ from cerebro.data.sources.parquet import ParquetRows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.sources.streams import SpooledRows, dense_slices, stream_parts
 from cerebro.data.sources.tables import blocks, has_sparse_columns, kind_of, to_storable
+from cerebro.layout import Column
 from cerebro.storage.open_store import OpenStore
 
 
@@ -34,9 +35,9 @@ class Rows(Protocol):
 
 
 def open_rows(
-    store: OpenStore, data: Any, request: ColumnRequest, text: Collection[str] = ()
+    store: OpenStore, data: Any, request: ColumnRequest, trained: Mapping[str, Column] | None = None
 ) -> Rows:
-    """Opens a table or a path. In CSV, the `text` columns stay text even if they look numeric."""
+    """Opens a table or a path. A CSV file's columns are read as a model's were `trained`."""
     kind = kind_of(data)
     if kind == "pandas" and has_sparse_columns(data):
         return SpooledRows(store, dense_slices(data), request)
@@ -59,7 +60,8 @@ def open_rows(
         if files.format == "JSON":
             return SpooledRows(store, json_tables(files, request), request)
         if files.format == "CSV":  # it is read now, and only once
-            return CSVRows(files, data if isinstance(data, CSV) else CSV(data), request, text)
+            stated = data if isinstance(data, CSV) else CSV(data)
+            return CSVRows(files, stated, request, trained or {})
         return ParquetRows(files, request, stamps)
 
 
@@ -71,9 +73,9 @@ class Measures(NamedTuple):
     schema: pa.Schema  # with types that hold the rows of every file
 
 
-def measure(rows: Rows, request: ColumnRequest, as_text: bool = False) -> Measures:
-    """Reads every row. `as_text` is as for `drift.common_schema`."""
-    count, size, schemas = 0, 1 + (rows.dropped_bytes if isinstance(rows, CSVRows) else 0), {}
+def measure(rows: Rows, request: ColumnRequest) -> Measures:
+    """Reads every row."""
+    count, size, schemas = 0, 1, {}
     for table in rows.tables():
         count, size = count + len(table), size + table.nbytes
         schemas[tuple(table.schema.types)] = table.schema
@@ -81,7 +83,7 @@ def measure(rows: Rows, request: ColumnRequest, as_text: bool = False) -> Measur
     def misfits(choices: dict[str, drift.TypeChoice]) -> Iterator[str]:
         return (name for table in rows.tables() for name in drift.misfits(table, choices))
 
-    schema = drift.common_schema(list(schemas.values()), request, "files", misfits, as_text)
+    schema = drift.common_schema(list(schemas.values()), request, "files", misfits)
     return Measures(count, size, schema)
 
 

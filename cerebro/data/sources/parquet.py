@@ -18,7 +18,7 @@ class ParquetRows:
     ) -> None:
         self._files = files
         self._stamps = stamps
-        self._reader = files.reader()
+        self._reader = files.reader(request)
         schemas = [self._reader.schema(file) for file in files.names]
         names = list(schemas[0].names)
         first = set(names)

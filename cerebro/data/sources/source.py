@@ -2,18 +2,16 @@
 
 import hashlib
 import re
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from cerebro.checks import listed
 from cerebro.errors import DataError
 from cerebro.layout import FileVersion
-from cerebro.storage.open_store import OpenStore
-from cerebro.storage.volumes.local import broken_links
+
+AS_WRITTEN = "\0"
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,10 @@ class ColumnRequest:
 
     With `in_order`, the rows are not shuffled, their order counts in the digests, and a fraction
     for validation is the table's end.
+
+    A request that `carries` the other columns hands them back to the user, so none may change or
+    be left out. A CSV file's come as "values" where those print as they were written, or all as
+    "text". With "text", each required column has such a copy too, named with `AS_WRITTEN`.
     """
 
     required: tuple[str, ...]
@@ -47,6 +49,7 @@ class ColumnRequest:
     deciding: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     in_order: bool = False
+    carries: Literal["values", "text"] | None = None
 
     def requires(self, name: str) -> bool:
         return name in self._named
@@ -141,15 +144,6 @@ def require_rows(rows: int) -> None:
 
 def table_changed() -> DataError:
     return DataError("The table changed while it was being prepared. Run again when it is whole.")
-
-
-def warn_of_broken_links(store: OpenStore, folder: str, counts: Callable[[str], bool]) -> None:
-    """Warns of links to nothing, which may stand for rows on a disk that is not mounted."""
-    if store.is_folder and (links := sorted(filter(counts, broken_links(folder)))):
-        warnings.warn(
-            f"{folder} holds links to nothing, which are left out: {listed(links, 3)}.",
-            stacklevel=1,
-        )
 
 
 def validation_rows(rows: int, fraction: float | None) -> int:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cerebro.checks import listed, suggestion
+from cerebro.data.loading.dictionaries import cut_by_decoded_size
 from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.sources.formats import Stored
 from cerebro.data.sources.source import ColumnRequest
@@ -74,6 +75,8 @@ def choose_columns(names: Sequence[str], request: ColumnRequest) -> list[str]:
     counts = Counter(names)
     required = [*request.required, *filter(counts.get, request.optional)]
     require_columns(required, names)
+    if request.carries:
+        require_columns(names, names)
     others = [name for name in names if request.everything and counts[name] == 1]
     return list(dict.fromkeys([*others, *required]))
 
@@ -144,7 +147,7 @@ def blocks(table: pa.Table) -> Iterator[pa.Table]:
     size = max(1, BLOCK_BYTES * len(table) // max(table.nbytes, 1))
     rows = 1 << size.bit_length() - 1  # rounded, so that the digest ignores Arrow's padding
     for start in range(0, max(len(table), 1), rows):
-        yield table.slice(start, rows)
+        yield from cut_by_decoded_size(table.slice(start, rows))
 
 
 def has_sparse_columns(frame: Any) -> bool:

@@ -1,6 +1,5 @@
 """A column of times, as numbers that sort as the times do."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cerebro.data.tensors.decoding import Array, plain
+from cerebro.data.tensors.spellings import list_spellings, parse_spelt
 from cerebro.errors import DataError
 
-_DAYS = ("%d/%m/%y", "%m/%d/%y", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%d-%b-%y", "%b %Y", "%b-%y")
-_HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_OF_SPREADSHEETS = [day + hour for day in _DAYS for hour in _HOURS]  # which pandas does not guess
 _ISO = "ISO8601"
 _REMEDY = "Convert the column to dates, or write them like 2026-12-31."
 
@@ -26,20 +23,13 @@ def detect_spelling(name: str, column: Any) -> str | None:
     column = plain(column)
     if not _is_text(column.type):
         return None
-    from pandas.tseries.api import guess_datetime_format
-
     texts = _present(name, column).unique()
     with suppress(ValueError):
         _parse(texts, _ISO)
         return _ISO
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        first = texts[0].as_py().strip()
-        guesses = [guess_datetime_format(first, dayfirst=way) for way in (False, True)]
-    readings = {}
-    for spelling in filter(None, [*guesses, *_OF_SPREADSHEETS]):
+    first, readings = texts[0].as_py().strip(), {}
+    for spelling in list_spellings(first):
         with suppress(ValueError):
-            _parse(texts[:1], spelling)
             readings[_parse(texts, spelling).tobytes()] = spelling
     if len(readings) != 1:
         fault = "may have the day or the month first" if readings else "are in no one known form"
@@ -66,12 +56,10 @@ def as_numbers(name: str, column: Any, spelling: str | None) -> Array:
 
 
 def _parse(texts: Any, spelling: str) -> Array:
-    import pandas as pd
-
-    times = pd.to_datetime(pc.utf8_trim_whitespace(texts).to_pandas(), format=spelling, utc=True)
-    if times.isna().any():
+    times = parse_spelt(pc.utf8_trim_whitespace(texts), spelling)
+    if times.null_count:
         raise ValueError("some are empty")
-    return np.asarray(times.dt.as_unit("us").astype("int64"))
+    return np.asarray(times.view("int64").to_numpy())
 
 
 def _present(name: str, column: Any) -> Any:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from cerebro.data.tensors.records import FILE_FIELDS, VECTOR_FIELDS, holds_records, write_texts
-from cerebro.data.tensors.times import as_days, parse_times, time_kind
+from cerebro.data.tensors.times import as_days, find_zone, parse_times, time_kind
 from cerebro.errors import DataError
 from cerebro.layout import RECORDS, Column, TimeKind
 
@@ -48,6 +48,8 @@ class Cells:
     leaves: Array
     bad: Array
     time: TimeKind | None = None
+    zone: str | None = None
+    period: str | None = None
 
     @cached_property
     def extents(self) -> tuple[tuple[int, int] | None, ...]:
@@ -106,7 +108,7 @@ class Cells:
 
 def decode(name: str, column: Any) -> Cells:
     """A column's `Cells`. It refuses a type that no model can take."""
-    column, axes = plain(column), list[Axis]()
+    period, column, axes = getattr(column.type, "freq", None), plain(column), list[Axis]()
     rows = len(column)
     while is_list(column.type):
         if len(axes) == MAX_DEPTH:
@@ -122,9 +124,10 @@ def decode(name: str, column: Any) -> Cells:
         axes.append(axis)
     time = time_kind(column.type)
     try:
-        return Cells(rows, *_leaves(name, as_days(column) if time else column, tuple(axes)), time)
+        found = _leaves(name, as_days(column) if time else column, tuple(axes))
     except (pa.ArrowException, UnicodeDecodeError) as error:  # such as text that is not UTF-8
         raise DataError(f'Column "{name}" cannot be read: {error}.') from error
+    return Cells(rows, *found, time, find_zone(column.type), period)
 
 
 def decode_as(column: Column, values: Any) -> Cells:
@@ -162,7 +165,8 @@ def join_plain_numbers(columns: Sequence[pa.ChunkedArray]) -> Array | None:
 def missing_error(name: str, missing: int, rows: int, advice: str = "Pass") -> DataError:
     return DataError(
         f'Column "{name}" has a null, NaN or infinite value in {missing:,} of {rows:,} rows. '
-        f'{advice} missing="drop" to the search, or a fill value, as in missing=0.'
+        f'{advice} missing="drop" to the search, or a fill for this column, as in '
+        f'missing={{"{name}": 0}}.'
     )
 
 

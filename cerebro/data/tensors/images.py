@@ -13,6 +13,7 @@ from cerebro.errors import DataError
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 _WHITE = {"I": 65535, "F": 1}  # in Pillow's modes of more than 8 bits
+_DIMMEST_MASK = 16  # a darker one holds the numbers of classes
 
 Process = Callable[[Any], Array]
 """Turns one of Pillow's images into a model's row."""
@@ -33,6 +34,7 @@ class ImageForm:
         library: The one of the `PROCESSORS` that does all this instead.
         settings: That library's, as JSON.
         is_fraction: Whether that library is to leave the values from 0 to 1.
+        is_mask: Whether it is a label from 0 to 1, whose file may have just those two values.
     """
 
     height: int
@@ -46,6 +48,7 @@ class ImageForm:
     library: str | None = None
     settings: str | None = None
     is_fraction: bool | None = None
+    is_mask: bool | None = None
 
     def as_fractions(self) -> "ImageForm":
         """The same form, with values from 0 to 1."""
@@ -80,7 +83,7 @@ def pixels(files: Array, form: ImageForm, dtype: str, describe: Callable[[int], 
     process = PROCESSORS[form.library](form) if form.library else partial(_resize, form)
     for number, file in enumerate(files):
         try:
-            image = _decode(file, form)
+            image = _decode(file, form, keeps_depth=not form.library and "float" in dtype)
         except MemoryError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
@@ -93,14 +96,68 @@ def pixels(files: Array, form: ImageForm, dtype: str, describe: Callable[[int], 
     return rows
 
 
-def _decode(file: bytes, form: ImageForm) -> Any:
+def _decode(file: bytes, form: ImageForm, keeps_depth: bool) -> Any:
     from PIL import Image, ImageOps
 
     with Image.open(io.BytesIO(file), formats=_list_formats()) as opened:
         if not form.library:  # a large JPEG is decoded smaller, at least twice what is needed
             side = round(2 * max(form.height, form.width) / (form.crop or 1))
             opened.draft(None, (side, side))
-        return _reduce_to_8_bits(ImageOps.exif_transpose(opened)).convert(MODES[form.channels])
+        require_one_frame(opened)
+        is_deep = any(";16" in str(tile[3]) for tile in opened.tile)
+        image = ImageOps.exif_transpose(opened)
+    if form.is_mask:
+        image = _whiten_ones(image)
+    if white := _WHITE.get(image.mode.partition(";")[0]):
+        image = _scale_to_255(image, white)
+        if keeps_depth and form.channels != 4:
+            return image
+        image = Image.fromarray(np.rint(np.asarray(image)).astype("uint8"))
+    if is_deep and 0 < np.asarray(image.convert("RGB")).max() <= 16:
+        raise ValueError("it uses 12 of its 16 bits at most, and 8 would keep 17 levels of those")
+    if form.channels != 4 and image.has_transparency_data:
+        image = _put_on_ground(image.convert("RGBA"))
+    return image.convert(MODES[form.channels])
+
+
+def require_one_frame(image: Any) -> None:
+    """Raises a `ValueError` for a stack or an animation. A thumbnail or a depth map is no frame."""
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        size = image.size
+        image.seek(1)
+        if image.size == size:
+            raise ValueError(f"it has {image.n_frames} frames, and the model takes one")
+        image.seek(0)
+
+
+def _whiten_ones(mask: Any) -> Any:
+    """A mask of 0 and 1 becomes black and white. In a palette, those are the colours' numbers."""
+    from PIL import Image
+
+    if mask.mode == "P" and not np.ptp(np.asarray(mask.convert("RGB")), axis=-1).any():
+        mask = mask.convert("L")  # a palette of greys
+    values = np.asarray(mask)
+    values = values[..., :3].max(axis=-1) if values.ndim > 2 else values
+    if mask.mode == "F" or values.max() >= _DIMMEST_MASK:
+        return mask
+    if values.max() > 1:
+        raise ValueError(
+            f"as a binary mask it must be black and white, or 0 and 1, but it has {values.max()}"
+        )
+    return Image.fromarray(values.astype("uint8") * 255)
+
+
+def _put_on_ground(image: Any) -> Any:
+    """Shows an image that is partly clear on white; or on black, if all that it shows is white."""
+    from PIL import Image
+
+    values = np.asarray(image)
+    if values[..., 3].min() == 255:
+        return image
+    is_white = values[values[..., 3] > 0, :3].min(initial=255) >= 240
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "black" if is_white else "white"), image
+    )
 
 
 def _resize(form: ImageForm, image: Any) -> Array:
@@ -111,24 +168,22 @@ def _resize(form: ImageForm, image: Any) -> Array:
         image = image.resize(size, form.resample)
     else:
         image = ImageOps.fit(image, size, form.resample, bleed=max(0, 1 - form.crop) / 2)
-    plain = np.asarray(image).reshape(form.height, form.width, form.channels)
+    plain = np.asarray(image).reshape(form.height, form.width, -1)
+    plain = np.broadcast_to(plain, (form.height, form.width, form.channels))
     values: Array = (plain - np.array(form.mean, "float32")) / np.array(form.std, "float32")
     return values.transpose(2, 0, 1) if form.channels_first else values
 
 
-def _reduce_to_8_bits(image: Any) -> Any:
-    """An image that `convert` can take. That would clip deeper values, and not scale them."""
+def _scale_to_255(image: Any, white: int) -> Any:
+    """Turns an image of over 8 bits into floats. `convert` would clip its values."""
     from PIL import Image
 
-    if white := _WHITE.get(image.mode.partition(";")[0]):
-        values = np.asarray(image)
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(
-                f"its values run from {values.min():g} to {values.max():g}, and not within 0 to "
-                f"{white}"
-            )
-        return Image.fromarray(np.rint(values * np.float32(255 / white)).astype("uint8"))
-    return image.convert("RGBA") if "transparency" in image.info else image
+    values = np.asarray(image)
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(
+            f"its values run from {values.min():g} to {values.max():g}, and not within 0 to {white}"
+        )
+    return Image.fromarray((values * (255 / white)).astype("float32"))
 
 
 @cache

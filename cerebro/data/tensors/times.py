@@ -1,5 +1,6 @@
 """Dates and times as numbers: days, counted from 1970-01-01 in UTC."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from cerebro.layout import TimeKind
 
 UNITS: dict[TimeKind, str] = {"instant": "days since 1970-01-01 UTC", "duration": "days"}
 
+_OFFSET = r"[+-][0:]*[1-9][\d:]*$"  # other than UTC's
 _TICKS_A_DAY = {
     "s": 86_400,
     "ms": 86_400 * 10**3,
@@ -23,6 +25,19 @@ def time_kind(kind: pa.DataType) -> TimeKind | None:
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "instant"
     return "duration" if pa.types.is_duration(kind) or pa.types.is_time(kind) else None
+
+
+def find_zone(kind: pa.DataType) -> str | None:
+    """Gives the zone of instants, with one name for UTC, and an empty one if they have none."""
+    if time_kind(kind) != "instant":
+        return None
+    zone = getattr(kind, "tz", None) or ""
+    return "UTC" if zone.upper().removeprefix("ETC/") in ("UTC", "GMT", "Z", "+00:00") else zone
+
+
+def can_mix_zones(one: str | None, other: str | None) -> bool:
+    """Times with no zone count as UTC. Beside those of another zone they may as well be local."""
+    return not ({one, other} - {"", "UTC", None} and "" in (one, other))
 
 
 def as_days(column: Any) -> pa.Array:
@@ -60,11 +75,19 @@ def _parse(column: Any) -> Any:
     has_zone = pc.match_substring_regex(texts, r"\d[T ]\d.*[Z+-]")
     zoned = pc.if_else(has_zone, texts, None).cast(pa.timestamp("us", "UTC"))
     naive = pc.if_else(has_zone, None, texts).cast(pa.timestamp("us"))
-    return pc.coalesce(zoned.cast(naive.type), naive)
+    if zoned.null_count == len(zoned):
+        return naive
+    local = texts.filter(pc.and_(has_zone, pc.match_substring_regex(texts, _OFFSET)))
+    if len(local) and naive.null_count < len(naive):
+        raise pa.ArrowInvalid("only some have a zone")
+    zone = re.findall(_OFFSET, local[0].as_py())[0] if len(local) else "UTC"
+    return pc.coalesce(zoned.cast(naive.type), naive).cast(pa.timestamp("us", zone))
 
 
 def as_times(days: Any, kind: TimeKind) -> pa.Array:
     """The inverse of `as_days`, to the microsecond."""
     nulls = ~np.isfinite(days)
     ticks = np.rint(np.where(nulls, 0, days) * _TICKS_A_DAY["us"]).astype("int64")
-    return pa.array(ticks, pa.timestamp("us") if kind == "instant" else pa.duration("us"), nulls)
+    return pa.array(
+        ticks, pa.timestamp("us", "UTC") if kind == "instant" else pa.duration("us"), nulls
+    )

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,14 +22,16 @@ from cerebro.data.tensors.decoding import (
     missing_error,
     not_a_number,
 )
+from cerebro.data.tensors.encodings import apply_encoding, list_scales
 from cerebro.data.tensors.images import pixels
+from cerebro.data.tensors.times import can_mix_zones
 from cerebro.data.tensors.wiring import (
     PATH,
     Wire,
     fitted_shape,
     holds,
-    is_rounded,
     largest_exact,
+    refuse_long_rows,
 )
 from cerebro.errors import DataError
 from cerebro.layout import Column, column_names
@@ -42,11 +43,15 @@ _TIMES = {"instant": "dates or timestamps", "duration": "durations"}
 
 @dataclass(frozen=True)
 class View:
-    """Converts a table's rows to an array for each wire, in training and in `transform` alike."""
+    """Converts a table's rows to an array for each wire, in training and in `transform` alike.
+
+    `pairs` are ragged columns that must be equally long in each row, as tags and their words.
+    """
 
     wires: tuple[Wire, ...]
     columns: Mapping[str, Column]
     row_filter: Any = None
+    pairs: tuple[tuple[str, str], ...] = ()
 
     @cached_property
     def names(self) -> list[str]:
@@ -60,7 +65,8 @@ class View:
     @cached_property
     def key(self) -> Hashable:
         """A cache key, which is equal for views that give equal arrays."""
-        return self.wires, self.rows_key
+        encodings = (self.columns[name].encoding for name in self.names)
+        return self.wires, self.rows_key, tuple(each and each.key for each in encodings)
 
     @cached_property
     def rows_key(self) -> Hashable:
@@ -81,7 +87,11 @@ class View:
 
     @cached_property
     def _gappy(self) -> list[Column]:
-        return [self.columns[name] for name in self.names if self.columns[name].missing]
+        return [column for column in self._raw.values() if column.missing]
+
+    @cached_property
+    def _raw(self) -> dict[str, Column]:
+        return {name: self.columns[name].raw for name in self.names}
 
     @cached_property
     def row_bytes(self) -> int:
@@ -137,19 +147,21 @@ class View:
         ready = [self._join_plain_numbers(wire, table) for wire in self.wires]
         pairs = list(zip(self.wires, ready, strict=True))
         names = column_names(*(wire.columns for wire, array in pairs if array is None))
-        cells = {name: decode_as(self.columns[name], table[name]) for name in names}
+        cells = {name: decode_as(self._raw[name], table[name]) for name in names}
         dropped = np.zeros(len(table), bool)
         for name in names:
-            dropped |= cells[name].missing & self.columns[name].drop
+            dropped |= cells[name].missing & self._raw[name].drop
         if dropped.any():
             kept, table = kept[~dropped], table.select(names).filter(pa.array(~dropped))
-            cells = {name: decode_as(self.columns[name], table[name]) for name in names}
+            cells = {name: decode_as(self._raw[name], table[name]) for name in names}
             pairs = [(wire, None if array is None else array[~dropped]) for wire, array in pairs]
         for name, each in cells.items():
-            if self.columns[name].fill is None and each.missing.any():
+            if self._raw[name].fill is None and each.missing.any():
                 raise missing_error(
                     name, int(each.missing.sum()), each.rows, "Fill or remove them here, or pass"
                 )
+        for label, feature in self.pairs:
+            _require_paired(label, feature, cells)
         arrays = [self._assemble(w, cells, given, kept) if a is None else a for w, a in pairs]
         return arrays, kept
 
@@ -164,7 +176,10 @@ class View:
         by_type = defaultdict(list)
         for number, column in enumerate(map(table.column, wire.columns)):
             by_type[column.type.id].append((number, column))
-        rows = np.empty((len(table), len(wire.columns)), wire.dtype)
+        scales = self._plain_wires[wire]
+        rows = np.empty(
+            (len(table), len(wire.columns)), wire.dtype if scales is None else "float64"
+        )
         for members in by_type.values():
             numbers, columns = zip(*members, strict=True)
             values = join_plain_numbers(columns)
@@ -172,25 +187,31 @@ class View:
                 return None
             with np.errstate(over="ignore"):
                 rows[:, numbers if len(by_type) > 1 else slice(None)] = values.T
+        if scales is not None:
+            with np.errstate(over="ignore"):
+                rows = ((rows - scales[0]) / scales[1]).astype(wire.dtype)
         largest = np.maximum(rows.max(initial=0), -rows.min(initial=0))
         if not largest < np.finfo(wire.dtype).max:  # as with a NaN
             return None
         if largest >= largest_exact(wire.dtype):
             sizes = np.abs(rows).max(axis=0)
             for name in np.array(wire.columns, object)[sizes >= largest_exact(wire.dtype)]:
-                _warn_if_newly_rounded(self.columns[name], table[name].to_numpy(), wire)
+                _check_new_integers(self.columns[name], table[name].to_numpy(), wire)
         return rows.reshape(len(table), *wire.shape)
 
     @cached_property
-    def _plain_wires(self) -> list[Wire]:
-        """The wires of floats that had several columns of single numbers in training."""
-        found = []
+    def _plain_wires(self) -> dict[Wire, Array | None]:
+        """The wires of floats that had several columns of single numbers in training.
+
+        Each has its columns' means and deviations, if any is standardized.
+        """
+        found = {}
         for wire in self.wires:
             is_encoded = wire.bounds or wire.classes or wire.one_hot or wire.lengths
             if len(wire.columns) > 1 and wire.dtype in _FLOATS and not is_encoded:
-                columns = map(self.columns.__getitem__, wire.columns)
-                if not any(each.shape or each.is_text or each.time for each in columns):
-                    found.append(wire)
+                columns = [self.columns[name] for name in wire.columns]
+                if all(map(_is_plain_number, columns)):
+                    found[wire] = list_scales(columns) if any(c.encoding for c in columns) else None
         return found
 
     def _assemble(self, wire: Wire, cells: dict[str, Cells], table: pa.Table, kept: Array) -> Array:
@@ -206,7 +227,10 @@ class View:
         columns = [self.columns[name] for name in wire.columns]
         if wire.masked or (wire.classes is not None and columns[0].ragged):
             return _pad_labels(columns[0], cells[wire.columns[0]], wire)
-        parts = [_encode(c, _densify(c, cells[c.name], wire), wire) for c in columns]
+        parts = [
+            _encode(c, apply_encoding(c, _densify(c.raw, cells[c.name], wire)), wire)
+            for c in columns
+        ]
         joined = np.concatenate([*map(flat_rows, parts)], axis=1, dtype=dtype, casting="unsafe")
         return joined.reshape(rows, *wire.shape)
 
@@ -222,6 +246,25 @@ class View:
         except (pa.ArrowException, TypeError) as error:
             return str(error).partition("\n")[0]
         return None
+
+
+def _is_plain_number(column: Column) -> bool:
+    raw, is_coded = column.raw, column.encoding and column.encoding.vocabulary is not None
+    return not (raw.shape or raw.is_text or raw.time or is_coded)
+
+
+def _require_paired(label: str, feature: str, cells: dict[str, Cells]) -> None:
+    labels, items = cells[label].axes, cells[feature].axes
+    if not (labels and items):
+        return
+    unpaired = (labels[0].lengths != items[0].lengths) & ~(labels[0].nulls | items[0].nulls)
+    for row in np.flatnonzero(unpaired)[:1]:
+        raise DataError(
+            f'A row has {items[0].lengths[row]:,} items in "{feature}" and '
+            f'{labels[0].lengths[row]:,} in "{label}", so its labels would be scored against the '
+            "wrong steps. Give each item one label. If the output's steps are not those of the "
+            "feature, pad the labels to one length yourself."
+        )
 
 
 def _decode_images(wire: Wire, cells: Cells, table: pa.Table, kept: Array) -> Array:
@@ -265,7 +308,7 @@ def _encode(column: Column, values: Array, wire: Wire) -> Array:
     if wire.classes is not None:
         values = _number(wire, values)
     _check_values(column.name, values, wire)
-    _warn_if_newly_rounded(column, values, wire)
+    _check_new_integers(column, values, wire)
     return np.asarray(values[..., None] == np.arange(wire.shape[-1])) if wire.one_hot else values
 
 
@@ -294,15 +337,25 @@ def _densify(column: Column, cells: Cells, wire: Wire) -> Array:
             f'Column "{name}" holds {found}, but the model was trained on {then}. Prepare it as '
             "the training table was."
         )
+    if not can_mix_zones(cells.zone, column.zone) and not cells.bad.all():
+        found, then = (
+            f"in {each.zone}" if each.zone else "with no zone" for each in (cells, column)
+        )
+        raise DataError(
+            f'Column "{name}" holds times {found}, but the model was trained on times {then}. '
+            "Give them a zone, or take it away, as with pandas's dt.tz_localize."
+        )
+    if cells.period and column.period and cells.period != column.period:
+        raise DataError(
+            f'Column "{name}" holds periods of "{cells.period}", but the model was trained on '
+            f'periods of "{column.period}". Convert them, as with pandas\'s dt.asfreq.'
+        )
     even = [n for n in range(len(shape)) if n not in column.ragged]
     if len(cells.axes) == len(shape) and all(
         cells.extents[n] in (None, (shape[n], shape[n])) for n in even
     ):
-        if any(found > size for found, size in zip(cells.shape, shape, strict=True)):
-            warnings.warn(
-                f'Column "{name}" has rows longer than {shape}, which are cut at their ends.',
-                stacklevel=1,
-            )
+        if not wire.truncates:
+            refuse_long_rows(name, cells.shape, shape)
         values = cells.dense(shape, column.fill)
         return np.where(values == 0, "", values) if column.is_text and cells.bad.all() else values
     if column.ragged or cells.ragged or fitted_shape(cells.shape, shape) is None:
@@ -327,15 +380,18 @@ def _number(wire: Wire, values: Array) -> Array:
         ) from None
 
 
-def _warn_if_newly_rounded(column: Column, values: Array, wire: Wire) -> None:
-    """Warns of new rows whose integers are larger than any in training, and get rounded."""
-    if values.dtype.kind not in "iu" or not values.size or is_rounded(column, wire.dtype):
+def _check_new_integers(column: Column, values: Array, wire: Wire) -> None:
+    """Refuses new ids that are larger than any in training, and would be rounded."""
+    if not wire.keeps_exact(column):
         return
-    if max(-int(values.min()), int(values.max())) > largest_exact(wire.dtype):
-        warnings.warn(
-            f'Column "{column.name}" has whole numbers beyond {largest_exact(wire.dtype):,}, which '
-            f"the model's {wire.dtype} input rounds. If they are ids, it needs an int64 input.",
-            stacklevel=1,
+    large = values[np.abs(values) > largest_exact(wire.dtype)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = large[large.astype(wire.dtype).astype(large.dtype) != large]
+    if len(rounded):
+        raise DataError(
+            f'Column "{column.name}" has integers such as {rounded[0]:.0f}, which the model\'s '
+            f"{wire.dtype} input would round. If they are ids, train it with an int64 input. If "
+            f"they are amounts, convert the column to {wire.dtype}."
         )
 
 

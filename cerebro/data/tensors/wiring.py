@@ -20,6 +20,7 @@ PATH = "path"
 """The column that names each image's file, in a table that has one."""
 
 _EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}  # integers
+_FEW_STEPS = 1024
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Wire:
     lengths: bool | None = None  # it gives the length of each ragged row, and not its values
     masked: bool | None = None  # its padding is a value that no label has, and must not count
     image: ImageForm | None = None  # its column holds files, which are decoded to this
+    truncates: bool | None = None  # a row that is too long is cut, and not refused
+    may_be_ids: bool | None = None  # the model has a lookup, so its integers must not be rounded
+
+    def keeps_exact(self, column: Column) -> bool:
+        """Whether the column may hold ids, none of which was rounded in training."""
+        return bool(self.may_be_ids and column.whole) and not is_rounded(column, self.dtype)
 
     @property
     def padding(self) -> float:
@@ -135,6 +142,16 @@ def padded_shape(column: Column, want: tuple[int | None, ...] | None) -> tuple[i
     return tuple(size if size and axis in column.ragged else own for axis, (own, size) in sizes)
 
 
+def refuse_long_rows(name: str, longest: tuple[int, ...], room: tuple[int, ...]) -> None:
+    for found, size in zip(longest, room, strict=True):
+        if found > size:
+            raise DataError(
+                f'Column "{name}" has rows of up to {found:,} items, and the model takes {size:,}. '
+                "To cut them at their ends, train with truncate=True in the Estimator, or shorten "
+                "them yourself."
+            )
+
+
 def wire_input(
     names: tuple[str, ...],
     port: Port,
@@ -179,8 +196,12 @@ def wire_input(
                     f'"{column.name}" ({column.dtype}, from {column.low:g} to {column.high:g}). '
                     "Rescale the column, or give the input another dtype."
                 )
+    if not strict and any(is_blurred(column, dtype) for column in chosen):
+        return Wire(names, shape, natural_dtype(chosen, exact=True), padded)
     for column in chosen:
-        _warn_if_blurred(column, dtype)
+        remedy = f'Pass standardize=["{column.name}"] to the Estimator, or subtract a constant.'
+        refuse_blurred(column, dtype, f"{remedy} Ids need categorical, or an int64 input.")
+        _warn_if_rounded(column, dtype)
     return Wire(names, shape, dtype, padded, stretches=stretches)
 
 
@@ -202,11 +223,45 @@ def wire_images(column: Column, port: Port) -> Wire:
     return wire if holds(wire.dtype, 0, 255, True) else replace(wire, dtype="float32")
 
 
-def natural_dtype(chosen: Sequence[Column]) -> str:
-    """The type of these columns side by side, where the model states none."""
+def natural_dtype(chosen: Sequence[Column], exact: bool = False) -> str:
+    """The type of these columns side by side, where the model states none.
+
+    An `exact` one is for a user's function, and is float64 where float32 would merge values.
+    """
     if any(column.is_text for column in chosen):
         return "string"
-    return "int64" if all(map(_holds_integers, chosen)) else "float32"
+    if all(map(_holds_integers, chosen)):
+        return "int64"
+    return "float64" if exact and any(is_blurred(c, "float32") for c in chosen) else "float32"
+
+
+def lie_close(low: float, high: float) -> bool:
+    """Whether float32 has only a few steps between two numbers, so that it may merge others."""
+    return 0 < high - low < _FEW_STEPS * _measure_step(max(-low, high))
+
+
+def is_blurred(column: Column, dtype: str) -> bool:
+    """Whether `dtype` would merge values that differ by a good part of the column's range."""
+    if dtype != "float32" or column.finest is None:
+        return False
+    return column.finest < _measure_step(max(-column.low, column.high))
+
+
+def refuse_blurred(column: Column, dtype: str, remedy: str) -> None:
+    if is_blurred(column, dtype):
+        step = _measure_step(max(-column.low, column.high))
+        span = f"runs from {column.low:.15g} to {column.high:.15g}"
+        if column.time:
+            span = f"spans {(column.high - column.low) * 86_400:,.0f} seconds"
+        raise DataError(
+            f'Column "{column.name}" {span}, and float32 would round it to steps of '
+            f"{step * 86_400 if column.time else step:.3g}, which merges its values. {remedy}"
+        )
+
+
+def _measure_step(size: float) -> float:
+    """The gap between neighbouring float32 values of this size."""
+    return math.ulp(size) * 2**29
 
 
 def is_rounded(column: Column, dtype: str) -> bool:
@@ -229,26 +284,14 @@ def _holds_integers(column: Column) -> bool:
     return bool(column.missing and fits and is_rounded(column, "float32"))
 
 
-def _warn_if_blurred(column: Column, dtype: str) -> None:
-    """Warns if `dtype` loses what may be all that tells the column's values apart."""
-    size, span = max(-column.low, column.high), column.high - column.low
-    runs = f'Column "{column.name}" runs from {column.low:.15g} to {column.high:.15g}'
-    if dtype == "float32" and column.time and not column.whole and 0 < span < size * 2**-12:
-        seconds = float(np.spacing(np.float32(size))) * 86_400
-        text = (
-            f'Column "{column.name}" has times that span {span:.3g} days, and float32 rounds them '
-            f"to {seconds:.0f} seconds. Subtract the earliest from them, which leaves a duration."
+def _warn_if_rounded(column: Column, dtype: str) -> None:
+    if is_rounded(column, dtype):
+        warnings.warn(
+            f'Column "{column.name}" runs from {column.low:.15g} to {column.high:.15g}, and '
+            f"{dtype} rounds whole numbers beyond {largest_exact(dtype):,}. If they are ids, give "
+            "them an int64 input of their own.",
+            stacklevel=1,
         )
-    elif dtype == "float32" and 0 < span < size * 2**-18:
-        text = f"{runs}, which float32 can hardly tell apart. Subtract a constant from it."
-    elif is_rounded(column, dtype):
-        text = (
-            f"{runs}, and {dtype} rounds whole numbers beyond {largest_exact(dtype):,}. If they "
-            "are ids, give them an int64 input of their own."
-        )
-    else:
-        return
-    warnings.warn(text, stacklevel=1)
 
 
 def holds(dtype: str, low: float, high: float, whole: bool) -> bool:
@@ -280,8 +323,9 @@ def _is_text(chosen: Sequence[Column], port: Port, strict: bool) -> bool:
         example = f", such as {text[0].example}" if text[0].example else ""
         raise DataError(
             f'Column "{text[0].name}" holds text{example}, but it would feed the input '
-            f'"{port.name}", which takes numbers. Correct the values; or give the column a '
-            'keras.Input((1,), dtype="string") of its own; or decode it in a transformation_fn.'
+            f'"{port.name}", which takes numbers. Correct the values; or name the column in '
+            'categorical; or give it a keras.Input((1,), dtype="string") of its own; or decode it '
+            "in a transformation_fn."
         )
     return bool(text)
 

@@ -45,7 +45,8 @@ def bind_inputs(estimator: Estimator, layout: Layout) -> tuple[Binding, Signatur
             _complete_port(port, [columns[name] for name in group], model, has_function)
             for port, group in zip(ports, groups, strict=True)
         ]
-    binding = Binding(estimator, layout, keras.config.floatx(), has_function)
+    looks_up = any(isinstance(layer, LOOKUPS) for layer in internals.all_layers(model))
+    binding = Binding(estimator, layout, keras.config.floatx(), has_function, looks_up=looks_up)
     draft = binding.inputs(ports, nesting)
     first, *others = draft.input_wires
     if _lacks_input(model) and first.dtype == "int64" and not (others or has_function):

@@ -142,6 +142,23 @@ class _TensorFlowOps:
         margins = [[0, lacking if n == axis else 0] for n in range(values.shape.rank)]
         return tf.pad(values, margins, constant_values=tf.zeros((), values.dtype))
 
+    def after(self, values: Any, axis: int, length: int) -> Any:
+        rest = values[*[slice(None)] * axis, length:]
+        return rest if rest.dtype != tf.bool else tf.cast(rest, "int32")
+
+    def hash_texts(self, values: Any) -> Any:
+        return tf.strings.to_hash_bucket_fast(values, 2**63 - 1)
+
+    def hash_constants(self, texts: Array) -> Any:
+        with tf.init_scope():
+            return self.hash_texts(self.constant(texts)).numpy()
+
+    def search_sorted(self, ordered: Any, values: Any) -> Any:
+        return tf.searchsorted(ordered, values)
+
+    def name_classes(self, name: str, classes: Array, numbers: Any) -> dict[str, Any]:
+        return {name: tf.gather(self.constant(classes), numbers)}
+
     def first_steps(self, values: Any, most: Any) -> Any:
         return values[:, :most]
 

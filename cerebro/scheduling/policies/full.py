@@ -1,7 +1,7 @@
 """Grid, random and TPE search: every trial gets all the epochs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from cerebro.events import Limits, Point
@@ -39,18 +39,22 @@ def warm_first(space: Space, sampler: Sampler) -> Sampler:
     return sample
 
 
-def grid_sampler(grid: list[Point]) -> Sampler:
+def grid_sampler(grid: Sequence[Point]) -> Sampler:
     """Goes through the grid in order, but for an earlier search's points, which come first."""
 
     @lru_cache(1)
-    def order(state: SearchState) -> list[Point]:
+    def order(state: SearchState) -> list[int]:
         ranks = {frozenset(t.point.items()): n for n, t in reversed([*enumerate(state.warm_start)])}
         paths = {path for trial in state.warm_start for path in trial.point}
         known = (frozenset(item for item in point.items() if item[0] in paths) for point in grid)
         keys = [ranks.get(each, len(state.warm_start)) for each in known]
-        return [grid[number] for number in sorted(range(len(grid)), key=keys.__getitem__)]
+        return sorted(range(len(grid)), key=keys.__getitem__)
 
-    return lambda state: (order(state) if state.warm_start else grid)[len(state.searched)]
+    def sample(state: SearchState) -> Point:
+        number = len(state.searched)
+        return grid[order(state)[number] if state.warm_start else number]
+
+    return sample
 
 
 class FullTraining(Policy):

@@ -41,9 +41,9 @@ def without_repeats(space: Space, sampler: Sampler) -> Sampler:
                 break
             seed = derive_seed(state.sampling_seed, "again", number, attempt)
             if can_be_listed and attempt == _REDRAWS:
-                return random.Random(seed).choice(
-                    [p for p in space.grid() if p not in tried] or [point]
-                )
+                grid = space.grid()
+                left = [place for place, each in enumerate(grid) if each not in tried]
+                return grid[random.Random(seed).choice(left)] if left else point
             point = space.random_point(seed, number)
         return point
 

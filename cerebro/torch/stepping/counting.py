@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from cerebro.layout import sum_over_epochs
+
 
 @dataclass(frozen=True)
 class StepCounter:
@@ -27,9 +29,13 @@ class StepCounter:
     def count(self, first: int, end: int, pending: int | None = None) -> int:
         """Counts the steps from epoch `first` up to `end`. `pending` batches await one already."""
         length, steps = self.epochs_per_pass, 0
+        start, stop = -(-first // length) * length + length, end // length * length
+        if stop > start:  # each whole pass but the first starts afresh, and so they are alike
+            between = (stop - start) // length * self.count(0, length)
+            return self.count(first, start, pending) + between + self.count(stop, end)
         if self.is_parallel:
             longest = [max(self.count_apart(epoch)) for epoch in range(length)]
-            return sum(longest[epoch % length] for epoch in range(first, end))
+            return sum_over_epochs(longest, range(first, end))
         batches = [sum(self.count_batches(epoch)) for epoch in range(length)]
         if pending is None:
             pending = sum(batches[: first % length]) % self.every

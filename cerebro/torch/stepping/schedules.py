@@ -102,7 +102,7 @@ def _read_curve(factor: Callable[[int], float], beyond: int, steps: int) -> str 
 
     An exponential decay, whose second half shrinks the rate no more than its first, is neither.
     """
-    if all(factor(n) < factor(n + 1) for n in range(beyond + 1)):
+    if all(factor(n) < factor(n + 1) for n in range(0, beyond + 1, 1 + beyond // 1000)):
         return f"still warms up after {beyond:,}"
     if steps // 2 <= beyond:
         return None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from cerebro.checks import listed
+from cerebro.data.profiling.statistics import LONGEST_TERM
 from cerebro.data.tensors.decoding import Array
 from cerebro.errors import CerebroError
 from cerebro.models.signature import Signature, fill
@@ -25,12 +26,14 @@ from cerebro.training.export.interface import (
     DESCRIPTION_FILE,
     Interface,
     LoadedExport,
+    as_json,
     gist,
     refusal,
 )
 from cerebro.training.spec import builders_settings
 
 _EXAMPLE_LENGTH = 3  # of each open axis; 0 or 1 would be taken for a constant
+_HASH_FACTORS = np.random.default_rng(0).integers(2**63, size=4 * LONGEST_TERM + 1) | 1
 _TAKEN = {"self", "torch", "pytree", "fx_pytree"}  # by the code that a loaded archive generates
 
 
@@ -38,7 +41,9 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
     """Writes the archive, for the CPU, and loads it again."""
     estimators, features = [member.estimator for member in members], interface.features
     collated = estimators[0].collate_fn is not None
-    if lists := [f.name for f in features if f.column.is_text or (collated and f.column.ragged)]:
+    texts = interface.coded_texts
+    lists = [f.name for f in features if f.column.is_text or (collated and f.column.ragged)]
+    if lists := [name for name in lists if name not in texts]:
         raise refusal(
             interface.trial,
             f"its collate_fn takes {listed(lists)} as Python lists, and a torch.export archive "
@@ -48,10 +53,11 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
     example, open_axes = {}, {}
     for feature in features:
         shape = [_EXAMPLE_LENGTH if size is None else size for size in feature.shape]
-        example[feature.name] = tensor = torch.from_numpy(
-            np.zeros((_EXAMPLE_LENGTH, *shape), feature.dtype)
-        )
-        open_axes[tensor] = [0, *(axis + 1 for axis in feature.column.ragged)]
+        dtype, ragged = feature.dtype, feature.column.ragged
+        if feature.name in texts:
+            shape, dtype, ragged = [_EXAMPLE_LENGTH + 1], "uint8", (0,)
+        example[feature.name] = torch.from_numpy(np.zeros((_EXAMPLE_LENGTH, *shape), dtype))
+        open_axes[example[feature.name]] = [0, *(axis + 1 for axis in ragged)]
     by_keyword = all(map(_is_keyword_argument, example))
 
     def arguments(columns: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -80,8 +86,8 @@ def write(members: Sequence[LoadedTorch], interface: Interface, path: Path) -> L
         ) from error
 
     def run(columns: dict[str, Array]) -> dict[str, Array]:
-        args, kwargs = arguments({name: torch.tensor(each) for name, each in columns.items()})
-        return {name: each.numpy() for name, each in loaded(*args, **kwargs).items()}
+        args, kwargs = arguments({name: _TorchOps().constant(c) for name, c in columns.items()})
+        return {name: np.asarray(each) for name, each in loaded(*args, **kwargs).items()}
 
     return run
 
@@ -114,7 +120,7 @@ def _encode(texts: Array) -> Array:
 
 
 class _TorchOps:
-    """The `Ops` of PyTorch. Its only text is the names of classes."""
+    """The `Ops` of PyTorch. It has a text as a row of bytes."""
 
     is_finite = staticmethod(torch.isfinite)
     reshape = staticmethod(torch.reshape)
@@ -140,6 +146,26 @@ class _TorchOps:
         shape = [length if n == axis else size for n, size in enumerate(values.shape)]
         kept = torch.arange(length if cut else torch.sym_max(length, values.shape[axis]))
         return torch.cat([values, values.new_zeros(shape)], axis).index_select(axis, kept)
+
+    def after(self, values: Any, axis: int, length: int) -> Any:
+        shape = [length if n == axis else size for n, size in enumerate(values.shape)]
+        kept = torch.arange(values.shape[axis]) + length
+        return torch.cat([values, values.new_zeros(shape)], axis).index_select(axis, kept)
+
+    def hash_texts(self, values: Any) -> Any:
+        padded = self.pad(values, 1, len(_HASH_FACTORS), cut=True)
+        return (padded.long() * torch.tensor(_HASH_FACTORS)).sum(1)
+
+    def hash_constants(self, texts: Array) -> Any:
+        rows = _encode(texts)[:, : len(_HASH_FACTORS)]
+        return np.einsum("ij,j->i", rows, _HASH_FACTORS[: rows.shape[1]], dtype="int64")
+
+    def search_sorted(self, ordered: Any, values: Any) -> Any:
+        return torch.searchsorted(ordered, values)
+
+    def name_classes(self, name: str, classes: Array, numbers: Any) -> dict[str, Any]:
+        """A tensor holds no text, so the classes' numbers come with a list of their names."""
+        return {name: numbers, f"{name}es": [as_json(each) for each in classes]}
 
     def first_steps(self, values: Any, most: Any) -> Any:
         return values.index_select(1, torch.arange(torch.sym_min(values.shape[1], most)))

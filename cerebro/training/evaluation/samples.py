@@ -1,8 +1,6 @@
 """A stored model's predictions for a table's rows, ready to be measured on any selection."""
 
 import math
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.data.loading.loader import Rows
-from cerebro.data.tensors.decoding import Array, decode
+from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.encodings import require_known_values
 from cerebro.data.tensors.view import View
+from cerebro.data.tensors.wiring import Wire
 from cerebro.errors import DataError
 from cerebro.layout import Selection
 from cerebro.models.artifact import Member, ModelArtifact, average_outputs
@@ -116,6 +116,7 @@ class Sampler:
         self._evaluators = [each.make_evaluator() for each in load_members(artifact)]
         self._views = [_make_view(member, are_new) for member in artifact.members]
         self._kept, self._offered = np.arange(0), 0
+        self._are_new = are_new
 
     def predict(self, keeps_outputs: bool) -> Sample:
         """Averages the members' outputs as `transform` does.
@@ -157,10 +158,20 @@ class Sampler:
         pairs = zip(self._evaluators, arrays, strict=True)
         return _average([each.predict(own) for each, own in pairs], self._artifact.weights)
 
+    def _convert(self, table: pa.Table) -> Iterator[tuple[Array, list[list[Array]]]]:
+        """Yields kept rows' numbers and each member's arrays. Long rows go apart, uncut."""
+        if self._are_new:
+            require_known_values(self._signature.encodings, table)
+        for group in zip(*(view.by_length(table) for view in self._views), strict=True):
+            rows = group[0][1]
+            part = table if len(rows) == len(table) else table.take(rows)
+            converted = [view.convert(part, view.filter_names(part.schema)) for view, _ in group]
+            if len(kept := converted[0][1]):
+                yield rows[kept], [arrays for arrays, _ in converted]
+
     def _read(self) -> Iterator[tuple[Rows, list[list[Array]]]]:
         """Yields the rows that are kept, a part at a time, with each member's arrays of them."""
         kept, first, given = [], 0, self._tables(self._views[0])
-        unpaired = Counter[tuple[str, str]]()
         if self._artifact.card.stateful and (every := list(given)):  # its state runs through all
             given = iter([pa.concat_tables(every)])
         for table in given:
@@ -168,24 +179,14 @@ class Sampler:
                 yield table, [table] * len(self._views)
                 kept.append(np.arange(len(table[0])) + first)
             else:
-                converted = [v.convert(table, v.filter_names(table.schema)) for v in self._views]
-                if len(numbers := converted[0][1]):
-                    own = table if len(numbers) == len(table) else table.take(numbers)
-                    yield own, [arrays for arrays, _ in converted]
+                for numbers, arrays in self._convert(table):
+                    yield table if len(numbers) == len(table) else table.take(numbers), arrays
                     kept.append(numbers + first)
-                    unpaired.update(_count_unpaired(self._signature, table, numbers))
             first += _count_rows(table)
         if not kept:
             why = "all lack a value, or fail its row_filter" if first else "the table is empty"
             raise DataError(f"Trial {self._artifact.trial} has no rows to be evaluated on: {why}.")
         self._kept, self._offered = np.concatenate(kept), first
-        for (label, feature), rows in (+unpaired).items():  # which leaves out the zeros
-            warnings.warn(
-                f'In {rows:,} of {len(self._kept):,} rows, "{label}" is not as long as '
-                f'"{feature}", so labels may be scored against the wrong steps. Give one label for '
-                "each item.",
-                stacklevel=1,
-            )
 
 
 def _count_rows(rows: Rows) -> int:
@@ -200,19 +201,21 @@ def _make_view(member: Member, drops_unlabelled: bool) -> View:
     columns = dict(signature.columns)
     for name in labels.difference(signature.input_columns) if drops_unlabelled else ():
         columns[name] = replace(columns[name], drop=True, fill=None)
-    return View(signature.wires, columns, row_filter)
+    wires = signature.wires
+    if member.card.stateful:
+        wires = tuple(replace(wire, stretches=False) for wire in wires)
+    elif signature.is_by_column or any(wire.stretches for wire in wires):
+        inputs = signature.input_wires
+        wires = (*inputs, *(_stretch(wire, signature) for wire in wires[len(inputs) :]))
+    return View(wires, columns, row_filter, signature.pairs)
 
 
-def _count_unpaired(
-    signature: Signature, table: pa.Table, kept: Array
-) -> dict[tuple[str, str], int]:
-    """Counts the rows in which a ragged label is not as long as the feature that it follows."""
-    counts = {}
-    for pair in ((each.labels[0], each.steps_of) for each in signature.outputs if each.steps_of):
-        labels, items = (decode(name, table[name]).axes for name in pair)
-        if labels and items:
-            counts[pair] = int((labels[0].lengths != items[0].lengths)[kept].sum())
-    return counts
+def _stretch(wire: Wire, signature: Signature) -> Wire:
+    """Lets ragged labels or weights be longer than in training, as the inputs may be."""
+    column = signature.columns[wire.columns[0]]
+    if wire.lengths or len(wire.columns) > 1 or 0 not in column.ragged:
+        return wire
+    return replace(wire, stretches=True, padded_to=wire.padded_to or column.shape)
 
 
 def _average(parts: Sequence[Predicted], weights: Sequence[float]) -> Predicted:

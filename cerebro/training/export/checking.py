@@ -12,6 +12,7 @@ from cerebro.checks import listed
 from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.data.tensors.decoding import Array, decode, decode_as, flat_rows, nested
+from cerebro.data.tensors.encodings import undo_encoding
 from cerebro.data.tensors.times import as_times
 from cerebro.errors import CerebroError
 from cerebro.models.artifact import ModelArtifact
@@ -146,7 +147,8 @@ def _read_own_rows(artifact: ModelArtifact, interface: Interface) -> Columns:
             shape = wire.padded_to or column.shape
             values, rest = np.split(rest, [math.prod(shape)], axis=1)
             dtype = object if column.is_text else features[name].dtype
-            columns[name] = values.reshape(len(values), *shape).astype(dtype)
+            values = undo_encoding(signature.columns[name], values.reshape(len(values), *shape))
+            columns[name] = values.astype(dtype)
     return columns
 
 
@@ -156,9 +158,7 @@ def _cut_one_row(feature: Feature, values: Array) -> Array:
 
 def _make_case(interface: Interface, predictor: Predictor, columns: Columns) -> ExportCase:
     table = pa.table({f.name: _convert_to_arrow(f, columns[f.name]) for f in interface.features})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Column .* has rows longer")
-        first, again = (predictor.predict(table, interface.predictions) for _ in range(2))
+    first, again = (predictor.predict(table, interface.predictions) for _ in range(2))
     raw = [each.name for each in interface.predictions if not each.class_dtype]
     return ExportCase(
         columns, first, all(_are_close(_read_leaves(first[n]), _read_leaves(again[n])) for n in raw)

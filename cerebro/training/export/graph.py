@@ -5,14 +5,16 @@ It does with tensors what `View` and `Predictor` do with a table.
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 
 from cerebro.data.tensors.decoding import Array
+from cerebro.data.tensors.encodings import list_scales
 from cerebro.data.tensors.wiring import Wire
-from cerebro.layout import Column
+from cerebro.layout import Column, Encoding
 from cerebro.models.artifact import average_outputs
 from cerebro.models.predictions import Prediction
 from cerebro.training.export.interface import Feature, Interface, class_values, no_class
@@ -42,6 +44,21 @@ class Ops(Protocol):
     def pad(self, values: Any, axis: int, length: int, cut: bool) -> Any:
         """Padded at the end with zeros or empty text, to `length`. Longer rows may be `cut`."""
 
+    def after(self, values: Any, axis: int, length: int) -> Any:
+        """What lies beyond `length` along an axis, perhaps with some padding."""
+
+    def hash_texts(self, values: Any) -> Any:
+        """An int64 for each text, which in practice no other text has."""
+
+    def hash_constants(self, texts: Array) -> Array:
+        """What `hash_texts` gives, but at once, and not in a call of the export."""
+
+    def search_sorted(self, ordered: Any, values: Any) -> Any:
+        """For each value, the first place in `ordered` that has no less."""
+
+    def name_classes(self, name: str, classes: Array, numbers: Any) -> dict[str, Any]:
+        """The outputs that tell the classes of these numbers."""
+
     def first_steps(self, values: Any, most: Any) -> Any:
         """Cut along the second axis to a size that is known only in a call."""
 
@@ -68,7 +85,7 @@ def predict(
     ops: Ops, interface: Interface, networks: Sequence[Network], columns: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The columns that `transform` adds. There is a network for each of the signatures."""
-    rows = _Rows(ops, interface.features, columns)
+    rows = _Rows(ops, interface, columns)
     by_member = [
         network([rows.wire(wire, signature.columns) for wire in signature.input_wires])
         for network, signature in zip(networks, interface.signatures, strict=True)
@@ -79,10 +96,8 @@ def predict(
         outputs.append(average_outputs(values, interface.weights))
         if output.steps_of:  # the padding that the export added itself
             outputs[-1] = ops.first_steps(outputs[-1], ops.size(columns[output.steps_of], 1))
-    return {
-        each.name: _make_column(ops, each, outputs[each.number], rows.dropped)
-        for each in interface.predictions
-    }
+    added = (_make_columns(ops, p, outputs[p.number], rows.dropped) for p in interface.predictions)
+    return {name: values for each in added for name, values in each.items()}
 
 
 class _Rows:
@@ -92,10 +107,11 @@ class _Rows:
         dropped: Marks the rows that `missing="drop"` leaves out; None if it can leave out none.
     """
 
-    def __init__(self, ops: Ops, features: list[Feature], columns: Mapping[str, Any]) -> None:
-        self._ops = ops
+    def __init__(self, ops: Ops, interface: Interface, columns: Mapping[str, Any]) -> None:
+        self._ops, features = ops, interface.features
         self._features = {feature.name: feature for feature in features}
-        self._columns = dict(columns)
+        self._hashed = {name: ops.hash_texts(columns[name]) for name in interface.coded_texts}
+        self._columns = columns = dict(columns) | self._hashed
         self.dropped: Any = None
         for feature in features:
             if feature.column.drop and feature.gap is not None:
@@ -107,29 +123,40 @@ class _Rows:
     def wire(self, wire: Wire, columns: Mapping[str, Column]) -> Any:
         """A wire's tensor, with the fills of one member's `columns`."""
         ops, parts = self._ops, []
-        for _, alike in groupby(map(columns.__getitem__, wire.columns), self._make_run_key):
+        chosen = map(columns.__getitem__, wire.columns)
+        for _, alike in groupby(chosen, partial(self._make_run_key, wire)):
             run = list(alike)
-            column, values = run[0], self._convert(run, wire.dtype)
+            column, values = run[0], self._encode(run, wire)
             shape = wire.padded_to or column.shape
             for axis in column.ragged:
-                values = ops.pad(values, axis + 1, shape[axis], axis > 0 or not wire.stretches)
+                is_fixed = axis > 0 or not wire.stretches
+                if is_fixed and not wire.truncates:
+                    ops.forbid(
+                        ops.after(values, axis + 1, shape[axis]) != ("" if column.is_text else 0),
+                        f'Column "{column.name}" has a row of over {shape[axis]} items, which is '
+                        "all that the model takes. Shorten it.",
+                    )
+                values = ops.pad(values, axis + 1, shape[axis], is_fixed)
             if wire.stretches:
                 sizes = ops.size(values, 0), ops.size(values, 1), *wire.shape[1:]
                 return ops.reshape(values, sizes)
             parts.append(ops.reshape(values, (-1, len(run) * math.prod(shape))))
         return ops.reshape(ops.side_by_side(parts), (-1, *wire.shape))
 
-    def _make_run_key(self, column: Column) -> Hashable:
+    def _make_run_key(self, wire: Wire, column: Column) -> Hashable:
         """A key that is equal for columns of single numbers that can be converted as one matrix.
 
         A graph with steps for each column of a wide table is slow to trace, and slow to call.
         """
-        if column.shape or column.is_text:
+        raw, feature = column.raw, self._features[column.name]
+        if raw.shape or raw.is_text or (column.encoding and column.encoding.vocabulary):
             return object()
-        feature = self._features[column.name]
-        return feature.dtype, feature.gap is None, column.fill is None, column.drop
+        kind = feature.dtype, feature.gap is None, column.encoding is None, wire.keeps_exact(column)
+        return *kind, raw.fill is None, raw.drop
 
     def _find_gaps(self, feature: Feature, values: Any) -> Any:
+        if feature.name in self._hashed:
+            return values == int(self._ops.hash_constants(np.array([""], object))[0])
         return values == "" if feature.column.is_text else ~self._ops.is_finite(values)
 
     def _replace_dropped(self) -> None:
@@ -149,7 +176,37 @@ class _Rows:
                     self._find_gaps(feature, values) & marks, least, values
                 )
 
-    def _convert(self, run: list[Column], dtype: str) -> Any:
+    def _encode(self, run: list[Column], wire: Wire) -> Any:
+        """Columns as the wire takes them: as they are, as codes, or as standard scores."""
+        ops, encoding, raw = self._ops, run[0].encoding, [column.raw for column in run]
+        if encoding is None:
+            return self._convert(
+                raw, wire.dtype, bool(wire.may_be_ids) and _are_small_ids(run, wire)
+            )
+        if encoding.vocabulary is not None:
+            return ops.cast(self._find_codes(encoding), wire.dtype)
+        shape = raw[0].shape or -1
+        mean, deviation = (ops.constant(each.reshape(shape)) for each in list_scales(run))
+        return ops.cast((self._convert(raw, "float64") - mean) / deviation, wire.dtype)
+
+    def _find_codes(self, encoding: Encoding) -> Any:
+        ops, column = self._ops, encoding.source
+        feature = self._features[column.name]
+        if column.is_text:
+            known = ops.hash_constants(np.array(encoding.vocabulary, object))
+            keys = self._columns[column.name]
+            if feature.gap is not None and column.fill is not None:
+                fill = ops.constant(ops.hash_constants(np.array([column.fill], object)))
+                keys = ops.where(self._find_gaps(feature, keys), fill, keys)
+        else:
+            known, keys = np.array(encoding.vocabulary, "int64"), self._convert([column], "int64")
+        order = np.argsort(known)
+        ordered = ops.constant(np.append(known[order], np.iinfo("int64").max))
+        places = ops.search_sorted(ordered, keys)
+        codes = ops.take(ops.constant(np.append(order + 1, 0)), places)
+        return codes * ops.cast(ops.take(ordered, places) == keys, "int64")
+
+    def _convert(self, run: list[Column], dtype: str, is_exact: bool = False) -> Any:
         """Columns, filled and in a wire's type. A value that the type cannot hold is an error."""
         ops, column, feature = self._ops, run[0], self._features[run[0].name]
         values, own, fills = self._columns[column.name], feature.dtype, [each.fill for each in run]
@@ -172,7 +229,7 @@ class _Rows:
             return values
         converted = ops.cast(values, dtype)
         if not np.can_cast(own, dtype):
-            if "float" in dtype:
+            if "float" in dtype and not (is_exact and "int" in own):
                 misfits = ~ops.is_finite(converted)
             else:
                 misfits = ops.cast(converted, own) != values
@@ -192,8 +249,8 @@ class _Rows:
             self._ops.forbid(marks, messages[0])
 
 
-def _make_column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> Any:
-    """One added column, from its output."""
+def _make_columns(ops: Ops, prediction: Prediction, values: Any, dropped: Any) -> dict[str, Any]:
+    """One added column, from its output, and any that it needs beside it."""
     output = prediction.output
     if prediction.part:
         values = values[:, prediction.part[0] : prediction.part[1]]
@@ -206,7 +263,7 @@ def _make_column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) ->
     marks = None if dropped is None else _spread_over_rows(ops, dropped, prediction.rank)
     if not prediction.class_dtype:
         nan = ops.constant(np.array(math.nan))
-        return values if marks is None else ops.where(marks, nan, values)
+        return {prediction.name: values if marks is None else ops.where(marks, nan, values)}
     classes, spare = class_values(prediction), no_class(prediction)
     if marks is not None and spare is None:
         ops.forbid(
@@ -217,7 +274,9 @@ def _make_column(ops: Ops, prediction: Prediction, values: Any, dropped: Any) ->
     elif marks is not None:
         values = ops.where(marks, ops.constant(np.array(len(classes), "int64")), values)
         classes = np.append(classes, np.array(spare, classes.dtype))
-    return ops.take(ops.constant(classes), values)
+    if classes.dtype == object:
+        return ops.name_classes(prediction.name, classes, values)
+    return {prediction.name: ops.take(ops.constant(classes), values)}
 
 
 def _spread_over_rows(ops: Ops, marks: Any, rank: int) -> Any:

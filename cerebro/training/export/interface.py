@@ -79,7 +79,7 @@ class Interface:
                 "Keras, decode the files in a transformation_fn, with tf.io.",
             )
         features = [
-            _make_feature(artifact.trial, [signature.columns[name] for signature in signatures])
+            _make_feature(artifact.trial, [each.columns[name].raw for each in signatures])
             for name in signatures[0].input_columns
         ]
         predictions = list_predictions(signatures[0], output_columns)
@@ -91,6 +91,12 @@ class Interface:
                     "last layer a fixed size.",
                 )
         return cls(artifact.trial, features, predictions, signatures, artifact.weights)
+
+    @property
+    def coded_texts(self) -> list[str]:
+        """The features that are text, and that the network takes as codes."""
+        encodings = self.signatures[0].encodings
+        return [name for name, each in encodings.items() if each.source.dtype == "str"]
 
     def description(self) -> dict[str, Any]:
         """The content of the `DESCRIPTION_FILE`."""
@@ -107,9 +113,13 @@ def describe_network(signatures: Sequence[Signature], weights: Sequence[float] =
     inputs = [wire.columns for wire in signatures[0].input_wires if not wire.lengths]
     fills = []
     for signature in signatures:
-        columns = map(signature.columns.__getitem__, signature.input_columns)
-        fills.append({column.name: column.fill for column in columns if column.fill is not None})
+        fills.append({c.name: c.fill for c in signature.features if c.fill is not None})
     description = {"inputs": inputs, "classes": list_classes(signatures[0]), "fills": fills}
+    if encodings := signatures[0].encodings.items():
+        description["categorical"] = {n: e.vocabulary for n, e in encodings if e.vocabulary}
+        description["standardize"] = {
+            name: {"mean": e.mean, "deviation": e.deviation} for name, e in encodings if e.mean
+        }
     shares = [weight / sum(weights) for weight in weights]
     return json.dumps(description | {"weights": shares}, default=as_json)
 

@@ -64,6 +64,9 @@ def make_portable(artifact: ModelArtifact) -> ModelArtifact:
 def require_one_input(artifact: ModelArtifact) -> None:
     """Refuses members whose networks each need their inputs prepared in their own way."""
     card, rebuild = artifact.card, artifact.members[0].rebuild
+    encodings = {tuple(e.key for e in each.encodings.values()) for each in artifact.signatures}
+    if len(encodings) > 1:
+        raise _make_unlike_error("categorical or standardize, as its own training rows gave them")
     if len(artifact.members) == 1 or not find_serving(artifact).name_preprocessing(card):
         return
     if card.summarized or (rebuild and "summary" in list_extras(rebuild.code().builder)):
@@ -78,11 +81,15 @@ def require_alike(estimators: Sequence[BaseEstimator], signature: Signature) -> 
     with suppress(Exception):  # what cannot be pickled cannot be shown to be alike
         digests = {serving.digest_preprocessing(each, signature) for each in estimators}
     if len(digests) != 1:
-        raise ConfigError(
-            "Each fold prepares its inputs by its own summary, as with a vocabulary or a mean, so "
-            "no one input suits the average of their networks. Predict with transform or an "
-            "export, which prepare the rows for each fold; or refit, for one network."
-        )
+        raise _make_unlike_error("its own summary, as with a vocabulary or a mean")
+
+
+def _make_unlike_error(means: str) -> ConfigError:
+    return ConfigError(
+        f"Each fold prepares its inputs by {means}, so no one input suits the average of their "
+        "networks. Predict with transform or an export, which prepare the rows for each fold; or "
+        "refit, for one network."
+    )
 
 
 def _require_one_numbering(artifact: ModelArtifact, loaded: Sequence[LoadedMember]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cerebro.errors import CerebroError, ConfigError
+from cerebro.layout import Column
 from cerebro.models.artifact import Member, ModelArtifact
 from cerebro.training import frameworks
 from cerebro.training.export.interface import gist
@@ -47,9 +48,16 @@ def _pack(member: Member, strict: bool) -> Member:
             f"Trial {member.trial}'s model cannot be pickled ({gist(error)}). Make such an "
             "object where it is used, and do not keep it; or ship what result.export writes."
         ) from error
-    columns = {name: replace(c, low=0.0, high=0.0) for name, c in card.signature.columns.items()}
+    columns = {name: _without_range(c) for name, c in card.signature.columns.items()}
     signature = replace(card.signature, columns=columns)
     return replace(packed, card=replace(card, signature=signature, attributes=None, unsaved=None))
+
+
+def _without_range(column: Column) -> Column:
+    """Leaves out the least and the greatest value, which are those of two rows."""
+    times, encoding = column.as_time and _without_range(column.as_time), column.encoding
+    encoding = encoding and replace(encoding, source=_without_range(encoding.source))
+    return replace(column, low=0.0, high=0.0, finest=None, as_time=times, encoding=encoding)
 
 
 def _try_loading(artifact: ModelArtifact) -> None:

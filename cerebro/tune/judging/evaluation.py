@@ -295,7 +295,7 @@ def _open_table(
         return
     refuse_dataset(data)
     names = tuple(column_names(*(wire.columns for each in signatures for wire in each.wires)))
-    text = [c.name for each in signatures for c in each.columns.values() if c.is_text]
+    trained = {name: c.raw for each in signatures for name, c in each.columns.items()}
     reads_others = any(a.card.filtered or a.card.signature.naming_columns for a in artifacts)
     reads_others |= _reads_all_columns(search)
     in_order = dependence == Dependence("order") or any(a.card.stateful for a in artifacts)
@@ -310,5 +310,5 @@ def _open_table(
             with closing(library.source(store, data, request)) as source:
                 source.write(PrepareOptions(None, 0, _CLUSTER_FILES), *[f"{folder}/rows"] * 2)
             data = f"{folder}/rows"
-        rows = stack.enter_context(closing(open_rows(store, data, request, text)))
+        rows = stack.enter_context(closing(open_rows(store, data, request, trained)))
         yield _Table(rows, measure(rows, request).schema)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cerebro.data.tensors.wiring import Port
 from cerebro.errors import Damaged
+from cerebro.layout import sum_over_epochs
 from cerebro.models.artifact import average_outputs
 from cerebro.models.card import CHECK_ROWS_FILE, ModelCard
 from cerebro.models.check_rows import CHECK_ROWS, CheckRows
@@ -96,8 +97,8 @@ class NumpyTrialModel(TrialModel, Replica):
 
     def plan_steps(self, epochs):
         size = self.estimator.batch_size
-        counts = (self.layout.train.in_batches(size).in_epoch(n).batches(size) for n in epochs)
-        return sum(counts) if self.view.keeps_all else None
+        counts = [epoch.batches(size) for epoch in self.layout.train.in_batches(size).epochs]
+        return sum_over_epochs(counts, epochs) if self.view.keeps_all else None
 
     def evaluator(self):
         return NumpyEvaluator(self.model)

@@ -1,140 +1,169 @@
-"""A CSV file's records, and where its header is among them."""
+"""A CSV file's records as text, which Arrow parses a chunk at a time."""
 
 import csv
+import gzip
+import io
+import json
 import re
-import statistics
-import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
+from typing import IO, Any
 
-from cerebro.data.sources.csv import text
-from cerebro.data.sources.formats import CSV
+import pyarrow as pa
+import pyarrow.csv
+
+from cerebro.checks import counted
 from cerebro.errors import DataError
-from cerebro.storage.files import StoredFile
+from cerebro.storage.files import Cursor, StoredFile
 
-Record = tuple[int, list[str]]
-"""The number of the line on which a row starts, and its cells."""
+LONGEST_ROW = 1 << 26
+NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "\\N"]
+"""What stands for a missing value, unless it is in quotes."""
 
-_SEPARATORS = "\t;|,"  # a comma is the likeliest to be part of a value
-_SAMPLED_LINES = 500
-_SNIFFED_LETTERS = 1 << 12
-_LONGEST_FIELD = 1 << 26
+_SPACES = " \t\xa0\x1a"  # the last is the mark with which DOS ends a file
+
+
+@contextmanager
+def open_text(file: StoredFile, encoding: str | None) -> Iterator[IO[str]]:
+    stream: Any = io.BufferedReader(Cursor(file.read, file.size), 1 << 20)
+    try:
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = gzip.GzipFile(fileobj=stream)
+        start = stream.peek(4)[:4]
+        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise DataError(f"{file.path} is a workbook or an archive. Save the table as CSV.")
+        yield io.TextIOWrapper(stream, encoding or json.detect_encoding(start), newline="")
+    except UnicodeError as error:
+        raise DataError(
+            f"{file.path} is not text in {encoding or 'Unicode'} ({error}). Save it as UTF-8, or "
+            'name its encoding, as in CSV(path, encoding="cp1252").'
+        ) from error
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(f"{file.path} is a damaged gzip file: {error}.") from error
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """A CSV file, with the settings that read it."""
+    """A CSV file, with the settings that read it. Its rows follow `skipped` lines."""
 
     file: StoredFile
-    encoding: str
+    encoding: str | None
     separator: str = ","
     quoted: bool = True
-    skipped: int = 0  # lines above the header
+    skipped: int = 0
 
-    def records(self, strict: bool = True, empty: bool = False) -> Iterator[Record]:
-        """Yields each record that is not blank.
+    def split(self, lines: list[str]) -> Iterator[tuple[range, list[str]]]:
+        """Yields each record's cells, after the numbers of its lines among these."""
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+        reader = csv.reader(
+            (line.lstrip("\ufeff") for line in lines),  # each of several joined files has a BOM
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+        )
+        start = 0
+        for cells in reader:
+            yield range(start, reader.line_num), cells
+            start = reader.line_num
 
-        With `empty`, also those of one empty field, which is how one column has a gap.
-        """
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
-        with text.opened(self.file, self.encoding) as lines:
-            reader = csv.reader(
-                # Each of several files that were joined end to end may have brought its BOM.
-                (line.lstrip("\ufeff") for line in islice(lines, self.skipped, None)),
-                delimiter=self.separator,
-                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-                skipinitialspace=True,
-                strict=strict,
+    def read_chunks(self, size: int) -> Iterator[tuple[int, str]]:
+        """Yields runs of whole records, of about `size` characters, each after its first line."""
+        line, rest = self.skipped + 1, ""
+        with open_text(self.file, self.encoding) as text:
+            for _ in islice(text, self.skipped):
+                pass
+            while more := text.read(max(size, len(rest))):
+                rest += more
+                if end := self._find_end(rest):
+                    chunk, rest = rest[:end], rest[end:]
+                    yield line, chunk
+                    line += chunk.count("\n") or chunk.count("\r")
+                elif len(rest) >= LONGEST_ROW:
+                    break
+        if len(rest) >= LONGEST_ROW and "\n" not in rest:
+            raise DataError(
+                f"Line {line} of {self.file.path} is over the limit of {LONGEST_ROW:,} characters "
+                "in a row. Save the table as Parquet."
             )
-            line = self.skipped + 1
-            try:
-                for cells in reader:
-                    if "".join(cells).strip(" \t\xa0\x1a") or (empty and cells == [""]):
-                        yield line, cells
-                    line = self.skipped + reader.line_num + 1
-            except csv.Error as error:
+        if self._find_end(rest + "\n") <= len(rest):
+            raise DataError(
+                f"Line {line} of {self.file.path} has a quote that is not closed at the end of its "
+                'field. Write a quote inside a field twice, as in "5"" disk".'
+            )
+        if rest:
+            yield line, rest
+
+    def parse(self, chunk: str, width: int, places: list[int], nulls: list[str]) -> pa.Table:
+        """Parses the columns at these places as text. Raises `ArrowInvalid` for an uneven row."""
+        content, names = f"\n{chunk}".encode(), list(map(str, places))
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(width))), block_size=len(content) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                self.separator, self.quoted and '"', newlines_in_values=self.quoted
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+                include_columns=names,
+                null_values=nulls,
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+
+    def looks_untidy(self, chunk: str, header: list[str]) -> bool:
+        """Whether it may have an empty row, the header again, or a space before a quote."""
+        mark, last = re.escape(self.separator), header[-1]
+        patterns = [rf'\n[{mark}{_SPACES}"]+\r?(\n|$)', rf'{re.escape(last)}"?[{mark} ]*\r?(\n|$)']
+        if '"' in chunk:
+            patterns.append(rf'{mark} +"[^"]')
+        text = "\n" + (chunk if "\n" in chunk else chunk.replace("\r", "\n"))
+        return any(re.search(pattern, text) for pattern in patterns)
+
+    def tidy(self, line: int, chunk: str, header: list[str], width: int, keeps_empty: bool) -> str:
+        """Rewrites a chunk with `width` fields in each row, less empty rows and further headers."""
+        lines, rows = io.StringIO(chunk, newline="").readlines(), []
+        for span, cells in self.split(lines):
+            text = "".join(lines[span.start : span.stop]).rstrip("\r\n")
+            is_kept = len(cells) >= width and (keeps_empty or text == '""')
+            if (is_blank(cells) and not is_kept) or (cells == header and width > 1):
+                continue
+            if len(cells) < width or not is_blank(cells[width:]):
                 raise DataError(
-                    f"Line {line} of {self.file.path} has a quote that is not closed at the end of "
-                    f'its field ({error}). Write a quote inside a field twice, as in "5"" disk".'
-                ) from error
+                    f"Line {line + span.start} of {self.file.path} has "
+                    f"{counted(len(cells), 'field')}, but the table has "
+                    f"{counted(width, 'column')}: {text[:80]!r}. Remove it if it is a note; "
+                    f"otherwise complete it, and quote values that hold {self.separator!r}. If "
+                    "that is not the separator, pass CSV(path, sep=...)."
+                )
+            if text.count(self.separator) != width - 1 or (self.quoted and '"' in text):
+                text = self.separator.join(self._quote(cell, text) for cell in cells[:width])
+            rows.append(text or '""')
+        return "\n".join(rows)
+
+    def _quote(self, cell: str, record: str) -> str:
+        if not self.quoted or (cell in NULLS and not (cell and f'"{cell}"' in record)):
+            return cell
+        return '"{}"'.format(cell.replace('"', '""'))
+
+    def _find_end(self, text: str) -> int:
+        """Finds where the last whole record ends. A line may end inside quotes."""
+        mark, stop = re.escape(self.separator), len(text)
+        field = rf'"(?:[^"]++|"")*+" *+(?=[{mark}\r\n])'
+        sound = re.compile(rf'(?:[^"]++|(?<=[^{mark}\r\n])"|{field})*+')
+        while True:
+            end = (text.rfind("\n", 0, stop) + 1) or (text.rfind("\r", 0, stop) + 1)
+            found = sound.match(text, 0, end) if self.quoted and '"' in text else None
+            if found is None or found.end() == end:
+                return end
+            stop = found.end()
 
 
-def detect_dialect(file: StoredFile, stated: CSV, wanted: Collection[str]) -> Dialect | None:
-    """Works out what the user has not `stated` of a file. It is None for a file with no rows.
-
-    The header is the row that has most of the `wanted` names, or else the first full one.
-    """
-    dialect = Dialect(file, stated.encoding or text.find_file_encoding(file))
-    samples = {
-        each: list(islice(replace(dialect, separator=each).records(strict=False), _SAMPLED_LINES))
-        for each in stated.sep or _SEPARATORS
-    }
-    folded = set(() if stated.names else map(fold, wanted))
-    named = {  # for each row, how many of the wanted names it has
-        separator: [len(folded.intersection(map(fold, cells))) for _, cells in sample]
-        for separator, sample in samples.items()
-        if sample
-    }
-    if len(named) < len(samples):
-        return None
-    most = max(map(max, named.values()))
-    separator = _sniff(dialect, {s: samples[s] for s in named if max(named[s]) == most})
-    sample = samples[separator]
-    line, _ = sample[named[separator].index(most)] if most or stated.names else _first_full(sample)
-    dialect = replace(dialect, separator=separator, skipped=line - 1)
-    return replace(dialect, quoted=not _quotes_are_text(dialect))
-
-
-def fold(name: str) -> str:
-    """A key that is equal for names that differ only in case, spaces, and marks for spaces."""
-    return re.sub(r"[\s_.\ufeff-]+", "", unicodedata.normalize("NFKC", name)).casefold()
-
-
-def _sniff(dialect: Dialect, samples: dict[str, list[Record]]) -> str:
-    """The separator that Python's sniffer chooses, among those that make the most rows alike.
-
-    Left to itself, it would be misled by a title, or by a column of lists such as "a|b|c".
-    """
-    alike = {}
-    for separator, sample in samples.items():
-        width = _usual_width(sample)  # R's header is one short
-        alike[separator] = sum(max(2, width - 1) <= len(cells) <= width for _, cells in sample)
-    sniffer = csv.Sniffer()
-    sniffer.preferred = [each for each in alike if alike[each] == max(alike.values())]
-    if not any(alike.values()):  # a lone column
-        return sniffer.preferred[-1]
-    with text.opened(dialect.file, dialect.encoding) as lines, suppress(csv.Error):
-        return sniffer.sniff(lines.read(_SNIFFED_LETTERS), "".join(sniffer.preferred)).delimiter
-    return sniffer.preferred[0]
-
-
-def _usual_width(sample: list[Record]) -> int:
-    return max(statistics.multimode(len(cells) for _, cells in sample))
-
-
-def _first_full(sample: list[Record]) -> Record:
-    """The first row that is no title. pandas leaves its index unnamed, even beside one column."""
-    width = _usual_width(sample)
-    for line, cells in sample:
-        if 2 * sum(map(bool, cells)) > width or (width == len(cells) == 2 and not cells[0]):
-            return line, cells
-    return sample[0]
-
-
-def _quotes_are_text(dialect: Dialect) -> bool:
-    """Whether the file's quotes are ordinary characters. No sample can tell.
-
-    Many tab-separated files use no quoting. Read as if they did, rows would merge.
-    """
-    if dialect.separator != "\t":
-        return False
-    lines = Counter(len(cells) for _, cells in replace(dialect, quoted=False).records())
-    if len(lines) > 1:
-        return False
-    try:
-        return sum(1 for _ in dialect.records()) != lines.total()
-    except DataError:
-        return True
+def is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip(_SPACES)

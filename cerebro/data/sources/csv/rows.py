@@ -1,154 +1,211 @@
 """CSV files as typed tables. What could be read in two ways is refused, not guessed."""
 
-from collections.abc import Collection, Iterator
-from contextlib import closing
-from itertools import chain, islice
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import pyarrow as pa
 
-from cerebro.checks import counted, listed
+from cerebro.checks import listed
 from cerebro.data.loading import hive
-from cerebro.data.loading.stacking import join_stack, locate_blocks, stacked, stacks
+from cerebro.data.loading.reader import BLOCK_BYTES
 from cerebro.data.prepare.spill import Spill
-from cerebro.data.sources.csv import totals, values
-from cerebro.data.sources.csv.dialect import Dialect, Record, detect_dialect, fold
-from cerebro.data.sources.csv.forms import ColumnForms
-from cerebro.data.sources.csv.header import aliases_among, name_columns
+from cerebro.data.sources.csv import columns, totals
+from cerebro.data.sources.csv.dialect import NULLS
+from cerebro.data.sources.csv.header import Header, find_header, respell
 from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.formats import CSV
-from cerebro.data.sources.source import ColumnRequest
-from cerebro.data.sources.tables import choose_columns
+from cerebro.data.sources.source import AS_WRITTEN, ColumnRequest
+from cerebro.data.sources.tables import blocks, choose_columns, require_columns
 from cerebro.data.tensors.decoding import plain
 from cerebro.errors import DataError
+from cerebro.layout import Column
 
-_CELLS_AT_ONCE = 1 << 18
+_COLUMNS_TO_A_BLOCK, _MOST_BLOCKS = 256, 8  # each column of each chunk has a fixed cost
 
 
 class CSVRows:
-    """The `Rows` of CSV files.
+    """The `Rows` of CSV files, which are converted into a scratch file.
 
-    The files are parsed once, into a scratch file, since any row may decide a column's type. Then
-    they are converted once, into another.
-
-    Attributes:
-        dropped_bytes: The size of the validity bitmaps of converted columns that have no null,
-            which a scratch file drops. They count towards the table's size, since that decides
-            the prepared files' row groups, and those must be the same in every release.
+    They are read again if a late row changes a column's type. `trained` are a model's columns.
     """
 
     def __init__(
-        self, files: TableFiles, stated: CSV, request: ColumnRequest, text: Collection[str]
+        self, files: TableFiles, stated: CSV, request: ColumnRequest, trained: Mapping[str, Column]
     ) -> None:
-        store, wanted = files.store, request.required + request.optional
-        self._stated = stated
-        self._request = request
-        self._spill = Spill(store.scratch_file())
-        self._names: list[str] = []
-        self._rows = 0
-        self._suspects: list[totals.Suspect] = []
-        self._commas_separate = True
-        self.dropped_bytes = 0
-        try:
-            with closing(Spill(store.scratch_file())) as texts:
-                for file in files.names:
-                    dialect = detect_dialect(store.open(f"{files.folder}/{file}"), stated, wanted)
-                    for block in self._parse(dialect, hive.keys_in(file)) if dialect else ():
-                        texts.add(0, block)
-                if not any(True for _ in texts.tables(0)):
-                    raise DataError(f"{files.path} has no rows, so the table is empty.")
-                self._convert(texts, set(text))
-            if self._suspects:
-                totals.refuse_totals(self._suspects, stacked(self.tables()))
-        except BaseException:
+        self._stated, self._request, self._trained = stated, request, trained
+        opened = {name: files.store.open(f"{files.folder}/{name}") for name in files.names}
+        found = {name: find_header(file, stated, request) for name, file in opened.items()}
+        self._headers = {name: header for name, header in found.items() if header}
+        if not self._headers:
+            raise DataError(f"{files.path} has no rows, so the table is empty.")
+        self._keys = hive.key_types(files.names, request.requires)
+        self._places = {name: self._place_columns(each) for name, each in self._headers.items()}
+        self._names = self._find_common_columns()
+        self._readers = {name: self._make_reader(name) for name in self._names}
+        self._types = dict.fromkeys(self._names, pa.string())
+        while True:
+            self._spill = Spill(files.store.scratch_file())
+            try:
+                if self._read():
+                    return
+            except BaseException:
+                self.close()
+                raise
             self.close()
-            raise
 
     def tables(self) -> Iterator[pa.Table]:
-        return self._spill.tables(0)
+        for number in range(len(self._headers)):
+            yield from self._list_tables(number)
+        if not self._spill.numbers:
+            yield pa.schema(self._types).empty_table()
 
     def close(self) -> None:
         self._spill.close()
 
-    def _convert(self, texts: Spill, stay_text: set[str]) -> None:
-        """Finds each column's form, and keeps the blocks in their types."""
-        decimal = self._stated.decimal
-        forms = ColumnForms(self._names, self._request, decimal, self._commas_separate)
-        for table in stacked(texts.tables(0)):
-            forms.narrow(table)
-        chosen = {name: None if name in stay_text else forms.choose(name) for name in self._names}
-        for stack in stacks(texts.tables(0)):
-            table = join_stack(stack)
-            typed = pa.table({n: values.convert(plain(table[n]), chosen[n]) for n in chosen})
-            for rows in locate_blocks(stack):  # the table's digest depends on where it is cut
-                self._spill.add(0, block := typed[rows])
-                full = sum(not block[name].null_count for name, form in chosen.items() if form)
-                self.dropped_bytes += full * -(-len(block) // 8)
+    def _list_tables(self, number: int) -> Iterator[pa.Table]:
+        schema = pa.schema(self._types)
+        for table in self._spill.tables(number):
+            yield table if table.schema == schema else table.cast(schema, safe=False)
 
-    def _parse(self, dialect: Dialect, keys: dict[str, str | None]) -> Iterator[pa.Table]:
-        """One file's rows as blocks of text: at least one, though it may be empty."""
-        header, names, records = self._headed(dialect)
-        rows = self._check(records, header, len(names), dialect)
-        keys = {key: value for key, value in keys.items() if key not in names}
-        names = [*names, *keys]
-        aliases = aliases_among(names, self._request.optional)
-        chosen = self._in_all_files(choose_columns([*names, *aliases], self._request), dialect)
-        self._commas_separate &= dialect.separator == "," and len(header) > 1
-        first = True
-        while (chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names))))) or first:
-            cells = dict(zip(names, zip(*chunk, strict=True), strict=False))
-            cells |= {key: (value or "",) * len(chunk) for key, value in keys.items()}
-            cells |= {alias: cells.get(name, ()) for alias, name in aliases.items()}
-            flat = values.clean(list(chain.from_iterable(cells.get(n, ()) for n in chosen)))
-            height = len(chunk)
-            yield pa.table({name: flat.slice(n * height, height) for n, name in enumerate(chosen)})
-            first = False
+    def _place_columns(self, header: Header) -> dict[str, int | None]:
+        """Gives the place in a row of each column to take. A folder's key has none."""
+        request, names = self._request, header.names
+        if request.carries:
+            require_columns([name for name in request.required if name in names], names)
+            names = _number_repeats(names)
+        aliases = [
+            (alias, place)
+            for place, alias in enumerate(respell(names, request.optional))
+            if alias != names[place]  # both "Label" and "label" stay, since a trial may name either
+        ]
+        keys = [(key, None) for key in self._keys if key not in names]
+        pairs = [*((name, place) for place, name in enumerate(names)), *keys, *aliases]
+        places = dict(pairs)
+        chosen = {name: places[name] for name in choose_columns([n for n, _ in pairs], request)}
+        if request.carries == "text":
+            chosen |= {name + AS_WRITTEN: chosen[name] for name in request.required}
+        return chosen
 
-    def _headed(self, dialect: Dialect) -> tuple[list[str], list[str], Iterator[Record]]:
-        """A file's header as it is written, its columns' names, and the records below."""
-        records, stated = dialect.records(empty=True), list(self._stated.names or ())
-        line, header = next(records)
-        records = (record for record in records if len(header) == 1 or record[1] != [""])
-        if not stated:
-            sample = list(islice(records, 1000))
-            names = name_columns(header, [cells for _, cells in sample], self._request, dialect)
-            return header, names, chain(sample, records)
-        if list(map(fold, header)) == list(map(fold, stated)):
-            return header, stated, records
-        return stated, stated, chain([(line, header)], records)
-
-    def _in_all_files(self, names: list[str], dialect: Dialect) -> list[str]:
-        """The columns of a file that the files before it have too."""
-        odd = set(names) ^ set(self._names or names)
-        if not all(map(self._request.spares, odd)):
-            raise DataError(
-                f"{dialect.file.path} has the columns {listed(names)}, unlike the files before it."
-            )
-        self._names = [name for name in self._names or names if name not in odd]
-        return [name for name in names if name not in odd]
-
-    def _check(
-        self, records: Iterator[Record], header: list[str], width: int, dialect: Dialect
-    ) -> Iterator[list[str]]:
-        """The records' cells. It refuses a line of the wrong width, and notes likely totals."""
-        path, start, numbered = dialect.file.path, self._rows, True
-        named: list[tuple[str, int]] = []  # the first and the last tell a subtotal and a total
-        for line, cells in records:
-            if cells == header:  # files that were joined end to end
-                continue
-            if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
+    def _find_common_columns(self) -> list[str]:
+        names = list(next(iter(self._places.values())))
+        for file, places in self._places.items():
+            if not all(map(self._request.spares, places.keys() ^ set(names))):
                 raise DataError(
-                    f"Line {line} of {path} has {counted(len(cells), 'field')}, but the table has "
-                    f"{counted(width, 'column')}: {dialect.separator.join(cells)[:80]!r}. Remove "
-                    "it if it is a note; otherwise complete it, and quote values that hold "
-                    f"{dialect.separator!r}. If that is not the separator, pass CSV(path, sep=...)."
+                    f"{self._headers[file].dialect.file.path} has the columns {listed(places)}, "
+                    "unlike the files before it."
                 )
-            if word := totals.word_in(cells[:width]):
-                where = f"Line {line} of {path}"
-                if numbered and self._rows > start + 1 and cells[0].strip():
-                    raise totals.row_of_totals(where)  # since the word stands in a number's place
-                if word not in ("average", "mean"):  # which may be ratings
-                    named[1:] = [(where, self._rows)]
-            numbered = numbered and values.is_number(cells[0].strip())
-            self._rows += 1
-            yield cells[:width]
-        self._suspects += [totals.Suspect(*each, range(start, self._rows)) for each in named]
+            names = [name for name in names if name in places]
+        return names
+
+    def _is_carried(self, name: str) -> bool:
+        return self._request.carries is not None and not self._request.requires(name)
+
+    def _make_reader(self, name: str) -> columns.ColumnReader:
+        trained = self._trained.get(name)
+        if self._is_carried(name):
+            stages = columns.list_exact_stages(self._request.carries == "text")
+        elif trained and (trained.is_text or trained.time == "instant"):
+            stages = columns.list_text_stages(self._stated, bool(trained.time or trained.as_time))
+        else:
+            stages = columns.list_stages(self._stated, self._request.requires(name))
+        return columns.ColumnReader(stages)
+
+    def _read(self) -> bool:
+        """Reads all files into the scratch file. Returns whether every column kept one form."""
+        found = [self._read_file(number, file) for number, file in enumerate(self._headers)]
+        for name, reader in self._readers.items():
+            if not reader.has_values or self._is_in_doubt(name, reader):
+                reader.fall_back_to_text()
+        if any(reader.is_stale for reader in self._readers.values()):
+            for reader in self._readers.values():
+                reader.start_over()
+            return False
+        for number, header in enumerate(() if self._request.carries else self._headers.values()):
+            totals.refuse_totals(
+                header.dialect.file.path, *found[number], self._list_tables(number)
+            )
+        return True
+
+    def _read_file(self, number: int, file: str) -> tuple[dict[int, str], int]:
+        """Returns the file's rows that are named as totals, and how many rows it has."""
+        header, places, keys = self._headers[file], self._places[file], hive.keys_in(file)
+        named, rows = dict[int, str](), 0
+        size = BLOCK_BYTES * max(1, min(len(header.names) // _COLUMNS_TO_A_BLOCK, _MOST_BLOCKS))
+        for line, chunk in header.dialect.read_chunks(size):
+            read, carried = self._parse(header, places, line, chunk)
+            named |= {rows + row: word for row, word in totals.find_named_rows(read).items()}
+            converted = {}
+            for name in self._names:
+                if places[name] is None:
+                    key = name.removesuffix(AS_WRITTEN)
+                    values = pa.repeat(hive.read_key(keys.get(key), self._keys[key]), len(read))
+                else:
+                    cells = (carried if self._is_carried(name) else read)[str(places[name])]
+                    values = self._readers[name].convert(plain(cells))
+                converted[name] = values
+                self._types[name] = values.type if values.type != pa.null() else self._types[name]
+            for block in blocks(pa.table(converted)) if len(read) else ():
+                self._spill.add(number, block)
+            rows += len(read)
+        return named, rows
+
+    def _parse(
+        self, header: Header, places: dict[str, int | None], line: int, chunk: str
+    ) -> tuple[pa.Table, pa.Table]:
+        """Parses the columns to convert, after the first two, and those to carry as they are."""
+        dialect, width = header.dialect, len(header.names)
+        own = {name: place for name, place in places.items() if place is not None}
+        read = sorted(
+            {0, min(1, width - 1), *(p for n, p in own.items() if not self._is_carried(n))}
+        )
+        carried = [place for name, place in own.items() if self._is_carried(name)]
+
+        def parse(text: str) -> tuple[pa.Table, pa.Table]:
+            table = dialect.parse(text, width, read, NULLS)
+            return table, dialect.parse(text, width, carried, [""]) if carried else table
+
+        if not dialect.looks_untidy(chunk, header.cells):
+            with suppress(pa.ArrowInvalid):
+                return parse(chunk)
+        return parse(dialect.tidy(line, chunk, header.cells, width, bool(self._request.carries)))
+
+    def _is_in_doubt(self, name: str, reader: columns.ColumnReader) -> bool:
+        """Whether a column has two readings. That is an error, if it is one that was asked for."""
+        if len(reader.forms) < 2 or reader.doubt is None:
+            return False
+        if "." not in reader.forms:
+            doubt = f"dates such as {reader.doubt}, which may have the day or the month first"
+            remedy = "dayfirst=True) or CSV(path, dayfirst=False"
+        elif "." in reader.doubt and self._are_points_decimal():
+            return False
+        else:
+            doubt = (
+                f"numbers such as {reader.doubt}, whose mark may stand before decimals or between "
+                "thousands"
+            )
+            remedy = 'decimal=".") or CSV(path, decimal=","'
+        message = f'Column "{name}" has {doubt}. Say which: pass CSV(path, {remedy}).'
+        if self._request.requires(name):
+            raise DataError(message)
+        if not self._request.spares(name):
+            warnings.warn(f"{message} Until then it is text.", stacklevel=1)
+        return True
+
+    def _are_points_decimal(self) -> bool:
+        """They are where commas separate the fields, unless some column has decimal commas."""
+        headers = self._headers.values()
+        by_commas = all(each.dialect.separator == "," and len(each.names) > 1 for each in headers)
+        return by_commas and not any([*each.forms] == [","] for each in self._readers.values())
+
+
+def _number_repeats(names: list[str]) -> list[str]:
+    """Tells equal names apart as pandas does: "note", "note.1"."""
+    counts, taken, found = Counter[str](), set(names), []
+    for name in names:
+        while counts[name] and f"{name}.{counts[name]}" in taken:
+            counts[name] += 1
+        found.append(f"{name}.{counts[name]}" if counts[name] else name)
+        counts[name] += 1
+    return found

@@ -1,73 +1,72 @@
-"""Telling a spreadsheet's row of totals from a row of data that happens to start with "Total"."""
+"""Refusing a spreadsheet's rows of totals and averages, which are no data."""
 
-import re
-import warnings
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from cerebro.data.tensors.decoding import Array
 from cerebro.errors import DataError
 
-_WORD = re.compile(r"(grand |sub ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
+_WORDS = (
+    r"(?i)^\s*(grand |sub-? ?|sous-|gesamt|zwischen)?(totals?|totale|totaal|sum|summe|somme|suma|"
+    r"soma|summa|gesamt|insgesamt|razem|toplam|ergebnis|average|avg|mean|median|mittelwert|"
+    r"durchschnitt|moyenne|promedio|média|gemiddelde|итого|всего|среднее|合计|合計|总计|平均|합계)"
+    r"( g[eé]n[eé]ral)?:?\s*$"
+)
+_MOST_NAMED = 1000  # more would be a category
+_COLUMNS = 8
 _ROUNDING = 0.005  # a spreadsheet saves the digits that it shows, and sums those that it hides
 
 
-class Suspect(NamedTuple):
-    """A row that is named as a total. `rows` are those of its file, numbered in the whole table."""
-
-    where: str
-    row: int
-    rows: range
-
-
-def word_in(cells: list[str]) -> str | None:
-    """The word, such as "total" or "mean", with which a row starts, if it is one of those."""
-    found = len(cells) > 1 and _WORD.fullmatch(cells[0].strip() or cells[1].strip())
-    return found[2].lower() if found else None
+def find_named_rows(cells: pa.Table) -> dict[int, str]:
+    """Finds the rows whose first cell that is not empty is a word such as "Total"."""
+    if cells.num_columns < 2:
+        return {}
+    firsts = pc.coalesce(cells[0], cells[1])
+    rows = pc.indices_nonzero(pc.match_substring_regex(firsts, _WORDS))[:_MOST_NAMED]
+    return dict(zip(rows.to_pylist(), firsts.take(rows).to_pylist(), strict=True))
 
 
-def refuse_totals(suspects: list[Suspect], tables: Iterable[pa.Table]) -> None:
-    """Refuses a suspect whose numbers are the sums of the rows above it, or of all the others."""
-    edges = {n for _, row, rows in suspects for n in (rows.start, row, row + 1, rows.stop)}
-    sums = _sums_before(edges, tables)
-    for where, row, rows in suspects:
-        own = sums[row + 1] - sums[row]
-        above, below = sums[row] - sums[rows.start], sums[rows.stop] - sums[row + 1]
-        if _sums_up(own, above) or _sums_up(own, above + below):
-            raise row_of_totals(where)
-        if row == rows[-1]:
-            warnings.warn(
-                f"{where} is named as a total, but does not hold the sums of the other rows, so it "
-                "is read as data. If it is none, remove it.",
-                stacklevel=1,
-            )
+def refuse_totals(path: str, named: dict[int, str], rows: int, tables: Iterable[pa.Table]) -> None:
+    """Refuses one file's last row if it alone has such a word, and any row that adds up others.
+
+    A row with no such word counts only if it is the last, and is their sum exactly.
+    """
+    last, words = rows - 1, list(named.values())
+    if last > 1 and last in named and words.count(named[last]) == 1:
+        raise _make_error(path, last, named)
+    suspects = sorted({*named, last}) if len(named) < _MOST_NAMED else [last]
+    own, sums, peaks = _measure(suspects, tables)
+    for number, row in enumerate(suspects):
+        enough, tolerance = (2, _ROUNDING) if row in named else (8, 1e-9)
+        for part, peak in ((sums[number], peaks[number]), (sums.sum(0), peaks.max(0))):
+            counted = (own[number] != 0) & (part != 0)
+            is_sum = np.isclose(own[number], part, tolerance, 0) & (np.abs(part) > peak)
+            if rows > enough and 2 * (is_sum & counted).sum() > counted.sum():
+                raise _make_error(path, row, named)
 
 
-def _sums_up(row: Array, others: Array) -> bool:
-    """Whether most of a row's numbers are sums or means of `others`, and at least one is a sum."""
-    (values, _, _), (sums, counts, nonzero) = row, others
-    counted = (values != 0) & (nonzero > 1)  # a sum of one number proves nothing
-    is_sum = counted & np.isclose(values, sums, _ROUNDING, 0)
-    is_mean = counted & np.isclose(values * counts, sums, _ROUNDING, 0)
-    return bool(is_sum.any() and 2 * (is_sum | is_mean).sum() > counted.sum())
-
-
-def _sums_before(edges: set[int], tables: Iterable[pa.Table]) -> dict[int, Array]:
-    """For each edge, each column's sum before it, its count of numbers, and of those not 0."""
-    found, first, before = {}, 0, np.zeros(1)
+def _measure(suspects: list[int], tables: Iterable[pa.Table]) -> np.ndarray:
+    """Gives each suspect's numbers, and the sums and peaks of the other rows that lead up to it."""
+    found, first = np.zeros((3, len(suspects), _COLUMNS)), 0
     for table in tables:
-        columns = [c.to_numpy() for c in table.columns if c.type in (pa.int64(), pa.float64())]
-        values = np.array(columns, float).reshape(len(columns), len(table))
-        finite = np.where(np.isfinite(values), values, 0)
-        terms = np.stack([finite, np.isfinite(values), finite != 0])
-        for edge in (edge for edge in edges if first <= edge <= first + len(table)):
-            found[edge] = before + terms[..., : edge - first].sum(axis=-1)
-        first, before = first + len(table), before + terms.sum(axis=-1)
+        numeric = [n for n, kind in enumerate(table.schema.types) if kind in ("int64", "double")]
+        rows = np.arange(first, first + len(table))
+        places, is_suspect = np.searchsorted(suspects, rows), np.isin(rows, suspects)
+        for number, column in enumerate(table.select(numeric[:_COLUMNS]).columns):
+            values = np.nan_to_num(column.to_numpy().astype("float64"), posinf=0, neginf=0)
+            found[0, places[is_suspect], number] = values[is_suspect]
+            values[is_suspect] = 0
+            found[1, :, number] += np.bincount(places, values, len(suspects))
+            np.maximum.at(found[2, :, number], places, np.abs(values))
+        first += len(table)
     return found
 
 
-def row_of_totals(where: str) -> DataError:
-    return DataError(f"{where} is a row of totals, not of data. Remove it.")
+def _make_error(path: str, row: int, named: dict[int, str]) -> DataError:
+    sign = f'starts with "{named[row].strip()}"' if row in named else "has the others' sums"
+    return DataError(
+        f"Row {row + 1:,} below the header of {path} {sign}, as a row of totals does. Remove it. "
+        "If it is data, move it up, or pass a DataFrame."
+    )

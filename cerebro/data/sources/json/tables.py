@@ -31,7 +31,7 @@ def json_tables(files: TableFiles, request: ColumnRequest) -> Iterator[pa.Table]
     """
     _refuse_splits(files)
     seen: dict[str, ValueTypes] = defaultdict(ValueTypes)
-    for block in _read_all(files):
+    for block in _read_all(files, request):
         for name in dict.fromkeys(chain.from_iterable(block.records)):
             seen[name].add([record.get(name) for record in block.records])
     if not seen:
@@ -39,17 +39,17 @@ def json_tables(files: TableFiles, request: ColumnRequest) -> Iterator[pa.Table]
     types = {name: seen[name].find_type() for name in choose_columns(list(seen), request)}
     for name in filter(request.requires, types):
         if types[name] is None and seen[name].examples.keys() <= _SCALARS.keys():
-            _warn_of_mixture(files, name)
-    for block in _read_all(files):
+            _warn_of_mixture(files, request, name)
+    for block in _read_all(files, request):
         yield pa.table({name: _make_column(block, name, kind) for name, kind in types.items()})
 
 
-def _read_all(files: TableFiles) -> Iterator[RecordBlock]:
+def _read_all(files: TableFiles, request: ColumnRequest) -> Iterator[RecordBlock]:
     """Every file's records, with the keys that its folders' names give."""
-    key_types = hive.key_types(files.names)
+    key_types = hive.key_types(files.names, request.requires)
     for name in files.names:
         texts = hive.keys_in(name).items()
-        keys = {k: pa.scalar(text, pa.string()).cast(key_types[k]).as_py() for k, text in texts}
+        keys = {k: hive.read_key(text, key_types[k]).as_py() for k, text in texts}
         for block in read_blocks(files.store.open(f"{files.folder}/{name}")):
             for key, value in keys.items():
                 for record in block.records:
@@ -73,10 +73,10 @@ def _has_half_character(value: Any) -> bool:
     return bool(re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)))
 
 
-def _warn_of_mixture(files: TableFiles, name: str) -> None:
+def _warn_of_mixture(files: TableFiles, request: ColumnRequest, name: str) -> None:
     """Says where a column's single values change their type, since that is seldom meant."""
     firsts: dict[str, str] = {}
-    for block in _read_all(files):
+    for block in _read_all(files, request):
         for row, record in enumerate(block.records):
             kind = _SCALARS.get(type(record.get(name)))
             if kind and kind not in firsts:

@@ -1,0 +1,92 @@
+"""Categories as codes and numbers as standard scores, by what the training rows gave."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cerebro.checks import listed
+from cerebro.data.tensors.decoding import Array, decode_as
+from cerebro.errors import DataError
+from cerebro.layout import Column, Encoding
+
+_TELLING_ROWS = 20  # fewer may all be new by chance
+
+
+def apply_encoding(column: Column, values: Array) -> Array:
+    """Turns the values of a table's column, with their gaps filled, into those of this one."""
+    encoding = column.encoding
+    if encoding is None:
+        return values
+    if encoding.vocabulary is not None:
+        return find_codes(encoding, values)
+    mean, deviation = (np.reshape(each, column.shape) for each in list_scales([column]))
+    return np.asarray((values.reshape(-1, *column.shape).astype("float64") - mean) / deviation)
+
+
+def undo_encoding(column: Column, values: Array) -> Array:
+    """Gives values that `apply_encoding` turns into these, or nearly."""
+    encoding = column.encoding
+    if encoding is None:
+        return values
+    if (vocabulary := encoding.vocabulary) is not None:
+        return np.take(np.array([vocabulary[0], *vocabulary], object), values.astype("int64"))
+    mean, deviation = (np.reshape(each, column.shape) for each in list_scales([column]))
+    return np.asarray(values * deviation + mean)
+
+
+def list_scales(columns: Sequence[Column]) -> Array:
+    """Gives a row of means and one of deviations, for columns that lie side by side."""
+    scales = [
+        (c.encoding.mean, c.encoding.deviation) if c.encoding else ([0], [1]) for c in columns
+    ]
+    return np.concatenate(list(map(np.array, scales)), axis=1, dtype="float64")
+
+
+def find_codes(encoding: Encoding, values: Array) -> Array:
+    """Gives each value's place in the vocabulary, from 1, and 0 for any other."""
+    if "_known" not in vars(encoding):  # it is frozen, and this is no part of what is stored
+        vars(encoding)["_known"] = pa.array(encoding.vocabulary)
+    known: Any = vars(encoding)["_known"]
+    flat = values.ravel()
+    if flat.dtype == object:
+        given = pa.array(flat).cast(known.type)
+    else:
+        with np.errstate(invalid="ignore"):
+            given = pa.array(flat.astype("int64"), mask=flat % 1 != 0)
+    codes = pc.index_in(given, known).fill_null(-1).to_numpy()
+    return np.asarray(codes.astype("int64") + 1).reshape(values.shape)
+
+
+def require_known_values(encodings: Mapping[str, Encoding], table: pa.Table) -> None:
+    """Refuses new rows in which most of a category's values are not in its vocabulary.
+
+    A few rows are refused only if they would be known with other spaces or in another case.
+    """
+    for name, encoding in encodings.items():
+        if encoding.vocabulary is None:
+            continue
+        cells = decode_as(encoding.source, table[name])
+        values = cells.leaves[~cells.bad]
+        if (values.dtype == object) != encoding.source.is_text:  # converting will say so
+            continue
+        values = values[values != ""] if values.dtype == object else values
+        unknown = values[find_codes(encoding, values) == 0].tolist() if len(values) else []
+        if 2 * len(unknown) <= len(values):
+            continue
+        if len(values) < _TELLING_ROWS:
+            near = set(map(_fold, encoding.vocabulary))
+            if not any(_fold(value) in near for value in unknown):
+                continue
+        raise DataError(
+            f'In column "{name}", {len(unknown):,} of {len(values):,} values are none that the '
+            f"model was trained on: it has {listed(dict.fromkeys(unknown), 3)}, where training had "
+            f"{listed(encoding.vocabulary[:3])}. Spell them as the training table did, with the "
+            "same spaces and case. An empty text stands for any other value."
+        )
+
+
+def _fold(value: Any) -> str:
+    return "".join(str(value).split()).casefold()
