@@ -84,10 +84,9 @@ class Slicing:
 
 def sum_over_epochs(counts: Sequence[int], epochs: range) -> int:
     """Adds up the counts of these epochs, however many, from those of each epoch of a pass."""
-    (first, skipped), (last, taken) = (divmod(n, len(counts)) for n in (epochs.start, epochs.stop))
-    return (
-        (last - first) * sum(counts) - sum(counts[:skipped]) + sum(counts[:taken]) if epochs else 0
-    )
+    first, skipped = divmod(epochs.start, len(counts))
+    last, taken = divmod(max(epochs.start, epochs.stop), len(counts))
+    return (last - first) * sum(counts) - sum(counts[:skipped]) + sum(counts[:taken])
 
 
 def count_rows(pieces: Partition) -> int:

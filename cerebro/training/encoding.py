@@ -60,10 +60,8 @@ def _learn(store: OpenStore, layout: Layout, columns: dict[str, Column]) -> dict
     if not (stored := note.read()):
         with note.lock():
             if not (stored := note.read()):
-                stored = {
-                    name: list(vars(each).values())
-                    for name, each in _gather(store, layout, columns)
-                }
+                found = _gather(store, layout, columns)
+                stored = {name: list(vars(each).values()) for name, each in found}
                 note.write(stored)
     return {name: Statistics(*map(_as_tuple, fields)) for name, fields in stored.items()}
 

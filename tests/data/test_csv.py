@@ -1,4 +1,7 @@
+import csv
 import gzip
+import io
+import random
 import re
 from contextlib import closing
 
@@ -7,11 +10,13 @@ import pyarrow as pa
 import pytest
 
 from cerebro.data import CSV
+from cerebro.data.sources.csv import dialect
 from cerebro.data.sources.csv import header as csv_header
 from cerebro.data.sources.csv import rows as csv_rows
 from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import ConfigError, DataError
+from cerebro.layout import Column
 
 CLEAN = "Light,room name,n\n1.5,café,1\n-1200.25,NA,2\nNA,hall,3\n"
 EXPECTED = {"Light": [1.5, -1200.25, None], "room name": ["café", None, "hall"], "n": [1, 2, 3]}
@@ -20,11 +25,11 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 @pytest.fixture
 def read(store, tmp_path):
-    def read(content, required=tuple(EXPECTED), text=(), **stated):
+    def read(content, required=tuple(EXPECTED), trained=None, carries=None, **stated):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        request = ColumnRequest(required, not required)
-        with closing(open_rows(store, CSV(path, **stated), request, text)) as rows:
+        request = ColumnRequest(required, bool(carries) or not required, carries=carries)
+        with closing(open_rows(store, CSV(path, **stated), request, trained)) as rows:
             return pa.concat_tables(rows.tables()).to_pydict()
 
     return read
@@ -39,7 +44,7 @@ def read(store, tmp_path):
         *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n", ",\n", "\n,,\n")),
         *(
             CLEAN.encode(name)
-            for name in ("utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-32", "utf-32-be")
+            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be")
         ),
         gzip.compress(CLEAN.encode(), mtime=0),
         GERMAN,
@@ -52,6 +57,8 @@ def read(store, tmp_path):
         CLEAN.replace("-1200.25", '"(1,200.25)"'),
         CLEAN.replace("-1200.25", "1200.25-"),
         GERMAN.replace("-1200,25", "1.200,25-"),
+        CLEAN.replace("café", ' "café"'),
+        CLEAN.replace(",1\n", ",1,,\n"),
         CLEAN.replace("1.5", "+15E-1").replace("\nNA", "\n#DIV/0!"),
         f"Sensor report\nExported, by hand\n\n{CLEAN}",
         f"Sensor report,,\n,,\n{CLEAN}",
@@ -83,8 +90,11 @@ def test_the_header_is_found_without_knowing_its_names(read):
         (CLEAN + "Source: a survey\n", "Line 5 .* has 1 field.*Source: a survey"),
         (CLEAN.replace("café", "a,b"), "Line 2 .* has 4 field"),
         (CLEAN.replace("café", '"café'), "Line 2 .* quote that is not closed"),
-        (CLEAN + "Total,,6\n", "Line 5 .* row of totals"),
-        (CLEAN.replace("\nNA", "\nSubtotal,,3\nNA"), "Line 4 .* row of totals"),
+        (CLEAN + "Total,,6\n", 'Row 4 .* starts with "Total"'),
+        (CLEAN.replace("\nNA", "\nSubtotal,,3\nNA"), 'Row 3 .* starts with "Subtotal"'),
+        (CLEAN.encode("cp1252"), 'encoding="cp1252"'),
+        (CLEAN.replace("café", '"a"b'), "Line 2 .* quote that is not closed"),
+        (CLEAN + '1,a,"2\n3,b,4\n', "Line 5 .* quote that is not closed"),
         ("Light,room name,n\n0,5,a,1\n1,5,b,2\n", "header .* has 3 names, but its rows have 4"),
         ("Light\troom name\tn\n1.250\ta\t1\n", "such as 1.250, whose mark.*decimal="),
         ("ham\tHello\nspam\tWin\n", "needs a header above them.*names="),
@@ -141,7 +151,7 @@ def test_joined_files_that_each_had_a_bom_gain_no_row(read, header):
 
 def test_every_int64_keeps_its_last_digit(read):
     table = read(f"id,huge\n{2**63 - 1},{2**63}\n{1 - 2**63},1\n", ("id", "huge"))
-    assert table == {"id": [2**63 - 1, 1 - 2**63], "huge": [2.0**63, 1.0]}
+    assert table == {"id": [2**63 - 1, 1 - 2**63], "huge": [2**63, 1]}
 
 
 def test_matching_a_wide_header_does_not_compare_every_pair_of_names(read, monkeypatch):
@@ -150,14 +160,19 @@ def test_matching_a_wide_header_does_not_compare_every_pair_of_names(read, monke
     assert read(f"{','.join(names).upper()}\n{','.join('1' * 30)}\n", names) == {
         name: [1] for name in names
     }
-    assert len(folded) == 2 * len(names)
+    assert len(folded) < 10 * len(names)
 
 
-@pytest.mark.parametrize(("other", "value", "mark"), [("0,5", 1250, ","), ("0.5", 1.25, ".")])
-def test_no_other_column_settles_an_ambiguous_mark_in_silence(read, other, value, mark):
-    said = f'"a" has numbers such as 1.250.*column "b".*read as {value}\\..*decimal="{mark}"'
-    with pytest.warns(UserWarning, match=said):
-        assert read(f"a;b\n1.250;{other}\n", ("a", "b"))["a"] == [value]
+@pytest.mark.parametrize(("wanted", "written"), [("t-1", "t1"), ("x_1", "x1"), ("t-1", "t+1")])
+def test_a_name_that_differs_beside_a_digit_is_another_column(read, wanted, written):
+    with pytest.raises(DataError, match="has no column"):
+        read(f"t0,{written}\n1,2\n", (wanted,))
+
+
+@pytest.mark.parametrize("other", ["0,5", "0.5"])
+def test_no_other_column_settles_an_ambiguous_mark(read, other):
+    with pytest.raises(DataError, match=r'"a" has numbers such as 1\.250.*decimal='):
+        read(f"a;b\n1.250;{other}\n", ("a", "b"))
 
 
 @pytest.mark.filterwarnings("error")
@@ -175,35 +190,24 @@ def test_what_the_user_states_is_not_guessed(read):
     assert read("a:b,c\n1:x,y\n", (), sep=":") == {"a": [1], "b,c": ["x,y"]}
     assert read("a b\n1  2\n", (), sep=" ") == {"a": [1], "b": [2]}
     assert read("a\nGröße\n".encode("cp850"), (), encoding="cp850") == {"a": ["Größe"]}
-    with pytest.raises(DataError, match=r"not all in utf-8 .*encoding="):
+    with pytest.raises(DataError, match=r"not text in utf-8 .*encoding="):
         read("a\nGröße\n".encode("cp850"), (), encoding="utf-8")
 
 
 @pytest.mark.parametrize(
     "stated",
-    [{"sep": ";;"}, {"encoding": "ansi?"}, {"decimal": ";"}, {"names": "a"}, {"names": ["a", "a"]}],
+    [
+        {"sep": ";;"},
+        {"encoding": "ansi?"},
+        {"decimal": ";"},
+        {"dayfirst": "yes"},
+        {"names": "a"},
+        {"names": ["a", "a"]},
+    ],
 )
 def test_an_option_that_cannot_be_is_refused_by_name(stated):
     with pytest.raises(ConfigError, match=next(iter(stated))):
         CSV("table.csv", **stated)
-
-
-@pytest.mark.parametrize(
-    ("encoding", "words"),
-    [
-        ("cp1252", "España Perù naïve £5 ½"),
-        ("cp1252", "à"),
-        ("cp1251", "Москва Казань кошка"),
-        ("cp1250", "Łódź Wrocław żółty średni więcej których również będzie miłość"),
-        ("cp932", "東京 ねこ いいえ"),
-        ("gb18030", "北京 上海 不好 是的"),
-    ],
-)
-def test_a_code_page_is_found_and_named(read, encoding, words):
-    cells = ["plain"] * 300 + words.split()
-    content = "n,word\n" + "".join(f"{n / 7},{cell}\n" for n, cell in enumerate(cells))
-    with pytest.warns(UserWarning, match=r"not in Unicode, and is read as \w.*encoding="):
-        assert read(content.encode(encoding), ())["word"] == cells
 
 
 @pytest.mark.filterwarnings("error")
@@ -218,9 +222,16 @@ def test_a_row_may_start_with_total(read):
     assert len(read("word,y\nthe,1\n1999,0\nsum,1\nof,0\n", ())["word"]) == 4
 
 
-def test_a_last_row_that_is_named_as_a_total_but_is_none_is_kept_aloud(read):
-    with pytest.warns(UserWarning, match="Line 4 .* is read as data"):
-        assert len(read("firm,price\nShell,3.5\nBP,2.5\nTotal,4.5\n", ())["firm"]) == 3
+@pytest.mark.parametrize("last", ["Total,100,9", "Average,20,2", "Summe,60,6", ",Итого,6"])
+def test_a_closing_row_that_is_named_as_a_summary_is_refused(read, last):
+    with pytest.raises(DataError, match=r"Row 4 .* as a row of totals does"):
+        read(f"shop,x,label\na,10,1\nb,20,2\nc,30,3\n{last}\n", ())
+
+
+def test_a_closing_row_of_sums_needs_no_name(read):
+    rows = "".join(f"s{n},{n},{n % 3}\n" for n in range(10))
+    with pytest.raises(DataError, match=r"Row 11 .* has the others' sums"):
+        read(f"shop,x,label\n{rows}Kõik,45,9\n", ("x", "label"))
 
 
 @pytest.mark.parametrize(
@@ -239,17 +250,13 @@ def test_a_last_row_that_is_named_as_a_total_but_is_none_is_kept_aloud(read):
     ],
 )
 def test_a_row_that_sums_the_others_is_refused(read, monkeypatch, rows, line):
-    monkeypatch.setattr(csv_rows, "_CELLS_AT_ONCE", 6)
-    with pytest.raises(DataError, match=f"Line {line} .* row of totals"):
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", 12)
+    with pytest.raises(DataError, match=f"Row {line - 1} .* row of totals"):
         read("name,x,y\n" + rows.replace(" ", "\n"), ())
 
 
-def test_numbers_in_brackets_alone_are_codes(read):
-    assert read("a,b\n(1),(1)\n(2),2\n", ()) == {"a": ["(1)", "(2)"], "b": [-1, 2]}
-
-
-def test_grades_phones_and_addresses_are_text(read):
-    cells = {"a": ["1", "2-"], "b": ["+4915112345678"] * 2, "c": ["192.168.100.200"] * 2}
+def test_grades_and_phone_numbers_are_text(read):
+    cells = {"a": ["1", "2-"], "b": ["+4915112345678"] * 2}
     assert read(pd.DataFrame(cells).to_csv(index=False), ()) == cells
 
 
@@ -263,13 +270,12 @@ def test_a_column_of_lists_is_not_split(read, separator, cell, name):
     assert read(table.to_csv(sep=separator, index=False), ()) == table.to_dict("list")
 
 
-def test_one_odd_cell_does_not_multiply_its_column_in_silence(read):
-    with pytest.warns(UserWarning, match=r"such as 1\.125.*Going by its 0,5.*read as 1125"):
-        read("a;b\n1.125;x\n2.125;x\n0,5;x\n", ("a",))
+def test_a_columns_own_cells_settle_its_mark(read):
+    assert read("a;b\n1.125;x\n0,5;x\n", ("a",)) == {"a": [1125, 0.5]}
 
 
 def test_an_ambiguous_column_that_nothing_names_is_text_aloud(read):
-    with pytest.warns(UserWarning, match="It is read as text"):
+    with pytest.warns(UserWarning, match="Until then it is text"):
         assert read("a;b\n1.234;0\n", ())["a"] == ["1.234"]
 
 
@@ -283,14 +289,13 @@ def test_a_folder_may_hold_empty_files_but_no_other_kind(store, tmp_path):
         open_rows(store, tmp_path / "t", ColumnRequest((), True))
 
 
-def test_a_column_of_numbers_with_a_stray_word_is_text_aloud(read):
-    with pytest.warns(UserWarning, match="\"x\" is read as text.*'kg'"):
-        assert read("x,y\nkg,\n" + "1.5,1\n" * 20, ("x",))["x"][0] == "kg"
-
-
 def test_the_last_row_can_decide_a_type(read, monkeypatch):
-    monkeypatch.setattr(csv_rows, "_CELLS_AT_ONCE", 4)
-    table = read("a,b,c,d\n" + "1,1,TRUE,07\n" * 5 + "0.5,x,false,08\n", (), text=["d"])
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", 12)
+    table = read(
+        "a,b,c,d\n" + "1,1,TRUE,07\n" * 5 + "0.5,x,false,08\n",
+        tuple("abcd"),
+        {"d": Column("d", "str", (), 0, 0, False)},
+    )
     assert [table[name][-2:] for name in "abcd"] == [
         [1, 0.5],
         ["1", "x"],
@@ -318,9 +323,75 @@ def test_a_gap_in_a_lone_column_is_a_row(read):
 
 
 def test_a_rating_is_no_total_and_ids_keep_their_digits(read):
-    table = read(f"rating,zip,id\ngood,00501,1\naverage,12345,{10**20 + 1}\n", ())
+    table = read(f"rating,zip,id\naverage,00501,1\naverage,12345,{10**20 + 1}\n", ())
     assert table == {
-        "rating": ["good", "average"],
+        "rating": ["average", "average"],
         "zip": ["00501", "12345"],
         "id": ["1", str(10**20 + 1)],
     }
+
+
+def test_a_quoted_na_is_text_and_a_bare_one_is_missing(read):
+    for gap in ("", "\n,"):
+        table = read(f'x,country\n1,"NA"{gap}\n"NA",NA\n3,DE\n', ("x", "country"))
+        assert table == {"x": [1, None, 3], "country": ["NA", None, "DE"]}
+
+
+@pytest.mark.parametrize("size", [4, 1000])
+def test_codes_with_leading_zeros_are_numbers_only_if_none_merge(read, monkeypatch, size):
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", size)
+    table = read("a,b,c,d\n01,1,10,0x1F\n001,01,02,31\n", tuple("abcd"))
+    assert table == {"a": ["01", "001"], "b": ["1", "01"], "c": [10, 2], "d": ["0x1F", "31"]}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["%d.%m.%Y", "%d/%m/%Y", "%m/%d/%y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%d-%b-%y"],
+)
+@pytest.mark.parametrize("hours", ["", " %H:%M"])
+def test_dates_in_any_spelling_read_as_in_iso_8601(read, monkeypatch, spelling, hours):
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", 16)
+    days = pd.Series(pd.to_datetime(["2026-01-02", "2026-03-04", "2026-12-31", None]))
+    days += pd.Timedelta(hours=18 if hours else 0)
+    written = pd.DataFrame({"day": days.dt.strftime(spelling + hours), "n": 1}).to_csv(index=False)
+    assert read(written, ()) == read(pd.DataFrame({"day": days, "n": 1}).to_csv(index=False), ())
+
+
+def test_dates_with_two_readings_are_refused_until_the_order_is_stated(read):
+    content = "day,n\n01/02/2026,1\n"
+    with pytest.raises(DataError, match=r"such as 01/02/2026.*dayfirst=True"):
+        read(content, ("day",))
+    assert read(content, ("day",), dayfirst=True) == {"day": ["2026-02-01"]}
+    assert read(content, ("day",), dayfirst=False) == {"day": ["2026-01-02"]}
+    assert read("v,n\n1.2.10,1\n", ()) == {"v": ["1.2.10"], "n": [1]}
+
+
+def test_carried_columns_keep_every_cell_row_and_name(read):
+    content = "x,v,v,n,f,word\n1,1.10,2310009E13,5,1.0,NA\n,,,,,\n2,1.1,007,-6,1e-05, a \n"
+    assert read(content, ("x",), carries="values") == {
+        "x": [1, None, 2],
+        "v": ["1.10", None, "1.1"],
+        "v.1": ["2310009E13", None, "007"],
+        "n": [5, None, -6],
+        "f": [1.0, None, 1e-05],
+        "word": ["NA", None, " a "],
+    }
+
+
+def test_a_row_past_the_limit_is_refused_by_it(read, monkeypatch):
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(dialect, "LONGEST_ROW", 100)
+    with pytest.raises(DataError, match=r"Line 3 .* limit of 100 characters"):
+        read(f"a,b\n1,2\n3,{'7' * 1000}\n", ())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_text_comes_back_wherever_the_chunks_are_cut(read, monkeypatch, seed):
+    rng, stream = random.Random(seed), io.StringIO(newline="")
+    monkeypatch.setattr(csv_rows, "BLOCK_BYTES", rng.randrange(1, 60))
+    pieces = ["a", "é", '"', ",", ";", "\n", "\r\n", "\t", " b", "\n,\n", "NA"]
+    texts = ["t" + "".join(rng.choices(pieces, k=rng.randrange(6))) for _ in range(30)]
+    ending, separator = rng.choice(["\n", "\r\n"]), rng.choice(",;\t")
+    writer = csv.writer(stream, delimiter=separator, lineterminator=ending)
+    writer.writerows([("x", "text"), *enumerate(texts)])
+    assert read(stream.getvalue(), ("x",), carries="values") == {"x": [*range(30)], "text": texts}

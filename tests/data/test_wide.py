@@ -12,7 +12,7 @@ from cerebro.data.prepare.partitions import scan
 from cerebro.data.profiling import profiles
 from cerebro.data.sources import tables
 from cerebro.data.sources.csv import rows as csv_rows
-from cerebro.data.sources.csv import values as csv_values
+from cerebro.data.sources.csv.columns import ColumnReader
 from cerebro.data.sources.in_process import open_source
 from cerebro.data.sources.source import ColumnRequest, PrepareOptions
 from cerebro.data.tensors.view import View
@@ -76,7 +76,7 @@ def test_a_column_is_converted_no_more_often_in_a_wider_table(
     kind, store, tmp_path, small_blocks, monkeypatch
 ):
     calls = []
-    for module, name in ((profiles, "decode"), (csv_values, "convert"), (csv_values, "like")):
+    for module, name in ((profiles, "decode"), (ColumnReader, "convert")):
         own = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, own=own: calls.append(1) or own(*a))
 

@@ -180,9 +180,7 @@ class _Rows:
         """Columns as the wire takes them: as they are, as codes, or as standard scores."""
         ops, encoding, raw = self._ops, run[0].encoding, [column.raw for column in run]
         if encoding is None:
-            return self._convert(
-                raw, wire.dtype, bool(wire.may_be_ids) and _are_small_ids(run, wire)
-            )
+            return self._convert(raw, wire.dtype, wire.keeps_exact(run[0]))
         if encoding.vocabulary is not None:
             return ops.cast(self._find_codes(encoding), wire.dtype)
         shape = raw[0].shape or -1

@@ -1,4 +1,4 @@
-"""Converting a CSV file's columns from text, in the first form that all of a column's cells have."""
+"""Converting a CSV file's columns from text, in the first form that all cells of one have."""
 
 import re
 from collections.abc import Callable, Sequence

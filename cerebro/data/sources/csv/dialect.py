@@ -105,7 +105,9 @@ class Dialect:
                 column_names=list(map(str, range(width))), block_size=len(content) + 1
             ),
             pyarrow.csv.ParseOptions(
-                self.separator, self.quoted and '"', newlines_in_values=self.quoted
+                delimiter=self.separator,
+                quote_char=self.quoted and '"',
+                newlines_in_values=self.quoted,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
@@ -142,7 +144,7 @@ class Dialect:
                     f"otherwise complete it, and quote values that hold {self.separator!r}. If "
                     "that is not the separator, pass CSV(path, sep=...)."
                 )
-            if text.count(self.separator) != width - 1 or (self.quoted and '"' in text):
+            if text.count(self.separator) != width - 1 or (self.quoted and ' "' in text):
                 text = self.separator.join(self._quote(cell, text) for cell in cells[:width])
             rows.append(text or '""')
         return "\n".join(rows)
