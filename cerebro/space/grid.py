@@ -35,12 +35,12 @@ class Grid(Sequence[Point]):
     """A node's points, with the last dimension changing fastest. Each is made on demand."""
 
     def __init__(self, node: Any, path: str) -> None:
-        self._range, self._path = node if isinstance(node, Range) else None, path
+        self._values, self._path = node.values() if isinstance(node, Range) else None, path
         self._branches: list[tuple[Point, list[Grid]]] = []  # what each settles, and what is left
         if isinstance(node, Choice):
             options = enumerate(children(node, path))
             self._branches = [({path: n}, [Grid(child, at)]) for n, (at, child) in options]
-        elif self._range is None:
+        elif self._values is None:
             grids: dict[str, Grid] = {}
             for settled, _, rest in _ways(node, path):
                 grids |= {at: Grid(child, at) for at, child in rest if at not in grids}
@@ -48,12 +48,12 @@ class Grid(Sequence[Point]):
         self._ends = list(accumulate(math.prod(map(len, rest)) for _, rest in self._branches))
 
     def __len__(self) -> int:
-        return int(self._range.size) if self._range else self._ends[-1]
+        return len(self._values) if self._values else self._ends[-1]
 
     def __getitem__(self, index: Any) -> Any:
         index = range(len(self))[index]
-        if self._range:
-            return {self._path: self._range.multiple(self._range.steps[index])}
+        if self._values:
+            return {self._path: self._values[index]}
         branch = bisect_right(self._ends, index)
         (settled, rest), parts = self._branches[branch], []
         index -= self._ends[branch - 1] if branch else 0

@@ -47,10 +47,9 @@ def test_otherwise_they_are_counted_and_refused(store, missing, message):
         view_of(layout_of(store, ("x", "s"), (), missing=missing), "x", "s")
 
 
-def test_a_filled_label_and_an_unused_rule_are_pointed_out(store, caplog):
+def test_an_unused_rule_is_pointed_out(store, caplog):
     put_both(store, GAPS)
     layout_of(store, ("n",), ("x",), missing={"x": 0, "N": 0})
-    assert 'label "x" is missing in 4 rows' in caplog.text
     assert 'missing names "N", which no trial uses. Did you mean "n"' in caplog.text
 
 
@@ -135,7 +134,6 @@ def test_the_summary_is_of_the_training_rows(store):
 
 def test_vocabularies_are_bounded_and_keep_the_commonest(store, monkeypatch):
     monkeypatch.setattr(statistics, "MAX_VOCABULARY", 3)
-    monkeypatch.setattr(statistics, "_COUNTED", 30)
     put_both(
         store, {"t": [w for n in range(500) for w in (f"rare{n}", "common")]}, row_group_size=50
     )

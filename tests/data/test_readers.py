@@ -72,7 +72,7 @@ def test_files_of_any_sizes_are_balanced_and_each_row_is_read_once(store, loader
 
 
 def test_hive_keys_are_columns(store, loader_of):
-    folders = ["year=02025/town=S%C3%A8te", "year=2026/town=__HIVE_DEFAULT_PARTITION__"]
+    folders = ["year=2025/town=S%C3%A8te", "year=2026/town=__HIVE_DEFAULT_PARTITION__"]
     for split in (store.train_path, store.val_path):
         for number, folder in enumerate(folders):
             put(f"{split}/{folder}/part.parquet", {"n": [number] * 2})

@@ -16,6 +16,7 @@ from PIL import Image
 
 from cerebro.backend import SparkBackend
 from cerebro.data import Images
+from cerebro.data.loading import hive
 from cerebro.data.sources import streams
 from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import ColumnRequest
@@ -46,9 +47,9 @@ def files(folder, *names):
     ("names", "strays"),
     [
         (["a.parquet", "late/b.parquet", "late/er/c [1].parquet"], []),
-        (["_key=1/a.parquet", "_key=2/a.parquet"], ["_temporary/0/a.parquet", ".a.parquet"]),
-        (["k=1/a.parquet", "k=2/a.parquet"], ["k=2/b.parquet.tmp", "k=1/Thumbs.db"]),
-        (["a.parquet"], ["b.parquet._COPYING_", "late_$folder$"]),
+        (["_key=1/a.parquet", "_key=2/a.parquet"], ["_old/_temporary/0/a.parquet", ".a.parquet"]),
+        (["k=1/a.parquet", "k=2/a.parquet"], ["_started_1", "_committed_1", "k=1/Thumbs.db"]),
+        (["a.parquet"], [".b.parquet.crc", "late_$folder$"]),
     ],
 )
 def test_every_backend_reads_the_same_files(reader, store, tmp_path, names, strays):
@@ -66,13 +67,16 @@ def test_keys_have_the_same_values_on_every_backend(reader, store, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("one", "other"), [("1.1", "1.10"), ("007", "7"), ("1000", "1e3"), ("-0", "0")]
-)
-def test_keys_that_spell_one_number_are_named(numpy_backend, store, tmp_path, one, other):
-    table = files(tmp_path / "t", f"v={one}/a", f"v={other}/a", "v=2/a", "v=2/b")
-    with pytest.warns(UserWarning, match=f'"v={one}", "v={other}", whose names are read as one'):
-        assert len(prepared_rows(numpy_backend, store, table)["v"].unique()) == 2
+@pytest.mark.filterwarnings("error:.*prepared on the driver")
+@pytest.mark.parametrize("texts", [("1.1", "1.10"), ("01234", "02115"), ("1000", "1e3")])
+def test_keys_keep_their_spelling(reader, store, tmp_path, texts):
+    table = files(tmp_path / "t", *(f"v={text}/a.parquet" for text in texts))
+    assert set(prepared_rows(reader, store, table)["v"].to_pylist()) == set(texts)
+
+
+def test_a_named_key_is_a_number_only_if_no_two_folders_merge():
+    paths = ["month=01/v=07/a", "month=12/v=7/a"]
+    assert hive.key_types(paths, lambda key: True) == {"month": "int64", "v": "string"}
 
 
 @pytest.mark.filterwarnings("error:.*read as one")
@@ -92,9 +96,12 @@ def test_other_metadata_beside_a_folder_named_data_is_no_iceberg(numpy_backend, 
     assert len(prepared_rows(numpy_backend, store, table / "data")) == 2
 
 
-def test_an_unfinished_file_is_named(numpy_backend, store, tmp_path):
-    with pytest.warns(UserWarning, match='unfinished files.*"b._COPYING_"'):
-        prepared_rows(numpy_backend, store, files(tmp_path / "t", "a", "b._COPYING_"))
+@pytest.mark.parametrize(
+    "file", ["b._COPYING_", "k/b.tmp", "_temporary/0/b.parquet", ".b.parquet.Xy3kQa", "_started_7"]
+)
+def test_a_folder_that_is_unfinished_is_refused(numpy_backend, store, tmp_path, file):
+    with pytest.raises(DataError, match=f'still being written.*"{file}"'):
+        prepared_rows(numpy_backend, store, files(tmp_path / "t", "a", file))
 
 
 @pytest.mark.filterwarnings("ignore:.*prepared on the driver")
@@ -103,8 +110,8 @@ def test_a_broken_link_is_named(reader, store, tmp_path, link):
     table = files(tmp_path / "t", "a.parquet", "late/a.parquet")
     for name in (link, ".#a.parquet", "_old"):
         (table / name).symlink_to(tmp_path / "unmounted")
-    with pytest.warns(UserWarning, match=f'links to nothing, which are left out: "{link}"\\.'):
-        assert len(prepared_rows(reader, store, table)) == 4
+    with pytest.raises(DataError, match=f'links to nothing: "{link}"\\.'):
+        prepared_rows(reader, store, table)
 
 
 @pytest.mark.parametrize("given", ["t", "t/out", "t/out/k=1"])
@@ -170,20 +177,17 @@ def test_types_that_have_drifted_are_joined(numpy_backend, store, tmp_path, one,
 
 
 @pytest.mark.parametrize(
-    ("one", "other", "required", "message", "expected"),
-    [
-        (BIG, 0.5, ["x"], "are rounded", [2.0**60, 0.5]),
-        (1, "one", [], "is left out", None),
-    ],
+    ("one", "other", "expected"), [(BIG, 0.5, [str(BIG), "0.5"]), (["a"], "b", ['["a"]', "b"])]
 )
-def test_what_drift_costs_is_said(
-    numpy_backend, store, tmp_path, one, other, required, message, expected
+def test_values_that_share_no_type_are_text_or_are_refused_if_named(
+    numpy_backend, store, tmp_path, one, other, expected
 ):
     for n, value in enumerate((one, other)):
         put(tmp_path / f"t/{n}.parquet", {"n": [n], "x": [value]})
-    with pytest.warns(UserWarning, match=f'files disagree on column "x".*{message}'):
-        rows = prepared_rows(numpy_backend, store, tmp_path / "t", *required)
-    assert rows.sort_by("n").to_pydict().get("x") == expected
+    with pytest.raises(DataError, match='files disagree on column "x"'):
+        prepared_rows(numpy_backend, store, tmp_path / "t", "x")
+    rows = prepared_rows(numpy_backend, store, tmp_path / "t")
+    assert rows.sort_by("n")["x"].to_pylist() == expected
 
 
 def test_a_used_column_of_numbers_and_text_is_refused(numpy_backend, store, tmp_path):
@@ -229,8 +233,7 @@ def test_a_stream_is_the_same_table(numpy_backend, store, result, kind):
 def test_transform_keeps_a_column_that_has_drifted_as_text(result, tmp_path):
     for n, value in enumerate((1, "one")):
         put(tmp_path / f"{n}.parquet", TABLE[:1].append_column("x", [[value]]))
-    with pytest.warns(UserWarning, match="is read as text"):
-        assert result.transform(tmp_path)["x"].to_pylist() == ["1", "one"]
+    assert result.transform(tmp_path)["x"].to_pylist() == ["1", "one"]
 
 
 def test_a_lazy_result_can_be_queried(result):
@@ -305,13 +308,12 @@ def test_images_are_a_table_of_their_files(numpy_backend, store, tmp_path):
         "cat/1.png": picture(),
         "cat/old/_2.JPG": picture("JPEG"),
         "_none/1.bmp": picture("BMP"),
+        "train/scan": picture(),
     }
     strays = ["cat/Thumbs.db", "cat/._1.png", ".ipynb_checkpoints/1.png", "__MACOSX/cat/1.png"]
-    for name, content in (
-        taken | dict.fromkeys([*strays, "cat/a.heic", "cover.png"], b"?")
-    ).items():
+    for name, content in (taken | dict.fromkeys([*strays, "cat/a.txt", "README"], b"?")).items():
         store.write(f"{tmp_path}/pets/{name}", content)
-    with pytest.warns(UserWarning, match=r'leaves out 2 files.*a\.heic", ".*cover\.png"\.'):
+    with pytest.warns(UserWarning, match=r'leaves out 2 files.*a\.txt", ".*README"\.'):
         rows = prepared_rows(numpy_backend, store, Images(tmp_path / "pets"))
     assert rows.sort_by("path").to_pylist() == [
         {"image": taken[name], "label": name.partition("/")[0], "path": f"{tmp_path}/pets/{name}"}
@@ -326,8 +328,8 @@ def test_a_broken_link_among_images_is_named(numpy_backend, store, tmp_path):
     (tmp_path / "pets/cat/2.png").symlink_to("1.png")
     for name in ("cat/_3.png", "cat/.4.png", "dog"):
         (tmp_path / "pets" / name).symlink_to(tmp_path / "unmounted")
-    with pytest.warns(UserWarning, match='links to nothing.*: "cat/_3.png", "dog"\\.'):
-        assert len(prepared_rows(numpy_backend, store, Images(tmp_path / "pets"))) == 2
+    with pytest.raises(DataError, match=r'links to nothing: "cat/_3.png", "dog"\.'):
+        prepared_rows(numpy_backend, store, Images(tmp_path / "pets"))
 
 
 def test_splits_are_not_taken_for_classes(numpy_backend, store, tmp_path):
@@ -349,4 +351,22 @@ def test_images_in_no_folder_have_no_label(numpy_backend, store, tmp_path):
 def test_a_file_that_is_no_image_is_named(numpy_backend, store, tmp_path, content, cause):
     store.write(f"{tmp_path}/pets/cat/1.jpg", content)
     with pytest.raises(DataError, match=rf"cat/1\.jpg cannot be read as an image .*{cause}"):
+        prepared_rows(numpy_backend, store, Images(tmp_path / "pets"))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["cat/1.png", "fox/1.heic"], r"fox/1\.heic cannot be read as an image"),
+        (["train/cat/1.png", "test/cat/1.png", "models/a.txt"], "splits and not classes"),
+        (["seg_train/cat/1.png", "samples/1.png"], "splits and not classes"),
+        (["train/1.png", "val/1.png", "extra/1.png"], "splits and not classes"),
+    ],
+)
+def test_images_are_refused_rather_than_left_out_or_mislabelled(
+    numpy_backend, store, tmp_path, names, message
+):
+    for name in names:
+        store.write(f"{tmp_path}/pets/{name}", picture() if name.endswith("png") else b"?")
+    with pytest.raises(DataError, match=message):
         prepared_rows(numpy_backend, store, Images(tmp_path / "pets"))

@@ -84,6 +84,13 @@ def test_a_search_that_is_cancelled_in_the_queue_is_stopped_and_stores_its_model
     await_status(client, "halted", "stopped")
 
 
+def test_a_search_of_countless_epochs_trains_and_gives_way_when_paused(served):
+    _, client = served
+    client.post("/searches", json=job("countless", 10**30, 0.1))
+    assert wait_until(lambda: any(t["epochs"] for t in trials_of(client, "countless")), 60)
+    assert client.post("/searches/countless/pause").json()["status"] == "paused"
+
+
 def test_a_job_that_fails_says_why_and_can_be_resumed(served):
     home, client = served
     (home / "crash.py").write_text("import os\nos._exit(0)\nbuild = None")

@@ -195,9 +195,8 @@ class Tally:
                 "of different lengths. Give them all one kind."
             )
         self.time, self.period = self.time or other.time, self.period or other.period
-        self.zone = (
-            other.zone if self.zone in (None, "", "UTC") and other.zone is not None else self.zone
-        )
+        if self.zone in (None, "UTC") and other.zone is not None:  # UTC mixes with any
+            self.zone = other.zone
         self.finest = min(self.finest, other.finest)
         if math.prod(extent[1] for extent in self.extents if extent) > MAX_ROW_WIDTH:
             raise DataError(

@@ -164,8 +164,8 @@ class _TorchOps:
         return torch.searchsorted(ordered, values)
 
     def name_classes(self, name: str, classes: Array, numbers: Any) -> dict[str, Any]:
-        """A tensor holds no text, so the classes' numbers come with a list of their names."""
-        return {name: numbers, f"{name}es": [as_json(each) for each in classes]}
+        """An archive returns text only as a dict's keys, so the numbers come with their names."""
+        return {name: numbers, f"{name}es": {as_json(each): n for n, each in enumerate(classes)}}
 
     def first_steps(self, values: Any, most: Any) -> Any:
         return values.index_select(1, torch.arange(torch.sym_min(values.shape[1], most)))

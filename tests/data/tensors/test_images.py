@@ -34,8 +34,8 @@ def view_for(shape, row_filter=None):
         *[(encoded(ORANGE, kind), (255, 102, 0)) for kind in ("png", "jpeg", "bmp", "gif", "webp")],
         (encoded(ORANGE.resize((900, 700)), "jpeg"), (255, 102, 0)),
         (encoded(ORANGE.convert("CMYK"), "jpeg"), (255, 102, 0)),
-        (encoded(ORANGE.convert("P"), transparency=b"\x80" * 256), (255, 102, 0)),
-        (encoded(Image.new("RGBA", (5, 5), (255, 102, 0, 9))), (255, 102, 0)),
+        (encoded(ORANGE.convert("P"), transparency=b"\x80" * 256), (255, 178, 127)),
+        (encoded(Image.new("RGBA", (5, 5), (255, 102, 0, 9))), (255, 250, 246)),
         (encoded(GREY), 102),
         (encoded(GREY.convert("LA")), 102),
         (encoded(Image.new("1", (5, 5), 1)), 255),
@@ -98,3 +98,36 @@ def test_a_file_that_cannot_be_read_is_named(file, why):
         view.convert(table, ["path"])
     with pytest.raises(DataError, match=f'column "image", of {len(file):,} bytes that start'):
         view_for((4, 4, 3)).convert(table.select(["image"])[1:], [])
+
+
+def test_a_scan_of_12_bits_keeps_its_levels_or_is_refused():
+    scan = encoded(Image.fromarray((np.arange(256) * 16).reshape(16, 16).astype("uint16")))
+    assert len(np.unique(decoded(scan, ImageForm(16, 16, 3)))) == 256
+    with pytest.raises(DataError, match="12 of its 16 bits"):
+        pixels(np.array([scan], object), ImageForm(16, 16, 1), "uint8", str)
+
+
+@pytest.mark.parametrize(("ink", "ground"), [(0, 255), (255, 0)])
+def test_ink_on_a_clear_ground_shows(ink, ground):
+    values = np.full((2, 2, 4), ink, "uint8")
+    values[..., 3] = np.eye(2) * 255
+    found = decoded(encoded(Image.fromarray(values)), ImageForm(2, 2, 1))
+    assert found.ravel().tolist() == [ink, ground, ground, ink]
+
+
+@pytest.mark.parametrize("kind", ["tiff", "gif"])
+def test_several_frames_are_refused(kind):
+    stack = encoded(GREY, kind, save_all=True, append_images=[Image.new("L", GREY.size)])
+    with pytest.raises(DataError, match="it has 2 frames"):
+        decoded(stack, ImageForm(2, 2, 1))
+
+
+def test_a_binary_mask_runs_from_0_to_1_however_it_is_stored():
+    form = ImageForm(2, 2, 1, is_mask=True).as_fractions()
+    ones = Image.fromarray(np.eye(2, dtype="uint8"))
+    coloured = ones.convert("P")
+    coloured.putpalette([0, 0, 0, 128, 0, 0])
+    for mask in (ones, ones.convert("RGB"), coloured, ones.point(lambda value: 255 * value)):
+        assert decoded(encoded(mask), form)[..., 0].tolist() == np.eye(2).tolist()
+    with pytest.raises(DataError, match="as a binary mask"):
+        decoded(encoded(ones.point(lambda value: 1 + value)), form)

@@ -1,7 +1,9 @@
 """Dates and times become days, whatever their unit or zone."""
 
 import datetime as dt
+from contextlib import nullcontext
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -55,15 +57,53 @@ def test_times_and_plain_numbers_never_stand_in_for_each_other(store):
     assert "is instant with 0 axes in some files" in open_layout(store).unusable["day"]
 
 
-def test_times_that_float32_would_blur_draw_a_warning(store):
-    put_both(store, {"at": pa.array([1_700_000_000, 1_700_086_400], pa.timestamp("s"))})
-    with pytest.warns(UserWarning, match="span 1 days, and float32 rounds them to 169 seconds"):
-        wire_input(("at",), Port("in", (1,), "float32"), open_layout(store).columns, True)
+@pytest.mark.parametrize(
+    ("values", "is_refused"),
+    [
+        (pa.array(range(1_700_000_000, 1_700_000_060), pa.timestamp("s")), True),
+        (pa.array(range(1_700_000_000, 1_700_086_400, 3600), pa.timestamp("s")), False),
+        (pa.array(range(1_700_000_000, 1_700_600_000, 60), pa.timestamp("s")), False),
+        (pa.array([20_000_000.0 + n for n in range(900)]), True),
+        (pa.array([1e6 + n / 8 for n in range(9)], pa.float32()), False),
+    ],
+)
+def test_values_are_refused_if_float32_merges_a_narrow_range_of_them(store, values, is_refused):
+    put_both(store, {"at": values})
+    columns, port = open_layout(store).columns, Port("in", (1,), "float32")
+    with pytest.raises(DataError, match=r'standardize=\["at"\]') if is_refused else nullcontext():
+        assert wire_input(("at",), port, columns, True).dtype == "float32"
+    assert wire_input(("at",), port, columns, False).dtype == f"float{64 if is_refused else 32}"
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "is_refused"),
+    [
+        ("Asia/Tokyo", None, True),
+        (None, "+09:00", True),
+        ("UTC", None, False),
+        ("CET", "UTC", False),
+    ],
+)
+def test_times_with_no_zone_never_stand_in_for_local_ones(store, trained, given, is_refused):
+    put_both(store, {"at": pa.array([0, 86_400], pa.timestamp("s", trained))})
+    view = view_of(open_layout(store), "at")
+    with pytest.raises(DataError, match="with no zone") if is_refused else nullcontext():
+        arrays, _ = view.convert(pa.table({"at": pa.array([86_400], pa.timestamp("s", given))}), [])
+        assert arrays[0].ravel().tolist() == [1]
+
+
+def test_periods_of_another_length_are_refused(store):
+    months = pd.Series(pd.period_range("2024-01", periods=4, freq="M"))
+    put_both(store, {"at": pa.array(months)})
+    with pytest.raises(DataError, match=r'periods of "D", but .* periods of "M"'):
+        view_of(open_layout(store), "at").convert(
+            pa.table({"at": pa.array(months.dt.asfreq("D"))}), []
+        )
 
 
 def test_text_in_iso_8601_is_times_for_an_input_of_numbers_and_else_text(store):
-    texts = ["1970-01-03", "1970-01-01 18:00", "1970-01-02T08:00:00.000000000+02:00", "", None]
-    table = pa.table({"at": texts, "odd": [*texts[:4], "soon"], "n": range(5)})
+    texts = ["1970-01-03", "1970-01-01 18:00", "1970-01-02T06:00:00.000000000+00:00", "", None]
+    table = pa.table({"at": texts, "odd": [*texts[:4], "1970-01-02T08:00+02:00"], "n": range(5)})
     put_both(store, table, row_group_size=2)
     layout = layout_of(store, ("n", "at"), (), missing="drop", summary=True)
 

@@ -40,7 +40,8 @@ def refuse_totals(path: str, named: dict[int, str], rows: int, tables: Iterable[
     own, sums, peaks = _measure(suspects, tables)
     for number, row in enumerate(suspects):
         enough, tolerance = (2, _ROUNDING) if row in named else (8, 1e-9)
-        for part, peak in ((sums[number], peaks[number]), (sums.sum(0), peaks.max(0))):
+        total, peak = sums.sum(0), peaks[number]
+        for part in (sums[number], total, total + own.sum(0) - own[number]):
             counted = (own[number] != 0) & (part != 0)
             is_sum = np.isclose(own[number], part, tolerance, 0) & (np.abs(part) > peak)
             if rows > enough and 2 * (is_sum & counted).sum() > counted.sum():
