@@ -133,7 +133,7 @@ tools: .tools/spark-client/fetched .tools/hadoop/fetched .tools/spark-nlp/fetche
 	micromamba create --quiet --yes --prefix $(abspath .tools/minio) --channel conda-forge minio-server
 
 bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
-	for name in searches fine_tuning folds passes breakdown hops transform calls scheduler growth listing data_parallel preparing streaming worker_memory limits coverage; do \
+	for name in searches fine_tuning folds passes breakdown hops transform calls scheduler growth listing data_parallel preparing csv_files streaming worker_memory limits coverage; do \
 		$(BENCH_VENV)/bin/python -m benchmarks.$$name || exit; \
 	done
 	for run in 'searches --framework torch' 'fine_tuning --framework torch' \

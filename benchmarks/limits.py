@@ -1,8 +1,11 @@
 """How long it takes to refuse what lies past each stated limit."""
 
+import gzip
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import reduce
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -19,11 +22,27 @@ CASES = {
     "rows of 2**31 - 1 values": ({}, pa.array([(0, 2**31 - 1, [5], [1.0])] * 2, VECTOR)),
 }
 
-for title, (space, features) in CASES.items():
+SHARED = reduce(lambda value, _: [value, value], range(30), 1)
+CASES["a constant of 2**30 values"] = ({"p": SHARED}, [1.0, 2.0])
+
+
+@contextmanager
+def timing(title):
     started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as store:
-        try:
-            search = GridSearch(LocalBackend(1), store, lambda params: None, space, 1, verbose=0)
-            search.fit(pa.table({"features": features, "label": [0, 1]}))
-        except CerebroError as error:
-            print(f"{title}: refused in {time.perf_counter() - started:.2f} s. {error}")
+    try:
+        yield
+    except CerebroError as error:
+        print(f"{title}: refused in {time.perf_counter() - started:.2f} s. {error}")
+
+
+with timing("a choice of 10**12 options"):
+    hp_choice(range(10**12))
+with tempfile.TemporaryDirectory() as folder:
+    path = Path(folder, "long.csv.gz")
+    path.write_bytes(gzip.compress(b"a,b\n1,") + gzip.compress(b"7" * 2**24) * 64)
+    with timing("a CSV row of 1 GiB"):
+        LocalBackend(1).prepare_data(folder, path, 0.5)
+for title, (space, features) in CASES.items():
+    with tempfile.TemporaryDirectory() as store, timing(title):
+        search = GridSearch(LocalBackend(1), store, lambda params: None, space, 1, verbose=0)
+        search.fit(pa.table({"features": features, "label": [0, 1]}))

@@ -19,7 +19,7 @@ from cerebro.backend import LocalBackend
 from cerebro.data import Images
 
 ROWS, WIDTH, IMAGES = 300_000, 64, 3_000
-KINDS = ("parquet", "polars", "duckdb", "delta", "csv", "images")
+KINDS = ("parquet", "polars", "duckdb", "delta", "csv", "images", "cells")
 
 
 def parts(rows):
@@ -46,6 +46,11 @@ def write_images(path, count):
 def write(kind, path, times):
     if kind == "images":
         return write_images(path, times * IMAGES)
+    if kind == "cells":  # which are ten times as large, and not ten times as many
+        texts = pa.DictionaryArray.from_arrays(
+            [0, 1] * 500, [w * times * 50_000 for w in ("a ", "b ")]
+        )
+        return pq.write_table(pa.table({"text": texts}), path, store_schema=False)
     schema, tables = next(parts(ROWS)).schema, parts(times * ROWS)
     if kind == "delta":
         from deltalake import write_deltalake
