@@ -19,9 +19,9 @@ from cerebro.models.check_rows import CHECK_ROWS, CheckRows
 from cerebro.models.frozen import THIN, thin_out
 from cerebro.models.logits import count_logits
 from cerebro.training import datasets, frameworks
+from cerebro.training.builds.encodings import encode_columns
 from cerebro.training.builds.identity import identify
 from cerebro.training.builds.inventory import compact
-from cerebro.training.encoding import encode_columns
 from cerebro.training.evaluation.answers import answer, name_labels
 from cerebro.training.evaluation.kept import fits_in_passing, keep_in_passing, shares_weights
 from cerebro.training.evaluation.predicted import Predicted, joined, prepare_for_scorer

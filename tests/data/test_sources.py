@@ -176,18 +176,16 @@ def test_types_that_have_drifted_are_joined(numpy_backend, store, tmp_path, one,
     assert rows.sort_by("n")["x"].to_pylist() == expected
 
 
-@pytest.mark.parametrize(
-    ("one", "other", "expected"), [(BIG, 0.5, [str(BIG), "0.5"]), (["a"], "b", ['["a"]', "b"])]
-)
-def test_values_that_share_no_type_are_text_or_are_refused_if_named(
-    numpy_backend, store, tmp_path, one, other, expected
+@pytest.mark.parametrize(("one", "other"), [(BIG, 0.5), (1, "one")])
+def test_values_that_share_no_type_are_left_out_or_are_refused_if_named(
+    numpy_backend, store, tmp_path, one, other
 ):
     for n, value in enumerate((one, other)):
         put(tmp_path / f"t/{n}.parquet", {"n": [n], "x": [value]})
     with pytest.raises(DataError, match='files disagree on column "x"'):
         prepared_rows(numpy_backend, store, tmp_path / "t", "x")
-    rows = prepared_rows(numpy_backend, store, tmp_path / "t")
-    assert rows.sort_by("n")["x"].to_pylist() == expected
+    with pytest.warns(UserWarning, match="is left out"):
+        assert prepared_rows(numpy_backend, store, tmp_path / "t").column_names == ["n"]
 
 
 def test_a_used_column_of_numbers_and_text_is_refused(numpy_backend, store, tmp_path):
@@ -230,10 +228,13 @@ def test_a_stream_is_the_same_table(numpy_backend, store, result, kind):
     assert rows.to_pydict() == result.transform(TABLE).to_pydict()
 
 
-def test_transform_keeps_a_column_that_has_drifted_as_text(result, tmp_path):
-    for n, value in enumerate((1, "one")):
+@pytest.mark.parametrize(
+    ("values", "texts"), [((BIG, 0.5), [str(BIG), "0.5"]), ((["a"], "b"), ['["a"]', "b"])]
+)
+def test_transform_keeps_a_column_that_has_drifted_as_text(result, tmp_path, values, texts):
+    for n, value in enumerate(values):
         put(tmp_path / f"{n}.parquet", TABLE[:1].append_column("x", [[value]]))
-    assert result.transform(tmp_path)["x"].to_pylist() == ["1", "one"]
+    assert result.transform(tmp_path)["x"].to_pylist() == texts
 
 
 def test_a_lazy_result_can_be_queried(result):

@@ -65,9 +65,9 @@ def test_keys_describe_the_table(tmp_path, keys, kind, options, held_outs_option
     )
 
 
-def test_a_job_that_is_not_in_unicode_says_how_it_was_read(search_of):
-    with pytest.warns(UserWarning, match="is read as Windows-1252.*café"):
-        assert get_definition(search_of(JOB.encode("cp1252"))).name == "café"
+def test_a_job_that_is_not_in_unicode_is_refused(search_of):
+    with pytest.raises(ConfigError, match="is not in UTF-8"):
+        search_of(JOB.encode("cp1252"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -106,13 +106,14 @@ def test_only_the_rows_that_a_filter_keeps_need_fit(store):
 
 
 def test_ragged_rows_are_padded_to_the_inputs_length(store):
-    def inputs(shape):
-        return converted(store, [[1], [2, 3, 4]], [0, 1], shape, "int32")[1][0]
+    def inputs(shape, **options):
+        return converted(store, [[1], [2, 3, 4]], [0, 1], shape, "int32", **options)[1][0]
 
     assert inputs((4,)) == [[1, 0, 0, 0], [2, 3, 4, 0]]
     assert inputs((None, 1)) == [[[1], [0], [0]], [[2], [3], [4]]]
-    with pytest.warns(UserWarning, match=r'"features" has rows longer than \(2,\), which are cut'):
-        assert inputs((2,)) == [[1, 0], [2, 3]]
+    assert inputs((2,), truncate=True) == [[1, 0], [2, 3]]
+    with pytest.raises(DataError, match='"features" has rows of up to 3 items'):
+        inputs((2,))
 
 
 def test_class_weights_go_by_the_labels_own_values(store):
@@ -306,6 +307,8 @@ def test_an_input_of_open_length_has_no_row_cut_or_padded_for_its_neighbours(sto
     assert found == [([1], [[2, 0]]), ([2], [[3] * 3]), ([0], [[1] * 4])]
 
 
-def test_numbers_that_float32_cannot_tell_apart_draw_a_warning(store):
-    with pytest.warns(UserWarning, match="from 1700000000 to 1700000059, which float32"):
-        converted(store, [1.7e9, 1.7e9 + 59], [0, 1])
+def test_features_and_labels_that_float32_cannot_tell_apart_are_refused(store):
+    close = [1.7e9, 1.7e9 + 59]
+    for columns in ((close, [0, 1]), ([0, 1], close)):
+        with pytest.raises(DataError, match="from 1700000000 to 1700000059, and float32"):
+            converted(store, *columns)

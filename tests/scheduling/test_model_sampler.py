@@ -94,7 +94,7 @@ def test_it_learns_options_branches_and_what_fails():
 
 def test_a_point_survives_its_encoding_and_unreached_dimensions_are_masked():
     space = Space({"n": hp_choice([8, 2, 4]), "b": hp_choice([0, {"x": hp_choice(["a", "b"])}])})
-    encoding, grid = Encoding(space), space.grid()
+    encoding, grid = Encoding(space), list(space.grid())
     units = encoding.units(grid)
     assert [encoding.point(row) for row in units] == grid
     filled = units.copy()

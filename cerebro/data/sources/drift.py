@@ -1,5 +1,6 @@
 """One type for each column of a table whose files or partitions have drifted apart."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -34,8 +35,8 @@ def common_schema(
 ) -> pa.Schema:
     """The schema that holds the rows of all `parts`, such as "files", each with its own schema.
 
-    A column that no type suits is refused if it is required. Any other is left out by a
-    search, and otherwise becomes text.
+    A column that no type suits is refused if it is required. Any other is left out,
+    unless the request `carries` it: then it becomes text.
     """
     fields, drifted = {}, {}
     for name in schemas[0].names:
@@ -48,8 +49,7 @@ def common_schema(
     choices = {name: list(_choices(name, types, request)) for name, types in drifted.items()}
     for attempt in count():
         for name in [name for name in choices if attempt == len(choices[name])]:
-            if request.requires(name):
-                raise _refuse(name, drifted[name], parts)
+            _leave_out(name, drifted[name], request, parts)
             del choices[name], fields[name]
         if not choices:
             break
@@ -102,7 +102,7 @@ def _choices(name: str, types: list[pa.DataType], request: ColumnRequest) -> Ite
         yield TypeChoice(integers, _fits_exactly)
     # And it makes floats of anything, in a file where all are missing.
     yield from (TypeChoice(kind, _fits_as_it_is) for kind in types)
-    if not request.requires(name):
+    if request.carries and not request.requires(name):
         yield TypeChoice(pa.large_string(), lambda column, kind: True)
 
 
@@ -147,8 +147,10 @@ def _as_integer(kind: pa.DataType) -> pa.DataType:
     return pa.int64() if pa.types.is_floating(kind) else kind
 
 
-def _refuse(name: str, types: list[pa.DataType], parts: str) -> DataError:
-    return DataError(
-        f'The table\'s {parts} disagree on column "{name}", whose types are '
-        f"{listed(map(str, types))}. Give it one type in every row."
-    )
+def _leave_out(name: str, types: list[pa.DataType], request: ColumnRequest, parts: str) -> None:
+    kinds = listed(map(str, types))
+    fault = f'The table\'s {parts} disagree on column "{name}", whose types are {kinds}.'
+    if request.requires(name):
+        raise DataError(f"{fault} Give it one type in every row.")
+    if not request.spares(name):
+        warnings.warn(f"{fault} It is left out.", stacklevel=1)

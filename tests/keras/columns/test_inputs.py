@@ -1,6 +1,7 @@
 """Ids, images, dates and dicts of columns, on their way into a Keras model."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import keras
@@ -89,12 +90,13 @@ def test_large_whole_numbers_that_are_no_ids_draw_a_warning(store, function):
 
 
 @pytest.mark.parametrize("features", [("small",), ("x", "small")])
-def test_larger_numbers_than_in_training_draw_a_warning_too(store, features):
-    wires = input_wires(store, functional(len(features), lambda x: x), features)
-    with pytest.warns(UserWarning, match='"small" has whole numbers beyond 16,777,216'):
-        View(wires, layout_of(store, features).columns).convert(
-            pa.table({"small": IDS, "x": IDS}), []
-        )
+@pytest.mark.parametrize("looks_up", [False, True])
+def test_larger_integers_than_in_training_are_refused_only_by_a_lookup(store, features, looks_up):
+    last = keras.layers.Hashing(9) if looks_up else lambda x: x
+    wires = input_wires(store, functional(len(features), last), features)
+    view = View(wires, layout_of(store, features).columns)
+    with pytest.raises(DataError, match='"small" has integers') if looks_up else nullcontext():
+        assert view.convert(pa.table({"small": IDS, "x": [0.5] * len(IDS)}), [])[0][0].max() > 2**24
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
