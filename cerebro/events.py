@@ -193,6 +193,7 @@ class Outcome:
     other_columns: tuple[str, ...] | Literal[True] | None = None
     profiles: Profiles | None = None  # and what they hold, if no trial has read them before
     baseline: float | None = None  # finish: the score of the best constant prediction
+    costs: dict[str, float] | None = None  # finish: its "parameters" and "seconds_per_row"
     logged_score: Literal[True] | None = None  # finish: a callback gave its score
     inventory: dict[str, str | float] | None = None  # begin, of a witness: what was built
     loss: str | None = None  # begin: the digest of its loss, if that ranks trials

@@ -265,6 +265,9 @@ class KerasTrialModel(TrialModel):
             return None
         return sum_over_epochs(self._count_batches(), epochs) // self._gauges.batches_per_step
 
+    def count_parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self._model.weights)
+
     def replica(self) -> Replica:
         return KerasReplica(self._model, self._own_groups(), self._metrics, self.progress)
 

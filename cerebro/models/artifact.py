@@ -80,8 +80,8 @@ class Member:
 class ModelArtifact:
     """A trained model, whose outputs are the weighted mean of its members' outputs.
 
-    The members are one network, or a trial's folds. They take the same columns, and give the same
-    outputs, so the first one's trial and card speak for all.
+    The members are one network, a trial's folds, or an ensemble's. They take the same columns, and
+    give the same outputs, so the first one's trial and card speak for all.
 
     Attributes:
         weights: A positive number for each member. Only their ratios count.

@@ -1,7 +1,7 @@
 """Predicting a table's rows in batches, with a model of any framework."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +21,9 @@ Forward = Callable[[list[Array], int], list[Array]]
 If it has `more_wires`, their arrays follow those of the inputs.
 """
 
+JointForward = Callable[[list[Array], int], list[list[Array]]]
+"""Gives each member's outputs for the same arrays, and runs what they share only once."""
+
 _CHUNK_VALUES = 1 << 23
 _BATCH_VALUES = 1 << 18
 _TRANSFORMED_ROWS = 1024
@@ -33,10 +36,16 @@ class Predictor:
     There is a `Forward` for each of the artifact's members, and each member has its own fills.
     """
 
-    def __init__(self, artifact: ModelArtifact, forwards: Sequence[Forward]) -> None:
+    def __init__(
+        self,
+        artifact: ModelArtifact,
+        forwards: Sequence[Forward],
+        joint: JointForward | None = None,
+    ) -> None:
         members = zip(artifact.members, forwards, strict=True)
         self._views = [_make_view(member.card, forward) for member, forward in members]
         self._forwards, self._weights = forwards, artifact.weights
+        self._joint = joint if len({_describe_inputs(view) for view in self._views}) == 1 else None
         self._encodings = artifact.card.signature.encodings
         self._logits = count_logits(artifact.card.signature)
         card, width = artifact.card, max(1, self._views[0].row_bytes // 4)
@@ -71,7 +80,10 @@ class Predictor:
         """Makes a table of the new columns for a data set's rows, which need no converting."""
         tables = []
         for rows in blocks:
-            by_output = zip(*(each(rows, len(rows[0])) for each in self._forwards), strict=True)
+            apart = (each(rows, len(rows[0])) for each in self._forwards)
+            by_output = zip(
+                *(self._joint(rows, len(rows[0])) if self._joint else apart), strict=True
+            )
             outputs = [average_outputs(each, self._weights) for each in by_output]
             tables.append(pa.table({each.name: each.of(outputs) for each in predictions}))
         return pa.concat_tables(tables)
@@ -91,9 +103,13 @@ class Predictor:
         """The numbers of the group's rows that are kept, and their outputs."""
         rows, outputs = views[0][1], []
         table = table if len(rows) == len(table) else table.take(rows)
-        for (view, _), forward in zip(views, self._forwards, strict=True):
-            inputs, kept = view.convert(table, [])
-            outputs.append(forward(inputs, self._batch_rows) if len(kept) else [])
+        if self._joint:
+            inputs, kept = views[0][0].convert(table, [])
+            outputs = self._joint(inputs, self._batch_rows) if len(kept) else []
+        else:
+            for (view, _), forward in zip(views, self._forwards, strict=True):
+                inputs, kept = view.convert(table, [])
+                outputs.append(forward(inputs, self._batch_rows) if len(kept) else [])
         by_output = zip(*outputs, strict=True)
         return rows[kept], [average_outputs(each, self._weights) for each in by_output]
 
@@ -103,6 +119,10 @@ def _make_view(card: ModelCard, forward: Forward) -> View:
     if card.stateful:  # a longer row cannot be predicted apart from the others
         wires = tuple(replace(wire, stretches=False) for wire in wires)
     return View(wires, card.signature.columns)
+
+
+def _describe_inputs(view: View) -> Hashable:
+    return view.key, tuple(view.columns[name].raw.fill for name in view.names)
 
 
 def _restore_row_order(column: pa.Array, kept: Array, rows: int) -> pa.Array:

@@ -58,6 +58,7 @@ class ModelRecord:
     score: float | None = None
     rescored: Logs | None = None  # if the stored weights are not those of its last epoch
     baseline: float | None = None  # the score of the best constant prediction
+    costs: dict[str, float] | None = None  # its "parameters" and "seconds_per_row"
     steps: StepLog = field(default=StepLog(), compare=False)
 
     @property

@@ -315,6 +315,7 @@ class SearchState:
         elif hop.kind == "finish":
             model.folder, model.checksums = outcome.model, outcome.model_checksums
             model.stage = "rescore" if outcome.rescore else "ended"
+            model.costs = outcome.costs
             model.baseline, trial.logged_score = outcome.baseline, bool(outcome.logged_score)
         else:
             model.current.validated.append(hop.partition)

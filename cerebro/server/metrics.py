@@ -1,4 +1,4 @@
-"""Each trial's value of every metric, and the parameters' importances for any of them."""
+"""What tells the parameters' importances for any metric."""
 
 import math
 from typing import Any
@@ -7,17 +7,8 @@ from cerebro.errors import ConfigError
 from cerebro.events import Mode
 from cerebro.scheduling.row_sets import align_costs
 from cerebro.scheduling.state import SearchState
-from cerebro.scheduling.trial import TrialRecord
 from cerebro.tracking.display.standings import score_name, varying
-
-
-def collect_metrics(state: SearchState, trial: TrialRecord) -> dict[str, float]:
-    """The numbers that describe the trial's model: those of the epoch that gave its score."""
-    if trial.error is not None or len(trial.epochs) == trial.inherited:
-        return {}
-    logs = trial.epochs[trial.kept_epochs - 1].logs | (trial.rescored or {})
-    numbers = {name: float(each) for name, each in logs.items() if isinstance(each, int | float)}
-    return numbers if trial.score is None else numbers | {score_name(state): trial.score}
+from cerebro.tracking.metrics import collect_metrics
 
 
 def params_and_costs(

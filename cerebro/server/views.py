@@ -10,8 +10,8 @@ from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.server.catalogue import SearchSnapshot
 from cerebro.server.causes import extract_cause
-from cerebro.server.metrics import collect_metrics
 from cerebro.tracking.display.standings import score_name
+from cerebro.tracking.metrics import collect_metrics
 from cerebro.tracking.outlook import SearchOutlook, assess_search, find_latest_point
 
 Json = dict[str, Any]

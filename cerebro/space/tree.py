@@ -110,7 +110,11 @@ class Space:
         count = min(trials, _MOST_COMPARED)
         is_covered = self.size <= count
         points = self.grid() if is_covered else [self.random_point(0, n) for n in range(count)]
-        return count / len({_drop_fractions(self.stored_params(point)) for point in points})
+        return count / len(set(map(self.describe_shape, points)))
+
+    def describe_shape(self, point: Point) -> Hashable:
+        """Makes a key that is equal for points that differ only in fractions."""
+        return _drop_fractions(self.stored_params(point))
 
     def branches(self, path: str) -> bool:
         """Whether other dimensions depend on the value at `path`."""

@@ -232,6 +232,9 @@ class TorchTrialModel(TrialModel):
             return self.count_steps(epochs.start, epochs.stop)
         return None
 
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.estimator.model.parameters())
+
     def read_gauges(self) -> Gauges:
         optimization, (_, losses, weight) = self.optimization, self.progress.tally.tolist()
         return Gauges(optimization.steps, losses, weight, lambda: optimization.rate)

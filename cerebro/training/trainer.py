@@ -24,7 +24,8 @@ from cerebro.training.builds.losses import LossProbe
 from cerebro.training.built_trial import BuiltTrial
 from cerebro.training.estimator import unused_params
 from cerebro.training.evaluation.baseline import Baselines
-from cerebro.training.evaluation.finishing import gather_evidence
+from cerebro.training.evaluation.finishing import gather_evidence, measure_costs
+from cerebro.training.evaluation.speed import Speeds
 from cerebro.training.frozen.sharing import Sharing
 from cerebro.training.runners.base import Files, GroupMember, RunAlone, Runner, find_runner
 from cerebro.training.sidecar import Sidecar
@@ -56,7 +57,7 @@ class Trainer:
         self._sharing = Sharing(loader, folder)
         self._loader = loader
         self._losses = LossProbe(spec, loader, self._sharing.bases)
-        self._baselines = Baselines()
+        self._baselines, self._speeds = Baselines(), Speeds()
         self._cache_bytes = cache_bytes
         self._report_steps = report_steps
         self._built: OrderedDict[ModelKey, BuiltTrial] = OrderedDict()
@@ -223,6 +224,7 @@ class Trainer:
             files.write(f"{folder}/{name}", content)
         scored = {
             "baseline": baseline,
+            "costs": measure_costs(trial, self._speeds, hop.partition),
             "logged_score": bool(trial.model.progress.hook_scores) or None,
         }
         return {"model": folder, "model_checksums": checksums(saved), **scored}

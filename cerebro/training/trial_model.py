@@ -169,6 +169,10 @@ class TrialModel(MetricFacts, EpochHooks):
         values = self.frozen.values() if self.frozen else self.capture()[1]
         return [*values["weights"], *values.get(FROZEN, ())]
 
+    def count_parameters(self) -> int:
+        """Counts the model's parameters, frozen ones too."""
+        return sum(array.size for array in self.capture()[1]["weights"])
+
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for group in self.capture()[1].values() for array in group)

@@ -23,10 +23,13 @@ from cerebro.storage.open_store import PathLike
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.display.standings import Standings, headline, varying
+from cerebro.tracking.metrics import collect_metrics, find_directions, find_front
 from cerebro.training import frameworks
 from cerebro.training.builds.witnesses import Testimony, Witness, examine
 from cerebro.training.replay import replay
 from cerebro.training.spec import SearchSpec
+from cerebro.tune.ensembles.model import Ensemble
+from cerebro.tune.ensembles.selection import choose_weights
 from cerebro.tune.judging.evaluation import Comparison, compare, evaluate
 from cerebro.tune.refit import refit
 from cerebro.tune.same_code import require_same_builder
@@ -128,7 +131,8 @@ class ModelSelectionResult:
         trials = [trial for ranking in rankings.values() for trial in ranking[:top]]
         if self._state.settings.has_scorer and self._stored_search.scorer is None:
             warnings.warn("A loaded result has no Scorer, so its metric is left out.", stacklevel=2)
-        return pd.DataFrame(evaluate(self._stored_search, self._state, trials, data))
+        artifacts = [self._stored_search.artifact(self._state, trial) for trial in trials]
+        return pd.DataFrame(evaluate(self._stored_search, self._state, artifacts, data))
 
     def compare(self, a: int, b: int, data: Any = None) -> Comparison:
         """Trial `a`'s score less trial `b`'s, with a 95% interval that is paired by row.
@@ -213,6 +217,27 @@ class ModelSelectionResult:
         """The best model as a Spark ML `Transformer`."""
         return self.get_best_model().to_spark()
 
+    def to_sklearn(self) -> Any:
+        """The best model as a fitted classifier or regressor of scikit-learn, which can be pickled.
+
+        >>> permutation_importance(result.to_sklearn(), test_df[features], test_df["label"])
+        """
+        return self.get_best_model().to_sklearn()
+
+    def ensemble(self, size: int | None = None) -> Ensemble:
+        """A weighted mean of trials, chosen by their validation predictions. It trains nothing.
+
+        Args:
+            size: The most trials in it. By default it grows for as long as that helps on rows that
+                did not choose it.
+
+        >>> result.ensemble().evaluate(test_df)
+        """
+        _ = self.best_trial  # which says why, if there is none
+        most = None if size is None else check_integer("size", size)
+        weights = choose_weights(self._stored_search, self._state, most)
+        return Ensemble(self._stored_search, self._state, weights)
+
     def get_history(self) -> History:
         """The best trial's `history`."""
         return self.best_trial.history
@@ -228,11 +253,12 @@ class ModelSelectionResult:
     def to_pandas(self) -> Any:
         """A row for each trial, best first within each `row_set`, with a column for each parameter.
 
-        A parameter named like one of the other columns gets the prefix `params.`.
+        Then come its `parameters`, its `seconds_per_row`, and each number that was logged for its
+        model. A parameter whose name is taken gets the prefix `params.`, and such a number `logs.`.
         """
         import pandas as pd
 
-        rows = []
+        rows, named = [], {name for trial in self.trials for name in trial.params}
         for trial in (self.trials[record.id] for record in self._state.standings()):
             row: dict[str, Any] = {"id": trial.id, "status": trial.status, "score": trial.score}
             row |= {"epochs": len(trial.visits), "parent": trial.parent, "error": trial.error}
@@ -243,10 +269,28 @@ class ModelSelectionResult:
                 row["best_epoch"] = self._state.trials[trial.id].best_epoch
             if not self.comparable:
                 row |= {"val_rows": trial.val_rows, "row_set": trial.row_set}
-            rows.append(
-                row | {f"params.{k}" if k in row else k: v for k, v in trial.params.items()}
-            )
+            row |= {f"params.{k}" if k in row else k: v for k, v in trial.params.items()}
+            record = self._record(trial.id, "id")
+            metrics = collect_metrics(self._state, record).items()
+            rows.append(row | {f"logs.{k}" if k in row or k in named else k: v for k, v in metrics})
         return pd.DataFrame(rows).astype({"parent": "Int64", "score": "float64"} if rows else {})
+
+    def pareto(self, *names: str) -> Any:
+        """The rows of `to_pandas` for the trials that no other beats on all of these.
+
+        Args:
+            *names: "score", "parameters", "seconds_per_row" or any metric. If it is not plain which
+                way that is better, put "min:" or "max:" before it.
+
+        >>> result.pareto("accuracy", "parameters")
+        """
+        front = find_front(self._state, find_directions(self._state, names))
+        table = self.to_pandas()
+        return table[table["id"].isin([trial.id for trial in front])].reset_index(drop=True)
+
+    def plot_pareto(self, x: str = "parameters", y: str = "score") -> Any:
+        """A matplotlib figure of the trials by two of the names that `pareto` takes."""
+        return _plots().pareto(self._state, find_directions(self._state, (x, y)))
 
     def plot_curves(self, metric: str | None = None) -> Any:
         """A matplotlib figure of each trial's `metric` by epoch; by default, the ranking one."""

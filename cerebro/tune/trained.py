@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from cerebro.backend.frames import find_library, spark_ml
+from cerebro.checks import require_extra
 from cerebro.data.datasets import as_dataset, is_dataset, is_frame, refuse_dataset
 from cerebro.data.loading.stacking import stacked
 from cerebro.data.sources.csv.rows import CSVRows
@@ -146,6 +147,19 @@ class TrainedModel:
         self._artifact.card.require_columns("Spark ML")
         self._artifact.card.require_stateless("Spark ML")
         return spark_ml().CerebroModel(self._portable, self._output_columns)
+
+    def to_sklearn(self) -> Any:
+        """A fitted classifier or regressor of scikit-learn, which can be pickled."""
+        from cerebro.training.serving.scikit import wrap_model
+
+        return wrap_model(self._artifact, lambda: self._predictor)
+
+    def to_mlflow(self, path: PathLike) -> None:
+        """Write a new folder that `mlflow.pyfunc.load_model` loads, and `log_artifacts` logs."""
+        with require_extra("mlflow", "to_mlflow"):
+            from cerebro.tracking import mlflow_model
+
+        mlflow_model.save(self._artifact, os.fspath(path))
 
     def _transform_items(self, data: Any, predictions: list[Prediction]) -> Any:
         rows = list_rows(as_dataset(self._store, data))

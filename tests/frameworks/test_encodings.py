@@ -130,7 +130,7 @@ def test_each_fold_has_its_own_and_their_mean_is_exported(backend, tmp_path):
     np.testing.assert_allclose(found[:, 2], np.mean(by_fold, axis=0), atol=1e-5)
     assert found[39, 0] == 1.5  # "Lima" is third in the one fold that trained on it
     np.testing.assert_allclose(call_export(result, tmp_path, table)[0], found, atol=1e-5)
-    with pytest.raises(ConfigError, match="Each fold prepares its inputs by categorical"):
+    with pytest.raises(ConfigError, match="Each fold or trial prepares its inputs by categorical"):
         result.torch() if IS_TORCH else result.keras()
 
 

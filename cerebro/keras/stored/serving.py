@@ -9,6 +9,7 @@ from cerebro.errors import ConfigError
 from cerebro.keras.backends import choice
 from cerebro.models.artifact import Member, ModelArtifact
 from cerebro.models.card import ModelCard
+from cerebro.models.predictor import JointForward
 from cerebro.models.signature import Signature
 from cerebro.training import frameworks
 from cerebro.training.export.interface import Interface, LoadedExport
@@ -35,6 +36,11 @@ class KerasServing(Serving):
         from cerebro.keras.stored.averaging import combine
 
         return combine(models, signatures, weights)
+
+    def join_forwards(self, loaded: Sequence[Any]) -> JointForward | None:
+        from cerebro.keras.stored.sharing import join_forwards
+
+        return join_forwards(loaded)
 
     def pack(self, member: Member, strict: bool) -> Member:
         from cerebro.keras.stored.saving import pack

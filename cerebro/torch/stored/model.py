@@ -153,11 +153,11 @@ class LoadedTorch(LoadedMember):
     """A member's Estimator, with its trained model in eval mode."""
 
     def __init__(self, member: Member) -> None:
-        self.estimator, self._signature = rebuild(member), member.card.signature
+        self.estimator, self.signature = rebuild(member), member.card.signature
         self.native = self.estimator.model
-        self.check = check = member.read_check_rows().decode_text(self._signature)
+        self.check = check = member.read_check_rows().decode_text(self.signature)
         if check.outputs:
-            outputs = TorchForward(self.estimator, self._signature).run(check.inputs, 0)
+            outputs = TorchForward(self.estimator, self.signature).run(check.inputs, 0)
             if not (check.agree(outputs) or check.agree(outputs, self.find_tolerance())):
                 raise ConfigError(
                     f"Trial {member.trial}'s model, as this builder makes it, does not give the "
@@ -166,17 +166,17 @@ class LoadedTorch(LoadedMember):
                 )
 
     def make_forward(self) -> Forward:
-        return TorchForward(self.estimator, self._signature)
+        return TorchForward(self.estimator, self.signature)
 
     def make_evaluator(self) -> Evaluator:
-        own: Evaluator | None = self.estimator._make_evaluator(self._signature)
-        return own or TorchEvaluator(self.estimator, self._signature, Metrics(self.estimator))
+        own: Evaluator | None = self.estimator._make_evaluator(self.signature)
+        return own or TorchEvaluator(self.estimator, self.signature, Metrics(self.estimator))
 
     def find_tolerance(self) -> float:
         """Goes by the types that the model computes in."""
         with _Types() as seen:
             if self.check.inputs:
-                TorchForward(self.estimator, self._signature).run(self.check.inputs, 0)
+                TorchForward(self.estimator, self.signature).run(self.check.inputs, 0)
         return HALF_TOLERANCE if seen.types.intersection(HALF.values()) else TOLERANCE
 
 

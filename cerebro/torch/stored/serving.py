@@ -7,6 +7,7 @@ from typing import Any
 
 from cerebro.models.artifact import Member, ModelArtifact
 from cerebro.models.card import PRETRAINED_FILE, ModelCard
+from cerebro.models.predictor import JointForward
 from cerebro.models.signature import Signature
 from cerebro.models.stored_model import StoredModel
 from cerebro.torch.stored.pretrained import write_folder
@@ -32,6 +33,11 @@ class TorchServing(Serving):
         from cerebro.torch.stored.averaging import Average
 
         return Average(models, signatures, weights).eval()
+
+    def join_forwards(self, loaded: Sequence[Any]) -> JointForward | None:
+        from cerebro.torch.stored.sharing import join_forwards
+
+        return join_forwards(loaded)
 
     def pack(self, member: Member, strict: bool) -> Member:
         from cerebro.torch.stored.model import pack

@@ -15,6 +15,7 @@ from cerebro.checks import listed, suggestion
 from cerebro.errors import ConfigError
 from cerebro.scheduling.state import SearchState
 from cerebro.tracking.display.standings import describe, score_name, short, varying
+from cerebro.tracking.metrics import collect_metrics, find_front
 
 _NAMED = 5  # of the best trials, in a legend
 _COLOURS = colormaps["tab10"].colors  # type: ignore[attr-defined]
@@ -116,6 +117,31 @@ def params(state: SearchState) -> Figure:
         figure.colorbar(
             dots, ax=figure.axes, label="epochs", ticks=MaxNLocator(integer=True), aspect=30
         )
+    return figure
+
+
+def pareto(state: SearchState, directions: dict[str, events.Mode]) -> Figure:
+    """Plots the trials by two metrics, and joins and names those that no other beats on both."""
+    if len(directions) != 2:
+        raise ConfigError("A plot takes two different metrics.")
+    figure, front = _Figure((6.5, 4.4), layout="constrained"), find_front(state, directions)
+    axes, points = figure.subplots(), dict[int, Any]()
+    for trial in (trial for ranking in state.rankings().values() for trial in ranking):
+        metrics = collect_metrics(state, trial)
+        points[trial.id] = tuple(metrics.get(name, math.nan) for name in directions)
+    xs, ys = map(list, zip(*points.values(), strict=True))
+    axes.scatter(xs, ys, color="0.7", zorder=2)
+    for number, rows in enumerate(dict.fromkeys(trial.row_set for trial in front)):
+        own = sorted(points[trial.id] for trial in front if trial.row_set == rows)
+        where: Any = "post" if next(iter(directions.values())) == "min" else "pre"
+        axes.step(*zip(*own, strict=True), "o-", where=where, color=_COLOURS[number % 10], zorder=3)
+    for trial in front:
+        axes.annotate(str(trial.id), points[trial.id], (5, 5), textcoords="offset points")
+    better = {"min": "lower", "max": "higher"}
+    x, y = (_literal(f"{name}, {better[mode]} is better") for name, mode in directions.items())
+    axes.set(xlabel=x, ylabel=y, xscale=_scale(xs), yscale=_scale(ys))
+    axes.set_title("The numbered trials are beaten by none on both", fontsize="medium")
+    _tidy(axes)
     return figure
 
 

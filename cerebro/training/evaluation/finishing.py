@@ -19,6 +19,7 @@ from cerebro.training.evaluation.kept import (
     score_less_each_block,
 )
 from cerebro.training.evaluation.predicted import Predicted, prepare_for_scorer
+from cerebro.training.evaluation.speed import Speeds
 
 
 def gather_evidence(
@@ -53,6 +54,15 @@ def gather_evidence(
         if predicted:
             files[PREDICTIONS_FILE] = KeptPredictions(predicted, scores).dumps()
     return baseline, files
+
+
+def measure_costs(trial: BuiltTrial, speeds: Speeds, partition: int) -> dict[str, float]:
+    """Gives the model's `parameters` and `seconds_per_row`, as far as they can be measured."""
+    costs: dict[str, float] = {}
+    with _try_quietly():
+        costs["parameters"] = trial.model.count_parameters()
+        costs["seconds_per_row"] = speeds.measure_seconds_per_row(trial, partition)
+    return costs
 
 
 def _keep_scores(trial: BuiltTrial) -> dict[str, bytes]:

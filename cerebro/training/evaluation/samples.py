@@ -156,7 +156,9 @@ class Sampler:
 
     def _predict(self, arrays: list[list[Array]]) -> Predicted:
         pairs = zip(self._evaluators, arrays, strict=True)
-        return _average([each.predict(own) for each, own in pairs], self._artifact.weights)
+        return average_predictions(
+            [each.predict(own) for each, own in pairs], self._artifact.weights
+        )
 
     def _convert(self, table: pa.Table) -> Iterator[tuple[Array, list[list[Array]]]]:
         """Yields kept rows' numbers and each member's arrays. Long rows go apart, uncut."""
@@ -218,7 +220,7 @@ def _stretch(wire: Wire, signature: Signature) -> Wire:
     return replace(wire, stretches=True, padded_to=wire.padded_to or column.shape)
 
 
-def _average(parts: Sequence[Predicted], weights: Sequence[float]) -> Predicted:
+def average_predictions(parts: Sequence[Predicted], weights: Sequence[float]) -> Predicted:
     if len(parts) == 1:
         return parts[0]
     outputs = mapped(lambda *each: average_outputs(each, weights), *(p.outputs for p in parts))

@@ -9,7 +9,7 @@ from cerebro.errors import ConfigError
 from cerebro.models.artifact import Member, ModelArtifact
 from cerebro.models.card import ModelCard
 from cerebro.models.check_rows import TOLERANCE
-from cerebro.models.predictor import Forward
+from cerebro.models.predictor import Forward, JointForward
 from cerebro.models.signature import Signature
 from cerebro.models.stored_model import StoredModel
 from cerebro.training.evaluation.evaluator import Evaluator
@@ -76,6 +76,10 @@ class Serving(ABC):
         self, models: Sequence[Any], signatures: Sequence[Signature], weights: Sequence[float]
     ) -> Any:
         """Makes a model of the library's own, which gives the weighted mean of these models."""
+
+    def join_forwards(self, loaded: Sequence[Any]) -> JointForward | None:
+        """Makes a function that runs a frozen base once for all members, if they share one."""
+        return None
 
     def pack(self, member: Member, strict: bool) -> Member:
         """Keeps only what predicts, which needs no builder, checkpoint or check rows.

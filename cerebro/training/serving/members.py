@@ -34,7 +34,8 @@ def load_members(artifact: ModelArtifact) -> list[LoadedMember]:
 
 
 def make_predictor(artifact: ModelArtifact, loaded: Sequence[LoadedMember]) -> Predictor:
-    return Predictor(artifact, [each.make_forward() for each in loaded])
+    joint = find_serving(artifact).join_forwards(loaded) if len(loaded) > 1 else None
+    return Predictor(artifact, [each.make_forward() for each in loaded], joint)
 
 
 def load_predictor(artifact: ModelArtifact) -> Predictor:
@@ -67,6 +68,13 @@ def require_one_input(artifact: ModelArtifact) -> None:
     encodings = {tuple(e.key for e in each.encodings.values()) for each in artifact.signatures}
     if len(encodings) > 1:
         raise _make_unlike_error("categorical or standardize, as its own training rows gave them")
+    if len({each.input_wires for each in artifact.signatures}) > 1:
+        raise _make_unlike_error("its own order, shapes or types of columns")
+    if len({member.trial for member in artifact.members}) > 1 and find_serving(
+        artifact
+    ).name_preprocessing(card):
+        why = "each of its trials may prepare its inputs in its own way"
+        require_alike([build_again(each, why) for each in artifact.members], card.signature)
     if len(artifact.members) == 1 or not find_serving(artifact).name_preprocessing(card):
         return
     if card.summarized or (rebuild and "summary" in list_extras(rebuild.code().builder)):
@@ -81,13 +89,13 @@ def require_alike(estimators: Sequence[BaseEstimator], signature: Signature) -> 
     with suppress(Exception):  # what cannot be pickled cannot be shown to be alike
         digests = {serving.digest_preprocessing(each, signature) for each in estimators}
     if len(digests) != 1:
-        raise _make_unlike_error("its own summary, as with a vocabulary or a mean")
+        raise _make_unlike_error("its own summary or parameters, as with a vocabulary or a mean")
 
 
 def _make_unlike_error(means: str) -> ConfigError:
     return ConfigError(
-        f"Each fold prepares its inputs by {means}, so no one input suits the average of their "
-        "networks. Predict with transform or an export, which prepare the rows for each fold; or "
+        f"Each fold or trial prepares its inputs by {means}, so no one input suits the average of "
+        "their networks. Predict with transform or an export, which prepare the rows for each; or "
         "refit, for one network."
     )
 

@@ -86,10 +86,10 @@ class _Items:
 
 
 def evaluate(
-    search: StoredSearch, state: SearchState, trials: Sequence[TrialRecord], data: Any
+    search: StoredSearch, state: SearchState, artifacts: list[ModelArtifact], data: Any
 ) -> list[dict[str, Any]]:
-    """A record for each trial and metric."""
-    artifacts, records = [search.artifact(state, trial) for trial in trials], []
+    """A record for each model and metric."""
+    records = []
     dependence, scorer = Dependence.of(state), search.scorer
     with _open_table(search, data, artifacts, dependence) as table:
         lack = _describe_lack(table, dependence)
@@ -207,14 +207,9 @@ def _pair_validation_rows(
     search: StoredSearch, state: SearchState, artifacts: list[ModelArtifact]
 ) -> _Paired:
     store = search.folder.store
-    splits, pairs = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)], []
-    for number, split in enumerate(splits):
-        folds = [ModelArtifact.weigh_equally([each.members[number]]) for each in artifacts]
-        tables: list[Any] = [partial(_read_view, store, split, _reads_all_columns(search))] * 2
-        if state.layout.indexing:
-            tables = [_find_validation_items(search, state, each, number).tables for each in folds]
-        samplers = map(partial(Sampler, are_new=False), folds, tables)
-        pairs.append([_make_sample(search, state, sampler) for sampler in samplers])
+    splits = [state.layout.of_fold(n).val for n in range(state.num_folds or 1)]
+    by_fold = zip(*(list_validation_samplers(search, state, a) for a in artifacts), strict=True)
+    pairs = [[_make_sample(search, state, sampler) for sampler in pair] for pair in by_fold]
     dependence = Dependence.of(state)
     if dependence is None:
         return pairs, None
@@ -225,6 +220,18 @@ def _pair_validation_rows(
         units.append(first + dependence.number_units(read(split), one.kept))
         first = units[-1].max() + 1
     return pairs, np.concatenate(units)
+
+
+def list_validation_samplers(
+    search: StoredSearch, state: SearchState, artifact: ModelArtifact
+) -> Iterator[Sampler]:
+    """Yields a sampler for each of a trial's models, on the rows that it was validated on."""
+    for number, member in enumerate(artifact.members):
+        own, split = ModelArtifact.weigh_equally([member]), state.layout.of_fold(number).val
+        tables: Any = partial(_read_view, search.folder.store, split, _reads_all_columns(search))
+        if state.layout.indexing:
+            tables = _find_validation_items(search, state, own, number).tables
+        yield Sampler(own, tables, are_new=False)
 
 
 def _find_validation_items(

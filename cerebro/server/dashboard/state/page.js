@@ -13,7 +13,7 @@ export const STEP_CURVES = new Map([
 
 const MOST_CURVES = 30;
 const LOWER_IS_BETTER =
-  /loss|err|entropy|diverg|hinge|perplex|false_|(^|_)(r?ms[le]?e|map?e)($|_)/i;
+  /^parameters$|seconds|loss|err|entropy|diverg|hinge|perplex|false_|(^|_)(r?ms[le]?e|map?e)($|_)/i;
 
 // The same object for as long as nothing in it changes; null until the search has been fetched.
 export function currentPage() {

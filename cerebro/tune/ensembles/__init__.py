@@ -1,0 +1,1 @@
+"""Ensembles of a search's trials."""
