@@ -23,9 +23,9 @@ from cerebro.backend import LocalBackend
 from cerebro.scheduling.policies.asha import ASHA
 from cerebro.scheduling.policies.full import AdaptiveFullTraining, FullTraining, random_sampler
 from cerebro.scheduling.policies.model import ModelSampler
+from cerebro.scheduling.policies.patient_asha import PatientASHA
 from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.policies.tpe import TPESampler
-from cerebro.scheduling.policies.wary_asha import WaryASHA
 from cerebro.space.tree import Space
 from cerebro.storage import LocalStore
 from cerebro.storage.search_folder import SearchFolder
@@ -91,7 +91,7 @@ def simulation_of(method, trials, journal=None, epochs=4):
         "PBT": PBT(SPACE, 1, 0.25, 0.25),
         "TPE": AdaptiveFullTraining(TPESampler(SPACE), None),
         "ASHA with TPE": ASHA(TPESampler(SPACE, (1, 3)), 1, 3, 1),
-        "ASHA with a model": WaryASHA(model, 1, 3, 1, math.inf, model.groundwork),
+        "ASHA with a model": PatientASHA(model, 1, 3, 1, math.inf, model),
     }[method]
     return Simulation(policy, SPACE, (trials, epochs), objective=bowl, journal=journal)
 

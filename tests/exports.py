@@ -27,7 +27,11 @@ def archive(path):
 
     def call(columns):
         tensors = {name: torch.tensor(v) for name, v in columns.items()}
-        return model(tensors) if as_dict else model(**tensors)
+        found = model(tensors) if as_dict else model(**tensors)
+        for key in [key for key in found if key.endswith("__classes")]:
+            names = np.array(list(found.pop(key)), object)
+            found[key[:-2]] = names[found[key[:-2]].numpy()]
+        return found
 
     return call
 
@@ -36,7 +40,7 @@ for path, columns in pickle.load(sys.stdin.buffer):
     if path not in models:
         models[path] = (archive if path.endswith(".pt2") else saved_model)(path)
     try:
-        answers.append({name: v.numpy() for name, v in models[path](columns).items()})
+        answers.append({name: np.asarray(v) for name, v in models[path](columns).items()})
     except Exception as error:
         answers.append(str(error))
 with open(sys.argv[1], "wb") as file:
@@ -73,9 +77,7 @@ def take_columns(table, names):
 
 
 def plain(values):
-    """A returned column as a list, with text from either framework's form of it."""
-    if values.dtype == "uint8":
-        return [bytes(row).rstrip(b"\0").decode() for row in values]
+    """A returned column as a list, with its text decoded."""
     return [each.decode() if isinstance(each, bytes) else each for each in values.tolist()]
 
 

@@ -20,7 +20,7 @@ from tests.simulation import Simulation
 
 WORKERS = 2
 SEARCHERS = {
-    "asha": partial(ASHASearch, num_models=150),
+    "asha": partial(ASHASearch, num_models=150, sampler="random"),
     "asha-tpe": partial(ASHASearch, num_models=150, sampler="tpe"),
     "asha-model": partial(ASHASearch, num_models=150, sampler="model"),
     "tpe": partial(TPESearch, num_models=48),
@@ -33,7 +33,7 @@ RULES = ("unfused", "as-few", "default", "unlimited")
 def run(folder, searcher, key):
     """Run a whole search, and return the time and the accuracy of each epoch."""
     rule, code, seed = key
-    task = find_task(folder, code)
+    task = find_task("lcbench", folder, code)
     with tempfile.TemporaryDirectory() as store:
         search = SEARCHERS[searcher](
             LocalBackend(), store, lambda params: None, lcbench.SPACE, num_epochs=lcbench.EPOCHS

@@ -43,6 +43,8 @@ class Task:
         best: The best accuracy after all epochs among the reference points.
     """
 
+    ranges = RANGES
+
     def __init__(self, folder, code):
         import onnxruntime
 

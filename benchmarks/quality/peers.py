@@ -8,17 +8,17 @@ from itertools import count
 
 import numpy as np
 
-from benchmarks.quality.lcbench import EPOCHS, RANGES, SPACE
+from benchmarks.quality.tables import EPOCHS, make_space
 from cerebro.space.tree import Space
 
 
 def trace(make, task, workers, budget, seed):
-    """`make(budget, seed)` gives trials, each as its parameters and a function to tell.
+    """`make(ranges, budget, seed)` gives trials, each as its parameters and a function to tell.
 
     That takes an epoch's number and accuracy, and returns whether the trial goes on. A trial that
     was paused comes with the epochs that it has had.
     """
-    trials, order, running, found = make(budget, seed), count(), [], []
+    trials, order, running, found = make(task.ranges, budget, seed), count(), [], []
 
     def start(now, params, tell, done=0):
         heapq.heappush(running, (now + task.duration(params), next(order), params, tell, done + 1))
@@ -35,8 +35,8 @@ def trace(make, task, workers, budget, seed):
     return found
 
 
-def three_epochs_then_best_three(budget, seed):
-    space, scores = Space(SPACE), {}
+def three_epochs_then_best_three(ranges, budget, seed):
+    space, scores = Space(make_space(ranges)), {}
     points = [space.random_point(seed, n) for n in range((budget - 3 * (EPOCHS - 3)) // 3)]
 
     def note(number, epoch, accuracy):
@@ -49,7 +49,7 @@ def three_epochs_then_best_three(budget, seed):
         yield space.params(points[number]), lambda epoch, _: epoch < EPOCHS, 3
 
 
-def optuna_with_hyperband(sampler, budget, seed):
+def optuna_with_hyperband(sampler, ranges, budget, seed):
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -74,12 +74,12 @@ def optuna_with_hyperband(sampler, budget, seed):
     while trial := study.ask():
         params = {
             name: (trial.suggest_int if step else trial.suggest_float)(name, low, high, log=log)
-            for name, (low, high, step, log) in RANGES.items()
+            for name, (low, high, step, log) in ranges.items()
         }
         yield params, partial(tell, trial)
 
 
-def syne_tune(budget, seed):
+def syne_tune(ranges, budget, seed):
     from syne_tune import config_space as cs
     from syne_tune.backend.trial_status import Trial
     from syne_tune.optimizer.baselines import ASHACQR
@@ -87,7 +87,7 @@ def syne_tune(budget, seed):
     warnings.simplefilter("ignore")
     np.random.seed(seed)
     kinds = [[cs.uniform, cs.loguniform], [cs.randint, cs.lograndint]]
-    space = {name: kinds[bool(q)][log](low, high) for name, (low, high, q, log) in RANGES.items()}
+    space = {name: kinds[bool(q)][log](low, high) for name, (low, high, q, log) in ranges.items()}
     scheduler = ASHACQR(space, "error", "epoch", EPOCHS, random_seed=seed)
 
     def tell(trial, epoch, accuracy):

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 NAMES = {
-    "asha-model": 'ASHA, sampler="model"',
+    "asha-model": "ASHA",
     "asha-tpe": 'ASHA, sampler="tpe"',
-    "asha": "ASHA",
+    "asha": 'ASHA, sampler="random"',
     "random": "Random search",
     "syne-tune": "Syne Tune, ASHA with CQR",
     "optuna-gp": "Optuna, GP with Hyperband",
@@ -25,12 +25,13 @@ def regret(run, axis, at):
 
 
 def summary(runs, axis, at):
-    """The mean over tasks of the mean over seeds, and its standard error over tasks."""
+    """The mean over tasks of the mean over seeds, and the standard error that the seeds leave."""
     by_task = defaultdict(list)
     for run in runs:
         by_task[run["task"]].append(regret(run, axis, at))
     means = np.array([np.mean(each, axis=0) for each in by_task.values()])
-    return means.mean(axis=0), means.std(axis=0, ddof=1) / len(means) ** 0.5
+    variances = [np.var(each, axis=0, ddof=1) / len(each) for each in by_task.values()]
+    return means.mean(axis=0), np.sqrt(np.sum(variances, axis=0)) / len(means)
 
 
 def groups(runs, workers):

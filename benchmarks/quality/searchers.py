@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from functools import partial
 
-from benchmarks.quality.lcbench import EPOCHS, SPACE
+from benchmarks.quality.tables import EPOCHS, make_space
 from cerebro.backend import LocalBackend
 from cerebro.tune import ASHASearch, RandomSearch
 from cerebro.tune.search import get_definition
@@ -20,7 +20,8 @@ class Spent(Exception):
 
 def trace(kind, task, workers, budget, seed, **options):
     with tempfile.TemporaryDirectory() as store:
-        search = kind(LocalBackend(), store, lambda params: None, SPACE, budget, EPOCHS, **options)
+        space = make_space(task.ranges)
+        search = kind(LocalBackend(), store, lambda params: None, space, budget, EPOCHS, **options)
     request, found = get_definition(search).request, []
 
     def seconds(hop):
@@ -49,7 +50,7 @@ def trace(kind, task, workers, budget, seed, **options):
 
 CONTENDERS = {
     "random": partial(trace, RandomSearch),
-    "asha": partial(trace, ASHASearch),
+    "asha": partial(trace, ASHASearch, sampler="random"),
     "asha-tpe": partial(trace, ASHASearch, sampler="tpe"),
-    "asha-model": partial(trace, ASHASearch, sampler="model"),
+    "asha-model": partial(trace, ASHASearch),
 }

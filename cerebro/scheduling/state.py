@@ -50,6 +50,8 @@ class SearchState:
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
         self.results: list[Result] = []  # likewise; it only ever grows
+        self.repeats: set[tuple[int, int]] = set()  # trials and epochs with another's very logs
+        self._first_to_log: dict[tuple[int, int], int] = {}  # by epochs and hash of the logs
         self.row_sets: dict[str | None, None] = {}  # of all epochs so far, as an ordered set
         self.results_at_last_draw = 0  # how many there were when the searcher last made a trial
         self.indexes = Indexes(self.trials)
@@ -381,6 +383,9 @@ class SearchState:
             for model in trial.models:
                 model.best = BestEpoch(len(model.epochs), model.epoch_checkpoint)
         self.epochs_trained += 1
+        logged = len(trial.epochs), hash(repr(sorted(trial.epochs[-1].logs.items())))
+        if self._first_to_log.setdefault(logged, trial.id) != trial.id:
+            self.repeats.add((trial.id, len(trial.epochs)))
         kept = trial.epochs[trial.kept_epochs - 1]
         self.results.append(
             Result(trial.id, len(trial.epochs), self.cost(kept.score), kept.row_set)

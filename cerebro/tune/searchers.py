@@ -15,10 +15,11 @@ from cerebro.scheduling.policies.full import (
     random_sampler,
     warm_first,
 )
+from cerebro.scheduling.policies.model import ModelSampler
+from cerebro.scheduling.policies.patient_asha import PatientASHA
 from cerebro.scheduling.policies.pbt import PBT
 from cerebro.scheduling.policies.repeats import without_repeats
 from cerebro.scheduling.policies.tpe import TPESampler
-from cerebro.scheduling.policies.wary_asha import WaryASHA
 from cerebro.space.tree import Space
 from cerebro.tune.definition import Arguments, takes_arguments
 from cerebro.tune.search import Search
@@ -91,9 +92,8 @@ class ASHASearch(Search):
         reduction_factor: Each rung has this many times the epochs of the one below, and takes
             one in this many of its trials.
         brackets: Above 1, asynchronous Hyperband: bracket s starts its trials at rung s.
-        sampler: "random"; "tpe", to draw from where earlier trials did well; or "model", which
-            does that with a model of all epochs' scores, and halves only at rungs whose ranks
-            tell of later ones. It finds the best trials for a budget.
+        sampler: "model" draws from a model of all epochs' scores, and is patient with trials that
+            start slowly. "random" is plain ASHA, and "tpe" is that with Optuna's TPE.
 
     >>> result = ASHASearch(backend, store, build, space, num_models=27, num_epochs=9).fit(df)
     """
@@ -102,7 +102,7 @@ class ASHASearch(Search):
     min_epochs: int = 1
     reduction_factor: int = 3
     brackets: int = 1
-    sampler: Literal["random", "tpe", "model"] = "random"
+    sampler: Literal["random", "tpe", "model"] = "model"
 
     def __post_init__(self) -> None:
         self._min_epochs = check_integer("min_epochs", self.min_epochs)
@@ -121,11 +121,9 @@ class ASHASearch(Search):
                 f"bracket starts at its own. Use at most {len(rungs)}."
             )
         schedule = self._min_epochs, self._eta, self._brackets, space.size
-        if self._sampler == "model":  # this loads scikit-learn, which takes a second
-            from cerebro.scheduling.policies.model import ModelSampler
-
+        if self._sampler == "model":
             model = ModelSampler(space)
-            return WaryASHA(_draw_distinct(space, model), *schedule, model.groundwork)
+            return PatientASHA(_draw_distinct(space, model), *schedule, model)
         is_tpe = self._sampler == "tpe"
         sampler = TPESampler(space, rungs[:2]) if is_tpe else random_sampler(space)
         return ASHA(_draw_distinct(space, sampler), *schedule, learns=is_tpe)

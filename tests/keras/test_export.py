@@ -86,12 +86,11 @@ def branched(params, summary):
     joined = layers.Concatenate()([keras.ops.cast(part, "float32") for part in parts])
     outputs = {"grade": layers.Dense(6, "softmax")(joined), "size": layers.Dense(2)(joined)}
     loss = {"grade": "sparse_categorical_crossentropy", "size": "mse"}
-    return Estimator(model=keras.Model(inputs, outputs), optimizer="adam", loss=loss)
+    return Estimator(model=keras.Model(inputs, outputs), optimizer="adam", loss=loss, truncate=True)
 
 
 @pytest.mark.slow
 @needs_tensorflow
-@pytest.mark.filterwarnings("ignore:Column .* has rows longer")
 def test_text_arrays_and_ragged_rows_feed_several_inputs_and_outputs(backend, store, tmp_path):
     rng, rows = np.random.default_rng(0), 60
     table = pd.DataFrame(

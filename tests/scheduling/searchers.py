@@ -7,7 +7,7 @@ from cerebro.tune.search import get_definition
 DRAWING = {
     "random": (RandomSearch, {}),
     "tpe": (TPESearch, {}),
-    "asha": (ASHASearch, {}),
+    "asha": (ASHASearch, {"sampler": "random"}),
     "asha with tpe": (ASHASearch, {"sampler": "tpe"}),
     "asha with a model": (ASHASearch, {"sampler": "model"}),
 }

@@ -29,15 +29,6 @@ def telling(params, epochs):
     return distance(params) + 1 / epochs
 
 
-def misleading(until):
-    """Before that epoch the ranks are those of something else."""
-
-    def objective(params, epochs):
-        return 3 + math.sin(1e4 * params["x"]) if epochs < until else telling(params, epochs)
-
-    return objective
-
-
 def simulate(objective=telling, trials=48, kind=MODEL, space=CUBE, options=None, **others):
     policy = policy_of(kind, space, **options or {})
     return Simulation(policy, Space(space), (trials, 27), workers=1, objective=objective, **others)
@@ -60,13 +51,33 @@ def test_tpe_does_not_chase_quick_starters():
     assert median(trial.params["x"] for trial in later) < 0.5
 
 
-@pytest.mark.parametrize(("until", "earliest"), [(1, 1), (2, 3), (6, 9)])
-def test_it_judges_at_the_first_rung_whose_ranks_tell(until, earliest):
-    judged = [
-        min(len(trial.epochs) for trial in simulate(misleading(until), 64, seed=seed).run().trials)
-        for seed in range(3)
-    ]
-    assert median(judged) == earliest
+def test_it_finds_slow_starters_that_plain_halving_drops():
+    def objective(params, epochs):
+        return 2 - params["x"] if epochs == 1 else params["x"] / 2
+
+    def best(kind):
+        return mean(simulate(objective, 60, kind, seed=n).run().best.params["x"] for n in range(3))
+
+    assert best(MODEL) < 0.1 < best("asha")
+
+
+def test_of_two_equal_trials_the_one_that_is_still_gaining_goes_on():
+    def objective(params, epochs):
+        return 0.5 + params["x"] / 100 * (epochs == 1)
+
+    trials = simulate(objective, 24).run().trials
+    second, third = ([t.params["x"] for t in trials if len(t.epochs) == n] for n in (3, 9))
+    assert mean(third) > mean(second)
+
+
+def test_trials_that_only_retrace_another_do_not_go_on():
+    def objective(params, epochs):
+        return 0 if params["x"] < 0.5 else params["y"] + 1
+
+    trials = simulate(objective, 48).run().trials
+    copies = [len(trial.epochs) for trial in trials if trial.params["x"] < 0.5]
+    assert copies[0] == 27
+    assert median(copies[1:]) == 1
 
 
 def test_it_never_judges_before_min_epochs():

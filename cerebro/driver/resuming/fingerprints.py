@@ -17,6 +17,9 @@ TABLE = "about:table"
 PREDICT = "scorer:predict"
 """The digest of a Scorer's `predict`, which may read any column."""
 
+ALSO = "also:"
+"""Stands before the key of a second value that counts as the same, such as a changed default."""
+
 _DIGESTS = {
     "scorer": "the Scorer's function",
     "space": "the search space",
@@ -40,7 +43,8 @@ class Fingerprint:
 
     def resembles(self, stored: Parts) -> bool:
         """Whether it has every part of the stored fingerprint, with the same value."""
-        return all(self.parts.get(key) == stored[key] for key in stored if ":" not in key)
+        keys = (key for key in stored if ":" not in key)
+        return all(key in self.parts and not self.differs_in(key, stored) for key in keys)
 
     def describe_changes(self, stored: SearchState) -> list[str]:
         """How this differs from the stored search, as phrases."""
@@ -52,7 +56,9 @@ class Fingerprint:
         return [describe_change(key, old, self.parts) for key in keys]
 
     def differs_in(self, key: str, stored: Parts) -> bool:
-        return key in stored and key in self.parts and self.parts[key] != stored[key]
+        if key not in stored or key not in self.parts:
+            return False
+        return self.parts[key] not in (stored[key], stored.get(f"{ALSO}{key}"))
 
 
 def refuse_changes(name: str, changes: list[str]) -> None:

@@ -2,17 +2,18 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from itertools import pairwise, product, starmap
 from typing import NamedTuple
 
 from cerebro.events import Limits
-from cerebro.scheduling.indexes import SortedTrials
 from cerebro.scheduling.policies.base import Create, Extend, Policy, Proposal
 from cerebro.scheduling.policies.full import Sampler
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 
 Rungs = tuple[int, ...]
+Judge = Callable[[SearchState, TrialRecord, Rungs, int], float]
 
 
 class League(NamedTuple):
@@ -73,33 +74,33 @@ class ASHA(Policy):
         for _ in range(dealt):
             starts[self._find_emptiest(starts, len(rungs))] += 1
         starts = [count * limits.num_models // dealt for count in starts]
-        reach = [
-            max(1, sum(count // self._eta ** max(rung - s, 0) for s, count in enumerate(starts)))
-            for rung in range(len(rungs))
-        ]
+        reach = []
+        for rung in range(len(rungs)):
+            reach.append(max(1, sum(starts)))
+            for bracket, count in enumerate(starts[: rung + 1]):
+                starts[bracket] = self._count_promoted(count, rung, len(rungs))
         epochs = sum(
             n * (top - below) for n, (below, top) in zip(reach, pairwise([0, *rungs]), strict=True)
         )
         return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
 
+    @staticmethod
+    def judge(state: SearchState, trial: TrialRecord, rungs: Rungs, rung: int) -> float:
+        """The cost by which a trial is ranked at a rung that it has reached."""
+        return state.cost(trial.epochs[rungs[rung] - 1].score)
+
+    def _count_promoted(self, count: int, rung: int, rungs: int) -> int:
+        return count // self._eta
+
     def _find_promotable(
         self, state: SearchState, rungs: Rungs, league: League, rung: int
     ) -> TrialRecord | None:
         """The best trial that waits at a league's rung, if it is among the best of all there."""
-        waiting = self._sort_waiting(state, rungs, league, rung)
-        if (best := waiting.first) is None:
+        place = self.judge, rungs, league, rung
+        if (best := state.sorted_by(_cost_if_waiting, *place).first) is None:
             return None
-        results = state.sorted_by(_cost_at_rung, rungs, league, rung)
-        return best if self._deserves(results.rank(best), len(results), len(waiting)) else None
-
-    def _deserves(self, rank: int, results: int, waiting: int) -> bool:
-        """Whether to promote the trial of this rank, at a rung with so many results and waiting."""
-        return rank < results // self._eta
-
-    def _sort_waiting(
-        self, state: SearchState, rungs: Rungs, league: League, rung: int
-    ) -> SortedTrials:
-        return state.sorted_by(_cost_if_waiting, rungs, league, rung)
+        results = state.sorted_by(_cost_at_rung, *place)
+        return best if results.rank(best) < len(results) // self._eta else None
 
     def _find_emptiest(self, sizes: list[int], rungs: int) -> int:
         """The bracket that is furthest below its share.
@@ -144,18 +145,18 @@ def _bracket(state: SearchState, rungs: Rungs, trial: TrialRecord) -> int | None
 
 
 def _cost_at_rung(
-    state: SearchState, rungs: Rungs, league: League, rung: int, trial: TrialRecord
+    state: SearchState, judge: Judge, rungs: Rungs, league: League, rung: int, trial: TrialRecord
 ) -> float | None:
     if len(trial.epochs) < rungs[rung]:
         return None
     epoch = trial.epochs[rungs[rung] - 1]
     if (_bracket(state, rungs, trial), epoch.row_set) != league:
         return None
-    return math.inf if trial.error else state.cost(epoch.score)
+    return math.inf if trial.error else judge(state, trial, rungs, rung)
 
 
 def _cost_if_waiting(
-    state: SearchState, rungs: Rungs, league: League, rung: int, trial: TrialRecord
+    state: SearchState, judge: Judge, rungs: Rungs, league: League, rung: int, trial: TrialRecord
 ) -> float | None:
     waits = trial.target < rungs[rung + 1] and trial.extendable
-    return _cost_at_rung(state, rungs, league, rung, trial) if waits else None
+    return _cost_at_rung(state, judge, rungs, league, rung, trial) if waits else None

@@ -79,13 +79,13 @@ class Policy(ABC):
         return min(trials, max(2, -(-trials // (folds or 1))))
 
     def limit_fused(self, workers: int, folds: int, limits: Limits) -> int:
-        """Limit the active trials, where more than `trials_at_once` would fill groups.
-
-        There are fewer under a budget, since each must be stored when that is spent.
-        """
-        models = max(16, 8 * workers) * (1 if limits.time_budget_s else 4)
-        trials = models // (folds or 1)
+        """Limit the active trials, where more than `trials_at_once` would fill groups."""
+        trials = self.limit_active(workers, folds, limits)
         return min(trials, limits.num_models // ROUNDS_OF_DRAWS) if self.learns else trials
+
+    def limit_active(self, workers: int, folds: int, limits: Limits) -> int:
+        """There are fewer under a budget, since each must be stored when that is spent."""
+        return max(16, 8 * workers) * (1 if limits.time_budget_s else 4) // (folds or 1)
 
     def outline(self, limits: Limits) -> tuple[int, str]:
         """About how many epochs the search will train in all, and how they are shared out."""

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
-from scipy.stats import rankdata
-from sklearn import config_context
-from sklearn.tree import ExtraTreeRegressor
 
 from cerebro.events import EarlierTrial, Point
 from cerebro.scheduling.policies.encoding import Encoding, Matrix
@@ -18,23 +15,28 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.seeds import derive_seed
 from cerebro.space.tree import Space
 
-LEAST_TRIALS = 8
+RANDOM_DRAWS = 8, 24
+"""A third of the trials are drawn at random, but at least and at most so many."""
+
 MAX_TRIALS = 300
 """Of more it learns from the best third of this number, and the latest."""
 
-TREES = 24
-CANDIDATES = 400  # anywhere, and as many again near the best trials
+TREES = 12
+CANDIDATES = 200  # anywhere, and as many again near the best trials
 LEADERS = 5
 STEP = 0.3  # from a leader, as a share of a dimension
+OPTIMISM = 2  # standard deviations in a candidate's favour
 
-EXPLORING, REFINING = (3.0, 6.0), (0.5, 1.5)
-"""Standard deviations in a candidate's favour, which draws take in turn.
+SHORTLIST = 10
+"""Of so many most promising candidates, it draws the one that is farthest from all trials.
 
-Refining early would fill the higher rungs with near copies of a trial that is soon beaten.
+The most promising itself is often a near copy of a trial, and would show nothing new.
 """
 
-MOST_EXPLORED = 90
-"""The sampler explores for two thirds of the trials, or for this many."""
+
+def count_random_draws(trials: int) -> int:
+    least, most = RANDOM_DRAWS
+    return min(max(trials // 3, least), most)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Evidence:
     """
 
     seed: int
-    optimism: float
+    enough: int  # trials with a score, for a model of them
     trials: Sequence[TrialRecord]
     results: Sequence[Result]
     earlier: Sequence[EarlierTrial]
@@ -53,10 +55,9 @@ class Evidence:
     @classmethod
     def of(cls, state: SearchState) -> "Evidence":
         number = len(state.searched)
-        explores = number < min(MOST_EXPLORED, 2 * state.planned_trials / 3)
         return cls(
             derive_seed(state.sampling_seed, "model", number),
-            (EXPLORING if explores else REFINING)[number % 2],
+            count_random_draws(state.planned_trials),
             state.trials[: state.searched[-1].id + 1 if number else 0],
             state.results[: state.results_at_last_draw],
             [trial for trial in state.warm_start if trial.cost is not None],
@@ -64,7 +65,7 @@ class Evidence:
 
 
 class ModelSampler:
-    """Draws the untried candidate whose rank the trees predict best, allowing for their doubt."""
+    """Draws an untried candidate whose rank the trees predict to be good, or are in doubt of."""
 
     def __init__(self, space: Space) -> None:
         self._space, self._encoding = space, Encoding(space)
@@ -88,7 +89,7 @@ class ModelSampler:
 def rank_candidates(encoding: Encoding, evidence: Evidence) -> Matrix:
     """Rows of units, best first. There are none until enough trials have a score."""
     standings = _rank_trials(evidence)
-    if len(standings) + len(evidence.earlier) < LEAST_TRIALS:
+    if len(standings) + len(evidence.earlier) < evidence.enough:
         return np.empty(0)
     rng, ids = np.random.default_rng(evidence.seed), _choose_trials(standings)
     points = [evidence.trials[number].point for number in ids]
@@ -98,25 +99,25 @@ def rank_candidates(encoding: Encoding, evidence: Evidence) -> Matrix:
     ]
     # An earlier search's data may have differed, so the trees can tell its trials apart.
     known = np.c_[encoding.features(units), np.arange(len(units)) >= len(ids)]
-
-    def features(rows: Matrix) -> Matrix:
-        return np.column_stack([encoding.features(rows), np.zeros(len(rows))])
-
     candidates = _draw_candidates(units[np.argsort(ranks, kind="stable")[:LEADERS]], rng)
+    features = encoding.features(encoding.masked(candidates))
+    found = predictions(known, ranks, np.c_[features, np.zeros(len(features))], TREES, rng)
+    optimism = OPTIMISM if len(ids) >= evidence.enough else 0  # first follow up a warm start
+    order = np.argsort(found.mean(axis=0) - optimism * found.std(axis=0), kind="stable")
     unscored = [t.point for t in evidence.trials if t.id not in standings and not t.added]
-    if unscored:  # they count as scoring what is predicted, which takes away the doubt near them
-        running = features(encoding.units(unscored[-MAX_TRIALS:]))
-        believed = predictions(known, ranks, running, TREES // 4, rng).mean(axis=0)
-        known, ranks = np.r_[known, running], np.r_[ranks, believed]
-    found = predictions(known, ranks, features(encoding.masked(candidates)), TREES, rng)
-    hopes = found.mean(axis=0) - evidence.optimism * found.std(axis=0)
-    return candidates[np.argsort(hopes, kind="stable")]
+    taken = encoding.features(np.r_[units[: len(ids)], encoding.units(unscored[-MAX_TRIALS:])])
+    gaps = ((features[order[:SHORTLIST], None] - taken) ** 2).sum(axis=2).min(axis=1, initial=1e9)
+    order[:SHORTLIST] = order[np.argsort(-gaps, kind="stable")]
+    return candidates[order]
 
 
 def predictions(
     known: Matrix, ranks: Matrix, asked: Matrix, trees: int, rng: np.random.Generator
 ) -> Matrix:
     """Each tree's. scikit-learn's own forest takes several times as long, to set its trees up."""
+    from sklearn import config_context  # which takes a second, and a small search never needs
+    from sklearn.tree import ExtraTreeRegressor
+
     known, asked = (np.ascontiguousarray(rows, "float32") for rows in (known, asked))
     random_state, found = np.random.RandomState(rng.integers(2**31)), []
     with config_context(skip_parameter_validation=True):
@@ -158,7 +159,9 @@ def _choose_trials(standings: dict[int, float]) -> list[int]:
 
 def _rank(costs: Sequence[float | None] | Matrix) -> Matrix:
     """From 0, the best, to 1. Ranks suit any metric, and an outlier does not sway them."""
-    ranks: Matrix = (rankdata(costs) - 0.5) / max(len(costs), 1)
+    values = np.array(costs, "float64")
+    ends = (np.searchsorted(np.sort(values), values, side) for side in ("left", "right"))
+    ranks: Matrix = np.add(*ends) / 2 / max(len(values), 1)
     return ranks
 
 

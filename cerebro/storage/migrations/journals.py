@@ -97,6 +97,8 @@ def _upgrade_creation(created: SearchCreated) -> SearchCreated:
     for key, value in stored.items():
         is_digest = key.partition(":")[0] in _DIGESTS or key == "about:table"
         parts[EARLIER + key if is_digest else key] = value
+    if stored.get("searcher", "").endswith("sampler=random)"):  # which was the default
+        parts["also:searcher"] = stored["searcher"].replace("sampler=random)", "sampler=model)")
     named = re.findall(r"""\b(group|time)=(['"])(.*?)\2""", stored.get("validation", ""))
     split_by = layout.SplitColumns(**{kind: column for kind, _, column in named})
     return replace(created, fingerprint=parts, layout=replace(created.layout, split_by=split_by))

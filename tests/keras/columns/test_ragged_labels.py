@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import accuracy_score, log_loss, precision_score
 
-from cerebro.errors import ConfigError
+from cerebro.errors import ConfigError, DataError
 from cerebro.keras import Estimator
 from cerebro.tune import Scorer
 from tests.keras.checking import begun
@@ -55,14 +55,17 @@ def test_text_tags_are_scored_and_predicted_on_their_own_steps_alone(backend, st
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*scored against")
 def test_evaluating_names_a_row_whose_tags_do_not_pair_with_its_words(backend, store):
     result, _ = trained(backend, store, lambda params: tagger(loss=SPARSE))
     words, tags = [[1], [1, 2], [3, 4], [5, 6, 7]], [None, [0, 1], [0, 1, 2], [0]]
     table = pa.table({"features": words, "label": tags})
     result.evaluate(table[:2])
-    with pytest.warns(UserWarning, match='In 2 of 3 rows, "label" is not as long as "features"'):
+    with pytest.raises(DataError, match='2 items in "features" and 3 in "label"'):
         result.evaluate(table)
+    long = pa.table({"features": [[1, 2] * 10, [3]], "label": [[0, 1] * 10, [2]]})
+    found = result.transform(long).to_pandas()
+    loss = log_loss(steps(found["label"]), steps(found["label__output"]), labels=[0, 1, 2])
+    assert result.evaluate(long).value[0] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -131,7 +131,7 @@ def test_a_row_longer_than_any_in_training_keeps_its_place(backend, store):
     def build(params):
         words = keras.Input((None,), batch_size=4, dtype="int32")
         layers = [keras.layers.Embedding(10, 2), keras.layers.GRU(1, stateful=True)]
-        return recurrent(params, model=keras.Sequential([words, *layers]))
+        return recurrent(params, model=keras.Sequential([words, *layers]), truncate=True)
 
     options = {"label_columns": "weight", "shuffle": "never"}
     result = search(backend, store, build, None, 1, data=sentences(), **options)
@@ -140,5 +140,4 @@ def test_a_row_longer_than_any_in_training_keeps_its_place(backend, store):
         rows = pd.DataFrame({"features": [[1] * length] + [[n] * 6 for n in range(2, 9)]})
         return result.transform(rows)["weight__output"].tolist()
 
-    with pytest.warns(UserWarning, match="which are cut at their ends"):
-        assert predicted(9) == predicted(6)
+    assert predicted(9) == predicted(6)

@@ -99,7 +99,9 @@ def test_it_is_searched_evaluated_and_given_back_with_predictions(backend, store
     held_out = splits["train"].select(range(24, 30))
     assert result.evaluate(held_out)["value"][0] == pytest.approx(result.best_score)
 
-    scored = result.transform(result.transform(splits["test"]))
+    scored = result.transform(splits["test"])
+    with pytest.raises(DataError, match="already has"):
+        result.transform(scored)
     assert scored.column_names == [*FEATURES, "label__output", "label__class"]
     assert (scored.features["label"], scored.format["type"]) == (FEATURES["label"], "torch")
     rows = scored.select_columns(["features", "label__output"])[:]
