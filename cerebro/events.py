@@ -256,6 +256,21 @@ class TableReplaced(Event):
 
 
 @dataclass(frozen=True)
+class GridGrown(Event):
+    """The grid has gained values. `points` are where its trials now lie, by id."""
+
+    fingerprint: dict[str, str]  # all parts of the space's, and the objects'
+    points: tuple[Point, ...]
+
+
+@dataclass(frozen=True)
+class ModelsDiscarded(Event):
+    """These trials are not among the best `keep_models`, and lose their models and checkpoints."""
+
+    trials: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class RunStarted(Event):
     """A driver took up the search, for the first time or to resume or extend it."""
 
@@ -349,10 +364,11 @@ class TrialRewound(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialFailed(TrialEvent):
-    """An error ended the trial, or its extension."""
+    """An error ended the trial, or its extension, perhaps in a `hop`: its kind, partition, fold."""
 
     error: str
     blame: Blame
+    hop: tuple[HopKind, int, int | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from cerebro.cli.output import replace_when_written
 from cerebro.errors import ConfigError
 from cerebro.models.artifact import ModelArtifact
 from cerebro.training.export.exporting import names_another_format
-from cerebro.training.serving.members import find_serving, require_one_input
+from cerebro.training.serving.members import dump_network, find_serving
 from cerebro.tune.trained import get_artifact, is_pretrained
 
 
@@ -47,10 +47,8 @@ def main(arguments: Namespace) -> None:
 
 def _write_network(artifact: ModelArtifact, output: Path) -> None:
     serving, signature = find_serving(artifact), artifact.card.signature
-    if artifact.card.signature.transformed:  # a state_dict keeps its folds apart, and averages none
-        require_one_input(artifact)
     with replace_when_written(output) as path:
-        path.write_bytes(serving.dump_network(artifact))
+        path.write_bytes(dump_network(artifact))
     if lacking := _left_out(artifact):
         form, remedy = serving.export_form, ""
         if form:

@@ -116,6 +116,13 @@ def _parser() -> argparse.ArgumentParser:
             "--estimator", metavar="FILE:FUNCTION", help="the builder, for a model that needs it"
         )
 
+    rm = command("rm", "Delete a search that is not running, with its models and logs.")
+    gc = command("gc", "Free the prepared tables and other files that no search needs.")
+    for each in (rm, gc):
+        each.add_argument("store", help="a folder or a URI")
+        each.add_argument("--yes", action="store_true", help="delete without asking")
+    rm.add_argument("name", help="the search's name")
+
     serve = command("serve", "Run and steer searches over HTTP, and show them in a dashboard.")
     serve.add_argument("store", help="a folder or a URI; it is created if it is missing")
     serve.add_argument("--port", type=int, default=8642, help="8642 by default; 0 for any free one")

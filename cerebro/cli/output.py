@@ -3,12 +3,35 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from cerebro.errors import ConfigError
 from cerebro.jobs.reports import as_json
+from cerebro.storage.open_store import OpenStore
+
+
+def open_existing(path: str) -> OpenStore:
+    store = OpenStore(path)
+    if not store.exists(store.prefix_path):
+        raise ConfigError(f"There is no store at {store.prefix_path}.")
+    return store
+
+
+def say(line: str) -> None:
+    sys.stdout.write(f"{line}\n")
+
+
+def confirm(question: str, is_given: bool) -> bool:
+    """Whether to go ahead. Without `--yes` it asks, if there is a terminal to answer."""
+    answer = "y" if is_given else ""
+    if not is_given and sys.stdin and sys.stdin.isatty():
+        with suppress(EOFError):
+            answer = input(f"{question} [y/N] ").strip().lower()
+    if answer not in ("y", "yes"):
+        say("Nothing was deleted. To delete without a question, pass --yes.")
+    return answer in ("y", "yes")
 
 
 def print_json(value: Any) -> None:

@@ -17,7 +17,7 @@ from cerebro.jobs.terms import explain_for_job
 from cerebro.models.stored_model import StoredModel
 from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import describe
-from cerebro.tune.dry_run import DryRun, dry_run
+from cerebro.tune.rehearsal.dry_run import DryRun, dry_run
 from cerebro.tune.result import get_journal
 from cerebro.tune.search import fit_or_default, get_definition
 
@@ -83,7 +83,9 @@ def _show(plan: DryRun, name: str | None, quiet: bool) -> None:
     ]
     if plan.trials > len(plan.params):
         lines.append(f"  and {plan.trials - len(plan.params):,} more")
-    if plan.stored:
+    if plan.stored == "differs":
+        lines.append(f'The store has another search named "{name}", which a run will delete.')
+    elif plan.stored:
         outcome = "return its result" if plan.stored == "finished" else "go on with it"
         lines.append(f'The store has "{name}". If the data is the same, a run will {outcome}.')
     plain_console(quiet).print("\n".join(lines), soft_wrap=True)

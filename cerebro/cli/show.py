@@ -2,20 +2,24 @@
 
 import time
 from argparse import Namespace
+from typing import Any
 
 from rich import box
+from rich.filesize import decimal
 from rich.table import Table
 
+from cerebro.checks import counted
 from cerebro.cli.chosen import choose_trial
-from cerebro.cli.output import print_json
+from cerebro.cli.output import open_existing, print_json, say
 from cerebro.credentials import hide_credentials
+from cerebro.driver.housekeeping import add_sizes, list_tables
 from cerebro.errors import ConfigError, StoreError
 from cerebro.jobs.reports import describe_trial, summarize_search
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.status import search_status
 from cerebro.scheduling.trial import TrialRecord
-from cerebro.storage.search_folder import search_names
-from cerebro.storage.store import Store, opened
+from cerebro.storage.open_store import OpenStore
+from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.tracking.display.progress import plain_console
 from cerebro.tracking.display.standings import Standings, describe, headline, score_name, short
 from cerebro.tracking.display.steps import StepsTable, describe_steps
@@ -24,13 +28,12 @@ from cerebro.tune.result import get_journal, load_result
 
 
 def main(arguments: Namespace) -> None:
-    store = Store(arguments.store)
     if arguments.name is None:
         if arguments.trial is not None:
             raise ConfigError("--trial needs the name of a search.")
-        _searches(store, arguments.json)
+        _searches(open_existing(arguments.store), arguments.json)
         return
-    result = load_result(store, arguments.name)
+    result = load_result(arguments.store, arguments.name)
     folder, state = get_journal(result)
     is_driven = search_status(state, folder.is_locked) == "running"
     if arguments.trial is not None:
@@ -39,29 +42,33 @@ def main(arguments: Namespace) -> None:
     elif arguments.json:
         trials = [describe_trial(state, trial, is_driven) for trial in state.standings()]
         left = assess_search(state, is_driven).seconds_left
-        print_json(summarize_search(folder, state) | {"seconds_left": left, "trials": trials})
+        details = {"seconds_left": left, "bytes": add_sizes(folder.list_files()), "trials": trials}
+        print_json(summarize_search(folder, state) | details)
     else:
         console, standing = plain_console(), headline(state, is_driven)
         console.print(f'Search "{state.name}" is {state.status}: {standing}', soft_wrap=True)
         console.print(Standings.of(state, len(state.trials)).for_terminal())
         if steps := StepsTable.of(state, len(state.trials), is_driven):
             console.print("", steps.for_terminal())
+        say(f"It takes {decimal(add_sizes(folder.list_files()))} in the store.")
 
 
-def _searches(store: Store, as_json: bool) -> None:
-    if not opened(store).exists(store.prefix_path):
-        raise ConfigError(f"There is no store at {store.prefix_path}.")
-    table, summaries = _table("search", "status", "started", "trials", "epochs", "best"), []
-    for name in search_names(opened(store)):
+def _searches(store: OpenStore, as_json: bool) -> None:
+    table = _table("search", "status", "started", "trials", "epochs", "best", "size")
+    summaries: list[dict[str, Any]] = []
+    for name in search_names(store):
+        size = add_sizes(SearchFolder(store, name).list_files())
         try:
             result = load_result(store, name)
         except (ConfigError, StoreError) as error:  # one damaged search must not hide the others
-            summaries.append({"name": name, "status": "unreadable", "error": str(error)})
-            table.add_row(name, "unreadable")
+            summaries.append(
+                {"name": name, "status": "unreadable", "error": str(error), "bytes": size}
+            )
+            table.add_row(name, "unreadable", "", "", "", "", decimal(size))
             continue
         folder, state = get_journal(result)
         summary = summarize_search(folder, state)
-        summaries.append(summary)
+        summaries.append(summary | {"bytes": size})
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(state.created_at))
         score = summary["best_score"]
         best = "" if score is None else f"{score_name(state)} {score:#.4g}"
@@ -72,11 +79,15 @@ def _searches(store: Store, as_json: bool) -> None:
             f"{len(state.trials)}",
             f"{state.epochs_trained}",
             best,
+            decimal(size),
         )
     if as_json:
         print_json(summaries)
-    else:
-        plain_console().print(table if summaries else f"{store.prefix_path} has no searches.")
+        return
+    plain_console().print(table if summaries else f"{store.prefix_path} has no searches.")
+    if tables := list_tables(store):
+        size = sum(map(add_sizes, tables.values()))
+        say(f"\nBeside them: {counted(len(tables), 'prepared table')}, of {decimal(size)}.")
 
 
 def _trial(state: SearchState, trial: TrialRecord, is_driven: bool, as_json: bool) -> None:

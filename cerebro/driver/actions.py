@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from cerebro.driver.resuming.fingerprints import Fingerprint, refuse_changes
 from cerebro.errors import ConfigError, Untimely
 from cerebro.events import Event
 from cerebro.scheduling.state import SearchState
@@ -98,10 +99,12 @@ class ActionQueue:
             self._waiting.popleft()[1].set_exception(error)
 
 
-def steer_stored(folder: SearchFolder, space: Space, action: Action) -> list[Event]:
+def steer_stored(
+    folder: SearchFolder, space: Space, action: Action, fingerprint: Fingerprint | None = None
+) -> list[Event]:
     """Journal an action on a search that no driver is running, and return its events.
 
-    The next driver carries them out.
+    The next driver carries them out. With `fingerprint`, the search must still be that one.
     """
     with folder.lock() as holder:
         if holder:
@@ -110,6 +113,7 @@ def steer_stored(folder: SearchFolder, space: Space, action: Action) -> list[Eve
         state = SearchState.fold(journal.read())
         if state is None:
             raise Untimely(f'"{folder.name}" has not begun, so it has no trials yet.')
+        refuse_changes(state.name, fingerprint.describe_changes(state) if fingerprint else [])
         found = [replace(event, at=time.time()) for event in plan_action(action, state, space)]
         journal.append(found)
         return found

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from cerebro import events
@@ -43,9 +43,10 @@ class Checkpoints:
         files = (file for checkpoint in checkpoints for file in list_files(checkpoint))
         return {file: self.in_memory[file] for file in files if file in self.in_memory}
 
-    def release(self, journalled: Iterable[Event]) -> None:
+    def release(self, journalled: Sequence[Event]) -> None:
         """Delete what these events have made obsolete."""
         trials = {event.trial for event in journalled if isinstance(event, events.TrialEvent)}
+        trials.update(*(e.trials for e in journalled if isinstance(e, events.ModelsDiscarded)))
         before: set[str] = set()
         for number in trials:
             trial = self._state.trials[number]
@@ -121,7 +122,7 @@ def plan_repairs(folder: SearchFolder, state: SearchState) -> list[Event]:
     for trial in state.trials:
         models = trial.models
         has_models = all(model.folder and folder.exists(model.folder) for model in models)
-        if trial.stage == "ended" and (has_models or not trial.extendable):
+        if trial.stage == "ended" and (has_models or trial.is_discarded or not trial.extendable):
             continue  # if it is extended, `recover` sees to it, and its model is kept meanwhile
         latest = are_stored(model.checkpoint for model in models)
         if all(are_stored(model.kept_checkpoints) for model in models):

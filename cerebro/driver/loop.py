@@ -16,6 +16,7 @@ from cerebro.errors import StoreError
 from cerebro.events import Event, Group, Limits, Outcome
 from cerebro.layout import Layout, SplitName
 from cerebro.scheduling import signals
+from cerebro.scheduling.discards import plan_discards
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.steering import Action, releases
 from cerebro.storage.journal import Journal
@@ -42,6 +43,7 @@ class Driver:
     store_every_hop: bool
     action_queue: ActionQueue | None = None
     layout: Layout | None = None  # with the columns that the journal withholds
+    keep_models: int | None = None
     _unreported: deque[Event] = field(default_factory=deque, init=False)
     _clock_offset: float = field(default_factory=lambda: time.time() - time.monotonic(), init=False)
 
@@ -72,6 +74,7 @@ class Driver:
                     self._report()
                     while action_queue.serve_one():
                         self._report()
+                    self._discard(checkpoints)
                     if self.scheduler.at_rest:
                         break
                     signal = self.workers.next_signal(deadline)
@@ -132,6 +135,14 @@ class Driver:
             self._think_ahead()
         self._unreported += step.events
         return step.events
+
+    def _discard(self, checkpoints: Checkpoints) -> None:
+        """Only now that listeners have heard of a trial's end may it lose its model."""
+        if planned := plan_discards(self.scheduler.state, self.keep_models):
+            discarded = replace(planned, at=self._now())
+            self.journal.append([discarded])
+            self.scheduler.state.apply(discarded)
+            checkpoints.release([discarded])
 
     def _describe_columns(self, outcome: Outcome) -> Outcome:
         """The outcome as it is journaled: with the columns that its trial is the first to read."""

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -14,6 +14,7 @@ from typing import Literal
 from cerebro.backend.engine import Engine
 from cerebro.checks import counted, listed
 from cerebro.driver.actions import ActionQueue
+from cerebro.driver.checkpoints import Checkpoints
 from cerebro.driver.loop import Driver
 from cerebro.driver.providers import DataProvider
 from cerebro.driver.requirements import (
@@ -22,11 +23,12 @@ from cerebro.driver.requirements import (
     fault_in_own_columns,
 )
 from cerebro.driver.resuming.fingerprints import TABLE
-from cerebro.driver.resuming.locking import LockedSearch, is_finished
+from cerebro.driver.resuming.locking import LockedSearch, is_finished, record
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
 from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings, TableReplaced
 from cerebro.layout import column_names
+from cerebro.scheduling.discards import plan_discards
 from cerebro.scheduling.policies.base import Policy
 from cerebro.scheduling.scheduler import Scheduler
 from cerebro.scheduling.state import SearchState
@@ -55,6 +57,7 @@ class Request:
     checkpoint_every: Literal["hop", "epoch"]
     hop_timeout_s: float | None
     warm_start: Callable[[], tuple[EarlierTrial, ...] | None] = lambda: None
+    keep_models: int | None = None
 
 
 def run(
@@ -76,12 +79,12 @@ def run(
     """
     engine, folder, state = request.engine, locked.folder, locked.stored
     if state and (moved := provider.replace_table(state)):
-        replaced = TableReplaced({TABLE: fingerprint[TABLE]}, moved, at=time.time(), by_user=True)
-        with closing(folder.journal()) as journal:
-            journal.append([replaced])
-        state.apply(replaced)
+        record(folder, state, TableReplaced({TABLE: fingerprint[TABLE]}, moved, by_user=True))
     if state and (is_resting(state, action_queue) or is_finished(state, request.limits)):
         provider.confirm(state)
+        if discarded := plan_discards(state, request.keep_models):
+            record(folder, state, discarded)
+            Checkpoints(folder, state).sweep()
         _warn_of_extensions(state)
         return state
     earlier_failures = len(state.failures) if state else 0
@@ -100,6 +103,7 @@ def run(
                 folder.name, fingerprint, request.settings, own, earlier_trials, at=time.time()
             )
             journal.clear()
+            folder.delete_models()
             journal.append([created])
             state = SearchState(created)
         provider.close()
@@ -123,7 +127,9 @@ def run(
         every_hop = request.checkpoint_every == "hop"
         try:
             parts = folder, journal, scheduler, workers, listeners, every_hop, action_queue
-            Driver(*parts, layout=layout).run(request.limits, settings.fuse)
+            Driver(*parts, layout=layout, keep_models=request.keep_models).run(
+                request.limits, settings.fuse
+            )
         except DamagedData:
             provider.distrust(layout)
             raise

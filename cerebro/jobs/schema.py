@@ -120,6 +120,8 @@ class Search(Table):
     warm_start: Text | None = None
     epochs_per_pass: int | None = None
     fuse: Literal["auto", False] | None = None
+    keep_models: int | None = Field(default=None, ge=1)
+    overwrite: bool | None = None
     mode: Literal["min", "max"] | None = None
     seed: int | None = None
     shuffle: bool | Literal["never"] | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cerebro.events import Hop, HopKind
+from cerebro.events import Hop, HopKind, get_split
 from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
@@ -19,7 +19,7 @@ def lineage(state: SearchState, trial: TrialRecord) -> list[TrialRecord]:
 def itinerary(state: SearchState, model: ModelRecord) -> list[Hop]:
     """The hops that would train this model again, its ancestors' included, in order.
 
-    Under `keep="best"` they end with its best epoch.
+    Under `keep="best"` they end with its best epoch, and for a failed trial with its error.
     """
     trials = lineage(state, state.trials[model.trial])
     records = [trial.get_model(model.fold) for trial in trials]
@@ -39,6 +39,32 @@ def itinerary(state: SearchState, model: ModelRecord) -> list[Hop]:
                     first, last = partition == visits[0], partition == visits[-1]
                     hop = replace(hop, first=first, last=last, planned_epochs=epoch.planned_epochs)
                     hops.append(hop)
-    if not (trial.error or model.best):
+    if trial.error and trial.blame != "diverged":
+        hops += _list_last_hops(state, trial, model, replace(begin, epoch=len(model.epochs)))
+    elif not (trial.error or model.best):
         hops.append(replace(begin, kind="finish", epoch=len(model.epochs)))
+    return hops
+
+
+def _list_last_hops(
+    state: SearchState, trial: TrialRecord, model: ModelRecord, begin: Hop
+) -> list[Hop]:
+    """The hops of the epoch that a trial failed in, up to the one that failed.
+
+    Where the journal does not say which that was, they are the whole epoch's.
+    """
+    last_kind, last, _ = trial.failed_hop or ("validate", None, None)
+    if last_kind in ("begin", "finish", "rescore"):
+        return [] if last_kind == "begin" else [replace(begin, kind="finish")]
+    hops, begin = [], replace(begin, planned_epochs=state.count_all_epochs(trial))
+    passes: dict[HopKind, list[int]] = {"train": model.current.trained}
+    passes |= {"validate": model.current.validated} if last_kind == "validate" else {}
+    for kind, met in passes.items():
+        count = len(state.layout.split(get_split(kind)).partitions)
+        rest = [n for n in range(count) if n not in met]
+        if last is not None:
+            rest = [last] if kind == last_kind else []
+        for place, partition in enumerate([*met, *rest]):
+            hop = replace(begin, kind=kind, partition=partition)
+            hops.append(replace(hop, first=place == 0, last=place == count - 1))
     return hops

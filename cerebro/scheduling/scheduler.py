@@ -219,7 +219,9 @@ class Scheduler:
 
     def _fail(self, hop: Hop, error: str, blame: events.Blame) -> None:
         self._abandon(hop.trial)
-        self._record(events.TrialFailed(hop.trial, error, blame))
+        self._record(
+            events.TrialFailed(hop.trial, error, blame, (hop.kind, hop.partition, hop.fold))
+        )
 
     def _refuse(self, hop: Hop, clash: str) -> None:
         """Fail a trial that a user has added; for one of the searcher's, the whole search."""

@@ -50,10 +50,12 @@ class SearchState:
         self.active: dict[int, TrialRecord] = {}
         self.failures: list[TrialRecord] = []  # in the order that they happened
         self.results: list[Result] = []  # likewise; it only ever grows
+        self.logged_names: set[str] = set()  # of all epochs so far
         self.repeats: set[tuple[int, int]] = set()  # trials and epochs with another's very logs
         self._first_to_log: dict[tuple[int, int], int] = {}  # by epochs and hash of the logs
         self.row_sets: dict[str | None, None] = {}  # of all epochs so far, as an ordered set
         self.results_at_last_draw = 0  # how many there were when the searcher last made a trial
+        self.drawn_before_growth = 0  # of the searcher's trials, those of a smaller grid
         self.indexes = Indexes(self.trials)
         self.builds = Builds()
         self.refusal: str | None = None  # why it failed, if its trials cannot be in one search
@@ -136,9 +138,13 @@ class SearchState:
         costs = align_costs([self.cost(t.score) for t in trials], [t.row_set for t in trials])
         return {trial.id: cost for trial, cost in zip(trials, costs, strict=True)}
 
-    def rankings(self) -> dict[str | None, list[TrialRecord]]:
+    def rankings(self, with_discarded: bool = False) -> dict[str | None, list[TrialRecord]]:
         """For each set of rows, the `finished` records that can win there, best first."""
-        finished = [trial.finished for trial in self.trials if trial.finished]
+        finished = [
+            trial.finished or trial
+            for trial in self.trials
+            if trial.finished or (with_discarded and trial.is_discarded)
+        ]
         if not self.settings.held_out:  # each goes on from the one before
             return {None: finished[::-1]} if finished else {}
         rankings: dict[str | None, list[TrialRecord]] = {}
@@ -149,9 +155,9 @@ class SearchState:
             ranking.sort(key=lambda trial: self.cost(trial.score))
         return rankings
 
-    def ranking(self) -> list[TrialRecord]:
+    def ranking(self, with_discarded: bool = False) -> list[TrialRecord]:
         """The one ranking of all trials. It is empty if they were validated on different rows."""
-        return next(iter(self.rankings().values()), []) if self.comparable else []
+        return next(iter(self.rankings(with_discarded).values()), []) if self.comparable else []
 
     @property
     def best(self) -> TrialRecord | None:
@@ -190,6 +196,12 @@ class SearchState:
             case events.TableReplaced():
                 self.layout = event.layout
                 self.fingerprint = self.fingerprint | event.fingerprint
+            case events.GridGrown():
+                self._relocate(event)
+            case events.ModelsDiscarded():
+                for number in event.trials:
+                    self.trials[number].discard()
+                    self.indexes.note_change(number)
             case events.SearchPaused():
                 self.status, self.paused_by_user = "paused", bool(event.by_user)
             case events.SearchResumed():
@@ -216,6 +228,14 @@ class SearchState:
             goes_on = trial.reason == "epochs" or (trial.reason == "fell back" and more_epochs)
             if goes_on and len(trial.epochs) < self.count_all_epochs(trial):
                 trial.reason = "unpromoted"  # until the searcher extends it
+
+    def _relocate(self, grown: events.GridGrown) -> None:
+        kept = {k: v for k, v in self.fingerprint.items() if not k.startswith("space:")}
+        self.fingerprint, self.drawn_before_growth = kept | grown.fingerprint, len(self.searched)
+        for trial, point in zip(self.trials, grown.points, strict=True):
+            for record in filter(None, (trial, trial.fallback)):
+                record.point = point
+        self.indexes.clear()
 
     def count_all_epochs(self, trial: TrialRecord) -> int:
         """The epochs at which a trial is complete."""
@@ -246,6 +266,7 @@ class SearchState:
                 model.lost_hops, model.steps = model.lost_hops + 1, model.steps.drop_hop()
             case events.TrialFailed():
                 self._fail(trial, event.error, event.blame)
+                trial.failed_hop = event.hop if trial.error else None
             case events.TrialExtended():
                 self._extend(trial, event)
             case events.TrialPaused() | events.TrialResumed():
@@ -268,6 +289,8 @@ class SearchState:
         if event.by_user and trial.closed:
             trial.manual |= trial.reason == "replaced" or event.epochs < self.limits.num_epochs
         trial.target, trial.reason, trial.extension_error = event.epochs, None, None
+        if trial.is_discarded:
+            _forget_training(trial)
         if trial.closed or trial.stage == "paused":
             self._rewind(trial)
 
@@ -383,6 +406,7 @@ class SearchState:
             for model in trial.models:
                 model.best = BestEpoch(len(model.epochs), model.epoch_checkpoint)
         self.epochs_trained += 1
+        self.logged_names.update(trial.epochs[-1].logs)
         logged = len(trial.epochs), hash(repr(sorted(trial.epochs[-1].logs.items())))
         if self._first_to_log.setdefault(logged, trial.id) != trial.id:
             self.repeats.add((trial.id, len(trial.epochs)))
@@ -445,6 +469,7 @@ def _inherit(child: TrialRecord, parent: TrialRecord) -> None:
 def _forget_training(trial: TrialRecord) -> None:
     trial.epochs = trial.epochs[: trial.inherited]
     trial.best_epoch = trial.reason = None
+    trial.is_discarded = False
     for model in trial.models:
         model.epochs = model.epochs[: model.inherited]
         model.epoch_checkpoint = model.best = None

@@ -158,6 +158,7 @@ def _prolong(action: Prolong, trial: TrialRecord, state: SearchState) -> Event:
         raise Untimely(
             f"Trial {trial.id} was ended by its own callback, which would end it again. Clone it."
         )
+    _require_files(trial)
     _require_time(state)
     epochs = (len(trial.epochs) if trial.closed else trial.target) + more
     return events.TrialExtended(trial.id, epochs, request=action.request)
@@ -180,6 +181,8 @@ def _clone(action: Clone, source: TrialRecord, state: SearchState, space: Space)
     if weights and (source.error is not None or had == source.inherited):
         why = "failed" if source.error is not None else "has finished no epoch"
         raise Untimely(f"Trial {source.id} {why}, so it has no weights. Clone it without them.")
+    if weights:
+        _require_files(source)
     _require_time(state)
     params = space.stored_params(point)
     clone = events.TrialCreated(len(state.trials), point, params, epochs, request=action.request)
@@ -188,6 +191,14 @@ def _clone(action: Clone, source: TrialRecord, state: SearchState, space: Space)
 
 def _epochs(given: int | None, default: int) -> int:
     return default if given is None else check_integer("epochs", given)
+
+
+def _require_files(trial: TrialRecord) -> None:
+    if trial.is_discarded:
+        raise Untimely(
+            f"Trial {trial.id} is not among the best keep_models, so its weights are gone. Clone "
+            "it without them."
+        )
 
 
 def _require_time(state: SearchState) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from cerebro.events import Blame, Given, Logs, Point, StopReason
+from cerebro.events import Blame, Given, HopKind, Logs, Point, StopReason
 from cerebro.scheduling.model_record import Epoch, ModelRecord
 from cerebro.seeds import derive_seed
 
@@ -42,6 +42,8 @@ class TrialRecord:
     reason: StopReason | Literal["epochs", "callback", "diverged", "fell back"] | None = None
     error: str | None = None
     blame: Blame | None = None
+    failed_hop: tuple[HopKind, int, int | None] | None = None  # as in `TrialFailed`
+    is_discarded: bool = False  # it has ended, and `keep_models` has taken its files
     parallel: str | None = None  # its data-parallel mode
     added: bool = False  # by the user
     manual: bool = False  # the searcher gives it no epochs, and it is complete at its target
@@ -53,6 +55,12 @@ class TrialRecord:
 
     def get_model(self, fold: int | None) -> ModelRecord:
         return self.models[fold or 0]
+
+    def discard(self) -> None:
+        self.is_discarded = True
+        for model in self.models:
+            model.folder = model.checkpoint = model.epoch_checkpoint = None
+            model.best = model.best and replace(model.best, checkpoint=None)
 
     def snapshot(self) -> "TrialRecord":
         """Make a copy that later events leave as it is."""
@@ -78,7 +86,9 @@ class TrialRecord:
     @property
     def rescored(self) -> Logs | None:
         """The validation logs of its stored weights, if those are not its last epoch's."""
-        if not self.is_stored or not any(model.rescored for model in self.models):
+        if not (self.is_stored or self.is_discarded) or not any(
+            model.rescored for model in self.models
+        ):
             return None
         return mean_logs([model.rescored or model.epochs[-1].logs for model in self.models])
 
@@ -142,7 +152,7 @@ class TrialRecord:
     @property
     def extendable(self) -> bool:
         """Whether a searcher may give it more epochs."""
-        if self.manual or self.paused_by_user:
+        if self.manual or self.paused_by_user or (self.is_discarded and self.origin):
             return False
         if self.stage == "ended":
             final = ("callback", "diverged", "replaced", "fell back")

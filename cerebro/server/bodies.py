@@ -65,6 +65,7 @@ class SearchSummary(BaseModel):
     best_trials: dict[str, int] = Field(description="The best on each set of rows, by `row_set`.")
     metric: str | None
     mode: Literal["min", "max"] | None
+    modes: dict[str, Literal["min", "max"] | None] = Field(description="By metric, if it is known.")
     comparable: bool = Field(description="Whether all trials were validated on the same rows.")
     progress: Progress
     created_at: float | None
@@ -93,6 +94,7 @@ class Trial(BaseModel):
     waiting: bool = Field(description="Whether it is paused until the searcher decides on it.")
     plotted_at: float | None = Field(description="The time of its latest point by step.")
     metrics: dict[str, float | None] = Field(description="At the epoch that gave its score.")
+    fold_metrics: dict[str, list[float | None]] = Field(description="The same, for each fold.")
     cause: str | None = Field(description="Its error, in one line.")
 
 

@@ -15,7 +15,7 @@ _WRAPPING = re.compile(
     r"|\w+: in user code:"
     r"|Graph execution error:"
     r"|Detected at node (?s:.*?)\(most recent call last\):"
-    r"|\[\[.*\]\](?: \[Op:.*\])?"
+    r"|(?:\n\t \[\[.*|\[\[\{\{node .*)\]\](?: \[Op:.*\])?"
     r"|(?:Call a|A)rguments received by (?s:.*)"
 )
 

@@ -67,6 +67,7 @@ def _run(
     with assembly.open_backend(job, 1) as backend:
         definition = get_definition(assembly.make_search(job, home, builder, backend, 0, scoring))
         launch = definition.launch(ModelSelectionResult)
+        launch.overwrite = False  # the server has seen to that, as it took the job
         if packed:
             launch.packed, launch.fingerprint = packed, Fingerprint({})
         if begun:

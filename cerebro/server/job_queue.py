@@ -21,7 +21,7 @@ from cerebro.jobs.terms import explain_for_job
 from cerebro.scheduling.steering import Action, Cumulative, Pause, Resume, Stop
 from cerebro.server import kept_builder
 from cerebro.server.admission import Admission
-from cerebro.server.catalogue import Catalogue, NotFound
+from cerebro.server.catalogue import FOLLOWED, Catalogue, NotFound
 from cerebro.server.runner import SearchProcess
 from cerebro.server.stored_job import StoredJob, map_addresses
 from cerebro.space.tree import Space
@@ -46,6 +46,7 @@ class JobQueue:
         self._queue: OrderedDict[str, None] = OrderedDict()
         self._runners: dict[str, SearchProcess] = {}
         self._locks: dict[str, threading.RLock] = defaultdict(threading.RLock)
+        self._submitting = threading.Lock()
         self._closed = False
         self._change = threading.Event()
         self._thread = threading.Thread(target=self._work, name="cerebro-job-queue", daemon=True)
@@ -62,11 +63,25 @@ class JobQueue:
             runner.dismiss()
         self._thread.join(5)
 
-    def submit(self, order: schema.Order) -> str:
-        """Check, store and queue a job, and return its search's name."""
+    def submit(self, order: schema.Order, request: str | None = None) -> str:
+        """Check, store and queue a job, and return its search's name. A `request` counts once."""
+        with self._submitting:
+            earlier = self._find_submitted(order, request) if request else None
+            return earlier or self._accept(order, request)
+
+    def _find_submitted(self, order: schema.Order, request: str) -> str | None:
+        for name in [order.name] if order.name else self._catalogue.names()[:FOLLOWED]:
+            with suppress(CerebroError):
+                stored_job = StoredJob.read(SearchFolder(self._catalogue.store, name))
+                if stored_job and stored_job.request == request:
+                    return name
+        return None
+
+    def _accept(self, order: schema.Order, request: str | None) -> str:
         store, home = self._catalogue.store, self._admission.home
         name = new_name(order.search.method) if order.name is None else order.name
         stored_job = StoredJob(order.model_dump(exclude_unset=True), str(home), time.time())
+        stored_job = replace(stored_job, request=request)
         folder = SearchFolder(store, name)
         self._admission.admit(self._job(stored_job, name), home)
         if has_credentials(order.space):
@@ -75,11 +90,11 @@ class JobQueue:
                 "builder read it from the environment."
             )
         with self._locks[name]:
-            self._require_free(name)
+            self._require_free(name, bool(order.search.overwrite))
             with folder.lock() as holder:
                 if holder:
                     raise Untimely(f'The "name" "{name}" is taken by a search in {holder}.')
-                folder.journal().clear()
+                folder.delete_contents()
                 stored_job.write(folder)
             self._catalogue.forget(name)
         self._enqueue(name)
@@ -134,7 +149,7 @@ class JobQueue:
         order = map_addresses(self._admission.restore_credentials, stored_job.order)
         return schema.parse(order | {"name": name, "store": self._store_uri})
 
-    def _require_free(self, name: str) -> None:
+    def _require_free(self, name: str, overwrite: bool) -> None:
         """Raise if the name is taken. A search that ended with no model does not keep its name."""
         store = self._catalogue.store
         entry = store.entry(SearchFolder(store, name).root)
@@ -142,7 +157,8 @@ class JobQueue:
             raise Untimely(f'The "name" "{name}" is taken by a file in the store.')
         with suppress(NotFound), self._catalogue.look(name) as snapshot:
             trained = snapshot.state is not None and snapshot.state.epochs_trained
-            if trained or snapshot.running_here or snapshot.status not in ("failed", "stopped"):
+            is_kept = trained or snapshot.status not in ("failed", "stopped")
+            if snapshot.running_here or (is_kept and not overwrite):
                 raise Untimely(
                     f'The "name" "{name}" is taken by a search that is {snapshot.status}.'
                 )

@@ -1,10 +1,9 @@
 """The routes under /api/v1."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -20,17 +19,20 @@ from cerebro.errors import CerebroError, ConfigError, Damaged, Untimely
 from cerebro.events import Mode, TrialCreated
 from cerebro.jobs.reports import as_json
 from cerebro.jobs.schema import Order
+from cerebro.models.artifact import Member, ModelArtifact
 from cerebro.models.stored_model import StoredModel
 from cerebro.scheduling import steering
 from cerebro.scheduling.importances import importances
+from cerebro.scheduling.model_record import ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.server import bodies, views
 from cerebro.server.catalogue import Catalogue, NotFound, SearchSnapshot
 from cerebro.server.metrics import params_and_costs
 from cerebro.server.stream import stream
-from cerebro.training import frameworks
-from cerebro.training.export.interface import describe_network
+from cerebro.storage.search_folder import SearchFolder
+from cerebro.training.serving.child_process import call_in_child
+from cerebro.training.serving.members import dump_network, find_serving
 
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": bodies.Problem, "description": description}
@@ -74,9 +76,9 @@ class Reply(Response):
 
 
 @router.post("", status_code=202, response_model=bodies.SearchSummary)
-def submit_search(request: Request, job: Order) -> Reply:
+def submit_search(request: Request, job: Order, idempotency_key: IdempotencyKey = "") -> Reply:
     """Queue a search. The body is a job file's content, less `store`."""
-    name = request.app.state.job_queue.submit(job)
+    name = request.app.state.job_queue.submit(job, _identify_request(idempotency_key, job))
     return Reply(_search(request, name), 202, {"Location": f"{router.prefix}/{quote(name)}"})
 
 
@@ -276,40 +278,47 @@ def download_best_model(request: Request, name: str, fold: int | None = None) ->
 
 @router.get("/{name}/trials/{trial_id}/model", response_class=Response, responses=_FILE)
 def download_model(request: Request, name: str, trial_id: int, fold: int | None = None) -> Response:
-    """A trial's model. One that is cross-validated has a model for each `fold`."""
+    """A trial's model. That of a cross-validated one averages its folds, unless `fold` is given."""
     with _trial(request, name, trial_id) as (snapshot, _, trial):
-        record = trial.finished
+        record = trial.finished and trial.finished.snapshot()
         if record is None:
-            raise Untimely(f"Trial {trial_id} is {trial.status}, and has no model.")
-        if fold not in (range(len(record.folds)) or [None]):
+            status = "not among the best keep_models" if trial.is_discarded else trial.status
+            raise Untimely(f"Trial {trial_id} is {status}, and has no model.")
+        if fold not in (None, *range(len(record.folds))):
             raise ConfigError(
-                f"Trial {trial_id} has a model for each fold. Give fold, from 0 to "
-                f"{len(record.folds) - 1}; or run cerebro export, for their average."
+                f"Trial {trial_id} has the folds 0 to {len(record.folds) - 1}; got {fold}."
                 if record.folds
                 else f"Trial {trial_id} is not cross-validated, so it takes no fold."
             )
-        own = record.get_model(fold)
-        stored = StoredModel(snapshot.folder, str(own.folder), own.checksums)
+    models = record.models if fold is None else [record.get_model(fold)]
     try:
-        content = stored.file(stored.model_file)
-        why = "" if content else stored.card().unsaved
+        content, suffix = _read_network(snapshot.folder, trial_id, models)
     except Damaged:
         with _trial(request, name, trial_id) as (_, _, trial):
-            if trial.finished and trial.finished.get_model(fold).folder == stored.name:
+            if trial.finished and trial.finished.get_model(fold).folder == models[0].folder:
                 raise
-        content, why = None, "A newer model has just replaced it."
-    suffix = PurePosixPath(stored.model_file).suffix
-    if content is None:
-        raise Untimely(f"Trial {trial_id} has no {suffix} file. {why}")
-    card = stored.card()
-    serving = frameworks.named(card.framework).serving
-    content = serving.release_file(content, describe_network([card.signature]))
+        raise Untimely(f"A newer model has just replaced trial {trial_id}'s.") from None
     file = quote(f"{name}-{trial_id}{'' if fold is None else f'-fold-{fold}'}{suffix}", safe="")
     return Response(
         content,
         headers={"Content-Disposition": f"attachment; filename*=UTF-8''{file}"},
         media_type="application/octet-stream",
     )
+
+
+def _read_network(
+    folder: SearchFolder, trial: int, models: Sequence[ModelRecord]
+) -> tuple[bytes, str]:
+    """The framework's own file with these models, and its suffix."""
+    stored = [StoredModel(folder, str(model.folder), model.checksums) for model in models]
+    members = [Member(trial, each.card(), each.file(each.model_file)) for each in stored]
+    artifact = ModelArtifact.weigh_equally(members)
+    serving = find_serving(artifact)
+    if lacking := next((each for each in members if each.model_file is None), None):
+        raise Untimely(f"Trial {trial} has no {serving.file_suffix} file. {lacking.card.unsaved}")
+    if len(members) == 1:
+        return dump_network(artifact), serving.file_suffix
+    return call_in_child(dump_network, artifact), serving.file_suffix  # which loads the framework
 
 
 def _catalogue(request: Request) -> Catalogue:
@@ -351,13 +360,17 @@ def _trial_detail(request: Request, name: str, number: int) -> views.Json:
         return views.trial_detail(state, record, snapshot.status)
 
 
+def _identify_request(key: str, content: object) -> str | None:
+    return hashlib.sha256(f"{key} {content}".encode()).hexdigest() if key else None
+
+
 def _steer(request: Request, name: str, action: steering.Action, key: str = "") -> Reply:
     """Carry out an action. The reply is the trial that it made, or else what it was done to."""
     number = None if isinstance(action, steering.Add) else action.trial
     if number is not None:
         _trial_detail(request, name, number)
-    if key and isinstance(action, steering.Cumulative):
-        action = replace(action, request=hashlib.sha256(f"{key} {action}".encode()).hexdigest())
+    if isinstance(action, steering.Cumulative):
+        action = replace(action, request=_identify_request(key, action))
     journalled = request.app.state.job_queue.act(
         name, action, lambda: from_thread.run(request.is_disconnected)
     )

@@ -35,6 +35,7 @@ class StoredJob:
         home: The folder at which its relative paths start.
         halted: What its user asked for before the search had begun, or while it was not running.
         error: Why its latest run broke off. It applies while the journal has `error_after` events.
+        request: Equal for a submission and its repeats, if it had an idempotency key.
     """
 
     order: dict[str, Any]
@@ -43,6 +44,7 @@ class StoredJob:
     halted: Literal["paused", "stopped"] | None = None
     error: str | None = None
     error_after: int = 0
+    request: str | None = None
 
     @property
     def mark(self) -> str:

@@ -11,14 +11,14 @@ from cerebro.scheduling.trial import TrialRecord
 from cerebro.server.catalogue import SearchSnapshot
 from cerebro.server.causes import extract_cause
 from cerebro.tracking.display.standings import score_name
-from cerebro.tracking.metrics import collect_metrics
+from cerebro.tracking.metrics import COSTS, collect_fold_metrics, collect_metrics, find_direction
 from cerebro.tracking.outlook import SearchOutlook, assess_search, find_latest_point
 
 Json = dict[str, Any]
 
 _INTERNAL = {"fingerprint", "layout", "point", "checkpoint", "model", "model_checksums"}
 _INTERNAL |= {"other_columns", "profiles", "warm_start", "request", "others", "state_bytes"}
-_INTERNAL |= {"inventory", "loss", "loss_changers", "written_files", "constants"}
+_INTERNAL |= {"inventory", "loss", "loss_changers", "written_files", "constants", "points", "hop"}
 
 
 def search(snapshot: SearchSnapshot) -> Json:
@@ -28,6 +28,7 @@ def search(snapshot: SearchSnapshot) -> Json:
     if state is not None:
         view |= winners(state)
         view |= {"metric": score_name(state), "mode": state.mode, "comparable": state.comparable}
+        view["modes"] = {n: find_direction(state, n) for n in (*sorted(state.logged_names), *COSTS)}
         view |= {"progress": _progress(state, status), "created_at": state.created_at}
     return view | {"created_at": stored_job.submitted_at} if stored_job else view
 
@@ -44,6 +45,7 @@ def _blank(name: str, status: str, error: str | None) -> Json:
         **winners(None),
         "metric": None,
         "mode": None,
+        "modes": {},
         "comparable": True,
         "progress": {
             "trials": {},
@@ -67,6 +69,7 @@ def trial(state: SearchState, record: TrialRecord, search_status: str) -> Json:
         "waiting": record.stage == "paused" and not record.paused_by_user,
         "plotted_at": find_latest_point(record),
         "metrics": collect_metrics(state, record),
+        "fold_metrics": collect_fold_metrics(state, record),
         "cause": record.failure and extract_cause(record.failure),
     }
 

@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from cerebro.errors import ConfigError
-from cerebro.events import Given, Point
+from cerebro.events import Given, Opaque, Point
 from cerebro.seeds import derive_seed
-from cerebro.space.conditions import parents_in
+from cerebro.space.conditions import Conditional, parents_in
 from cerebro.space.dimensions import Choice, Range
 from cerebro.space.distributions import as_dimension
 from cerebro.space.grid import MAX_GRID, Grid, count_points
-from cerebro.space.nodes import Child, Pick, children, refill, resolve
+from cerebro.space.nodes import Child, Pick, children, refill, resolve, storable
 
 MAX_DEPTH, MAX_VALUES = 32, 1_000_000
 _MOST_COMPARED = 128
@@ -104,6 +104,12 @@ class Space:
     def stored_params(self, point: Point) -> dict[str, Any]:
         """A point's parameters, with an `Opaque` for each object that the journal cannot hold."""
         return dict(resolve(self.root, "", lambda path, _: point[path], point, True))
+
+    def find_objects(self) -> dict[str, Any]:
+        """By path, the values for which `stored_params` has an `Opaque`."""
+        kinds = Choice, Range, Conditional, dict, list, tuple
+        leaves = ((path, node) for path, node in _nodes(self.root) if not isinstance(node, kinds))
+        return {path: node for path, node in leaves if isinstance(storable(node, None), Opaque)}
 
     def estimate_alike(self, trials: int) -> float:
         """Estimates how many of so many trials have one shape: they differ only in fractions."""

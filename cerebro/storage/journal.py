@@ -13,6 +13,7 @@ from cerebro.storage.migrations import journals
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.records import Codec, UnknownName
 from cerebro.storage.segments import Chunk, Position, Segments, SegmentWriter
+from cerebro.storage.volumes.base import Entry
 
 _CODEC = Codec(events, layout)
 _HEAD_BYTES = 120  # they include the time at which the search was created
@@ -24,8 +25,7 @@ _REMEDY = "Restore the journal from a copy, or start the search under another na
 class Bookmark(Position):
     """How far a reader has got."""
 
-    lines: int = 0  # in its segment
-    lines_before: int = 0  # in the segment before that
+    lines_before: int = 0  # in the segment before its own
     format: int = 0  # of its segment
     origin: int = 0  # the segment that it began with
     head: bytes = b""  # of that segment
@@ -93,6 +93,9 @@ class Journal:
         writer, self._writer = self._writer, None
         if writer:
             writer.close()
+
+    def list_joined_batches(self) -> list[Entry]:
+        return self._segments.list_joined_batches()
 
     def clear(self) -> None:
         self._segments.clear()

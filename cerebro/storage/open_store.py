@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from cerebro.checks import listed
@@ -85,6 +85,10 @@ class OpenStore:
         options = (self._options if same else {}) | address.options
         root = "/" if address.kind == "file" else address.path
         return OpenStore(root, temp_dir=self.temp_dir, **options), address.path
+
+    def nest(self, folder: str) -> "OpenStore":
+        """A store of its own, in one of this one's folders."""
+        return OpenStore(self.absolute(folder), temp_dir=self.temp_dir, **self._options)
 
     def find_options(self, path: str) -> dict[str, Any]:
         """What it reaches a path with, credentials included, for a library that reads alone."""
@@ -191,6 +195,19 @@ class OpenStore:
 
         with_retries(f"delete {path}", attempt)
 
+    def prune(self, folder: str) -> None:
+        """Delete the folders that hold no file, from this one down."""
+        entries = self.entries(folder, recursive=True)
+        files = [entry.name for entry in entries if entry.is_file]
+        full = {str(parent) for file in files for parent in PurePosixPath(file).parents}
+        if self.is_folder:  # where the system itself refuses one that has just gained a file
+            empty = [e.name for e in reversed(entries) if not e.is_file and e.name not in full]
+            for name in [*empty, ""]:
+                with suppress(OSError):
+                    Path(folder, name).rmdir()
+        elif not files:
+            self.delete(folder)
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A folder on this machine that is deleted afterwards."""
@@ -211,6 +228,12 @@ class OpenStore:
                 holder = stack.enter_context(self._hold_lease(self._find_lease_folder(path), wait))
             yield holder
 
+    def delete_lock(self, path: str) -> None:
+        """Delete the file of a lock that this process holds. A lease deletes its own."""
+        entry = self.entry(path)
+        if entry and entry.is_file:
+            self.delete(path)
+
     def is_locked(self, path: str) -> bool:
         """Whether anyone has the lock.
 
@@ -219,6 +242,15 @@ class OpenStore:
         with suppress(NoLocks):
             return self._require_flock(path).is_locked(path)
         return Lease(self, self._find_lease_folder(path)).is_locked()
+
+    def find_lock_time(self, path: str) -> float:
+        """When a lock was last taken, by the store's clock."""
+        entry = self.entry(path)
+        times = [entry.modified] if entry and entry.is_file else []
+        if not times or self.is_folder:
+            claims = self.entries(self._find_lease_folder(path))
+            times += [claim.modified for claim in claims if claim.name.endswith(".json")]
+        return max(times, default=0)
 
     def _require_flock(self, path: str) -> LocalVolume:
         """The volume, if `flock` is the way to lock this path.

@@ -1,5 +1,6 @@
 """Riding out a store's passing errors."""
 
+import errno
 import re
 import time
 from collections.abc import Callable
@@ -32,7 +33,11 @@ def with_retries(action: str, attempt: Callable[[], T], needs: str | None = None
         except OSError as error:
             if needs and isinstance(error, FileNotFoundError):
                 raise Damaged(f"{needs} does not exist.") from None
-            if isinstance(error, _FINAL) or _LASTING.search(str(error)):
+            if (
+                isinstance(error, _FINAL)
+                or error.errno == errno.EROFS
+                or _LASTING.search(str(error))
+            ):
                 raise StoreError(
                     f"Could not {action}: {error}. Check the store's path and your rights there."
                 ) from None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cerebro.errors import ConfigError
@@ -11,6 +11,7 @@ from cerebro.events import Checkpoint, Hop
 from cerebro.storage.checksums import verified
 from cerebro.storage.journal import Journal
 from cerebro.storage.open_store import OpenStore
+from cerebro.storage.volumes.base import Entry
 
 FROZEN_FOLDER = "frozen"
 
@@ -18,6 +19,17 @@ _NAME = re.compile(r"\w[\w\u0300-\u036f .:=+@-]{0,127}")  # macOS writes accents
 _RESERVED = "logs"
 _COLON = "%3A"  # HDFS refuses a ":", and no name has a "%"
 _WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\..*partial|/.+)?")
+_MODEL_FILES = (
+    r"model\.\w+(\.thin)?|card\.json|pretrained\.zip|adapter/.+"
+    r"|(probe|changes|rows|predictions)\.safetensors"
+)
+_OF_MODELS = (
+    rf"trials/\d+/\d+-\d+\.(safetensors|sidecar|model/({_MODEL_FILES}))"
+    rf"|{FROZEN_FOLDER}/[0-9a-f]{{32}}\.safetensors|mirrors/(tensorboard|mlflow-\w+)"
+)
+_OF_JOBS = r"job\.json|job\.revisions/\d{8}\.json|builder\.pickle"
+_OF_JOURNALS = r"journal/(clearing|\d{8}\.(jsonl|joined|batches/\d{3}\.jsonl))"
+_OF_LOGS = r"\d+/events\.out\.tfevents\.\d+\.cerebro-\d+"
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,24 @@ class SearchFolder:
     def delete(self, file: str) -> None:
         self.store.delete(self.path(file))
 
+    def list_files(self) -> list[Entry]:
+        """The files that Cerebro wrote for it, with their whole paths. The lock is not one."""
+        own = list_written(self.store, self.root, f"{_OF_JOURNALS}|{_OF_JOBS}|{_OF_MODELS}")
+        return own + list_written(self.store, self.logs_path, _OF_LOGS)
+
+    def delete_models(self) -> None:
+        for entry in list_written(self.store, self.root, _OF_MODELS):
+            self.store.delete(entry.name)
+
+    def delete_contents(self) -> None:
+        """Delete a locked search. Its job and journal go first, so that no part passes for all."""
+        for entry in list_written(self.store, self.root, _OF_JOBS):
+            self.store.delete(entry.name)
+        self.journal().clear()
+        for entry in self.list_files():
+            self.store.delete(entry.name)
+        self.store.prune(self.logs_path)
+
     def sweep(self, keep: Collection[str]) -> None:
         """Delete what lost hops left behind. Only names that Cerebro gives are touched."""
         for file in self.store.files(self.path("trials")):
@@ -79,6 +109,17 @@ class SearchFolder:
         for file in self.store.files(self.path(FROZEN_FOLDER)):
             if file.endswith(".partial"):
                 self.delete(f"{FROZEN_FOLDER}/{file}")
+
+
+def list_written(store: OpenStore, folder: str, pattern: str) -> list[Entry]:
+    """The files under a folder that have such names, or would have once they were whole."""
+
+    def is_own(name: str) -> bool:
+        whole = re.sub(r"(^|/)\.([^/]+?)(\.[0-9a-f]{8})?\.partial$", r"\1\2", name)
+        return bool(re.fullmatch(pattern, whole))
+
+    files = (entry for entry in store.entries(folder, recursive=True) if entry.is_file)
+    return [replace(each, name=f"{folder}/{each.name}") for each in files if is_own(each.name)]
 
 
 def name_checkpoint(hop: Hop) -> Checkpoint:

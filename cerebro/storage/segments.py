@@ -3,19 +3,21 @@
 In a folder, segment 7 is the file `00000007.jsonl`, which grows. A remote store cannot append, so
 there that file has the first batch of lines, and each later batch is a new object, from
 `00000007.batches/001.jsonl` on. When the segment ends, `00000007.joined` is added: a copy of them
-all, so that a reader needs one request. If that copy is not whole, the batches are read.
+all, so that a reader needs one request. If that copy is not whole, the batches are read,
+unless `cerebro gc` has deleted them.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from cerebro.errors import Damaged, StoreError
 from cerebro.storage.checksums import checksum
 from cerebro.storage.open_store import OpenStore
+from cerebro.storage.volumes.base import Entry
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,6 +49,7 @@ class Position:
     segment: int = 0
     file: int = 0
     offset: int = 0
+    lines: int = 0  # before it, in its segment
 
     def enter(self, chunk: Chunk) -> None:
         self.segment, self.file, self.offset = chunk.segment, chunk.file, chunk.start
@@ -118,22 +121,30 @@ class Segments:
 
     def read(self, position: Position) -> Iterator[Chunk]:
         """All that follows `position`, in order."""
-        listed, places = self.listed(), {position.segment: (position.file, position.offset)}
+        listed, places = self.listed(), {position.segment: replace(position)}
         for number in set(range(len(listed))) - listed.keys():
             raise Damaged(f"The journal in {self._folder} lacks its segment {number:08d}.jsonl.")
 
         def joined(number: int) -> Chunk | None:
-            return self._read_joined(
-                number, listed[number].get("joined"), *places.get(number, (0, 0))
-            )
+            return self._read_joined(number, listed[number], places.get(number, Position()))
 
         numbers = range(position.segment, len(listed))
         for number, chunk in zip(numbers, _fetch_all(joined, numbers), strict=True):
             if chunk:
                 yield chunk
             else:
-                several = "batches" in listed[number]
-                yield from self._batches(number, several, *places.get(number, (0, 0)))
+                several, place = "batches" in listed[number], places.get(number, Position())
+                yield from self._batches(number, several, place.file, place.offset)
+
+    def list_joined_batches(self) -> list[Entry]:
+        """The batches that a whole joined copy makes needless, with names from this folder on."""
+        found = []
+        for number, sizes in self.listed().items():
+            if "batches" in sizes and self._read_joined(number, sizes, Position()):
+                batches = self._store.entries(f"{self._stem(number)}.batches")
+                own = (each for each in batches if _BATCH.fullmatch(each.name))
+                found += [replace(e, name=f"{number:08d}.batches/{e.name}") for e in own]
+        return found
 
     def clear(self) -> None:
         """Deletes every segment.
@@ -149,19 +160,21 @@ class Segments:
                 self._store.delete(f"{self._folder}/{name}")
             self._store.delete(mark)
 
-    def _read_joined(self, number: int, size: int | None, file: int, offset: int) -> Chunk | None:
-        """What follows `offset` in a segment's joined copy.
-
-        None if there is no whole copy, or the reader is already among the batches.
-        """
-        if size is None or (file != _JOINED and (file or offset)):
+    def _read_joined(self, number: int, sizes: dict[str, int], place: Position) -> Chunk | None:
+        """What follows a place in a segment's joined copy; None if it has no whole one."""
+        if "joined" not in sizes:
             return None
-        path = _name_file(self._stem(number), _JOINED)
-        if offset and offset >= size - 16:
+        path, offset = _name_file(self._stem(number), _JOINED), place.offset
+        if place.file == _JOINED and offset >= sizes["joined"] - 16:
             return Chunk(number, _JOINED, offset, path, b"")
         stored = self._store.read(path)
-        whole = checksum(stored[:-16]).encode() == stored[-16:]
-        return Chunk(number, _JOINED, offset, path, stored[offset:-16]) if whole else None
+        if checksum(stored[:-16]).encode() != stored[-16:]:
+            if not self._store.files(f"{self._stem(number)}.batches"):
+                raise Damaged(f"{path} is damaged: it does not match its checksum.")
+            return None
+        if place.file != _JOINED:  # the reader was among the batches
+            offset = len(stored) - len(stored.split(b"\n", place.lines)[-1])
+        return Chunk(number, _JOINED, offset, path, stored[offset:-16])
 
     def _batches(self, number: int, several: bool, first: int, offset: int) -> Iterator[Chunk]:
         stem = self._stem(number)

@@ -3,8 +3,8 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -104,12 +104,14 @@ def _bind_items(estimator: Estimator, layout: Layout, sample: Sample) -> Signatu
         return draft
     inputs = Batches(draft, None).inputs([array[[0, -1]] for array in rows])
     try:
-        with leaving_no_trace(estimator):
+        with _noting_passed_layers() as passed, leaving_no_trace(estimator):
             return with_outputs(draft, estimator, evaluate(estimator, inputs))
     except Exception as error:
         raise_if_explained(error)
         if not callable(estimator.loss):  # its step may call the model in a way of its own
             return draft
+        if passed:
+            raise
         raise DataError(
             f"The model cannot take the data set's items: {str(error).rstrip('.')}. It gets the "
             "first of (inputs, label), or as keywords those keys of a dict that are no label. "
@@ -344,17 +346,34 @@ def _find_outputs(estimator: Estimator, draft: Signature, rows: list[Array]) -> 
     """Finds the model's outputs, which also makes a lazy module's weights."""
     lazy = has_lazy_weights(estimator.model)
     try:
-        check_ids(draft, rows, partial(_run, estimator, draft))
-        return _run(estimator, draft, rows)
+        with _noting_passed_layers() as passed:
+            check_ids(draft, rows, partial(_run, estimator, draft))
+            return _run(estimator, draft, rows)
     except Exception as error:
         raise_if_explained(error)
         if estimator.step_fn and not lazy:  # it may call the model in a way of its own
             return []
         fed = "; ".join(f"{listed(w.columns)} as {w.dtype} {w.shape}" for w in draft.input_wires)
+        if passed:
+            error.add_note(f"The model gets rows of {fed}. Its {passed[-1]} was the last to work.")
+            raise
         raise DataError(
             f"The model cannot take rows of {fed}: {error}. Change the model or feature_columns, "
             "or convert the columns in a collate_fn."
         ) from error
+
+
+@contextmanager
+def _noting_passed_layers() -> Iterator[list[str]]:
+    """Lists the layers with weights that have run. Once one has, the rows are not at fault."""
+    passed: list[str] = []
+
+    def note(module: torch.nn.Module, *_: Any) -> None:
+        if not list(module.children()) and next(module.parameters(), None) is not None:
+            passed.append(repr(module))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        yield passed
 
 
 def _list_ports(outputs: Any) -> list[Port]:

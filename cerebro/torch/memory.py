@@ -2,6 +2,7 @@
 
 import gc
 import traceback
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -20,8 +21,8 @@ def is_overflow(error: BaseException) -> bool:
 
 
 def raise_if_explained(error: Exception) -> None:
-    """Lets through what no fallback or guess at a cause may hide: a refusal, or a full GPU."""
-    if isinstance(error, CerebroError) or is_overflow(error):
+    """Lets through what no fallback may hide: a refusal, a debugger's exit, or a full GPU."""
+    if isinstance(error, CerebroError | BdbQuit) or is_overflow(error):
         raise error
 
 

@@ -47,6 +47,7 @@ class BuiltTrial:
     Attributes:
         checkpoint: The one whose state it has now, if any.
         identity: What its `begin` hop reports of the build, as the builder left it.
+        most_batches: How many a hop takes, if not all.
         report_steps: What gets the reports from within its hops of training, if anything.
         server_memory: What a data-parallel trial's parameter server keeps between epochs.
         surroundings: Its settings and modules. Call its methods, and its model's, within them.
@@ -88,6 +89,7 @@ class BuiltTrial:
         self.checkpoint: Checkpoint | None = None
         self.server_memory: list[Array] = []
         self.report_steps: Callable[[Hop, StepReport], None] | None = None
+        self.most_batches: int | None = None
         self._meter: Meter | None = None
         self._planned_steps: dict[range, int | None] = {}
 
@@ -212,7 +214,8 @@ class BuiltTrial:
 
     def make_visit(self, hop: Hop, sharers: int = 1) -> Visit:
         size = self.estimator.batch_size
-        return Visit(self.loader, self.model.view, size, hop, self.settings, sharers, self._meter)
+        visit = Visit(self.loader, self.model.view, size, hop, self.settings, sharers, self._meter)
+        return replace(visit, most_batches=self.most_batches)
 
     def wants_predictions(self, hop: Hop) -> bool:
         return hop.kind != "train" and (self._scores_outputs or self._keeps_predictions(hop))
@@ -252,7 +255,8 @@ class BuiltTrial:
         model, rows = self.model, self.loader.read_rows(self.model.view, ("val", partition))
         labels = name_labels(model.signature, self.loader.layout.labels)
         with self._leaving_no_trace():
-            answers = answer(scorer, model.evaluator(), rows, self.estimator.batch_size, labels)
+            size = self.estimator.batch_size
+            answers = answer(scorer, model.evaluator(), rows, size, labels, self.most_batches)
         model.progress.predicted[partition] = tuple(answers)
 
     @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
 from cerebro.errors import CerebroError, SearchFailed
-from cerebro.events import Hop, Point
+from cerebro.events import Hop, Logs, Point
 from cerebro.layout import Layout
 from cerebro.storage.open_store import OpenStore
 from cerebro.training import frameworks, hops
@@ -19,6 +19,8 @@ from cerebro.training.spec import SearchSpec
 from cerebro.training.travel.copies import use_private_copy
 from cerebro.usercode.code import list_extras
 from cerebro.usercode.tracebacks import users_traceback
+
+FEW_STEPS = 5
 
 
 def replay(spec: SearchSpec, store: OpenStore, itineraries: Sequence[Sequence[Hop]]) -> Any:
@@ -59,6 +61,26 @@ def _retrace(
             hops.BY_KIND[hop.kind](trial, hop)
     assert trial is not None
     return trial
+
+
+def take_few_steps(spec: SearchSpec, store: OpenStore, point: Point) -> Logs:
+    """Takes a trial through all of its hooks, with one short epoch. Returns that epoch's logs."""
+    hop = Hop("", 0, "begin", 0, 0, point, fold=0 if spec.layout.folds else None)
+    loader = DataLoader(store, spec.layout, ReadOptions())
+    sharing = Sharing(loader)
+    sharing.outputs = None
+    with frameworks.loaded(spec.frameworks), use_private_copy(spec.code()) as code:
+        trial = BuiltTrial(replace(spec, code=code.copy), loader, hop, sharing)
+        trial.most_batches = FEW_STEPS
+        with trial.surroundings.in_use():
+            hops.begin(trial, hop)
+            hops.visit(trial, replace(hop, kind="train", first=True, last=True))
+            logs: Logs = hops.visit(trial, replace(hop, kind="validate", first=True, last=True))[
+                "logs"
+            ]
+            trial.capture()  # which refuses new state that could not travel
+            hops.finish(trial, replace(hop, kind="finish", epoch=1))
+    return logs
 
 
 def check_first_trial(spec: SearchSpec, store: OpenStore, point: Point) -> Layout:

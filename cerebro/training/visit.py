@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from cerebro.data.loading.loader import DataLoader, Reading, Window, window_rows
 from cerebro.data.tensors.decoding import Array
@@ -24,6 +25,7 @@ class Visit:
         meter: What its loop gives the model's gauges to, if anyone watches its steps.
         reading: What its latest pass has read.
         arrange: What each window passes through, which may put its rows in another order.
+        most_batches: Where it ends early, as for a debugger.
     """
 
     loader: DataLoader
@@ -35,6 +37,7 @@ class Visit:
     meter: Meter | None = None
     reading: Reading = field(default_factory=Reading)
     arrange: Callable[[Window], Window] | None = None
+    most_batches: int | None = None
 
     @property
     def training(self) -> bool:
@@ -47,7 +50,11 @@ class Visit:
         """
         rows = block_rows(self.batch_size) if in_blocks else None
         seed = self.seed("rows") if self.settings.shuffle and self.training else None
-        with closing(self._windows(seed, rows)) as windows:
+        with closing(self._windows(seed, rows)) as read:
+            windows: Iterator[Window] = read
+            if self.most_batches:
+                end = self.most_batches * self.batch_size
+                windows = (replace(each, order=each.order[:end]) for each in islice(read, 1))
             yield from map(self.arrange, windows) if self.arrange else windows
 
     def cut_batches(self, in_blocks: bool = False) -> Generator[tuple[Window, Array], None, None]:

@@ -10,7 +10,7 @@ from cerebro.space.dimensions import (
 )
 from cerebro.tune.result import ModelSelectionResult, load_result
 from cerebro.tune.searchers import ASHASearch, GridSearch, PBTSearch, RandomSearch, TPESearch
-from cerebro.tune.single import train
+from cerebro.tune.shortcuts import train
 from cerebro.usercode.scorer import Scorer
 
 __all__ = [

@@ -180,7 +180,9 @@ class Background:
     def _steer_stored(self, action: Action) -> list[Event]:
         launch = self.launch
         assert launch.stored_search is not None
-        found = steer_stored(launch.stored_search.folder, launch.code.space, action)
+        found = steer_stored(
+            launch.stored_search.folder, launch.code.space, action, launch.fingerprint
+        )
         if found or action == Resume():
             self.error = None
         return found

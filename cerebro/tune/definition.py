@@ -23,6 +23,7 @@ from cerebro.data.tensors.wiring import as_selection
 from cerebro.driver.providers import DataProvider, FromDatasets, FromPrepared, FromTable
 from cerebro.driver.requirements import DataRequirements
 from cerebro.driver.resuming.fingerprints import PYTHON, Fingerprint, python_version
+from cerebro.driver.resuming.grids import digest_objects
 from cerebro.driver.run import Request
 from cerebro.driver.warm_start import WarmStart
 from cerebro.errors import ConfigError
@@ -91,6 +92,8 @@ class Arguments:
     warm_start: Any = None
     epochs_per_pass: int = 1
     fuse: Literal["auto", False] = "auto"
+    keep_models: int | None = None
+    overwrite: bool = False
 
 
 class Searcher(NamedTuple):
@@ -126,6 +129,7 @@ class SearchDefinition:
         self.name = given.name
         if self.name is not None:
             check_name(self.name)
+        self.overwrite = bool(one_of("overwrite", given.overwrite, (True, False)))
         self._loggers = _check_loggers(given.loggers)
         self._tensorboard = one_of("tensorboard", given.tensorboard, (True, False))
         shuffle = one_of("shuffle", given.shuffle, (True, False, "never"))
@@ -171,6 +175,7 @@ class SearchDefinition:
             one_of("checkpoint_every", given.checkpoint_every, ("hop", "epoch")),
             None if timeout is None else positive_number("hop_timeout_s", timeout),
             lambda: warm.trials(self.code.space, settings) if warm else None,
+            None if given.keep_models is None else check_integer("keep_models", given.keep_models),
         )
 
     def make_provider(self, data: Any, validation_data: Any = None) -> OpenProvider:
@@ -266,6 +271,7 @@ class SearchDefinition:
             self._loggers,
             self._tensorboard,
             result_of,
+            self.overwrite,
         )
 
     def fingerprint(self, setup: Setup) -> Fingerprint:
@@ -275,6 +281,7 @@ class SearchDefinition:
             PYTHON: python_version(),
             "searcher": self._searcher.describe(),
             **code_parts(self.code, setup),
+            **digest_objects(self.code, self._searcher.describe()),
             **{key: value for environment in setup.values() for key, value in environment.items()},
             "evaluation_metric": settings.metric,
             "mode": str(settings.mode),

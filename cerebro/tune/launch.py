@@ -61,6 +61,7 @@ class Launch:
     loggers: list[Logger]
     tensorboard: bool
     result_of: ResultOf
+    overwrite: bool = False
     stored_search: StoredSearch | None = None
     datasets: PackedDatasets | None = None
 
@@ -77,9 +78,9 @@ class Launch:
             self.datasets = provider.datasets = provider.datasets or self.datasets
             parts = self.fingerprint.parts | provider.fingerprint()
             take_up = partial(self._take_up, stack, provider, open_provider, action_queue)
-            locked = stack.enter_context(
-                lock_search(self.store, self.name, Fingerprint(parts), request.limits, take_up)
-            )
+            own = self.store, self.name, Fingerprint(parts), request.limits
+            overwrite = self.overwrite and self.stored_search is None  # only its first run may
+            locked = stack.enter_context(lock_search(*own, take_up, request.space, overwrite))
             self.name = locked.folder.name
             stored_search = self._make_stored_search(self.name)
             self.stored_search = stored_search if locked.stored else self.stored_search

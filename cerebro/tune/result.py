@@ -3,40 +3,32 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from cerebro.backend.base import Backend
 from cerebro.checks import check_integer, counted, listed, require_extra, suggestion
-from cerebro.data.prepare.partitions import in_threads, require_unchanged
-from cerebro.driver.resuming.rebuilding import make_spec
 from cerebro.driver.run import explain_failure, no_single_winner
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.parallel.settings import DataParallel
 from cerebro.scheduling.importances import importances
-from cerebro.scheduling.itinerary import itinerary, lineage
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.status import search_status
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.journal import Bookmark
-from cerebro.storage.open_store import PathLike
+from cerebro.storage.open_store import OpenStore, PathLike
 from cerebro.storage.search_folder import SearchFolder, search_names
 from cerebro.storage.store import Store, opened
 from cerebro.tracking.display.standings import Standings, headline, varying
 from cerebro.tracking.metrics import collect_metrics, find_directions, find_front
-from cerebro.training import frameworks
-from cerebro.training.builds.witnesses import Testimony, Witness, examine
-from cerebro.training.replay import replay
-from cerebro.training.spec import SearchSpec
 from cerebro.tune.ensembles.model import Ensemble
 from cerebro.tune.ensembles.selection import choose_weights
 from cerebro.tune.judging.evaluation import Comparison, compare, evaluate
 from cerebro.tune.refit import refit
-from cerebro.tune.same_code import require_same_builder
+from cerebro.tune.rehearsal.replay import replay_trial
 from cerebro.tune.stored_search import StoredSearch
 from cerebro.tune.trained import TrainedModel
 from cerebro.tune.trial import Trial, get_trained_model, trial_of
-from cerebro.usercode.code import Builder, UserCode
+from cerebro.usercode.code import Builder
 
 History = dict[str, list[Any]]
 
@@ -347,41 +339,12 @@ class ModelSelectionResult:
     def replay(self, trial_id: int) -> Any:
         """Train the trial again, in this process and in its recorded order, and return the model.
 
-        Its callbacks run again too, and write whatever they wrote before.
+        Its callbacks run again too, and write whatever they wrote before. A trial that failed
+        runs up to its error, and raises it.
 
         >>> model = result.replay(result.best_trial.id)
         """
-        state, stored_search = self._state, self._stored_search
-        trial = self._record(trial_id, "trial_id")
-        if len(trial.epochs) == trial.inherited:
-            raise ConfigError(f"Trial {trial_id} finished no epoch, so there is nothing to replay.")
-        other = next((t for t in lineage(state, trial) if t.parallel), None)
-        if other:
-            raise ConfigError(
-                f'Trial {other.id} was trained data-parallel ("{other.parallel}"), which is not '
-                "sequential SGD, so neither it nor a copy of it can be replayed."
-            )
-        try:
-            code = stored_search.code(lineage(state, trial))
-        except ConfigError as lack:
-            raise ConfigError(f"replay needs the builder. {lack}") from None
-        names = frameworks.find_used(code)
-        frameworks.require_same_environment(names, state.fingerprint)
-
-        datasets = stored_search.require_datasets(state.layout, "replay")
-
-        def examine_here(own: UserCode, witnesses: list[Witness]) -> Testimony:
-            with frameworks.loaded(names):
-                spec = replace(make_spec(state, own.copy, names), datasets=datasets)
-                return examine(spec, witnesses)
-
-        require_same_builder(stored_search, state, "replay", examine_here)
-        if state.settings.has_scorer:  # callbacks and schedulers may go by it
-            code = replace(code, scorer=stored_search.require_scorer("replay"))
-        layout = require_unchanged(stored_search.folder.store, state.layout, in_threads)
-        spec = SearchSpec(code.copy, state.settings, layout, state.limits.num_epochs, names)
-        itineraries = [itinerary(state, each) for each in trial.models]
-        return replay(replace(spec, datasets=datasets), stored_search.folder.store, itineraries)
+        return replay_trial(self._stored_search, self._state, self._record(trial_id, "trial_id"))
 
     def _record(self, trial_id: Any, argument: str) -> TrialRecord:
         if trial_id not in range(len(self.trials)):
@@ -393,7 +356,7 @@ class ModelSelectionResult:
 
 
 def load_result(
-    store: Store | PathLike, name: str, estimator_gen_fn: Builder | None = None
+    store: Store | OpenStore | PathLike, name: str, estimator_gen_fn: Builder | None = None
 ) -> ModelSelectionResult:
     """Open a stored search, finished or not. It needs no Spark, and unpickles nothing.
 

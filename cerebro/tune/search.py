@@ -5,11 +5,13 @@ from typing import Any
 
 from cerebro.backend.frames import spark_ml
 from cerebro.data.sources.tables import is_instance
+from cerebro.errors import SearchFailed
 from cerebro.scheduling.policies.base import Policy
 from cerebro.space.tree import Space
 from cerebro.tune.definition import Arguments, SearchDefinition, Searcher, takes_arguments
 from cerebro.tune.launch import OpenProvider
 from cerebro.tune.live import LiveSearch
+from cerebro.tune.rehearsal.debug import debug
 from cerebro.tune.result import ModelSelectionResult
 
 
@@ -57,6 +59,8 @@ class Search(Arguments, ABC):
             once. `num_epochs`, callbacks and schedulers count those short epochs.
         fuse: With "auto", trials and folds of one shape train together, where that is quicker.
             With False each trains by itself, in a plain loop. A resumed search may change it.
+        keep_models: With n, only the best n trials keep their models and checkpoints.
+        overwrite: If the store has a search of this name that differs, delete that first.
     """
 
     verbose: int = 1
@@ -111,6 +115,19 @@ class Search(Arguments, ABC):
         verbose = 2 if definition.verbose == 2 else 0
         return LiveSearch(definition.launch(ModelSelectionResult), open_provider, verbose)
 
+    def debug(self, data: Any = None, params: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Run a few steps of one trial's training and validation here, and return their logs.
+
+        So `breakpoint()` works, and an error comes with its whole traceback. It stores nothing.
+
+        Args:
+            data: As for `start`.
+            params: The trial's. Those that are left out are the first trial's.
+
+        >>> search.debug(df, {"width": 64})
+        """
+        return debug(self._definition, data, params or {})
+
     def to_spark(self) -> Any:
         """The search as a Spark ML `Estimator`, whose model is the best trial's.
 
@@ -121,7 +138,11 @@ class Search(Arguments, ABC):
 
     def _run(self, open_provider: OpenProvider) -> ModelSelectionResult:
         launch = self._definition.launch(ModelSelectionResult)
-        result: ModelSelectionResult = launch.run(open_provider, self._definition.verbose)
+        try:
+            result: ModelSelectionResult = launch.run(open_provider, self._definition.verbose)
+        except SearchFailed as failure:
+            failure.add_note("To run a trial in this process, under a debugger, call search.debug.")
+            raise
         return result
 
 
@@ -136,6 +157,6 @@ def get_definition(search: Search) -> SearchDefinition:
 
 def fit_or_default(search: Search, data: Any, validation_data: Any = None) -> ModelSelectionResult:
     """As `fit`, but without data it takes the store's prepared data if there is any."""
-    if data is None and not get_definition(search).relies_on_builder():
+    if data is None and validation_data is None and not get_definition(search).relies_on_builder():
         return search.fit_on_prepared_data()
     return search.fit(data, validation_data)

@@ -90,6 +90,11 @@ class StoredSearch:
 
     def open_models(self, state: SearchState, trial: TrialRecord) -> list[StoredModel]:
         """Finds the folder of each of a trial's models. Raises a ConfigError if it has none."""
+        if trial.is_discarded:
+            raise ConfigError(
+                f"Trial {trial.id} is not among the best keep_models, so its model is gone. "
+                f"result.replay({trial.id}) trains it again."
+            )
         if not trial.is_stored:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.get_status(trial)}{why}")
@@ -98,7 +103,7 @@ class StoredSearch:
         ):
             raise ConfigError(
                 f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
-                "been extended since this result was made. Use the newer result."
+                "been run again since this result was made. Use the newer result."
             )
         return [StoredModel(self.folder, str(m.folder), m.checksums) for m in trial.models]
 

@@ -5,6 +5,7 @@ import faulthandler
 import os
 import sys
 import time
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -191,6 +192,8 @@ class Service:
         if isinstance(error, DataError):
             return signals.HopRaised(str(error), "data")
         text = users_traceback(error)
+        if isinstance(error, BdbQuit):
+            text += "\nA worker has no terminal for a debugger. Call search.debug(data) instead."
         if is_out_of_memory(error):
             text = f"{text.rstrip()}\n{self._resources.advice_on_overflow()}"
         return signals.HopRaised(hide_credentials(text), "code")

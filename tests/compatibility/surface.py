@@ -13,6 +13,7 @@ from unittest import mock
 
 from pydantic import BaseModel
 
+import cerebro
 from cerebro import events
 from cerebro.backend.checkup import CheckReport, WorkerReport
 from cerebro.cli import main
@@ -45,6 +46,7 @@ GIVEN = (
 
 
 def exported():
+    yield "cerebro.search", cerebro.search
     for module in (importlib.import_module(f"cerebro.{name}") for name in MODULES):
         for name in sorted(module.__all__):
             yield f"{module.__name__}.{name}", getattr(module, name)

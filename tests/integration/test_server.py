@@ -198,7 +198,7 @@ def test_a_cross_validation_keeps_its_scorer_and_gives_each_folds_model(served):
     assert await_status(client, "folds", "completed")["metric"] == "val_gap"
     trial = trials_of(client, "folds")[0]
     assert (trial["epochs"], trial["score"]) == (2, pytest.approx(sum(trial["fold_scores"]) / 2))
-    assert "Give fold, from 0 to 1" in client.get("/searches/folds/model").json()["detail"]
+    assert "the folds 0 to 1" in client.get("/searches/folds/model?fold=2").json()["detail"]
     models = [client.get("/searches/folds/model", params={"fold": n}) for n in (0, 1)]
     assert [reply.status_code for reply in models] == [200, 200]
     assert models[0].content != models[1].content

@@ -28,6 +28,10 @@ def while_tracing():
     return tf.ones(2) + tf.ones(3)
 
 
+def with_lists():
+    raise ValueError("The widths [[16, 32], [8]] do not fit.")
+
+
 def from_another():
     try:
         {}["width"]
@@ -42,6 +46,7 @@ def from_another():
         (wrong_shape, r"InvalidArgumentError: Input to reshape is a tensor with 10 values.*\]"),
         (in_a_graph, r"InvalidArgumentError: indices = 5 is not in \[0, 2\)"),
         (while_tracing, r"ValueError: Dimensions must be equal, but are 2 and 3 .*\[3\]\."),
+        (with_lists, r"ValueError: The widths \[\[16, 32\], \[8\]\] do not fit\."),
         (from_another, r"RuntimeError: No width\. Give one\."),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
@@ -14,7 +15,8 @@ from cerebro.server.app import create_app
 from cerebro.server.stored_job import MARK, StoredJob
 from cerebro.space.tree import Space
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.tune import hp_uniform
+from cerebro.tune import KFold, hp_uniform
+from tests.models import features, make_table, search, tiny
 from tests.scheduling.test_scheduler import FULL, POLICIES, SPACE
 from tests.simulation import Simulation
 from tests.tracking import stepping
@@ -63,6 +65,25 @@ def test_every_route_needs_the_token(client):
                 url = "http://test" + re.sub(r"\{\w+\}", "0", path)
                 reply = client.request(method, url, headers={"Authorization": header}, content="{")
                 assert reply.status_code == 401
+
+
+@pytest.mark.slow
+def test_a_cross_validated_winner_is_downloaded_as_one_model(client, store, backend, tmp_path):
+    import keras
+
+    table = make_table()
+    result = search(backend, store, tiny, None, 1, table, name="s", validation=KFold(2))
+    (tmp_path / "best.keras").write_bytes(client.get("/searches/s/model").content)
+    found = keras.saving.load_model(tmp_path / "best.keras").predict(features(table), verbose=0)
+    expected = np.stack(result.transform(table)["label__output"]).reshape(found.shape)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_job_replaces_a_search_of_its_name_only_with_overwrite(client, store):
+    stored(store, "job")
+    assert client.post("/searches", json=JOB).status_code == 409
+    reply = client.post("/searches", json=JOB | {"search": JOB["search"] | {"overwrite": True}})
+    assert (reply.status_code, reply.json()["status"], reply.json()["events"]) == (202, "queued", 0)
 
 
 def test_a_search_run_elsewhere_is_shown_and_not_steered(client, store):

@@ -7,7 +7,7 @@ import pytest
 from cerebro.errors import ConfigError, StoreError
 from cerebro.tracking import Logger
 from cerebro.tune import GridSearch, hp_choice, load_result
-from cerebro.tune.dry_run import dry_run
+from cerebro.tune.rehearsal.dry_run import dry_run
 from cerebro.tune.search import get_definition
 from tests.linear import assert_same_weights, linear, native
 from tests.models import make_table, search

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import cerebro
 from cerebro.errors import ConfigError, SearchFailed
 from cerebro.keras import DataParallel
 from cerebro.scheduling.model_record import Epoch, ModelRecord
 from cerebro.scheduling.state import SearchState
 from cerebro.scheduling.trial import TrialRecord
 from cerebro.storage.search_folder import SearchFolder, search_names
-from cerebro.tune import GridSearch, hp_choice, load_result, train
+from cerebro.tune import GridSearch, hp_choice, hp_uniform, load_result, train
 from cerebro.tune.refit import _epochs_of_weights
 from tests.linear import assert_same_weights, fit_rows, linear, native
 from tests.models import make_table, search, tiny
@@ -134,3 +135,15 @@ def test_train_says_that_its_builder_gets_no_parameters(numpy_backend, prepared)
         train(
             numpy_backend, prepared, lambda params: linear({}, lr=params["lr"]), None, 1, verbose=0
         )
+
+
+def test_one_call_searches_a_grid_or_draws_trials(numpy_backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table, options = make_table(), {"epochs": 1, "backend": numpy_backend, "verbose": 0}
+    grid = cerebro.search(linear, {"lr": hp_choice([0.1, 0.01])}, table, name="s", **options)
+    assert load_result("cerebro-runs", "s").trials == grid.trials
+    space = {"lr": hp_uniform(0.01, 0.1)}
+    drawn = cerebro.search(linear, space, table, trials=3, validation_data=table[:9], **options)
+    assert (drawn.name[:4], [trial.val_rows for trial in drawn.trials]) == ("asha", [9] * 3)
+    with pytest.raises(ConfigError, match="trials=20"):
+        cerebro.search(linear, space, table, **options)

@@ -67,7 +67,7 @@ def refuse_changes(name: str, changes: list[str]) -> None:
         raise OtherSearch(
             f'The store already has a search named "{name}", and this one differs from it in '
             f"{'; and in '.join(changes)}. To resume it, undo that. To start afresh, use another "
-            f'name. To read it, call load_result(store, "{name}").'
+            f'name, or overwrite=True. To read it, call load_result(store, "{name}").'
         )
 
 

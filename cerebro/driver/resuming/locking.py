@@ -3,8 +3,8 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 
 from cerebro.driver.resuming.fingerprints import (
     PYTHON,
@@ -13,9 +13,11 @@ from cerebro.driver.resuming.fingerprints import (
     OtherSearch,
     refuse_changes,
 )
+from cerebro.driver.resuming.grids import plan_growth
 from cerebro.errors import ConfigError, StoreError
-from cerebro.events import Limits, SearchCreated
+from cerebro.events import Event, Limits, SearchCreated
 from cerebro.scheduling.state import SearchState
+from cerebro.space.tree import Space
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
 
@@ -34,11 +36,18 @@ TakeUp = Callable[[SearchFolder, SearchState], SearchState]
 
 @contextmanager
 def lock_search(
-    store: OpenStore, name: str | None, fingerprint: Fingerprint, limits: Limits, take_up: TakeUp
+    store: OpenStore,
+    name: str | None,
+    fingerprint: Fingerprint,
+    limits: Limits,
+    take_up: TakeUp,
+    space: Space,
+    overwrite: bool,
 ) -> Iterator[LockedSearch]:
     """Lock the search against other drivers, and check that it may be resumed if it is stored.
 
     Without a `name`, it takes an unfinished search with the same fingerprint, or else a new name.
+    With `overwrite`, one that differs counts as new, and so is deleted once the data is ready.
     """
     if name is None:
         for folder in _find_lookalikes(store, fingerprint):
@@ -57,11 +66,24 @@ def lock_search(
                 "another name."
             )
         stored = SearchState.fold(folder.journal().read())
-        if stored is None or starts_afresh(stored):
-            yield LockedSearch(folder, None)
-        else:
-            check_resumable(stored, fingerprint, limits)
-            yield LockedSearch(folder, take_up(folder, stored))
+        resumed = None
+        if stored and not starts_afresh(stored):
+            if growth := plan_growth(stored, fingerprint, space):
+                stored.apply(growth)
+            with suppress(OtherSearch) if overwrite else nullcontext():
+                check_resumable(stored, fingerprint, limits)
+                resumed = take_up(folder, stored)
+            if resumed and growth:
+                record(folder, resumed, growth)
+        yield LockedSearch(folder, resumed)
+
+
+def record(folder: SearchFolder, state: SearchState, event: Event) -> None:
+    """Journal an event of a locked search that is not being driven, and apply it."""
+    event = replace(event, at=time.time())
+    with closing(folder.journal()) as journal:
+        journal.append([event])
+    state.apply(event)
 
 
 def new_name(method: str) -> str:

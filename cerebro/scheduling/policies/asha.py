@@ -14,6 +14,7 @@ from cerebro.scheduling.trial import TrialRecord
 
 Rungs = tuple[int, ...]
 Judge = Callable[[SearchState, TrialRecord, Rungs, int], float]
+"""Gives the cost by which a trial is ranked at a rung that it has reached."""
 
 
 class League(NamedTuple):
@@ -30,6 +31,10 @@ def rung_epochs(min_epochs: int, eta: int, num_epochs: int) -> list[int]:
         rungs.append(min_epochs)
         min_epochs *= eta
     return [*rungs, num_epochs]
+
+
+def judge_by_score(state: SearchState, trial: TrialRecord, rungs: Rungs, rung: int) -> float:
+    return state.cost(trial.epochs[rungs[rung] - 1].score)
 
 
 class ASHA(Policy):
@@ -84,10 +89,9 @@ class ASHA(Policy):
         )
         return epochs, ", ".join(f"{n} to epoch {top}" for n, top in zip(reach, rungs, strict=True))
 
-    @staticmethod
-    def judge(state: SearchState, trial: TrialRecord, rungs: Rungs, rung: int) -> float:
-        """The cost by which a trial is ranked at a rung that it has reached."""
-        return state.cost(trial.epochs[rungs[rung] - 1].score)
+    def _list_judges(self, rung: int) -> list[tuple[Judge, int]]:
+        """What ranks a rung's trials. Each promotes its best one in so many."""
+        return [(judge_by_score, self._eta)]
 
     def _count_promoted(self, count: int, rung: int, rungs: int) -> int:
         return count // self._eta
@@ -96,11 +100,14 @@ class ASHA(Policy):
         self, state: SearchState, rungs: Rungs, league: League, rung: int
     ) -> TrialRecord | None:
         """The best trial that waits at a league's rung, if it is among the best of all there."""
-        place = self.judge, rungs, league, rung
-        if (best := state.sorted_by(_cost_if_waiting, *place).first) is None:
-            return None
-        results = state.sorted_by(_cost_at_rung, *place)
-        return best if results.rank(best) < len(results) // self._eta else None
+        for judge, one_in in self._list_judges(rung):
+            place = judge, rungs, league, rung
+            if (best := state.sorted_by(_cost_if_waiting, *place).first) is None:
+                return None
+            results = state.sorted_by(_cost_at_rung, *place)
+            if results.rank(best) < len(results) // one_in:
+                return best
+        return None
 
     def _find_emptiest(self, sizes: list[int], rungs: int) -> int:
         """The bracket that is furthest below its share.

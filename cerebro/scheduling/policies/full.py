@@ -40,7 +40,10 @@ def warm_first(space: Space, sampler: Sampler) -> Sampler:
 
 
 def grid_sampler(grid: Sequence[Point]) -> Sampler:
-    """Goes through the grid in order, but for an earlier search's points, which come first."""
+    """Goes through the grid in order, but for an earlier search's points, which come first.
+
+    In a grid that has grown, it passes over the points of the trials from before.
+    """
 
     @lru_cache(1)
     def order(state: SearchState) -> list[int]:
@@ -48,11 +51,15 @@ def grid_sampler(grid: Sequence[Point]) -> Sampler:
         paths = {path for trial in state.warm_start for path in trial.point}
         known = (frozenset(item for item in point.items() if item[0] in paths) for point in grid)
         keys = [ranks.get(each, len(state.warm_start)) for each in known]
-        return sorted(range(len(grid)), key=keys.__getitem__)
+        earlier = state.searched[: state.drawn_before_growth]
+        tried = {frozenset(trial.point.items()) for trial in earlier}
+        left = (n for n, point in enumerate(grid) if frozenset(point.items()) not in tried)
+        return sorted(left, key=keys.__getitem__)
 
     def sample(state: SearchState) -> Point:
-        number = len(state.searched)
-        return grid[order(state)[number] if state.warm_start else number]
+        number = len(state.searched) - state.drawn_before_growth
+        is_in_order = not (state.warm_start or state.drawn_before_growth)
+        return grid[number if is_in_order else order(state)[number]]
 
     return sample
 

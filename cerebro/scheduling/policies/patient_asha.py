@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from cerebro.events import Limits
-from cerebro.scheduling.policies.asha import ASHA, League, Rungs
+from cerebro.scheduling.policies.asha import ASHA, Judge, League, Rungs, judge_by_score
 from cerebro.scheduling.policies.full import Sampler
 from cerebro.scheduling.policies.model import ModelSampler, count_random_draws
 from cerebro.scheduling.state import SearchState
@@ -18,7 +18,7 @@ Otherwise the sampler would see only quick starters go on, and learn to draw tho
 
 
 class PatientASHA(ASHA):
-    """Judges a trial by where it is heading, and spares some the first judgement."""
+    """Judges trials by where they are heading too, and spares some the first judgement."""
 
     def __init__(
         self,
@@ -41,16 +41,11 @@ class PatientASHA(ASHA):
         first = min(most, count_random_draws(limits.num_models))
         return max(first, super().limit_fused(workers, folds, limits))
 
-    @staticmethod
-    def judge(state: SearchState, trial: TrialRecord, rungs: Rungs, rung: int) -> float:
-        """A trial counts as gaining again what it has gained since the rung below.
-
-        One that logs the very numbers of an earlier trial ranks last: it would only retrace it.
-        """
-        if (trial.id, rungs[rung]) in state.repeats:
-            return math.inf
-        cost, before = (ASHA.judge(state, trial, rungs, at) for at in (rung, max(rung - 1, 0)))
-        return cost - (before - cost) if before < math.inf else cost
+    def _list_judges(self, rung: int) -> list[tuple[Judge, int]]:
+        """The two mostly agree, so together they promote about one in `eta`."""
+        if not rung:
+            return [(_judge_if_new, self._eta)]
+        return [(_judge_if_new, self._eta + 1), (_judge_by_trend, self._eta + 1)]
 
     def _count_promoted(self, count: int, rung: int, rungs: int) -> int:
         promoted = super()._count_promoted(count, rung, rungs)
@@ -63,7 +58,20 @@ class PatientASHA(ASHA):
         return spared or super()._find_promotable(state, rungs, league, rung)
 
 
+def _judge_if_new(state: SearchState, trial: TrialRecord, rungs: Rungs, rung: int) -> float:
+    """A trial that logs the very numbers of an earlier one ranks last: it would only retrace it."""
+    is_repeat = (trial.id, rungs[rung]) in state.repeats
+    return math.inf if is_repeat else judge_by_score(state, trial, rungs, rung)
+
+
+def _judge_by_trend(state: SearchState, trial: TrialRecord, rungs: Rungs, rung: int) -> float:
+    """A trial counts as gaining again what it has gained since the rung below."""
+    cost = _judge_if_new(state, trial, rungs, rung)
+    before = judge_by_score(state, trial, rungs, rung - 1)
+    return cost - (before - cost) if before < math.inf else cost
+
+
 def _id_if_spared(state: SearchState, rungs: Rungs, trial: TrialRecord) -> int | None:
     waits = trial.extendable and not trial.added and len(trial.epochs) == trial.target == rungs[0]
     is_spared = waits and trial.id % SPARED == SPARED - 1
-    return trial.id if is_spared and PatientASHA.judge(state, trial, rungs, 0) < math.inf else None
+    return trial.id if is_spared and _judge_if_new(state, trial, rungs, 0) < math.inf else None

@@ -64,7 +64,8 @@ class Population(Index):
         is_member &= trial.row_set == self._row_set
         before, length = self._lengths[trial.id], len(trial.epochs) if is_member else 0
         self._lengths[trial.id] = length
-        self._can_donate[trial.id] = trial.inherited < length < self._state.limits.num_epochs
+        is_under_way = trial.inherited < length < self._state.limits.num_epochs
+        self._can_donate[trial.id] = is_under_way and not trial.is_discarded
         if before:
             self._by_length[before].remove(trial.id)
         if length:

@@ -16,6 +16,23 @@ export function rememberFocus() {
   };
 }
 
+// The second click of a double click is dropped if the first has put something else under it.
+let firstTarget = null;
+addEventListener(
+  "click",
+  (event) => {
+    if (event.detail === 1) firstTarget ??= event.target;
+    if (event.detail < 2 || firstTarget?.closest("label, button")?.contains(event.target)) return;
+    if (event.target === firstTarget) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+addEventListener("mousedown", (event) => event.detail === 1 && (firstTarget = null), {
+  capture: true,
+});
+
 let byTouch = matchMedia("(hover: none)").matches;
 addEventListener("pointerdown", (event) => (byTouch = event.pointerType === "touch"), {
   capture: true,

@@ -35,6 +35,21 @@ export function distinctly(values, text) {
 
 export const clipped = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
+// A Map from each text to about `most` of its letters: those that tell it from the others.
+export function abridged(texts, most) {
+  const sorted = [...new Set(texts)].sort();
+  const shared = (one, other = "") => [...one].findIndex((letter, n) => letter !== other[n]);
+  const cut = (text, n) => {
+    const differs = Math.max(...[n - 1, n + 1].map((at) => shared(text, sorted[at])));
+    const start = Math.min(differs - 3, text.length - most + 1);
+    if (text.length <= most || differs < most - 4) return clipped(text, most);
+    return clipped(`…${text.slice(start)}`, most);
+  };
+  const cuts = sorted.map(cut);
+  if (new Set(cuts).size < sorted.length) return abridged(sorted, most + 4);
+  return new Map(sorted.map((text, n) => [text, cuts[n]]));
+}
+
 // A nested parameter's name on two lines, as in ["optimizer.", "momentum"].
 export const nameLines = (name) => name.split(/(?<=\.)(?=[^.]+$)/);
 
@@ -71,13 +86,13 @@ export function timeLeft({ validating, seconds_left }) {
 export const describe = (trial, fields) =>
   fields
     .filter((field) => field.of(trial) !== undefined)
-    .map((field) => `${field.name}=${short(field.of(trial))}`)
+    .map((field) => `${field.name}=${field.brief?.(trial) ?? short(field.of(trial))}`)
     .join(", ");
 
-// Whether the trial is cross-validated, and each of its folds has a score.
-export const hasFolds = (trial) => Boolean(trial.fold_scores) && trial.score != null;
+// The lowest and the highest of a trial's folds' values of a metric; null if any fold lacks it.
+export function foldRange(trial, metric) {
+  const values = trial.fold_metrics[metric.name];
+  return values?.every(Number.isFinite) ? [Math.min(...values), Math.max(...values)] : null;
+}
 
-// The lowest and the highest of a trial's folds' scores.
-export const foldRange = ({ fold_scores }) => [Math.min(...fold_scores), Math.max(...fold_scores)];
-
-export const spread = (trial) => (hasFolds(trial) ? foldRange(trial).map(score).join(" to ") : "");
+export const spread = (trial, metric) => foldRange(trial, metric)?.map(score).join(" to ") ?? "";

@@ -98,6 +98,10 @@ class LocalVolume(Volume):
             except BlockingIOError:
                 holder = Path(path).read_text() or "another process"
             else:
+                if not os.fstat(file.fileno()).st_nlink:  # its last holder has deleted it
+                    with self.lock(path, wait) as holder:
+                        yield holder
+                    return
                 with suppress(OSError):  # the name is a courtesy, and the disk may be full
                     file.truncate(0)
                     file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -126,7 +126,9 @@ def pareto(state: SearchState, directions: dict[str, events.Mode]) -> Figure:
         raise ConfigError("A plot takes two different metrics.")
     figure, front = _Figure((6.5, 4.4), layout="constrained"), find_front(state, directions)
     axes, points = figure.subplots(), dict[int, Any]()
-    for trial in (trial for ranking in state.rankings().values() for trial in ranking):
+    for trial in (
+        trial for ranking in state.rankings(with_discarded=True).values() for trial in ranking
+    ):
         metrics = collect_metrics(state, trial)
         points[trial.id] = tuple(metrics.get(name, math.nan) for name in directions)
     xs, ys = map(list, zip(*points.values(), strict=True))

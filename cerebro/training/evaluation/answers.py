@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -65,13 +66,18 @@ def name_labels(signature: Signature, of_search: Selection) -> list[str]:
 
 
 def answer(
-    scorer: Scorer, evaluator: Evaluator, parts: Iterable[Rows], size: int, labels: list[str]
+    scorer: Scorer,
+    evaluator: Evaluator,
+    parts: Iterable[Rows],
+    size: int,
+    labels: list[str],
+    most_batches: int | None = None,
 ) -> Answers:
     """Calls the Scorer's `predict` on batches of `size` rows."""
     assert scorer.predict
     answers = []
     with evaluator.lend_model() as model:
-        for rows in _cut_into_batches(parts, size):
+        for rows in islice(_cut_into_batches(parts, size), most_batches):
             count = len(next(iter(rows.values())))
             names = [name for name in labels if name in rows]
             names = names or [name for name in _USUAL_LABELS if name in rows][:1]

@@ -62,6 +62,13 @@ def make_portable(artifact: ModelArtifact) -> ModelArtifact:
     return replace(artifact, members=tuple(members))
 
 
+def dump_network(artifact: ModelArtifact) -> bytes:
+    """Gives the framework's own file, with all members in it."""
+    if artifact.card.signature.transformed:  # a state_dict keeps its folds apart, and averages none
+        require_one_input(artifact)
+    return find_serving(artifact).dump_network(artifact)
+
+
 def require_one_input(artifact: ModelArtifact) -> None:
     """Refuses members whose networks each need their inputs prepared in their own way."""
     card, rebuild = artifact.card, artifact.members[0].rebuild

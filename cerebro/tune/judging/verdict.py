@@ -18,7 +18,7 @@ _log = logging.getLogger("cerebro")
 
 
 def warn_if_meaningless(state: SearchState) -> None:
-    ranking, name = state.ranking(), score_name(state)
+    ranking, name = state.ranking(with_discarded=True), score_name(state)
     score = ranking[0].score if ranking else None
     if score is None:
         return

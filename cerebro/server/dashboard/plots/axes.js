@@ -4,7 +4,7 @@
 // An axis is { field, scale, placeOf(trial), terms(low, high) }. `scale` is for Chart.js, a place
 // is a number on that scale, and `terms` are the filter's, less the field's name.
 
-import { clipped, short, tick } from "../format.js";
+import { abridged, short, tick } from "../format.js";
 import { compare } from "../state/fields.js";
 import { quoted } from "../state/filter.js";
 
@@ -51,10 +51,11 @@ function thinned(scale) {
 function levelsOf(field, values) {
   const levels = [...new Set([...new Set(values)].sort(compare).map(short))];
   const places = new Map(levels.map((level, place) => [level, place]));
+  const cuts = abridged(levels, 13);
   const ticks = {
     precision: 0,
     maxTicksLimit: 12,
-    callback: (place) => levels[place] && clipped(levels[place], 13),
+    callback: (place) => cuts.get(levels[place]),
   };
   return {
     scale: { type: "linear", min: -0.25, max: levels.length - 0.75, ticks },

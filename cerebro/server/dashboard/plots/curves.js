@@ -23,7 +23,7 @@ export function curves(page) {
     ],
     plotted.some(isByStep(page) ? hasSteps : ({ epochs }) => epochs)
       ? h(Plot, { page, configure, label })
-      : placeholder(isByStep(page) ? "No steps have been reported." : "No epoch has ended yet."),
+      : placeholder(whyEmpty(page)),
     boundOf(page) && note("Curves that diverged run off the scale."),
     legend(page),
   );
@@ -32,6 +32,11 @@ export function curves(page) {
 const isByStep = ({ curve }) => curve !== "epochs";
 const unitOf = (page) => (isByStep(page) ? "step" : "epoch");
 
+function whyEmpty(page) {
+  if (!page.plotted.length) return "No trial passes the filter.";
+  return isByStep(page) ? "No steps have been reported." : "No epoch has ended yet.";
+}
+
 function controls({ trials, fields, metric, mode, curve, address }) {
   const kinds = [
     ["epochs", "Metric by epoch"],
@@ -39,6 +44,7 @@ function controls({ trials, fields, metric, mode, curve, address }) {
   ];
   const names = fields.metrics.map(({ name }) => [name, name]);
   const modes = [
+    ...(mode ? [] : [["", "not ranked"]]),
     ["min", "lower is better"],
     ["max", "higher is better"],
   ];
@@ -51,7 +57,7 @@ function controls({ trials, fields, metric, mode, curve, address }) {
       rank({ metric, mode: null }),
     ),
     metric !== fields.metrics[0] &&
-      dropdown({ value: mode, "aria-label": "Direction" }, modes, (mode) => rank({ mode })),
+      dropdown({ value: mode ?? "", "aria-label": "Direction" }, modes, (mode) => rank({ mode })),
   ];
 }
 
@@ -94,7 +100,7 @@ function linesOf(page, trial) {
 // The axis's `min` or `max`, if a trial that diverged would flatten all the other curves.
 // A selected trial is always shown whole, as is every trial on a log scale.
 function boundOf(page) {
-  if (isByStep(page) && page.curve !== "loss") return null;
+  if (isByStep(page) ? page.curve !== "loss" : !page.mode) return null;
   const sign = page.mode === "max" && !isByStep(page) ? -1 : 1;
   const ranges = page.plotted.flatMap((trial) => {
     const costs = linesOf(page, trial)
@@ -157,7 +163,7 @@ function datasetOf(page, trial, line) {
     trial: trial.id,
     words: () => [
       `Trial ${trial.id}, ${fold == null ? "" : `fold ${fold}, `}${unitOf(page)} ${count(x)}: ${score(value)}`,
-      clipped(describe(trial, fields.varying), 70),
+      clipped(describe(trial, fields.varying), 110),
     ],
   }));
   return {

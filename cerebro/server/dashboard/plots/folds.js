@@ -1,24 +1,25 @@
 // The spread of cross-validated trials' scores over their folds.
 
-import { hasFolds, score, spread, tick } from "../format.js";
+import { foldRange, score, spread, tick } from "../format.js";
 import { h } from "../vendor/preact.mjs";
 import { card, note } from "../views/parts.js";
 import { Plot, axis, ofTrials, themed } from "./plot.js";
 
 const MOST_TRIALS = 12;
 
-const trialsOf = ({ plotted }) => plotted.filter(hasFolds).slice(0, MOST_TRIALS);
+const trialsOf = ({ plotted, metric }) =>
+  plotted.filter((trial) => foldRange(trial, metric)).slice(0, MOST_TRIALS);
 
 export function folds(page) {
   const trials = trialsOf(page);
-  const label = trials.map((trial) => `Trial ${trial.id}: ${spread(trial)}`).join(", ");
+  const label = trials.map((trial) => `Trial ${trial.id}: ${spread(trial, page.metric)}`).join(", ");
   return (
     trials.length > 0 &&
     card(
       "folds",
       "Folds",
       note(
-        `A mark is one fold's ${page.search.metric}, and the bar is their mean. Trials that overlap may differ by chance.`,
+        `A mark is one fold's ${page.metric.name}, and the bar is their mean. Trials that overlap may differ by chance.`,
       ),
       h(Plot, { page, configure, label, height: 40 + 24 * trials.length }),
     )
@@ -35,7 +36,8 @@ function configure(page) {
   });
   const rows = trials.map((trial) => {
     const { colour = themed("neutral"), shape = "circle" } = page.marks.get(trial.id) ?? {};
-    const data = trial.fold_scores.map((x, fold) => point(trial, x, `fold ${fold}`));
+    const values = trial.fold_metrics[page.metric.name];
+    const data = values.map((x, fold) => point(trial, x, `fold ${fold}`));
     return {
       data,
       showLine: true,
@@ -47,7 +49,7 @@ function configure(page) {
     };
   });
   const means = {
-    data: trials.map((trial) => point(trial, trial.score, "mean")),
+    data: trials.map((trial) => point(trial, page.metric.of(trial), "mean")),
     pointStyle: "line",
     pointRotation: 90,
     pointRadius: 8,

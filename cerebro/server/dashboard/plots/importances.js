@@ -1,6 +1,6 @@
 // Each parameter's share in what made trials good.
 
-import { clipped } from "../format.js";
+import { abridged } from "../format.js";
 import { h } from "../vendor/preact.mjs";
 import { card, note } from "../views/parts.js";
 import { Plot, axis, placeholder, themed } from "./plot.js";
@@ -19,9 +19,9 @@ export function importances(page) {
   const label = sharesOf(page)
     .map(([name, share]) => `${name} ${rounded(share)}`)
     .join(", ");
-  const lacking = page.importances
-    ? "They need trials that differ in their parameters and scores."
-    : "Working them out…";
+  let lacking = "They need trials that differ in their parameters and scores.";
+  if (!page.importances) lacking = "Working them out…";
+  if (!page.mode) lacking = "Choose which way this metric is better.";
   return card(
     "importances",
     "Importances",
@@ -33,10 +33,12 @@ export function importances(page) {
 
 function configure(page) {
   const shares = sharesOf(page);
+  const names = shares.map(([name]) => name);
+  const cuts = abridged(names, 18);
   return {
     type: "bar",
     data: {
-      labels: shares.map(([name]) => clipped(name, 18)),
+      labels: names.map((name) => cuts.get(name)),
       datasets: [
         {
           data: shares.map(([, share]) => share),

@@ -3,7 +3,7 @@
 // Chart.js lays out the axes. The lines are painted here, since thousands of datasets would be
 // slow.
 
-import { clipped, counted, describe, nameLines } from "../format.js";
+import { abridged, counted, describe, nameLines } from "../format.js";
 import { go, pick } from "../state/address.js";
 import { ranked } from "../state/fields.js";
 import { withTerms } from "../state/filter.js";
@@ -27,11 +27,13 @@ export class Parallel extends Component {
       beforeDatasetsDraw: (chart, _, { paint }) => paint(chart),
       descriptors: { _scriptable: false },
     };
+    const titles = axes.map(({ field }) => nameLines(field.name));
+    const cuts = abridged(titles.flat(), 13);
     const paint = (chart) => (this.painted = paintLines(chart, page, axes));
     return {
       type: "line",
       data: {
-        labels: axes.map(({ field }) => nameLines(field.name).map((line) => clipped(line, 13))),
+        labels: titles.map((title) => title.map((line) => cuts.get(line))),
         datasets: [],
       },
       options: {
@@ -215,7 +217,8 @@ function paintLines(chart, page, axes) {
   for (const trial of page.trials)
     if (!listed.has(trial)) stroke(lineOf(trial), neutral, 0.12 * thinning(page.trials.length), 1);
   lines.forEach((line, rank) => {
-    const share = page.metric.of(line.trial) === undefined ? 0 : (rank + 1) / lines.length;
+    const isRanked = page.mode && page.metric.of(line.trial) !== undefined;
+    const share = isRanked ? (rank + 1) / lines.length : 0;
     const merit = share ** (3 / thinning(lines.length));
     const strength =
       (page.selected.length ? 0.4 : 1) * (merit + (1 - merit) * 0.4 * thinning(lines.length));

@@ -12,7 +12,8 @@ export class Refusal extends Error {
   }
 }
 
-export const keepToken = (token) => localStorage.setItem(TOKEN, token.replace(/[^!-~]/g, ""));
+// A token is this tab's alone until the server has taken it, so an old link signs no tab out.
+export const offerToken = (token) => sessionStorage.setItem(TOKEN, token.replace(/[^!-~]/g, ""));
 
 export const pathOf = (search) => `/${encodeURIComponent(search)}`;
 
@@ -21,13 +22,20 @@ function noReply() {
 }
 
 async function request(path, { key = "", ...options } = {}) {
+  const offered = sessionStorage.getItem(TOKEN);
   const headers = {
-    Authorization: `Bearer ${localStorage.getItem(TOKEN) ?? ""}`,
+    Authorization: `Bearer ${offered ?? localStorage.getItem(TOKEN) ?? ""}`,
     "Content-Type": "application/json",
     "Idempotency-Key": key,
   };
   const reply = await fetch(`api/v1/searches${path}`, { ...options, headers }).catch(noReply);
+  if (offered !== null && (reply.ok || reply.status === 401)) {
+    if (offered === sessionStorage.getItem(TOKEN)) sessionStorage.removeItem(TOKEN);
+    if (!reply.ok) return request(path, { key, ...options });
+    localStorage.setItem(TOKEN, offered);
+  }
   if (reply.ok) return reply;
+  if (reply.status === 401) throw new Refusal(401, "Nothing was done. Sign in, and try it again.");
   if (GATEWAY_STATUSES.includes(reply.status)) noReply();
   const problem = await reply.json().catch(() => ({ detail: `The server said ${reply.status}.` }));
   throw new Refusal(reply.status, problem.detail);

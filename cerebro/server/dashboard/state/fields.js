@@ -1,8 +1,9 @@
 // What can be said of a trial, by name: the columns of the table, and the words of the filter.
 //
-// A field is { name, of(trial) }. `of` gives undefined for a trial that lacks it.
+// A field is { name, of(trial) }. `of` gives undefined for a trial that lacks it. A field may also
+// have a `title`, and a parameter has `brief(trial)`, its value as short text.
 
-import { foldRange, hasFolds, short } from "../format.js";
+import { abridged, foldRange, short } from "../format.js";
 
 // A trial that waits for its searcher is told apart from one that a user has paused.
 export const standing = (trial) => (trial.waiting ? "waiting" : trial.status);
@@ -13,10 +14,21 @@ export const hasSteps = (trial) => trial.plotted_at != null;
 export const ID = { name: "trial", of: (trial) => trial.id };
 export const STATUS = { name: "status", of: standing };
 export const EPOCHS = { name: "epochs", of: (trial) => trial.epochs };
-export const FOLDS = {
+
+const foldsOf = (metric) => ({
   name: "folds",
-  of: (trial) => (hasFolds(trial) ? foldRange(trial).reduce((low, high) => high - low) : undefined),
-};
+  title: `${metric.name} over folds`,
+  of: (trial) => foldRange(trial, metric)?.reduce((low, high) => high - low),
+});
+
+const MOST_LETTERS = 26;
+
+function paramOf(name, key, trials) {
+  const of = (trial) => trial.flat.get(key);
+  const texts = trials.map(of).filter((value) => typeof value !== "number");
+  const cuts = abridged(texts.map(short), MOST_LETTERS);
+  return { name, of, brief: (trial) => cuts.get(short(of(trial))) ?? short(of(trial)) };
+}
 
 // These are of running trials only.
 const whileRunning = (name, key) => ({ name, of: (trial) => trial.progress?.[key] ?? undefined });
@@ -39,28 +51,32 @@ const isNested = (value) =>
   !Array.isArray(value) &&
   Object.keys(value).length > 0;
 
-export function fieldsOf(search, trials) {
+// `chosen` names the metric on show.
+export function fieldsOf(search, trials, chosen) {
   const [metricNames, paramNames] = [new Set([search.metric ?? "score"]), new Set()];
   for (const trial of trials) {
     for (const name in trial.metrics) metricNames.add(name);
     for (const name of trial.flat.keys()) paramNames.add(name);
   }
-  const own = [ID, STATUS, EPOCHS];
-  if (trials.some(hasFolds)) own.push(FOLDS);
-  if (search.status === "running" && trials.some(hasSteps)) own.push(STEPS, RECENT_LOSS, TIME_LEFT);
   const metrics = [...metricNames].map((name) => ({
     name,
     of: (trial) => trial.metrics[name] ?? undefined,
+    isMeasured: true,
   }));
+  const metric = metrics.find(({ name }) => name === chosen) ?? metrics[0];
+  const folds = trials.some((trial) => foldRange(trial, metric)) ? foldsOf(metric) : null;
+  const own = [ID, STATUS, EPOCHS, folds].filter(Boolean);
+  if (search.status === "running" && trials.some(hasSteps)) own.push(STEPS, RECENT_LOSS, TIME_LEFT);
   const taken = new Set([...own, ...metrics].map(({ name }) => name));
-  const params = [...paramNames].map((name) => ({
-    name: taken.has(name) ? `params.${name}` : name,
-    of: (trial) => trial.flat.get(name),
-  }));
+  const params = [...paramNames].map((name) =>
+    paramOf(taken.has(name) ? `params.${name}` : name, name, trials),
+  );
   const all = new Map([...own, ...metrics, ...params].map((field) => [field.name, field]));
   return {
     all,
     metrics,
+    metric,
+    folds,
     params,
     varying: trials.length > 1 ? params.filter(variesAmong(trials)) : params,
   };

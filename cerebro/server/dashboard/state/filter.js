@@ -5,12 +5,16 @@ import { standing } from "./fields.js";
 
 const QUOTED = String.raw`"(?:[^"\\]|\\.)*"`;
 const LIST = String.raw`\[\S*\]|\[[^\]]*\]`;
+const STATUSES = ["pending", "running", "waiting", "paused", "completed", "stopped", "failed"];
+const NAME = String.raw`${QUOTED}|[^\s<>=!"]+`;
+// A comma with spaces parts two values, unless another term follows.
+const COMMA = String.raw`\s*,\s*(?!\s|(?:${NAME})\s*[<>=!]|(?:${STATUSES.join("|")})\b)`;
 const TERM = new RegExp(
-  String.raw`(?<name>${QUOTED}|[^\s<>=!"]+)(?:\s*(?<operator>[<>!=]=|[<>=])\s*(?<values>(?:${QUOTED}|${LIST}|\S)*))?|\S+`,
+  String.raw`(?<name>${NAME})(?:\s*(?<operator>[<>!=]=|[<>=])\s*(?<values>(?:${QUOTED}|${LIST}|${COMMA}|[^\s,])*),?)?|\S+`,
   "g",
 );
-const VALUE = new RegExp(`${QUOTED}|${LIST}|[^,]+`, "g");
-const STATUSES = ["pending", "running", "waiting", "paused", "completed", "stopped", "failed"];
+const VALUE = new RegExp(`${QUOTED}|${LIST}|[^,\\s]+`, "g");
+const FLOAT32_ERROR = 2 ** -22;
 const ORDERS = {
   "<": (a, b) => a < b,
   "<=": (a, b) => a <= b,
@@ -54,8 +58,11 @@ function testOf({ name, operator, values }, fields) {
   if (operator in ORDERS) {
     const limit = parseNumber(values);
     if (Number.isNaN(limit)) throw new Unclear(`${operator} needs a number.`);
-    return (trial) =>
-      typeof field.of(trial) === "number" && ORDERS[operator](field.of(trial), limit);
+    // A framework's 83 of 100 is 0.829999983, and counts as 0.83.
+    const slack = field.isMeasured ? Math.abs(limit) * FLOAT32_ERROR : 0;
+    const near = (value) => !Number.isInteger(value) && Math.abs(value - limit) <= slack;
+    const holds = (value) => ORDERS[operator](near(value) ? limit : value, limit);
+    return (trial) => typeof field.of(trial) === "number" && holds(field.of(trial));
   }
   const tests = values.match(VALUE)?.map(equalityTest);
   if (!tests) throw new Unclear(`${operator} needs a value.`);
@@ -75,7 +82,7 @@ function equalityTest(written) {
   return (value) =>
     typeof value === "number"
       ? [value, short(value), score(value)].map(Number).includes(number)
-      : short(value).toLowerCase() === text;
+      : short(value).toLowerCase() === text || (value === null && text === "none");
 }
 
 function wordTest(word) {

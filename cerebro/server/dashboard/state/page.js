@@ -1,6 +1,6 @@
 // The open search as the user has chosen to see it: all that views and plots draw from.
 
-import { fieldsOf, hasSteps, ranked, sorted } from "./fields.js";
+import { ID, fieldsOf, hasSteps, ranked, sorted } from "./fields.js";
 import { filterOf } from "./filter.js";
 import { PALETTE, marksOf } from "./marks.js";
 import { store } from "./store.js";
@@ -12,8 +12,6 @@ export const STEP_CURVES = new Map([
 ]);
 
 const MOST_CURVES = 30;
-const LOWER_IS_BETTER =
-  /^parameters$|seconds|loss|err|entropy|diverg|hinge|perplex|false_|(^|_)(r?ms[le]?e|map?e)($|_)/i;
 
 // The same object for as long as nothing in it changes; null until the search has been fetched.
 export function currentPage() {
@@ -48,12 +46,11 @@ const pageOf = remembering((search, trials, address, hops, histories, steps, imp
 });
 
 const viewOf = remembering((search, trials, address) => {
-  const fields = fieldsOf(search, trials);
-  const [own] = fields.metrics;
-  const metric = fields.metrics.find(({ name }) => name === address.metric) ?? own;
+  const fields = fieldsOf(search, trials, address.metric);
+  const [{ metric }, [own]] = [fields, fields.metrics];
   const mode =
-    metric === own ? (search.mode ?? "min") : (address.mode ?? likelyMode(metric, search));
-  const sort = fields.all.get(address.sort) ?? metric;
+    metric === own ? (search.mode ?? "min") : (address.mode ?? search.modes[metric.name] ?? null);
+  const sort = fields.all.get(address.sort) ?? (mode ? metric : ID);
   const order = address.order ?? (sort === metric && mode === "max" ? "descending" : "ascending");
   const { passes, problem } = filterOf(address.filter, fields.all);
   const listed = sorted(trials.filter(passes), sort, order === "descending" ? -1 : 1);
@@ -67,7 +64,7 @@ const viewOf = remembering((search, trials, address) => {
   return {
     fields,
     metric,
-    mode, // which way that metric is better
+    mode, // which way that metric is better; null until the user says, if its name does not
     sort,
     order,
     problem, // with the filter
@@ -86,11 +83,6 @@ function curveOf({ curve }, trials) {
   if (!trials.some(hasSteps)) return "epochs";
   if (curve === "epochs" || STEP_CURVES.has(curve)) return curve;
   return trials.some(({ epochs }) => epochs > 1) ? "epochs" : "loss";
-}
-
-function likelyMode({ name }, search) {
-  if (name.replace(/^train_/, "val_") === search.metric && search.mode) return search.mode;
-  return LOWER_IS_BETTER.test(name) ? "min" : "max";
 }
 
 // The featured trials, some that are running, and the head of the table.

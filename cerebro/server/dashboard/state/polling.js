@@ -158,7 +158,7 @@ function getOfTrials({ search }, route, trials, signal) {
 // them.
 async function loadImportances(signal) {
   const page = currentPage();
-  if (!page?.trials.length) return;
+  if (!page?.trials.length || !page.mode) return;
   const [{ name, progress }, metric, mode] = [page.search, page.metric.name, page.mode];
   const known = page.importances;
   if (known && (known.epochs === progress.epochs || Date.now() < known.freshUntil)) return;

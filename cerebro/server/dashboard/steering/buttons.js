@@ -1,7 +1,7 @@
 // Which buttons a search or a trial has.
 
-import { select } from "../state/address.js";
-import { download, pathOf, post } from "../state/api.js";
+import { clipped } from "../format.js";
+import { download, get, pathOf, post } from "../state/api.js";
 import { refresh } from "../state/polling.js";
 import { Component, h } from "../vendor/preact.mjs";
 import {
@@ -16,11 +16,12 @@ import {
 import { toast } from "./toast.js";
 
 const ENDED = ["completed", "stopped", "failed"];
+const WATCHED_S = 120;
 
 // A button that shows when `act` is under way. It is never `disabled`, which would drop the focus.
 class Action extends Component {
-  onClick = async () => {
-    if (this.state.busy) return;
+  onClick = async (event) => {
+    if (this.state.busy || event.detail > 1) return; // a double click acts once
     this.setState({ busy: true });
     try {
       await this.props.act();
@@ -48,6 +49,28 @@ const action = (key, text, act, label) => h(Action, { key, text, act, label });
 
 const posting = (path) => () => post(path).finally(refresh);
 
+// If the cause of its error remains, the page soon looks as it did before, so a toast says why.
+async function resumeSearch({ name, error, progress }) {
+  await posting(`${pathOf(name)}/resume`)();
+  if (!error) return;
+  toast("Trying again…");
+  (async () => {
+    for (let second = 0; second < WATCHED_S; second++) {
+      const now = await get(pathOf(name));
+      if (now.error) return toast(`“${name}” has failed again: ${clipped(now.error, 300)}`);
+      if (now.progress.epochs > progress.epochs || ENDED.includes(now.status)) return;
+      await new Promise((resolve) => setTimeout(resolve, 1000));
+    }
+  })().catch((failure) => toast(failure.message));
+}
+
+async function resumeTrial(page, trial) {
+  await posting(`${trialPath(page, trial)}/resume`)();
+  const { status } = await get(pathOf(page.search.name));
+  if (status === "paused" || status === "failed")
+    toast(`The whole search is ${status}, so trial ${trial.id} goes on once you resume that.`);
+}
+
 // Whether it is paused, or an error broke it off before its end.
 export const canResume = ({ status, error, progress }) =>
   status === "paused" || (Boolean(error) && progress.fraction < 1);
@@ -60,7 +83,7 @@ export function searchButtons(page) {
   return [
     trials.length > 0 && action("add", "Add trial", () => addTrial(page)),
     canResume(search)
-      ? action("pause", "Resume", posting(`${path}/resume`))
+      ? action("pause", "Resume", () => resumeSearch(search))
       : !ended && action("pause", "Pause", posting(`${path}/pause`)),
     (!ended || (canResume(search) && trials.length > 0)) &&
       action("cancel", "Cancel search", () => cancelSearch(page)),
@@ -74,7 +97,7 @@ export function trialButtons(page, trial) {
   const button = (key, text, act) => action(key, text, act, `${text} trial ${trial.id}`);
   return [
     trial.held
-      ? button("pause", "Resume", posting(`${path}/resume`))
+      ? button("pause", "Resume", () => resumeTrial(page, trial))
       : live && trial.status !== "paused" && button("pause", "Pause", posting(`${path}/pause`)),
     live && button("stop", "Stop", () => stopTrial(page, trial)),
     trial.status !== "failed" && button("extend", "Extend", () => extendTrial(page, trial)),
@@ -82,21 +105,18 @@ export function trialButtons(page, trial) {
   ];
 }
 
-// The button for a trial's model. A cross-validated trial has several, so this opens it.
-// It is `brief` where a heading already names the trial.
+// The button for a trial's model. It is `brief` where a heading already names the trial.
 export function modelButton(page, trial, { brief = false } = {}) {
-  const [verb, act] = trial.fold_scores
-    ? ["Open", () => select([trial.id])]
-    : ["Download", () => download(`${trialPath(page, trial)}/model`)];
-  const label = `${verb} trial ${trial.id}`;
-  return action("model", brief ? verb : label, act, label);
+  const label = `Download trial ${trial.id}`;
+  const act = () => download(`${trialPath(page, trial)}/model`);
+  return action("model", brief ? "Download" : label, act, label);
 }
 
-// A button for each model that the trial has.
+// That button, and one for each fold's own model.
 export function downloadButtons(page, trial) {
   const ofFold = (_, fold) =>
     action(fold, `Download fold ${fold}`, () =>
       download(`${trialPath(page, trial)}/model?fold=${fold}`),
     );
-  return trial.has_model && (trial.fold_scores?.map(ofFold) ?? modelButton(page, trial));
+  return trial.has_model && [modelButton(page, trial), trial.fold_scores?.map(ofFold)];
 }

@@ -26,6 +26,7 @@ export function ask({
     signal: withdrawal.signal,
     key: crypto.getRandomValues(new Uint32Array(4)).join("-"),
   };
+  const [titleId, wordsId] = ["title", "words"].map((part) => `${part}-${options.key}`);
   const close = () => dialog.close();
   let waiting = null; // words, while a request is under way
 
@@ -51,8 +52,8 @@ export function ask({
       h(
         "form",
         { onSubmit },
-        h("h2", { id: "dialog-title" }, title),
-        h("p", { id: "dialog-words", class: "note" }, words),
+        h("h2", { id: titleId }, title),
+        h("p", { id: wordsId, class: "note" }, words),
         fields.map(([label, input]) => h("label", {}, h("span", {}, label), input)),
         error && h("p", { class: "error", role: "alert" }, error),
         h("p", { class: "sending", role: "status" }, waiting),
@@ -79,8 +80,8 @@ export function ask({
     restoreFocus();
   };
   addEventListener("hashchange", close); // a form is about the search that was open
-  dialog.setAttribute("aria-labelledby", "dialog-title");
-  dialog.setAttribute("aria-describedby", "dialog-words");
+  dialog.setAttribute("aria-labelledby", titleId);
+  dialog.setAttribute("aria-describedby", wordsId);
   show(null, null);
   dialog.showModal();
 }

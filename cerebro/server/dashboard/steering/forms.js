@@ -1,8 +1,8 @@
 // The forms: what each asks, and what it sends.
 
 import { counted, describe, exact, score } from "../format.js";
-import { linkTo, select } from "../state/address.js";
-import { get, getText, keepToken, pathOf, post } from "../state/api.js";
+import { linkTo, open } from "../state/address.js";
+import { get, getText, offerToken, pathOf, post } from "../state/api.js";
 import { store } from "../state/store.js";
 import { h } from "../vendor/preact.mjs";
 import { ask } from "./dialog.js";
@@ -13,8 +13,9 @@ const MOST_SUGGESTIONS = 12;
 
 export const trialPath = ({ search }, trial) => `${pathOf(search.name)}/trials/${trial.id}`;
 
+// It opens above any other form, which stays as it is.
 export function signIn() {
-  if (document.querySelector("dialog")) return;
+  if (document.querySelector("dialog [name=token]")) return;
   ask({
     title: "Sign in",
     words: "The server printed its token when it started, unless CEREBRO_TOKEN set it.",
@@ -32,7 +33,7 @@ export function signIn() {
     verb: "Sign in",
     cancellable: false,
     async submit(values) {
-      keepToken(values.get("token"));
+      offerToken(values.get("token"));
       await get("?limit=1").catch((error) => {
         throw error.status === 401 ? new Error("That is not this server's token.") : error;
       });
@@ -137,7 +138,7 @@ function askForTrial({ trials }, form, params, moreFields, send) {
       epochs: Number(values.get("epochs")) || null,
     };
     const made = await send(body, values, options);
-    select([made.id]);
+    open(made.id);
     toast(`Trial ${made.id} was created.`);
   }
 

@@ -1,14 +1,20 @@
 // The list of the store's searches.
 
-import { percent, score } from "../format.js";
+import { abridged, percent, score } from "../format.js";
 import { linkTo } from "../state/address.js";
 import { SEARCHES_A_PAGE, refresh } from "../state/polling.js";
 import { update } from "../state/store.js";
 import { h } from "../vendor/preact.mjs";
 import { badge, bar, checkbox, note, pager } from "./parts.js";
 
+const MOST_LETTERS = 23;
+
 export function searches({ searches, address, live }) {
   const { items = [], offset, total } = searches ?? {};
+  const names = abridged(
+    items.map(({ name }) => name),
+    MOST_LETTERS,
+  );
   const change = (changes) => {
     update(changes);
     refresh();
@@ -26,7 +32,7 @@ export function searches({ searches, address, live }) {
     h(
       "ul",
       {},
-      items.map((search) => entry(search, search.name === address.search)),
+      items.map((search) => entry(search, names.get(search.name), search.name === address.search)),
     ),
     total > items.length &&
       pager({ offset, size: SEARCHES_A_PAGE, total }, ["Newer", "Older"], (offset) =>
@@ -35,7 +41,7 @@ export function searches({ searches, address, live }) {
   );
 }
 
-function entry({ name, status, metric, best_score, progress }, isOpen) {
+function entry({ name, status, metric, best_score, progress }, brief, isOpen) {
   const underWay = ["running", "paused"].includes(status);
   const result = best_score != null && `${metric.replace(/^val_/, "")} ${score(best_score)}`;
   return h(
@@ -44,7 +50,8 @@ function entry({ name, status, metric, best_score, progress }, isOpen) {
     h(
       "a",
       { href: linkTo(name), title: name, "aria-current": isOpen ? "page" : null },
-      h("b", {}, name),
+      h("b", { "aria-hidden": brief !== name }, brief),
+      brief !== name && h("span", { class: "unread" }, name),
       note(badge(status), h("span", {}, underWay ? percent(progress.fraction) : result)),
       underWay && bar(progress.fraction),
     ),

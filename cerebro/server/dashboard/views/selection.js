@@ -1,8 +1,8 @@
 // The panel beside the curves: one trial in full, or several side by side.
 
 import { describe, distinctly, exact, score, short, spread, stepsOf, timeLeft } from "../format.js";
-import { select } from "../state/address.js";
-import { FOLDS, ranked, standing, variesAmong } from "../state/fields.js";
+import { open, select } from "../state/address.js";
+import { ranked, standing, variesAmong } from "../state/fields.js";
 import { downloadButtons, modelButton, trialButtons } from "../steering/buttons.js";
 import { h } from "../vendor/preact.mjs";
 import { badge, card, note, scroller, swatch } from "./parts.js";
@@ -13,9 +13,11 @@ export function selection(page, rows) {
   const clear = selected.length
     ? h("button", { class: "small", onClick: () => select([]) }, "Clear selection")
     : note("Tick trials to compare them");
-  return selected.length > 1
-    ? comparison(page, clear)
-    : detail(page, selected[0] ?? trials[rows.ids[0] ?? 0], clear);
+  if (selected.length > 1) return comparison(page, clear);
+  const trial = selected[0] ?? trials[rows.ids[0]];
+  return trial
+    ? detail(page, trial, clear)
+    : card("selection", "No trial", null, note("No trial passes the filter."));
 }
 
 const pairs = (entries) =>
@@ -34,7 +36,10 @@ function detail(page, trial, clear) {
     trial.best_epoch != null && ["best epoch", trial.best_epoch],
     trial.parent != null && ["copy of", `trial ${trial.parent}`],
     ...own(page.fields.metrics, score),
-    ...(trial.fold_scores ?? []).map((value, fold) => [`fold ${fold}`, score(value)]),
+    ...(trial.fold_metrics[page.metric.name] ?? []).map((value, fold) => [
+      `${page.metric.name} of fold ${fold}`,
+      score(value),
+    ]),
   ];
   return card(
     "selection",
@@ -80,7 +85,7 @@ function comparison(page, clear) {
       selected.map((trial, n) => h("td", {}, cell(trial, n))),
     );
   const comparable = new Set(selected.map((trial) => trial.row_set).filter(Boolean)).size < 2;
-  const best = comparable ? metric.of(ranked(selected, metric, mode)[0]) : undefined;
+  const best = comparable && mode ? metric.of(ranked(selected, metric, mode)[0]) : undefined;
   const scores = distinctly(selected.map(metric.of), score);
   const result = (trial, n) =>
     best !== undefined && metric.of(trial) === best
@@ -98,7 +103,16 @@ function comparison(page, clear) {
     fields.params.filter((field) => !differing.includes(field)),
   );
   const titles = selected.map(({ id }) =>
-    h("th", { scope: "col" }, swatch(marks.get(id)), `Trial ${id}`),
+    h(
+      "th",
+      { scope: "col" },
+      h(
+        "button",
+        { "aria-label": `Open trial ${id}`, onClick: () => open(id) },
+        swatch(marks.get(id)),
+        `Trial ${id}`,
+      ),
+    ),
   );
   return card(
     "selection",
@@ -114,7 +128,7 @@ function comparison(page, clear) {
           "tbody",
           {},
           line(metric.name, result),
-          fields.all.has(FOLDS.name) && line(FOLDS.name, spread),
+          fields.folds && line(fields.folds.title, (trial) => spread(trial, metric)),
         ),
         h("tbody", { class: "differences" }, differing.map(difference)),
         h(

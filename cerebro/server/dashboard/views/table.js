@@ -2,7 +2,7 @@
 
 import { count, counted, nameLines, score, short, spread, stepsOf, timeLeft } from "../format.js";
 import { go, pick, toggle } from "../state/address.js";
-import { EPOCHS, FOLDS, ID, RECENT_LOSS, STATUS, STEPS, TIME_LEFT, standing } from "../state/fields.js";
+import { EPOCHS, ID, RECENT_LOSS, STATUS, STEPS, TIME_LEFT, standing } from "../state/fields.js";
 import { ROWS, sortAgain } from "../state/rows.js";
 import { trialButtons } from "../steering/buttons.js";
 import { h } from "../vendor/preact.mjs";
@@ -81,11 +81,14 @@ function columnsOf({ fields, metric, sort }) {
   ];
   return new Map([
     ...metrics.map((field) => [field, (trial) => live("score", score(field.of(trial)))]),
-    ...(fields.all.has(FOLDS.name) ? [[FOLDS, (trial) => live("folds", spread(trial))]] : []),
+    ...(fields.folds ? [[fields.folds, (trial) => live("folds", spread(trial, metric))]] : []),
     [STATUS, (trial) => badge(standing(trial))],
     [EPOCHS, (trial) => live("epochs", `${trial.epochs} / ${trial.target_epochs}`)],
     ...(fields.all.has(STEPS.name) ? progress : []),
-    ...fields.varying.map((field) => [field, (trial) => short(field.of(trial))]),
+    ...fields.varying.map((field) => [
+      field,
+      (trial) => h("span", { title: short(field.of(trial)) }, field.brief(trial)),
+    ]),
   ]);
 }
 
@@ -94,17 +97,21 @@ const stepsBar = (progress) => [
   progress.planned_steps && bar(progress.steps / progress.planned_steps),
 ];
 
-function heading({ sort, order, metric }, field) {
+function heading({ sort, order, metric, mode }, field) {
   const reversed = order === "ascending" ? "descending" : "ascending";
   const onClick = () =>
-    go({ sort: field !== metric && field.name, order: field === sort && reversed, page: null });
+    go({
+      sort: !(mode && field === metric) && field.name,
+      order: field === sort && reversed,
+      page: null,
+    });
   return h(
     "th",
     { key: field.name, scope: "col", "aria-sort": field === sort ? order : null },
     h(
       "button",
       { title: field.name, onClick },
-      nameLines(field.name).map((line) => h("span", {}, line)),
+      nameLines(field.title ?? field.name).map((line) => h("span", {}, line)),
     ),
   );
 }

@@ -1,0 +1,4 @@
+from cerebro.tune.shortcuts import search
+
+__all__ = ["search"]
+__version__: str
