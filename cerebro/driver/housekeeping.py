@@ -16,7 +16,6 @@ from cerebro.storage.search_folder import SearchFolder, folder_names, list_writt
 from cerebro.storage.volumes.base import Entry
 
 _TABLE = re.compile(r"[0-9a-f]{16}(-regrouped)?")
-_OF_SPLITS = r"_cerebro\.json|_cerebro_staging/.+|part-\d{5,}(-\d+)?\.parquet"
 
 
 @dataclass(frozen=True)
@@ -53,14 +52,9 @@ def remove_search(folder: SearchFolder) -> None:
 
 def list_tables(store: OpenStore) -> dict[str, list[Entry]]:
     """By folder, the files of each table that `fit` has prepared."""
-    tables = {}
-    for name in filter(_TABLE.fullmatch, store.folders(store.absolute("data"))):
-        folder, files = store.absolute(f"data/{name}"), []
-        for split in (f"{folder}/train_data", f"{folder}/val_data"):
-            files += _list_split(store, split)
-        if files:
-            tables[folder] = files
-    return tables
+    names = filter(_TABLE.fullmatch, store.folders(store.absolute("data")))
+    folders = (store.absolute(f"data/{name}") for name in names)
+    return {folder: files for folder in folders if (files := _list_table(store, folder))}
 
 
 def find_garbage(store: OpenStore) -> Garbage:
@@ -94,7 +88,7 @@ def free(store: OpenStore, found: Garbage) -> Garbage:
         now = find_garbage(store) if held else found
         tables = {table: now.tables[table] for table in held if table in now.tables}
         for table, files in tables.items():
-            for file in files:  # a manifest comes first, so no search trusts what is left
+            for file in files:
                 store.delete(file.name)
             store.delete_lock(locks[table])
     for table in tables:
@@ -102,16 +96,15 @@ def free(store: OpenStore, found: Garbage) -> Garbage:
     return Garbage(tables, batches, now.obstacle)
 
 
-def _list_split(store: OpenStore, folder: str) -> list[Entry]:
-    """Where a manifest names the Parquet files, any other is the user's, whatever its name."""
-    files, manifest = list_written(store, folder, _OF_SPLITS), Manifest()
-    with suppress(Damaged):
-        manifest = Manifest.read(store, folder)
-    named = {f"{folder}/{file}" for file in manifest.files}
+def _list_table(store: OpenStore, folder: str) -> list[Entry]:
+    """Its files, with the manifests last. A Parquet file that none names is the user's."""
+    splits, names = (f"{folder}/train_data", f"{folder}/val_data"), set()
+    for split in splits:
+        with suppress(Damaged):
+            names.update(map(re.escape, Manifest.read(store, split).files))
+    patterns = "|".join([*names, "_cerebro_staging/.+"]), r"_cerebro\.json"
     return [
-        file
-        for file in files
-        if file.name in named or not (named and file.name.startswith(f"{folder}/part-"))
+        file for own in patterns for split in splits for file in list_written(store, split, own)
     ]
 
 

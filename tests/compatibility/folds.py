@@ -1,4 +1,4 @@
-"""The test of `*_folds_in_format_2`, which each framework's own environment runs."""
+"""The test of `*_folds_in_format_*`, which each framework's own environment runs."""
 
 import json
 import shutil
@@ -9,8 +9,8 @@ from tests.compatibility import program_with_folds
 from tests.compatibility.outcomes import nearly, outcome_of
 
 
-def check_stored_folds_open_and_resume(framework, backend, tmp_path):
-    stored = Path(__file__).with_name(f"{framework}_folds_in_format_2")
+def check_stored_folds_open_and_resume(framework, version, backend, tmp_path):
+    stored = Path(__file__).with_name(f"{framework}_folds_in_format_{version}")
     store = shutil.copytree(stored / "store", tmp_path / "store")
     expected = nearly(json.loads((stored / "expected.json").read_text()))
     builder = program_with_folds.BUILDERS[framework]

@@ -21,9 +21,9 @@ from tests.linear import assert_same_weights
 STORED_BY = "3.11"
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)
+@pytest.fixture(params=["format_1", "format_2", pytest.param("format_3", marks=pytest.mark.slow)])
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
 
 
 @pytest.fixture
@@ -66,8 +66,9 @@ def test_an_interrupted_search_is_found_and_ends_as_an_unbroken_one(backend, sto
     assert set(stored.glob("store/data/*")) == tables
 
 
-def test_a_cross_validation_on_a_frozen_base_opens_and_resumes(backend, tmp_path):
-    check_stored_folds_open_and_resume("keras", backend, tmp_path)
+@pytest.mark.parametrize("version", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_cross_validation_on_a_frozen_base_opens_and_resumes(backend, tmp_path, version):
+    check_stored_folds_open_and_resume("keras", version, backend, tmp_path)
 
 
 @pytest.mark.slow

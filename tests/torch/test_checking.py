@@ -1,14 +1,17 @@
 """Mistakes that are named before a trial's first step, in PyTorch's terms."""
 
+import contextlib
+import io
+
 import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
 from torch import nn
 
-from cerebro.errors import ConfigError, DataError
+from cerebro.errors import ConfigError, DataError, SearchFailed
 from cerebro.torch import Callback
-from cerebro.tune import hp_choice
+from cerebro.tune import GridSearch, hp_choice
 from tests.linear import assert_same_weights
 from tests.models import make_table, search
 from tests.torch import plain
@@ -201,3 +204,28 @@ def test_no_advice_is_in_kerass_terms(backend, store, labels, units, loss):
     with pytest.raises(DataError, match="The labels") as raised:
         search(backend, store, linear(units, loss), data=make_table(30).assign(label=labels * 10))
     assert not [word for word in ("crossentropy", "sparse", "keras") if word in str(raised.value)]
+
+
+def test_a_mismatch_of_the_models_own_layers_is_no_fault_of_the_data(backend, store):
+    def build(params):
+        model = nn.Sequential(nn.Linear(params["inputs"], 8), nn.ReLU(), nn.Linear(9, 1))
+        return make_estimator(model, params, metrics=None, loss=nn.MSELoss())
+
+    grid = GridSearch(backend, store, build, {"inputs": 4}, 1, verbose=0)
+    with pytest.raises(DataError, match="cannot take rows"):
+        grid.debug(make_table(), {"inputs": 3})
+    with pytest.raises(SearchFailed, match=r"(?s)Traceback.*multiplied.*out_features=8.* the last"):
+        grid.fit(make_table())
+
+
+def test_debug_takes_a_few_steps_through_the_users_own_classes(backend, store):
+    class Counting(Callback):
+        def on_step_end(self, step, logs):
+            print("step")
+
+    def build(params):
+        return stateful(params, callbacks=[Counting()], batch_size=4)
+
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        logs = GridSearch(backend, store, build, {}, 9).debug(make_table())
+    assert (printed.getvalue().count("step"), logs["val_loss"] > 0) == (5, True)
