@@ -140,6 +140,7 @@ bench: $(BENCH_VENV)/installed $(TORCH_ENV)/peers .tools/minio/bin/minio
 		'fine_tuning --framework torch --resnet' 'calls --framework torch' fine_tuning.lora slow_link \
 		$(if $(LCBENCH),'quality lcbench $(LCBENCH)' 'quality.fusing $(LCBENCH)') \
 		'quality networks' 'quality lora' $(if $(TASKSET),'quality taskset $(TASKSET)') \
+		$(if $(WINE),'quality.ensembles $(WINE)') \
 		$(if $(BANKING77),'text T $(BANKING77)' 'text T-16 $(BANKING77)') $(if $(GSM8K),'text G $(GSM8K)'); do \
 		PYTHONPATH=$(CURDIR):$(abspath $(TORCH_ENV))/peers LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
 			$(TORCH_ENV)/bin/python -m benchmarks.$$run || exit; \
