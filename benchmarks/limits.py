@@ -26,6 +26,14 @@ SHARED = reduce(lambda value, _: [value, value], range(30), 1)
 CASES["a constant of 2**30 values"] = ({"p": SHARED}, [1.0, 2.0])
 
 
+def build(params):
+    import keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
 @contextmanager
 def timing(title):
     started = time.perf_counter()
@@ -44,5 +52,5 @@ with tempfile.TemporaryDirectory() as folder:
         LocalBackend(1).prepare_data(folder, path, 0.5)
 for title, (space, features) in CASES.items():
     with tempfile.TemporaryDirectory() as store, timing(title):
-        search = GridSearch(LocalBackend(1), store, lambda params: None, space, 1, verbose=0)
+        search = GridSearch(LocalBackend(1), store, build, space, 1, verbose=0)
         search.fit(pa.table({"features": features, "label": [0, 1]}))

@@ -1,6 +1,6 @@
 """Where TensorFlow's loops of steps are compiled by XLA without `jit_compile=True`.
 
-The rules come from measurements, which docs/performance.md gives. They read no clock, no count of
+The rules come from measurements, in docs/developing/benchmarks.md. They read no clock, no count of
 workers and no limit that a later run may raise, since XLA rounds in its own way, and a resumed or
 replayed trial must round as it first did.
 """

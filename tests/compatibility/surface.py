@@ -26,6 +26,7 @@ from cerebro.server.admission import Admission
 from cerebro.server.app import create_app
 from cerebro.space.dimensions import Choice, Range
 from cerebro.tune import load_result
+from cerebro.tune.ensembles.model import Ensemble
 from cerebro.tune.judging.evaluation import Comparison
 from cerebro.tune.live import LiveSearch
 from cerebro.tune.trained import TrainedModel
@@ -36,6 +37,7 @@ GIVEN = (
     CheckReport,
     ColumnSummary,
     Comparison,
+    Ensemble,
     LiveSearch,
     Summary,
     TrainedModel,

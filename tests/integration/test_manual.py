@@ -1,4 +1,4 @@
-"""The Keras code, the commands and the jobs in the manual. `-k nightly.md` runs one page."""
+"""The Keras code, the commands and the jobs in the manual. `-k jobs.md` runs one page."""
 
 import os
 import re

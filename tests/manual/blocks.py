@@ -1,4 +1,4 @@
-"""The code blocks of the README and of docs/. docs/developing.md says how each kind is run."""
+"""The code blocks of the README and of docs/. docs/developing/testing.md says how each runs."""
 
 import linecache
 import re
@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
 README, GUIDE = ROOT / "README.md", ROOT / "docs" / "getting-started.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from cerebro.checks import counted
@@ -159,12 +160,17 @@ class Dialect:
         mark, stop = re.escape(self.separator), len(text)
         field = rf'"(?:[^"]++|"")*+" *+(?=[{mark}\r\n])'
         sound = re.compile(rf'(?:[^"]++|(?<=[^{mark}\r\n])"|{field})*+')
+        strict = rf'^(("([^"]|"")*"|[^"{mark}\r\n]*)[{mark}\r\n])*$'
         while True:
             end = (text.rfind("\n", 0, stop) + 1) or (text.rfind("\r", 0, stop) + 1)
-            found = sound.match(text, 0, end) if self.quoted and '"' in text else None
-            if found is None or found.end() == end:
+            if not self.quoted or '"' not in text:
                 return end
-            stop = found.end()
+            # Arrow's engine is four times as quick, but cannot say where a text goes wrong.
+            if pc.match_substring_regex(text[:end], strict).as_py():
+                return end
+            stop = sound.match(text, 0, end).end()  # type: ignore[union-attr]
+            if stop == end:
+                return end
 
 
 def is_blank(cells: list[str]) -> bool:
