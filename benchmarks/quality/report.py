@@ -74,5 +74,5 @@ def plot(runs, budget, path):
         axes.set(title=f"{workers} workers", xlabel=label)
         axes.grid(alpha=0.3)
     all_axes[0].set(ylabel="Regret, in points of accuracy", ylim=(-1, 14))
-    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=110)

@@ -21,8 +21,8 @@ def test_the_public_names_and_signatures_are_those_that_are_listed():
 def test_no_other_module_declares_public_names():
     files = (ROOT / "cerebro").rglob("*.py")
     declaring = {file.relative_to(ROOT) for file in files if "__all__ =" in file.read_text()}
-    assert {file.parts[1].removesuffix(".py") for file in declaring} == set(surface.MODULES)
-    assert len(declaring) == len(surface.MODULES)
+    modules = sorted(file.parts[1].removesuffix(".py") for file in declaring)
+    assert modules == ["__init__", *surface.MODULES]
 
 
 def test_the_reference_has_every_name_and_each_has_a_docstring():

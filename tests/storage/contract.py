@@ -6,6 +6,8 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -14,9 +16,12 @@ from cerebro import events
 from cerebro.backend import LocalBackend
 from cerebro.data.loading.loader import DataLoader
 from cerebro.data.loading.options import ReadOptions
+from cerebro.driver import housekeeping
 from cerebro.errors import StoreError
 from cerebro.storage import lease, retry, segments
 from cerebro.storage.search_folder import SearchFolder
+from tests.scheduling.test_scheduler import FULL, SPACE
+from tests.simulation import Simulation
 from tests.tables import open_layout, rows_of, view_of
 
 HOLDER = """
@@ -130,6 +135,24 @@ def check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(
         with pytest.raises(StoreError, match="Another process took over"):
             folder.write("file", b"")
     assert list(folder.journal().read()) == theirs
+
+
+def test_a_search_is_removed_and_then_its_table_is_freed(any_store):
+    store, table = any_store, "data/0123456789abcdef"
+    LocalBackend(1).prepare_data(store.nest(table), pd.DataFrame({"x": range(9)}), 0.3)
+    simulation, folder = Simulation(FULL, SPACE, (1, 1)), SearchFolder(store, "s")
+    created = simulation.journal[0]
+    val = replace(created.layout.val, folder=f"{table}/val_data")
+    history = [replace(created, layout=replace(created.layout, val=val)), events.SearchPaused()]
+    with closing(folder.journal()) as journal:
+        for event in history:
+            journal.append([event])
+    folder.write("notes.txt", b"mine")
+    assert housekeeping.free(store, housekeeping.find_garbage(store)).tables == {}
+    assert (list(folder.journal().read()), housekeeping.find_garbage(store).size) == (history, 0)
+    housekeeping.remove_search(folder)
+    assert housekeeping.free(store, housekeeping.find_garbage(store)).size > 0
+    assert store.files(store.prefix_path) == ["runs/s/notes.txt"]
 
 
 def test_a_file_that_does_not_exist_is_not_waited_for(any_store, monkeypatch):
