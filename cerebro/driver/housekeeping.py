@@ -93,6 +93,9 @@ def free(store: OpenStore, found: Garbage) -> Garbage:
             store.delete_lock(locks[table])
     for table in tables:
         store.prune(table)
+    if tables:  # notes may hold their values, and any search can make its own again
+        for note in list_written(store, store.absolute("data/_notes"), r"[0-9a-f]{32}\.json"):
+            store.delete(note.name)
     return Garbage(tables, batches, now.obstacle)
 
 

@@ -68,7 +68,7 @@ def test_removing_and_collecting_leave_only_other_searches_and_the_users_files(
     assert "notes.txt" in command("rm", "gone", "--yes")[1]
     assert table in command("gc")[1]
     assert "Freed" in command("gc", "--yes")[1]
-    assert {file for file in files_of(store) - before if "_notes/" not in file} == mine
+    assert files_of(store) - before == mine
     assert not any(".batches/" in file for file in files_of(store))
     assert load_result(store, "kept", linear).trials == kept.trials
     assert (

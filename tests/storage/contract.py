@@ -140,6 +140,7 @@ def check_a_lease_from_another_machine_expires_and_its_holder_then_cannot_write(
 def test_a_search_is_removed_and_then_its_table_is_freed(any_store):
     store, table = any_store, "data/0123456789abcdef"
     LocalBackend(1).prepare_data(store.nest(table), pd.DataFrame({"x": range(9)}), 0.3)
+    store.delete(store.absolute(f"{table}/data"))  # the notes of that nested store
     simulation, folder = Simulation(FULL, SPACE, (1, 1)), SearchFolder(store, "s")
     created = simulation.journal[0]
     val = replace(created.layout.val, folder=f"{table}/val_data")
