@@ -101,7 +101,7 @@ def free(store: OpenStore, found: Garbage) -> Garbage:
 
 def _list_table(store: OpenStore, folder: str) -> list[Entry]:
     """Its files, with the manifests last. A Parquet file that none names is the user's."""
-    splits, names = (f"{folder}/train_data", f"{folder}/val_data"), set()
+    splits, names = (f"{folder}/train_data", f"{folder}/val_data"), set[str]()
     for split in splits:
         with suppress(Damaged):
             names.update(map(re.escape, Manifest.read(store, split).files))

@@ -56,7 +56,7 @@ def test_a_dry_run_checks_everything_and_writes_nothing(command, tmp_path):
     status, out, _ = command("run", job, "--dry-run")
     assert status == 0
     assert "1,500 training and 500 validation rows" in out
-    assert "27 trials (27 to epoch 1, 9 to epoch 3, 3 to epoch 9): about 63 epochs" in out
+    assert "27 trials (27 to epoch 1, 15 to epoch 3, 5 to epoch 9): about 87 epochs" in out
     assert "trial 19: lr=0.05, width=" in out
     assert not (tmp_path / "experiments").exists()
     assert "return its result" in command("run", "job.toml", "--dry-run", "--name", "monday")[1]
@@ -92,7 +92,8 @@ def test_a_bad_job_still_gives_json(tmp_path):
 def test_show_lists_searches_and_ranks_trials(command, ran):
     best = json.loads(ran[1].stdout)
     assert command("show", "experiments")[1].splitlines()[2].split()[:2] == ["monday", "completed"]
-    assert json.loads(command("show", "experiments", "--json")[1]) == [best]
+    (listed,) = json.loads(command("show", "experiments", "--json")[1])
+    assert (listed.pop("bytes") > 0, listed) == (True, best)
     assert command("show", "experiments", "monday")[1].splitlines()[3].split()[0] == str(
         best["best_trial"]
     )

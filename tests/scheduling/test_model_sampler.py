@@ -61,13 +61,15 @@ def test_it_finds_slow_starters_that_plain_halving_drops():
     assert best(MODEL) < 0.1 < best("asha")
 
 
-def test_of_two_equal_trials_the_one_that_is_still_gaining_goes_on():
+def test_a_trial_goes_on_for_its_score_or_for_its_trend():
     def objective(params, epochs):
-        return 0.5 + params["x"] / 100 * (epochs == 1)
+        return params["x"] if epochs == 1 else params["x"] / 100
 
-    trials = simulate(objective, 24).run().trials
-    second, third = ([t.params["x"] for t in trials if len(t.epochs) == n] for n in (3, 9))
-    assert mean(third) > mean(second)
+    def go_on(kind):
+        trials = simulate(objective, 24, kind).run().trials
+        return [trial.params["x"] for trial in trials if len(trial.epochs) >= 9]
+
+    assert min(go_on(MODEL)) <= max(go_on("asha")) < 0.5 < max(go_on(MODEL))
 
 
 def test_trials_that_only_retrace_another_do_not_go_on():
