@@ -261,6 +261,7 @@ class GridGrown(Event):
 
     fingerprint: dict[str, str]  # all parts of the space's, and the objects'
     points: tuple[Point, ...]
+    params: tuple[dict[str, Any], ...]  # in which an object may have another index
 
 
 @dataclass(frozen=True)

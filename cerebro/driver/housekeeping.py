@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 from cerebro.data.prepare.manifests import Manifest
+from cerebro.data.prepare.prepared import USED_ELSEWHERE
 from cerebro.errors import Damaged, StoreError, Untimely
 from cerebro.events import SearchCreated, TableReplaced
 from cerebro.storage.open_store import OpenStore
@@ -121,7 +122,8 @@ def _find_unused_tables(store: OpenStore) -> dict[str, list[Entry]]:
             if isinstance(event, SearchCreated | TableReplaced):
                 used = store.absolute(event.layout.val.folder).rpartition("/")[0]
         tables.pop(used or "", None)
-    return tables
+    unseen = {table for table in tables if store.exists(f"{table}/train_data/{USED_ELSEWHERE}")}
+    return {table: files for table, files in tables.items() if table not in unseen}
 
 
 def _is_starting(folder: SearchFolder) -> bool:

@@ -22,11 +22,10 @@ from cerebro.driver.requirements import (
     check_epochs_per_pass,
     fault_in_own_columns,
 )
-from cerebro.driver.resuming.fingerprints import TABLE
 from cerebro.driver.resuming.locking import LockedSearch, is_finished, record
 from cerebro.driver.worker_group import WorkerGroup
 from cerebro.errors import CerebroError, ConfigError, DamagedData, DataError, SearchFailed
-from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings, TableReplaced
+from cerebro.events import EarlierTrial, Limits, SearchCreated, Settings
 from cerebro.layout import column_names
 from cerebro.scheduling.discards import plan_discards
 from cerebro.scheduling.policies.base import Policy
@@ -78,8 +77,6 @@ def run(
     is paused, so the run does that itself. `resamples` is as in `SearchSpec`.
     """
     engine, folder, state = request.engine, locked.folder, locked.stored
-    if state and (moved := provider.replace_table(state)):
-        record(folder, state, TableReplaced({TABLE: fingerprint[TABLE]}, moved, by_user=True))
     if state and (is_resting(state, action_queue) or is_finished(state, request.limits)):
         provider.confirm(state)
         if discarded := plan_discards(state, request.keep_models):

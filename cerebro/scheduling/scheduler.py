@@ -340,6 +340,10 @@ class Scheduler:
         for trial in state.trials:
             if trial.stage == "paused":
                 self._record(events.TrialStopped(trial.id, "unpromoted"))
+        if not (state.active or state.cancelled or self._out_of_time):
+            for leader, *_ in state.rankings(with_discarded=True).values():
+                if leader.is_discarded and leader.extendable:  # those that beat it have got worse
+                    self._record(events.TrialExtended(leader.id, len(leader.epochs)))
         if state.active:
             return
         if not state.rankings() and not state.cancelled:

@@ -232,9 +232,9 @@ class SearchState:
     def _relocate(self, grown: events.GridGrown) -> None:
         kept = {k: v for k, v in self.fingerprint.items() if not k.startswith("space:")}
         self.fingerprint, self.drawn_before_growth = kept | grown.fingerprint, len(self.searched)
-        for trial, point in zip(self.trials, grown.points, strict=True):
+        for trial, point, params in zip(self.trials, grown.points, grown.params, strict=True):
             for record in filter(None, (trial, trial.fallback)):
-                record.point = point
+                record.point, record.params = point, params
         self.indexes.clear()
 
     def count_all_epochs(self, trial: TrialRecord) -> int:

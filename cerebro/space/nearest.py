@@ -76,8 +76,17 @@ def _option(node: Choice, path: str, value: Any, name: str) -> Nearest:
     possible = [n for n, each in enumerate(found) if not any(t.endswith(_FIXED) for t in each.lost)]
     if not possible:
         return Nearest({}, [f'"{name or "the space"}" has lost an option, and is drawn anew'], True)
-    index = min(possible, key=lambda n: len(found[n].lost))
+    place = _find_place(value)  # which alone tells apart objects of one name, such as lambdas
+    index = min(possible, key=lambda n: (len(found[n].lost), n != place))
     return Nearest({path: index, **found[index].point}, found[index].lost, found[index].moved)
+
+
+def _find_place(value: Any) -> int | None:
+    """The index of the option that an object within `value` came from."""
+    if isinstance(value, Mapping | list | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return next((place for place in map(_find_place, parts) if place is not None), None)
+    return value.index if isinstance(value, Opaque) else None
 
 
 def _at(path: str, place: float, moved: bool, name: str) -> Nearest:

@@ -13,6 +13,7 @@ from functools import cached_property
 
 from cerebro.driver.actions import ActionQueue, Dismissed, steer_stored
 from cerebro.driver.follower import Follower
+from cerebro.driver.resuming.fingerprints import refuse_changes
 from cerebro.driver.resuming.locking import lowered
 from cerebro.errors import Preempted, Untimely
 from cerebro.events import Event
@@ -79,6 +80,8 @@ class Background:
             yield None
             return
         with self._follower.look() as state:
+            if state:  # another run may have overwritten it, or moved its trials to a larger grid
+                refuse_changes(state.name, self.launch.fingerprint.describe_changes(state))
             yield state
 
     def act(self, action: Action) -> list[Event]:

@@ -10,8 +10,8 @@ from cerebro.backend.base import Backend
 from cerebro.driver.actions import ActionQueue
 from cerebro.driver.interrupts import interruptible
 from cerebro.driver.providers import DataProvider, FromStored
-from cerebro.driver.resuming.fingerprints import Fingerprint, refuse_changes
-from cerebro.driver.resuming.locking import is_finished, lock_search
+from cerebro.driver.resuming.fingerprints import TABLE, Fingerprint, refuse_changes
+from cerebro.driver.resuming.locking import is_finished, lock_search, record
 from cerebro.driver.resuming.rebuilding import (
     describe_testimony,
     examine_on_worker,
@@ -21,7 +21,7 @@ from cerebro.driver.resuming.rebuilding import (
 )
 from cerebro.driver.run import Request, is_resting, run
 from cerebro.driver.worker_group import WorkerGroup
-from cerebro.events import Event
+from cerebro.events import Event, TableReplaced
 from cerebro.layout import Layout
 from cerebro.scheduling.state import SearchState
 from cerebro.storage.migrations import searches
@@ -128,7 +128,7 @@ class Launch:
         folder: SearchFolder,
         stored: SearchState,
     ) -> SearchState:
-        """Check that the builder builds what it did, and migrate a search of an earlier format."""
+        """Check what the builder builds and the table holds, and migrate an earlier format."""
         request, setup, parts = self.request, self.setup, self.fingerprint.parts
         spec = replace(make_spec(stored, self.packed, tuple(setup)), datasets=self.datasets)
         resting = is_resting(stored, action_queue)
@@ -146,8 +146,12 @@ class Launch:
                 folder, stored, request, self.code, parts, provider, open_provider, start
             )
             if not (resting or is_finished(stored, request.limits)):
-                return migration.carry_out(is_named=self.name is not None)
-            migration.check()
+                stored = migration.carry_out(is_named=self.name is not None)
+            else:
+                migration.check()
+        if moved := provider.replace_table(stored):
+            table = {TABLE: provider.fingerprint()[TABLE]}
+            record(folder, stored, TableReplaced(table, moved, by_user=True))
         return stored
 
     def _is_sure_to_train(self) -> bool:

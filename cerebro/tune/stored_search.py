@@ -86,7 +86,11 @@ class StoredSearch:
     def artifact(self, state: SearchState, trial: TrialRecord) -> ModelArtifact:
         """Read a trial's trained model from the store. Raises a ConfigError if it has none."""
         pairs = zip(trial.models, self.open_models(state, trial), strict=True)
-        return ModelArtifact.weigh_equally([self._read_member(state, *pair) for pair in pairs])
+        try:
+            return ModelArtifact.weigh_equally([self._read_member(state, *pair) for pair in pairs])
+        except Damaged:
+            self._require_current(state, trial)
+            raise
 
     def open_models(self, state: SearchState, trial: TrialRecord) -> list[StoredModel]:
         """Finds the folder of each of a trial's models. Raises a ConfigError if it has none."""
@@ -98,13 +102,8 @@ class StoredSearch:
         if not trial.is_stored:
             why = f": {trial.error}" if trial.error else ", and has stored no model."
             raise ConfigError(f"Trial {trial.id} is {state.get_status(trial)}{why}")
-        if any(
-            not self.folder.exists(str(m.folder)) and self._is_outdated(m) for m in trial.models
-        ):
-            raise ConfigError(
-                f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has '
-                "been run again since this result was made. Use the newer result."
-            )
+        if not all(self.folder.exists(str(model.folder)) for model in trial.models):
+            self._require_current(state, trial)
         return [StoredModel(self.folder, str(m.folder), m.checksums) for m in trial.models]
 
     def _read_member(self, state: SearchState, model: ModelRecord, stored: StoredModel) -> Member:
@@ -148,12 +147,17 @@ class StoredSearch:
             _log.warning("%s Meanwhile the model's own file is used.", member.damage)
         return replace(member, model_file=content)
 
-    def _is_outdated(self, model: ModelRecord) -> bool:
-        """Whether the journal has moved on from this record's model."""
+    def _require_current(self, state: SearchState, trial: TrialRecord) -> None:
+        """Refuses a record from whose models the journal has moved on."""
         now = SearchState.fold(self.folder.journal().read())
-        if now is None or model.trial >= len(now.trials):
-            return True
-        return now.get_model(model.key).folder != model.folder
+        if now and now.created_at == state.created_at and trial.id < len(now.trials):
+            later = now.trials[trial.id].finished
+            if later and [m.folder for m in later.models] == [m.folder for m in trial.models]:
+                return
+        raise ConfigError(
+            f'Trial {trial.id}\'s model is no longer in the store, since "{state.name}" has been '
+            "run again or removed since this result was made. Use the newer result."
+        )
 
 
 def _build_initial_weights(member: Member, layout: Layout) -> list[Array]:

@@ -122,3 +122,9 @@ def test_a_reader_among_the_batches_goes_on_in_the_copy_and_damage_is_told(store
     faults.flip(folder.path("journal/00000000.joined"))
     with pytest.raises(Damaged, match="joined is damaged"):
         load_result(store, "s")
+
+
+def test_a_table_of_a_search_that_lies_elsewhere_is_kept(numpy_backend, store, command, tmp_path):
+    other = OpenStore(store.prefix_path, runs_path=tmp_path / "elsewhere")
+    search(numpy_backend, other, linear, None, 1, make_table())
+    assert command("gc", "--yes") == (0, "There is nothing to free.\n")

@@ -2,7 +2,7 @@ import pytest
 
 from cerebro.errors import ConfigError
 from cerebro.storage.search_folder import SearchFolder
-from cerebro.tune import ASHASearch, PBTSearch, hp_choice, hp_loguniform
+from cerebro.tune import ASHASearch, GridSearch, PBTSearch, hp_choice, hp_loguniform
 from tests.linear import assert_same_weights, fit_per_partition, linear, native
 from tests.models import search
 
@@ -44,3 +44,17 @@ def test_a_searcher_keeps_what_it_may_still_need(numpy_backend, prepared, kind):
         result = searcher.fit_on_prepared_data()
         assert not any(trial.error for trial in result.trials)
         assert trials_with_files(prepared) == {result.best_trial.id} == best_ids(result, 1)
+
+
+def test_a_discarded_trial_that_comes_to_lead_is_trained_again(numpy_backend, prepared):
+    def spoil(model, epoch, logs):
+        model.weights = [weight * (-1) ** epoch for weight in model.weights]
+
+    def build(params):
+        return linear(params, on_epoch_end=spoil)
+
+    options = {"keep_models": 1, "verbose": 0}
+    live = GridSearch(numpy_backend, prepared, build, SPACE, 1, name="s", **options).start()
+    winner, runner_up = live.result().to_pandas()["id"][:2]
+    live.extend(int(winner), 1)
+    assert {live.result().best_trial.id} == trials_with_files(prepared) == {runner_up}

@@ -9,7 +9,7 @@ from cerebro.storage.search_folder import SearchFolder
 from cerebro.storage.volumes.local import LocalVolume
 from cerebro.tracking import Logger
 from cerebro.tune import GridSearch, hp_choice, hp_quniform, load_result
-from tests.linear import assert_sequential, linear
+from tests.linear import assert_sequential, linear, native
 from tests.models import make_table, search
 
 
@@ -40,6 +40,7 @@ def test_a_grid_that_gains_values_trains_only_its_new_points(numpy_backend, prep
         t.params for t in second.trials
     ]
     assert run(lr=hp_choice([0.05, 0.3, 0.1]), width=hp_quniform(1, 2, 1))[1] == []
+    assert run(width=hp_quniform(1, 2, 1), lr=hp_choice([0.05, 0.3, 0.1]))[1] == []
     with pytest.raises(ConfigError, match="the search space"):
         run(lr=hp_choice([0.05, 0.3, 0.2, 0.4]), width=hp_quniform(1, 2, 1))
 
@@ -69,8 +70,9 @@ def test_an_added_trial_moves_along_and_an_old_handle_cannot_steer(numpy_backend
     live.result()
     grown = search(numpy_backend, prepared, linear, {"lr": hp_choice([0.2, 0.1])}, 1, name="s")
     assert [trial.params["lr"] for trial in grown.trials] == [0.1, 0.7, 0.2]
-    with pytest.raises(ConfigError, match="the search space"):
-        live.add({"lr": 0.1})
+    for use in (live.result, lambda: live.trials, lambda: live.add({"lr": 0.1})):
+        with pytest.raises(ConfigError, match="the search space"):
+            use()
 
 
 def test_overwrite_replaces_only_a_search_that_differs_and_only_with_sound_data(
@@ -88,6 +90,18 @@ def test_overwrite_replaces_only_a_search_that_differs_and_only_with_sound_data(
     assert load_result(store, "s").trials == first.trials
     assert [trial.params for trial in run([0.3]).trials] == [{"lr": 0.3}]
     assert (store.files(folder.path("trials/1")), folder.read("notes.txt")) == ([], b"mine")
+    with pytest.raises(ConfigError, match="has been run again"):
+        native(first.trials[0])
+
+
+def test_overwrite_covers_a_column_that_only_trials_read(numpy_backend, store):
+    def build(params):
+        return linear(params, feature_columns=["other"])
+
+    tables = [make_table().assign(other=make_table(seed=n)["features"]) for n in (1, 2)]
+    options = {"name": "s", "overwrite": True}
+    first, second = (search(numpy_backend, store, build, None, 1, t, **options) for t in tables)
+    assert first.best_score != second.best_score
 
 
 def test_a_store_that_is_mounted_read_only_is_not_waited_for(numpy_backend, store, monkeypatch):

@@ -96,3 +96,8 @@ def test_nested_parameters_find_their_nearest_point():
     )
     point, lost, moved = nearest_point(space, {"opt": {"name": "lion"}, "act": "relu", "width": 41})
     assert (point, len(lost), moved) == ({"width": 48}, 3, True)
+
+
+def test_objects_of_one_name_are_told_apart_by_their_places():
+    space = Space({"scale": hp_choice([{"by": lambda x, n=n: x * n} for n in range(3)])})
+    assert nearest_point(space, space.stored_params({"scale": 1})).point == {"scale": 1}

@@ -16,6 +16,9 @@ from cerebro.errors import Damaged, DamagedData, DataError
 from cerebro.layout import FileVersion, Split, SplitColumns
 from cerebro.storage.open_store import OpenStore
 
+USED_ELSEWHERE = "_cerebro_used_elsewhere"
+"""Marks a cache for a search with a `runs_path` of its own, which `cerebro gc` cannot see."""
+
 _STAGING = "_cerebro_staging"
 
 _log = logging.getLogger("cerebro")
@@ -53,6 +56,8 @@ class PreparedData:
     def ensure(self, source: Source, options: PrepareOptions, run: Map) -> tuple[Split, Split]:
         """The splits of a cache, which is written first unless it is there and whole."""
         with self._lock():
+            if self.store.runs_path != self.store.absolute("runs"):
+                self.store.write(f"{self.train}/{USED_ELSEWHERE}", b"")
             try:
                 if all(Manifest.read(self.store, f).whole for f in self._folders):
                     return self.splits(1, run)

@@ -51,7 +51,8 @@ def plan_growth(stored: SearchState, fingerprint: Fingerprint, space: Space) -> 
             return None
         points.append(found[-1] if trial.added else found.pop())
     parts = {key: new[key] for key in new if key.partition(":")[0] == "space"}
-    return GridGrown(parts | {_OBJECTS: json.dumps(new_objects)}, tuple(points), by_user=True)
+    parts[_OBJECTS], params = json.dumps(new_objects), tuple(map(space.stored_params, points))
+    return GridGrown(parts, tuple(points), params, by_user=True)
 
 
 def _identify(params: dict[str, Any], point: Point, objects: dict[str, str]) -> str:
@@ -62,12 +63,12 @@ def _identify(params: dict[str, Any], point: Point, objects: dict[str, str]) -> 
         choices = ((point.get("/".join(steps[:n])), step) for n, step in enumerate(steps))
         return all(chosen is None or str(chosen) == step for chosen, step in choices)
 
-    return repr((_drop_indices(params), [objects[path] for path in objects if is_chosen(path)]))
+    return repr((_drop_indices(params), [objects[p] for p in sorted(objects) if is_chosen(p)]))
 
 
 def _drop_indices(value: Any) -> Any:
     if isinstance(value, dict):
-        return [(_drop_indices(key), _drop_indices(each)) for key, each in value.items()], dict
+        return sorted(map(_drop_indices, value.items()), key=repr), dict
     if isinstance(value, list | tuple):
         return type(value)(map(_drop_indices, value))
     return Opaque(value.name) if isinstance(value, Opaque) else value

@@ -1,9 +1,10 @@
 """Locking a search in a store for one run: a new search, or a stored one that may be resumed."""
 
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from cerebro.driver.resuming.fingerprints import (
@@ -20,6 +21,8 @@ from cerebro.scheduling.state import SearchState
 from cerebro.space.tree import Space
 from cerebro.storage.open_store import OpenStore
 from cerebro.storage.search_folder import SearchFolder, search_names
+
+_log = logging.getLogger("cerebro")
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,13 @@ def lock_search(
         if stored and not starts_afresh(stored):
             if growth := plan_growth(stored, fingerprint, space):
                 stored.apply(growth)
-            with suppress(OtherSearch) if overwrite else nullcontext():
+            try:
                 check_resumable(stored, fingerprint, limits)
                 resumed = take_up(folder, stored)
+            except OtherSearch as other:
+                if not overwrite:
+                    raise
+                _log.warning("%s. So it is overwritten.", str(other).partition(". To resume")[0])
             if resumed and growth:
                 record(folder, resumed, growth)
         yield LockedSearch(folder, resumed)

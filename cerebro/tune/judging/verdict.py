@@ -22,6 +22,12 @@ def warn_if_meaningless(state: SearchState) -> None:
     score = ranking[0].score if ranking else None
     if score is None:
         return
+    if ranking[0].is_discarded:
+        _log.warning(
+            "Trial %d now has the best score, but keep_models has taken its model, so it cannot "
+            "win. result.replay(%d) trains it again.",
+            *(ranking[0].id, ranking[0].id),
+        )
     if len(ranking) > 1 and math.isclose(score, ranking[-1].score or 0, rel_tol=1e-6):
         _log.warning(
             "All %d trials tie, at %s %#.4g, so trial %d wins only by coming first. Use more "
