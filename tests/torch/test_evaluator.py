@@ -172,3 +172,17 @@ def test_a_scorers_predict_gets_a_data_sets_items(backend, store):
     assert result.compare(0, 1).difference == pytest.approx(good.score - bad.score)
     values = result.evaluate(items).set_index("metric")["value"]
     assert values["hits"] == pytest.approx(values["accuracy"])
+
+
+def test_rows_with_more_tags_than_any_in_training_are_scored_whole(backend, store):
+    def build(params):
+        model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3))
+        return make_estimator(model, params, loss=nn.CrossEntropyLoss(), metrics=None)
+
+    words, tags = [[1, 2, 3, 4], [5, 6]], [[0, 1, 2, 0], [1, 2]]
+    table = pd.DataFrame({"features": words * 8, "label": tags * 8})
+    result = search(backend, store, build, None, 1, table)
+    long = pd.DataFrame({"features": [[1, 2] * 10, [3]], "label": [[0, 1] * 10, [2]]})
+    ids, labels = (torch.tensor([*long[name][0], *long[name][1]]) for name in long)
+    loss = nn.functional.cross_entropy(result.torch()(ids), labels).item()
+    assert result.evaluate(long).value[0] == pytest.approx(loss, rel=1e-5)

@@ -103,7 +103,7 @@ class Pools:
                 results.append(pool.get_results())
         except EmptyResultError:
             pass
-        except ChildProcessError:
+        except (ChildProcessError, RuntimeError):  # the second, if a dead process takes no order
             _stop(pool)
             return None
         if self._in_processes:

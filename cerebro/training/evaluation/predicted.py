@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,33 @@ def joined(parts: Sequence[Predicted]) -> Predicted:
     counts = [part.rows if part.other_count is None else part.other_count for part in parts]
     losses = [part.other_loss * count for part, count in zip(parts, counts, strict=True) if count]
     other_loss = sum(losses) / sum(counts) if losses else math.nan
-    nests = concatenate_leaves([part.nests for part in _pad_tokens(parts)])
+    parts = _pad_tokens(parts) if parts[0].counted is None else _pad_steps(parts)
+    nests = concatenate_leaves([part.nests for part in parts])
     return Predicted(rows, **nests, other_loss=other_loss, other_count=sum(counts))
+
+
+def _pad_steps(parts: Sequence[Predicted]) -> Sequence[Predicted]:
+    """Gives parts with ragged labels the steps of the longest. The added ones do not count."""
+
+    def pad(name: str, own: Array, *every: Array) -> Array:
+        shape = np.max([each.shape[1:] for each in every], axis=0)
+        more = [
+            (0, 0),
+            *((0, most - size) for most, size in zip(shape, own.shape[1:], strict=True)),
+        ]
+        if name in ("outputs", "logits"):  # which stay values that a loss can take
+            return np.pad(own, more, "edge")
+        mark = PADDING if own.dtype.kind == "i" else math.nan
+        return np.pad(own, more, constant_values=mark if name == "labels" else 0)
+
+    shapes = [mapped(lambda leaf: leaf.shape[1:], part.counted) for part in parts]
+    if all(shape == shapes[0] for shape in shapes):
+        return parts
+    every = {name: [part.nests[name] for part in parts] for name in parts[0].nests}
+    return [
+        replace(part, **{n: mapped(partial(pad, n), part.nests[n], *every[n]) for n in every})
+        for part in parts
+    ]
 
 
 def _pad_tokens(parts: Sequence[Predicted]) -> Sequence[Predicted]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from cerebro.training.built_trial import BuiltTrial
 
-_FIRST_ROWS, _MOST_ROWS, _GROWTH = 4, 1024, 16
-_ENOUGH_S = 0.01  # for a call's own cost to count little
+_ROWS = 8  # so that timing costs a frozen base no more than a check does
+_MOST_CALLS, _ENOUGH_S = 6, 0.02
 
 
 class Speeds:
@@ -26,16 +26,12 @@ class Speeds:
 
 
 def _time_predicting(trial: BuiltTrial, partition: int) -> float:
-    """Predicts ever more copies of some real rows, and gives the least time that one has taken."""
-    arrays = trial.loader.sample(trial.model.view, partition, _FIRST_ROWS)
-    evaluator, rows, least = trial.model.evaluator(), _FIRST_ROWS, np.inf
-    for attempt in range(4):
-        batch = [array[np.arange(rows) % len(array)] for array in arrays]
+    """Predicts one small batch of real rows a few times, and goes by the quickest."""
+    arrays = trial.loader.sample(trial.model.view, partition, _ROWS)
+    batch = [array[np.arange(_ROWS) % len(array)] for array in arrays]
+    evaluator, times = trial.model.evaluator(), list[float]()
+    while len(times) < 2 or (len(times) < _MOST_CALLS and sum(times[1:]) < _ENOUGH_S):
         started = time.perf_counter()
-        evaluator.predict(batch)
-        seconds = time.perf_counter() - started
-        least = min(least, seconds / rows)
-        if seconds > 10 * _ENOUGH_S or (attempt and seconds > _ENOUGH_S and rows > _FIRST_ROWS):
-            break
-        rows = min(rows * _GROWTH, _MOST_ROWS)
-    return float(least)
+        evaluator.predict(batch)  # the first call may compile
+        times.append(time.perf_counter() - started)
+    return min(times) / _ROWS

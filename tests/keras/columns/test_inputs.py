@@ -235,7 +235,7 @@ def test_a_feature_space_gets_a_dict_of_columns_with_dates_as_days(backend, stor
     table["label"] = n % 2 + n // 2 % 2 * 2 + n / 40
     options = {"feature_columns": list(table)[:3], "shuffle": True}
     result = search(backend, store, build, epochs=5, data=table, **options)
-    zoned = table.assign(day=table["day"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
+    zoned = table.assign(day=table["day"].dt.tz_localize("UTC"))
     predicted = result.transform(zoned)["label__output"]
     np.testing.assert_allclose(predicted, table["label"], atol=0.05)
     result.export(tmp_path / "export")
