@@ -18,7 +18,7 @@ FROZEN_FOLDER = "frozen"
 _NAME = re.compile(r"\w[\w\u0300-\u036f .:=+@-]{0,127}")  # macOS writes accents apart
 _RESERVED = "logs"
 _COLON = "%3A"  # HDFS refuses a ":", and no name has a "%"
-_WRITTEN = re.compile(r"(trials/\d+/\.?\d+-\d+\.(?:safetensors|sidecar|model))(?:\..*partial|/.+)?")
+_OF_HOPS = re.compile(r"(trials/\d+/\.?\d+-\d+\.(safetensors|sidecar|model)(\..*partial)?)(/.+)?")
 _MODEL_FILES = (
     r"model\.\w+(\.thin)?|card\.json|pretrained\.zip|adapter/.+"
     r"|(probe|changes|rows|predictions)\.safetensors"
@@ -80,7 +80,14 @@ class SearchFolder:
         self.store.write(self.path(file), content)
 
     def delete(self, file: str) -> None:
-        self.store.delete(self.path(file))
+        """Delete a file, or what Cerebro wrote in a model's folder."""
+        path = self.path(file)
+        if not file.endswith(".model"):
+            self.store.delete(path)
+            return
+        for entry in list_written(self.store, path, _MODEL_FILES):
+            self.store.delete(entry.name)
+        self.store.prune(path)
 
     def list_files(self) -> list[Entry]:
         """The files that Cerebro wrote for it, with their whole paths. The lock is not one."""
@@ -102,10 +109,9 @@ class SearchFolder:
 
     def sweep(self, keep: Collection[str]) -> None:
         """Delete what lost hops left behind. Only names that Cerebro gives are touched."""
-        for file in self.store.files(self.path("trials")):
-            written = _WRITTEN.fullmatch(f"trials/{file}")
-            if written and written[1] not in keep:
-                self.delete(written[0] if file.endswith(".partial") else written[1])
+        found = (_OF_HOPS.fullmatch(f"trials/{f}") for f in self.store.files(self.path("trials")))
+        for file in {written[1] for written in found if written and written[1] not in keep}:
+            self.delete(file)
         for file in self.store.files(self.path(FROZEN_FOLDER)):
             if file.endswith(".partial"):
                 self.delete(f"{FROZEN_FOLDER}/{file}")

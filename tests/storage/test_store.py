@@ -54,11 +54,13 @@ def test_a_name_cannot_leave_its_folder(store, name):
 
 def test_a_sweep_spares_files_in_use_and_files_of_others(store):
     folder = SearchFolder(store, "s")
-    kept = ["0/1-1.sidecar", "0/1-3.model/card.json", "0/notes.txt"]
-    for file in [*kept, "0/1-2.sidecar", "0/.1-4.sidecar.partial", "0/1-5.model/card.json"]:
+    kept = ["0/1-1.sidecar", "0/1-3.model/card.json", "0/1-5.model/notes.md", "0/notes.txt"]
+    lost = ["0/1-2.sidecar", "0/.1-4.sidecar.partial", "0/1-5.model/card.json"]
+    for file in [*kept, *lost, "0/1-6.model/.card.json.partial"]:
         folder.write(f"trials/{file}", b"")
     folder.sweep({"trials/0/1-1.sidecar", "trials/0/1-3.model"})
     assert store.files(folder.path("trials")) == kept
+    assert not folder.exists("trials/0/1-6.model")
 
 
 def test_paths_inside_a_store_survive_its_move(store, tmp_path):

@@ -58,3 +58,12 @@ def test_a_discarded_trial_that_comes_to_lead_is_trained_again(numpy_backend, pr
     winner, runner_up = live.result().to_pandas()["id"][:2]
     live.extend(int(winner), 1)
     assert {live.result().best_trial.id} == trials_with_files(prepared) == {runner_up}
+
+
+def test_a_users_file_in_a_discarded_models_folder_stays(numpy_backend, prepared):
+    search(numpy_backend, prepared, linear, SPACE, name="s")
+    folder = SearchFolder(prepared, "s")
+    [model] = prepared.folders(folder.path("trials/0"))
+    folder.write(f"trials/0/{model}/notes.md", b"mine")
+    search(numpy_backend, prepared, linear, SPACE, name="s", keep_models=1)
+    assert prepared.files(folder.path("trials/0")) == [f"{model}/notes.md"]
