@@ -255,6 +255,11 @@ def test_a_row_that_sums_the_others_is_refused(read, monkeypatch, rows, line):
         read("name,x,y\n" + rows.replace(" ", "\n"), ())
 
 
+def test_a_category_named_average_is_data_though_a_row_of_it_adds_up_by_chance(read):
+    rows = "Good,1 Poor,2 Average,3 Good,4 Average,1 Poor,2 Average,5 Good,1".replace(" ", "\n")
+    assert read(f"quality,rooms\n{rows}\n", ())["rooms"] == [1, 2, 3, 4, 1, 2, 5, 1]
+
+
 def test_grades_and_phone_numbers_are_text(read):
     cells = {"a": ["1", "2-"], "b": ["+4915112345678"] * 2}
     assert read(pd.DataFrame(cells).to_csv(index=False), ()) == cells

@@ -1,5 +1,6 @@
 """Refusing a spreadsheet's rows of totals and averages, which are no data."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -31,13 +32,15 @@ def find_named_rows(cells: pa.Table) -> dict[int, str]:
 def refuse_totals(path: str, named: dict[int, str], rows: int, tables: Iterable[pa.Table]) -> None:
     """Refuses one file's last row if it alone has such a word, and any row that adds up others.
 
-    A row with no such word counts only if it is the last, and is their sum exactly.
+    A row with no such word counts only if it is the last, and is their sum exactly. A word is a
+    category, such as the grade "Average", if most of its rows add up nothing.
     """
-    last, words = rows - 1, list(named.values())
-    if last > 1 and last in named and words.count(named[last]) == 1:
+    last, words = rows - 1, Counter[str | None](named.values())
+    if last > 1 and last in named and words[named[last]] == 1:
         raise _make_error(path, last, named)
     suspects = sorted({*named, last}) if len(named) < _MOST_NAMED else [last]
     own, sums, peaks = _measure(suspects, tables)
+    adding_up = defaultdict(list)
     for number, row in enumerate(suspects):
         enough, tolerance = (2, _ROUNDING) if row in named else (8, 1e-9)
         total, peak = sums.sum(0), peaks[number]
@@ -45,7 +48,11 @@ def refuse_totals(path: str, named: dict[int, str], rows: int, tables: Iterable[
             counted = (own[number] != 0) & (part != 0)
             is_sum = np.isclose(own[number], part, tolerance, 0) & (np.abs(part) > peak)
             if rows > enough and 2 * (is_sum & counted).sum() > counted.sum():
-                raise _make_error(path, row, named)
+                adding_up[named.get(row)].append(row)
+                break
+    for word, found in adding_up.items():
+        if 2 * len(found) >= words[word]:
+            raise _make_error(path, found[0], named)
 
 
 def _measure(suspects: list[int], tables: Iterable[pa.Table]) -> np.ndarray:
