@@ -371,3 +371,11 @@ def test_images_are_refused_rather_than_left_out_or_mislabelled(
         store.write(f"{tmp_path}/pets/{name}", picture() if name.endswith("png") else b"?")
     with pytest.raises(DataError, match=message):
         prepared_rows(numpy_backend, store, Images(tmp_path / "pets"))
+
+
+@pytest.mark.parametrize("name", ["{}.csv", "{}-00000-of-00001.parquet", "{}/part-0.parquet"])
+def test_a_folder_with_training_and_test_files_is_not_one_table(store, tmp_path, name):
+    for split in ("train", "test"):
+        store.write(f"{tmp_path}/both/{name.format(split)}", b"x\n1\n")
+    with pytest.raises(DataError, match="which are splits"):
+        open_rows(store, tmp_path / "both", ColumnRequest((), True))

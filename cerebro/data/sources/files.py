@@ -28,6 +28,7 @@ _ENDINGS: dict[FileFormat, tuple[str, ...]] = {
     "JSON": parsing.ENDINGS,
 }
 _STREAM_LOG = "/_spark_metadata"
+_TRAINING, _HELD_OUT = {"train", "training"}, {"val", "valid", "validation", "dev", "eval", "test"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class TableFiles:
         require_complete(store, path, everything)
         if not names:
             raise DataError(f"{path} holds no Parquet, CSV or JSON files, so the table is empty.")
+        _refuse_splits(path, names)
         taken = set(names)
         strays = (f for f in everything if f not in taken and not hive.is_hidden(f))
         return cls(
@@ -170,6 +172,17 @@ def _refuse_other_formats(store: OpenStore, path: str, files: list[str]) -> None
         raise _needs_its_reader(path, "an Iceberg", reader)
     if 2 * sum(map(is_image, files)) > sum(map(is_data, files)):
         raise DataError(f"{path} holds images. Pass it as Images(path), from cerebro.data.")
+
+
+def _refuse_splits(path: str, names: list[str]) -> None:
+    """Refuses a folder whose files are named as a data set's splits, which must not be mixed."""
+    words = [set(re.findall("[a-z=]+", name.lower())) for name in names]
+    sides = {(bool(each & _TRAINING), bool(each & _HELD_OUT)) for each in words}
+    if sides >= {(True, False), (False, True)}:
+        raise DataError(
+            f"{path} holds {listed(names, 3)}, which are splits, and not parts of one table. Pass "
+            "each by its own path, as in fit(train_path, validation_data=val_path)."
+        )
 
 
 def _needs_its_reader(path: str, kind: str, reader: str) -> DataError:

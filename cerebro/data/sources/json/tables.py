@@ -10,7 +10,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from cerebro.checks import listed
 from cerebro.data.loading import hive
 from cerebro.data.sources.files import TableFiles
 from cerebro.data.sources.json.parsing import RecordBlock, read_blocks
@@ -20,7 +19,6 @@ from cerebro.data.tensors.records import make_json_column
 from cerebro.data.tensors.value_types import ValueTypes
 from cerebro.errors import DataError
 
-_TRAINING, _HELD_OUT = {"train", "training"}, {"val", "valid", "validation", "dev", "eval", "test"}
 _SCALARS = {str: "text", int: "numbers", float: "numbers", bool: "booleans"}
 
 
@@ -29,7 +27,6 @@ def json_tables(files: TableFiles, request: ColumnRequest) -> Iterator[pa.Table]
 
     A key that a record lacks is null there.
     """
-    _refuse_splits(files)
     seen: dict[str, ValueTypes] = defaultdict(ValueTypes)
     for block in _read_all(files, request):
         for name in dict.fromkeys(chain.from_iterable(block.records)):
@@ -88,14 +85,3 @@ def _warn_of_mixture(files: TableFiles, request: ColumnRequest, name: str) -> No
                     stacklevel=1,
                 )
                 return
-
-
-def _refuse_splits(files: TableFiles) -> None:
-    """Refuses a folder whose files are named as a data set's splits, which must not be mixed."""
-    words = [set(re.findall("[a-z=]+", name.lower())) for name in files.names]
-    sides = {(bool(each & _TRAINING), bool(each & _HELD_OUT)) for each in words}
-    if sides >= {(True, False), (False, True)}:
-        raise DataError(
-            f"{files.path} holds {listed(files.names, 3)}, which are splits, and not parts of one "
-            "table. Pass each by its own path, as in fit(train_path, validation_data=val_path)."
-        )
