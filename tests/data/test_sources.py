@@ -21,6 +21,7 @@ from cerebro.data.sources import streams
 from cerebro.data.sources.opening import open_rows
 from cerebro.data.sources.source import ColumnRequest
 from cerebro.errors import DataError
+from cerebro.layout import Column
 from cerebro.tune import Holdout
 from tests.backend.dask_clusters import dask_frame
 from tests.linear import linear
@@ -56,6 +57,13 @@ def test_every_backend_reads_the_same_files(reader, store, tmp_path, names, stra
     rows = prepared_rows(reader, store, files(tmp_path / "t", *names, *strays))
     assert sorted(rows["n"].to_pylist()) == list(range(2 * len(names)))
     assert rows.num_columns == 1 + ("=" in names[0])
+
+
+def test_a_key_is_text_for_a_model_that_was_trained_on_text(store, tmp_path):
+    table = files(tmp_path / "t", "zip=01234/a.parquet")
+    trained = {"zip": Column("zip", "str", (), 0, 0, False)}
+    with closing(open_rows(store, table, ColumnRequest(("zip",), False), trained)) as rows:
+        assert next(rows.tables())["zip"].to_pylist() == ["01234"] * 2
 
 
 def test_keys_have_the_same_values_on_every_backend(reader, store, tmp_path):

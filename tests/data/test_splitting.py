@@ -177,6 +177,16 @@ def test_validation_data_is_all_that_is_validated_on(sides):
         sides(table, KFold(3), validation_data=table)
 
 
+def test_a_validation_file_has_text_where_the_training_table_has(sides, tmp_path):
+    table = table_of()[["id", "label"]].assign(kids="1", season="2010-11", day="31.12.2026")
+    table.loc[0, ["kids", "season"]] = "3+", "2012-13"
+    paths = tmp_path / "a.csv", tmp_path / "b.csv"
+    table[:500].to_csv(paths[0])
+    table[500:].to_csv(paths[1])
+    [(_, val)] = sides(paths[0], validation_data=paths[1], feature_columns=["kids"])
+    assert [val[name][0] for name in ("kids", "season", "day")] == ["1", "2010-11", "2026-12-31"]
+
+
 def test_prepared_data_takes_a_holdout_and_no_folds(tmp_path):
     store, table = LocalStore(tmp_path), table_of()
     assert LocalBackend(2).prepare_data(store, table, Holdout(0.2, time="day")) == (480, 120)

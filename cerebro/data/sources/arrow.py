@@ -27,6 +27,7 @@ from cerebro.data.sources.drift import conform
 from cerebro.data.sources.hashing import column_hashes
 from cerebro.data.sources.opening import Measures, Rows, measure
 from cerebro.data.tensors.decoding import decode, plain, plain_numbers
+from cerebro.data.tensors.times import parse_times
 from cerebro.errors import DataError
 from cerebro.layout import FileVersion
 from cerebro.seeds import derive_seed
@@ -78,6 +79,12 @@ class ArrowSource(source.Source):
                 tables = (pa.concat_tables(spill.tables(edge)) for edge in edges)
                 written[path] = write_buckets(self._store, path, tables, options)
         return written
+
+    def find_texts(self) -> frozenset[str]:
+        first = next(self._rows.tables())
+        columns = zip(first.column_names, first.columns, strict=True)
+        texts = ((n, c) for n, c in columns if plain(c[:1]).type in ("string", "large_string"))
+        return frozenset(name for name, column in texts if parse_times(column) is None)
 
     def close(self) -> None:
         self._rows.close()

@@ -79,9 +79,12 @@ class TableFiles:
 
         return replace(self, names=sorted(self.names, key=key))
 
+    def find_key_types(self, request: ColumnRequest) -> dict[str, str]:
+        types = hive.key_types(self.names, request.requires)
+        return types | dict.fromkeys(request.texts.intersection(types), "string")
+
     def reader(self, request: ColumnRequest) -> ArrowReader:
-        keys = hive.key_types(self.names, request.requires)
-        return ArrowReader(self.store, self.folder or "/", keys)
+        return ArrowReader(self.store, self.folder or "/", self.find_key_types(request))
 
     def stamps(self) -> list[Entry | None]:
         """The size and time of each file."""

@@ -1,6 +1,7 @@
 """Any table that this process can read, as a stream of small Arrow tables."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Rows(Protocol):
 def open_rows(
     store: OpenStore, data: Any, request: ColumnRequest, trained: Mapping[str, Column] | None = None
 ) -> Rows:
-    """Opens a table or a path. A CSV file's columns are read as a model's were `trained`."""
+    """Opens a table or a path. Where files state no types, columns have those in `trained`."""
     kind = kind_of(data)
     if kind == "pandas" and has_sparse_columns(data):
         return SpooledRows(store, dense_slices(data), request)
@@ -53,6 +54,10 @@ def open_rows(
         return SpooledRows(store, DeltaSnapshot(store, delta).tables(request), request)
     if not isinstance(data, CSV) and is_saved_dataset(store, data):
         return SpooledRows(store, saved_tables(store, data), request)
+    trained = trained or {}
+    times = {name for name, each in trained.items() if each.time == "instant" or each.as_time}
+    texts = {name for name, each in trained.items() if each.is_text}
+    request = replace(request, texts=request.texts | texts)
     files = TableFiles.at(store, data)
     files = files.in_natural_order() if request.in_order else files
     stamps = files.stamps()
@@ -61,7 +66,7 @@ def open_rows(
             return SpooledRows(store, json_tables(files, request), request)
         if files.format == "CSV":  # it is read now, and only once
             stated = data if isinstance(data, CSV) else CSV(data)
-            return CSVRows(files, stated, request, trained or {})
+            return CSVRows(files, stated, request, times)
         return ParquetRows(files, request, stamps)
 
 

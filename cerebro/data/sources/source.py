@@ -42,6 +42,9 @@ class ColumnRequest:
     A request that `carries` the other columns hands them back to the user, so none may change or
     be left out. A CSV file's come as "values" where those print as they were written, or all as
     "text". With "text", each required column has such a copy too, named with `AS_WRITTEN`.
+
+    `texts` were text in the training table. CSV and folders' names state no types, so there they
+    stay text, however much they look like numbers or dates.
     """
 
     required: tuple[str, ...]
@@ -50,6 +53,7 @@ class ColumnRequest:
     optional: tuple[str, ...] = ()
     in_order: bool = False
     carries: Literal["values", "text"] | None = None
+    texts: frozenset[str] = frozenset()
 
     def requires(self, name: str) -> bool:
         return name in self._named
@@ -93,6 +97,10 @@ class Source(ABC):
         Returns each by its path. Raises `table_changed` if the rows are not those of `digests`.
         """
 
+    def find_texts(self) -> frozenset[str]:
+        """Finds the columns of text that spells no times. A cluster's table tells of none."""
+        return frozenset()
+
     def close(self) -> None:  # noqa: B027
         """Release whatever was cached or set aside for it."""
 
@@ -112,6 +120,9 @@ class AtVersion(Source):
         self, options: PrepareOptions, train_folder: str, val_folder: str
     ) -> dict[str, FileVersion]:
         return self._rows.write(options, train_folder, val_folder)
+
+    def find_texts(self) -> frozenset[str]:
+        return self._rows.find_texts()
 
     def close(self) -> None:
         self._rows.close()

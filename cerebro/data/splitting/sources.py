@@ -127,9 +127,11 @@ def open_tables(
     source = open_one(data, columns)
     if validation_data is None:
         return source
-    with ExitStack() as on_error, _in_validation_data():
+    with ExitStack() as on_error:
         on_error.callback(source.close)
-        both = TwoTables(source, open_one(validation_data, columns))
+        columns = replace(columns, texts=source.find_texts())
+        with _in_validation_data():
+            both = TwoTables(source, open_one(validation_data, columns))
         on_error.pop_all()
     return both
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 import pyarrow as pa
@@ -20,7 +20,6 @@ from cerebro.data.sources.source import AS_WRITTEN, ColumnRequest
 from cerebro.data.sources.tables import blocks, choose_columns, require_columns
 from cerebro.data.tensors.decoding import plain
 from cerebro.errors import DataError
-from cerebro.layout import Column
 
 _COLUMNS_TO_A_BLOCK, _MOST_BLOCKS = 256, 8  # each column of each chunk has a fixed cost
 
@@ -28,19 +27,19 @@ _COLUMNS_TO_A_BLOCK, _MOST_BLOCKS = 256, 8  # each column of each chunk has a fi
 class CSVRows:
     """The `Rows` of CSV files, which are converted into a scratch file.
 
-    They are read again if a late row changes a column's type. `trained` are a model's columns.
+    They are read again if a late row changes a column's type. A model took `times` as such.
     """
 
     def __init__(
-        self, files: TableFiles, stated: CSV, request: ColumnRequest, trained: Mapping[str, Column]
+        self, files: TableFiles, stated: CSV, request: ColumnRequest, times: Collection[str]
     ) -> None:
-        self._stated, self._request, self._trained = stated, request, trained
+        self._stated, self._request, self._times = stated, request, times
         opened = {name: files.store.open(f"{files.folder}/{name}") for name in files.names}
         found = {name: find_header(file, stated, request) for name, file in opened.items()}
         self._headers = {name: header for name, header in found.items() if header}
         if not self._headers:
             raise DataError(f"{files.path} has no rows, so the table is empty.")
-        self._keys = hive.key_types(files.names, request.requires)
+        self._keys = files.find_key_types(request)
         self._places = {name: self._place_columns(each) for name, each in self._headers.items()}
         self._names = self._find_common_columns()
         self._readers = {name: self._make_reader(name) for name in self._names}
@@ -103,11 +102,10 @@ class CSVRows:
         return self._request.carries is not None and not self._request.requires(name)
 
     def _make_reader(self, name: str) -> columns.ColumnReader:
-        trained = self._trained.get(name)
         if self._is_carried(name):
             stages = columns.list_exact_stages(self._request.carries == "text")
-        elif trained and (trained.is_text or trained.time == "instant"):
-            stages = columns.list_text_stages(self._stated, bool(trained.time or trained.as_time))
+        elif name in self._request.texts or name in self._times:
+            stages = columns.list_text_stages(self._stated, name in self._times)
         else:
             stages = columns.list_stages(self._stated, self._request.requires(name))
         return columns.ColumnReader(stages)

@@ -43,7 +43,7 @@ def json_tables(files: TableFiles, request: ColumnRequest) -> Iterator[pa.Table]
 
 def _read_all(files: TableFiles, request: ColumnRequest) -> Iterator[RecordBlock]:
     """Every file's records, with the keys that its folders' names give."""
-    key_types = hive.key_types(files.names, request.requires)
+    key_types = files.find_key_types(request)
     for name in files.names:
         texts = hive.keys_in(name).items()
         keys = {k: hive.read_key(text, key_types[k]).as_py() for k, text in texts}
