@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -102,6 +103,8 @@ def test_the_header_is_found_without_knowing_its_names(read):
         ("Light;room name;n\n1,250;a;1\n2,500;b;2\n", "such as 1,250, whose mark.*decimal="),
         ("Light;room name;n\n1.250;a;1\n2.500;b;2\n", "such as 1.250, whose mark.*decimal="),
         (b"PK\x03\x04....", "is a workbook"),
+        (bz2.compress(CLEAN.encode()), "or an archive"),
+        ('"Light" "n"\n1.5 1\n', "several names.*sep="),
         (CLEAN.encode() + b"\x81,\x8d,1\n", "Save it as UTF-8"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
     ],
@@ -369,6 +372,15 @@ def test_dates_with_two_readings_are_refused_until_the_order_is_stated(read):
     assert read(content, ("day",), dayfirst=True) == {"day": ["2026-02-01"]}
     assert read(content, ("day",), dayfirst=False) == {"day": ["2026-01-02"]}
     assert read("v,n\n1.2.10,1\n", ()) == {"v": ["1.2.10"], "n": [1]}
+
+
+def test_a_birth_in_65_is_not_put_in_2065(read):
+    assert read("born,n\n15/03/65,1\n20/04/85,2\n", ())["born"] == ["15/03/65", "20/04/85"]
+
+
+def test_a_carried_cell_keeps_its_spaces_beside_an_empty_row_and_a_quoted_comma(read):
+    table = read('x,code,name\n,,\n1, 7,"Smith, Bob"\n', ("x",), carries="values")
+    assert table["code"] == [None, " 7"]
 
 
 def test_carried_columns_keep_every_cell_row_and_name(read):

@@ -151,6 +151,8 @@ def _offer_dates(dayfirst: bool | None, cells: pa.Array) -> dict[str, Form]:
 
 def _read_dates(spelling: str, cells: pa.Array) -> pa.Array:
     times = spellings.parse_spelt(_trim(cells), spelling)
+    if "%y" in spelling and _any(pc.greater_equal(pc.year(times), 2050)):
+        raise ValueError  # Python reads the year 65 as 2065, and a spreadsheet as 1965
     if "%M" not in spelling:
         return times.cast("date32").cast("string")
     return times.cast(pa.timestamp("us" if "%f" in spelling else "s")).cast("string")

@@ -25,6 +25,8 @@ NULLS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "
 """What stands for a missing value, unless it is in quotes."""
 
 _SPACES = " \t\xa0\x1a"  # the last is the mark with which DOS ends a file
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zX", b"\x28\xb5\x2f\xfd")
+"""How files start in zip, old Excel, bzip2, xz and Zstandard."""
 
 
 @contextmanager
@@ -34,8 +36,10 @@ def open_text(file: StoredFile, encoding: str | None) -> Iterator[IO[str]]:
         if stream.peek(2).startswith(b"\x1f\x8b"):
             stream = gzip.GzipFile(fileobj=stream)
         start = stream.peek(4)[:4]
-        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise DataError(f"{file.path} is a workbook or an archive. Save the table as CSV.")
+        if start in _ARCHIVES:
+            raise DataError(
+                f"{file.path} is a workbook or an archive. Save the table as CSV, plain or in gzip."
+            )
         yield io.TextIOWrapper(stream, encoding or json.detect_encoding(start), newline="")
     except UnicodeError as error:
         raise DataError(
@@ -145,10 +149,15 @@ class Dialect:
                     f"otherwise complete it, and quote values that hold {self.separator!r}. If "
                     "that is not the separator, pass CSV(path, sep=...)."
                 )
-            if text.count(self.separator) != width - 1 or (self.quoted and ' "' in text):
+            if len(cells) > width or self._is_spaced(text):
                 text = self.separator.join(self._quote(cell, text) for cell in cells[:width])
             rows.append(text or '""')
         return "\n".join(rows)
+
+    def _is_spaced(self, record: str) -> bool:
+        """Whether it may have spaces that are in no cell, though Arrow would put them there."""
+        before_quote = rf'(^|{re.escape(self.separator)}) +"'
+        return self.separator == " " or bool(self.quoted and re.search(before_quote, record))
 
     def _quote(self, cell: str, record: str) -> str:
         if not self.quoted or (cell in NULLS and not (cell and f'"{cell}"' in record)):

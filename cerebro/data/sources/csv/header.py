@@ -177,8 +177,9 @@ def _name_columns(
             f"in that column. {_HEADERLESS}"
         )
     if request.required:
+        hint = " If that is several names, pass CSV(path, sep=...)." * (len(names) == 1)
         raise DataError(
-            f"{no_such_column(request.required[0], names)} If those are values, {path} needs a "
-            f"header above them. {_HEADERLESS}"
+            f"{no_such_column(request.required[0], names)}{hint} If those are values, {path} needs "
+            f"a header above them. {_HEADERLESS}"
         )
     return names
