@@ -116,6 +116,8 @@ def test_codes_and_scores_are_the_training_rows_everywhere(backend, tmp_path, bu
     np.testing.assert_allclose(scored, expected, atol=1e-5)
 
     assert predict(result, table[39:])[0, 0] == 0
+    with pytest.warns(UserWarning, match="has 'Oslo ' where training had 'Oslo'"):
+        result.transform(table.replace("Oslo", "Oslo "))
     for unknown in (table.assign(town="Bonn"), table[:2].assign(town=" oslo")):
         with pytest.raises(DataError, match=r'"town".* none that the model was trained on'):
             result.transform(unknown)

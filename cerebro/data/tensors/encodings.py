@@ -1,5 +1,6 @@
 """Categories as codes and numbers as standard scores, by what the training rows gave."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,8 @@ def require_known_values(encodings: Mapping[str, Encoding], table: pa.Table) -> 
         values = values[values != ""] if values.dtype == object else values
         unknown = values[find_codes(encoding, values) == 0].tolist() if len(values) else []
         if 2 * len(unknown) <= len(values):
+            if unknown and encoding.source.is_text:
+                _warn_of_spaces(name, unknown, encoding.vocabulary)
             continue
         if len(values) < _TELLING_ROWS:
             near = set(map(_fold, encoding.vocabulary))
@@ -85,6 +88,17 @@ def require_known_values(encodings: Mapping[str, Encoding], table: pa.Table) -> 
             f"model was trained on: it has {listed(dict.fromkeys(unknown), 3)}, where training had "
             f"{listed(encoding.vocabulary[:3])}. Spell them as the training table did, with the "
             "same spaces and case. An empty text stands for any other value."
+        )
+
+
+def _warn_of_spaces(name: str, unknown: list[Any], vocabulary: Sequence[str]) -> None:
+    """CSV's text loses the spaces around it, and a DataFrame's keeps them."""
+    known = {value.strip(): value for value in vocabulary}
+    for value in sorted(each for each in set(unknown) if each.strip() in known)[:1]:
+        warnings.warn(
+            f'Column "{name}" has {value!r} where training had {known[value.strip()]!r}, so it '
+            "counts as an unknown value. Remove the spaces around the values in both tables.",
+            stacklevel=1,
         )
 
 
