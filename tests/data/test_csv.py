@@ -412,3 +412,18 @@ def test_any_text_comes_back_wherever_the_chunks_are_cut(read, monkeypatch, seed
     writer = csv.writer(stream, delimiter=separator, lineterminator=ending)
     writer.writerows([("x", "text"), *enumerate(texts)])
     assert read(stream.getvalue(), ("x",), carries="values") == {"x": [*range(30)], "text": texts}
+
+
+def test_a_file_with_another_separator_settles_no_mark(store, tmp_path):
+    def read(first, **stated):
+        (tmp_path / "parts/1.csv").write_text(f"a,y\n{first},2\n")
+        path, request = CSV(tmp_path / "parts", **stated), ColumnRequest(("a",), False)
+        with closing(open_rows(store, path, request)) as rows:
+            return pa.concat_tables(rows.tables())["a"].to_pylist()
+
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/2.csv").write_text("a;y\n1.250,5;2\n3,5;1\n")
+    assert read("7") == [7, 1250.5, 3.5]
+    assert read("1.250", decimal=",") == [1250, 1250.5, 3.5]
+    with pytest.raises(DataError, match=r"such as 1\.250, in files whose separators differ"):
+        read("1.250")

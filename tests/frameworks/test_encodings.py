@@ -165,3 +165,19 @@ def test_a_row_longer_than_the_input_is_cut_only_on_request(backend, tmp_path, t
     for use in (result.transform, result.evaluate):
         with pytest.raises(DataError, match=r"up to 3 items, and the model takes 2.*truncate=True"):
             use(longer)
+
+
+def test_months_that_a_csv_made_dates_are_not_unknown_in_silence(backend, tmp_path):
+    table = make_table().assign(town=["Jan 2020", "Feb 2020"] * 20)
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    result = fit(backend, tmp_path / "s", lambda params: show_inputs(4, 4, **ENCODED), path)
+    assert result.transform(path)["label__output"][1].as_py()[0] == 2
+    with pytest.raises(DataError, match='has "Jan 2020", where training had "2020-0'):
+        result.transform(table[:1])
+
+
+def test_a_large_class_keeps_its_digits_beside_a_dropped_row(backend, tmp_path):
+    table = make_table().assign(label=[2**60 + 1, 2**60 + 2] * 20)
+    options = {"feature_columns": ["size", "held"], "missing": "drop", "validation": 0.25}
+    result = fit(backend, tmp_path, lambda params: show_inputs(2, 2), table, **options)
+    assert result.transform(table[6:8])["label__class"].tolist() == [2**60 + 1, pd.NA]

@@ -39,7 +39,7 @@ def with_columns(data: Any, request: ColumnRequest, added: pa.Schema, compute: C
     if kind == "polars":
         return data.with_columns(sys.modules["polars"].DataFrame(new))
     if kind == "pandas":
-        return data.assign(**{name: new[name].to_numpy() for name in new.column_names})
+        return data.assign(**{name: _for_pandas(new[name]) for name in new.column_names})
     for name in new.column_names:
         data = data.append_column(name, new[name])
     return data
@@ -65,3 +65,10 @@ def _add_lazily(frame: Any, request: ColumnRequest, added: pa.Schema, compute: C
     schema = {**own, **sys.modules["polars"].DataFrame(added.empty_table()).schema}
     pushdowns = {f"{kind}_pushdown": False for kind in ("predicate", "projection", "slice")}
     return frame.map_batches(extend, schema=schema, streamable=True, **pushdowns)
+
+
+def _for_pandas(column: pa.ChunkedArray) -> Any:
+    """Integers with gaps stay integers, since floats would round a class such as 2**60 + 1."""
+    if pa.types.is_integer(column.type) and column.null_count:
+        return sys.modules["pandas"].array(column.to_pylist(), "Int64")
+    return column.to_numpy()

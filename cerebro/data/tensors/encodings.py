@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from cerebro.checks import listed
 from cerebro.data.tensors.decoding import Array, decode_as
+from cerebro.data.tensors.times import parse_times
 from cerebro.errors import DataError
 from cerebro.layout import Column, Encoding
 
@@ -64,7 +65,7 @@ def find_codes(encoding: Encoding, values: Array) -> Array:
 def require_known_values(encodings: Mapping[str, Encoding], table: pa.Table) -> None:
     """Refuses new rows in which most of a category's values are not in its vocabulary.
 
-    A few rows are refused only if they would be known with other spaces or in another case.
+    A few rows are refused only if their values are spelt otherwise than training's.
     """
     for name, encoding in encodings.items():
         if encoding.vocabulary is None:
@@ -79,16 +80,21 @@ def require_known_values(encodings: Mapping[str, Encoding], table: pa.Table) -> 
             if unknown and encoding.source.is_text:
                 _warn_of_spaces(name, unknown, encoding.vocabulary)
             continue
-        if len(values) < _TELLING_ROWS:
-            near = set(map(_fold, encoding.vocabulary))
-            if not any(_fold(value) in near for value in unknown):
-                continue
+        if len(values) < _TELLING_ROWS and not _are_respelt(encoding, unknown):
+            continue
         raise DataError(
             f'In column "{name}", {len(unknown):,} of {len(values):,} values are none that the '
             f"model was trained on: it has {listed(dict.fromkeys(unknown), 3)}, where training had "
             f"{listed(encoding.vocabulary[:3])}. Spell them as the training table did, with the "
             "same spaces and case. An empty text stands for any other value."
         )
+
+
+def _are_respelt(encoding: Encoding, unknown: list[Any]) -> bool:
+    """Whether they differ in spaces or case, or are not in ISO 8601, as a CSV's dates become."""
+    if encoding.source.as_time and parse_times(pa.array(unknown)) is None:
+        return True
+    return not set(map(_fold, encoding.vocabulary or ())).isdisjoint(map(_fold, unknown))
 
 
 def _warn_of_spaces(name: str, unknown: list[Any], vocabulary: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cerebro.checks import listed
 from cerebro.data.loading import hive
@@ -39,6 +40,8 @@ class CSVRows:
         self._headers = {name: header for name, header in found.items() if header}
         if not self._headers:
             raise DataError(f"{files.path} has no rows, so the table is empty.")
+        separators = {header.dialect.separator for header in self._headers.values()}
+        self._marks_may_differ = len(separators) > 1 and not stated.decimal
         self._keys = files.find_key_types(request)
         self._places = {name: self._place_columns(each) for name, each in self._headers.items()}
         self._names = self._find_common_columns()
@@ -142,6 +145,8 @@ class CSVRows:
                 else:
                     cells = (carried if self._is_carried(name) else read)[str(places[name])]
                     values = self._readers[name].convert(plain(cells))
+                    if self._marks_may_differ and values.type == pa.float64():
+                        self._refuse_doubtful_marks(name, cells)
                 converted[name] = values
                 self._types[name] = values.type if values.type != pa.null() else self._types[name]
             for block in blocks(pa.table(converted)) if len(read) else ():
@@ -190,6 +195,16 @@ class CSVRows:
         if not self._request.spares(name):
             warnings.warn(f"{message} Until then it is text.", stacklevel=1)
         return True
+
+    def _refuse_doubtful_marks(self, name: str, cells: pa.ChunkedArray) -> None:
+        """Files with other separators come from other places, so one cannot settle another's."""
+        doubtful = cells.filter(pc.match_substring_regex(cells, r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$"))
+        if len(doubtful) and self._request.requires(name):
+            raise DataError(
+                f'Column "{name}" has numbers such as {doubtful[0]}, in files whose separators '
+                "differ, so their decimal marks may too. Save all alike, or pass CSV(path, "
+                'decimal=".") or CSV(path, decimal=",").'
+            )
 
     def _are_points_decimal(self) -> bool:
         """They are where commas separate the fields, unless some column has decimal commas."""
