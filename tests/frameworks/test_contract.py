@@ -190,6 +190,7 @@ def test_mistakes_are_named_before_training(subject, backend, store):
         search(backend, store, subject.build, data=make_table(), evaluation_metric="auc")
 
 
+@pytest.mark.slow
 def test_each_fold_is_a_plain_run_and_the_model_is_their_average(subject, backend, store, tmp_path):
     table, folds = make_table(180), KFold(3, stratify="label")
     result = search(backend, store, subject.build, data=table, validation=folds)

@@ -51,6 +51,7 @@ def test_each_trials_callbacks_see_what_they_would_under_one_fit(backend, prepar
         assert_same_weights(trial.keras(), model)
 
 
+@pytest.mark.slow
 def test_kerass_own_callbacks_act_as_in_plain_keras(backend, prepared, tmp_path):
     def build(params):
         callbacks = [
@@ -76,6 +77,7 @@ def test_kerass_own_callbacks_act_as_in_plain_keras(backend, prepared, tmp_path)
 
 
 @pytest.mark.parametrize("ema", [False, True])
+@pytest.mark.slow
 def test_a_frozen_layer_rests_and_moves_again_when_thawed(backend, prepared, tmp_path, ema):
     def build(params):
         def hook(model, epoch, logs):
@@ -94,6 +96,7 @@ def test_a_frozen_layer_rests_and_moves_again_when_thawed(backend, prepared, tmp
 
 
 @needs_tensorflow  # on JAX, plain Keras cannot freeze without a new optimizer
+@pytest.mark.slow
 def test_freezing_keeps_the_optimizers_state_for_the_rest(backend, prepared):
     def freeze(model, epoch, logs):
         model.get_layer("base").trainable = False

@@ -19,6 +19,7 @@ from tests.models import features, make_table, search, tiny
 from tests.reference import needs_tensorflow
 
 
+@pytest.mark.slow
 def test_evaluate_equals_keras_less_its_penalty_with_two_outputs_and_a_mask(backend, store):
     def build(params):
         words = keras.Input((5,), dtype="int32")

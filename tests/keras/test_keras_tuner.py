@@ -217,6 +217,7 @@ def test_the_fingerprint_follows_the_model_and_the_options():
     assert digest(lambda hp: network(2)) != digest(lambda hp: network(3))
 
 
+@pytest.mark.slow
 def test_a_search_trains_each_trial_as_plain_keras_would(backend, prepared):
     build, space = from_keras_tuner(deep, batch_size=16)
     options = {"shuffle": False, "verbose": 0, "name": "s"}

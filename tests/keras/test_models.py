@@ -57,6 +57,7 @@ class TwoOptimizers(keras.Model):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_a_subclassed_model_with_unseeded_noise(backend, prepared):
     def build(params):
         keras.utils.set_random_seed(3)
@@ -72,6 +73,7 @@ def test_a_subclassed_model_with_unseeded_noise(backend, prepared):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_a_custom_train_step_with_its_own_optimizer_and_logs(backend, prepared):
     def build(params):
         keras.utils.set_random_seed(3)
@@ -83,6 +85,7 @@ def test_a_custom_train_step_with_its_own_optimizer_and_logs(backend, prepared):
     assert result.best_trial.score == pytest.approx(np.mean((result.keras()(x) - y) ** 2), 1e-5)
 
 
+@pytest.mark.slow
 def test_losses_that_close_over_different_values_train_differently(backend, prepared):
     def build(params):
         def loss(y, p):
@@ -149,6 +152,7 @@ def test_columns_reach_dict_inputs_and_outputs_by_name_not_by_sorted_position(ba
     assert (predicted["kind__class"].dtype, "size__class" in predicted) == ("int8", False)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_needs_no_optimizer_and_ema_ends_as_in_keras(backend, prepared):
     from tests.reference import fit_once
 

@@ -38,6 +38,7 @@ def test_it_runs_in_training_validation_and_transform(backend, prepared):
         load_result(prepared, "s").transform(table)
 
 
+@pytest.mark.slow
 def test_its_random_draws_are_seeded_per_hop(backend, prepared):
     import tensorflow as tf
 
@@ -89,6 +90,7 @@ def noisy(rows):
     return rows.map(lambda x, y: (x + tf.random.normal([4]), y))
 
 
+@pytest.mark.slow
 def test_an_augment_fn_follows_it_in_training_only(backend, prepared):
     def build(params):
         halve = lambda rows: rows.map(lambda x, y: (x / 2, y))  # noqa: E731

@@ -35,6 +35,7 @@ def simulate(objective=telling, trials=48, kind=MODEL, space=CUBE, options=None,
 
 
 @pytest.mark.parametrize("kind", [MODEL, "asha with tpe"])
+@pytest.mark.slow
 def test_it_gets_nearer_the_best_than_random_draws(kind):
     def nearest(kind):
         states = [simulate(kind=kind, trials=60, seed=seed).run() for seed in range(4)]

@@ -89,6 +89,7 @@ def test_tpe_beats_random_search_at_equal_trials():
     assert median(tpe) - 1 < (median(random) - 1) / 2
 
 
+@pytest.mark.slow
 def test_asha_beats_random_search_at_equal_epochs():
     halving, random = [], []
     for seed in range(20):

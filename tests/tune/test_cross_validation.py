@@ -132,6 +132,7 @@ def test_a_search_cannot_be_resumed_with_other_folds_or_another_keep(numpy_backe
         crossed(numpy_backend, store, epochs=1, name="s", keep="best")
 
 
+@pytest.mark.slow
 def test_no_callback_cuts_a_refit_short(numpy_backend, store):
     def build(params, summary):
         def stop(model, epoch, logs):

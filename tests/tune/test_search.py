@@ -135,6 +135,7 @@ def test_a_named_search_is_returned_extends_and_refuses_changes(numpy_backend, p
     assert load_result(prepared, "s").trials == extended.trials
 
 
+@pytest.mark.slow
 def test_an_extension_goes_on_from_the_weights_before_keras_averaged_them(
     backend, prepared, tmp_path
 ):
@@ -153,6 +154,7 @@ def test_an_extension_goes_on_from_the_weights_before_keras_averaged_them(
     assert_same_weights(trial.keras(), fit_once(build, trial, prepared, 3)[0])
 
 
+@pytest.mark.slow
 def test_trials_that_a_later_run_cannot_take_up_are_kept_for_one_that_can(
     backend, prepared, tmp_path
 ):

@@ -40,6 +40,7 @@ def values(result):
     return result.evaluate(HELD).set_index("metric")["value"]
 
 
+@pytest.mark.slow
 def test_text_tags_are_scored_and_predicted_on_their_own_steps_alone(backend, store):
     def build(params):
         return tagger(loss=SPARSE, metrics=["accuracy"])
