@@ -15,6 +15,7 @@ from cerebro.torch.hugging_face.pretrained import internals
 from cerebro.torch.internals import lazy_copy, make_like, storage_id
 
 _OWNER = object()  # stands for the module that a tensor belongs to, and may refer to
+_SOURCES = WeakKeyDictionary[Any, "_Base"]()  # what each living model was made from
 
 
 class Bases:
@@ -26,7 +27,6 @@ class Bases:
 
     def __init__(self) -> None:
         self._bases = WeakValueDictionary[str, _Base]()
-        self._users = WeakKeyDictionary[Any, _Base]()
         self._latest: _Base | None = None
         self._answers: dict[Any, Any] = {}
 
@@ -65,8 +65,14 @@ class Bases:
             empty, report = _name_tensors(model), read()
             new = {name: t for name, t in _name_tensors(model).items() if t is not empty.get(name)}
             base = self._latest = self._bases[key] = _Base(model, new, report)
-        self._users[model] = base
+        _SOURCES[model] = base
         return copy.deepcopy(base.report)
+
+
+def has_changed(model: Any, name: str, tensor: Any) -> bool:
+    """Whether a model's tensor is known to differ from what was read under that name."""
+    base = _SOURCES.get(model)
+    return base is not None and base.differs_from(name, tensor)
 
 
 class _Base:
@@ -82,6 +88,13 @@ class _Base:
             self._tensors[name] = Snapshot.take(tensor), _copy_tensor(tensor, owner, _OWNER)
         notes = {name: internals.read_notes(module) for name, module in model.named_modules()}
         self._notes = copy.deepcopy({name: each for name, each in notes.items() if each})
+
+    def differs_from(self, name: str, tensor: Any) -> bool:
+        """Whether it has other values under that name. A cast or a move does not count."""
+        snapshot, _ = self._tensors.get(name, (None, None))
+        if snapshot is None or snapshot.shares_memory_with(tensor):
+            return False
+        return not torch.equal(snapshot.copy.to(tensor), tensor)
 
     def fill(self, model: Any) -> None:
         """Leaves an empty model as reading would."""

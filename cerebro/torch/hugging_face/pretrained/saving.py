@@ -6,12 +6,14 @@ adapter is in there. A whole model's weights are not, since its own file has the
 
 import io
 import json
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
+import torch
 import transformers
 
 from cerebro.errors import StoreError
@@ -20,6 +22,7 @@ from cerebro.models.frozen import THIN, thin_out
 from cerebro.models.signature import Signature
 from cerebro.torch.estimator import Estimator
 from cerebro.torch.hugging_face.pretrained import internals
+from cerebro.torch.hugging_face.pretrained.loading import has_changed
 from cerebro.torch.internals import storage_id
 from cerebro.torch.stored.pretrained import ADAPTER_CONFIG, Recipe
 from cerebro.training.export.interface import gist
@@ -29,6 +32,7 @@ from cerebro.training.travel.walking import walk
 
 _BASE_CONFIG = "base_config.json"  # beside a config.json, an adapter is taken for a whole model
 _PROCESSORS = ("ProcessorMixin", "PreTrainedTokenizerBase", "PreprocessingMixin")  # by preference
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter)\b")  # what peft adds to a weight's name
 
 
 def dump_folder(
@@ -124,7 +128,7 @@ def _find_prefix(model: Any, base: Any) -> str:
 
 
 def _save_adapter(model: Any, base: Any, folder: Path) -> bool:
-    """Saves the adapter, with the base's settings. Returns whether it has the embeddings too."""
+    """Saves the adapter, with the base's settings. Returns whether it has frozen weights too."""
     is_resized = _is_resized(base)
     options = {"save_embedding_layers": is_resized} if base is not model else {}
     model.save_pretrained(folder, **options)
@@ -132,12 +136,13 @@ def _save_adapter(model: Any, base: Any, folder: Path) -> bool:
         base.config.to_json_file(folder / _BASE_CONFIG)
         if base.can_generate():
             base.generation_config.save_pretrained(folder)
-    lacking = _find_lacking(model, base)
+    changed = _list_changed(model, base)
+    lacking = _find_lacking(model, base, changed)
     for config in folder.rglob(ADAPTER_CONFIG) if lacking else ():
         file = config.with_name(ADAPTER_FILE)
         tensors = lacking | safetensors.torch.load(file.read_bytes())
         safetensors.torch.save_file(tensors, file, {"format": "pt"})
-    return is_resized
+    return is_resized or bool(changed)
 
 
 def _is_resized(base: Any) -> bool:
@@ -149,21 +154,42 @@ def _is_resized(base: Any) -> bool:
         return False
 
 
-def _find_lacking(model: Any, base: Any) -> dict[str, Any]:
+def _list_changed(model: Any, base: Any) -> set[str]:
+    """Lists the frozen weights that the user's code has written to, as for a new token.
+
+    What peft has done to a layer, in merging or in a start such as PiSSA's, is left to peft.
+    """
+    starts = [getattr(config, "init_lora_weights", True) for config in model.peft_config.values()]
+    is_pefts = any(start not in (True, False, "gaussian") for start in starts)
+    is_pefts |= any(getattr(module, "merged_adapters", None) for module in base.modules())
+    return {
+        name
+        for name, parameter in base.named_parameters()
+        if type(parameter) is torch.nn.Parameter  # and so not quantized
+        and not (parameter.requires_grad or (is_pefts and ".base_layer." in name))
+        and has_changed(base, _WRAPPERS.sub("", name), parameter)
+    }
+
+
+def _find_lacking(model: Any, base: Any, changed: set[str]) -> dict[str, Any]:
     """Finds the base's weights that neither its checkpoint nor peft would give a later load.
 
-    They are those that train, such as a head outside `modules_to_save`, and those that were drawn
-    at random. Loading an adapter sets any weight that its file names.
+    They are those that train, such as a head outside `modules_to_save`, those that were drawn at
+    random, and the `changed`. Loading an adapter sets any weight that its file names.
     """
     is_pretrained = any(map(internals.was_read, base.parameters()))
     of_adapters = {*model.peft_config, "original_module"}
     prefix = "base_model.model." if base is model else _find_prefix(model, base)
+
+    def is_drawn(parameter: Any) -> bool:
+        return is_pretrained and not internals.was_read(parameter)
+
     return {
         prefix + name: parameter.detach().to("cpu", copy=True).contiguous()
         for name, parameter in base.named_parameters()
         if of_adapters.isdisjoint(name.split("."))
         and parameter.is_floating_point()
-        and (parameter.requires_grad or (is_pretrained and not internals.was_read(parameter)))
+        and (parameter.requires_grad or name in changed or is_drawn(parameter))
     }
 
 

@@ -102,7 +102,19 @@ def with_more_words(model):
     return with_head(model)
 
 
-@pytest.mark.parametrize("adapt", [with_head, with_thawed_head, with_more_words])
+def with_changed_word(model):
+    model.get_input_embeddings().weight.data[3] = torch.arange(64)
+    return with_head(model)
+
+
+def with_earlier_adapter(model):
+    earlier = LoraConfig(r=2, init_lora_weights=False)
+    return with_head(get_peft_model(model, earlier).merge_and_unload())
+
+
+@pytest.mark.parametrize(
+    "adapt", [with_head, with_thawed_head, with_more_words, with_changed_word, with_earlier_adapter]
+)
 def test_an_adapter_has_all_that_its_base_lacks(backend, store, bert, tmp_path, adapt):
     result = fit(backend, store, lambda params: bases.classifier(bert, params, adapt), MOODS)
     result.save_pretrained(tmp_path)
