@@ -12,6 +12,7 @@ from transformers import Trainer
 from transformers.trainer_utils import align_special_tokens
 
 from cerebro.checks import listed
+from cerebro.data.sources.tables import is_instance
 from cerebro.errors import ConfigError
 from cerebro.models.signature import Signature
 from cerebro.torch.columns import tokens
@@ -72,6 +73,7 @@ class TrainerEstimator(Estimator):
         self.on_events = trainer.callback_handler.callbacks
         self.model, self.optimizer = trainer.model, trainer.optimizer
         self.collate_fn, self.callbacks = Collator(trainer), []
+        _remove_added_ends(trainer, self.collate_fn)
         self.batch_size = args.train_batch_size
         self.accumulate_grad_batches = args.gradient_accumulation_steps
         self.group_by_length = args.train_sampling_strategy == "group_by_length"
@@ -205,6 +207,33 @@ def _remove_reporters(trainer: Any) -> None:
         prints = kind.__name__ in ("ProgressCallback", "PrinterCallback")
         if kind.__module__.startswith(_REPORTERS) or (prints and not is_own_name(kind.__module__)):
             trainer.remove_callback(callback)
+
+
+def _remove_added_ends(trainer: Any, collator: Collator) -> None:
+    """Gives the validation rows their texts as they were, for a Scorer.
+
+    TRL has added the end-of-sequence token to them, so no generated answer would equal its label.
+    """
+    split = "train_dataset" if trainer.eval_dataset is None else "eval_dataset"
+    dataset, processor = getattr(trainer, split), trainer.processing_class
+    end = getattr(getattr(processor, "tokenizer", processor), "eos_token", None)
+    is_indexed = is_instance(dataset, "datasets", "Dataset")
+    if not (collator.preparer and collator.used and end and is_indexed):
+        return
+    names = {"completion", "chosen", "rejected", getattr(trainer.args, "dataset_text_field", "")}
+    names -= collator.used
+    texts = [name for name, kind in dataset.features.items() if name in names and _is_text(kind)]
+
+    def remove(*columns: list[str]) -> dict[str, list[str]]:
+        pairs = zip(texts, columns, strict=True)
+        return {name: [text and text.removesuffix(end) for text in each] for name, each in pairs}
+
+    if texts:
+        setattr(trainer, split, dataset.map(remove, input_columns=texts, batched=True))
+
+
+def _is_text(feature: Any) -> bool:
+    return getattr(feature, "dtype", None) in ("string", "large_string")
 
 
 def _set_up_model(trainer: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 import transformers
 import trl
 
+from cerebro.tune import Scorer
 from tests.torch.hugging_face.trainers import (
     WORDS,
     assert_as_trained,
@@ -78,6 +79,17 @@ def test_a_trial_ends_as_train_does_and_logs_trls_metrics(
     assert len(history["train_mean_token_accuracy"]) == 2
     values = result.evaluate(make_rows(kind, 11, 1)).set_index("metric")["value"]
     assert values["loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+
+
+def test_a_scorer_gets_completions_without_the_end_that_trl_adds(backend, store):
+    rows = make_rows("completion", 11, 1)
+
+    def recite(model, batch):
+        return [rows[number]["completion"] for number in batch["id"]]
+
+    scorer = Scorer(lambda labels, texts: (labels == texts).mean(), "max", predict=recite)
+    space = {"kind": "completion", "options": {}}
+    assert search(backend, store, make_trainer, space, 1, evaluation_metric=scorer).best_score == 1
 
 
 def make_translator(params):
