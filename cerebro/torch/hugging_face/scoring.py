@@ -1,7 +1,7 @@
 """A Trainer's loss and metrics: what each batch gives, and their values over many batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from cerebro.data.tensors.wiring import PADDING
 from cerebro.torch.columns.tokens import find_causal
 from cerebro.torch.hugging_face import internals
 from cerebro.training.evaluation.predicted import mapped
+from cerebro.usercode.modules import is_own_name
 
 _TOTALS = ("num_tokens",)  # among TRL's metrics, those that are no means
 
@@ -74,6 +75,11 @@ def has_metrics(trainer: Any) -> bool:
     return trainer.compute_metrics is not None and not trainer.args.prediction_loss_only
 
 
+def has_own_evaluation(trainer: Any) -> bool:
+    """Whether the user's `evaluate` judges the outputs, and so needs no labels and no loss."""
+    return is_own_name(trainer.evaluate.__module__)
+
+
 def count_gathered_words(trainer: Any) -> int:
     """Counts the logits for each token that `compute_metrics` gets for all rows at once."""
     args, head = trainer.args, getattr(trainer.model, "get_output_embeddings", lambda: None)()
@@ -92,12 +98,15 @@ def judge(trainer: Any, inputs: dict[str, Any], rows: int, wants_outputs: bool) 
     with internals.counting_shifted(trainer) if find_causal(model) else nullcontext():
         loss, outputs, labels = trainer.prediction_step(model, dict(inputs), loss_only)
         if loss is None:  # it finds no labels, which a loss of the user's own need not have
-            loss = trainer.compute_loss(model, dict(inputs)).mean()
-    judged = Judged(read_own_metrics(trainer, training=False) | {"loss": float(loss)}, count)
+            with suppress(ValueError) if has_own_evaluation(trainer) else nullcontext():
+                loss = trainer.compute_loss(model, dict(inputs)).mean()
+    judged = Judged(read_own_metrics(trainer, training=False), count)
+    if loss is not None:
+        judged.values["loss"] = float(loss)
     internals.get_own_metrics(trainer, training=False).clear()
     if wants_outputs:
         judged.outputs, judged.labels = to_arrays((outputs, labels))
-    if has_metrics(trainer) and outputs is not None and labels is not None:
+    if has_metrics(trainer) and outputs is not None:
         judged.evidence = gather_evidence(trainer, outputs, labels)
         if "loss" in included:
             judged.evidence["losses"] = loss.repeat(rows)
@@ -110,7 +119,7 @@ def judge(trainer: Any, inputs: dict[str, Any], rows: int, wants_outputs: bool) 
 def gather_evidence(trainer: Any, outputs: Any, labels: Any) -> dict[str, Any]:
     if trainer.preprocess_logits_for_metrics is not None:
         outputs = trainer.preprocess_logits_for_metrics(outputs, labels)
-    return {"predictions": outputs, "label_ids": labels}
+    return {"predictions": outputs} | ({} if labels is None else {"label_ids": labels})
 
 
 def to_arrays(tensors: Any) -> Any:
@@ -119,6 +128,8 @@ def to_arrays(tensors: Any) -> Any:
 
 def add_to_metrics(trainer: Any, evidence: dict[str, Any], is_last: bool) -> dict[str, Any]:
     """Gives `compute_metrics` one batch, under `batch_eval_metrics`. The last gives its values."""
+    if "label_ids" not in evidence:
+        return {}
     found = trainer.compute_metrics(EvalPrediction(**evidence), compute_result=is_last)
     return name_plainly(found) if is_last else {}
 
@@ -131,11 +142,11 @@ def join_evidence(
         return {}
     if not trainer.args.eval_do_concat_batches:
         return {name: [batch[name] for batch in batches] for name in batches[0]}
-    return dict(mapped(lambda *parts: _join(parts, order), *batches))
+    return dict(mapped(lambda *parts: join_padded(parts, order), *batches))
 
 
 def compute_metrics(trainer: Any, evidence: dict[str, Any]) -> dict[str, Any]:
-    if not evidence or trainer.compute_metrics is None:
+    if "label_ids" not in evidence or trainer.compute_metrics is None:
         return {}
     return name_plainly(trainer.compute_metrics(EvalPrediction(**evidence)))
 
@@ -152,7 +163,7 @@ def name_plainly(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix("eval_"): value for name, value in plain.items()}
 
 
-def _join(parts: Sequence[Array], order: Array | None) -> Array:
+def join_padded(parts: Sequence[Array], order: Array | None = None) -> Array:
     """Joins batches, and pads those of fewer steps with -100, as the Trainer does."""
     steps = {part.shape[1] for part in parts if part.ndim > 1}
     if len(steps) < 2:

@@ -46,6 +46,10 @@ _SHUFFLED = (
     "The Trainer takes its rows in order, but the search shuffles them. To keep their order, give "
     'the search shuffle="never".'
 )
+_CUT_SHORT = (
+    "The search's epochs end after {:,} of the Trainer's {:,} steps, partway through its schedule. "
+    "Give the search more epochs, or lower num_train_epochs or max_steps."
+)
 _DIRECTIONS: dict[Mode, re.Pattern[str]] = {
     "min": re.compile(r"loss|perplexity|ppl|error|[wc]er|r?mse|mae"),
     "max": re.compile(
@@ -221,7 +225,9 @@ class TrainerTrialModel(TorchTrialModel):
         if not self._has_begun:
             return dict(validation.means.compute())
         with self._calling_back():
-            results = {"loss": math.nan} | flatten_logs(validation.conclude(trainer, self.rows))
+            results = flatten_logs(validation.conclude(trainer, self.rows))
+        if not scoring.has_own_evaluation(trainer):
+            results = {"loss": math.nan} | results
         if self._metric.startswith("eval_") and self._metric.removeprefix("eval_") in results:
             results[self._metric] = results[self._metric.removeprefix("eval_")]
         return results
@@ -235,7 +241,9 @@ class TrainerTrialModel(TorchTrialModel):
         trainer = self._trainer
         if self.estimator.is_sequential and self._sharing.settings.shuffle:
             self._sharing.say(_SHUFFLED)
-        self.count_total_steps(0, self.num_epochs)
+        planned = self.count_total_steps(0, self.num_epochs)
+        if (allowed := self.count_steps(0, self.num_epochs)) < planned:
+            self._sharing.say(_CUT_SHORT.format(allowed, planned))
         self._check_room_for_metrics()
         handler, trainer.is_in_train = trainer.callback_handler, True
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
@@ -285,7 +293,7 @@ class TrainerTrialModel(TorchTrialModel):
             is_best = internals.note_best_metric(trainer, {f"eval_{name}": results[name]})
             if is_best and trainer.args.load_best_model_at_end and self._held_out:
                 self.estimator.best = {n: t.detach().clone() for n, t in self._list_changing()}
-        self.optimization.rates.end_epoch(results[name or "loss"])
+        self.optimization.rates.end_epoch(results.get(name or "loss", math.nan))
         with self._calling_back():
             self._training.obey_control()
         self.progress.stop |= trainer.control.should_training_stop and epoch + 1 != self.num_epochs

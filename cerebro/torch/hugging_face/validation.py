@@ -1,5 +1,6 @@
 """Validating a Trainer's model partition by partition, and scoring it on other rows."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -125,7 +126,7 @@ class TrainerEvaluator(Evaluator):
 
     Each batch's `Judged` stands in `logits`, at its first row. A library's loss takes one row at a
     time, so that any selection of rows can be measured. The user's own may need whole batches,
-    which a selection then takes or leaves.
+    which a selection then takes or leaves. One that leaves all has NaN for each value.
     """
 
     def __init__(self, estimator: Any, signature: Signature) -> None:
@@ -134,6 +135,7 @@ class TrainerEvaluator(Evaluator):
         self._size = self._trainer.args.eval_batch_size if takes_batches else 1
         head = getattr(estimator.model, "get_output_embeddings", lambda: None)()
         self._keeps_outputs = head is None and estimator.collate_fn.preparer is None
+        self._names: list[str] = []  # of what it has measured
 
     def predict(self, arrays: list[Array]) -> Predicted:
         estimator, collator = self._estimator, self._estimator.collate_fn
@@ -147,7 +149,7 @@ class TrainerEvaluator(Evaluator):
                     parts.append(_make_predicted(judged, len(items)))
                     judged.labels = judged.outputs = None
         nests = [(part.labels, part.outputs) for part in parts] or [(None, None)]
-        labels, outputs = mapped(lambda *each: np.concatenate(each), *nests)
+        labels, outputs = mapped(lambda *each: scoring.join_padded(each), *nests)
         loss = scoring.average(filter(None, batches)).get("loss", 0.0)
         return Predicted(len(rows), labels, outputs, logits=batches, other_loss=loss)
 
@@ -160,6 +162,8 @@ class TrainerEvaluator(Evaluator):
             values, evidence = self._judge_average(predicted)
         else:
             batches = list(filter(None, predicted.logits))
+            if not batches:
+                return dict.fromkeys(self._names, math.nan)
             values, evidence = scoring.average(batches), [b.evidence for b in batches if b.evidence]
         if trainer.args.batch_eval_metrics:
             for position, batch in enumerate(evidence, 1):
@@ -168,7 +172,8 @@ class TrainerEvaluator(Evaluator):
             values = (
                 scoring.compute_metrics(trainer, scoring.join_evidence(trainer, evidence)) | values
             )
-        return {name: float(v) for name, v in values.items() if isinstance(v, int | float)}
+        self._names = [name for name, value in values.items() if isinstance(value, int | float)]
+        return {name: float(values[name]) for name in self._names}
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _judge(self, items: list[Item]) -> Judged:

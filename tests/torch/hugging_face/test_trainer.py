@@ -183,8 +183,44 @@ def test_compute_metrics_gets_all_rows_in_their_order_however_they_are_shuffled(
     assert [trial.history["val_rows"] for trial in result.trials] == [[13, 13]] * 2
 
 
-def without_data(params):
-    return classifier(params | {"eval_strategy": "epoch"}, train_dataset=None, eval_dataset=None)
+class Answering(Trainer):
+    """As in transformers' example for SQuAD, whose validation rows have no labels."""
+
+    def evaluate(self, *args, **options):
+        output = self.evaluation_loop(self.get_eval_dataloader(), "Evaluation")
+        first_starts = output.predictions[0][:, 0]
+        return output.metrics | {"eval_exact": first_starts @ np.arange(13)}
+
+
+def test_an_evaluate_of_the_users_own_needs_no_labels(backend, store):
+    def build(params):
+        spans = make_sentences(27).map(lambda _: {"start_positions": 0, "end_positions": 1})
+        parts = {"train_dataset": spans, "eval_dataset": make_sentences(13, seed=1)}
+        parts = {name: rows.remove_columns("label") for name, rows in parts.items()}
+        return classifier({}, Answering, model=make_bert("QuestionAnswering", 2), **parts)
+
+    trial = search(backend, store, build, evaluation_metric="exact").best_trial
+    expected = assert_as_trained(trial, build, 1e-4).evaluate()["eval_exact"]
+    assert trial.score == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(ConfigError, match='"loss", but the model reports "exact"'):
+        search(backend, store, build)
+
+
+def test_trials_with_their_own_loss_are_compared_on_a_few_batches(backend, store):
+    space, build = {"learning_rate": hp_choice([0.001, 0.1])}, partial(classifier, kind=Weighted)
+    result = search(backend, store, build, space, evaluation_metric="accuracy")
+    one, other = result.trials
+    assert result.compare(0, 1).difference == pytest.approx(one.score - other.score)
+
+
+def test_a_search_says_that_its_epochs_end_before_the_schedule(backend, store, capsys):
+    search(backend, store, classifier, {"num_train_epochs": 3}, epochs=1, verbose=1)
+    assert "after 7 of the Trainer's 21 steps" in " ".join("".join(capsys.readouterr()).split())
+
+
+def without_data(params, **parts):
+    params = params | {"eval_strategy": "epoch"}
+    return classifier(params, train_dataset=None, eval_dataset=None, **parts)
 
 
 def test_a_table_needs_no_named_columns_and_its_model_predicts_and_is_evaluated(backend, store):
@@ -225,6 +261,19 @@ def test_a_tagger_predicts_a_class_for_each_token(backend, store):
     found = result.transform(table[["input_ids"]])["labels__class"]
     for ids, classes in zip(table["input_ids"], found, strict=True):
         assert list(classes) == result.torch()(torch.tensor(ids)[None]).logits[0].argmax(1).tolist()
+
+
+def test_a_model_of_spans_is_evaluated_on_rows_of_any_length(backend, store):
+    table = make_sentences(20).to_pandas()[["input_ids"]].assign(start_positions=0, end_positions=1)
+
+    def build(params):
+        return without_data({}, model=make_bert("QuestionAnswering", 2), compute_metrics=None)
+
+    result = search(backend, store, build, data=[table])
+    model, span = result.torch(), {"start_positions": [0], "end_positions": [1]}
+    span = {name: torch.tensor(each) for name, each in span.items()}
+    losses = [model(torch.tensor(ids)[None], **span).loss.item() for ids in table["input_ids"]]
+    assert result.evaluate(table)["value"].item() == pytest.approx(np.mean(losses), rel=1e-5)
 
 
 def test_short_epochs_add_no_steps_and_a_trial_can_be_replayed(backend, store):

@@ -35,11 +35,15 @@ def make_sentences(rows, seed=0):
     return datasets.Dataset.from_dict(columns | dict(make_tokenizer()(texts)))
 
 
-def make_bert(kind="SequenceClassification"):
+def make_bert(kind="SequenceClassification", labels=3):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.BertConfig(
-        vocab_size=len(WORDS), num_hidden_layers=1, num_labels=3, initializer_range=0.3, **sizes
+        vocab_size=len(WORDS),
+        num_hidden_layers=1,
+        num_labels=labels,
+        initializer_range=0.3,
+        **sizes,
     )
     return getattr(transformers, f"BertFor{kind}")(config)
 
