@@ -59,8 +59,15 @@ class Predictor:
 
     def predict(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
         """Makes a table of only the new columns, which are null in a row that training drops."""
+        self.require_known_values([table])
+        return self.predict_part(table, predictions)
+
+    def require_known_values(self, parts: Iterable[pa.Table]) -> None:
+        require_known_values(self._encodings, parts)
+
+    def predict_part(self, table: pa.Table, predictions: list[Prediction]) -> pa.Table:
+        """As `predict`, for a part of a table whose categories were checked as a whole."""
         self.require_room(table.num_rows)
-        require_known_values(self._encodings, table)
         chunks: list[list[pa.Array]] = [[] for _ in predictions]
         for start in range(0, table.num_rows, self._chunk_rows):
             rows = table.slice(start, min(self._chunk_rows, table.num_rows))

@@ -120,11 +120,7 @@ class TrainedModel:
         refuse_dataset(data)
         if kind_of(data) == "path":
             return pa.concat_tables(transform_file(self, data))
-        added = pa.schema((each.name, each.arrow_type) for each in predictions)
-        predict = partial(self._predictor.predict, predictions=predictions)
-        names, in_order = tuple(signature.input_columns), bool(self._artifact.card.stateful)
-        request = ColumnRequest(names, False, optional=signature.naming_columns, in_order=in_order)
-        return with_columns(data, request, added, predict)
+        return self._add_predictions(data, predictions, self._predictor.predict)
 
     def export(self, path: PathLike) -> None:
         """Write a model that runs without Cerebro: a SavedModel, or a `torch.export` archive.
@@ -160,6 +156,22 @@ class TrainedModel:
             from cerebro.tracking import mlflow_model
 
         mlflow_model.save(self._artifact, os.fspath(path))
+
+    def _transform_part(self, table: pa.Table) -> pa.Table:
+        signature = self._artifact.card.signature
+        predictions = list_predictions(signature, self._output_columns)
+        if signature.items:
+            return self._transform_items(table, predictions)
+        return self._add_predictions(table, predictions, self._predictor.predict_part)
+
+    def _add_predictions(
+        self, data: Any, predictions: list[Prediction], predict: Callable[..., pa.Table]
+    ) -> Any:
+        signature = self._artifact.card.signature
+        added = pa.schema((each.name, each.arrow_type) for each in predictions)
+        names, in_order = tuple(signature.input_columns), bool(self._artifact.card.stateful)
+        request = ColumnRequest(names, False, optional=signature.naming_columns, in_order=in_order)
+        return with_columns(data, request, added, partial(predict, predictions=predictions))
 
     def _transform_items(self, data: Any, predictions: list[Prediction]) -> Any:
         rows = list_rows(as_dataset(self._store, data))
@@ -227,6 +239,7 @@ def transform_file(model: TrainedModel, path: Any, as_text: bool = False) -> Ite
     )
     with closing(open_rows(model._store, path, request, trained)) as rows:
         schema = measure(rows, request).schema
+        model._predictor.require_known_values(conform(table, schema) for table in rows.tables())
         tables: Iterator[pa.Table] = (conform(table, schema) for table in stacked(rows.tables()))
         if card.stateful:  # its state runs on through all rows
             tables = iter([pa.concat_tables(tables)])
@@ -235,7 +248,7 @@ def transform_file(model: TrainedModel, path: Any, as_text: bool = False) -> Ite
             if isinstance(rows, CSVRows) and not (takes_gaps and features):
                 yield _put_back_as_written(_transform_around_empty_rows(model, table))
             else:
-                yield _put_back_as_written(model.transform(table))
+                yield _put_back_as_written(model._transform_part(table))
 
 
 def _transform_around_empty_rows(model: TrainedModel, table: pa.Table) -> pa.Table:
@@ -244,8 +257,8 @@ def _transform_around_empty_rows(model: TrainedModel, table: pa.Table) -> pa.Tab
     for column in table.columns:
         is_filled |= column.is_valid().to_numpy()
         if is_filled.all():
-            return model.transform(table)
-    scored = model.transform(table.filter(is_filled))
+            return model._transform_part(table)
+    scored = model._transform_part(table.filter(is_filled))
     return scored.take(pa.array(is_filled.cumsum() - 1, mask=~is_filled))
 
 

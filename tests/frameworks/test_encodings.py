@@ -181,3 +181,21 @@ def test_a_large_class_keeps_its_digits_beside_a_dropped_row(backend, tmp_path):
     options = {"feature_columns": ["size", "held"], "missing": "drop", "validation": 0.25}
     result = fit(backend, tmp_path, lambda params: show_inputs(2, 2), table, **options)
     assert result.transform(table[6:8])["label__class"].tolist() == [2**60 + 1, pd.NA]
+
+
+def test_unknown_values_are_counted_over_a_whole_file(backend, tmp_path):
+    table = make_table()
+    result = fit(backend, tmp_path / "s", lambda params: show_inputs(4, 4, **ENCODED), table)
+    (folder := tmp_path / "towns").mkdir()
+    wide = pd.concat([table] * 50).assign(note=lambda rows: ["x" * 10_000] * len(rows))
+    for name, town in enumerate(["Bonn", "Oslo", "Oslo"]):
+        wide.assign(town=town).to_parquet(folder / f"{name}.parquet", index=False)
+    codes = [row[0] for row in result.transform(folder)["label__output"].to_pylist()]
+    assert codes == [0] * 2000 + [2] * 4000
+    assert result.evaluate(folder).value[0] == pytest.approx(
+        result.evaluate(pd.read_parquet(folder)).value[0]
+    )
+    wide.assign(town="Bonn").to_parquet(folder / "1.parquet", index=False)
+    for call in (result.transform, result.evaluate):
+        with pytest.raises(DataError, match="4,000 of 6,000 values are none"):
+            call(folder)

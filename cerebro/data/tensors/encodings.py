@@ -1,7 +1,7 @@
 """Categories as codes and numbers as standard scores, by what the training rows gave."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from cerebro.errors import DataError
 from cerebro.layout import Column, Encoding
 
 _TELLING_ROWS = 20  # fewer may all be new by chance
+_MOST_EXAMPLES = 1000
 
 
 def apply_encoding(column: Column, values: Array) -> Array:
@@ -62,32 +63,46 @@ def find_codes(encoding: Encoding, values: Array) -> Array:
     return np.asarray(codes.astype("int64") + 1).reshape(values.shape)
 
 
-def require_known_values(encodings: Mapping[str, Encoding], table: pa.Table) -> None:
-    """Refuses new rows in which most of a category's values are not in its vocabulary.
+def require_known_values(encodings: Mapping[str, Encoding], parts: Iterable[pa.Table]) -> None:
+    """Refuses a table in which most of a category's values are not in its vocabulary.
 
     A few rows are refused only if their values are spelt otherwise than training's.
     """
-    for name, encoding in encodings.items():
-        if encoding.vocabulary is None:
-            continue
-        cells = decode_as(encoding.source, table[name])
+    tallies = {name: _Tally(each) for name, each in encodings.items() if each.vocabulary}
+    for part in parts if tallies else ():
+        for name, tally in tallies.items():
+            tally.add(part[name])
+    for name, tally in tallies.items():
+        encoding, examples = tally.encoding, list(tally.examples)
+        if 2 * tally.unknown <= tally.total:
+            if examples and encoding.source.is_text:
+                _warn_of_spaces(name, examples, encoding.vocabulary or ())
+        elif tally.total >= _TELLING_ROWS or _are_respelt(encoding, examples):
+            raise DataError(
+                f'In column "{name}", {tally.unknown:,} of {tally.total:,} values are none that '
+                f"the model was trained on: it has {listed(examples[:3])}, where training had "
+                f"{listed((encoding.vocabulary or ())[:3])}. Spell them as the training table did, "
+                "with the same spaces and case. An empty text stands for any other value."
+            )
+
+
+class _Tally:
+    """Counts a category's values, and those that its vocabulary lacks."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self.encoding, self.total, self.unknown = encoding, 0, 0
+        self.examples: dict[Any, None] = {}
+
+    def add(self, column: pa.ChunkedArray) -> None:
+        cells = decode_as(self.encoding.source, column)
         values = cells.leaves[~cells.bad]
-        if (values.dtype == object) != encoding.source.is_text:  # converting will say so
-            continue
+        if (values.dtype == object) != self.encoding.source.is_text:  # converting will say so
+            return
         values = values[values != ""] if values.dtype == object else values
-        unknown = values[find_codes(encoding, values) == 0].tolist() if len(values) else []
-        if 2 * len(unknown) <= len(values):
-            if unknown and encoding.source.is_text:
-                _warn_of_spaces(name, unknown, encoding.vocabulary)
-            continue
-        if len(values) < _TELLING_ROWS and not _are_respelt(encoding, unknown):
-            continue
-        raise DataError(
-            f'In column "{name}", {len(unknown):,} of {len(values):,} values are none that the '
-            f"model was trained on: it has {listed(dict.fromkeys(unknown), 3)}, where training had "
-            f"{listed(encoding.vocabulary[:3])}. Spell them as the training table did, with the "
-            "same spaces and case. An empty text stands for any other value."
-        )
+        unknown = values[find_codes(self.encoding, values) == 0].tolist() if len(values) else []
+        self.total, self.unknown = self.total + len(values), self.unknown + len(unknown)
+        if len(self.examples) < _MOST_EXAMPLES:
+            self.examples |= dict.fromkeys(unknown)
 
 
 def _are_respelt(encoding: Encoding, unknown: list[Any]) -> bool:

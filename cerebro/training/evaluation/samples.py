@@ -162,8 +162,6 @@ class Sampler:
 
     def _convert(self, table: pa.Table) -> Iterator[tuple[Array, list[list[Array]]]]:
         """Yields kept rows' numbers and each member's arrays. Long rows go apart, uncut."""
-        if self._are_new:
-            require_known_values(self._signature.encodings, table)
         for group in zip(*(view.by_length(table) for view in self._views), strict=True):
             rows = group[0][1]
             part = table if len(rows) == len(table) else table.take(rows)
@@ -173,6 +171,8 @@ class Sampler:
 
     def _read(self) -> Iterator[tuple[Rows, list[list[Array]]]]:
         """Yields the rows that are kept, a part at a time, with each member's arrays of them."""
+        if self._are_new and self._signature.encodings:
+            require_known_values(self._signature.encodings, self._tables(self._views[0]))
         kept, first, given = [], 0, self._tables(self._views[0])
         if self._artifact.card.stateful and (every := list(given)):  # its state runs through all
             given = iter([pa.concat_tables(every)])
