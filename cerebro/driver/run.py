@@ -180,11 +180,13 @@ def no_single_winner(state: SearchState) -> ConfigError:
     """The error for a user who asks for the best trial, when trials saw different rows."""
     leaders = [ranking[0] for ranking in state.rankings().values()]
     each = [f"trial {t.id} on {t.last_epoch.val_rows or 0:,} rows" for t in leaders[:5]]
+    is_own = state.layout.indexing and state.layout.indexing.own
+    hint = " If the builder splits its data at random, give that a seed." if is_own else ""
     return ConfigError(
         f'The trials of "{state.name}" were validated on different rows or labels, so their scores '
         f"do not say which is best. Each set has its own winner: {', '.join(each)}"
         f"{' and more' if len(leaders) > 5 else ''}. Take one from result.best_trials, or name it "
-        "by its number."
+        f"by its number.{hint}"
     )
 
 

@@ -94,7 +94,14 @@ def _list_token_keys(item: Any) -> list[str]:
     if not isinstance(item, Mapping):
         return []
     names = ["input_ids"] if "input_ids" in item else [n for n in item if str(n).endswith("_ids")]
-    return [name for name in names if np.ndim(item[name]) == 1]
+    return [name for name in names if _is_flat(item[name])]
+
+
+def _is_flat(ids: Any) -> bool:
+    """A multiple-choice item has a list for each choice, and `np.ndim` fails if those differ."""
+    if isinstance(ids, list | tuple):
+        return not ids or np.isscalar(ids[0])
+    return bool(np.ndim(ids) == 1)
 
 
 class IndexLoader(DataLoader):

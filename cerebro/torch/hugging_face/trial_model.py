@@ -69,8 +69,8 @@ class TrainerTrialModel(TorchTrialModel):
         super().__init__(estimator, layout, num_epochs, sharing)
         self._trainer = trainer = estimator.trainer
         self._sharing, self._metric = sharing, sharing.settings.metric
-        is_own = bool(layout.indexing and layout.indexing.own)
-        self._feed = Feed(self.signature, estimator.collate_fn, is_own)
+        self._is_own = bool(layout.indexing and layout.indexing.own)
+        self._feed = Feed(self.signature, estimator.collate_fn, self._is_own)
         self._training = Training(estimator, self.optimization, self.step.skipper, self._held_out)
         if trainer.accelerator.scaler is not None:
             trainer.accelerator.scaler = self.optimization.scaler
@@ -205,7 +205,7 @@ class TrainerTrialModel(TorchTrialModel):
             closing(self._feed.read(self.arrange(visit, wants_outputs))) as parts,
         ):
             judge = partial(self._judge, wants_outputs)
-            predicted = validation.add_partition(estimator, parts, judge, hop.last)
+            predicted = validation.add_partition(estimator, parts, judge, hop.last, self._is_own)
         self.progress.label_counts.setdefault(hop.partition, validation.label_count)
         self.progress.tally[0] += sum(visit.reading.rows.values())
         return self.step.cutter.restore_order(predicted)

@@ -1,7 +1,7 @@
 """Validating a Trainer's model partition by partition, and scoring it on other rows."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from cerebro.data.tensors.decoding import Array
 from cerebro.models.signature import Signature
+from cerebro.seeds import derive_seed
 from cerebro.torch.evaluator import lend_model
 from cerebro.torch.hugging_face import scoring
 from cerebro.torch.hugging_face.collating import Item
@@ -59,16 +60,21 @@ class Validation:
         parts: Iterable[tuple[list[Item], list[int]]],
         judge: Callable[[dict[str, Any], int], Judged],
         is_last: bool,
+        is_own: bool,
     ) -> list[Predicted]:
-        """Validates the batches, and lists the predictions of those that `judge` gives outputs."""
+        """Validates the batches, and lists the predictions of those that `judge` gives outputs.
+
+        The Trainer's own rows may differ between trials, so the digest tells which is which.
+        """
         trainer, drew, held = estimator.trainer, False, None
         counts, predicted = [], []
         for items, numbers in parts:
             before = Generators.current()
+            own = zip(numbers, items, strict=True) if is_own else ()
+            rows = [(number, dict(item)) for number, item in own if isinstance(item, Mapping)]
             inputs = estimator.collate_fn.collate(items)
             drew = drew or not before.are_current()
-            if isinstance(inputs.get("labels"), torch.Tensor):
-                counts.append(count_array(to_numbers(inputs["labels"]), None))
+            counts.append(_count_labels(inputs.get("labels"), rows))
             if held:
                 scoring.add_to_metrics(trainer, held, is_last=False)
             judged = judge(on_device(inputs), len(items))
@@ -111,6 +117,19 @@ class Validation:
                 stack.enter_context(patch.object(trainer, "eval_dataset", None))
             found = scoring.name_plainly(trainer.evaluate())
         return {name: value for name, value in found.items() if name not in _NO_METRICS}
+
+
+def _count_labels(labels: Any, rows: list[tuple[int, dict[str, Any]]]) -> tuple[int, ...]:
+    """Rows count by their labels, or else their texts: tokens would tell tokenizers apart."""
+    if not isinstance(labels, torch.Tensor):
+        texts = ((n, *(each for each in row.values() if isinstance(each, str))) for n, row in rows)
+        return (len(rows), sum(derive_seed(*each) for each in texts), 0) if rows else ()
+    count = count_array(to_numbers(labels), None)
+    if labels.ndim > (2 if labels.is_floating_point() else 1):  # so many that their sum tells
+        return count
+    own = ((n, row.get("labels", row.get("label"))) for n, row in rows)
+    digest = sum(derive_seed(n, str(np.asarray(label).tolist())) for n, label in own)
+    return count._replace(labels=count.labels + digest)
 
 
 def _make_predicted(judged: Judged, rows: int) -> Predicted:

@@ -364,3 +364,32 @@ def test_grouping_by_length_keeps_the_steps_and_spares_padding(backend, store):
     usual, grouped = search(backend, store, build, space, epochs=1, shuffle=True).trials
     assert usual.history["val_taken"] == grouped.history["val_taken"] == [50]
     assert grouped.history["val_tokens"][0] < 0.85 * usual.history["val_tokens"][0]
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_trials_whose_builders_split_otherwise_are_not_ranked_together(backend, store, seed):
+    def build(params):
+        rows = make_sentences(40).class_encode_column("label")
+        parts = rows.train_test_split(0.25, stratify_by_column="label", seed=seed)
+        return classifier(params, train_dataset=parts["train"], eval_dataset=parts["test"])
+
+    result = search(backend, store, build, {"per_device_eval_batch_size": hp_choice([3, 5])}, 1)
+    assert len(result.best_trials) == (2 if seed is None else 1)
+
+
+def test_a_model_of_multiple_choice_ends_as_train_does(backend, store):
+    def add_choice(row):
+        choices = [row["input_ids"], [row["input_ids"][0], 5]]
+        masks = [[1] * len(each) for each in choices]
+        return {"input_ids": choices, "attention_mask": masks, "label": row["label"] % 2}
+
+    def build(params):
+        train, val = (
+            rows.map(add_choice, remove_columns=rows.column_names)
+            for rows in (make_sentences(27), make_sentences(13, seed=1))
+        )
+        collator = transformers.DataCollatorForMultipleChoice(make_tokenizer())
+        parts = {"train_dataset": train, "eval_dataset": val, "data_collator": collator}
+        return classifier(params, model=make_bert("MultipleChoice"), **parts)
+
+    assert_as_trained(search(backend, store, build).best_trial, build, 1e-4)

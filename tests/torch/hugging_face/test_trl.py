@@ -7,7 +7,7 @@ import torch
 import transformers
 import trl
 
-from cerebro.tune import Scorer
+from cerebro.tune import Scorer, hp_choice
 from tests.torch.hugging_face.trainers import (
     WORDS,
     assert_as_trained,
@@ -122,3 +122,18 @@ def test_a_seq2seq_trainer_is_judged_by_what_it_generates(backend, store):
     assert (
         trial.score == assert_as_trained(trial, make_translator, 1e-4).evaluate()["eval_tokens"] > 0
     )
+
+
+def test_trials_with_other_preferences_to_validate_on_are_not_ranked_together(backend, store):
+    def build(params):
+        rows = make_rows("preference", 4, 0), make_rows("preference", 4, params["rows"])
+        arguments = make_arguments(trl.DPOConfig, per_device_eval_batch_size=params["size"])
+        parts = {"train_dataset": rows[0], "eval_dataset": rows[1]}
+        return trl.DPOTrainer(
+            make_gpt(), make_gpt(), arguments, processing_class=make_tokenizer(), **parts
+        )
+
+    result = search(
+        backend, store, build, {"rows": hp_choice([1, 2]), "size": hp_choice([1, 3])}, 1
+    )
+    assert sorted(trial.params["rows"] for trial in result.best_trials.values()) == [1, 2]
