@@ -56,7 +56,9 @@ export const nameLines = (name) => name.split(/(?<=\.)(?=[^.]+$)/);
 export function score(value) {
   if (value == null) return "–";
   const size = Math.abs(value);
-  return size >= 1000 && size < 1e9 ? value.toFixed(0) : value.toPrecision(digitsOf(value));
+  const isCount = size >= 10 && Number.isInteger(value); // such as a model's parameters
+  if ((isCount || size >= 1000) && size < 1e9) return value.toFixed(0);
+  return value.toPrecision(digitsOf(value));
 }
 
 export const count = (number) => number.toLocaleString("en");

@@ -32,12 +32,14 @@ BASES = [
 def varied(site):
     """Cross-validated trials. Those of width 8 have an accuracy of 0.83, as Keras gives it."""
     tree = TREE | {"base": hp_choice(BASES), "dropout": hp_choice([None, 0.5])}
+    tree["layers"] = hp_choice([[8], [16, 32], [[1, 2], [3]]])
     journal, state = simulated(14, 1, tree, folds=2)
     for event in journal:
         if isinstance(event, events.HopFinished) and (logs := event.outcome.logs):
             width = state.trials[event.trial].params["width"]
             logs["val_accuracy"] = float(np.float32(0.83)) if width == 8 else 0.5
             logs |= {"val_wer": event.trial + event.fold / 2, "val_knack": event.trial % 5}
+            logs["val_leaves"] = 42
     folder_of(site.home, "varied").journal().append(journal)
     return state.trials
 
@@ -50,6 +52,10 @@ def test_a_filter_takes_numbers_and_lists_as_people_write_them(visit, varied):
         "width=8, 80": lambda p: p["width"] != 256,
         "width=8 , 80, lr>0.001, completed": lambda p: p["width"] != 256 and p["lr"] > 0.001,
         "dropout=None": lambda p: p["dropout"] is None,
+        "layers=[8],[16,32]": lambda p: p["layers"] != [[1, 2], [3]],
+        "layers=[[1, 2], [3]], [8]": lambda p: p["layers"] != [16, 32],
+        "status=failed, completed": lambda p: True,
+        "status!=failed,stopped width=8": lambda p: p["width"] == 8,
         "val_accuracy>0.83": lambda p: False,
     }.items():
         page.get_by_label("Filter").fill(text)
@@ -71,6 +77,11 @@ def test_another_metric_has_its_own_folds_and_no_guessed_direction(visit, varied
     expect(page.locator("#selection")).not_to_contain_text("best")
     page.get_by_label("Direction").select_option("max")
     expect_rows(page, sorted(range(14), key=lambda trial: -(trial % 5)))
+
+
+def test_a_count_has_no_decimals(visit, varied):
+    page = visit("search=varied&metric=val_leaves")
+    expect(row(page, 0).locator(".score")).to_have_text("42")
 
 
 def test_long_names_that_begin_alike_are_told_apart(visit, varied):
@@ -132,13 +143,44 @@ def test_a_double_click_acts_once(visit, running):
     assert [trial["id"] for trial in running() if trial["held"]] == [1]
 
 
-def test_resuming_a_trial_of_a_paused_search_says_what_it_waits_for(visit, site, running):
+def test_a_trial_that_gets_work_in_a_paused_search_says_what_it_waits_for(visit, site, running):
     site.client.post("/searches/many/trials/2/pause")
     site.client.post("/searches/many/pause")
     await_status(site.client, "many", "paused")
     page = visit("search=many&sort=trial")
     button(row(page, 2), "Resume trial 2").click()
     expect(page.locator("#toast")).to_contain_text("The whole search is paused")
+    for verb, done in [("Extend", "extended"), ("Clone", "created")]:
+        button(row(page, 2), f"{verb} trial 2").click()
+        press(page, verb)
+        expect(page.locator("#toast")).to_contain_text(f"{done}. The whole search is paused")
+
+
+@pytest.fixture(scope="module")
+def thrifty(site):
+    """The trial that has lost its model, in a search that was submitted with `overwrite`."""
+    order = job("thrifty", 1)
+    order["search"] |= {"keep_models": 1, "overwrite": True}
+    site.client.post("/searches", json=order)
+    return 1 - await_status(site.client, "thrifty", "completed")["best_trial"]
+
+
+def test_run_again_does_not_inherit_leave_to_overwrite(visit, thrifty):
+    page = visit("search=thrifty")
+    button(page, "Run again").click()
+    text = page.get_by_role("textbox", name="Job")
+    text.fill(text.input_value().replace("thrifty-again-1", "thrifty"))
+    press(page, "Submit")
+    expect(page.get_by_role("alert")).to_contain_text("is taken")
+
+
+def test_a_discarded_trial_offers_only_what_needs_no_weights(visit, thrifty):
+    page = visit(f"search=thrifty&trials={thrifty}")
+    expect(page.locator("#selection")).to_contain_text("its model is gone")
+    expect(page.locator("#selection .actions button")).to_have_text(["Clone"])
+    button(row(page, thrifty), f"Clone trial {thrifty}").click()
+    press(page, "Clone")
+    expect(page.locator("#toast")).to_have_text("Trial 2 was created.")
 
 
 @pytest.fixture(scope="module")

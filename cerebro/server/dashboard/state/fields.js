@@ -8,6 +8,19 @@ import { abridged, foldRange, short } from "../format.js";
 // A trial that waits for its searcher is told apart from one that a user has paused.
 export const standing = (trial) => (trial.waiting ? "waiting" : trial.status);
 
+export const hasEnded = ({ status }) => status === "completed" || status === "stopped";
+
+// Whether it has finished an epoch of its own, and has not failed.
+export const hasTrained = (trial) => Object.keys(trial.metrics).length > 0;
+
+// Whether `keep_models` has taken its files. In a search of any other status, a model that is
+// missing may still have to be stored.
+export const isDiscarded = ({ search }, trial) =>
+  ["running", "completed"].includes(search.status) &&
+  hasEnded(trial) &&
+  hasTrained(trial) &&
+  !trial.has_model;
+
 // Whether the trial has trained long enough to have curves by step.
 export const hasSteps = (trial) => trial.plotted_at != null;
 

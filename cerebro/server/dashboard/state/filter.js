@@ -4,11 +4,14 @@ import { score, short } from "../format.js";
 import { standing } from "./fields.js";
 
 const QUOTED = String.raw`"(?:[^"\\]|\\.)*"`;
-const LIST = String.raw`\[\S*\]|\[[^\]]*\]`;
+const listOf = (item) => String.raw`\[(?:${item}|[^[\]])*\]`;
+const LIST = listOf(listOf(String.raw`\[[^[\]]*\]`)); // up to three deep
 const STATUSES = ["pending", "running", "waiting", "paused", "completed", "stopped", "failed"];
 const NAME = String.raw`${QUOTED}|[^\s<>=!"]+`;
+// A status is a term of its own in `width=8, failed`, and a value in `status=stopped, failed`.
+const STATUS_TERM = String.raw`(?<!\bstatus\s*[!=]?=[a-z\s,]*)(?:${STATUSES.join("|")})(?![^\s,])`;
 // A comma with spaces parts two values, unless another term follows.
-const COMMA = String.raw`\s*,\s*(?!\s|(?:${NAME})\s*[<>=!]|(?:${STATUSES.join("|")})\b)`;
+const COMMA = String.raw`\s*,\s*(?!\s|(?:${NAME})\s*[<>=!]|${STATUS_TERM})`;
 const TERM = new RegExp(
   String.raw`(?<name>${NAME})(?:\s*(?<operator>[<>!=]=|[<>=])\s*(?<values>(?:${QUOTED}|${LIST}|${COMMA}|[^\s,])*),?)?|\S+`,
   "g",

@@ -2,10 +2,12 @@
 
 import { clipped } from "../format.js";
 import { download, get, pathOf, post } from "../state/api.js";
+import { isDiscarded } from "../state/fields.js";
 import { refresh } from "../state/polling.js";
 import { Component, h } from "../vendor/preact.mjs";
 import {
   addTrial,
+  announce,
   cancelSearch,
   cloneTrial,
   extendTrial,
@@ -66,9 +68,7 @@ async function resumeSearch({ name, error, progress }) {
 
 async function resumeTrial(page, trial) {
   await posting(`${trialPath(page, trial)}/resume`)();
-  const { status } = await get(pathOf(page.search.name));
-  if (status === "paused" || status === "failed")
-    toast(`The whole search is ${status}, so trial ${trial.id} goes on once you resume that.`);
+  await announce(page, trial, "resumed");
 }
 
 // Whether it is paused, or an error broke it off before its end.
@@ -94,13 +94,14 @@ export function searchButtons(page) {
 export function trialButtons(page, trial) {
   if (!page.search.steerable) return null;
   const [path, live] = [trialPath(page, trial), !ENDED.includes(trial.status)];
+  const canExtend = trial.status !== "failed" && !isDiscarded(page, trial);
   const button = (key, text, act) => action(key, text, act, `${text} trial ${trial.id}`);
   return [
     trial.held
       ? button("pause", "Resume", () => resumeTrial(page, trial))
       : live && trial.status !== "paused" && button("pause", "Pause", posting(`${path}/pause`)),
     live && button("stop", "Stop", () => stopTrial(page, trial)),
-    trial.status !== "failed" && button("extend", "Extend", () => extendTrial(page, trial)),
+    canExtend && button("extend", "Extend", () => extendTrial(page, trial)),
     button("clone", "Clone", () => cloneTrial(page, trial)),
   ];
 }
@@ -114,6 +115,8 @@ export function modelButton(page, trial, { brief = false } = {}) {
 
 // That button, and one for each fold's own model.
 export function downloadButtons(page, trial) {
+  if (isDiscarded(page, trial))
+    return h("span", { class: "note" }, "Not among the best keep_models, so its model is gone");
   const ofFold = (_, fold) =>
     action(fold, `Download fold ${fold}`, () =>
       download(`${trialPath(page, trial)}/model?fold=${fold}`),

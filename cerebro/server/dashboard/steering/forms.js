@@ -3,6 +3,7 @@
 import { counted, describe, exact, score } from "../format.js";
 import { linkTo, open } from "../state/address.js";
 import { get, getText, offerToken, pathOf, post } from "../state/api.js";
+import { hasTrained, isDiscarded } from "../state/fields.js";
 import { store } from "../state/store.js";
 import { h } from "../vendor/preact.mjs";
 import { ask } from "./dialog.js";
@@ -12,6 +13,15 @@ import { parseExactly, valueOf } from "./values.js";
 const MOST_SUGGESTIONS = 12;
 
 export const trialPath = ({ search }, trial) => `${pathOf(search.name)}/trials/${trial.id}`;
+
+// Says what was done to a trial, and what it waits for if its search stands still.
+export async function announce({ search }, trial, done) {
+  const { status } = await get(pathOf(search.name));
+  const words = [`Trial ${trial.id} was ${done}.`];
+  if (status === "paused" || status === "failed")
+    words.push(`The whole search is ${status}, so it trains once you resume that.`);
+  toast(words.join(" "));
+}
 
 // It opens above any other form, which stays as it is.
 export function signIn() {
@@ -78,8 +88,11 @@ export function extendTrial(page, trial) {
       ],
     ],
     verb: "Extend",
-    submit: (values, options) =>
-      post(`${trialPath(page, trial)}/extend`, { epochs: Number(values.get("epochs")) }, options),
+    async submit(values, options) {
+      const body = { epochs: Number(values.get("epochs")) };
+      await post(`${trialPath(page, trial)}/extend`, body, options);
+      await announce(page, trial, "extended");
+    },
   });
 }
 
@@ -94,12 +107,12 @@ export function addTrial(page) {
 }
 
 export function cloneTrial(page, trial) {
-  const trained = trial.epochs > 0 && trial.status !== "failed";
+  const hasWeights = hasTrained(trial) && !isDiscarded(page, trial);
   const weights = h("input", {
     name: "weights",
     type: "checkbox",
-    defaultChecked: trained,
-    disabled: !trained,
+    defaultChecked: hasWeights,
+    disabled: !hasWeights,
   });
   const form = { title: `Clone trial ${trial.id}`, words: "Change any parameter.", verb: "Clone" };
   askForTrial(page, form, trial.params, [["Keep its weights", weights]], (body, values, options) =>
@@ -108,10 +121,10 @@ export function cloneTrial(page, trial) {
 }
 
 // A form with a field for each parameter that any trial has. Only those that are changed are sent.
-function askForTrial({ trials }, form, params, moreFields, send) {
+function askForTrial(page, form, params, moreFields, send) {
   const given = new Map(Object.entries(params));
   const byName = Map.groupBy(
-    trials.flatMap((trial) => Object.entries(trial.params)),
+    page.trials.flatMap((trial) => Object.entries(trial.params)),
     ([name]) => name,
   );
   const inputs = [...byName].map(([name, entries], n) => ({
@@ -139,7 +152,7 @@ function askForTrial({ trials }, form, params, moreFields, send) {
     };
     const made = await send(body, values, options);
     open(made.id);
-    toast(`Trial ${made.id} was created.`);
+    await announce(page, made, "created");
   }
 
   ask({
@@ -180,6 +193,7 @@ function freeNameAfter(name) {
 // Submits the search's job as a new search, once the user has edited it.
 export async function runAgain({ search }) {
   const job = parseExactly(await getText(`${pathOf(search.name)}/job`), "The job");
+  delete job.search.overwrite; // it was meant for another search than the one that is named now
   const name = search.progress.epochs ? freeNameAfter(search.name) : search.name;
   const text = JSON.stringify({ ...job, name }, null, 2);
   ask({

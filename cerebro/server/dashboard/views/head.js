@@ -1,7 +1,7 @@
 // The open search's name, buttons and main figures.
 
 import { count, counted, describe, duration, percent, score } from "../format.js";
-import { standing } from "../state/fields.js";
+import { hasEnded, standing } from "../state/fields.js";
 import { canResume, modelButton, searchButtons } from "../steering/buttons.js";
 import { h } from "../vendor/preact.mjs";
 import { badge } from "./parts.js";
@@ -65,7 +65,6 @@ function leader({ search, leader, fields }) {
   return figure("leader", term, score(leader?.score), words);
 }
 
-const hasEnded = ({ status }) => status === "completed" || status === "stopped";
 const after = (trial) => `, after ${counted(trial.best_epoch ?? trial.epochs, "epoch")}`;
 
 // Only a trial that has ended has a model, so this may be far behind the leader.
