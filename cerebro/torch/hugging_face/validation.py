@@ -122,8 +122,8 @@ class Validation:
 def _count_labels(labels: Any, rows: list[tuple[int, dict[str, Any]]]) -> tuple[int, ...]:
     """Rows count by their labels, or else their texts: tokens would tell tokenizers apart."""
     if not isinstance(labels, torch.Tensor):
-        texts = ((n, *(each for each in row.values() if isinstance(each, str))) for n, row in rows)
-        return (len(rows), sum(derive_seed(*each) for each in texts), 0) if rows else ()
+        texts = ((n, [each for each in row.values() if isinstance(each, str)]) for n, row in rows)
+        return (len(rows), sum(derive_seed(n, *own) for n, own in texts), 0) if rows else ()
     count = count_array(to_numbers(labels), None)
     if labels.ndim > (2 if labels.is_floating_point() else 1):  # so many that their sum tells
         return count
