@@ -97,7 +97,8 @@ class Campaign:
 
     def _new(self, store, script, faults, version=0):
         name, (root, options) = f"{script}-{uuid.uuid4().hex[:8]}", self._places[store]
-        run = Run(script, f"{root}/{name}", options, self._scratch / name, faults)
+        notes = self._scratch / f"{name}-notes"  # outside the store, whose bits are flipped
+        run = Run(script, f"{root}/{name}", options, notes, faults)
         run.notes.mkdir()
         run.rewrite_source(version)
         return run
