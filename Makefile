@@ -10,7 +10,7 @@ SEED ?= 0
 GPU ?= 0
 UNIT := --ignore tests/integration --ignore tests/petastorm --ignore tests/torch
 
-.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch test-oldest test-gpu faults lint docs install tools bench
+.PHONY: demo test test-integration test-services test-slow test-petastorm test-torch test-torch-core test-torch-parts test-oldest test-gpu faults lint docs install tools bench
 
 demo: install
 	$(BIN)/python examples/digits.py
@@ -21,7 +21,7 @@ test: install
 # Two at a time, since much of each waits on one core, for an install, an import or a JVM.
 test-integration: install
 	$(MAKE) --jobs 2 --keep-going --output-sync=target tools $(OLD_VENV)/installed $(TORCH_ENV)/installed $(OLDEST_ENV)/installed
-	$(MAKE) --jobs 2 --keep-going --output-sync=target test-services test-slow test-torch test-petastorm test-oldest
+	$(MAKE) --jobs 2 --keep-going --output-sync=target test-services test-slow test-torch test-oldest test-petastorm
 
 test-services: install tools $(OLD_VENV)/installed
 	CEREBRO_TEST_OLD_VENV=$(abspath $(OLD_VENV)) $(BIN)/python -m pytest tests/integration
@@ -33,9 +33,18 @@ test-petastorm: $(OLD_VENV)/installed
 	CEREBRO_TEST_READER=petastorm $(OLD_VENV)/bin/python -m pytest tests/data/test_readers.py tests/petastorm
 
 # Spark's Python loads the system's C++ library first, and that is too old for conda-forge's torch.
-test-torch: $(TORCH_ENV)/installed
-	PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 \
-		$(TORCH_ENV)/bin/python -m pytest tests/torch tests/frameworks
+TORCH_PYTEST := PYTHONPATH=$(CURDIR) CEREBRO_TEST_FRAMEWORK=torch \
+	LD_PRELOAD=$(abspath $(TORCH_ENV))/lib/libstdc++.so.6 $(TORCH_ENV)/bin/python -m pytest
+TORCH_PARTS := tests/torch/fused tests/torch/hugging_face tests/frameworks
+
+# In two halves, so that `test-integration` keeps both cores busy to its end.
+test-torch: test-torch-core test-torch-parts
+
+test-torch-core: $(TORCH_ENV)/installed
+	$(TORCH_PYTEST) tests/torch $(addprefix --ignore=,$(TORCH_PARTS))
+
+test-torch-parts: $(TORCH_ENV)/installed
+	$(TORCH_PYTEST) $(TORCH_PARTS)
 
 # In the active Python, since a machine with a GPU has its own build of PyTorch.
 test-gpu:

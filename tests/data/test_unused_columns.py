@@ -23,6 +23,8 @@ from tests.linear import assert_same_weights, linear, native
 from tests.models import make_table, search
 from tests.tables import put
 
+pytestmark = pytest.mark.slow
+
 ROWS = 40
 TABLE = pa.Table.from_pandas(make_table(ROWS))
 

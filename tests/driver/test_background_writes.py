@@ -21,6 +21,8 @@ from tests import faults
 from tests.linear import assert_same_weights, assert_sequential, linear, native
 from tests.models import search
 
+pytestmark = pytest.mark.slow
+
 TWO = {"lr": hp_choice([0.1, 0.01])}
 
 
@@ -115,7 +117,6 @@ def test_a_refused_write_ends_the_run_and_the_next_goes_on(prepared, tmp_path):
     assert_sequential(result, linear, prepared)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("in_write", "in_hop", "culprit", "where"),
     [

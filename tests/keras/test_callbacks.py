@@ -11,6 +11,8 @@ from cerebro.tune import hp_choice
 from tests.models import search, stateful, tiny
 from tests.reference import assert_same_weights, evaluate, fit_once, needs_tensorflow
 
+pytestmark = pytest.mark.slow
+
 
 class Diary(keras.callbacks.Callback):
     """Keeps its notes in memory to the end, so they are whole only if its state travels."""
@@ -51,7 +53,6 @@ def test_each_trials_callbacks_see_what_they_would_under_one_fit(backend, prepar
         assert_same_weights(trial.keras(), model)
 
 
-@pytest.mark.slow
 def test_kerass_own_callbacks_act_as_in_plain_keras(backend, prepared, tmp_path):
     def build(params):
         callbacks = [
@@ -77,7 +78,6 @@ def test_kerass_own_callbacks_act_as_in_plain_keras(backend, prepared, tmp_path)
 
 
 @pytest.mark.parametrize("ema", [False, True])
-@pytest.mark.slow
 def test_a_frozen_layer_rests_and_moves_again_when_thawed(backend, prepared, tmp_path, ema):
     def build(params):
         def hook(model, epoch, logs):
@@ -96,7 +96,6 @@ def test_a_frozen_layer_rests_and_moves_again_when_thawed(backend, prepared, tmp
 
 
 @needs_tensorflow  # on JAX, plain Keras cannot freeze without a new optimizer
-@pytest.mark.slow
 def test_freezing_keeps_the_optimizers_state_for_the_rest(backend, prepared):
     def freeze(model, epoch, logs):
         model.get_layer("base").trainable = False
@@ -138,7 +137,6 @@ def swap_optimizer(model):
 
 
 @pytest.mark.parametrize("change", [recompile, assign, swap_optimizer])
-@pytest.mark.slow
 def test_a_change_to_the_model_holds_on_every_worker(backend, prepared, change):
     def build(params, **options):
         estimator = stateful(params, **options)
@@ -226,7 +224,6 @@ def counting(model, epoch, logs):
         base.bias.regularizer.l1 = 1.0
 
 
-@pytest.mark.slow
 def test_a_hooks_globals_and_its_changes_to_a_layers_parts_travel(backend, prepared):
     result = search(
         backend, prepared, lambda params: stateful(params, on_epoch_end=counting), epochs=4
@@ -248,7 +245,6 @@ class Scaling(keras.layers.Layer):
         return x * ANNEALED["scale"]
 
 
-@pytest.mark.slow
 def test_a_step_sees_a_hooks_change_to_a_global_that_a_method_names(backend, prepared):
     def build(params):
         def anneal(model, epoch, logs):
@@ -264,7 +260,6 @@ def test_a_step_sees_a_hooks_change_to_a_global_that_a_method_names(backend, pre
 
 
 @needs_tensorflow
-@pytest.mark.slow
 def test_a_variable_that_keras_does_not_track_is_stored_with_the_model(backend, prepared):
     class Tempered(keras.layers.Layer):
         def __init__(self):

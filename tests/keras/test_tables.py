@@ -35,6 +35,8 @@ from tests.reference import (
 )
 from tests.tables import layout_of, put_both
 
+pytestmark = pytest.mark.slow
+
 SPARSE, ONE_HOT, BINARY = (
     f"{k}_crossentropy" for k in ("sparse_categorical", "categorical", "binary")
 )
@@ -170,7 +172,6 @@ def test_text_ragged_and_missing_values_train_and_predict_alike(backend, store):
             result.transform(table.assign(**change))
 
 
-@pytest.mark.slow
 @needs_tensorflow
 def test_encoded_images_are_decoded_by_a_transformation_fn(backend, store):
     import tensorflow as tf
@@ -237,7 +238,6 @@ def test_trials_choose_their_own_columns_and_rows(backend, store, capsys):
     assert "y__class" in result.get_all_models()[1].transform(table[["z"]])
 
 
-@pytest.mark.slow
 def test_sample_and_class_weights_train_as_in_keras(backend, store):
     def build(params):
         weights = {"sample_weight_column": "w"} if params["by_row"] else {"class_weight": {1: 3.0}}
@@ -263,7 +263,6 @@ def test_sample_and_class_weights_train_as_in_keras(backend, store):
     "function",
     [None, pytest.param(lambda rows: rows.map(lambda x, y: (x, y)), marks=needs_tensorflow)],
 )
-@pytest.mark.slow
 def test_a_partition_of_many_windows_trains_as_one(prepared, monkeypatch, function):
     class Visits:
         params, visits = {}, [[1, 0]]

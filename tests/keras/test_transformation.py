@@ -18,7 +18,7 @@ from tests.reference import (
 )
 from tests.tables import partitions
 
-pytestmark = needs_tensorflow
+pytestmark = [needs_tensorflow, pytest.mark.slow]
 
 
 def test_it_runs_in_training_validation_and_transform(backend, prepared):
@@ -38,7 +38,6 @@ def test_it_runs_in_training_validation_and_transform(backend, prepared):
         load_result(prepared, "s").transform(table)
 
 
-@pytest.mark.slow
 def test_its_random_draws_are_seeded_per_hop(backend, prepared):
     import tensorflow as tf
 
@@ -90,7 +89,6 @@ def noisy(rows):
     return rows.map(lambda x, y: (x + tf.random.normal([4]), y))
 
 
-@pytest.mark.slow
 def test_an_augment_fn_follows_it_in_training_only(backend, prepared):
     def build(params):
         halve = lambda rows: rows.map(lambda x, y: (x / 2, y))  # noqa: E731
@@ -124,7 +122,6 @@ def test_a_random_transformation_fn_is_refused_unless_it_adds_an_autoencoders_no
     assert begun(prepared, denoising, labels=("features",)).signature.transformed
 
 
-@pytest.mark.slow
 def test_a_function_may_choose_rows_by_their_labels_but_not_show_the_model_those(prepared):
     def repeated(rows):
         import tensorflow as tf

@@ -12,6 +12,8 @@ from cerebro.tune.search import get_definition
 from tests.linear import assert_same_weights, linear, native
 from tests.models import make_table, search
 
+pytestmark = pytest.mark.slow
+
 CHANGED = r"what the builder builds \(for trial \d: lr\)"
 
 

@@ -28,6 +28,8 @@ from tests.keras.frozen.hopping import (
 )
 from tests.reference import needs_tensorflow
 
+pytestmark = pytest.mark.slow
+
 
 def compared(store, builder, tolerance=2e-5):
     """Trains with and without sharing, to one result. Returns what each pass has kept."""
@@ -190,13 +192,11 @@ def random_graph(seed):
     return make_estimator(keras.Model(x, layers.Dense(1, "sigmoid")(joined)))
 
 
-@pytest.mark.slow
 def test_random_graphs_train_as_they_do_without_sharing(prepared):
     kept = [compared(prepared, lambda seed=seed: random_graph(seed), 2e-4) for seed in range(6)]
     assert sum(training is not None for training, _ in kept) >= 3
 
 
-@pytest.mark.slow
 def test_mixed_precision_is_kept_in_its_own_type(prepared):
     def build():
         keras.config.set_dtype_policy("mixed_bfloat16")
@@ -222,7 +222,6 @@ def test_a_row_meets_the_base_once_whatever_the_trials_depth_or_batch(prepared, 
     assert_alike(shallow, alone, 0)
 
 
-@pytest.mark.slow
 def test_no_cache_window_or_other_trial_changes_a_bit(prepared, monkeypatch):
     monkeypatch.setattr(loader, "WINDOW_BYTES", 48 * 20)  # so blocks straddle windows
     seen, trials, calls = rows_through("base2", monkeypatch), [], []
@@ -244,7 +243,6 @@ def test_no_cache_window_or_other_trial_changes_a_bit(prepared, monkeypatch):
         assert_alike(trial, trials[0], 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [
@@ -266,7 +264,6 @@ def test_bases_that_differ_share_nothing_after_the_difference(prepared, variant)
     assert_alike(trials[1], alone, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("change", ["thaw", "assign", "setting"])
 def test_a_callbacks_change_ends_the_sharing_at_that_layer(prepared, change):
     def after(model, epoch, logs):
@@ -281,7 +278,6 @@ def test_a_callbacks_change_ends_the_sharing_at_that_layer(prepared, change):
     assert compared(prepared, lambda: headed(base(), on_epoch_end=after)) == (kept, kept)
 
 
-@pytest.mark.slow
 def test_a_changed_layer_that_feeds_both_the_kept_part_and_the_head_is_seen(prepared):
     def halve(model, epoch, logs):
         model.get_layer("stem").kernel.assign(model.get_layer("stem").kernel / 2)
@@ -328,7 +324,6 @@ def test_a_data_parallel_trial_averages_a_layers_own_state_beside_a_base(prepare
     assert (WIDE, WIDE) not in shapes
 
 
-@pytest.mark.slow
 def test_a_change_to_a_lambdas_closure_reaches_no_other_trial(prepared):
     def build(factor):
         held = {"factor": 1}
@@ -364,7 +359,6 @@ def test_a_trial_that_changes_a_shared_weight_changes_only_its_own(prepared):
 
 
 @needs_tensorflow
-@pytest.mark.slow
 def test_a_step_that_changes_a_kept_layers_weights_is_refused(prepared):
     class Meddler(keras.layers.Layer):
         def call(self, x):
@@ -381,7 +375,6 @@ def test_a_step_that_changes_a_kept_layers_weights_is_refused(prepared):
 
 
 @needs_tensorflow
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "because"),
     [

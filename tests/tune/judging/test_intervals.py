@@ -21,6 +21,8 @@ from tests.linear import decaying, linear, native
 from tests.models import features, make_table, search
 from tests.tables import arrays, partitions
 
+pytestmark = pytest.mark.slow
+
 TEST = make_table(400, seed=9)
 
 
@@ -66,7 +68,6 @@ def test_a_file_gives_what_its_table_does(result, tmp_path):
     assert result.compare(0, 1, tmp_path / "test.parquet") == result.compare(0, 1, TEST)
 
 
-@pytest.mark.slow
 def test_a_spark_dataframe_is_evaluated_and_leaves_nothing_in_the_store(result, spark):
     frame = spark.createDataFrame(
         TEST.assign(features=[list(map(float, x)) for x in TEST.features])

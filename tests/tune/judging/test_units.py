@@ -14,6 +14,8 @@ from cerebro.tune.judging.units import cut_into_blocks
 from tests.linear import linear
 from tests.models import search
 
+pytestmark = pytest.mark.slow
+
 ROWS = 30
 
 
